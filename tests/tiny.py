@@ -1,0 +1,79 @@
+"""Tiny models in which nothing divides, and seeded random plans and batches for them."""
+
+import json
+from itertools import pairwise
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from trainer import Plan
+
+SIZES = {
+    "vocab_size": 131,
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 64,
+    "pad_token_id": 70,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Each family's own settings, away from their defaults.
+SPECIAL = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "num_key_value_heads": 3},
+    "qwen3": {"attention_bias": True, "num_attention_heads": 7, "num_key_value_heads": 7},
+}
+
+
+def config_fields(family="llama", **changes):
+    return {"model_type": family, **SIZES, **SPECIAL[family], **changes}
+
+
+def write_config(path, family="llama", **changes):
+    path.write_text(json.dumps(config_fields(family, **changes)))
+    return path
+
+
+def make_model(family="llama", seed=0, **changes):
+    """Biases and norm weights start at random values, since zeros and ones hide faults."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_fields(family, **changes)))
+    with torch.no_grad():
+        for param in model.parameters():
+            param.add_(torch.randn_like(param) * (0.3 if param.ndim == 1 else 0.1))
+    return model
+
+
+def random_groups(rng, world_size):
+    share = rng.choice([0, 0.3, 0.6, 1])
+    edges = [0, *(edge for edge in range(1, world_size) if rng.random() < share), world_size]
+    return [list(range(a, b)) for a, b in pairwise(edges)]
+
+
+def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
+    """With `spanning`, every attention takes all the ranks, so a sequence may lie across them."""
+    names = ["embed", "head", *(f"layers.{i}.{kind}" for i in range(layers) for kind in ("attn", "mlp"))]
+    blocks = {name: {"groups": random_groups(rng, world_size), "recompute": rng.random() < 0.3} for name in names}
+    if tied:
+        blocks["head"] = blocks["embed"]
+    if spanning:
+        blocks["layers.*.attn"] = {"tp": world_size}
+    return Plan.model_validate({"world_size": world_size, "micro_batches": rng.choice([1, 1, 2, 3]), "blocks": blocks})
+
+
+def random_batch(rng, rows, seq_len, padded=False):
+    generator = torch.Generator().manual_seed(rng.randrange(2**31))
+    ids = torch.randint(SIZES["vocab_size"], (rows, seq_len), generator=generator)
+    ids[0, 0] = SIZES["pad_token_id"]
+    labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.2, -100)
+    labels[0, 1] = ids[0, 1]
+    if not padded:
+        return {"input_ids": ids, "labels": labels}
+    mask = torch.arange(seq_len) < torch.randint(2, seq_len + 1, (rows, 1), generator=generator)
+    mask[1::2] = mask[1::2].flip(1)
+    return {"input_ids": ids, "labels": labels.masked_fill(~mask, -100), "attention_mask": mask.long()}

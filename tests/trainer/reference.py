@@ -1,0 +1,86 @@
+"""Compares a trainer, step by step, with the stock model in one process."""
+
+import copy
+
+import pytest
+import torch
+
+from trainer import Trainer
+from trainer.layout.order import Collective, step_order
+
+TOLERANCE = 1e-4
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adamw(params):
+    # With the default eps, Adam turns the rounding noise of a gradient that should be zero into a full-size step.
+    return torch.optim.AdamW(params, lr=1e-2, eps=1e-4, weight_decay=0.1, fused=True)
+
+
+def assert_close(actual, expected, what, floor=0.0):
+    error, size = (actual - expected.cpu()).norm().item(), max(expected.norm().item(), floor)
+    assert error <= TOLERANCE * size, f"{what}: error {error:.3g} against a norm of {size:.3g}"
+
+
+def record_launches(links):
+    """Makes `links` note each collective that it launches."""
+    launches = []
+
+    def spy(op):
+        launch = getattr(links, op)
+
+        def spied(tensor, ranks, *counts):
+            elements = sum(counts[0]) * tensor.shape[1] if counts else tensor.numel()
+            launches.append(Collective(op, tuple(ranks), elements))
+            return launch(tensor, ranks, *counts)
+
+        setattr(links, op, spied)
+
+    for op in ("all_gather", "reduce_scatter", "all_reduce"):
+        spy(op)
+    return launches
+
+
+def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, max_grad_norm=1.0, native=None):
+    """Checks the loss, the norm, every gradient, every weight, every copy of one, and the order of the collectives."""
+    reference = copy.deepcopy(model).to(worker.device).train()
+    reference_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
+    with Trainer(model, plan, optimizer, max_grad_norm, precision="fp32") as trainer:
+        if native is not None:
+            trainer._links.native = native
+        launches = record_launches(trainer._links)
+        for batch in batches:
+            reference_optimizer.zero_grad()
+            loss = reference(**{key: value.to(worker.device) for key, value in batch.items()}, use_cache=False).loss
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
+            reference_optimizer.step()
+
+            launches.clear()
+            result = trainer.step(batch)
+            assert result.loss == pytest.approx(loss.item(), rel=TOLERANCE)
+            assert result.grad_norm == pytest.approx(norm.item(), rel=TOLERANCE)
+            order = step_order(trainer._layout, *batch["input_ids"].shape)
+            assert launches == [collective for collective in order if worker.rank in collective.ranks]
+            _assert_shards_match(trainer, reference, worker.rank)
+
+        weights = trainer.full_state_dict()
+        assert list(weights) == (list(reference.state_dict()) if worker.rank == 0 else [])
+        for name, weight in weights.items():
+            assert_close(weight, reference.state_dict()[name], name)
+    worker.report()
+
+
+def _assert_shards_match(trainer, reference, rank):
+    grads = [param.grad for param in reference.parameters() if param.grad is not None]
+    # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
+    floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
+    for name, whole in reference.named_parameters():
+        shard, dim = trainer._model.params[name], trainer._layout.params[name][1].dim
+        indices = torch.tensor([i for span in trainer._layout.held(name, rank) for i in span], device=whole.device)
+        assert_close(shard.detach().cpu(), whole.detach().index_select(dim, indices), name)
+        if whole.requires_grad:
+            assert_close(shard.grad.cpu(), whole.grad.index_select(dim, indices), f"gradient of {name}", floor)

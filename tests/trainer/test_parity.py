@@ -1,0 +1,84 @@
+"""Every plan trains the same model as one process."""
+
+import random
+
+import pytest
+import torch
+
+from tests.tiny import SPECIAL, make_model, random_batch, random_plan
+from tests.trainer.reference import adamw, assert_trains_like_one_process, sgd
+from trainer import Plan
+from trainer.layout import order
+
+
+def random_cases(worker, family):
+    order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
+    for case in range(8):
+        rng = random.Random(f"{family} {worker.world_size} {case}")
+        tied, spanning = rng.random() < 0.5, case < 2
+        plan = random_plan(rng, worker.world_size, tied=tied, spanning=spanning)
+        rows, seq_len = (1, 3 + 36 * case) if spanning else (rng.randint(1, 7), rng.randint(5, 17))
+        batches = [random_batch(rng, rows, seq_len, padded=case % 3 == 2) for _ in range(3)]
+        print(f"case {case}: {rows} x {seq_len}, {plan.model_dump_json(exclude_none=True)}", flush=True)
+        model = make_model(family, case, tie_word_embeddings=tied)
+        # gloo runs NCCL's choice of collectives as well as its own.
+        native = worker.device.type == "cuda" or case % 2 == 1
+        optimizer, clip = rng.choice([sgd, adamw]), rng.choice([None, 0.01, 1.0])
+        assert_trains_like_one_process(worker, model, plan, batches, optimizer, clip, native)
+
+
+@pytest.mark.parametrize("family", SPECIAL)
+@pytest.mark.parametrize("world_size", [1, 2, 3, 4, 5])
+def test_random_plans(on_ranks, family, world_size):
+    on_ranks(world_size, random_cases, family)
+
+
+def undivided_heads(worker, heads, kv_heads):
+    plan = Plan(world_size=worker.world_size, default={"tp": worker.world_size})
+    batches = [random_batch(random.Random(step), 2, 9) for step in range(2)]
+    for family in SPECIAL:
+        for kernel in ("sdpa", "eager"):
+            model = make_model(family, num_attention_heads=heads, num_key_value_heads=kv_heads)
+            model.set_attn_implementation(kernel)
+            assert_trains_like_one_process(worker, model, plan, batches)
+
+
+@pytest.mark.parametrize(("world_size", "heads", "kv_heads"), [(2, 9, 3), (4, 4, 2), (4, 6, 2), (3, 4, 1)])
+def test_heads_need_not_divide(on_ranks, world_size, heads, kv_heads):
+    on_ranks(world_size, undivided_heads, heads, kv_heads)
+
+
+MIXED = {"layers.0.attn": {"tp": 2}, "layers.0.mlp": {"tp": 4}, "layers.1.mlp": {"tp": 2}, "head": {"tp": 2}}
+
+
+def awkward_batches(worker):
+    plan = Plan(world_size=4, blocks=MIXED)
+    ids = random_batch(random.Random(0), 4, 32)["input_ids"]
+    ids[3, 5:8] = torch.tensor([65, 66, 130])  # At the edges of the vocabulary's shards.
+    labels = torch.full_like(ids, -100)
+    for row, count in enumerate([0, 1, 7, 30]):
+        labels[row, 1 : 1 + count] = ids[row, 1 : 1 + count]
+    packed = torch.stack([torch.arange(32) % length for length in (32, 5, 16, 11)])
+    batches = [
+        {"input_ids": ids, "labels": labels},
+        {"input_ids": ids, "labels": ids, "position_ids": packed},
+        {"input_ids": ids[:3, :7], "labels": ids[:3, :7]},
+    ]
+    assert_trains_like_one_process(worker, make_model(tie_word_embeddings=True), plan, batches, max_grad_norm=0.01)
+
+
+def test_unequal_label_counts_packed_rows_and_changing_shapes(on_ranks):
+    on_ranks(4, awkward_batches)
+
+
+def frozen_parameters(worker):
+    batches = [random_batch(random.Random(step), 3, 9) for step in range(2)]
+    for frozen in (["model.embed_tokens", "model.layers.0"], ["lm_head", "model.layers.1.mlp.up_proj"]):
+        model = make_model("qwen3")
+        for path in frozen:
+            model.get_submodule(path).requires_grad_(False)
+        assert_trains_like_one_process(worker, model, Plan(world_size=4, blocks=MIXED), batches, adamw)
+
+
+def test_frozen_parameters_stay(on_ranks):
+    on_ranks(4, frozen_parameters)

@@ -1,0 +1,19 @@
+"""Trains a transformers model under a plan. Only the names in `__all__` are public."""
+
+from typing import TYPE_CHECKING, Any
+
+from trainer.errors import InputError, RunError
+from trainer.plan import Plan, load_plan
+
+if TYPE_CHECKING:
+    from trainer.step import Trainer
+
+__all__ = ["InputError", "Plan", "RunError", "Trainer", "load_plan"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Trainer":  # Imported late, so that reading a plan does not import torch.
+        from trainer.step import Trainer
+
+        return Trainer
+    raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -1,0 +1,14 @@
+"""The two ways in which a job ends badly. The command line turns them into exit status 2 and 1."""
+
+
+class InputError(ValueError):
+    """The input was refused. The message gives the rule, the value and the remedy."""
+
+
+class RunError(RuntimeError):
+    """The input was accepted, but the run failed."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one message of ours."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

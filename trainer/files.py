@@ -1,0 +1,135 @@
+"""Stored files: strict versioned JSON, atomic writes, and exclusive use of an output folder."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trainer.errors import InputError
+
+MAX_JSON_BYTES = 64 * 2**20
+
+
+class Record(BaseModel):
+    """A part of a stored file. Unknown keys and values of the wrong type are refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+R = TypeVar("R", bound=Record)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        value = json.loads(content, object_pairs_hook=_unique_keys)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read as JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: must hold one JSON object, but holds a {type(value).__name__}.")
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears {count} times in one object")
+    return dict(pairs)
+
+
+def parse_record(kind: type[R], fields: dict[str, Any], origin: object) -> R:
+    """Validates `fields`, and names `origin` and the first few faults if they are refused."""
+    version = kind.model_fields.get("version")
+    if version and isinstance(fields.get("version"), int) and fields["version"] > version.default:
+        raise InputError(
+            f"{origin}: has format version {fields['version']}, but this release reads up to {version.default}. "
+            "Upgrade tp-autotune."
+        )
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(f"{origin}: " + " ".join(_explain(fault) for fault in error.errors()[:3])) from None
+
+
+def _explain(fault: Any) -> str:
+    where = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        return f"{where} is not a known key."
+    if fault["type"] == "missing":
+        return f"{where} is missing."
+    if fault["type"] == "value_error":
+        return f"{where} {fault['ctx']['error']}".strip()
+    return f"{where} is {fault['input']!r:.60}. {fault['msg']}."
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path at which to make a file or a folder, and renames it to `path` once it is whole."""
+    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name[:100]}.", dir=path.parent))
+    try:
+        made = scratch / path.name
+        yield made
+        for part in scratch.rglob("*"):
+            descriptor = os.open(part, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        made.replace(path)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as made:
+        made.write_text(text, encoding="utf-8")
+
+
+def write_record(path: Path, record: Record) -> None:
+    """Writes JSON with a line for each entry of each field: short enough to read, edit and compare."""
+
+    def field(value: Any) -> str:
+        if value and isinstance(value, dict):
+            return "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
+        if value and isinstance(value, list):
+            return "[\n" + ",\n".join(f"    {json.dumps(v)}" for v in value) + "\n  ]"
+        return json.dumps(value)
+
+    fields = record.model_dump(mode="json", exclude_none=True)
+    write_text(path, "{\n" + ",\n".join(f'  "{key}": {field(value)}' for key, value in fields.items()) + "\n}\n")
+
+
+def require_writable(folder: Path) -> None:
+    """Makes `folder`, and proves that it takes files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"Cannot write to the folder {folder}: {cause}. Choose another --out.") from error
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Keeps other jobs out of `folder`. The lock ends with the process, however that ends."""
+    require_writable(folder)
+    with ExitStack() as stack:
+        lock = stack.enter_context((folder / ".lock").open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder} is in use by a running job. Wait for it, or choose another --out.") from None
+        yield

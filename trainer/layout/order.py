@@ -1,0 +1,102 @@
+"""The one global order of a step's collectives. Each rank issues those that it is in, in this order.
+
+NCCL can deadlock when two ranks launch on two communicators in different orders. So a gradient bucket is
+launched at a fixed place, the end of one block's backward, and not when it happens to be ready.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainer.layout.shape import Block, Kind
+from trainer.layout.shards import Layout, pieces
+from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
+
+Op = Literal["all_gather", "reduce_scatter", "all_reduce"]
+Phase = Literal["forward", "backward"]
+
+BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size.
+
+
+@dataclass
+class Bucket:
+    """Gradient pieces that have the same holders, and are summed among them in one collective."""
+
+    holders: tuple[int, ...]
+    after: str = ""  # The block whose backward completes it.
+    elements: int = 0
+    pieces: list[tuple[str, range]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Collective:
+    op: Op
+    ranks: tuple[int, ...]
+    elements: int  # Of the whole tensor: after a gather, before a scatter.
+
+
+def gradient_buckets(layout: Layout) -> list[Bucket]:
+    """Every piece of every trained parameter, once, in launch order."""
+    buckets: list[Bucket] = []
+    filling: dict[tuple[int, ...], Bucket] = {}
+    backward = layout.shape.blocks[::-1]
+    for block in backward:
+        for param in (param for param in block.params if param.trainable):
+            for span, holders in pieces(layout.holdings(param.name)):
+                if holders not in filling:
+                    filling[holders] = Bucket(holders)
+                    buckets.append(filling[holders])
+                bucket = filling[holders]
+                bucket.pieces.append((param.name, span))
+                bucket.elements += param.elements(span)
+                bucket.after = block.name
+        filling = {holders: bucket for holders, bucket in filling.items() if bucket.elements < BUCKET_ELEMENTS}
+    position = {block.name: index for index, block in enumerate(backward)}
+    return sorted(buckets, key=lambda bucket: position[bucket.after])
+
+
+def block_exchanges(
+    kind: Kind, phase: Phase, recompute: bool, group_size: int, tokens: int, hidden: int
+) -> list[tuple[Op, int]]:
+    """The collectives inside one group of one block, each with its size in elements."""
+    if group_size == 1 or tokens == 0:
+        return []
+    gather: tuple[Op, int] = ("all_gather", tokens * hidden)
+    scatter: tuple[Op, int] = ("reduce_scatter", tokens * hidden)
+    if kind == "embed":  # Every rank has the token ids, and they have no gradient.
+        return [scatter] if phase == "forward" else [gather]
+    if kind == "head":  # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
+        sizes = [group_size * len(range(tokens)[chunk]) for chunk in loss_chunks(tokens, hidden)]
+        normalisers: list[tuple[Op, int]] = [("all_gather", size) for size in sizes]
+        return [gather, *normalisers, scatter] if phase == "forward" else []
+    return [gather, gather, scatter] if phase == "backward" and recompute else [gather, scatter]
+
+
+def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
+    def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
+        recompute = block.name in layout.recomputed
+        for group in layout.groups[block.name]:
+            tokens = len(cut.span(group))
+            for op, elements in block_exchanges(block.kind, phase, recompute, len(group), tokens, layout.shape.hidden):
+                yield Collective(op, tuple(group), elements)
+
+    passes = micro_batch_rows(rows, layout.micro_batches)
+    for part in passes:
+        cut = layout_cut(layout, len(part), seq_len)
+        buckets: Sequence[Bucket] = gradient_buckets(layout) if part is passes[-1] else ()
+        for block in layout.shape.blocks:
+            yield from exchanges(block, "forward", cut)
+        for block in reversed(layout.shape.blocks):
+            yield from exchanges(block, "backward", cut)
+            for bucket in buckets:
+                if bucket.after == block.name and len(bucket.holders) > 1:
+                    yield Collective("all_reduce", bucket.holders, bucket.elements)
+    if layout.world_size > 1:
+        yield Collective("all_reduce", tuple(range(layout.world_size)), 2)  # The gradient norm and the loss.
+
+
+def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+    """The distinct sets of ranks that exchange tokens, and those that sum gradients, in order of creation."""
+    tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
+    gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
+    return sorted(tokens), sorted(ranks for ranks in gradients if len(ranks) > 1)

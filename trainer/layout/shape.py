@@ -1,0 +1,110 @@
+"""A model as the layout sees it: a chain of blocks, each made of units that can go to different ranks."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Kind = Literal["embed", "attn", "mlp", "head"]
+UNIT_NAMES: dict[Kind, str] = {
+    "embed": "vocabulary rows",
+    "attn": "heads",
+    "mlp": "channels",
+    "head": "vocabulary rows",
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of a parameter's cut dimension: `slots` slices of `size` indices, spread evenly over the units.
+
+    A query matrix has a slot for each head. A key matrix has one for each KV head, which several heads share.
+    """
+
+    slots: int
+    size: int
+
+    def slots_of(self, units: range, total_units: int) -> range:
+        return range(units.start * self.slots // total_units, -(-units.stop * self.slots // total_units))
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    shape: tuple[int, ...]
+    dim: int = 0
+    segments: tuple[Segment, ...] = ()  # None: every rank holds the whole parameter.
+    trainable: bool = True
+
+    @property
+    def whole(self) -> range:
+        return range(self.shape[self.dim])
+
+    def spans(self, units: range, total_units: int) -> tuple[range, ...]:
+        """The indices along `dim` that these units need. A shard stores its spans end to end."""
+        if not self.segments or len(units) == total_units:
+            return (self.whole,)
+        spans, offset = [], 0
+        for segment in self.segments:
+            slots = segment.slots_of(units, total_units)
+            spans.append(range(offset + slots.start * segment.size, offset + slots.stop * segment.size))
+            offset += segment.slots * segment.size
+        return tuple(spans)
+
+    def shape_of(self, *spans: range) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], sum(map(len, spans)), *self.shape[self.dim + 1 :])
+
+    def elements(self, *spans: range) -> int:
+        return math.prod(self.shape_of(*spans))
+
+
+@dataclass(frozen=True)
+class Block:
+    """One link of the chain. A tied vocabulary matrix is listed under `embed` alone."""
+
+    name: str
+    kind: Kind
+    units: int
+    params: tuple[Param, ...]
+    layer: int | None = None
+    variant: str = ""  # What sets its cost apart, other than shapes: a sliding window, say.
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        return self.kind, self.units, self.variant, tuple(param.shape for param in self.params)
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    family: str
+    hidden: int
+    tied: bool
+    blocks: tuple[Block, ...]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.blocks[0].units
+
+    @cached_property
+    def elements(self) -> int:
+        return sum(param.elements(param.whole) for block in self.blocks for param in block.params)
+
+    @cached_property
+    def classes(self) -> dict[str, tuple[Block, ...]]:
+        """Identical blocks, which cost the same, under the name of the first of them."""
+        alike: dict[object, list[Block]] = {}
+        for block in self.blocks:
+            alike.setdefault(block.signature, []).append(block)
+        return {blocks[0].name: tuple(blocks) for blocks in alike.values()}
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for models that differ only in their weights. Stored in plans and profiles, so it must not change."""
+        shapes = [(block.kind, block.units, sorted(param.shape for param in block.params)) for block in self.blocks]
+        return hashlib.sha256(repr((self.family, self.tied, shapes)).encode()).hexdigest()[:16]
+
+    @property
+    def summary(self) -> str:
+        layers = len(self.blocks) // 2 - 1
+        return f"{self.family}, {layers} layers, hidden {self.hidden}, {self.elements:,} parameters"

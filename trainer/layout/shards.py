@@ -1,0 +1,129 @@
+"""The layout: which range of which parameter each rank holds under a plan."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
+from itertools import pairwise
+
+from trainer.errors import InputError
+from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
+from trainer.plan import BlockPlan, Plan
+
+Groups = tuple[range, ...]
+Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
+
+
+def split(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
+    """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
+    edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
+    return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
+
+
+@lru_cache(maxsize=1024)
+def _cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
+    # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
+    align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
+    return split(range(units), parts, align)
+
+
+def shard_units(block: Block, group_size: int) -> tuple[range, ...]:
+    """The units of each member of a group."""
+    return _cut_width(block.units, group_size, block.kind != "attn")
+
+
+def holdings(block: Block, param: Param, groups: Groups) -> Holdings:
+    return [param.spans(units, block.units) for group in groups for units in shard_units(block, len(group))]
+
+
+def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, tuple[int, ...]]]:
+    """Cuts a parameter at every edge, and gives each piece with the ranks that hold it."""
+    edges = sorted({edge for spans in held for span in spans for edge in (span.start, span.stop)}.union(more_edges))
+    holders: list[list[int]] = [[] for _ in edges[1:]]
+    for rank, spans in enumerate(held):
+        for span in spans:
+            for index in range(bisect_left(edges, span.start), bisect_left(edges, span.stop)):
+                holders[index].append(rank)
+    return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
+
+
+def local_offset(held: tuple[range, ...], span: range) -> int:
+    """Where `span` starts in a shard that stores the spans `held` end to end."""
+    return sum(min(max(span.start - part.start, 0), len(part)) for part in held)
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: ModelShape
+    groups: dict[str, Groups]
+    recomputed: frozenset[str] = frozenset()
+    micro_batches: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.groups["embed"][-1].stop
+
+    @cached_property
+    def params(self) -> dict[str, tuple[Block, Param]]:
+        return {param.name: (block, param) for block in self.shape.blocks for param in block.params}
+
+    def group(self, block: Block, rank: int) -> range:
+        return next(group for group in self.groups[block.name] if rank in group)
+
+    def units(self, block: Block, rank: int) -> range:
+        group = self.group(block, rank)
+        return shard_units(block, len(group))[rank - group.start]
+
+    def held(self, name: str, rank: int) -> tuple[range, ...]:
+        block, param = self.params[name]
+        return param.spans(self.units(block, rank), block.units)
+
+    def holdings(self, name: str) -> Holdings:
+        block, param = self.params[name]
+        return holdings(block, param, self.groups[block.name])
+
+    def elements(self, rank: int) -> int:
+        return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
+
+
+def resolve(plan: Plan, shape: ModelShape) -> Layout:
+    """Applies a plan to a model, or refuses it."""
+    origin = plan._origin
+    if plan.tuned_on and plan.tuned_on.model_fingerprint != shape.fingerprint:
+        raise InputError(
+            f"{origin}: was tuned for {plan.model} ({plan.tuned_on.model}), but this model has another shape "
+            f"({shape.summary}). Tune a plan for this model."
+        )
+    chosen: dict[str, BlockPlan] = {}
+    for pattern, entry in plan.blocks.items():
+        names = [block.name for block in shape.blocks if fnmatchcase(block.name, pattern)]
+        if not names:
+            raise InputError(
+                f"{origin}: the pattern {pattern!r} matches no block. The blocks are embed, layers.I.attn, "
+                f"layers.I.mlp and head, with I from 0 to {shape.blocks[-2].layer}."
+            )
+        chosen.update(dict.fromkeys(names, entry))
+    if shape.tied and (named := chosen.get("embed") or chosen.get("head")):
+        chosen = {"embed": named, "head": named} | chosen
+
+    entries = {block.name: chosen.get(block.name, plan.default) for block in shape.blocks}
+    groups = {name: _groups(entry, plan.world_size) for name, entry in entries.items()}
+    if shape.tied and groups["embed"] != groups["head"]:
+        raise InputError(
+            f"{origin}: embed and head have different groups, but this model ties their weights. Give both the same."
+        )
+    for block in shape.blocks:
+        if (largest := max(map(len, groups[block.name]))) > block.units:
+            raise InputError(
+                f"{origin}: {block.name} has a group of {largest} ranks, but the block has {block.units} "
+                f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
+            )
+    recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
+    return Layout(shape, groups, recomputed, plan.micro_batches)
+
+
+def _groups(entry: BlockPlan, world_size: int) -> Groups:
+    if entry.groups is not None:
+        return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
+    return split(range(world_size), world_size // (entry.tp or 1))

@@ -1,0 +1,42 @@
+"""The cut of a micro-batch: its sequences form one flat run of tokens, and each rank owns a part of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from trainer.layout.shards import Groups, Layout, split
+
+
+@dataclass(frozen=True)
+class TokenCut:
+    owned: tuple[range, ...]  # By rank. A part may be empty.
+
+    def span(self, group: range) -> range:
+        return range(self.owned[group[0]].start, self.owned[group[-1]].stop)
+
+    def counts(self, group: range) -> list[int]:
+        return [len(self.owned[rank]) for rank in group]
+
+
+def cut_tokens(attention: Iterable[Groups], rows: int, seq_len: int) -> TokenCut:
+    """Shares out the tokens as evenly as it can while every attention group owns whole sequences."""
+    edges = sorted({0} | {group.stop for groups in attention for group in groups})
+    by_rank = split(range(rows), edges[-1])
+    owned: list[range] = []
+    for first, stop in pairwise(edges):
+        owned += split(range(by_rank[first].start * seq_len, by_rank[stop - 1].stop * seq_len), stop - first)
+    return TokenCut(tuple(owned))
+
+
+def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
+    return split(range(rows), min(micro_batches, rows))
+
+
+def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
+    return cut_tokens({layout.groups[b.name] for b in layout.shape.blocks if b.kind == "attn"}, rows, seq_len)
+
+
+def loss_chunks(tokens: int, hidden: int) -> list[slice]:
+    """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard."""
+    size = max(32, hidden // 2)
+    return [slice(start, start + size) for start in range(0, tokens, size)]

@@ -1,0 +1,56 @@
+"""A step's batch: checked on the host, with its labels shifted, and cut into micro-batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import InputError
+from trainer.parallel.vocabulary import IGNORED
+
+KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Host tensors of shape (rows, seq_len). `targets` holds the token that each position must predict."""
+
+    ids: Tensor
+    targets: Tensor
+    mask: Tensor | None = None
+    positions: Tensor | None = None
+
+    def rows(self, rows: range) -> "Batch":
+        part = slice(rows.start, rows.stop)
+        mask, positions = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions))
+        return Batch(self.ids[part], self.targets[part], mask, positions)
+
+
+def read_batch(batch: Mapping[str, Any], vocabulary: int) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise InputError(f"A batch is a mapping such as {{'input_ids': ids}}, but this is a {type(batch).__name__}.")
+    tensors = {key: torch.as_tensor(value).cpu() for key, value in batch.items() if value is not None}
+    if "input_ids" not in tensors or tensors.keys() - set(KEYS):
+        raise InputError(f"The batch has the keys {list(tensors)}. It needs input_ids, and may have {list(KEYS[1:])}.")
+    ids = tensors["input_ids"]
+    if ids.ndim != 2 or not ids.numel():
+        raise InputError(f"input_ids has the shape {tuple(ids.shape)}. It must be (rows, seq_len), and not empty.")
+    if "position_ids" in tensors and tensors["position_ids"].shape == (1, ids.shape[1]):
+        tensors["position_ids"] = tensors["position_ids"].expand_as(ids)
+    for key, tensor in tensors.items():
+        if tensor.shape != ids.shape:
+            raise InputError(f"{key} has the shape {tuple(tensor.shape)}, but input_ids has {tuple(ids.shape)}.")
+        if tensor.is_floating_point() and key != "attention_mask":
+            raise InputError(f"{key} holds {tensor.dtype} values. It must hold integers.")
+
+    ids, mask = ids.long(), tensors.get("attention_mask")
+    labels = tensors.get("labels", ids if mask is None else ids.masked_fill(mask == 0, IGNORED)).long()
+    for key, values in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
+        if len(outside := values[(values < 0) | (values >= vocabulary)]):
+            raise InputError(
+                f"{key} holds the token id {int(outside[0])}, but the model's ids are 0 to {vocabulary - 1}."
+            )
+    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return Batch(ids, targets, mask, tensors.get("position_ids"))

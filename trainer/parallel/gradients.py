@@ -1,0 +1,89 @@
+"""One rule syncs all gradients: an element's gradient is the sum over the ranks that hold it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.layout.order import Bucket
+from trainer.layout.shards import Layout, local_offset, split
+from trainer.parallel.links import Links
+
+
+@dataclass
+class _LocalBucket:
+    bucket: Bucket
+    flat: Tensor | None = None
+    staged: list[Tensor] = field(default_factory=list)  # Parts of gradients, copied to `flat` and back each step.
+    work: Any = None
+
+
+class Gradients:
+    """Owns the shards' gradients. Where a bucket holds whole shards, they are views of it, and nothing is copied."""
+
+    def __init__(self, params: dict[str, nn.Parameter], layout: Layout, buckets: list[Bucket], links: Links) -> None:
+        self._links = links
+        self._due: dict[str, list[_LocalBucket]] = {}
+        self._launched: list[_LocalBucket] = []
+        self.buffers: list[Tensor] = []
+        for bucket in buckets:
+            if links.rank in bucket.holders:
+                self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
+
+    def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
+        held = {name: layout.held(name, self._links.rank) for name, _ in bucket.pieces}
+        if all(held[name] == (span,) for name, span in bucket.pieces):
+            shards = [params[name] for name in held]
+            flat = shards[0].new_zeros(bucket.elements)
+            for shard, view in zip(shards, flat.split([shard.numel() for shard in shards]), strict=True):
+                shard.grad = view.view_as(shard)
+            self.buffers.append(flat)
+            return _LocalBucket(bucket, flat)
+        staged = []
+        for name, span in bucket.pieces:
+            if (grad := params[name].grad) is None:
+                params[name].grad = grad = torch.zeros_like(params[name])
+                self.buffers.append(grad)
+            staged.append(grad.narrow(layout.params[name][1].dim, local_offset(held[name], span), len(span)))
+        return _LocalBucket(bucket, staged=staged)
+
+    def zero(self) -> None:
+        self._launched = []
+        torch._foreach_zero_(self.buffers)
+
+    def scale(self, factor: float) -> None:
+        torch._foreach_mul_(self.buffers, factor)
+
+    def launch(self, block: str) -> None:
+        """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
+        for local in self._due.get(block, ()):
+            if local.staged:
+                local.flat = torch.cat([part.reshape(-1) for part in local.staged])
+            assert local.flat is not None
+            if len(local.bucket.holders) > 1:
+                local.work = self._links.all_reduce(local.flat, local.bucket.holders)
+            self._launched.append(local)
+
+    def finish(self, loss: Tensor) -> Tensor:
+        """Waits for the sums, and returns this rank's share of the squared gradient norm, and of the loss."""
+        squares = [torch.zeros_like(loss)]
+        for local in self._launched:
+            if local.work is not None:
+                local.work.wait()
+            flat, holders, local.work = local.flat, local.bucket.holders, None
+            assert flat is not None
+            share = split(range(len(flat)), len(holders))[holders.index(self._links.rank)]  # So each counts once.
+            squares.append(_sum_of_squares(flat[share.start : share.stop]))
+            if local.staged:
+                for part, summed in zip(local.staged, flat.split([p.numel() for p in local.staged]), strict=True):
+                    part.copy_(summed.view_as(part))
+                local.flat = None
+        return torch.stack([torch.stack(squares).sum(), loss])
+
+
+def _sum_of_squares(flat: Tensor) -> Tensor:
+    # In rows: on the CPU, one fp32 norm over millions of elements loses three digits.
+    body = len(flat) // 4096 * 4096
+    norms = [torch.linalg.vector_norm(flat[:body].view(-1, 4096), dim=1), torch.linalg.vector_norm(flat[body:])[None]]
+    return torch.cat(norms).double().square().sum()

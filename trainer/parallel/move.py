@@ -1,0 +1,40 @@
+"""Carries out the transfers of one parameter. Every rank of the world calls it, for the same parameters in order."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.layout.shards import Holdings, local_offset
+from trainer.layout.transfers import transfers
+from trainer.parallel.links import exchange
+
+
+@torch.no_grad()
+def move(source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim: int) -> None:
+    """Fills `target`, this rank's part of the layout `after`, from the ranks' parts of `before`."""
+    rank = dist.get_rank()
+    sends, receives, landing = [], [], []
+    outgoing: dict[range, Tensor] = {}
+    for transfer in transfers(before, after):
+        span = transfer.span
+        if transfer.source == rank and span not in outgoing:
+            outgoing[span] = source.narrow(dim, local_offset(before[rank], span), len(span)).to(target).contiguous()
+        if transfer.target == rank:
+            place = target.narrow(dim, local_offset(after[rank], span), len(span))
+            if transfer.source == rank:
+                landing.append((place, outgoing[span]))
+            else:
+                receives.append((transfer.source, place.new_empty(place.shape)))
+                landing.append((place, receives[-1][1]))
+        elif transfer.source == rank:
+            sends.append((transfer.target, outgoing[span]))
+    exchange(sends, receives)
+    for place, values in landing:
+        place.copy_(values)
+
+
+@torch.no_grad()
+def take(whole: Tensor, target: Tensor, held: tuple[range, ...], dim: int) -> None:
+    """Fills `target` with the spans `held` of a tensor that this rank can read whole."""
+    for span in held:
+        target.narrow(dim, local_offset(held, span), len(span)).copy_(whole.narrow(dim, span.start, len(span)))

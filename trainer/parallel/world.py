@@ -1,0 +1,44 @@
+"""This process's place in the world: its device, its default process group and its precision."""
+
+import os
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+Precision = Literal["fp32", "bf16"]
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def default_precision(device_type: str) -> Precision:
+    return "bf16" if device_type == "cuda" else "fp32"
+
+
+def start_world(device_type: str, local_rank: int, **options: object) -> torch.device:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+        options["device_id"] = device
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", **options)  # type: ignore[arg-type]
+    return device
+
+
+def join_world() -> torch.device:
+    """Uses the default process group. If there is none, makes it from torchrun's variables, or for this process."""
+    if dist.is_initialized():
+        if "nccl" not in dist.get_backend_config():
+            return torch.device("cpu")
+        if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0 and torch.cuda.device_count() > 1:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # The script has left every rank on GPU 0.
+        return torch.device("cuda", torch.cuda.current_device())
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    if "RANK" in os.environ:
+        return start_world(device_type, int(os.environ.get("LOCAL_RANK", 0)))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return start_world(device_type, 0, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,107 @@
+"""The plan file: which ranks share each block. See docs/plans.md."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from trainer.files import Record, parse_record, read_json
+
+MAX_WORLD_SIZE = 2**17
+MAX_STEP_TOKENS = 2**28
+
+Count = Annotated[int, Field(ge=1)]
+
+
+class BlockPlan(Record):
+    tp: Count | None = None
+    groups: list[list[int]] | None = None
+    recompute: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.tp is not None and self.groups is not None:
+            raise ValueError("has both tp and groups. Keep one.")
+        return self
+
+
+class Measured(Record):
+    """Figures from the confirmation round. The uniform ones are absent when no uniform plan ran."""
+
+    step_time_s: float
+    tokens_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    best_uniform_step_time_s: float | None = None
+    best_uniform_tp: int | None = None
+    speedup: float | None = None
+    speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    rounds: int | None = None
+    trial: int | None = None
+
+
+class Predicted(Record):
+    step_time_s: float
+    peak_memory_bytes: int
+
+
+class TunedOn(Record):
+    model: str
+    model_fingerprint: str
+    hardware: str
+    hardware_fingerprint: str
+    precision: str
+    memory_limit_bytes: int
+
+
+class Plan(Record):
+    version: Literal[1] = 1
+    model: str | None = None
+    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    global_batch: Count | None = None
+    micro_batches: Count = 1
+    default: BlockPlan = BlockPlan(tp=1)
+    blocks: dict[str, BlockPlan] = {}
+    measured: Measured | None = None
+    predicted: Predicted | None = None
+    tuned_on: TunedOn | None = None
+    _origin: str = PrivateAttr("plan")  # How messages name this plan.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stages(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "stages" in fields:
+            raise ValueError("stages: this release does not run pipelines. Remove the key.")
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.global_batch is not None and self.micro_batches > self.global_batch:
+            raise ValueError(f"micro_batches is {self.micro_batches}, more than global_batch ({self.global_batch}).")
+        if (tokens := (self.seq_len or 1) * (self.global_batch or 1)) > MAX_STEP_TOKENS:
+            raise ValueError(f"seq_len × global_batch is {tokens:,} tokens a step. The limit is {MAX_STEP_TOKENS:,}.")
+        for name, block in [("default", self.default), *self.blocks.items()]:
+            if block.tp is not None and self.world_size % block.tp:
+                raise ValueError(
+                    f"{name} has tp {block.tp}, which does not divide world_size {self.world_size}. "
+                    'Use a divisor, or list groups of unequal sizes, as in "groups": [[0, 1], [2]].'
+                )
+            if block.groups is not None and (
+                not all(block.groups) or [r for group in block.groups for r in group] != list(range(self.world_size))
+            ):
+                raise ValueError(
+                    f"{name} has the groups {block.groups!s:.80}. They must list the ranks 0 to "
+                    f"{self.world_size - 1} once each and in order, and no group may be empty."
+                )
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.model_dump_json() == other.model_dump_json()  # Whatever the origin.
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Reads a plan file. Raises InputError, naming the cause, if it is not a valid plan."""
+    plan = parse_record(Plan, read_json(Path(path)), path)
+    plan._origin = str(path)
+    return plan

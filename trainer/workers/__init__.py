@@ -1,0 +1,1 @@
+"""Worker processes: one for each rank, started fast, watched, and never left behind."""

@@ -1,0 +1,131 @@
+"""The supervisor's side: runs a function on every rank of a fresh world, and says why if that fails.
+
+Importing torch and transformers takes seconds, so one server process does it once, and forks the ranks of every
+launch. multiprocessing's own forkserver would run the caller's script again in each rank, and outlive the job.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from trainer.errors import InputError, RunError
+
+MAX_LOCAL_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: Callable[..., Any]  # Called as function(worker, *args). It must be importable by name.
+    args: tuple[Any, ...]
+    world_size: int
+    device_type: str
+    log: Path
+    silence_s: float | None  # The launch has hung if no rank reports for this long.
+    preload: tuple[str, ...]
+
+
+class WorkerFailure(RunError):
+    def __init__(self, cause: Literal["oom", "crash", "hang"], reason: str, log: Path) -> None:
+        super().__init__(cause, reason, log)
+        self.cause, self.reason, self.log = cause, reason, log
+
+    def __str__(self) -> str:
+        return f"{self.reason} (log: {self.log})"
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.preload: Sequence[str] = ()  # Modules that the ranks would otherwise each import.
+        self._start()
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        boot = "import sys; sys.path[:] = sys.argv[2:]; from trainer.workers.server import serve; serve(sys.argv[1])"
+        environment = {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            **os.environ,
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A process that has asked CUDA itself cannot fork users of CUDA.
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+        # In a session of its own: Ctrl-C reaches only the supervisor, and one signal ends the server and its ranks.
+        self._server = subprocess.Popen(
+            [sys.executable, "-c", boot, str(theirs.fileno()), *sys.path],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        world_size: int,
+        device_type: str,
+        log: Path,
+        silence_s: float | None = None,
+        on_start: Callable[[list[int]], None] = lambda pids: None,
+        on_report: Callable[[Any], None] = lambda report: None,
+    ) -> list[Any]:
+        """Returns each rank's result, or raises WorkerFailure. Either way, the ranks have ended by then."""
+        log.parent.mkdir(parents=True, exist_ok=True)
+        if self._pipe.closed or self._server.poll() is not None:
+            self.close()
+            self._start()
+        try:
+            self._pipe.send(Launch(function, args, world_size, device_type, log, silence_s, tuple(self.preload)))
+            while (message := self._pipe.recv())[0] != "end":
+                (on_start if message[0] == "start" else on_report)(message[1])
+        except (EOFError, ConnectionError):
+            self.close()
+            raise WorkerFailure("crash", "the process that starts the ranks died", log) from None
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(message[1], WorkerFailure):
+            raise message[1]
+        return list(message[1])
+
+    def close(self) -> None:
+        if self._pipe.closed:
+            return
+        self._pipe.close()
+        with suppress(ProcessLookupError):
+            os.killpg(self._server.pid, signal.SIGTERM)  # The server reaps its ranks before it goes.
+            with suppress(subprocess.TimeoutExpired):
+                self._server.wait(10)
+            os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]:
+    """The number of ranks to start on this machine, and their kind of device. It does not initialise CUDA."""
+    import torch
+
+    if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise InputError("This command starts its own ranks, on one machine. Run it once, without torchrun or srun -n.")
+    gpus = torch.cuda.device_count()
+    nproc = (gpus or 2) if nproc is None else nproc
+    if not 1 <= nproc <= MAX_LOCAL_RANKS:
+        raise InputError(f"{asked_by} is {nproc}, but one machine runs from 1 to {MAX_LOCAL_RANKS} ranks.")
+    if 0 < gpus < nproc:
+        raise InputError(
+            f"{asked_by} is {nproc}, but the number of visible GPUs is {gpus}. "
+            "For CPU ranks, set CUDA_VISIBLE_DEVICES to the empty string."
+        )
+    return nproc, "cuda" if gpus else "cpu"

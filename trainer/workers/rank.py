@@ -1,0 +1,73 @@
+"""What runs in one rank's process."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn
+
+from trainer.errors import InputError, RunError, one_line
+from trainer.parallel.world import start_world
+from trainer.workers.launcher import Launch
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    world_size: int
+    device: torch.device
+    _pipe: Connection
+
+    def report(self, value: Any = None) -> None:
+        """Shows that this rank is making progress, and hands `value`, if there is one, to the supervisor."""
+        self._pipe.send(("report", value))
+
+
+def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with launch.log.open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    watchdog = threading.Thread(target=_end_with_parent, daemon=True)
+    watchdog.start()
+    try:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.world_size))
+        store = dist.FileStore(store_path, launch.world_size)  # A TCPStore would listen on every interface.
+        device = start_world(
+            launch.device_type, rank, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
+        )
+        pipe.send(("result", launch.function(Worker(rank, launch.world_size, device, pipe), *launch.args)))
+    except Exception as error:
+        print(f"[rank {rank}] {traceback.format_exc()}", flush=True)
+        if is_out_of_memory(error):
+            pipe.send(("error", ("oom", f"rank {rank} ran out of memory: {one_line(error)}")))
+        else:
+            kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
+            pipe.send(("error", ("crash", f"rank {rank} failed: {kind}{one_line(error)}")))
+    watchdog.join()  # The server ends all ranks together, so that none fails only because a peer has gone.
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The CPU allocator, NCCL and cuBLAS raise plain RuntimeErrors.
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

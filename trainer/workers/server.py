@@ -1,0 +1,111 @@
+"""The process that forks and watches the ranks. It never computes and never touches CUDA, so forking it is safe."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from trainer.workers.launcher import Launch, WorkerFailure
+from trainer.workers.rank import run_rank
+
+PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
+
+
+def serve(descriptor: str) -> None:
+    """Serves launches until the supervisor closes its end of the pipe, or dies."""
+    supervisor = Connection(int(descriptor))
+    os.register_at_fork(after_in_child=supervisor.close)
+    _preload(PRELOAD)
+    with suppress(EOFError, ConnectionError, SystemExit):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        while True:
+            launch = supervisor.recv()
+            _preload(launch.preload)
+            supervisor.send(("end", _launch(launch, supervisor)))
+    os._exit(0)  # Tearing torch down takes a second, and there is nothing to save.
+
+
+def _preload(modules: Sequence[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
+
+
+def _launch(launch: Launch, supervisor: Connection) -> list[Any] | WorkerFailure:
+    context = multiprocessing.get_context("fork")
+    ranks: list[BaseProcess] = []
+    pipes = []
+    with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
+        try:
+            for rank in range(launch.world_size):
+                ours, theirs = context.Pipe(duplex=False)
+                process = context.Process(target=run_rank, args=(launch, rank, f"{scratch}/store", theirs))
+                process.start()
+                theirs.close()
+                ranks.append(process)
+                pipes.append(ours)
+            supervisor.send(("start", [process.pid for process in ranks]))
+            return _watch(launch, ranks, pipes, supervisor)
+        finally:
+            for started in ranks:
+                started.kill()
+            for started in ranks:
+                started.join()
+
+
+def _watch(
+    launch: Launch, ranks: list[BaseProcess], pipes: list[Connection], supervisor: Connection
+) -> list[Any] | WorkerFailure:
+    results: dict[int, Any] = {}
+    while len(results) < len(ranks):
+        waiting = [pipe for rank, pipe in enumerate(pipes) if rank not in results]
+        ready = wait([supervisor, *waiting], launch.silence_s)
+        if supervisor in ready:
+            raise EOFError
+        if not ready:
+            for process in ranks:
+                os.kill(process.pid or 0, signal.SIGUSR1)  # It writes its stack to the log.
+                time.sleep(0.05)
+            return WorkerFailure("hang", f"hung: no rank made progress for {launch.silence_s:.0f} s", launch.log)
+        for rank, pipe in enumerate(pipes):
+            if pipe not in ready:
+                continue
+            try:
+                kind, value = pipe.recv()
+            except (EOFError, OSError):
+                kind, value = "error", ("crash", f"rank {rank} stopped answering")
+            if kind == "error":
+                # A rank that dies makes its healthy peers raise, so a death is the better explanation.
+                return _death(launch, ranks) or WorkerFailure(value[0], value[1], launch.log)
+            if kind == "result":
+                results[rank] = value
+            elif value is not None:
+                supervisor.send(("report", value))
+    return [results[rank] for rank in range(len(ranks))]
+
+
+def _death(launch: Launch, ranks: list[BaseProcess]) -> WorkerFailure | None:
+    ended = wait([process.sentinel for process in ranks], 0.2)
+    for rank, process in enumerate(ranks):
+        if process.sentinel in ended:
+            process.join()
+            code = process.exitcode or 0
+            how = (
+                f"was killed by signal {-code} ({signal.strsignal(-code)})"
+                if code < 0
+                else f"exited with status {code}"
+            )
+            hint = (
+                ", which is also how the kernel ends a process when memory runs out" if code == -signal.SIGKILL else ""
+            )
+            return WorkerFailure("crash", f"rank {rank} {how}{hint}", launch.log)
+    return None
