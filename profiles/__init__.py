@@ -1,0 +1,1 @@
+"""Measures devices, blocks and collectives. Nothing here is public: use `autotune profile` and its file."""

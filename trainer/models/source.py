@@ -38,6 +38,7 @@ class ModelSource:
     shape: ModelShape
     folder: Path | None  # Where the weights are. None means random weights.
     module: str  # The module that defines the model, for workers to import ahead of time.
+    generation: Any = None  # The stored generation settings, to save with the trained model.
 
     @property
     def label(self) -> str:
@@ -66,10 +67,9 @@ def find_model(model: str | os.PathLike[str], weights: bool = True) -> ModelSour
         skeleton = build_skeleton(config)
     except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
         raise InputError(f"{name}: transformers cannot build a model from this config: {one_line(error)}") from error
-    source = ModelSource(name, config, describe(skeleton), folder, type(skeleton).__module__)
-    if weights and folder:
-        open_pretrained(name, config)
-    return source
+    shape = describe(skeleton)
+    generation = open_pretrained(name, config).generation_config if weights and folder else None
+    return ModelSource(name, config, shape, folder, type(skeleton).__module__, generation)
 
 
 def _download_config(name: str) -> Path:

@@ -21,7 +21,7 @@ class Links:
         self.rank = dist.get_rank()
         # NCCL's own collectives are its fastest. gloo's reduce-scatter moves twice the bytes that it needs to.
         self.native = device.type == "cuda"
-        self._tokens = self._create(tokens, device)
+        self.token_groups = self._create(tokens, device)
         self._gradients = self._create(gradients, device)
 
     def _create(self, rank_sets: Iterable[Ranks], device: torch.device) -> dict[Ranks, Any]:
@@ -34,7 +34,7 @@ class Links:
         return {ranks: group for ranks, group in groups.items() if self.rank in ranks}
 
     def close(self) -> None:
-        for groups in (self._tokens, self._gradients):
+        for groups in (self.token_groups, self._gradients):
             while groups:
                 group = groups.popitem()[1]
                 if dist.is_initialized():
@@ -42,7 +42,7 @@ class Links:
 
     def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
         """Joins the members' rows, of which they have `counts`."""
-        group, mine = self._tokens[tuple(ranks)], mine.contiguous()
+        group, mine = self.token_groups[tuple(ranks)], mine.contiguous()
         if self.native:
             width = max(counts)
             padded = mine.new_empty(width * len(ranks), *mine.shape[1:])
@@ -58,7 +58,7 @@ class Links:
 
     def reduce_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
         """Sums the members' tensors, and leaves each member its own rows of the sum."""
-        group, partial = self._tokens[tuple(ranks)], partial.contiguous()
+        group, partial = self.token_groups[tuple(ranks)], partial.contiguous()
         parts = dict(zip(ranks, partial.split(counts), strict=True))
         if self.native:
             width = max(counts)

@@ -1,0 +1,196 @@
+"""Times each distinct block and measures its memory, with the trainer's own code and all ranks busy at once.
+
+A probe is the model cut down to one layer of each kind, under a real layout, with its collectives left out.
+"""
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from profiles.degrees import block_degrees, degree_groups, world_degrees
+from profiles.format import BlockSample, OptimizerSample
+from profiles.memory import meter, require_within
+from trainer.layout.order import gradient_buckets
+from trainer.layout.shape import ModelShape
+from trainer.layout.shards import Layout
+from trainer.layout.tokens import layout_cut
+from trainer.models.source import ModelSource, build_skeleton
+from trainer.models.weights import fill_buffers
+from trainer.parallel.batch import Batch
+from trainer.parallel.gradients import Gradients
+from trainer.parallel.links import Links
+from trainer.parallel.model import ShardedModel
+from trainer.parallel.world import DTYPES, default_precision, synchronize
+from trainer.step import STATE_BYTES, fused_adamw
+from trainer.workers.rank import Worker, is_out_of_memory
+
+MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.
+REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Probe:
+    layout: Layout
+    rows: tuple[int, ...]
+
+
+def plan_probes(shape: ModelShape, world_size: int, rows: int, seq_len: int) -> list[Probe]:
+    """Each degree at a few micro-batch sizes, and again where wide attention groups would cut the tokens otherwise."""
+    layers = {blocks[0].layer for blocks in shape.classes.values()}
+    cut_down = replace(shape, blocks=tuple(block for block in shape.blocks if block.layer in layers))
+    sizes = [min(rows, world_size * max(1, MAX_RANK_TOKENS // seq_len))]
+    while sizes[0] > 1:
+        sizes.insert(0, -(-sizes[0] // 4))
+
+    def layout(degree: int, attention: int) -> Layout:
+        groups = {}
+        for block in cut_down.blocks:
+            cap = attention if block.kind == "attn" else degree
+            groups[block.name] = degree_groups(world_size, max(d for d in block_degrees(block, world_size) if d <= cap))
+        return Layout(cut_down, groups)
+
+    probes = []
+    for degree in world_degrees(world_size):
+        uniform, spanning = layout(degree, degree), layout(degree, world_size)
+        probes.append(Probe(uniform, tuple(sizes)))
+        other = [n for n in sizes if layout_cut(spanning, n, seq_len) != layout_cut(uniform, n, seq_len)]
+        if other:
+            probes.append(Probe(spanning, tuple(other)))
+    return probes
+
+
+class MutedLinks(Links):
+    """Makes results of the right size, and sends nothing."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
+        joined = mine.new_zeros(sum(counts), *mine.shape[1:])
+        joined[: len(mine)] = mine  # A loss's normaliser must not be below this rank's own, or exp overflows.
+        return joined
+
+    def reduce_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
+        return partial[: counts[ranks.index(self.rank)]].clone()
+
+    def all_reduce(self, flat: Tensor, ranks: tuple[int, ...]) -> None:
+        return None
+
+
+class Stopwatch:
+    """Marks moments in the device's own time, without making the host wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[tuple[Any, Any]] = []
+        self.mark()
+
+    def mark(self, *label: str) -> None:
+        moment: Any = time.perf_counter()
+        if self._device.type == "cuda":
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record(torch.cuda.current_stream(self._device))
+        self._marks.append((label, moment))
+
+    def laps_s(self) -> dict[tuple[str, ...], float]:
+        synchronize(self._device)
+        cuda = self._device.type == "cuda"
+        return {label: a.elapsed_time(b) / 1000 if cuda else b - a for (_, a), (label, b) in pairwise(self._marks)}
+
+
+def measure_probe(
+    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int
+) -> list[BlockSample | OptimizerSample]:
+    """Stops at the first size that does not fit. There is no collective inside, so a rank can stop alone."""
+    samples: list[BlockSample | OptimizerSample] = []
+    dist.barrier()
+    try:
+        samples.extend(_samples(worker, source, probe, seq_len, limit_bytes))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    gc.collect()
+    return samples
+
+
+def _samples(
+    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int
+) -> Iterator[BlockSample | OptimizerSample]:
+    layout, device, links = probe.layout, worker.device, MutedLinks(worker.rank)
+    elements = layout.elements(worker.rank)
+    require_within(STATE_BYTES * elements, limit_bytes)
+    skeleton = build_skeleton(source.config)
+    fill_buffers(skeleton)
+    model = ShardedModel(skeleton, layout, links, device, DTYPES[default_precision(device.type)])
+    for shard in model.params.values():
+        shard.detach().uniform_(-0.03, 0.03)
+    gradients = Gradients(model.params, layout, gradient_buckets(layout), links)
+    yield OptimizerSample(elements=elements, time_s=_time_optimizer(model, gradients))
+
+    for rows in probe.rows:
+        ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
+        for recomputed in (frozenset(), frozenset(block.name for block in layout.shape.blocks[1:-1])):
+            model.layout = replace(layout, recomputed=recomputed)
+            yield from _measure_pass(model, Batch(ids, ids), gradients.buffers, limit_bytes)
+            worker.report()
+
+
+def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
+    optimizer, times = fused_adamw(list(model.params.values())), []
+    for _ in range(1 + REPEATS):
+        watch = Stopwatch(model.device)
+        gradients.zero()
+        for block in model.layout.shape.blocks:
+            gradients.launch(block.name)
+        gradients.finish(torch.zeros((), dtype=torch.float64, device=model.device))
+        gradients.scale(0.5)
+        watch.mark("gradients")
+        for buffer in gradients.buffers:
+            buffer.fill_(1e-3)  # The square root of zero takes a slow path on some CPUs.
+        watch.mark("fill")
+        optimizer.step()
+        watch.mark("update")
+        laps = watch.laps_s()
+        times.append(laps["gradients",] + laps["update",])
+    return median(times[1:])
+
+
+def _measure_pass(model: ShardedModel, batch: Batch, grads: list[Tensor], limit_bytes: int) -> Iterator[BlockSample]:
+    layout, rank, scale = model.layout, model.links.rank, 1 / batch.ids.numel()
+    memory = {}
+    with meter(model.device, [*model.params.values(), *grads], limit_bytes) as bytes_meter:  # This warms up, too.
+        live = bytes_meter.read()[0]
+        model.forward_backward(batch, scale, lambda phase, block: memory.update({(phase, block): bytes_meter.read()}))
+    laps = defaultdict(list)
+    for _ in range(REPEATS):
+        watch = Stopwatch(model.device)
+        model.forward_backward(batch, scale, watch.mark)
+        for label, seconds in watch.laps_s().items():
+            laps[label].append(seconds)
+
+    cut = layout_cut(layout, *batch.ids.shape)
+    for block in layout.shape.blocks:
+        forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
+        before, (live, forward_peak) = live, memory[forward]
+        recompute = block.name in layout.recomputed
+        if cut.span(group) and (recompute or not layout.recomputed):
+            yield BlockSample(
+                block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
+                degree=len(group),
+                units=len(layout.units(block, rank)),
+                tokens=len(cut.span(group)),
+                recompute=recompute,
+                forward_s=median(laps[forward]),
+                backward_s=median(laps[backward]),
+                saved_bytes=live - before,
+                peak_bytes=max(forward_peak, memory[backward][1]) - before,
+            )

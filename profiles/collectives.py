@@ -1,0 +1,127 @@
+"""Times each collective by group and size, through the trainer's own links, with all groups busy at once."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+from profiles.degrees import degree_groups, world_degrees
+from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
+from trainer.layout.order import BUCKET_ELEMENTS
+from trainer.parallel.links import Links, exchange
+from trainer.parallel.world import synchronize
+from trainer.workers.rank import Worker
+
+SMALLEST_BYTES = 2**10
+LARGEST_BYTES = {"cpu": 2**25, "cuda": 2**28}
+LONGEST_S = 0.1  # The sizes stop growing once one takes this long.
+
+
+@dataclass(frozen=True)
+class Sweep:
+    op: CollectiveOp
+    groups: tuple[range, ...]
+
+
+def plan_sweeps(world_size: int) -> list[Sweep]:
+    sweeps = []
+    ops: tuple[CollectiveOp, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+    for degree in world_degrees(world_size)[1:]:
+        sweeps += [Sweep(op, degree_groups(world_size, degree)) for op in ops]
+        if degree < world_size and world_size % degree == 0:
+            sweeps.append(Sweep("all_reduce", tuple(range(first, world_size, degree) for first in range(degree))))
+    return [*sweeps, Sweep("send_recv", degree_groups(world_size, 2))] if world_size > 1 else []
+
+
+def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
+    """Each time is that of the slowest rank, and is put down to the largest group."""
+    rank_sets = [tuple(group) for group in sweep.groups if len(group) > 1]
+    mine = next(tuple(group) for group in sweep.groups if worker.rank in group)
+    largest = max(sweep.groups, key=len)
+    summing = sweep.op == "all_reduce"
+    samples: list[CollectiveSample] = []
+    with closing(Links(worker.device, [] if summing else rank_sets, rank_sets if summing else [])) as links:
+        size = SMALLEST_BYTES
+        while size <= LARGEST_BYTES[worker.device.type] and not (samples and samples[-1].time_s > LONGEST_S):
+            share = size // 4 // len(largest)
+            call = _call(links, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
+            time_s = _time(worker, call)
+            samples.append(
+                CollectiveSample(
+                    op=sweep.op, ranks=len(largest), stride=largest.step, bytes=4 * share * len(largest), time_s=time_s
+                )
+            )
+            size *= 8
+    return samples
+
+
+def _call(links: Links, op: CollectiveOp, ranks: tuple[int, ...], share: int, device: torch.device) -> Callable:
+    """As in nccl-tests, the size is that of the whole tensor: after a gather, and before a scatter."""
+    whole, counts = torch.zeros(share * len(ranks), device=device), [share] * len(ranks)
+    if op == "all_gather":
+        return lambda: links.all_gather(whole[:share], ranks, counts)
+    if op == "reduce_scatter":
+        return lambda: links.reduce_scatter(whole, ranks, counts)
+    if op == "all_reduce":
+        return lambda: links.all_reduce(whole, ranks).wait()
+    received, group = torch.empty_like(whole), links.token_groups[ranks]
+    if op == "all_to_all":
+        return lambda: dist.all_to_all_single(received, whole, group=group)
+    peer = sum(ranks) - links.rank
+    return lambda: exchange([(peer, whole)], [(peer, received)], group)
+
+
+def _time(worker: Worker, call: Callable[[], object]) -> float:
+    def lap_s(calls: int) -> float:
+        dist.barrier()
+        synchronize(worker.device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(worker.device)
+        slowest = torch.tensor((time.perf_counter() - start) / calls, device=worker.device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
+
+    calls = min(max(int(0.02 / lap_s(1)), 1), 20)  # The same on every rank.
+    return median(lap_s(calls) for _ in range(3))
+
+
+def measure_overlap(worker: Worker) -> float:
+    """How much of a bucket's sum is hidden by as much compute beside it. Ranks that share cores hide little."""
+    if worker.world_size == 1:
+        return 1.0
+    world, cuda = tuple(range(worker.world_size)), worker.device.type == "cuda"
+    bucket = torch.zeros(BUCKET_ELEMENTS * (16 if cuda else 1), device=worker.device)
+    side = 2048 if cuda else 384
+    matrix = torch.rand(side, side, device=worker.device, dtype=torch.bfloat16 if cuda else torch.float32)
+    with closing(Links(worker.device, [], [world])) as links:
+        sum_s = _time(worker, lambda: links.all_reduce(bucket, world).wait())
+        products = max(round(sum_s / _time(worker, lambda: matrix @ matrix)), 1)
+
+        def compute() -> None:
+            for _ in range(products):
+                matrix @ matrix
+
+        def both() -> None:
+            work = links.all_reduce(bucket, world)
+            compute()
+            work.wait()
+
+        compute_s = _time(worker, compute)
+        return min(max((sum_s + compute_s - _time(worker, both)) / min(sum_s, compute_s), 0.0), 1.0)
+
+
+def summarize(sweep: list[CollectiveSample]) -> LinkSummary:
+    smallest, largest = sweep[0], sweep[-1]
+    return LinkSummary(
+        op=smallest.op,
+        ranks=smallest.ranks,
+        stride=smallest.stride,
+        latency_s=smallest.time_s,
+        bandwidth_bytes_per_s=largest.bytes / largest.time_s,
+    )

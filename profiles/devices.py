@@ -1,0 +1,97 @@
+"""What the ranks run on: GPUs and their connections through NVML, or the CPU."""
+
+import platform
+from collections.abc import Callable
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+import torch
+
+from profiles.format import Connection, Device, Hardware
+from trainer.workers.launcher import Launcher
+from trainer.workers.rank import Worker
+
+PCIE_PATHS = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "same board",
+    pynvml.NVML_TOPOLOGY_SINGLE: "one switch",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "several switches",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "host bridge",
+    pynvml.NVML_TOPOLOGY_NODE: "same NUMA node",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "across NUMA nodes",
+}
+
+
+def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Path) -> Hardware:
+    """Asks the ranks, since only CUDA knows which GPU each one gets, and the supervisor never touches CUDA."""
+    devices = launcher.run(own_device, world_size=world_size, device_type=device_type, log=log, silence_s=600)
+    return describe_gpus(devices) if device_type == "cuda" else Hardware(device_type="cpu", devices=devices)
+
+
+def own_device(worker: Worker) -> Device:
+    if worker.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(worker.device)
+        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=f"GPU-{gpu.uuid}")
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    clock = psutil.cpu_freq()
+    return Device(
+        name=next(names, platform.machine()),
+        memory_bytes=psutil.virtual_memory().total,
+        threads=torch.get_num_threads(),
+        max_clock_mhz=round(clock.max or clock.current) if clock else None,
+    )
+
+
+def describe_gpus(devices: list[Device]) -> Hardware:
+    """Adds NVML's readings to what CUDA knows. NVML numbers GPUs in its own order, so they are matched by UUID."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return Hardware(device_type="cuda", devices=devices)
+    try:
+        handles = [_read(pynvml.nvmlDeviceGetHandleByUUID, device.uuid) for device in devices]
+        return Hardware(
+            device_type="cuda",
+            devices=[d.model_copy(update=_readings(handle)) for d, handle in zip(devices, handles, strict=True)],
+            connections=[_connection(a, b, handles[a], handles[b]) for a, b in combinations(range(len(devices)), 2)],
+        )
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _read(query: Callable[..., Any], *args: Any) -> Any:
+    """None where there is no such reading. Any NVML query may be unsupported, on any GPU."""
+    try:
+        return None if any(arg is None for arg in args) else query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _readings(handle: Any) -> dict[str, Any]:
+    milliwatts = _read(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    links = [_read(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)]
+    return {
+        "max_clock_mhz": _read(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "max_memory_clock_mhz": _read(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        "power_limit_w": None if milliwatts is None else milliwatts / 1000,
+        "pcie_generation": _read(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        "pcie_lanes": _read(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        "nvlinks": None if set(links) == {None} else links.count(pynvml.NVML_FEATURE_ENABLED),
+    }
+
+
+def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
+    nvlink = _read(pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    path = PCIE_PATHS.get(_read(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second))
+    if nvlink == pynvml.NVML_P2P_STATUS_OK:
+        return Connection(ranks=[a, b], kind="nvlink", pcie_path=path)
+    return Connection(ranks=[a, b], kind="pcie" if path else "unknown", pcie_path=path)
+
+
+def usable_memory_bytes(hardware: Hardware) -> int:
+    """What one rank may fill with tensors. The rest is for CUDA, NCCL and fragmentation, or for the system."""
+    smallest = min(device.memory_bytes for device in hardware.devices)
+    return int(0.9 * smallest if hardware.device_type == "cuda" else 0.8 * smallest / len(hardware.devices))

@@ -1,0 +1,116 @@
+"""The profile file. See docs/profiles.md."""
+
+import hashlib
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.files import Record, parse_record, read_json
+
+CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(ge=0)]
+
+
+class Device(Record):
+    """One rank's device. A reading that the device or its driver does not offer is absent."""
+
+    name: str
+    memory_bytes: int  # For a CPU, the whole machine's.
+    uuid: str | None = None
+    threads: int | None = None
+    max_clock_mhz: int | None = None
+    max_memory_clock_mhz: int | None = None
+    power_limit_w: float | None = None
+    pcie_generation: int | None = None
+    pcie_lanes: int | None = None
+    nvlinks: int | None = None
+
+
+class Connection(Record):
+    ranks: list[int]
+    kind: Literal["nvlink", "pcie", "unknown"]
+    pcie_path: str | None = None
+
+
+class Hardware(Record):
+    device_type: Literal["cpu", "cuda"]
+    devices: list[Device]
+    connections: list[Connection] = []
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for machines of one build. Stored in plans and studies, so it must not change."""
+        devices = [(device.name, round(device.memory_bytes / 2**30), device.threads) for device in self.devices]
+        links = [(connection.ranks, connection.kind) for connection in self.connections]
+        return hashlib.sha256(repr((self.device_type, devices, links)).encode()).hexdigest()[:16]
+
+    @property
+    def summary(self) -> str:
+        names = Counter(
+            f"{d.name} ({d.memory_bytes / 2**30:.0f} GiB" + (f", {d.threads}-thread ranks)" if d.threads else ")")
+            for d in self.devices
+        )
+        kinds = sorted({connection.kind for connection in self.connections})
+        return ", ".join([*(f"{count} × {name}" for name, count in names.items()), *kinds])
+
+
+class BlockSample(Record):
+    """One shard of one block, with its norm and residual, and with no communication."""
+
+    block: str  # The first of its class of identical blocks.
+    degree: Count
+    units: Count
+    tokens: Count  # The group's.
+    recompute: bool
+    forward_s: Seconds
+    backward_s: Seconds
+    saved_bytes: int  # What the forward leaves for the backward.
+    peak_bytes: int  # The most that is live in its forward or backward, above what was live before its forward.
+
+
+class OptimizerSample(Record):
+    """What a step does once for each element held: clearing gradients, their norm, clipping and the update."""
+
+    elements: Count
+    time_s: Seconds
+
+
+class CollectiveSample(Record):
+    op: CollectiveOp
+    ranks: Count
+    stride: Count = 1  # The distance between members: 1 for a block's group, its degree for the replicas of a shard.
+    bytes: Count
+    time_s: Annotated[float, Field(gt=0)]
+
+
+class LinkSummary(Record):
+    op: CollectiveOp
+    ranks: Count
+    stride: Count = 1
+    latency_s: Seconds  # The time of the smallest message.
+    bandwidth_bytes_per_s: float  # `bytes` over `time_s` of the largest: nccl-tests' algbw.
+
+
+class Profile(Record):
+    version: Literal[1] = 1
+    model: str
+    model_fingerprint: str
+    world_size: Count
+    seq_len: Count
+    global_batch: Count
+    precision: Literal["fp32", "bf16"]
+    software: dict[str, str]
+    hardware_fingerprint: str
+    hardware: Hardware
+    overlap: Annotated[float, Field(ge=0, le=1)]  # The share of a gradient sum that compute beside it hides.
+    links: list[LinkSummary]
+    optimizer: Annotated[list[OptimizerSample], Field(min_length=1)]
+    blocks: list[BlockSample]
+    collectives: list[CollectiveSample]
+
+
+def load_profile(path: Path) -> Profile:
+    return parse_record(Profile, read_json(path), path)

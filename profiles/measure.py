@@ -1,0 +1,98 @@
+"""Makes a profile: one launch that measures the blocks and the collectives."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from profiles.blocks import Probe, measure_probe, plan_probes
+from profiles.collectives import Sweep, measure_overlap, measure_sweep, plan_sweeps, summarize
+from profiles.devices import usable_memory_bytes
+from profiles.format import BlockSample, Hardware, OptimizerSample, Profile
+from trainer.errors import RunError
+from trainer.models.source import ModelSource
+from trainer.parallel.world import default_precision
+from trainer.units import format_bytes
+from trainer.workers.launcher import Launcher
+from trainer.workers.rank import Worker
+
+SILENCE_S = 1800
+
+
+def measure_profile(
+    launcher: Launcher,
+    source: ModelSource,
+    hardware: Hardware,
+    rows: int,
+    seq_len: int,
+    log: Path,
+    on_progress: Callable[[float], None],
+) -> Profile:
+    world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
+    probes, sweeps = plan_probes(source.shape, world_size, rows, seq_len), plan_sweeps(world_size)
+    results = launcher.run(
+        _measure_rank,
+        *(source, probes, sweeps, seq_len, limit_bytes),
+        world_size=world_size,
+        device_type=hardware.device_type,
+        log=log,
+        silence_s=SILENCE_S,
+        on_report=on_progress,
+    )
+    samples = [sample for rank_samples, _, _ in results for sample in rank_samples]
+    _, swept, overlap = results[0]
+    blocks = _merge([sample for sample in samples if isinstance(sample, BlockSample)])
+    if source.shape.classes.keys() - {sample.block for sample in blocks}:
+        raise RunError(
+            f"One layer of this model, with its vocabulary and one sequence of {seq_len} tokens, does not fit in "
+            f"{format_bytes(limit_bytes)} a rank at any degree. Use more ranks or a shorter --seq-len."
+        )
+    return Profile(
+        model=source.name,
+        model_fingerprint=source.shape.fingerprint,
+        world_size=world_size,
+        seq_len=seq_len,
+        global_batch=rows,
+        precision=default_precision(hardware.device_type),
+        software={package: version(package) for package in ("torch", "transformers")},
+        hardware_fingerprint=hardware.fingerprint,
+        hardware=hardware,
+        overlap=overlap,
+        links=[summarize(sweep) for sweep in swept],
+        optimizer=[sample for sample in samples if isinstance(sample, OptimizerSample)],
+        blocks=blocks,
+        collectives=[sample for sweep in swept for sample in sweep],
+    )
+
+
+def _measure_rank(
+    worker: Worker, source: ModelSource, probes: list[Probe], sweeps: list[Sweep], seq_len: int, limit_bytes: int
+) -> tuple[list[Any], list[Any], float]:
+    samples, swept = [], []
+    for done, task in enumerate([*sweeps, *probes], 1):
+        if isinstance(task, Probe):
+            samples += measure_probe(worker, source, task, seq_len, limit_bytes)
+        elif isinstance(task, Sweep):
+            swept.append(measure_sweep(worker, task))
+        worker.report(done / (len(probes) + len(sweeps)) if worker.rank == 0 else None)
+    return samples, swept, measure_overlap(worker)
+
+
+def _merge(samples: list[BlockSample]) -> list[BlockSample]:
+    """Where several ranks or probes measured one point: their mean time, and their most memory."""
+    points = defaultdict(list)
+    for sample in samples:
+        points[sample.block, sample.recompute, sample.degree, sample.units, sample.tokens].append(sample)
+    return [
+        same[0].model_copy(
+            update={
+                "forward_s": fmean(sample.forward_s for sample in same),
+                "backward_s": fmean(sample.backward_s for sample in same),
+                "saved_bytes": max(sample.saved_bytes for sample in same),
+                "peak_bytes": max(sample.peak_bytes for sample in same),
+            }
+        )
+        for _, same in sorted(points.items())
+    ]

@@ -1,0 +1,84 @@
+"""Live tensor bytes and their peak: from the allocator on a GPU, and by watching each operation on the CPU."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.units import format_bytes
+
+
+def require_within(needed_bytes: int, limit_bytes: int) -> None:
+    if needed_bytes > limit_bytes:
+        raise MemoryError(f"it needs at least {format_bytes(needed_bytes)}, and the limit is {format_bytes(limit_bytes)}")
+
+
+class CudaMeter:
+    def __init__(self, device: torch.device, limit_bytes: int) -> None:
+        self._device, self._limit_bytes = device, limit_bytes
+        torch.cuda.reset_peak_memory_stats(device)
+
+    def read(self) -> tuple[int, int]:
+        """The live bytes, and their peak since the last reading."""
+        peak = torch.cuda.max_memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        require_within(peak, self._limit_bytes)
+        return torch.cuda.memory_allocated(self._device), peak
+
+
+class CpuMeter(TorchDispatchMode):
+    """It slows each operation down, so nothing is timed under it. It cannot see a kernel's own scratch space."""
+
+    def __init__(self, resident: Iterable[Tensor], limit_bytes: int) -> None:
+        super().__init__()
+        self._limit_bytes, self._peak = limit_bytes, 0
+        self._storages: dict[int, weakref.ref] = {}
+        self._allocated = 0
+        self._freed: list[int] = []  # gloo's threads free tensors too, and appending is atomic.
+        for tensor in resident:
+            self._count(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for output in (result,) if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(output, Tensor):
+                self._count(output)
+        return result
+
+    def _count(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        key, size = id(storage), storage.nbytes()
+        if key not in self._storages:
+
+            def forget(_: object) -> None:
+                del self._storages[key]
+                self._freed.append(size)
+
+            self._storages[key] = weakref.ref(storage, forget)
+            self._allocated += size
+            self._peak = max(self._peak, self._live())
+            require_within(self._peak, self._limit_bytes)
+
+    def _live(self) -> int:
+        while self._freed:
+            self._allocated -= self._freed.pop()
+        return self._allocated
+
+    def read(self) -> tuple[int, int]:
+        peak, self._peak = self._peak, self._live()
+        return self._peak, peak
+
+
+@contextmanager
+def meter(device: torch.device, resident: Iterable[Tensor], limit_bytes: int) -> Iterator[CudaMeter | CpuMeter]:
+    """`resident` are the tensors that exist already. Passing the limit raises MemoryError, at the latest in read()."""
+    if device.type == "cuda":
+        yield CudaMeter(device, limit_bytes)
+    else:
+        with (cpu := CpuMeter(resident, limit_bytes)):
+            yield cpu

@@ -1,0 +1,62 @@
+"""One rank's part of a training run: the steps, then the final model."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.data import TokenFile, data_batches, random_batches
+from trainer.files import replacing
+from trainer.models.source import ModelSource, build_skeleton
+from trainer.plan import Plan
+from trainer.step import Trainer, fused_adamw
+from trainer.workers.rank import Worker
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    source: ModelSource
+    plan: Plan
+    rows: int
+    seq_len: int
+    steps: int
+    lr: float
+    seed: int
+    tokens: TokenFile | None  # None means random tokens.
+    tokenizer: Any  # Saved with the model, if there is one.
+    out: Path
+
+
+def train_rank(worker: Worker, job: TrainingJob) -> None:
+    if job.tokens:
+        batches = data_batches(job.tokens, job.rows, job.seq_len, job.seed)
+    else:
+        batches = random_batches(job.source.shape.vocabulary, job.rows, job.seq_len, job.seed)
+    with Trainer(job.source, job.plan, partial(fused_adamw, lr=job.lr), seed=job.seed) as trainer:
+        committed = time.perf_counter()
+        for step in range(1, job.steps + 1):
+            result = trainer.step({"input_ids": next(batches)})
+            previous, committed = committed, time.perf_counter()
+            if worker.rank == 0:
+                worker.report(
+                    {
+                        "step": step,
+                        "loss": result.loss,
+                        "grad_norm": result.grad_norm,
+                        "step_time_s": committed - previous,
+                        "tokens_per_s": job.rows * job.seq_len / (committed - previous),
+                        "world_size": worker.world_size,
+                    }
+                )
+        weights = trainer.full_state_dict()
+    if worker.rank == 0:
+        model = build_skeleton(job.source.config)
+        model.load_state_dict(weights, assign=True)
+        model.tie_weights()
+        if job.source.generation is not None:
+            model.generation_config = job.source.generation
+        with replacing(job.out / "model") as folder:
+            model.save_pretrained(folder)
+            if job.tokenizer is not None:
+                job.tokenizer.save_pretrained(folder)

@@ -1,0 +1,116 @@
+"""The supervisor of a training run: checks the input, starts the ranks and writes the run's files."""
+
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.data import TokenFile, check_tokens, open_bin, open_npy, tokenize
+from trainer.errors import InputError
+from trainer.files import claim_folder, write_text
+from trainer.layout.shards import resolve
+from trainer.loop import TrainingJob, train_rank
+from trainer.models.source import ModelSource, find_model, find_tokenizer
+from trainer.plan import Plan
+from trainer.workers.launcher import Launcher
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    path: Path | None = None
+    tokenizer: str | None = None
+    token_dtype: str | None = None
+
+
+def model_for(plan: Plan, model: str | None) -> ModelSource:
+    """The model to train under `plan`. Another checkpoint of the plan's model is fine; another shape is refused."""
+    name = model or plan.model
+    if name is None:
+        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+    source = find_model(name)
+    if plan.model is not None and plan.model not in (name, source.name):
+        meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model)
+        if meant != source.shape.fingerprint:
+            raise InputError(
+                f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
+                "which is not known to have the same shape. Tune a plan for it."
+            )
+    resolve(plan, source.shape)
+    return source
+
+
+def _fingerprint(model: str) -> str | None:
+    with suppress(InputError):
+        return find_model(model, weights=False).shape.fingerprint
+    return None
+
+
+@contextmanager
+def prepare(
+    plan: Plan, source: ModelSource, data: DataOptions, steps: int, lr: float, seed: int, out: Path
+) -> Iterator[TrainingJob]:
+    """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts."""
+    if plan.seq_len is None or plan.global_batch is None:
+        raise InputError(f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch.")
+    try:
+        tokenizer = find_tokenizer(data.tokenizer or source.name)
+    except InputError:
+        if data.tokenizer or (data.path and data.path.suffix.lower() == ".txt"):
+            raise
+        tokenizer = None
+    with claim_folder(out):
+        for name in ("metrics.jsonl", "model"):
+            if os.path.lexists(out / name):
+                raise InputError(f"{out} holds the {name} of an earlier run. Choose another --out.")
+        with tempfile.TemporaryDirectory(prefix=".tokens.", dir=out) as scratch:
+            tokens = _read_data(data, tokenizer, source.shape.vocabulary, plan.seq_len, Path(scratch))
+            yield TrainingJob(source, plan, plan.global_batch, plan.seq_len, steps, lr, seed, tokens, tokenizer, out)
+
+
+def _read_data(data: DataOptions, tokenizer: Any, vocabulary: int, seq_len: int, scratch: Path) -> TokenFile | None:
+    if (path := data.path) is None:
+        return None
+    try:
+        match path.suffix.lower():
+            case ".txt":
+                tokens = tokenize(path, tokenizer, scratch / "ids.bin")
+            case ".npy":
+                tokens = open_npy(path, seq_len)
+            case ".bin":
+                tokens = open_bin(path, vocabulary, data.token_dtype)
+            case _:
+                raise InputError(f"{path}: --data takes a text file (.txt) or token ids (.npy or .bin).")
+        check_tokens(tokens, path, vocabulary, seq_len)
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}.") from error
+    return tokens
+
+
+def supervise(job: TrainingJob, launcher: Launcher, device_type: str, on_step: Callable[[dict], None]) -> None:
+    def list_workers(pids: list[int]) -> None:
+        workers = [{"rank": rank, "pid": pid, "host": socket.gethostname()} for rank, pid in enumerate(pids)]
+        write_text(job.out / "workers.json", json.dumps(workers) + "\n")
+
+    def record(metrics: dict) -> None:
+        with (job.out / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+        on_step(metrics)
+
+    launcher.preload = [job.source.module]
+    try:
+        launcher.run(
+            train_rank,
+            job,
+            world_size=job.plan.world_size,
+            device_type=device_type,
+            log=job.out / "logs" / "train.log",
+            on_start=list_workers,
+            on_report=record,
+        )
+    finally:
+        list_workers([])

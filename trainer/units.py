@@ -1,0 +1,37 @@
+"""Quantities as people type and read them."""
+
+import re
+
+from trainer.errors import InputError
+
+BYTES = {"b": 1} | {f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}
+BYTES |= {f"{p}{suffix}": 1024**n for n, p in enumerate("kmgt", 1) for suffix in ("ib", "i", "")}
+SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+NUMBER = r"\s*(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
+
+
+def parse_bytes(text: str, option: str) -> int:
+    match = re.fullmatch(NUMBER, text.lower())
+    # A bare number counts bytes, but a small one was surely meant in some larger unit.
+    if match and (match[2] in BYTES or (not match[2] and float(match[1]) > 4096)):
+        size = int(float(match[1]) * BYTES.get(match[2], 1))
+        if size > 0:
+            return size
+    raise InputError(f"{option} is {text!r}. Give a positive size with its unit, such as 20GiB or 500MB.")
+
+
+def parse_seconds(text: str, option: str) -> float:
+    if re.fullmatch(f"(?:{NUMBER.replace('*)', '+)')})+", text.lower()):
+        parts = re.findall(NUMBER, text.lower())
+        if all(unit in SECONDS for _, unit in parts) and (total := sum(float(n) * SECONDS[u] for n, u in parts)):
+            return total
+    raise InputError(f"{option} is {text!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
+
+
+def format_bytes(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
