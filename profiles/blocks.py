@@ -21,7 +21,7 @@ from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import Layout
+from trainer.layout.shards import STATE_BYTES, Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.source import ModelSource, build_skeleton
 from trainer.models.weights import fill_buffers
@@ -30,7 +30,7 @@ from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
 from trainer.parallel.model import ShardedModel
 from trainer.parallel.world import DTYPES, default_precision, synchronize
-from trainer.step import STATE_BYTES, fused_adamw
+from trainer.step import fused_adamw
 from trainer.workers.rank import Worker, is_out_of_memory
 
 MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.

@@ -1,9 +1,12 @@
 """The degrees that are profiled, and so searched."""
 
+from functools import cache
+
 from trainer.layout.shape import Block
 from trainer.layout.shards import Groups, split
 
 
+@cache
 def degree_groups(world_size: int, degree: int) -> Groups:
     """The fewest near-equal groups of at most `degree` ranks: 4 and 3, for degree 4 on 7 ranks."""
     return split(range(world_size), -(-world_size // degree))

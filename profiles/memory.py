@@ -15,7 +15,9 @@ from trainer.units import format_bytes
 
 def require_within(needed_bytes: int, limit_bytes: int) -> None:
     if needed_bytes > limit_bytes:
-        raise MemoryError(f"it needs at least {format_bytes(needed_bytes)}, and the limit is {format_bytes(limit_bytes)}")
+        raise MemoryError(
+            f"it needs at least {format_bytes(needed_bytes)}, and the limit is {format_bytes(limit_bytes)}"
+        )
 
 
 class CudaMeter:

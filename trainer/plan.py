@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
 
 MAX_WORLD_SIZE = 2**17
@@ -34,8 +35,8 @@ class Measured(Record):
     peak_memory_bytes: int | None = None
     best_uniform_step_time_s: float | None = None
     best_uniform_tp: int | None = None
-    speedup: float | None = None
-    speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    mixed_speedup: float | None = None
+    mixed_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     rounds: int | None = None
     trial: int | None = None
 
@@ -95,6 +96,18 @@ class Plan(Record):
                     f"{self.world_size - 1} once each and in order, and no group may be empty."
                 )
         return self
+
+    def _completed(self, **given: int | None) -> "Plan":
+        """Fills in what the plan leaves to its caller. A value that contradicts the plan is refused."""
+        fields = self.model_dump(exclude_none=True)
+        for key, value in given.items():
+            if value is not None and fields.setdefault(key, value) != value:
+                raise InputError(
+                    f"{self._origin}: has {key} {fields[key]}, but {value} was asked for. Tune a plan for {value}."
+                )
+        plan = parse_record(Plan, fields, self._origin)
+        plan._origin = self._origin
+        return plan
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self.model_dump_json() == other.model_dump_json()  # Whatever the origin.

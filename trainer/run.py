@@ -56,7 +56,9 @@ def prepare(
 ) -> Iterator[TrainingJob]:
     """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts."""
     if plan.seq_len is None or plan.global_batch is None:
-        raise InputError(f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch.")
+        raise InputError(
+            f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
+        )
     try:
         tokenizer = find_tokenizer(data.tokenizer or source.name)
     except InputError:

@@ -28,8 +28,6 @@ from trainer.parallel.vocabulary import IGNORED
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
 
-STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
-
 # Their update of an element depends on the rest of its tensor, which a shard lacks.
 NOT_ELEMENTWISE = ("muon", "adafactor", "lbfgs", "shampoo", "soap", "lamb", "lars", "novograd", "galore")
 

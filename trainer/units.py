@@ -10,22 +10,24 @@ SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 NUMBER = r"\s*(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
 
 
-def parse_bytes(text: str, option: str) -> int:
+def parse_bytes(value: str | int, option: str) -> int:
+    text = value if isinstance(value, str) else f"{value:.0f}B"
     match = re.fullmatch(NUMBER, text.lower())
     # A bare number counts bytes, but a small one was surely meant in some larger unit.
     if match and (match[2] in BYTES or (not match[2] and float(match[1]) > 4096)):
         size = int(float(match[1]) * BYTES.get(match[2], 1))
         if size > 0:
             return size
-    raise InputError(f"{option} is {text!r}. Give a positive size with its unit, such as 20GiB or 500MB.")
+    raise InputError(f"{option} is {value!r}. Give a positive size with its unit, such as 20GiB or 500MB.")
 
 
-def parse_seconds(text: str, option: str) -> float:
-    if re.fullmatch(f"(?:{NUMBER.replace('*)', '+)')})+", text.lower()):
-        parts = re.findall(NUMBER, text.lower())
-        if all(unit in SECONDS for _, unit in parts) and (total := sum(float(n) * SECONDS[u] for n, u in parts)):
-            return total
-    raise InputError(f"{option} is {text!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
+def parse_seconds(value: str | float, option: str) -> float:
+    text = value if isinstance(value, str) else f"{value:f}s"
+    parts = re.findall(NUMBER, text.lower())
+    understood = not re.sub(NUMBER, "", text.lower()) and all(unit in SECONDS for _, unit in parts)
+    if understood and (total := sum(float(number) * SECONDS[unit] for number, unit in parts)):
+        return total
+    raise InputError(f"{option} is {value!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
 
 
 def format_bytes(size: float) -> str:

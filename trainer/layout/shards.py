@@ -11,6 +11,8 @@ from trainer.errors import InputError
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
 from trainer.plan import BlockPlan, Plan
 
+STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
+
 Groups = tuple[range, ...]
 Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
 

@@ -1,0 +1,153 @@
+"""The command line. Each command imports its work when it runs, so that --help is quick and needs no torch."""
+
+import os
+import signal
+import sys
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from trainer.errors import InputError, RunError
+from trainer.plan import load_plan
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
+Model = Annotated[str, Option(help=MODEL_HELP)]
+Nproc = Annotated[int | None, Option(help="Ranks. Default: the visible GPUs, else 2 on the CPU.")]
+SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
+GlobalBatch = Annotated[int | None, Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search.")]
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+class TokenType(StrEnum):
+    uint16 = "uint16"
+    uint32 = "uint32"
+    int64 = "int64"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("tp-autotune"))
+        raise typer.Exit
+
+
+@app.callback()
+def about(_: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False) -> None:
+    """Finds the fastest tensor-parallel degree for each block of an LLM by real trials, and trains with it."""
+
+
+@app.command()
+def run(
+    model: Model,
+    nproc: Nproc = None,
+    seq_len: SeqLen = None,
+    global_batch: GlobalBatch = None,
+    trials: Annotated[int, Option(help="Plans to try, counting those of earlier runs in --out.")] = 12,
+    budget: Annotated[str | None, Option(help="Time after which to be done, such as 10m.")] = None,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank, such as 20GiB. Default: most of its memory.")
+    ] = None,
+    profile: Annotated[Path | None, Option(help="A profile to reuse.")] = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="The search's folder. Default: runs/tune-MODEL.")] = None,
+    trial_timeout: Annotated[str | None, Option(help="A trial has hung when no step ends for this long.")] = None,
+) -> None:
+    """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
+    from autotune.tuner import tune
+
+    tune(
+        model,
+        nproc=nproc,
+        seq_len=seq_len,
+        global_batch=global_batch,
+        trials=trials,
+        budget=budget,
+        memory_limit=memory_limit,
+        profile=profile,
+        seed=seed,
+        out=out,
+        trial_timeout=trial_timeout,
+    )
+
+
+@app.command()
+def train(
+    plan: Annotated[Path, Option(help="The plan file.")],
+    steps: Annotated[int, Option(min=1, help="The step to end at.")],
+    model: Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")] = None,
+    data: Annotated[Path | None, Option(help="Text (.txt) or token ids (.npy, .bin). Default: random tokens.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")] = None,
+    token_dtype: Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")] = None,
+    lr: Annotated[float, Option(help="AdamW's learning rate.")] = 1e-4,
+    seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
+    global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
+    nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
+) -> None:
+    """Train under a plan, and save the model."""
+    loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
+    from autotune import commands
+    from trainer.run import DataOptions
+
+    commands.train(loaded, model, DataOptions(data, tokenizer, token_dtype), steps, lr, seed, out)
+
+
+@app.command()
+def profile(
+    model: Model,
+    out: Annotated[Path, Option(help="The file to write.")],
+    nproc: Nproc = None,
+    seq_len: SeqLen = None,
+    global_batch: GlobalBatch = None,
+) -> None:
+    """Measure the blocks, the collectives and the devices, for `run --profile`."""
+    from autotune import commands
+
+    commands.profile(model, nproc, seq_len, global_batch, out)
+
+
+@app.command()
+def trials(folder: Folder, form: Annotated[Format, Option("--format")] = Format.table) -> None:
+    """Print the trial history."""
+    from autotune.history import render_trials
+
+    print(render_trials(folder, form))
+
+
+@app.command()
+def dashboard(
+    folder: Folder, port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080
+) -> None:
+    """Show the trial history in a browser, live."""
+    from autotune.dashboard import open_dashboard
+
+    with open_dashboard(folder, port) as server:
+        print(
+            f"The dashboard is at http://127.0.0.1:{server.server_port}/dashboard/studies/1 (Ctrl-C ends it).",
+            flush=True,
+        )
+        server.serve_forever()
+
+
+def main() -> None:
+    # What transformers has to say about a model that we refuse is already in our one message.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
+    try:
+        app(prog_name="autotune")
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

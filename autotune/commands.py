@@ -1,0 +1,83 @@
+"""The work of `autotune train` and `autotune profile`."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.display import Display
+from autotune.job import inspect_hardware, make_request, place
+from autotune.tuner import profile_job
+from profiles.format import load_profile
+from trainer.errors import InputError
+from trainer.files import require_writable, write_record
+from trainer.plan import Plan
+from trainer.run import DataOptions, model_for, prepare, supervise
+from trainer.units import format_bytes, format_seconds
+from trainer.workers.launcher import Launcher, local_world
+
+
+def train(plan: Plan, model: str | None, data: DataOptions, steps: int, lr: float, seed: int, out: Path | None) -> None:
+    if not 0 <= lr < math.inf:
+        raise InputError(f"--lr is {lr}. Use a number from 0 up, such as 1e-4.")
+    display = Display()
+    _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
+    with Launcher() as launcher:
+        source = model_for(plan, model)
+        out = out or Path(f"runs/train-{source.label}")
+        with prepare(plan, source, data, steps, lr, seed, out) as job:
+            hardware = inspect_hardware(launcher, plan.world_size, device_type)
+            if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
+                display.warn(
+                    f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
+                    "It trains the same model here, but another plan may be faster."
+                )
+            display.say(
+                f"Training {source.name} from {'its pretrained' if source.folder else 'random'} weights, on "
+                f"{data.path or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
+            )
+            with display.bar("Training") as advance:
+
+                def show(metrics: dict) -> None:
+                    step = metrics["step"]
+                    advance(step / steps)
+                    if step in (1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
+                        display.say(
+                            f"  step {step:<6} loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
+                        )
+
+                supervise(job, launcher, device_type, show)
+    print(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+
+
+def profile(model: str, nproc: int | None, seq_len: int | None, global_batch: int | None, out: Path) -> None:
+    with Launcher() as launcher:
+        request = make_request(model, nproc, seq_len, global_batch, seed=0, weights=False)
+        require_writable(out.parent)
+        if os.path.lexists(out):
+            try:
+                load_profile(out)
+            except InputError:
+                raise InputError(f"{out} exists and is not a profile, so it is kept. Choose another --out.") from None
+        log = out.with_name(f"{out.name}.log")
+        kept = log.exists()
+        result = profile_job(launcher, place(launcher, request), log, Display())
+    write_record(out, result)
+    if not kept:
+        with suppress(OSError):
+            log.unlink()
+    print(result.hardware.summary)
+    for link in result.links:
+        print(
+            f"  {link.op:<15} {link.ranks} ranks{f', {link.stride} apart' * (link.stride > 1)}: latency "
+            f"{link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
+        )
+    for block in request.source.shape.classes:
+        for degree in sorted({sample.degree for sample in result.blocks if sample.block == block}):
+            same = (s for s in result.blocks if (s.block, s.degree, s.recompute) == (block, degree, False))
+            if sample := max(same, key=lambda s: (s.tokens, s.units), default=None):
+                print(
+                    f"  {block:<15} degree {degree}, {sample.tokens} tokens: "
+                    f"{format_seconds(sample.forward_s + sample.backward_s)}, keeps {format_bytes(sample.saved_bytes)}"
+                )
+    print(f"Saved the profile to {out}.")

@@ -1,0 +1,127 @@
+"""What a search shows in the terminal. Progress goes to standard error, and the result to standard output."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from autotune.study import TrialRecord
+from trainer.plan import Plan
+from trainer.units import format_bytes, format_seconds
+
+COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        # No markup: a model's name or an error is shown as it is.
+        self._out, self._err = (
+            Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            for stderr in (False, True)
+        )
+
+    def say(self, message: str) -> None:
+        self._err.print(message)
+
+    def warn(self, message: str) -> None:
+        Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[[float], None]]:
+        """Yields a function that takes the fraction done. A log file gets the title alone."""
+        if not self._err.is_terminal:
+            self.say(f"{title}...")
+        columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        hidden = not self._err.is_terminal
+        # Drawing takes processor time from the ranks that are being timed, so it is rare.
+        with Progress(*columns, console=self._err, disable=hidden, refresh_per_second=1) as progress:
+            task = progress.add_task(title, total=1)
+            yield lambda fraction: progress.update(task, completed=fraction)
+            progress.update(task, completed=1)
+
+    def trial(self, trial: TrialRecord) -> None:
+        outcome = format_seconds(trial.step_time_s) if trial.step_time_s else trial.state
+        self.say(
+            f"  trial {trial.number:<3} {outcome:>9}  {plan_words(trial)}"
+            + (f"\n      {trial.reason}" if trial.reason else "")
+        )
+
+    def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path) -> None:
+        measured = plan.measured
+        assert measured is not None and measured.trial is not None
+        winner = trials[measured.trial]
+        self._out.print("\nRanks that share each block:\n")
+        for line in plan_picture(winner.tp, winner.recompute, self._out.width):
+            self._out.print(line)
+        passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
+        self._out.print(
+            f"\n{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s:,.0f} tokens/s, "
+            f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
+        )
+        self._out.print(verdict_words(plan, trials), style="bold")
+        command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100"])
+        self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {command}")
+        self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
+
+
+def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
+    measured = plan.measured
+    assert measured is not None and measured.trial is not None
+    if measured.best_uniform_step_time_s is None:
+        return "No uniform plan ran, so there is none to compare with."
+    uniform = f"tp {measured.best_uniform_tp}"
+    if measured.mixed_speedup_interval is None:
+        tried = any(not trial.uniform and trial.state == "complete" for trial in trials)
+        return f"The uniform plan wins: {uniform} for every block. No mixed plan {'came close' if tried else 'ran'}."
+    low, high = measured.mixed_speedup_interval
+    gain = f"{measured.mixed_speedup:.2f}× as fast"
+    interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
+    if trials[measured.trial].uniform:
+        return f"The uniform plan wins: {uniform} for every block.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
+    return (
+        f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
+    )
+
+
+def plan_words(trial: TrialRecord) -> str:
+    """A plan on one line, as in: embed 2, attn 1, mlp 2 (3 layers) 1 (1 layer), head 2."""
+    by_kind: dict[str, Counter[int]] = {}
+    for name, degree in trial.tp.items():
+        by_kind.setdefault(name.rpartition(".")[2], Counter())[degree] += 1
+    words = [
+        f"{kind} "
+        + " ".join(f"{d} ({n} layer{'s' * (n > 1)})" if len(counts) > 1 else str(d) for d, n in counts.items())
+        for kind, counts in by_kind.items()
+    ]
+    if trial.uniform:
+        words = [f"uniform tp {trial.tp['embed']}"]
+    if trial.micro_batches > 1:
+        words.append(f"{trial.micro_batches} micro-batches")
+    if trial.recompute:
+        words.append(f"{len(trial.recompute)} recomputed")
+    return ", ".join(words)
+
+
+def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int) -> list[Text]:
+    layers = len(tp) // 2 - 1
+    cell = max(len(str(layers - 1)), len(str(max(tp.values()))) + bool(recomputed)) + 1
+    per_line = max((width - 8) // cell, 1)
+
+    def row(title: str, names: Sequence[str]) -> Text:
+        line = Text(f"  {title:<6}")
+        for name in names:
+            label = f"{'*' * (name in recomputed)}{tp[name]}"
+            line.append(label.rjust(cell), COLOURS[min((tp[name] - 1).bit_length(), len(COLOURS) - 1)])
+        return line
+
+    lines = [row("embed", ["embed"])]
+    for start in range(0, layers, per_line):
+        shown = range(start, min(start + per_line, layers))
+        lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
+        lines += [row(kind, [f"layers.{index}.{kind}" for index in shown]) for kind in ("attn", "mlp")]
+    return [*lines, row("head", ["head"]), *([Text("  * recomputed")] if recomputed else [])]

@@ -1,0 +1,40 @@
+"""The trial history, as a table, CSV or JSON."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+
+import pandas as pd
+
+from autotune.display import plan_words
+from autotune.study import Study, TrialRecord
+from trainer.units import format_bytes, format_seconds
+
+
+def render_trials(folder: Path, form: str) -> str:
+    study = Study(folder)
+    dropped = study.get("dropped", {})
+    trials = [replace(trial, reason=dropped.get(str(trial.number), trial.reason)) for trial in study.trials()]
+    trials = [trial for trial in trials if trial.state != "running" or form == "table"]
+    columns = [field.name for field in fields(TrialRecord) if field.name != "params"]
+    frame = pd.DataFrame(map(asdict, trials), columns=columns, dtype=object)
+    if form == "json":
+        return frame.to_json(orient="records", indent=2, double_precision=15)
+    if form == "csv":
+        degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
+        return frame.assign(recompute=frame["recompute"].map(" ".join)).join(degrees).to_csv(index=False).rstrip("\n")
+    if not trials:
+        return "No trial has started yet."
+    table = pd.DataFrame(
+        {
+            "trial": frame["number"],
+            "state": frame["state"],
+            "step time": frame["step_time_s"].map(format_seconds, na_action="ignore"),
+            "predicted": frame["predicted_step_time_s"].map(format_seconds),
+            "peak memory": frame["peak_memory_bytes"].map(format_bytes, na_action="ignore"),
+        }
+    )
+    header, *rows = table.fillna("-").to_string(index=False).splitlines()
+    lines = [f"{header}  plan"]
+    for row, trial in zip(rows, trials, strict=True):
+        lines.append(f"{row}  {plan_words(trial)}" + (f"\n       {trial.reason}" if trial.reason else ""))
+    return "\n".join(lines)

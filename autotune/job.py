@@ -1,0 +1,114 @@
+"""What is being tuned, and the checks that keep one job's profile and study from serving another."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from profiles.devices import find_hardware, usable_memory_bytes
+from profiles.format import Hardware, Profile
+from trainer.errors import InputError, RunError
+from trainer.files import parse_record
+from trainer.layout.shards import STATE_BYTES
+from trainer.models.source import ModelSource, find_model
+from trainer.parallel.world import default_precision
+from trainer.plan import Plan
+from trainer.units import format_bytes
+from trainer.workers.launcher import Launcher, WorkerFailure, local_world
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that is known of a job before a worker has started."""
+
+    source: ModelSource
+    world_size: int
+    device_type: str
+    seq_len: int
+    global_batch: int
+    seed: int
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "model": self.source.name,
+            "model_fingerprint": self.source.shape.fingerprint,
+            "nproc": self.world_size,
+            "seq_len": self.seq_len,
+            "global_batch": self.global_batch,
+            "seed": self.seed,
+            "precision": default_precision(self.device_type),
+        }
+
+
+@dataclass(frozen=True)
+class Job(Request):
+    hardware: Hardware
+    memory_limit_bytes: int
+    trial_timeout_s: float | None
+
+
+def make_request(
+    model: str | os.PathLike[str],
+    nproc: int | None,
+    seq_len: int | None,
+    global_batch: int | None,
+    seed: int,
+    weights: bool,
+) -> Request:
+    world_size, device_type = local_world(nproc)
+    gpu = device_type == "cuda"
+    rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
+    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    source = find_model(model, weights)
+    seq_len = seq_len or min(1024 if gpu else 128, source.config.max_position_embeddings)
+    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    return Request(source, world_size, device_type, seq_len, rows, seed)
+
+
+def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> Hardware:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return find_hardware(launcher, world_size, device_type, Path(scratch) / "devices.log")
+        except WorkerFailure as failure:
+            log = failure.log.read_text(errors="replace") if failure.log.exists() else ""
+            raise RunError(f"The ranks could not start: {failure.reason}\n{log[-4000:]}") from None
+
+
+def place(
+    launcher: Launcher, request: Request, memory_limit_bytes: int | None = None, timeout_s: float | None = None
+) -> Job:
+    """Finds the hardware, and refuses a model that no plan could fit in it."""
+    launcher.preload = [request.source.module]
+    hardware = inspect_hardware(launcher, request.world_size, request.device_type)
+    usable, shape = usable_memory_bytes(hardware), request.source.shape
+    if (least := STATE_BYTES * shape.elements // request.world_size) > max(usable, memory_limit_bytes or 0):
+        raise InputError(
+            f"{request.source.name} has {shape.elements:,} parameters. Even cut over all {request.world_size} ranks, "
+            f"its weights, gradients and optimizer state take {format_bytes(least)} a rank, and a rank has "
+            f"{format_bytes(usable)}. Use more memory, or a smaller model."
+        )
+    return Job(
+        **vars(request), hardware=hardware, memory_limit_bytes=memory_limit_bytes or usable, trial_timeout_s=timeout_s
+    )
+
+
+def require_same(stored: dict[str, Any], current: dict[str, Any], problem: str, remedy: str) -> None:
+    different = [key for key in current if stored.get(key) != current[key]]
+    telling = [key for key in different if key.removesuffix("_fingerprint") not in set(different) - {key}]
+    if different:
+        values = "; ".join(f"{key} is {stored.get(key)} there and {current[key]} here" for key in telling)
+        raise InputError(f"{problem}: {values}. {remedy}")
+
+
+def check_profile(profile: Profile, path: Path, request: Request) -> None:
+    """Another batch size is fine: the cost model scales by tokens."""
+    stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
+    current = {key: request.identity()[key] for key in ("model", "model_fingerprint", "nproc", "seq_len", "precision")}
+    if profile.model_fingerprint == request.source.shape.fingerprint:
+        del current["model"]
+    require_same(stored, current, f"{path} is the profile of another job", "Make a profile for this job.")
+    needed = set(request.source.shape.classes)
+    needed |= {"all_gather", "reduce_scatter", "all_reduce"} if request.world_size > 1 else set()
+    if lacking := needed - {sample.block for sample in profile.blocks} - {sample.op for sample in profile.collectives}:
+        raise InputError(f"{path} has no measurement of {', '.join(sorted(lacking))}. Make the profile again.")

@@ -1,0 +1,1 @@
+"""The search: its space, the cost model that steers it, its trials and their confirmation."""

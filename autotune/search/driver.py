@@ -1,0 +1,129 @@
+"""Runs a search: proposes, tries and records plans, then confirms the best."""
+
+import time
+from pathlib import Path
+
+from autotune.display import Display
+from autotune.job import Job
+from autotune.search.confirm import FEWEST_ROUNDS, Verdict, confirm, finalists
+from autotune.search.cost import CostModel
+from autotune.search.space import Candidate, Space
+from autotune.search.steer import Steering
+from autotune.search.trial import run_trial
+from autotune.study import Study, TrialRecord
+from profiles.format import Profile
+from trainer.errors import RunError
+from trainer.plan import Measured, Plan, Predicted, TunedOn
+from trainer.units import format_bytes
+from trainer.workers.launcher import Launcher, WorkerFailure
+
+
+class Search:
+    def __init__(
+        self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display
+    ) -> None:
+        self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
+        self._space = Space(job.source.shape, job.world_size, job.global_batch)
+        model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
+        self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed)
+
+    def run(self, trials: int, deadline: float) -> Plan:
+        """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
+        self._study.end_stranded_trials()
+        trial_s = 0.0
+        with self._display.bar("Trials") as advance:
+            while (count := sum(not trial.interrupted for trial in self._study.trials())) < trials:
+                advance(count / trials)
+                history, started = self._study.trials(), time.monotonic()
+                contenders = len(finalists(history))
+                if contenders and started + trial_s * (1 + FEWEST_ROUNDS * contenders) > deadline:
+                    self._display.say(f"Stopping after {count} trials, to leave time in the budget to confirm.")
+                    break
+                if (candidate := self._steering.propose(history)) is None:
+                    self._display.say(f"Stopping after {count} trials: no other plan that could fit is left.")
+                    break
+                self._try(candidate, len(history))
+                self._display.trial(self._study.trials()[-1])
+                trial_s = time.monotonic() - started
+        with self._display.bar("Confirming") as advance:
+            verdict = confirm(self._study, self._measure_again, lambda: time.monotonic() > deadline, advance)
+        if verdict is None:
+            raise RunError(self._why_none())
+        return self._tuned_plan(verdict)
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        job, prediction = self._job, self._steering.predict(candidate)
+        return Plan(
+            model=job.source.name,
+            world_size=job.world_size,
+            seq_len=job.seq_len,
+            global_batch=job.global_batch,
+            micro_batches=candidate.micro_batches,
+            blocks=self._space.blocks(candidate),
+            predicted=Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes),
+        )
+
+    def _try(self, candidate: Candidate, number: int) -> None:
+        plan, prediction, log = self._plan(candidate), self._steering.predict(candidate), f"logs/trial-{number}.log"
+        self._study.start_trial(
+            self._space.to_params(candidate.degrees),
+            self._space.distributions(),
+            tp=self._space.tp(candidate.degrees),
+            micro_batches=candidate.micro_batches,
+            recompute=self._space.recompute_order[: candidate.recomputed],
+            predicted_step_time_s=prediction.step_time_s,
+            predicted_peak_memory_bytes=prediction.peak_memory_bytes,
+            log=log,
+        )
+        try:
+            result = run_trial(self._launcher, self._job, plan, self._out / log)
+        except WorkerFailure as failure:
+            self._study.end_trial(number, "oom" if failure.cause == "oom" else "failed", reason=failure.reason)
+        except KeyboardInterrupt:
+            self._study.end_stranded_trials()
+            raise
+        else:
+            self._study.end_trial(number, "complete", tokens_per_s=self._rate(result.step_time_s), **vars(result))
+
+    def _rate(self, step_time_s: float) -> float:
+        return self._job.global_batch * self._job.seq_len / step_time_s
+
+    def _measure_again(self, trial: TrialRecord) -> float:
+        plan, log = self._plan(self._steering.candidate_of(trial)), self._out / f"logs/confirm-{trial.number}.log"
+        return run_trial(self._launcher, self._job, plan, log, measure_memory=False).step_time_s
+
+    def _why_none(self) -> str:
+        failed = [trial for trial in self._study.trials() if trial.reason and not trial.interrupted]
+        if dropped := self._study.get("dropped"):
+            number, reason = next(iter(dropped.items()))
+            return f"No plan could be confirmed. Trial {number} {reason}"
+        first = next((trial for trial in failed if trial.state == "failed"), failed[0])
+        message = f"No plan ran in {len(failed)} trials. Trial {first.number}: {first.reason} (log: {self._out / str(first.log)})."
+        if first.state == "oom":
+            least = min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
+            message += f" The smallest of them is predicted to need {format_bytes(least)} a rank."
+        return message
+
+    def _tuned_plan(self, verdict: Verdict) -> Plan:
+        job = self._job
+        measured = Measured(
+            step_time_s=verdict.step_time_s,
+            tokens_per_s=self._rate(verdict.step_time_s),
+            peak_memory_bytes=verdict.winner.peak_memory_bytes,
+            best_uniform_step_time_s=verdict.uniform_step_time_s,
+            best_uniform_tp=verdict.uniform.tp["embed"] if verdict.uniform else None,
+            mixed_speedup=verdict.speedup,
+            mixed_speedup_interval=list(verdict.interval) if verdict.interval else None,
+            rounds=verdict.rounds,
+            trial=verdict.winner.number,
+        )
+        tuned_on = TunedOn(
+            model=job.source.shape.summary,
+            model_fingerprint=job.source.shape.fingerprint,
+            hardware=job.hardware.summary,
+            hardware_fingerprint=job.hardware.fingerprint,
+            precision=job.identity()["precision"],
+            memory_limit_bytes=job.memory_limit_bytes,
+        )
+        plan = self._plan(self._steering.candidate_of(verdict.winner))
+        return plan.model_copy(update={"measured": measured, "tuned_on": tuned_on})

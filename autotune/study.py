@@ -1,0 +1,124 @@
+"""A search as it is stored: an Optuna study in SQLite. See docs/search.md for its attributes."""
+
+import sqlite3
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.pool import NullPool
+
+from trainer.errors import InputError, one_line
+from trainer.files import replacing
+
+VERSION = 1
+NAME = "tp-autotune"
+INTERRUPTED = "interrupted: the search was stopped during this trial"
+
+State = Literal["complete", "pruned", "oom", "failed", "running"]
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    number: int
+    state: State
+    tp: dict[str, int]
+    params: dict[str, Any] = field(default_factory=dict)
+    micro_batches: int = 1
+    recompute: list[str] = field(default_factory=list)
+    step_time_s: float | None = None
+    predicted_step_time_s: float | None = None
+    tokens_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    predicted_peak_memory_bytes: int | None = None
+    start_s: float | None = None
+    reason: str | None = None
+    log: str | None = None  # Relative to the study's folder.
+
+    @property
+    def uniform(self) -> bool:
+        return len(set(self.tp.values())) == 1
+
+    @property
+    def interrupted(self) -> bool:
+        return self.reason == INTERRUPTED
+
+
+def open_storage(path: Path, writable: bool, create: bool = False) -> optuna.storages.RDBStorage:
+    def connect() -> sqlite3.Connection:
+        # A reader holds its lock for milliseconds, and the timeout outwaits it. WAL would not work on NFS.
+        connection = sqlite3.connect(path, timeout=120)
+        connection.execute(f"PRAGMA query_only = {not writable}")
+        return connection
+
+    # The path goes to sqlite3 directly, since a URL gives a meaning to the ? and % in a folder's name.
+    options = {"creator": connect, "poolclass": NullPool}
+    return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options, skip_table_creation=not create)
+
+
+class Study:
+    def __init__(self, folder: Path, writable: bool = False) -> None:
+        path = folder / "study.db"
+        if not path.is_file():
+            raise InputError(f"{folder} holds no study.db. Give the --out folder of an `autotune run`.")
+        try:
+            self.storage = open_storage(path, writable)
+            self._study = optuna.load_study(study_name=NAME, storage=self.storage)
+            version = self._study.user_attrs["version"]
+        except (SQLAlchemyError, optuna.exceptions.OptunaError, KeyError, RuntimeError) as error:
+            cause = one_line(getattr(error, "orig", None) or error)
+            raise InputError(f"{path} is not a study of tp-autotune, or is damaged: {cause}") from error
+        if version > VERSION:
+            raise InputError(
+                f"{path}: has format version {version}, but this release reads up to {VERSION}. Upgrade tp-autotune."
+            )
+
+    @classmethod
+    def create(cls, folder: Path, job: dict[str, Any]) -> "Study":
+        with replacing(folder / "study.db") as path:
+            storage = open_storage(path, writable=True, create=True)
+            study = optuna.create_study(study_name=NAME, storage=storage, direction="minimize")
+            storage.set_study_system_attr(study._study_id, "study:metric_names", ["step_time_s"])
+            study.set_user_attr("version", VERSION)
+            study.set_user_attr("job", job)
+        return cls(folder, writable=True)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._study.user_attrs.get(key, default)
+
+    def set(self, key: str, value: Any) -> None:
+        self._study.set_user_attr(key, value)
+
+    def trials(self) -> list[TrialRecord]:
+        return [_record(trial) for trial in self._study.get_trials(deepcopy=False)]
+
+    def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
+        """One transaction, so a kill never leaves half a trial."""
+        trial = optuna.trial.create_trial(
+            state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs=attrs
+        )
+        self._study.add_trial(trial)
+
+    def end_trial(self, number: int, state: State, step_time_s: float | None = None, **attrs: Any) -> None:
+        """Only a plan that ran within the limit is COMPLETE to Optuna, so no other can show as the best."""
+        identity = self.storage.get_trial_id_from_study_id_trial_number(self._study._study_id, number)
+        for key, value in {**attrs, "outcome": state}.items():
+            self.storage.set_trial_user_attr(identity, key, value)
+        self._study.tell(number, step_time_s, TrialState.COMPLETE if state == "complete" else TrialState.FAIL)
+
+    def end_stranded_trials(self) -> None:
+        for trial in self.trials():
+            if trial.state == "running":
+                self.end_trial(trial.number, "failed", reason=INTERRUPTED)
+
+
+def _record(trial: FrozenTrial) -> TrialRecord:
+    attrs = trial.user_attrs
+    known = {key: value for key, value in attrs.items() if key in TrialRecord.__dataclass_fields__}
+    state = attrs["outcome"] if trial.state.is_finished() else "running"
+    return TrialRecord(number=trial.number, state=state, params=trial.params, step_time_s=trial.value, **known)

@@ -1,0 +1,105 @@
+"""`tune`: checks a job, claims its folder, and takes it from the profile to plan.json."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+from autotune.display import Display
+from autotune.job import Job, Request, check_profile, make_request, place, require_same
+from autotune.search.driver import Search
+from autotune.study import Study
+from profiles.format import Profile, load_profile
+from profiles.measure import measure_profile
+from trainer.errors import InputError
+from trainer.files import claim_folder, write_record
+from trainer.plan import Plan
+from trainer.units import format_bytes, parse_bytes, parse_seconds
+from trainer.workers.launcher import Launcher
+
+MAX_TRIALS = 10_000
+ELSEWHERE = "Choose another --out."
+
+
+def tune(
+    model: str | os.PathLike[str],
+    *,
+    nproc: int | None = None,
+    seq_len: int | None = None,
+    global_batch: int | None = None,
+    trials: int = 12,
+    budget: str | float | None = None,
+    memory_limit: str | int | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    trial_timeout: str | float | None = None,
+    quiet: bool = False,
+) -> Plan:
+    """`autotune run` as a function. Numbers count seconds and bytes; text is read as on the command line.
+
+    Raises InputError if the input is refused, and RunError if no plan ran.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
+    if not 1 <= trials <= MAX_TRIALS:
+        raise InputError(f"--trials is {trials}. Use 1 to {MAX_TRIALS}.")
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed is {seed}. Use 0 to {2**32 - 1}.")
+    deadline = math.inf if budget is None else time.monotonic() + parse_seconds(budget, "--budget")
+    timeout_s = None if trial_timeout is None else parse_seconds(trial_timeout, "--trial-timeout")
+    limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
+    display = Display(quiet)
+
+    with Launcher() as launcher:
+        request = make_request(model, nproc, seq_len, global_batch, seed, weights=True)
+        folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
+        given = None if profile is None else _read_profile(Path(profile), request)
+        with claim_folder(folder):
+            study, stored = _open_folder(folder, request, limit_bytes)
+            if given and stored and given != stored:
+                raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
+            job = place(launcher, request, limit_bytes, timeout_s)
+            hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
+            if study:
+                require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
+            else:
+                study = Study.create(folder, {**job.identity(), "memory_limit_bytes": limit_bytes, **hardware})
+            display.say(
+                f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
+                f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
+                f"within {format_bytes(job.memory_limit_bytes)} a rank."
+            )
+            used = stored or given or profile_job(launcher, job, folder / "logs" / "profile.log", display)
+            if used.hardware_fingerprint != job.hardware.fingerprint:
+                display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
+            if not stored:
+                write_record(folder / "profile.json", used)
+            plan = Search(launcher, job, used, study, folder, display).run(trials, deadline)
+            write_record(folder / "plan.json", plan)
+    display.result(plan, study.trials(), folder)
+    return plan
+
+
+def profile_job(launcher: Launcher, job: Job, log: Path, display: Display) -> Profile:
+    with display.bar("Profiling") as advance:
+        return measure_profile(launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance)
+
+
+def _read_profile(path: Path, request: Request) -> Profile:
+    profile = load_profile(path)
+    check_profile(profile, path, request)
+    return profile
+
+
+def _open_folder(folder: Path, request: Request, limit_bytes: int | None) -> tuple[Study | None, Profile | None]:
+    """What an earlier run of this job has left. Another job's files are refused."""
+    study = None
+    if os.path.lexists(folder / "study.db"):
+        study = Study(folder, writable=True)
+        identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
+        require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)
+    elif os.path.lexists(folder / "plan.json"):
+        raise InputError(f"{folder} holds a plan.json that is not from this search, and would be lost. {ELSEWHERE}")
+    stored = folder / "profile.json"
+    return study, _read_profile(stored, request) if os.path.lexists(stored) else None
