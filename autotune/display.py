@@ -82,7 +82,10 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     gain = f"{measured.mixed_speedup:.2f}× as fast"
     interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
     if trials[measured.trial].uniform:
-        return f"The uniform plan wins: {uniform} for every block.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
+        return (
+            f"The uniform plan wins: {uniform} for every block.\n"
+            f"The best mixed plan is {gain}, which is no proven gain ({interval})."
+        )
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
     )

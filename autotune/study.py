@@ -120,5 +120,5 @@ class Study:
 def _record(trial: FrozenTrial) -> TrialRecord:
     attrs = trial.user_attrs
     known = {key: value for key, value in attrs.items() if key in TrialRecord.__dataclass_fields__}
-    state = attrs["outcome"] if trial.state.is_finished() else "running"
+    state: State = attrs["outcome"] if trial.state.is_finished() else "running"
     return TrialRecord(number=trial.number, state=state, params=trial.params, step_time_s=trial.value, **known)

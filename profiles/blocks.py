@@ -166,7 +166,7 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
 
 def _measure_pass(model: ShardedModel, batch: Batch, grads: list[Tensor], limit_bytes: int) -> Iterator[BlockSample]:
     layout, rank, scale = model.layout, model.links.rank, 1 / batch.ids.numel()
-    memory = {}
+    memory: dict[tuple[str, str], tuple[int, int]] = {}
     with meter(model.device, [*model.params.values(), *grads], limit_bytes) as bytes_meter:  # This warms up, too.
         live = bytes_meter.read()[0]
         model.forward_backward(batch, scale, lambda phase, block: memory.update({(phase, block): bytes_meter.read()}))

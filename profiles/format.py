@@ -38,7 +38,7 @@ class Connection(Record):
 class Hardware(Record):
     device_type: Literal["cpu", "cuda"]
     devices: list[Device]
-    connections: list[Connection] = []
+    connections: list[Connection] = Field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:

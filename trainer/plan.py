@@ -63,7 +63,7 @@ class Plan(Record):
     global_batch: Count | None = None
     micro_batches: Count = 1
     default: BlockPlan = BlockPlan(tp=1)
-    blocks: dict[str, BlockPlan] = {}
+    blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None
     predicted: Predicted | None = None
     tuned_on: TunedOn | None = None

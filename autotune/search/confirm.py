@@ -53,7 +53,7 @@ def confirm(
         rounds = stored["step_times_s"] if stored.get("trials") == list(chosen) else []
         try:
             while len(rounds) < (FEWEST_ROUNDS if len(chosen) == 1 or out_of_time() else ROUNDS):
-                times = {}
+                times: dict[int, float] = {}
                 for number in random.Random(len(rounds)).sample(list(chosen), len(chosen)):
                     on_progress((len(rounds) + len(times) / len(chosen)) / ROUNDS)
                     times[number] = measure(chosen[number])

@@ -98,7 +98,8 @@ class Search:
             number, reason = next(iter(dropped.items()))
             return f"No plan could be confirmed. Trial {number} {reason}"
         first = next((trial for trial in failed if trial.state == "failed"), failed[0])
-        message = f"No plan ran in {len(failed)} trials. Trial {first.number}: {first.reason} (log: {self._out / str(first.log)})."
+        log = self._out / str(first.log)
+        message = f"No plan ran in {len(failed)} trials. Trial {first.number}: {first.reason} (log: {log})."
         if first.state == "oom":
             least = min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
             message += f" The smallest of them is predicted to need {format_bytes(least)} a rank."

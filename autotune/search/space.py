@@ -113,7 +113,7 @@ class Space:
 
     def from_params(self, params: Mapping[str, Any]) -> Degrees:
         """Blocks that are left over take degree 1. Counts that add up to too many are scaled down."""
-        degrees = []
+        degrees: list[tuple[int, ...]] = []
         for cls in self.classes:
             size = len(cls.members)
             if size == 1:

@@ -102,7 +102,7 @@ def build_skeleton(config: Any) -> Any:
 def open_pretrained(location: str | Path, config: Any) -> Any:
     """The stock model in its stored precision, in which transformers maps the files and copies nothing."""
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             location, config=copy.deepcopy(config), dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
         )
     except Exception as error:  # Each file format's reader has errors of its own.
@@ -110,6 +110,7 @@ def open_pretrained(location: str | Path, config: Any) -> Any:
             f"{location}: the weights cannot be loaded: {one_line(error)} "
             "To start from random weights, give the path of its config.json."
         ) from error
+    model, report = loaded
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise InputError(
             f"{location}: the weight files lack {len(absent)} tensors in the shapes that config.json gives, "

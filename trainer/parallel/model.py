@@ -128,7 +128,8 @@ class ShardedModel:
             return self._plain_inputs[size]
         mask, positions = (None if t is None else t.to(self.device) for t in (batch.mask, batch.positions))
         blank = torch.zeros((), dtype=self.dtype, device=self.device).expand(*size, self.layout.shape.hidden)
-        self._recording = inputs = {}
+        inputs: LayerInputs = {}
+        self._recording = inputs
         try:
             with torch.no_grad(), self._autocast():
                 self._base(inputs_embeds=blank, attention_mask=mask, position_ids=positions, use_cache=False)

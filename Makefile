@@ -1,0 +1,32 @@
+# TORCH picks a build of torch, as in: make test TORCH=torch==2.13.0. By default pip picks the one for this machine.
+PYTHON ?= python3
+TORCH ?= torch
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu
+
+demo: .venv/installed
+	rm -rf runs/demo
+	$(BIN)/autotune run --model demo --out runs/demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/search.py
+
+# All that a GPU can check: the tests over NCCL, then the benchmark.
+gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/search.py demo
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install '$(TORCH)'
+	$(BIN)/pip install -e '.[dev]'
+	touch $@
