@@ -145,6 +145,8 @@ def dashboard(
 def main() -> None:
     # What transformers has to say about a model that we refuse is already in our one message.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
     try:
         app(prog_name="autotune")

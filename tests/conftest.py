@@ -1,19 +1,27 @@
+import sys
+from collections import namedtuple
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import torch
+import transformers
 from hypothesis import settings
 
+from autotune.cli import main
+from trainer.models.families import FAMILIES
 from trainer.workers.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
+
+Ended = namedtuple("Ended", "status out err")
 
 
 @pytest.fixture(scope="session")
 def launcher():
     with Launcher() as launcher:
-        launcher.preload = [
-            f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")
-        ]
+        launcher.preload = [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]
         yield launcher
 
 
@@ -46,3 +54,47 @@ def pytest_collection_modifyitems(config, items):
         needing = [item for item in items if item.get_closest_marker("gpu")]
         config.hook.pytest_deselected(items=needing)
         items[:] = [item for item in items if item not in needing]
+
+
+@pytest.fixture(scope="session")
+def sharing(launcher):
+    """A context in which commands use the session's launcher, and trials take the fewest steps."""
+
+    @contextmanager
+    def shared():
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("autotune.tuner", "autotune.commands"):
+                patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
+            patch.setattr("autotune.search.trial.TIMED_S", 0)
+            yield
+
+    return shared
+
+
+@pytest.fixture
+def cli(sharing, monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, in a scratch folder."""
+
+    def run(*args):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, args)])
+        with sharing(), pytest.raises(SystemExit) as ended:
+            main()
+        return Ended(ended.value.code, *capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def refused(cli, monkeypatch):
+    """Runs a command that must end with status 2 and one line, with no worker started, and returns that line."""
+
+    def run(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(Launcher, "run", lambda *_, **__: pytest.fail("a worker was started"))
+            ended = cli(*args)
+        assert (ended.status, ended.out, ended.err.count("\n")) == (2, "", 1), ended
+        return ended.err
+
+    return run

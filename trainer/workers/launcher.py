@@ -82,6 +82,7 @@ class Launcher:
             self.close()
             self._start()
         try:
+            self._pipe.send((os.getcwd(), sys.path))  # First, since the launch may need these to be unpickled.
             self._pipe.send(Launch(function, args, world_size, device_type, log, silence_s, tuple(self.preload)))
             while (message := self._pipe.recv())[0] != "end":
                 (on_start if message[0] == "start" else on_report)(message[1])
@@ -100,7 +101,7 @@ class Launcher:
             return
         self._pipe.close()
         with suppress(ProcessLookupError):
-            os.killpg(self._server.pid, signal.SIGTERM)  # The server reaps its ranks before it goes.
+            os.killpg(self._server.pid, signal.SIGTERM)  # For a server that is too busy importing to see the pipe.
             with suppress(subprocess.TimeoutExpired):
                 self._server.wait(10)
             os.killpg(self._server.pid, signal.SIGKILL)

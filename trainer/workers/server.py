@@ -25,9 +25,11 @@ def serve(descriptor: str) -> None:
     supervisor = Connection(int(descriptor))
     os.register_at_fork(after_in_child=supervisor.close)
     _preload(PRELOAD)
-    with suppress(EOFError, ConnectionError, SystemExit):
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # From here on it may have ranks to reap before it goes.
+    with suppress(EOFError, ConnectionError):
         while True:
+            folder, sys.path[:] = supervisor.recv()
+            os.chdir(folder)
             launch = supervisor.recv()
             _preload(launch.preload)
             supervisor.send(("end", _launch(launch, supervisor)))

@@ -1,0 +1,152 @@
+"""Whole searches, with real trials, and with faults planted in their ranks."""
+
+import io
+import json
+import os
+import time
+from collections import Counter
+
+import optuna
+import pandas as pd
+import psutil
+import pytest
+
+from autotune.search import trial
+from autotune.study import NAME, Study
+from tests.tiny import SPECIAL, write_config
+from trainer import load_plan
+
+
+def history(cli, folder="out"):
+    return json.loads(cli("trials", folder, "--format", "json").out)
+
+
+def test_the_plan_is_the_confirmed_winner(searched):
+    plan, study = load_plan(searched.folder / "plan.json"), Study(searched.folder)
+    trials, confirmation = study.trials(), study.get("confirmation")
+    assert plan == searched.plan
+    assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
+    assert {name: block.tp for name, block in plan.blocks.items()} == trials[plan.measured.trial].tp
+    column = confirmation["trials"].index(plan.measured.trial)
+    fresh = pd.Series([row[column] for row in confirmation["step_times_s"]])
+    assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
+    assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
+
+
+def test_memory_is_predicted_from_the_profile(searched):
+    for record in Study(searched.folder).trials():
+        assert record.predicted_peak_memory_bytes == pytest.approx(record.peak_memory_bytes, rel=0.15)
+
+
+def test_the_history_in_each_format(cli, searched):
+    listed = history(cli, searched.folder)
+    assert listed[0].keys() >= {"number", "state", "step_time_s", "predicted_step_time_s", "tp", "reason"}
+    assert [row["number"] for row in listed] == list(range(7))
+    table = pd.read_csv(io.StringIO(cli("trials", searched.folder, "--format", "csv").out))
+    assert table["step_time_s"].tolist() == pytest.approx([row["step_time_s"] for row in listed])
+    assert table["tp.layers.1.mlp"].tolist() == [row["tp"]["layers.1.mlp"] for row in listed]
+    assert cli("trials", searched.folder).out.count("complete") == 7
+
+
+def test_the_same_command_again_measures_nothing_twice(cli, searched, copied):
+    ended = cli("run", *searched.job, "--trials", 7, "--out", copied)
+    assert ended.status == 0 and "Resuming" in ended.err
+    assert load_plan(copied / "plan.json") == searched.plan and history(cli, copied) == history(cli, searched.folder)
+    assert f"autotune train --plan {copied / 'plan.json'}" in ended.out and "layer  0 1" in ended.out
+
+
+def pretend(worker, job, plan, steps, measure_memory):
+    """A trial of 0.1 s a step that does no work."""
+    worker.report("ready")
+    return 0.1, 1000
+
+
+@pytest.mark.parametrize("family", SPECIAL)
+def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch, tmp_path, family):
+    # One head cannot be cut, so the vocabulary and the MLP make four plans.
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    model = write_config(tmp_path / "tiny.json", family, **sizes)
+    monkeypatch.setattr(trial, "_train_briefly", pretend)
+    ended = cli("run", "--model", model, "--seq-len", 16, "--global-batch", 4, "--trials", 20, "--out", "out")
+    trials = history(cli)
+    assert ended.status == 0 and len(trials) == len({str(row["tp"]) for row in trials}) == 4
+    assert [row["tokens_per_s"] for row in trials] == [640] * 4
+    assert "The uniform plan wins" in ended.out
+    measured = load_plan("out/plan.json").measured
+    assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 6
+
+
+def faulty(worker, job, plan, steps, measure_memory):
+    """Uniform tp 1 loses a rank, and uniform tp 2 hangs."""
+    degrees = {block.tp for block in plan.blocks.values()}
+    print(f"pid {os.getpid()}", flush=True)
+    if worker.rank == 1 and len(degrees) == 1:
+        os._exit(7) if degrees == {1} else time.sleep(600)
+    return trial._train_briefly(worker, job, plan, steps, measure_memory)
+
+
+def test_the_search_outlives_a_crash_and_a_hang(cli, searched, monkeypatch, tmp_path):
+    monkeypatch.setattr(trial, "_train_briefly", faulty)
+    ended = cli("run", *searched.profiled, "--trials", 3, "--trial-timeout", "4s", "--out", "out")
+    trials = history(cli)
+    assert ended.status == 0 and [row["state"] for row in trials] == ["failed", "failed", "complete"]
+    reasons = {row["tp"]["embed"]: row["reason"] for row in trials[:2]}
+    assert reasons == {1: "rank 1 exited with status 7", 2: "hung: no rank made progress for 4 s"}
+    assert load_plan("out/plan.json").measured.trial == 2 and "No uniform plan ran" in ended.out
+    lines = [line for log in tmp_path.glob("out/logs/*") for line in log.read_text().splitlines()]
+    pids = [int(line[4:]) for line in lines if line.startswith("pid ") and line[4:].isdigit()]
+    assert pids and not any(map(psutil.pid_exists, pids))
+
+
+def broken(worker, *args):
+    raise RuntimeError("no kernel image is available")
+
+
+def test_when_every_trial_fails_the_first_error_is_shown(cli, searched, monkeypatch, tmp_path):
+    monkeypatch.setattr(trial, "_train_briefly", broken)
+    ended = cli("run", *searched.profiled, "--trials", 3, "--out", "out")
+    last = ended.err.splitlines()[-1]
+    assert ended.status == 1 and "no kernel image is available" in last and "out/logs/trial-0.log" in last
+    assert "Traceback" in (tmp_path / "out/logs/trial-0.log").read_text()
+    assert not (tmp_path / "out/plan.json").exists()
+
+
+def fails_when_measured_again(worker, job, plan, steps, measure_memory):
+    worker.report("ready")
+    if plan.blocks["embed"].tp == 2:
+        return 0.2, 1000
+    if not measure_memory:
+        raise RuntimeError("flaky")
+    return 0.1, 1000
+
+
+def test_a_finalist_that_fails_the_confirmation_does_not_win(cli, searched, monkeypatch):
+    monkeypatch.setattr(trial, "_train_briefly", fails_when_measured_again)
+    assert cli("run", *searched.profiled, "--trials", 2, "--out", "out").status == 0
+    assert load_plan("out/plan.json").blocks["embed"].tp == 2
+    assert "failed in the confirmation: rank" in cli("trials", "out").out
+
+
+def test_a_plan_over_the_memory_limit_is_never_best(cli, searched, tmp_path):
+    peaks = {t.tp["embed"]: t.peak_memory_bytes for t in Study(searched.folder).trials() if t.uniform}
+    limit = int(peaks[2] * 1.02)
+    assert cli("run", *searched.profiled, "--trials", 4, "--memory-limit", limit, "--out", "out").status == 0
+    trials = history(cli)
+    (over,) = [row for row in trials if set(row["tp"].values()) == {1}]
+    assert (over["state"], over["step_time_s"]) == ("oom", None) and "the limit is" in over["reason"]
+    assert all(row["peak_memory_bytes"] <= limit for row in trials if row["state"] == "complete")
+    assert load_plan("out/plan.json").measured.peak_memory_bytes <= limit
+    study = optuna.load_study(study_name=NAME, storage=f"sqlite:///{tmp_path}/out/study.db")
+    assert study.trials[over["number"]].state == optuna.trial.TrialState.FAIL
+    assert study.best_trial.user_attrs["peak_memory_bytes"] <= limit
+
+
+def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path):
+    ended = cli("run", *searched.profiled, "--memory-limit", "10KiB", "--out", "out")
+    assert ended.status == 1 and "predicted to need" in ended.err and not (tmp_path / "out/plan.json").exists()
+    assert Counter(row["state"] for row in history(cli)) == {"oom": 2}
+
+
+def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
+    assert cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out").status == 0
+    assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 3

@@ -1,0 +1,58 @@
+"""`autotune train`, from the command line to the saved model."""
+
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.tiny import make_model
+from trainer.data import data_batches, open_npy
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
+    reference = make_model(tie_word_embeddings=True)
+    reference.save_pretrained(tmp_path / "start")
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=100))
+    plan = {"world_size": 3, "seq_len": 8, "global_batch": 4, "default": {"groups": [[0, 1], [2]]}}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    options = "--plan plan.json --model start --data ids.npy --steps 5 --lr 1e-3 --out out"
+    assert cli("train", *options.split()).status == 0
+
+    optimizer, losses = torch.optim.AdamW(reference.parameters(), lr=1e-3, weight_decay=0), []
+    for ids in map(torch.from_numpy, islice(data_batches(open_npy(tmp_path / "ids.npy", 8), 4, 8, 0), 5)):
+        optimizer.zero_grad()
+        losses.append(reference(ids, labels=ids).loss)
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        optimizer.step()
+    lines = metrics(tmp_path / "out")
+    assert [line["loss"] for line in lines] == pytest.approx([loss.item() for loss in losses], rel=1e-4)
+    assert [(line["step"], line["world_size"]) for line in lines] == [(step, 3) for step in range(1, 6)]
+    assert [line["tokens_per_s"] * line["step_time_s"] for line in lines] == pytest.approx([32] * 5)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")
+    assert saved.lm_head.weight is saved.model.embed_tokens.weight
+    torch.testing.assert_close(saved(ids).logits, reference(ids).logits, atol=1e-4, rtol=1e-4)
+    assert json.loads((tmp_path / "out/workers.json").read_text()) == []
+
+
+def test_a_tuned_plan_learns_a_text_and_warns_of_other_hardware(cli, refused, searched, tmp_path):
+    (tmp_path / "text.txt").write_text("All work and no play. " * 40)
+    options = ["--data", "text.txt", "--tokenizer", "demo", "--steps", 20, "--lr", 0.01]
+    ended = cli("train", "--plan", searched.folder / "plan.json", *options, "--out", "out")
+    lines = metrics(tmp_path / "out")
+    assert ended.status == 0 and "warning" not in ended.err and lines[-1]["loss"] < lines[0]["loss"] / 2
+    assert AutoTokenizer.from_pretrained(tmp_path / "out/model")("A", add_special_tokens=False)["input_ids"] == [68]
+    assert "earlier run" in refused("train", "--plan", searched.folder / "plan.json", *options, "--out", "out")
+
+    moved = searched.plan.model_dump(exclude_none=True)
+    moved["tuned_on"] |= {"hardware": "8 × H100", "hardware_fingerprint": "0"}
+    (tmp_path / "moved.json").write_text(json.dumps(moved))
+    ended = cli("train", "--plan", "moved.json", "--steps", 1)
+    assert ended.status == 0 and "warning: The plan was tuned on other hardware: 8 × H100. This is 2 × " in ended.err

@@ -1,0 +1,89 @@
+"""NVML, against a fake that numbers the GPUs in another order than CUDA and lacks some readings."""
+
+import pynvml
+import pytest
+
+from profiles.devices import describe_gpus, find_hardware, usable_memory_bytes
+from profiles.format import Device
+
+FULL = {"sm": 1980, "memory": 2619, "milliwatts": 700_000, "generation": 5, "lanes": 16, "links": [1, 1, 0, 1]}
+GPUS = {"GPU-c": {}, "GPU-b": {**FULL, "milliwatts": 350_000}, "GPU-a": FULL}  # In NVML's order.
+SEEN_BY_CUDA = [Device(name="H100", memory_bytes=80 * 2**30, uuid=f"GPU-{letter}") for letter in "abc"]
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    def reading(handle, key):
+        if key not in GPUS[handle]:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return GPUS[handle][key]
+
+    def by_uuid(uuid):
+        if uuid not in GPUS:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return uuid
+
+    def link_state(handle, link):
+        if link >= len(reading(handle, "links")):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        return GPUS[handle]["links"][link]
+
+    def p2p(first, second, capability):
+        assert capability == pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+        return pynvml.NVML_P2P_STATUS_OK if reading(first, "links") and reading(second, "links") else None
+
+    calls = []
+    clocks = {pynvml.NVML_CLOCK_SM: "sm", pynvml.NVML_CLOCK_MEM: "memory"}
+    for name, fake in {
+        "nvmlInit": lambda: calls.append("init"),
+        "nvmlShutdown": lambda: calls.append("shutdown"),
+        "nvmlDeviceGetHandleByIndex": lambda index: list(GPUS)[index],
+        "nvmlDeviceGetHandleByUUID": by_uuid,
+        "nvmlDeviceGetMaxClockInfo": lambda handle, clock: reading(handle, clocks[clock]),
+        "nvmlDeviceGetEnforcedPowerLimit": lambda handle: reading(handle, "milliwatts"),
+        "nvmlDeviceGetMaxPcieLinkGeneration": lambda handle: reading(handle, "generation"),
+        "nvmlDeviceGetMaxPcieLinkWidth": lambda handle: reading(handle, "lanes"),
+        "nvmlDeviceGetNvLinkState": link_state,
+        "nvmlDeviceGetP2PStatus": p2p,
+        "nvmlDeviceGetTopologyCommonAncestor": lambda first, second: pynvml.NVML_TOPOLOGY_HOSTBRIDGE,
+    }.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    return calls
+
+
+def test_gpus_are_matched_by_uuid_and_unsupported_readings_are_left_out(nvml):
+    hardware = describe_gpus(SEEN_BY_CUDA)
+    first, second, third = hardware.devices
+    assert (first.power_limit_w, second.power_limit_w) == (700, 350)
+    assert (first.max_clock_mhz, first.max_memory_clock_mhz) == (1980, 2619)
+    assert (first.pcie_generation, first.pcie_lanes, first.nvlinks) == (5, 16, 3)
+    assert third == SEEN_BY_CUDA[2]
+    assert [(c.ranks, c.kind) for c in hardware.connections] == [([0, 1], "nvlink"), ([0, 2], "pcie"), ([1, 2], "pcie")]
+    assert hardware.summary == "3 × H100 (80 GiB), nvlink, pcie"
+    assert usable_memory_bytes(hardware) == 72 * 2**30
+    assert nvml == ["init", "shutdown"]
+
+
+def test_a_gpu_that_nvml_does_not_know_keeps_what_cuda_said(nvml):
+    devices = [SEEN_BY_CUDA[0], Device(name="slice", memory_bytes=2**30, uuid="GPU-z")]
+    hardware = describe_gpus(devices)
+    assert hardware.devices[1] == devices[1] and hardware.connections[0].kind == "unknown"
+
+
+def test_no_driver(monkeypatch):
+    def absent():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", absent)
+    assert describe_gpus(SEEN_BY_CUDA).devices == SEEN_BY_CUDA
+
+
+def test_the_fingerprint_tells_builds_apart_but_not_twins(nvml):
+    a, b, c = SEEN_BY_CUDA
+    assert describe_gpus([a, b]).fingerprint == describe_gpus([b, a]).fingerprint != describe_gpus([a, c]).fingerprint
+
+
+def test_the_real_devices(launcher, device_type, tmp_path):
+    (device,) = find_hardware(launcher, 1, device_type, tmp_path / "log").devices
+    assert device.name and device.memory_bytes > 2**30
+    assert device.max_clock_mhz if device_type == "cuda" else device.threads

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from profiles.devices import find_hardware
+from profiles.measure import measure_profile
+from profiles.memory import meter
+from tests.tiny import write_config
+from trainer.models.source import find_model
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_each_distinct_block_and_collective_is_measured(launcher, device_type, tmp_path, world_size):
+    if device_type == "cuda" and torch.cuda.device_count() < world_size:
+        pytest.skip(f"needs {world_size} GPUs")
+    source = find_model(write_config(tmp_path / "tiny.json", "qwen2", num_hidden_layers=3))
+    hardware, progress = find_hardware(launcher, world_size, device_type, tmp_path / "log"), []
+    profile = measure_profile(launcher, source, hardware, 3, 16, tmp_path / "log", progress.append)
+
+    assert progress == sorted(progress) and progress[-1] == 1
+    # Layer 0 attends to everything, and layers 1 and 2 through a window.
+    assert {s.block for s in profile.blocks} == {"embed", "layers.0.attn", "layers.1.attn", "layers.0.mlp", "head"}
+    mlp = {(s.units, s.tokens, s.recompute): s for s in profile.blocks if s.block == "layers.0.mlp"}
+    assert {units for units, _, _ in mlp} == ({53} if world_size == 1 else {53, 27, 26, 18, 17})
+    assert all(sample.forward_s > 0 and sample.backward_s > 0 for sample in mlp.values())
+    assert 0 < mlp[53, 16, True].saved_bytes < mlp[53, 16, False].saved_bytes <= mlp[53, 16, False].peak_bytes
+    assert all(sample.time_s > 0 for sample in profile.optimizer)
+
+    ops = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    expected = {*((op, ranks) for op in ops for ranks in (2, 3)), ("send_recv", 2)} if world_size > 1 else set()
+    assert {(s.op, s.ranks) for s in profile.collectives} == {(s.op, s.ranks) for s in profile.links} == expected
+
+
+def test_the_cpu_meter_counts_live_storage_once():
+    resident = torch.zeros(1000)
+    with meter(torch.device("cpu"), [resident, resident[:10]], limit_bytes=20_000) as memory:
+        kept = resident + 1
+        kept.view(10, -1).add_(resident.view(10, -1) * 2)
+        assert memory.read() == (8000, 12_000)
+        assert memory.read() == (8000, 8000)
+        with pytest.raises(MemoryError, match="the limit is"):
+            torch.zeros(4000)

@@ -1,0 +1,55 @@
+"""A launch that goes wrong ends at once, names its cause, and leaves no process."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from trainer.workers.launcher import WorkerFailure
+
+
+def misbehave(worker, fault):
+    worker.report()
+    if worker.rank == 1:
+        if fault == "exit":
+            os._exit(3)
+        elif fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "sleep":
+            time.sleep(600)
+        elif fault == "allocate":
+            torch.empty(2**60, dtype=torch.uint8, device=worker.device)
+        else:
+            raise KeyError(fault)
+    dist.all_reduce(torch.ones(1, device=worker.device))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "reason", "logged"),
+    [
+        ("exit", "crash", "rank 1 exited with status 3", ""),
+        ("kill", "crash", "rank 1 was killed by signal 9", ""),
+        ("sleep", "hang", "no rank made progress for 3 s", "in misbehave"),
+        ("allocate", "oom", "rank 1 ran out of memory", "[rank 1] Traceback"),
+        ("typo", "crash", "rank 1 failed: KeyError: 'typo'", "[rank 1] Traceback"),
+    ],
+)
+def test_the_guilty_rank_is_named(launcher, tmp_path, fault, cause, reason, logged):
+    pids, log = [], tmp_path / "ranks.log"
+    with pytest.raises(WorkerFailure) as failure:
+        launcher.run(misbehave, fault, world_size=3, device_type="cpu", log=log, silence_s=3, on_start=pids.extend)
+    assert failure.value.cause == cause and reason in failure.value.reason
+    assert logged in log.read_text()
+    assert len(pids) == 3 and not any(map(psutil.pid_exists, pids))
+
+
+def listening_addresses(worker):
+    return [c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+
+
+def test_ranks_listen_on_loopback_only(on_ranks):
+    assert {ip for ips in on_ranks(2, listening_addresses) for ip in ips} == {"127.0.0.1"}
