@@ -12,10 +12,12 @@ from autotune.study import Study, TrialRecord
 from trainer.workers.launcher import WorkerFailure
 
 ROUNDS = 6
-FEWEST_ROUNDS = 3  # When the budget has run out.
+FEWEST_ROUNDS = 3  # Every finalist gets these, even past the budget. The rest are for the two leaders.
 CONFIDENCE = 0.95
 CONTENDING = 1.15  # A trial this much slower than the best uniform plan's is not a finalist.
 TIE = 1.02
+
+Rounds = Sequence[dict[str, float]]  # Each round's step times, by trial number.
 
 
 @dataclass(frozen=True)
@@ -46,53 +48,52 @@ def confirm(
     """Each round is stored as it ends, so it resumes. A finalist that fails gives its place to the next best plan."""
     while True:
         dropped = study.get("dropped", {})
-        chosen = {t.number: t for t in finalists([t for t in study.trials() if str(t.number) not in dropped])}
+        chosen = finalists([trial for trial in study.trials() if str(trial.number) not in dropped])
         if not chosen:
             return None
-        stored = study.get("confirmation", {})
-        rounds = stored["step_times_s"] if stored.get("trials") == list(chosen) else []
+        stored, numbers = study.get("confirmation", {}), [trial.number for trial in chosen]
+        rounds = stored["step_times_s"] if stored.get("trials") == numbers else []
         try:
             while len(rounds) < (FEWEST_ROUNDS if len(chosen) == 1 or out_of_time() else ROUNDS):
-                times: dict[int, float] = {}
-                for number in random.Random(len(rounds)).sample(list(chosen), len(chosen)):
-                    on_progress((len(rounds) + len(times) / len(chosen)) / ROUNDS)
-                    times[number] = measure(chosen[number])
-                rounds.append([times[number] for number in chosen])
-                study.set("confirmation", {"trials": list(chosen), "step_times_s": rounds})
+                running = chosen if len(rounds) < FEWEST_ROUNDS else leaders(chosen, rounds)
+                times: dict[str, float] = {}
+                for trial in random.Random(len(rounds)).sample(running, len(running)):
+                    on_progress((len(rounds) + len(times) / len(running)) / ROUNDS)
+                    times[str(trial.number)] = measure(trial)
+                rounds.append(times)
+                study.set("confirmation", {"trials": numbers, "step_times_s": rounds})
         except WorkerFailure as failure:
-            study.set("dropped", {**dropped, str(number): f"failed in the confirmation: {failure}"})
+            study.set("dropped", {**dropped, str(trial.number): f"failed in the confirmation: {failure}"})
         else:
-            return judge(list(chosen.values()), rounds)
+            return judge(chosen, rounds)
 
 
-def judge(trials: Sequence[TrialRecord], rounds: Sequence[Sequence[float]]) -> Verdict:
-    """A mixed plan wins only if its whole interval is above 1. In a tie, the simpler plan wins."""
-    times = {trial.number: column for trial, column in zip(trials, zip(*rounds, strict=True), strict=True)}
-    mean_s = {number: geometric_mean(column) for number, column in times.items()}
+def _mean_s(trial: TrialRecord, rounds: Rounds) -> float:
+    return geometric_mean(times[str(trial.number)] for times in rounds)
+
+
+def leaders(trials: Sequence[TrialRecord], rounds: Rounds) -> list[TrialRecord]:
+    """The best uniform and the best mixed plan of the first rounds. Of two mixed plans that tie, the simpler."""
+    mean_s = {trial.number: _mean_s(trial, rounds[:FEWEST_ROUNDS]) for trial in trials}
     ranked = sorted(trials, key=lambda trial: mean_s[trial.number])
-    uniform = next((trial for trial in ranked if trial.uniform), None)
-    mixed = [trial for trial in ranked if not trial.uniform]
+    uniform, mixed = [t for t in ranked if t.uniform], [t for t in ranked if not t.uniform]
     tied = [trial for trial in mixed if mean_s[trial.number] <= TIE * mean_s[mixed[0].number]]
-    if uniform is None:
-        winner = min(tied, key=_complexity)
-        return Verdict(winner, mean_s[winner.number], len(rounds))
-    uniform_s = mean_s[uniform.number]
-    if not mixed:
-        return Verdict(uniform, uniform_s, len(rounds), uniform, uniform_s)
+    return uniform[:1] + sorted(tied, key=_complexity)[:1]
 
-    def interval(trial: TrialRecord) -> tuple[float, float]:
-        # Paired by round, which cancels drift, and widened for having picked the better of the mixed plans.
-        gains = [math.log(a / b) for a, b in zip(times[uniform.number], times[trial.number], strict=True)]
-        quantile = student_t.ppf(1 - (1 - CONFIDENCE) / 2 / len(mixed), len(gains) - 1)
-        margin = quantile * stdev(gains) / math.sqrt(len(gains))
-        return math.exp(fmean(gains) - margin), math.exp(fmean(gains) + margin)
 
-    proven = [trial for trial in mixed if interval(trial)[0] > 1]
-    near = [trial for trial in proven if mean_s[trial.number] <= TIE * mean_s[proven[0].number]]
-    rival = min(near, key=_complexity) if proven else mixed[0]
-    winner = rival if proven else uniform
-    speedup = uniform_s / mean_s[rival.number]
-    return Verdict(winner, mean_s[winner.number], len(rounds), uniform, uniform_s, speedup, interval(rival))
+def judge(trials: Sequence[TrialRecord], rounds: Rounds) -> Verdict:
+    """A mixed plan wins only if its whole interval is above 1."""
+    first, *others = leaders(trials, rounds)
+    first_s = _mean_s(first, rounds)
+    if not others:
+        return Verdict(first, first_s, len(rounds), *((first, first_s) if first.uniform else (None, None)))
+    # Paired by round, which cancels drift, and widened for having picked the better of the mixed plans.
+    gains = [math.log(times[str(first.number)] / times[str(others[0].number)]) for times in rounds]
+    quantile = student_t.ppf(1 - (1 - CONFIDENCE) / 2 / sum(not trial.uniform for trial in trials), len(gains) - 1)
+    margin = quantile * stdev(gains) / math.sqrt(len(gains))
+    low, speedup, high = (math.exp(fmean(gains) + side * margin) for side in (-1, 0, 1))
+    winner = others[0] if low > 1 else first
+    return Verdict(winner, _mean_s(winner, rounds), len(rounds), first, first_s, speedup, (low, high))
 
 
 def _complexity(trial: TrialRecord) -> int:

@@ -72,5 +72,5 @@ def _train_briefly(worker: Worker, job: Job, plan: Plan, steps: int, measure_mem
             run(WARM_UP_STEPS)
             peak = memory.read()[1]
     else:
-        run(WARM_UP_STEPS)
+        run(1)  # The median passes over a second step that is still slow.
     return median(b - a for a, b in pairwise(run(steps))), peak

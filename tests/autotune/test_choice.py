@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.search.confirm import finalists, judge
+from autotune.search import confirm
+from autotune.search.confirm import finalists
 from autotune.search.cost import CostModel
 from autotune.search.space import Candidate, Space
 from autotune.search.steer import Steering
@@ -117,6 +118,10 @@ def record(number, attn, mlp, step_time_s=1.0):
 
 
 UNIFORM, SIMPLE, COMPLEX = record(0, 1, 1), record(1, 1, 2), record(2, 2, 2)
+
+
+def judge(trials, rounds):
+    return confirm.judge(trials, [{str(t.number): s for t, s in zip(trials, row, strict=True)} for row in rounds])
 
 
 def test_a_steady_gain_is_proven_through_drift():

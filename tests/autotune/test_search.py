@@ -27,8 +27,7 @@ def test_the_plan_is_the_confirmed_winner(searched):
     assert plan == searched.plan
     assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
     assert {name: block.tp for name, block in plan.blocks.items()} == trials[plan.measured.trial].tp
-    column = confirmation["trials"].index(plan.measured.trial)
-    fresh = pd.Series([row[column] for row in confirmation["step_times_s"]])
+    fresh = pd.Series([row[str(plan.measured.trial)] for row in confirmation["step_times_s"]])
     assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
     assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
 
