@@ -23,8 +23,7 @@ from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import STATE_BYTES, Layout
 from trainer.layout.tokens import layout_cut
-from trainer.models.source import ModelSource, build_skeleton
-from trainer.models.weights import fill_buffers
+from trainer.models.source import ModelSource
 from trainer.parallel.batch import Batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
@@ -128,9 +127,7 @@ def _samples(
     layout, device, links = probe.layout, worker.device, MutedLinks(worker.rank)
     elements = layout.elements(worker.rank)
     require_within(STATE_BYTES * elements, limit_bytes)
-    skeleton = build_skeleton(source.config)
-    fill_buffers(skeleton)
-    model = ShardedModel(skeleton, layout, links, device, DTYPES[default_precision(device.type)])
+    model = ShardedModel(source.skeleton(), layout, links, device, DTYPES[default_precision(device.type)])
     for shard in model.params.values():
         shard.detach().uniform_(-0.03, 0.03)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), links)
@@ -140,7 +137,7 @@ def _samples(
         ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
         for recomputed in (frozenset(), frozenset(block.name for block in layout.shape.blocks[1:-1])):
             model.layout = replace(layout, recomputed=recomputed)
-            yield from _measure_pass(model, Batch(ids, ids), gradients.buffers, limit_bytes)
+            yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes)
             worker.report()
 
 

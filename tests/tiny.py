@@ -1,5 +1,6 @@
 """Tiny models in which nothing divides, and seeded random plans and batches for them."""
 
+import copy
 import json
 from itertools import pairwise
 
@@ -22,16 +23,51 @@ SIZES = {
     "eos_token_id": 2,
 }
 # Each family's own settings, away from their defaults.
+GEMMA = {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5, "sliding_window": 4, "attention_bias": True}
+DERIVED = {"head_dim": None, "num_key_value_heads": None}
+MOE = {"num_experts_per_tok": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 SPECIAL = {
     "llama": {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 9, "num_key_value_heads": 3},
     "mistral": {"sliding_window": 4},
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1, "num_key_value_heads": 3},
     "qwen3": {"attention_bias": True, "num_attention_heads": 7, "num_key_value_heads": 7},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "logits_scaling": 0.4,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4, "mlp_bias": True},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5},
+    "gemma3_text": {**GEMMA, "sliding_window_pattern": 2, "num_key_value_heads": 1},
+    "olmo2": {"attention_bias": True, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "phi3": {
+        "hidden_size": 48,
+        "sliding_window": 5,
+        "original_max_position_embeddings": 12,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.5,
+            "short_factor": [1.0, 1.5],
+            "long_factor": [2.0, 5.0],
+        },
+    },
+    "gpt2": {
+        **DERIVED,
+        **{"n_inner": 53, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    "gpt_neox": {**DERIVED, "hidden_size": 48, "rotary_pct": 0.5},
+    "mixtral": {**MOE, "num_local_experts": 5, "sliding_window": 4},
+    "qwen3_moe": {**MOE, "num_experts": 5, "moe_intermediate_size": 29, "norm_topk_prob": True, "mlp_only_layers": [0]},
 }
 
 
 def config_fields(family="llama", **changes):
-    return {"model_type": family, **SIZES, **SPECIAL[family], **changes}
+    fields = {"model_type": family, **SIZES, **SPECIAL.get(family, {}), **changes}
+    return copy.deepcopy({key: value for key, value in fields.items() if value is not None})
 
 
 def write_config(path, family="llama", **changes):

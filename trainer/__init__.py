@@ -3,12 +3,24 @@
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, RunError
+from trainer.models.families import Attention, Experts, Family, Mlp, register_family
 from trainer.plan import Plan, load_plan
 
 if TYPE_CHECKING:
     from trainer.step import Trainer
 
-__all__ = ["InputError", "Plan", "RunError", "Trainer", "load_plan"]
+__all__ = [
+    "Attention",
+    "Experts",
+    "Family",
+    "InputError",
+    "Mlp",
+    "Plan",
+    "RunError",
+    "Trainer",
+    "load_plan",
+    "register_family",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.data import TokenFile, data_batches, random_batches
 from trainer.files import replacing
-from trainer.models.source import ModelSource, build_skeleton
+from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.step import Trainer, fused_adamw
 from trainer.workers.rank import Worker
@@ -51,7 +51,7 @@ def train_rank(worker: Worker, job: TrainingJob) -> None:
                 )
         weights = trainer.full_state_dict()
     if worker.rank == 0:
-        model = build_skeleton(job.source.config)
+        model = job.source.skeleton()
         model.load_state_dict(weights, assign=True)
         model.tie_weights()
         if job.source.generation is not None:

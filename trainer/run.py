@@ -27,14 +27,14 @@ class DataOptions:
     token_dtype: str | None = None
 
 
-def model_for(plan: Plan, model: str | None) -> ModelSource:
+def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) -> ModelSource:
     """The model to train under `plan`. Another checkpoint of the plan's model is fine; another shape is refused."""
     name = model or plan.model
     if name is None:
         raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name)
+    source = find_model(name, trust_remote_code=trust_remote_code)
     if plan.model is not None and plan.model not in (name, source.name):
-        meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model)
+        meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
             raise InputError(
                 f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
@@ -44,9 +44,9 @@ def model_for(plan: Plan, model: str | None) -> ModelSource:
     return source
 
 
-def _fingerprint(model: str) -> str | None:
+def _fingerprint(model: str, trust_remote_code: bool) -> str | None:
     with suppress(InputError):
-        return find_model(model, weights=False).shape.fingerprint
+        return find_model(model, False, trust_remote_code).shape.fingerprint
     return None
 
 
@@ -60,7 +60,7 @@ def prepare(
             f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
         )
     try:
-        tokenizer = find_tokenizer(data.tokenizer or source.name)
+        tokenizer = find_tokenizer(data.tokenizer or source.name, source.trusted)
     except InputError:
         if data.tokenizer or (data.path and data.path.suffix.lower() == ".txt"):
             raise

@@ -17,12 +17,12 @@ from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import micro_batch_rows
 from trainer.layout.transfers import on_rank_zero
 from trainer.models.describe import describe
-from trainer.models.source import ModelSource, build_skeleton, find_model, open_pretrained
-from trainer.models.weights import Weights, derive_seed, fill_buffers, random_weights, seed_device, weightless_copy
-from trainer.parallel.batch import read_batch
+from trainer.models.source import ModelSource, find_model
+from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, weightless_copy
+from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
-from trainer.parallel.model import ShardedModel
+from trainer.parallel.model import ShardedModel, unwatched
 from trainer.parallel.move import move, take
 from trainer.parallel.vocabulary import IGNORED
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
@@ -76,7 +76,10 @@ class Trainer:
         _check_world(plan, layout, seed, device)
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
-        skeleton, weights = self._open(model)
+        if isinstance(model, ModelSource):
+            skeleton, weights = model.start(seed, device)
+        else:
+            skeleton, weights = weightless_copy(model), model.named_parameters()
         # The keys of the unsharded state_dict, each with its parameter's first name, or with its buffer.
         names = {tensor: name for name, tensor in skeleton.named_parameters()}
         self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
@@ -95,16 +98,6 @@ class Trainer:
             raise
         self._grads = [(shard, shard.grad) for shard in self._model.params.values()]
 
-    def _open(self, model: nn.Module | ModelSource) -> tuple[Any, Weights]:
-        if isinstance(model, ModelSource):
-            if model.folder is None:
-                skeleton = build_skeleton(model.config)
-                fill_buffers(skeleton)
-                wanted = set(self._layout.params)
-                return weightless_copy(skeleton), random_weights(skeleton, self._seed, self._device, wanted)
-            model = open_pretrained(model.folder, model.config)
-        return weightless_copy(model), model.named_parameters()
-
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
         layout = self._layout
         for name, whole in weights:
@@ -117,21 +110,13 @@ class Trainer:
     def step(self, batch: Mapping[str, Any]) -> StepResult:
         """One optimizer step on the global batch, which must be the same on every rank."""
         self._require_open()
-        whole = read_batch(batch, self._layout.shape.vocabulary)
+        whole = read_batch(batch, self._layout.shape)
         loss_scale = 1 / max(int((whole.targets != IGNORED).sum()), 1)
         for shard, grad in self._grads:
             shard.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
-        passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
-        loss = torch.zeros((), dtype=torch.float64, device=self._device)
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), torch.enable_grad():
-            # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
-            seed_device(self._device, derive_seed(self._seed, self._steps, self._links.rank))
-            for rows in passes:
-                watch = self._launch_buckets if rows is passes[-1] else lambda phase, block: None
-                loss += self._model.forward_backward(whole.rows(rows), loss_scale, watch)
-
-        totals = self._gradients.finish(loss)
+        with fork_rng(self._device), torch.enable_grad():
+            totals = self._gradients.finish(self._accumulate(whole, loss_scale))
         if self._layout.world_size > 1:
             self._links.all_reduce(totals, tuple(range(self._layout.world_size))).wait()
         squared_norm, mean_loss = totals.tolist()  # The commit point, and the step's one wait for the device.
@@ -146,6 +131,22 @@ class Trainer:
         self.optimizer.step()
         self._steps += 1
         return result
+
+    def _accumulate(self, whole: Batch, loss_scale: float) -> Tensor:
+        def start(rows: range) -> Batch:
+            # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
+            seed_device(self._device, derive_seed(self._seed, self._steps, self._links.rank, rows.start))
+            return whole.rows(rows)
+
+        passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
+        if balance := self._model.new_balance():
+            for rows in passes[1:]:
+                self._model.count_choices(start(rows), balance)
+        loss = torch.zeros((), dtype=torch.float64, device=self._device)
+        for rows in passes:
+            watch = self._launch_buckets if rows is passes[-1] else unwatched
+            loss += self._model.forward_backward(start(rows), loss_scale, watch, balance)
+        return loss
 
     def _launch_buckets(self, phase: Phase, block: str) -> None:
         if phase == "backward":

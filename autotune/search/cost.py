@@ -59,6 +59,10 @@ class CostModel:
             costs = np.array([distinct[key] for key in keys])
             compute_s += count * costs[:, :2].sum()
             exchange_s += count * costs[:, 2].sum()
+            if self._shape.balanced_experts:  # All passes but the first have a second forward, with no head.
+                recounts = count - (rows == len(passes[0]))
+                compute_s += recounts * costs[:-1, 0].sum()
+                exchange_s += recounts * costs[:-1, 2].sum() / 2
             saved, peaks = costs[:, 3 : 3 + world], costs[:, 3 + world :]
             activations = np.maximum(activations, (saved.cumsum(0) - saved + peaks).max(0))
             if rows == len(passes[-1]):
@@ -88,7 +92,7 @@ class CostModel:
             exchange_s = sum(
                 self.collective_s(op, len(group), 1, size * self._token_bytes)
                 for phase in PHASES
-                for op, size in block_exchanges(block.kind, phase, recompute, len(group), tokens, hidden)
+                for op, size in block_exchanges(block, phase, recompute, len(group), tokens, hidden)
             )
             times.append((*shards[:, :2].max(0), exchange_s))
             memory.append(shards[:, 2:])

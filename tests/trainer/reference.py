@@ -47,6 +47,7 @@ def record_launches(links):
 def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, max_grad_norm=1.0, native=None):
     """Checks the loss, the norm, every gradient, every weight, every copy of one, and the order of the collectives."""
     reference = copy.deepcopy(model).to(worker.device).train()
+    reference.config._experts_implementation = "eager"  # The default refuses widths such as 53.
     reference_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
     with Trainer(model, plan, optimizer, max_grad_norm, precision="fp32") as trainer:
         if native is not None:

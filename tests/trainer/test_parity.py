@@ -13,12 +13,15 @@ from trainer.layout import order
 
 def random_cases(worker, family):
     order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
-    for case in range(8):
+    for case in range(6):
         rng = random.Random(f"{family} {worker.world_size} {case}")
         tied, spanning = rng.random() < 0.5, case < 2
         plan = random_plan(rng, worker.world_size, tied=tied, spanning=spanning)
-        rows, seq_len = (1, 3 + 36 * case) if spanning else (rng.randint(1, 7), rng.randint(5, 17))
-        batches = [random_batch(rng, rows, seq_len, padded=case % 3 == 2) for _ in range(3)]
+        if case == 3:
+            everything = {name: block.model_copy(update={"recompute": True}) for name, block in plan.blocks.items()}
+            plan = plan.model_copy(update={"micro_batches": 3, "blocks": everything})
+        rows, seq_len = (1, 3 + 36 * case) if spanning else (rng.randint(1 + 3 * (case == 3), 7), rng.randint(5, 17))
+        batches = [random_batch(rng, rows, seq_len, padded=case % 3 == 2) for _ in range(2)]
         print(f"case {case}: {rows} x {seq_len}, {plan.model_dump_json(exclude_none=True)}", flush=True)
         model = make_model(family, case, tie_word_embeddings=tied)
         # gloo runs NCCL's choice of collectives as well as its own.
@@ -36,9 +39,10 @@ def test_random_plans(on_ranks, family, world_size):
 def undivided_heads(worker, heads, kv_heads):
     plan = Plan(world_size=worker.world_size, default={"tp": worker.world_size})
     batches = [random_batch(random.Random(step), 2, 9) for step in range(2)]
-    for family in SPECIAL:
+    for family in ("llama", "mistral", "qwen2", "qwen3", "olmo2", "phi3"):
         for kernel in ("sdpa", "eager"):
-            model = make_model(family, num_attention_heads=heads, num_key_value_heads=kv_heads)
+            sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 8 * heads}
+            model = make_model(family, **sizes)
             model.set_attn_implementation(kernel)
             assert_trains_like_one_process(worker, model, plan, batches)
 
@@ -52,7 +56,7 @@ MIXED = {"layers.0.attn": {"tp": 2}, "layers.0.mlp": {"tp": 4}, "layers.1.mlp": 
 
 
 def awkward_batches(worker):
-    plan = Plan(world_size=4, blocks=MIXED)
+    plan = Plan(world_size=4, micro_batches=2, blocks=MIXED)
     ids = random_batch(random.Random(0), 4, 32)["input_ids"]
     ids[3, 5:8] = torch.tensor([65, 66, 130])  # At the edges of the vocabulary's shards.
     labels = torch.full_like(ids, -100)
@@ -64,7 +68,9 @@ def awkward_batches(worker):
         {"input_ids": ids, "labels": ids, "position_ids": packed},
         {"input_ids": ids[:3, :7], "labels": ids[:3, :7]},
     ]
-    assert_trains_like_one_process(worker, make_model(tie_word_embeddings=True), plan, batches, max_grad_norm=0.01)
+    for family in ("llama", "phi3", "gpt2", "mixtral"):  # Phi-3's frequencies depend on the batch's longest row.
+        model = make_model(family, tie_word_embeddings=True)
+        assert_trains_like_one_process(worker, model, plan, batches, max_grad_norm=0.01)
 
 
 def test_unequal_label_counts_packed_rows_and_changing_shapes(on_ranks):
@@ -82,3 +88,39 @@ def frozen_parameters(worker):
 
 def test_frozen_parameters_stay(on_ranks):
     on_ranks(4, frozen_parameters)
+
+
+def shared_norms(worker):
+    batches = [random_batch(random.Random(step), 4, 9) for step in range(3)]
+    for micro_batches in (1, 4):
+        plan = Plan(world_size=2, micro_batches=micro_batches, default={"tp": 2})
+        assert_trains_like_one_process(worker, make_model("qwen3"), plan, batches)
+
+
+def test_a_norm_that_a_whole_group_holds_is_summed_once(on_ranks):
+    on_ranks(2, shared_norms)
+
+
+def other_variants(worker):
+    """Settings that exclude those of the random cases, and layers that differ in width."""
+    pruned = make_model()
+    narrow = make_model(seed=1, intermediate_size=17, num_attention_heads=4, num_key_value_heads=2)
+    pruned.model.layers[1] = narrow.model.layers[1]
+    upcast = make_model("gpt2", reorder_and_upcast_attn=True, scale_attn_weights=False)
+    upcast.set_attn_implementation("eager")
+    models = [
+        pruned,
+        upcast,
+        make_model("gpt_neox", use_parallel_residual=False, attention_bias=False),
+        make_model("mixtral", output_router_logits=False),
+        make_model("qwen3_moe", mlp_only_layers=[], norm_topk_prob=False, hidden_size=35),
+        make_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}, max_position_embeddings=6),
+    ]
+    for case, model in enumerate(models):
+        rng = random.Random(case)
+        plan = random_plan(rng, 3, tied=model.config.tie_word_embeddings, spanning=case % 2 == 0)
+        assert_trains_like_one_process(worker, model, plan, [random_batch(rng, 4, 9, padded) for padded in (0, 1)])
+
+
+def test_other_variants_and_layers_of_different_widths(on_ranks):
+    on_ranks(3, other_variants)

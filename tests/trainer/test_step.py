@@ -11,8 +11,9 @@ import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
-from tests.tiny import make_model, random_batch, write_config
+from tests.tiny import SPECIAL, make_model, random_batch, write_config
 from tests.trainer.reference import sgd
 from trainer import InputError, Plan, RunError, Trainer
 
@@ -20,26 +21,42 @@ TP = Plan(world_size=2, default={"tp": 2})
 BATCH = random_batch(random.Random(0), 3, 12)
 
 
-def bf16_step(worker):
-    model = make_model(tie_word_embeddings=True)
-    reference = copy.deepcopy(model).to(worker.device)
-    loss = reference(**{key: value.to(worker.device) for key, value in BATCH.items()}).loss
+def bf16_steps(worker):
+    for family in SPECIAL:
+        # With every expert chosen, rounding cannot change the routing.
+        sizes = {"num_experts_per_tok": 5, "hidden_size": 40} if "router_aux_loss_coef" in SPECIAL[family] else {}
+        bf16_step(worker, make_model(family, tie_word_embeddings=True, **sizes))
+
+
+def stock_step(model, device, bf16):
+    model = copy.deepcopy(model).to(device)
+    model.config._experts_implementation = "eager"
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        loss = model(**{key: value.to(device) for key, value in BATCH.items()}).loss
     loss.backward()
+    return loss.item(), {name: param.grad.cpu() for name, param in model.named_parameters()}
+
+
+def bf16_step(worker, model):
+    (loss, exact), (_, autocast) = (stock_step(model, worker.device, bf16) for bf16 in (False, True))
     size = worker.world_size
     plan = Plan(world_size=size, default={"tp": size}, blocks={"layers.0.*": {"recompute": True}})
     with Trainer(model, plan, sgd, None, precision="bf16") as trainer:
-        result = trainer.step(BATCH)
-        assert 1e-6 < abs(result.loss / loss.item() - 1) < 0.01, "it must run in bf16, and be right in it"
+        assert 0 < abs(trainer.step(BATCH).loss / loss - 1) < 0.01, "it must run in bf16, and be right in it"
         grads = trainer._collect({name: shard.grad for name, shard in trainer._model.params.items()})
+
+    def error(found):
+        return max((found[name] - grad).norm() / max(grad.norm(), 0.01) for name, grad in exact.items())
+
     if worker.rank == 0:
-        for name, param in reference.named_parameters():
-            assert grads[name].dtype == torch.float32
-            assert (grads[name] - param.grad.cpu()).norm() < 0.05 * max(param.grad.norm().item(), 0.01), name
+        assert {grad.dtype for grad in grads.values()} == {torch.float32}
+        # Under autocast, the stock OLMo 2 of this size is itself 14% off.
+        assert error(grads) < max(0.05, error(autocast)), model.config.model_type
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_bf16_compute_follows_fp32(on_ranks, world_size):
-    on_ranks(world_size, bf16_step)
+    on_ranks(world_size, bf16_steps)
 
 
 class Widest(TorchDispatchMode):
@@ -71,8 +88,9 @@ def start_weights(worker, config):
     return found
 
 
-def test_start_weights_depend_on_the_seed_alone(on_ranks, tmp_path):
-    config = write_config(tmp_path / "tiny.json")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_start_weights_depend_on_the_seed_alone(on_ranks, tmp_path, family):
+    config = write_config(tmp_path / "tiny.json", family)
     (alone,), (shared, *_) = on_ranks(1, start_weights, config), on_ranks(3, start_weights, config)
     assert alone == shared == [alone[0]] * 3 + [alone[3]] * 3
     assert alone[0] != alone[3]
@@ -160,3 +178,40 @@ def test_a_script_under_torchrun(tmp_path):
     )
     losses = json.loads(printed)
     assert len(losses) == 5 and losses[-1] < losses[0] - 1
+
+
+def small_updates(worker, folder):
+    with Trainer(
+        folder, TP, lambda params: torch.optim.AdamW(params, lr=1e-5, weight_decay=0), precision="bf16"
+    ) as trainer:
+        start = trainer.full_state_dict()
+        trainer.step(BATCH)
+        return {
+            name: (weight - start[name]).abs().median().item() for name, weight in trainer.full_state_dict().items()
+        }
+
+
+def test_small_updates_to_a_bf16_checkpoint_are_kept(on_ranks, tmp_path):
+    make_model("mistral", tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "model")
+    moved = on_ranks(2, small_updates, tmp_path / "model")[0]
+    assert list(moved.values()) == pytest.approx([1e-5] * 21, rel=0.05)
+
+
+def stored_models(worker, folder):
+    for family in SPECIAL:
+        reference = AutoModelForCausalLM.from_pretrained(folder / family, dtype=torch.float32)
+        reference.config._experts_implementation = "eager"
+        with Trainer(folder / family, TP, precision="fp32") as trainer:
+            weights = trainer.full_state_dict()
+            assert trainer.step(BATCH).loss == pytest.approx(reference(**BATCH).loss.item(), rel=1e-6), family
+        if worker.rank == 0:
+            torch.testing.assert_close(weights, dict(reference.state_dict()), rtol=0, atol=0)
+            assert (weights["lm_head.weight"] is next(iter(weights.values()))) == reference.config.tie_word_embeddings
+
+
+def test_each_family_loads_from_bf16_files_and_exports_in_the_stock_order(on_ranks, tmp_path):
+    for family in SPECIAL:
+        make_model(family, **({"hidden_size": 42} if "gemma" in family else {})).bfloat16().save_pretrained(
+            tmp_path / family
+        )
+    on_ranks(2, stored_models, tmp_path)

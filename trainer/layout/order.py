@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.layout.shape import Block, Kind
+from trainer.layout.shape import Block
 from trainer.layout.shards import Layout, pieces
 from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
 
@@ -56,20 +56,22 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
 
 
 def block_exchanges(
-    kind: Kind, phase: Phase, recompute: bool, group_size: int, tokens: int, hidden: int
+    block: Block, phase: Phase, recompute: bool, group_size: int, tokens: int, hidden: int
 ) -> list[tuple[Op, int]]:
     """The collectives inside one group of one block, each with its size in elements."""
     if group_size == 1 or tokens == 0:
         return []
     gather: tuple[Op, int] = ("all_gather", tokens * hidden)
     scatter: tuple[Op, int] = ("reduce_scatter", tokens * hidden)
-    if kind == "embed":  # Every rank has the token ids, and they have no gradient.
+    if block.kind == "embed":  # Every rank has the token ids, and they have no gradient.
         return [scatter] if phase == "forward" else [gather]
-    if kind == "head":  # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
+    if block.kind == "head":  # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
         sizes = [group_size * len(range(tokens)[chunk]) for chunk in loss_chunks(tokens, hidden)]
         normalisers: list[tuple[Op, int]] = [("all_gather", size) for size in sizes]
         return [gather, *normalisers, scatter] if phase == "forward" else []
-    return [gather, gather, scatter] if phase == "backward" and recompute else [gather, scatter]
+    norms: list[tuple[Op, int]] = [("all_gather", group_size * tokens)] * block.spanning_norms
+    again = [gather, *norms] if phase == "backward" and recompute else []
+    return [gather, *again, *norms, scatter]
 
 
 def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
@@ -77,22 +79,28 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
         recompute = block.name in layout.recomputed
         for group in layout.groups[block.name]:
             tokens = len(cut.span(group))
-            for op, elements in block_exchanges(block.kind, phase, recompute, len(group), tokens, layout.shape.hidden):
+            for op, elements in block_exchanges(block, phase, recompute, len(group), tokens, layout.shape.hidden):
                 yield Collective(op, tuple(group), elements)
 
-    passes = micro_batch_rows(rows, layout.micro_batches)
+    passes, world = micro_batch_rows(rows, layout.micro_batches), tuple(range(layout.world_size))
+    experts = layout.shape.balanced_experts
+    for part in passes[1:] if experts else ():  # The routers' choices are counted before any backward.
+        for block in layout.shape.blocks[:-1]:
+            yield from exchanges(block, "forward", layout_cut(layout, len(part), seq_len))
     for part in passes:
         cut = layout_cut(layout, len(part), seq_len)
         buckets: Sequence[Bucket] = gradient_buckets(layout) if part is passes[-1] else ()
         for block in layout.shape.blocks:
             yield from exchanges(block, "forward", cut)
+        if experts and part is passes[0] and len(world) > 1:
+            yield Collective("all_reduce", world, experts)
         for block in reversed(layout.shape.blocks):
             yield from exchanges(block, "backward", cut)
             for bucket in buckets:
                 if bucket.after == block.name and len(bucket.holders) > 1:
                     yield Collective("all_reduce", bucket.holders, bucket.elements)
-    if layout.world_size > 1:
-        yield Collective("all_reduce", tuple(range(layout.world_size)), 2)  # The gradient norm and the loss.
+    if len(world) > 1:
+        yield Collective("all_reduce", world, 2)  # The gradient norm and the loss.
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from trainer.errors import InputError
+from trainer.models.families import Family
+
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
     "embed": "vocabulary rows",
@@ -69,6 +72,7 @@ class Block:
     params: tuple[Param, ...]
     layer: int | None = None
     variant: str = ""  # What sets its cost apart, other than shapes: a sliding window, say.
+    spanning_norms: int = 0  # Norms over all its units. Each costs its group a sum in the forward and in the backward.
 
     @property
     def signature(self) -> tuple[object, ...]:
@@ -81,10 +85,22 @@ class ModelShape:
     hidden: int
     tied: bool
     blocks: tuple[Block, ...]
+    table: Family
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    max_positions: int | None = None  # With learned positions, the longest sequence.
+    balanced_experts: int = 0  # The number of experts, if the router's auxiliary loss is on.
 
     @property
     def vocabulary(self) -> int:
         return self.blocks[0].units
+
+    def require_length(self, positions: int, origin: str) -> None:
+        if self.max_positions and positions > self.max_positions:
+            raise InputError(
+                f"{origin}: has sequences of {positions} tokens, but this model has learned only {self.max_positions} "
+                "positions. Use shorter sequences."
+            )
 
     @cached_property
     def elements(self) -> int:

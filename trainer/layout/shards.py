@@ -97,6 +97,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             f"{origin}: was tuned for {plan.model} ({plan.tuned_on.model}), but this model has another shape "
             f"({shape.summary}). Tune a plan for this model."
         )
+    shape.require_length(plan.seq_len or 0, origin)
     chosen: dict[str, BlockPlan] = {}
     for pattern, entry in plan.blocks.items():
         names = [block.name for block in shape.blocks if fnmatchcase(block.name, pattern)]

@@ -1,20 +1,25 @@
 """What `--model` names: a Hub id, a model folder, a config file or `demo`."""
 
 import copy
+import importlib
 import os
-from dataclasses import dataclass
+import sys
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, ByT5Tokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from trainer.errors import InputError, one_line
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
 from trainer.models.families import family_of
+from trainer.models.weights import Weights, fill_buffers, random_weights
 
 MAX_LAYERS = 1024
 
@@ -34,10 +39,11 @@ DEMO = {
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # As plans record it. A path is absolute, so the plan works from any folder.
+    model_class: Any
     config: Any
     shape: ModelShape
     folder: Path | None  # Where the weights are. None means random weights.
-    module: str  # The module that defines the model, for workers to import ahead of time.
+    trusted: bool = False  # Whether code that comes with the model may run.
     generation: Any = None  # The stored generation settings, to save with the trained model.
 
     @property
@@ -45,10 +51,37 @@ class ModelSource:
         path = Path(self.name)
         return path.name if self.folder else path.stem
 
+    @property
+    def module(self) -> str:
+        """The module that defines the model, for workers to import ahead of time."""
+        if "__main__" in (self.model_class.__module__, type(self.config).__module__):
+            raise InputError(
+                f"{self.model_class.__name__} is defined in the running script, which workers cannot import. "
+                "Move it and its config class to a module."
+            )
+        return str(self.model_class.__module__)
 
-def find_model(model: str | os.PathLike[str], weights: bool = True) -> ModelSource:
+    def skeleton(self) -> Any:
+        """The model in fp32, with its buffers, and with its parameters on the meta device."""
+        skeleton = _build(self.model_class, self.config)
+        fill_buffers(skeleton)
+        return skeleton
+
+    def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
+        """A skeleton, and the start weights of the parameters in `shape`."""
+        skeleton, shape = self.skeleton(), shape or self.shape
+        if self.folder is None:
+            return skeleton, random_weights(self.skeleton(), shape, seed, device)
+        stored = _open_pretrained(self.folder, self.model_class, self.config)
+        # Buffers that are not stored stay the skeleton's: in a bf16 model they have been rounded.
+        for name in dict(skeleton.named_buffers()).keys() & stored.state_dict().keys():
+            skeleton.get_buffer(name).copy_(stored.get_buffer(name))
+        return skeleton, ((p.name, stored.get_parameter(p.name)) for block in shape.blocks for p in block.params)
+
+
+def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote_code: bool = False) -> ModelSource:
     """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights."""
-    name = os.fspath(model)
+    name = location = os.fspath(model)
     path = Path(name).expanduser()
     folder: Path | None = None
     if name == "demo":
@@ -56,6 +89,7 @@ def find_model(model: str | os.PathLike[str], weights: bool = True) -> ModelSour
     elif name and os.path.exists(path):
         name = os.path.abspath(path)
         folder = Path(name) if path.is_dir() else None
+        location = name if folder else os.path.dirname(name)
         fields = read_json(path / "config.json" if folder else path)
     else:
         config_file = _download_config(name)
@@ -63,13 +97,17 @@ def find_model(model: str | os.PathLike[str], weights: bool = True) -> ModelSour
 
     _check_fields(name, fields)
     try:
-        config = AutoConfig.for_model(**fields)
-        skeleton = build_skeleton(config)
+        model_class, config_class = _classes(name, location, fields, trust_remote_code)
+        config = config_class.from_dict(fields)
+        skeleton = _build(model_class, config)
+    except InputError:
+        raise
     except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
         raise InputError(f"{name}: transformers cannot build a model from this config: {one_line(error)}") from error
-    shape = describe(skeleton)
-    generation = open_pretrained(name, config).generation_config if weights and folder else None
-    return ModelSource(name, config, shape, folder, type(skeleton).__module__, generation)
+    source = ModelSource(name, model_class, config, describe(skeleton), folder, trust_remote_code)
+    if weights and folder:
+        return replace(source, generation=_open_pretrained(name, model_class, config).generation_config)
+    return source
 
 
 def _download_config(name: str) -> Path:
@@ -86,23 +124,40 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
     if "model_type" not in fields:
         raise InputError(f"{name}: has no model_type, so it is not a transformers config.")
     family_of(fields["model_type"], name)
-    if "AutoModelForCausalLM" in (fields.get("auto_map") or {}):
-        raise InputError(f"{name}: brings model code of its own (auto_map), which is not run.")
     if fields.get("quantization_config"):
         raise InputError(f"{name}: has quantized weights, which cannot be trained. Use the unquantized model.")
-    if isinstance(layers := fields.get("num_hidden_layers"), int) and layers > MAX_LAYERS:
-        raise InputError(f"{name}: has {layers} layers. The limit is {MAX_LAYERS}.")
+    for key in ("num_hidden_layers", "n_layer"):
+        if isinstance(layers := fields.get(key), int) and layers > MAX_LAYERS:
+            raise InputError(f"{name}: has {layers} layers. The limit is {MAX_LAYERS}.")
 
 
-def build_skeleton(config: Any) -> Any:
+def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any]:
+    own_code, model_type = (fields.get("auto_map") or {}).get("AutoModelForCausalLM"), fields["model_type"]
+    if own_code and trusted:
+        model_class: Any = get_class_from_dynamic_module(own_code, location)
+        return model_class, model_class.config_class
+    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        remedy = "To run the code that comes with it, add --trust-remote-code." if own_code else "Check the name."
+        raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[model_type]]
+    if own_code:
+        warnings.warn(
+            f"{name} comes with code of its own ({own_code}), which runs only with --trust-remote-code. "
+            f"Using transformers' {model_class.__name__}.",
+            stacklevel=3,
+        )
+    return model_class, CONFIG_MAPPING[model_type]
+
+
+def _build(model_class: Any, config: Any) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
-def open_pretrained(location: str | Path, config: Any) -> Any:
+def _open_pretrained(location: str | Path, model_class: Any, config: Any) -> Any:
     """The stock model in its stored precision, in which transformers maps the files and copies nothing."""
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        model, report = model_class.from_pretrained(
             location, config=copy.deepcopy(config), dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
         )
     except Exception as error:  # Each file format's reader has errors of its own.
@@ -110,7 +165,6 @@ def open_pretrained(location: str | Path, config: Any) -> Any:
             f"{location}: the weights cannot be loaded: {one_line(error)} "
             "To start from random weights, give the path of its config.json."
         ) from error
-    model, report = loaded
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise InputError(
             f"{location}: the weight files lack {len(absent)} tensors in the shapes that config.json gives, "
@@ -119,11 +173,24 @@ def open_pretrained(location: str | Path, config: Any) -> Any:
     return model
 
 
-def find_tokenizer(name: str) -> Any:
+def import_families(path: Path) -> None:
+    """Runs a user's file that calls register_family, as a module that the workers can import too."""
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"--families is {path}. Give a Python file that calls trainer.register_family.")
+    sys.path.append(str(path.resolve().parent))
+    try:
+        module = importlib.import_module(path.stem)
+    except Exception as error:
+        raise InputError(f"{path}: {type(error).__name__}: {one_line(error)}") from error
+    if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+        raise InputError(f"{path}: another module is called {path.stem} already. Rename the file.")
+
+
+def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     if name == "demo":
         return ByT5Tokenizer()  # A token for each byte, so it needs no files.
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise InputError(f"{name}: no tokenizer can be loaded: {one_line(error)} Name one with --tokenizer.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when it finds only a config.

@@ -3,12 +3,13 @@
 import copy
 import hashlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainer.models.families import FAMILIES
+from trainer.layout.shape import ModelShape
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 
@@ -35,9 +36,10 @@ def fill_buffers(skeleton: Any) -> None:
             skeleton._init_weights(module)
 
 
-def random_weights(skeleton: Any, seed: int, device: torch.device, wanted: set[str]) -> Weights:
+def random_weights(skeleton: Any, shape: ModelShape, seed: int, device: torch.device) -> Weights:
     """The family's own initialisation, a layer at a time. It depends on the seed and the kind of device alone."""
-    layers = FAMILIES[skeleton.config.model_type].layers + "."
+    layers = shape.table.layers + "."
+    wanted = {param.name for block in shape.blocks for param in block.params}
     units: dict[str, list[str]] = {}
     for name, _ in skeleton.named_parameters():
         if name in wanted:
@@ -45,11 +47,15 @@ def random_weights(skeleton: Any, seed: int, device: torch.device, wanted: set[s
             units.setdefault(layer if name.startswith(layers) else name.rpartition(".")[0], []).append(name)
     for path, names in units.items():
         module = copy.deepcopy(skeleton.get_submodule(path)).to_empty(device=device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+        with fork_rng(device), torch.no_grad():
             seed_device(device, derive_seed(seed, path))
             module.apply(skeleton._init_weights)
         for name in names:
             yield name, module.get_parameter(name.removeprefix(path + "."))
+
+
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def seed_device(device: torch.device, seed: int) -> None:

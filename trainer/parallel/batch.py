@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import InputError
+from trainer.layout.shape import ModelShape
 from trainer.parallel.vocabulary import IGNORED
 
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -19,16 +20,17 @@ class Batch:
 
     ids: Tensor
     targets: Tensor
+    last_position: int  # The furthest in the whole step's batch.
     mask: Tensor | None = None
     positions: Tensor | None = None
 
     def rows(self, rows: range) -> "Batch":
         part = slice(rows.start, rows.stop)
         mask, positions = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions))
-        return Batch(self.ids[part], self.targets[part], mask, positions)
+        return Batch(self.ids[part], self.targets[part], self.last_position, mask, positions)
 
 
-def read_batch(batch: Mapping[str, Any], vocabulary: int) -> Batch:
+def read_batch(batch: Mapping[str, Any], shape: ModelShape) -> Batch:
     if not isinstance(batch, Mapping):
         raise InputError(f"A batch is a mapping such as {{'input_ids': ids}}, but this is a {type(batch).__name__}.")
     tensors = {key: torch.as_tensor(value).cpu() for key, value in batch.items() if value is not None}
@@ -48,9 +50,12 @@ def read_batch(batch: Mapping[str, Any], vocabulary: int) -> Batch:
     ids, mask = ids.long(), tensors.get("attention_mask")
     labels = tensors.get("labels", ids if mask is None else ids.masked_fill(mask == 0, IGNORED)).long()
     for key, values in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
-        if len(outside := values[(values < 0) | (values >= vocabulary)]):
+        if len(outside := values[(values < 0) | (values >= shape.vocabulary)]):
             raise InputError(
-                f"{key} holds the token id {int(outside[0])}, but the model's ids are 0 to {vocabulary - 1}."
+                f"{key} holds the token id {int(outside[0])}, but the model's ids are 0 to {shape.vocabulary - 1}."
             )
     targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    return Batch(ids, targets, mask, tensors.get("position_ids"))
+    positions = tensors.get("position_ids")
+    last_position = ids.shape[1] - 1 if positions is None else int(positions.max())
+    shape.require_length(last_position + 1, "The batch")
+    return Batch(ids, targets, last_position, mask, positions)

@@ -3,6 +3,9 @@
 import copy
 import sys
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,11 +13,23 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from trainer.models.families import Attention
+
 UNEVEN_KV = "tp_autotune_uneven_kv"
 
 
-def keep_heads(attention: Any, heads: range, device: torch.device) -> None:
-    kv_heads = [head // attention.num_key_value_groups for head in heads]
+def keep_heads(attention: Any, table: Attention, heads: range, device: torch.device) -> None:
+    attention.config = copy.copy(attention.config)
+    kv_heads = [head // getattr(attention, "num_key_value_groups", 1) for head in heads]
+    sizes = {
+        table.heads: len(heads),
+        table.kv_heads: len(set(kv_heads)),
+        table.width: len(heads) * attrgetter(table.head_size)(attention),
+    }
+    for path, size in sizes.items():
+        if path:
+            owner, _, name = path.rpartition(".")
+            setattr(attrgetter(owner)(attention) if owner else attention, name, size)
     readers = set(Counter(kv_heads).values())
     if len(readers) == 1:
         attention.num_key_value_groups = readers.pop()
@@ -22,9 +37,8 @@ def keep_heads(attention: Any, heads: range, device: torch.device) -> None:
     # The shard's KV heads serve unequal numbers of heads, which no kernel takes: give each head its own copy.
     attention.num_key_value_groups = 1
     attention.kv_of_head = torch.tensor(kv_heads, device=device) - kv_heads[0]
-    eager = sys.modules[type(attention).__module__].eager_attention_forward
+    eager = sys.modules[type(attention).forward.__module__].eager_attention_forward
     attention.stock_kernel = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
-    attention.config = copy.copy(attention.config)
     attention.config._attn_implementation = UNEVEN_KV
 
 
@@ -34,3 +48,18 @@ def _uneven_kv(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: An
 
 
 AttentionInterface.register(UNEVEN_KV, _uneven_kv)
+
+
+def span_norm(
+    norm: Any, width: int, heads: range, all_heads: int, size: int, total: Callable[[Tensor], Tensor]
+) -> None:
+    """Makes an RMS norm that is `width` wide in all take its mean over the whole group, by the sum `total`."""
+    # A KV head that several ranks hold is counted by the one with the first of its heads.
+    uncounted = size if heads.start * (width // size) % all_heads else 0
+    norm.forward = partial(_spanning_norm, norm, width, uncounted, total)
+
+
+def _spanning_norm(norm: Any, width: int, uncounted: int, total: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    exact = states.float()
+    variance = total(exact[..., uncounted:].square().sum(-1, keepdim=True)) / width
+    return (norm.weight * (exact * torch.rsqrt(variance + norm.variance_epsilon))).to(states.dtype)

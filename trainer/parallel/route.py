@@ -37,6 +37,22 @@ class Route:
             own_NH = _Exchange.apply(partial_TH.to(self.dtype), self, False)
         return own_NH if self.owned else torch.nn.functional.pad(own_NH, (0, 0, 0, 1))
 
+    def total(self, partial: Tensor) -> Tensor:
+        """The sum of the members' small tensors, on each of them. It is its own backward."""
+        return _Total.apply(partial, self)
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, route: Route) -> Tensor:
+        ctx.route = route
+        parts = route.links.all_gather(partial.reshape(1, -1), route.group, [1] * len(route.group))
+        return parts.sum(0).view_as(partial)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.total(grad), None
+
 
 class _Exchange(torch.autograd.Function):
     @staticmethod

@@ -19,6 +19,8 @@ IGNORED = -100  # transformers' label for a token with no loss.
 class VocabularyShard:
     weight: Tensor
     rows: range
+    factor: float = 1.0  # On the embeddings, or on the logits.
+    cap: float | None = None  # Logits become cap × tanh(logits / cap).
 
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row in this shard (any row, if it is in another shard), and whether it is here."""
@@ -28,7 +30,7 @@ class VocabularyShard:
     @torch.no_grad()
     def embed(self, ids_T: Tensor, route: Route) -> Tensor:
         local_T, here_T = self._locate(ids_T)
-        return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None])).float()
+        return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None] * self.factor)).float()
 
     @torch.no_grad()
     def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, route: Route, padding_id: int | None) -> None:
@@ -37,7 +39,7 @@ class VocabularyShard:
             local_T, here_T = self._locate(ids_T)
             if padding_id is not None:
                 here_T &= ids_T != padding_id
-            self.weight.grad.index_add_(0, local_T, grad_TH.float() * here_T[:, None])
+            self.weight.grad.index_add_(0, local_T, grad_TH.float() * (here_T[:, None] * self.factor))
 
     @torch.no_grad()
     def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float) -> tuple[Tensor, Tensor]:
@@ -55,6 +57,12 @@ class VocabularyShard:
     ) -> Tensor:
         local_C, here_C = self._locate(targets_C)
         logits_CV = (hidden_CH @ weight_VH.T).float()
+        if self.factor != 1:
+            logits_CV.mul_(self.factor)
+            scale *= self.factor
+        if self.cap:
+            tanh_CV = logits_CV.div_(self.cap).tanh_()
+            logits_CV = tanh_CV * self.cap
         target_logit_C = logits_CV.gather(1, local_C[:, None])[:, 0]
         top_C = logits_CV.amax(1)
         exp_CV = logits_CV.sub_(top_C[:, None]).exp_()
@@ -64,7 +72,10 @@ class VocabularyShard:
 
         # The gradient at the logits is softmax minus one-hot. It takes the logits' place in memory.
         grad_CV = exp_CV.mul_(((top_C - normaliser_C).exp() * (targets_C != IGNORED) * scale)[:, None])
-        grad_CV = grad_CV.scatter_add_(1, local_C[:, None], here_C[:, None].float() * -scale).to(route.dtype)
+        grad_CV = grad_CV.scatter_add_(1, local_C[:, None], here_C[:, None].float() * -scale)
+        if self.cap:
+            grad_CV.mul_(tanh_CV.square_().neg_().add_(1))
+        grad_CV = grad_CV.to(route.dtype)
         torch.mm(grad_CV, weight_VH, out=grad_CH)
         if self.weight.grad is not None:
             if route.dtype == self.weight.dtype:

@@ -1,0 +1,92 @@
+"""One rank's shard of an attention or an MLP: gather the group's tokens, compute this shard, scatter the sum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from trainer.layout.shape import Block
+from trainer.models.families import Attention, Experts, Mlp
+from trainer.parallel.experts import Balance, fit_experts
+from trainer.parallel.heads import keep_heads, span_norm
+from trainer.parallel.route import Route
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What the blocks need to know of the micro-batch in progress."""
+
+    routes: dict[str, Route]
+    seq_len: int
+    recomputed: frozenset[str]
+    balance: Balance | None
+    counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
+
+
+class ShardedBlock:
+    """Calls a stock module whose weights are cut. What is not linear in the shards is moved outside the exchange."""
+
+    def __init__(self, block: Block, module: Any, table: Attention | Mlp, current: Callable[[], Pass]) -> None:
+        self._block, self._module, self._table, self._current = block, module, table, current
+        self._stock = module.forward
+        self._bias: Tensor | None = None
+        self._dropout: nn.Module | None = None
+        self._jitter = 0.0
+
+    def adapt(self, units: range, hidden: int, device: torch.device, dtype: torch.dtype) -> None:
+        block, module, table = self._block, self._module, self._table
+        for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
+            conv.nf = conv.weight.shape[1]
+        output = attrgetter(table.output)(module)
+        if getattr(output, "bias", None) is not None:
+            self._bias = output.bias
+            del output.bias
+            output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.
+        if table.dropout:
+            self._dropout = module.get_submodule(table.dropout)
+            module.set_submodule(table.dropout, nn.Identity())
+        if isinstance(table, Experts):
+            fit_experts(module, table, hidden, dtype)
+            if table.jitter:  # Each rank would draw other noise, and route a token to other experts.
+                self._jitter = getattr(module, table.jitter)
+                setattr(module, table.jitter, 0.0)
+        if isinstance(table, Attention) and len(units) < block.units:
+            keep_heads(module, table, units, device)
+            for path in table.spanning_norms:
+                (segment,) = next(p.segments for p in block.params if p.name.endswith(f".{path}.weight"))
+                width = segment.slots * segment.size
+                span_norm(module.get_submodule(path), width, units, block.units, segment.size, self._total)
+
+    def _total(self, partial_T: Tensor) -> Tensor:
+        return self._current().routes[self._block.name].total(partial_T)
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        now, training = self._current(), self._module.training
+        own_NH, route = hidden.squeeze(0), now.routes[self._block.name]
+        if self._jitter and training:
+            own_NH = own_NH * torch.empty_like(own_NH).uniform_(1 - self._jitter, 1 + self._jitter)
+        if now.balance and now.counted_N is not None and isinstance(self._table, Experts):
+            logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
+            now.balance.observe(logits_NE, chosen_NK, now.counted_N)
+        compute = partial(self._compute, route, now.seq_len, args, kwargs)
+        recompute = self._block.name in now.recomputed and torch.is_grad_enabled()
+        own_NH = route.scatter(checkpoint(compute, own_NH, use_reentrant=False) if recompute else compute(own_NH))
+        if self._bias is not None:
+            own_NH = own_NH + self._bias
+        if self._dropout and training:
+            own_NH = self._dropout(own_NH)
+        return own_NH.unsqueeze(0)
+
+    def _compute(self, route: Route, seq_len: int, args: Any, kwargs: Any, own_NH: Tensor) -> Tensor:
+        tokens_TH = route.gather(own_NH)
+        if not route.span:
+            return tokens_TH
+        if self._block.kind == "attn":
+            return self._stock(tokens_TH.unflatten(0, (-1, seq_len)), *args, **kwargs)[0].flatten(0, 1)
+        return self._stock(tokens_TH[None], *args, **kwargs).flatten(0, 1)
