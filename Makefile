@@ -18,6 +18,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
+	$(BIN)/python benchmarks/parity.py
 	$(BIN)/python benchmarks/search.py
 
 # All that a GPU can check: the tests over NCCL, then the benchmark.

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,10 @@ Nproc = Annotated[int | None, Option(help="Ranks. Default: the visible GPUs, els
 SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
 GlobalBatch = Annotated[int | None, Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]
+Families = Annotated[Path | None, Option(help="A Python file that calls trainer.register_family.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
+PlanFile = Annotated[Path, Option(help="The plan file.")]
+PlanModel = Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search.")]
 
 
@@ -41,6 +46,13 @@ def _show_version(asked: bool) -> None:
     if asked:
         print(version("tp-autotune"))
         raise typer.Exit
+
+
+def _register(families: Path | None) -> None:
+    from trainer.models.source import import_families
+
+    if families is not None:
+        import_families(families)
 
 
 @app.callback()
@@ -63,6 +75,8 @@ def run(
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="The search's folder. Default: runs/tune-MODEL.")] = None,
     trial_timeout: Annotated[str | None, Option(help="A trial has hung when no step ends for this long.")] = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
     from autotune.tuner import tune
@@ -79,14 +93,16 @@ def run(
         seed=seed,
         out=out,
         trial_timeout=trial_timeout,
+        families=families,
+        trust_remote_code=trust_remote_code,
     )
 
 
 @app.command()
 def train(
-    plan: Annotated[Path, Option(help="The plan file.")],
+    plan: PlanFile,
     steps: Annotated[int, Option(min=1, help="The step to end at.")],
-    model: Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")] = None,
+    model: PlanModel = None,
     data: Annotated[Path | None, Option(help="Text (.txt) or token ids (.npy, .bin). Default: random tokens.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")] = None,
     token_dtype: Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")] = None,
@@ -96,13 +112,35 @@ def train(
     nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Train under a plan, and save the model."""
     loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
     from autotune import commands
     from trainer.run import DataOptions
 
-    commands.train(loaded, model, DataOptions(data, tokenizer, token_dtype), steps, lr, seed, out)
+    _register(families)
+    commands.train(loaded, model, DataOptions(data, tokenizer, token_dtype), steps, lr, seed, out, trust_remote_code)
+
+
+@app.command()
+def verify(
+    plan: PlanFile,
+    model: PlanModel = None,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank. Past it, fewer layers are checked at once.")
+    ] = None,
+    seed: Seed = 0,
+    families: Families = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare the loss, every gradient and the update under a plan with one process's."""
+    loaded = load_plan(plan)
+    from autotune import verification
+
+    _register(families)
+    verification.verify(loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code)
 
 
 @app.command()
@@ -112,11 +150,14 @@ def profile(
     nproc: Nproc = None,
     seq_len: SeqLen = None,
     global_batch: GlobalBatch = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Measure the blocks, the collectives and the devices, for `run --profile`."""
     from autotune import commands
 
-    commands.profile(model, nproc, seq_len, global_batch, out)
+    _register(families)
+    commands.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
 
 
 @app.command()
@@ -149,7 +190,9 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
     try:
-        app(prog_name="autotune")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            app(prog_name="autotune")
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

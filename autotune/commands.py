@@ -17,13 +17,15 @@ from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, local_world
 
 
-def train(plan: Plan, model: str | None, data: DataOptions, steps: int, lr: float, seed: int, out: Path | None) -> None:
+def train(
+    plan: Plan, model: str | None, data: DataOptions, steps: int, lr: float, seed: int, out: Path | None, trusted: bool
+) -> None:
     if not 0 <= lr < math.inf:
         raise InputError(f"--lr is {lr}. Use a number from 0 up, such as 1e-4.")
     display = Display()
     _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
     with Launcher() as launcher:
-        source = model_for(plan, model)
+        source = model_for(plan, model, trusted)
         out = out or Path(f"runs/train-{source.label}")
         with prepare(plan, source, data, steps, lr, seed, out) as job:
             hardware = inspect_hardware(launcher, plan.world_size, device_type)
@@ -50,9 +52,11 @@ def train(plan: Plan, model: str | None, data: DataOptions, steps: int, lr: floa
     print(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
 
 
-def profile(model: str, nproc: int | None, seq_len: int | None, global_batch: int | None, out: Path) -> None:
+def profile(
+    model: str, nproc: int | None, seq_len: int | None, global_batch: int | None, out: Path, trusted: bool
+) -> None:
     with Launcher() as launcher:
-        request = make_request(model, nproc, seq_len, global_batch, seed=0, weights=False)
+        request = make_request(model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted)
         require_writable(out.parent)
         if os.path.lexists(out):
             try:

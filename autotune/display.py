@@ -28,6 +28,9 @@ class Display:
     def say(self, message: str) -> None:
         self._err.print(message)
 
+    def report(self, message: str) -> None:
+        self._out.print(message)
+
     def warn(self, message: str) -> None:
         Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
 
@@ -51,7 +54,7 @@ class Display:
             + (f"\n      {trial.reason}" if trial.reason else "")
         )
 
-    def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path) -> None:
+    def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path, flags: Sequence[str]) -> None:
         measured = plan.measured
         assert measured is not None and measured.trial is not None
         winner = trials[measured.trial]
@@ -64,7 +67,9 @@ class Display:
             f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
         )
         self._out.print(verdict_words(plan, trials), style="bold")
-        command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100"])
+        if plan.verified:
+            self._out.print(f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.")
+        command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
         self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {command}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
 

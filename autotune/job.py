@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,24 +57,33 @@ def make_request(
     global_batch: int | None,
     seed: int,
     weights: bool,
+    trust_remote_code: bool,
 ) -> Request:
     world_size, device_type = local_world(nproc)
     gpu = device_type == "cuda"
     rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    source = find_model(model, weights)
-    seq_len = seq_len or min(1024 if gpu else 128, source.config.max_position_embeddings)
+    source = find_model(model, weights, trust_remote_code)
+    seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    source.shape.require_length(seq_len, "The job")
     return Request(source, world_size, device_type, seq_len, rows, seed)
 
 
-def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> Hardware:
+@contextmanager
+def scratch_log(problem: str) -> Iterator[Path]:
+    """A log for ranks that have no folder. If they fail, its end goes into the error."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            return find_hardware(launcher, world_size, device_type, Path(scratch) / "devices.log")
+            yield Path(scratch) / "ranks.log"
         except WorkerFailure as failure:
             log = failure.log.read_text(errors="replace") if failure.log.exists() else ""
-            raise RunError(f"The ranks could not start: {failure.reason}\n{log[-4000:]}") from None
+            raise RunError(f"{problem}: {failure.reason}\n{log[-4000:]}") from None
+
+
+def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> Hardware:
+    with scratch_log("The ranks could not start") as log:
+        return find_hardware(launcher, world_size, device_type, log)
 
 
 def place(

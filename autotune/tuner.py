@@ -9,12 +9,17 @@ from autotune.display import Display
 from autotune.job import Job, Request, check_profile, make_request, place, require_same
 from autotune.search.driver import Search
 from autotune.study import Study
+from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.measure import measure_profile
 from trainer.errors import InputError
 from trainer.files import claim_folder, write_record
-from trainer.plan import Plan
+from trainer.layout.shards import resolve
+from trainer.models.source import import_families
+from trainer.plan import Plan, Verified
 from trainer.units import format_bytes, parse_bytes, parse_seconds
+from trainer.verify.cases import plan_cases
+from trainer.verify.check import check
 from trainer.workers.launcher import Launcher
 
 MAX_TRIALS = 10_000
@@ -34,11 +39,13 @@ def tune(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     trial_timeout: str | float | None = None,
+    families: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> Plan:
     """`autotune run` as a function. Numbers count seconds and bytes; text is read as on the command line.
 
-    Raises InputError if the input is refused, and RunError if no plan ran.
+    Raises InputError if the input is refused, and RunError if no plan ran or the winner fails its check.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
@@ -52,7 +59,9 @@ def tune(
     display = Display(quiet)
 
     with Launcher() as launcher:
-        request = make_request(model, nproc, seq_len, global_batch, seed, weights=True)
+        if families is not None:
+            import_families(Path(families))
+        request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code)
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
         with claim_folder(folder):
@@ -76,9 +85,24 @@ def tune(
             if not stored:
                 write_record(folder / "profile.json", used)
             plan = Search(launcher, job, used, study, folder, display).run(trials, deadline)
+            plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
             write_record(folder / "plan.json", plan)
-    display.result(plan, study.trials(), folder)
+    flags = ["--families", os.fspath(families)] if families else []
+    display.result(plan, study.trials(), folder, flags + ["--trust-remote-code"] * trust_remote_code)
     return plan
+
+
+def _verified(launcher: Launcher, job: Job, plan: Plan, log: Path, display: Display) -> Plan:
+    usable = usable_memory_bytes(job.hardware)
+    try:
+        cases = plan_cases(plan, resolve(plan, job.source.shape), min(job.memory_limit_bytes, usable), usable)
+    except InputError as error:
+        display.warn(f"The winner was not checked against one process. {error}")
+        return plan
+    with display.bar("Verifying") as advance:
+        result = check(launcher, job.source, cases, job.device_type, job.seed, log, advance)
+    result.require_passed()
+    return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
 
 
 def profile_job(launcher: Launcher, job: Job, log: Path, display: Display) -> Profile:

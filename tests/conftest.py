@@ -21,7 +21,7 @@ Ended = namedtuple("Ended", "status out err")
 @pytest.fixture(scope="session")
 def launcher():
     with Launcher() as launcher:
-        launcher.preload = [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]
+        launcher.preload = [f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES]
         yield launcher
 
 
@@ -63,7 +63,7 @@ def sharing(launcher):
     @contextmanager
     def shared():
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("autotune.tuner", "autotune.commands"):
+            for module in ("autotune.tuner", "autotune.commands", "autotune.verification"):
                 patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
             patch.setattr("autotune.search.trial.TIMED_S", 0)
             yield

@@ -46,6 +46,11 @@ class Predicted(Record):
     peak_memory_bytes: int
 
 
+class Verified(Record):
+    largest_error: float
+    layers: int
+
+
 class TunedOn(Record):
     model: str
     model_fingerprint: str
@@ -66,6 +71,7 @@ class Plan(Record):
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None
     predicted: Predicted | None = None
+    verified: Verified | None = None
     tuned_on: TunedOn | None = None
     _origin: str = PrivateAttr("plan")  # How messages name this plan.
 

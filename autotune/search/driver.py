@@ -66,8 +66,7 @@ class Search:
     def _try(self, candidate: Candidate, number: int) -> None:
         plan, prediction, log = self._plan(candidate), self._steering.predict(candidate), f"logs/trial-{number}.log"
         self._study.start_trial(
-            self._space.to_params(candidate.degrees),
-            self._space.distributions(),
+            *self._space.as_trial(candidate),
             tp=self._space.tp(candidate.degrees),
             micro_batches=candidate.micro_batches,
             recompute=self._space.recompute_order[: candidate.recomputed],

@@ -111,6 +111,15 @@ class Space:
                 params |= {cls.counter(degree): chosen.count(degree) for degree in cls.options[1:]}
         return params
 
+    def as_trial(self, candidate: Candidate) -> tuple[dict[str, int], dict[str, BaseDistribution]]:
+        """All that the search chooses, as the study shows it."""
+        chosen = {"micro_batches": candidate.micro_batches, "recomputed_blocks": candidate.recomputed}
+        ranges = {
+            "micro_batches": IntDistribution(1, self.micro_batch_options[-1]),
+            "recomputed_blocks": IntDistribution(0, len(self.recompute_order)),
+        }
+        return self.to_params(candidate.degrees) | chosen, self.distributions() | ranges
+
     def from_params(self, params: Mapping[str, Any]) -> Degrees:
         """Blocks that are left over take degree 1. Counts that add up to too many are scaled down."""
         degrees: list[tuple[int, ...]] = []

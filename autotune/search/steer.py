@@ -18,13 +18,15 @@ ENUMERATED = 2000  # Spaces up to this size are ranked whole. Larger ones are cl
 MODEL_FIRST = 3  # Mixed plans that the cost model picks before TPE gets a turn.
 TPE_DRAWS = 24
 RIDGE = 0.1
+WORTH_A_PASS = 0.95  # With memory to spare, more micro-batches must be predicted to save more than the profile's noise.
+CLOSE = 1.15  # Another way to fit a plan gets a trial if it is predicted to be at most this much slower.
 
 
 class Steering:
     def __init__(self, space: Space, model: CostModel, limit_bytes: int, seed: int) -> None:
         self._space, self._limit_bytes, self._seed = space, limit_bytes, seed
         self.predict = cache(lambda candidate: model.predict(space.layout(candidate)))
-        self._settled = cache(self._settle)
+        self._ways = cache(self._ways_to_fit)
         self._weights = np.ones(4)
         self._ceiling_bytes = float(limit_bytes)
 
@@ -41,17 +43,32 @@ class Steering:
         done = {candidate.degrees for candidate, trial in results if trial.state != "oom"}
 
         def untried(pool: Iterable[Degrees]) -> list[Candidate]:
-            settled = (self._settled(degrees, self._ceiling_bytes) for degrees in sorted(set(pool) - done))
+            settled = (self._settled(degrees) for degrees in sorted(set(pool) - done))
             return sorted((candidate for candidate in settled if candidate not in tried), key=self._score)
 
         # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
         if uniform := untried(self._space.uniform()):
             return uniform[0]
         turn = sum(not trial.uniform for _, trial in results) - MODEL_FIRST
+        if turn >= 0 and (other_way := self._other_way(results)):
+            return other_way
         draws = self._tpe_draws(results) if turn >= 0 and turn % 2 == 0 else []
         ranked = [c for pool in (draws, self._model_pool(done)) for c in untried(pool) if self._fits(c)]
         fresh = (c for c in ranked if all(self._space.distinct(c.degrees, other) for other in done))
-        return next(fresh, ranked[0] if ranked else None)
+        return next(fresh, ranked[0] if ranked else self._other_way(results))
+
+    def _other_way(self, results: list[tuple[Candidate, TrialRecord]]) -> Candidate | None:
+        """The best uniform and the best mixed degrees each get one more trial, with another count of micro-batches."""
+        for uniform in (True, False):
+            ran = [(t.step_time_s, c) for c, t in results if t.step_time_s and t.uniform == uniform]
+            if not ran:
+                continue
+            best = min(ran, key=lambda result: result[0])[1]
+            counts = [candidate.micro_batches for candidate, _ in results if candidate.degrees == best.degrees]
+            for way in self._ways(best.degrees, self._ceiling_bytes) if len(counts) == 1 else ():
+                if way.micro_batches not in counts and self._score(way) <= (0, CLOSE * self._score(best)[1]):
+                    return way
+        return None
 
     def _correct(self, results: list[tuple[Candidate, TrialRecord]]) -> None:
         """Fits a factor to each part of the step's time, pulled towards one common factor, and one to memory."""
@@ -74,24 +91,26 @@ class Steering:
         prediction: Prediction = self.predict(candidate)
         return max(prediction.peak_memory_bytes - self._ceiling_bytes, 0), float(self._weights @ prediction.parts_s)
 
-    def _settle(self, degrees: Degrees, ceiling_bytes: float) -> Candidate:
-        """The fastest accumulation and recomputation under which these degrees fit, or else the smallest.
+    def _settled(self, degrees: Degrees) -> Candidate:
+        return self._ways(degrees, self._ceiling_bytes)[0]
 
-        Both only trade time for memory, so they are used no more than the limit demands.
-        """
-        most = len(self._space.recompute_order)
-        options = []
+    def _ways_to_fit(self, degrees: Degrees, ceiling_bytes: float) -> list[Candidate]:
+        """Counts of micro-batches, each with the least recomputation that fits, fastest first. Else the smallest."""
+        most, ways = len(self._space.recompute_order), []
+        unaided_s = math.inf  # Of the last way that needs no recomputation.
         for count in self._space.micro_batch_options:
             ladder = [Candidate(degrees, count, recomputed) for recomputed in range(most + 1)]
             if self._fits(ladder[0], ceiling_bytes):
-                options.append(ladder[0])
-                break
-            if self._fits(ladder[-1], ceiling_bytes):
-                options.append(ladder[bisect_left(ladder, True, key=lambda c: self._fits(c, ceiling_bytes))])
-        if options:
-            return min(options, key=lambda candidate: self.predict(candidate).step_time_s)
+                if (time_s := self.predict(ladder[0]).step_time_s) > WORTH_A_PASS * unaided_s:
+                    break
+                ways.append(ladder[0])
+                unaided_s = time_s
+            elif self._fits(ladder[-1], ceiling_bytes):
+                ways.append(ladder[bisect_left(ladder, True, key=lambda c: self._fits(c, ceiling_bytes))])
+        if ways:
+            return sorted(ways, key=lambda candidate: self.predict(candidate).step_time_s)
         leanest = (Candidate(degrees, count, most) for count in self._space.micro_batch_options)
-        return min(leanest, key=lambda candidate: self.predict(candidate).peak_memory_bytes)
+        return [min(leanest, key=lambda candidate: self.predict(candidate).peak_memory_bytes)]
 
     def _model_pool(self, tried: Iterable[Degrees]) -> set[Degrees]:
         space = self._space
@@ -99,7 +118,7 @@ class Steering:
             return set(space.everything())
 
         def score(degrees: Degrees) -> tuple[tuple[float, float], Degrees]:
-            return self._score(self._settled(degrees, self._ceiling_bytes)), degrees
+            return self._score(self._settled(degrees)), degrees
 
         pool = {*space.by_kind(), *tried}
         for here in sorted(pool, key=score)[:3]:
@@ -116,8 +135,10 @@ class Steering:
         sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self._seed + len(results)) % 2**32)
         scratch = optuna.create_study(sampler=sampler)
         scratch.add_trials(
-            optuna.trial.create_trial(params=trial.params, distributions=distributions, value=trial.step_time_s)
-            for _, trial in results
+            optuna.trial.create_trial(
+                params=self._space.to_params(candidate.degrees), distributions=distributions, value=trial.step_time_s
+            )
+            for candidate, trial in results
             if trial.state == "complete"
         )
         return [self._space.from_params(scratch.ask(distributions).params) for _ in range(TPE_DRAWS)]

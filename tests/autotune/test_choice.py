@@ -145,3 +145,10 @@ def test_noise_alone_rarely_crowns_a_mixed_plan():
 def test_the_best_uniform_plan_is_always_a_finalist():
     trials = [record(0, 1, 1, 9.0), record(1, 1, 2, 3.0), record(2, 2, 2, 1.0), record(3, 2, 1, 2.0)]
     assert [trial.number for trial in finalists(trials)] == [0, 2, 3]
+
+
+def test_under_a_limit_the_leaders_try_a_second_way_to_fit():
+    _, _, history = simulated_search(2, 1_500_000, 8)
+    for uniform in (True, False):
+        best = min((t for t in history if t.step_time_s and t.uniform == uniform), key=lambda t: t.step_time_s)
+        assert len({t.micro_batches for t in history if t.tp == best.tp}) == 2

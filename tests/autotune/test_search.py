@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections import Counter
+from pathlib import Path
 
 import optuna
 import pandas as pd
@@ -13,7 +14,7 @@ import pytest
 
 from autotune.search import trial
 from autotune.study import NAME, Study
-from tests.tiny import SPECIAL, write_config
+from tests.tiny import write_config
 from trainer import load_plan
 
 
@@ -60,7 +61,7 @@ def pretend(worker, job, plan, steps, measure_memory):
     return 0.1, 1000
 
 
-@pytest.mark.parametrize("family", SPECIAL)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch, tmp_path, family):
     # One head cannot be cut, so the vocabulary and the MLP make four plans.
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
@@ -149,3 +150,16 @@ def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path)
 def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
     assert cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out").status == 0
     assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 3
+
+
+def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched):
+    job = [*searched.job[:4], "--seq-len", 64, "--global-batch", 16, "--trials", 7]
+    assert cli("run", *job, "--memory-limit", "1.2MB", "--out", "out").status == 0
+    plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
+    assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
+    assert any(t.recompute for t in trials if t.state == "complete")
+    assert len({(str(t.tp), t.micro_batches, len(t.recompute)) for t in trials}) == 7
+    assert all(
+        (t.params["micro_batches"], t.params["recomputed_blocks"]) == (t.micro_batches, len(t.recompute))
+        for t in trials
+    )

@@ -1,0 +1,79 @@
+"""What to check: the plan with accumulation on, and on copies with fewer layers when the model is too large."""
+
+from dataclasses import dataclass, replace
+
+from trainer.errors import InputError
+from trainer.layout.shape import Block
+from trainer.layout.shards import Layout
+from trainer.plan import BlockPlan, Plan
+from trainer.units import format_bytes
+
+LONGEST = 32
+HEADROOM = 0.7  # The rest is for activations, and for the differences as they are taken.
+
+
+@dataclass(frozen=True)
+class Case:
+    layout: Layout
+    rows: int
+    seq_len: int
+
+    @property
+    def layers(self) -> list[int]:
+        return [block.layer or 0 for block in self.layout.shape.blocks[1:-1:2]]
+
+    @property
+    def plan(self) -> Plan:
+        layout = self.layout
+        blocks = {
+            name: BlockPlan(groups=[list(group) for group in groups], recompute=name in layout.recomputed)
+            for name, groups in layout.groups.items()
+        }
+        return Plan(world_size=layout.world_size, micro_batches=layout.micro_batches, blocks=blocks)
+
+    @property
+    def needed_bytes(self) -> int:
+        """Each rank holds the reference's weights, gradients and logits, beside its own shards."""
+        layout, shape = self.layout, self.layout.shape
+        shards = max(map(layout.elements, range(layout.world_size)))
+        return int((8 * shape.elements + 8 * shards + 16 * self.rows * self.seq_len * shape.vocabulary) / HEADROOM)
+
+    def keeping(self, layers: list[int]) -> "Case":
+        layout = self.layout
+        blocks = tuple(block for block in layout.shape.blocks if block.layer is None or block.layer in layers)
+        groups = {block.name: layout.groups[block.name] for block in blocks}
+        return replace(self, layout=replace(layout, shape=replace(layout.shape, blocks=blocks), groups=groups))
+
+
+def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) -> list[Case]:
+    """The whole model if it fits in `limit_bytes`. If not, one layer of each kind and layout, as many at a time as fit.
+
+    A single layer may take up to `most_bytes`.
+    """
+    world = layout.world_size
+    # Two unequal micro-batches, of which one cuts the tokens as the plan's own do or gives every rank a row.
+    per_pass = min((plan.global_batch or world * plan.micro_batches) // plan.micro_batches, world)
+    seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
+    whole = Case(replace(layout, micro_batches=2), 2 * per_pass + 1, seq_len)
+    if whole.needed_bytes <= limit_bytes:
+        return [whole]
+
+    def traits(block: Block) -> object:
+        return block.signature, layout.groups[block.name], block.name in layout.recomputed
+
+    distinct: dict[object, int] = {}
+    for block in layout.shape.blocks[1:-1]:
+        distinct.setdefault(traits(block), block.layer or 0)
+    sets: list[list[int]] = []
+    for layer in sorted(set(distinct.values())):
+        if sets and whole.keeping([*sets[-1], layer]).needed_bytes <= limit_bytes:
+            sets[-1].append(layer)
+        else:
+            sets.append([layer])
+    cases = [whole.keeping(layers) for layers in sets]
+    if (needed := max(case.needed_bytes for case in cases)) > most_bytes:
+        raise InputError(
+            f"Even with one layer, the check needs {format_bytes(needed)} on each rank, and a rank has "
+            f"{format_bytes(most_bytes)}. Check a config with a smaller vocabulary or width."
+        )
+    return cases

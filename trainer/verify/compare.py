@@ -1,0 +1,172 @@
+"""One rank's part of the check. It trains the stock model by itself, and compares its own shards with that."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.layout.tokens import layout_cut, micro_batch_rows
+from trainer.models.describe import mlp_table
+from trainer.models.families import register_family
+from trainer.models.source import ModelSource
+from trainer.models.weights import derive_seed
+from trainer.parallel.move import take
+from trainer.parallel.vocabulary import IGNORED
+from trainer.step import Trainer
+from trainer.verify.cases import Case
+from trainer.workers.rank import Worker
+
+CLIP = 0.1
+LEARNING_RATE = 0.5
+FLOOR = 1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+ROUNDING = torch.finfo(torch.float32).eps
+
+
+@dataclass
+class Errors:
+    """The largest relative errors seen, by name."""
+
+    totals: dict[str, float] = field(default_factory=dict)  # Of the loss and the gradient norm.
+    outputs: dict[str, float] = field(default_factory=dict)  # Of each block, in the first forward.
+    gradients: dict[str, float] = field(default_factory=dict)
+    updates: dict[str, float] = field(default_factory=dict)
+
+    def include(self, other: "Errors") -> None:
+        for kind, errors in vars(other).items():
+            for name, error in errors.items():
+                _note(getattr(self, kind), name, error)
+
+
+def _note(errors: dict[str, float], name: str, error: float) -> None:
+    errors[name] = max(errors.get(name, 0.0), math.inf if math.isnan(error) else error)
+
+
+def _norm(tensor: Tensor) -> float:
+    return math.sqrt(tensor.detach().square().sum().item())  # On the CPU, sum() keeps digits that norm() loses.
+
+
+def _sgd(params: Any) -> torch.optim.Optimizer:
+    return torch.optim.SGD(params, lr=LEARNING_RATE)  # Adam would hide an error of scale.
+
+
+class _Skipped(nn.Module):
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden
+
+
+def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> Errors:
+    register_family(source.shape.family, source.shape.table)
+    reference, errors = _reference(source, case, seed, worker.device), Errors()
+    with _Compared(reference, case.plan, _sgd, CLIP, precision="fp32") as trainer:
+        for step, batch in enumerate(_batches(reference, case, seed)):
+            with ExitStack() as stack:
+                if step == 0:
+                    stack.enter_context(_OutputCheck(reference, trainer.base, case, worker.rank, errors))
+                trainer.compare_step(reference, batch, errors)
+            worker.report()
+    return errors
+
+
+def _reference(source: ModelSource, case: Case, seed: int, device: torch.device) -> Any:
+    shape = case.layout.shape
+    skeleton, weights = source.start(seed, device, shape)
+    layers = skeleton.get_submodule(shape.table.layers)
+    for index in set(range(len(layers))) - set(case.layers):
+        layers[index] = _Skipped()
+    filled = {}
+    for name, stored in weights:
+        weight = stored.detach().to(device, torch.float32, copy=True)
+        if weight.ndim == 1:  # Biases of zero and norm weights of one would hide faults.
+            noise = torch.randn(len(weight), generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+            weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
+        filled[id(skeleton.get_parameter(name))] = nn.Parameter(weight)
+    if shape.table.experts:
+        routed = any(mlp_table(shape.table, layers[index]) is shape.table.experts for index in case.layers)
+        skeleton.config.output_router_logits = routed and skeleton.config.output_router_logits
+    return copy.deepcopy(skeleton, filled).to(device).eval()
+
+
+def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
+    """A plain batch, then one with padded rows and masked labels."""
+    generator, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
+    ids = torch.randint(case.layout.shape.vocabulary, size, generator=generator)
+    ids[0, 0] = model.get_input_embeddings().padding_idx or 0
+    yield {"input_ids": ids, "labels": ids}
+    ids = torch.randint(case.layout.shape.vocabulary, size, generator=generator)
+    mask = torch.arange(case.seq_len) < torch.randint(2, case.seq_len + 1, (case.rows, 1), generator=generator)
+    labelled = mask & (torch.rand(size, generator=generator) < 0.8)
+    labelled[0, 1] = True
+    yield {"input_ids": ids, "labels": ids.masked_fill(~labelled, IGNORED), "attention_mask": mask.long()}
+
+
+class _Compared(Trainer):
+    @property
+    def base(self) -> nn.Module:
+        return self._model.base
+
+    def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
+        shards = self._model.params
+        self.base.eval()  # Dropout off.
+        if self._layout.shape.table.experts:
+            reference.config._experts_implementation = "eager"  # The plainest, and it takes any width.
+        loss = reference(**{key: value.to(self._device) for key, value in batch.items()}, use_cache=False).loss
+        loss.backward()
+        norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters()))
+        nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
+        _sgd(reference.parameters()).step()
+        result = self.step(batch)
+        _note(errors.totals, "loss", abs(result.loss / loss.item() - 1))
+        _note(errors.totals, "gradient norm", abs(result.grad_norm / norm - 1))
+
+        # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
+        rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
+        for name, whole in reference.named_parameters():
+            shard, expected = shards[name], torch.empty_like(shards[name])
+            held, dim = self._layout.held(name, self._links.rank), self._layout.params[name][1].dim
+            size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
+            assert shard.grad is not None
+            take(whole.grad, expected, held, dim)
+            _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
+            take(whole, expected, held, dim)
+            error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
+            _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
+            take(whole, shard, held, dim)  # Each step is judged from the same weights.
+        reference.zero_grad()
+
+
+class _OutputCheck(ExitStack):
+    """A wrong forward spoils every gradient. Comparing each block's output says where it starts."""
+
+    def __init__(self, reference: Any, base: nn.Module, case: Case, rank: int, errors: Errors) -> None:
+        super().__init__()
+        layout = case.layout
+        self._errors = errors
+        self._expected: dict[str, list[Tensor]] = {}
+        self._owned = []  # This rank's tokens in the whole batch, for each micro-batch.
+        for rows in micro_batch_rows(case.rows, layout.micro_batches):
+            span, first = layout_cut(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
+            self._owned.append(slice(first + span.start, first + span.stop))
+        family = layout.shape.table
+        for block in layout.shape.blocks[1:-1]:
+            layer = f"{family.layers}.{block.layer}"
+            table = family.attn if block.kind == "attn" else mlp_table(family, reference.get_submodule(layer))
+            path = f"{layer}.{table.module}"
+            ours = base.get_submodule(path.removeprefix(f"{reference.base_model_prefix}."))
+            self.enter_context(reference.get_submodule(path).register_forward_hook(partial(self._keep, path)))
+            self.enter_context(ours.register_forward_hook(partial(self._compare, path)))
+
+    def _keep(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
+        whole = (output[0] if isinstance(output, tuple) else output).detach().flatten(0, 1)
+        self._expected[path] = [whole[owned].clone() for owned in self._owned]
+
+    def _compare(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
+        if torch.is_grad_enabled():
+            expected, actual = self._expected[path].pop(0), (output[0] if isinstance(output, tuple) else output)[0]
+            error = _norm(actual - expected) / max(_norm(expected), 1e-30) if len(expected) else 0.0
+            _note(self._errors.outputs, path, error)
