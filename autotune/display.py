@@ -67,6 +67,12 @@ class Display:
             f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
         )
         self._out.print(verdict_words(plan, trials), style="bold")
+        if degrees := measured.unmeasured_uniform_tp:
+            self._out.print(
+                f"Uniform tp {' and '.join(map(str, degrees))} was not measured, and may be faster. "
+                "Run again to retry what failed, or with more --trials or --budget.",
+                style="yellow",
+            )
         if plan.verified:
             self._out.print(f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.")
         command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
@@ -80,9 +86,10 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     if measured.best_uniform_step_time_s is None:
         return "No uniform plan ran, so there is none to compare with."
     uniform = f"tp {measured.best_uniform_tp}"
+    if all(trial.uniform for trial in trials if trial.state == "complete"):
+        return f"The plan is uniform: {uniform} for every block. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
-        tried = any(not trial.uniform and trial.state == "complete" for trial in trials)
-        return f"The uniform plan wins: {uniform} for every block. No mixed plan {'came close' if tried else 'ran'}."
+        return f"The uniform plan wins: {uniform} for every block. No mixed plan came close."
     low, high = measured.mixed_speedup_interval
     gain = f"{measured.mixed_speedup:.2f}× as fast"
     interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"

@@ -66,7 +66,7 @@ def make_request(
     source = find_model(model, weights, trust_remote_code)
     seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    source.shape.require_length(seq_len, "The job")
+    source.check_length(seq_len, "The job")
     return Request(source, world_size, device_type, seq_len, rows, seed)
 
 

@@ -43,12 +43,16 @@ def tune(
     trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> Plan:
-    """`autotune run` as a function. Numbers count seconds and bytes; text is read as on the command line.
+    """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
     Raises InputError if the input is refused, and RunError if no plan ran or the winner fails its check.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
+    counts = {"nproc": nproc, "seq_len": seq_len, "global_batch": global_batch, "trials": trials, "seed": seed}
+    for name, count in counts.items():
+        if count is not None and not isinstance(count, int):
+            raise InputError(f"{name} is {count!r}. Give an int.")
     if not 1 <= trials <= MAX_TRIALS:
         raise InputError(f"--trials is {trials}. Use 1 to {MAX_TRIALS}.")
     if not 0 <= seed < 2**32:

@@ -118,6 +118,7 @@ def measure_probe(
         if not is_out_of_memory(error):
             raise
     gc.collect()
+    torch.cuda.empty_cache()
     return samples
 
 

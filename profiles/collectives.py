@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from statistics import median
 
@@ -44,18 +43,20 @@ def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
     largest = max(sweep.groups, key=len)
     summing = sweep.op == "all_reduce"
     samples: list[CollectiveSample] = []
-    with closing(Links(worker.device, [] if summing else rank_sets, rank_sets if summing else [])) as links:
-        size = SMALLEST_BYTES
-        while size <= LARGEST_BYTES[worker.device.type] and not (samples and samples[-1].time_s > LONGEST_S):
-            share = size // 4 // len(largest)
-            call = _call(links, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
-            time_s = _time(worker, call)
-            samples.append(
-                CollectiveSample(
-                    op=sweep.op, ranks=len(largest), stride=largest.step, bytes=4 * share * len(largest), time_s=time_s
-                )
+    links = Links(worker.device, [] if summing else rank_sets, rank_sets if summing else [])
+    size = SMALLEST_BYTES
+    while size <= LARGEST_BYTES[worker.device.type] and not (samples and samples[-1].time_s > LONGEST_S):
+        share = size // 4 // len(largest)
+        call = _call(links, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
+        time_s = _time(worker, call)
+        samples.append(
+            CollectiveSample(
+                op=sweep.op, ranks=len(largest), stride=largest.step, bytes=4 * share * len(largest), time_s=time_s
             )
-            size *= 8
+        )
+        size *= 8
+    links.close()
+    torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
     return samples
 
 
@@ -99,21 +100,22 @@ def measure_overlap(worker: Worker) -> float:
     bucket = torch.zeros(BUCKET_ELEMENTS * (16 if cuda else 1), device=worker.device)
     side = 2048 if cuda else 384
     matrix = torch.rand(side, side, device=worker.device, dtype=torch.bfloat16 if cuda else torch.float32)
-    with closing(Links(worker.device, [], [world])) as links:
-        sum_s = _time(worker, lambda: links.all_reduce(bucket, world).wait())
-        products = max(round(sum_s / _time(worker, lambda: matrix @ matrix)), 1)
+    links = Links(worker.device, [], [world])
+    sum_s = _time(worker, lambda: links.all_reduce(bucket, world).wait())
+    products = max(round(sum_s / _time(worker, lambda: matrix @ matrix)), 1)
 
-        def compute() -> None:
-            for _ in range(products):
-                matrix @ matrix
+    def compute() -> None:
+        for _ in range(products):
+            matrix @ matrix
 
-        def both() -> None:
-            work = links.all_reduce(bucket, world)
-            compute()
-            work.wait()
+    def both() -> None:
+        work = links.all_reduce(bucket, world)
+        compute()
+        work.wait()
 
-        compute_s = _time(worker, compute)
-        return min(max((sum_s + compute_s - _time(worker, both)) / min(sum_s, compute_s), 0.0), 1.0)
+    compute_s, both_s = _time(worker, compute), _time(worker, both)
+    links.close()
+    return min(max((sum_s + compute_s - both_s) / min(sum_s, compute_s), 0.0), 1.0)
 
 
 def summarize(sweep: list[CollectiveSample]) -> LinkSummary:

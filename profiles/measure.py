@@ -70,14 +70,14 @@ def measure_profile(
 def _measure_rank(
     worker: Worker, source: ModelSource, probes: list[Probe], sweeps: list[Sweep], seq_len: int, limit_bytes: int
 ) -> tuple[list[Any], list[Any], float]:
-    samples, swept = [], []
+    samples, swept, overlap = [], [], measure_overlap(worker)
     for done, task in enumerate([*sweeps, *probes], 1):
         if isinstance(task, Probe):
             samples += measure_probe(worker, source, task, seq_len, limit_bytes)
         elif isinstance(task, Sweep):
             swept.append(measure_sweep(worker, task))
         worker.report(done / (len(probes) + len(sweeps)) if worker.rank == 0 else None)
-    return samples, swept, measure_overlap(worker)
+    return samples, swept, overlap
 
 
 def _merge(samples: list[BlockSample]) -> list[BlockSample]:

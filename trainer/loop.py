@@ -1,10 +1,12 @@
 """One rank's part of a training run: the steps, then the final model."""
 
+import shutil
 import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+from transformers import GenerationConfig
 
 from trainer.data import TokenFile, data_batches, random_batches
 from trainer.files import replacing
@@ -24,7 +26,7 @@ class TrainingJob:
     lr: float
     seed: int
     tokens: TokenFile | None  # None means random tokens.
-    tokenizer: Any  # Saved with the model, if there is one.
+    companions: Path  # The files to save beside the weights: the tokenizer and the generation settings.
     out: Path
 
 
@@ -54,9 +56,7 @@ def train_rank(worker: Worker, job: TrainingJob) -> None:
         model = job.source.skeleton()
         model.load_state_dict(weights, assign=True)
         model.tie_weights()
-        if job.source.generation is not None:
-            model.generation_config = job.source.generation
+        model.generation_config = GenerationConfig()  # Saving refuses settings that loading accepts.
         with replacing(job.out / "model") as folder:
             model.save_pretrained(folder)
-            if job.tokenizer is not None:
-                job.tokenizer.save_pretrained(folder)
+            shutil.copytree(job.companions, folder, dirs_exist_ok=True)

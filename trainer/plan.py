@@ -35,6 +35,7 @@ class Measured(Record):
     peak_memory_bytes: int | None = None
     best_uniform_step_time_s: float | None = None
     best_uniform_tp: int | None = None
+    unmeasured_uniform_tp: list[int] | None = None
     mixed_speedup: float | None = None
     mixed_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     rounds: int | None = None

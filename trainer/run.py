@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data import TokenFile, check_tokens, open_bin, open_npy, tokenize
-from trainer.errors import InputError
+from trainer.errors import InputError, one_line
 from trainer.files import claim_folder, write_text
 from trainer.layout.shards import resolve
 from trainer.loop import TrainingJob, train_rank
 from trainer.models.source import ModelSource, find_model, find_tokenizer
 from trainer.plan import Plan
+from trainer.units import format_bytes
 from trainer.workers.launcher import Launcher
 
 
@@ -59,6 +61,7 @@ def prepare(
         raise InputError(
             f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
         )
+    source.check_length(plan.seq_len, plan._origin)
     try:
         tokenizer = find_tokenizer(data.tokenizer or source.name, source.trusted)
     except InputError:
@@ -71,7 +74,26 @@ def prepare(
                 raise InputError(f"{out} holds the {name} of an earlier run. Choose another --out.")
         with tempfile.TemporaryDirectory(prefix=".tokens.", dir=out) as scratch:
             tokens = _read_data(data, tokenizer, source.shape.vocabulary, plan.seq_len, Path(scratch))
-            yield TrainingJob(source, plan, plan.global_batch, plan.seq_len, steps, lr, seed, tokens, tokenizer, out)
+            companions = _prepare_save(source, tokenizer, Path(scratch))
+            yield TrainingJob(source, plan, plan.global_batch, plan.seq_len, steps, lr, seed, tokens, companions, out)
+
+
+def _prepare_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Path:
+    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
+    if (free := shutil.disk_usage(scratch).free) < (needed := 4 * source.shape.elements):
+        raise InputError(
+            f"The trained model takes {format_bytes(needed)}, but {scratch.parent} has {format_bytes(free)} free. "
+            "Choose another --out."
+        )
+    (companions := scratch / "companions").mkdir()
+    try:
+        source.config.save_pretrained(scratch)
+        source.generation.to_json_file(companions / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(companions)
+    except Exception as error:
+        raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
+    return companions
 
 
 def _read_data(data: DataOptions, tokenizer: Any, vocabulary: int, seq_len: int, scratch: Path) -> TokenFile | None:

@@ -93,7 +93,7 @@ class Trainer:
             self._gradients = Gradients(self._model.params, layout, buckets, self._links)
             self.optimizer = optimizer([shard for shard in self._model.params.values() if shard.requires_grad])
             _check_optimizer(self.optimizer)
-        except BaseException:
+        except InputError:  # Every rank raises it, so they all get here.
             self._links.close()
             raise
         self._grads = [(shard, shard.grad) for shard in self._model.params.values()]
@@ -155,6 +155,7 @@ class Trainer:
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""
         self._require_open()
+        torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
         whole = self._collect(self._model.params)
         if self._links.rank:
             return {}
@@ -174,8 +175,12 @@ class Trainer:
     def close(self) -> None:
         """Frees the process groups and the memory of this trainer. The default process group stays."""
         if not self._closed:
-            self._closed = True
             self._links.close()
+            self._release()
+
+    def _release(self) -> None:
+        if not self._closed:
+            self._closed = True
             del self._model, self._gradients, self._grads, self.optimizer
             gc.collect()  # The wrapped modules refer back to the model.
 
@@ -186,8 +191,13 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Destroying a group is collective. After an error on this rank alone it would hang on NCCL, and on gloo it
+        # would make the peers fail first, and take the blame.
+        if kind is None:
+            self.close()
+        else:
+            self._release()
 
 
 def _check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> None:

@@ -26,15 +26,17 @@ class Search:
         self._space = Space(job.source.shape, job.world_size, job.global_batch)
         model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed)
+        self._earlier = 0  # The number of trials before this run.
 
     def run(self, trials: int, deadline: float) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
         self._study.end_stranded_trials()
-        trial_s = 0.0
+        self._study.set("dropped", {})
+        self._earlier, trial_s = len(self._study.trials()), 0.0
         with self._display.bar("Trials") as advance:
-            while (count := sum(not trial.interrupted for trial in self._study.trials())) < trials:
+            while (count := sum(not trial.interrupted for trial in self._standing())) < trials:
                 advance(count / trials)
-                history, started = self._study.trials(), time.monotonic()
+                history, started = self._standing(), time.monotonic()
                 contenders = len(finalists(history))
                 if contenders and started + trial_s * (1 + FEWEST_ROUNDS * contenders) > deadline:
                     self._display.say(f"Stopping after {count} trials, to leave time in the budget to confirm.")
@@ -42,7 +44,7 @@ class Search:
                 if (candidate := self._steering.propose(history)) is None:
                     self._display.say(f"Stopping after {count} trials: no other plan that could fit is left.")
                     break
-                self._try(candidate, len(history))
+                self._try(candidate, len(self._study.trials()))
                 self._display.trial(self._study.trials()[-1])
                 trial_s = time.monotonic() - started
         with self._display.bar("Confirming") as advance:
@@ -50,6 +52,16 @@ class Search:
         if verdict is None:
             raise RunError(self._why_none())
         return self._tuned_plan(verdict)
+
+    def _standing(self) -> list[TrialRecord]:
+        """What failed in an earlier run is forgotten, and so tried again: its cause may have been mended."""
+        trials = self._study.trials()
+        return [t for t in trials if t.number >= self._earlier or t.state != "failed" or t.interrupted]
+
+    def _unmeasured_uniform(self) -> list[int]:
+        dropped = self._study.get("dropped")
+        known = [t for t in self._study.trials() if t.uniform and t.state != "failed" and str(t.number) not in dropped]
+        return sorted({degrees[0][0] for degrees in self._space.uniform()} - {t.tp["embed"] for t in known})
 
     def _plan(self, candidate: Candidate) -> Plan:
         job, prediction = self._job, self._steering.predict(candidate)
@@ -92,7 +104,7 @@ class Search:
         return run_trial(self._launcher, self._job, plan, log, measure_memory=False).step_time_s
 
     def _why_none(self) -> str:
-        failed = [trial for trial in self._study.trials() if trial.reason and not trial.interrupted]
+        failed = [trial for trial in self._standing() if trial.reason and not trial.interrupted]
         if dropped := self._study.get("dropped"):
             number, reason = next(iter(dropped.items()))
             return f"No plan could be confirmed. Trial {number} {reason}"
@@ -102,6 +114,7 @@ class Search:
         if first.state == "oom":
             least = min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
             message += f" The smallest of them is predicted to need {format_bytes(least)} a rank."
+            message += " Give a higher --memory-limit or more ranks, with another --out."
         return message
 
     def _tuned_plan(self, verdict: Verdict) -> Plan:
@@ -112,6 +125,7 @@ class Search:
             peak_memory_bytes=verdict.winner.peak_memory_bytes,
             best_uniform_step_time_s=verdict.uniform_step_time_s,
             best_uniform_tp=verdict.uniform.tp["embed"] if verdict.uniform else None,
+            unmeasured_uniform_tp=self._unmeasured_uniform() or None,
             mixed_speedup=verdict.speedup,
             mixed_speedup_interval=list(verdict.interval) if verdict.interval else None,
             rounds=verdict.rounds,

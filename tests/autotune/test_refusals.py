@@ -1,6 +1,7 @@
 """Bad input: one message, status 2, no worker started, and nothing overwritten."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -106,6 +107,11 @@ def test_a_tuned_plan_is_refused_for_another_model_or_world(refused, searched):
     message = refused(*train, "--model", "demo")
     assert str(searched.model) in message and "--model is demo" in message
     assert "has world_size 2, but 3 was asked for" in refused(*train, "--nproc", 3)
+
+
+def test_a_model_that_would_not_fit_on_the_disk(refused, searched, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1024))
+    assert "has 1 KiB free" in refused("train", "--plan", searched.folder / "plan.json", "--steps", 1)
 
 
 def test_weights_that_do_not_match_their_config(refused, tmp_path):

@@ -93,6 +93,7 @@ def test_the_search_outlives_a_crash_and_a_hang(cli, searched, monkeypatch, tmp_
     reasons = {row["tp"]["embed"]: row["reason"] for row in trials[:2]}
     assert reasons == {1: "rank 1 exited with status 7", 2: "hung: no rank made progress for 4 s"}
     assert load_plan("out/plan.json").measured.trial == 2 and "No uniform plan ran" in ended.out
+    assert "Uniform tp 1 and 2 was not measured" in ended.out
     lines = [line for log in tmp_path.glob("out/logs/*") for line in log.read_text().splitlines()]
     pids = [int(line[4:]) for line in lines if line.startswith("pid ") and line[4:].isdigit()]
     assert pids and not any(map(psutil.pid_exists, pids))
@@ -109,6 +110,13 @@ def test_when_every_trial_fails_the_first_error_is_shown(cli, searched, monkeypa
     assert ended.status == 1 and "no kernel image is available" in last and "out/logs/trial-0.log" in last
     assert "Traceback" in (tmp_path / "out/logs/trial-0.log").read_text()
     assert not (tmp_path / "out/plan.json").exists()
+
+    monkeypatch.setattr(trial, "_train_briefly", pretend)
+    assert cli("run", *searched.profiled, "--trials", 3, "--out", "out").status == 0
+    trials = history(cli)
+    assert [row["state"] for row in trials] == ["failed"] * 3 + ["complete"] * 3
+    assert [row["tp"] for row in trials[3:5]] == [row["tp"] for row in trials[:2]], "a mended fault gets a new trial"
+    assert load_plan("out/plan.json").measured.unmeasured_uniform_tp is None
 
 
 def fails_when_measured_again(worker, job, plan, steps, measure_memory):
@@ -148,7 +156,8 @@ def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path)
 
 
 def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
-    assert cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out").status == 0
+    ended = cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out")
+    assert ended.status == 0 and "wins" not in ended.out and "was not measured" in ended.out
     assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 3
 
 

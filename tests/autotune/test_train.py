@@ -19,6 +19,10 @@ def metrics(folder):
 def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
     reference = make_model(tie_word_embeddings=True)
     reference.save_pretrained(tmp_path / "start")
+    # Loading accepts a temperature without do_sample, and saving does not.
+    (tmp_path / "start/generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0.9}')
+    config = tmp_path / "start/config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "dtype": "bfloat16"}))  # The files are fp32.
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=100))
     plan = {"world_size": 3, "seq_len": 8, "global_batch": 4, "default": {"groups": [[0, 1], [2]]}}
     (tmp_path / "plan.json").write_text(json.dumps(plan))
@@ -37,6 +41,7 @@ def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
     assert [(line["step"], line["world_size"]) for line in lines] == [(step, 3) for step in range(1, 6)]
     assert [line["tokens_per_s"] * line["step_time_s"] for line in lines] == pytest.approx([32] * 5)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")
+    assert saved.generation_config.temperature == 0.9
     assert saved.lm_head.weight is saved.model.embed_tokens.weight
     torch.testing.assert_close(saved(ids).logits, reference(ids).logits, atol=1e-4, rtol=1e-4)
     assert json.loads((tmp_path / "out/workers.json").read_text()) == []

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.tiny import make_model
+from trainer import Plan, Trainer
 from trainer.workers.launcher import WorkerFailure
 
 
@@ -45,6 +47,19 @@ def test_the_guilty_rank_is_named(launcher, tmp_path, fault, cause, reason, logg
     assert failure.value.cause == cause and reason in failure.value.reason
     assert logged in log.read_text()
     assert len(pids) == 3 and not any(map(psutil.pid_exists, pids))
+
+
+def fails_in_a_trainer(worker):
+    with Trainer(make_model(), Plan(world_size=2, default={"tp": 2})) as trainer:
+        if worker.rank == 1:
+            raise torch.OutOfMemoryError("planted")
+        trainer.step({"input_ids": torch.arange(8)[None]})
+
+
+def test_an_error_inside_a_trainer_is_not_blamed_on_a_peer(on_ranks):
+    for _ in range(3):
+        with pytest.raises(WorkerFailure, match="rank 1 ran out of memory: planted"):
+            on_ranks(2, fails_in_a_trainer)
 
 
 def listening_addresses(worker):

@@ -43,8 +43,8 @@ class ModelSource:
     config: Any
     shape: ModelShape
     folder: Path | None  # Where the weights are. None means random weights.
-    trusted: bool = False  # Whether code that comes with the model may run.
-    generation: Any = None  # The stored generation settings, to save with the trained model.
+    trusted: bool  # Whether code that comes with the model may run.
+    generation: Any  # The generation settings, to save with the trained model.
 
     @property
     def label(self) -> str:
@@ -60,6 +60,13 @@ class ModelSource:
                 "Move it and its config class to a module."
             )
         return str(self.model_class.__module__)
+
+    def check_length(self, seq_len: int, origin: str) -> None:
+        self.shape.require_length(seq_len, origin)
+        if seq_len > (made_for := getattr(self.config, "max_position_embeddings", seq_len)):
+            warnings.warn(
+                f"{origin}: has sequences of {seq_len} tokens, but the model is made for {made_for}.", stacklevel=2
+            )
 
     def skeleton(self) -> Any:
         """The model in fp32, with its buffers, and with its parameters on the meta device."""
@@ -104,7 +111,9 @@ def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote
         raise
     except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
         raise InputError(f"{name}: transformers cannot build a model from this config: {one_line(error)}") from error
-    source = ModelSource(name, model_class, config, describe(skeleton), folder, trust_remote_code)
+    source = ModelSource(
+        name, model_class, config, describe(skeleton), folder, trust_remote_code, skeleton.generation_config
+    )
     if weights and folder:
         return replace(source, generation=_open_pretrained(name, model_class, config).generation_config)
     return source
@@ -156,9 +165,11 @@ def _build(model_class: Any, config: Any) -> Any:
 
 def _open_pretrained(location: str | Path, model_class: Any, config: Any) -> Any:
     """The stock model in its stored precision, in which transformers maps the files and copies nothing."""
+    config = copy.deepcopy(config)
+    config.dtype = None  # Go by the files: a config may say bf16 of weights that are stored in fp32.
     try:
         model, report = model_class.from_pretrained(
-            location, config=copy.deepcopy(config), dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
+            location, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
         )
     except Exception as error:  # Each file format's reader has errors of its own.
         raise InputError(
