@@ -5,17 +5,21 @@ import os
 import shutil
 import socket
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers.dynamic_module_utils import custom_object_save
+
 from trainer.data import TokenFile, check_tokens, open_bin, open_npy, tokenize
 from trainer.errors import InputError, one_line
 from trainer.files import claim_folder, write_text
 from trainer.layout.shards import resolve
 from trainer.loop import TrainingJob, train_rank
+from trainer.models.families import BUILT_IN
 from trainer.models.source import ModelSource, find_model, find_tokenizer
 from trainer.plan import Plan
 from trainer.units import format_bytes
@@ -62,6 +66,10 @@ def prepare(
             f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
         )
     source.check_length(plan.seq_len, plan._origin)
+    if not plan.verified and (source.trusted or source.shape.table != BUILT_IN.get(source.shape.family)):
+        warnings.warn(
+            "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
+        )
     try:
         tokenizer = find_tokenizer(data.tokenizer or source.name, source.trusted)
     except InputError:
@@ -89,6 +97,9 @@ def _prepare_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Path:
     try:
         source.config.save_pretrained(scratch)
         source.generation.to_json_file(companions / "generation_config.json")
+        for own in (source.model_class, type(source.config)):
+            if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
+                custom_object_save(own, companions)
         if tokenizer is not None:
             tokenizer.save_pretrained(companions)
     except Exception as error:

@@ -16,7 +16,7 @@ from trainer.layout.order import Phase, communicators, gradient_buckets
 from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import micro_batch_rows
 from trainer.layout.transfers import on_rank_zero
-from trainer.models.describe import describe
+from trainer.models.describe import describe, require_stock_ends
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, weightless_copy
 from trainer.parallel.batch import Batch, read_batch
@@ -70,6 +70,8 @@ class Trainer:
         if isinstance(model, str | os.PathLike):
             model = find_model(model)
         self._layout = layout = resolve(plan, model.shape if isinstance(model, ModelSource) else describe(model))
+        if isinstance(model, nn.Module):
+            require_stock_ends(model)
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
         self._device = device = join_world()
@@ -102,7 +104,7 @@ class Trainer:
         layout = self._layout
         for name, whole in weights:
             param, shard = layout.params[name][1], self._model.params[name]
-            if from_rank_zero:
+            if from_rank_zero and isinstance(whole, Tensor):
                 move(whole, on_rank_zero(param.whole, layout.world_size), shard, layout.holdings(name), param.dim)
             else:
                 take(whole, shard, layout.held(name, self._links.rank), param.dim)

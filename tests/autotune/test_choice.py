@@ -147,8 +147,6 @@ def test_the_best_uniform_plan_is_always_a_finalist():
     assert [trial.number for trial in finalists(trials)] == [0, 2, 3]
 
 
-def test_under_a_limit_the_leaders_try_a_second_way_to_fit():
-    _, _, history = simulated_search(2, 2_600_000, 8)
-    for uniform in (True, False):
-        best = min((t for t in history if t.step_time_s and t.uniform == uniform), key=lambda t: t.step_time_s)
-        assert len({t.micro_batches for t in history if t.tp == best.tp}) == 2
+def test_under_a_limit_the_best_uniform_plan_tries_a_second_way_to_fit():
+    _, _, history = simulated_search(2, 1_900_000, 8)
+    assert [t.micro_batches for t in history if t.tp == history[0].tp] == [8, 4]

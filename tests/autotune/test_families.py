@@ -1,6 +1,5 @@
 """A user's own family, and models that bring their own code."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -35,9 +34,13 @@ def test_the_example_in_the_docs(cli, refused, tmp_path):
     code = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
     assert len(code.splitlines()) < 15
     (tmp_path / "my_families.py").write_text(code)
-    write_config(tmp_path / "tiny.json", "starcoder2")
+    write_config(tmp_path / "tiny.json", "starcoder2", residual_dropout=0.1)
     assert "'starcoder2' is not supported. The supported families are gemma2, " in refused(*VERIFY)
     assert cli(*VERIFY, "--families", "my_families.py").status == 0
+    register_family("starcoder2", Family(mlp=Mlp(inputs=["c_fc"], output="c_proj")))
+    assert "self_attn draws random numbers after its output projection" in cli(*VERIFY).err
+    write_config(tmp_path / "tiny.json", "apertus", rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    assert cli(*VERIFY).status == 0
     write_config(tmp_path / "tiny.json", "helium", hidden_size=48)
     ended = cli("run", "--model", "tiny.json", "--families", "my_families.py", "--seq-len", 8, "--trials", 1)
     assert ended.status == 0 and "--steps 100 --families my_families.py" in ended.out
@@ -81,7 +84,7 @@ def test_a_bad_families_file(refused, tmp_path):
 
 
 OWN_CODE = """
-import pathlib
+import pathlib, torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 pathlib.Path({marker!r}).touch()
@@ -91,6 +94,11 @@ class OwnConfig(LlamaConfig):
 
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.register_buffer("gain", torch.tensor([0.5]), persistent=False)
+        self.model.norm.register_forward_hook(lambda norm, args, output: output * (norm.gain.item() == 0.5))
 """
 
 
@@ -107,8 +115,9 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     assert not marker.exists()
 
     assert cli(*VERIFY, "--trust-remote-code").status == 0 and marker.exists()
-    assert cli("train", *VERIFY[1:], "--steps", 1, "--trust-remote-code", "--out", "out").status == 0
-    assert json.loads((tmp_path / "out/model/config.json").read_text())["architectures"] == ["OwnModel"]
+    ended = cli("train", *VERIFY[1:], "--steps", 1, "--trust-remote-code", "--out", "out")
+    assert ended.status == 0 and "Check the plan with `autotune verify`" in ended.err
+    assert cli(*VERIFY[:3], "--model", "out/model", "--trust-remote-code").status == 0
 
 
 def test_sequences_past_the_learned_positions_are_refused(refused, tmp_path):

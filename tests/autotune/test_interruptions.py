@@ -85,7 +85,7 @@ def serving(folder):
 
 
 def test_polling_the_dashboard_loses_no_trial(refused, searched, tmp_path):
-    command = ["run", *searched.profiled, "--trials", 5, "--budget", "60s", "--out", tmp_path / "out"]
+    command = ["run", *searched.profiled, "--trials", 5, "--out", tmp_path / "out"]
     with autotune(*command) as tuner:
         until((tmp_path / "out/logs/trial-0.log").exists)
         assert "in use by a running job" in refused(*command)

@@ -112,6 +112,16 @@ def refusals(worker):
     adapted.model.layers[0].mlp.adapter = torch.nn.Linear(2, 2)
     with pytest.raises(InputError, match=r"layers\.0\.mlp\.adapter\.weight"):
         Trainer(adapted, TP)
+    for change, cause in [
+        (lambda m: m.lm_head.register_forward_hook(print), "hook on the head"),
+        (lambda m: m.model.embed_tokens.register_forward_hook(print), "hook on the embedding"),
+        (lambda m: m.model.norm.weight.register_hook(print), "hook on model.norm.weight"),
+        (lambda m: setattr(m, "loss_function", print), "loss_function of its own"),
+    ]:
+        change(changed := make_model())
+        with pytest.raises(InputError, match=cause):
+            Trainer(changed, TP)
+    model.gradient_checkpointing_enable()
 
     ids = BATCH["input_ids"]
     with Trainer(model, TP) as trainer:

@@ -24,6 +24,24 @@ def describe(model: Any) -> ModelShape:
         raise InputError(f"{origin} does not match the table of the family {model_type!r}: {error}.") from error
 
 
+def require_stock_ends(model: Any) -> None:
+    """The trainer has its own embedding lookup, head and loss, and new parameters. What was hung on the old is lost."""
+    ends = {
+        "the model": model,
+        "the embedding": model.get_input_embeddings(),
+        "the head": model.get_output_embeddings(),
+    }
+    hooked = [name for name, tensor in model.named_parameters() if tensor._backward_hooks]
+    for name, module in ends.items():
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values()]
+        # gradient_checkpointing_enable() adds this one, which changes no value.
+        hooked += [name for hook in hooks if getattr(hook, "__name__", "") != "make_inputs_require_grads"]
+    if hooked:
+        raise InputError(f"There is a hook on {hooked[0]}, which the trainer would not run. Remove it.")
+    if hasattr(model, "_loss_function"):
+        raise InputError("The model has a loss_function of its own, but the trainer computes cross-entropy alone.")
+
+
 def mlp_table(family: Family, layer: nn.Module) -> Mlp:
     experts = family.experts
     return experts if experts and hasattr(layer.get_submodule(experts.module), experts.router) else family.mlp
@@ -123,7 +141,7 @@ class _Reader:
     def _uncut(self, layer: nn.Module, table: Attention | Mlp) -> list[Param]:
         module = layer.get_submodule(table.module)
         if table.dropout:
-            module.get_submodule(table.dropout)
+            getattr(module, table.dropout)
         return self._whole([*map(module.get_submodule, table.shared), *map(layer.get_submodule, table.norms)])
 
     def _whole(self, modules: list[nn.Module]) -> list[Param]:

@@ -26,7 +26,7 @@ class Attention(_Table):
     output: str = "o_proj"  # Its input is cut. Its bias is added after the sum.
     norms: tuple[str, ...] = ("input_layernorm",)  # Modules around the block, which see only a rank's own tokens.
     shared: tuple[str, ...] = ()  # Modules inside it that every rank holds whole, such as a norm of each head.
-    dropout: str | None = None  # A dropout of its output, which is moved after the sum.
+    dropout: str | None = None  # The module or the rate of a dropout on its output, which is moved after the sum.
     fused: Literal["stacked", "by_head"] | None = None  # One input holds all q, all k, all v; or each head's q, k, v.
     spanning_norms: tuple[str, ...] = ()  # RMS norms over all heads at once.
     head_size: str = "head_dim"
@@ -56,6 +56,7 @@ class Experts(Mlp):
     fused: Literal["stacked"] | None = "stacked"
     router: str = "gate"
     jitter: str | None = None  # The attribute with the size of the noise on its input.
+    stored_as: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # One expert's matrices, in weight files.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,7 @@ class Family(_Table):
     positions: str | None = None  # A learned position embedding.
     logit_divisor: str | None = None  # The config field by which logits are divided.
     logit_cap: str | None = None  # The config field with the logits' soft cap.
+    stored_as: tuple[tuple[str, str], ...] = ()  # Parts of parameter names, each with its spelling in weight files.
 
 
 _HEAD_NORMS = ("q_norm", "k_norm")
@@ -117,10 +119,15 @@ FAMILIES: dict[str, Family] = {
         mlp=Mlp(inputs=("dense_h_to_4h",), output="dense_4h_to_h"),
         layers="gpt_neox.layers",
         final_norm="gpt_neox.final_layer_norm",
+        stored_as=(("lm_head.", "embed_out."),),
     ),
-    "mixtral": Family(experts=Experts(jitter="jitter_noise")),
+    "mixtral": Family(
+        experts=Experts(jitter="jitter_noise", stored_as=("w1", "w3", "w2")),
+        stored_as=((".mlp.", ".block_sparse_moe."),),
+    ),
     "qwen3_moe": Family(attn=Attention(shared=_HEAD_NORMS), experts=Experts()),
 }
+BUILT_IN = dict(FAMILIES)
 
 
 def register_family(model_type: str, family: Family) -> None:

@@ -5,13 +5,16 @@ import importlib
 import os
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, ByT5Tokenizer
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, ByT5Tokenizer, GenerationConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from trainer.errors import InputError, one_line
@@ -19,7 +22,8 @@ from trainer.files import read_json
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
 from trainer.models.families import family_of
-from trainer.models.weights import Weights, fill_buffers, random_weights
+from trainer.models.stored import INDEX, SINGLE, StoredTensor, index_weights, require_all, require_tied, weight_files
+from trainer.models.weights import Weights, build_skeleton, random_weights
 
 MAX_LAYERS = 1024
 
@@ -45,6 +49,7 @@ class ModelSource:
     folder: Path | None  # Where the weights are. None means random weights.
     trusted: bool  # Whether code that comes with the model may run.
     generation: Any  # The generation settings, to save with the trained model.
+    stored: dict[str, StoredTensor] | None = None  # Where each parameter is, if it can be read by slices.
 
     @property
     def label(self) -> str:
@@ -69,21 +74,20 @@ class ModelSource:
             )
 
     def skeleton(self) -> Any:
-        """The model in fp32, with its buffers, and with its parameters on the meta device."""
-        skeleton = _build(self.model_class, self.config)
-        fill_buffers(skeleton)
-        return skeleton
+        return build_skeleton(self.model_class, self.config)
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
         """A skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
         if self.folder is None:
             return skeleton, random_weights(self.skeleton(), shape, seed, device)
-        stored = _open_pretrained(self.folder, self.model_class, self.config)
-        # Buffers that are not stored stay the skeleton's: in a bf16 model they have been rounded.
+        names = [param.name for block in shape.blocks for param in block.params]
+        if self.stored:
+            return skeleton, ((name, self.stored[name]) for name in names)
+        stored, _ = _open_pretrained(self.folder, self.model_class, self.config)
         for name in dict(skeleton.named_buffers()).keys() & stored.state_dict().keys():
             skeleton.get_buffer(name).copy_(stored.get_buffer(name))
-        return skeleton, ((p.name, stored.get_parameter(p.name)) for block in shape.blocks for p in block.params)
+        return skeleton, ((name, stored.get_parameter(name)) for name in names)
 
 
 def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote_code: bool = False) -> ModelSource:
@@ -106,7 +110,8 @@ def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote
     try:
         model_class, config_class = _classes(name, location, fields, trust_remote_code)
         config = config_class.from_dict(fields)
-        skeleton = _build(model_class, config)
+        with torch.device("meta"):
+            skeleton = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
     except InputError:
         raise
     except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
@@ -114,9 +119,40 @@ def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote
     source = ModelSource(
         name, model_class, config, describe(skeleton), folder, trust_remote_code, skeleton.generation_config
     )
-    if weights and folder:
-        return replace(source, generation=_open_pretrained(name, model_class, config).generation_config)
+    return _with_weights(source, folder, skeleton) if weights and folder else source
+
+
+def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
+    name, table = source.name, source.shape.table
+    if not os.path.exists(name):
+        _download_weights(name, folder)
+    with suppress(OSError):
+        source = replace(source, generation=GenerationConfig.from_pretrained(name))
+    # Only transformers can read other formats, stored buffers, and layouts that the table does not describe.
+    converted = get_checkpoint_conversion_mapping(source.shape.family) and not table.experts
+    buffers = dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()
+    if weight_files(folder) and not converted and not buffers:
+        return replace(source, stored=index_weights(folder, source.shape, skeleton.base_model_prefix))
+    model, report = _open_pretrained(name, source.model_class, source.config)
+    absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    require_all(name, absent, list(report["unexpected_keys"]))
+    require_tied(
+        name, source.shape.tied == (model.get_output_embeddings().weight is model.get_input_embeddings().weight)
+    )
     return source
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    """Into the snapshot that holds the config."""
+    try:
+        for first in (SINGLE, INDEX):
+            with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, first, revision=folder.name)
+                break
+        for file in weight_files(folder):
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    except OSError as error:
+        raise InputError(f"{name}: the weights cannot be downloaded: {one_line(error)}") from error
 
 
 def _download_config(name: str) -> Path:
@@ -158,30 +194,20 @@ def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) ->
     return model_class, CONFIG_MAPPING[model_type]
 
 
-def _build(model_class: Any, config: Any) -> Any:
-    with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
-
-
 def _open_pretrained(location: str | Path, model_class: Any, config: Any) -> Any:
-    """The stock model in its stored precision, in which transformers maps the files and copies nothing."""
-    config = copy.deepcopy(config)
-    config.dtype = None  # Go by the files: a config may say bf16 of weights that are stored in fp32.
     try:
-        model, report = model_class.from_pretrained(
-            location, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
+        return model_class.from_pretrained(
+            location,
+            config=copy.deepcopy(config),
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except Exception as error:  # Each file format's reader has errors of its own.
         raise InputError(
             f"{location}: the weights cannot be loaded: {one_line(error)} "
             "To start from random weights, give the path of its config.json."
         ) from error
-    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        raise InputError(
-            f"{location}: the weight files lack {len(absent)} tensors in the shapes that config.json gives, "
-            f"{absent[0]} among them."
-        )
-    return model
 
 
 def import_families(path: Path) -> None:

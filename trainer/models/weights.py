@@ -1,4 +1,4 @@
-"""Start weights, one whole tensor at a time, beside a weightless copy of the model that is to be cut."""
+"""Models without their weights, and random start weights, a layer at a time."""
 
 import copy
 import hashlib
@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
+from trainer.models.stored import StoredTensor
 
-Weights = Iterator[tuple[str, torch.Tensor]]
+Weights = Iterator[tuple[str, torch.Tensor | StoredTensor]]
 
 
 def derive_seed(*parts: object) -> int:
@@ -20,20 +23,23 @@ def derive_seed(*parts: object) -> int:
 
 def weightless_copy(model: nn.Module) -> Any:
     """A copy with the same buffers and settings, and parameters on the meta device. The original is not changed."""
-    stand_ins: dict[int, Any] = {
-        id(tensor): nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
-        for tensor in model.parameters()
-    }
-    return copy.deepcopy(model, stand_ins)
+    return copy.deepcopy(model, {id(tensor): _on_meta(tensor) for tensor in model.parameters()})
 
 
-def fill_buffers(skeleton: Any) -> None:
-    """Computes what a model built on the meta device lacks besides weights, such as its rotary frequencies."""
-    for module in skeleton.modules():
-        if list(module.buffers(recurse=False)):
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-            skeleton._init_weights(module)
+def _on_meta(tensor: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
+
+
+def build_skeleton(model_class: Any, config: Any) -> Any:
+    """The model in fp32 with its matrices on the meta device. Buffers and vectors keep what its code gives them."""
+    cpu = torch.device("cpu")
+
+    def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
+        return _on_meta(tensor) if tensor.ndim > 1 and not tensor.is_meta else tensor
+
+    with register_module_parameter_registration_hook(without_values), fork_rng(cpu):
+        seed_device(cpu, 0)
+        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
 def random_weights(skeleton: Any, shape: ModelShape, seed: int, device: torch.device) -> Weights:
@@ -46,12 +52,24 @@ def random_weights(skeleton: Any, shape: ModelShape, seed: int, device: torch.de
             layer = layers + name.removeprefix(layers).partition(".")[0]
             units.setdefault(layer if name.startswith(layers) else name.rpartition(".")[0], []).append(name)
     for path, names in units.items():
-        module = copy.deepcopy(skeleton.get_submodule(path)).to_empty(device=device)
+        module = skeleton.get_submodule(path)
+        unset = {
+            id(tensor): nn.Parameter(torch.full_like(tensor, torch.nan, device=device))
+            for tensor in module.parameters()
+            if tensor.is_meta
+        }
+        module = copy.deepcopy(module, unset).to(device)
         with fork_rng(device), torch.no_grad():
             seed_device(device, derive_seed(seed, path))
             module.apply(skeleton._init_weights)
         for name in names:
-            yield name, module.get_parameter(name.removeprefix(path + "."))
+            weight = module.get_parameter(name.removeprefix(path + "."))
+            if weight.detach().sum().isnan():
+                raise InputError(
+                    f"{type(skeleton).__name__}._init_weights does not set {name}. Start from stored weights."
+                )
+            yield name, weight
+        del unset, module, weight
 
 
 def fork_rng(device: torch.device) -> AbstractContextManager[None]:
@@ -60,5 +78,8 @@ def fork_rng(device: torch.device) -> AbstractContextManager[None]:
 
 def seed_device(device: torch.device, seed: int) -> None:
     """Seeds this device's generator, and no other: torch.manual_seed would seed every GPU's."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(seed)
+    generator(device).manual_seed(seed)
+
+
+def generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

@@ -49,8 +49,9 @@ class ShardedBlock:
             del output.bias
             output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.
         if table.dropout:
-            self._dropout = module.get_submodule(table.dropout)
-            module.set_submodule(table.dropout, nn.Identity())
+            dropout = getattr(module, table.dropout)
+            self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
+            setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
         if isinstance(table, Experts):
             fit_experts(module, table, hidden, dtype)
             if table.jitter:  # Each rank would draw other noise, and route a token to other experts.

@@ -39,12 +39,17 @@ def keep_heads(attention: Any, table: Attention, heads: range, device: torch.dev
     attention.kv_of_head = torch.tensor(kv_heads, device=device) - kv_heads[0]
     eager = sys.modules[type(attention).forward.__module__].eager_attention_forward
     attention.stock_kernel = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
+    attention.stock_config, attention.config = attention.config, copy.copy(attention.config)
     attention.config._attn_implementation = UNEVEN_KV
 
 
 def _uneven_kv(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     key, value = key.index_select(1, module.kv_of_head), value.index_select(1, module.kv_of_head)
-    return module.stock_kernel(module, query, key, value, *args, **kwargs)
+    ours, module.config = module.config, module.stock_config  # Flash attention reads its kernel's name from there.
+    try:
+        return module.stock_kernel(module, query, key, value, *args, **kwargs)
+    finally:
+        module.config = ours
 
 
 AttentionInterface.register(UNEVEN_KV, _uneven_kv)

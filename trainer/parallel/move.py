@@ -6,6 +6,7 @@ from torch import Tensor
 
 from trainer.layout.shards import Holdings, local_offset
 from trainer.layout.transfers import transfers
+from trainer.models.stored import StoredTensor
 from trainer.parallel.links import exchange
 
 
@@ -34,7 +35,7 @@ def move(source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim:
 
 
 @torch.no_grad()
-def take(whole: Tensor, target: Tensor, held: tuple[range, ...], dim: int) -> None:
+def take(whole: Tensor | StoredTensor, target: Tensor, held: tuple[range, ...], dim: int) -> None:
     """Fills `target` with the spans `held` of a tensor that this rank can read whole."""
     for span in held:
         target.narrow(dim, local_offset(held, span), len(span)).copy_(whole.narrow(dim, span.start, len(span)))

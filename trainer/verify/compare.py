@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.errors import RunError
 from trainer.layout.tokens import layout_cut, micro_batch_rows
 from trainer.models.describe import mlp_table
-from trainer.models.families import register_family
+from trainer.models.families import Attention, Experts, Mlp, register_family
 from trainer.models.source import ModelSource
-from trainer.models.weights import derive_seed
+from trainer.models.weights import derive_seed, generator
 from trainer.parallel.move import take
 from trainer.parallel.vocabulary import IGNORED
 from trainer.step import Trainer
@@ -63,6 +64,7 @@ class _Skipped(nn.Module):
 def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> Errors:
     register_family(source.shape.family, source.shape.table)
     reference, errors = _reference(source, case, seed, worker.device), Errors()
+    _require_declared_dropout(reference, case, worker.device)
     with _Compared(reference, case.plan, _sgd, CLIP, precision="fp32") as trainer:
         for step, batch in enumerate(_batches(reference, case, seed)):
             with ExitStack() as stack:
@@ -81,7 +83,8 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
         layers[index] = _Skipped()
     filled = {}
     for name, stored in weights:
-        weight = stored.detach().to(device, torch.float32, copy=True)
+        param = case.layout.params[name][1]
+        take(stored, weight := torch.empty(param.shape, device=device), (param.whole,), param.dim)
         if weight.ndim == 1:  # Biases of zero and norm weights of one would hide faults.
             noise = torch.randn(len(weight), generator=torch.Generator().manual_seed(derive_seed(seed, name)))
             weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
@@ -89,18 +92,48 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     if shape.table.experts:
         routed = any(mlp_table(shape.table, layers[index]) is shape.table.experts for index in case.layers)
         skeleton.config.output_router_logits = routed and skeleton.config.output_router_logits
+        skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
     return copy.deepcopy(skeleton, filled).to(device).eval()
+
+
+def _blocks(reference: Any, case: Case) -> Iterator[tuple[str, Attention | Mlp]]:
+    family = case.layout.shape.table
+    for block in case.layout.shape.blocks[1:-1]:
+        layer = f"{family.layers}.{block.layer}"
+        table = family.attn if block.kind == "attn" else mlp_table(family, reference.get_submodule(layer))
+        yield f"{layer}.{table.module}", table
+
+
+@torch.no_grad()
+def _require_declared_dropout(reference: Any, case: Case, device: torch.device) -> None:
+    """The comparison runs with dropout off. This finds a dropout of partial sums by the random numbers it draws."""
+    states: list[Tensor] = []
+
+    def require_no_draw(path: str, *_: object) -> None:
+        if not torch.equal(states.pop(), generator(device).get_state()):
+            raise RunError(f"{path} draws random numbers after its output projection. Name that dropout in its table.")
+
+    with ExitStack() as stack:
+        for path, table in _blocks(reference, case):
+            if not table.dropout and not isinstance(table, Experts):
+                output = reference.get_submodule(f"{path}.{table.output}")
+                stack.enter_context(
+                    output.register_forward_hook(lambda *_: states.append(generator(device).get_state()))
+                )
+                stack.enter_context(reference.get_submodule(path).register_forward_hook(partial(require_no_draw, path)))
+        reference.train()(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+    reference.eval()
 
 
 def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
     """A plain batch, then one with padded rows and masked labels."""
-    generator, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
-    ids = torch.randint(case.layout.shape.vocabulary, size, generator=generator)
+    draws, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
+    ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
     ids[0, 0] = model.get_input_embeddings().padding_idx or 0
     yield {"input_ids": ids, "labels": ids}
-    ids = torch.randint(case.layout.shape.vocabulary, size, generator=generator)
-    mask = torch.arange(case.seq_len) < torch.randint(2, case.seq_len + 1, (case.rows, 1), generator=generator)
-    labelled = mask & (torch.rand(size, generator=generator) < 0.8)
+    ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
+    mask = torch.arange(case.seq_len) < torch.randint(2, case.seq_len + 1, (case.rows, 1), generator=draws)
+    labelled = mask & (torch.rand(size, generator=draws) < 0.8)
     labelled[0, 1] = True
     yield {"input_ids": ids, "labels": ids.masked_fill(~labelled, IGNORED), "attention_mask": mask.long()}
 
@@ -113,11 +146,11 @@ class _Compared(Trainer):
     def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
         shards = self._model.params
         self.base.eval()  # Dropout off.
-        if self._layout.shape.table.experts:
-            reference.config._experts_implementation = "eager"  # The plainest, and it takes any width.
         loss = reference(**{key: value.to(self._device) for key, value in batch.items()}, use_cache=False).loss
         loss.backward()
         norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters()))
+        if not 0 < norm < math.inf:
+            raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
         nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
         _sgd(reference.parameters()).step()
         result = self.step(batch)
@@ -152,11 +185,7 @@ class _OutputCheck(ExitStack):
         for rows in micro_batch_rows(case.rows, layout.micro_batches):
             span, first = layout_cut(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
             self._owned.append(slice(first + span.start, first + span.stop))
-        family = layout.shape.table
-        for block in layout.shape.blocks[1:-1]:
-            layer = f"{family.layers}.{block.layer}"
-            table = family.attn if block.kind == "attn" else mlp_table(family, reference.get_submodule(layer))
-            path = f"{layer}.{table.module}"
+        for path, _ in _blocks(reference, case):
             ours = base.get_submodule(path.removeprefix(f"{reference.base_model_prefix}."))
             self.enter_context(reference.get_submodule(path).register_forward_hook(partial(self._keep, path)))
             self.enter_context(ours.register_forward_hook(partial(self._compare, path)))

@@ -45,6 +45,7 @@ def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> No
     watchdog.start()
     try:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.world_size))
+        torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
         store = dist.FileStore(store_path, launch.world_size)  # A TCPStore would listen on every interface.
         device = start_world(
             launch.device_type, rank, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT

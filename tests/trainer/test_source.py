@@ -1,0 +1,62 @@
+"""Start weights: what is in the files is what is trained."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.tiny import SPECIAL, make_model, write_config
+from trainer import InputError
+from trainer.models.source import find_model
+
+
+def start_weights(source):
+    params = {param.name: param for block in source.shape.blocks for param in block.params}
+    weights = source.start(0, torch.device("cpu"))[1]
+    return {name: weight.narrow(params[name].dim, 0, len(params[name].whole)) for name, weight in weights}
+
+
+@pytest.mark.parametrize("family", SPECIAL)
+def test_each_family_is_read_by_slices_from_sharded_files(tmp_path, family):
+    (model := make_model(family)).save_pretrained(tmp_path, max_shard_size="40KB")
+    source = find_model(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    for name, whole in model.named_parameters():
+        dim = source.stored[name].param.dim
+        for start, length in [(0, whole.shape[dim]), (3, whole.shape[dim] - 4)]:
+            assert torch.equal(source.stored[name].narrow(dim, start, length), whole.narrow(dim, start, length)), name
+
+
+def store(folder, tensors, form, **changes):
+    write_config(folder / "config.json", **changes)
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+    save_file(tensors, folder / form) if form == "model.safetensors" else torch.save(tensors, folder / form)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["model.safetensors", "pytorch_model.bin"])
+def test_files_that_disagree_with_their_config(tmp_path, form):
+    mixed = {key: value.bfloat16() if value.ndim > 1 else value for key, value in make_model().state_dict().items()}
+    weights = start_weights(find_model(store(tmp_path, mixed, form, dtype="bfloat16")))
+    assert all(torch.equal(weights[key], value.float()) for key, value in mixed.items()), "fp32 norms are not rounded"
+    with pytest.raises(InputError, match="hold different weights"):
+        find_model(store(tmp_path, mixed, form, tie_word_embeddings=True))
+    with pytest.warns(UserWarning, match=r"no place for 16 stored tensors, model\.layers\.1\."):
+        find_model(store(tmp_path, mixed, form, num_hidden_layers=1))
+    with pytest.raises(InputError, match="lack 10 tensors in the shapes"):
+        find_model(store(tmp_path, mixed, form, intermediate_size=54))
+
+
+def test_a_cut_off_file_is_named(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(InputError, match=r"model\.safetensors: the weights cannot be read"):
+        find_model(tmp_path)
+
+
+@pytest.mark.parametrize("family", SPECIAL)
+def test_random_weights_are_distributed_as_the_stock_models(tmp_path, family):
+    source = find_model(write_config(tmp_path / "tiny.json", family))
+    stock, weights = source.model_class(source.config), start_weights(source)
+    for name, expected in stock.named_parameters():
+        assert weights[name].mean().item() == pytest.approx(expected.mean().item(), abs=0.01), name
+        assert weights[name].std().item() == pytest.approx(expected.std().item(), rel=0.3), name

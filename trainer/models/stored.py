@@ -1,0 +1,125 @@
+"""Weights in safetensors files, read a slice at a time, so that a rank never holds more than its shards."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trainer.errors import InputError, one_line
+from trainer.files import read_json
+from trainer.layout.shape import ModelShape, Param
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+OLD_BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")  # Stored by older transformers.
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Part:
+    file: Path
+    key: str
+    span: range  # Along the parameter's cut dimension.
+    expert: int | None = None  # Set if the part is one expert's matrix, and so lacks the first dimension.
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    param: Param
+    parts: tuple[Part, ...]
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        """As Tensor.narrow, along the cut dimension. The files are unmapped again when it returns."""
+        wanted = torch.empty(self.param.shape_of(range(length)), dtype=torch.float32)
+        needed = [part for part in self.parts if part.span.start < start + length and start < part.span.stop]
+        for file, parts in groupby(needed, lambda part: part.file):
+            with safe_open(file, "pt") as tensors:
+                for part in parts:
+                    first, stop = max(start, part.span.start), min(start + length, part.span.stop)
+                    place = wanted.narrow(dim, first - start, stop - first)
+                    before = (slice(None),) * (dim - (part.expert is not None))
+                    values = tensors.get_slice(part.key)[*before, first - part.span.start : stop - part.span.start]
+                    (place if part.expert is None else place[part.expert]).copy_(values)
+        return wanted
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE] if (folder / SINGLE).exists() else []
+    if not isinstance(files := read_json(folder / INDEX).get("weight_map"), dict):
+        raise InputError(f"{folder / INDEX}: has no weight_map.")
+    return sorted(set(map(str, files.values())))
+
+
+def index_weights(folder: Path, shape: ModelShape, prefix: str) -> dict[str, StoredTensor]:
+    """Finds each parameter in the files, from their headers. `prefix` is the base model's, which files may omit."""
+    found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    for file in (folder / name for name in weight_files(folder)):
+        try:
+            with safe_open(file, "pt") as tensors:
+                headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
+                found |= {k: (file, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS}
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
+
+    def parts_of(param: Param, name: str) -> tuple[Part, ...]:
+        for pieces in _spellings(param, name, shape, prefix):
+            if all(key in found and found[key][1] == size for key, size, _, _ in pieces):
+                return tuple(Part(found.pop(key)[0], key, span, expert) for key, _, span, expert in pieces)
+        return ()
+
+    params = [param for block in shape.blocks for param in block.params]
+    stored = {param.name: StoredTensor(param, parts_of(param, param.name)) for param in params}
+    if shape.tied and (head := StoredTensor(params[0], parts_of(params[0], "lm_head.weight"))).parts:
+        if not stored[params[0].name].parts:
+            stored[params[0].name] = head
+        rows = (0, 0, min(shape.vocabulary, 1024))
+        require_tied(folder, torch.equal(head.narrow(*rows), stored[params[0].name].narrow(*rows)))
+    require_all(folder, [name for name, tensor in stored.items() if not tensor.parts], list(found))
+    return stored
+
+
+def _spellings(
+    param: Param, name: str, shape: ModelShape, prefix: str
+) -> Iterator[list[tuple[str, tuple[int, ...], range, int | None]]]:
+    """The ways in which files hold a parameter: each a list of keys, with their shapes, spans and experts."""
+    renamed = name
+    for ours, theirs in shape.table.stored_as:
+        renamed = renamed.replace(ours, theirs)
+    for key in (name, renamed, name.removeprefix(f"{prefix}.")):
+        yield [(key, param.shape, param.whole, None)]
+    if (experts := shape.table.experts) and param.segments and len(param.shape) == 3:
+        width = param.segments[0].slots
+        matrices = experts.stored_as[2:] if param.dim == 2 else experts.stored_as[:2]
+        yield [
+            (re.sub(r"[^.]+$", f"{expert}.{matrix}.weight", renamed), param.shape_of(span)[1:], span, expert)
+            for expert in range(param.shape[0])
+            for matrix, span in zip(matrices, (range(width), range(width, 2 * width)), strict=False)
+        ]
+
+
+def require_tied(origin: object, equal: bool) -> None:
+    if not equal:
+        raise InputError(
+            f"{origin}: config.json ties the embedding and the head, but the files hold different weights for them. "
+            "Set tie_word_embeddings to false."
+        )
+
+
+def require_all(origin: object, absent: list[str], unused: list[str]) -> None:
+    if absent:
+        raise InputError(
+            f"{origin}: the weight files lack {len(absent)} tensors in the shapes that config.json gives, "
+            f"{min(absent)} among them."
+        )
+    if unused := [key for key in unused if not key.endswith(OLD_BUFFERS)]:
+        warnings.warn(
+            f"{origin}: the model of config.json has no place for {len(unused)} stored tensors, {min(unused)} among "
+            "them. They are left out.",
+            stacklevel=2,
+        )
