@@ -18,13 +18,14 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(BIN)/python benchmarks/parity.py
-	$(BIN)/python benchmarks/search.py
+	$(BIN)/python -m benchmarks.parity
+	$(BIN)/python -m benchmarks.long_run
+	$(BIN)/python -m benchmarks.search
 
 # All that a GPU can check: the tests over NCCL, then the benchmark.
 gpu: .venv/installed
 	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/search.py demo
+	$(BIN)/python -m benchmarks.search demo
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import warnings
+from dataclasses import fields
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -14,10 +15,12 @@ from typer import Argument, Option
 
 from trainer.errors import InputError, RunError
 from trainer.plan import load_plan
+from trainer.run.settings import Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
+DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Nproc = Annotated[int | None, Option(help="Ranks. Default: the visible GPUs, else 2 on the CPU.")]
 SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
@@ -103,10 +106,22 @@ def train(
     plan: PlanFile,
     steps: Annotated[int, Option(min=1, help="The step to end at.")],
     model: PlanModel = None,
-    data: Annotated[Path | None, Option(help="Text (.txt) or token ids (.npy, .bin). Default: random tokens.")] = None,
+    data: Annotated[Path | None, Option(help=f"{DATA_HELP} Default: random tokens.")] = None,
+    text_column: Annotated[str, Option(help="The column that holds the documents.")] = "text",
     tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")] = None,
     token_dtype: Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")] = None,
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = 1e-4,
+    warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
+    decay_steps: Annotated[int | None, Option(min=1, help="The step at which a cosine decay ends.")] = None,
+    min_lr: Annotated[float | None, Option(help="The rate after the decay. Default: a tenth of --lr.")] = None,
+    weight_decay: Annotated[float, Option(help="Of the matrices, and not of norms and biases.")] = 0.0,
+    max_grad_norm: Annotated[float, Option(help="Clip the gradient to this norm. 0 turns that off.")] = 1.0,
+    eval_data: Annotated[Path | None, Option(help="Held-out data, in any format of --data.")] = None,
+    eval_every: Annotated[int | None, Option(min=1, help="Steps between evaluations. Default: 100.")] = None,
+    eval_batches: Annotated[int, Option(min=1, help="The most batches in an evaluation.")] = 20,
+    checkpoint_every: Annotated[int | None, Option(min=1, help="In steps. Default: every 10 minutes.")] = None,
+    keep_checkpoints: Annotated[int, Option(min=1, help="How many of the newest to keep.")] = 3,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Write the metrics for TensorBoard too.")] = False,
     seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
     global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
     nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
@@ -115,13 +130,15 @@ def train(
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Train under a plan, and save the model."""
+    """Train under a plan, and save the model. The same command again resumes, under any plan."""
+    options = locals()
+    settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
     loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
     from autotune import commands
-    from trainer.run import DataOptions
 
     _register(families)
-    commands.train(loaded, model, DataOptions(data, tokenizer, token_dtype), steps, lr, seed, out, trust_remote_code)
+    if stopped_by := commands.train(loaded, model, settings, out, trust_remote_code):
+        raise typer.Exit(128 + stopped_by)
 
 
 @app.command()

@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from autotune.display import Display
 from autotune.job import inspect_hardware, make_request, place
@@ -12,44 +14,60 @@ from profiles.format import load_profile
 from trainer.errors import InputError
 from trainer.files import require_writable, write_record
 from trainer.plan import Plan
-from trainer.run import DataOptions, model_for, prepare, supervise
+from trainer.run.prepare import TrainingJob, model_for, prepare
+from trainer.run.settings import Settings
+from trainer.run.supervise import Listener, supervise
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, local_world
 
 
-def train(
-    plan: Plan, model: str | None, data: DataOptions, steps: int, lr: float, seed: int, out: Path | None, trusted: bool
-) -> None:
-    if not 0 <= lr < math.inf:
-        raise InputError(f"--lr is {lr}. Use a number from 0 up, such as 1e-4.")
+def train(plan: Plan, model: str | None, settings: Settings, out: Path | None, trusted: bool) -> int:
+    """Returns the signal that stopped the run, or 0 if it reached its last step."""
     display = Display()
     _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
     with Launcher() as launcher:
         source = model_for(plan, model, trusted)
+        launcher.preload = [source.module, "trainer.run.loop"]
         out = out or Path(f"runs/train-{source.label}")
-        with prepare(plan, source, data, steps, lr, seed, out) as job:
+        with prepare(plan, source, settings, out) as job:
             hardware = inspect_hardware(launcher, plan.world_size, device_type)
             if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
                 display.warn(
                     f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
                     "It trains the same model here, but another plan may be faster."
                 )
+            start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
             display.say(
-                f"Training {source.name} from {'its pretrained' if source.folder else 'random'} weights, on "
-                f"{data.path or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
+                f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
+                f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
             )
             with display.bar("Training") as advance:
+                last, stopped_by = supervise(job, launcher, device_type, _listener(job, display, advance))
+    if stopped_by:
+        print(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
+    else:
+        print(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+    return stopped_by
 
-                def show(metrics: dict) -> None:
-                    step = metrics["step"]
-                    advance(step / steps)
-                    if step in (1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
-                        display.say(
-                            f"  step {step:<6} loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s"
-                        )
 
-                supervise(job, launcher, device_type, show)
-    print(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+def _listener(job: TrainingJob, display: Display, advance: Callable[[float], None]) -> Listener:
+    steps, told = job.settings.steps, set()
+
+    def listen(kind: str, value: Any) -> None:
+        if kind == "warning":
+            display.warn(value)
+        elif kind == "stopping" and kind not in told:
+            told.add(kind)
+            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once.")
+        elif kind == "step":
+            advance((step := value["step"]) / steps)
+            held_out = f"  held-out loss {value['eval_loss']:.4f}" if "eval_loss" in value else ""
+            if held_out or step in (job.first_step + 1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
+                display.say(
+                    f"  step {step:<6} loss {value['loss']:.4f}  {value['tokens_per_s']:,.0f} tokens/s{held_out}"
+                )
+
+    return listen
 
 
 def profile(

@@ -61,6 +61,8 @@ class Display:
         self._out.print("\nRanks that share each block:\n")
         for line in plan_picture(winner.tp, winner.recompute, self._out.width):
             self._out.print(line)
+        if winner.zero:
+            self._out.print(f"  with {' and '.join(zero_words(winner.zero))}")
         passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
         self._out.print(
             f"\n{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s:,.0f} tokens/s, "
@@ -119,7 +121,11 @@ def plan_words(trial: TrialRecord) -> str:
         words.append(f"{trial.micro_batches} micro-batches")
     if trial.recompute:
         words.append(f"{len(trial.recompute)} recomputed")
-    return ", ".join(words)
+    return ", ".join([*words, *zero_words(trial.zero)])
+
+
+def zero_words(zero: Mapping[str, int]) -> list[str]:
+    return [f"ZeRO-{stage} on {n} block{'s' * (n > 1)}" for stage, n in sorted(Counter(zero.values()).items())]
 
 
 def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int) -> list[Text]:

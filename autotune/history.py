@@ -21,6 +21,7 @@ def render_trials(folder: Path, form: str) -> str:
         return frame.to_json(orient="records", indent=2, double_precision=15)
     if form == "csv":
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
+        degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
         return frame.assign(recompute=frame["recompute"].map(" ".join)).join(degrees).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."

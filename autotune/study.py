@@ -39,6 +39,7 @@ class TrialRecord:
     start_s: float | None = None
     reason: str | None = None
     log: str | None = None  # Relative to the study's folder.
+    zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
 
     @property
     def uniform(self) -> bool:

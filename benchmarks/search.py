@@ -1,28 +1,22 @@
-"""Times whole searches against their targets. Run it with nothing else running: python benchmarks/search.py [CASE...]
-
-It exits with status 1 if a target is missed. docs/performance.md has the current figures.
-"""
+"""Whole searches against their targets: python -m benchmarks.search [CASE...]"""
 
 import io
 import json
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pandas as pd
 
-AUTOTUNE = [sys.executable, "-m", "autotune"]
+from benchmarks.report import AUTOTUNE, Figures, report
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINK_BYTES_PER_S = 125e6
 # A network namespace whose loopback carries 1 Gbit/s in all. It needs root.
 SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
 CAPPED = ["unshare", "--net", "sh", "-c", f'{SHAPING} && exec "$@"', "capped"]
-
-Figures = Iterator[tuple[str, float, str, bool]]  # What was measured, its value, its target, and whether that is met.
 
 
 def search(out: Path, options: Sequence[str], prefix: Sequence[str] = ()) -> float:
@@ -70,15 +64,5 @@ def slow_link(out: Path) -> Figures:
             yield f"{link['op']} bandwidth over the cap's", share, "0.8 to 1.2", 0.8 <= share <= 1.2
 
 
-CASES: dict[str, Callable[[Path], Figures]] = {"demo": demo, "smollm": smollm, "slow-link": slow_link}
-
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - CASES.keys():
-        sys.exit(f"There is no case {unknown.pop()!r}. The cases are {', '.join(CASES)}.")
-    rows = []
-    for case in sys.argv[1:] or CASES:
-        with tempfile.TemporaryDirectory() as scratch:
-            rows += [(case, *figure) for figure in CASES[case](Path(scratch))]
-    table = pd.DataFrame(rows, columns=["case", "figure", "measured", "target", "met"])
-    print(table.to_string(index=False, float_format="{:.3f}".format))
-    sys.exit(not table["met"].all())
+    report({"demo": demo, "smollm": smollm, "slow-link": slow_link})

@@ -40,6 +40,7 @@ class CpuMeter(TorchDispatchMode):
         super().__init__()
         self._limit_bytes, self._peak = limit_bytes, 0
         self._storages: dict[int, weakref.ref] = {}
+        self._sizes: dict[int, int] = {}
         self._allocated = 0
         self._freed: list[int] = []  # gloo's threads free tensors too, and appending is atomic.
         for tensor in resident:
@@ -48,7 +49,7 @@ class CpuMeter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for output in (result,) if isinstance(result, Tensor) else tree_leaves(result):
-            if isinstance(output, Tensor):
+            if isinstance(output, Tensor) and not output.is_meta:
                 self._count(output)
         return result
 
@@ -59,10 +60,12 @@ class CpuMeter(TorchDispatchMode):
 
             def forget(_: object) -> None:
                 del self._storages[key]
-                self._freed.append(size)
+                self._freed.append(self._sizes.pop(key))
 
-            self._storages[key] = weakref.ref(storage, forget)
-            self._allocated += size
+            self._storages[key], self._sizes[key] = weakref.ref(storage, forget), 0
+        if size != self._sizes[key]:  # ZeRO fills and empties storages in place.
+            self._allocated += size - self._sizes[key]
+            self._sizes[key] = size
             self._peak = max(self._peak, self._live())
             require_within(self._peak, self._limit_bytes)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from autotune.study import Study
@@ -36,3 +37,15 @@ def test_a_study_opens_and_a_newer_one_is_refused(cli, tmp_path):
     Study(tmp_path, writable=True).set("version", 99)
     with pytest.raises(InputError, match="format version 99"):
         Study(tmp_path)
+
+
+def test_a_checkpoint_resumes(cli, monkeypatch, tmp_path):
+    """It was saved after 2 steps on 2 ranks. The expected losses are from the same run, unbroken."""
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    shutil.copytree(FIXTURES / "checkpoints", tmp_path / "out/checkpoints")
+    np.save(tmp_path / "ids.npy", np.arange(40) % 11)
+    (tmp_path / "plan.json").write_text('{"world_size": 1, "seq_len": 4, "global_batch": 3}')
+    options = ["--model", FIXTURES / "config.json", "--data", "ids.npy", "--lr", 0.01, "--steps", 5, "--out", "out"]
+    assert cli("train", "--plan", "plan.json", *options).status == 0
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx([2.2465196, 2.1784205, 2.0852722], rel=1e-5)

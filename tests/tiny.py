@@ -95,6 +95,8 @@ def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
     """With `spanning`, every attention takes all the ranks, so a sequence may lie across them."""
     names = ["embed", "head", *(f"layers.{i}.{kind}" for i in range(layers) for kind in ("attn", "mlp"))]
     blocks = {name: {"groups": random_groups(rng, world_size), "recompute": rng.random() < 0.3} for name in names}
+    for block in blocks.values():
+        block["zero"] = rng.choice([0, 1, 3])
     if tied:
         blocks["head"] = blocks["embed"]
     if spanning:

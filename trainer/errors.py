@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """The input was accepted, but the run failed."""
 
 
+class NotFinite(RunError):
+    """A step was not applied. Every rank raises it at once."""
+
+
 def one_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one message of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__

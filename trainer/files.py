@@ -27,12 +27,12 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_JSON_BYTES + 1)
-        if len(content) > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+            content = file.read(limit_bytes + 1)
+        if len(content) > limit_bytes:
+            raise ValueError(f"it is larger than the limit of {limit_bytes >> 20} MiB")
         value = json.loads(content, object_pairs_hook=_unique_keys)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
@@ -75,6 +75,15 @@ def _explain(fault: Any) -> str:
     return f"{where} is {fault['input']!r:.60}. {fault['msg']}."
 
 
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path at which to make a file or a folder, and renames it to `path` once it is whole."""
@@ -82,12 +91,9 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         made = scratch / path.name
         yield made
-        for part in scratch.rglob("*"):
-            descriptor = os.open(part, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        sync(*scratch.rglob("*"))
+        if made.is_dir() and path.is_dir():
+            path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
         made.replace(path)
     finally:
         shutil.rmtree(scratch)

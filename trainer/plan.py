@@ -13,12 +13,14 @@ MAX_WORLD_SIZE = 2**17
 MAX_STEP_TOKENS = 2**28
 
 Count = Annotated[int, Field(ge=1)]
+ZeroStage = Literal[0, 1, 3]
 
 
 class BlockPlan(Record):
     tp: Count | None = None
     groups: list[list[int]] | None = None
     recompute: bool | None = None
+    zero: ZeroStage | None = None
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -68,6 +70,7 @@ class Plan(Record):
     seq_len: Annotated[int, Field(ge=2)] | None = None
     global_batch: Count | None = None
     micro_batches: Count = 1
+    zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None

@@ -1,19 +1,28 @@
 """`Trainer`: the one step function behind training, trials and tests."""
 
 import gc
+import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.errors import InputError, RunError
+from trainer.checkpoint.format import newest_good, read_index
+from trainer.checkpoint.save import Saver
+from trainer.checkpoint.state import State, restore
+from trainer.checks import check_arguments, check_optimizer, check_world
+from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.order import Phase, communicators, gradient_buckets
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.shards import resolve
 from trainer.layout.tokens import micro_batch_rows
 from trainer.layout.transfers import on_rank_zero
 from trainer.models.describe import describe, require_stock_ends
@@ -22,14 +31,10 @@ from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, 
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
-from trainer.parallel.model import ShardedModel, unwatched
+from trainer.parallel.model import ShardedModel
 from trainer.parallel.move import move, take
-from trainer.parallel.vocabulary import IGNORED
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
-
-# Their update of an element depends on the rest of its tensor, which a shard lacks.
-NOT_ELEMENTWISE = ("muon", "adafactor", "lbfgs", "shampoo", "soap", "lamb", "lars", "novograd", "galore")
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -61,12 +66,7 @@ class Trainer:
         precision: Precision | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(plan, Plan):
-            raise InputError(f"plan is a {type(plan).__name__}. Pass what load_plan(path) returns.")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise InputError(f"max_grad_norm is {max_grad_norm}. Use a positive number, or None for no clipping.")
-        if precision is not None and precision not in DTYPES:
-            raise InputError(f"precision is {precision!r}. Use 'fp32' or 'bf16'.")
+        check_arguments(plan, max_grad_norm, precision)
         if isinstance(model, str | os.PathLike):
             model = find_model(model)
         self._layout = layout = resolve(plan, model.shape if isinstance(model, ModelSource) else describe(model))
@@ -75,7 +75,7 @@ class Trainer:
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
         self._device = device = join_world()
-        _check_world(plan, layout, seed, device)
+        check_world(plan, layout, seed, device)
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
         if isinstance(model, ModelSource):
@@ -91,99 +91,190 @@ class Trainer:
         try:
             dtype = DTYPES[precision or default_precision(device.type)]
             self._model = ShardedModel(skeleton, layout, self._links, device, dtype)
+            zero = self._model.zero
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
             self._gradients = Gradients(self._model.params, layout, buckets, self._links)
-            self.optimizer = optimizer([shard for shard in self._model.params.values() if shard.requires_grad])
-            _check_optimizer(self.optimizer)
+            self.optimizer = optimizer([master for master in zero.masters.values() if master.requires_grad])
+            check_optimizer(self.optimizer)
         except InputError:  # Every rank raises it, so they all get here.
             self._links.close()
             raise
-        self._grads = [(shard, shard.grad) for shard in self._model.params.values()]
+        self._grads = [(master, master.grad) for master in zero.masters.values()]
+        self._state = State(layout, zero.masters, zero.owned, self.optimizer)
+        self._saver = Saver(self._state, device)
+        self._saved: tuple[Path, int] | None = None  # The folder and the step of the last save or load.
 
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
-        layout = self._layout
+        layout, zero = self._layout, self._model.zero
         for name, whole in weights:
-            param, shard = layout.params[name][1], self._model.params[name]
+            param, master = layout.params[name][1], zero.masters[name]
             if from_rank_zero and isinstance(whole, Tensor):
-                move(whole, on_rank_zero(param.whole, layout.world_size), shard, layout.holdings(name), param.dim)
+                move(whole, on_rank_zero(param.whole, layout.world_size), master, layout.owners(name), param.dim)
             else:
-                take(whole, shard, layout.held(name, self._links.rank), param.dim)
+                take(whole, master, zero.owned[name], param.dim)
+            del whole  # Before the next is made.
+        zero.publish()
 
     def step(self, batch: Mapping[str, Any]) -> StepResult:
         """One optimizer step on the global batch, which must be the same on every rank."""
+        return self._step(batch, lambda: [False, False])[0]
+
+    def _step(self, batch: Mapping[str, Any], votes: Callable[[], list[bool]]) -> tuple[StepResult, list[bool]]:
+        """Also tells every rank whether any rank cast each of the two votes, at no extra cost."""
         self._require_open()
-        whole = read_batch(batch, self._layout.shape)
-        loss_scale = 1 / max(int((whole.targets != IGNORED).sum()), 1)
-        for shard, grad in self._grads:
-            shard.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
+        whole, zero = read_batch(batch, self._layout.shape), self._model.zero
+        for master, grad in self._grads:
+            master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
+        zero.begin_step()
         with fork_rng(self._device), torch.enable_grad():
-            totals = self._gradients.finish(self._accumulate(whole, loss_scale))
-        if self._layout.world_size > 1:
-            self._links.all_reduce(totals, tuple(range(self._layout.world_size))).wait()
-        squared_norm, mean_loss = totals.tolist()  # The commit point, and the step's one wait for the device.
+            loss = self._accumulate(whole)
+        totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
+        if squares := zero.finish():
+            totals[0] += torch.stack(squares).sum()
+        squared_norm, mean_loss, *counted = self._sum(totals)  # The commit point, and the one wait for the device.
         result = StepResult(mean_loss, math.sqrt(squared_norm))
         if not math.isfinite(result.loss + result.grad_norm):
-            raise RunError(
+            raise NotFinite(
                 f"Step {self._steps + 1} has the loss {result.loss} and the gradient norm {result.grad_norm}, "
                 "so it was not applied. Try a lower learning rate."
             )
         if self._max_grad_norm is not None and (factor := self._max_grad_norm / (result.grad_norm + 1e-6)) < 1:
             self._gradients.scale(factor)
+            zero.scale(factor)
         self.optimizer.step()
+        zero.publish()
         self._steps += 1
-        return result
+        return result, [count > 0 for count in counted]
 
-    def _accumulate(self, whole: Batch, loss_scale: float) -> Tensor:
+    def _accumulate(self, whole: Batch) -> Tensor:
         def start(rows: range) -> Batch:
             # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
             seed_device(self._device, derive_seed(self._seed, self._steps, self._links.rank, rows.start))
             return whole.rows(rows)
 
-        passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
+        passes, scale = micro_batch_rows(len(whole.ids), self._layout.micro_batches), 1 / max(whole.labels, 1)
         if balance := self._model.new_balance():
             for rows in passes[1:]:
                 self._model.count_choices(start(rows), balance)
         loss = torch.zeros((), dtype=torch.float64, device=self._device)
         for rows in passes:
-            watch = self._launch_buckets if rows is passes[-1] else unwatched
-            loss += self._model.forward_backward(start(rows), loss_scale, watch, balance)
+            loss += self._model.forward_backward(start(rows), scale, partial(self._launch, rows is passes[-1]), balance)
         return loss
 
-    def _launch_buckets(self, phase: Phase, block: str) -> None:
+    def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
         if phase == "backward":
-            self._gradients.launch(block)
+            if last_pass:
+                self._gradients.launch(block)
+            self._model.zero.launch(block, last_pass)
+
+    def _sum(self, values: Tensor) -> list[float]:
+        if self._layout.world_size > 1:
+            self._links.all_reduce(values, tuple(range(self._layout.world_size))).wait()
+        return values.tolist()
+
+    def evaluate(self, batch: Mapping[str, Any]) -> float:
+        """The mean cross-entropy over the batch's labels, with dropout off. It changes nothing."""
+        self._require_open()
+        whole = read_batch(batch, self._layout.shape)
+        self._model.base.eval()
+        try:
+            passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
+            losses = [self._model.summed_loss(whole.rows(rows)) for rows in passes]
+        finally:
+            self._model.base.train()
+        return self._sum(torch.stack(losses).sum(0, keepdim=True))[0] / max(whole.labels, 1)
+
+    @property
+    def steps(self) -> int:
+        """The steps that have been applied, those of a loaded checkpoint included."""
+        return self._steps
+
+    def save_checkpoint(
+        self, folder: str | os.PathLike[str], *, keep: int = 3, metadata: Mapping[str, Any] | None = None
+    ) -> Future[Path]:
+        """Copies the state, and writes it to a new checkpoint in `folder` while training goes on.
+
+        The future gives the checkpoint's path once it is whole, or raises RunError. Then all but the newest `keep` are
+        removed. `metadata` is JSON of your own, which load_checkpoint returns.
+        """
+        self._require_open()
+        if keep < 1:
+            raise InputError(f"keep is {keep}. Keep at least 1 checkpoint.")
+        try:
+            stored = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"metadata cannot be written as JSON: {error}.") from error
+        self._saver.wait()
+        place, last = (Path(folder).absolute(), self._steps), self._saver.pending
+        if last and place == self._saved and not last.exception():
+            return last
+        shape, self._saved = self._layout.shape, place
+        header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
+        header |= {"model": shape.summary, "model_fingerprint": shape.fingerprint, "metadata": stored}
+        future = self._saver.start(place[0], keep, header)
+        if self._links.rank == 0:
+            future.add_done_callback(_warn_of_failure)
+        return future
+
+    def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+        """Goes on from the newest good checkpoint in `folder`, and returns its metadata, or None if there is none.
+
+        `folder` may also be one checkpoint. The plan and the number of ranks may differ from those that saved it.
+        """
+        self._require_open()
+        self._saver.wait()
+        found: list[Path | InputError | None] = [None]
+        if self._links.rank == 0:
+            try:
+                found = [newest_good(Path(folder))]
+            except InputError as error:
+                found = [error]
+        dist.broadcast_object_list(found, 0)
+        if isinstance(found[0], InputError):
+            raise found[0]
+        return None if found[0] is None else self._restore(found[0])
+
+    def _restore(self, checkpoint: Path) -> dict[str, Any]:
+        index = read_index(checkpoint)
+        restore(self._state, checkpoint, index)
+        self._model.zero.publish()
+        self._steps, self._seed = index.step, index.seed
+        self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step)
+        self._saver.pending.set_result(checkpoint)
+        return index.metadata
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""
         self._require_open()
         torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
-        whole = self._collect(self._model.params)
+        whole = self._collect(self._state.masters)
         if self._links.rank:
             return {}
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
-    def _collect(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Joins tensors that are cut as the parameters are, on rank 0."""
+    def _collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Joins tensors that are cut as the masters are, on rank 0."""
         joined = {}
-        for name, shard in shards.items():
+        for name, tensor in tensors.items():
             param = self._layout.params[name][1]
             after = on_rank_zero(param.whole, self._layout.world_size)
-            target = shard.new_empty(param.shape_of(*after[self._links.rank]))
-            move(shard, self._layout.holdings(name), target, after, param.dim)
+            target = tensor.new_empty(param.shape_of(*after[self._links.rank]))
+            move(tensor, self._layout.owners(name), target, after, param.dim)
             joined[name] = target.cpu()
         return joined
 
     def close(self) -> None:
-        """Frees the process groups and the memory of this trainer. The default process group stays."""
+        """Waits for a save, and frees this trainer's process groups and memory. The default process group stays."""
         if not self._closed:
+            self._saver.close()
             self._links.close()
             self._release()
 
     def _release(self) -> None:
         if not self._closed:
             self._closed = True
-            del self._model, self._gradients, self._grads, self.optimizer
+            del self._model, self._gradients, self._grads, self._state, self._saver, self.optimizer
             gc.collect()  # The wrapped modules refer back to the model.
 
     def _require_open(self) -> None:
@@ -196,30 +287,12 @@ class Trainer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Destroying a group is collective. After an error on this rank alone it would hang on NCCL, and on gloo it
         # would make the peers fail first, and take the blame.
-        if kind is None:
+        if kind is None or kind is NotFinite:
             self.close()
         else:
             self._release()
 
 
-def _check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> None:
-    if plan.world_size != dist.get_world_size():
-        raise InputError(
-            f"{plan._origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
-            f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
-        )
-    mine = derive_seed(layout.shape, layout.groups, sorted(layout.recomputed), layout.micro_batches, seed)
-    extremes = torch.tensor([mine, -mine], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    if extremes.sum().item():
-        raise InputError("The ranks were given different plans, models or seeds. Give every rank the same.")
-
-
-def _check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
-    if any(word in kind.__name__.lower() for kind in type(optimizer).__mro__ for word in NOT_ELEMENTWISE):
-        raise InputError(
-            f"{type(optimizer).__name__} does not update each element on its own, so its result would depend on the "
-            "plan. Use an element-wise optimizer such as AdamW or SGD."
-        )
+def _warn_of_failure(future: Future[Path]) -> None:
+    if error := future.exception():
+        warnings.warn(str(error), stacklevel=1)

@@ -9,9 +9,9 @@ from statistics import median
 import numpy as np
 
 from profiles.format import BlockSample, Profile
-from trainer.layout.order import BUCKET_ELEMENTS, Phase, block_exchanges
+from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.shards import STATE_BYTES, Groups, Layout, holdings, pieces, shard_units
+from trainer.layout.shards import STATE_BYTES, Groups, Layout, holdings, pieces, shard_units, zero_stage
 from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
 
 PHASES: tuple[Phase, Phase] = ("forward", "backward")
@@ -20,7 +20,7 @@ PHASES: tuple[Phase, Phase] = ("forward", "backward")
 @dataclass(frozen=True)
 class Prediction:
     compute_s: float
-    exchange_s: float  # Tokens, inside the blocks' groups.
+    exchange_s: float  # Tokens inside the blocks' groups, and weights under ZeRO.
     gradient_s: float  # The part of the gradient sums that the backward does not hide.
     optimizer_s: float
     peak_memory_bytes: int
@@ -45,40 +45,65 @@ class CostModel:
         self._weight_cost = cache(self._measure_weights)
 
     def predict(self, layout: Layout) -> Prediction:
-        world = layout.world_size
-        keys = [(self._class[b.name], layout.groups[b.name], b.name in layout.recomputed) for b in self._shape.blocks]
-        weights = np.array([self._weight_cost(name, groups) for name, groups, _ in keys])
-        sums_s, elements = weights[:, 0], weights[:, 1:].sum(0)
-
-        compute_s = exchange_s = 0.0
-        activations = np.zeros(world)
+        world, blocks = layout.world_size, self._shape.blocks
+        keys = [(self._class[b.name], layout.groups[b.name], b.name in layout.recomputed) for b in blocks]
+        stages = np.array([layout.zero.get(block.name, 0) for block in blocks])
+        weights = np.array([self._weight_cost(*key[:2], stage) for key, stage in zip(keys, stages, strict=True)])
+        (sums_s, scatters_s, gathers_s), (whole, cut_held, cut_owned) = weights[:, :3].T, np.split(weights[:, 3:], 3, 1)
         passes = micro_batch_rows(self._rows, layout.micro_batches)
+        state, passing = self._state_bytes(stages[:, None], whole, cut_held, cut_owned, len(passes) > 1)
+        # ZeRO-3 gathers a block for its forward and its backward. The vocabulary's backward needs no gather.
+        fetches = np.array([2 if block.layer is not None else 1 + self._shape.tied for block in blocks]) * (stages == 3)
+
+        compute_s = exchange_s = gradient_s = 0.0
+        activations = np.zeros(world)
         for rows, count in Counter(map(len, passes)).items():
             cut = layout_cut(layout, rows, self._seq_len)
             distinct = {key: self._pass_cost(*key, cut) for key in set(keys)}
             costs = np.array([distinct[key] for key in keys])
-            compute_s += count * costs[:, :2].sum()
-            exchange_s += count * costs[:, 2].sum()
-            if self._shape.balanced_experts:  # All passes but the first have a second forward, with no head.
-                recounts = count - (rows == len(passes[0]))
-                compute_s += recounts * costs[:-1, 0].sum()
-                exchange_s += recounts * costs[:-1, 2].sum() / 2
+            # With an auxiliary loss, all passes but the first have a second forward, with no head.
+            recounts = count - (rows == len(passes[0])) if self._shape.balanced_experts else 0
+            compute_s += count * costs[:, :2].sum() + recounts * costs[:-1, 0].sum()
+            exchange_s += (count + recounts / 2) * (costs[:, 2].sum() + fetches @ gathers_s)
+            last = rows == len(passes[-1])
+            gradient_s += (count - last) * self._exposed_s(scatters_s * (stages == 3), costs[:, 1])
+            gradient_s += last * self._exposed_s(sums_s + scatters_s, costs[:, 1])
             saved, peaks = costs[:, 3 : 3 + world], costs[:, 3 + world :]
-            activations = np.maximum(activations, (saved.cumsum(0) - saved + peaks).max(0))
-            if rows == len(passes[-1]):
-                backward_s = costs[:, 1]
+            activations = np.maximum(activations, (saved.cumsum(0) - saved + peaks + passing).max(0))
 
-        # A block's sum starts when its backward ends, and has the backward of the blocks before it to hide behind.
-        backlog_s = max((sums_s.cumsum() - (backward_s.cumsum() - backward_s)).max(), 0.0)
-        gradient_s = backlog_s + (1 - self._profile.overlap) * (sums_s.sum() - backlog_s)
-        commit_s = self.collective_s("all_reduce", world, 1, 16)
         return Prediction(
             float(compute_s),
-            float(exchange_s),
-            float(gradient_s + commit_s),
-            float(elements.max() * self._element_s),
-            int((STATE_BYTES * elements + activations).max()),
+            float(exchange_s + gathers_s @ (stages == 1)),
+            float(gradient_s + self.collective_s("all_reduce", world, 1, 8 * COMMIT_ELEMENTS)),
+            float((whole + cut_owned).sum(0).max() * self._element_s),
+            int((state + activations).max()),
         )
+
+    def _exposed_s(self, sums_s: np.ndarray, backward_s: np.ndarray) -> float:
+        # A block's sum starts when its backward ends, and has the backward of the blocks before it to hide behind.
+        backlog_s = max((sums_s.cumsum() - (backward_s.cumsum() - backward_s)).max(), 0.0)
+        return backlog_s + (1 - self._profile.overlap) * (sums_s.sum() - backlog_s)
+
+    def _state_bytes(
+        self, stages: np.ndarray, whole: np.ndarray, held: np.ndarray, owned: np.ndarray, accumulating: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """By rank: what lasts through a step, and what ZeRO adds during each block's backward.
+
+        The arguments count elements by block and rank: those outside ZeRO, and those held and owned under it.
+        """
+        first, third = stages == 1, stages == 3
+        kept = 4 * held * first * accumulating  # Stage 1's gradients, between passes.
+        lasting = STATE_BYTES * (whole + owned * third) + (4 * held + 8 * owned) * first + kept
+        landed = np.maximum(8 * owned * first - kept, 0)  # Its masters return, block by block.
+        passing = landed[::-1].cumsum(0)[::-1] - landed
+        # A block has its gradient, and at stage 3 its weights, while the next one's scatter has two buffers.
+        own = held * (4 * first + (4 + self._token_bytes) * third) - kept
+        passing += own
+        passing[:-1] += 8 * held[1:]
+        if self._shape.tied:  # The head makes the embedding's gradient, which then waits for the whole backward.
+            passing[1:-1] += 4 * held[0] - kept[0]
+            passing[-1] += own[0]
+        return lasting.sum(0), passing
 
     def _measure_pass(self, name: str, groups: Groups, recompute: bool, cut: TokenCut) -> np.ndarray:
         """The slowest group's forward, backward and exchange times, then each rank's saved and peak bytes."""
@@ -114,21 +139,26 @@ class CostModel:
         counts, *columns = zip((0,) * 5, *curve, strict=True)
         return [_interpolate(tokens, counts, column) * units / near.units for column in columns]
 
-    def _measure_weights(self, name: str, groups: Groups) -> np.ndarray:
-        """The busiest rank's time to sum one block's gradients, then each rank's elements."""
-        block = self._shape.classes[name][0]
-        by_holders: dict[tuple[int, ...], int] = defaultdict(int)
+    def _measure_weights(self, name: str, groups: Groups, stage: int) -> np.ndarray:
+        """The busiest rank's times to sum, scatter and gather one block, then the three counts of _state_bytes."""
+        block, world = self._shape.classes[name][0], groups[-1].stop
+        by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
         for param in block.params:
             for span, holders in pieces(holdings(block, param, groups)):
-                by_holders[holders] += param.elements(span)
-        times, elements = np.zeros(groups[-1].stop), np.zeros(groups[-1].stop)
-        for holders, count in by_holders.items():
-            elements[list(holders)] += count
-            if len(holders) > 1:
+                by_holders[holders, bool(zero_stage(param, groups, stage))] += param.elements(span)
+        times, elements = np.zeros((3, world)), np.zeros((3, world))
+        gathered_bytes = self._token_bytes if stage == 3 and block.layer is not None else 4
+        for (holders, cut), count in by_holders.items():
+            ranks, among = list(holders), (len(holders), holders[1] - holders[0] if holders[1:] else 1)
+            if cut:
+                elements[1:, ranks] += np.array([[count], [count / len(holders)]])
+                times[1, ranks] += self.collective_s("reduce_scatter", *among, 4 * count)
+                times[2, ranks] += self.collective_s("all_gather", *among, gathered_bytes * count)
+            else:
+                elements[0, ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.
-                bucket_s = self.collective_s("all_reduce", len(holders), holders[1] - holders[0], 4 * bucket)
-                times[list(holders)] += bucket_s * count / bucket
-        return np.concatenate([[times.max()], elements])
+                times[0, ranks] += self.collective_s("all_reduce", *among, 4 * bucket) * count / bucket
+        return np.concatenate([times.max(1), elements.ravel()])
 
     def collective_s(self, op: str, ranks: int, stride: int, size_bytes: int) -> float:
         """From the sweep with the nearest group, interpolated in bytes."""

@@ -82,6 +82,7 @@ class Search:
             tp=self._space.tp(candidate.degrees),
             micro_batches=candidate.micro_batches,
             recompute=self._space.recompute_order[: candidate.recomputed],
+            zero=self._space.layout(candidate).zero,
             predicted_step_time_s=prediction.step_time_s,
             predicted_peak_memory_bytes=prediction.peak_memory_bytes,
             log=log,

@@ -24,6 +24,7 @@ class Candidate:
     degrees: Degrees
     micro_batches: int = 1
     recomputed: int = 0  # How many blocks, in the order of Space.recompute_order.
+    zero: int = 0  # 1 puts every block under ZeRO-1. Each more puts one under ZeRO-3, in the order of Space.zero_order.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Space:
                 self.classes.append(BlockClass(name, tuple((block.name,) for block in blocks), options))
         # An MLP frees more memory for its time than an attention does.
         self.recompute_order = [block.name for kind in ("mlp", "attn") for block in shape.blocks if block.kind == kind]
+        # Largest first, as ZeRO-3 frees 4 to 8 bytes an element, and each block costs its gathers' latency.
+        self._by_size = sorted(shape.blocks, key=lambda block: -sum(p.elements(p.whole) for p in block.params))
         sizes = {math.ceil(world_size * 2.0**power) for power in range(-world_size.bit_length(), rows.bit_length() + 1)}
         self.micro_batch_options = sorted({math.ceil(rows / size) for size in sizes})
 
@@ -114,9 +117,12 @@ class Space:
     def as_trial(self, candidate: Candidate) -> tuple[dict[str, int], dict[str, BaseDistribution]]:
         """All that the search chooses, as the study shows it."""
         chosen = {"micro_batches": candidate.micro_batches, "recomputed_blocks": candidate.recomputed}
+        chosen |= {"zero1": min(candidate.zero, 1), "zero3_blocks": max(candidate.zero - 1, 0)}
         ranges = {
             "micro_batches": IntDistribution(1, self.micro_batch_options[-1]),
             "recomputed_blocks": IntDistribution(0, len(self.recompute_order)),
+            "zero1": IntDistribution(0, 1),
+            "zero3_blocks": IntDistribution(0, len(self.shape.blocks)),
         }
         return self.to_params(candidate.degrees) | chosen, self.distributions() | ranges
 
@@ -143,17 +149,26 @@ class Space:
         }
         return {block.name: chosen[block.name] for block in self.shape.blocks}
 
+    def zero_order(self, degrees: Degrees) -> list[str]:
+        """The blocks that have replicas. A tied head goes with the embedding."""
+        tp, tied = self.tp(degrees), self.shape.tied
+        return [b.name for b in self._by_size if tp[b.name] < self.world_size and not (tied and b.kind == "head")]
+
     def layout(self, candidate: Candidate) -> Layout:
         groups = {name: degree_groups(self.world_size, degree) for name, degree in self.tp(candidate.degrees).items()}
         recomputed = frozenset(self.recompute_order[: candidate.recomputed])
-        return Layout(self.shape, groups, recomputed, candidate.micro_batches)
+        order = self.zero_order(candidate.degrees) if candidate.zero else []
+        zero = {name: 3 if place < candidate.zero else 1 for place, name in enumerate(order, 1)}
+        if self.shape.tied and "embed" in zero:
+            zero["head"] = zero["embed"]
+        return Layout(self.shape, groups, recomputed, candidate.micro_batches, zero)
 
     def blocks(self, candidate: Candidate) -> dict[str, BlockPlan]:
         layout, blocks = self.layout(candidate), {}
         for name, groups in layout.groups.items():
-            recompute = name in layout.recomputed or None
+            saving: dict[str, Any] = {"recompute": name in layout.recomputed or None, "zero": layout.zero.get(name)}
             if len(set(map(len, groups))) == 1:
-                blocks[name] = BlockPlan(tp=len(groups[0]), recompute=recompute)
+                blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
             else:
-                blocks[name] = BlockPlan(groups=[list(group) for group in groups], recompute=recompute)
+                blocks[name] = BlockPlan(groups=[list(group) for group in groups], **saving)
         return blocks

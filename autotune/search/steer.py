@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from statistics import median
 
@@ -14,11 +15,11 @@ from autotune.search.cost import CostModel, Prediction
 from autotune.search.space import Candidate, Degrees, Space
 from autotune.study import TrialRecord
 
-ENUMERATED = 2000  # Spaces up to this size are ranked whole. Larger ones are climbed.
+ENUMERATED = 400  # Spaces up to this size are ranked whole. Larger ones are climbed.
 MODEL_FIRST = 3  # Mixed plans that the cost model picks before TPE gets a turn.
 TPE_DRAWS = 24
 RIDGE = 0.1
-WORTH_A_PASS = 0.95  # With memory to spare, more micro-batches must be predicted to save more than the profile's noise.
+WORTH_IT = 0.95  # With memory to spare, ZeRO-1 or more passes must be predicted to save more than the profile's noise.
 CLOSE = 1.15  # Another way to fit a plan gets a trial if it is predicted to be at most this much slower.
 
 
@@ -31,7 +32,8 @@ class Steering:
         self._ceiling_bytes = float(limit_bytes)
 
     def candidate_of(self, trial: TrialRecord) -> Candidate:
-        return Candidate(self._space.from_params(trial.params), trial.micro_batches, len(trial.recompute))
+        zero = trial.params.get("zero1", 0) + trial.params.get("zero3_blocks", 0)
+        return Candidate(self._space.from_params(trial.params), trial.micro_batches, len(trial.recompute), zero)
 
     def propose(self, trials: Sequence[TrialRecord]) -> Candidate | None:
         """A plan that has not been tried, or None when no other is worth a trial."""
@@ -58,15 +60,16 @@ class Steering:
         return next(fresh, ranked[0] if ranked else self._other_way(results))
 
     def _other_way(self, results: list[tuple[Candidate, TrialRecord]]) -> Candidate | None:
-        """The best uniform and the best mixed degrees each get one more trial, with another count of micro-batches."""
+        """The best uniform and the best mixed degrees each get one more trial, with other micro-batches or ZeRO."""
         for uniform in (True, False):
             ran = [(t.step_time_s, c) for c, t in results if t.step_time_s and t.uniform == uniform]
             if not ran:
                 continue
             best = min(ran, key=lambda result: result[0])[1]
-            counts = [candidate.micro_batches for candidate, _ in results if candidate.degrees == best.degrees]
-            for way in self._ways(best.degrees, self._ceiling_bytes) if len(counts) == 1 else ():
-                if way.micro_batches not in counts and self._score(way) <= (0, CLOSE * self._score(best)[1]):
+            tried = [candidate for candidate, _ in results if candidate.degrees == best.degrees]
+            for way in self._ways(best.degrees, self._ceiling_bytes) if len(tried) == 1 else ():
+                unlike = (way.micro_batches, min(way.zero, 2)) != (best.micro_batches, min(best.zero, 2))
+                if unlike and self._score(way) <= (0, CLOSE * self._score(best)[1]):
                     return way
         return None
 
@@ -95,21 +98,42 @@ class Steering:
         return self._ways(degrees, self._ceiling_bytes)[0]
 
     def _ways_to_fit(self, degrees: Degrees, ceiling_bytes: float) -> list[Candidate]:
-        """Counts of micro-batches, each with the least recomputation that fits, fastest first. Else the smallest."""
-        most, ways = len(self._space.recompute_order), []
-        unaided_s = math.inf  # Of the last way that needs no recomputation.
-        for count in self._space.micro_batch_options:
-            ladder = [Candidate(degrees, count, recomputed) for recomputed in range(most + 1)]
-            if self._fits(ladder[0], ceiling_bytes):
-                if (time_s := self.predict(ladder[0]).step_time_s) > WORTH_A_PASS * unaided_s:
-                    break
-                ways.append(ladder[0])
-                unaided_s = time_s
-            elif self._fits(ladder[-1], ceiling_bytes):
-                ways.append(ladder[bisect_left(ladder, True, key=lambda c: self._fits(c, ceiling_bytes))])
+        """Settings of accumulation, recomputation and ZeRO under which these degrees fit, fastest first.
+
+        If there are none, the smallest.
+        """
+        space, ways = self._space, set[Candidate]()
+        most, replicated = len(space.recompute_order), len(space.zero_order(degrees))
+        deepest = replicated + bool(replicated)
+
+        def time_s(candidate: Candidate) -> float:
+            return self.predict(candidate).step_time_s
+
+        def fits(candidate: Candidate) -> bool:
+            return self._fits(candidate, ceiling_bytes)
+
+        for count in space.micro_batch_options:
+            plain = Candidate(degrees, count)
+            starts = [plain, replace(plain, zero=1)] if replicated else [plain]
+            unaided = [way for way in ways if not (way.recomputed or way.zero)]
+            if unaided and time_s(plain) > WORTH_IT * min(map(time_s, unaided)):
+                break
+            if ways and min(map(time_s, starts)) > CLOSE * min(map(time_s, ways)):
+                break
+            if fits(plain):
+                ways |= {
+                    plain,
+                    *(start for start in starts if fits(start) and time_s(start) < WORTH_IT * time_s(plain)),
+                }
+                continue
+            # Each ladder saves more at each rung: by recomputation, or by ZeRO-3 on top of none, half or all of that.
+            ladders = [[replace(start, recomputed=n) for n in range(most + 1)] for start in starts]
+            for recomputed in (0, most // 2, most) if replicated else ():
+                ladders.append([Candidate(degrees, count, recomputed, zero) for zero in range(1, deepest + 1)])
+            ways |= {ladder[bisect_left(ladder, True, key=fits)] for ladder in ladders if fits(ladder[-1])}
         if ways:
-            return sorted(ways, key=lambda candidate: self.predict(candidate).step_time_s)
-        leanest = (Candidate(degrees, count, most) for count in self._space.micro_batch_options)
+            return sorted(ways, key=lambda way: (time_s(way), way.micro_batches, way.recomputed, way.zero))
+        leanest = (Candidate(degrees, n, most, zero) for n in space.micro_batch_options for zero in (0, deepest))
         return [min(leanest, key=lambda candidate: self.predict(candidate).peak_memory_bytes)]
 
     def _model_pool(self, tried: Iterable[Degrees]) -> set[Degrees]:

@@ -7,12 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-import torch
-
 from autotune.job import Job
 from profiles.memory import meter, require_within
-from trainer.data import random_batches
-from trainer.layout.shards import STATE_BYTES, resolve
+from trainer.data.order import random_batches
+from trainer.layout.shards import resolve
 from trainer.plan import Plan
 from trainer.step import Trainer
 from trainer.workers.launcher import Launcher
@@ -51,7 +49,7 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, measure_memor
 
 def _train_briefly(worker: Worker, job: Job, plan: Plan, steps: int, measure_memory: bool) -> tuple[float, int]:
     shape = job.source.shape
-    require_within(STATE_BYTES * resolve(plan, shape).elements(worker.rank), job.memory_limit_bytes)
+    require_within(resolve(plan, shape).state_bytes(worker.rank), job.memory_limit_bytes)
     batches = random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed)
     trainer = Trainer(job.source, plan, seed=job.seed)
     worker.report("ready")
@@ -66,8 +64,8 @@ def _train_briefly(worker: Worker, job: Job, plan: Plan, steps: int, measure_mem
 
     peak = 0
     if measure_memory:
-        shards = [shard for group in trainer.optimizer.param_groups for shard in group["params"]]
-        resident: list[torch.Tensor] = [*shards, *(shard.grad for shard in shards)]
+        masters = [master for group in trainer.optimizer.param_groups for master in group["params"]]
+        resident = [*masters, *(master.grad for master in masters), *trainer._model.params.values()]
         with meter(worker.device, resident, job.memory_limit_bytes) as memory:
             run(WARM_UP_STEPS)
             peak = memory.read()[1]

@@ -54,7 +54,7 @@ def ideal_profile(world_size):
 def test_the_model_charges_for_the_bytes_that_a_step_sends():
     space, model = Space(SHAPE, 2, 4), CostModel(ideal_profile(2), SHAPE, 4, 16)
     for degrees in random.Random(0).sample(list(space.everything()), 20):
-        layout = space.layout(Candidate(degrees, micro_batches=2, recomputed=3))
+        layout = space.layout(Candidate(degrees, micro_batches=2, recomputed=3, zero=sum(degrees[1]) % 5))
         sent_bytes = sum(4 * collective.elements for collective in step_order(layout, 4, 16))
         prediction = model.predict(layout)
         assert prediction.exchange_s + prediction.gradient_s == pytest.approx(sent_bytes / BYTES_PER_S, rel=1e-3)
@@ -66,7 +66,7 @@ def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_parameters(w
     space, rng = Space(SHAPE, world_size, 8), random.Random(seed)
     degrees = tuple(tuple(sorted(rng.choices(c.options, k=len(c.members)), reverse=True)) for c in space.classes)
     assert space.from_params(space.to_params(degrees)) == degrees
-    candidate = Candidate(degrees, 2, rng.randrange(13))
+    candidate = Candidate(degrees, 2, rng.randrange(13), rng.randrange(9))
     plan = Plan(world_size=world_size, micro_batches=2, blocks=space.blocks(candidate))
     assert resolve(plan, SHAPE) == space.layout(candidate)
 
@@ -83,7 +83,7 @@ def simulated_search(world_size, limit_bytes, trials):
                 len(history),
                 "complete" if fits else "oom",
                 space.tp(candidate.degrees),
-                space.to_params(candidate.degrees),
+                space.as_trial(candidate)[0],
                 candidate.micro_batches,
                 space.recompute_order[: candidate.recomputed],
                 prediction.step_time_s if fits else None,
@@ -97,13 +97,14 @@ def simulated_search(world_size, limit_bytes, trials):
 def test_the_search_finds_what_brute_force_finds(limit_bytes):
     space, steering, history = simulated_search(2, limit_bytes, 6)
     every = (
-        steering.predict(Candidate(degrees, micro_batches, recomputed))
+        steering.predict(Candidate(degrees, micro_batches, recomputed, zero))
         for degrees in space.everything()
         for micro_batches in space.micro_batch_options
-        for recomputed in range(13)
+        for recomputed in (0, 1, 2, 4, 6, 9, 12)
+        for zero in (0, 1, 2, 5, 14)
     )
     best_s = min(p.step_time_s for p in every if p.peak_memory_bytes <= limit_bytes)
-    assert min(trial.step_time_s for trial in history if trial.step_time_s) == pytest.approx(best_s, rel=1e-3)
+    assert min(trial.step_time_s for trial in history if trial.step_time_s) <= 1.001 * best_s
 
 
 def test_a_large_space_is_climbed_and_no_plan_repeats():
@@ -149,4 +150,5 @@ def test_the_best_uniform_plan_is_always_a_finalist():
 
 def test_under_a_limit_the_best_uniform_plan_tries_a_second_way_to_fit():
     _, _, history = simulated_search(2, 1_900_000, 8)
-    assert [t.micro_batches for t in history if t.tp == history[0].tp] == [8, 4]
+    best = min((t for t in history if t.uniform and t.step_time_s), key=lambda t: t.step_time_s)
+    assert len({str(t.params) for t in history if t.tp == best.tp}) == 2

@@ -135,12 +135,13 @@ def test_a_finalist_that_fails_the_confirmation_does_not_win(cli, searched, monk
     assert "failed in the confirmation: rank" in cli("trials", "out").out
 
 
-def test_a_plan_over_the_memory_limit_is_never_best(cli, searched, tmp_path):
-    peaks = {t.tp["embed"]: t.peak_memory_bytes for t in Study(searched.folder).trials() if t.uniform}
-    limit = int(peaks[2] * 1.02)
-    assert cli("run", *searched.profiled, "--trials", 4, "--memory-limit", limit, "--out", "out").status == 0
+def test_a_plan_over_the_memory_limit_is_never_best(cli, tmp_path):
+    model, limit = write_config(tmp_path / "tiny.json", vocab_size=4000, tie_word_embeddings=True), 2_300_000
+    assert (
+        cli("run", "--model", model, "--seq-len", 8, "--trials", 4, "--memory-limit", limit, "--out", "out").status == 0
+    )
     trials = history(cli)
-    (over,) = [row for row in trials if set(row["tp"].values()) == {1}]
+    (over,) = [row for row in trials if set(row["tp"].values()) == {1}]  # Even ZeRO-3 needs room to gather.
     assert (over["state"], over["step_time_s"]) == ("oom", None) and "the limit is" in over["reason"]
     assert all(row["peak_memory_bytes"] <= limit for row in trials if row["state"] == "complete")
     assert load_plan("out/plan.json").measured.peak_memory_bytes <= limit
@@ -167,8 +168,21 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
     assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
     assert any(t.recompute for t in trials if t.state == "complete")
-    assert len({(str(t.tp), t.micro_batches, len(t.recompute)) for t in trials}) == 7
+    assert len({str(t.params) for t in trials}) == 7
     assert all(
         (t.params["micro_batches"], t.params["recomputed_blocks"]) == (t.micro_batches, len(t.recompute))
         for t in trials
     )
+
+
+def test_zero_is_chosen_where_a_block_cannot_be_cut_and_its_memory_is_predicted(cli, tmp_path):
+    # One wide head: attention holds most of the weights, and only ZeRO can divide them.
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256, "num_hidden_layers": 8}
+    job = ["--model", write_config(tmp_path / "tiny.json", "mistral", **sizes), "--seq-len", 4, "--trials", 4]
+    ended = cli("run", *job, "--memory-limit", "3.9MB", "--out", "out")
+    plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
+    assert ended.status == 0 and "ZeRO-3" in ended.out and plan.verified
+    assert 3 in {block.zero for block in plan.blocks.values()} and plan.measured.peak_memory_bytes <= 3_900_000
+    for record in (record for record in trials if record.state == "complete"):
+        assert record.predicted_peak_memory_bytes == pytest.approx(record.peak_memory_bytes, rel=0.1)
+    assert pd.read_csv(io.StringIO(cli("trials", "out", "--format", "csv").out))["zero.layers.0.attn"].min() > 0

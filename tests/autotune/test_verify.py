@@ -18,7 +18,12 @@ from trainer.parallel.model import ShardedModel
 from trainer.verify import check, compare
 from trainer.verify.cases import plan_cases
 
-UNEVEN = {"world_size": 3, "default": {"groups": [[0, 1], [2]]}, "blocks": {"layers.1.*": {"tp": 3, "recompute": True}}}
+UNEVEN = {
+    "world_size": 3,
+    "zero": 3,
+    "default": {"groups": [[0, 1], [2]]},
+    "blocks": {"layers.1.*": {"tp": 3, "recompute": True}},
+}
 
 
 @pytest.fixture
@@ -133,7 +138,7 @@ def doubled(patch):
 
     def faulty(self, *args):
         loss = run(self, *args)
-        self.params["model.embed_tokens.weight"].grad.mul_(2)
+        self.params["model.norm.weight"].grad.mul_(2)
         return loss
 
     patch.setattr(ShardedModel, "forward_backward", faulty)
@@ -144,7 +149,7 @@ def test_run_writes_no_plan_that_fails_the_check(cli, searched, copied, monkeypa
     (copied / "plan.json").unlink()
     monkeypatch.setattr(check, "compare_rank", Planted(doubled))
     ended = cli("run", *searched.job, "--trials", 7, "--out", copied)
-    assert ended.status == 1 and "model.embed_tokens.weight" in ended.err and not (copied / "plan.json").exists()
+    assert ended.status == 1 and "model.norm.weight" in ended.err and not (copied / "plan.json").exists()
 
 
 def test_a_model_over_the_limit_is_checked_a_few_layers_at_a_time(verified):

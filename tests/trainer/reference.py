@@ -1,6 +1,7 @@
 """Compares a trainer, step by step, with the stock model in one process."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -33,13 +34,13 @@ def record_launches(links):
         launch = getattr(links, op)
 
         def spied(tensor, ranks, *counts):
-            elements = sum(counts[0]) * tensor.shape[1] if counts else tensor.numel()
-            launches.append(Collective(op, tuple(ranks), elements))
+            elements = sum(counts[0]) * math.prod(tensor.shape[1:]) if counts else tensor.numel()
+            launches.append(Collective(op.replace("start", "reduce"), tuple(ranks), elements))
             return launch(tensor, ranks, *counts)
 
         setattr(links, op, spied)
 
-    for op in ("all_gather", "reduce_scatter", "all_reduce"):
+    for op in ("all_gather", "reduce_scatter", "start_scatter", "all_reduce"):
         spy(op)
     return launches
 
@@ -80,8 +81,9 @@ def _assert_shards_match(trainer, reference, rank):
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
     for name, whole in reference.named_parameters():
-        shard, dim = trainer._model.params[name], trainer._layout.params[name][1].dim
-        indices = torch.tensor([i for span in trainer._layout.held(name, rank) for i in span], device=whole.device)
+        shard, dim = trainer._state.masters[name], trainer._layout.params[name][1].dim
+        owned = [index for span in trainer._layout.owners(name)[rank] for index in span]
+        indices = torch.tensor(owned, dtype=torch.long, device=whole.device)
         assert_close(shard.detach().cpu(), whole.detach().index_select(dim, indices), name)
         if whole.requires_grad:
             assert_close(shard.grad.cpu(), whole.grad.index_select(dim, indices), f"gradient of {name}", floor)

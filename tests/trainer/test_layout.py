@@ -13,7 +13,7 @@ from trainer import InputError, Plan
 from trainer.layout import order
 from trainer.layout.shape import Block, Param, Segment
 from trainer.layout.shards import local_offset, resolve, shard_units, split
-from trainer.layout.tokens import cut_tokens
+from trainer.layout.tokens import cut_tokens, rows_needed
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.describe import describe
 
@@ -63,6 +63,7 @@ def test_buckets_sum_each_element_once_among_its_holders(seed, world_size, tied)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(order, "BUCKET_ELEMENTS", 1500)
         buckets = order.gradient_buckets(layout)
+    buckets += [bucket for block in layout.shape.blocks for bucket in order.zero_buckets(layout, block, True)]
     blocks = [block.name for block in layout.shape.blocks]
     seen = Counter()
     for bucket in buckets:
@@ -72,6 +73,34 @@ def test_buckets_sum_each_element_once_among_its_holders(seed, world_size, tied)
                 assert bucket.holders == tuple(r for r in range(world_size) if index in indices(layout.held(name, r)))
             assert blocks.index(bucket.after) <= blocks.index(layout.params[name][0].name), "launched too early"
     assert seen == Counter((name, index) for name, (_, param) in layout.params.items() for index in param.whole)
+
+
+@given(seeds, worlds, st.booleans())
+def test_under_zero_each_element_has_one_owner_who_holds_it(seed, world_size, tied):
+    layout = random_layout(seed, world_size, tied)
+    for name, (_, param) in layout.params.items():
+        owners = layout.owners(name)
+        assert all(set(indices(owners[rank])) <= set(indices(layout.held(name, rank))) for rank in range(world_size))
+        if layout.stage(name):
+            assert sorted(index for spans in owners for index in indices(spans)) == list(param.whole)
+
+
+def test_a_plans_zero_serves_the_blocks_that_name_none():
+    plan = Plan(world_size=2, zero=1, blocks={"*.mlp": {"zero": 3}, "*.attn": {"zero": 0}, "head": {"tp": 2}})
+    layout = resolve(plan, SHAPES[False])
+    stages = {name.removeprefix("model.").removeprefix("layers.0."): layout.stage(name) for name in layout.params}
+    assert [stages[f"{part}.weight"] for part in ("embed_tokens", "self_attn.q_proj", "mlp.up_proj", "lm_head")] == [
+        1,
+        0,
+        3,
+        0,
+    ]
+    assert stages["mlp.up_proj.bias"] == stages["post_attention_layernorm.weight"] == 0
+
+
+def test_a_rank_needs_only_its_groups_rows():
+    layout = resolve(Plan(world_size=4, micro_batches=2, blocks={"*.mlp": {"tp": 2}}), SHAPES[False])
+    assert [rows_needed(layout, rank, 8, 16) for rank in (0, 3)] == [[0, 1, 4, 5], [2, 3, 6, 7]]
 
 
 @given(seeds, worlds, st.integers(1, 12), st.integers(1, 20))
@@ -112,7 +141,7 @@ def test_a_piece_with_no_holder_is_named():
 
 def test_data_parallelism_exchanges_no_tokens():
     collectives = list(order.step_order(resolve(Plan(world_size=4), SHAPES[False]), 8, 16))
-    assert [(c.op, c.elements) for c in collectives] == [("all_reduce", SHAPES[False].elements), ("all_reduce", 2)]
+    assert [(c.op, c.elements) for c in collectives] == [("all_reduce", SHAPES[False].elements), ("all_reduce", 4)]
 
 
 def degrees(tied=False, **fields):

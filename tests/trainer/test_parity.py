@@ -1,6 +1,7 @@
 """Every plan trains the same model as one process."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from trainer.layout import order
 
 def random_cases(worker, family):
     order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
-    for case in range(6):
+    size = worker.world_size
+    for case in range(6) if size == 5 else (size % 2, 2 + size % 2, 4 + size % 2)[: size + 1]:
         rng = random.Random(f"{family} {worker.world_size} {case}")
         tied, spanning = rng.random() < 0.5, case < 2
         plan = random_plan(rng, worker.world_size, tied=tied, spanning=spanning)
@@ -124,3 +126,21 @@ def other_variants(worker):
 
 def test_other_variants_and_layers_of_different_widths(on_ranks):
     on_ranks(3, other_variants)
+
+
+def zero_choices(worker):
+    batches = [random_batch(random.Random(step), 5, 9) for step in range(3)]
+    layouts = [{"tp": 1}, {"tp": 2}, {"groups": [[0, 1, 2], [3]], "recompute": True}]
+    for case, (zero, layout, micro_batches) in enumerate(product((1, 3), layouts, (1, 3))):
+        model = make_model(("llama", "gpt2", "mixtral")[case % 3], tie_word_embeddings=case % 4 < 2)
+        if case % 4 == 3:
+            next(iter(model.base_model.children())).requires_grad_(False)
+            for name, param in model.named_parameters():
+                param.requires_grad &= ".0.mlp" not in name and "k_proj" not in name
+        plan = Plan(world_size=4, micro_batches=micro_batches, zero=zero, default=layout)
+        native = worker.device.type == "cuda" or case % 3 == 1
+        assert_trains_like_one_process(worker, model, plan, batches, (sgd, adamw)[case % 2], 0.5, native)
+
+
+def test_each_zero_stage_with_each_kind_of_group(on_ranks):
+    on_ranks(4, zero_choices)

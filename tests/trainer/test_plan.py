@@ -84,7 +84,7 @@ import sys, trainer, autotune.cli
 trainer.load_plan({str(path)!r})
 autotune.cli.app(["run", "--help"], standalone_mode=False)
 assert "torch" not in sys.modules
-import trainer.run
+import trainer.run.supervise
 assert not {{"optuna", "profiles"}} & sys.modules.keys()
 """
     assert "--memory-limit" in subprocess.check_output([sys.executable, "-c", script], text=True)

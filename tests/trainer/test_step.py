@@ -40,10 +40,10 @@ def stock_step(model, device, bf16):
 def bf16_step(worker, model):
     (loss, exact), (_, autocast) = (stock_step(model, worker.device, bf16) for bf16 in (False, True))
     size = worker.world_size
-    plan = Plan(world_size=size, default={"tp": size}, blocks={"layers.0.*": {"recompute": True}})
+    plan = Plan(world_size=size, default={"tp": size}, blocks={"layers.0.*": {"recompute": True, "zero": 3}})
     with Trainer(model, plan, sgd, None, precision="bf16") as trainer:
         assert 0 < abs(trainer.step(BATCH).loss / loss - 1) < 0.01, "it must run in bf16, and be right in it"
-        grads = trainer._collect({name: shard.grad for name, shard in trainer._model.params.items()})
+        grads = trainer._collect({name: master.grad for name, master in trainer._state.masters.items()})
 
     def error(found):
         return max((found[name] - grad).norm() / max(grad.norm(), 0.01) for name, grad in exact.items())

@@ -15,6 +15,7 @@ from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch
 Op = Literal["all_gather", "reduce_scatter", "all_reduce"]
 Phase = Literal["forward", "backward"]
 
+COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to stop and to save.
 BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size.
 
 
@@ -36,12 +37,12 @@ class Collective:
 
 
 def gradient_buckets(layout: Layout) -> list[Bucket]:
-    """Every piece of every trained parameter, once, in launch order."""
+    """Every piece of every trained parameter that is not under ZeRO, once, in launch order."""
     buckets: list[Bucket] = []
     filling: dict[tuple[int, ...], Bucket] = {}
     backward = layout.shape.blocks[::-1]
     for block in backward:
-        for param in (param for param in block.params if param.trainable):
+        for param in (param for param in block.params if param.trainable and not layout.stage(param.name)):
             for span, holders in pieces(layout.holdings(param.name)):
                 if holders not in filling:
                     filling[holders] = Bucket(holders)
@@ -53,6 +54,18 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
         filling = {holders: bucket for holders, bucket in filling.items() if bucket.elements < BUCKET_ELEMENTS}
     position = {block.name: index for index, block in enumerate(backward)}
     return sorted(buckets, key=lambda bucket: position[bucket.after])
+
+
+def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucket]:
+    """A block's pieces that are under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
+    buckets: dict[tuple[int, ...], Bucket] = {}
+    for param in block.params:
+        if layout.stage(param.name) and (param.trainable or not trained_only):
+            for span, holders in pieces(layout.holdings(param.name)):
+                bucket = buckets.setdefault(holders, Bucket(holders, block.name))
+                bucket.pieces.append((param.name, span))
+                bucket.elements += param.elements(span)
+    return list(buckets.values())
 
 
 def block_exchanges(
@@ -75,36 +88,48 @@ def block_exchanges(
 
 
 def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
+    blocks, world = layout.shape.blocks, tuple(range(layout.world_size))
+
+    def under_zero(op: Op, block: Block, *stages: int) -> Iterator[Collective]:
+        if layout.zero.get(block.name) in stages:
+            for bucket in zero_buckets(layout, block, trained_only=op == "reduce_scatter"):
+                yield Collective(op, bucket.holders, bucket.elements)
+
     def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
+        if phase == "forward" or block.layer is not None:
+            yield from under_zero("all_gather", blocks[0] if block.kind == "head" and layout.shape.tied else block, 3)
         recompute = block.name in layout.recomputed
         for group in layout.groups[block.name]:
             tokens = len(cut.span(group))
             for op, elements in block_exchanges(block, phase, recompute, len(group), tokens, layout.shape.hidden):
                 yield Collective(op, tuple(group), elements)
 
-    passes, world = micro_batch_rows(rows, layout.micro_batches), tuple(range(layout.world_size))
-    experts = layout.shape.balanced_experts
+    passes, experts = micro_batch_rows(rows, layout.micro_batches), layout.shape.balanced_experts
     for part in passes[1:] if experts else ():  # The routers' choices are counted before any backward.
-        for block in layout.shape.blocks[:-1]:
+        for block in blocks[:-1]:
             yield from exchanges(block, "forward", layout_cut(layout, len(part), seq_len))
     for part in passes:
-        cut = layout_cut(layout, len(part), seq_len)
-        buckets: Sequence[Bucket] = gradient_buckets(layout) if part is passes[-1] else ()
-        for block in layout.shape.blocks:
+        cut, last = layout_cut(layout, len(part), seq_len), part is passes[-1]
+        buckets = gradient_buckets(layout) if last else []
+        for block in blocks:
             yield from exchanges(block, "forward", cut)
         if experts and part is passes[0] and len(world) > 1:
             yield Collective("all_reduce", world, experts)
-        for block in reversed(layout.shape.blocks):
+        for block in reversed(blocks):
             yield from exchanges(block, "backward", cut)
             for bucket in buckets:
                 if bucket.after == block.name and len(bucket.holders) > 1:
                     yield Collective("all_reduce", bucket.holders, bucket.elements)
+            yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
     if len(world) > 1:
-        yield Collective("all_reduce", world, 2)  # The gradient norm and the loss.
+        yield Collective("all_reduce", world, COMMIT_ELEMENTS)
+    for block in blocks:
+        yield from under_zero("all_gather", block, 1)
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """The distinct sets of ranks that exchange tokens, and those that sum gradients, in order of creation."""
+    """The sets of ranks that a block waits for (tokens and weights), and those that sum gradients, in order."""
+    replicas = {bucket.holders for block in layout.shape.blocks for bucket in zero_buckets(layout, block, False)}
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
-    return sorted(tokens), sorted(ranks for ranks in gradients if len(ranks) > 1)
+    return sorted(tokens | replicas), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)

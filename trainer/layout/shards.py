@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -50,6 +50,21 @@ def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, 
     return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
 
 
+def shares(held: Holdings) -> Holdings:
+    """Gives each index to just one of its holders, evenly."""
+    owned: list[list[range]] = [[] for _ in held]
+    for span, holders in pieces(held):
+        for rank, share in zip(holders, split(span, len(holders)), strict=True):
+            owned[rank] += [share] if share else []
+    return [tuple(spans) for spans in owned]
+
+
+def zero_stage(param: Param, groups: Groups, asked: int) -> int:
+    """ZeRO cuts a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
+    applies = len(groups) > 1 and param.segments and len(param.shape) > 1 and (param.trainable or asked == 3)
+    return asked if applies else 0
+
+
 def local_offset(held: tuple[range, ...], span: range) -> int:
     """Where `span` starts in a shard that stores the spans `held` end to end."""
     return sum(min(max(span.start - part.start, 0), len(part)) for part in held)
@@ -61,6 +76,7 @@ class Layout:
     groups: dict[str, Groups]
     recomputed: frozenset[str] = frozenset()
     micro_batches: int = 1
+    zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
 
     @property
     def world_size(self) -> int:
@@ -84,6 +100,22 @@ class Layout:
     def holdings(self, name: str) -> Holdings:
         block, param = self.params[name]
         return holdings(block, param, self.groups[block.name])
+
+    def stage(self, name: str) -> int:
+        block, param = self.params[name]
+        return zero_stage(param, self.groups[block.name], self.zero.get(block.name, 0))
+
+    def owners(self, name: str) -> Holdings:
+        """The spans that each rank updates, and keeps optimizer state for."""
+        return shares(self.holdings(name)) if self.stage(name) else self.holdings(name)
+
+    def state_bytes(self, rank: int) -> int:
+        """What a rank keeps between steps."""
+        owned = sum(param.elements(*self.owners(name)[rank]) for name, (_, param) in self.params.items())
+        copies = (
+            param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items() if self.stage(name) == 1
+        )
+        return STATE_BYTES * owned + 4 * sum(copies)
 
     def elements(self, rank: int) -> int:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
@@ -112,9 +144,11 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
 
     entries = {block.name: chosen.get(block.name, plan.default) for block in shape.blocks}
     groups = {name: _groups(entry, plan.world_size) for name, entry in entries.items()}
-    if shape.tied and groups["embed"] != groups["head"]:
+    zero = {name: (plan.zero or 0) if entry.zero is None else entry.zero for name, entry in entries.items()}
+    if shape.tied and (groups["embed"], zero["embed"]) != (groups["head"], zero["head"]):
         raise InputError(
-            f"{origin}: embed and head have different groups, but this model ties their weights. Give both the same."
+            f"{origin}: embed and head have different groups or zero, but this model ties their weights. "
+            "Give both the same."
         )
     for block in shape.blocks:
         if (largest := max(map(len, groups[block.name]))) > block.units:
@@ -123,7 +157,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
             )
     recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
-    return Layout(shape, groups, recomputed, plan.micro_batches)
+    return Layout(shape, groups, recomputed, plan.micro_batches, {name: stage for name, stage in zero.items() if stage})
 
 
 def _groups(entry: BlockPlan, world_size: int) -> Groups:

@@ -36,6 +36,19 @@ def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
     return cut_tokens({layout.groups[b.name] for b in layout.shape.blocks if b.kind == "attn"}, rows, seq_len)
 
 
+def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:
+    """The rows of a step's batch whose tokens reach this rank."""
+    needed: list[int] = []
+    for part in micro_batch_rows(rows, layout.micro_batches):
+        cut = layout_cut(layout, len(part), seq_len)
+        spans = [span for block in layout.shape.blocks if (span := cut.span(layout.group(block, rank)))]
+        if spans:
+            needed += part[
+                min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)
+            ]
+    return needed
+
+
 def loss_chunks(tokens: int, hidden: int) -> list[slice]:
     """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard."""
     size = max(32, hidden // 2)

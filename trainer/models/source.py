@@ -1,6 +1,7 @@
 """What `--model` names: a Hub id, a model folder, a config file or `demo`."""
 
 import copy
+import hashlib
 import importlib
 import os
 import sys
@@ -72,6 +73,14 @@ class ModelSource:
             warnings.warn(
                 f"{origin}: has sequences of {seq_len} tokens, but the model is made for {made_for}.", stacklevel=2
             )
+
+    def start_fingerprint(self) -> str:
+        """Tells apart stored models of one shape, wherever their files are, by a slice of their last MLP."""
+        if self.folder is None:
+            return self.shape.fingerprint
+        param = self.shape.blocks[-2].params[0]
+        weight = dict(self.start(0, torch.device("cpu"))[1])[param.name]
+        return hashlib.sha256(weight.narrow(param.dim, 0, 1).detach().numpy().tobytes()).hexdigest()[:16]
 
     def skeleton(self) -> Any:
         return build_skeleton(self.model_class, self.config)

@@ -24,6 +24,10 @@ class Batch:
     mask: Tensor | None = None
     positions: Tensor | None = None
 
+    @property
+    def labels(self) -> int:
+        return int((self.targets != IGNORED).sum())
+
     def rows(self, rows: range) -> "Batch":
         part = slice(rows.start, rows.stop)
         mask, positions = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions))

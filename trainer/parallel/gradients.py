@@ -50,10 +50,12 @@ class Gradients:
 
     def zero(self) -> None:
         self._launched = []
-        torch._foreach_zero_(self.buffers)
+        if self.buffers:
+            torch._foreach_zero_(self.buffers)
 
     def scale(self, factor: float) -> None:
-        torch._foreach_mul_(self.buffers, factor)
+        if self.buffers:
+            torch._foreach_mul_(self.buffers, factor)
 
     def launch(self, block: str) -> None:
         """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
@@ -74,7 +76,7 @@ class Gradients:
             flat, holders, local.work = local.flat, local.bucket.holders, None
             assert flat is not None
             share = split(range(len(flat)), len(holders))[holders.index(self._links.rank)]  # So each counts once.
-            squares.append(_sum_of_squares(flat[share.start : share.stop]))
+            squares.append(sum_of_squares(flat[share.start : share.stop]))
             if local.staged:
                 for part, summed in zip(local.staged, flat.split([p.numel() for p in local.staged]), strict=True):
                     part.copy_(summed.view_as(part))
@@ -82,7 +84,7 @@ class Gradients:
         return torch.stack([torch.stack(squares).sum(), loss])
 
 
-def _sum_of_squares(flat: Tensor) -> Tensor:
+def sum_of_squares(flat: Tensor) -> Tensor:
     # In rows: on the CPU, one fp32 norm over millions of elements loses three digits.
     body = len(flat) // 4096 * 4096
     norms = [torch.linalg.vector_norm(flat[:body].view(-1, 4096), dim=1), torch.linalg.vector_norm(flat[body:])[None]]

@@ -1,11 +1,13 @@
-"""A rank's process groups, and the three collectives that a step is made of."""
+"""A rank's process groups, and the collectives that a step is made of."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from trainer.parallel.world import world_timeout
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -25,9 +27,7 @@ class Links:
         self._gradients = self._create(gradients, device)
 
     def _create(self, rank_sets: Iterable[Ranks], device: torch.device) -> dict[Ranks, Any]:
-        # A new group does not inherit the world's timeout.
-        world: Any = dist.group.WORLD
-        timeout = world._get_backend(device).options._timeout
+        timeout = world_timeout(device)
         # Outsiders make the call too, and get no communicator. With use_local_synchronization they need not, but
         # torch then names a group after how many the caller has, which hangs when its members have unequal numbers.
         groups = {ranks: dist.new_group(list(ranks), timeout) for ranks in rank_sets}
@@ -76,6 +76,26 @@ class Links:
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Any:
         """Starts a sum in place, and returns what to wait for. gloo corrupts a tensor that is not contiguous."""
         return dist.all_reduce(flat.view(-1), group=self._gradients[ranks], async_op=True)
+
+    def start_scatter(self, flat: Tensor, ranks: Ranks, counts: list[int]) -> Callable[[], Tensor]:
+        """Starts a reduce-scatter of gradients. Calling the result waits, and gives this rank's part of the sum."""
+        group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
+        if self.native:
+            width = max(counts)
+            padded = flat if min(counts) == width else torch.cat([_pad(part, width) for part in flat.split(counts)])
+            received = flat.new_empty(1, width)
+            work: Any = _reduce_scatter(received[0], padded, group=group, async_op=True)
+        else:
+            received = flat.new_empty(len(ranks), own)
+            work = dist.all_to_all_single(received.view(-1), flat, [own] * len(ranks), counts, group, async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()
+            for part in received[1:]:
+                received[0].add_(part)
+            return received[0, :own]
+
+        return finish
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:

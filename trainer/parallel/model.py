@@ -20,6 +20,7 @@ from trainer.parallel.inputs import InputRecorder, LayerInputs
 from trainer.parallel.links import Links
 from trainer.parallel.route import Route
 from trainer.parallel.vocabulary import VocabularyShard
+from trainer.parallel.zero import Zero, set_resident
 
 Watcher = Callable[[Phase, str], None]  # Told, in order, as each block ends its forward and then its backward.
 
@@ -34,6 +35,7 @@ class ShardedModel:
         self.layout, self.links, self.device, self.dtype = layout, links, device, dtype
         shape = layout.shape
         self.params = self._allocate(skeleton)
+        self.zero = Zero(self.params, layout, links)
         self.base = skeleton.train().base_model
         self._groups = {block.name: layout.group(block, links.rank) for block in shape.blocks}
         embed, *middle, head = shape.blocks
@@ -44,6 +46,7 @@ class ShardedModel:
         self._head = VocabularyShard(
             projection.weight, layout.units(head, links.rank), shape.logit_scale, shape.logit_cap
         )
+        self._head_owner = "embed" if shape.tied else "head"
         self._recorder = InputRecorder(self.base, shape.hidden, device, dtype)
         if shape.table.experts:
             self.base.config.output_router_logits = False  # Balance takes the place of the stock auxiliary loss.
@@ -64,13 +67,16 @@ class ShardedModel:
         self._finished: set[str] = set()
 
     def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:
-        """Puts an unfilled fp32 shard in the place of each parameter. Tied parameters stay one tensor."""
+        """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
         params, by_identity = {}, {}
         for name, (block, param) in self.layout.params.items():
-            shard = torch.empty(
-                param.shape_of(*self.layout.held(name, self.links.rank)), dtype=torch.float32, device=self.device
-            )
+            fetched = self.layout.stage(name) == 3
+            # Autocast's copy of an fp32 matrix would be kept for the backward, and so undo ZeRO-3.
+            dtype = self.dtype if fetched and block.layer is not None else torch.float32
+            size = param.shape_of(*self.layout.held(name, self.links.rank))
+            shard = torch.empty(size, dtype=dtype, device=self.device)
             params[name] = by_identity[skeleton.get_parameter(name)] = nn.Parameter(shard, param.trainable)
+            set_resident(shard, not fetched)
             if param.trainable and not param.segments:
                 params[name].register_hook(partial(self._require_in_time, name, block.name))
         for module in skeleton.modules():
@@ -102,13 +108,21 @@ class ShardedModel:
     def count_choices(self, batch: Batch, balance: Balance) -> None:
         self._forward(batch, unwatched, balance)
 
+    @torch.no_grad()
+    def summed_loss(self, batch: Batch) -> Tensor:
+        hidden_NH, head = self._forward(batch, unwatched, None)[2], self._pass.routes["head"]
+        with self.zero.fetched(self._head_owner):
+            return self._head.summed_loss(hidden_NH, self._to_device(batch.targets, head.span), head)
+
     def forward_backward(
         self, batch: Batch, loss_scale: float, watch: Watcher, balance: Balance | None = None
     ) -> Tensor:
         """Adds one micro-batch's partial gradients to the shards', and returns this rank's share of its loss."""
         ids_T, embedded_NH, hidden_NH = self._forward(batch, watch, balance)
         embed, head = self._pass.routes["embed"], self._pass.routes["head"]
-        loss, grad_NH = self._head.loss(hidden_NH, self._to_device(batch.targets, head.span), head, loss_scale)
+        with self.zero.fetched(self._head_owner):
+            self._head.make_grad()
+            loss, grad_NH = self._head.loss(hidden_NH, self._to_device(batch.targets, head.span), head, loss_scale)
         roots, grads = [hidden_NH], [grad_NH.to(hidden_NH.dtype)]
         if balance:
             auxiliary = balance.take_loss()
@@ -116,6 +130,7 @@ class ShardedModel:
         watch("forward", "head")
         torch.autograd.backward(roots, grads)
         assert embedded_NH.grad is not None
+        self._embed.make_grad()
         self._embed.embed_backward(ids_T, embedded_NH.grad, embed, self._padding_id)
         watch("backward", "embed")
         self._inputs = {}
@@ -137,7 +152,8 @@ class ShardedModel:
         ids_T = self._to_device(batch.ids, routes["embed"].span)
         positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions
         positions_N = self._to_device(positions, owned or range(1))
-        embedded_NH = self._embed.embed(ids_T, routes["embed"]).requires_grad_(torch.is_grad_enabled())
+        with self.zero.fetched("embed"):
+            embedded_NH = self._embed.embed(ids_T, routes["embed"]).requires_grad_(torch.is_grad_enabled())
         with torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False):
             spans = {routes[name].span for name in self._attention.values()}
             self._inputs = {span: self._recorder.record(batch, span) for span in spans}
@@ -171,12 +187,14 @@ class ShardedModel:
         return hidden
 
     def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:
-        hidden = sharded(*(args or [kwargs.pop("hidden_states")]), **kwargs)
-        if block.kind != "attn":
-            return hidden
-        self._watch("forward", block.name)
-        self._tell_on_backward(hidden, f"layers.{block.layer}.mlp")
-        return hidden, None
+        with self.zero.fetched(block.name):
+            hidden = sharded(*(args or [kwargs.pop("hidden_states")]), **kwargs)
+        if block.kind == "attn":
+            self._watch("forward", block.name)
+            self._tell_on_backward(hidden, f"layers.{block.layer}.mlp")
+        if hidden.requires_grad and self.layout.zero.get(block.name) == 3:
+            hidden.register_hook(lambda _: self.zero.fetch(block.name))
+        return (hidden, None) if block.kind == "attn" else hidden
 
     def _tell_on_backward(self, start: Tensor, block: str) -> None:
         """`start` is the last tensor made before `block`. Autograd runs the newest ready node first, so by the time
@@ -184,6 +202,7 @@ class ShardedModel:
 
         def tell(_: Tensor) -> None:
             self._finished.add(block)
+            self.zero.release(block)
             self._watch("backward", block)
 
         if start.requires_grad:

@@ -22,6 +22,11 @@ class VocabularyShard:
     factor: float = 1.0  # On the embeddings, or on the logits.
     cap: float | None = None  # Logits become cap × tanh(logits / cap).
 
+    def make_grad(self) -> None:
+        """Under ZeRO the gradient exists only from here until it is scattered."""
+        if self.weight.requires_grad and self.weight.grad is None:
+            self.weight.grad = self.weight.new_zeros(self.weight.shape)
+
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row in this shard (any row, if it is in another shard), and whether it is here."""
         local = ids - self.rows.start
@@ -52,8 +57,23 @@ class VocabularyShard:
             loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], weight_VH, grad_TH[chunk], route, scale)
         return loss * scale, route.scatter(grad_TH)
 
+    @torch.no_grad()
+    def summed_loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
+        """This rank's share of the summed cross-entropy, with no gradients."""
+        hidden_TH, weight_VH = route.gather(hidden_NH), self.weight.to(route.dtype)
+        loss = hidden_TH.new_zeros((), dtype=torch.float64)
+        for chunk in loss_chunks(*hidden_TH.shape):
+            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], weight_VH, None, route, 1.0)
+        return loss
+
     def _chunk_loss(
-        self, hidden_CH: Tensor, targets_C: Tensor, weight_VH: Tensor, grad_CH: Tensor, route: Route, scale: float
+        self,
+        hidden_CH: Tensor,
+        targets_C: Tensor,
+        weight_VH: Tensor,
+        grad_CH: Tensor | None,
+        route: Route,
+        scale: float,
     ) -> Tensor:
         local_C, here_C = self._locate(targets_C)
         logits_CV = (hidden_CH @ weight_VH.T).float()
@@ -69,6 +89,9 @@ class VocabularyShard:
         normaliser_C = top_C + exp_CV.sum(1).log()
         if (size := len(route.group)) > 1:
             normaliser_C = route.links.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
+        loss = ((normaliser_C - target_logit_C) * here_C).sum(dtype=torch.float64)  # The target's holder counts it.
+        if grad_CH is None:
+            return loss
 
         # The gradient at the logits is softmax minus one-hot. It takes the logits' place in memory.
         grad_CV = exp_CV.mul_(((top_C - normaliser_C).exp() * (targets_C != IGNORED) * scale)[:, None])
@@ -82,4 +105,4 @@ class VocabularyShard:
                 self.weight.grad.addmm_(grad_CV.T, hidden_CH)
             else:
                 self.weight.grad.add_(grad_CV.T @ hidden_CH)
-        return ((normaliser_C - target_logit_C) * here_C).sum(dtype=torch.float64)  # The target's holder counts it.
+        return loss

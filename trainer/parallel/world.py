@@ -1,7 +1,8 @@
 """This process's place in the world: its device, its default process group and its precision."""
 
 import os
-from typing import Literal
+from datetime import timedelta
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,12 @@ def join_world() -> torch.device:
         return start_world(device_type, int(os.environ.get("LOCAL_RANK", 0)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return start_world(device_type, 0, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def world_timeout(device: torch.device) -> timedelta:
+    """A new group does not inherit it."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(device).options._timeout
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """What to check: the plan with accumulation on, and on copies with fewer layers when the model is too large."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.shape import Block
@@ -25,8 +26,11 @@ class Case:
     @property
     def plan(self) -> Plan:
         layout = self.layout
+        zero: dict[str, Any] = layout.zero
         blocks = {
-            name: BlockPlan(groups=[list(group) for group in groups], recompute=name in layout.recomputed)
+            name: BlockPlan(
+                groups=[list(group) for group in groups], recompute=name in layout.recomputed, zero=zero.get(name)
+            )
             for name, groups in layout.groups.items()
         }
         return Plan(world_size=layout.world_size, micro_batches=layout.micro_batches, blocks=blocks)
@@ -36,7 +40,14 @@ class Case:
         """Each rank holds the reference's weights, gradients and logits, beside its own shards."""
         layout, shape = self.layout, self.layout.shape
         shards = max(map(layout.elements, range(layout.world_size)))
-        return int((8 * shape.elements + 8 * shards + 16 * self.rows * self.seq_len * shape.vocabulary) / HEADROOM)
+        return int(
+            (
+                8 * shape.elements
+                + (12 if layout.zero else 8) * shards
+                + 16 * self.rows * self.seq_len * shape.vocabulary
+            )
+            / HEADROOM
+        )
 
     def keeping(self, layers: list[int]) -> "Case":
         layout = self.layout
@@ -59,7 +70,7 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
         return [whole]
 
     def traits(block: Block) -> object:
-        return block.signature, layout.groups[block.name], block.name in layout.recomputed
+        return block.signature, layout.groups[block.name], block.name in layout.recomputed, layout.zero.get(block.name)
 
     distinct: dict[object, int] = {}
     for block in layout.shape.blocks[1:-1]:

@@ -144,7 +144,7 @@ class _Compared(Trainer):
         return self._model.base
 
     def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
-        shards = self._model.params
+        shards = self._state.masters
         self.base.eval()  # Dropout off.
         loss = reference(**{key: value.to(self._device) for key, value in batch.items()}, use_cache=False).loss
         loss.backward()
@@ -161,7 +161,7 @@ class _Compared(Trainer):
         rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
         for name, whole in reference.named_parameters():
             shard, expected = shards[name], torch.empty_like(shards[name])
-            held, dim = self._layout.held(name, self._links.rank), self._layout.params[name][1].dim
+            held, dim = self._state.owned[name], self._layout.params[name][1].dim
             size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
             assert shard.grad is not None
             take(whole.grad, expected, held, dim)
@@ -170,6 +170,7 @@ class _Compared(Trainer):
             error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
             _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
             take(whole, shard, held, dim)  # Each step is judged from the same weights.
+        self._model.zero.publish()
         reference.zero_grad()
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -52,7 +53,8 @@ def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> No
         )
         pipe.send(("result", launch.function(Worker(rank, launch.world_size, device, pipe), *launch.args)))
     except Exception as error:
-        print(f"[rank {rank}] {traceback.format_exc()}", flush=True)
+        with suppress(OSError):  # The log's disk may be full.
+            print(f"[rank {rank}] {traceback.format_exc()}", flush=True)
         if is_out_of_memory(error):
             pipe.send(("error", ("oom", f"rank {rank} ran out of memory: {one_line(error)}")))
         else:

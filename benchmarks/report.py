@@ -1,0 +1,25 @@
+"""Runs the cases that the command line names, and prints their figures beside their targets."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pandas as pd
+
+AUTOTUNE = [sys.executable, "-m", "autotune"]
+
+Figures = Iterator[tuple[str, float, str, bool]]  # What was measured, its value, its target, and whether that is met.
+
+
+def report(cases: dict[str, Callable[[Path], Figures]]) -> None:
+    """Each case gets a scratch folder. Exits with status 1 if a target is missed."""
+    if unknown := set(sys.argv[1:]) - cases.keys():
+        sys.exit(f"There is no case {unknown.pop()!r}. The cases are {', '.join(cases)}.")
+    rows = []
+    for case in sys.argv[1:] or cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows += [(case, *figure) for figure in cases[case](Path(scratch))]
+    table = pd.DataFrame(rows, columns=["case", "figure", "measured", "target", "met"])
+    print(table.to_string(index=False, float_format="{:.4g}".format))
+    sys.exit(not table["met"].all())

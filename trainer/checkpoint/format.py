@@ -1,0 +1,97 @@
+"""A checkpoint on disk: a safetensors file for each rank, an index of their spans, and checksums of both."""
+
+import hashlib
+import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+from trainer.errors import InputError
+from trainer.files import Record, parse_record, read_json
+
+INDEX, SUMS = "index.json", "SHA256SUMS"
+WEIGHT = "weight"
+MAX_INDEX_BYTES = 2**30
+
+
+class StoredParam(Record):
+    shape: list[int]
+    dim: int
+    spans: list[list[int]]  # Each is [rank, start, stop] along `dim`. Together they cover the parameter once.
+    slots: list[str]  # The weight, and each of the optimizer's tensors that is shaped like it.
+    numbers: dict[str, int | float]  # The rest of the optimizer's state, where it is plain numbers,
+    scalars: dict[str, float]  # and where it is tensors of one element.
+
+
+class Index(Record):
+    version: Literal[1] = 1
+    step: int
+    seed: int
+    model: str
+    model_fingerprint: str
+    optimizer: str
+    metadata: dict[str, Any]
+    params: dict[str, StoredParam]
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank}.safetensors"
+
+
+def tensor_key(name: str, slot: str, start: int) -> str:
+    return f"{name}/{slot}/{start}"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = {int(m[1]): path for path in folder.glob("step-*") if (m := re.fullmatch(r"step-(\d+)", path.name))}
+    return dict(sorted(found.items()))
+
+
+def read_index(checkpoint: Path) -> Index:
+    return parse_record(Index, read_json(checkpoint / INDEX, MAX_INDEX_BYTES), checkpoint / INDEX)
+
+
+def damage(checkpoint: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. An error that says nothing of its contents is raised."""
+    try:
+        lines = (checkpoint / SUMS).read_bytes().decode("ascii", "replace").removesuffix("\n").split("\n")
+        sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        if sums.keys() != {INDEX, *(rank_file(rank) for rank in range(max(len(lines) - 1, 1)))}:
+            return f"{SUMS} is garbled"
+        with ThreadPoolExecutor() as pool:
+            for name, digest in zip(sums, pool.map(checksum, (checkpoint / name for name in sums)), strict=True):
+                if digest != sums[name]:
+                    return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except OSError as error:
+        raise InputError(f"{error.filename or checkpoint}: cannot be read: {error.strerror}.") from error
+    ranks = {rank for param in read_index(checkpoint).params.values() for rank, _, _ in param.spans}
+    return f"{SUMS} is cut short" if set(map(rank_file, ranks)) - sums.keys() else None
+
+
+def newest_good(folder: Path) -> Path | None:
+    """Damaged checkpoints on the way are named and passed over. If all are damaged, that is an error."""
+    single = (folder / INDEX).exists() or (folder / SUMS).exists()
+    faults = []
+    for checkpoint in [folder] if single else reversed(list_checkpoints(folder).values()):
+        if fault := damage(checkpoint):
+            faults.append(f"The checkpoint {checkpoint} is damaged: {fault}.")
+            continue
+        for fault in faults:
+            warnings.warn(f"{fault} Going back to {checkpoint.name}.", stacklevel=3)
+        return checkpoint
+    if faults:
+        raise InputError(f"{' '.join(faults)} There is no good one. To start again, move {folder} away.")
+    return None

@@ -1,0 +1,183 @@
+"""ZeRO: the replicas of a shard split its optimizer state among them (stage 1), and its weights too (stage 3).
+
+Each such shard has a *master*: the fp32 spans that this rank owns, which is what the optimizer sees. The shard is
+gathered from the masters, after each update at stage 1, and just before each use at stage 3. Its gradient lives only
+until the block's backward ends, and is then scattered into the masters'.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from trainer.layout.order import zero_buckets
+from trainer.layout.shape import Block
+from trainer.layout.shards import Layout, local_offset, split
+from trainer.parallel.gradients import sum_of_squares
+from trainer.parallel.links import Links
+
+Spans = list[tuple[str, range]]
+
+
+def set_resident(tensor: Tensor, resident: bool) -> None:
+    """Frees or restores a tensor's memory in place, so that what autograd has saved of it follows. Values are lost."""
+    size = tensor.numel() * tensor.element_size() if resident else 0
+    if tensor.untyped_storage().nbytes() != size:
+        tensor.untyped_storage().resize_(size)
+        tensor.detach()  # A resize is no operation, so this is what shows it to a memory meter.
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """A bucket, laid out holder after holder."""
+
+    holders: tuple[int, ...]
+    counts: list[int]
+    every: Spans
+    own: Spans
+
+
+class Zero:
+    def __init__(self, shards: dict[str, nn.Parameter], layout: Layout, links: Links) -> None:
+        self._shards, self._layout, self._links = shards, layout, links
+        self.owned = {name: layout.owners(name)[links.rank] for name in shards}
+        self._held = {name: layout.held(name, links.rank) for name in shards}
+        self.masters = dict(shards)  # A shard that is not under ZeRO is its own master.
+        self._grads: dict[str, Tensor] = {}
+        self._names: dict[str, list[str]] = {}
+        for name, (block, param) in layout.params.items():
+            if layout.stage(name):
+                values = torch.empty(param.shape_of(*self.owned[name]), dtype=torch.float32, device=shards[name].device)
+                self.masters[name] = nn.Parameter(values, param.trainable)
+                self._names.setdefault(block.name, []).append(name)
+                if param.trainable:
+                    self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
+        blocks = [block for block in layout.shape.blocks if block.name in self._names]
+        self._stage = {block.name: layout.zero[block.name] for block in blocks}
+        self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
+        self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
+        self._in_flight: list[tuple[_Exchange, Callable[[], Tensor]]] = []
+
+    def _exchanges(self, block: Block, trained_only: bool) -> list[_Exchange]:
+        exchanges = []
+        for bucket in zero_buckets(self._layout, block, trained_only):
+            if self._links.rank in (holders := bucket.holders):
+                cuts = [[(name, share) for share in split(span, len(holders))] for name, span in bucket.pieces]
+                parts = [[(name, share) for name, share in part if share] for part in zip(*cuts, strict=True)]
+                counts = [sum(self._layout.params[name][1].elements(share) for name, share in part) for part in parts]
+                every = [entry for part in parts for entry in part]
+                exchanges.append(_Exchange(holders, counts, every, parts[holders.index(self._links.rank)]))
+        return exchanges
+
+    def _views(
+        self, tensor_of: Callable[[str], Tensor], stored: dict[str, tuple[range, ...]], spans: Spans
+    ) -> list[Tensor]:
+        # Through .data: autograd must not take the refilling of a saved weight for a change.
+        return [
+            tensor_of(name).data.narrow(self._layout.params[name][1].dim, local_offset(stored[name], span), len(span))
+            for name, span in spans
+        ]
+
+    def _gather(self, block: str) -> None:
+        for name in self._names[block]:
+            set_resident(self._shards[name], True)
+        for exchange in self._gathers[block]:
+            targets = self._views(self._shards.__getitem__, self._held, exchange.every)
+            own = _pack(self._views(self.masters.__getitem__, self.owned, exchange.own), targets[0].new_empty(0))
+            for target, values in _unpack(self._links.all_gather(own, exchange.holders, exchange.counts), targets):
+                target.copy_(values)
+
+    def fetch(self, block: str) -> None:
+        if self._stage.get(block) == 3:
+            self._gather(block)
+
+    def release(self, block: str) -> None:
+        for name in self._names[block] if self._stage.get(block) == 3 else ():
+            set_resident(self._shards[name], False)
+
+    @contextmanager
+    def fetched(self, block: str) -> Iterator[None]:
+        self.fetch(block)
+        yield
+        self.release(block)
+
+    def publish(self) -> None:
+        """Brings stage 1's shards up to date with the masters."""
+        for block, stage in self._stage.items():
+            if stage == 1:
+                self._gather(block)
+
+    def begin_step(self) -> None:
+        """At stage 1 a master only repeats a part of its shard, so it gives up its memory until its gradient comes."""
+        for name, grad in self._grads.items():
+            if self._stage[self._layout.params[name][0].name] == 1:
+                set_resident(self.masters[name], False)
+                set_resident(grad, False)
+            else:
+                grad.zero_()
+
+    def launch(self, block: str, last_pass: bool) -> None:
+        """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
+        stage = self._stage.get(block)
+        if stage is None or (stage == 1 and not last_pass):
+            return
+        self._land()
+        trained = [name for name in self._names[block] if name in self._grads]
+        flats = [self._flat_gradient(exchange) for exchange in self._scatters[block]]
+        for name in trained:
+            self._shards[name].grad = None
+        for exchange in self._scatters[block]:
+            self._in_flight.append(
+                (exchange, self._links.start_scatter(flats.pop(0), exchange.holders, exchange.counts))
+            )
+        for name in trained if stage == 1 else ():
+            set_resident(self.masters[name], True)
+            set_resident(self._grads[name], True)
+            self._grads[name].zero_()
+            spans = [(name, span) for span in self.owned[name]]
+            masters = self._views(self.masters.__getitem__, self.owned, spans)
+            for master, values in zip(masters, self._views(self._shards.__getitem__, self._held, spans), strict=True):
+                master.copy_(values)
+
+    def _flat_gradient(self, exchange: _Exchange) -> Tensor:
+        def gradient(name: str) -> Tensor:
+            shard = self._shards[name]  # It has none if its group had no tokens.
+            return shard.new_zeros(()).expand(shard.shape) if shard.grad is None else shard.grad
+
+        name = exchange.every[0][0]
+        whole = gradient(name)
+        alone = sum(exchange.counts) == whole.numel() and all(other == name for other, _ in exchange.every)
+        if alone and self._layout.params[name][1].dim == 0 and whole.is_contiguous() and whole.dtype == torch.float32:
+            return whole.view(-1)  # The vocabulary's, which is too large to copy.
+        return _pack(self._views(gradient, self._held, exchange.every), self._grads[name].new_empty(0))
+
+    def _land(self) -> None:
+        while self._in_flight:
+            exchange, finish = self._in_flight.pop(0)
+            for grad, values in _unpack(finish(), self._views(self._grads.__getitem__, self.owned, exchange.own)):
+                grad.add_(values)
+
+    def finish(self) -> list[Tensor]:
+        """Waits for the scatters, and returns this rank's terms of the squared gradient norm."""
+        self._land()
+        return [sum_of_squares(grad.view(-1)) for grad in self._grads.values()]
+
+    def scale(self, factor: float) -> None:
+        if self._grads:
+            torch._foreach_mul_(list(self._grads.values()), factor)
+
+
+def _pack(views: list[Tensor], like: Tensor) -> Tensor:
+    flat = like.new_empty(sum(view.numel() for view in views))
+    for view, place in _unpack(flat, views):
+        place.copy_(view)
+    return flat
+
+
+def _unpack(flat: Tensor, views: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each view, with its stretch of `flat` in its shape."""
+    start = 0
+    for view in views:
+        yield view, flat[start : (start := start + view.numel())].view(view.shape)

@@ -1,0 +1,35 @@
+"""metrics.jsonl: a line for each committed step."""
+
+import json
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from trainer.files import replacing
+
+
+class MetricsLog:
+    def __init__(self, out: Path) -> None:
+        self._path, self._unwritten = out / "metrics.jsonl", b""
+
+    def append(self, metrics: dict[str, Any]) -> None:
+        """On a full disk the lines wait in memory, and the training goes on."""
+        self._unwritten += json.dumps(metrics).encode() + b"\n"
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+
+
+def rewind(out: Path, step: int) -> None:
+    """Drops the steps after a checkpoint, which will be repeated. With no checkpoint, sets the whole file aside."""
+    if not (path := out / "metrics.jsonl").exists():
+        return
+    if step == 0:
+        path.rename(next(aside for n in count(1) if not (aside := out / f"metrics.{n}.jsonl").exists()))
+        return
+    with path.open("rb") as lines, replacing(path) as made, made.open("wb") as kept:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):  # A kill can tear the last line.
+                if json.loads(line)["step"] <= step:
+                    kept.write(line.rstrip() + b"\n")

@@ -1,0 +1,172 @@
+"""The checks before a training run, and what it finds of an earlier one."""
+
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
+from trainer.checkpoint.state import require_compatible
+from trainer.data.tokens import DataOptions, TokenFile, is_text, open_data
+from trainer.errors import InputError, one_line
+from trainer.files import claim_folder
+from trainer.layout.shards import resolve
+from trainer.models.families import BUILT_IN
+from trainer.models.source import ModelSource, find_model, find_tokenizer
+from trainer.plan import Plan
+from trainer.run.metrics import rewind
+from trainer.run.settings import Settings
+from trainer.units import format_bytes
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    source: ModelSource
+    plan: Plan
+    rows: int
+    seq_len: int
+    settings: Settings
+    tokens: TokenFile | None  # None means random tokens.
+    held_out: TokenFile | None
+    companions: Path  # The files to save beside the weights: the tokenizer and the generation settings.
+    identity: dict[str, Any]  # What must not change when the run resumes. Each checkpoint stores it.
+    out: Path
+    resumed: Path | None
+    first_step: int  # The steps that are done already.
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.out / "checkpoints"
+
+
+def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) -> ModelSource:
+    """The model to train under `plan`. Another checkpoint of the plan's model is fine; another shape is refused."""
+    name = model or plan.model
+    if name is None:
+        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+    source = find_model(name, trust_remote_code=trust_remote_code)
+    if plan.model is not None and plan.model not in (name, source.name):
+        meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
+        if meant != source.shape.fingerprint:
+            raise InputError(
+                f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
+                "which is not known to have the same shape. Tune a plan for it."
+            )
+    resolve(plan, source.shape)
+    return source
+
+
+def _fingerprint(model: str, trust_remote_code: bool) -> str | None:
+    with suppress(InputError):
+        return find_model(model, False, trust_remote_code).shape.fingerprint
+    return None
+
+
+@contextmanager
+def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> Iterator[TrainingJob]:
+    """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts."""
+    if plan.seq_len is None or plan.global_batch is None:
+        raise InputError(
+            f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
+        )
+    if settings.tensorboard and not find_spec("tensorboard"):
+        raise InputError("--tensorboard needs the package of that name: pip install tensorboard.")
+    source.check_length(plan.seq_len, plan._origin)
+    if not plan.verified and (source.trusted or source.shape.table != BUILT_IN.get(source.shape.family)):
+        warnings.warn(
+            "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
+        )
+    tokenizer = _tokenizer(source, settings)
+    identity = {"model": source.name, "model_fingerprint": source.start_fingerprint(), "seed": settings.seed}
+    identity |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
+    with claim_folder(out), tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
+        resumed, step, stored = _earlier_run(out, source, settings.steps)
+        _require_same_run(out, stored, identity)
+        _require_space(out, source, resumed)
+        for leftover in [*out.glob(".model.*"), *out.glob("tokens/.*")]:  # From a run that was killed.
+            shutil.rmtree(leftover, ignore_errors=True)
+        options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
+        tokens, held_out = (
+            None if path is None else open_data(path, options, source.shape.vocabulary, plan.seq_len)
+            for path in (settings.data, settings.eval_data)
+        )
+        identity |= {"data": str(settings.data or "random tokens"), "data_fingerprint": tokens and tokens.fingerprint}
+        _require_same_run(out, stored, identity)
+        companions = _rehearse_save(source, tokenizer, Path(scratch))
+        for later, damaged in list_checkpoints(out / "checkpoints").items():
+            if later > step:
+                damaged.rename(tempfile.mkdtemp(prefix=f"{damaged.name}.damaged-", dir=damaged.parent))
+        rewind(out, step)
+        size = plan.global_batch, plan.seq_len
+        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, out, resumed, step)
+
+
+def _tokenizer(source: ModelSource, settings: Settings) -> Any:
+    """Only text needs one. Otherwise it is just saved with the model, if there is one."""
+    try:
+        return find_tokenizer(settings.tokenizer or source.name, source.trusted)
+    except InputError:
+        if settings.tokenizer or any(path and is_text(path) for path in (settings.data, settings.eval_data)):
+            raise
+        return None
+
+
+def _earlier_run(out: Path, source: ModelSource, steps: int) -> tuple[Path | None, int, dict[str, Any]]:
+    """The checkpoint to go on from, with its step and the identity of its run."""
+    if (resumed := newest_good(out / "checkpoints")) is None:
+        if os.path.lexists(out / "model"):
+            raise InputError(f"{out} holds a model, and no checkpoint to go on from. Choose another --out.")
+        return None, 0, {}
+    index = read_index(resumed)
+    require_compatible(resumed, index, source.shape, "AdamW")
+    if index.step > steps:
+        raise InputError(f"{out} is at step {index.step} already, past --steps {steps}. That is the step to end at.")
+    return resumed, index.step, index.metadata
+
+
+def _require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    """The model and the data may move. They are known by their contents."""
+    differences = []
+    for key in ("model", "seed", "seq_len", "global_batch", "data"):
+        compared = f"{key}_fingerprint" if f"{key}_fingerprint" in current else key
+        if compared in stored and compared in current and stored[compared] != current[compared]:
+            changed = f"{key} is {stored.get(key)} there and {current[key]} here"
+            differences.append(f"{key} ({current[key]}) has changed" if stored.get(key) == current[key] else changed)
+    if differences:
+        raise InputError(
+            f"{out} holds another run: {'; '.join(differences)}. Choose another --out. "
+            f"To start from that run's final weights, add --model {out / 'model'}."
+        )
+
+
+def _require_space(out: Path, source: ModelSource, resumed: Path | None) -> None:
+    if (free := shutil.disk_usage(out).free) < (needed := (4 + 12) * source.shape.elements):
+        kept = f"The checkpoint {resumed} is kept. " if resumed else ""
+        raise InputError(
+            f"No space on the disk: a checkpoint and the trained model take {format_bytes(needed)}, but {out} has "
+            f"{format_bytes(free)} free. {kept}Free some space, or choose another --out."
+        )
+
+
+def _rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Path:
+    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
+    (companions := scratch / "companions").mkdir()
+    try:
+        source.config.save_pretrained(scratch)
+        source.generation.to_json_file(companions / "generation_config.json")
+        for own in (source.model_class, type(source.config)):
+            if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
+                custom_object_save(own, companions)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(companions)
+    except Exception as error:
+        raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
+    return companions
