@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so that --help is quick and needs no torch."""
 
+import io
 import os
 import signal
 import sys
@@ -203,6 +204,8 @@ def dashboard(
 def main() -> None:
     # What transformers has to say about a model that we refuse is already in our one message.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no ×.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.

@@ -44,9 +44,9 @@ def train(plan: Plan, model: str | None, settings: Settings, out: Path | None, t
             with display.bar("Training") as advance:
                 last, stopped_by = supervise(job, launcher, device_type, _listener(job, display, advance))
     if stopped_by:
-        print(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
+        display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
     else:
-        print(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+        display.report(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
     return stopped_by
 
 

@@ -3,8 +3,9 @@
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -17,11 +18,22 @@ from trainer.units import format_bytes, format_seconds
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
 
 
+class _Console(Console):
+    """Output that cannot be written, because its reader has gone or its disk is full, must not end a run."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(OSError):
+            super().print(*args, **kwargs)
+
+
 class Display:
     def __init__(self, quiet: bool = False) -> None:
         # No markup: a model's name or an error is shown as it is.
         self._out, self._err = (
-            Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
             for stderr in (False, True)
         )
 
@@ -32,7 +44,7 @@ class Display:
         self._out.print(message)
 
     def warn(self, message: str) -> None:
-        Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
+        _Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
 
     @contextmanager
     def bar(self, title: str) -> Iterator[Callable[[float], None]]:

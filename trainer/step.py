@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import newest_good, read_index
+from trainer.checkpoint.format import newest_good, read_index, set_aside_after
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import State, restore
 from trainer.checks import check_arguments, check_optimizer, check_world
@@ -102,7 +102,7 @@ class Trainer:
         self._grads = [(master, master.grad) for master in zero.masters.values()]
         self._state = State(layout, zero.masters, zero.owned, self.optimizer)
         self._saver = Saver(self._state, device)
-        self._saved: tuple[Path, int] | None = None  # The folder and the step of the last save or load.
+        self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
 
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
         layout, zero = self._layout, self._model.zero
@@ -126,8 +126,7 @@ class Trainer:
         for master, grad in self._grads:
             master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
-        zero.begin_step()
-        with fork_rng(self._device), torch.enable_grad():
+        with zero.stepping(), fork_rng(self._device), torch.enable_grad():
             loss = self._accumulate(whole)
         totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
         if squares := zero.finish():
@@ -206,13 +205,16 @@ class Trainer:
         except (TypeError, ValueError) as error:
             raise InputError(f"metadata cannot be written as JSON: {error}.") from error
         self._saver.wait()
-        place, last = (Path(folder).absolute(), self._steps), self._saver.pending
-        if last and place == self._saved and not last.exception():
+        place, last = Path(folder).absolute(), self._saver.pending
+        if last and self._saved[:2] == (place, self._steps) and not last.exception():
+            if metadata is not None and stored != self._saved[2]:
+                raise InputError(f"Step {self._steps} is saved in {folder} already, with other metadata. Save it once.")
             return last
-        shape, self._saved = self._layout.shape, place
+        shape, self._saved = self._layout.shape, (place, self._steps, stored)
         header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
         header |= {"model": shape.summary, "model_fingerprint": shape.fingerprint, "metadata": stored}
-        future = self._saver.start(place[0], keep, header)
+        header["learning_rates"] = [float(group["lr"]) for group in self.optimizer.param_groups]
+        future = self._saver.start(place, keep, header)
         if self._links.rank == 0:
             future.add_done_callback(_warn_of_failure)
         return future
@@ -233,14 +235,19 @@ class Trainer:
         dist.broadcast_object_list(found, 0)
         if isinstance(found[0], InputError):
             raise found[0]
-        return None if found[0] is None else self._restore(found[0])
+        if found[0] is None:
+            return None
+        metadata = self._restore(found[0])
+        if self._links.rank == 0:
+            set_aside_after(Path(folder), self._steps)
+        return metadata
 
     def _restore(self, checkpoint: Path) -> dict[str, Any]:
         index = read_index(checkpoint)
         restore(self._state, checkpoint, index)
         self._model.zero.publish()
         self._steps, self._seed = index.step, index.seed
-        self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step)
+        self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
         self._saver.pending.set_result(checkpoint)
         return index.metadata
 

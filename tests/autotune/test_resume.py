@@ -161,6 +161,37 @@ def test_sigterm_saves_and_exits(cli, command, tmp_path):
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-4)
 
 
+def test_ctrl_c_saves_even_when_the_output_has_no_reader(command, tmp_path):
+    with autotune(*command(2, 10**6)) as run:
+        until((tmp_path / "out/metrics.jsonl").exists)
+        run.stdout.close()  # As when Ctrl-C has ended the tee in `autotune train | tee log`.
+        run.send_signal(signal.SIGINT)
+        run.wait(60)
+    assert list(list_checkpoints(tmp_path / "out/checkpoints")) == [len(losses(tmp_path / "out"))]
+
+
+def room_for_two(worker, job):
+    write = save.save_file
+
+    def limited(tensors, path):
+        return (
+            write(tensors, path) if len(list_checkpoints(job.checkpoints)) < 2 else Path("/dev/full").write_bytes(b"x")
+        )
+
+    save.save_file = limited
+    return loop.train_rank(worker, job)
+
+
+def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, monkeypatch):
+    monkeypatch.setattr(supervise, "train_rank", room_for_two)
+    monkeypatch.setattr(
+        "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: Path("/dev/full").write_bytes(b"x")
+    )
+    ended = cli(*command(2, 5, "--checkpoint-every", 1, "--tensorboard"))
+    assert ended.status == 0 and ended.err.count("TensorBoard gets no more metrics: No space left") == 1
+    assert list(list_checkpoints(Path("out/checkpoints"))) == [4, 5]
+
+
 def disk_fills(worker, job):
     write = save.save_file
 

@@ -138,10 +138,10 @@ def test_a_finalist_that_fails_the_confirmation_does_not_win(cli, searched, monk
 def test_a_plan_over_the_memory_limit_is_never_best(cli, tmp_path):
     model, limit = write_config(tmp_path / "tiny.json", vocab_size=4000, tie_word_embeddings=True), 2_300_000
     assert (
-        cli("run", "--model", model, "--seq-len", 8, "--trials", 4, "--memory-limit", limit, "--out", "out").status == 0
+        cli("run", "--model", model, "--seq-len", 8, "--trials", 5, "--memory-limit", limit, "--out", "out").status == 0
     )
     trials = history(cli)
-    (over,) = [row for row in trials if set(row["tp"].values()) == {1}]  # Even ZeRO-3 needs room to gather.
+    over = next(row for row in trials if set(row["tp"].values()) == {1})  # Even ZeRO-3 needs room to gather.
     assert (over["state"], over["step_time_s"]) == ("oom", None) and "the limit is" in over["reason"]
     assert all(row["peak_memory_bytes"] <= limit for row in trials if row["state"] == "complete")
     assert load_plan("out/plan.json").measured.peak_memory_bytes <= limit

@@ -98,6 +98,54 @@ def test_a_failed_save_keeps_the_last_good_checkpoint(on_ranks, tmp_path):
     subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=newest_good(folder), check=True)
 
 
+def awkward_histories(worker, folder):
+    def rates(steps):
+        with Trainer(make_model(), Plan(world_size=2, zero=1), adamw) as trainer:
+            scheduler, seen = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 2, gamma=0.1), []
+            if metadata := trainer.load_checkpoint(folder):
+                scheduler.load_state_dict(metadata["scheduler"])
+            while trainer.steps < steps:
+                seen.append(trainer.optimizer.param_groups[0]["lr"])
+                trainer.step(BATCHES[trainer.steps])
+                scheduler.step()
+                trainer.save_checkpoint(folder, keep=2, metadata={"scheduler": scheduler.state_dict()}).result()
+        return seen
+
+    def on_rank_zero(action):
+        worker.rank or action()
+        torch.distributed.barrier()
+
+    assert rates(4) == pytest.approx([1e-2, 1e-2, 1e-3, 1e-3])
+    on_rank_zero(lambda: (folder / "step-00000004/index.json").write_text(""))
+    on_rank_zero(
+        lambda: (folder / "step-00000003").symlink_to((folder / "step-00000003").rename(folder.parent / "linked"))
+    )
+    assert rates(6) == pytest.approx([1e-3, 1e-4, 1e-4])
+
+    with Trainer(make_model(), Plan(world_size=2, zero=1), adamw) as trainer:
+        for mistyped in (folder / "step-6", folder / "step-00000006/index.json"):
+            with pytest.raises(InputError, match="neither a checkpoint"):
+                trainer.load_checkpoint(mistyped)
+        trainer.load_checkpoint(folder)
+        with pytest.raises(InputError, match="with other metadata"):
+            trainer.save_checkpoint(folder, metadata={"epoch": 1})
+        weights = trainer.full_state_dict()
+        with trainer._model.base.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            trainer.step(BATCHES[0])
+        trainer.load_checkpoint(trainer.save_checkpoint(folder.parent / "rescued").result())
+        torch.testing.assert_close(trainer.full_state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_scheduler_damage_a_link_and_an_interrupted_step(on_ranks, tmp_path):
+    on_ranks(2, awkward_histories, folder := tmp_path / "checkpoints")
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "step-00000004.damaged-1",
+        "step-00000005",
+        "step-00000006",
+    ]
+    assert damage(tmp_path / "linked") is None
+
+
 def test_any_damage_is_named_and_the_checkpoint_before_is_used(tmp_path):
     (good,) = FIXTURE.iterdir()
     shutil.copytree(good, tmp_path / good.name)

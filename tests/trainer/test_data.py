@@ -79,6 +79,8 @@ SAVED = {
     "semicolon.csv": ("\n" + table(";"), PACKED),
     "quoted.csv": (table("|", quoting=csv.QUOTE_ALL), PACKED),
     "tab.tsv": (table("\t"), PACKED),
+    "excel.csv": ("sep=;\n" + table(";").replace("id;text", "ID;Text"), PACKED),
+    "joined.csv": (table(",") * 2, PACKED * 2),
     "spaced.csv": ('id, text\n1, "first, of two"\n2, second,,\n', "first, of two\0second\0"),
 }
 
@@ -126,6 +128,7 @@ def test_parquet(tmp_path):
         ("a.csv", "text,text\na,b", "2 columns called 'text'"),
         ("a.csv", "text\nfine\none, two", "line 3: it has 2 fields, and the header 1"),
         ("a.csv", 'id,text\n1,"never closed\n2,b', "unexpected end of data"),
+        ("a.tsv", 'id\ttext\n1\t"Hello\n2\tmiddle\n3\t6 ft 2"', "line 4: a quote that opens on an earlier line"),
         ("a.parquet", "text\na", "cannot be read as Parquet"),
     ],
 )

@@ -1,9 +1,12 @@
 """A checkpoint on disk: a safetensors file for each rank, an index of their spans, and checksums of both."""
 
 import hashlib
+import os
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +34,7 @@ class Index(Record):
     model: str
     model_fingerprint: str
     optimizer: str
+    learning_rates: list[float] | None = None  # By parameter group.
     metadata: dict[str, Any]
     params: dict[str, StoredParam]
 
@@ -56,6 +60,15 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = {int(m[1]): path for path in folder.glob("step-*") if (m := re.fullmatch(r"step-(\d+)", path.name))}
     return dict(sorted(found.items()))
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Renames the damaged checkpoints that were passed over, so that they neither block saves nor count as kept."""
+    for later, damaged in list_checkpoints(folder).items():
+        if later > step:
+            names = (damaged.with_name(f"{damaged.name}.damaged-{n}") for n in count(1))
+            with suppress(OSError):  # A folder that cannot be written will get no saves either.
+                damaged.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def read_index(checkpoint: Path) -> Index:
@@ -84,6 +97,8 @@ def damage(checkpoint: Path) -> str | None:
 def newest_good(folder: Path) -> Path | None:
     """Damaged checkpoints on the way are named and passed over. If all are damaged, that is an error."""
     single = (folder / INDEX).exists() or (folder / SUMS).exists()
+    if not single and (folder.is_file() or re.fullmatch(r"step-\d+", folder.name)):
+        raise InputError(f"{folder} is neither a checkpoint, such as {folder_name(12)}, nor a folder of them.")
     faults = []
     for checkpoint in [folder] if single else reversed(list_checkpoints(folder).values()):
         if fault := damage(checkpoint):

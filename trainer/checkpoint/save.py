@@ -1,8 +1,12 @@
 """Saving: the training waits only for a copy of its state in host memory. A thread writes and commits that."""
 
+import errno
+import functools
+import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +21,7 @@ from trainer.checkpoint.state import State
 from trainer.errors import InputError, RunError, one_line
 from trainer.files import sync
 from trainer.layout.shards import local_offset, shares
-from trainer.parallel.world import synchronize, world_timeout
+from trainer.parallel.world import world_timeout
 
 
 class Saver:
@@ -51,12 +55,13 @@ class Saver:
             dist.destroy_process_group(self._group)
 
     def _snapshot(self) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
-        state, rank, pinned = self._state, dist.get_rank(), self._device.type == "cuda"
+        state, rank = self._state, dist.get_rank()
         tensors: dict[str, Tensor] = {}
         others: dict[str, dict[str, Any]] = {}
 
         def copy(values: Tensor) -> Tensor:
-            return torch.empty(values.shape, dtype=values.dtype, pin_memory=pinned).copy_(values, non_blocking=True)
+            # Not pinned: torch rounds that up to powers of two, and keeps it.
+            return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
 
         for name, master in state.masters.items():
             kept = {key: value for key, value in state.optimizer.state.get(master, {}).items() if value is not None}
@@ -74,7 +79,6 @@ class Saver:
                 start = local_offset(state.owned[name], span)
                 for slot, values in slots.items():
                     tensors[form.tensor_key(name, slot, span.start)] = copy(values.narrow(dim, start, len(span)))
-        synchronize(self._device)
         return tensors, others
 
     def _write(
@@ -87,7 +91,7 @@ class Saver:
             if later := [step for step in form.list_checkpoints(folder) if step >= header["step"]]:
                 raise FileExistsError(f"{form.folder_name(later[-1])} is there already. Load it, or use another folder")
             for stale in folder.glob(".step-*"):
-                shutil.rmtree(stale)
+                _discard(stale)
             partial.mkdir(parents=True)
             index = form.Index(**header, params={name: self._entry(name, kept) for name, kept in others.items()})
             (partial / form.INDEX).write_text(index.model_dump_json(), encoding="utf-8")
@@ -95,7 +99,6 @@ class Saver:
 
         def write_own() -> str:
             save_file(tensors, path := partial / form.rank_file(rank))
-            tensors.clear()
             shutil.copymode(partial / form.INDEX, path)  # safetensors makes its files private.
             sync(path)
             return f"{form.checksum(path)}  {path.name}\n"
@@ -107,21 +110,31 @@ class Saver:
             partial.rename(target)
             sync(folder)
             for old in list(form.list_checkpoints(folder).values())[:-keep]:
-                shutil.rmtree(old.rename(folder / f".{old.name}.old"), ignore_errors=True)
+                _discard(old)
 
-        try:
-            self._together(prepare if rank == 0 else None)
-            sums = self._together(write_own)
-            self._together(commit if rank == 0 else None)
-        except RunError as error:
-            if rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-            good = list(form.list_checkpoints(folder).values())
-            kept = f"The last good checkpoint, {good[-1]}, is kept." if good else "There is no earlier one."
-            raise RunError(f"The checkpoint {target} could not be saved: {error}. {kept}") from None
-        finally:
+        def make_room(error: RunError) -> bool:
+            """On a full disk the oldest checkpoint gives way. The newest never does."""
+            _discard(partial)
+            older = list(form.list_checkpoints(folder).values())[:-1]
+            if not (older and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))):
+                return False
+            _discard(older[0])
+            return not os.path.lexists(older[0])
+
+        while True:
+            try:
+                self._together(prepare if rank == 0 else None)
+                sums = self._together(write_own)
+                self._together(commit if rank == 0 else None)
+            except RunError as error:
+                if self._together(functools.partial(make_room, error) if rank == 0 else None)[0]:
+                    continue
+                tensors.clear()
+                good = list(form.list_checkpoints(folder).values())
+                kept = f"The last good checkpoint, {good[-1]}, is kept." if good else "There is no earlier one."
+                raise RunError(f"The checkpoint {target} could not be saved: {error}. {kept}") from None
             tensors.clear()
-        return target
+            return target
 
     def _together(self, action: Callable[[], Any] | None) -> list[Any]:
         """Returns every rank's result, or raises on every rank if one failed."""
@@ -145,3 +158,12 @@ class Saver:
             numbers={key: value for key, value in others.items() if isinstance(value, int | float)},
             scalars={key: float(value) for key, value in others.items() if isinstance(value, Tensor)},
         )
+
+
+def _discard(path: Path) -> None:
+    """Hides it first, so that a kill leaves no half of a checkpoint. What cannot be removed must not stop a save."""
+    with suppress(OSError):
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.old")))

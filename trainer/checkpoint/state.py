@@ -33,7 +33,7 @@ def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimi
 
 
 def restore(state: State, checkpoint: Path, index: Index) -> None:
-    """Each rank reads only its own spans. The optimizer keeps its settings, such as the learning rate."""
+    """Each rank reads only its own spans. The optimizer keeps its settings, but for a rate that a scheduler drives."""
     optimizer = state.optimizer
     require_compatible(checkpoint, index, state.layout.shape, type(optimizer).__name__)
     optimizer.state.clear()
@@ -51,3 +51,6 @@ def restore(state: State, checkpoint: Path, index: Index) -> None:
         if master in numbering and kept:
             loaded[numbering[master]] = kept
     optimizer.load_state_dict({**optimizer.state_dict(), "state": loaded})
+    for group, rate in zip(optimizer.param_groups, index.learning_rates or (), strict=False):
+        if "initial_lr" in group:  # Most schedulers compute each rate from the one before.
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate

@@ -60,13 +60,18 @@ def _packed(path: Path, column: str, tokenizer: Any) -> Iterator[list[int]]:
     yield from encode(texts)
 
 
-def _require_column(where: object, column: str, columns: Sequence[str]) -> None:
-    if column not in columns:
+def _matches(column: str, columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if name == column] or [name for name in columns if name.lower() == column.lower()]
+
+
+def _find_column(where: object, column: str, columns: Sequence[str]) -> str:
+    if not (found := _matches(column, columns)):
         raise InputError(
             f"{where} has no column {column!r}. Its columns are {list(columns)!s:.300}. Name one with --text-column."
         )
-    if columns.count(column) > 1:
-        raise InputError(f"{where} has {columns.count(column)} columns called {column!r}. Rename all but one.")
+    if len(found) > 1:
+        raise InputError(f"{where} has {len(found)} columns called {column!r}. Rename all but one.")
+    return found[0]
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -88,41 +93,51 @@ def _jsonl(path: Path, column: str) -> Documents:
                 raise InputError(f"{path}: line {number} is not JSON: {cause}. Put one object on each line.") from error
             if not isinstance(row, dict):
                 raise InputError(f"{path}: line {number} holds a {type(row).__name__}. Put one object on each line.")
-            _require_column(f"{path}: line {number}", column, list(row))
-            yield f"line {number}", row[column]
+            yield f"line {number}", row[_find_column(f"{path}: line {number}", column, list(row))]
 
 
 def _csv(path: Path, column: str) -> Documents:
+    def names(cells: list[str]) -> list[str]:
+        return [cell.strip(' "\ufeff') for cell in cells]
+
     csv.field_size_limit(MAX_DOCUMENT_CHARS)
     with path.open(encoding="utf-8-sig") as file:
-        lines = enumerate(_lines(path, file))
-        skipped, header = next(((n, line) for n, line in lines if line.strip(" ,;\t\n")), (0, ""))
+        lines = enumerate(_lines(path, file), 1)
+        first, header = next(((n, line) for n, line in lines if line.strip(" ,;\t|\n") not in ("", "sep=")), (1, ""))
         # The separator is the one under which the header has the column.
-        names = {sep: [name.strip(' "') for name in next(csv.reader([header], delimiter=sep))] for sep in ",;\t|"}
-        separator = max(names, key=lambda sep: (column in names[sep], len(names[sep])))
-        _require_column(f"{path}:", column, columns := names[separator])
-        if path.suffix.lower() == ".tsv" and len(columns) == 1:
-            separator = "\t"
-        rest = chain([header], (line for _, line in lines))
-        rows = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=f"{separator} " in header)
+        separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+        split = {separator: names(next(csv.reader([header], delimiter=separator))) for separator in separators}
+        separator = max(split, key=lambda sep: (bool(_matches(column, split[sep])), len(split[sep])))
+        columns = split[separator]
+        place = columns.index(_find_column(f"{path}:", column, columns))
+        spaced = f"{separator} " in header
+        rows = csv.reader((line for _, line in lines), delimiter=separator, strict=True, skipinitialspace=spaced)
         try:
-            next(rows)
             for row in rows:
-                if any(cell.strip() for cell in row):
-                    if len(row) < len(columns) or any(row[len(columns) :]):
-                        raise csv.Error(f"it has {len(row)} fields, and the header {len(columns)}")
-                    yield f"line {skipped + rows.line_num}", row[columns.index(column)]
+                if not any(cell.strip() for cell in row) or names(row) == columns:  # Joined files repeat the header.
+                    continue
+                if len(row) < len(columns) or any(row[len(columns) :]):
+                    raise csv.Error(f"it has {len(row)} fields, and the header {len(columns)}")
+                if separator == "\t" and _swallows_rows(row):
+                    raise csv.Error("a quote that opens on an earlier line ends here, and seems to swallow whole rows")
+                yield f"line {first + rows.line_num}", row[place]
         except csv.Error as error:
             raise InputError(
-                f"{path}: line {skipped + rows.line_num}: {error}. "
-                f"Put double quotes around text that holds {separator!r}, and double the quotes inside it."
+                f"{path}: line {first + rows.line_num}: {error}. Put double quotes around text that holds "
+                f"{separator!r} or quotes, and double the quotes inside it."
             ) from error
+
+
+def _swallows_rows(row: list[str]) -> bool:
+    """Tab-separated files are often written with no quoting, so a quote in their text may be only text."""
+    lines = "\t".join(row).split("\n")
+    return len(row) > 1 and len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _parquet(path: Path, column: str) -> Documents:
     try:
         with path.open("rb") as file, pyarrow.parquet.ParquetFile(file) as table:
-            _require_column(f"{path}:", column, table.schema_arrow.names)
+            column = _find_column(f"{path}:", column, table.schema_arrow.names)
             texts = chain.from_iterable(part[0].to_pylist() for part in table.iter_batches(1024, columns=[column]))
             yield from ((f"row {number}", text) for number, text in enumerate(texts, 1))
     except pyarrow.ArrowException as error:

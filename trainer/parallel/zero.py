@@ -109,7 +109,8 @@ class Zero:
             if stage == 1:
                 self._gather(block)
 
-    def begin_step(self) -> None:
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
         """At stage 1 a master only repeats a part of its shard, so it gives up its memory until its gradient comes."""
         for name, grad in self._grads.items():
             if self._stage[self._layout.params[name][0].name] == 1:
@@ -117,6 +118,24 @@ class Zero:
                 set_resident(grad, False)
             else:
                 grad.zero_()
+        try:
+            yield
+        except BaseException:  # Leave a state that can be saved, or stepped again.
+            self._in_flight.clear()
+            for name in self._grads:
+                self._shards[name].grad = None
+                self._refill(name)
+            raise
+
+    def _refill(self, name: str) -> None:
+        if self._stage[self._layout.params[name][0].name] == 1:
+            set_resident(self.masters[name], True)
+            set_resident(self._grads[name], True)
+            self._grads[name].zero_()
+            spans = [(name, span) for span in self.owned[name]]
+            masters = self._views(self.masters.__getitem__, self.owned, spans)
+            for master, values in zip(masters, self._views(self._shards.__getitem__, self._held, spans), strict=True):
+                master.copy_(values)
 
     def launch(self, block: str, last_pass: bool) -> None:
         """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
@@ -132,14 +151,8 @@ class Zero:
             self._in_flight.append(
                 (exchange, self._links.start_scatter(flats.pop(0), exchange.holders, exchange.counts))
             )
-        for name in trained if stage == 1 else ():
-            set_resident(self.masters[name], True)
-            set_resident(self._grads[name], True)
-            self._grads[name].zero_()
-            spans = [(name, span) for span in self.owned[name]]
-            masters = self._views(self.masters.__getitem__, self.owned, spans)
-            for master, values in zip(masters, self._views(self._shards.__getitem__, self._held, spans), strict=True):
-                master.copy_(values)
+        for name in trained:
+            self._refill(name)
 
     def _flat_gradient(self, exchange: _Exchange) -> Tensor:
         def gradient(name: str) -> Tensor:

@@ -76,7 +76,7 @@ def train_rank(worker: Worker, job: TrainingJob) -> tuple[int, str | None]:
             if due and step < settings.steps and not stopping:
                 saving, saved_at = save(), time.perf_counter()
 
-        last, problem = trainer.steps, save().exception()
+        last, problem = trainer.steps, save().exception() if trainer.steps > job.first_step else None
         weights = trainer.full_state_dict() if last == settings.steps else {}
     problems = [str(problem)] if problem else []
     if weights:

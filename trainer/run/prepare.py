@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
+from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
 from trainer.checkpoint.state import require_compatible
 from trainer.data.tokens import DataOptions, TokenFile, is_text, open_data
 from trainer.errors import InputError, one_line
@@ -90,7 +90,7 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
     with claim_folder(out), tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
         resumed, step, stored = _earlier_run(out, source, settings.steps)
         _require_same_run(out, stored, identity)
-        _require_space(out, source, resumed)
+        _require_space(out, source, resumed, settings.keep_checkpoints)
         for leftover in [*out.glob(".model.*"), *out.glob("tokens/.*")]:  # From a run that was killed.
             shutil.rmtree(leftover, ignore_errors=True)
         options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
@@ -101,9 +101,7 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         identity |= {"data": str(settings.data or "random tokens"), "data_fingerprint": tokens and tokens.fingerprint}
         _require_same_run(out, stored, identity)
         companions = _rehearse_save(source, tokenizer, Path(scratch))
-        for later, damaged in list_checkpoints(out / "checkpoints").items():
-            if later > step:
-                damaged.rename(tempfile.mkdtemp(prefix=f"{damaged.name}.damaged-", dir=damaged.parent))
+        set_aside_after(out / "checkpoints", step)
         rewind(out, step)
         size = plan.global_batch, plan.seq_len
         yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, out, resumed, step)
@@ -147,12 +145,21 @@ def _require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]
         )
 
 
-def _require_space(out: Path, source: ModelSource, resumed: Path | None) -> None:
-    if (free := shutil.disk_usage(out).free) < (needed := (4 + 12) * source.shape.elements):
+def _require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int) -> None:
+    """A checkpoint takes 12 bytes a parameter, and the model 4. Older checkpoints give way when the disk is full."""
+    folder, size = out / "checkpoints", 12 * source.shape.elements
+    free, stored = shutil.disk_usage(folder if folder.exists() else out).free, len(list_checkpoints(folder))
+    if free + size * max(stored - 1, 0) < (needed := size + 4 * source.shape.elements):
         kept = f"The checkpoint {resumed} is kept. " if resumed else ""
         raise InputError(
             f"No space on the disk: a checkpoint and the trained model take {format_bytes(needed)}, but {out} has "
             f"{format_bytes(free)} free. {kept}Free some space, or choose another --out."
+        )
+    if (room := free // size + stored) <= keep:
+        warnings.warn(
+            f"{folder} has room for {room} of the {keep + 1} checkpoints that a save needs, at {format_bytes(size)} "
+            "each. Older ones will give way, but with room for only one, no later one can be saved.",
+            stacklevel=4,
         )
 
 

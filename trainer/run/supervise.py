@@ -21,12 +21,18 @@ def supervise(job: TrainingJob, launcher: Launcher, device_type: str, listen: Li
     """Returns the last step, and the signal that ended the run early, or 0."""
     pids: list[int] = []
     asked: list[int] = []
+    board: list[Any] = []  # TensorBoard's writer, while it works.
 
     def list_workers(started: list[int]) -> None:
         pids[:] = started
         workers = [{"rank": rank, "pid": pid, "host": socket.gethostname()} for rank, pid in enumerate(pids)]
         with suppress(OSError):  # A full disk must not hide the message about it.
             write_text(job.out / "workers.json", json.dumps(workers) + "\n")
+
+    def close_board() -> None:
+        with suppress(OSError):
+            for writer in board:
+                writer.close()
 
     def ask_to_stop(number: int, frame: object) -> None:
         if asked and number == signal.SIGINT:
@@ -38,22 +44,27 @@ def supervise(job: TrainingJob, launcher: Launcher, device_type: str, listen: Li
     def on_report(report: tuple[str, Any]) -> None:
         kind, value = report
         if kind == "ready":  # Until now there was nothing to save, and a signal ended the run at once.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # Unless under nohup.
+            for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
                 stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
             return
         if kind == "step" and board:
-            for name in value.keys() - {"step"}:
-                board.add_scalar(name, value[name], value["step"])
+            try:
+                for name in value.keys() - {"step"}:
+                    board[0].add_scalar(name, value[name], value["step"])
+            except OSError as error:
+                board.clear()
+                listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
         listen(kind, value)
         if asked:
             listen("stopping", None)
 
     with ExitStack() as stack:
-        board = None
         if job.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            board = stack.enter_context(SummaryWriter(job.out / "tensorboard", purge_step=job.first_step + 1))
+            board.append(SummaryWriter(job.out / "tensorboard", purge_step=job.first_step + 1))
+            stack.callback(close_board)
         stack.callback(list_workers, [])
         last, problem = launcher.run(
             train_rank,
