@@ -40,7 +40,7 @@ SPECIAL = {
         "mlp_bias": True,
     },
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4, "mlp_bias": True},
-    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5, "attn_implementation": "eager"},
     "gemma3_text": {**GEMMA, "sliding_window_pattern": 2, "num_key_value_heads": 1},
     "olmo2": {"attention_bias": True, "num_attention_heads": 9, "num_key_value_heads": 3},
     "phi3": {

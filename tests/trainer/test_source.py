@@ -60,3 +60,8 @@ def test_random_weights_are_distributed_as_the_stock_models(tmp_path, family):
     for name, expected in stock.named_parameters():
         assert weights[name].mean().item() == pytest.approx(expected.mean().item(), abs=0.01), name
         assert weights[name].std().item() == pytest.approx(expected.std().item(), rel=0.3), name
+
+
+def test_a_capped_attention_gets_a_kernel_that_applies_the_cap(tmp_path):
+    source = find_model(write_config(tmp_path / "tiny.json", "gemma2", attn_implementation=None))
+    assert source.skeleton().config._attn_implementation == "eager"

@@ -119,6 +119,8 @@ def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote
     try:
         model_class, config_class = _classes(name, location, fields, trust_remote_code)
         config = config_class.from_dict(fields)
+        if getattr(config, "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # sdpa drops the cap, and older transformers choose it anyway.
         with torch.device("meta"):
             skeleton = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
     except InputError:
