@@ -29,12 +29,12 @@ def render_trials(folder: Path, form: str) -> str:
         {
             "trial": frame["number"],
             "state": frame["state"],
-            "step time": frame["step_time_s"].map(format_seconds, na_action="ignore"),
+            "step time": frame["step_time_s"].map(lambda s: "-" if s is None else format_seconds(s)),
             "predicted": frame["predicted_step_time_s"].map(format_seconds),
-            "peak memory": frame["peak_memory_bytes"].map(format_bytes, na_action="ignore"),
+            "peak memory": frame["peak_memory_bytes"].map(lambda b: "-" if b is None else format_bytes(b)),
         }
     )
-    header, *rows = table.fillna("-").to_string(index=False).splitlines()
+    header, *rows = table.to_string(index=False).splitlines()
     lines = [f"{header}  plan"]
     for row, trial in zip(rows, trials, strict=True):
         lines.append(f"{row}  {plan_words(trial)}" + (f"\n       {trial.reason}" if trial.reason else ""))

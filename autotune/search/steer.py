@@ -100,7 +100,8 @@ class Steering:
     def _ways_to_fit(self, degrees: Degrees, ceiling_bytes: float) -> list[Candidate]:
         """Settings of accumulation, recomputation and ZeRO under which these degrees fit, fastest first.
 
-        If there are none, the smallest.
+        If there are none, the smallest. Degrees that fit with no such help are tried that way first, so that a wrong
+        prediction cannot handicap a uniform plan.
         """
         space, ways = self._space, set[Candidate]()
         most, replicated = len(space.recompute_order), len(space.zero_order(degrees))
@@ -132,7 +133,8 @@ class Steering:
                 ladders.append([Candidate(degrees, count, recomputed, zero) for zero in range(1, deepest + 1)])
             ways |= {ladder[bisect_left(ladder, True, key=fits)] for ladder in ladders if fits(ladder[-1])}
         if ways:
-            return sorted(ways, key=lambda way: (time_s(way), way.micro_batches, way.recomputed, way.zero))
+            bare = Candidate(degrees)
+            return sorted(ways, key=lambda way: (way != bare, time_s(way), way.micro_batches, way.recomputed, way.zero))
         leanest = (Candidate(degrees, n, most, zero) for n in space.micro_batch_options for zero in (0, deepest))
         return [min(leanest, key=lambda candidate: self.predict(candidate).peak_memory_bytes)]
 

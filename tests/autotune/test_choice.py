@@ -71,10 +71,13 @@ def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_parameters(w
     assert resolve(plan, SHAPE) == space.layout(candidate)
 
 
-def simulated_search(world_size, limit_bytes, trials):
+def simulated_search(world_size, limit_bytes, trials, **changes):
     """The search against its own cost model, in the place of real trials."""
     space = Space(SHAPE, world_size, 8)
-    steering, history = Steering(space, CostModel(ideal_profile(world_size), SHAPE, 8, 32), limit_bytes, 0), []
+    steering, history = (
+        Steering(space, CostModel(ideal_profile(world_size).model_copy(update=changes), SHAPE, 8, 32), limit_bytes, 0),
+        [],
+    )
     while len(history) < trials and (candidate := steering.propose(history)):
         prediction = steering.predict(candidate)
         fits = prediction.peak_memory_bytes <= limit_bytes
@@ -152,3 +155,9 @@ def test_under_a_limit_the_best_uniform_plan_tries_a_second_way_to_fit():
     _, _, history = simulated_search(2, 1_900_000, 8)
     best = min((t for t in history if t.uniform and t.step_time_s), key=lambda t: t.step_time_s)
     assert len({str(t.params) for t in history if t.tp == best.tp}) == 2
+
+
+def test_with_memory_to_spare_uniform_plans_are_tried_bare_before_zero():
+    _, _, history = simulated_search(2, 10**9, 7, optimizer=[OptimizerSample(elements=1, time_s=1e-6)])
+    assert [(t.uniform, t.params["zero1"]) for t in history[:2]] == [(True, 0)] * 2
+    assert any(t.params["zero1"] for t in history)
