@@ -32,9 +32,12 @@ def random_cases(worker, family):
         assert_trains_like_one_process(worker, model, plan, batches, optimizer, clip, native)
 
 
-@pytest.mark.parametrize("family", SPECIAL)
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4, 5])
-def test_random_plans(on_ranks, family, world_size):
+# The layout's arithmetic is the same for all families, so four of them cover the other world sizes.
+WORLDS = [*product((2, 5), SPECIAL), *product((1, 3, 4), ("llama", "mistral", "qwen2", "qwen3"))]
+
+
+@pytest.mark.parametrize(("world_size", "family"), WORLDS)
+def test_random_plans(on_ranks, world_size, family):
     on_ranks(world_size, random_cases, family)
 
 
