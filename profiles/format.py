@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainer.files import Record, parse_record, read_json
+from trainer.plan import Count
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
-Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0)]
 
 

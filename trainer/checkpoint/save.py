@@ -20,18 +20,21 @@ from trainer.checkpoint import format as form
 from trainer.checkpoint.state import State
 from trainer.errors import InputError, RunError, one_line
 from trainer.files import sync
-from trainer.layout.shards import local_offset, shares
+from trainer.layout.shards import Holdings, local_offset, shares
 from trainer.parallel.world import world_timeout
 
 
 class Saver:
     def __init__(self, state: State, device: torch.device) -> None:
         self._state, self._device = state, device
-        # Replicas each write their share, so every element is written once, and every rank writes as much.
-        self._shares = {name: shares(state.layout.holdings(name)) for name in state.masters}
         self._group: Any = None
         self._thread = ThreadPoolExecutor(1)
         self.pending: Future[Path] | None = None
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, Holdings]:
+        """Replicas each write their share, so every element is written once, and every rank writes as much."""
+        return {name: shares(self._state.layout.holdings(name)) for name in self._state.masters}
 
     def connect(self) -> None:
         """Makes the thread's own process group. A trainer that never saves needs none."""

@@ -89,6 +89,7 @@ class ModelSource:
         """A skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
         if self.folder is None:
+            # From a second skeleton: the first is cut into shards before these are drawn.
             return skeleton, random_weights(self.skeleton(), shape, seed, device)
         names = [param.name for block in shape.blocks for param in block.params]
         if self.stored:

@@ -61,10 +61,8 @@ class Links:
         group, partial = self.token_groups[tuple(ranks)], partial.contiguous()
         parts = dict(zip(ranks, partial.split(counts), strict=True))
         if self.native:
-            width = max(counts)
-            padded = partial if min(counts) == width else torch.cat([_pad(part, width) for part in parts.values()])
-            mine = partial.new_empty(width, *partial.shape[1:])
-            _reduce_scatter(mine, padded, group=group)
+            mine = partial.new_empty(max(counts), *partial.shape[1:])
+            _reduce_scatter(mine, _pad_parts(partial, counts), group=group)
             return mine[: len(parts[self.rank])]
         own = parts.pop(self.rank)
         received = {peer: torch.empty_like(own) for peer in parts}
@@ -81,10 +79,8 @@ class Links:
         """Starts a reduce-scatter of gradients. Calling the result waits, and gives this rank's part of the sum."""
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
-            width = max(counts)
-            padded = flat if min(counts) == width else torch.cat([_pad(part, width) for part in flat.split(counts)])
-            received = flat.new_empty(1, width)
-            work: Any = _reduce_scatter(received[0], padded, group=group, async_op=True)
+            received = flat.new_empty(1, max(counts))
+            work: Any = _reduce_scatter(received[0], _pad_parts(flat, counts), group=group, async_op=True)
         else:
             received = flat.new_empty(len(ranks), own)
             work = dist.all_to_all_single(received.view(-1), flat, [own] * len(ranks), counts, group, async_op=True)
@@ -100,6 +96,12 @@ class Links:
 
 def _pad(rows: Tensor, count: int) -> Tensor:
     return rows if len(rows) == count else torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
+
+
+def _pad_parts(rows: Tensor, counts: list[int]) -> Tensor:
+    """NCCL's reduce-scatter takes parts of one size."""
+    width = max(counts)
+    return rows if min(counts) == width else torch.cat([_pad(part, width) for part in rows.split(counts)])
 
 
 def exchange(sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]], group: Any = None) -> None:

@@ -113,7 +113,7 @@ class Zero:
     def stepping(self) -> Iterator[None]:
         """At stage 1 a master only repeats a part of its shard, so it gives up its memory until its gradient comes."""
         for name, grad in self._grads.items():
-            if self._stage[self._layout.params[name][0].name] == 1:
+            if self._layout.stage(name) == 1:
                 set_resident(self.masters[name], False)
                 set_resident(grad, False)
             else:
@@ -128,7 +128,7 @@ class Zero:
             raise
 
     def _refill(self, name: str) -> None:
-        if self._stage[self._layout.params[name][0].name] == 1:
+        if self._layout.stage(name) == 1:
             set_resident(self.masters[name], True)
             set_resident(self._grads[name], True)
             self._grads[name].zero_()
