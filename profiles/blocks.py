@@ -4,13 +4,10 @@ A probe is the model cut down to one layer of each kind, under a real layout, wi
 """
 
 import gc
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from statistics import median
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,10 +22,11 @@ from trainer.layout.shards import STATE_BYTES, Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.source import ModelSource
 from trainer.parallel.batch import Batch
+from trainer.parallel.clock import Stopwatch
 from trainer.parallel.gradients import Gradients
-from trainer.parallel.links import Links
+from trainer.parallel.links import Links, Pending
 from trainer.parallel.model import ShardedModel
-from trainer.parallel.world import DTYPES, default_precision, synchronize
+from trainer.parallel.world import DTYPES, default_precision
 from trainer.step import fused_adamw
 from trainer.workers.rank import Worker, is_out_of_memory
 
@@ -73,37 +71,18 @@ class MutedLinks(Links):
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
-    def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
+    def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
         joined = mine.new_zeros(sum(counts), *mine.shape[1:])
         joined[: len(mine)] = mine  # A loss's normaliser must not be below this rank's own, or exp overflows.
-        return joined
+        return lambda: joined
 
-    def reduce_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
-        return partial[: counts[ranks.index(self.rank)]].clone()
+    def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
+        received = partial.new_full((counts[ranks.index(self.rank)], *partial.shape[1:]), 1e-3)
+        sent = [partial]  # It stays in memory until the wait.
+        return lambda: (sent.clear(), received)[1]
 
-    def all_reduce(self, flat: Tensor, ranks: tuple[int, ...]) -> None:
-        return None
-
-
-class Stopwatch:
-    """Marks moments in the device's own time, without making the host wait for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._marks: list[tuple[Any, Any]] = []
-        self.mark()
-
-    def mark(self, *label: str) -> None:
-        moment: Any = time.perf_counter()
-        if self._device.type == "cuda":
-            moment = torch.cuda.Event(enable_timing=True)
-            moment.record(torch.cuda.current_stream(self._device))
-        self._marks.append((label, moment))
-
-    def laps_s(self) -> dict[tuple[str, ...], float]:
-        synchronize(self._device)
-        cuda = self._device.type == "cuda"
-        return {label: a.elapsed_time(b) / 1000 if cuda else b - a for (_, a), (label, b) in pairwise(self._marks)}
+    def all_reduce(self, flat: Tensor, ranks: tuple[int, ...]) -> Pending:
+        return lambda: flat
 
 
 def measure_probe(
@@ -131,7 +110,7 @@ def _samples(
     model = ShardedModel(source.skeleton(), layout, links, device, DTYPES[default_precision(device.type)])
     for shard in model.params.values():
         shard.detach().uniform_(-0.03, 0.03)
-    gradients = Gradients(model.params, layout, gradient_buckets(layout), links)
+    gradients = Gradients(model.params, layout, gradient_buckets(layout), links, model.products)
     yield OptimizerSample(elements=elements, time_s=_time_optimizer(model, gradients))
 
     for rows in probe.rows:
@@ -147,6 +126,7 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
     for _ in range(1 + REPEATS):
         watch = Stopwatch(model.device)
         gradients.zero()
+        model.products.unwritten.clear()  # As a backward would.
         for block in model.layout.shape.blocks:
             gradients.launch(block.name)
         gradients.finish(torch.zeros((), dtype=torch.float64, device=model.device))
@@ -157,7 +137,7 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
         watch.mark("fill")
         optimizer.step()
         watch.mark("update")
-        laps = watch.laps_s()
+        laps = dict(watch.laps_s())
         times.append(laps["gradients",] + laps["update",])
     return median(times[1:])
 
@@ -172,7 +152,7 @@ def _measure_pass(model: ShardedModel, batch: Batch, grads: list[Tensor], limit_
     for _ in range(REPEATS):
         watch = Stopwatch(model.device)
         model.forward_backward(batch, scale, watch.mark)
-        for label, seconds in watch.laps_s().items():
+        for label, seconds in watch.laps_s():
             laps[label].append(seconds)
 
     cut = layout_cut(layout, *batch.ids.shape)

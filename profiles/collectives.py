@@ -66,9 +66,9 @@ def _call(links: Links, op: CollectiveOp, ranks: tuple[int, ...], share: int, de
     if op == "all_gather":
         return lambda: links.all_gather(whole[:share], ranks, counts)
     if op == "reduce_scatter":
-        return lambda: links.reduce_scatter(whole, ranks, counts)
+        return lambda: links.start_scatter(whole, ranks, counts)()
     if op == "all_reduce":
-        return lambda: links.all_reduce(whole, ranks).wait()
+        return lambda: links.all_reduce(whole, ranks)()
     received, group = torch.empty_like(whole), links.token_groups[ranks]
     if op == "all_to_all":
         return lambda: dist.all_to_all_single(received, whole, group=group)
@@ -101,7 +101,7 @@ def measure_overlap(worker: Worker) -> float:
     side = 2048 if cuda else 384
     matrix = torch.rand(side, side, device=worker.device, dtype=torch.bfloat16 if cuda else torch.float32)
     links = Links(worker.device, [], [world])
-    sum_s = _time(worker, lambda: links.all_reduce(bucket, world).wait())
+    sum_s = _time(worker, lambda: links.all_reduce(bucket, world)())
     products = max(round(sum_s / _time(worker, lambda: matrix @ matrix)), 1)
 
     def compute() -> None:
@@ -109,9 +109,9 @@ def measure_overlap(worker: Worker) -> float:
             matrix @ matrix
 
     def both() -> None:
-        work = links.all_reduce(bucket, world)
+        finish = links.all_reduce(bucket, world)
         compute()
-        work.wait()
+        finish()
 
     compute_s, both_s = _time(worker, compute), _time(worker, both)
     links.close()

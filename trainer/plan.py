@@ -71,6 +71,7 @@ class Plan(Record):
     global_batch: Count | None = None
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
+    compile: bool | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None

@@ -93,7 +93,7 @@ class Trainer:
             self._model = ShardedModel(skeleton, layout, self._links, device, dtype)
             zero = self._model.zero
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
-            self._gradients = Gradients(self._model.params, layout, buckets, self._links)
+            self._gradients = Gradients(self._model.params, layout, buckets, self._links, self._model.products)
             self.optimizer = optimizer([master for master in zero.masters.values() if master.requires_grad])
             check_optimizer(self.optimizer)
         except InputError:  # Every rank raises it, so they all get here.
@@ -162,6 +162,7 @@ class Trainer:
         return loss
 
     def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
+        self._links.mark("work", block)
         if phase == "backward":
             if last_pass:
                 self._gradients.launch(block)
@@ -169,7 +170,7 @@ class Trainer:
 
     def _sum(self, values: Tensor) -> list[float]:
         if self._layout.world_size > 1:
-            self._links.all_reduce(values, tuple(range(self._layout.world_size))).wait()
+            self._links.all_reduce(values, tuple(range(self._layout.world_size)))()
         return values.tolist()
 
     def evaluate(self, batch: Mapping[str, Any]) -> float:

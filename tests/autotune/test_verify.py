@@ -91,6 +91,7 @@ def bias_on_each_rank(patch):
         adapt(self, *args)
         if self._block.name == "layers.1.mlp":
             self._module.c_proj.bias, self._bias = self._bias, None
+            self._module.c_proj.register_forward_hook(lambda *_: None)  # So that the module itself runs.
 
     patch.setattr(ShardedBlock, "adapt", faulty)
 

@@ -30,18 +30,20 @@ def record_launches(links):
     """Makes `links` note each collective that it launches."""
     launches = []
 
-    def spy(op):
-        launch = getattr(links, op)
+    def spy(method, op):
+        launch = getattr(links, method)
 
-        def spied(tensor, ranks, *counts):
+        def spied(tensor, ranks, *counts, **options):
             elements = sum(counts[0]) * math.prod(tensor.shape[1:]) if counts else tensor.numel()
-            launches.append(Collective(op.replace("start", "reduce"), tuple(ranks), elements))
-            return launch(tensor, ranks, *counts)
+            launches.append(Collective(op, tuple(ranks), elements))
+            return launch(tensor, ranks, *counts, **options)
 
-        setattr(links, op, spied)
+        setattr(links, method, spied)
 
-    for op in ("all_gather", "reduce_scatter", "start_scatter", "all_reduce"):
-        spy(op)
+    spy("start_gather", "all_gather")
+    spy("start_scatter", "reduce_scatter")
+    spy("scatter_gradients", "reduce_scatter")
+    spy("all_reduce", "all_reduce")
     return launches
 
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.layout.shape import Block
+from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import Layout, pieces
 from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce"]
 Phase = Literal["forward", "backward"]
+Reach = Literal["layers", "head", "backward"]  # Where a pass ends.
 
 COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to stop and to save.
 BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size.
@@ -87,17 +88,33 @@ def block_exchanges(
     return [gather, *again, *norms, scatter]
 
 
+def weight_uses(shape: ModelShape, reach: Reach) -> list[str]:
+    """The blocks whose weights a pass needs, in order. Under ZeRO, each is gathered while the one before is in use."""
+    embed, *layers, head = (block.name for block in shape.blocks)
+    ends = {"layers": 1 + len(layers), "head": 2 + len(layers), "backward": None}
+    return [embed, *layers, embed if shape.tied else head, *layers[::-1]][: ends[reach]]
+
+
 def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     blocks, world = layout.shape.blocks, tuple(range(layout.world_size))
+
+    named, gathered = {block.name: block for block in blocks}, set()
 
     def under_zero(op: Op, block: Block, *stages: int) -> Iterator[Collective]:
         if layout.zero.get(block.name) in stages:
             for bucket in zero_buckets(layout, block, trained_only=op == "reduce_scatter"):
                 yield Collective(op, bucket.holders, bucket.elements)
 
-    def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
+    def gather_next(uses: Iterator[str]) -> Iterator[Collective]:
+        if name := next(uses, None):
+            yield from under_zero("all_gather", named[name], *((3,) if name in gathered else (1, 3)))
+            gathered.add(name)
+
+    def exchanges(block: Block, phase: Phase, cut: TokenCut, uses: Iterator[str]) -> Iterator[Collective]:
+        if phase == "forward" and block.kind == "embed":
+            yield from gather_next(uses)
         if phase == "forward" or block.layer is not None:
-            yield from under_zero("all_gather", blocks[0] if block.kind == "head" and layout.shape.tied else block, 3)
+            yield from gather_next(uses)
         recompute = block.name in layout.recomputed
         for group in layout.groups[block.name]:
             tokens = len(cut.span(group))
@@ -106,30 +123,29 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
 
     passes, experts = micro_batch_rows(rows, layout.micro_batches), layout.shape.balanced_experts
     for part in passes[1:] if experts else ():  # The routers' choices are counted before any backward.
+        uses = iter(weight_uses(layout.shape, "layers"))
         for block in blocks[:-1]:
-            yield from exchanges(block, "forward", layout_cut(layout, len(part), seq_len))
+            yield from exchanges(block, "forward", layout_cut(layout, len(part), seq_len), uses)
     for part in passes:
         cut, last = layout_cut(layout, len(part), seq_len), part is passes[-1]
-        buckets = gradient_buckets(layout) if last else []
+        buckets, uses = gradient_buckets(layout) if last else [], iter(weight_uses(layout.shape, "backward"))
         for block in blocks:
-            yield from exchanges(block, "forward", cut)
+            yield from exchanges(block, "forward", cut, uses)
         if experts and part is passes[0] and len(world) > 1:
             yield Collective("all_reduce", world, experts)
         for block in reversed(blocks):
-            yield from exchanges(block, "backward", cut)
+            yield from exchanges(block, "backward", cut, uses)
             for bucket in buckets:
                 if bucket.after == block.name and len(bucket.holders) > 1:
                     yield Collective("all_reduce", bucket.holders, bucket.elements)
             yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
     if len(world) > 1:
         yield Collective("all_reduce", world, COMMIT_ELEMENTS)
-    for block in blocks:
-        yield from under_zero("all_gather", block, 1)
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """The sets of ranks that a block waits for (tokens and weights), and those that sum gradients, in order."""
+    """The sets of ranks that exchange tokens, and those that sum gradients or gather weights, in order."""
     replicas = {bucket.holders for block in layout.shape.blocks for bucket in zero_buckets(layout, block, False)}
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
-    return sorted(tokens | replicas), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)
+    return sorted(tokens), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)

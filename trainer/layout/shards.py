@@ -77,6 +77,7 @@ class Layout:
     recomputed: frozenset[str] = frozenset()
     micro_batches: int = 1
     zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
+    compiled: bool = False
 
     @property
     def world_size(self) -> int:
@@ -157,7 +158,8 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
             )
     recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
-    return Layout(shape, groups, recomputed, plan.micro_batches, {name: stage for name, stage in zero.items() if stage})
+    staged = {name: stage for name, stage in zero.items() if stage}
+    return Layout(shape, groups, recomputed, plan.micro_batches, staged, bool(plan.compile))
 
 
 def _groups(entry: BlockPlan, world_size: int) -> Groups:

@@ -6,6 +6,8 @@ from itertools import pairwise
 
 from trainer.layout.shards import Groups, Layout, split
 
+OVERLAP_ROWS = 128
+
 
 @dataclass(frozen=True)
 class TokenCut:
@@ -47,6 +49,11 @@ def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]
                 min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)
             ]
     return needed
+
+
+def own_rows_first(owned: int) -> bool:
+    """Whether a rank multiplies its own tokens apart, beside an exchange. Each product reads the whole weight."""
+    return owned >= OVERLAP_ROWS
 
 
 def loss_chunks(tokens: int, hidden: int) -> list[slice]:

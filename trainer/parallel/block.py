@@ -1,8 +1,9 @@
 """One rank's shard of an attention or an MLP: gather the group's tokens, compute this shard, scatter the sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,9 @@ from transformers.pytorch_utils import Conv1D
 from trainer.layout.shape import Block
 from trainer.models.families import Attention, Experts, Mlp
 from trainer.parallel.experts import Balance, fit_experts
+from trainer.parallel.gradients import Products
 from trainer.parallel.heads import keep_heads, span_norm
+from trainer.parallel.projections import GatherAndProject, Handover, ProjectAndScatter, Projection, is_plain
 from trainer.parallel.route import Route
 
 
@@ -38,6 +41,8 @@ class ShardedBlock:
         self._bias: Tensor | None = None
         self._dropout: nn.Module | None = None
         self._jitter = 0.0
+        self._inputs: dict[Handover, Projection] = {}
+        self._output: Projection | None = None
 
     def adapt(self, units: range, hidden: int, device: torch.device, dtype: torch.dtype) -> None:
         block, module, table = self._block, self._module, self._table
@@ -64,6 +69,26 @@ class ShardedBlock:
                 width = segment.slots * segment.size
                 span_norm(module.get_submodule(path), width, units, block.units, segment.size, self._total)
 
+    def take_projections(self, products: Products) -> None:
+        """Only for a module that is known to use its input in its projections alone, and to end with the last."""
+        module, table = self._module, self._table
+        if isinstance(table, Experts) or not type(module).__module__.startswith("transformers.models."):
+            return
+        found = {path: module.get_submodule(path) for path in (*table.inputs, table.output)}
+        if self._stock != type(module).forward.__get__(module) or not all(map(is_plain, found.values())):
+            return
+        products.weights.update(projection.weight for projection in found.values())
+        self._output = Projection(found.pop(table.output), products)
+        module.set_submodule(table.output, nn.Identity())
+        for path, projection in found.items():
+            module.set_submodule(path, handover := Handover())
+            self._inputs[handover] = Projection(projection, products)
+
+    def compile(self) -> None:
+        """Experts' shapes depend on the data, and a spanning norm has a collective inside."""
+        if not (isinstance(self._table, Experts) or self._block.spanning_norms):
+            self._stock = torch.compile(self._stock)
+
     def _total(self, partial_T: Tensor) -> Tensor:
         return self._current().routes[self._block.name].total(partial_T)
 
@@ -75,19 +100,37 @@ class ShardedBlock:
         if now.balance and now.counted_N is not None and isinstance(self._table, Experts):
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
-        compute = partial(self._compute, route, now.seq_len, args, kwargs)
+        stock = partial(self._run_stock, now.seq_len, args, kwargs)
+        projected = bool(self._output and route.span)
+        compute = partial(self._project, count(), route, stock) if projected else partial(_gathered, route, stock)
         recompute = self._block.name in now.recomputed and torch.is_grad_enabled()
-        own_NH = route.scatter(checkpoint(compute, own_NH, use_reentrant=False) if recompute else compute(own_NH))
+        result = checkpoint(compute, own_NH, use_reentrant=False) if recompute else compute(own_NH)
+        own_NH = route.padded(result) if projected else route.scatter(result)
         if self._bias is not None:
             own_NH = own_NH + self._bias
         if self._dropout and training:
             own_NH = self._dropout(own_NH)
         return own_NH.unsqueeze(0)
 
-    def _compute(self, route: Route, seq_len: int, args: Any, kwargs: Any, own_NH: Tensor) -> Tensor:
-        tokens_TH = route.gather(own_NH)
-        if not route.span:
-            return tokens_TH
-        if self._block.kind == "attn":
-            return self._stock(tokens_TH.unflatten(0, (-1, seq_len)), *args, **kwargs)[0].flatten(0, 1)
-        return self._stock(tokens_TH[None], *args, **kwargs).flatten(0, 1)
+    def _project(self, calls: Iterator[int], route: Route, stock: Callable[..., Tensor], own_NH: Tensor) -> Tensor:
+        products = GatherAndProject.apply(route.sendable(own_NH), route, list(self._inputs.values()))
+        inner_TW = stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
+        del products
+        return ProjectAndScatter.apply(inner_TW.to(route.dtype), route, self._output, next(calls) > 0)
+
+    def _run_stock(self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = ()) -> Tensor:
+        attention = self._block.kind == "attn"
+        batch = (-1, seq_len) if attention else (1, -1)
+        for handover, product in zip(self._inputs, products, strict=True):
+            handover.product = product.unflatten(0, batch)
+        try:
+            output = self._stock(tokens.unflatten(0, batch), *args, **kwargs)
+        finally:
+            for handover in self._inputs:
+                handover.product = None
+        return (output[0] if attention else output).flatten(0, 1)
+
+
+def _gathered(route: Route, stock: Callable[[Tensor], Tensor], own_NH: Tensor) -> Tensor:
+    tokens_TH = route.gather(own_NH)
+    return stock(tokens_TH) if route.span else tokens_TH

@@ -67,7 +67,7 @@ class Balance:
         """This rank's share of the loss, for the micro-batch whose forward has just ended."""
         if self._slope_E is None:
             if dist.get_world_size() > 1:
-                self._links.all_reduce(self._choices_E, tuple(range(dist.get_world_size()))).wait()
+                self._links.all_reduce(self._choices_E, tuple(range(dist.get_world_size())))()
             routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
             self._slope_E = (self._weight * self._choices_E / routed**2).float()
         sums, self._sums = self._sums, []

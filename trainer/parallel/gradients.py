@@ -1,14 +1,33 @@
 """One rule syncs all gradients: an element's gradient is the sum over the ranks that hold it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.layout.order import Bucket
 from trainer.layout.shards import Layout, local_offset, split
-from trainer.parallel.links import Links
+from trainer.parallel.links import Links, Pending
+
+
+class Products:
+    """Adds matrix products to weights' gradients, outside autograd. A step's first overwrites, so none is cleared."""
+
+    def __init__(self) -> None:
+        self.weights: set[Tensor] = set()  # Those whose gradients get a product before anything else.
+        self.unwritten: set[Tensor] = set()
+
+    def add(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        if not weight.requires_grad:
+            return
+        first = weight in self.unwritten
+        self.unwritten.discard(weight)
+        if weight.grad is None:  # Under ZeRO.
+            weight.grad = (left @ right).to(weight.dtype)
+        elif left.dtype == weight.dtype:
+            weight.grad.addmm_(left, right, beta=int(not first))
+        else:
+            (weight.grad.copy_ if first else weight.grad.add_)(left @ right)
 
 
 @dataclass
@@ -16,20 +35,23 @@ class _LocalBucket:
     bucket: Bucket
     flat: Tensor | None = None
     staged: list[Tensor] = field(default_factory=list)  # Parts of gradients, copied to `flat` and back each step.
-    work: Any = None
+    pending: Pending | None = None
 
 
 class Gradients:
     """Owns the shards' gradients. Where a bucket holds whole shards, they are views of it, and nothing is copied."""
 
-    def __init__(self, params: dict[str, nn.Parameter], layout: Layout, buckets: list[Bucket], links: Links) -> None:
-        self._links = links
+    def __init__(
+        self, params: dict[str, nn.Parameter], layout: Layout, buckets: list[Bucket], links: Links, products: Products
+    ) -> None:
+        self._links, self._params, self._products = links, params, products
         self._due: dict[str, list[_LocalBucket]] = {}
         self._launched: list[_LocalBucket] = []
         self.buffers: list[Tensor] = []
         for bucket in buckets:
             if links.rank in bucket.holders:
                 self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
+        self._grads = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
     def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
         held = {name: layout.held(name, self._links.rank) for name, _ in bucket.pieces}
@@ -50,8 +72,9 @@ class Gradients:
 
     def zero(self) -> None:
         self._launched = []
-        if self.buffers:
-            torch._foreach_zero_(self.buffers)
+        self._products.unwritten = self._products.weights & self._grads.keys()
+        if others := [grad for shard, grad in self._grads.items() if shard not in self._products.weights]:
+            torch._foreach_zero_(others)
 
     def scale(self, factor: float) -> None:
         if self.buffers:
@@ -60,20 +83,22 @@ class Gradients:
     def launch(self, block: str) -> None:
         """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
         for local in self._due.get(block, ()):
+            for shard in self._products.unwritten.intersection(self._params[name] for name, _ in local.bucket.pieces):
+                self._grads[shard].zero_()  # Its group had no tokens.
             if local.staged:
                 local.flat = torch.cat([part.reshape(-1) for part in local.staged])
             assert local.flat is not None
             if len(local.bucket.holders) > 1:
-                local.work = self._links.all_reduce(local.flat, local.bucket.holders)
+                local.pending = self._links.all_reduce(local.flat, local.bucket.holders)
             self._launched.append(local)
 
     def finish(self, loss: Tensor) -> Tensor:
         """Waits for the sums, and returns this rank's share of the squared gradient norm, and of the loss."""
         squares = [torch.zeros_like(loss)]
         for local in self._launched:
-            if local.work is not None:
-                local.work.wait()
-            flat, holders, local.work = local.flat, local.bucket.holders, None
+            if local.pending:
+                local.pending()
+            flat, holders, local.pending = local.flat, local.bucket.holders, None
             assert flat is not None
             share = split(range(len(flat)), len(holders))[holders.index(self._links.rank)]  # So each counts once.
             squares.append(sum_of_squares(flat[share.start : share.stop]))

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.parallel.clock import Stopwatch
 from trainer.parallel.world import world_timeout
 
 # torch 2.13 renamed these two.
@@ -14,10 +15,13 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 Ranks = tuple[int, ...]
+Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
 
 
 class Links:
-    """Tokens and gradients get separate communicators, so that a block never queues behind a gradient bucket."""
+    """Tokens get communicators of their own, so that a block never queues behind weights or a gradient bucket."""
+
+    watch: Stopwatch | None = None  # While it is set, it gets a lap for each wait.
 
     def __init__(self, device: torch.device, tokens: Iterable[Ranks], gradients: Iterable[Ranks]) -> None:
         self.rank = dist.get_rank()
@@ -40,58 +44,96 @@ class Links:
                 if dist.is_initialized():
                     dist.destroy_process_group(group)
 
-    def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
-        """Joins the members' rows, of which they have `counts`."""
-        group, mine = self.token_groups[tuple(ranks)], mine.contiguous()
-        if self.native:
-            width = max(counts)
-            padded = mine.new_empty(width * len(ranks), *mine.shape[1:])
-            _all_gather(padded, _pad(mine, width), group=group)
-            if min(counts) == width:
-                return padded
-            return torch.cat([part[:count] for part, count in zip(padded.split(width), counts, strict=True)])
-        joined = mine.new_empty(sum(counts), *mine.shape[1:])
-        parts = dict(zip(ranks, joined.split(counts), strict=True))
-        parts.pop(self.rank).copy_(mine)
-        exchange([(peer, mine) for peer in parts], parts.items(), group)
-        return joined
+    def mark(self, *label: str) -> None:
+        if self.watch:
+            self.watch.mark(*label)
 
-    def reduce_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
-        """Sums the members' tensors, and leaves each member its own rows of the sum."""
+    def _wait(self, works: list[Any], cause: str) -> None:
+        self.mark("work")
+        while works:
+            works.pop().wait()
+        self.mark(cause)
+
+    def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
+        return self.start_gather(mine, ranks, counts)()
+
+    def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
+        """Joins the members' rows, of which they have `counts`."""
+        group, mine = (self._gradients if weights else self.token_groups)[tuple(ranks)], mine.contiguous()
+        width = max(counts)
+        joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
+        if self.native:
+            works = [_all_gather(joined, _pad(mine, width), group=group, async_op=True)]
+        else:
+            parts = dict(zip(ranks, joined.split(counts), strict=True))
+            own = parts.pop(self.rank)
+            works = start_exchange([(peer, mine) for peer in parts], parts.items(), group)
+            own.copy_(mine)
+
+        def finish() -> Tensor:
+            self._wait(works, "gradient" if weights else "tp")
+            if len(joined) == sum(counts):
+                return joined
+            return torch.cat([part[:count] for part, count in zip(joined.split(width), counts, strict=True)])
+
+        return finish
+
+    def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
+        """Sums the members' tensors, and leaves each member its own rows of the sum.
+
+        Unless `own`, this rank's own rows of `partial` are unset, and its result sums the other members' alone.
+        """
         group, partial = self.token_groups[tuple(ranks)], partial.contiguous()
         parts = dict(zip(ranks, partial.split(counts), strict=True))
+        mine = parts.pop(self.rank)
         if self.native:
-            mine = partial.new_empty(max(counts), *partial.shape[1:])
-            _reduce_scatter(mine, _pad_parts(partial, counts), group=group)
-            return mine[: len(parts[self.rank])]
-        own = parts.pop(self.rank)
-        received = {peer: torch.empty_like(own) for peer in parts}
-        exchange(parts.items(), received.items(), group)
-        for part in received.values():
-            own = part.add_(own)
-        return own
+            if not own:
+                mine.zero_()
+            total = partial.new_empty(max(counts), *partial.shape[1:])
+            works = [_reduce_scatter(total, _pad_parts(partial, counts), group=group, async_op=True)]
+            terms = [total[: len(mine)]]
+        else:
+            terms = [torch.empty_like(mine) for _ in parts]
+            works = start_exchange(parts.items(), zip(parts, terms, strict=True), group)
+            terms += [mine] * own
 
-    def all_reduce(self, flat: Tensor, ranks: Ranks) -> Any:
-        """Starts a sum in place, and returns what to wait for. gloo corrupts a tensor that is not contiguous."""
-        return dist.all_reduce(flat.view(-1), group=self._gradients[ranks], async_op=True)
+        def finish() -> Tensor:
+            self._wait(works, "tp")
+            return _summed(terms)
 
-    def start_scatter(self, flat: Tensor, ranks: Ranks, counts: list[int]) -> Callable[[], Tensor]:
-        """Starts a reduce-scatter of gradients. Calling the result waits, and gives this rank's part of the sum."""
+        return finish
+
+    def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
+        """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
+        works = [dist.all_reduce(flat.view(-1), group=self._gradients[ranks], async_op=True)]
+
+        def finish() -> Tensor:
+            self._wait(works, "gradient")
+            return flat
+
+        return finish
+
+    def scatter_gradients(self, flat: Tensor, ranks: Ranks, counts: list[int]) -> Pending:
+        """Starts a reduce-scatter, whose result is this rank's part of the sum."""
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
             received = flat.new_empty(1, max(counts))
-            work: Any = _reduce_scatter(received[0], _pad_parts(flat, counts), group=group, async_op=True)
+            works = [_reduce_scatter(received[0], _pad_parts(flat, counts), group=group, async_op=True)]
         else:
             received = flat.new_empty(len(ranks), own)
-            work = dist.all_to_all_single(received.view(-1), flat, [own] * len(ranks), counts, group, async_op=True)
+            works = [dist.all_to_all_single(received.view(-1), flat, [own] * len(ranks), counts, group, async_op=True)]
 
         def finish() -> Tensor:
-            work.wait()
-            for part in received[1:]:
-                received[0].add_(part)
-            return received[0, :own]
+            self._wait(works, "gradient")
+            return _summed(list(received))[:own]
 
         return finish
+
+
+def _summed(terms: list[Tensor]) -> Tensor:
+    for term in terms[1:]:
+        terms[0].add_(term)
+    return terms[0]
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:
@@ -104,9 +146,16 @@ def _pad_parts(rows: Tensor, counts: list[int]) -> Tensor:
     return rows if min(counts) == width else torch.cat([_pad(part, width) for part in rows.split(counts)])
 
 
-def exchange(sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]], group: Any = None) -> None:
-    """Sends and receives contiguous tensors, all at once. Peers are global ranks."""
+Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the global rank of its peer.
+
+
+def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
     ops = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receives if tensor.numel()]
     ops += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in sends if tensor.numel()]
-    for work in dist.batch_isend_irecv(ops) if ops else ():
+    return dist.batch_isend_irecv(ops) if ops else []
+
+
+def exchange(sends: Messages, receives: Messages, group: Any = None) -> None:
+    """Sends and receives, all at once."""
+    for work in start_exchange(sends, receives, group):
         work.wait()

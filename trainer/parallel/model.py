@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
-from trainer.layout.order import Phase
+from trainer.layout.order import Phase, Reach, weight_uses
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.describe import mlp_table
+from trainer.models.families import BUILT_IN
 from trainer.parallel.batch import Batch
 from trainer.parallel.block import Pass, ShardedBlock
 from trainer.parallel.experts import Balance
+from trainer.parallel.gradients import Products
 from trainer.parallel.inputs import InputRecorder, LayerInputs
 from trainer.parallel.links import Links
 from trainer.parallel.route import Route
@@ -36,16 +38,18 @@ class ShardedModel:
         shape = layout.shape
         self.params = self._allocate(skeleton)
         self.zero = Zero(self.params, layout, links)
+        self.products = Products()
         self.base = skeleton.train().base_model
         self._groups = {block.name: layout.group(block, links.rank) for block in shape.blocks}
         embed, *middle, head = shape.blocks
         embedding, projection = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         self._padding_id = embedding.padding_idx
         embed_scale = float(getattr(embedding, "embed_scale", 1))  # Gemma's embedding multiplies by it.
-        self._embed = VocabularyShard(embedding.weight, layout.units(embed, links.rank), embed_scale)
+        self._embed = VocabularyShard(embedding.weight, layout.units(embed, links.rank), self.products, embed_scale)
         self._head = VocabularyShard(
-            projection.weight, layout.units(head, links.rank), shape.logit_scale, shape.logit_cap
+            projection.weight, layout.units(head, links.rank), self.products, shape.logit_scale, shape.logit_cap
         )
+        self.products.weights.add(projection.weight)
         self._head_owner = "embed" if shape.tied else "head"
         self._recorder = InputRecorder(self.base, shape.hidden, device, dtype)
         if shape.table.experts:
@@ -97,6 +101,12 @@ class ShardedModel:
         module: Any = layer.get_submodule(table.module)
         sharded = ShardedBlock(block, module, table, lambda: self._pass)
         sharded.adapt(self.layout.units(block, self.links.rank), shape.hidden, self.device, self.dtype)
+        if shape.table == BUILT_IN.get(shape.family):
+            sharded.take_projections(self.products)
+        if self.layout.compiled:
+            sharded.compile()
+            for norm in map(layer.get_submodule, table.norms):
+                norm.forward = torch.compile(norm.forward)
         module.forward = partial(self._run_block, block, sharded)
 
     def new_balance(self) -> Balance | None:
@@ -106,11 +116,11 @@ class ShardedModel:
 
     @torch.no_grad()
     def count_choices(self, batch: Batch, balance: Balance) -> None:
-        self._forward(batch, unwatched, balance)
+        self._forward(batch, unwatched, balance, "layers")
 
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> Tensor:
-        hidden_NH, head = self._forward(batch, unwatched, None)[2], self._pass.routes["head"]
+        hidden_NH, head = self._forward(batch, unwatched, None, "head")[2], self._pass.routes["head"]
         with self.zero.fetched(self._head_owner):
             return self._head.summed_loss(hidden_NH, self._to_device(batch.targets, head.span), head)
 
@@ -118,10 +128,9 @@ class ShardedModel:
         self, batch: Batch, loss_scale: float, watch: Watcher, balance: Balance | None = None
     ) -> Tensor:
         """Adds one micro-batch's partial gradients to the shards', and returns this rank's share of its loss."""
-        ids_T, embedded_NH, hidden_NH = self._forward(batch, watch, balance)
+        ids_T, embedded_NH, hidden_NH = self._forward(batch, watch, balance, "backward")
         embed, head = self._pass.routes["embed"], self._pass.routes["head"]
         with self.zero.fetched(self._head_owner):
-            self._head.make_grad()
             loss, grad_NH = self._head.loss(hidden_NH, self._to_device(batch.targets, head.span), head, loss_scale)
         roots, grads = [hidden_NH], [grad_NH.to(hidden_NH.dtype)]
         if balance:
@@ -136,7 +145,10 @@ class ShardedModel:
         self._inputs = {}
         return loss
 
-    def _forward(self, batch: Batch, watch: Watcher, balance: Balance | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward(
+        self, batch: Batch, watch: Watcher, balance: Balance | None, reach: Reach
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self.zero.begin(weight_uses(self.layout.shape, reach))
         rows, seq_len = batch.ids.shape
         cut = layout_cut(self.layout, rows, seq_len)
         owned = cut.owned[self.links.rank]
@@ -192,7 +204,7 @@ class ShardedModel:
         if block.kind == "attn":
             self._watch("forward", block.name)
             self._tell_on_backward(hidden, f"layers.{block.layer}.mlp")
-        if hidden.requires_grad and self.layout.zero.get(block.name) == 3:
+        if hidden.requires_grad and self.layout.zero:
             hidden.register_hook(lambda _: self.zero.fetch(block.name))
         return (hidden, None) if block.kind == "attn" else hidden
 

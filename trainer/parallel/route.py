@@ -1,12 +1,16 @@
 """How a rank's tokens travel to one block's group, and back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.parallel.links import Links
+from trainer.layout.tokens import own_rows_first
+from trainer.parallel.links import Links, Pending
+
+RowWork = Callable[[slice, Tensor], None]  # Gets some of the group's rows, and a tensor that has those rows.
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,54 @@ class Route:
     def owned(self) -> int:
         return self.counts[self.links.rank - self.group.start]
 
+    def sendable(self, own_NH: Tensor) -> Tensor:
+        return (own_NH if self.owned else own_NH[:0]).to(self.dtype)
+
+    def padded(self, own_NH: Tensor) -> Tensor:
+        return own_NH if self.owned else torch.nn.functional.pad(own_NH, (0, 0, 0, 1))
+
     def gather(self, own_NH: Tensor) -> Tensor:
-        own_NH = (own_NH if self.owned else own_NH[:0]).to(self.dtype)
+        own_NH = self.sendable(own_NH)
         return _Exchange.apply(own_NH, self, True) if len(self.group) > 1 and self.span else own_NH
 
     def scatter(self, partial_TH: Tensor) -> Tensor:
         own_NH = partial_TH
         if len(self.group) > 1 and self.span:
             own_NH = _Exchange.apply(partial_TH.to(self.dtype), self, False)
-        return own_NH if self.owned else torch.nn.functional.pad(own_NH, (0, 0, 0, 1))
+        return self.padded(own_NH)
+
+    def _parts(self) -> tuple[slice | None, list[slice]]:
+        """The rows to work on while an exchange runs, and the rest."""
+        if len(self.group) == 1 or not own_rows_first(self.owned):
+            return None, [slice(None)]
+        start = sum(self.counts[: self.links.rank - self.group.start])
+        around = slice(0, start), slice(start + self.owned, len(self.span))
+        return slice(start, start + self.owned), [rows for rows in around if rows.start < rows.stop]
+
+    def gather_into(self, use: RowWork, own_NH: Tensor) -> Tensor:
+        """A gather outside autograd, which gives each row to `use` once."""
+        own, rest = self._parts()
+        finish = self.links.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
+        if own:
+            use(own, own_NH)
+        tokens_TH = finish()
+        for rows in rest:
+            use(rows, tokens_TH[rows])
+        return tokens_TH
+
+    def scatter_from(self, fill: RowWork, hidden: int, device: torch.device) -> Pending:
+        """A scatter outside autograd, of the rows that `fill` writes."""
+        own, rest = self._parts()
+        partial_TH = torch.empty(len(self.span), hidden, dtype=self.dtype, device=device)
+        for rows in rest:
+            fill(rows, partial_TH[rows])
+        if len(self.group) == 1:
+            return lambda: partial_TH
+        finish = self.links.start_scatter(partial_TH, self.group, self.counts, own=not own)
+        if not own:
+            return finish
+        fill(own, own_NH := partial_TH.new_empty(self.owned, hidden))
+        return lambda: own_NH.add_(finish())
 
     def total(self, partial: Tensor) -> Tensor:
         """The sum of the members' small tensors, on each of them. It is its own backward."""
@@ -58,11 +101,11 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: Route, gather: bool) -> Tensor:
         ctx.route, ctx.gather = route, gather
-        collective = route.links.all_gather if gather else route.links.reduce_scatter
-        return collective(rows, route.group, route.counts)
+        start = route.links.start_gather if gather else route.links.start_scatter
+        return start(rows, route.group, route.counts)()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         route = ctx.route
-        collective = route.links.reduce_scatter if ctx.gather else route.links.all_gather
-        return collective(grad, route.group, route.counts), None, None
+        start = route.links.start_scatter if ctx.gather else route.links.start_gather
+        return start(grad, route.group, route.counts)(), None, None

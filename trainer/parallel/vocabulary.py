@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.layout.tokens import loss_chunks
+from trainer.parallel.gradients import Products
 from trainer.parallel.route import Route
 
 IGNORED = -100  # transformers' label for a token with no loss.
@@ -19,11 +20,12 @@ IGNORED = -100  # transformers' label for a token with no loss.
 class VocabularyShard:
     weight: Tensor
     rows: range
+    products: Products
     factor: float = 1.0  # On the embeddings, or on the logits.
     cap: float | None = None  # Logits become cap × tanh(logits / cap).
 
     def make_grad(self) -> None:
-        """Under ZeRO the gradient exists only from here until it is scattered."""
+        """Under ZeRO the gradient exists only from its first use until it is scattered."""
         if self.weight.requires_grad and self.weight.grad is None:
             self.weight.grad = self.weight.new_zeros(self.weight.shape)
 
@@ -100,9 +102,5 @@ class VocabularyShard:
             grad_CV.mul_(tanh_CV.square_().neg_().add_(1))
         grad_CV = grad_CV.to(route.dtype)
         torch.mm(grad_CV, weight_VH, out=grad_CH)
-        if self.weight.grad is not None:
-            if route.dtype == self.weight.dtype:
-                self.weight.grad.addmm_(grad_CV.T, hidden_CH)
-            else:
-                self.weight.grad.add_(grad_CV.T @ hidden_CH)
+        self.products.add(self.weight, grad_CV.T, hidden_CH)
         return loss

@@ -1,8 +1,8 @@
 """ZeRO: the replicas of a shard split its optimizer state among them (stage 1), and its weights too (stage 3).
 
 Each such shard has a *master*: the fp32 spans that this rank owns, which is what the optimizer sees. The shard is
-gathered from the masters, after each update at stage 1, and just before each use at stage 3. Its gradient lives only
-until the block's backward ends, and is then scattered into the masters'.
+gathered from the masters while the block before it runs: for its first use after an update at stage 1, and for each use
+at stage 3. Its gradient lives only until the block's backward ends, and is then scattered into the masters'.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from trainer.layout.order import zero_buckets
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout, local_offset, split
 from trainer.parallel.gradients import sum_of_squares
-from trainer.parallel.links import Links
+from trainer.parallel.links import Links, Pending
 
 Spans = list[tuple[str, range]]
 
@@ -58,7 +58,12 @@ class Zero:
         self._stage = {block.name: layout.zero[block.name] for block in blocks}
         self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
-        self._in_flight: list[tuple[_Exchange, Callable[[], Tensor]]] = []
+        self._in_flight: list[tuple[_Exchange, Pending]] = []
+        self._arriving: list[tuple[_Exchange, Pending]] = []  # The weights of the next use.
+        self._uses: Iterator[str] = iter(())
+        self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
+        self._lendable: set[str] = set()
+        self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
 
     def _exchanges(self, block: Block, trained_only: bool) -> list[_Exchange]:
         exchanges = []
@@ -80,18 +85,36 @@ class Zero:
             for name, span in spans
         ]
 
-    def _gather(self, block: str) -> None:
-        for name in self._names[block]:
-            set_resident(self._shards[name], True)
-        for exchange in self._gathers[block]:
-            targets = self._views(self._shards.__getitem__, self._held, exchange.every)
-            own = _pack(self._views(self.masters.__getitem__, self.owned, exchange.own), targets[0].new_empty(0))
-            for target, values in _unpack(self._links.all_gather(own, exchange.holders, exchange.counts), targets):
-                target.copy_(values)
+    def begin(self, uses: list[str]) -> None:
+        """Starts a pass, which must fetch just these blocks, in this order."""
+        while self._arriving:  # From a pass that an error ended.
+            self._arriving.pop()[1]()
+        self._uses = iter(uses)
+        self._gather_next()
+
+    def _gather_next(self) -> None:
+        block = next(self._uses, "")
+        for exchange in self._gathers[block] if self._stage.get(block) == 3 or block in self._stale else ():
+            like = self._shards[exchange.every[0][0]].new_empty(0)
+            own = _pack(self._views(self.masters.__getitem__, self.owned, exchange.own), like)
+            self._arriving.append((exchange, self._links.start_gather(own, exchange.holders, exchange.counts, True)))
 
     def fetch(self, block: str) -> None:
-        if self._stage.get(block) == 3:
-            self._gather(block)
+        for name in self._names.get(block, ()):
+            set_resident(self._shards[name], True)
+        self._unpack_arrivals()
+        self._stale.discard(block)
+        for name in self._lendable.intersection(self._names.get(block, ())):
+            self._lendable.remove(name)
+            self._lent.add(name)
+            set_resident(self.masters[name], False)
+        self._gather_next()
+
+    def _unpack_arrivals(self) -> None:
+        while self._arriving:
+            exchange, finish = self._arriving.pop(0)
+            for target, values in _unpack(finish(), self._views(self._shards.__getitem__, self._held, exchange.every)):
+                target.copy_(values)
 
     def release(self, block: str) -> None:
         for name in self._names[block] if self._stage.get(block) == 3 else ():
@@ -104,17 +127,15 @@ class Zero:
         self.release(block)
 
     def publish(self) -> None:
-        """Brings stage 1's shards up to date with the masters."""
-        for block, stage in self._stage.items():
-            if stage == 1:
-                self._gather(block)
+        """Notes that the masters have changed."""
+        self._stale = {block for block, stage in self._stage.items() if stage == 1}
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """At stage 1 a master only repeats a part of its shard, so it gives up its memory until its gradient comes."""
+        """At stage 1 a master only repeats a part of its shard, so it has no memory from its gather to its scatter."""
         for name, grad in self._grads.items():
             if self._layout.stage(name) == 1:
-                set_resident(self.masters[name], False)
+                self._lendable.add(name)
                 set_resident(grad, False)
             else:
                 grad.zero_()
@@ -122,6 +143,8 @@ class Zero:
             yield
         except BaseException:  # Leave a state that can be saved, or stepped again.
             self._in_flight.clear()
+            self._lendable.clear()
+            self.publish()
             for name in self._grads:
                 self._shards[name].grad = None
                 self._refill(name)
@@ -129,9 +152,11 @@ class Zero:
 
     def _refill(self, name: str) -> None:
         if self._layout.stage(name) == 1:
-            set_resident(self.masters[name], True)
             set_resident(self._grads[name], True)
             self._grads[name].zero_()
+        if name in self._lent:
+            self._lent.remove(name)
+            set_resident(self.masters[name], True)
             spans = [(name, span) for span in self.owned[name]]
             masters = self._views(self.masters.__getitem__, self.owned, spans)
             for master, values in zip(masters, self._views(self._shards.__getitem__, self._held, spans), strict=True):
@@ -149,7 +174,7 @@ class Zero:
             self._shards[name].grad = None
         for exchange in self._scatters[block]:
             self._in_flight.append(
-                (exchange, self._links.start_scatter(flats.pop(0), exchange.holders, exchange.counts))
+                (exchange, self._links.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
             )
         for name in trained:
             self._refill(name)

@@ -33,7 +33,9 @@ class Case:
             )
             for name, groups in layout.groups.items()
         }
-        return Plan(world_size=layout.world_size, micro_batches=layout.micro_batches, blocks=blocks)
+        return Plan(
+            world_size=layout.world_size, micro_batches=layout.micro_batches, compile=layout.compiled, blocks=blocks
+        )
 
     @property
     def needed_bytes(self) -> int:

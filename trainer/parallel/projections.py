@@ -1,0 +1,108 @@
+"""A block's first and last matrix products, which run beside its exchanges (W is a shard's width).
+
+A rank multiplies its own tokens while the others' are on their way in, and again while their results are on their way
+out. In the backward, the weights' gradients fill those waits too, and are written straight into their buckets.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainer.parallel.gradients import Products
+from trainer.parallel.route import Route
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a product with its weight is all that the module does."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and not any(hooks)
+
+
+class Handover(nn.Module):
+    """Stands in for an input projection of a stock module, and gives it the product that is already made."""
+
+    product: Tensor | None = None
+
+    def forward(self, _: Tensor) -> Tensor | None:
+        return self.product
+
+
+class Projection:
+    def __init__(self, module: Any, products: Products) -> None:
+        self.weight, self._products = module.weight, products
+        self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
+        self._outputs_first = isinstance(module, nn.Linear)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        """Inputs by outputs."""
+        weight = self.weight.detach().to(dtype)
+        return weight.T if self._outputs_first else weight
+
+    def accumulate(self, inputs: Tensor, grads: Tensor) -> None:
+        self._products.add(self.weight, *((grads.T, inputs) if self._outputs_first else (inputs.T, grads)))
+        if self.bias is not None and self.bias.grad is not None:
+            self.bias.grad.add_(grads.sum(0, dtype=self.bias.dtype))
+
+
+class GatherAndProject(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own_NH: Tensor, route: Route, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
+        matrices_HW = [projection.matrix(route.dtype) for projection in projections]
+        outputs_TW = [own_NH.new_empty(len(route.span), matrix.shape[1]) for matrix in matrices_HW]
+
+        def project(rows: slice, tokens: Tensor) -> None:
+            for projection, matrix, output in zip(projections, matrices_HW, outputs_TW, strict=True):
+                if projection.bias is None:
+                    torch.mm(tokens, matrix, out=output[rows])
+                else:
+                    torch.addmm(projection.bias.to(route.dtype), tokens, matrix, out=output[rows])
+
+        ctx.route, ctx.projections = route, projections
+        ctx.save_for_backward(route.gather_into(project, own_NH), *matrices_HW)
+        return tuple(outputs_TW)
+
+    @staticmethod
+    def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None]:
+        tokens_TH, *matrices_HW = ctx.saved_tensors
+
+        def project_back(rows: slice, out: Tensor) -> None:
+            for index, (grad, matrix) in enumerate(zip(grads_TW, matrices_HW, strict=True)):
+                out.addmm_(grad[rows], matrix.T, beta=min(index, 1))
+
+        finish = ctx.route.scatter_from(project_back, tokens_TH.shape[1], tokens_TH.device)
+        for projection, grad in zip(ctx.projections, grads_TW, strict=True):
+            projection.accumulate(tokens_TH, grad)
+        return finish(), None, None
+
+
+class ProjectAndScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inner_TW: Tensor, route: Route, projection: Projection, again: bool) -> Tensor:
+        """`again` is for a recomputation, which wants only the tensors that are saved."""
+        matrix_WH = projection.matrix(route.dtype)
+        ctx.route, ctx.projection, ctx.size = route, projection, inner_TW.shape
+        ctx.save_for_backward(inner_TW, matrix_WH)
+        if again:
+            return inner_TW.new_empty(0)
+
+        def project(rows: slice, out: Tensor) -> None:
+            torch.mm(inner_TW[rows], matrix_WH, out=out)
+
+        return route.scatter_from(project, matrix_WH.shape[1], inner_TW.device)()
+
+    @staticmethod
+    def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
+        saved = cache(lambda: ctx.saved_tensors)  # This may recompute the block, so the gather starts first.
+        grad_TW = grad_NH.new_empty(ctx.size)
+
+        def project_back(rows: slice, grads: Tensor) -> None:
+            inner_TW, matrix_WH = saved()
+            torch.mm(grads, matrix_WH.T, out=grad_TW[rows])
+            ctx.projection.accumulate(inner_TW[rows], grads)
+
+        ctx.route.gather_into(project_back, grad_NH)
+        return grad_TW, None, None, None
