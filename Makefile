@@ -18,13 +18,17 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
+	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
+	-$(BIN)/python -m benchmarks.speed
+	-$(BIN)/python -m benchmarks.prediction
 	$(BIN)/python -m benchmarks.parity
 	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.search
 
-# All that a GPU can check: the tests over NCCL, then the benchmark.
+# All that a GPU can check: the tests over NCCL, then the benchmarks.
 gpu: .venv/installed
 	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.one_card
 	$(BIN)/python -m benchmarks.search demo
 
 .venv/installed: pyproject.toml

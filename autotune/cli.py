@@ -70,8 +70,8 @@ def run(
     nproc: Nproc = None,
     seq_len: SeqLen = None,
     global_batch: GlobalBatch = None,
-    trials: Annotated[int, Option(help="Plans to try, counting those of earlier runs in --out.")] = 12,
-    budget: Annotated[str | None, Option(help="Time after which to be done, such as 10m.")] = None,
+    trials: Annotated[int, Option(help="The most plans to try, counting those of earlier runs in --out.")] = 12,
+    budget: Annotated[str | None, Option(help="Time within which to be done, such as 10m.")] = None,
     memory_limit: Annotated[
         str | None, Option(help="For each rank, such as 20GiB. Default: most of its memory.")
     ] = None,
@@ -79,6 +79,7 @@ def run(
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="The search's folder. Default: runs/tune-MODEL.")] = None,
     trial_timeout: Annotated[str | None, Option(help="A trial has hung when no step ends for this long.")] = None,
+    compile: Annotated[bool | None, Option(help="Try the best plans with torch.compile too. Default: on GPUs.")] = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -99,6 +100,7 @@ def run(
         trial_timeout=trial_timeout,
         families=families,
         trust_remote_code=trust_remote_code,
+        compile=compile,
     )
 
 

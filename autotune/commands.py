@@ -100,6 +100,7 @@ def profile(
             if sample := max(same, key=lambda s: (s.tokens, s.units), default=None):
                 print(
                     f"  {block:<15} degree {degree}, {sample.tokens} tokens: "
-                    f"{format_seconds(sample.forward_s + sample.backward_s)}, keeps {format_bytes(sample.saved_bytes)}"
+                    f"{format_seconds((sample.forward_s or 0) + (sample.backward_s or 0))}, "
+                    f"keeps {format_bytes(sample.saved_bytes)}"
                 )
     print(f"Saved the profile to {out}.")

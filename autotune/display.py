@@ -1,12 +1,14 @@
 """What a search shows in the terminal. Progress goes to standard error, and the result to standard output."""
 
 import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
@@ -75,12 +77,18 @@ class Display:
             self._out.print(line)
         if winner.zero:
             self._out.print(f"  with {' and '.join(zero_words(winner.zero))}")
+        if winner.compile:
+            self._out.print("  with torch.compile")
         passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
         self._out.print(
             f"\n{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s:,.0f} tokens/s, "
             f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
         )
         self._out.print(verdict_words(plan, trials), style="bold")
+        if measured.energy_per_token_j:
+            self._out.print(f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.")
+        if measured.throttled:
+            self._out.print(f"Their clocks were held down by: {', '.join(measured.throttled)}.", style="yellow")
         if degrees := measured.unmeasured_uniform_tp:
             self._out.print(
                 f"Uniform tp {' and '.join(map(str, degrees))} was not measured, and may be faster. "
@@ -89,6 +97,15 @@ class Display:
             )
         if plan.verified:
             self._out.print(f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.")
+        rival = (t for t in trials if t.uniform and t.step_time_s and t.tp["embed"] == measured.best_uniform_tp)
+        shown = {
+            "its trial": winner,
+            "the best uniform trial": min(rival, key=lambda t: t.timed_s or 0, default=winner),
+        }
+        for title, trial in list(shown.items())[: 1 if winner.uniform or measured.best_uniform_tp is None else 2]:
+            if trial.breakdown_s:
+                self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
+                self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
         command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
         self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {command}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
@@ -100,7 +117,7 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     if measured.best_uniform_step_time_s is None:
         return "No uniform plan ran, so there is none to compare with."
     uniform = f"tp {measured.best_uniform_tp}"
-    if all(trial.uniform for trial in trials if trial.state == "complete"):
+    if all(trial.uniform for trial in trials if trial.timed_s):
         return f"The plan is uniform: {uniform} for every block. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
         return f"The uniform plan wins: {uniform} for every block. No mixed plan came close."
@@ -115,6 +132,13 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
     )
+
+
+def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:
+    table = 1000 * pd.DataFrame(breakdown_s).T.rename(columns=lambda cause: cause.replace("_", " "))
+    table["all"] = table.sum(axis="columns")
+    table.loc["all"] = table.sum()
+    return table.to_string(float_format="{:.1f}".format, col_space=9)
 
 
 def plan_words(trial: TrialRecord) -> str:
@@ -133,7 +157,7 @@ def plan_words(trial: TrialRecord) -> str:
         words.append(f"{trial.micro_batches} micro-batches")
     if trial.recompute:
         words.append(f"{len(trial.recompute)} recomputed")
-    return ", ".join([*words, *zero_words(trial.zero)])
+    return ", ".join([*words, *zero_words(trial.zero), *["compiled"] * trial.compile])
 
 
 def zero_words(zero: Mapping[str, int]) -> list[str]:

@@ -9,6 +9,8 @@ from autotune.display import plan_words
 from autotune.study import Study, TrialRecord
 from trainer.units import format_bytes, format_seconds
 
+LISTS = ("recompute", "throttled")
+
 
 def render_trials(folder: Path, form: str) -> str:
     study = Study(folder)
@@ -22,7 +24,9 @@ def render_trials(folder: Path, form: str) -> str:
     if form == "csv":
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
         degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
-        return frame.assign(recompute=frame["recompute"].map(" ".join)).join(degrees).to_csv(index=False).rstrip("\n")
+        laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
+        lists = {name: frame[name].map(", ".join if name == "throttled" else " ".join, "ignore") for name in LISTS}
+        return frame.assign(**lists).join([degrees, laps]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(

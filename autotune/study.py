@@ -19,6 +19,7 @@ NAME = "tp-autotune"
 INTERRUPTED = "interrupted: the search was stopped during this trial"
 
 State = Literal["complete", "pruned", "oom", "failed", "running"]
+OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -40,6 +41,16 @@ class TrialRecord:
     reason: str | None = None
     log: str | None = None  # Relative to the study's folder.
     zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
+    compile: bool = False
+    pruned_step_time_s: float | None = None  # Of the few steps before it was cut.
+    wall_s: float | None = None
+    breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
+    energy_per_token_j: float | None = None
+    throttled: list[str] | None = None
+
+    @property
+    def timed_s(self) -> float | None:
+        return self.step_time_s or self.pruned_step_time_s
 
     @property
     def uniform(self) -> bool:
@@ -110,7 +121,7 @@ class Study:
         identity = self.storage.get_trial_id_from_study_id_trial_number(self._study._study_id, number)
         for key, value in {**attrs, "outcome": state}.items():
             self.storage.set_trial_user_attr(identity, key, value)
-        self._study.tell(number, step_time_s, TrialState.COMPLETE if state == "complete" else TrialState.FAIL)
+        self._study.tell(number, step_time_s, OPTUNA_STATES.get(state, TrialState.FAIL))
 
     def end_stranded_trials(self) -> None:
         for trial in self.trials():

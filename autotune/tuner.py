@@ -17,12 +17,13 @@ from trainer.files import claim_folder, write_record
 from trainer.layout.shards import resolve
 from trainer.models.source import import_families
 from trainer.plan import Plan, Verified
-from trainer.units import format_bytes, parse_bytes, parse_seconds
+from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
 from trainer.workers.launcher import Launcher
 
 MAX_TRIALS = 10_000
+PROFILE_SHARE = 0.2  # Past this share of the budget, the profile hurries.
 ELSEWHERE = "Choose another --out."
 
 
@@ -42,6 +43,7 @@ def tune(
     families: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     quiet: bool = False,
+    compile: bool | None = None,
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
@@ -57,7 +59,7 @@ def tune(
         raise InputError(f"--trials is {trials}. Use 1 to {MAX_TRIALS}.")
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed is {seed}. Use 0 to {2**32 - 1}.")
-    deadline = math.inf if budget is None else time.monotonic() + parse_seconds(budget, "--budget")
+    budget_s, started = math.inf if budget is None else parse_seconds(budget, "--budget"), time.monotonic()
     timeout_s = None if trial_timeout is None else parse_seconds(trial_timeout, "--trial-timeout")
     limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
     display = Display(quiet)
@@ -83,14 +85,26 @@ def tune(
                 f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
                 f"within {format_bytes(job.memory_limit_bytes)} a rank."
             )
-            used = stored or given or profile_job(launcher, job, folder / "logs" / "profile.log", display)
+            used = (
+                stored
+                or given
+                or profile_job(
+                    launcher, job, folder / "logs" / "profile.log", display, started + PROFILE_SHARE * budget_s
+                )
+            )
             if used.hardware_fingerprint != job.hardware.fingerprint:
                 display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
             if not stored:
                 write_record(folder / "profile.json", used)
-            plan = Search(launcher, job, used, study, folder, display).run(trials, deadline)
+            compiling = job.device_type == "cuda" if compile is None else compile
+            plan = Search(launcher, job, used, study, folder, display, compiling).run(trials, started + budget_s)
             plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
             write_record(folder / "plan.json", plan)
+    if (taken_s := time.monotonic() - started) > budget_s:
+        display.warn(
+            f"This took {format_seconds(taken_s)}, which is over the budget. "
+            "The profile, one trial, its confirmation and the check run even past it."
+        )
     flags = ["--families", os.fspath(families)] if families else []
     display.result(plan, study.trials(), folder, flags + ["--trust-remote-code"] * trust_remote_code)
     return plan
@@ -109,9 +123,11 @@ def _verified(launcher: Launcher, job: Job, plan: Plan, log: Path, display: Disp
     return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
 
 
-def profile_job(launcher: Launcher, job: Job, log: Path, display: Display) -> Profile:
+def profile_job(launcher: Launcher, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
     with display.bar("Profiling") as advance:
-        return measure_profile(launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance)
+        return measure_profile(
+            launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at
+        )
 
 
 def _read_profile(path: Path, request: Request) -> Profile:

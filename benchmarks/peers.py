@@ -183,14 +183,14 @@ def compiled(build: Callable[..., Step], model: Any) -> Step:
 def settings(limited: bool) -> dict[str, dict[str, Callable[[Any], Step]]]:
     """Each peer's settings, of which it races with its fastest. Under a memory limit there are more."""
     peers: dict[str, dict[str, Any]] = {
-        "DDP": {"25 MiB buckets": ddp, "8 MiB buckets": partial(ddp, bucket_mib=8)},
-        "FSDP2": {"no resharding": fsdp2},
         "DTensor TP": {"plain": dtensor},
         "AutoTP": {"plain": autotp},
+        "DDP": {"25 MiB buckets": ddp, "8 MiB buckets": partial(ddp, bucket_mib=8)},
+        "FSDP2": {"no resharding": fsdp2},
     }
     if limited:
         peers["FSDP2"]["resharding"] = partial(fsdp2, reshard=True)
-        for ways, build in zip(peers.values(), (ddp, fsdp2, dtensor, autotp), strict=True):
+        for ways, build in zip(peers.values(), (dtensor, autotp, ddp, fsdp2), strict=True):
             ways |= {f"{passes} passes": partial(build, passes=passes) for passes in (2, 4)}
             ways["recomputing"] = partial(recomputing, build)
     return peers

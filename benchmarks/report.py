@@ -8,18 +8,25 @@ from pathlib import Path
 import pandas as pd
 
 AUTOTUNE = [sys.executable, "-m", "autotune"]
+MODELS = Path(__file__).parent / "models"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Figures = Iterator[tuple[str, float, str, bool]]  # What was measured, its value, its target, and whether that is met.
 
 
 def report(cases: dict[str, Callable[[Path], Figures]]) -> None:
-    """Each case gets a scratch folder. Exits with status 1 if a target is missed."""
+    """Each case gets a scratch folder."""
     if unknown := set(sys.argv[1:]) - cases.keys():
         sys.exit(f"There is no case {unknown.pop()!r}. The cases are {', '.join(cases)}.")
     rows = []
     for case in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
             rows += [(case, *figure) for figure in cases[case](Path(scratch))]
+    print_figures(rows)
+
+
+def print_figures(rows: list[tuple[str, str, float, str, bool]]) -> None:
+    """Exits with status 1 if a target is missed."""
     table = pd.DataFrame(rows, columns=["case", "figure", "measured", "target", "met"])
     print(table.to_string(index=False, float_format="{:.4g}".format))
     sys.exit(not table["met"].all())

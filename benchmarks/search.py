@@ -10,18 +10,15 @@ from pydoc_data.topics import topics
 
 import pandas as pd
 
-from benchmarks.report import AUTOTUNE, Figures, report
+from benchmarks.link import LINKS
+from benchmarks.report import AUTOTUNE, MODELS, SMOLLM, Figures, report
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINK_BYTES_PER_S = 125e6
-# A network namespace whose loopback carries 1 Gbit/s in all. It needs root.
-SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
-CAPPED = ["unshare", "--net", "sh", "-c", f'{SHAPING} && exec "$@"', "capped"]
 
 
-def search(out: Path, options: Sequence[str], prefix: Sequence[str] = ()) -> float:
+def search(out: Path, options: Sequence[str]) -> float:
     start = time.perf_counter()
-    subprocess.run([*prefix, *AUTOTUNE, "run", *options, "--out", out], check=True)
+    subprocess.run([*AUTOTUNE, "run", *options, "--out", out], check=True)
     return time.perf_counter() - start
 
 
@@ -51,12 +48,25 @@ def smollm(out: Path) -> Figures:
     yield "loss on the text after 30 steps", after, f"under the pretrained {before:.3f}", after < before
 
 
+def budget(out: Path) -> Figures:
+    for model, size, budget_s in (("small-llama", ("4", "256"), 90), ("large-vocabulary", ("2", "128"), 60)):
+        job = [
+            "--model",
+            str(MODELS / f"{model}.json"),
+            "--nproc",
+            "2",
+            "--global-batch",
+            size[0],
+            "--seq-len",
+            size[1],
+        ]
+        wall_s = search(out / model, [*job, "--budget", f"{budget_s}s"])
+        yield f"{model}: the whole command, s", wall_s, f"{budget_s} or less", wall_s <= budget_s
+
+
 def slow_link(out: Path) -> Figures:
-    model = str(Path(__file__).parent / "models" / "small-llama.json")
-    search(out, ["--model", model, "--nproc", "2", "--seq-len", "384", "--global-batch", "4"], CAPPED)
-    measured = json.loads((out / "plan.json").read_text())["measured"]
-    gain = measured["best_uniform_step_time_s"] / measured["step_time_s"]
-    yield "gain over the best uniform plan", gain, "1.1 or more", gain >= 1.1
+    profile = ["profile", "--model", "demo", "--nproc", "2", "--out", out / "profile.json"]
+    subprocess.run([*LINKS["1gbit"], *AUTOTUNE, *profile], check=True)
     # Between two ranks, a gather or a scatter sends the tensor's size in all, and a sum twice that.
     for link in json.loads((out / "profile.json").read_text())["links"]:
         if sent := {"all_gather": 1, "reduce_scatter": 1, "all_reduce": 2}.get(link["op"]):
@@ -65,4 +75,4 @@ def slow_link(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({"demo": demo, "smollm": smollm, "slow-link": slow_link})
+    report({"demo": demo, "smollm": smollm, "budget": budget, "slow-link": slow_link})

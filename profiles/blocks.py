@@ -4,6 +4,7 @@ A probe is the model cut down to one layer of each kind, under a real layout, wi
 """
 
 import gc
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +32,8 @@ from trainer.step import fused_adamw
 from trainer.workers.rank import Worker, is_out_of_memory
 
 MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.
-REPEATS = 3
+REPEATS, MOST_REPEATS = 3, 9
+TIMED_S = 1.0  # Passes beyond REPEATS are timed while they have taken less than this.
 
 
 @dataclass(frozen=True)
@@ -79,20 +81,25 @@ class MutedLinks(Links):
     def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
         received = partial.new_full((counts[ranks.index(self.rank)], *partial.shape[1:]), 1e-3)
         sent = [partial]  # It stays in memory until the wait.
-        return lambda: (sent.clear(), received)[1]
+
+        def finish() -> Tensor:
+            sent.clear()
+            return received
+
+        return finish
 
     def all_reduce(self, flat: Tensor, ranks: tuple[int, ...]) -> Pending:
         return lambda: flat
 
 
 def measure_probe(
-    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int
+    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int, hurry_at: float
 ) -> list[BlockSample | OptimizerSample]:
     """Stops at the first size that does not fit. There is no collective inside, so a rank can stop alone."""
     samples: list[BlockSample | OptimizerSample] = []
     dist.barrier()
     try:
-        samples.extend(_samples(worker, source, probe, seq_len, limit_bytes))
+        samples.extend(_samples(worker, source, probe, seq_len, limit_bytes, hurry_at))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -102,7 +109,7 @@ def measure_probe(
 
 
 def _samples(
-    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int
+    worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int, hurry_at: float
 ) -> Iterator[BlockSample | OptimizerSample]:
     layout, device, links = probe.layout, worker.device, MutedLinks(worker.rank)
     elements = layout.elements(worker.rank)
@@ -117,7 +124,7 @@ def _samples(
         ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
         for recomputed in (frozenset(), frozenset(block.name for block in layout.shape.blocks[1:-1])):
             model.layout = replace(layout, recomputed=recomputed)
-            yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes)
+            yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes, hurry_at)
             worker.report()
 
 
@@ -142,14 +149,19 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
     return median(times[1:])
 
 
-def _measure_pass(model: ShardedModel, batch: Batch, grads: list[Tensor], limit_bytes: int) -> Iterator[BlockSample]:
+def _measure_pass(
+    model: ShardedModel, batch: Batch, grads: list[Tensor], limit_bytes: int, hurry_at: float
+) -> Iterator[BlockSample]:
     layout, rank, scale = model.layout, model.links.rank, 1 / batch.ids.numel()
     memory: dict[tuple[str, str], tuple[int, int]] = {}
     with meter(model.device, [*model.params.values(), *grads], limit_bytes) as bytes_meter:  # This warms up, too.
         live = bytes_meter.read()[0]
         model.forward_backward(batch, scale, lambda phase, block: memory.update({(phase, block): bytes_meter.read()}))
     laps = defaultdict(list)
-    for _ in range(REPEATS):
+    start = time.monotonic()
+    for done in range(0 if layout.recomputed else MOST_REPEATS):
+        if (done and time.monotonic() > hurry_at) or (done >= REPEATS and time.monotonic() > start + TIMED_S):
+            break
         watch = Stopwatch(model.device)
         model.forward_backward(batch, scale, watch.mark)
         for label, seconds in watch.laps_s():
@@ -167,8 +179,8 @@ def _measure_pass(model: ShardedModel, batch: Batch, grads: list[Tensor], limit_
                 units=len(layout.units(block, rank)),
                 tokens=len(cut.span(group)),
                 recompute=recompute,
-                forward_s=median(laps[forward]),
-                backward_s=median(laps[backward]),
+                forward_s=None if recompute else median(laps[forward]),
+                backward_s=None if recompute else median(laps[backward]),
                 saved_bytes=live - before,
                 peak_bytes=max(forward_peak, memory[backward][1]) - before,
             )

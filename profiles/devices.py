@@ -30,10 +30,15 @@ def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Pa
     return describe_gpus(devices) if device_type == "cuda" else Hardware(device_type="cpu", devices=devices)
 
 
+def gpu_uuid(device: torch.device) -> str:
+    """As NVML spells it."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
 def own_device(worker: Worker) -> Device:
     if worker.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(worker.device)
-        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=f"GPU-{gpu.uuid}")
+        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=gpu_uuid(worker.device))
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     clock = psutil.cpu_freq()
@@ -52,7 +57,7 @@ def describe_gpus(devices: list[Device]) -> Hardware:
     except pynvml.NVMLError:
         return Hardware(device_type="cuda", devices=devices)
     try:
-        handles = [_read(pynvml.nvmlDeviceGetHandleByUUID, device.uuid) for device in devices]
+        handles = [read_nvml(pynvml.nvmlDeviceGetHandleByUUID, device.uuid) for device in devices]
         return Hardware(
             device_type="cuda",
             devices=[d.model_copy(update=_readings(handle)) for d, handle in zip(devices, handles, strict=True)],
@@ -62,7 +67,7 @@ def describe_gpus(devices: list[Device]) -> Hardware:
         pynvml.nvmlShutdown()
 
 
-def _read(query: Callable[..., Any], *args: Any) -> Any:
+def read_nvml(query: Callable[..., Any], *args: Any) -> Any:
     """None where there is no such reading. Any NVML query may be unsupported, on any GPU."""
     try:
         return None if any(arg is None for arg in args) else query(*args)
@@ -71,21 +76,21 @@ def _read(query: Callable[..., Any], *args: Any) -> Any:
 
 
 def _readings(handle: Any) -> dict[str, Any]:
-    milliwatts = _read(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
-    links = [_read(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)]
+    milliwatts = read_nvml(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    links = [read_nvml(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)]
     return {
-        "max_clock_mhz": _read(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        "max_memory_clock_mhz": _read(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        "max_clock_mhz": read_nvml(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "max_memory_clock_mhz": read_nvml(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
         "power_limit_w": None if milliwatts is None else milliwatts / 1000,
-        "pcie_generation": _read(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-        "pcie_lanes": _read(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        "pcie_generation": read_nvml(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        "pcie_lanes": read_nvml(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
         "nvlinks": None if set(links) == {None} else links.count(pynvml.NVML_FEATURE_ENABLED),
     }
 
 
 def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
-    nvlink = _read(pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-    path = PCIE_PATHS.get(_read(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second))
+    nvlink = read_nvml(pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    path = PCIE_PATHS.get(read_nvml(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second))
     if nvlink == pynvml.NVML_P2P_STATUS_OK:
         return Connection(ranks=[a, b], kind="nvlink", pcie_path=path)
     return Connection(ranks=[a, b], kind="pcie" if path else "unknown", pcie_path=path)

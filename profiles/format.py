@@ -3,9 +3,9 @@
 import hashlib
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from trainer.files import Record, parse_record, read_json
 from trainer.plan import Count
@@ -65,10 +65,16 @@ class BlockSample(Record):
     units: Count
     tokens: Count  # The group's.
     recompute: bool
-    forward_s: Seconds
-    backward_s: Seconds
+    forward_s: Seconds | None = None  # With `recompute` only the memory is measured.
+    backward_s: Seconds | None = None
     saved_bytes: int  # What the forward leaves for the backward.
     peak_bytes: int  # The most that is live in its forward or backward, above what was live before its forward.
+
+    @model_validator(mode="after")
+    def _timed(self) -> Self:
+        if not self.recompute and None in (self.forward_s, self.backward_s):
+            raise ValueError("needs forward_s and backward_s.")
+        return self
 
 
 class OptimizerSample(Record):

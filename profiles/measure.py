@@ -1,5 +1,6 @@
 """Makes a profile: one launch that measures the blocks and the collectives."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.metadata import version
@@ -29,12 +30,14 @@ def measure_profile(
     seq_len: int,
     log: Path,
     on_progress: Callable[[float], None],
+    hurry_at: float = math.inf,
 ) -> Profile:
+    """From `hurry_at`, on time.monotonic()'s clock, each block is timed once only."""
     world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
     probes, sweeps = plan_probes(source.shape, world_size, rows, seq_len), plan_sweeps(world_size)
     results = launcher.run(
         _measure_rank,
-        *(source, probes, sweeps, seq_len, limit_bytes),
+        *(source, probes, sweeps, seq_len, limit_bytes, hurry_at),
         world_size=world_size,
         device_type=hardware.device_type,
         log=log,
@@ -68,12 +71,18 @@ def measure_profile(
 
 
 def _measure_rank(
-    worker: Worker, source: ModelSource, probes: list[Probe], sweeps: list[Sweep], seq_len: int, limit_bytes: int
+    worker: Worker,
+    source: ModelSource,
+    probes: list[Probe],
+    sweeps: list[Sweep],
+    seq_len: int,
+    limit_bytes: int,
+    hurry_at: float,
 ) -> tuple[list[Any], list[Any], float]:
     samples, swept, overlap = [], [], measure_overlap(worker)
     for done, task in enumerate([*sweeps, *probes], 1):
         if isinstance(task, Probe):
-            samples += measure_probe(worker, source, task, seq_len, limit_bytes)
+            samples += measure_probe(worker, source, task, seq_len, limit_bytes, hurry_at)
         elif isinstance(task, Sweep):
             swept.append(measure_sweep(worker, task))
         worker.report(done / (len(probes) + len(sweeps)) if worker.rank == 0 else None)
@@ -88,8 +97,8 @@ def _merge(samples: list[BlockSample]) -> list[BlockSample]:
     return [
         same[0].model_copy(
             update={
-                "forward_s": fmean(sample.forward_s for sample in same),
-                "backward_s": fmean(sample.backward_s for sample in same),
+                "forward_s": None if same[0].recompute else fmean(sample.forward_s or 0 for sample in same),
+                "backward_s": None if same[0].recompute else fmean(sample.backward_s or 0 for sample in same),
                 "saved_bytes": max(sample.saved_bytes for sample in same),
                 "peak_bytes": max(sample.peak_bytes for sample in same),
             }

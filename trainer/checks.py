@@ -28,7 +28,9 @@ def check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> 
             f"{plan._origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
             f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
         )
-    mine = derive_seed(layout.shape, layout.groups, sorted(layout.recomputed), layout.micro_batches, layout.zero, seed)
+    mine = derive_seed(
+        layout.shape, layout.groups, sorted(layout.recomputed), layout.micro_batches, layout.zero, layout.compiled, seed
+    )
     extremes = torch.tensor([mine, -mine], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if extremes.sum().item():

@@ -42,6 +42,10 @@ class Measured(Record):
     mixed_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     rounds: int | None = None
     trial: int | None = None
+    # These are from the winner's trial.
+    breakdown_s: dict[str, dict[str, float]] | None = None
+    energy_per_token_j: float | None = None
+    throttled: list[str] | None = None
 
 
 class Predicted(Record):

@@ -12,9 +12,10 @@ from autotune.study import Study, TrialRecord
 from trainer.workers.launcher import WorkerFailure
 
 ROUNDS = 6
-FEWEST_ROUNDS = 3  # Every finalist gets these, even past the budget. The rest are for the two leaders.
+FEWEST_ROUNDS = 3  # Every finalist gets these. The rest are for the two leaders.
 CONFIDENCE = 0.95
 CONTENDING = 1.15  # A trial this much slower than the best uniform plan's is not a finalist.
+NEAR = 1.1  # Nor is one this much slower than the best of its kind.
 TIE = 1.02
 
 Rounds = Sequence[dict[str, float]]  # Each round's step times, by trial number.
@@ -36,29 +37,39 @@ def finalists(trials: Sequence[TrialRecord]) -> list[TrialRecord]:
     ranked = sorted((trial for trial in trials if trial.state == "complete"), key=lambda t: t.step_time_s or 0)
     uniform, mixed = [t for t in ranked if t.uniform][:2], [t for t in ranked if not t.uniform][:2]
     bar_s = CONTENDING * (uniform[0].step_time_s or 0) if uniform else math.inf
-    return [trial for trial in uniform + mixed if (trial.step_time_s or 0) <= bar_s]
+    near = [t for kind in (uniform, mixed) for t in kind if (t.step_time_s or 0) <= NEAR * (kind[0].step_time_s or 0)]
+    return [trial for trial in near if (trial.step_time_s or 0) <= bar_s]
 
 
 def confirm(
     study: Study,
     measure: Callable[[TrialRecord], float],
-    out_of_time: Callable[[], bool],
+    affordable: Callable[[Sequence[TrialRecord], int], bool],
     on_progress: Callable[[float], None],
 ) -> Verdict | None:
-    """Each round is stored as it ends, so it resumes. A finalist that fails gives its place to the next best plan."""
+    """Each round is stored as it ends, so it resumes. A finalist that fails gives its place to the next best plan.
+
+    `affordable` says whether there is time for so many rounds of these trials.
+    """
     while True:
         dropped = study.get("dropped", {})
         chosen = finalists([trial for trial in study.trials() if str(trial.number) not in dropped])
         if not chosen:
             return None
-        stored, numbers = study.get("confirmation", {}), [trial.number for trial in chosen]
+        stored, firsts = study.get("confirmation", {}), list({t.uniform: t for t in chosen[::-1]}.values())[::-1]
+        begun = [trials for trials in (chosen, firsts) if stored.get("trials") == [t.number for t in trials]]
+        chosen = next(iter(begun), chosen if affordable(chosen, FEWEST_ROUNDS) else firsts)
+        numbers = [trial.number for trial in chosen]
+        fewest, most = (FEWEST_ROUNDS, ROUNDS) if chosen[1:] else (1, FEWEST_ROUNDS)
         rounds = stored["step_times_s"] if stored.get("trials") == numbers else []
         try:
-            while len(rounds) < (FEWEST_ROUNDS if len(chosen) == 1 or out_of_time() else ROUNDS):
+            while len(rounds) < most:
                 running = chosen if len(rounds) < FEWEST_ROUNDS else leaders(chosen, rounds)
+                if len(rounds) >= fewest and not affordable(running, 1):
+                    break
                 times: dict[str, float] = {}
                 for trial in random.Random(len(rounds)).sample(running, len(running)):
-                    on_progress((len(rounds) + len(times) / len(running)) / ROUNDS)
+                    on_progress((len(rounds) + len(times) / len(running)) / most)
                     times[str(trial.number)] = measure(trial)
                 rounds.append(times)
                 study.set("confirmation", {"trials": numbers, "step_times_s": rounds})

@@ -1,174 +1,220 @@
-"""Predicts a layout's step time and peak memory from a profile. See docs/search.md."""
+"""Predicts a layout's step time and peak memory from a profile. See docs/search.md.
 
-import math
+Both are sums over the blocks, and maxima of such sums. That is what lets solver.py minimise them exactly.
+"""
+
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from statistics import median
 
 import numpy as np
 
-from profiles.format import BlockSample, Profile
-from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges
-from trainer.layout.shape import Block, ModelShape
-from trainer.layout.shards import STATE_BYTES, Groups, Layout, holdings, pieces, shard_units, zero_stage
-from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
+from autotune.search.footprint import Elements, footprint
+from autotune.search.lookup import Lookup
+from profiles.degrees import degree_groups
+from profiles.format import Profile
+from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
+from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
+from trainer.layout.shards import Groups, Layout, holdings, pieces, shard_units, zero_stage
+from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_rows, own_rows_first
+from trainer.models.families import BUILT_IN
 
-PHASES: tuple[Phase, Phase] = ("forward", "backward")
+Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
+GRADIENT: Part = ("gradient",)
+Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
+ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    parts_s: dict[Part, float]
+    # Its terms of the time that the gradient sums add: if they keep up with the backward, and if they fall behind.
+    backlog_s: np.ndarray
+    held_bytes: np.ndarray
+    passing_bytes: np.ndarray
 
 
 @dataclass(frozen=True)
 class Prediction:
-    compute_s: float
-    exchange_s: float  # Tokens inside the blocks' groups, and weights under ZeRO.
-    gradient_s: float  # The part of the gradient sums that the backward does not hide.
-    optimizer_s: float
+    parts_s: dict[Part, float]
     peak_memory_bytes: int
 
     @property
-    def parts_s(self) -> tuple[float, ...]:
-        return self.compute_s, self.exchange_s, self.gradient_s, self.optimizer_s
-
-    @property
     def step_time_s(self) -> float:
-        return sum(self.parts_s)
+        return sum(self.parts_s.values())
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """One block's parameters, and the busiest rank's time for each collective on them."""
+
+    elements: Elements
+    sum_s: float
+    scatter_s: float
+    gather_s: float
 
 
 class CostModel:
     def __init__(self, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> None:
-        self._profile, self._shape, self._rows, self._seq_len = profile, shape, rows, seq_len
+        self._lookup, self._shape, self._rows, self._seq_len = Lookup(profile), shape, rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
-        self._token_bytes = 2 if profile.precision == "bf16" else 4
-        self._element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)
+        self._layers = len(shape.blocks) // 2 - 1
         # Identical blocks under identical groups are costed once.
-        self._pass_cost = cache(self._measure_pass)
-        self._weight_cost = cache(self._measure_weights)
+        self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
+
+    @staticmethod
+    def parts(degrees: Iterable[int]) -> list[Part]:
+        """All that a prediction can have."""
+        parts: list[Part] = [
+            ("recompute",),
+            ("zero",),
+            ("optimizer",),
+            GRADIENT,
+            *(("tp", kind) for kind in UNIT_NAMES),
+        ]
+        return parts + [("compute", kind, str(degree)) for degree in degrees for kind in UNIT_NAMES]
+
+    def passes(self, attention: Iterable[Groups], micro_batches: int) -> Passes:
+        sizes, groups = [len(rows) for rows in micro_batch_rows(self._rows, micro_batches)], set(attention)
+        counts = sorted(Counter(sizes).items(), key=lambda entry: entry[0] == sizes[-1])
+        return tuple((cut_tokens(groups, rows, self._seq_len), count) for rows, count in counts)
+
+    def block_cost(self, block: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
+        return self._cost(self._class[block], groups, recompute, stage, passes)
 
     def predict(self, layout: Layout) -> Prediction:
-        world, blocks = layout.world_size, self._shape.blocks
-        keys = [(self._class[b.name], layout.groups[b.name], b.name in layout.recomputed) for b in blocks]
-        stages = np.array([layout.zero.get(block.name, 0) for block in blocks])
-        weights = np.array([self._weight_cost(*key[:2], stage) for key, stage in zip(keys, stages, strict=True)])
-        (sums_s, scatters_s, gathers_s), (whole, cut_held, cut_owned) = weights[:, :3].T, np.split(weights[:, 3:], 3, 1)
-        passes = micro_batch_rows(self._rows, layout.micro_batches)
-        state, passing = self._state_bytes(stages[:, None], whole, cut_held, cut_owned, len(passes) > 1)
-        # ZeRO-3 gathers a block for its forward and its backward. The vocabulary's backward needs no gather.
-        fetches = np.array([2 if block.layer is not None else 1 + self._shape.tied for block in blocks]) * (stages == 3)
+        blocks = self._shape.blocks
+        passes = self.passes((layout.groups[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches)
+        counts = Counter(
+            (self._class[b.name], layout.groups[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0))
+            for b in blocks
+        )
+        parts_s: dict[Part, float] = defaultdict(float)
+        backlog_s, held, passing = np.zeros(2), np.zeros(()), dict[str, np.ndarray]()
+        for key, count in counts.items():
+            cost, kind = self._cost(*key, passes), self._shape.classes[key[0]][0].kind
+            for part, seconds in cost.parts_s.items():
+                parts_s[part] += count * seconds
+            backlog_s, held = backlog_s + count * cost.backlog_s, held + count * cost.held_bytes
+            passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
+        parts_s[GRADIENT] += float(backlog_s.max())
+        return Prediction(dict(parts_s), int((held + sum(passing.values())).max()))
 
-        compute_s = exchange_s = gradient_s = 0.0
-        activations = np.zeros(world)
-        for rows, count in Counter(map(len, passes)).items():
-            cut = layout_cut(layout, rows, self._seq_len)
-            distinct = {key: self._pass_cost(*key, cut) for key in set(keys)}
-            costs = np.array([distinct[key] for key in keys])
-            # With an auxiliary loss, all passes but the first have a second forward, with no head.
-            recounts = count - (rows == len(passes[0])) if self._shape.balanced_experts else 0
-            compute_s += count * costs[:, :2].sum() + recounts * costs[:-1, 0].sum()
-            exchange_s += (count + recounts / 2) * (costs[:, 2].sum() + fetches @ gathers_s)
-            last = rows == len(passes[-1])
-            gradient_s += (count - last) * self._exposed_s(scatters_s * (stages == 3), costs[:, 1])
-            gradient_s += last * self._exposed_s(sums_s + scatters_s, costs[:, 1])
-            saved, peaks = costs[:, 3 : 3 + world], costs[:, 3 + world :]
-            activations = np.maximum(activations, (saved.cumsum(0) - saved + peaks + passing).max(0))
+    def _block_cost(self, name: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
+        lookup, block, degree = self._lookup, self._shape.classes[name][0], max(map(len, groups))
+        own = self._weights(name, groups, stage)
+        used = self._weights("embed", groups, stage) if block.kind == "head" and self._shape.tied else own
+        micro_batches, layer = sum(count for _, count in passes), block.layer is not None
+        # With an auxiliary loss, all passes but one have a second forward, with no head.
+        forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
+        copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.held.max()
+        parts_s: dict[Part, float] = defaultdict(float)
+        for cut, count in passes:
+            forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
+                (self._group_s(block, group, recompute, cut) for group in groups), key=lambda times: sum(times[:-1])
+            )
+            parts_s["compute", block.kind, str(degree)] += count * (forwards * forward_s + backward_s)
+            parts_s["recompute",] += count * again_s
+            parts_s["tp", block.kind] += count * (forwards * tp_forward_s + tp_backward_s)
+            before_s, after_s = self._neighbour_s(block, cut)
+            if stage == 3:
+                gather_s, backward_traffic_s = used.gather_s, own.scatter_s + own.gather_s * layer
+                parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
+                parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
+                parts_s["zero",] += count * copy_s * (layer + (used is own))
+                idle_s -= min(backward_traffic_s, after_s)
+        if stage == 1 and used is own:
+            parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
+        elements = own.elements
+        parts_s["optimizer",] = (elements.whole + elements.owned).max() * lookup.element_s
+        parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
+        if block.kind == "embed":
+            parts_s[GRADIENT] += lookup.collective_s("all_reduce", groups[-1].stop, 1, 8 * COMMIT_ELEMENTS)
 
-        return Prediction(
-            float(compute_s),
-            float(exchange_s + gathers_s @ (stages == 1)),
-            float(gradient_s + self.collective_s("all_reduce", world, 1, 8 * COMMIT_ELEMENTS)),
-            float((whole + cut_owned).sum(0).max() * self._element_s),
-            int((state + activations).max()),
+        # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
+        sums_s = own.sum_s + own.scatter_s * (stage == 1)
+        last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
+        hiding_s = idle_s * (1 - 1 / self._layers) * layer
+        backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
+
+        activations = np.max([self._activations(block, groups, recompute, cut) for cut, _ in passes], 0)
+        tied = None if used is own else used.elements
+        memory = footprint(block.kind, stage, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
+        return BlockCost({part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory)
+
+    def _group_s(self, block: Block, group: range, recompute: bool, cut: TokenCut) -> tuple[float, ...]:
+        """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
+        lookup, size, tokens = self._lookup, len(group), len(cut.span(group))
+        widths = {len(units) for units in shard_units(block, size)}
+        forward_s, backward_s = np.max([lookup.shard_s(block.name, size, width, tokens) for width in widths], 0)
+        inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
+
+        def traffic_s(phase: Phase) -> list[float]:
+            exchanges = block_exchanges(block, phase, recompute, size, tokens, self._shape.hidden)
+            return [lookup.collective_s(op, size, 1, elements * lookup.token_bytes) for op, elements in exchanges]
+
+        def exposed_s(times_s: list[float], first_s: float, last_s: float) -> float:
+            if len(times_s) < 2:
+                return sum(times_s)
+            return lookup.exposed_s(times_s[0], first_s) + sum(times_s[1:-1]) + lookup.exposed_s(times_s[-1], last_s)
+
+        owned = min(cut.counts(group))
+        projected = self._shape.table == BUILT_IN.get(self._shape.family) and len(block.params[0].shape) == 2
+        apart = projected * (owned / tokens if own_rows_first(owned) else 0.0)
+        again_s, backward_traffic_s = (forward_s - output_s) * recompute, traffic_s("backward")
+        tp_forward_s = exposed_s(traffic_s("forward"), apart * inputs_s, apart * output_s)
+        tp_backward_s = exposed_s(backward_traffic_s, 2 * apart * output_s, (projected + apart) * inputs_s)
+        idle_s = backward_s + again_s + tp_backward_s - sum(backward_traffic_s)
+        return forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s
+
+    def _projection_shares(self, block: Block) -> tuple[float, float]:
+        """Of a forward's arithmetic: the input projections', and the output projection's."""
+        if block.layer is None:
+            return 0.0, 0.0
+        output, *inputs = (p.elements(p.whole) for p in block.params if p.segments and len(p.shape) > 1)
+        scores = self._seq_len * output / self._shape.hidden * (block.kind == "attn")
+        total = output + sum(inputs) + scores
+        return sum(inputs) / total, output / total
+
+    def _neighbour_s(self, block: Block, cut: TokenCut) -> tuple[float, float]:
+        """The forward before this block's and the backward after it, which hardly depend on their own degree."""
+        if block.kind == "embed":
+            return 0.0, 0.0
+        other = self._shape.classes[self._class[self._shape.blocks[2 if block.kind != "mlp" else 1].name]][0]
+        alone = degree_groups(len(cut.owned), 1)
+        forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
+        return forward_s, backward_s
+
+    def _activations(self, block: Block, groups: Groups, recompute: bool, cut: TokenCut) -> np.ndarray:
+        return np.transpose(
+            [
+                self._lookup.shard_bytes(block.name, recompute, len(group), len(units), len(cut.span(group)))
+                for group in groups
+                for units in shard_units(block, len(group))
+            ]
         )
 
-    def _exposed_s(self, sums_s: np.ndarray, backward_s: np.ndarray) -> float:
-        # A block's sum starts when its backward ends, and has the backward of the blocks before it to hide behind.
-        backlog_s = max((sums_s.cumsum() - (backward_s.cumsum() - backward_s)).max(), 0.0)
-        return backlog_s + (1 - self._profile.overlap) * (sums_s.sum() - backlog_s)
-
-    def _state_bytes(
-        self, stages: np.ndarray, whole: np.ndarray, held: np.ndarray, owned: np.ndarray, accumulating: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """By rank: what lasts through a step, and what ZeRO adds during each block's backward.
-
-        The arguments count elements by block and rank: those outside ZeRO, and those held and owned under it.
-        """
-        first, third = stages == 1, stages == 3
-        kept = 4 * held * first * accumulating  # Stage 1's gradients, between passes.
-        lasting = STATE_BYTES * (whole + owned * third) + (4 * held + 8 * owned) * first + kept
-        landed = np.maximum(8 * owned * first - kept, 0)  # Its masters return, block by block.
-        passing = landed[::-1].cumsum(0)[::-1] - landed
-        # A block has its gradient, and at stage 3 its weights, while the next one's scatter has two buffers.
-        own = held * (4 * first + (4 + self._token_bytes) * third) - kept
-        passing += own
-        passing[:-1] += 8 * held[1:]
-        if self._shape.tied:  # The head makes the embedding's gradient, which then waits for the whole backward.
-            passing[1:-1] += 4 * held[0] - kept[0]
-            passing[-1] += own[0]
-        return lasting.sum(0), passing
-
-    def _measure_pass(self, name: str, groups: Groups, recompute: bool, cut: TokenCut) -> np.ndarray:
-        """The slowest group's forward, backward and exchange times, then each rank's saved and peak bytes."""
-        block, hidden = self._shape.classes[name][0], self._shape.hidden
-        times, memory = [], []
-        for group in groups:
-            tokens = len(cut.span(group))
-            shards = np.array(
-                [self._shard(block, recompute, len(group), len(u), tokens) for u in shard_units(block, len(group))]
-            )
-            exchange_s = sum(
-                self.collective_s(op, len(group), 1, size * self._token_bytes)
-                for phase in PHASES
-                for op, size in block_exchanges(block, phase, recompute, len(group), tokens, hidden)
-            )
-            times.append((*shards[:, :2].max(0), exchange_s))
-            memory.append(shards[:, 2:])
-        return np.concatenate([max(times, key=sum), np.concatenate(memory).T.ravel()])
-
-    def _shard(self, block: Block, recompute: bool, degree: int, units: int, tokens: int) -> list[float]:
-        """Forward and backward time, saved and peak bytes: from the nearest width, interpolated in tokens."""
-
-        def distance(sample: BlockSample) -> tuple[bool, float, int]:
-            return sample.recompute != recompute, abs(math.log(sample.units / units)), abs(sample.degree - degree)
-
-        samples = [sample for sample in self._profile.blocks if sample.block == block.name]
-        near = min(samples, key=distance)
-        curve = sorted(
-            (s.tokens, s.forward_s, s.backward_s, s.saved_bytes, s.peak_bytes)
-            for s in samples
-            if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree)
-        )
-        counts, *columns = zip((0,) * 5, *curve, strict=True)
-        return [_interpolate(tokens, counts, column) * units / near.units for column in columns]
-
-    def _measure_weights(self, name: str, groups: Groups, stage: int) -> np.ndarray:
-        """The busiest rank's times to sum, scatter and gather one block, then the three counts of _state_bytes."""
-        block, world = self._shape.classes[name][0], groups[-1].stop
+    def _weight_cost(self, name: str, groups: Groups, stage: int) -> _Weights:
+        lookup, block, world = self._lookup, self._shape.classes[name][0], groups[-1].stop
         by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
+        times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
         for param in block.params:
-            for span, holders in pieces(holdings(block, param, groups)):
-                by_holders[holders, bool(zero_stage(param, groups, stage))] += param.elements(span)
-        times, elements = np.zeros((3, world)), np.zeros((3, world))
-        gathered_bytes = self._token_bytes if stage == 3 and block.layer is not None else 4
+            found, cut = pieces(holdings(block, param, groups)), bool(zero_stage(param, groups, stage))
+            alike = held_alike(found)
+            for span, holders in found:
+                by_holders[holders, cut] += param.elements(span)
+                staged[list(holders)] += param.elements(span) * (len(holders) > 1 and not cut and holders not in alike)
+        gathered_bytes = lookup.token_bytes if stage == 3 and block.layer is not None else 4
         for (holders, cut), count in by_holders.items():
             ranks, among = list(holders), (len(holders), holders[1] - holders[0] if holders[1:] else 1)
             if cut:
-                elements[1:, ranks] += np.array([[count], [count / len(holders)]])
-                times[1, ranks] += self.collective_s("reduce_scatter", *among, 4 * count)
-                times[2, ranks] += self.collective_s("all_gather", *among, gathered_bytes * count)
+                held[ranks] += count
+                owned[ranks] += count / len(holders)
+                times[1, ranks] += lookup.collective_s("reduce_scatter", *among, 4 * count)
+                times[2, ranks] += lookup.collective_s("all_gather", *among, gathered_bytes * count)
             else:
-                elements[0, ranks] += count
+                whole[ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.
-                times[0, ranks] += self.collective_s("all_reduce", *among, 4 * bucket) * count / bucket
-        return np.concatenate([times.max(1), elements.ravel()])
-
-    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: int) -> float:
-        """From the sweep with the nearest group, interpolated in bytes."""
-        if ranks == 1:
-            return 0.0
-        samples = [sample for sample in self._profile.collectives if sample.op == op]
-        near = min(samples, key=lambda sample: (abs(sample.ranks - ranks), abs(sample.stride - stride)))
-        curve = sorted((s.bytes, s.time_s) for s in samples if (s.ranks, s.stride) == (near.ranks, near.stride))
-        return _interpolate(size_bytes, *zip(*curve, strict=True))
-
-
-def _interpolate(x: float, xs: tuple[float, ...], ys: tuple[float, ...]) -> float:
-    return ys[-1] * x / xs[-1] if x > xs[-1] else float(np.interp(x, xs, ys))
+                times[0, ranks] += lookup.collective_s("all_reduce", *among, 4 * bucket) * count / bucket
+        return _Weights(Elements(whole, staged, held, owned), *times.max(1))

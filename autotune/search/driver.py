@@ -1,57 +1,69 @@
 """Runs a search: proposes, tries and records plans, then confirms the best."""
 
+import math
 import time
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from autotune.display import Display
 from autotune.job import Job
-from autotune.search.confirm import FEWEST_ROUNDS, Verdict, confirm, finalists
+from autotune.search.budget import Budget
+from autotune.search.confirm import Verdict, confirm
 from autotune.search.cost import CostModel
+from autotune.search.lookup import Lookup
 from autotune.search.space import Candidate, Space
 from autotune.search.steer import Steering
-from autotune.search.trial import run_trial
-from autotune.study import Study, TrialRecord
+from autotune.search.trial import Terms, run_trial
+from autotune.study import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
 from trainer.plan import Measured, Plan, Predicted, TunedOn
-from trainer.units import format_bytes
+from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, WorkerFailure
+
+HOPELESS = 1.3  # A trial is cut when it is this much slower than the plan that it must beat.
 
 
 class Search:
     def __init__(
-        self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display
+        self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
     ) -> None:
         self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
         self._space = Space(job.source.shape, job.world_size, job.global_batch)
         model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
-        self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed)
+        self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
+        self._element_s = Lookup(profile).element_s
         self._earlier = 0  # The number of trials before this run.
 
     def run(self, trials: int, deadline: float) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
         self._study.end_stranded_trials()
         self._study.set("dropped", {})
-        self._earlier, trial_s = len(self._study.trials()), 0.0
+        self._earlier, budget = len(self._study.trials()), Budget(deadline, self._job, self._element_s)
         with self._display.bar("Trials") as advance:
             while (count := sum(not trial.interrupted for trial in self._standing())) < trials:
                 advance(count / trials)
-                history, started = self._standing(), time.monotonic()
-                contenders = len(finalists(history))
-                if contenders and started + trial_s * (1 + FEWEST_ROUNDS * contenders) > deadline:
-                    self._display.say(f"Stopping after {count} trials, to leave time in the budget to confirm.")
+                if reason := self._next_trial(trials - count, budget):
+                    self._display.say(f"Stopping after {count} trial{'s' * (count != 1)}: {reason}.")
                     break
-                if (candidate := self._steering.propose(history)) is None:
-                    self._display.say(f"Stopping after {count} trials: no other plan that could fit is left.")
-                    break
-                self._try(candidate, len(self._study.trials()))
-                self._display.trial(self._study.trials()[-1])
-                trial_s = time.monotonic() - started
         with self._display.bar("Confirming") as advance:
-            verdict = confirm(self._study, self._measure_again, lambda: time.monotonic() > deadline, advance)
+            verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance)
         if verdict is None:
             raise RunError(self._why_none())
         return self._tuned_plan(verdict)
+
+    def _next_trial(self, left: int, budget: Budget) -> str | None:
+        """Runs it, or returns why the search ends."""
+        history = self._standing()
+        if (candidate := self._steering.propose(history, left)) is None:
+            return "no untried plan is predicted to fit and to win"
+        deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled)
+        if deadline is not None:
+            rivals = [t.step_time_s for t in history if t.step_time_s and (t.uniform or not candidate.uniform)]
+            self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
+            self._display.trial(last := self._study.trials()[-1])
+        return "the rest of the budget is needed to confirm and check" if not deadline or last.interrupted else None
 
     def _standing(self) -> list[TrialRecord]:
         """What failed in an earlier run is forgotten, and so tried again: its cause may have been mended."""
@@ -71,41 +83,48 @@ class Search:
             seq_len=job.seq_len,
             global_batch=job.global_batch,
             micro_batches=candidate.micro_batches,
+            compile=candidate.compiled or None,
             blocks=self._space.blocks(candidate),
             predicted=Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes),
         )
 
-    def _try(self, candidate: Candidate, number: int) -> None:
-        plan, prediction, log = self._plan(candidate), self._steering.predict(candidate), f"logs/trial-{number}.log"
+    def _try(self, candidate: Candidate, terms: Terms) -> None:
+        number, prediction = len(self._study.trials()), self._steering.predict(candidate)
+        log, end = f"logs/trial-{number}.log", partial(self._study.end_trial, number)
         self._study.start_trial(
             *self._space.as_trial(candidate),
-            tp=self._space.tp(candidate.degrees),
-            micro_batches=candidate.micro_batches,
-            recompute=self._space.recompute_order[: candidate.recomputed],
-            zero=self._space.layout(candidate).zero,
+            **self._space.record(candidate),
             predicted_step_time_s=prediction.step_time_s,
             predicted_peak_memory_bytes=prediction.peak_memory_bytes,
             log=log,
         )
         try:
-            result = run_trial(self._launcher, self._job, plan, self._out / log)
+            result = asdict(run_trial(self._launcher, self._job, self._plan(candidate), self._out / log, terms))
         except WorkerFailure as failure:
-            self._study.end_trial(number, "oom" if failure.cause == "oom" else "failed", reason=failure.reason)
+            late = failure.cause == "hang" and time.monotonic() > terms.deadline
+            end("oom" if failure.cause == "oom" else "failed", reason=INTERRUPTED if late else failure.reason)
         except KeyboardInterrupt:
             self._study.end_stranded_trials()
             raise
         else:
-            self._study.end_trial(number, "complete", tokens_per_s=self._rate(result.step_time_s), **vars(result))
+            if result.pop("hopeless"):
+                time_s = result.pop("step_time_s")
+                reason = (
+                    f"cut early: {format_seconds(time_s)} a step, against {format_seconds(terms.hopeless_s / HOPELESS)}"
+                )
+                end("pruned", pruned_step_time_s=time_s, reason=reason, **result)
+            else:
+                end("complete", tokens_per_s=self._rate(result["step_time_s"]), **result)
 
     def _rate(self, step_time_s: float) -> float:
         return self._job.global_batch * self._job.seq_len / step_time_s
 
     def _measure_again(self, trial: TrialRecord) -> float:
-        plan, log = self._plan(self._steering.candidate_of(trial)), self._out / f"logs/confirm-{trial.number}.log"
-        return run_trial(self._launcher, self._job, plan, log, measure_memory=False).step_time_s
+        plan, log = self._plan(self._space.candidate_of(trial)), self._out / f"logs/confirm-{trial.number}.log"
+        return run_trial(self._launcher, self._job, plan, log, Terms(detailed=False)).step_time_s
 
     def _why_none(self) -> str:
-        failed = [trial for trial in self._standing() if trial.reason and not trial.interrupted]
+        failed = [trial for trial in self._standing() if trial.state in ("failed", "oom") and not trial.interrupted]
         if dropped := self._study.get("dropped"):
             number, reason = next(iter(dropped.items()))
             return f"No plan could be confirmed. Trial {number} {reason}"
@@ -131,6 +150,9 @@ class Search:
             mixed_speedup_interval=list(verdict.interval) if verdict.interval else None,
             rounds=verdict.rounds,
             trial=verdict.winner.number,
+            breakdown_s=verdict.winner.breakdown_s,
+            energy_per_token_j=verdict.winner.energy_per_token_j,
+            throttled=verdict.winner.throttled,
         )
         tuned_on = TunedOn(
             model=job.source.shape.summary,
@@ -140,5 +162,5 @@ class Search:
             precision=job.identity()["precision"],
             memory_limit_bytes=job.memory_limit_bytes,
         )
-        plan = self._plan(self._steering.candidate_of(verdict.winner))
+        plan = self._plan(self._space.candidate_of(verdict.winner))
         return plan.model_copy(update={"measured": measured, "tuned_on": tuned_on})

@@ -1,170 +1,127 @@
-"""Chooses the next plan to try: by the cost model, as corrected by the trials so far, and by Optuna's TPE."""
+"""Chooses the next plan to try: from the solver and Optuna's TPE, by the cost model as the trials correct it."""
 
-import math
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from statistics import median
 
 import numpy as np
 import optuna
-from scipy.optimize import nnls
 
-from autotune.search.cost import CostModel, Prediction
+from autotune.search.correction import Correction
+from autotune.search.cost import CostModel
+from autotune.search.solver import Factors, Solver
 from autotune.search.space import Candidate, Degrees, Space
 from autotune.study import TrialRecord
 
-ENUMERATED = 400  # Spaces up to this size are ranked whole. Larger ones are climbed.
-MODEL_FIRST = 3  # Mixed plans that the cost model picks before TPE gets a turn.
-TPE_DRAWS = 24
-RIDGE = 0.1
-WORTH_IT = 0.95  # With memory to spare, ZeRO-1 or more passes must be predicted to save more than the profile's noise.
-CLOSE = 1.15  # Another way to fit a plan gets a trial if it is predicted to be at most this much slower.
+FEWEST_MIXED = 3  # Mixed degrees that get a trial whatever the model says, since it may be wrong in kind.
+DRAWS = 4  # Of the correction's factors, and of TPE.
+OPTIMISM = 2.0  # A plan can win if it would with an error of this many standard deviations in its favour,
+WORTH_A_TRIAL = 0.98  # and by this much.
+WORTH_IT = 0.95  # With memory to spare, ZeRO or more passes must be predicted to save more than the profile's noise.
+
+Results = list[tuple[Candidate, TrialRecord]]
 
 
 class Steering:
-    def __init__(self, space: Space, model: CostModel, limit_bytes: int, seed: int) -> None:
-        self._space, self._limit_bytes, self._seed = space, limit_bytes, seed
+    def __init__(self, space: Space, model: CostModel, limit_bytes: int, seed: int, compiling: bool = False) -> None:
+        self._space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
+        self._solver = Solver(space, model)
         self.predict = cache(lambda candidate: model.predict(space.layout(candidate)))
-        self._ways = cache(self._ways_to_fit)
-        self._weights = np.ones(4)
-        self._ceiling_bytes = float(limit_bytes)
+        self._parts = model.parts({degree for cls in space.classes for degree in cls.options})
+        self.learn([])
 
-    def candidate_of(self, trial: TrialRecord) -> Candidate:
-        zero = trial.params.get("zero1", 0) + trial.params.get("zero3_blocks", 0)
-        return Candidate(self._space.from_params(trial.params), trial.micro_batches, len(trial.recompute), zero)
+    def learn(self, trials: Sequence[TrialRecord]) -> Results:
+        """Corrects the time, and the memory that a plan may be predicted to need."""
+        results = [(self._space.candidate_of(trial), trial) for trial in trials if not trial.interrupted]
+        eager = [(self.predict(candidate), trial) for candidate, trial in results if not candidate.compiled]
+        self._correction = Correction(self._parts, [(p, t.timed_s) for p, t in eager if t.timed_s])
+        excess = [t.peak_memory_bytes / p.peak_memory_bytes for p, t in eager if t.peak_memory_bytes]
+        too_large = [0.98 * p.peak_memory_bytes for p, t in eager if t.state == "oom"]
+        self._ceiling_bytes = min([self._limit_bytes / max(excess, default=1), *too_large])
+        return results
 
-    def propose(self, trials: Sequence[TrialRecord]) -> Candidate | None:
-        """A plan that has not been tried, or None when no other is worth a trial."""
+    def time_s(self, candidate: Candidate) -> float:
+        return self._correction.time_s(self.predict(candidate))
+
+    def propose(self, trials: Sequence[TrialRecord], left: int = 100) -> Candidate | None:
+        """A plan that has not been tried, or None when none of those can win. `left` trials remain."""
         if trials and trials[-1].interrupted:
-            return self.candidate_of(trials[-1])
-        results = [(self.candidate_of(trial), trial) for trial in trials if not trial.interrupted]
-        self._correct(results)
+            return self._space.candidate_of(trials[-1])
+        results = self.learn(trials)
         tried = {candidate for candidate, _ in results}
         done = {candidate.degrees for candidate, trial in results if trial.state != "oom"}
-
-        def untried(pool: Iterable[Degrees]) -> list[Candidate]:
-            settled = (self._settled(degrees) for degrees in sorted(set(pool) - done))
-            return sorted((candidate for candidate in settled if candidate not in tried), key=self._score)
-
         # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
-        if uniform := untried(self._space.uniform()):
-            return uniform[0]
-        turn = sum(not trial.uniform for _, trial in results) - MODEL_FIRST
-        if turn >= 0 and (other_way := self._other_way(results)):
-            return other_way
-        draws = self._tpe_draws(results) if turn >= 0 and turn % 2 == 0 else []
-        ranked = [c for pool in (draws, self._model_pool(done)) for c in untried(pool) if self._fits(c)]
-        fresh = (c for c in ranked if all(self._space.distinct(c.degrees, other) for other in done))
-        return next(fresh, ranked[0] if ranked else self._other_way(results))
+        uniform = [self._first_way(degrees) for degrees in self._space.uniform() if degrees not in done]
+        if uniform := [candidate for candidate in uniform if candidate not in tried]:
+            return min(uniform, key=lambda candidate: (not self._fits(candidate), self.time_s(candidate)))
+        compiled = [c for c in self._compiled(results) if c not in tried]
+        if compiled and left <= len(compiled):
+            return compiled[0]
+        return self._challenger(results, tried, done) or next(iter(compiled), None)
 
-    def _other_way(self, results: list[tuple[Candidate, TrialRecord]]) -> Candidate | None:
-        """The best uniform and the best mixed degrees each get one more trial, with other micro-batches or ZeRO."""
-        for uniform in (True, False):
-            ran = [(t.step_time_s, c) for c, t in results if t.step_time_s and t.uniform == uniform]
-            if not ran:
-                continue
-            best = min(ran, key=lambda result: result[0])[1]
-            tried = [candidate for candidate, _ in results if candidate.degrees == best.degrees]
-            for way in self._ways(best.degrees, self._ceiling_bytes) if len(tried) == 1 else ():
-                unlike = (way.micro_batches, min(way.zero, 2)) != (best.micro_batches, min(best.zero, 2))
-                if unlike and self._score(way) <= (0, CLOSE * self._score(best)[1]):
-                    return way
-        return None
+    def _challenger(self, results: Results, tried: set[Candidate], done: set[Degrees]) -> Candidate | None:
+        rng = np.random.default_rng([self._seed, len(results)])
+        beliefs = [self._correction.factors, *(self._correction.draw(rng) for _ in range(DRAWS))]
+        best, best_uniform = self._leader(results), self._leader([r for r in results if r[0].uniform])
+        optimum = self._settled(beliefs[0])
+        around = {near for c in (optimum, best and best[1]) if c for near in self._space.neighbours(c.degrees)}
+        proposed = {*around, *self._tpe_draws(results)} - done
+        pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in sorted(proposed))]
+        if best_uniform:  # Its other settings are tuned as well as any mixed plan's.
+            pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self._space.uniform()]
+        untried = [candidate for candidate in dict.fromkeys(pool) if candidate and candidate not in tried]
 
-    def _correct(self, results: list[tuple[Candidate, TrialRecord]]) -> None:
-        """Fits a factor to each part of the step's time, pulled towards one common factor, and one to memory."""
-        complete = [(self.predict(c), trial) for c, trial in results if trial.state == "complete"]
-        self._ceiling_bytes = self._limit_bytes
-        if complete:
-            shares = np.array([np.divide(predicted.parts_s, trial.step_time_s or 0) for predicted, trial in complete])
-            common = 1 / median(shares.sum(1))
-            rows = np.vstack([shares, RIDGE / common * np.eye(4)])
-            self._weights = nnls(rows, np.concatenate([np.ones(len(shares)), np.full(4, RIDGE)]))[0]
-            self._ceiling_bytes /= round(max((t.peak_memory_bytes or 1) / p.peak_memory_bytes for p, t in complete), 3)
-        for candidate, trial in results:
-            if trial.state == "oom":
-                self._ceiling_bytes = min(self._ceiling_bytes, 0.98 * self.predict(candidate).peak_memory_bytes)
+        mixed = [c for c in untried if not c.uniform and c.degrees not in done]
+        if mixed and sum(not Candidate.bare(degrees).uniform for degrees in done) < FEWEST_MIXED:
+            return min(mixed, key=self.time_s)
+        if not best:
+            return min(untried, key=self.time_s, default=None)
 
-    def _fits(self, candidate: Candidate, ceiling_bytes: float | None = None) -> bool:
-        return self.predict(candidate).peak_memory_bytes <= (ceiling_bytes or self._ceiling_bytes)
+        def hope(candidate: Candidate) -> float:
+            """Its time at best, over that of the plan that it must beat."""
+            bar_s, rival = best_uniform if candidate.uniform and best_uniform else best
+            doubt_s = self._correction.doubt_s(self.predict(candidate), self.predict(rival))
+            return (self.time_s(candidate) - OPTIMISM * doubt_s) / bar_s
 
-    def _score(self, candidate: Candidate) -> tuple[float, float]:
-        prediction: Prediction = self.predict(candidate)
-        return max(prediction.peak_memory_bytes - self._ceiling_bytes, 0), float(self._weights @ prediction.parts_s)
+        return min((candidate for candidate in untried if hope(candidate) < WORTH_A_TRIAL), key=hope, default=None)
 
-    def _settled(self, degrees: Degrees) -> Candidate:
-        return self._ways(degrees, self._ceiling_bytes)[0]
+    def _leader(self, results: Results) -> tuple[float, Candidate] | None:
+        """One trial is noisy and the model is biased, so a plan is judged by both."""
+        ran = [((t.step_time_s + self.time_s(c)) / 2, c) for c, t in results if t.step_time_s and not c.compiled]
+        return min(ran, key=lambda result: result[0], default=None)
 
-    def _ways_to_fit(self, degrees: Degrees, ceiling_bytes: float) -> list[Candidate]:
-        """Settings of accumulation, recomputation and ZeRO under which these degrees fit, fastest first.
+    def _compiled(self, results: Results) -> Iterable[Candidate]:
+        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan each try it once."""
+        for uniform in (True, False) if self._compiling else ():
+            alike = [(candidate, trial) for candidate, trial in results if candidate.uniform == uniform]
+            if (leader := self._leader(alike)) and not any(candidate.compiled for candidate, _ in alike):
+                yield replace(leader[1], compiled=True)
 
-        If there are none, the smallest. Degrees that fit with no such help are tried that way first, so that a wrong
-        prediction cannot handicap a uniform plan.
-        """
-        space, ways = self._space, set[Candidate]()
-        most, replicated = len(space.recompute_order), len(space.zero_order(degrees))
-        deepest = replicated + bool(replicated)
+    def _fits(self, candidate: Candidate) -> bool:
+        return bool(self.predict(candidate).peak_memory_bytes <= self._ceiling_bytes)
 
-        def time_s(candidate: Candidate) -> float:
-            return self.predict(candidate).step_time_s
+    def _first_way(self, degrees: Degrees) -> Candidate:
+        """Degrees that fit with no help are tried that way first, so that a wrong prediction cannot handicap them."""
+        if self._fits(bare := Candidate.bare(degrees)):
+            return bare
+        return self._settled(self._correction.factors, degrees) or self._solver.smallest(degrees)
 
-        def fits(candidate: Candidate) -> bool:
-            return self._fits(candidate, ceiling_bytes)
+    def _settled(self, factors: Factors, degrees: Degrees | None = None) -> Candidate | None:
+        if not (found := self._solver.fastest(self._ceiling_bytes, factors, degrees)):
+            return None
+        bare = Candidate.bare(found.degrees)
+        return bare if self._fits(bare) and self.time_s(found) > WORTH_IT * self.time_s(bare) else found
 
-        for count in space.micro_batch_options:
-            plain = Candidate(degrees, count)
-            starts = [plain, replace(plain, zero=1)] if replicated else [plain]
-            unaided = [way for way in ways if not (way.recomputed or way.zero)]
-            if unaided and time_s(plain) > WORTH_IT * min(map(time_s, unaided)):
-                break
-            if ways and min(map(time_s, starts)) > CLOSE * min(map(time_s, ways)):
-                break
-            if fits(plain):
-                ways |= {
-                    plain,
-                    *(start for start in starts if fits(start) and time_s(start) < WORTH_IT * time_s(plain)),
-                }
-                continue
-            # Each ladder saves more at each rung: by recomputation, or by ZeRO-3 on top of none, half or all of that.
-            ladders = [[replace(start, recomputed=n) for n in range(most + 1)] for start in starts]
-            for recomputed in (0, most // 2, most) if replicated else ():
-                ladders.append([Candidate(degrees, count, recomputed, zero) for zero in range(1, deepest + 1)])
-            ways |= {ladder[bisect_left(ladder, True, key=fits)] for ladder in ladders if fits(ladder[-1])}
-        if ways:
-            bare = Candidate(degrees)
-            return sorted(ways, key=lambda way: (way != bare, time_s(way), way.micro_batches, way.recomputed, way.zero))
-        leanest = (Candidate(degrees, n, most, zero) for n in space.micro_batch_options for zero in (0, deepest))
-        return [min(leanest, key=lambda candidate: self.predict(candidate).peak_memory_bytes)]
-
-    def _model_pool(self, tried: Iterable[Degrees]) -> set[Degrees]:
-        space = self._space
-        if space.size() <= ENUMERATED:
-            return set(space.everything())
-
-        def score(degrees: Degrees) -> tuple[tuple[float, float], Degrees]:
-            return self._score(self._settled(degrees)), degrees
-
-        pool = {*space.by_kind(), *tried}
-        for here in sorted(pool, key=score)[:3]:
-            best = (math.inf, math.inf)
-            while score(here)[0] < best:
-                best, around = score(here)[0], set(space.neighbours(here))
-                pool |= around
-                here = min(around, key=score)
-        return pool
-
-    def _tpe_draws(self, results: list[tuple[Candidate, TrialRecord]]) -> list[Degrees]:
-        """TPE repeats itself in small spaces, so it draws several plans, in a scratch study, for the model to sift."""
+    def _tpe_draws(self, results: Results) -> list[Degrees]:
+        """TPE goes by the measurements alone. It repeats itself in small spaces, so it draws in a scratch study."""
         distributions = self._space.distributions()
         sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self._seed + len(results)) % 2**32)
         scratch = optuna.create_study(sampler=sampler)
         scratch.add_trials(
             optuna.trial.create_trial(
-                params=self._space.to_params(candidate.degrees), distributions=distributions, value=trial.step_time_s
+                params=self._space.to_params(candidate.degrees), distributions=distributions, value=trial.timed_s
             )
             for candidate, trial in results
-            if trial.state == "complete"
+            if trial.timed_s
         )
-        return [self._space.from_params(scratch.ask(distributions).params) for _ in range(TPE_DRAWS)]
+        return [self._space.from_params(scratch.ask(distributions).params) for _ in range(DRAWS)]

@@ -4,11 +4,12 @@ NCCL can deadlock when two ranks launch on two communicators in different orders
 launched at a fixed place, the end of one block's backward, and not when it happens to be ready.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.layout.shape import Block, ModelShape
+from trainer.layout.shape import Block, ModelShape, Param
 from trainer.layout.shards import Layout, pieces
 from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
 
@@ -17,7 +18,7 @@ Phase = Literal["forward", "backward"]
 Reach = Literal["layers", "head", "backward"]  # Where a pass ends.
 
 COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to stop and to save.
-BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size.
+BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size, or sooner.
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Bucket:
     after: str = ""  # The block whose backward completes it.
     elements: int = 0
     pieces: list[tuple[str, range]] = field(default_factory=list)
+    in_place: bool = False  # Its pieces are whole shards, which are equal on all its holders.
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,44 @@ class Collective:
     elements: int  # Of the whole tensor: after a gather, before a scatter.
 
 
+def held_alike(found: Sequence[tuple[range, tuple[int, ...]]]) -> set[tuple[int, ...]]:
+    """Of one parameter's pieces, the sets of holders whose members hold nothing else of it."""
+    distinct = {holders for _, holders in found}
+    sets = Counter(rank for holders in distinct for rank in holders)
+    return {holders for holders in distinct if all(sets[rank] == 1 for rank in holders)}
+
+
 def gradient_buckets(layout: Layout) -> list[Bucket]:
-    """Every piece of every trained parameter that is not under ZeRO, once, in launch order."""
-    buckets: list[Bucket] = []
-    filling: dict[tuple[int, ...], Bucket] = {}
+    """Every piece of every trained parameter that is not under ZeRO, once, in launch order.
+
+    Buckets shrink towards the first layer, since less and less of the backward is left to hide them.
+    """
     backward = layout.shape.blocks[::-1]
+    entries: dict[str, list[tuple[tuple[tuple[int, ...], bool], Param, range]]] = {b.name: [] for b in backward}
+    left = Counter[tuple[tuple[int, ...], bool]]()
+    for name, (block, param) in layout.params.items():
+        if param.trainable and not layout.stage(name):
+            alike = held_alike(found := pieces(layout.holdings(name)))
+            for span, holders in found:
+                entries[block.name].append(((holders, holders in alike), param, span))
+                left[holders, holders in alike] += param.elements(span) * (block.kind != "embed")
+    buckets: list[Bucket] = []
+    filling: dict[tuple[tuple[int, ...], bool], Bucket] = {}
     for block in backward:
-        for param in (param for param in block.params if param.trainable and not layout.stage(param.name)):
-            for span, holders in pieces(layout.holdings(param.name)):
-                if holders not in filling:
-                    filling[holders] = Bucket(holders)
-                    buckets.append(filling[holders])
-                bucket = filling[holders]
-                bucket.pieces.append((param.name, span))
-                bucket.elements += param.elements(span)
-                bucket.after = block.name
-        filling = {holders: bucket for holders, bucket in filling.items() if bucket.elements < BUCKET_ELEMENTS}
+        for key, param, span in entries[block.name]:
+            if key not in filling:
+                filling[key] = Bucket(key[0], in_place=key[1])
+                buckets.append(filling[key])
+            bucket = filling[key]
+            bucket.pieces.append((param.name, span))
+            bucket.elements += param.elements(span)
+            bucket.after = block.name
+            left[key] -= param.elements(span)
+        filling = {
+            key: bucket
+            for key, bucket in filling.items()
+            if bucket.elements < min(max(left[key], BUCKET_ELEMENTS // 16), BUCKET_ELEMENTS)
+        }
     position = {block.name: index for index, block in enumerate(backward)}
     return sorted(buckets, key=lambda bucket: position[bucket.after])
 

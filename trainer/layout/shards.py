@@ -158,7 +158,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
             )
     recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
-    staged = {name: stage for name, stage in zero.items() if stage}
+    staged: dict[str, int] = {name: stage for name, stage in zero.items() if stage}
     return Layout(shape, groups, recomputed, plan.micro_batches, staged, bool(plan.compile))
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from trainer.layout.shards import Groups, Layout, split
 
-OVERLAP_ROWS = 128
+OVERLAP_ROWS = 64
 
 
 @dataclass(frozen=True)

@@ -51,11 +51,11 @@ class Gradients:
         for bucket in buckets:
             if links.rank in bucket.holders:
                 self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
-        self._grads = {shard: shard.grad for shard in params.values() if shard.grad is not None}
+        self._grads: dict[Tensor, Tensor] = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
     def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
         held = {name: layout.held(name, self._links.rank) for name, _ in bucket.pieces}
-        if all(held[name] == (span,) for name, span in bucket.pieces):
+        if bucket.in_place:
             shards = [params[name] for name in held]
             flat = shards[0].new_zeros(bucket.elements)
             for shard, view in zip(shards, flat.split([shard.numel() for shard in shards]), strict=True):
@@ -85,10 +85,10 @@ class Gradients:
         for local in self._due.get(block, ()):
             for shard in self._products.unwritten.intersection(self._params[name] for name, _ in local.bucket.pieces):
                 self._grads[shard].zero_()  # Its group had no tokens.
-            if local.staged:
-                local.flat = torch.cat([part.reshape(-1) for part in local.staged])
-            assert local.flat is not None
             if len(local.bucket.holders) > 1:
+                if local.staged:
+                    local.flat = torch.cat([part.reshape(-1) for part in local.staged])
+                assert local.flat is not None
                 local.pending = self._links.all_reduce(local.flat, local.bucket.holders)
             self._launched.append(local)
 
@@ -99,7 +99,9 @@ class Gradients:
             if local.pending:
                 local.pending()
             flat, holders, local.pending = local.flat, local.bucket.holders, None
-            assert flat is not None
+            if flat is None:  # No other rank holds these parts.
+                squares += [sum_of_squares(part.reshape(-1)) for part in local.staged]
+                continue
             share = split(range(len(flat)), len(holders))[holders.index(self._links.rank)]  # So each counts once.
             squares.append(sum_of_squares(flat[share.start : share.stop]))
             if local.staged:

@@ -1,0 +1,71 @@
+"""The bytes that one block keeps on each rank, at the moments at which a step's memory can peak.
+
+The memory at a moment is the sum of every block's *held* bytes, plus the largest *passing* bytes among the attentions,
+plus the largest among the MLPs: only one block of each kind has its buffers at a time.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer.layout.shape import Kind
+from trainer.layout.shards import STATE_BYTES
+
+# The loss; the backward of the last MLP and attention, and of the first; the embedding's; the end of the step.
+MOMENTS = LOSS, LAST_MLP, LAST_ATTN, FIRST_MLP, FIRST_ATTN, EMBED, END = range(7)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Of one block's parameters, by rank."""
+
+    whole: np.ndarray  # Outside ZeRO.
+    staged: np.ndarray  # Those of them that are copied to be summed.
+    held: np.ndarray  # Under ZeRO.
+    owned: np.ndarray
+
+
+def footprint(
+    kind: Kind,
+    stage: int,
+    own: Elements,
+    tied: Elements | None,
+    activations: np.ndarray,
+    accumulating: bool,
+    token_bytes: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
+    (saved, peak), first, third = activations, stage == 1, stage == 3
+    kept = 4 * own.held * first * accumulating  # Stage 1's gradients, between passes.
+    lasting = STATE_BYTES * (own.whole + own.owned * third) + (4 * own.held + 8 * own.owned) * first + kept
+    landed = 8 * own.owned * first - kept + 4 * own.staged  # The change at the end of its last backward.
+    held, passing = np.zeros((2, len(MOMENTS), len(saved)))
+    held += lasting
+    held[END] += landed
+
+    cut = tied or own
+    weight_bytes = token_bytes if kind in ("attn", "mlp") else 4
+    weights, arriving = weight_bytes * cut.held * third, weight_bytes * (cut.held + cut.owned) * third
+    gradient, scattering = 4 * cut.held * (third or not accumulating), 8 * own.held
+    if kind == "embed":
+        held[:END] += saved
+        held[EMBED] += np.maximum(peak - saved + gradient, weights + arriving)
+        held[END] += scattering
+    elif kind == "head":
+        held[LOSS] += np.maximum(peak + weights + gradient, weights + arriving)
+        held[LAST_MLP:EMBED] += gradient if tied else np.maximum(landed, 0)  # A tied gradient waits for the embedding.
+        held[EMBED] += np.maximum(landed, 0)
+        held[LAST_MLP] += scattering
+    else:
+        mine, other = ((LAST_MLP, FIRST_MLP), (LAST_ATTN, FIRST_ATTN))[:: 1 if kind == "mlp" else -1]
+        running = np.maximum(peak + weights + gradient, saved + weights + arriving)
+        held[:FIRST_MLP] += saved
+        held[FIRST_MLP:END] += np.maximum(landed, 0)
+        passing[mine[0]], passing[mine[1]] = running - saved, running - np.maximum(landed, 0)
+        if kind == "mlp":
+            passing[LOSS] = arriving
+            passing[other[0]], passing[other[1]] = arriving + scattering - saved, scattering
+        else:
+            passing[other[0]], passing[other[1]] = arriving, arriving + scattering + saved - np.maximum(landed, 0)
+            passing[EMBED] = scattering
+    return held, passing

@@ -1,0 +1,61 @@
+"""Reads a profile between and beyond its samples."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from statistics import median
+
+import numpy as np
+
+from profiles.format import BlockSample, Profile
+
+OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
+
+
+class Lookup:
+    def __init__(self, profile: Profile) -> None:
+        self._profile, self.overlap = profile, profile.overlap
+        self.token_bytes = 2 if profile.precision == "bf16" else 4
+        self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)
+        self.copied_byte_s = 2 * self.element_s / OPTIMIZER_BYTES  # Both wait for memory alone.
+        self._curve, self._sweep = cache(self._nearest_curve), cache(self._nearest_sweep)
+
+    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
+        """The forward's and the backward's time."""
+        return self._shard(block, False, degree, units, tokens, "forward_s", "backward_s")
+
+    def shard_bytes(self, block: str, recompute: bool, degree: int, units: int, tokens: int) -> np.ndarray:
+        """The saved and the peak bytes."""
+        return self._shard(block, recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
+
+    def _shard(self, block: str, recompute: bool, degree: int, units: int, tokens: int, *fields: str) -> np.ndarray:
+        curve = self._curve(block, recompute, degree, units)
+        counts = [0, *(sample.tokens for sample in curve)]
+        values = [_interpolate(tokens, counts, [0, *(getattr(s, field) for s in curve)]) for field in fields]
+        return np.array(values) * units / curve[0].units
+
+    def _nearest_curve(self, block: str, recompute: bool, degree: int, units: int) -> list[BlockSample]:
+        def distance(sample: BlockSample) -> tuple[bool, float, int]:
+            return sample.recompute != recompute, abs(math.log(sample.units / units)), abs(sample.degree - degree)
+
+        samples = [sample for sample in self._profile.blocks if sample.block == block and sample.recompute <= recompute]
+        near = min(samples, key=distance)
+        alike = (s for s in samples if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree))
+        return sorted(alike, key=lambda sample: sample.tokens)
+
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float) -> float:
+        return 0.0 if ranks == 1 else _interpolate(size_bytes, *self._sweep(op, ranks, stride))
+
+    def _nearest_sweep(self, op: str, ranks: int, stride: int) -> tuple[tuple[float, ...], ...]:
+        samples = [sample for sample in self._profile.collectives if sample.op == op]
+        near = min(samples, key=lambda sample: (abs(sample.ranks - ranks), abs(sample.stride - stride)))
+        curve = sorted((s.bytes, s.time_s) for s in samples if (s.ranks, s.stride) == (near.ranks, near.stride))
+        return tuple(zip(*curve, strict=True))
+
+    def exposed_s(self, traffic_s: float, beside_s: float) -> float:
+        """What traffic adds to a step when this much compute runs beside it."""
+        return traffic_s - self.overlap * min(traffic_s, beside_s)
+
+
+def _interpolate(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
+    return ys[-1] * x / xs[-1] if x > xs[-1] else float(np.interp(x, xs, ys))

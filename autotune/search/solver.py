@@ -1,0 +1,171 @@
+"""The cost model's exact optimum under a memory limit: an integer program over how many blocks take each choice.
+
+Its size does not depend on the number of layers. The number of micro-batches and the cut of the tokens change every
+block's cost, so each pair of them is a program of its own.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from autotune.search.cost import GRADIENT, CostModel, Part, Passes
+from autotune.search.space import Candidate, Degrees, Space
+from profiles.degrees import degree_groups
+
+Factors = Mapping[Part, float]  # On the parts of the predicted time. One that is absent is 1.
+Edges = frozenset[int]  # The ranks at which an attention group ends.
+MARGIN = 1e-6  # Of the limit. HiGHS meets a constraint only to a tolerance.
+
+
+class Solver:
+    def __init__(self, space: Space, model: CostModel) -> None:
+        self._programs = [
+            _Program(space, model, count, passes, edges)
+            for count in space.micro_batch_options
+            for passes, edges in _cuts(space, model, count)
+        ]
+
+    def fastest(self, limit_bytes: float, factors: Factors, degrees: Degrees | None = None) -> Candidate | None:
+        """None if no plan fits. With `degrees`, it chooses only the rest."""
+        best_s, best = math.inf, None
+        bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
+        for bound_s, _, program in sorted(bounded):
+            if bound_s < best_s and (found := program.solve(limit_bytes, factors, degrees)) and found[0] < best_s:
+                best_s, best = found
+        return best
+
+    def smallest(self, degrees: Degrees) -> Candidate:
+        solved = (program.solve(math.inf, None, degrees) for program in self._programs)
+        return min(filter(None, solved), key=lambda found: found[0])[1]
+
+
+def _edges(space: Space, degree: int) -> Edges:
+    return frozenset(group.stop for group in degree_groups(space.world_size, degree))
+
+
+def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
+    """Each cut, with the edges that the attention groups must have between them. None if any will do."""
+    mixes: dict[Edges, set[int]] = {}
+    for degree in {degree for cls in space.classes if cls.kind == "attn" for degree in cls.options}:
+        for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
+            mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
+    cuts = {
+        edges: model.passes([degree_groups(space.world_size, degree) for degree in degrees], micro_batches)
+        for edges, degrees in mixes.items()
+    }
+    if len(distinct := set(cuts.values())) == 1:
+        yield distinct.pop(), None
+    else:
+        yield from ((passes, edges) for edges, passes in cuts.items())
+
+
+class _Program:
+    """The variables: each choice's count; whether it is used; the passing bytes; the peak; the gradients' backlog."""
+
+    def __init__(self, space: Space, model: CostModel, micro_batches: int, passes: Passes, edges: Edges | None) -> None:
+        self._space, self._micro_batches, self._edges = space, micro_batches, edges
+        self._columns = [
+            (cls, choice)
+            for cls in space.classes
+            for choice in space.choices(cls)
+            if cls.kind != "attn" or edges is None or _edges(space, choice.degree) <= edges
+        ]
+        self._costs = [
+            [
+                model.block_cost(name, degree_groups(space.world_size, c.degree), *c[1:], passes)
+                for name in cls.members[0]
+            ]
+            for cls, c in self._columns
+        ]
+        self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
+        self._backlog_s = np.transpose([sum(cost.backlog_s for cost in costs) for costs in self._costs])
+
+    def _times_s(self, factors: Factors) -> np.ndarray:
+        parts = ([entry for cost in costs for entry in cost.parts_s.items()] for costs in self._costs)
+        return np.array([sum(factors.get(part, 1) * seconds for part, seconds in entries) for entries in parts])
+
+    def _counts(self, degrees: Degrees | None) -> Iterator[tuple[np.ndarray, int]]:
+        """Sets of choices, each with the number of blocks that take one of them."""
+        for index, cls in enumerate(self._space.classes):
+            ours = np.array([other is cls for other, _ in self._columns])
+            if degrees is None:
+                yield ours, len(cls.members)
+                continue
+            for degree in cls.options:
+                yield ours & [choice.degree == degree for _, choice in self._columns], degrees[index].count(degree)
+
+    def at_least_s(self, factors: Factors, degrees: Degrees | None) -> float:
+        """With no memory limit, and gradient sums that keep up."""
+        times_s = self._times_s(factors) + factors.get(GRADIENT, 1) * self._backlog_s[0]
+        return sum(count * times_s[chosen].min(initial=math.inf) for chosen, count in self._counts(degrees) if count)
+
+    @cached_property
+    def _memory(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """Held and passing bytes by moment and choice, in units of the third value. Alike ranks count once."""
+        held = np.transpose([np.sum([cost.held_bytes for cost in costs], 0).ravel() for costs in self._costs])
+        passing = np.transpose([costs[0].passing_bytes.ravel() for costs in self._costs])
+        unit = float((held * self._sizes).max())
+        held, passing = np.hsplit(np.unique(np.hstack([held, passing]), axis=0) / unit, 2)
+        return held, passing, unit
+
+    def solve(
+        self, limit_bytes: float, factors: Factors | None, degrees: Degrees | None
+    ) -> tuple[float, Candidate] | None:
+        """The least time and its plan, or with no `factors` the least memory."""
+        if self.at_least_s({}, degrees) == math.inf:  # These degrees cannot make this cut.
+            return None
+        (held, passing, unit), size = self._memory, len(self._columns)
+        counts, used, peak, backlog = np.arange(size), size + np.arange(size), -2, -1
+        width = 2 * size + 2 * len(held) + 2
+        rows: list[np.ndarray] = []
+        limits: list[tuple[float, float]] = []
+
+        def require(low: float, high: float, *terms: tuple[object, object]) -> None:
+            rows.append(np.zeros(width))
+            limits.append((low, high))
+            for variables, coefficients in terms:
+                rows[-1][variables] = coefficients  # type: ignore[call-overload]
+
+        for chosen, count in self._counts(degrees):
+            require(count, count, (counts[chosen], 1))
+        for edge in self._edges or ():
+            having = [cls.kind == "attn" and edge in _edges(self._space, c.degree) for cls, c in self._columns]
+            require(1, math.inf, (counts[having], 1))
+        for column in range(size):
+            require(0, math.inf, (used[column], self._sizes[column]), (column, -1))
+        for moment in range(len(held)):
+            largest = 2 * size + 2 * moment + np.arange(2)
+            require(0, math.inf, (peak, 1), (counts, -held[moment]), (largest, -1))
+            for variable, kind in zip(largest, ("attn", "mlp"), strict=True):
+                columns = [column for column, (cls, _) in enumerate(self._columns) if cls.kind == kind]
+                least = passing[moment, columns].min()
+                for column in columns:
+                    require(least, math.inf, (variable, 1), (used[column], least - passing[moment, column]))
+
+        objective = np.zeros(width)
+        if factors is None:
+            objective[peak], scale = 1, unit
+        else:
+            times_s = self._times_s(factors)
+            scale = times_s.max() / 100  # HiGHS stops within an absolute gap of 1e-6.
+            objective[counts], objective[backlog] = times_s / scale, factors.get(GRADIENT, 1)
+            for terms_s in self._backlog_s:
+                require(0, math.inf, (backlog, 1), (counts, -terms_s / scale))
+        lower, upper = np.full(width, -math.inf), np.full(width, math.inf)
+        lower[: 2 * size], upper[used], upper[peak] = 0, 1, limit_bytes / unit * (1 - MARGIN)
+        result = milp(
+            objective,
+            constraints=LinearConstraint(np.array(rows), *zip(*limits, strict=True)),
+            integrality=np.arange(width) < 2 * size,
+            bounds=Bounds(lower, upper),
+            options={"mip_rel_gap": 1e-6},
+        )
+        return (result.fun * scale, self._candidate(result.x)) if result.success else None
+
+    def _candidate(self, solution: np.ndarray) -> Candidate:
+        taken = [column for column, count in zip(self._columns, solution, strict=False) for _ in range(round(count))]
+        choices = (sorted((c for other, c in taken if other is cls), reverse=True) for cls in self._space.classes)
+        return Candidate(tuple(map(tuple, choices)), self._micro_batches)

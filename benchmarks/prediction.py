@@ -1,0 +1,200 @@
+"""The cost model and the search against measurements: python -m benchmarks.prediction [CASE...]"""
+
+import json
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+import optuna
+from scipy.stats import spearmanr
+
+from autotune import tune
+from autotune.display import Display
+from autotune.job import Job, make_request, place
+from autotune.search.confirm import confirm
+from autotune.search.cost import CostModel
+from autotune.search.solver import Solver
+from autotune.search.space import Candidate, Degrees, Space
+from autotune.search.steer import Steering
+from autotune.search.trial import Terms, run_trial
+from autotune.study import Study, TrialRecord
+from autotune.tuner import profile_job
+from benchmarks import race
+from benchmarks.link import over
+from benchmarks.report import MODELS, Figures, report
+from profiles.format import Profile, load_profile
+from trainer import Plan
+from trainer.plan import Predicted
+from trainer.workers.launcher import Launcher
+
+SMALL_LLAMA = MODELS / "small-llama.json"
+PLANS, TRIALS, SEEDS, ROUNDS = 32, 12, 50, 9
+# Five layers make 72 plans. It is narrow, so that they all fit in memory at once.
+NARROW = {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192}
+
+
+def _job(launcher: Launcher, model: Path, rows: int, seq_len: int) -> Job:
+    return place(launcher, make_request(model, 2, seq_len, rows, 0, True, False))
+
+
+def _variant(out: Path, **changes: int) -> Path:
+    (path := out / "model.json").write_text(json.dumps(json.loads(SMALL_LLAMA.read_text()) | changes))
+    return path
+
+
+def _plan(space: Space, candidate: Candidate) -> Plan:
+    return Plan(world_size=2, micro_batches=candidate.micro_batches, blocks=space.blocks(candidate))
+
+
+def random_candidate(space: Space, rng: random.Random) -> Candidate:
+    """Each class takes one or two choices, in any proportion."""
+    picks = [(rng.choices(space.choices(cls), k=2), len(cls.members)) for cls in space.classes]
+    choices = (sorted(rng.choices(two, k=count), reverse=True) for two, count in picks)
+    return Candidate(tuple(map(tuple, choices)), rng.choice(space.micro_batch_options))
+
+
+def measure_errors(out: Path, seed: int = 0) -> list[tuple[float, ...]]:
+    """For plans that a search did not try: predicted, corrected and measured time, and predicted and measured peak."""
+    rows, seq_len = 4, 64
+    tune(SMALL_LLAMA, nproc=2, seq_len=seq_len, global_batch=rows, out=out, quiet=True)
+    with Launcher() as launcher:
+        job = _job(launcher, SMALL_LLAMA, rows, seq_len)
+        space, rng, found = Space(job.source.shape, 2, rows), random.Random(seed), []
+        model = CostModel(load_profile(out / "profile.json"), job.source.shape, rows, seq_len)
+        steering = Steering(space, model, job.memory_limit_bytes, 0)
+        seen = {candidate for candidate, _ in steering.learn(Study(out).trials())}
+        while len(found) < PLANS:
+            if (candidate := random_candidate(space, rng)) not in seen:
+                seen.add(candidate)
+                guess = steering.predict(candidate)
+                predicted = Predicted(step_time_s=guess.step_time_s, peak_memory_bytes=guess.peak_memory_bytes)
+                plan = _plan(space, candidate).model_copy(update={"predicted": predicted})
+                real = run_trial(launcher, job, plan, out / "logs/others.log", Terms())
+                times_s = guess.step_time_s, steering.time_s(candidate), real.step_time_s
+                found.append((*times_s, guess.peak_memory_bytes, real.peak_memory_bytes))
+    return found
+
+
+def errors(link: str, out: Path) -> Figures:
+    plain_s, corrected_s, real_s, peak, real_peak = np.transpose(
+        over(link, "benchmarks.prediction.measure_errors", out)
+    )
+    yield "median error of time, from the profile alone", np.median(abs(plain_s / real_s - 1)), "", True
+    yield "median error of time", (x := np.median(abs(corrected_s / real_s - 1))), "0.08 or less", x <= 0.08
+    yield "rank correlation of time", (x := spearmanr(corrected_s, real_s).statistic), "0.9 or more", x >= 0.9
+    yield "median error of memory", (x := np.median(abs(peak / real_peak - 1))), "0.05 or less", x <= 0.05
+    yield "largest error of memory", max(abs(peak / real_peak - 1)), "", True
+    yield "rank correlation of memory", (x := spearmanr(peak, real_peak).statistic), "0.9 or more", x >= 0.9
+
+
+def measure_table(out: Path) -> tuple[Job, list[Profile], dict[Degrees, list[float]]]:
+    """Every choice of degrees, a step each in turn. Several profiles, since their noise steers a search too."""
+    with Launcher() as launcher:
+        job = _job(launcher, _variant(out, **NARROW), 2, 192)
+        profiles = [profile_job(launcher, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
+        space, size = Space(job.source.shape, 2, job.global_batch, degrees_only=True), (job.global_batch, job.seq_len)
+        plans = {degrees: _plan(space, Candidate.bare(degrees)) for degrees in space.everything()}
+        where = {"world_size": 2, "device_type": job.device_type, "log": out / "table.log"}
+        timings = launcher.run(race.race, job.source, size, plans, ROUNDS, **where)[0]
+    return job, profiles, {degrees: timing.times_s[race.WARM_UP :] for degrees, timing in timings.items()}
+
+
+class _Notes(dict):
+    """As much of a Study as the confirmation needs."""
+
+    set = dict.__setitem__
+
+    def trials(self) -> list[TrialRecord]:
+        return self["trials"]
+
+
+Proposer = Callable[[list[TrialRecord]], Candidate | None]
+
+
+def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
+    study = optuna.create_study(sampler=sampler)
+
+    def propose(history: list[TrialRecord]) -> Candidate:
+        if history:
+            study.tell(len(history) - 1, history[-1].step_time_s)
+        return Candidate.bare(space.from_params(study.ask(space.distributions()).params))
+
+    return propose
+
+
+def _replay(space: Space, table: dict[Degrees, list[float]], propose: Proposer, seed: int) -> tuple[Degrees, int]:
+    """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
+    rng, history = random.Random(seed), list[TrialRecord]()
+    while len(history) < TRIALS and (candidate := propose(history)):
+        time_s = rng.choice(table[candidate.degrees])
+        history.append(TrialRecord(len(history), "complete", step_time_s=time_s, **space.record(candidate)))
+
+    def again_s(trial: TrialRecord) -> float:
+        return rng.choice(table[space.candidate_of(trial).degrees])
+
+    verdict = confirm(_Notes(trials=history), again_s, lambda *_: True, lambda _: None)
+    return space.candidate_of(verdict.winner).degrees, len(history)
+
+
+def replay(job: Job, profiles: list[Profile], table: dict[Degrees, list[float]]) -> Figures:
+    shape, rows = job.source.shape, job.global_batch
+    space, true_s = Space(shape, 2, rows, degrees_only=True), {d: median(times_s) for d, times_s in table.items()}
+    best_s = min(true_s.values())
+    yield "plans", len(table), "60 or more", len(table) >= 60
+    yield "plans within 3% of the best", sum(s <= 1.03 * best_s for s in true_s.values()), "", True
+    yield "best uniform plan over the best", min(true_s[d] for d in space.uniform()) / best_s, "", True
+    yield "spread of a step, relative", median(np.std(s, ddof=1) / np.mean(s) for s in table.values()), "", True
+
+    def ours(seed: int) -> Proposer:
+        model = CostModel(profiles[seed % len(profiles)], shape, rows, job.seq_len)
+        return Steering(space, model, job.memory_limit_bytes, seed).propose
+
+    searches = {
+        "ours": ours,
+        "TPE": lambda seed: _sampled(space, optuna.samplers.TPESampler(n_startup_trials=4, seed=seed)),
+        "random": lambda seed: _sampled(space, optuna.samplers.RandomSampler(seed)),
+    }
+    for name, search in searches.items():
+        ends = [_replay(space, table, search(seed), seed) for seed in range(SEEDS)]
+        share, target = fmean(true_s[end] <= 1.03 * best_s for end, _ in ends), name == "ours"
+        yield f"{name}: share of seeds within 3%", share, "0.9 or more" * target, share >= 0.9 or not target
+        yield f"{name}: mean time over the best", fmean(true_s[end] / best_s for end, _ in ends), "", True
+        yield f"{name}: mean trials", fmean(count for _, count in ends), "", True
+
+
+def exhaustive(out: Path) -> Figures:
+    yield from replay(*over("1gbit", "benchmarks.prediction.measure_table", out))
+
+
+def depth(out: Path) -> Figures:
+    profile_s = {}
+    with Launcher() as launcher:
+        for layers in (4, 126):
+            job = _job(launcher, _variant(out, num_hidden_layers=layers), 16, 32)
+            start = time.perf_counter()
+            profile = profile_job(launcher, job, out / "profile.log", Display(quiet=True))
+            profile_s[layers] = time.perf_counter() - start
+    yield "profile of 4 layers, s", profile_s[4], "", True
+    yield "profile of 126 layers, over that", (x := profile_s[126] / profile_s[4]), "1.2 or less", x <= 1.2
+    for world_size in (2, 8, 64):  # The larger worlds stretch this profile, which is enough to time the solver.
+        start, shape, rows = time.perf_counter(), job.source.shape, 8 * world_size
+        space, model = Space(shape, world_size, rows), CostModel(profile, shape, rows, job.seq_len)
+        solver = Solver(space, model)
+        fastest = solver.fastest(np.inf, {})
+        ends = fastest, solver.smallest(fastest.degrees)
+        assert solver.fastest(fmean(model.predict(space.layout(end)).peak_memory_bytes for end in ends), {})
+        yield (
+            f"126 layers on {world_size} ranks, solved 3 ways, s",
+            (x := time.perf_counter() - start),
+            "under 5",
+            x < 5,
+        )
+
+
+if __name__ == "__main__":
+    cases = {f"errors-{link}": partial(errors, link) for link in ("loopback", "1gbit")}
+    report(cases | {"exhaustive": exhaustive, "depth": depth})

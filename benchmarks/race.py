@@ -1,0 +1,113 @@
+"""Times several trainers of one model in turn, a step each, in the same processes."""
+
+import copy
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from benchmarks.peers import Step
+from profiles.blocks import MutedLinks
+from profiles.memory import CpuMeter
+from trainer import Plan, Trainer
+from trainer.data.order import random_batches
+from trainer.models.source import ModelSource
+from trainer.parallel.move import take
+from trainer.parallel.world import synchronize
+from trainer.workers.rank import Worker
+
+WARM_UP = 2  # DDP lays its buckets out again in its second step.
+
+
+@dataclass(frozen=True)
+class Floor:
+    """Our trainer on each rank's share of the batch, with no communication."""
+
+
+Contender = Plan | Floor | Callable[[Any], Step]
+
+
+@dataclass
+class Timing:
+    times_s: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # The mean over the ranks.
+    sent_bytes: int = 0  # Over loopback, in the last step.
+
+
+def stock_model(source: ModelSource, device: torch.device) -> Any:
+    """With the weights that our trainer starts from."""
+    skeleton, weights = source.start(0, device)
+    params, filled = {param.name: param for block in source.shape.blocks for param in block.params}, {}
+    for name, stored in weights:
+        take(stored, weight := torch.empty(params[name].shape, device=device), (params[name].whole,), params[name].dim)
+        filled[id(skeleton.get_parameter(name))] = nn.Parameter(weight)
+    return copy.deepcopy(skeleton, filled).to(device).train()
+
+
+def build(worker: Worker, source: ModelSource, contender: Contender) -> Step:
+    if callable(contender):
+        return contender(stock_model(source, worker.device))
+    trainer = Trainer(source, contender if isinstance(contender, Plan) else Plan(world_size=worker.world_size))
+    if isinstance(contender, Floor):
+        trainer._links.all_reduce = MutedLinks(worker.rank).all_reduce
+    return lambda ids: trainer.step({"input_ids": ids}).loss
+
+
+def _sent_bytes() -> int:
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+
+def race(
+    worker: Worker,
+    source: ModelSource,
+    size: tuple[int, int],
+    contenders: dict[Any, Contender],
+    rounds: int,
+    hopeless_s: float = float("inf"),
+) -> dict[Any, Timing]:
+    """The warm-up is in the result. It ends there if its last step was slower than `hopeless_s`."""
+    steps = {name: build(worker, source, contender) for name, contender in contenders.items()}
+    timings = {name: Timing() for name in steps}
+    for turn, ids in zip(range(WARM_UP + rounds), random_batches(source.shape.vocabulary, *size, 0), strict=False):
+        for name in random.Random(turn).sample(list(steps), len(steps)):
+            dist.barrier()
+            sent, start = _sent_bytes(), time.perf_counter()
+            loss = steps[name](torch.from_numpy(ids))
+            synchronize(worker.device)
+            mine = torch.tensor([time.perf_counter() - start, loss], dtype=torch.float64, device=worker.device)
+            dist.all_gather(every := [torch.empty_like(mine) for _ in range(worker.world_size)], mine)
+            timings[name].times_s.append(torch.stack(every)[:, 0].max().item())
+            timings[name].losses.append(torch.stack(every)[:, 1].mean().item())
+            timings[name].sent_bytes = _sent_bytes() - sent
+        if turn == WARM_UP - 1 and min(timing.times_s[-1] for timing in timings.values()) > hopeless_s:
+            break
+    return timings
+
+
+class _LocalMeter(CpuMeter):
+    """Counts what a DTensor holds on this rank."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented if DTensor in types else super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _count(self, tensor: Tensor) -> None:
+        if type(tensor) in (Tensor, nn.Parameter):
+            super()._count(tensor)
+
+
+def peak_bytes(worker: Worker, source: ModelSource, size: tuple[int, int], contender: Contender) -> int:
+    """Live tensor bytes in the second step, on the CPU."""
+    ids = torch.from_numpy(next(random_batches(source.shape.vocabulary, *size, 0)))
+    with _LocalMeter([], 2**60) as memory:
+        step = build(worker, source, contender)
+        step(ids)
+        memory.read()
+        step(ids)
+        return memory.read()[1]
