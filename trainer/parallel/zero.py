@@ -89,6 +89,7 @@ class Zero:
         """Starts a pass, which must fetch just these blocks, in this order."""
         while self._arriving:  # From a pass that an error ended.
             self._arriving.pop()[1]()
+        self._land()  # The last pass's scatter has buffers, which must not add to this one's peak.
         self._uses = iter(uses)
         self._gather_next()
 
