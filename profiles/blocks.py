@@ -114,7 +114,8 @@ def _samples(
     layout, device, links = probe.layout, worker.device, MutedLinks(worker.rank)
     elements = layout.elements(worker.rank)
     require_within(STATE_BYTES * elements, limit_bytes)
-    model = ShardedModel(source.skeleton(), layout, links, device, DTYPES[default_precision(device.type)])
+    skeleton = source.skeleton(1 + (layout.shape.blocks[-2].layer or 0))
+    model = ShardedModel(skeleton, layout, links, device, DTYPES[default_precision(device.type)])
     for shard in model.params.values():
         shard.detach().uniform_(-0.03, 0.03)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), links, model.products)

@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def sharing(launcher):
-    """A context in which commands use the session's launcher, and trials take the fewest steps."""
+    """A context in which commands use the session's launcher, and trials take the fewest steps and are not cut."""
 
     @contextmanager
     def shared():
@@ -66,6 +66,7 @@ def sharing(launcher):
             for module in ("autotune.tuner", "autotune.commands", "autotune.verification"):
                 patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
             patch.setattr("autotune.search.trial.TIMED_S", 0)
+            patch.setattr("autotune.search.driver.HOPELESS", float("inf"))
             yield
 
     return shared

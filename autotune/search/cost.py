@@ -111,8 +111,9 @@ class CostModel:
         copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.held.max()
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
+            distinct = {tuple(cut.counts(group)): group for group in groups}.values()
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
-                (self._group_s(block, group, recompute, cut) for group in groups), key=lambda times: sum(times[:-1])
+                (self._group_s(block, group, recompute, cut) for group in distinct), key=lambda times: sum(times[:-1])
             )
             parts_s["compute", block.kind, str(degree)] += count * (forwards * forward_s + backward_s)
             parts_s["recompute",] += count * again_s

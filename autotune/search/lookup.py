@@ -19,6 +19,7 @@ class Lookup:
         self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)
         self.copied_byte_s = 2 * self.element_s / OPTIMIZER_BYTES  # Both wait for memory alone.
         self._curve, self._sweep = cache(self._nearest_curve), cache(self._nearest_sweep)
+        self._shard = cache(self._read_shard)
 
     def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
         """The forward's and the backward's time."""
@@ -28,7 +29,9 @@ class Lookup:
         """The saved and the peak bytes."""
         return self._shard(block, recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
 
-    def _shard(self, block: str, recompute: bool, degree: int, units: int, tokens: int, *fields: str) -> np.ndarray:
+    def _read_shard(
+        self, block: str, recompute: bool, degree: int, units: int, tokens: int, *fields: str
+    ) -> np.ndarray:
         curve = self._curve(block, recompute, degree, units)
         counts = [0, *(sample.tokens for sample in curve)]
         values = [_interpolate(tokens, counts, [0, *(getattr(s, field) for s in curve)]) for field in fields]

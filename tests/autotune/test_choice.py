@@ -1,163 +1,145 @@
-"""The search's arithmetic: its space, its cost model and its verdict, with no processes."""
+"""The search's arithmetic: its space, its cost model, its solver and its steering, with no processes."""
 
+import math
 import random
+from dataclasses import replace
+from itertools import combinations_with_replacement, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.search import confirm
-from autotune.search.confirm import finalists
 from autotune.search.cost import CostModel
+from autotune.search.solver import Solver
 from autotune.search.space import Candidate, Space
 from autotune.search.steer import Steering
 from autotune.study import TrialRecord
-from profiles.degrees import block_degrees
-from profiles.format import BlockSample, CollectiveSample, OptimizerSample, Profile
+from profiles.format import OptimizerSample
+from tests.autotune.ideal import BYTES_PER_S, ideal_profile
 from tests.tiny import make_model
 from trainer import Plan
 from trainer.layout.order import step_order
-from trainer.layout.shards import resolve, shard_units
+from trainer.layout.shards import resolve
 from trainer.models.describe import describe
 
 SHAPE = describe(make_model(num_hidden_layers=6, vocab_size=2000, tie_word_embeddings=True))
-BYTES_PER_S = 1e7
 
 
-def ideal_profile(world_size):
-    """Compute that is linear in units and tokens, over links with no latency, and no overlap."""
-    blocks = [
-        BlockSample(
-            block=name,
-            degree=degree,
-            units=len(units),
-            tokens=1,
-            recompute=recompute,
-            forward_s=1e-5 * len(units) / block.units,
-            backward_s=(2e-5 + 1e-5 * recompute) * len(units) / block.units,
-            saved_bytes=100 if recompute else 2000 // degree,
-            peak_bytes=2000 // degree,
-        )
-        for name, (block, *_) in SHAPE.classes.items()
-        for degree in block_degrees(block, world_size)
-        for units in shard_units(block, degree)
-        for recompute in (False, True)
-    ]
-    ops = ("all_gather", "reduce_scatter", "all_reduce")
-    collectives = [CollectiveSample(op=op, ranks=2, bytes=1, time_s=1 / BYTES_PER_S) for op in ops]
-    optimizer = [OptimizerSample(elements=1, time_s=1e-9)]
-    return Profile.model_construct(
-        precision="fp32", overlap=0.0, blocks=blocks, collectives=collectives, optimizer=optimizer
-    )
+def random_candidate(space, rng, micro_batches=2):
+    choices = (sorted(rng.choices(space.choices(c), k=len(c.members)), reverse=True) for c in space.classes)
+    return Candidate(tuple(map(tuple, choices)), micro_batches)
+
+
+def seconds(prediction, *causes):
+    return sum(time_s for part, time_s in prediction.parts_s.items() if part[0] in causes)
 
 
 def test_the_model_charges_for_the_bytes_that_a_step_sends():
-    space, model = Space(SHAPE, 2, 4), CostModel(ideal_profile(2), SHAPE, 4, 16)
-    for degrees in random.Random(0).sample(list(space.everything()), 20):
-        layout = space.layout(Candidate(degrees, micro_batches=2, recomputed=3, zero=sum(degrees[1]) % 5))
+    space, model = Space(SHAPE, 2, 4), CostModel(ideal_profile(SHAPE, 2), SHAPE, 4, 16)
+    for seed in range(20):
+        layout = space.layout(random_candidate(space, random.Random(seed)))
         sent_bytes = sum(4 * collective.elements for collective in step_order(layout, 4, 16))
         prediction = model.predict(layout)
-        assert prediction.exchange_s + prediction.gradient_s == pytest.approx(sent_bytes / BYTES_PER_S, rel=1e-3)
-        assert prediction.compute_s == pytest.approx(32 * (14 * 3e-5 + 3 * 1e-5), rel=0.06)
+        assert seconds(prediction, "tp", "gradient", "zero") == pytest.approx(sent_bytes / BYTES_PER_S, rel=1e-3)
+        assert seconds(prediction, "compute") == pytest.approx(32 * 14 * 3e-5, rel=0.06)
+
+
+def test_overlap_hides_traffic_but_never_the_embeddings_sum():
+    space = Space(SHAPE, 2, 64)
+    none, full = (CostModel(ideal_profile(SHAPE, 2, overlap=share), SHAPE, 64, 64) for share in (0.0, 1.0))
+    alone, cut = (space.layout(Candidate.bare(degrees)) for degrees in space.uniform())
+    embedding_s = 4 * 2000 * 36 / BYTES_PER_S
+    assert embedding_s < seconds(full.predict(alone), "gradient") < 1.2 * embedding_s
+    assert seconds(none.predict(alone), "gradient") == pytest.approx(4 * SHAPE.elements / BYTES_PER_S, rel=1e-3)
+    for part in (("tp", "attn"), ("tp", "mlp")):
+        assert 0 < full.predict(cut).parts_s[part] < 0.9 * none.predict(cut).parts_s[part]
+    assert full.predict(cut).parts_s["tp", "head"] == none.predict(cut).parts_s["tp", "head"]
 
 
 @given(st.integers(1, 7), st.integers(0, 10**6))
-def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_parameters(world_size, seed):
-    space, rng = Space(SHAPE, world_size, 8), random.Random(seed)
-    degrees = tuple(tuple(sorted(rng.choices(c.options, k=len(c.members)), reverse=True)) for c in space.classes)
-    assert space.from_params(space.to_params(degrees)) == degrees
-    candidate = Candidate(degrees, 2, rng.randrange(13), rng.randrange(9))
-    plan = Plan(world_size=world_size, micro_batches=2, blocks=space.blocks(candidate))
+def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_trial(world_size, seed):
+    space = Space(SHAPE, world_size, 8)
+    candidate = replace(random_candidate(space, random.Random(seed)), compiled=seed % 2 == 1)
+    assert space.from_params(space.as_trial(candidate)[0]) == candidate.degrees
+    assert space.candidate_of(TrialRecord(0, "complete", **space.record(candidate))) == candidate
+    plan = Plan(world_size=world_size, micro_batches=2, compile=candidate.compiled, blocks=space.blocks(candidate))
     assert resolve(plan, SHAPE) == space.layout(candidate)
 
 
-def simulated_search(world_size, limit_bytes, trials, **changes):
-    """The search against its own cost model, in the place of real trials."""
+# On 3 and 5 ranks, the attention degrees that are used change the cut of the tokens.
+@pytest.mark.parametrize(
+    ("world_size", "layers", "tied", "rows", "degrees_only"),
+    [(2, 2, True, 3, False), (3, 1, False, 2, False), (1, 4, False, 4, False), (5, 3, True, 2, True)],
+)
+def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows, degrees_only):
+    shape = describe(make_model(num_hidden_layers=layers, vocab_size=300, tie_word_embeddings=tied))
+    space, rng = Space(shape, world_size, rows, degrees_only), random.Random(world_size)
+    model = CostModel(ideal_profile(shape, world_size, seed=world_size), shape, rows, 64)
+    options = (combinations_with_replacement(space.choices(c)[::-1], len(c.members)) for c in space.classes)
+    every = [Candidate(*fields) for fields in product(product(*options), space.micro_batch_options)]
+    predicted, solver = {candidate: model.predict(space.layout(candidate)) for candidate in every}, Solver(space, model)
+    peaks = sorted({prediction.peak_memory_bytes for prediction in predicted.values()})
+    assert solver.fastest(0.99 * peaks[0], {}) is None
+    for share in (0, 0.02, 0.1, 0.3, 0.6, 1):
+        limit = 1.0001 * peaks[int(share * (len(peaks) - 1))]
+        factors = {part: 2 ** rng.uniform(-2, 2) for part in model.parts(range(1, 6))}
+        times_s = {c: sum(factors[part] * s for part, s in p.parts_s.items()) for c, p in predicted.items()}
+        fitting = [candidate for candidate in every if predicted[candidate].peak_memory_bytes <= limit]
+        for degrees in (None, rng.choice(fitting).degrees):
+            found = solver.fastest(limit, factors, degrees)
+            best_s = min(times_s[candidate] for candidate in fitting if degrees in (None, candidate.degrees))
+            assert found in fitting and degrees in (None, found.degrees)
+            assert times_s[found] == pytest.approx(best_s, rel=1e-5)
+        least = min(p.peak_memory_bytes for candidate, p in predicted.items() if candidate.degrees == degrees)
+        assert predicted[solver.smallest(degrees)].peak_memory_bytes == pytest.approx(least, rel=1e-5)
+
+
+def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None, excess=1.0, **changes):
+    """In the place of real trials: the cost model, with `truth` as factors on its parts, and `excess` on its memory."""
     space = Space(SHAPE, world_size, 8)
-    steering, history = (
-        Steering(space, CostModel(ideal_profile(world_size).model_copy(update=changes), SHAPE, 8, 32), limit_bytes, 0),
-        [],
-    )
-    while len(history) < trials and (candidate := steering.propose(history)):
-        prediction = steering.predict(candidate)
-        fits = prediction.peak_memory_bytes <= limit_bytes
-        history.append(
-            TrialRecord(
-                len(history),
-                "complete" if fits else "oom",
-                space.tp(candidate.degrees),
-                space.as_trial(candidate)[0],
-                candidate.micro_batches,
-                space.recompute_order[: candidate.recomputed],
-                prediction.step_time_s if fits else None,
-                peak_memory_bytes=prediction.peak_memory_bytes,
-            )
-        )
-    return space, steering, history
+    model = CostModel(ideal_profile(SHAPE, world_size, **changes), SHAPE, 8, 32)
+    factors = {part: (truth or {}).get(part[0], 1) for part in model.parts(range(1, 7))}
+    steering, history = Steering(space, model, limit_bytes, 0, compiled is not None), []
+
+    def true_s(candidate):
+        time_s = sum(factors[part] * s for part, s in steering.predict(candidate).parts_s.items())
+        return time_s * (compiled if candidate.compiled else 1)
+
+    while len(history) < trials and (candidate := steering.propose(history, trials - len(history))):
+        peak = int(excess * steering.predict(candidate).peak_memory_bytes)
+        outcome = {"state": "complete", "step_time_s": true_s(candidate), "peak_memory_bytes": peak}
+        outcome = outcome if peak <= limit_bytes else {"state": "oom"}
+        history.append(TrialRecord(len(history), **outcome, **space.record(candidate)))
+    assert len({space.candidate_of(trial) for trial in history}) == len(history), "no plan is tried twice"
+    solver = Solver(space, model)
+    uniform = filter(None, (solver.fastest(limit_bytes / excess, factors, degrees) for degrees in space.uniform()))
+    return history, true_s(solver.fastest(limit_bytes / excess, factors)), min(map(true_s, uniform))
 
 
 @pytest.mark.parametrize("limit_bytes", [10**9, 2_600_000, 1_900_000])
-def test_the_search_finds_what_brute_force_finds(limit_bytes):
-    space, steering, history = simulated_search(2, limit_bytes, 6)
-    every = (
-        steering.predict(Candidate(degrees, micro_batches, recomputed, zero))
-        for degrees in space.everything()
-        for micro_batches in space.micro_batch_options
-        for recomputed in (0, 1, 2, 4, 6, 9, 12)
-        for zero in (0, 1, 2, 5, 14)
-    )
-    best_s = min(p.step_time_s for p in every if p.peak_memory_bytes <= limit_bytes)
-    assert min(trial.step_time_s for trial in history if trial.step_time_s) <= 1.001 * best_s
+@pytest.mark.parametrize("truth", [None, {"tp": 0.4, "zero": 2.0}, {"gradient": 0.5, "compute": 1.5, "tp": 1.5}])
+def test_the_search_corrects_a_wrong_model_and_stops_when_nothing_can_win(limit_bytes, truth):
+    history, best_s, best_uniform_s = simulated_search(2, limit_bytes, 40, truth, excess=1.1 if truth else 1.0)
+    assert len(history) <= 14
+    assert min(trial.step_time_s or math.inf for trial in history) <= 1.03 * best_s
+    assert min(trial.step_time_s or math.inf for trial in history if trial.uniform) <= 1.05 * best_uniform_s
 
 
-def test_a_large_space_is_climbed_and_no_plan_repeats():
-    space, _, history = simulated_search(6, 10**9, 14)
-    assert space.size() > 2000 and len({str(trial.tp) for trial in history}) == 14
-    assert min(t.step_time_s for t in history if not t.uniform) < min(t.step_time_s for t in history if t.uniform)
-
-
-def record(number, attn, mlp, step_time_s=1.0):
-    tp = {"embed": 1, "layers.0.attn": attn, "layers.1.attn": 1, "layers.0.mlp": mlp, "layers.1.mlp": mlp}
-    return TrialRecord(number, "complete", tp, step_time_s=step_time_s)
-
-
-UNIFORM, SIMPLE, COMPLEX = record(0, 1, 1), record(1, 1, 2), record(2, 2, 2)
-
-
-def judge(trials, rounds):
-    return confirm.judge(trials, [{str(t.number): s for t, s in zip(trials, row, strict=True)} for row in rounds])
-
-
-def test_a_steady_gain_is_proven_through_drift():
-    verdict = judge([UNIFORM, SIMPLE], [[drift * 1.1, drift * (1 + 0.01 * (-1) ** drift)] for drift in range(1, 7)])
-    assert verdict.winner == SIMPLE and verdict.speedup == pytest.approx(1.1, rel=1e-3)
-    assert verdict.interval == pytest.approx((1.0875, 1.1128), abs=1e-4)  # t(5) = 2.571, and 0.01095 / √6.
-
-
-def test_in_a_tie_the_simpler_plan_wins():
-    assert judge([UNIFORM, SIMPLE], [[1.0, 0.8], [1.0, 1.1], [1.0, 0.9]]).winner == UNIFORM
-    assert judge([UNIFORM, COMPLEX, SIMPLE], [[2.0, 1.0, 1.01]] * 3).winner == SIMPLE
-    assert judge([UNIFORM, COMPLEX, SIMPLE], [[2.0, 1.0, 1.10]] * 3).winner == COMPLEX
-
-
-def test_noise_alone_rarely_crowns_a_mixed_plan():
-    rng = random.Random(0)
-    searches = ([[rng.lognormvariate(0, 0.1) for _ in range(3)] for _ in range(6)] for _ in range(400))
-    assert sum(judge([UNIFORM, SIMPLE, COMPLEX], rounds).winner != UNIFORM for rounds in searches) <= 0.05 * 400
-
-
-def test_the_best_uniform_plan_is_always_a_finalist():
-    trials = [record(0, 1, 1, 9.0), record(1, 1, 2, 3.0), record(2, 2, 2, 1.0), record(3, 2, 1, 2.0)]
-    assert [trial.number for trial in finalists(trials)] == [0, 2, 3]
-
-
-def test_under_a_limit_the_best_uniform_plan_tries_a_second_way_to_fit():
-    _, _, history = simulated_search(2, 1_900_000, 8)
-    best = min((t for t in history if t.uniform and t.step_time_s), key=lambda t: t.step_time_s)
-    assert len({str(t.params) for t in history if t.tp == best.tp}) == 2
+def test_a_large_space_needs_few_trials():
+    history, best_s, _ = simulated_search(6, 10**9, 12, {"tp": 0.6})
+    assert min(trial.step_time_s for trial in history) <= 1.03 * best_s
 
 
 def test_with_memory_to_spare_uniform_plans_are_tried_bare_before_zero():
-    _, _, history = simulated_search(2, 10**9, 7, optimizer=[OptimizerSample(elements=1, time_s=1e-6)])
-    assert [(t.uniform, t.params["zero1"]) for t in history[:2]] == [(True, 0)] * 2
-    assert any(t.params["zero1"] for t in history)
+    history, _, _ = simulated_search(2, 10**9, 7, optimizer=[OptimizerSample(elements=1, time_s=1e-6)])
+    assert [(t.uniform, t.zero) for t in history[:2]] == [(True, {})] * 2
+
+
+@pytest.mark.parametrize("trials", [6, 40])
+def test_the_best_plan_of_each_kind_is_tried_compiled_last(trials):
+    history, _, _ = simulated_search(2, 10**9, trials, compiled=0.8)
+    *eager, uniform, mixed = history
+    assert uniform.compile and mixed.compile and not any(trial.compile for trial in eager)
+    for trial in (uniform, mixed):
+        assert trial.tp == min((t for t in eager if t.uniform == trial.uniform), key=lambda t: t.step_time_s).tp
+    assert (uniform.uniform, mixed.uniform) == (True, False)

@@ -68,7 +68,7 @@ def test_a_stopped_search_leaves_no_process_and_retries_its_trial(cli, searched,
 
     assert cli(*command).status == 0
     after = Study(tmp_path / "out").trials()
-    assert [trial.state for trial in after] == ["complete", "complete", "failed", "complete", "complete"]
+    assert [bool(trial.timed_s) for trial in after] == [True, True, False, True, True]
     assert after[:2] == before[:2] and after[2].interrupted and after[3].tp == before[2].tp
     assert load_plan(tmp_path / "out/plan.json").measured
 
@@ -95,7 +95,7 @@ def test_polling_the_dashboard_loses_no_trial(refused, searched, tmp_path):
                 counts.add(len(json.load(NO_PROXY.open(f"{url}/api/studies/1"))["trials"]))
                 time.sleep(0.05)
         assert tuner.returncode == 0, tuner.stdout.read()
-    assert [trial.state for trial in Study(tmp_path / "out").trials()] == ["complete"] * 5
+    assert [bool(trial.timed_s) for trial in Study(tmp_path / "out").trials()] == [True] * 5
     assert len(counts) > 1, "the dashboard is live"
 
 

@@ -3,19 +3,26 @@
 import io
 import json
 import os
+import shutil
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pandas as pd
 import psutil
 import pytest
 
+from autotune import tune
+from autotune.job import inspect_hardware
 from autotune.search import trial
+from autotune.search.budget import Budget
+from autotune.search.steer import Steering
+from autotune.search.trial import RankResult
 from autotune.study import NAME, Study
 from tests.tiny import write_config
-from trainer import load_plan
+from trainer import Trainer, load_plan
 
 
 def history(cli, folder="out"):
@@ -35,7 +42,7 @@ def test_the_plan_is_the_confirmed_winner(searched):
 
 def test_memory_is_predicted_from_the_profile(searched):
     for record in Study(searched.folder).trials():
-        assert record.predicted_peak_memory_bytes == pytest.approx(record.peak_memory_bytes, rel=0.15)
+        assert record.predicted_peak_memory_bytes == pytest.approx(record.peak_memory_bytes, rel=0.1)
 
 
 def test_the_history_in_each_format(cli, searched):
@@ -55,10 +62,10 @@ def test_the_same_command_again_measures_nothing_twice(cli, searched, copied):
     assert f"autotune train --plan {copied / 'plan.json'}" in ended.out and "layer  0 1" in ended.out
 
 
-def pretend(worker, job, plan, steps, measure_memory):
+def pretend(worker, job, plan, terms):
     """A trial of 0.1 s a step that does no work."""
     worker.report("ready")
-    return 0.1, 1000
+    return RankResult([0.1], 1000)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
@@ -76,13 +83,13 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 6
 
 
-def faulty(worker, job, plan, steps, measure_memory):
+def faulty(worker, job, plan, terms):
     """Uniform tp 1 loses a rank, and uniform tp 2 hangs."""
     degrees = {block.tp for block in plan.blocks.values()}
     print(f"pid {os.getpid()}", flush=True)
     if worker.rank == 1 and len(degrees) == 1:
         os._exit(7) if degrees == {1} else time.sleep(600)
-    return trial._train_briefly(worker, job, plan, steps, measure_memory)
+    return trial._train_briefly(worker, job, plan, terms)
 
 
 def test_the_search_outlives_a_crash_and_a_hang(cli, searched, monkeypatch, tmp_path):
@@ -119,13 +126,13 @@ def test_when_every_trial_fails_the_first_error_is_shown(cli, searched, monkeypa
     assert load_plan("out/plan.json").measured.unmeasured_uniform_tp is None
 
 
-def fails_when_measured_again(worker, job, plan, steps, measure_memory):
+def fails_when_measured_again(worker, job, plan, terms):
     worker.report("ready")
     if plan.blocks["embed"].tp == 2:
-        return 0.2, 1000
-    if not measure_memory:
+        return RankResult([0.2], 1000)
+    if not terms.detailed:
         raise RuntimeError("flaky")
-    return 0.1, 1000
+    return RankResult([0.1], 1000)
 
 
 def test_a_finalist_that_fails_the_confirmation_does_not_win(cli, searched, monkeypatch):
@@ -159,7 +166,88 @@ def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path)
 def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
     ended = cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out")
     assert ended.status == 0 and "wins" not in ended.out and "was not measured" in ended.out
-    assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 3
+    assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 1
+    assert "over the budget" in ended.err
+
+
+@pytest.mark.parametrize("budget_s", [200, 450, 700, 1000])
+def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
+    """On a clock that only the trials move, each by 45 s."""
+    now = [0.0]
+
+    def slow_trial(launcher, job, plan, log, terms):
+        now[0] += 45
+        return trial.Measurement(1.0, 1000, 1.0, 45.0, None, None, None, False)
+
+    for module in ("autotune.tuner", "autotune.search.budget"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("autotune.search.driver.run_trial", slow_trial)
+    monkeypatch.setattr("autotune.search.steer.FEWEST_MIXED", 20)
+    ended = cli("run", *searched.profiled, "--budget", f"{budget_s}s", "--trials", 20, "--out", "out")
+    assert ended.status == 0 and 0.6 * budget_s < now[0] <= budget_s and "over the budget" not in ended.err
+
+
+def sleeps_when_mixed(worker, job, plan, terms):
+    if len({block.tp for block in plan.blocks.values()}) > 1:
+        time.sleep(600)
+    return pretend(worker, job, plan, terms)
+
+
+def test_a_trial_that_would_overrun_the_budget_is_ended(cli, searched, monkeypatch):
+    monkeypatch.setattr(trial, "_train_briefly", sleeps_when_mixed)
+    monkeypatch.setattr(Budget, "trial_deadline", lambda _, done, *__: time.monotonic() + (1 if done[1:] else 100))
+    ended = cli("run", *searched.profiled, "--out", "out")
+    assert ended.status == 0 and "the rest of the budget" in ended.err
+    assert [record.interrupted for record in Study(Path("out")).trials()] == [False, False, True]
+
+
+def slow_unless_tp1(worker, job, plan, terms):
+    steps, step = [], Trainer.step
+    delay_s = 0.0 if {block.tp for block in plan.blocks.values()} == {1} else 0.6
+    Trainer.step = lambda *args: (steps.append(time.sleep(delay_s)), step(*args))[1]
+    result = trial._train_briefly(worker, job, plan, terms)
+    print(f"{len(steps)} steps", flush=True)
+    return result
+
+
+def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, searched, sharing, monkeypatch, tmp_path):
+    monkeypatch.setattr(trial, "_train_briefly", slow_unless_tp1)
+    monkeypatch.setattr(Steering, "time_s", lambda _, candidate: sum(map(sum, candidate.degrees)))  # tp 1 first.
+    with sharing(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autotune.search.driver.HOPELESS", 1.3)
+        patch.setattr(trial, "TIMED_S", 0.5)
+        job = {"nproc": 2, "seq_len": 16, "global_batch": 4, "profile": searched.folder / "profile.json"}
+        plan = tune(searched.model, **job, trials=3, out="out", quiet=True)
+    trials = history(cli)
+    assert [row["state"] for row in trials] == ["complete", "pruned", "pruned"] and "cut early" in trials[1]["reason"]
+    assert trials[1]["step_time_s"] is None and trials[1]["pruned_step_time_s"] > 0.6
+    assert (tmp_path / "out/logs/trial-1.log").read_text().count("2 steps") == 2
+    assert (plan.measured.trial, plan.measured.unmeasured_uniform_tp) == (0, None)
+    assert Study(Path("out"))._study.trials[1].state == optuna.trial.TrialState.PRUNED
+
+
+def test_the_result_says_where_the_time_goes(cli, searched, copied):
+    by_degree = {t.tp["embed"]: t.breakdown_s for t in Study(searched.folder).trials() if t.uniform}
+    for degree, split in by_degree.items():
+        assert list(split) == ["embed", "attn", "mlp", "head"]
+        assert all(causes["compute"] > 0 and causes["optimizer"] > 0 for causes in split.values())
+        assert all((causes["tp_traffic"] > 0) == (degree == 2) for causes in split.values())
+    assert searched.plan.measured.breakdown_s == Study(copied).trials()[searched.plan.measured.trial].breakdown_s
+    table = pd.read_csv(io.StringIO(cli("trials", copied, "--format", "csv").out))
+    assert table["mlp.compute_s"][0] == pytest.approx(Study(copied).trials()[0].breakdown_s["mlp"]["compute"])
+
+
+def test_a_stored_study_of_version_1_is_extended(cli, launcher, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    for name in ("study.db", "profile.json"):
+        shutil.copy(Path(__file__).parents[1] / "fixtures/v1" / name, out)
+    study, before = Study(out, writable=True), Study(out).trials()
+    job = study.get("job")
+    hardware = inspect_hardware(launcher, job["nproc"], "cpu")
+    study.set("job", job | {"hardware": hardware.summary, "hardware_fingerprint": hardware.fingerprint})
+    size = ["--seq-len", job["seq_len"], "--global-batch", job["global_batch"], "--trials", len(before) + 1]
+    assert cli("run", "--model", "demo", *size, "--memory-limit", job["memory_limit_bytes"], "--out", out).status == 0
+    assert Study(out).trials()[: len(before)] == before and load_plan(out / "plan.json").verified
 
 
 def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched):
@@ -168,7 +256,7 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
     assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
     assert any(t.recompute for t in trials if t.state == "complete")
-    assert len({str(t.params) for t in trials}) == 7
+    assert len({str((t.tp, t.micro_batches, t.recompute, t.zero)) for t in trials}) == len(trials) >= 5
     assert all(
         (t.params["micro_batches"], t.params["recomputed_blocks"]) == (t.micro_batches, len(t.recompute))
         for t in trials

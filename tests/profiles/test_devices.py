@@ -2,9 +2,11 @@
 
 import pynvml
 import pytest
+import torch
 
 from profiles.devices import describe_gpus, find_hardware, usable_memory_bytes
 from profiles.format import Device
+from profiles.sensors import Sensors
 
 FULL = {"sm": 1980, "memory": 2619, "milliwatts": 700_000, "generation": 5, "lanes": 16, "links": [1, 1, 0, 1]}
 GPUS = {"GPU-c": {}, "GPU-b": {**FULL, "milliwatts": 350_000}, "GPU-a": FULL}  # In NVML's order.
@@ -68,6 +70,31 @@ def test_a_gpu_that_nvml_does_not_know_keeps_what_cuda_said(nvml):
     devices = [SEEN_BY_CUDA[0], Device(name="slice", memory_bytes=2**30, uuid="GPU-z")]
     hardware = describe_gpus(devices)
     assert hardware.devices[1] == devices[1] and hardware.connections[0].kind == "unknown"
+
+
+def test_energy_and_throttling_are_read_from_the_ranks_own_gpu(nvml, monkeypatch):
+    def supported(values):
+        def query(handle):
+            if handle != "GPU-b":
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return values.pop(0)
+
+        return query
+
+    monkeypatch.setattr("profiles.sensors.gpu_uuid", lambda device: f"GPU-{'abc'[device.index]}")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", supported([7_000, 7_000, 357_000]))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", supported([0x1, 0x4, 0x42]))
+    with Sensors(torch.device("cuda", 1)) as sensors:
+        sensors.sample()
+        assert (sensors.throttled, sensors.energy_j()) == ([], None), "idle is no throttle, and 0 J is no reading"
+        sensors.sample()
+        sensors.sample()
+        assert (sensors.throttled, sensors.energy_j()) == (["hardware thermal slowdown", "power cap"], 350)
+    for device in (torch.device("cuda", 2), torch.device("cpu")):
+        with Sensors(device) as sensors:
+            sensors.sample()
+            assert (sensors.throttled, sensors.energy_j()) == (None, None)
+    assert nvml == ["init", "shutdown"] * 2
 
 
 def test_no_driver(monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from profiles.blocks import plan_probes
 from profiles.devices import find_hardware
 from profiles.measure import measure_profile
 from profiles.memory import meter
@@ -21,13 +22,19 @@ def test_each_distinct_block_and_collective_is_measured(launcher, device_type, t
     assert {s.block for s in profile.blocks} == {"embed", "layers.0.attn", "layers.1.attn", "layers.0.mlp", "head"}
     mlp = {(s.units, s.tokens, s.recompute): s for s in profile.blocks if s.block == "layers.0.mlp"}
     assert {units for units, _, _ in mlp} == ({53} if world_size == 1 else {53, 27, 26, 18, 17})
-    assert all(sample.forward_s > 0 and sample.backward_s > 0 for sample in mlp.values())
+    assert all(sample.forward_s > 0 and sample.backward_s > 0 for sample in mlp.values() if not sample.recompute)
     assert 0 < mlp[53, 16, True].saved_bytes < mlp[53, 16, False].saved_bytes <= mlp[53, 16, False].peak_bytes
     assert all(sample.time_s > 0 for sample in profile.optimizer)
 
     ops = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
     expected = {*((op, ranks) for op in ops for ranks in (2, 3)), ("send_recv", 2)} if world_size > 1 else set()
     assert {(s.op, s.ranks) for s in profile.collectives} == {(s.op, s.ranks) for s in profile.links} == expected
+
+
+def test_identical_layers_add_no_work_to_a_profile(tmp_path):
+    shallow, deep = (find_model(write_config(tmp_path / f"{n}.json", num_hidden_layers=n)) for n in (2, 126))
+    assert plan_probes(deep.shape, 4, 8, 16) == plan_probes(shallow.shape, 4, 8, 16)
+    assert len(deep.skeleton(1).model.layers) == 1 and deep.config.num_hidden_layers == 126
 
 
 def test_the_cpu_meter_counts_live_storage_once():

@@ -82,8 +82,13 @@ class ModelSource:
         weight = dict(self.start(0, torch.device("cpu"))[1])[param.name]
         return hashlib.sha256(weight.narrow(param.dim, 0, 1).detach().numpy().tobytes()).hexdigest()[:16]
 
-    def skeleton(self) -> Any:
-        return build_skeleton(self.model_class, self.config)
+    def skeleton(self, layers: int | None = None) -> Any:
+        """With `layers`, of only the first so many."""
+        config = self.config
+        if layers:
+            config = copy.deepcopy(config)
+            config.num_hidden_layers = layers
+        return build_skeleton(self.model_class, config)
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
         """A skeleton, and the start weights of the parameters in `shape`."""

@@ -1,0 +1,47 @@
+"""A profile that is made by formula, for tests of the search's arithmetic."""
+
+import random
+
+from profiles.degrees import block_degrees
+from profiles.format import BlockSample, CollectiveSample, OptimizerSample, Profile
+from trainer.layout.shards import shard_units
+
+BYTES_PER_S = 1e7
+
+
+def ideal_profile(shape, world_size, seed=None, **changes):
+    """Compute that is linear in units and tokens, over links with no latency, and no overlap.
+
+    A seed makes each figure up to twice or half that.
+    """
+    rng = random.Random(seed)
+
+    def noisy(value):
+        return value if seed is None else value * 2 ** rng.uniform(-1, 1)
+
+    blocks = [
+        BlockSample(
+            block=name,
+            degree=degree,
+            units=len(units),
+            tokens=1,
+            recompute=recompute,
+            forward_s=noisy(1e-5 * len(units) / block.units),
+            backward_s=noisy(2e-5 * len(units) / block.units),
+            saved_bytes=int(noisy(100 if recompute else 2000 // degree)),
+            peak_bytes=2000 // degree,
+        )
+        for name, (block, *_) in shape.classes.items()
+        for degree in block_degrees(block, world_size)
+        for units in shard_units(block, degree)
+        for recompute in (False, True)
+    ]
+    ops = ("all_gather", "reduce_scatter", "all_reduce")
+    fields = {
+        "precision": "fp32",
+        "overlap": 0.0 if seed is None else rng.random(),
+        "blocks": blocks,
+        "collectives": [CollectiveSample(op=op, ranks=2, bytes=1, time_s=noisy(1 / BYTES_PER_S)) for op in ops],
+        "optimizer": [OptimizerSample(elements=1, time_s=1e-12 if seed is None else noisy(1e-8))],
+    }
+    return Profile.model_construct(**fields | changes)

@@ -1,0 +1,44 @@
+"""The verdict of a search, with no processes."""
+
+import random
+
+import pytest
+
+from autotune.search import confirm
+from autotune.search.confirm import finalists
+from autotune.study import TrialRecord
+
+
+def record(number, attn, mlp, step_time_s=1.0):
+    tp = {"embed": 1, "layers.0.attn": attn, "layers.1.attn": 1, "layers.0.mlp": mlp, "layers.1.mlp": mlp}
+    return TrialRecord(number, "complete", tp, step_time_s=step_time_s)
+
+
+UNIFORM, SIMPLE, COMPLEX = record(0, 1, 1), record(1, 1, 2), record(2, 2, 2)
+
+
+def judge(trials, rounds):
+    return confirm.judge(trials, [{str(t.number): s for t, s in zip(trials, row, strict=True)} for row in rounds])
+
+
+def test_a_steady_gain_is_proven_through_drift():
+    verdict = judge([UNIFORM, SIMPLE], [[drift * 1.1, drift * (1 + 0.01 * (-1) ** drift)] for drift in range(1, 7)])
+    assert verdict.winner == SIMPLE and verdict.speedup == pytest.approx(1.1, rel=1e-3)
+    assert verdict.interval == pytest.approx((1.0875, 1.1128), abs=1e-4)  # t(5) = 2.571, and 0.01095 / √6.
+
+
+def test_in_a_tie_the_simpler_plan_wins():
+    assert judge([UNIFORM, SIMPLE], [[1.0, 0.8], [1.0, 1.1], [1.0, 0.9]]).winner == UNIFORM
+    assert judge([UNIFORM, COMPLEX, SIMPLE], [[2.0, 1.0, 1.01]] * 3).winner == SIMPLE
+    assert judge([UNIFORM, COMPLEX, SIMPLE], [[2.0, 1.0, 1.10]] * 3).winner == COMPLEX
+
+
+def test_noise_alone_rarely_crowns_a_mixed_plan():
+    rng = random.Random(0)
+    searches = ([[rng.lognormvariate(0, 0.1) for _ in range(3)] for _ in range(6)] for _ in range(400))
+    assert sum(judge([UNIFORM, SIMPLE, COMPLEX], rounds).winner != UNIFORM for rounds in searches) <= 0.05 * 400
+
+
+def test_the_best_uniform_plan_is_always_a_finalist():
+    trials = [record(0, 1, 1, 9.0), record(1, 1, 2, 3.0), record(2, 2, 2, 1.0), record(3, 2, 1, 1.05)]
+    assert [trial.number for trial in finalists(trials)] == [0, 2, 3]

@@ -1,0 +1,161 @@
+"""What runs beside what, and what a step does not do. These watch operations, and time nothing."""
+
+import random
+import time
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autotune.search.breakdown import split_by_kind
+from tests.tiny import make_model, random_batch
+from tests.trainer.reference import assert_trains_like_one_process
+from trainer import Plan, Trainer
+from trainer.layout import order
+from trainer.parallel.clock import Stopwatch
+
+BATCH = random_batch(random.Random(0), 4, 32)
+aten = torch.ops.aten
+
+
+class Log(TorchDispatchMode):
+    def __init__(self, ops):
+        super().__init__()
+        self.ops, self.events = ops, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in self.ops:
+            self.events.append(result[0] if isinstance(result, list) else args[0] if result is None else result)
+        return result
+
+
+def products_beside(worker, plan, method):
+    """For each collective of one method: how many matrix products ran between its start and its wait."""
+    log, counts = Log({aten.mm, aten.addmm, aten.addmm_}), []
+    with Trainer(make_model("mistral"), plan, precision="fp32") as trainer:
+        start = getattr(trainer._links, method)
+
+        def spied(*args, **options):
+            finish, before = start(*args, **options), len(log.events)
+            return lambda: (counts.append(len(log.events) - before), finish())[1]
+
+        trainer.step(BATCH)
+        setattr(trainer._links, method, spied)
+        with log:
+            trainer.step(BATCH)
+    return counts
+
+
+def overlaps(worker):
+    layers = Plan(world_size=2, blocks={"layers.*": {"tp": 2}})
+    assert products_beside(worker, layers, "start_gather") == [3, 2, 3, 2] + [2] * 4
+    assert products_beside(worker, layers, "start_scatter") == [1] * 4 + [4, 6, 4, 6]
+    # The embedding's weights have nothing to hide behind, and the embedding has no product.
+    assert products_beside(worker, Plan(world_size=2, zero=1), "start_gather") == [0, 0, 4, 3, 4, 3]
+    assert all(products_beside(worker, Plan(world_size=2, zero=3), "start_gather")[2:])
+    order.BUCKET_ELEMENTS = 2000
+    *hidden, _first_attention, _embedding, _commit = products_beside(worker, Plan(world_size=2), "all_reduce")
+    assert len(hidden) == 4 and all(hidden)
+
+
+def test_exchanges_gathers_and_sums_run_beside_compute(on_ranks):
+    on_ranks(2, overlaps)
+
+
+def touched_elements(worker, fields):
+    log = Log({aten.cat, aten.clone, aten.copy_, aten.add_, aten.zero_, aten._foreach_zero_})
+    model = make_model("phi3", intermediate_size=4000, tie_word_embeddings=True)
+    with Trainer(model, Plan(world_size=4, **fields), precision="fp32") as trainer, log:
+        trainer.step({"input_ids": BATCH["input_ids"][:, :2]})
+    return max(sum(t.numel() for t in event) if isinstance(event, list) else event.numel() for event in log.events)
+
+
+def copies(worker):
+    return [touched_elements(worker, {"default": {"tp": tp}}) for tp in (1, 2)]
+
+
+def test_a_matrix_gradient_is_neither_cleared_nor_copied(on_ranks):
+    assert max(map(max, on_ranks(4, copies))) < 4000 * 48 / 2
+
+
+def host_waits(worker):
+    plan = Plan(world_size=worker.world_size, micro_batches=2, default={"tp": worker.world_size, "recompute": True})
+    with Trainer(make_model(), plan) as trainer:
+        trainer.step(BATCH)
+        if worker.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                trainer.step(BATCH)
+            torch.cuda.set_sync_debug_mode("default")
+            return sum("synchronizing" in str(warning.message) for warning in caught) - 1  # The commit's.
+        # On the CPU: the operations that would wait on a GPU, from the first forward to the last backward.
+        log, run = (
+            Log({aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}),
+            trainer._model.forward_backward,
+        )
+
+        def watched(*args):
+            with log:
+                return run(*args)
+
+        trainer._model.forward_backward = watched
+        trainer.step(BATCH)
+        return len(log.events)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_only_the_commit_waits_for_the_device(on_ranks, world_size):
+    assert on_ranks(world_size, host_waits) == [0] * world_size
+
+
+def delayed(worker):
+    with Trainer(make_model(), Plan(world_size=2, blocks={"*.mlp": {"tp": 2}})) as trainer:
+        trainer.step(BATCH)
+        delay_s = 0.5 * (worker.rank == 1)
+        trainer._model.base.layers[0].mlp.act_fn.register_forward_hook(lambda *_: time.sleep(delay_s))
+        trainer.optimizer.register_step_post_hook(lambda *_: time.sleep(1))
+        trainer._links.watch = watch = Stopwatch(worker.device)
+        start = time.perf_counter()
+        trainer.step(BATCH)
+        watch.mark("work", "")
+        return split_by_kind(watch.by_block_s(), trainer._layout), time.perf_counter() - start
+
+
+def test_a_delay_shows_as_compute_on_its_rank_and_as_waiting_on_its_peer(on_ranks):
+    for (split, step_s), cause in zip(on_ranks(2, delayed), ("tp_traffic", "compute"), strict=True):
+        assert split["mlp"][cause] > 0.4 and sum(causes["optimizer"] for causes in split.values()) > 0.9
+        assert sum(sum(causes.values()) for causes in split.values()) == pytest.approx(step_s, rel=0.05)
+
+
+def hooked(worker):
+    batches = [random_batch(random.Random(step), 4, 32) for step in range(2)]
+    model = make_model()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, output: 2 * output)
+    model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, args: (3 * args[0],))
+    assert_trains_like_one_process(worker, model, Plan(world_size=2, default={"tp": 2}), batches)
+
+
+def test_a_hook_on_a_projection_still_runs(on_ranks):
+    on_ranks(2, hooked)
+
+
+def compiled(worker):
+    from torch._dynamo.utils import counters
+
+    batches = [random_batch(random.Random(step), 2, 8) for step in range(2)]
+    plan = Plan(
+        world_size=worker.world_size,
+        compile=True,
+        zero=3,
+        blocks={"*.attn": {"tp": worker.world_size}, "*.mlp": {"recompute": True}},
+    )
+    assert_trains_like_one_process(worker, make_model("mistral", num_hidden_layers=3), plan, batches)
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+def test_a_compiled_plan_trains_the_same_model_and_layers_share_their_graphs(on_ranks, device_type):
+    for graphs, breaks in on_ranks(1 if device_type == "cuda" else 2, compiled):
+        assert (graphs, breaks) == (3, 0)  # A norm, an attention and an MLP.
