@@ -55,7 +55,12 @@ class Search:
 
     def _next_trial(self, left: int, budget: Budget) -> str | None:
         """Runs it, or returns why the search ends."""
-        history = self._standing()
+        history, spent = self._standing(), "the rest of the budget is needed to confirm and check"
+        if (
+            budget.trial_deadline(history, min((t.step_time_s for t in history if t.step_time_s), default=1), False)
+            is None
+        ):
+            return spent  # Proposing takes seconds too.
         if (candidate := self._steering.propose(history, left)) is None:
             return "no untried plan is predicted to fit and to win"
         deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled)
@@ -63,7 +68,7 @@ class Search:
             rivals = [t.step_time_s for t in history if t.step_time_s and (t.uniform or not candidate.uniform)]
             self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
             self._display.trial(last := self._study.trials()[-1])
-        return "the rest of the budget is needed to confirm and check" if not deadline or last.interrupted else None
+        return spent if not deadline or last.interrupted else None
 
     def _standing(self) -> list[TrialRecord]:
         """What failed in an earlier run is forgotten, and so tried again: its cause may have been mended."""
