@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import time
 import warnings
 from dataclasses import fields
 from enum import StrEnum
@@ -17,9 +18,11 @@ from typer import Argument, Option
 from trainer.errors import InputError, RunError
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
+from trainer.units import parse_seconds
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+EXIT_S = 2.0
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
 Model = Annotated[str, Option(help=MODEL_HELP)]
@@ -84,15 +87,18 @@ def run(
     trust_remote_code: Trust = False,
 ) -> None:
     """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
+    started = time.monotonic()
     from autotune.tuner import tune
 
+    # The imports have taken some of it, and the exit will.
+    left_s = None if budget is None else parse_seconds(budget, "--budget") - (time.monotonic() - started) - EXIT_S
     tune(
         model,
         nproc=nproc,
         seq_len=seq_len,
         global_batch=global_batch,
         trials=trials,
-        budget=budget,
+        budget=None if left_s is None else max(left_s, 0.001),
         memory_limit=memory_limit,
         profile=profile,
         seed=seed,

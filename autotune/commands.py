@@ -11,6 +11,7 @@ from autotune.display import Display
 from autotune.job import inspect_hardware, make_request, place
 from autotune.tuner import profile_job
 from profiles.format import load_profile
+from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.files import require_writable, write_record
 from trainer.plan import Plan
@@ -25,6 +26,8 @@ def train(plan: Plan, model: str | None, settings: Settings, out: Path | None, t
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
     display = Display()
     _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
+    if plan.compile:
+        check_compiler(device_type, 'remove "compile" from the plan')
     with Launcher() as launcher:
         source = model_for(plan, model, trusted)
         launcher.preload = [source.module, "trainer.run.loop"]

@@ -33,7 +33,7 @@ def render_trials(folder: Path, form: str) -> str:
         {
             "trial": frame["number"],
             "state": frame["state"],
-            "step time": frame["step_time_s"].map(lambda s: "-" if s is None else format_seconds(s)),
+            "step time": [format_seconds(trial.timed_s) if trial.timed_s else "-" for trial in trials],
             "predicted": frame["predicted_step_time_s"].map(format_seconds),
             "peak memory": frame["peak_memory_bytes"].map(lambda b: "-" if b is None else format_bytes(b)),
         }

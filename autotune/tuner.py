@@ -12,6 +12,7 @@ from autotune.study import Study
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.measure import measure_profile
+from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import resolve
@@ -68,6 +69,8 @@ def tune(
         if families is not None:
             import_families(Path(families))
         request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code)
+        if compile:
+            check_compiler(request.device_type, "leave out --compile")
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
         with claim_folder(folder):
@@ -102,8 +105,8 @@ def tune(
             write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
         display.warn(
-            f"This took {format_seconds(taken_s)}, which is over the budget. "
-            "The profile, one trial, its confirmation and the check run even past it."
+            f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
+            "The profile, the first trial that completes, its confirmation and the check run even past it."
         )
     flags = ["--families", os.fspath(families)] if families else []
     display.result(plan, study.trials(), folder, flags + ["--trust-remote-code"] * trust_remote_code)

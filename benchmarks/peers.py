@@ -4,8 +4,8 @@ A builder takes the model and returns its step: a function from the global batch
 """
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -56,14 +57,16 @@ def _optimizer(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return fused_adamw([{"params": group} for group in kinds.values()])
 
 
-def _data_parallel(wrapped: Any, device: torch.device, passes: int = 1) -> Step:
-    optimizer = _optimizer(wrapped.parameters())
+def _data_parallel(
+    wrapped: Any, device: torch.device, passes: int = 1, accumulating: Any = nullcontext, optimizer: Any = None
+) -> Step:
+    optimizer = optimizer or _optimizer(wrapped.parameters())
 
     def step(ids: Tensor) -> float:
         total = 0.0
         parts = ids.chunk(dist.get_world_size())[dist.get_rank()].to(device).chunk(passes)
         for part in parts:
-            with getattr(wrapped, "no_sync", nullcontext)() if part is not parts[-1] else nullcontext():
+            with accumulating() if part is not parts[-1] else nullcontext():
                 with _autocast(device):
                     loss = wrapped(part, labels=part, use_cache=False).loss / len(parts)
                 loss.backward()
@@ -79,10 +82,12 @@ def stock(model: Any) -> Step:
     return _data_parallel(model, model.device)
 
 
-def ddp(model: Any, bucket_mib: int = 25, passes: int = 1) -> Step:
+def ddp(model: Any, bucket_mib: int = 25, zero: bool = False, passes: int = 1) -> Step:
     options = {"gradient_as_bucket_view": True, "init_sync": False}
     wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_mib, **options)
-    return _data_parallel(wrapped, model.device, passes)
+    adamw = {"lr": 1e-4, "weight_decay": 0.0, "fused": True}
+    optimizer = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.AdamW, **adamw) if zero else None
+    return _data_parallel(wrapped, model.device, passes, wrapped.no_sync, optimizer)
 
 
 def fsdp2(model: Any, reshard: bool = False, passes: int = 1) -> Step:
@@ -91,7 +96,16 @@ def fsdp2(model: Any, reshard: bool = False, passes: int = 1) -> Step:
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision)
     fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=precision)
-    return _data_parallel(model, device, passes)
+
+    @contextmanager
+    def silent() -> Iterator[None]:
+        model.set_requires_gradient_sync(False)
+        model.set_reshard_after_backward(False)
+        yield
+        model.set_requires_gradient_sync(True)
+        model.set_reshard_after_backward(True)
+
+    return _data_parallel(model, device, passes, nullcontext if reshard else silent)
 
 
 def dtensor(model: Any, passes: int = 1) -> Step:
@@ -169,9 +183,9 @@ def autotp(model: Any, passes: int = 1) -> Step:
     return step
 
 
-def recomputing(build: Callable[..., Step], model: Any) -> Step:
+def recomputing(build: Callable[..., Step], model: Any, passes: int = 1) -> Step:
     model.gradient_checkpointing_enable()
-    return build(model)
+    return build(model, passes=passes)
 
 
 def compiled(build: Callable[..., Step], model: Any) -> Step:
@@ -190,7 +204,7 @@ def settings(limited: bool) -> dict[str, dict[str, Callable[[Any], Step]]]:
     }
     if limited:
         peers["FSDP2"]["resharding"] = partial(fsdp2, reshard=True)
+        peers["DDP"]["ZeRO-1"] = partial(ddp, zero=True)
         for ways, build in zip(peers.values(), (dtensor, autotp, ddp, fsdp2), strict=True):
-            ways |= {f"{passes} passes": partial(build, passes=passes) for passes in (2, 4)}
             ways["recomputing"] = partial(recomputing, build)
     return peers

@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -32,7 +32,9 @@ from trainer.plan import Predicted
 from trainer.workers.launcher import Launcher
 
 SMALL_LLAMA = MODELS / "small-llama.json"
-PLANS, TRIALS, SEEDS, ROUNDS = 32, 12, 50, 9
+PLANS, TRIALS, SEEDS = 32, 12, 50
+ROUNDS, CLOSE_ROUNDS = 9, 40
+Table = dict[Degrees, list[float]]
 # Five layers make 72 plans. It is narrow, so that they all fit in memory at once.
 NARROW = {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192}
 
@@ -91,16 +93,28 @@ def errors(link: str, out: Path) -> Figures:
     yield "rank correlation of memory", (x := spearmanr(peak, real_peak).statistic), "0.9 or more", x >= 0.9
 
 
-def measure_table(out: Path) -> tuple[Job, list[Profile], dict[Degrees, list[float]]]:
+def measure_table(out: Path) -> tuple[Job, list[Profile], Table]:
     """Every choice of degrees, a step each in turn. Several profiles, since their noise steers a search too."""
     with Launcher() as launcher:
         job = _job(launcher, _variant(out, **NARROW), 2, 192)
         profiles = [profile_job(launcher, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
-        space, size = Space(job.source.shape, 2, job.global_batch, degrees_only=True), (job.global_batch, job.seq_len)
-        plans = {degrees: _plan(space, Candidate.bare(degrees)) for degrees in space.everything()}
-        where = {"world_size": 2, "device_type": job.device_type, "log": out / "table.log"}
-        timings = launcher.run(race.race, job.source, size, plans, ROUNDS, **where)[0]
-    return job, profiles, {degrees: timing.times_s[race.WARM_UP :] for degrees, timing in timings.items()}
+        table = _time_all(launcher, job, Space(job.source.shape, 2, job.global_batch).everything(), ROUNDS, out)
+        return job, profiles, sharpened(launcher, job, table, out)
+
+
+def sharpened(launcher: Launcher, job: Job, table: Table, out: Path) -> Table:
+    """A few steps cannot tell the best plan to 3%, so all that are within 30% of it get many more."""
+    best_s = min(map(median, table.values()))
+    close = [degrees for degrees, times_s in table.items() if median(times_s) <= 1.3 * best_s]
+    return table | _time_all(launcher, job, close, CLOSE_ROUNDS, out)
+
+
+def _time_all(launcher: Launcher, job: Job, every: Iterable[Degrees], rounds: int, out: Path) -> Table:
+    space, size = Space(job.source.shape, 2, job.global_batch), (job.global_batch, job.seq_len)
+    plans = {degrees: _plan(space, Candidate.bare(degrees)) for degrees in every}
+    where = {"world_size": 2, "device_type": job.device_type, "log": out / "table.log"}
+    timings = launcher.run(race.race, job.source, size, plans, rounds, **where)[0]
+    return {degrees: timing.times_s[race.WARM_UP :] for degrees, timing in timings.items()}
 
 
 class _Notes(dict):
@@ -126,7 +140,7 @@ def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
     return propose
 
 
-def _replay(space: Space, table: dict[Degrees, list[float]], propose: Proposer, seed: int) -> tuple[Degrees, int]:
+def _replay(space: Space, table: Table, propose: Proposer, seed: int) -> tuple[Degrees, int]:
     """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
     rng, history = random.Random(seed), list[TrialRecord]()
     while len(history) < TRIALS and (candidate := propose(history)):
@@ -140,7 +154,7 @@ def _replay(space: Space, table: dict[Degrees, list[float]], propose: Proposer, 
     return space.candidate_of(verdict.winner).degrees, len(history)
 
 
-def replay(job: Job, profiles: list[Profile], table: dict[Degrees, list[float]]) -> Figures:
+def replay(job: Job, profiles: list[Profile], table: Table) -> Figures:
     shape, rows = job.source.shape, job.global_batch
     space, true_s = Space(shape, 2, rows, degrees_only=True), {d: median(times_s) for d, times_s in table.items()}
     best_s = min(true_s.values())

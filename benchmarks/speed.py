@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -88,11 +89,13 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
         if limited:
             result["peak_bytes"] = max(launch(race.peak_bytes, plan))
 
-        screened = _screen(launch, limit)
+        if not (uniform.uniform and (screened := _screen(launch, limit))):
+            raise RuntimeError("No uniform plan or no peer ran, so there is nothing to compare with.")
         fastest = sorted(screened, key=lambda name: screened[name]["step_time_s"])[:RACED_PEERS]
         for name in fastest:
             if screened[name]["step_time_s"] <= CONTENDING * screened[fastest[0]]["step_time_s"]:
-                contenders[name] = peers.settings(limited)[name][screened[name]["setting"]]
+                build = peers.settings(limited)[name][screened[name]["setting"]]
+                contenders[name] = partial(build, passes=screened[name]["passes"])
         timings = launch(race.race, contenders, 6 if plan.measured.step_time_s > 1 else 12)[0]
     for name, timing in timings.items():
         if name != "floor" and not np.allclose(timing.losses[:3], timings["tuned"].losses[:3], rtol=2e-3):
@@ -117,19 +120,23 @@ def _plan_of(trial: TrialRecord, source: ModelSource, rows: int) -> Plan:
 
 
 def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:
-    """Each peer's fastest setting, from short runs alone. Under a limit, the first of its settings that fits."""
+    """Each peer's fastest setting, from short runs alone. Under a limit, each setting takes the fewest passes that fit."""
     best: dict[str, dict[str, Any]] = {}
+
+    def fits(contender: race.Contender) -> bool:
+        return not limit_bytes or max(launch(race.peak_bytes, contender)) <= limit_bytes
+
     for name, settings in peers.settings(bool(limit_bytes)).items():
-        for setting, contender in settings.items():
-            if limit_bytes and (peak := max(launch(race.peak_bytes, contender))) > limit_bytes:
-                print(f"{name}, {setting}: needs {peak / 2**20:.0f} MiB", flush=True)
+        for setting, build in settings.items():
+            if not (passes := next((count for count in (1, 2, 4) if fits(partial(build, passes=count))), None)):
+                print(f"{name}, {setting}: over the limit", flush=True)
                 continue
             hopeless_s = HOPELESS * min((found["step_time_s"] for found in best.values()), default=math.inf)
-            time_s = min(launch(race.race, {name: contender}, 2, hopeless_s)[0][name].times_s[1:])
-            print(f"{name}, {setting}: {time_s:.3f} s", flush=True)
+            timing = launch(race.race, {name: partial(build, passes=passes)}, 2, hopeless_s)[0][name]
+            print(f"{name}, {setting}, {passes} passes: {(time_s := min(timing.times_s[1:])):.3f} s", flush=True)
             if name not in best or time_s < best[name]["step_time_s"]:
-                best[name] = {"setting": setting, "step_time_s": time_s}
-            if limit_bytes or time_s > hopeless_s:
+                best[name] = {"setting": setting, "passes": passes, "step_time_s": time_s}
+            if time_s > hopeless_s and not limit_bytes:  # Its other bucket size sends the same bytes.
                 break
     return best
 

@@ -1,5 +1,8 @@
 """What `Trainer` refuses."""
 
+import os
+import shutil
+
 import torch
 import torch.distributed as dist
 
@@ -22,12 +25,22 @@ def check_arguments(plan: object, max_grad_norm: float | None, precision: str | 
         raise InputError(f"precision is {precision!r}. Use 'fp32' or 'bf16'.")
 
 
+def check_compiler(device_type: str, remedy: str) -> None:
+    """Inductor builds C++ for the CPU, and Triton builds its launchers in C."""
+    variable, usual = ("CC", ("gcc", "clang")) if device_type == "cuda" else ("CXX", ("g++",))
+    names = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, names)):
+        raise InputError(f"torch.compile needs the compiler {names[0]}, which is not on PATH. Install it, or {remedy}.")
+
+
 def check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> None:
     if plan.world_size != dist.get_world_size():
         raise InputError(
             f"{plan._origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
             f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
         )
+    if plan.compile:
+        check_compiler(device.type, 'remove "compile" from the plan')
     mine = derive_seed(
         layout.shape, layout.groups, sorted(layout.recomputed), layout.micro_batches, layout.zero, layout.compiled, seed
     )

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import asdict
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 from autotune.display import Display
@@ -33,13 +34,16 @@ class Search:
         self._space = Space(job.source.shape, job.world_size, job.global_batch)
         model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
-        self._element_s = Lookup(profile).element_s
+        self._element_s, self._compiling = Lookup(profile).element_s, compiling
         self._earlier = 0  # The number of trials before this run.
 
     def run(self, trials: int, deadline: float) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
         self._study.end_stranded_trials()
         self._study.set("dropped", {})
+        if self._study.get("release") != (release := version("tp-autotune")):  # Its trainer had another speed.
+            self._study.set("confirmation", {})
+            self._study.set("release", release)
         self._earlier, budget = len(self._study.trials()), Budget(deadline, self._job, self._element_s)
         with self._display.bar("Trials") as advance:
             while (count := sum(not trial.interrupted for trial in self._standing())) < trials:
@@ -47,6 +51,8 @@ class Search:
                 if reason := self._next_trial(trials - count, budget):
                     self._display.say(f"Stopping after {count} trial{'s' * (count != 1)}: {reason}.")
                     break
+        if self._compiling and not any(trial.compile for trial in self._study.trials()):
+            self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         with self._display.bar("Confirming") as advance:
             verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance)
         if verdict is None:
@@ -65,7 +71,9 @@ class Search:
             return "no untried plan is predicted to fit and to win"
         deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled)
         if deadline is not None:
-            rivals = [t.step_time_s for t in history if t.step_time_s and (t.uniform or not candidate.uniform)]
+            # An earlier run's times may be from a quieter machine.
+            alike = (t for t in history if t.number >= self._earlier and t.compile <= candidate.compiled)
+            rivals = [t.step_time_s for t in alike if t.step_time_s and (t.uniform or not candidate.uniform)]
             self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
             self._display.trial(last := self._study.trials()[-1])
         return spent if not deadline or last.interrupted else None

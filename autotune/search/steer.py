@@ -55,9 +55,10 @@ class Steering:
         if uniform := [candidate for candidate in uniform if candidate not in tried]:
             return min(uniform, key=lambda candidate: (not self._fits(candidate), self.time_s(candidate)))
         compiled = [c for c in self._compiled(results) if c not in tried]
-        if compiled and left <= len(compiled):
+        if len(compiled) == left and not all(candidate.uniform for candidate in tried):
             return compiled[0]
-        return self._challenger(results, tried, done) or next(iter(compiled), None)
+        # Both are compiled or neither, or the comparison would be one-sided.
+        return self._challenger(results, tried, done) or (compiled[0] if 0 < len(compiled) <= left else None)
 
     def _challenger(self, results: Results, tried: set[Candidate], done: set[Degrees]) -> Candidate | None:
         rng = np.random.default_rng([self._seed, len(results)])
@@ -91,10 +92,10 @@ class Steering:
         return min(ran, key=lambda result: result[0], default=None)
 
     def _compiled(self, results: Results) -> Iterable[Candidate]:
-        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan each try it once."""
+        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan each try it."""
         for uniform in (True, False) if self._compiling else ():
             alike = [(candidate, trial) for candidate, trial in results if candidate.uniform == uniform]
-            if (leader := self._leader(alike)) and not any(candidate.compiled for candidate, _ in alike):
+            if leader := self._leader(alike):
                 yield replace(leader[1], compiled=True)
 
     def _fits(self, candidate: Candidate) -> bool:

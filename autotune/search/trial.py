@@ -35,7 +35,7 @@ COMPILE_S = 600  # The longest that torch.compile may take.
 class Terms:
     detailed: bool = True  # Whether to measure the memory, the energy and where the time goes.
     hopeless_s: float = math.inf  # The trial is cut when its fastest step is slower than this.
-    deadline: float = math.inf  # On time.monotonic()'s clock. It counts as hung if it is silent until then.
+    deadline: float = math.inf  # On time.monotonic()'s clock. It is ended then, as if it had hung.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
         world_size=job.world_size,
         device_type=job.hardware.device_type,
         log=log,
-        silence_s=min(patience_s, max(terms.deadline - launched, 0)),
+        silence_s=patience_s,
+        deadline=terms.deadline,
         on_report=lambda _: ready.append(time.monotonic()),
     )
     times_s, energies = results[0].times_s, [r.energy_j for r in results if r.energy_j is not None]

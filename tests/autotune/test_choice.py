@@ -135,7 +135,13 @@ def test_with_memory_to_spare_uniform_plans_are_tried_bare_before_zero():
     assert [(t.uniform, t.zero) for t in history[:2]] == [(True, {})] * 2
 
 
-@pytest.mark.parametrize("trials", [6, 40])
+@pytest.mark.parametrize("trials", [3, 4])
+def test_with_no_room_to_compile_both_neither_is(trials):
+    history, _, _ = simulated_search(2, 10**9, trials, compiled=0.8)
+    assert [(t.uniform, t.compile) for t in history] == [(True, False)] * 2 + [(False, False)] * (trials - 2)
+
+
+@pytest.mark.parametrize("trials", [5, 40])
 def test_the_best_plan_of_each_kind_is_tried_compiled_last(trials):
     history, _, _ = simulated_search(2, 10**9, trials, compiled=0.8)
     *eager, uniform, mixed = history

@@ -179,7 +179,7 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
         now[0] += 45
         return trial.Measurement(1.0, 1000, 1.0, 45.0, None, None, None, False)
 
-    for module in ("autotune.tuner", "autotune.search.budget"):
+    for module in ("autotune.cli", "autotune.tuner", "autotune.search.budget"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("autotune.search.driver.run_trial", slow_trial)
     monkeypatch.setattr("autotune.search.steer.FEWEST_MIXED", 20)
@@ -189,7 +189,9 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
 
 def sleeps_when_mixed(worker, job, plan, terms):
     if len({block.tp for block in plan.blocks.values()}) > 1:
-        time.sleep(600)
+        while True:
+            worker.report()
+            time.sleep(0.1)
     return pretend(worker, job, plan, terms)
 
 
@@ -242,12 +244,20 @@ def test_a_stored_study_of_version_1_is_extended(cli, launcher, tmp_path):
     for name in ("study.db", "profile.json"):
         shutil.copy(Path(__file__).parents[1] / "fixtures/v1" / name, out)
     study, before = Study(out, writable=True), Study(out).trials()
-    job = study.get("job")
+    job, stored = study.get("job"), study.get("confirmation")["step_times_s"]
     hardware = inspect_hardware(launcher, job["nproc"], "cpu")
     study.set("job", job | {"hardware": hardware.summary, "hardware_fingerprint": hardware.fingerprint})
     size = ["--seq-len", job["seq_len"], "--global-batch", job["global_batch"], "--trials", len(before) + 1]
     assert cli("run", "--model", "demo", *size, "--memory-limit", job["memory_limit_bytes"], "--out", out).status == 0
     assert Study(out).trials()[: len(before)] == before and load_plan(out / "plan.json").verified
+    assert Study(out).get("confirmation")["step_times_s"][0] != stored[0], "that trainer's times are not this one's"
+
+
+def test_compiling_without_a_compiler_is_refused(refused, searched, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (tmp_path / "plan.json").write_text('{"world_size": 2, "compile": true}')
+    for command in (["run", *searched.job, "--compile"], ["train", "--plan", "plan.json", "--steps", 1]):
+        assert "needs the compiler no-such-compiler" in refused(*command)
 
 
 def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched):

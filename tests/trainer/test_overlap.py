@@ -1,12 +1,15 @@
 """What runs beside what, and what a step does not do. These watch operations, and time nothing."""
 
+import functools
 import random
 import time
 import warnings
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autotune.search.breakdown import split_by_kind
 from tests.tiny import make_model, random_batch
@@ -137,25 +140,63 @@ def hooked(worker):
     model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, args: (3 * args[0],))
     assert_trains_like_one_process(worker, model, Plan(world_size=2, default={"tp": 2}), batches)
 
+    def doubled(module, args, output):
+        return (
+            2 * output if type(module) is torch.nn.Linear and module.in_features == 36 and args[0].ndim == 3 else None
+        )
 
-def test_a_hook_on_a_projection_still_runs(on_ranks):
+    model, stock = make_model(tie_word_embeddings=True), LlamaMLP.forward
+    head, plan = model.lm_head.out_features, Plan(world_size=2)
+    with register_module_forward_hook(
+        lambda m, *rest: None if getattr(m, "out_features", 0) == head else doubled(m, *rest)
+    ):
+        assert_trains_like_one_process(worker, model, plan, batches)
+    LlamaMLP.forward = functools.wraps(stock)(lambda self, x: stock(self, 2 * x))
+    assert_trains_like_one_process(worker, model, plan, batches)
+
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="a hook on down_proj sees this rank's partial sum"):
+        Trainer(model, plan).close()
+
+
+def interrupted(worker):
+    order.BUCKET_ELEMENTS = 2000
+    for zero in (0, 1, 3):
+        plan = Plan(world_size=2, zero=zero)
+        with (
+            Trainer(make_model(), plan, precision="fp32") as whole,
+            Trainer(make_model(), plan, precision="fp32") as broken,
+        ):
+            layers = broken._model.base.layers
+            late = layers[1].mlp.act_fn.register_full_backward_hook(lambda *_: time.sleep(0.3 * worker.rank))
+            with (
+                late,
+                layers[0].mlp.act_fn.register_full_backward_hook(lambda *_: 1 / 0),
+                pytest.raises(ZeroDivisionError),
+            ):
+                broken.step(BATCH)
+            assert broken.step(BATCH).grad_norm == pytest.approx(whole.step(BATCH).grad_norm, rel=1e-6)
+
+
+def test_sums_that_an_error_left_in_flight_do_not_reach_the_next_step(on_ranks):
+    on_ranks(2, interrupted)
+
+
+def test_hooks_and_patches_still_run(on_ranks):
     on_ranks(2, hooked)
 
 
 def compiled(worker):
     from torch._dynamo.utils import counters
 
+    # The first MLP's shapes differ from the others', so its recomputation has two graphs to choose from.
+    blocks = {"*.mlp": {"recompute": True}, "*.0.mlp": {"tp": worker.world_size, "recompute": True}}
+    plan = Plan(world_size=worker.world_size, compile=True, zero=3, blocks=blocks)
     batches = [random_batch(random.Random(step), 2, 8) for step in range(2)]
-    plan = Plan(
-        world_size=worker.world_size,
-        compile=True,
-        zero=3,
-        blocks={"*.attn": {"tp": worker.world_size}, "*.mlp": {"recompute": True}},
-    )
-    assert_trains_like_one_process(worker, make_model("mistral", num_hidden_layers=3), plan, batches)
+    assert_trains_like_one_process(worker, make_model("mistral", num_hidden_layers=4), plan, batches)
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
 
 def test_a_compiled_plan_trains_the_same_model_and_layers_share_their_graphs(on_ranks, device_type):
-    for graphs, breaks in on_ranks(1 if device_type == "cuda" else 2, compiled):
-        assert (graphs, breaks) == (3, 0)  # A norm, an attention and an MLP.
+    world_size = 1 if device_type == "cuda" else 2
+    assert on_ranks(world_size, compiled) == [(2 + world_size, 0)] * world_size  # A norm, an attention, and the MLPs.

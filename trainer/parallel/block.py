@@ -1,5 +1,6 @@
 """One rank's shard of an attention or an MLP: gather the group's tokens, compute this shard, scatter the sum."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from trainer.models.families import Attention, Experts, Mlp
 from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.gradients import Products
 from trainer.parallel.heads import keep_heads, span_norm
-from trainer.parallel.projections import GatherAndProject, Handover, ProjectAndScatter, Projection, is_plain
+from trainer.parallel.projections import GatherAndProject, Handover, ProjectAndScatter, Projection, is_plain, is_stock
 from trainer.parallel.route import Route
 
 
@@ -49,7 +50,14 @@ class ShardedBlock:
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
             conv.nf = conv.weight.shape[1]
         output = attrgetter(table.output)(module)
-        if getattr(output, "bias", None) is not None:
+        biased = getattr(output, "bias", None) is not None
+        if getattr(output, "_forward_hooks", None) and (biased or len(units) < block.units):
+            warnings.warn(
+                f"{block.name}: a hook on {table.output} sees this rank's partial sum, without the bias. "
+                f"If it changes that, another model is trained. Hook {table.module} instead.",
+                stacklevel=1,
+            )
+        if biased:
             self._bias = output.bias
             del output.bias
             output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.
@@ -72,10 +80,10 @@ class ShardedBlock:
     def take_projections(self, products: Products) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
         module, table = self._module, self._table
-        if isinstance(table, Experts) or not type(module).__module__.startswith("transformers.models."):
+        if isinstance(table, Experts) or not is_stock(module):
             return
         found = {path: module.get_submodule(path) for path in (*table.inputs, table.output)}
-        if self._stock != type(module).forward.__get__(module) or not all(map(is_plain, found.values())):
+        if not all(map(is_plain, found.values())):
             return
         products.weights.update(projection.weight for projection in found.values())
         self._output = Projection(found.pop(table.output), products)
@@ -87,6 +95,8 @@ class ShardedBlock:
     def compile(self) -> None:
         """Experts' shapes depend on the data, and a spanning norm has a collective inside."""
         if not (isinstance(self._table, Experts) or self._block.spanning_norms):
+            # Or a recomputation may pick a newer graph than its forward did (pytorch issue 166926).
+            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
             self._stock = torch.compile(self._stock)
 
     def _total(self, partial_T: Tensor) -> Tensor:

@@ -71,6 +71,9 @@ class Gradients:
         return _LocalBucket(bucket, staged=staged)
 
     def zero(self) -> None:
+        for local in self._launched:
+            if local.pending:  # From a step that an error ended. It would write into this one's gradients.
+                local.pending()
         self._launched = []
         self._products.unwritten = self._products.weights & self._grads.keys()
         if others := [grad for shard, grad in self._grads.items() if shard not in self._products.weights]:

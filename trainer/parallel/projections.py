@@ -16,10 +16,17 @@ from trainer.parallel.gradients import Products
 from trainer.parallel.route import Route
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
+    home = getattr(module.forward, "__globals__", {}).get("__name__", "")
+    return home.startswith(("torch.nn.", "transformers.")) and "forward" not in vars(module)
+
+
 def is_plain(module: nn.Module) -> bool:
     """Whether a product with its weight is all that the module does."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and not any(hooks)
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    hooked = any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
+    return type(module) in (nn.Linear, Conv1D) and is_stock(module) and not hooked
 
 
 class Handover(nn.Module):

@@ -4,6 +4,7 @@ Importing torch and transformers takes seconds, so one server process does it on
 launch. multiprocessing's own forkserver would run the caller's script again in each rank, and outlive the job.
 """
 
+import math
 import os
 import signal
 import subprocess
@@ -28,6 +29,7 @@ class Launch:
     device_type: str
     log: Path
     silence_s: float | None  # The launch has hung if no rank reports for this long.
+    deadline: float  # Or if it has not ended by this time on time.monotonic()'s clock.
     preload: tuple[str, ...]
 
 
@@ -73,6 +75,7 @@ class Launcher:
         device_type: str,
         log: Path,
         silence_s: float | None = None,
+        deadline: float = math.inf,
         on_start: Callable[[list[int]], None] = lambda pids: None,
         on_report: Callable[[Any], None] = lambda report: None,
     ) -> list[Any]:
@@ -83,7 +86,9 @@ class Launcher:
             self._start()
         try:
             self._pipe.send((os.getcwd(), sys.path))  # First, since the launch may need these to be unpickled.
-            self._pipe.send(Launch(function, args, world_size, device_type, log, silence_s, tuple(self.preload)))
+            self._pipe.send(
+                Launch(function, args, world_size, device_type, log, silence_s, deadline, tuple(self.preload))
+            )
             while (message := self._pipe.recv())[0] != "end":
                 (on_start if message[0] == "start" else on_report)(message[1])
         except (EOFError, ConnectionError):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import signal
@@ -70,9 +71,12 @@ def _watch(
     results: dict[int, Any] = {}
     while len(results) < len(ranks):
         waiting = [pipe for rank, pipe in enumerate(pipes) if rank not in results]
-        ready = wait([supervisor, *waiting], launch.silence_s)
+        timeout_s = min(launch.silence_s or math.inf, launch.deadline - time.monotonic())
+        ready = wait([supervisor, *waiting], timeout_s if timeout_s < math.inf else None)
         if supervisor in ready:
             raise EOFError
+        if time.monotonic() >= launch.deadline:
+            return WorkerFailure("hang", "ran past its deadline", launch.log)
         if not ready:
             for process in ranks:
                 os.kill(process.pid or 0, signal.SIGUSR1)  # It writes its stack to the log.
