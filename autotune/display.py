@@ -131,6 +131,7 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
         )
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
+        + "\nThat is no proven gain, but the cost model expects one too." * (low <= 1)
     )
 
 

@@ -140,9 +140,11 @@ def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
     return propose
 
 
-def _replay(space: Space, table: Table, propose: Proposer, seed: int) -> tuple[Degrees, int]:
+def _replay(space: Space, table: Table, search: Steering | Proposer, seed: int) -> tuple[Degrees, int]:
     """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
     rng, history = random.Random(seed), list[TrialRecord]()
+    steered = isinstance(search, Steering)
+    propose = search.propose if steered else search
     while len(history) < TRIALS and (candidate := propose(history)):
         time_s = rng.choice(table[candidate.degrees])
         history.append(TrialRecord(len(history), "complete", step_time_s=time_s, **space.record(candidate)))
@@ -150,7 +152,13 @@ def _replay(space: Space, table: Table, propose: Proposer, seed: int) -> tuple[D
     def again_s(trial: TrialRecord) -> float:
         return rng.choice(table[space.candidate_of(trial).degrees])
 
-    verdict = confirm(_Notes(trials=history), again_s, lambda *_: True, lambda _: None)
+    def expected_s(trial: TrialRecord) -> float:
+        """A sampler has no model, and goes by its trials."""
+        return search.time_s(space.candidate_of(trial)) if steered else trial.step_time_s
+
+    if steered:
+        search.learn(history)
+    verdict = confirm(_Notes(trials=history), again_s, lambda *_: True, lambda _: None, expected_s)
     return space.candidate_of(verdict.winner).degrees, len(history)
 
 
@@ -163,9 +171,9 @@ def replay(job: Job, profiles: list[Profile], table: Table) -> Figures:
     yield "best uniform plan over the best", min(true_s[d] for d in space.uniform()) / best_s, "", True
     yield "spread of a step, relative", median(np.std(s, ddof=1) / np.mean(s) for s in table.values()), "", True
 
-    def ours(seed: int) -> Proposer:
+    def ours(seed: int) -> Steering:
         model = CostModel(profiles[seed % len(profiles)], shape, rows, job.seq_len)
-        return Steering(space, model, job.memory_limit_bytes, seed).propose
+        return Steering(space, model, job.memory_limit_bytes, seed)
 
     searches = {
         "ours": ours,

@@ -120,7 +120,7 @@ def _plan_of(trial: TrialRecord, source: ModelSource, rows: int) -> Plan:
 
 
 def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:
-    """Each peer's fastest setting, from short runs alone. Under a limit, each setting takes the fewest passes that fit."""
+    """Each peer's fastest setting, from short runs alone. Under a limit, each takes the fewest passes that fit."""
     best: dict[str, dict[str, Any]] = {}
 
     def fits(contender: race.Contender) -> bool:

@@ -66,6 +66,7 @@ def sharing(launcher):
             for module in ("autotune.tuner", "autotune.commands", "autotune.verification"):
                 patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
             patch.setattr("autotune.search.trial.TIMED_S", 0)
+            patch.setattr("autotune.search.confirm.MORE_S", 0)
             patch.setattr("autotune.search.driver.HOPELESS", float("inf"))
             yield
 

@@ -13,6 +13,7 @@ from trainer.workers.launcher import WorkerFailure
 
 ROUNDS = 6
 FEWEST_ROUNDS = 3  # Every finalist gets these. The rest are for the two leaders.
+MORE_ROUNDS, MORE_S = 18, 60  # A comparison that is still open gets so many more, if they take no longer than this.
 CONFIDENCE = 0.95
 CONTENDING = 1.15  # A trial this much slower than the best uniform plan's is not a finalist.
 NEAR = 1.1  # Nor is one this much slower than the best of its kind.
@@ -46,10 +47,12 @@ def confirm(
     measure: Callable[[TrialRecord], float],
     affordable: Callable[[Sequence[TrialRecord], int], bool],
     on_progress: Callable[[float], None],
+    expected_s: Callable[[TrialRecord], float],
 ) -> Verdict | None:
     """Each round is stored as it ends, so it resumes. A finalist that fails gives its place to the next best plan.
 
     `affordable` says whether there is time for so many rounds of these trials.
+    `expected_s` is the corrected cost model.
     """
     while True:
         dropped = study.get("dropped", {})
@@ -63,7 +66,7 @@ def confirm(
         fewest, most = (FEWEST_ROUNDS, ROUNDS) if chosen[1:] else (1, FEWEST_ROUNDS)
         rounds = stored["step_times_s"] if stored.get("trials") == numbers else []
         try:
-            while len(rounds) < most:
+            while len(rounds) < (most := most + _more(chosen, rounds, most)):
                 running = chosen if len(rounds) < FEWEST_ROUNDS else leaders(chosen, rounds)
                 if len(rounds) >= fewest and not affordable(running, 1):
                     break
@@ -76,7 +79,14 @@ def confirm(
         except WorkerFailure as failure:
             study.set("dropped", {**dropped, str(trial.number): f"failed in the confirmation: {failure}"})
         else:
-            return judge(chosen, rounds)
+            return judge(chosen, rounds, expected_s)
+
+
+def _more(trials: Sequence[TrialRecord], rounds: Rounds, most: int) -> int:
+    if most != ROUNDS or len(rounds) < ROUNDS or not (interval := judge(trials, rounds[:ROUNDS]).interval):
+        return 0
+    cheap = MORE_ROUNDS * sum(trial.wall_s or 0 for trial in leaders(trials, rounds)) < MORE_S
+    return MORE_ROUNDS * (cheap and interval[0] <= 1 and interval[1] > TIE)
 
 
 def _mean_s(trial: TrialRecord, rounds: Rounds) -> float:
@@ -92,18 +102,22 @@ def leaders(trials: Sequence[TrialRecord], rounds: Rounds) -> list[TrialRecord]:
     return uniform[:1] + sorted(tied, key=_complexity)[:1]
 
 
-def judge(trials: Sequence[TrialRecord], rounds: Rounds) -> Verdict:
-    """A mixed plan wins only if its whole interval is above 1."""
+def judge(
+    trials: Sequence[TrialRecord], rounds: Rounds, expected_s: Callable[[TrialRecord], float] = lambda _: 1.0
+) -> Verdict:
+    """A mixed plan wins if its whole interval is above 1, or if it was expected to gain and then did."""
     first, *others = leaders(trials, rounds)
     first_s = _mean_s(first, rounds)
     if not others:
         return Verdict(first, first_s, len(rounds), *((first, first_s) if first.uniform else (None, None)))
-    # Paired by round, which cancels drift, and widened for having picked the better of the mixed plans.
+    # Paired by round, which cancels drift, and widened for the choice among mixed plans and for a second look.
     gains = [math.log(times[str(first.number)] / times[str(others[0].number)]) for times in rounds]
-    quantile = student_t.ppf(1 - (1 - CONFIDENCE) / 2 / sum(not trial.uniform for trial in trials), len(gains) - 1)
+    chances = sum(not trial.uniform for trial in trials) * (1 + (len(rounds) > ROUNDS))
+    quantile = student_t.ppf(1 - (1 - CONFIDENCE) / 2 / chances, len(gains) - 1)
     margin = quantile * stdev(gains) / math.sqrt(len(gains))
     low, speedup, high = (math.exp(fmean(gains) + side * margin) for side in (-1, 0, 1))
-    winner = others[0] if low > 1 else first
+    expected = first.compile == others[0].compile and expected_s(first) > TIE * expected_s(others[0])
+    winner = others[0] if low > 1 or (expected and speedup > 1) else first
     return Verdict(winner, _mean_s(winner, rounds), len(rounds), first, first_s, speedup, (low, high))
 
 

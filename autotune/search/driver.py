@@ -53,8 +53,9 @@ class Search:
                     break
         if self._compiling and not any(trial.compile for trial in self._study.trials()):
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
+        self._steering.learn(self._standing())
         with self._display.bar("Confirming") as advance:
-            verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance)
+            verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance, self._expected_s)
         if verdict is None:
             raise RunError(self._why_none())
         return self._tuned_plan(verdict)
@@ -131,6 +132,9 @@ class Search:
 
     def _rate(self, step_time_s: float) -> float:
         return self._job.global_batch * self._job.seq_len / step_time_s
+
+    def _expected_s(self, trial: TrialRecord) -> float:
+        return self._steering.time_s(self._space.candidate_of(trial))
 
     def _measure_again(self, trial: TrialRecord) -> float:
         plan, log = self._plan(self._space.candidate_of(trial)), self._out / f"logs/confirm-{trial.number}.log"
