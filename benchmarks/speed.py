@@ -96,7 +96,7 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
             if screened[name]["step_time_s"] <= CONTENDING * screened[fastest[0]]["step_time_s"]:
                 build = peers.settings(limited)[name][screened[name]["setting"]]
                 contenders[name] = partial(build, passes=screened[name]["passes"])
-        timings = launch(race.race, contenders, 6 if plan.measured.step_time_s > 1 else 12)[0]
+        timings = launch(race.race, contenders, 5 if plan.measured.step_time_s > 1 else 12)[0]
     for name, timing in timings.items():
         if name != "floor" and not np.allclose(timing.losses[:3], timings["tuned"].losses[:3], rtol=2e-3):
             raise RuntimeError(f"{name} trains another model: {timing.losses} against {timings['tuned'].losses}")
@@ -132,7 +132,7 @@ def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:
                 print(f"{name}, {setting}: over the limit", flush=True)
                 continue
             hopeless_s = HOPELESS * min((found["step_time_s"] for found in best.values()), default=math.inf)
-            timing = launch(race.race, {name: partial(build, passes=passes)}, 2, hopeless_s)[0][name]
+            timing = launch(race.race, {name: partial(build, passes=passes)}, 1, hopeless_s)[0][name]
             print(f"{name}, {setting}, {passes} passes: {(time_s := min(timing.times_s[1:])):.3f} s", flush=True)
             if name not in best or time_s < best[name]["step_time_s"]:
                 best[name] = {"setting": setting, "passes": passes, "step_time_s": time_s}
