@@ -38,7 +38,7 @@ JOBS = {
     "large-vocabulary": (str(MODELS / "large-vocabulary.json"), (2, 128), (4, 256)),
 }
 RANKS = 2
-HOPELESS, CONTENDING = 2.0, 1.5  # Times the best peer's step: to be timed at all, and to be in the race.
+HOPELESS, CONTENDING = 2.0, 1.25  # Times the best peer's step: to be timed at all, and to be in the race.
 RACED_PEERS = 3  # More copies of SmolLM2 do not fit in 24 GiB.
 OURS = ("tuned", "uniform", "floor")
 
