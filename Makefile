@@ -19,11 +19,9 @@ lint: .venv/installed
 
 bench: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
-	-$(BIN)/python -m benchmarks.speed
-	-$(BIN)/python -m benchmarks.prediction
-	$(BIN)/python -m benchmarks.parity
-	$(BIN)/python -m benchmarks.long_run
-	$(BIN)/python -m benchmarks.search
+	missed=0; for name in speed prediction one_card search parity long_run; do \
+	  $(BIN)/python -m benchmarks.$$name || missed=1; \
+	done; exit $$missed
 
 # All that a GPU can check: the tests over NCCL, then the benchmarks.
 gpu: .venv/installed

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autotune.search.breakdown import split_by_kind
-from tests.tiny import make_model, random_batch
+from tests.tiny import SPECIAL, make_model, random_batch
 from tests.trainer.reference import assert_trains_like_one_process
 from trainer import Plan, Trainer
 from trainer.layout import order
 from trainer.parallel.clock import Stopwatch
+from trainer.parallel.projections import Handover
 
 BATCH = random_batch(random.Random(0), 4, 32)
 aten = torch.ops.aten
@@ -65,6 +66,19 @@ def overlaps(worker):
 
 def test_exchanges_gathers_and_sums_run_beside_compute(on_ranks):
     on_ranks(2, overlaps)
+
+
+def blocks_that_overlap(worker):
+    found = {}
+    for family in SPECIAL:
+        with Trainer(make_model(family), Plan(world_size=1)) as trainer:
+            paths = (path for path, module in trainer._model.base.named_modules() if isinstance(module, Handover))
+            found[family] = len({path.rpartition(".")[0] for path in paths})
+    return found
+
+
+def test_every_built_in_block_but_the_experts_overlaps(on_ranks):
+    assert on_ranks(1, blocks_that_overlap) == [dict.fromkeys(SPECIAL, 4) | {"mixtral": 2, "qwen3_moe": 3}]
 
 
 def touched_elements(worker, fields):
