@@ -5,7 +5,9 @@ block's cost, so each pair of them is a program of its own.
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +42,17 @@ class Solver:
     def smallest(self, degrees: Degrees) -> Candidate:
         solved = (program.solve(math.inf, None, degrees) for program in self._programs)
         return min(filter(None, solved), key=lambda found: found[0])[1]
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """The HiGHS in scipy 1.17 prints a line of debugging when it repairs a solution, whatever its options."""
+    with open(os.devnull, "w") as nowhere, open(os.dup(1), "w") as kept:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
 
 
 def _edges(space: Space, degree: int) -> Edges:
@@ -156,13 +169,14 @@ class _Program:
                 require(0, math.inf, (backlog, 1), (counts, -terms_s / scale))
         lower, upper = np.full(width, -math.inf), np.full(width, math.inf)
         lower[: 2 * size], upper[used], upper[peak] = 0, 1, limit_bytes / unit * (1 - MARGIN)
-        result = milp(
-            objective,
-            constraints=LinearConstraint(np.array(rows), *zip(*limits, strict=True)),
-            integrality=np.arange(width) < 2 * size,
-            bounds=Bounds(lower, upper),
-            options={"mip_rel_gap": 1e-6},
-        )
+        with _muted():
+            result = milp(
+                objective,
+                constraints=LinearConstraint(np.array(rows), *zip(*limits, strict=True)),
+                integrality=np.arange(width) < 2 * size,
+                bounds=Bounds(lower, upper),
+                options={"mip_rel_gap": 1e-6},
+            )
         return (result.fun * scale, self._candidate(result.x)) if result.success else None
 
     def _candidate(self, solution: np.ndarray) -> Candidate:

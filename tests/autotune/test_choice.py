@@ -1,6 +1,7 @@
 """The search's arithmetic: its space, its cost model, its solver and its steering, with no processes."""
 
 import math
+import os
 import random
 from dataclasses import replace
 from itertools import combinations_with_replacement, product
@@ -8,6 +9,7 @@ from itertools import combinations_with_replacement, product
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import milp
 
 from autotune.search.cost import CostModel
 from autotune.search.solver import Solver
@@ -92,6 +94,13 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
             assert times_s[found] == pytest.approx(best_s, rel=1e-5)
         least = min(p.peak_memory_bytes for candidate, p in predicted.items() if candidate.degrees == degrees)
         assert predicted[solver.smallest(degrees)].peak_memory_bytes == pytest.approx(least, rel=1e-5)
+
+
+def test_what_the_solver_prints_is_not_shown(monkeypatch, capfd):
+    monkeypatch.setattr("autotune.search.solver.milp", lambda *a, **k: (os.write(1, b"HiGHS"), milp(*a, **k))[1])
+    assert Solver(Space(SHAPE, 2, 4), CostModel(ideal_profile(SHAPE, 2), SHAPE, 4, 16)).fastest(math.inf, {})
+    os.write(1, b"ours")
+    assert capfd.readouterr().out == "ours"
 
 
 def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None, excess=1.0, **changes):
