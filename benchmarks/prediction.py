@@ -59,7 +59,7 @@ def random_candidate(space: Space, rng: random.Random) -> Candidate:
     return Candidate(tuple(map(tuple, choices)), rng.choice(space.micro_batch_options))
 
 
-def measure_errors(out: Path, seed: int = 0) -> list[tuple[float, ...]]:
+def measure_errors(out: Path, seed: int = 77) -> list[tuple[float, ...]]:
     """For plans that a search did not try: predicted, corrected and measured time, and predicted and measured peak."""
     rows, seq_len = 4, 64
     tune(SMALL_LLAMA, nproc=2, seq_len=seq_len, global_batch=rows, out=out, quiet=True)

@@ -36,6 +36,7 @@ class Terms:
     detailed: bool = True  # Whether to measure the memory, the energy and where the time goes.
     hopeless_s: float = math.inf  # The trial is cut when its fastest step is slower than this.
     deadline: float = math.inf  # On time.monotonic()'s clock. It is ended then, as if it had hung.
+    timed_s: float = field(default_factory=lambda: TIMED_S)  # The supervisor's setting, for the ranks.
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,16 @@ class Measurement:
 
 
 def timed_steps(step_time_s: float) -> int:
-    return next(count for count in range(1, MOST_STEPS + 1) if _enough([step_time_s] * count))
+    return next(count for count in range(1, MOST_STEPS + 1) if _enough([step_time_s] * count, Terms()))
 
 
-def _enough(times_s: list[float]) -> bool:
+def _enough(times_s: list[float], terms: Terms) -> bool:
     count, total_s = len(times_s), sum(times_s)
-    return count >= MOST_STEPS or total_s >= LONG_S or (count >= FEWEST_STEPS and total_s >= TIMED_S)
+    return count >= MOST_STEPS or total_s >= LONG_S or (count >= FEWEST_STEPS and total_s >= terms.timed_s)
 
 
 def _hopeless(times_s: list[float], terms: Terms) -> bool:
-    return sum(times_s) >= TIMED_S / 2 and min(times_s) > terms.hopeless_s
+    return sum(times_s) >= terms.timed_s / 2 and min(times_s) > terms.hopeless_s
 
 
 def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms) -> Measurement:
@@ -126,7 +127,7 @@ def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankRe
     with Sensors(device) as sensors:
         dist.barrier()
         trainer._links.watch = watch = Stopwatch(device) if terms.detailed else None
-        while not times_s or not (_enough(times_s) or _hopeless(times_s, terms)):
+        while not times_s or not (_enough(times_s, terms) or _hopeless(times_s, terms)):
             start = time.perf_counter()
             step()
             trainer._links.mark("work", "")
