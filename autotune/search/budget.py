@@ -28,8 +28,8 @@ class Budget:
         """When a new trial must have ended, to leave time to confirm and check. None if it would not have."""
         if not (chosen := finalists(history)):
             return float("inf")  # A search must give a plan.
-        extra_s = median(_wall_s(t) - _steps_s(t.step_time_s or 0) for t in history if t.step_time_s and not t.compile)
-        trial_s = max(extra_s, 0) + _steps_s(step_time_s)
+        extras_s = [_wall_s(t) - _steps_s(t.step_time_s) for t in history if t.step_time_s and not t.compile]
+        trial_s = max(median(extras_s or [0]), 0) + _steps_s(step_time_s)
         if compiled:
             trial_s += max((_wall_s(trial) for trial in history if trial.compile), default=FIRST_COMPILE_S)
         longest_s = max(map(_wall_s, chosen))

@@ -17,8 +17,11 @@ Op = Literal["all_gather", "reduce_scatter", "all_reduce"]
 Phase = Literal["forward", "backward"]
 Reach = Literal["layers", "head", "backward"]  # Where a pass ends.
 
-COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to stop and to save.
+COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to pause and to save.
 BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size, or sooner.
+
+
+BucketKey = tuple[tuple[int, ...], bool]  # A bucket's holders, and whether it is in place.
 
 
 @dataclass
@@ -52,8 +55,8 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
     Buckets shrink towards the first layer, since less and less of the backward is left to hide them.
     """
     backward = layout.shape.blocks[::-1]
-    entries: dict[str, list[tuple[tuple[tuple[int, ...], bool], Param, range]]] = {b.name: [] for b in backward}
-    left = Counter[tuple[tuple[int, ...], bool]]()
+    entries: dict[str, list[tuple[BucketKey, Param, range]]] = {b.name: [] for b in backward}
+    left = Counter[BucketKey]()
     for name, (block, param) in layout.params.items():
         if param.trainable and not layout.stage(name):
             alike = held_alike(found := pieces(layout.holdings(name)))
@@ -61,7 +64,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
                 entries[block.name].append(((holders, holders in alike), param, span))
                 left[holders, holders in alike] += param.elements(span) * (block.kind != "embed")
     buckets: list[Bucket] = []
-    filling: dict[tuple[tuple[int, ...], bool], Bucket] = {}
+    filling: dict[BucketKey, Bucket] = {}
     for block in backward:
         for key, param, span in entries[block.name]:
             if key not in filling:

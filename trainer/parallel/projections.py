@@ -19,8 +19,9 @@ from trainer.parallel.route import Route
 def is_stock(module: nn.Module) -> bool:
     """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
     home = getattr(module.forward, "__globals__", {}).get("__name__", "")
-    # transformers wraps its attentions in a decorator of the kernels package.
-    return home.startswith(("torch.nn.", "transformers.", "kernels.")) and "forward" not in vars(module)
+    if home.startswith("kernels."):  # That package's decorator hides the forward, so its class must be stock.
+        home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
+    return home.startswith(("torch.nn.", "transformers.")) and "forward" not in vars(module)
 
 
 def is_plain(module: nn.Module) -> bool:
