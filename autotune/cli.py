@@ -18,7 +18,7 @@ from typer import Argument, Option
 from trainer.errors import InputError, RunError
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
-from trainer.units import parse_seconds
+from trainer.units import parse_bytes, parse_seconds
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -83,6 +83,9 @@ def run(
     out: Annotated[Path | None, Option(help="The search's folder. Default: runs/tune-MODEL.")] = None,
     trial_timeout: Annotated[str | None, Option(help="A trial has hung when no step ends for this long.")] = None,
     compile: Annotated[bool | None, Option(help="Try the best plans with torch.compile too. Default: on GPUs.")] = None,
+    mtbf: Annotated[
+        str | None, Option(help="The job's mean time between failures, such as 6h. Plans are then ranked by goodput.")
+    ] = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -107,6 +110,7 @@ def run(
         families=families,
         trust_remote_code=trust_remote_code,
         compile=compile,
+        mtbf=mtbf,
     )
 
 
@@ -131,6 +135,20 @@ def train(
     checkpoint_every: Annotated[int | None, Option(min=1, help="In steps. Default: every 10 minutes.")] = None,
     keep_checkpoints: Annotated[int, Option(min=1, help="How many of the newest to keep.")] = 3,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Write the metrics for TensorBoard too.")] = False,
+    hang_timeout: Annotated[
+        str | None,
+        Option(help="The run has hung when no step ends for this long. Default: 10 steps, and at least 60s."),
+    ] = None,
+    rejoin_after: Annotated[
+        str | None, Option(help="Start a lost worker again after this long, such as 5m. Default: on `autotune rejoin`.")
+    ] = None,
+    rebalance: Annotated[bool, Option(help="Move tokens off a slow rank, and change the plan for a slow link.")] = True,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank, when ranks are lost. Default: the plan's, or most of its memory.")
+    ] = None,
+    profile: Annotated[
+        Path | None, Option(help="To choose a plan when ranks are lost. Default: the profile.json beside the plan.")
+    ] = None,
     seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
     global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
     nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
@@ -140,14 +158,30 @@ def train(
     trust_remote_code: Trust = False,
 ) -> None:
     """Train under a plan, and save the model. The same command again resumes, under any plan."""
-    options = locals()
+    options, started = locals(), time.monotonic()
+    options["hang_timeout_s"] = None if hang_timeout is None else parse_seconds(hang_timeout, "--hang-timeout")
+    options["rejoin_after_s"] = None if rejoin_after is None else parse_seconds(rejoin_after, "--rejoin-after")
+    limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
     settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
     loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
-    from autotune import commands
+    from autotune import training
 
     _register(families)
-    if stopped_by := commands.train(loaded, model, settings, out, trust_remote_code):
+    request = training.Run(loaded, model, settings, out, trust_remote_code, limit_bytes, profile, started)
+    if stopped_by := training.train(request):
         raise typer.Exit(128 + stopped_by)
+
+
+@app.command()
+def rejoin(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of a running `autotune train`.")],
+    worker: Annotated[list[int] | None, Option(help="A lost worker, by its first rank. Default: all.")] = None,
+) -> None:
+    """Start a run's lost workers again, once their devices are repaired. They join at a step's end."""
+    from trainer.run.roster import ask_to_rejoin
+
+    asked = ask_to_rejoin(folder, worker)
+    print(f"Asked the run to start worker {' and '.join(map(str, asked))} again." if asked else "No worker is missing.")
 
 
 @app.command()
@@ -180,10 +214,10 @@ def profile(
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure the blocks, the collectives and the devices, for `run --profile`."""
-    from autotune import commands
+    from autotune import profiling
 
     _register(families)
-    commands.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
+    profiling.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
 
 
 @app.command()

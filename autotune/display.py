@@ -14,8 +14,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 from autotune.study import TrialRecord
-from trainer.plan import Plan
-from trainer.units import format_bytes, format_seconds
+from trainer.plan import Goodput, Outlook, Plan
+from trainer.units import format_bytes, format_seconds, format_span
 
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
 
@@ -84,7 +84,12 @@ class Display:
             f"\n{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s:,.0f} tokens/s, "
             f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
         )
-        self._out.print(verdict_words(plan, trials), style="bold")
+        if plan.shares:
+            self._out.print(f"The ranks' shares of the tokens are {' : '.join(f'{s:g}' for s in plan.shares)}.")
+        if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
+            self._out.print(verdict_words(plan, trials), style="bold")
+        if plan.goodput:
+            self._out.print(goodput_words(plan, plan.goodput, trials), style="bold")
         if measured.energy_per_token_j:
             self._out.print(f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.")
         if measured.throttled:
@@ -133,6 +138,32 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
         + "\nThat is no proven gain, but the cost model expects one too." * (low <= 1)
     )
+
+
+def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -> str:
+    def recovers(outlook: Outlook) -> str:
+        how = "from its second copy" if outlook.survives else "from a checkpoint"
+        return f"recovers {how} in {format_seconds(outlook.recovery_s)}"
+
+    chosen, other = goodput.chosen, goodput.passed_over
+    lines = [
+        f"With a failure every {format_span(goodput.mtbf_s)}, {chosen.expected_tokens_per_s:,.0f} useful tokens/s are "
+        f"predicted.\nIt {recovers(chosen)}, and saves every {format_span(chosen.checkpoint_interval_s)}, with a "
+        f"stall of {format_seconds(chosen.checkpoint_stall_s)}."
+    ]
+    if other:
+        lines.append(
+            f"That beats {other.expected_tokens_per_s:,.0f} for {plan_words(trials[other.trial])}, which takes "
+            f"{format_seconds(other.step_time_s)} a step and {recovers(other)}."
+        )
+    elif not chosen.survives and plan.world_size > 1:
+        lines.append("No plan ran that has a second copy of its state and fits on one rank fewer.")
+    for fallback in plan.fallbacks or ():
+        if fallback.world_size < plan.world_size and fallback.measured:
+            lines.append(
+                f"With one rank lost, its fallback takes {format_seconds(fallback.measured.step_time_s)} a step."
+            )
+    return "\n".join(lines)
 
 
 def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def tune(
     trust_remote_code: bool = False,
     quiet: bool = False,
     compile: bool | None = None,
+    mtbf: str | float | None = None,
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
@@ -62,6 +64,7 @@ def tune(
         raise InputError(f"--seed is {seed}. Use 0 to {2**32 - 1}.")
     budget_s, started = math.inf if budget is None else parse_seconds(budget, "--budget"), time.monotonic()
     timeout_s = None if trial_timeout is None else parse_seconds(trial_timeout, "--trial-timeout")
+    mtbf_s = None if mtbf is None else parse_seconds(mtbf, "--mtbf")
     limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
     display = Display(quiet)
 
@@ -97,10 +100,15 @@ def tune(
             )
             if used.hardware_fingerprint != job.hardware.fingerprint:
                 display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
+            if used.speeds:
+                display.say(f"The ranks differ in speed ({used.speeds}), so they get unequal shares of the tokens.")
+            for leftover in folder.glob(".drill-*"):  # From a search that was killed.
+                shutil.rmtree(leftover, ignore_errors=True)
             if not stored:
                 write_record(folder / "profile.json", used)
             compiling = job.device_type == "cuda" if compile is None else compile
-            plan = Search(launcher, job, used, study, folder, display, compiling).run(trials, started + budget_s)
+            search = Search(launcher, job, used, study, folder, display, compiling)
+            plan = search.run(trials, started + budget_s, mtbf_s)
             plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
             write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:

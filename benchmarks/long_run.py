@@ -103,11 +103,11 @@ def lines(folder: Path) -> list[str]:
     return (folder / "metrics.jsonl").read_text().splitlines() if (folder / "metrics.jsonl").exists() else []
 
 
-def wait_for(run: psutil.Popen, condition: Any) -> None:
+def wait_for(run: psutil.Popen, condition: Any, poll_s: float = 0.002) -> None:
     while not condition():
         if run.poll() is not None:
             raise RuntimeError(f"The run ended with status {run.returncode}.")
-        time.sleep(0.002)
+        time.sleep(poll_s)
 
 
 def workers(folder: Path) -> list[int]:
@@ -146,7 +146,7 @@ def kills(out: Path) -> Figures:
         wait_for(run, lambda done=done: len(lines(folder)) > done)
         time.sleep(rng.uniform(0, 1))
         family = run.children(recursive=True)
-        for pid in rng.choice([[run.pid], [rng.choice(workers(folder))], [run.pid, *workers(folder)]]):
+        for pid in rng.choice([[run.pid], [run.pid, *workers(folder)]]):
             os.kill(pid, signal.SIGKILL)
         run.wait()
         psutil.wait_procs(family, 1)

@@ -28,6 +28,7 @@ from benchmarks.link import over
 from benchmarks.report import MODELS, Figures, report
 from profiles.format import Profile, load_profile
 from trainer import Plan
+from trainer.layout.shards import as_plan
 from trainer.plan import Predicted
 from trainer.workers.launcher import Launcher
 
@@ -49,7 +50,7 @@ def _variant(out: Path, **changes: int) -> Path:
 
 
 def _plan(space: Space, candidate: Candidate) -> Plan:
-    return Plan(world_size=2, micro_batches=candidate.micro_batches, blocks=space.blocks(candidate))
+    return as_plan(space.layout(candidate))
 
 
 def random_candidate(space: Space, rng: random.Random) -> Candidate:

@@ -28,6 +28,7 @@ from benchmarks import peers, race
 from benchmarks.link import LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures
 from trainer import Plan
+from trainer.layout.shards import as_plan
 from trainer.models.source import ModelSource, find_model
 from trainer.workers.launcher import Launcher, local_world
 
@@ -115,8 +116,7 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
 
 def _plan_of(trial: TrialRecord, source: ModelSource, rows: int) -> Plan:
     space = Space(source.shape, RANKS, rows)
-    blocks = space.blocks(space.candidate_of(trial))
-    return Plan(world_size=RANKS, micro_batches=trial.micro_batches, compile=trial.compile, blocks=blocks)
+    return as_plan(space.layout(space.candidate_of(trial)))
 
 
 def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:

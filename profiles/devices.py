@@ -1,7 +1,8 @@
 """What the ranks run on: GPUs and their connections through NVML, or the CPU."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -51,20 +52,28 @@ def own_device(worker: Worker) -> Device:
 
 
 def describe_gpus(devices: list[Device]) -> Hardware:
-    """Adds NVML's readings to what CUDA knows. NVML numbers GPUs in its own order, so they are matched by UUID."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return Hardware(device_type="cuda", devices=devices)
-    try:
-        handles = [read_nvml(pynvml.nvmlDeviceGetHandleByUUID, device.uuid) for device in devices]
+    """Adds NVML's readings to what CUDA knows."""
+    with open_nvml([device.uuid for device in devices]) as handles:
+        if handles is None:
+            return Hardware(device_type="cuda", devices=devices)
         return Hardware(
             device_type="cuda",
             devices=[d.model_copy(update=_readings(handle)) for d, handle in zip(devices, handles, strict=True)],
             connections=[_connection(a, b, handles[a], handles[b]) for a, b in combinations(range(len(devices)), 2)],
         )
-    finally:
-        pynvml.nvmlShutdown()
+
+
+@contextmanager
+def open_nvml(uuids: Sequence[str | None]) -> Iterator[list[Any] | None]:
+    """Each GPU's handle, or None with no driver. NVML numbers GPUs in its own order, so they are matched by UUID."""
+    with ExitStack() as stack:
+        handles = None
+        if any(uuids):
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                stack.callback(read_nvml, pynvml.nvmlShutdown)
+                handles = [read_nvml(pynvml.nvmlDeviceGetHandleByUUID, uuid) for uuid in uuids]
+        yield handles
 
 
 def read_nvml(query: Callable[..., Any], *args: Any) -> Any:

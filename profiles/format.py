@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from trainer.files import Record, parse_record, read_json
-from trainer.plan import Count
+from trainer.plan import Count, Positive
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 Seconds = Annotated[float, Field(ge=0)]
@@ -112,10 +112,17 @@ class Profile(Record):
     hardware_fingerprint: str
     hardware: Hardware
     overlap: Annotated[float, Field(ge=0, le=1)]  # The share of a gradient sum that compute beside it hides.
+    speeds: list[Positive] | None = None  # By rank, if they differ. The times below are at speed 1.
     links: list[LinkSummary]
     optimizer: Annotated[list[OptimizerSample], Field(min_length=1)]
     blocks: list[BlockSample]
     collectives: list[CollectiveSample]
+
+    @model_validator(mode="after")
+    def _a_speed_each(self) -> Self:
+        if self.speeds is not None and len(self.speeds) != self.world_size:
+            raise ValueError(f"has {len(self.speeds)} speeds for {self.world_size} ranks.")
+        return self
 
 
 def load_profile(path: Path) -> Profile:

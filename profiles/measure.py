@@ -12,6 +12,7 @@ from profiles.blocks import Probe, measure_probe, plan_probes
 from profiles.collectives import Sweep, measure_overlap, measure_sweep, plan_sweeps, summarize
 from profiles.devices import usable_memory_bytes
 from profiles.format import BlockSample, Hardware, OptimizerSample, Profile
+from profiles.speeds import measure_speeds
 from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.parallel.world import default_precision
@@ -44,8 +45,8 @@ def measure_profile(
         silence_s=SILENCE_S,
         on_report=on_progress,
     )
-    samples = [sample for rank_samples, _, _ in results for sample in rank_samples]
-    _, swept, overlap = results[0]
+    _, swept, overlap, speeds = results[0]
+    samples = [_scaled(s, speeds[rank] if speeds else 1) for rank, (own, *_) in enumerate(results) for s in own]
     blocks = _merge([sample for sample in samples if isinstance(sample, BlockSample)])
     if source.shape.classes.keys() - {sample.block for sample in blocks}:
         raise RunError(
@@ -63,6 +64,7 @@ def measure_profile(
         hardware_fingerprint=hardware.fingerprint,
         hardware=hardware,
         overlap=overlap,
+        speeds=speeds,
         links=[summarize(sweep) for sweep in swept],
         optimizer=[sample for sample in samples if isinstance(sample, OptimizerSample)],
         blocks=blocks,
@@ -78,15 +80,20 @@ def _measure_rank(
     seq_len: int,
     limit_bytes: int,
     hurry_at: float,
-) -> tuple[list[Any], list[Any], float]:
+) -> tuple[list[Any], list[Any], float, list[float] | None]:
     samples, swept, overlap = [], [], measure_overlap(worker)
+    speeds = measure_speeds(worker)
     for done, task in enumerate([*sweeps, *probes], 1):
         if isinstance(task, Probe):
             samples += measure_probe(worker, source, task, seq_len, limit_bytes, hurry_at)
         elif isinstance(task, Sweep):
             swept.append(measure_sweep(worker, task))
         worker.report(done / (len(probes) + len(sweeps)) if worker.rank == 0 else None)
-    return samples, swept, overlap
+    return samples, swept, overlap, speeds
+
+
+def _scaled(sample: BlockSample | OptimizerSample, factor: float) -> BlockSample | OptimizerSample:
+    return sample.model_copy(update={key: value * factor for key, value in sample if key.endswith("_s") and value})
 
 
 def _merge(samples: list[BlockSample]) -> list[BlockSample]:

@@ -63,7 +63,7 @@ def sharing(launcher):
     @contextmanager
     def shared():
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("autotune.tuner", "autotune.commands", "autotune.verification"):
+            for module in ("autotune.tuner", "autotune.profiling", "autotune.training", "autotune.verification"):
                 patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
             patch.setattr("autotune.search.trial.TIMED_S", 0)
             patch.setattr("autotune.search.confirm.MORE_S", 0)

@@ -10,12 +10,21 @@ import pytest
 from autotune.study import Study
 from profiles.format import load_profile
 from trainer import InputError, load_plan
+from trainer.goodput.ledger import load_account
 from trainer.models.source import find_model
 
 FIXTURES = Path(__file__).parent / "fixtures/v1"
 
 
-@pytest.mark.parametrize(("name", "load"), [("plan.json", load_plan), ("profile.json", load_profile)])
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("plan.json", load_plan),
+        ("plan-mtbf.json", load_plan),
+        ("profile.json", load_profile),
+        ("goodput.json", lambda path: load_account(path.parent)),
+    ],
+)
 def test_every_field_is_read(name, load):
     stored = json.loads((FIXTURES / name).read_text())
     assert load(FIXTURES / name).model_dump(mode="json", exclude_none=True, exclude_unset=True) == stored

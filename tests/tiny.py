@@ -101,7 +101,9 @@ def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
         blocks["head"] = blocks["embed"]
     if spanning:
         blocks["layers.*.attn"] = {"tp": world_size}
-    return Plan.model_validate({"world_size": world_size, "micro_batches": rng.choice([1, 1, 2, 3]), "blocks": blocks})
+    fields = {"world_size": world_size, "micro_batches": rng.choice([1, 1, 2, 3]), "blocks": blocks}
+    shares = [1 + len(blocks["head"]["groups"]) * rank % 3 for rank in range(world_size)]
+    return Plan.model_validate({**fields, "shares": shares if blocks["head"]["recompute"] else None})
 
 
 def random_batch(rng, rows, seq_len, padded=False):

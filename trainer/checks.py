@@ -41,9 +41,8 @@ def check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> 
         )
     if plan.compile:
         check_compiler(device.type, 'remove "compile" from the plan')
-    mine = derive_seed(
-        layout.shape, layout.groups, sorted(layout.recomputed), layout.micro_batches, layout.zero, layout.compiled, seed
-    )
+    settings = sorted(layout.recomputed), layout.micro_batches, layout.zero, layout.compiled, layout.shares
+    mine = derive_seed(layout.shape, layout.groups, settings, seed)
     extremes = torch.tensor([mine, -mine], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if extremes.sum().item():

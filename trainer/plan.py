@@ -11,8 +11,10 @@ from trainer.files import Record, parse_record, read_json
 
 MAX_WORLD_SIZE = 2**17
 MAX_STEP_TOKENS = 2**28
+MAX_FALLBACKS = 64
 
 Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
 ZeroStage = Literal[0, 1, 3]
 
 
@@ -67,6 +69,25 @@ class TunedOn(Record):
     memory_limit_bytes: int
 
 
+class Outlook(Record):
+    """One plan's measured costs of a save and of a lost rank, and what is predicted from them."""
+
+    trial: int
+    survives: bool  # Whether it has a second copy of all its state.
+    step_time_s: float
+    checkpoint_stall_s: float
+    checkpoint_write_s: float
+    recovery_s: float
+    checkpoint_interval_s: Positive
+    expected_tokens_per_s: float
+
+
+class Goodput(Record):
+    mtbf_s: float
+    chosen: Outlook
+    passed_over: Outlook | None = None
+
+
 class Plan(Record):
     version: Literal[1] = 1
     model: str | None = None
@@ -76,12 +97,15 @@ class Plan(Record):
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None
+    shares: list[Annotated[float, Field(ge=1e-6, le=1e9)]] | None = None  # Of the tokens, by rank, in any unit.
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None
     predicted: Predicted | None = None
     verified: Verified | None = None
     tuned_on: TunedOn | None = None
+    goodput: Goodput | None = None
+    fallbacks: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # For lost ranks and slow links.
     _origin: str = PrivateAttr("plan")  # How messages name this plan.
 
     @model_validator(mode="before")
@@ -97,6 +121,12 @@ class Plan(Record):
             raise ValueError(f"micro_batches is {self.micro_batches}, more than global_batch ({self.global_batch}).")
         if (tokens := (self.seq_len or 1) * (self.global_batch or 1)) > MAX_STEP_TOKENS:
             raise ValueError(f"seq_len × global_batch is {tokens:,} tokens a step. The limit is {MAX_STEP_TOKENS:,}.")
+        if self.shares is not None and len(self.shares) != self.world_size:
+            raise ValueError(f"has {len(self.shares)} shares for {self.world_size} ranks. Give one for each rank.")
+        for index, fallback in enumerate(self.fallbacks or ()):
+            for key in ("model", "seq_len", "global_batch", "fallbacks"):
+                if getattr(fallback, key) not in (None, getattr(self, key) if key != "fallbacks" else None):
+                    raise ValueError(f"fallbacks.{index} has its own {key}, but must train the same job. Remove that.")
         for name, block in [("default", self.default), *self.blocks.items()]:
             if block.tp is not None and self.world_size % block.tp:
                 raise ValueError(

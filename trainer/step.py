@@ -45,6 +45,14 @@ class StepResult:
     grad_norm: float  # Before clipping.
 
 
+@dataclass(frozen=True)
+class Commit:
+    """The sums over all ranks that end a step's backward. With them, a rank can finish the step alone."""
+
+    result: StepResult
+    votes: list[bool]  # Whether any rank cast each of the two.
+
+
 def fused_adamw(params: list[nn.Parameter], lr: float = 1e-4) -> torch.optim.Optimizer:
     return torch.optim.AdamW(params, lr=lr, weight_decay=0.0, fused=True)
 
@@ -74,7 +82,7 @@ class Trainer:
             require_stock_ends(model)
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
-        self._device = device = join_world()
+        self._device = device = self._find_device()
         check_world(plan, layout, seed, device)
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
@@ -101,8 +109,11 @@ class Trainer:
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
         self._state = State(layout, zero.masters, zero.owned, self.optimizer)
-        self._saver = Saver(self._state, device)
+        self._saver = Saver(device)
         self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+
+    def _find_device(self) -> torch.device:
+        return join_world()
 
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
         layout, zero = self._layout, self._model.zero
@@ -117,10 +128,12 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Any]) -> StepResult:
         """One optimizer step on the global batch, which must be the same on every rank."""
-        return self._step(batch, lambda: [False, False])[0]
+        result = self._commit(batch, lambda: [False, False]).result
+        self._apply(result)
+        return result
 
-    def _step(self, batch: Mapping[str, Any], votes: Callable[[], list[bool]]) -> tuple[StepResult, list[bool]]:
-        """Also tells every rank whether any rank cast each of the two votes, at no extra cost."""
+    def _commit(self, batch: Mapping[str, Any], votes: Callable[[], list[bool]]) -> Commit:
+        """The step up to its update. It changes no state."""
         self._require_open()
         whole, zero = read_batch(batch, self._layout.shape), self._model.zero
         for master, grad in self._grads:
@@ -132,19 +145,24 @@ class Trainer:
         if squares := zero.finish():
             totals[0] += torch.stack(squares).sum()
         squared_norm, mean_loss, *counted = self._sum(totals)  # The commit point, and the one wait for the device.
-        result = StepResult(mean_loss, math.sqrt(squared_norm))
+        return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted])
+
+    def _require_finite(self, result: StepResult) -> None:
         if not math.isfinite(result.loss + result.grad_norm):
             raise NotFinite(
                 f"Step {self._steps + 1} has the loss {result.loss} and the gradient norm {result.grad_norm}, "
                 "so it was not applied. Try a lower learning rate."
             )
+
+    def _apply(self, result: StepResult) -> None:
+        self._require_finite(result)
+        zero = self._model.zero
         if self._max_grad_norm is not None and (factor := self._max_grad_norm / (result.grad_norm + 1e-6)) < 1:
             self._gradients.scale(factor)
             zero.scale(factor)
         self.optimizer.step()
         zero.publish()
         self._steps += 1
-        return result, [count > 0 for count in counted]
 
     def _accumulate(self, whole: Batch) -> Tensor:
         def start(rows: range) -> Batch:
@@ -211,14 +229,16 @@ class Trainer:
             if metadata is not None and stored != self._saved[2]:
                 raise InputError(f"Step {self._steps} is saved in {folder} already, with other metadata. Save it once.")
             return last
-        shape, self._saved = self._layout.shape, (place, self._steps, stored)
-        header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
-        header |= {"model": shape.summary, "model_fingerprint": shape.fingerprint, "metadata": stored}
-        header["learning_rates"] = [float(group["lr"]) for group in self.optimizer.param_groups]
-        future = self._saver.start(place, keep, header)
+        self._saved = place, self._steps, stored
+        future = self._saver.start(self._state.kept(), place, keep, self._header() | {"metadata": stored})
         if self._links.rank == 0:
             future.add_done_callback(_warn_of_failure)
         return future
+
+    def _header(self) -> dict[str, Any]:
+        shape, rates = self._layout.shape, [float(group["lr"]) for group in self.optimizer.param_groups]
+        header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
+        return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Goes on from the newest good checkpoint in `folder`, and returns its metadata, or None if there is none.

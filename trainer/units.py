@@ -6,7 +6,7 @@ from trainer.errors import InputError
 
 BYTES = {"b": 1} | {f"{p}b": 1000**n for n, p in enumerate("kmgt", 1)}
 BYTES |= {f"{p}{suffix}": 1024**n for n, p in enumerate("kmgt", 1) for suffix in ("ib", "i", "")}
-SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 NUMBER = r"\s*(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
 
 
@@ -37,3 +37,9 @@ def format_bytes(size: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+
+
+def format_span(seconds: float) -> str:
+    """A time that may be long."""
+    unit = next(unit for unit in ("h", "min", "s") if unit == "s" or seconds >= 2 * SECONDS[unit])
+    return f"{seconds / SECONDS[unit]:,.1f} {unit}"

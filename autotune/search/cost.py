@@ -14,6 +14,7 @@ from autotune.search.footprint import Elements, footprint
 from autotune.search.lookup import Lookup
 from profiles.degrees import degree_groups
 from profiles.format import Profile
+from trainer.layout.balance import shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
 from trainer.layout.shards import Groups, Layout, holdings, pieces, shard_units, zero_stage
@@ -59,6 +60,7 @@ class CostModel:
     def __init__(self, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> None:
         self._lookup, self._shape, self._rows, self._seq_len = Lookup(profile), shape, rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
+        self._speeds = profile.speeds
         self._layers = len(shape.blocks) // 2 - 1
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
@@ -78,7 +80,11 @@ class CostModel:
     def passes(self, attention: Iterable[Groups], micro_batches: int) -> Passes:
         sizes, groups = [len(rows) for rows in micro_batch_rows(self._rows, micro_batches)], set(attention)
         counts = sorted(Counter(sizes).items(), key=lambda entry: entry[0] == sizes[-1])
-        return tuple((cut_tokens(groups, rows, self._seq_len), count) for rows, count in counts)
+        shares = shares_by_speed(groups, self._speeds)
+        return tuple((cut_tokens(groups, rows, self._seq_len, shares), count) for rows, count in counts)
+
+    def _speed(self, group: range) -> float:
+        return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
 
     def block_cost(self, block: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, recompute, stage, passes)
@@ -111,7 +117,7 @@ class CostModel:
         copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.held.max()
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
-            distinct = {tuple(cut.counts(group)): group for group in groups}.values()
+            distinct = {(self._speed(group), *cut.counts(group)): group for group in groups}.values()
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
                 (self._group_s(block, group, recompute, cut) for group in distinct), key=lambda times: sum(times[:-1])
             )
@@ -128,7 +134,7 @@ class CostModel:
         if stage == 1 and used is own:
             parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
         elements = own.elements
-        parts_s["optimizer",] = (elements.whole + elements.owned).max() * lookup.element_s
+        parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
         if block.kind == "embed":
             parts_s[GRADIENT] += lookup.collective_s("all_reduce", groups[-1].stop, 1, 8 * COMMIT_ELEMENTS)
@@ -148,7 +154,8 @@ class CostModel:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
         lookup, size, tokens = self._lookup, len(group), len(cut.span(group))
         widths = {len(units) for units in shard_units(block, size)}
-        forward_s, backward_s = np.max([lookup.shard_s(block.name, size, width, tokens) for width in widths], 0)
+        slowest_s = np.max([lookup.shard_s(block.name, size, width, tokens) for width in widths], 0)
+        forward_s, backward_s = slowest_s / self._speed(group)
         inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
 
         def traffic_s(phase: Phase) -> list[float]:

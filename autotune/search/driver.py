@@ -13,17 +13,20 @@ from autotune.search.budget import Budget
 from autotune.search.confirm import Verdict, confirm
 from autotune.search.cost import CostModel
 from autotune.search.lookup import Lookup
+from autotune.search.resilience import Drills, for_slow_links
 from autotune.search.space import Candidate, Space
 from autotune.search.steer import Steering
 from autotune.search.trial import Terms, run_trial
 from autotune.study import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
+from trainer.layout.shards import as_plan
 from trainer.plan import Measured, Plan, Predicted, TunedOn
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, WorkerFailure
 
 HOPELESS = 1.3  # A trial is cut when it is this much slower than the plan that it must beat.
+DRILLS_SHARE = 0.3  # Of what is left of the budget, with --mtbf.
 
 
 class Search:
@@ -31,26 +34,33 @@ class Search:
         self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
     ) -> None:
         self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
-        self._space = Space(job.source.shape, job.world_size, job.global_batch)
-        model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
+        self._space = Space(job.source.shape, job.world_size, job.global_batch, speeds=profile.speeds)
+        self._profile = profile
+        self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
         self._element_s, self._compiling = Lookup(profile).element_s, compiling
         self._earlier = 0  # The number of trials before this run.
 
-    def run(self, trials: int, deadline: float) -> Plan:
+    def run(self, trials: int, deadline: float, mtbf_s: float | None = None) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
         self._study.end_stranded_trials()
         self._study.set("dropped", {})
         if self._study.get("release") != (release := version("tp-autotune")):  # Its trainer had another speed.
             self._study.set("confirmation", {})
+            self._study.set("drills", {})
             self._study.set("release", release)
+        if mtbf_s and deadline < math.inf:
+            deadline -= DRILLS_SHARE * max(deadline - time.monotonic(), 0)
+        spare = bool(mtbf_s) and self._job.world_size > 1 and trials > 1  # For a plan with a second copy.
         self._earlier, budget = len(self._study.trials()), Budget(deadline, self._job, self._element_s)
         with self._display.bar("Trials") as advance:
-            while (count := sum(not trial.interrupted for trial in self._standing())) < trials:
+            while (count := sum(not trial.interrupted for trial in self._standing())) < trials - spare:
                 advance(count / trials)
-                if reason := self._next_trial(trials - count, budget):
+                if reason := self._next_trial(trials - spare - count, budget):
                     self._display.say(f"Stopping after {count} trial{'s' * (count != 1)}: {reason}.")
                     break
+            if spare:
+                self._try_surviving(budget, count < trials)
         if self._compiling and not any(trial.compile for trial in self._study.trials()):
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         self._steering.learn(self._standing())
@@ -58,7 +68,35 @@ class Search:
             verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance, self._expected_s)
         if verdict is None:
             raise RunError(self._why_none())
-        return self._tuned_plan(verdict)
+        goodput, fallback = None, None
+        if mtbf_s:
+            self._display.say("Timing a save and the loss of a rank...")
+            drills = Drills(self._launcher, self._job, self._profile, self._study, self._out)
+            verdict, goodput, fallback = drills.choose(verdict, self._plan_of, self._measure_again, mtbf_s)
+        fallbacks = [*filter(None, [fallback]), *self._for_slow_links(verdict.winner, bool(mtbf_s))]
+        return self._tuned_plan(verdict).model_copy(update={"goodput": goodput, "fallbacks": fallbacks or None})
+
+    def _try_surviving(self, budget: Budget, has_room: bool) -> None:
+        """The best plan with a second copy of its state. If none has run, it is tried even past --trials."""
+        job, history = self._job, self._standing()
+        if not has_room and any(
+            t.timed_s and self._space.layout(self._space.candidate_of(t)).survives for t in history
+        ):
+            return
+        space = Space(job.source.shape, job.world_size, job.global_batch, surviving=True, speeds=self._profile.speeds)
+        steering = Steering(space, self._model, job.memory_limit_bytes, job.seed)
+        tried = {candidate for candidate, _ in steering.learn(history)}
+        if not (candidate := steering.optimum()) or candidate in tried:
+            return
+        if deadline := budget.trial_deadline(history, steering.time_s(candidate), False):
+            self._try(candidate, Terms(deadline=deadline))
+            self._display.trial(self._study.trials()[-1])
+
+    def _for_slow_links(self, winner: TrialRecord, careful: bool) -> list[Plan]:
+        own = self._space.layout(self._space.candidate_of(winner))
+        ran = [(self._space.layout(self._space.candidate_of(t)), t.timed_s) for t in self._study.trials() if t.timed_s]
+        careful = careful and own.survives
+        return for_slow_links(own, [entry for entry in ran if not careful or entry[0].survives], self._job)
 
     def _next_trial(self, left: int, budget: Budget) -> str | None:
         """Runs it, or returns why the search ends."""
@@ -91,16 +129,12 @@ class Search:
 
     def _plan(self, candidate: Candidate) -> Plan:
         job, prediction = self._job, self._steering.predict(candidate)
-        return Plan(
-            model=job.source.name,
-            world_size=job.world_size,
-            seq_len=job.seq_len,
-            global_batch=job.global_batch,
-            micro_batches=candidate.micro_batches,
-            compile=candidate.compiled or None,
-            blocks=self._space.blocks(candidate),
-            predicted=Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes),
-        )
+        predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
+        fields = {"model": job.source.name, "seq_len": job.seq_len, "global_batch": job.global_batch}
+        return as_plan(self._space.layout(candidate)).model_copy(update=fields | {"predicted": predicted})
+
+    def _plan_of(self, trial: TrialRecord) -> Plan:
+        return self._plan(self._space.candidate_of(trial))
 
     def _try(self, candidate: Candidate, terms: Terms) -> None:
         number, prediction = len(self._study.trials()), self._steering.predict(candidate)
@@ -137,7 +171,7 @@ class Search:
         return self._steering.time_s(self._space.candidate_of(trial))
 
     def _measure_again(self, trial: TrialRecord) -> float:
-        plan, log = self._plan(self._space.candidate_of(trial)), self._out / f"logs/confirm-{trial.number}.log"
+        plan, log = self._plan_of(trial), self._out / f"logs/confirm-{trial.number}.log"
         return run_trial(self._launcher, self._job, plan, log, Terms(detailed=False)).step_time_s
 
     def _why_none(self) -> str:
@@ -179,5 +213,5 @@ class Search:
             precision=job.identity()["precision"],
             memory_limit_bytes=job.memory_limit_bytes,
         )
-        plan = self._plan(self._space.candidate_of(verdict.winner))
+        plan = self._plan_of(verdict.winner)
         return plan.model_copy(update={"measured": measured, "tuned_on": tuned_on})

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 
 from autotune.study import TrialRecord
 from profiles.degrees import block_degrees, degree_groups
+from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
-from trainer.plan import BlockPlan
 
 Degrees = tuple[tuple[int, ...], ...]  # For each class, the degree of each of its members.
 
@@ -57,12 +57,23 @@ class BlockClass:
 
 
 class Space:
-    def __init__(self, shape: ModelShape, world_size: int, rows: int, degrees_only: bool = False) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        world_size: int,
+        rows: int,
+        degrees_only: bool = False,
+        surviving: bool = False,
+        speeds: Sequence[float] | None = None,
+    ) -> None:
+        """With `surviving`, it has only the plans that keep a second copy of all their state."""
+        self._surviving, self._speeds = surviving, speeds
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
         for blocks in shape.classes.values():
             first, options = blocks[0], tuple(block_degrees(blocks[0], world_size))
+            options = tuple(degree for degree in options if degree < world_size or not surviving)
             if shape.tied and first.kind == "embed":
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))
             elif not (shape.tied and first.kind == "head"):
@@ -78,7 +89,7 @@ class Space:
             Choice(degree, recompute, zero)
             for degree in cls.options
             for recompute in ((False, True) if saving and cls.kind in ("attn", "mlp") else (False,))
-            for zero in ((0, 1, 3) if saving and degree < self.world_size else (0,))
+            for zero in ((0, 1, 3) if saving and degree < self.world_size and not self._surviving else (0,))
         ]
 
     def uniform(self) -> list[Degrees]:
@@ -170,21 +181,13 @@ class Space:
             for name in member
         }
         chosen = {block.name: found[block.name] for block in self.shape.blocks}
+        groups = {name: degree_groups(self.world_size, choice.degree) for name, choice in chosen.items()}
         return Layout(
             self.shape,
-            {name: degree_groups(self.world_size, choice.degree) for name, choice in chosen.items()},
+            groups,
             frozenset(name for name, choice in chosen.items() if choice.recompute),
             candidate.micro_batches,
             {name: choice.zero for name, choice in chosen.items() if choice.zero},
             candidate.compiled,
+            shares_by_speed({groups[b.name] for b in self.shape.blocks if b.kind == "attn"}, self._speeds),
         )
-
-    def blocks(self, candidate: Candidate) -> dict[str, BlockPlan]:
-        layout, blocks = self.layout(candidate), {}
-        for name, groups in layout.groups.items():
-            saving: dict[str, Any] = {"recompute": name in layout.recomputed or None, "zero": layout.zero.get(name)}
-            if len(set(map(len, groups))) == 1:
-                blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
-            else:
-                blocks[name] = BlockPlan(groups=[list(group) for group in groups], **saving)
-        return blocks

@@ -12,6 +12,7 @@ from autotune.search.cost import CostModel
 from autotune.search.solver import Factors, Solver
 from autotune.search.space import Candidate, Degrees, Space
 from autotune.study import TrialRecord
+from profiles.degrees import world_degrees
 
 FEWEST_MIXED = 3  # Mixed degrees that get a trial whatever the model says, since it may be wrong in kind.
 DRAWS = 4  # Of the correction's factors, and of TPE.
@@ -27,7 +28,7 @@ class Steering:
         self._space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
         self._solver = Solver(space, model)
         self.predict = cache(lambda candidate: model.predict(space.layout(candidate)))
-        self._parts = model.parts({degree for cls in space.classes for degree in cls.options})
+        self._parts = model.parts(world_degrees(space.world_size))
         self.learn([])
 
     def learn(self, trials: Sequence[TrialRecord]) -> Results:
@@ -42,6 +43,9 @@ class Steering:
 
     def time_s(self, candidate: Candidate) -> float:
         return self._correction.time_s(self.predict(candidate))
+
+    def optimum(self) -> Candidate | None:
+        return self._settled(self._correction.factors)
 
     def propose(self, trials: Sequence[TrialRecord], left: int = 100) -> Candidate | None:
         """A plan that has not been tried, or None when none of those can win. `left` trials remain."""
@@ -64,7 +68,7 @@ class Steering:
         rng = np.random.default_rng([self._seed, len(results)])
         beliefs = [self._correction.factors, *(self._correction.draw(rng) for _ in range(DRAWS))]
         best, best_uniform = self._leader(results), self._leader([r for r in results if r[0].uniform])
-        optimum = self._settled(beliefs[0])
+        optimum = self.optimum()
         around = {near for c in (optimum, best and best[1]) if c for near in self._space.neighbours(c.degrees)}
         proposed = {*around, *self._tpe_draws(results)} - done
         pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in sorted(proposed))]

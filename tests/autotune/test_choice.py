@@ -19,9 +19,8 @@ from autotune.study import TrialRecord
 from profiles.format import OptimizerSample
 from tests.autotune.ideal import BYTES_PER_S, ideal_profile
 from tests.tiny import make_model
-from trainer import Plan
 from trainer.layout.order import step_order
-from trainer.layout.shards import resolve
+from trainer.layout.shards import as_plan, resolve
 from trainer.models.describe import describe
 
 SHAPE = describe(make_model(num_hidden_layers=6, vocab_size=2000, tie_word_embeddings=True))
@@ -64,8 +63,7 @@ def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_trial(world_
     candidate = replace(random_candidate(space, random.Random(seed)), compiled=seed % 2 == 1)
     assert space.from_params(space.as_trial(candidate)[0]) == candidate.degrees
     assert space.candidate_of(TrialRecord(0, "complete", **space.record(candidate))) == candidate
-    plan = Plan(world_size=world_size, micro_batches=2, compile=candidate.compiled, blocks=space.blocks(candidate))
-    assert resolve(plan, SHAPE) == space.layout(candidate)
+    assert resolve(as_plan(space.layout(candidate)), SHAPE) == space.layout(candidate)
 
 
 # On 3 and 5 ranks, the attention degrees that are used change the cut of the tokens.

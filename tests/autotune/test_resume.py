@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -115,11 +114,11 @@ class KilledAt:
     def __init__(self, rank, operation):
         self.rank, self.operation = rank, operation
 
-    def __call__(self, worker, job):
+    def __call__(self, member, job):
         def deadly(function):
             def call(*args, **kwargs):
                 self.operation -= 1
-                if self.operation < 0 and worker.rank == self.rank:
+                if self.operation < 0 and member.worker == self.rank:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return function(*args, **kwargs)
 
@@ -128,18 +127,19 @@ class KilledAt:
         save.sync, save.save_file, shutil.rmtree, Path.rename = map(
             deadly, (save.sync, save.save_file, shutil.rmtree, Path.rename)
         )
-        return loop.train_rank(worker, job)
+        return loop.work(member, job)
 
 
 def test_a_kill_at_any_stage_of_a_save_leaves_a_run_that_resumes(cli, command, monkeypatch, tmp_path):
     assert cli(*command(1, 30, out="unbroken")).status == 0
     options, rng = ["--checkpoint-every", 1, "--keep-checkpoints", 1], random.Random(0)
     for rank, operation in [*((0, n) for n in range(12)), (1, 2), (1, 3)]:
-        monkeypatch.setattr(supervise, "train_rank", KilledAt(rank, operation))
+        monkeypatch.setattr(supervise, "work", KilledAt(rank, operation))
+        monkeypatch.setattr(supervise, "MOST_FAULTS", 1)
         ended = cli(*command(rng.choice([2, 3]), 30, *options))
         assert ended.status == 1 and f"rank {rank} was killed" in ended.err and "damaged" not in ended.err
     assert list_checkpoints(tmp_path / "out/checkpoints")
-    monkeypatch.setattr(supervise, "train_rank", loop.train_rank)
+    monkeypatch.setattr(supervise, "work", loop.work)
     assert cli(*command(2, 30, *options)).status == 0
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
     assert os.listdir("out/checkpoints") == ["step-00000030"]
@@ -170,7 +170,7 @@ def test_ctrl_c_saves_even_when_the_output_has_no_reader(command, tmp_path):
     assert list(list_checkpoints(tmp_path / "out/checkpoints")) == [len(losses(tmp_path / "out"))]
 
 
-def room_for_two(worker, job):
+def room_for_two(member, job):
     write = save.save_file
 
     def limited(tensors, path):
@@ -179,11 +179,11 @@ def room_for_two(worker, job):
         )
 
     save.save_file = limited
-    return loop.train_rank(worker, job)
+    return loop.work(member, job)
 
 
 def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, monkeypatch):
-    monkeypatch.setattr(supervise, "train_rank", room_for_two)
+    monkeypatch.setattr(supervise, "work", room_for_two)
     monkeypatch.setattr(
         "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: Path("/dev/full").write_bytes(b"x")
     )
@@ -192,33 +192,32 @@ def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, 
     assert list(list_checkpoints(Path("out/checkpoints"))) == [4, 5]
 
 
-def disk_fills(worker, job):
+def disk_fills(member, job):
     write = save.save_file
 
     def full_after_step_two(tensors, path):
         return write(tensors, path) if "00002" in str(path) else Path("/dev/full").write_bytes(b"x")
 
     save.save_file = full_after_step_two
-    return loop.train_rank(worker, job)
+    return loop.work(member, job)
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint_and_says_so(cli, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(supervise, "train_rank", disk_fills)
+    monkeypatch.setattr(supervise, "work", disk_fills)
     ended = cli(*command(2, 7, "--checkpoint-every", 2, "--keep-checkpoints", 1))
     said = f"No space left on device. The last good checkpoint, {tmp_path}/out/checkpoints/step-00000002, is kept."
     assert ended.status == 1 and f"{said} The training goes on." in ended.err and ended.err.endswith(f"{said}\n")
     assert os.listdir("out/checkpoints") == ["step-00000002"] and len(losses("out")) == 7
 
 
-def saves_by_the_clock(worker, job):
-    loop.CHECKPOINT_INTERVAL_S = 0 if worker.rank == 1 else time.time()
-    return loop.train_rank(worker, job)
-
-
-def test_one_ranks_clock_makes_all_save(cli, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(supervise, "train_rank", saves_by_the_clock)
-    assert cli(*command(2, 4)).status == 0
-    assert list(list_checkpoints(tmp_path / "out/checkpoints")) == [2, 3, 4]
+def test_the_plans_interval_decides_when_to_save(cli, command, tmp_path):
+    costs = dict.fromkeys(["step_time_s", "checkpoint_stall_s", "checkpoint_write_s", "recovery_s"], 0)
+    chosen = {"trial": 0, "survives": True, "checkpoint_interval_s": 1e-3, "expected_tokens_per_s": 1, **costs}
+    plan = {**json.loads((tmp_path / "2.json").read_text()), "goodput": {"mtbf_s": 1, "chosen": chosen}}
+    (tmp_path / "2.json").write_text(json.dumps(plan))
+    assert cli(*command(2, 12)).status == cli(*command(2, 12, "--checkpoint-every", 8, out="counted")).status == 0
+    assert len(list_checkpoints(tmp_path / "out/checkpoints")) > 1
+    assert list(list_checkpoints(tmp_path / "counted/checkpoints")) == [8, 12]
 
 
 def test_a_run_that_diverges_stops_and_keeps_its_checkpoints(cli, command, tmp_path):

@@ -1,11 +1,14 @@
 """NVML, against a fake that numbers the GPUs in another order than CUDA and lacks some readings."""
 
+from types import SimpleNamespace
+
 import pynvml
 import pytest
 import torch
 
 from profiles.devices import describe_gpus, find_hardware, usable_memory_bytes
 from profiles.format import Device
+from profiles.health import Health
 from profiles.sensors import Sensors
 
 FULL = {"sm": 1980, "memory": 2619, "milliwatts": 700_000, "generation": 5, "lanes": 16, "links": [1, 1, 0, 1]}
@@ -114,3 +117,39 @@ def test_the_real_devices(launcher, device_type, tmp_path):
     (device,) = find_hardware(launcher, 1, device_type, tmp_path / "log").devices
     assert device.name and device.memory_bytes > 2**30
     assert device.max_clock_mhz if device_type == "cuda" else device.threads
+
+
+def test_a_sick_gpu_is_described_by_what_has_happened_since_the_start(nvml, monkeypatch):
+    ecc, xids, freed = {0: 5, 1: 0}, {"GPU-b": [], "GPU-a": []}, []
+
+    def only_b(value):
+        def query(handle, *args):
+            if handle != "GPU-b":
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return value(*args)
+
+        return query
+
+    def next_event(events, timeout_ms):
+        if timeout_ms or not xids.get(events.gpu):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+        return SimpleNamespace(eventData=xids[events.gpu].pop())
+
+    for name, fake in {
+        "nvmlEventSetCreate": SimpleNamespace,
+        "nvmlEventSetFree": freed.append,
+        "nvmlDeviceRegisterEvents": lambda handle, kinds, events: setattr(events, "gpu", handle),
+        "nvmlEventSetWait_v2": next_event,
+        "nvmlDeviceGetTotalEccErrors": only_b(lambda kind, counter: ecc[kind]),
+        "nvmlDeviceGetCurrentClocksEventReasons": only_b(lambda: 0x20),
+        "nvmlDeviceGetClockInfo": only_b(lambda clock: 600),
+    }.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    with Health(SEEN_BY_CUDA) as health:
+        ecc[1], xids["GPU-b"], xids["GPU-a"] = 2, [48, 48], [79]
+        assert [health.describe(index) for index in range(3)] == [
+            "NVML, of GPU 0: Xid 79.",
+            "NVML, of GPU 1: its clock is held at 600 MHz by thermal slowdown, 2 uncorrected ECC errors, Xid 48.",
+            "",
+        ]
+    assert len(freed) == 3 and nvml == ["init", "shutdown"]

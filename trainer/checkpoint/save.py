@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,35 +18,29 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint import format as form
-from trainer.checkpoint.state import State
-from trainer.errors import InputError, RunError, one_line
+from trainer.checkpoint.state import Kept
+from trainer.errors import RunError, one_line
 from trainer.files import sync
 from trainer.layout.shards import Holdings, local_offset, shares
 from trainer.parallel.world import world_timeout
 
 
 class Saver:
-    def __init__(self, state: State, device: torch.device) -> None:
-        self._state, self._device = state, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._group: Any = None
         self._thread = ThreadPoolExecutor(1)
         self.pending: Future[Path] | None = None
-
-    @functools.cached_property
-    def _shares(self) -> dict[str, Holdings]:
-        """Replicas each write their share, so every element is written once, and every rank writes as much."""
-        return {name: shares(self._state.layout.holdings(name)) for name in self._state.masters}
 
     def connect(self) -> None:
         """Makes the thread's own process group. A trainer that never saves needs none."""
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
 
-    def start(self, folder: Path, keep: int, header: dict[str, Any]) -> Future[Path]:
+    def start(self, state: list[Kept], folder: Path, keep: int, header: dict[str, Any]) -> Future[Path]:
         self.connect()
         self.wait()
-        tensors, states = self._snapshot()
-        self.pending = self._thread.submit(self._write, folder, keep, header, tensors, states)
+        self.pending = self._thread.submit(self._write, folder, keep, header, *_snapshot(state))
         return self.pending
 
     def wait(self) -> None:
@@ -57,35 +52,8 @@ class Saver:
         if self._group is not None and dist.is_initialized():
             dist.destroy_process_group(self._group)
 
-    def _snapshot(self) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
-        state, rank = self._state, dist.get_rank()
-        tensors: dict[str, Tensor] = {}
-        others: dict[str, dict[str, Any]] = {}
-
-        def copy(values: Tensor) -> Tensor:
-            # Not pinned: torch rounds that up to powers of two, and keeps it.
-            return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
-
-        for name, master in state.masters.items():
-            kept = {key: value for key, value in state.optimizer.state.get(master, {}).items() if value is not None}
-            slots, others[name] = {form.WEIGHT: master.detach()}, {}
-            for key, value in kept.items():
-                if isinstance(value, Tensor) and value.shape == master.shape:
-                    slots[key] = value
-                elif isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim):
-                    others[name][key] = copy(value) if isinstance(value, Tensor) else value
-                else:
-                    raise InputError(f"The optimizer's state {key!r} is neither a number nor shaped like its weight.")
-            others[name][form.WEIGHT] = list(slots)
-            dim = state.layout.params[name][1].dim
-            for span in self._shares[name][rank]:
-                start = local_offset(state.owned[name], span)
-                for slot, values in slots.items():
-                    tensors[form.tensor_key(name, slot, span.start)] = copy(values.narrow(dim, start, len(span)))
-        return tensors, others
-
     def _write(
-        self, folder: Path, keep: int, header: dict[str, Any], tensors: dict[str, Tensor], others: dict[str, Any]
+        self, folder: Path, keep: int, header: dict[str, Any], tensors: dict[str, Tensor], outlines: list[Kept]
     ) -> Path:
         rank, target = dist.get_rank(), folder / form.folder_name(header["step"])
         partial = folder / f".{target.name}.partial"
@@ -96,7 +64,7 @@ class Saver:
             for stale in folder.glob(".step-*"):
                 _discard(stale)
             partial.mkdir(parents=True)
-            index = form.Index(**header, params={name: self._entry(name, kept) for name, kept in others.items()})
+            index = form.Index(**header, params={kept.param.name: _entry(kept) for kept in outlines})
             (partial / form.INDEX).write_text(index.model_dump_json(), encoding="utf-8")
             sync(partial / form.INDEX)
 
@@ -151,16 +119,42 @@ class Saver:
             raise RunError(failures[0])
         return [result for _, result in outcomes]
 
-    def _entry(self, name: str, others: dict[str, Any]) -> form.StoredParam:
-        param = self._state.layout.params[name][1]
-        return form.StoredParam(
-            shape=list(param.shape),
-            dim=param.dim,
-            spans=[[rank, span.start, span.stop] for rank, spans in enumerate(self._shares[name]) for span in spans],
-            slots=others[form.WEIGHT],
-            numbers={key: value for key, value in others.items() if isinstance(value, int | float)},
-            scalars={key: float(value) for key, value in others.items() if isinstance(value, Tensor)},
-        )
+
+@functools.lru_cache(maxsize=256)
+def _shares(owners: tuple[tuple[range, ...], ...]) -> Holdings:
+    """Replicas each write their share, so every element is written once, and every rank writes as much."""
+    return shares(owners)
+
+
+def _snapshot(state: list[Kept]) -> tuple[dict[str, Tensor], list[Kept]]:
+    """Copies of what this rank writes, and the state with its slots emptied."""
+
+    def copy(values: Any) -> Any:
+        # Not pinned: torch rounds that up to powers of two, and keeps it.
+        return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
+
+    rank, tensors, outlines = dist.get_rank(), {}, []
+    for kept in state:
+        for span in _shares(tuple(kept.owners))[rank]:
+            start = local_offset(kept.owners[rank], span)
+            for slot, values in kept.slots.items():
+                key = form.tensor_key(kept.param.name, slot, span.start)
+                tensors[key] = copy(values.narrow(kept.param.dim, start, len(span)))
+        others = {key: copy(value) if isinstance(value, Tensor) else value for key, value in kept.others.items()}
+        outlines.append(replace(kept, slots=dict.fromkeys(kept.slots, torch.empty(0)), others=others))
+    return tensors, outlines
+
+
+def _entry(kept: Kept) -> form.StoredParam:
+    written = enumerate(_shares(tuple(kept.owners)))
+    return form.StoredParam(
+        shape=list(kept.param.shape),
+        dim=kept.param.dim,
+        spans=[[rank, span.start, span.stop] for rank, spans in written for span in spans],
+        slots=list(kept.slots),
+        numbers={key: value for key, value in kept.others.items() if isinstance(value, int | float)},
+        scalars={key: float(value) for key, value in kept.others.items() if isinstance(value, Tensor)},
+    )
 
 
 def _discard(path: Path) -> None:

@@ -1,11 +1,13 @@
 """The layout: which range of which parameter each rank holds under a plan."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
@@ -21,6 +23,15 @@ def split(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
     """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
     edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
     return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
+
+
+def split_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
+    """Cuts `span` into runs in proportion to `weights`."""
+    if len(set(weights)) == 1:
+        return split(span, len(weights))
+    *before, total = accumulate(weights)
+    edges = [span.start + int(len(span) * weight / total + 0.5) for weight in before]
+    return tuple(range(a, b) for a, b in pairwise([span.start, *edges, span.stop]))
 
 
 @lru_cache(maxsize=1024)
@@ -78,6 +89,7 @@ class Layout:
     micro_batches: int = 1
     zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
     compiled: bool = False
+    shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
 
     @property
     def world_size(self) -> int:
@@ -110,13 +122,39 @@ class Layout:
         """The spans that each rank updates, and keeps optimizer state for."""
         return shares(self.holdings(name)) if self.stage(name) else self.holdings(name)
 
+    def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
+        """The same, for the ranks of another world, given by their ranks in this one. None is a newcomer."""
+        owners = self.owners(name)
+        return [() if rank is None else owners[rank] for rank in ranks]
+
+    @cached_property
+    def _alike(self) -> Counter[str]:
+        """The first of each set of parameters that are cut in the same way, with the size of that set."""
+        first: dict[object, str] = {}
+        return Counter(
+            first.setdefault((p.shape, p.dim, p.segments, b.kind, b.units, self.groups[b.name], self.stage(name)), name)
+            for name, (b, p) in self.params.items()
+        )
+
+    def fewest_copies(self, ranks: Sequence[int] | None = None) -> int:
+        """Of any piece of the weights and the optimizer's state, among `ranks`, or among all."""
+        among = range(self.world_size) if ranks is None else ranks
+        cut = (pieces(self.owners_among(n, among), (0, self.params[n][1].whole.stop)) for n in self._alike)
+        return min(len(holders) for found in cut for _, holders in found)
+
+    @property
+    def survives(self) -> bool:
+        """Whether the loss of any one rank leaves all of the state."""
+        return self.fewest_copies() > 1
+
     def state_bytes(self, rank: int) -> int:
         """What a rank keeps between steps."""
-        owned = sum(param.elements(*self.owners(name)[rank]) for name, (_, param) in self.params.items())
-        copies = (
-            param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items() if self.stage(name) == 1
-        )
-        return STATE_BYTES * owned + 4 * sum(copies)
+        total = 0
+        for name, count in self._alike.items():
+            param = self.params[name][1]
+            copy = param.elements(*self.held(name, rank)) if self.stage(name) == 1 else 0
+            total += count * (STATE_BYTES * param.elements(*self.owners(name)[rank]) + 4 * copy)
+        return total
 
     def elements(self, rank: int) -> int:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
@@ -159,7 +197,26 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             )
     recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
     staged: dict[str, int] = {name: stage for name, stage in zero.items() if stage}
-    return Layout(shape, groups, recomputed, plan.micro_batches, staged, bool(plan.compile))
+    token_shares = tuple(plan.shares) if plan.shares else None
+    return Layout(shape, groups, recomputed, plan.micro_batches, staged, bool(plan.compile), token_shares)
+
+
+def as_plan(layout: Layout) -> Plan:
+    """The plan that resolves to `layout`. It names every block."""
+    blocks = {}
+    for name, groups in layout.groups.items():
+        saving: dict[str, Any] = {"recompute": name in layout.recomputed or None, "zero": layout.zero.get(name)}
+        if len(set(map(len, groups))) == 1:
+            blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
+        else:
+            blocks[name] = BlockPlan(groups=[list(group) for group in groups], **saving)
+    return Plan(
+        world_size=layout.world_size,
+        micro_batches=layout.micro_batches,
+        compile=layout.compiled or None,
+        shares=list(layout.shares) if layout.shares else None,
+        blocks=blocks,
+    )
 
 
 def _groups(entry: BlockPlan, world_size: int) -> Groups:

@@ -1,10 +1,10 @@
 """The cut of a micro-batch: its sequences form one flat run of tokens, and each rank owns a part of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainer.layout.shards import Groups, Layout, split
+from trainer.layout.shards import Groups, Layout, split, split_by
 
 OVERLAP_ROWS = 64
 
@@ -20,13 +20,25 @@ class TokenCut:
         return [len(self.owned[rank]) for rank in group]
 
 
-def cut_tokens(attention: Iterable[Groups], rows: int, seq_len: int) -> TokenCut:
-    """Shares out the tokens as evenly as it can while every attention group owns whole sequences."""
+def attention_groups(layout: Layout) -> set[Groups]:
+    return {layout.groups[block.name] for block in layout.shape.blocks if block.kind == "attn"}
+
+
+def sequence_owners(attention: Iterable[Groups]) -> list[range]:
+    """The runs of ranks that own whole sequences between them."""
     edges = sorted({0} | {group.stop for groups in attention for group in groups})
-    by_rank = split(range(rows), edges[-1])
+    return [range(first, stop) for first, stop in pairwise(edges)]
+
+
+def cut_tokens(attention: Iterable[Groups], rows: int, seq_len: int, shares: Sequence[float] | None = None) -> TokenCut:
+    """Shares out the tokens as nearly as it can while every attention group owns whole sequences."""
+    runs = sequence_owners(attention)
+    shares = shares or [1] * runs[-1].stop
+    by_rank = split_by(range(rows), shares)
     owned: list[range] = []
-    for first, stop in pairwise(edges):
-        owned += split(range(by_rank[first].start * seq_len, by_rank[stop - 1].stop * seq_len), stop - first)
+    for run in runs:
+        tokens = range(by_rank[run[0]].start * seq_len, by_rank[run[-1]].stop * seq_len)
+        owned += split_by(tokens, shares[run.start : run.stop])
     return TokenCut(tuple(owned))
 
 
@@ -35,7 +47,7 @@ def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
 
 
 def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
-    return cut_tokens({layout.groups[b.name] for b in layout.shape.blocks if b.kind == "attn"}, rows, seq_len)
+    return cut_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 
 
 def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:

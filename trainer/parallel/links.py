@@ -1,6 +1,8 @@
 """A rank's process groups, and the collectives that a step is made of."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -152,7 +154,12 @@ Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the glo
 def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
     ops = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receives if tensor.numel()]
     ops += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in sends if tensor.numel()]
-    return dist.batch_isend_irecv(ops) if ops else []
+    works = dist.batch_isend_irecv(ops) if ops else []
+    if not ops or ops[0].tensor.is_cuda:  # On NCCL, a wait with a timeout would block the host.
+        return works
+    # By itself, gloo gives sends and receives the timeout that the group was made with, even if that has been raised.
+    timeout = world_timeout(ops[0].tensor.device)
+    return [SimpleNamespace(wait=functools.partial(work.wait, timeout)) for work in works]
 
 
 def exchange(sends: Messages, receives: Messages, group: Any = None) -> None:

@@ -114,8 +114,11 @@ class Zero:
     def _unpack_arrivals(self) -> None:
         while self._arriving:
             exchange, finish = self._arriving.pop(0)
-            for target, values in _unpack(finish(), self._views(self._shards.__getitem__, self._held, exchange.every)):
-                target.copy_(values)
+            # Its own spans come from its masters, which may be refilled from them. An aborted gather leaves garbage.
+            own = dict(zip(exchange.own, self._views(self.masters.__getitem__, self.owned, exchange.own), strict=True))
+            arrived = _unpack(finish(), self._views(self._shards.__getitem__, self._held, exchange.every))
+            for span, (target, values) in zip(exchange.every, arrived, strict=True):
+                target.copy_(own.get(span, values))
 
     def release(self, block: str) -> None:
         for name in self._names[block] if self._stage.get(block) == 3 else ():

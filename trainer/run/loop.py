@@ -1,90 +1,246 @@
-"""One rank's part of a training run: the steps, evaluation and checkpoints, then the final model."""
+"""One worker's part of a training run: it joins world after world, and trains, evaluates and saves there."""
 
-import shutil
-import signal
-import threading
+import gc
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from transformers import GenerationConfig
 
+from trainer.checkpoint.save import Saver
 from trainer.data.order import random_batches, read_rows
-from trainer.data.tokens import TokenFile
-from trainer.errors import one_line
-from trainer.files import replacing
-from trainer.layout.shards import Layout
+from trainer.errors import InputError, RunError
+from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import rows_needed
-from trainer.run.metrics import MetricsLog
+from trainer.parallel.clock import Stopwatch
+from trainer.parallel.probe import probe_links
+from trainer.run.elastic import ElasticTrainer, Held
+from trainer.run.export import save_model
+from trainer.run.orders import Go, Join, Source, StepReport
 from trainer.run.prepare import TrainingJob
-from trainer.step import Trainer
-from trainer.workers.rank import Worker
-
-CHECKPOINT_INTERVAL_S = 600  # Unless --checkpoint-every is given.
-EVAL_EVERY = 100
+from trainer.step import StepResult
+from trainer.workers.member import Halted, Member
+from trainer.workers.rank import is_out_of_memory, log_error
 
 
-def train_rank(worker: Worker, job: TrainingJob) -> tuple[int, str | None]:
-    """Returns the last step, and what could not be saved at the end. Rank 0 reports (kind, value) as it goes."""
-    settings, stop, log = job.settings, threading.Event(), MetricsLog(job.out)
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+def work(member: Member, job: TrainingJob) -> None:
+    loop = _Loop(member, job)
+    member.send("hello")
+    while True:
+        try:
+            loop.follow_orders()
+        except Halted:
+            pass
+        except Exception as error:
+            if not member.fenced:  # From then on, errors are only the broken collectives'.
+                ours = isinstance(error, InputError | RunError)
+                kind = "oom" if is_out_of_memory(error) else "fatal" if ours else "crash"
+                member.send("error", (kind, log_error(f"worker {member.worker}", error)))
+        member.await_break()
+        steps = loop.stand_down()
+        member.leave_world()
+        member.send("standing", steps)
 
-    def report(kind: str, value: Any = None) -> None:
-        worker.report((kind, value) if worker.rank == 0 else None)
 
-    optimizer = partial(_adamw, weight_decay=settings.weight_decay)
-    with Trainer(job.source, job.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed) as trainer:
+class _Loop:
+    def __init__(self, member: Member, job: TrainingJob) -> None:
+        self._member, self._job, self._rank = member, job, 0
+        # The state is in `_trainer` from "go" until the next "join", and in `_held` from then until the next "go".
+        self._trainer: ElasticTrainer | None = None
+        self._held: Held | None = None
+        self._incoming: ElasticTrainer | None = None
+
+    def follow_orders(self) -> None:
+        member = self._member
+        while True:
+            kind, value = member.receive()
+            if kind == "join":
+                member.send("busy")
+                self._join(value)
+            elif kind == "go":
+                self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
+                assert self._trainer
+                self._train(self._trainer, value)
+            elif kind == "probe":
+                member.send("probed", probe_links(value, member.device))
+            elif kind == "settle":
+                self._await_save()
+                member.send("settled")
+            elif kind == "finish":
+                member.send("busy")
+                member.send("done", self._finish(value))
+
+    def _await_save(self) -> None:
+        if self._trainer and (pending := self._trainer._saver.pending) and not pending.done():
+            self._member.send("busy")
+            self._trainer._saver.wait()
+
+    def stand_down(self) -> int | None:
+        """The step of the state that this worker holds."""
+        self._await_save()  # It must not write into the next world's checkpoint.
+        self._incoming = None
+        return self._trainer.steps if self._trainer else self._held.header["step"] if self._held else None
+
+    def _update(self, result: StepResult) -> None:
+        trainer, self._trainer = self._trainer, None  # If the update fails, it may be half done.
+        assert trainer
+        trainer._apply(result)
+        self._trainer = trainer
+
+    def _take_state(self, order: Join) -> Held | None:
+        if not (isinstance(order.source, Source) and order.source.ranks[self._rank] is not None):
+            self._trainer = self._held = None
+        if self._trainer:
+            if order.last and self._trainer.steps < order.last.step:
+                self._update(StepResult(order.last.loss, order.last.grad_norm))
+            self._held, self._trainer = self._trainer.into_held(), None
+        return self._held
+
+    def _join(self, order: Join) -> None:
+        member, job, source = self._member, self._job, order.source
+        self._rank, shape, settings = order.workers.index(member.worker), job.source.shape, job.settings
+        held = self._take_state(order)
+        gc.collect()
+        if held and order.plan:
+            held.make_room(resolve(order.plan, shape).state_bytes(self._rank), member.device)
+        torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
+        member.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
+        if not order.plan:
+            assert held and isinstance(source, Source)
+            member.send("done", self._rescue(held, source))
+            return
+        optimizer = partial(_adamw, weight_decay=settings.weight_decay)
+        trainer = ElasticTrainer(job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed)
         trainer._saver.connect()
-        if job.resumed:
-            trainer._restore(job.resumed)
-        report("ready")
-        save = partial(trainer.save_checkpoint, job.checkpoints, keep=settings.keep_checkpoints, metadata=job.identity)
-        batches, stopping = _batches(job, trainer._layout, worker.rank, trainer.steps), False
-        saving: Future[Path] | None = None
-        committed = saved_at = time.perf_counter()
+        member.connected()
+        if isinstance(source, Source):
+            trainer.take_over(held, resolve(source.plan, shape), source.ranks)
+        elif source:
+            trainer._restore(source)
+        else:
+            trainer.start_fresh()
+        trainer.filled()
+        member.require_unfenced()
+        self._incoming = trainer
+        member.send("ready")
+
+    def _rescue(self, held: Held, source: Source) -> str | None:
+        job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._member.device)
+        saver.connect()
+        self._member.connected()
+        state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
+        header = held.header | {"metadata": job.identity}
+        return _problem(saver.start(state, job.checkpoints, job.settings.keep_checkpoints, header))
+
+    def _train(self, trainer: ElasticTrainer, order: Go) -> None:
+        member, job, settings = self._member, self._job, self._job.settings
+        trainer.reshare(order.shares)
+        if trainer._layout.compiled:
+            member.send("busy")
+        batches, pausing = _batches(job, trainer._layout, self._rank, trainer.steps), False
+        watch = Stopwatch(member.device)
+        if order.evaluate:
+            self._evaluate(trainer, watch)
+        committed = time.monotonic()
 
         def votes() -> list[bool]:
-            return [stop.is_set(), time.perf_counter() - saved_at > CHECKPOINT_INTERVAL_S]
+            return [bool(member.asked & {"pause", "stop"}), "save" in member.asked]
 
-        while trainer.steps < settings.steps and not stopping:
-            step = trainer.steps + 1
+        while trainer.steps < settings.steps and not pausing:
+            step, ids = trainer.steps + 1, next(batches)
+            watch.mark("data")
             for group in trainer.optimizer.param_groups:
                 group["lr"] = settings.lr_at(step)
-            result, (stopping, overdue) = trainer._step({"input_ids": next(batches)}, votes)
-            step_time_s = time.perf_counter() - committed
-            metrics = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": settings.lr_at(step)}
-            metrics |= {"step_time_s": step_time_s, "tokens_per_s": job.rows * job.seq_len / step_time_s}
-            metrics["world_size"] = worker.world_size
-            if job.held_out and (step % (settings.eval_every or EVAL_EVERY) == 0 or step == settings.steps):
-                metrics["eval_loss"] = _evaluate(trainer, job, job.held_out, worker.rank)
-            committed = time.perf_counter()
-            if worker.rank == 0:
-                log.append(metrics)  # Before the checkpoint, so that a resumed run lacks no line.
-            report("step", metrics)
-            due = step % settings.checkpoint_every == 0 if settings.checkpoint_every else overdue
-            if saving and (due or saving.done()):
-                if error := saving.exception():
-                    report("warning", f"{error} The training goes on.")
-                saving = None
-            if due and step < settings.steps and not stopping:
-                saving, saved_at = save(), time.perf_counter()
+            trainer._links.watch = watch
+            commit = trainer._commit({"input_ids": ids}, votes)
+            trainer._links.watch, result, (pausing, overdue) = None, commit.result, commit.votes
+            member.require_unfenced()
+            trainer._require_finite(result)
+            laps_s, watch, now = _by_cause(watch), Stopwatch(member.device), time.monotonic()
+            member.send("step", StepReport(step, result.loss, result.grad_norm, now - committed, now, laps_s))
+            self._update(result)
+            watch.mark("update")
+            committed = now
+            if settings.evaluates_at(step):
+                committed += self._evaluate(trainer, watch)
+            if (overdue or settings.saves_at(step)) and step < settings.steps:
+                self._save(trainer)
+                watch.mark("checkpoint")
+        member.send("paused", ("stop" in member.asked, _by_cause(watch)))
 
-        last, problem = trainer.steps, save().exception() if trainer.steps > job.first_step else None
-        weights = trainer.full_state_dict() if last == settings.steps else {}
-    problems = [str(problem)] if problem else []
-    if weights:
-        try:
-            _save_model(job, weights)
-        except (OSError, SafetensorError) as error:
-            problems.append(f"The model could not be saved to {job.out / 'model'}: {one_line(error)}.")
-    return last, " ".join(problems) or None
+    def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
+        member, job = self._member, self._job
+        member.asked.discard("save")
+        member.send("busy")
+        if self._rank == 0:  # The step's line and the ledger are written first, so that a resumed run lacks neither.
+            member.send("saving")
+            member.receive()
+            member.send("busy")
+        paused = time.monotonic()
+        future = trainer.save_checkpoint(job.checkpoints, keep=job.settings.keep_checkpoints, metadata=job.identity)
+        member.send("copied")
+        started, step = time.monotonic(), trainer.steps
+
+        def tell(_: Future[Path]) -> None:
+            if isinstance(error := future.exception(), Exception) and not isinstance(error, RunError):
+                if not member.fenced:  # The other ranks' threads would wait for this one.
+                    member.send("error", ("crash", log_error(f"worker {member.worker}", error)))
+            elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with "done".
+                member.send("saved", (step, started - paused, time.monotonic() - started, error and str(error)))
+
+        future.add_done_callback(tell)
+        return future
+
+    def _evaluate(self, trainer: ElasticTrainer, watch: Stopwatch) -> float:
+        """On the same sequences each time, each of them once. Returns the time that it took."""
+        job, start = self._job, time.monotonic()
+        assert job.held_out
+        ids, total = job.held_out.open(), 0.0
+        sequences = min(len(ids) // job.seq_len, job.settings.eval_batches * job.rows)
+        for first in range(0, sequences, job.rows):
+            size = min(job.rows, sequences - first), job.seq_len
+            batch = read_rows(ids, first, size, 0, rows_needed(trainer._layout, self._rank, *size))
+            self._member.send("busy" if trainer._layout.compiled else "evaluating")
+            total += trainer.evaluate({"input_ids": batch}) * len(batch)
+        self._member.require_unfenced()
+        self._member.send("evaluated", (trainer.steps, total / sequences))
+        watch.mark("evaluation")
+        return time.monotonic() - start
+
+    def _finish(self, save: bool) -> str | None:
+        """What could not be saved."""
+        trainer = self._trainer
+        assert trainer
+        trainer._saver.wait()
+        saving = self._save(trainer, last=True) if save else None
+        self._member.send("busy")
+        problems = [_problem(saving)] if saving else []
+        weights = trainer.full_state_dict() if trainer.steps == self._job.settings.steps else {}
+        self._member.require_unfenced()
+        if weights:
+            problems.append(save_model(self._job, weights))
+        return " ".join(filter(None, problems)) or None
+
+
+def _problem(saving: Future[Path]) -> str | None:
+    try:
+        saving.result()
+    except RunError as error:
+        return str(error)
+    return None
+
+
+def _by_cause(watch: Stopwatch) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for (cause, *_), lap_s in watch.laps_s():
+        seconds["wait" if cause in ("tp", "gradient") else cause] += lap_s
+    return dict(seconds)
 
 
 def _adamw(params: list[torch.nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
@@ -102,24 +258,3 @@ def _batches(job: TrainingJob, layout: Layout, rank: int, first_step: int) -> It
         return random_batches(layout.shape.vocabulary, *size, seed, first_step)
     ids, needed = job.tokens.open(), rows_needed(layout, rank, *size)
     return (read_rows(ids, step * job.rows, size, seed, needed) for step in count(first_step))
-
-
-def _evaluate(trainer: Trainer, job: TrainingJob, held_out: TokenFile, rank: int) -> float:
-    """On the same sequences each time, each of them once."""
-    ids, total = held_out.open(), 0.0
-    sequences = min(len(ids) // job.seq_len, job.settings.eval_batches * job.rows)
-    for first in range(0, sequences, job.rows):
-        size = min(job.rows, sequences - first), job.seq_len
-        batch = read_rows(ids, first, size, 0, rows_needed(trainer._layout, rank, *size))
-        total += trainer.evaluate({"input_ids": batch}) * len(batch)
-    return total / sequences
-
-
-def _save_model(job: TrainingJob, weights: dict[str, torch.Tensor]) -> None:
-    model = job.source.skeleton()
-    model.load_state_dict(weights, assign=True)
-    model.tie_weights()
-    model.generation_config = GenerationConfig()  # Saving refuses settings that loading accepts.
-    with replacing(job.out / "model") as folder:
-        model.save_pretrained(folder)
-        shutil.copytree(job.companions, folder, dirs_exist_ok=True)

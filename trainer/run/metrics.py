@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for each committed step."""
+"""metrics.jsonl, with a line for each committed step, and other logs of its form."""
 
 import json
 from contextlib import suppress
@@ -9,13 +9,16 @@ from typing import Any
 from trainer.files import replacing
 
 
-class MetricsLog:
-    def __init__(self, out: Path) -> None:
-        self._path, self._unwritten = out / "metrics.jsonl", b""
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._path, self._unwritten = path, b""
 
-    def append(self, metrics: dict[str, Any]) -> None:
+    def append(self, fields: dict[str, Any]) -> None:
         """On a full disk the lines wait in memory, and the training goes on."""
-        self._unwritten += json.dumps(metrics).encode() + b"\n"
+        self._unwritten += json.dumps(fields).encode() + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]

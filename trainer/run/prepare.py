@@ -61,6 +61,9 @@ def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) ->
                 "which is not known to have the same shape. Tune a plan for it."
             )
     resolve(plan, source.shape)
+    for index, fallback in enumerate(plan.fallbacks or ()):
+        fallback._origin = f"{plan._origin}: fallbacks.{index}"
+        resolve(fallback, source.shape)
     return source
 
 
@@ -91,7 +94,8 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         resumed, step, stored = _earlier_run(out, source, settings.steps)
         _require_same_run(out, stored, identity)
         _require_space(out, source, resumed, settings.keep_checkpoints)
-        for leftover in [*out.glob(".model.*"), *out.glob("tokens/.*")]:  # From a run that was killed.
+        hidden = (".model.*", ".goodput.json.*", ".workers.json.*", "tokens/.*")
+        for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
             shutil.rmtree(leftover, ignore_errors=True)
         options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
         tokens, held_out = (

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from trainer.errors import InputError
 
+EVAL_EVERY = 100
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -27,6 +29,9 @@ class Settings:
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     tensorboard: bool = False
+    hang_timeout_s: float | None = None
+    rejoin_after_s: float | None = None
+    rebalance: bool = True
 
     def __post_init__(self) -> None:
         for name in ("lr", "min_lr", "weight_decay", "max_grad_norm"):
@@ -41,6 +46,12 @@ class Settings:
             raise InputError("--min-lr is where the decay ends. It needs --decay-steps, and must not be above --lr.")
         if self.eval_every and not self.eval_data:
             raise InputError("--eval-every needs --eval-data.")
+
+    def evaluates_at(self, step: int) -> bool:
+        return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)
+
+    def saves_at(self, step: int) -> bool:
+        return self.checkpoint_every is not None and step % self.checkpoint_every == 0
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. It does not depend on `steps`, so a finished run can be extended."""

@@ -1,80 +1,310 @@
-"""The supervisor of a training run: starts the ranks, passes on what they report, and asks them to stop."""
+"""The supervisor of a training run: forms a world, lets it train, and forms another whenever that one cannot go on.
 
-import json
-import os
+See docs/goodput.md, and orders.py for what it tells the workers.
+"""
+
+import math
 import signal
-import socket
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
 
-from trainer.errors import RunError
-from trainer.files import write_text
-from trainer.run.loop import train_rank
+from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
+from trainer.errors import InputError, RunError
+from trainer.goodput.fallback import Adviser, Fallbacks, degrees_in_words
+from trainer.layout.shards import resolve
+from trainer.plan import Plan
+from trainer.run.journal import Journal, Listener
+from trainer.run.loop import work
+from trainer.run.orders import Go, Join, Source
+from trainer.run.pace import Pace
 from trainer.run.prepare import TrainingJob
-from trainer.workers.launcher import Launcher
+from trainer.run.roster import Roster
+from trainer.run.watch import Fault, Faulted, Watch
+from trainer.units import format_bytes
+from trainer.workers.crew import Crew
+from trainer.workers.launcher import Launch, Launcher, have_own_devices
 
-Listener = Callable[[str, Any], None]  # Told of each "step" with its metrics, each "warning", and of "stopping".
+CHECKPOINT_INTERVAL_S = 600.0  # Unless --checkpoint-every or the plan says.
+CONNECT_S = {"cpu": 3.0, "cuda": 120.0}  # And a second for each 50M parameters. It doubles with each failure.
+MOST_ERRORS, MOST_FAULTS = 3, 10  # With no new step in between: faults that lose no worker, and all faults.
 
 
-def supervise(job: TrainingJob, launcher: Launcher, device_type: str, listen: Listener) -> tuple[int, int]:
-    """Returns the last step, and the signal that ended the run early, or 0."""
-    pids: list[int] = []
-    asked: list[int] = []
-    board: list[Any] = []  # TensorBoard's writer, while it works.
+@dataclass(frozen=True)
+class Site:
+    """What the supervisor needs to know of the machine."""
 
-    def list_workers(started: list[int]) -> None:
-        pids[:] = started
-        workers = [{"rank": rank, "pid": pid, "host": socket.gethostname()} for rank, pid in enumerate(pids)]
-        with suppress(OSError):  # A full disk must not hide the message about it.
-            write_text(job.out / "workers.json", json.dumps(workers) + "\n")
+    device_type: str
+    memory_limit_bytes: int
+    advise: Adviser = lambda world_size: ()
+    diagnose: Callable[[int], str] = lambda worker: ""  # What the driver has to say of a worker's device.
 
-    def close_board() -> None:
-        with suppress(OSError):
-            for writer in board:
-                writer.close()
 
-    def ask_to_stop(number: int, frame: object) -> None:
-        if asked and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        asked.append(number)
-        with suppress(ProcessLookupError):
-            os.kill(pids[0], signal.SIGTERM)  # Its vote reaches the others with the step's loss.
+def supervise(
+    job: TrainingJob, launcher: Launcher, site: Site, listen: Listener, started: float, log: Path
+) -> tuple[int, int]:
+    """Returns the last step, and the signal that ended the run early, or 0. `started` is by time.monotonic()."""
+    failure = None
+    with ExitStack() as stack:
+        journal = Journal(job, listen, started)
+        stack.callback(journal.close)
+        launch = Launch(work, (job,), job.plan.world_size, site.device_type, log, crew=True)
+        crew = Crew(stack.enter_context(launcher.serving(launch)))
+        supervisor = Supervisor(job, site, crew, journal, stack, log)
+        try:
+            supervisor.run()
+        except RunError as error:
+            failure = error
+        crew.close()
+    if failure:
+        raise failure
+    return journal.steps, 0 if journal.steps == job.settings.steps else supervisor.signals[0]
 
-    def on_report(report: tuple[str, Any]) -> None:
-        kind, value = report
-        if kind == "ready":  # Until now there was nothing to save, and a signal ended the run at once.
+
+class Supervisor:
+    def __init__(self, job: TrainingJob, site: Site, crew: Crew, journal: Journal, stack: ExitStack, log: Path) -> None:
+        self._job, self._site, self._crew, self._journal, self._stack = job, site, crew, journal, stack
+        settings, self._shape, self._log = job.settings, job.source.shape, log
+        self._roster = Roster(crew, job.out, job.plan.world_size, settings.rejoin_after_s)
+        stack.callback(self._roster.dismiss)
+        self._watch = Watch(crew, self._roster, journal, settings.hang_timeout_s, site.diagnose)
+        self._fallbacks = Fallbacks(
+            job.plan, self._shape, (job.rows, job.seq_len), site.memory_limit_bytes, site.advise
+        )
+        self._congestion, self._rebalancing, self._catching = self._watch.congestion, settings.rebalance, False
+        self.signals: list[int] = []
+        self._generation, self._plan, self._asked = 0, job.plan, set[str]()
+        # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
+        self._holders: dict[int, int] = {}
+        self._held_as = job.plan
+        self._stored: Path | None = job.resumed
+        self._setbacks: list[Fault] = []  # Since the furthest step was reached.
+        self._furthest, self._waited_at = job.first_step, -1
+
+    def run(self) -> None:
+        self._roster.write()
+        self._fallbacks.choose(self._job.plan.world_size - 1, ())  # So that a loss need not wait for the solver.
+        self._watch.call_roll(None, "hello")
+        self._setbacks, self._watch.faults = self._watch.faults, []
+        while True:
+            with suppress(Faulted):
+                self._form()
+                if self._train():
+                    return
+            self._halt()
+
+    def _form(self) -> None:
+        journal, before = self._journal, len(self._roster.world)
+        if self._watch.faults:
+            raise Faulted
+        self._find_state()
+        self._plan = plan = self._await_plan()
+        world, held = self._roster.world, bool(self._holders)
+        self._watch.ask("join", self._order(plan), "ready")
+        self._roster.write()
+        if self._generation > 1 or len(world) < before:
+            source = "its peers" if held else self._stored.name if self._stored else "the start weights"
+            count, words = f"{len(world)} rank{'s' * (len(world) > 1)}", degrees_in_words(resolve(plan, self._shape))
+            message = f"Going on after step {journal.steps} with {count} ({words}), each filled from {source}."
+            journal.event("regrouped", message, world_size=len(world))
+        if not self._congestion.best_s and len(world) == self._job.plan.world_size:
+            self._watch.probe(self._fallbacks.links)
+
+    def _order(self, plan: Plan | None) -> Join:
+        world = self._roster.world
+        held = Source(self._held_as, [self._holders.get(worker) for worker in world]) if self._holders else None
+        connect_s = CONNECT_S[self._site.device_type] + self._shape.elements / 50e6
+        connect_s *= 2 ** sum(fault.kind == "crash" for fault in self._setbacks)
+        self._generation += 1
+        return Join(self._generation, world, connect_s, plan, held or self._stored, self._journal.last)
+
+    @property
+    def _all_held(self) -> bool:
+        return bool(self._holders and resolve(self._held_as, self._shape).fewest_copies(list(self._holders.values())))
+
+    def _find_state(self) -> None:
+        """Goes back to a checkpoint if some piece of the state has no holder."""
+        journal = self._journal
+        if self._stored or self._all_held:
+            return
+        self._holders = {}
+        try:
+            self._stored = newest_good(self._job.checkpoints) if journal.steps else None
+        except InputError as error:
+            raise RunError(f"{self._cause()} No other rank has a copy of what it held. {error}") from None
+        if self._stored:
+            journal.go_back(read_index(self._stored).step)
+        elif journal.steps:
+            raise RunError(
+                f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
+                "sooner with --checkpoint-every, or tune with --mtbf for a plan with a second copy. "
+                f"(log: {self._log})"
+            )
+
+    def _await_plan(self) -> Plan:
+        """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
+        while True:
+            self._roster.regroup()
+            if plan := self._best_plan():
+                return plan
+            if self.signals or not self._roster.repairing:
+                self._give_up(self._why_no_plan())
+            if self._waited_at != self._journal.steps:
+                self._waited_at = self._journal.steps
+                self._journal.event("waiting", f"{self._why_no_plan()} {self._rescue()} Waiting for a repair.")
+                raise Faulted  # The save may have made a world.
+            while self._roster.repairing and not (self._roster.waiting or self.signals or self._watch.faults):
+                self._watch.listen()
+            if self._watch.faults:
+                raise Faulted
+
+    def _best_plan(self) -> Plan | None:
+        slow = self._congestion.slow if self._job.settings.rebalance else ()
+        return self._fallbacks.choose(len(self._roster.world), slow)
+
+    def _cause(self) -> str:
+        return next((fault.message for fault in self._setbacks[::-1]), "")
+
+    def _why_no_plan(self) -> str:
+        if not (count := len(self._roster.world)):
+            return "No rank is left."
+        least, limit = (
+            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(count))),
+            self._fallbacks.limit_bytes,
+        )
+        why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
+        why = why if least > limit else "every plan ran out of memory"
+        return f"The model no longer fits on {count} rank{'s' * (count > 1)}: {why}."
+
+    def _newest_saved(self) -> int:
+        return max(list_checkpoints(self._job.checkpoints), default=0)
+
+    def _rescue(self) -> str:
+        """Saves what the survivors hold, if that is all of the state. Returns what is saved."""
+        if self._journal.steps > self._newest_saved() and self._all_held:
+            self._journal.turn_to("checkpoint_stalls")
+            self._journal.saving()
+            self._roster.narrow(self._holders)
+            with suppress(Faulted):
+                if problem := self._watch.ask("join", self._order(None), "done")[self._roster.world[0]]:
+                    return str(problem)
+        return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
+
+    def _give_up(self, why: str) -> NoReturn:
+        raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), f"(log: {self._log})"])))
+
+    def _train(self) -> bool:
+        """Returns whether the run has ended, or else that a new world is wanted."""
+        job, journal, watch, world = self._job, self._journal, self._watch, self._roster.world
+        self._catch_signals()
+        own_cores = have_own_devices(len(world), self._site.device_type)
+        describe = (lambda rank, what: watch.describe(world[rank], what)) if own_cores else None
+        watch.pace = pace = Pace(job, resolve(self._plan, self._shape), journal, self._congestion, describe)
+        self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
+        every = job.settings.checkpoint_every
+        missed = (
+            watch.save_wanted or watch.save_due or (every and journal.steps // every * every > self._newest_saved())
+        )
+        watch.save_wanted, watch.save_due = False, bool(missed)
+        while True:
+            journal.turn_to("repeated_work")
+            self._asked.discard("pause")
+            stops = watch.ask("go", Go(pace.stragglers.shares, bool(journal.unevaluated)), "paused", self._steer)
+            pace.take_last(stops[world[0]][1])
+            journal.doing = "straggler_waits"
+            self.signals += [signal.SIGTERM] * any(stop for stop, _ in stops.values())
+            if self.signals or journal.steps == job.settings.steps:
+                self._finish()
+                return True
+            if self._roster.waiting or (self._congestion.probe_due and self._check_links()):
+                journal.turn_to("recovery")
+                watch.ask("settle", None, "settled")
+                return False
+            if self._rebalancing and pace.unbalanced:
+                pace.rebalance()
+
+    def _steer(self) -> None:
+        """While the world trains. Rank 0's votes reach the others with the step's loss."""
+        job, watch, first = self._job, self._watch, self._roster.world[:1]
+        assert watch.pace
+        if self.signals and "stop" not in self._asked:
+            self._asked.add("stop")
+            self._journal.listen("stopping", None)
+        slowed = (self._rebalancing and watch.pace.unbalanced) or self._congestion.probe_due
+        if "pause" not in self._asked and (self.signals or self._roster.waiting or slowed):
+            self._asked.add("pause")
+            self._crew.tell(first, "pause")
+        interval_s = job.plan.goodput.chosen.checkpoint_interval_s if job.plan.goodput else CHECKPOINT_INTERVAL_S
+        interval_s = math.inf if job.settings.checkpoint_every else interval_s
+        if not watch.save_wanted and (watch.save_due or time.monotonic() - watch.saved_at > interval_s):
+            watch.save_wanted, watch.save_due = True, False
+            self._crew.tell(first, "save")
+
+    def _check_links(self) -> bool:
+        """Returns whether another plan suits them better."""
+        self._watch.probe(list(self._congestion.best_s))
+        return self._best_plan() != self._plan
+
+    def _finish(self) -> None:
+        self._journal.turn_to("checkpoint_stalls")
+        save = self._journal.steps > self._newest_saved()
+        if problem := self._watch.ask("finish", save, "done")[self._roster.world[0]]:
+            raise RunError(problem)
+
+    def _halt(self) -> None:
+        """Ends the world, learns who still holds the state, and stops the run if the faults will only recur."""
+        journal, watch, training = self._journal, self._watch, self._journal.doing == "repeated_work"
+        watch.call_roll("fence", "fenced")
+        standing = watch.call_roll("break", "standing", CONNECT_S[self._site.device_type])
+        self._holders = {w: r for w, r in self._holders.items() if w in self._roster.alive and standing[w] is not None}
+        if watch.pace:
+            watch.pace.flush()
+        if training:  # Up to a step of the time since the last commit was work. The rest went to noticing the fault.
+            journal.ledger.book("recovery", None, {"repeated_work": journal.last.step_time_s if journal.last else 0})
+        journal.turn_to("recovery")
+        pace, faults, watch.pace, watch.faults = watch.pace, watch.faults, None, []
+        if journal.steps > self._furthest:
+            self._furthest, self._setbacks = journal.steps, []
+        if faults:
+            # A lost worker makes its healthy peers raise, so a loss is the better explanation.
+            order = ("fatal", "lost", "oom", "crash", "hang")
+            self._judge(min(faults, key=lambda fault: order.index(fault.kind)), pace)
+
+    def _judge(self, fault: Fault, pace: Pace | None) -> None:
+        self._setbacks.append(fault)
+        newcomers = set(self._roster.alive) - self._holders.keys() if self._holders and not pace else set()
+        if fault.kind == "fatal":  # Nothing is saved, since the weights may be the cause.
+            raise RunError(f"{fault.message} (log: {self._log})")
+        if fault.kind == "oom":
+            if pace and pace.stragglers.shares != resolve(self._plan, self._shape).shares:
+                self._rebalancing = False
+            elif self._plan != self._job.plan:
+                self._fallbacks.rule_out(self._plan)
+            elif newcomers:
+                for worker in newcomers:  # The next world learns of it as of any loss.
+                    self._crew.end(worker, "was sent away: there was no memory to hand it its state")
+                self._watch.listen()
+            else:
+                self._give_up("")
+        errors = sum(setback.kind in ("crash", "hang") for setback in self._setbacks)
+        if errors >= MOST_ERRORS or len(self._setbacks) >= MOST_FAULTS:
+            self._give_up(f"That makes {len(self._setbacks)} faults with no step past {self._furthest}.")
+        if fault.kind in ("crash", "oom"):
+            self._journal.event("error", fault.message)
+
+    def _catch_signals(self) -> None:
+        """Until a world is ready there is nothing to save, and a signal ends the run at once."""
+
+        def ask_to_stop(number: int, frame: object) -> None:
+            if self.signals and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signals.append(number)
+
+        if not self._catching:
+            self._catching = True
             hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # Unless under nohup.
             for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
-                stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
-            return
-        if kind == "step" and board:
-            try:
-                for name in value.keys() - {"step"}:
-                    board[0].add_scalar(name, value[name], value["step"])
-            except OSError as error:
-                board.clear()
-                listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
-        listen(kind, value)
-        if asked:
-            listen("stopping", None)
-
-    with ExitStack() as stack:
-        if job.settings.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board.append(SummaryWriter(job.out / "tensorboard", purge_step=job.first_step + 1))
-            stack.callback(close_board)
-        stack.callback(list_workers, [])
-        last, problem = launcher.run(
-            train_rank,
-            job,
-            world_size=job.plan.world_size,
-            device_type=device_type,
-            log=job.out / "logs" / "train.log",
-            on_start=list_workers,
-            on_report=on_report,
-        )[0]
-    if problem:
-        raise RunError(problem)
-    return last, 0 if last == job.settings.steps else next(iter(asked), signal.SIGTERM)
+                self._stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))

@@ -1,12 +1,11 @@
 """What to check: the plan with accumulation on, and on copies with fewer layers when the model is too large."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.shape import Block
-from trainer.layout.shards import Layout
-from trainer.plan import BlockPlan, Plan
+from trainer.layout.shards import Layout, as_plan
+from trainer.plan import Plan
 from trainer.units import format_bytes
 
 LONGEST = 32
@@ -25,17 +24,7 @@ class Case:
 
     @property
     def plan(self) -> Plan:
-        layout = self.layout
-        zero: dict[str, Any] = layout.zero
-        blocks = {
-            name: BlockPlan(
-                groups=[list(group) for group in groups], recompute=name in layout.recomputed, zero=zero.get(name)
-            )
-            for name, groups in layout.groups.items()
-        }
-        return Plan(
-            world_size=layout.world_size, micro_batches=layout.micro_batches, compile=layout.compiled, blocks=blocks
-        )
+        return as_plan(self.layout)
 
     @property
     def needed_bytes(self) -> int:

@@ -9,10 +9,11 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -28,9 +29,10 @@ class Launch:
     world_size: int
     device_type: str
     log: Path
-    silence_s: float | None  # The launch has hung if no rank reports for this long.
-    deadline: float  # Or if it has not ended by this time on time.monotonic()'s clock.
-    preload: tuple[str, ...]
+    silence_s: float | None = None  # The launch has hung if no rank reports for this long.
+    deadline: float = math.inf  # Or if it has not ended by this time on time.monotonic()'s clock.
+    preload: tuple[str, ...] = ()
+    crew: bool = False  # The supervisor starts, watches and ends each worker itself. See crew.py.
 
 
 class WorkerFailure(RunError):
@@ -40,6 +42,13 @@ class WorkerFailure(RunError):
 
     def __str__(self) -> str:
         return f"{self.reason} (log: {self.log})"
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", which is also how the kernel ends a process when memory runs out" * (code == -signal.SIGKILL)
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
 class Launcher:
@@ -80,26 +89,30 @@ class Launcher:
         on_report: Callable[[Any], None] = lambda report: None,
     ) -> list[Any]:
         """Returns each rank's result, or raises WorkerFailure. Either way, the ranks have ended by then."""
-        log.parent.mkdir(parents=True, exist_ok=True)
+        with self.serving(Launch(function, args, world_size, device_type, log, silence_s, deadline)) as server:
+            while (message := server.recv())[0] != "end":
+                (on_start if message[0] == "start" else on_report)(message[1])
+        if isinstance(message[1], WorkerFailure):
+            raise message[1]
+        return list(message[1])
+
+    @contextmanager
+    def serving(self, launch: Launch) -> Iterator[Connection]:
+        """Hands a launch to the server. After an error, the server and its ranks have ended."""
+        launch.log.parent.mkdir(parents=True, exist_ok=True)
         if self._pipe.closed or self._server.poll() is not None:
             self.close()
             self._start()
         try:
             self._pipe.send((os.getcwd(), sys.path))  # First, since the launch may need these to be unpickled.
-            self._pipe.send(
-                Launch(function, args, world_size, device_type, log, silence_s, deadline, tuple(self.preload))
-            )
-            while (message := self._pipe.recv())[0] != "end":
-                (on_start if message[0] == "start" else on_report)(message[1])
+            self._pipe.send(replace(launch, preload=tuple(self.preload)))
+            yield self._pipe
         except (EOFError, ConnectionError):
             self.close()
-            raise WorkerFailure("crash", "the process that starts the ranks died", log) from None
+            raise WorkerFailure("crash", "the process that starts the ranks died", launch.log) from None
         except BaseException:
             self.close()
             raise
-        if isinstance(message[1], WorkerFailure):
-            raise message[1]
-        return list(message[1])
 
     def close(self) -> None:
         if self._pipe.closed:
@@ -117,6 +130,11 @@ class Launcher:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def have_own_devices(world_size: int, device_type: str) -> bool:
+    """CPU ranks that share cores slow each other in turns, so their times say nothing of any one of them."""
+    return device_type == "cuda" or world_size <= len(os.sched_getaffinity(0))
 
 
 def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]:

@@ -35,7 +35,8 @@ class Worker:
         self._pipe.send(("report", value))
 
 
-def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> None:
+def set_up_process(launch: Launch) -> threading.Thread:
+    """Returns the thread that ends this process when the server ends."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with launch.log.open("a") as log:
         os.dup2(log.fileno(), 1)
@@ -44,23 +45,33 @@ def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> No
     faulthandler.register(signal.SIGUSR1)
     watchdog = threading.Thread(target=_end_with_parent, daemon=True)
     watchdog.start()
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.world_size))
+    torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
+    return watchdog
+
+
+def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> None:
+    watchdog = set_up_process(launch)
     try:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.world_size))
-        torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
         store = dist.FileStore(store_path, launch.world_size)  # A TCPStore would listen on every interface.
         device = start_world(
             launch.device_type, rank, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
         )
         pipe.send(("result", launch.function(Worker(rank, launch.world_size, device, pipe), *launch.args)))
     except Exception as error:
-        with suppress(OSError):  # The log's disk may be full.
-            print(f"[rank {rank}] {traceback.format_exc()}", flush=True)
-        if is_out_of_memory(error):
-            pipe.send(("error", ("oom", f"rank {rank} ran out of memory: {one_line(error)}")))
-        else:
-            kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-            pipe.send(("error", ("crash", f"rank {rank} failed: {kind}{one_line(error)}")))
+        words = log_error(f"rank {rank}", error)
+        pipe.send(("error", ("oom" if is_out_of_memory(error) else "crash", f"rank {rank} {words}")))
     watchdog.join()  # The server ends all ranks together, so that none fails only because a peer has gone.
+
+
+def log_error(who: str, error: Exception) -> str:
+    """Writes the traceback to the log, and returns what happened, as the end of a sentence."""
+    with suppress(OSError):  # The log's disk may be full.
+        print(f"[{who}] {''.join(traceback.format_exception(error))}", flush=True)
+    if is_out_of_memory(error):
+        return f"ran out of memory: {one_line(error)}"
+    kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
+    return f"failed: {kind}{one_line(error)}"
 
 
 def is_out_of_memory(error: Exception) -> bool:

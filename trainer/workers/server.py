@@ -13,12 +13,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from trainer.workers.launcher import Launch, WorkerFailure
+from trainer.workers.launcher import Launch, WorkerFailure, how_it_ended
+from trainer.workers.member import run_member
 from trainer.workers.rank import run_rank
 
 PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
+REAP_S = 10  # A process that is stuck in a dead GPU's driver never ends.
 
 
 def serve(descriptor: str) -> None:
@@ -33,7 +36,7 @@ def serve(descriptor: str) -> None:
             os.chdir(folder)
             launch = supervisor.recv()
             _preload(launch.preload)
-            supervisor.send(("end", _launch(launch, supervisor)))
+            supervisor.send(("end", (_serve_crew if launch.crew else _launch)(launch, supervisor)))
     os._exit(0)  # Tearing torch down takes a second, and there is nothing to save.
 
 
@@ -41,6 +44,33 @@ def _preload(modules: Sequence[str]) -> None:
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
+
+
+def _serve_crew(launch: Launch, supervisor: Connection) -> None:
+    """Answers "start" with a new worker's pid, and "end" with its exit code, until it is sent None."""
+    context = multiprocessing.get_context("fork")
+    members: dict[int, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
+        try:
+            for request, worker in iter(supervisor.recv, None):
+                if request == "start":
+                    with Connection(recv_handle(supervisor)) as pipe:
+                        members[worker] = context.Process(target=run_member, args=(launch, worker, scratch, pipe))
+                        members[worker].start()
+                    supervisor.send(members[worker].pid)
+                else:
+                    supervisor.send(_end([members.pop(worker)])[0])
+        finally:
+            _end(list(members.values()))
+
+
+def _end(processes: list[BaseProcess]) -> list[int | None]:
+    for process in processes:
+        process.kill()
+    deadline = time.monotonic() + REAP_S
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+    return [process.exitcode for process in processes]
 
 
 def _launch(launch: Launch, supervisor: Connection) -> list[Any] | WorkerFailure:
@@ -104,14 +134,5 @@ def _death(launch: Launch, ranks: list[BaseProcess]) -> WorkerFailure | None:
     for rank, process in enumerate(ranks):
         if process.sentinel in ended:
             process.join()
-            code = process.exitcode or 0
-            how = (
-                f"was killed by signal {-code} ({signal.strsignal(-code)})"
-                if code < 0
-                else f"exited with status {code}"
-            )
-            hint = (
-                ", which is also how the kernel ends a process when memory runs out" if code == -signal.SIGKILL else ""
-            )
-            return WorkerFailure("crash", f"rank {rank} {how}{hint}", launch.log)
+            return WorkerFailure("crash", f"rank {rank} {how_it_ended(process.exitcode or 0)}", launch.log)
     return None

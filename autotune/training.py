@@ -1,0 +1,125 @@
+"""The work of `autotune train`."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from autotune.display import Display
+from autotune.job import Request, check_profile, inspect_hardware
+from autotune.replan import advise
+from profiles.devices import usable_memory_bytes
+from profiles.format import Profile, load_profile
+from profiles.health import Health
+from trainer.checks import check_compiler
+from trainer.errors import InputError
+from trainer.goodput.ledger import Account
+from trainer.models.source import ModelSource
+from trainer.plan import Plan
+from trainer.run.journal import Listener
+from trainer.run.prepare import TrainingJob, model_for, prepare
+from trainer.run.settings import Settings
+from trainer.run.supervise import Site, supervise
+from trainer.units import format_span
+from trainer.workers.launcher import Launcher, local_world
+
+WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    model: str | None
+    settings: Settings
+    out: Path | None
+    trusted: bool
+    memory_limit_bytes: int | None
+    profile: Path | None
+    started: float  # On time.monotonic()'s clock.
+
+
+def train(run: Run) -> int:
+    """Returns the signal that stopped the run, or 0 if it reached its last step."""
+    display, plan, settings = Display(), run.plan, run.settings
+    _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
+    if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
+        check_compiler(device_type, 'remove "compile" from the plan')
+    with Launcher() as launcher:
+        source = model_for(plan, run.model, run.trusted)
+        launcher.preload = [source.module, "trainer.run.loop"]
+        out, profile = run.out or Path(f"runs/train-{source.label}"), _find_profile(run, source, device_type)
+        with prepare(plan, source, settings, out) as job:
+            hardware = inspect_hardware(launcher, plan.world_size, device_type)
+            limit_bytes = usable_memory_bytes(hardware)
+            if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
+                display.warn(
+                    f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
+                    "It trains the same model here, but another plan may be faster."
+                )
+            elif plan.tuned_on:
+                limit_bytes = plan.tuned_on.memory_limit_bytes
+            limit_bytes = run.memory_limit_bytes or limit_bytes
+            adviser = partial(advise, profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
+            start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
+            display.say(
+                f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
+                f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
+            )
+            with Health(hardware.devices) as health, display.bar("Training") as advance:
+                site, listen = (
+                    Site(device_type, limit_bytes, adviser, health.describe),
+                    _listener(job, display, advance),
+                )
+                last, stopped_by = supervise(job, launcher, site, listen, run.started, out / "logs" / "train.log")
+    if stopped_by:
+        display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
+    else:
+        display.report(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+    return stopped_by
+
+
+def _find_profile(run: Run, source: ModelSource, device_type: str) -> Profile | None:
+    """One that lies beside the plan may be another job's, and is then passed over."""
+    plan, path = run.plan, run.profile or Path(run.plan._origin).with_name("profile.json")
+    if plan.seq_len and plan.global_batch:
+        with suppress(*() if run.profile else (InputError,)):
+            profile = load_profile(path)
+            check_profile(
+                profile, path, Request(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0)
+            )
+            return profile
+    return None
+
+
+def _listener(job: TrainingJob, display: Display, advance: Callable[[float], None]) -> Listener:
+    steps = job.settings.steps
+
+    def listen(kind: str, value: Any) -> None:
+        if kind == "warning":
+            display.warn(value)
+        elif kind == "event" and value["event"] != "checkpoint":
+            (display.warn if value["event"] in WARNINGS else display.say)(value["message"])
+        elif kind == "stopping":
+            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once.")
+        elif kind == "account":
+            display.say(account_words(value))
+        elif kind == "step":
+            advance((step := value["step"]) / steps)
+            held_out = f"  held-out loss {value['eval_loss']:.4f}" if "eval_loss" in value else ""
+            if held_out or step in (job.first_step + 1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
+                display.say(
+                    f"  step {step:<6} loss {value['loss']:.4f}  {value['tokens_per_s']:,.0f} tokens/s{held_out}"
+                )
+
+    return listen
+
+
+def account_words(account: Account) -> str:
+    lines = [f"Goodput {account.goodput:.1%} of {format_span(account.wall_s)}, over all starts of this run:"]
+    for cause, seconds in account.seconds.items():
+        if seconds >= 0.05 or cause == "productive":
+            lines.append(f"  {cause.replace('_', ' '):<18} {format_span(seconds):>11} {seconds / account.wall_s:6.1%}")
+    return "\n".join([*lines, f"Exposed communication is {account.exposed_communication:.1%} of a step."])

@@ -1,0 +1,109 @@
+"""Faults that a run's workers bring on themselves, at chosen points. The tests use it too."""
+
+import json
+import os
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer.checkpoint import save
+from trainer.parallel.gradients import Gradients
+from trainer.run import elastic, loop
+from trainer.run.prepare import TrainingJob
+from trainer.step import Trainer
+from trainer.workers.member import Member
+
+IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")
+IN_A_RECOVERY = ("connecting", "transfer")
+
+
+@dataclass(frozen=True)
+class Fault:
+    step: int  # It strikes at the first chance from this step on, once the one before it has.
+    point: str
+    rank: int  # Modulo the world's size.
+    how: str = "kill"  # Or "stop", "hang", "raise", or the seconds of a delay.
+
+
+def random_faults(seed: int, count: int, first_step: int, gap: int) -> list[Fault]:
+    """Each point comes in turn. Some faults have a second on their heels, in the same step or in the recovery."""
+    rng, faults, points = random.Random(seed), [], []
+    step = first_step
+    while len(faults) < count:
+        points = points or rng.sample(IN_A_STEP, len(IN_A_STEP))
+        how = rng.choices(["kill", "stop", "hang", "raise"], [11, 5, 1, 3])[0]
+        point = points.pop()  # A save that hangs gets half an hour.
+        faults.append(Fault(step, point, rng.randrange(12), "kill" if (point, how) == ("save", "hang") else how))
+        if rng.random() < 0.45:
+            point = rng.choice([*IN_A_RECOVERY, *IN_A_RECOVERY, "forward", "backward"])
+            faults.append(Fault(step, point, rng.randrange(12), rng.choice(["kill", "kill", "stop"])))
+        step += gap
+    return faults
+
+
+@dataclass
+class Saboteur:
+    """Stands in for the workers' function. `folder` gets a file for each fault that has struck."""
+
+    faults: list[Fault]
+    folder: Path
+
+    @property
+    def struck(self) -> int:
+        return len(list(self.folder.glob("fault-*")))
+
+    def _at(self, point: str) -> None:
+        if (index := self.struck) == len(self.faults) or not dist.is_initialized():
+            return
+        fault = self.faults[index]
+        due = point in IN_A_RECOVERY or self._step >= fault.step
+        if not (due and fault.point == point and fault.rank % dist.get_world_size() == dist.get_rank()):
+            return
+        (self.folder / f"fault-{index}").write_text(str(time.monotonic()))
+        if fault.how == "raise":
+            raise RuntimeError("planted")
+        if fault.how in ("kill", "stop"):
+            os.kill(os.getpid(), signal.SIGKILL if fault.how == "kill" else signal.SIGSTOP)
+        time.sleep(3600 if fault.how.isalpha() else float(fault.how))
+
+    def _before(self, owner: Any, name: str, point: str | Callable[..., str]) -> None:
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            self._at(point if isinstance(point, str) else point(*args))
+            return original(*args, **kwargs)
+
+        setattr(owner, name, patched)
+
+    def __call__(self, member: Member, job: TrainingJob) -> None:
+        self._step = 0
+
+        def begin(trainer: Trainer, *_: Any) -> str:
+            self._step = trainer.steps + 1
+            return ""
+
+        self._before(Trainer, "_commit", begin)
+        self._before(Trainer, "_launch", lambda _, last, phase, block: phase if block == "layers.1.attn" else "")
+        self._before(Gradients, "finish", "gradient sync")
+        self._before(loop, "_by_cause", "commit")  # Past the commit point, and before the report of it.
+        self._before(torch.optim.AdamW, "step", "optimizer")
+        self._before(save, "save_file", "save")
+        self._before(save, "_snapshot", "snapshot")
+        self._before(Trainer, "evaluate", "evaluation")
+        self._before(loop, "read_rows", "data")
+        self._before(loop, "save_model", "export")
+        self._before(dist, "new_group", "connecting")
+        self._before(elastic, "move", lambda source, *_: "transfer" if source.ndim > 1 else "")
+        loop.work(member, job)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A line that is still being written is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

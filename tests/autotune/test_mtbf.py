@@ -1,0 +1,110 @@
+"""Tuning for goodput, and for ranks of unequal speed."""
+
+import math
+import time
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+
+from autotune.goodput import best_interval_s, outlook, useful_share
+from autotune.replan import advise
+from autotune.search import confirm, driver
+from autotune.search.cost import CostModel
+from autotune.search.solver import Solver
+from autotune.search.space import Space
+from autotune.study import Study
+from profiles import speeds
+from tests.autotune.ideal import ideal_profile
+from tests.tiny import make_model
+from trainer import Plan, load_plan
+from trainer.layout.shards import resolve
+from trainer.layout.tokens import layout_cut
+from trainer.models.describe import describe
+from trainer.run.drill import Costs
+
+SHAPE = describe(make_model())
+
+
+@pytest.mark.parametrize(("stall_s", "mtbf_s"), [(1, 21600), (30, 600), (200, 600)])
+def test_the_interval_is_the_best_one(stall_s, mtbf_s):
+    best = minimize_scalar(lambda x: -useful_share(x, stall_s, 20, mtbf_s), bounds=(1, mtbf_s), method="bounded")
+    assert best_interval_s(stall_s, mtbf_s) == pytest.approx(best.x, rel=0.01)
+
+
+def test_the_useful_share_is_that_of_a_simulation():
+    rng, (interval_s, stall_s, restart_s, mtbf_s) = np.random.default_rng(0), (50, 8, 30, 200)
+    lives_s = rng.exponential(mtbf_s, 200_000)
+    kept_s = np.maximum(lives_s - restart_s, 0) // (interval_s + stall_s) * interval_s
+    assert useful_share(interval_s, stall_s, restart_s, mtbf_s) == pytest.approx(kept_s.sum() / lives_s.sum(), rel=0.01)
+
+
+def test_a_second_copy_pays_when_failures_are_frequent():
+    def safe_wins(mtbf_s):
+        fast, safe = (
+            outlook(0, False, 1.0, 1000, Costs(5, 60, 90), mtbf_s),
+            outlook(1, True, 1.05, 1000, Costs(5, 60, 10), mtbf_s),
+        )
+        return safe.expected_tokens_per_s > fast.expected_tokens_per_s
+
+    assert safe_wins(3600) and not safe_wins(30 * 86400)
+    assert 0 <= outlook(0, False, 1.0, 1000, Costs(5, 60, 90), 1e-3).expected_tokens_per_s < 1e-6
+
+
+def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, monkeypatch):
+    """The times are planted, so that degree 2, with no second copy, is 5% faster than any other plan."""
+
+    def only_degree_2(study, *args):
+        (trial,) = (t for t in study.trials() if set(t.tp.values()) == {2} and t.micro_batches == 1 and not t.recompute)
+        return confirm.Verdict(trial, 0.1, 3, trial, 0.1)
+
+    monkeypatch.setattr(driver, "confirm", only_degree_2)
+    monkeypatch.setattr(
+        driver.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.tp.values()) == {2} else 0.105
+    )
+    plans = {}
+    for mtbf in ("30d", "1s"):
+        ended = cli("run", *searched.job, "--trials", 1, "--out", copied, "--mtbf", mtbf)
+        assert ended.status == 0 and "useful tokens/s are predicted" in ended.out, ended
+        plans[mtbf] = load_plan(copied / "plan.json")
+        monkeypatch.setattr("autotune.search.resilience.drill", lambda *_: pytest.fail("measured again"))
+        drills = Study(copied).get("drills")
+        for found, recovery_s in zip(drills.values(), (0.5, 0.1), strict=True):
+            assert mtbf == "1s" or all(0 <= seconds < 30 for seconds in found["costs"].values())
+            found["costs"]["recovery_s"] = recovery_s
+        Study(copied, writable=True).set("drills", drills)
+    rare, frequent = plans["30d"].goodput.chosen, plans["1s"].goodput.chosen
+    assert (rare.survives, frequent.survives) == (False, True) and plans["1s"].measured.trial == frequent.trial
+    assert rare.checkpoint_interval_s == pytest.approx(math.sqrt(2 * rare.checkpoint_stall_s * 30 * 86400), rel=0.01)
+    assert {block.tp for block in plans["1s"].blocks.values()} == {1} and not list(copied.glob(".drill*"))
+    assert all(plan.fallbacks[0].world_size == 1 and plan.fallbacks[0].measured.step_time_s for plan in plans.values())
+
+
+def test_the_profile_advises_a_second_copy_while_one_fits():
+    plan, profile = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}), ideal_profile(SHAPE, 4)
+    (roomy,), (tight,) = (list(advise(profile, plan, SHAPE, limit, 3)) for limit in (2**30, 13 * SHAPE.elements))
+    assert resolve(roomy, SHAPE).survives and not resolve(tight, SHAPE).survives
+    assert not list(advise(profile, plan, SHAPE, 1000, 3))
+
+
+def test_a_slow_device_gets_fewer_tokens_from_the_start():
+    def best(speeds):
+        model = CostModel(ideal_profile(SHAPE, 2, speeds=speeds), SHAPE, 48, 64)
+        layout = (space := Space(SHAPE, 2, 48, speeds=speeds)).layout(Solver(space, model).fastest(math.inf, {}))
+        return layout_cut(layout, 48, 1).counts(range(2)), model.predict(layout).step_time_s
+
+    (even, even_s), (uneven, uneven_s) = best(None), best([1, 0.5])
+    assert (even, uneven) == ([24, 24], [32, 16]) and uneven_s / even_s == pytest.approx(4 / 3, rel=0.1)
+
+
+def slowed_speeds(worker):
+    speeds.have_own_devices, speeds.LAPS = lambda *_: True, 2
+    found = []
+    for slowness in (1, 1 + worker.rank):
+        speeds.synchronize = lambda device, slowness=slowness: time.sleep(0.02 * slowness)
+        found.append(speeds.measure_speeds(worker))
+    return found
+
+
+def test_the_profiler_finds_unequal_devices(on_ranks):
+    assert on_ranks(2, slowed_speeds) == [[None, [1, pytest.approx(0.5, abs=0.1)]]] * 2

@@ -1,0 +1,319 @@
+"""`autotune train` through lost, hung and slow workers. Each run must equal one that nothing disturbed."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.chaos import IN_A_RECOVERY, IN_A_STEP, Fault, Saboteur, read_lines
+from tests.autotune.test_interruptions import alive, autotune, until
+from tests.tiny import write_config
+from trainer.checkpoint.format import list_checkpoints
+from trainer.goodput.ledger import load_account
+from trainer.models.source import find_model
+from trainer.parallel import links, probe
+from trainer.run import loop, supervise
+from trainer.step import Trainer
+
+DEGREE_2 = {"world_size": 4, "default": {"tp": 2}}
+OUT = Path("out")
+
+
+@pytest.fixture
+def train(cli, device_type, monkeypatch, tmp_path):
+    """Runs a plan with faults, and checks that they all struck and that no process is left."""
+    gpus = torch._C._cuda_getDeviceCount() if device_type == "cuda" else 0
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("trainer.workers.crew.STOPPED_S", 0.5)
+    monkeypatch.setitem(supervise.CONNECT_S, "cpu", 1.5)
+    monkeypatch.setattr(supervise, "have_own_devices", lambda *_: False)
+    write_config(tmp_path / "tiny.json", "mistral")
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
+
+    def words(fields, steps, *options, out="out"):
+        if device_type == "cuda" and gpus < fields["world_size"]:
+            pytest.skip(f"needs {fields['world_size']} GPUs")
+        (tmp_path / "plan.json").write_text(json.dumps({"seq_len": 8, "global_batch": 6, **fields}))
+        files = ["--plan", "plan.json", "--model", "tiny.json", "--data", "ids.npy", "--out", out]
+        return ["train", *files, "--lr", 1e-3, "--warmup-steps", 5, "--steps", steps, *options]
+
+    def run(fields, steps, *options, faults=(), work=None, out="out"):
+        (marks := tmp_path / f"marks-{time.monotonic()}").mkdir()
+        saboteur, before = Saboteur(list(faults), marks), len(psutil.Process().children(recursive=True))
+        monkeypatch.setattr(supervise, "work", work or (saboteur if faults else loop.work))
+        ended = cli(*words(fields, steps, *options, out=out))
+        assert saboteur.struck == len(faults), ended.err
+        assert len(psutil.Process().children(recursive=True)) <= max(before, 1)
+        return ended
+
+    def assert_undisturbed(*options):
+        lines, tolerance = read_lines(OUT / "metrics.jsonl"), 1e-4 if device_type == "cpu" else 3e-2  # fp32, or bf16.
+        assert run({"world_size": 1}, len(lines), *options, out="unbroken").status == 0
+        for ours, theirs in zip(lines, read_lines(Path("unbroken/metrics.jsonl")), strict=True):
+            compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
+            assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
+        ours, theirs = (load_file(f"{out}/model/model.safetensors") for out in ("out", "unbroken"))
+        assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())
+        account = load_account(OUT)
+        assert sum(account.seconds.values()) == pytest.approx(account.wall_s, rel=1e-3)
+
+    run.words, run.assert_undisturbed = words, assert_undisturbed
+    return run
+
+
+def world_sizes():
+    return [line["world_size"] for line in read_lines(OUT / "metrics.jsonl")]
+
+
+def events(kind):
+    return [event for event in read_lines(OUT / "events.jsonl") if event["event"] == kind]
+
+
+def test_four_ranks_go_down_to_one_with_no_checkpoint(train):
+    faults = [Fault(3, "backward", 0), Fault(5, "commit", 2), Fault(7, "optimizer", 0)]
+    ended = train(DEGREE_2, 9, faults=faults)
+    assert ended.status == 0 and "rank 0 was killed by signal 9" in ended.err and "3 ranks (degree 2+1)" in ended.err
+    assert "rank 2 (worker 3) was killed" in ended.err and "Goodput" in ended.err
+    sizes = world_sizes()  # Step 5 counts for whichever world is first past its commit point.
+    assert sizes[:4] == [4, 4, 3, 3] and sizes[5:] == [2, 2, 1, 1] and load_account(OUT).missing_workers == [0, 1, 3]
+    train.assert_undisturbed()
+
+
+def test_chaos(train):
+    points = [*IN_A_STEP, *IN_A_RECOVERY]
+    faults = [
+        Fault(7, "forward", 1, "stop"),
+        Fault(7, "transfer", 2),
+        Fault(12, "gradient sync", 0, "raise"),
+        Fault(15, "save", 0),
+        Fault(15, "connecting", 1),
+        Fault(22, "evaluation", 0),
+        Fault(27, "optimizer", 3, "raise"),
+        Fault(29, "save", 1, "raise"),
+        Fault(33, "commit", 1, "stop"),
+        Fault(38, "backward", 0),
+        Fault(38, "backward", 1),
+        Fault(50, "export", 0),
+    ]
+    assert {fault.point for fault in faults} > set(points)
+    options = ["--eval-data", "ids.npy", "--eval-every", 4, "--eval-batches", 1]
+    ended = train(DEGREE_2, 50, *options, "--checkpoint-every", 3, "--rejoin-after", "0.01s", faults=faults)
+    assert ended.status == 0 and "a signal had stopped it" in ended.err and "planted" in ended.err, ended.err
+    assert 4 in world_sizes()[10:] and not list(OUT.glob(".model*"))
+    train.assert_undisturbed(*options)
+
+
+def test_a_rank_that_hangs_is_told_from_those_that_wait_for_it(train):
+    ended = train({"world_size": 3}, 5, "--hang-timeout", "2s", faults=[Fault(3, "backward", 1, "hang")])
+    assert ended.status == 0 and "rank 1 hung" in ended.err and world_sizes() == [3, 3, 2, 2, 2]
+    assert "in _at" in (OUT / "logs/train.log").read_text()
+    assert load_account(OUT).seconds["recovery"] > 3
+
+
+@pytest.mark.parametrize("plan", [{"world_size": 3, "zero": 1}, {"world_size": 2, "blocks": {"*1.mlp": {"tp": 2}}}])
+def test_with_no_other_copy_it_takes_the_checkpoint_or_stops(train, plan):
+    ended = train(plan, 12, faults=[Fault(3, "forward", 1)])
+    assert ended.status == 1 and "rank 1 was killed" in ended.err and "there is no checkpoint yet" in ended.err
+    assert json.loads((OUT / "workers.json").read_text()) == []
+    # The second save waits for the first, which is then surely whole.
+    ended = train(plan, 12, "--checkpoint-every", 4, faults=[Fault(11, "forward", 1)])
+    assert (
+        ended.status == 0
+        and "filled from step-0000000" in ended.err
+        and world_sizes()[8:] == [plan["world_size"] - 1] * 4
+    )
+    assert load_account(OUT).seconds["repeated_work"] > 0
+    train.assert_undisturbed()
+
+
+def test_memory_decides_the_plan_and_a_model_that_no_longer_fits_is_saved(train):
+    limit = ["--memory-limit", f"{16 * find_model('tiny.json').shape.elements - 1}B"]  # Just short of a whole copy.
+    ended = train(DEGREE_2, 3, *limit, faults=[Fault(2, "forward", 3)], out="roomier")
+    assert ended.status == 0 and "3 ranks (degree 2+1, ZeRO-1)" in ended.err
+    ended = train({"world_size": 2}, 9, *limit, faults=[Fault(4, "forward", 0)])
+    assert ended.status == 1 and "no longer fits on 1 rank" in ended.err and "Step 3 is saved" in ended.err
+    ended = train({"world_size": 2}, 9, *limit, "--rejoin-after", "0.3s", faults=[Fault(6, "forward", 1)])
+    assert ended.status == 0 and "Waiting for a repair" in ended.err and world_sizes() == [2] * 9
+    train.assert_undisturbed()
+
+
+def test_a_stored_fallback_that_runs_out_of_memory_gives_way(train):
+    stored = {"world_size": 2, "default": {"tp": 2}}
+    ended = train({"world_size": 3, "fallbacks": [stored]}, 6, work=dies_then_overflows)
+    assert ended.status == 0 and "ran out of memory" in ended.err and world_sizes() == [3, 3, 2, 2, 2, 2]
+    assert [event["message"].partition("(")[2][:8] for event in events("regrouped")] == ["degree 2", "degree 1"]
+    train.assert_undisturbed()
+
+
+def before_each_step(action):
+    commit = Trainer._commit
+    Trainer._commit = lambda trainer, *args: (action(trainer), commit(trainer, *args))[1]
+
+
+def dies_then_overflows(member, job):
+    def act(trainer):
+        if trainer.steps == 2 and member.worker == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(trainer._layout.groups["embed"]) == 1 and member.worker == 1:
+            raise torch.OutOfMemoryError("planted")
+
+    before_each_step(act)
+    loop.work(member, job)
+
+
+class Recurring:
+    def __init__(self, how):
+        self.how = how
+
+    def __call__(self, member, job):
+        def act(trainer):
+            if trainer.steps == 2 and trainer._links.rank == 0:
+                os.abort() if self.how == "die" else int("bad data")
+
+        before_each_step(act)
+        loop.work(member, job)
+
+
+@pytest.mark.parametrize(("how", "cause"), [("raise", "ValueError: invalid literal"), ("die", "signal 6")])
+def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, cause):
+    monkeypatch.setattr(supervise, "MOST_FAULTS", 4)
+    ended = train(
+        {"world_size": 2},
+        9,
+        "--rejoin-after",
+        "0.01s",
+        "--checkpoint-every",
+        1 if how == "die" else 9,
+        work=Recurring(how),
+    )
+    assert (
+        ended.status == 1
+        and cause in ended.err.splitlines()[-1]
+        and "with no step past 2. Step 2 is saved" in ended.err
+    )
+
+
+def aborted_under_zero(member, job):
+    """An aborted NCCL gather gives garbage, and no error. Here the third step's all do, and its commit fails."""
+    start_gather, commit, struck = links.Links.start_gather, Trainer._commit, []
+
+    def garbled(self, *args):
+        finish = start_gather(self, *args)
+        return lambda: finish().fill_(torch.nan)
+
+    def aborted(trainer, *args):
+        if trainer.steps != 2 or struck:
+            return commit(trainer, *args)
+        links.Links.start_gather = garbled
+        struck.append(commit(trainer, *args))
+        links.Links.start_gather = start_gather
+        raise RuntimeError("aborted")
+
+    Trainer._commit = aborted
+    loop.work(member, job)
+
+
+def test_what_an_aborted_collective_leaves_does_not_reach_the_state(train):
+    assert train({"world_size": 2, "zero": 1}, 4, work=aborted_under_zero).status == 0 and events("error")
+    train.assert_undisturbed()
+
+
+def test_a_worker_rejoins_when_asked_and_a_killed_supervisor_leaves_a_run_that_resumes(train, cli, device_type):
+    if device_type == "cuda":
+        pytest.skip("the command is started on the CPU")
+
+    def listed():
+        return json.loads((OUT / "workers.json").read_text())
+
+    assert "No training is running" in cli("rejoin", "out").err
+    with autotune(*train.words({"world_size": 3}, 10**6, "--checkpoint-every", 5)) as run:
+        until(world_sizes)
+        assert cli("rejoin", "out").out == "No worker is missing.\n"
+        first = listed()
+        os.kill(first[0]["pid"], signal.SIGKILL)
+        until(lambda: world_sizes()[-1] == 2)
+        assert [(w["rank"], w["pid"]) for w in listed()] == [(0, first[1]["pid"]), (1, first[2]["pid"])]
+        assert "The missing workers are [0]" in cli("rejoin", "out", "--worker", 1).err
+        assert cli("rejoin", "out").status == 0
+        until(lambda: world_sizes()[-1] == 3 and list_checkpoints(OUT / "checkpoints"))
+        children = run.children(recursive=True)
+        os.kill(listed()[1]["pid"], signal.SIGSTOP)
+        run.kill()
+        until(lambda: not any(map(alive, children)))
+    earlier = load_account(OUT)
+    assert train(DEGREE_2, len(world_sizes()) + 2).status == 0
+    assert all(load_account(OUT).seconds[cause] >= earlier.seconds[cause] for cause in ("start_up", "recovery"))
+    assert load_account(OUT).wall_s > earlier.wall_s
+    train.assert_undisturbed()
+
+
+def test_each_delay_lands_in_its_cause(train, monkeypatch):
+    delays = {"data": "data_waits", "backward": "straggler_waits", "snapshot": "checkpoint_stalls"}
+    faults = [Fault(4 + 2 * index, point, 1, "1.0") for index, point in enumerate([*delays, "evaluation"])]
+    options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
+    started = time.monotonic()
+    monkeypatch.setitem(supervise.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
+    assert train({"world_size": 2, "default": {"tp": 2}}, 12, *options, faults=faults).status == 0 and not events(
+        "error"
+    )
+    account = load_account(OUT)
+    assert account.wall_s == pytest.approx(time.monotonic() - started, rel=0.03)
+    assert all(0.9 < account.seconds[cause] < 1.9 for cause in (*delays.values(), "evaluation")), account.seconds
+    assert account.seconds["productive"] < 0.9 and 0 < account.exposed_communication < 1
+
+
+def slow_for_a_while(member, job):
+    """Compute is a sleep, so that the other processes on this machine do not matter."""
+    accumulate = Trainer._accumulate
+
+    def slowed(trainer, batch):
+        tokens = len(loop.rows_needed(trainer._layout, member.worker, job.rows, job.seq_len))
+        time.sleep(0.02 * tokens * (2.5 if member.worker == 1 and 3 <= trainer.steps < 16 else 1))
+        return accumulate(trainer, batch)
+
+    Trainer._accumulate = slowed
+    loop.work(member, job)
+
+
+def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
+    monkeypatch.setattr(supervise, "have_own_devices", lambda *_: True)
+    ended = train({"world_size": 2}, 34, work=slow_for_a_while)
+    assert ended.status == 0 and "warning: rank 1 is slow" in ended.err
+    assert [event["tokens"] for event in events("rebalanced")] == [[32, 16], [24, 24]] and not events("regrouped")
+    train.assert_undisturbed()
+
+
+def congested_for_a_while(member, job):
+    congested, wait, exchange = [False], links.Links._wait, probe.exchange
+
+    def slow_wait(self, works, cause):
+        self.mark("work")
+        time.sleep(0.04 * (congested[0] and cause == "gradient"))
+        self.mark(cause)
+        wait(self, works, cause)
+
+    before_each_step(lambda trainer: congested.__setitem__(0, 6 <= trainer.steps < 18))
+    links.Links._wait, probe.exchange = (
+        slow_wait,
+        lambda *args: (time.sleep(0.01 + 0.06 * congested[0]), exchange(*args)),
+    )
+    loop.work(member, job)
+
+
+def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train, monkeypatch):
+    monkeypatch.setattr("trainer.goodput.congestion.RECHECK_S", 0)
+    monkeypatch.setattr("trainer.goodput.congestion.PROBE_SHARE", 1)
+    stored = [{"world_size": 2, "zero": 3}, {"world_size": 2, "default": {"tp": 2}}]
+    ended = train(
+        {"world_size": 2, "global_batch": 6, "seq_len": 8, "fallbacks": stored}, 70, work=congested_for_a_while
+    )
+    assert ended.status == 0 and "The link between rank 0 and rank 1 is slow" in ended.err
+    assert [event["message"].partition("(")[2][:9] for event in events("regrouped")] == ["degree 2)", "degree 1)"]
+    train.assert_undisturbed()

@@ -1,0 +1,20 @@
+"""How much of a step's traffic each link carries, if every collective runs as a ring."""
+
+from collections import Counter
+
+from trainer.layout.order import step_order
+from trainer.layout.shards import Layout
+
+Link = tuple[int, int]  # Two ranks, the lower first.
+
+
+def link_elements(layout: Layout, rows: int, seq_len: int) -> Counter[Link]:
+    rings = Counter[tuple[int, ...]]()
+    for collective in step_order(layout, rows, seq_len):
+        rings[collective.ranks] += collective.elements * (1 + (collective.op == "all_reduce"))
+    carried = Counter[Link]()
+    for ranks, elements in rings.items():
+        for a, b in zip(ranks, (*ranks[1:], ranks[0]), strict=True):
+            if a != b:
+                carried[min(a, b), max(a, b)] += elements * (len(ranks) - 1) // len(ranks)
+    return carried

@@ -1,0 +1,83 @@
+"""A trainer whose state outlives its world, and can be handed to the trainers of the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.checkpoint.state import Kept
+from trainer.layout.shards import Layout
+from trainer.models.weights import Weights
+from trainer.parallel.move import move
+from trainer.step import Trainer
+
+ROOM = 0.8  # Of a GPU, for the old state and the new together.
+
+
+@dataclass(frozen=True)
+class Held:
+    """One rank's weights and optimizer state, from a world that has ended."""
+
+    state: list[Kept]
+    header: dict[str, Any]
+
+    def make_room(self, new_bytes: int, device: torch.device) -> None:
+        """Moves it to host memory if the device has no room for the new state too."""
+        if device.type == "cuda" and torch.cuda.memory_allocated() + new_bytes > ROOM * torch.cuda.mem_get_info()[1]:
+            for kept in self.state:
+                kept.slots.update({slot: tensor.cpu() for slot, tensor in kept.slots.items()})
+
+
+class ElasticTrainer(Trainer):
+    """It starts with no weights: call start_fresh(), _restore() or take_over()."""
+
+    def _find_device(self) -> torch.device:
+        """It must not make a world of its own, if an abort has just ended the one that it is for."""
+        return (
+            torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+        )
+
+    def _load(self, weights: Weights, from_rank_zero: bool) -> None:
+        self._start_weights = weights
+
+    def start_fresh(self) -> None:
+        super()._load(self._start_weights, from_rank_zero=False)
+
+    def take_over(self, held: Held | None, before: Layout, ranks: Sequence[int | None]) -> None:
+        """Fetches what this rank lacks from whoever holds it. `ranks` has each member's rank under `before`.
+
+        `held` is not changed, so this can be done again after another fault.
+        """
+        mine = {kept.param.name: kept for kept in held.state} if held else {}
+        shared: list[Any] = [None, None]
+        if held:
+            shared = [held.header["step"], {name: (list(k.slots), _on_host(k.others)) for name, k in mine.items()}]
+        dist.broadcast_object_list(shared, next(rank for rank, old in enumerate(ranks) if old is not None))
+
+        def read(name: str, slot: str, target: Tensor) -> None:
+            source, dim = mine[name].slots[slot] if mine else target, before.params[name][1].dim
+            move(source, before.owners_among(name, ranks), target, self._layout.owners(name), dim)
+
+        self._steps = shared[0]
+        self._state.fill(shared[1], read)
+        self._model.zero.publish()
+
+    def reshare(self, shares: tuple[float, ...] | None) -> None:
+        self._layout = self._model.layout = replace(self._layout, shares=shares)
+
+    def filled(self) -> None:
+        del self._start_weights
+
+    def into_held(self) -> Held:
+        """Frees all else. The process groups are gone by now."""
+        held = Held(self._state.kept(), self._header())
+        self._release()
+        del self._links
+        return held
+
+
+def _on_host(others: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in others.items()}

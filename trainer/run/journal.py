@@ -1,0 +1,113 @@
+"""What the supervisor writes as a run goes: each step's metrics, the events, and the ledger."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from trainer.checkpoint.format import list_checkpoints, set_aside_after
+from trainer.goodput.ledger import Account, Cause, Ledger
+from trainer.run.metrics import JsonLines, rewind
+from trainer.run.orders import StepReport
+from trainer.run.prepare import TrainingJob
+
+# Told of each "step" with its metrics, each "event" with its fields, each "warning", of "stopping", and last of
+# the "account".
+Listener = Callable[[str, Any], None]
+WRITE_EVERY_S = 2.0
+
+
+class Journal:
+    def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
+        self._job, self.listen = job, listen
+        self._metrics, self._events = JsonLines(job.out / "metrics.jsonl"), JsonLines(job.out / "events.jsonl")
+        known = {key: value for key, value in job.identity.items() if key not in ("model", "data")}  # Files may move.
+        self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started)
+        self.ledger.go_back(job.first_step)
+        self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
+        self.missing: list[int] = []
+        self.steps = job.first_step
+        self.last: StepReport | None = None
+        self.unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
+        self._written_at = 0.0
+        self._board: Any = None  # TensorBoard's writer, while it works.
+        self._open_board()
+
+    def _open_board(self) -> None:
+        if self._job.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self._job.out / "tensorboard", purge_step=self.steps + 1)
+
+    def _close_board(self) -> None:
+        with suppress(OSError):
+            if self._board:
+                self._board.close()
+
+    def turn_to(self, cause: Cause) -> None:
+        self.ledger.book(self.doing)
+        self.doing = cause
+
+    def step(self, report: StepReport, world_size: int) -> None:
+        """The first report of a step commits it."""
+        if report.step <= self.steps:
+            return
+        job, self.steps, self.last = self._job, report.step, report
+        line = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
+        line |= {"lr": job.settings.lr_at(report.step), "step_time_s": report.step_time_s}
+        line |= {"tokens_per_s": job.rows * job.seq_len / report.step_time_s, "world_size": world_size}
+        if job.settings.evaluates_at(report.step):
+            self.unevaluated = line
+        else:
+            self._append(line)
+
+    def evaluated(self, step: int, loss: float) -> None:
+        if (line := self.unevaluated) and step == self.steps:
+            self.unevaluated = None
+            self._append(line | {"eval_loss": loss})
+
+    def _append(self, line: dict[str, Any]) -> None:
+        self._metrics.append(line)
+        try:
+            for name in line.keys() - {"step"} if self._board else ():
+                self._board.add_scalar(name, line[name], line["step"])
+        except OSError as error:
+            self._board = None
+            self.listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
+        self.listen("step", line)
+
+    def event(self, kind: str, message: str, **fields: Any) -> None:
+        event = {"at_s": round(self.ledger.wall_s, 3), "step": self.steps, "event": kind, "message": message, **fields}
+        self._events.append(event)
+        self.listen("event", event)
+
+    def saving(self) -> None:
+        self.ledger.mark(self.steps, set(list_checkpoints(self._job.checkpoints)))
+        self.write()
+
+    def go_back(self, step: int) -> None:
+        """To a checkpoint."""
+        self.steps, self.last, self.unevaluated = step, None, None
+        set_aside_after(self._job.checkpoints, step)
+        self._metrics.flush()
+        rewind(self._job.out, step)
+        self.ledger.go_back(step)
+        self._close_board()
+        self._open_board()
+
+    def tick(self) -> None:
+        if time.monotonic() - self._written_at > WRITE_EVERY_S:
+            self.write()
+
+    def write(self) -> Account:
+        self.ledger.write(account := self.ledger.account(self.doing, self.missing))
+        self._written_at = time.monotonic()
+        return account
+
+    def close(self) -> None:
+        if self.unevaluated:  # Its step may be in a checkpoint.
+            self._append(self.unevaluated)
+        self._close_board()
+        self.listen("account", self.write())

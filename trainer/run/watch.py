@@ -1,0 +1,143 @@
+"""The supervisor's ear: waits for the workers' answers, and meanwhile takes in all else that they say."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainer.goodput.congestion import Congestion
+from trainer.layout.traffic import Link
+from trainer.run.journal import Journal
+from trainer.run.pace import Pace
+from trainer.run.roster import Roster
+from trainer.workers.crew import PATIENT_S, Crew
+
+LEAST_TIMEOUT_S, TIMEOUT_STEPS = 60.0, 10
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["lost", "hang", "crash", "oom", "fatal"]  # The last three are errors in a worker that lives on.
+    message: str
+
+
+class Faulted(Exception):
+    """The world cannot go on. `Watch.faults` says why."""
+
+
+class Watch:
+    def __init__(
+        self, crew: Crew, roster: Roster, journal: Journal, timeout_s: float | None, diagnose: Callable[[int], str]
+    ) -> None:
+        self._crew, self._roster, self._journal = crew, roster, journal
+        self._timeout_s, self._diagnose = timeout_s, diagnose
+        self._step_times_s = deque[float](maxlen=100)
+        self._answers: dict[str, dict[int, Any]] = {}
+        self.faults: list[Fault] = []
+        self.pace: Pace | None = None
+        self.save_wanted = False  # A save is asked for, or has begun and not ended.
+        self.save_due = False  # A fault has cut one short.
+        self.congestion = Congestion()
+        self.saved_at = time.monotonic()
+
+    def describe(self, worker: int, what: str) -> str:
+        return f"{self._roster.name(worker)} {what.removesuffix('.')}. {self._diagnose(worker)}".rstrip()
+
+    @property
+    def timeout_s(self) -> float:
+        if self._timeout_s or not self._step_times_s:
+            return self._timeout_s or PATIENT_S
+        return max(LEAST_TIMEOUT_S, TIMEOUT_STEPS * max(self._step_times_s))
+
+    def ask(self, kind: str, value: Any, answer: str, meanwhile: Callable[[], None] = lambda: None) -> dict[int, Any]:
+        """Gives the world an order, and returns each worker's answer. Raises Faulted at the first fault."""
+        self._answers.pop(answer, None)
+        self._crew.tell(self._roster.alive, kind, value)
+        while not self.faults and (awaited := self._awaited(answer)):
+            if self._crew.silent(awaited, self.timeout_s) == awaited:
+                self.faults.append(Fault("hang", f"no rank made progress for {self.timeout_s:.0f} s."))
+                self._journal.event("hang", self.faults[-1].message)
+            else:
+                self.listen()
+                meanwhile()
+        if self.faults:
+            raise Faulted
+        return self._answers[answer]
+
+    def call_roll(self, kind: str | None, answer: str, least_s: float = 0) -> dict[int, Any]:
+        """The same, but it goes on through faults, and ends the workers that do not answer.
+
+        After a hang, this is what tells the guilty from those that only waited for them.
+        """
+        self._answers[answer], timeout_s = {}, max(self.timeout_s, least_s)
+        if kind:
+            self._crew.tell(self._roster.alive, kind)
+        while awaited := self._awaited(answer):
+            for worker in self._crew.silent(awaited, timeout_s):
+                self._crew.log_stack(worker)
+                self._crew.end(worker, f"hung: it did not answer for {timeout_s:.0f} s")
+            self.listen()
+        return self._answers[answer]
+
+    def probe(self, links: list[Link]) -> None:
+        """Times the links between these workers, and names those that have changed."""
+        world, start = self._roster.world, time.monotonic()
+        present = [(world.index(a), world.index(b)) for a, b in links if a in world and b in world]
+        answers = self.ask("probe", present, "probed").values()
+        times_s = {(world[a], world[b]): time_s for answer in answers for (a, b), time_s in answer.items()}
+        named, recovered = self.congestion.judge(times_s, time.monotonic() - start)
+        for link in (*named, *recovered):
+            ratio, ends = self.congestion.slow.get(link), " and ".join(map(self._roster.name, link))
+            what = f"is slow: it takes {ratio:.1f}× as long as it did" if ratio else "is up to speed again"
+            kind = "slow_link" if ratio else "link_recovered"
+            self._journal.event(kind, f"The link between {ends} {what}.", workers=list(link))
+
+    def _awaited(self, answer: str) -> list[int]:
+        return [worker for worker in self._roster.alive if worker not in self._answers.get(answer, ())]
+
+    def listen(self) -> None:
+        for worker, kind, value in self._crew.listen():
+            self._take(worker, kind, value)
+        for worker in self._crew.silent(self._roster.starting, self.timeout_s):
+            self._crew.end(worker, "hung as it started")
+        if self._roster.start_repaired():
+            self._note_missing()
+        self._journal.tick()
+
+    def _note_missing(self) -> None:
+        self._journal.missing = sorted(self._roster.missing)
+        self._journal.write()
+
+    def _take(self, worker: int, kind: str, value: Any) -> None:
+        journal, roster = self._journal, self._roster
+        if kind == "lost":
+            message = self.describe(worker, value)
+            self.faults += [Fault("lost", message)] * (worker in roster.alive)
+            roster.lose(worker)
+            self._note_missing()
+            roster.write()
+            journal.event("lost", message, worker=worker)
+        elif kind == "error":
+            self.faults.append(Fault(value[0], self.describe(worker, value[1])))
+        elif kind == "hello" and worker not in roster.alive:
+            roster.waiting.add(worker)
+        elif kind == "step" and self.pace:
+            self._step_times_s.append(value.step_time_s)
+            journal.step(value, len(roster.world))
+            self.pace.take(roster.world.index(worker), value)
+        elif kind == "evaluated":
+            journal.evaluated(*value)
+        elif kind == "saving":
+            self.save_wanted, self.saved_at = True, time.monotonic()
+            journal.saving()
+            self._crew.tell([worker], "logged")
+        elif kind == "saved":
+            self.save_wanted = False
+            step, stall_s, write_s, problem = value
+            if problem:
+                journal.event("save_failed", f"{problem} The training goes on.", problem=problem)
+            else:
+                journal.event("checkpoint", f"Saved step {step}.", stall_s=round(stall_s, 6), write_s=round(write_s, 6))
+        else:
+            self._answers.setdefault(kind, {})[worker] = value
