@@ -75,6 +75,8 @@ class Display:
         self._out.print("\nRanks that share each block:\n")
         for line in plan_picture(winner.tp, winner.recompute, self._out.width):
             self._out.print(line)
+        if winner.stages:
+            self._out.print(f"  in pipeline {stage_words(winner.stages)}")
         if winner.zero:
             self._out.print(f"  with {' and '.join(zero_words(winner.zero))}")
         if winner.compile:
@@ -185,11 +187,17 @@ def plan_words(trial: TrialRecord) -> str:
     ]
     if trial.uniform:
         words = [f"uniform tp {trial.tp['embed']}"]
+    if trial.stages:
+        words.append(stage_words(trial.stages))
     if trial.micro_batches > 1:
         words.append(f"{trial.micro_batches} micro-batches")
     if trial.recompute:
         words.append(f"{len(trial.recompute)} recomputed")
     return ", ".join([*words, *zero_words(trial.zero), *["compiled"] * trial.compile])
+
+
+def stage_words(layers: Sequence[int]) -> str:
+    return f"stages of {' + '.join(map(str, layers))} layers"
 
 
 def zero_words(zero: Mapping[str, int]) -> list[str]:

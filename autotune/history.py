@@ -9,7 +9,7 @@ from autotune.display import plan_words
 from autotune.study import Study, TrialRecord
 from trainer.units import format_bytes, format_seconds
 
-LISTS = ("recompute", "throttled")
+LISTS = {"recompute": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
 def render_trials(folder: Path, form: str) -> str:
@@ -25,7 +25,7 @@ def render_trials(folder: Path, form: str) -> str:
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
         degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
-        lists = {name: frame[name].map(", ".join if name == "throttled" else " ".join, "ignore") for name in LISTS}
+        lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         return frame.assign(**lists).join([degrees, laps]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."

@@ -42,6 +42,7 @@ class TrialRecord:
     log: str | None = None  # Relative to the study's folder.
     zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
     compile: bool = False
+    stages: list[int] = field(default_factory=list)  # For a pipeline, the layers of each.
     pruned_step_time_s: float | None = None  # Of the few steps before it was cut.
     wall_s: float | None = None
     breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.

@@ -117,3 +117,19 @@ def random_batch(rng, rows, seq_len, padded=False):
     mask = torch.arange(seq_len) < torch.randint(2, seq_len + 1, (rows, 1), generator=generator)
     mask[1::2] = mask[1::2].flip(1)
     return {"input_ids": ids, "labels": labels.masked_fill(~mask, -100), "attention_mask": mask.long()}
+
+
+def random_pipeline(rng, world_size, stages, layers):
+    def runs(total):
+        return [range(a, b) for a, b in pairwise([0, *sorted(rng.sample(range(1, total), stages - 1)), total])]
+
+    blocks, listed = {}, []
+    for ranks, own in zip(runs(world_size), runs(layers), strict=True):
+        listed.append({"ranks": list(ranks), "layers": len(own)})
+        names = [f"layers.{layer}.{kind}" for layer in own for kind in ("attn", "mlp")]
+        for name in names + ["embed"] * (0 in own) + ["head"] * (own.stop == layers):
+            groups = [[ranks[rank] for rank in group] for group in random_groups(rng, len(ranks))]
+            blocks[name] = {"groups": groups, "recompute": rng.random() < 0.3, "zero": rng.choice([0, 0, 1, 3])}
+    shares = rng.choice([None, None, [rng.randint(1, 3) for _ in range(world_size)]])
+    fields = {"stages": listed, "blocks": blocks, "micro_batches": rng.choice([1, 2, 3, 5]), "shares": shares}
+    return Plan.model_validate({"world_size": world_size, **fields})

@@ -1,8 +1,9 @@
 """The plan file: which ranks share each block. See docs/plans.md."""
 
 import os
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -29,6 +30,25 @@ class BlockPlan(Record):
         if self.tp is not None and self.groups is not None:
             raise ValueError("has both tp and groups. Keep one.")
         return self
+
+    def _fault(self, ranks: range, named: str) -> str | None:
+        """Why it cannot cut these ranks, a world's or a stage's."""
+        if self.tp is not None and len(ranks) % self.tp:
+            return (
+                f"has tp {self.tp}, which does not divide {named}. "
+                'Use a divisor, or list groups of unequal sizes, as in "groups": [[0, 1], [2]].'
+            )
+        if self.groups is not None and (not all(self.groups) or list(chain(*self.groups)) != list(ranks)):
+            return (
+                f"has the groups {self.groups!s:.80}. They must list the ranks {ranks[0]} to {ranks[-1]} once each "
+                "and in order, and no group may be empty."
+            )
+        return None
+
+
+class Stage(Record):
+    ranks: Annotated[list[int], Field(min_length=1)]
+    layers: Count
 
 
 class Measured(Record):
@@ -98,6 +118,7 @@ class Plan(Record):
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None
     shares: list[Annotated[float, Field(ge=1e-6, le=1e9)]] | None = None  # Of the tokens, by rank, in any unit.
+    stages: list[Stage] | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None
@@ -107,13 +128,6 @@ class Plan(Record):
     goodput: Goodput | None = None
     fallbacks: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # For lost ranks and slow links.
     _origin: str = PrivateAttr("plan")  # How messages name this plan.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_stages(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and "stages" in fields:
-            raise ValueError("stages: this release does not run pipelines. Remove the key.")
-        return fields
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -127,19 +141,13 @@ class Plan(Record):
             for key in ("model", "seq_len", "global_batch", "fallbacks"):
                 if getattr(fallback, key) not in (None, getattr(self, key) if key != "fallbacks" else None):
                     raise ValueError(f"fallbacks.{index} has its own {key}, but must train the same job. Remove that.")
+        if self.stages is not None and [r for stage in self.stages for r in stage.ranks] != list(
+            range(self.world_size)
+        ):
+            raise ValueError(f"stages must list the ranks 0 to {self.world_size - 1} once each and in order.")
         for name, block in [("default", self.default), *self.blocks.items()]:
-            if block.tp is not None and self.world_size % block.tp:
-                raise ValueError(
-                    f"{name} has tp {block.tp}, which does not divide world_size {self.world_size}. "
-                    'Use a divisor, or list groups of unequal sizes, as in "groups": [[0, 1], [2]].'
-                )
-            if block.groups is not None and (
-                not all(block.groups) or [r for group in block.groups for r in group] != list(range(self.world_size))
-            ):
-                raise ValueError(
-                    f"{name} has the groups {block.groups!s:.80}. They must list the ranks 0 to "
-                    f"{self.world_size - 1} once each and in order, and no group may be empty."
-                )
+            if self.stages is None and (fault := block._fault(range(self.world_size), f"world_size {self.world_size}")):
+                raise ValueError(f"{name} {fault}")
         return self
 
     def _completed(self, **given: int | None) -> "Plan":

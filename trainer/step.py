@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import State, restore
 from trainer.checks import check_arguments, check_optimizer, check_world
 from trainer.errors import InputError, NotFinite, RunError
-from trainer.layout.order import Phase, communicators, gradient_buckets
+from trainer.layout.order import Phase, communicators, counted_first, gradient_buckets
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import micro_batch_rows
 from trainer.layout.transfers import on_rank_zero
@@ -31,8 +31,9 @@ from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, 
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
-from trainer.parallel.model import ShardedModel
+from trainer.parallel.model import InFlight, ShardedModel
 from trainer.parallel.move import move, take
+from trainer.parallel.pipeline import Work, connect_edges, run_passes
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
 
@@ -95,6 +96,7 @@ class Trainer:
         self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
         buckets = gradient_buckets(layout)
         self._links = Links(device, *communicators(layout, buckets))
+        connect_edges(layout, self._links, device)
         self._closed = False
         try:
             dtype = DTYPES[precision or default_precision(device.type)]
@@ -170,14 +172,31 @@ class Trainer:
             seed_device(self._device, derive_seed(self._seed, self._steps, self._links.rank, rows.start))
             return whole.rows(rows)
 
+        model, stages, flights = self._model, len(self._layout.stages), dict[int, InFlight]()
         passes, scale = micro_batch_rows(len(whole.ids), self._layout.micro_batches), 1 / max(whole.labels, 1)
-        if balance := self._model.new_balance():
-            for rows in passes[1:]:
-                self._model.count_choices(start(rows), balance)
+        if balance := model.new_balance():
+            counted = counted_first(passes, stages)
+            self._run(whole, counted, lambda part, arrived: model.count_choices(start(counted[part]), arrived, balance))
+            if stages > 1:
+                balance.settle()
         loss = torch.zeros((), dtype=torch.float64, device=self._device)
-        for rows in passes:
-            loss += self._model.forward_backward(start(rows), scale, partial(self._launch, rows is passes[-1]), balance)
+
+        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            flights[part] = model.forward(start(passes[part]), arrived_NH, scale, partial(self._launch, False), balance)
+            loss.add_(flights[part].loss)
+            return flights[part].hidden_NH.detach()
+
+        def backward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
+
+        self._run(whole, passes, forward, backward)
+        if self._links.rank not in self._layout.stages[0]:
+            self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
         return loss
+
+    def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
+        sizes = [(len(rows), whole.ids.shape[1]) for rows in passes]
+        run_passes(self._layout, self._links, self._device, sizes, forward, backward)
 
     def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
         self._links.mark("work", block)
@@ -195,13 +214,19 @@ class Trainer:
         """The mean cross-entropy over the batch's labels, with dropout off. It changes nothing."""
         self._require_open()
         whole = read_batch(batch, self._layout.shape)
+        passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
+        loss = torch.zeros(1, dtype=torch.float64, device=self._device)
+
+        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            result = self._model.summed_loss(whole.rows(passes[part]), arrived_NH)
+            return loss.add_(result) if self._links.rank in self._layout.stages[-1] else result
+
         self._model.base.eval()
         try:
-            passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
-            losses = [self._model.summed_loss(whole.rows(rows)) for rows in passes]
+            self._run(whole, passes, forward)
         finally:
             self._model.base.train()
-        return self._sum(torch.stack(losses).sum(0, keepdim=True))[0] / max(whole.labels, 1)
+        return self._sum(loss)[0] / max(whole.labels, 1)
 
     @property
     def steps(self) -> int:

@@ -14,6 +14,7 @@ from autotune.search.cost import Part, Prediction
 # Standard deviations, relative.
 SHARED_ERROR = 0.3
 ERRORS = {"compute": 0.08, "recompute": 0.3, "tp": 0.4, "gradient": 0.4, "zero": 0.6, "optimizer": 0.25}
+ERRORS |= {"bubble": 0.25, "edges": 0.4}
 TRIAL_NOISE = 0.04
 LEAST_FACTOR = 0.05
 

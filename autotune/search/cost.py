@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,13 +17,15 @@ from profiles.degrees import degree_groups
 from profiles.format import Profile
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
+from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
-from trainer.layout.shards import Groups, Layout, holdings, pieces, shard_units, zero_stage
+from trainer.layout.shards import STATE_BYTES, Groups, Layout, holdings, pieces, shard_units, zero_stage
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_rows, own_rows_first
 from trainer.models.families import BUILT_IN
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
+ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
 
@@ -34,12 +37,17 @@ class BlockCost:
     backlog_s: np.ndarray
     held_bytes: np.ndarray
     passing_bytes: np.ndarray
+    saved_bytes: np.ndarray  # For each more micro-batch that waits for its backward.
 
 
 @dataclass(frozen=True)
 class Prediction:
     parts_s: dict[Part, float]
-    peak_memory_bytes: int
+    stage_peaks_bytes: list[int]
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(self.stage_peaks_bytes)
 
     @property
     def step_time_s(self) -> float:
@@ -60,7 +68,7 @@ class CostModel:
     def __init__(self, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> None:
         self._lookup, self._shape, self._rows, self._seq_len = Lookup(profile), shape, rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
-        self._speeds = profile.speeds
+        self._profile, self._speeds, self._for_ranks = profile, profile.speeds, cache(self._of_ranks)
         self._layers = len(shape.blocks) // 2 - 1
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
@@ -72,6 +80,8 @@ class CostModel:
             ("recompute",),
             ("zero",),
             ("optimizer",),
+            ("bubble",),
+            ("edges",),
             GRADIENT,
             *(("tp", kind) for kind in UNIT_NAMES),
         ]
@@ -89,23 +99,79 @@ class CostModel:
     def block_cost(self, block: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, recompute, stage, passes)
 
-    def predict(self, layout: Layout) -> Prediction:
-        blocks = self._shape.blocks
-        passes = self.passes((layout.groups[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches)
+    def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
+        """Each distinct block of a stage with its count, as if the stage were the whole world."""
+        blocks = layout.blocks_of(ranks[0])
+        moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in set(layout.groups.values())}
+        own = {block.name: moved[layout.groups[block.name]] for block in blocks}
+        model = self._for_ranks(ranks) if self._speeds and len(layout.stages) > 1 else self
+        passes = model.passes((own[block.name] for block in blocks if block.kind == "attn"), layout.micro_batches)
         counts = Counter(
-            (self._class[b.name], layout.groups[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0))
-            for b in blocks
+            (self._class[b.name], own[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0)) for b in blocks
         )
+        return [(self._shape.classes[key[0]][0], model._cost(*key, passes), n) for key, n in counts.items()], passes
+
+    def _of_ranks(self, ranks: range) -> "CostModel":
+        speeds = self._speeds and self._speeds[ranks.start : ranks.stop]
+        return CostModel(self._profile.model_copy(update={"speeds": speeds}), self._shape, self._rows, self._seq_len)
+
+    def pass_times_s(self, layout: Layout, ranks: int) -> list[float]:
+        """Each block's time for all micro-batches, at its degree in a stage of so many ranks of the usual speed."""
+        model = self._for_ranks(range(0)) if self._speeds else self
+        groups = {name: degree_groups(ranks, len(max(found, key=len))) for name, found in layout.groups.items()}
+        passes = model.passes((groups[b.name] for b in self._shape.blocks if b.kind == "attn"), layout.micro_batches)
+        costs = (model.block_cost(name, groups[name], name in layout.recomputed, 0, passes) for name in groups)
+        return [sum(seconds for part, seconds in cost.parts_s.items() if part not in ONCE) for cost in costs]
+
+    def predict(self, layout: Layout) -> Prediction:
+        stages = [self._predict_stage(layout, index) for index in range(len(layout.stages))]
+        peaks = [peak for _, peak in stages]
+        if len(stages) == 1:
+            return Prediction(stages[0][0], peaks)
+        # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
+        parts = len(micro_batch_rows(self._rows, layout.micro_batches))
+        crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
+        edges_s = [
+            self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / min(map(len, pair)))
+            for pair in pairwise(layout.stages)
+        ]
+        swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
+        busy_s = [sum(s for part, s in parts_s.items() if part not in ONCE) for parts_s, _ in stages]
+        slowest = int(np.argmax(np.add(busy_s, swaps_s)))
+        last_done = max(
+            (parts_s for parts_s, _ in stages[: slowest + 1]), key=lambda found: sum(found[p] for p in ONCE)
+        )
+        parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
+        parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
+        parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
+        if self._shape.tied:
+            copies = [len(layout.groups[name]) for name in ("embed", "head")]
+            shard_bytes = (
+                4
+                * self._shape.vocabulary
+                * self._shape.hidden
+                / min(len(layout.groups[n][0]) for n in ("embed", "head"))
+            )
+            parts_s[GRADIENT] += self._lookup.collective_s("all_reduce", sum(copies), 1, shard_bytes)
+        return Prediction(parts_s, peaks)
+
+    def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], int]:
+        costs, passes = self._stage_costs(layout, layout.stages[index])
+        waiting = in_flight(index, len(layout.stages), sum(count for _, count in passes)) - 1
         parts_s: dict[Part, float] = defaultdict(float)
         backlog_s, held, passing = np.zeros(2), np.zeros(()), dict[str, np.ndarray]()
-        for key, count in counts.items():
-            cost, kind = self._cost(*key, passes), self._shape.classes[key[0]][0].kind
+        for block, cost, count in costs:
             for part, seconds in cost.parts_s.items():
                 parts_s[part] += count * seconds
-            backlog_s, held = backlog_s + count * cost.backlog_s, held + count * cost.held_bytes
-            passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
+            backlog_s = backlog_s + count * cost.backlog_s
+            held = held + count * (cost.held_bytes + waiting * cost.saved_bytes)
+            passing[block.kind] = np.maximum(passing.get(block.kind, cost.passing_bytes), cost.passing_bytes)
+            if block.kind == "head" and self._shape.tied and index:  # This stage has a copy of its own.
+                elements = np.array([len(layout.units(block, r)) for r in layout.stages[index]]) * self._shape.hidden
+                held = held + STATE_BYTES * elements
+                parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
         parts_s[GRADIENT] += float(backlog_s.max())
-        return Prediction(dict(parts_s), int((held + sum(passing.values())).max()))
+        return dict(parts_s), int((held + sum(passing.values())).max())
 
     def _block_cost(self, name: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
         lookup, block, degree = self._lookup, self._shape.classes[name][0], max(map(len, groups))
@@ -148,7 +214,9 @@ class CostModel:
         activations = np.max([self._activations(block, groups, recompute, cut) for cut, _ in passes], 0)
         tied = None if used is own else used.elements
         memory = footprint(block.kind, stage, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
-        return BlockCost({part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory)
+        return BlockCost(
+            {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
+        )
 
     def _group_s(self, block: Block, group: range, recompute: bool, cut: TokenCut) -> tuple[float, ...]:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""

@@ -51,6 +51,7 @@ class Lookup:
 
     def _nearest_sweep(self, op: str, ranks: int, stride: int) -> tuple[tuple[float, ...], ...]:
         samples = [sample for sample in self._profile.collectives if sample.op == op]
+        samples = samples or [sample for sample in self._profile.collectives if sample.op == "all_gather"]
         near = min(samples, key=lambda sample: (abs(sample.ranks - ranks), abs(sample.stride - stride)))
         curve = sorted((s.bytes, s.time_s) for s in samples if (s.ranks, s.stride) == (near.ranks, near.stride))
         return tuple(zip(*curve, strict=True))

@@ -3,17 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autotune.study import TrialRecord
-from profiles.degrees import block_degrees, degree_groups
+from profiles.degrees import block_degrees
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape
-from trainer.layout.shards import Layout
+from trainer.layout.shards import Layout, split, stage_ranks
 
 Degrees = tuple[tuple[int, ...], ...]  # For each class, the degree of each of its members.
 
@@ -31,6 +31,7 @@ class Candidate:
     choices: tuple[tuple[Choice, ...], ...]
     micro_batches: int = 1
     compiled: bool = False
+    stages: tuple[int, ...] = ()  # For a pipeline, the layers of each. They share out the ranks evenly.
 
     @classmethod
     def bare(cls, degrees: Degrees) -> "Candidate":
@@ -67,7 +68,7 @@ class Space:
         speeds: Sequence[float] | None = None,
     ) -> None:
         """With `surviving`, it has only the plans that keep a second copy of all their state."""
-        self._surviving, self._speeds = surviving, speeds
+        self.surviving, self._speeds = surviving, speeds
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
@@ -89,7 +90,7 @@ class Space:
             Choice(degree, recompute, zero)
             for degree in cls.options
             for recompute in ((False, True) if saving and cls.kind in ("attn", "mlp") else (False,))
-            for zero in ((0, 1, 3) if saving and degree < self.world_size and not self._surviving else (0,))
+            for zero in ((0, 1, 3) if saving and degree < self.world_size and not self.surviving else (0,))
         ]
 
     def uniform(self) -> list[Degrees]:
@@ -135,6 +136,7 @@ class Space:
             "recomputed_blocks": (sum(choice.recompute for choice in flat), IntDistribution(0, blocks - 2)),
             "zero1": (int(any(choice.zero for choice in flat)), IntDistribution(0, 1)),
             "zero3_blocks": (sum(choice.zero == 3 for choice in flat), IntDistribution(0, blocks)),
+            "stages": (len(candidate.stages) or 1, IntDistribution(1, self.world_size)),
             "compile": (int(candidate.compiled), IntDistribution(0, 1)),
         }
         params = self.to_params(candidate.degrees) | {name: value for name, (value, _) in chosen.items()}
@@ -160,17 +162,18 @@ class Space:
             tuple(Choice(trial.tp[name], name in recomputed, trial.zero.get(name, 0)) for name, *_ in cls.members)
             for cls in self.classes
         )
-        return Candidate(choices, trial.micro_batches, trial.compile)
+        return Candidate(choices, trial.micro_batches, trial.compile, tuple(trial.stages))
 
     def record(self, candidate: Candidate) -> dict[str, Any]:
         """The fields of a TrialRecord from which candidate_of() gives the candidate back."""
-        layout = self.layout(candidate)
+        layout = self.layout(replace(candidate, stages=()))
         return {
             "tp": {name: max(map(len, groups)) for name, groups in layout.groups.items()},
             "micro_batches": candidate.micro_batches,
             "recompute": [name for name in layout.groups if name in layout.recomputed],
             "zero": layout.zero,
             "compile": candidate.compiled,
+            "stages": list(candidate.stages),
         }
 
     def layout(self, candidate: Candidate) -> Layout:
@@ -181,7 +184,9 @@ class Space:
             for name in member
         }
         chosen = {block.name: found[block.name] for block in self.shape.blocks}
-        groups = {name: degree_groups(self.world_size, choice.degree) for name, choice in chosen.items()}
+        layers = candidate.stages or (len(chosen) // 2 - 1,)
+        ranks = stage_ranks(self.shape, list(zip(split(range(self.world_size), len(layers)), layers, strict=True)))
+        groups = {name: split(ranks[name], -(-len(ranks[name]) // choice.degree)) for name, choice in chosen.items()}
         return Layout(
             self.shape,
             groups,

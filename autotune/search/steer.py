@@ -9,6 +9,7 @@ import optuna
 
 from autotune.search.correction import Correction
 from autotune.search.cost import CostModel
+from autotune.search.pipelines import pipelines
 from autotune.search.solver import Factors, Solver
 from autotune.search.space import Candidate, Degrees, Space
 from autotune.study import TrialRecord
@@ -16,6 +17,7 @@ from profiles.degrees import world_degrees
 
 FEWEST_MIXED = 3  # Mixed degrees that get a trial whatever the model says, since it may be wrong in kind.
 DRAWS = 4  # Of the correction's factors, and of TPE.
+PIPELINES = 2
 OPTIMISM = 2.0  # A plan can win if it would with an error of this many standard deviations in its favour,
 WORTH_A_TRIAL = 0.98  # and by this much.
 WORTH_IT = 0.95  # With memory to spare, ZeRO or more passes must be predicted to save more than the profile's noise.
@@ -28,6 +30,7 @@ class Steering:
         self._space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
         self._solver = Solver(space, model)
         self.predict = cache(lambda candidate: model.predict(space.layout(candidate)))
+        self._pipelines = cache(lambda limit_bytes: list(pipelines(space, model, limit_bytes)))
         self._parts = model.parts(world_degrees(space.world_size))
         self.learn([])
 
@@ -45,7 +48,13 @@ class Steering:
         return self._correction.time_s(self.predict(candidate))
 
     def optimum(self) -> Candidate | None:
-        return self._settled(self._correction.factors)
+        found = [self._settled(self._correction.factors), *self._fastest_pipelines()]
+        return min(filter(None, found), key=self.time_s, default=None)
+
+    def _fastest_pipelines(self) -> list[Candidate]:
+        """Those of one degree are rivals of the uniform plans, so they have their own places."""
+        ranked = sorted(self._pipelines(self._ceiling_bytes), key=self.time_s)
+        return [c for uniform in (True, False) for c in [c for c in ranked if c.uniform == uniform][:PIPELINES]]
 
     def propose(self, trials: Sequence[TrialRecord], left: int = 100) -> Candidate | None:
         """A plan that has not been tried, or None when none of those can win. `left` trials remain."""
@@ -53,7 +62,7 @@ class Steering:
             return self._space.candidate_of(trials[-1])
         results = self.learn(trials)
         tried = {candidate for candidate, _ in results}
-        done = {candidate.degrees for candidate, trial in results if trial.state != "oom"}
+        done = {candidate.degrees for candidate, trial in results if trial.state != "oom" and not candidate.stages}
         # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
         uniform = [self._first_way(degrees) for degrees in self._space.uniform() if degrees not in done]
         if uniform := [candidate for candidate in uniform if candidate not in tried]:
@@ -68,15 +77,16 @@ class Steering:
         rng = np.random.default_rng([self._seed, len(results)])
         beliefs = [self._correction.factors, *(self._correction.draw(rng) for _ in range(DRAWS))]
         best, best_uniform = self._leader(results), self._leader([r for r in results if r[0].uniform])
-        optimum = self.optimum()
+        optimum = self._settled(beliefs[0])
         around = {near for c in (optimum, best and best[1]) if c for near in self._space.neighbours(c.degrees)}
         proposed = {*around, *self._tpe_draws(results)} - done
         pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in sorted(proposed))]
         if best_uniform:  # Its other settings are tuned as well as any mixed plan's.
             pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self._space.uniform()]
+        pool += self._fastest_pipelines()
         untried = [candidate for candidate in dict.fromkeys(pool) if candidate and candidate not in tried]
 
-        mixed = [c for c in untried if not c.uniform and c.degrees not in done]
+        mixed = [c for c in untried if not c.uniform and not c.stages and c.degrees not in done]
         if mixed and sum(not Candidate.bare(degrees).uniform for degrees in done) < FEWEST_MIXED:
             return min(mixed, key=self.time_s)
         if not best:
@@ -127,6 +137,6 @@ class Steering:
                 params=self._space.to_params(candidate.degrees), distributions=distributions, value=trial.timed_s
             )
             for candidate, trial in results
-            if trial.timed_s
+            if trial.timed_s and not candidate.stages
         )
         return [self._space.from_params(scratch.ask(distributions).params) for _ in range(DRAWS)]

@@ -86,6 +86,18 @@ def test_four_ranks_go_down_to_one_with_no_checkpoint(train):
     train.assert_undisturbed()
 
 
+def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):
+    plan = {
+        "world_size": 4,
+        "micro_batches": 3,
+        "stages": [{"ranks": [0, 1], "layers": 1}, {"ranks": [2, 3], "layers": 1}],
+    }
+    faults = [Fault(3, "backward", 3), Fault(8, "gradient sync", 0), Fault(11, "gradient sync", 0)]
+    ended = train(plan, 12, "--checkpoint-every", 3, faults=faults)
+    assert ended.status == 0 and "2 stages), each filled from its peers" in ended.err and world_sizes()[-1] == 1
+    train.assert_undisturbed()
+
+
 def test_chaos(train):
     points = [*IN_A_STEP, *IN_A_RECOVERY]
     faults = [

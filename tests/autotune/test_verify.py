@@ -66,13 +66,13 @@ def unsummed(patch):
 
 def summed_again(patch):
     """A norm's gradient is summed at each accumulation pass too. With one pass, nothing would be wrong."""
-    run = ShardedModel.forward_backward
+    run = ShardedModel.backward
 
     def faulty(self, *args):
         torch.distributed.all_reduce(self.params["model.layers.1.self_attn.k_norm.weight"].grad)
         return run(self, *args)
 
-    patch.setattr(ShardedModel, "forward_backward", faulty)
+    patch.setattr(ShardedModel, "backward", faulty)
 
 
 def not_updated(patch):
@@ -135,14 +135,14 @@ def test_a_planted_fault_is_named(verified, monkeypatch, fault, family, named):
 
 
 def doubled(patch):
-    run = ShardedModel.forward_backward
+    run = ShardedModel.backward
 
     def faulty(self, *args):
-        loss = run(self, *args)
+        grad = run(self, *args)
         self.params["model.norm.weight"].grad.mul_(2)
-        return loss
+        return grad
 
-    patch.setattr(ShardedModel, "forward_backward", faulty)
+    patch.setattr(ShardedModel, "backward", faulty)
 
 
 def test_run_writes_no_plan_that_fails_the_check(cli, searched, copied, monkeypatch):

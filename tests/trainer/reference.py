@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -44,6 +45,8 @@ def record_launches(links):
     spy("start_scatter", "reduce_scatter")
     spy("scatter_gradients", "reduce_scatter")
     spy("all_reduce", "all_reduce")
+    swap = links.swap
+    links.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
     return launches
 
 
@@ -68,6 +71,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             assert result.loss == pytest.approx(loss.item(), rel=TOLERANCE)
             assert result.grad_norm == pytest.approx(norm.item(), rel=TOLERANCE)
             order = step_order(trainer._layout, *batch["input_ids"].shape)
+            order = (replace(each, elements=0) if each.op == "send_recv" else each for each in order)
             assert launches == [collective for collective in order if worker.rank in collective.ranks]
             _assert_shards_match(trainer, reference, worker.rank)
 

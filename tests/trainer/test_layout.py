@@ -81,14 +81,14 @@ def test_under_zero_each_element_has_one_owner_who_holds_it(seed, world_size, ti
     for name, (_, param) in layout.params.items():
         owners = layout.owners(name)
         assert all(set(indices(owners[rank])) <= set(indices(layout.held(name, rank))) for rank in range(world_size))
-        if layout.stage(name):
+        if layout.zero_of(name):
             assert sorted(index for spans in owners for index in indices(spans)) == list(param.whole)
 
 
 def test_a_plans_zero_serves_the_blocks_that_name_none():
     plan = Plan(world_size=2, zero=1, blocks={"*.mlp": {"zero": 3}, "*.attn": {"zero": 0}, "head": {"tp": 2}})
     layout = resolve(plan, SHAPES[False])
-    stages = {name.removeprefix("model.").removeprefix("layers.0."): layout.stage(name) for name in layout.params}
+    stages = {name.removeprefix("model.").removeprefix("layers.0."): layout.zero_of(name) for name in layout.params}
     assert [stages[f"{part}.weight"] for part in ("embed_tokens", "self_attn.q_proj", "mlp.up_proj", "lm_head")] == [
         1,
         0,

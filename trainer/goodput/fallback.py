@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import Layout, as_plan, resolve, split
+from trainer.layout.shards import Layout, as_plan, resolve, split, split_by
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan
 
@@ -16,7 +16,23 @@ WORTH_A_SWITCH = 0.8  # Of the planned traffic on the slow links.
 
 def shrunk(layout: Layout, world_size: int, rows: int) -> Iterator[Layout]:
     """Each block keeps its number of groups, so 2 + 2 becomes 2 + 1. Then come ways that need less memory."""
-    groups = {name: split(range(world_size), min(len(before), world_size)) for name, before in layout.groups.items()}
+    # Each stage keeps a rank, and its share of the rest. Too few ranks for that make one stage.
+    stages = dict.fromkeys(layout.stages, range(world_size))
+    if 1 < len(stages) <= world_size:
+        rest = split_by(range(world_size - len(stages)), [len(ranks) - 1 for ranks in stages])
+        stages = {
+            old: range(part.start + i, part.stop + i + 1)
+            for i, (old, part) in enumerate(zip(stages, rest, strict=True))
+        }
+    groups = {}
+    for block in layout.shape.blocks:
+        ranks = stages[layout.ranks(block)]
+        groups[block.name] = split(
+            ranks, max(min(len(layout.groups[block.name]), len(ranks)), -(-len(ranks) // block.units))
+        )
+    if layout.shape.tied and len(set(stages.values())) == 1:
+        groups["head"] = groups["embed"]
+        layout = replace(layout, zero=layout.zero | {"head": layout.zero.get("embed", 0)})
     plain = replace(layout, groups=groups, shares=None)
     layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
     frugal = replace(plain, recomputed=layers, micro_batches=-(-rows // max(map(len, groups.values()))))
@@ -75,5 +91,6 @@ def degrees_in_words(layout: Layout) -> str:
         by_kind.setdefault(block.kind, {})["+".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))] = None
     words = {kind: " or ".join(degrees) for kind, degrees in by_kind.items()}
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
+    shown += [f"{len(layout.stages)} stages"] * (len(layout.stages) > 1)
     shown += [f"ZeRO-{max(layout.zero.values())}"] if layout.zero else []
     return ", ".join(shown + ["recomputation"] * bool(layout.recomputed))

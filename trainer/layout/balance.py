@@ -16,6 +16,7 @@ class Loads:
 
     def __init__(self, layout: Layout, rows: int, seq_len: int) -> None:
         self._attention, self._seq_len, shape = attention_groups(layout), seq_len, layout.shape
+        self._stages = layout.stages
         self._passes = Counter(len(part) for part in micro_batch_rows(rows, layout.micro_batches))
         self._per_token = np.zeros((layout.world_size,) * 2)  # By the rank that computes, and the token's owner.
         for block in shape.blocks[1:]:
@@ -33,8 +34,12 @@ class Loads:
     def balanced(self, speeds: np.ndarray) -> Shares:
         """Every rank keeps some work, or its recovery could not be seen. None if there are too few sequences."""
         runs, rows = sequence_owners(self._attention), max(self._passes)
-        if rows < len(runs):
+        by_stage = [[run for run in runs if run[0] in ranks] for ranks in self._stages]
+        if rows < max(map(len, by_stage)):
             return None
+        return tuple(map(float, np.sum([self._within_stage(own, rows, speeds) for own in by_stage], 0)))
+
+    def _within_stage(self, runs: list[range], rows: int, speeds: np.ndarray) -> np.ndarray:
         spread = np.zeros((len(speeds), len(runs)))  # Of a sequence, among the ranks that own it.
         for index, run in enumerate(runs):
             spread[run, index] = speeds[run] / speeds[run].sum()
@@ -45,7 +50,7 @@ class Loads:
             more = max(left // 64 // len(runs), 1)
             # A high power stands for the maximum, and also tells apart choices that leave the maximum as it is.
             counts[np.argmin((((row_time @ counts)[:, None] + more * row_time) ** 16).sum(0))] += more
-        return tuple(map(float, spread @ counts))
+        return spread @ counts
 
 
 def shares_by_speed(attention: Iterable[Groups], speeds: Sequence[float] | None) -> Shares:

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.layout.shape import Block, ModelShape, Param
+from trainer.layout.schedule import Swap, interleaved
+from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout, pieces
 from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
 
-Op = Literal["all_gather", "reduce_scatter", "all_reduce"]
+Op = Literal["all_gather", "reduce_scatter", "all_reduce", "send_recv"]
 Phase = Literal["forward", "backward"]
-Reach = Literal["layers", "head", "backward"]  # Where a pass ends.
+Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.
 
 COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to pause and to save.
 BUCKET_ELEMENTS = 2**21  # 8 MiB of fp32. A bucket closes at the first block's end past this size, or sooner.
@@ -58,7 +59,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
     entries: dict[str, list[tuple[BucketKey, Param, range]]] = {b.name: [] for b in backward}
     left = Counter[BucketKey]()
     for name, (block, param) in layout.params.items():
-        if param.trainable and not layout.stage(name):
+        if param.trainable and not layout.zero_of(name):
             alike = held_alike(found := pieces(layout.holdings(name)))
             for span, holders in found:
                 entries[block.name].append(((holders, holders in alike), param, span))
@@ -88,7 +89,7 @@ def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucke
     """A block's pieces that are under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
     buckets: dict[tuple[int, ...], Bucket] = {}
     for param in block.params:
-        if layout.stage(param.name) and (param.trainable or not trained_only):
+        if layout.zero_of(param.name) and (param.trainable or not trained_only):
             for span, holders in pieces(layout.holdings(param.name)):
                 bucket = buckets.setdefault(holders, Bucket(holders, block.name))
                 bucket.pieces.append((param.name, span))
@@ -115,59 +116,88 @@ def block_exchanges(
     return [gather, *again, *norms, scatter]
 
 
-def weight_uses(shape: ModelShape, reach: Reach) -> list[str]:
-    """The blocks whose weights a pass needs, in order. Under ZeRO, each is gathered while the one before is in use."""
-    embed, *layers, head = (block.name for block in shape.blocks)
-    ends = {"layers": 1 + len(layers), "head": 2 + len(layers), "backward": None}
-    return [embed, *layers, embed if shape.tied else head, *layers[::-1]][: ends[reach]]
+def weight_uses(blocks: Sequence[Block], tied: bool, reach: Reach) -> list[str]:
+    """Of a stage's blocks, those whose weights a pass needs, in order. ZeRO gathers each while the one before runs.
+
+    A whole model's backward follows its forward at once, so their uses are one list.
+    """
+    forward = ["embed" if block.kind == "head" and tied else block.name for block in blocks]
+    backward = [block.name for block in blocks[::-1] if block.layer is not None]
+    if reach == "layers":
+        return forward[: -1 if blocks[-1].kind == "head" else None]
+    return {"head": forward, "backward": forward + backward, "only backward": backward}[reach]
 
 
 def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
-    blocks, world = layout.shape.blocks, tuple(range(layout.world_size))
+    shape, world, stages = layout.shape, tuple(range(layout.world_size)), len(layout.stages)
+    named, gathered = {block.name: block for block in shape.blocks}, set()
+    by_stage = [layout.blocks_of(ranks[0]) for ranks in layout.stages]
+    passes, experts = micro_batch_rows(rows, layout.micro_batches), shape.balanced_experts
+    buckets = [bucket for bucket in gradient_buckets(layout) if len(bucket.holders) > 1]
+    uses: Iterator[str] = iter(())
 
-    named, gathered = {block.name: block for block in blocks}, set()
-
-    def under_zero(op: Op, block: Block, *stages: int) -> Iterator[Collective]:
-        if layout.zero.get(block.name) in stages:
+    def under_zero(op: Op, block: Block, *zero: int) -> Iterator[Collective]:
+        if layout.zero.get(block.name) in zero:
             for bucket in zero_buckets(layout, block, trained_only=op == "reduce_scatter"):
                 yield Collective(op, bucket.holders, bucket.elements)
 
-    def gather_next(uses: Iterator[str]) -> Iterator[Collective]:
+    def gather_next() -> Iterator[Collective]:
         if name := next(uses, None):
             yield from under_zero("all_gather", named[name], *((3,) if name in gathered else (1, 3)))
             gathered.add(name)
 
-    def exchanges(block: Block, phase: Phase, cut: TokenCut, uses: Iterator[str]) -> Iterator[Collective]:
-        if phase == "forward" and block.kind == "embed":
-            yield from gather_next(uses)
+    def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
         if phase == "forward" or block.layer is not None:
-            yield from gather_next(uses)
+            yield from gather_next()
         recompute = block.name in layout.recomputed
         for group in layout.groups[block.name]:
-            tokens = len(cut.span(group))
-            for op, elements in block_exchanges(block, phase, recompute, len(group), tokens, layout.shape.hidden):
+            for op, elements in block_exchanges(
+                block, phase, recompute, len(group), len(cut.span(group)), shape.hidden
+            ):
                 yield Collective(op, tuple(group), elements)
 
-    passes, experts = micro_batch_rows(rows, layout.micro_batches), layout.shape.balanced_experts
-    for part in passes[1:] if experts else ():  # The routers' choices are counted before any backward.
-        uses = iter(weight_uses(layout.shape, "layers"))
-        for block in blocks[:-1]:
-            yield from exchanges(block, "forward", layout_cut(layout, len(part), seq_len), uses)
-    for part in passes:
-        cut, last = layout_cut(layout, len(part), seq_len), part is passes[-1]
-        buckets, uses = gradient_buckets(layout) if last else [], iter(weight_uses(layout.shape, "backward"))
-        for block in blocks:
-            yield from exchanges(block, "forward", cut, uses)
-        if experts and part is passes[0] and len(world) > 1:
-            yield Collective("all_reduce", world, experts)
-        for block in reversed(blocks):
-            yield from exchanges(block, "backward", cut, uses)
-            for bucket in buckets:
-                if bucket.after == block.name and len(bucket.holders) > 1:
-                    yield Collective("all_reduce", bucket.holders, bucket.elements)
-            yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
+    def run(parts: Sequence[range], counting: bool) -> Iterator[Collective]:
+        nonlocal uses
+        for stage, action in interleaved(stages, len(parts), not counting):
+            if isinstance(action, Swap):
+                carried = sum(len(parts[part]) for part in action[1:] if part is not None)
+                yield Collective("send_recv", layout.edges[action.edge], carried * seq_len * shape.hidden)
+                continue
+            blocks, cut = by_stage[stage], layout_cut(layout, len(parts[action.part]), seq_len)
+            if reach := "layers" if counting else training_reach(stages, action.phase):
+                uses = iter(weight_uses(blocks, shape.tied, reach))
+                yield from gather_next()
+            if action.phase == "forward":
+                for block in (block for block in blocks if not (counting and block.kind == "head")):
+                    yield from exchanges(block, "forward", cut)
+                if experts and not counting and action.part == 0 and stages == 1 and len(world) > 1:
+                    yield Collective("all_reduce", world, experts)
+                continue
+            last = action.part == len(parts) - 1
+            for block in reversed(blocks):
+                yield from exchanges(block, "backward", cut)
+                due = (bucket for bucket in buckets if last and bucket.after == block.name)
+                yield from (Collective("all_reduce", bucket.holders, bucket.elements) for bucket in due)
+                yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
+
+    if experts:
+        yield from run(counted_first(passes, stages), counting=True)
+        yield from [Collective("all_reduce", world, experts)] * (stages > 1)
+    yield from run(passes, counting=False)
     if len(world) > 1:
         yield Collective("all_reduce", world, COMMIT_ELEMENTS)
+
+
+def training_reach(stages: int, phase: Phase) -> Reach | None:
+    """The uses of weights that begin with this phase of a micro-batch."""
+    if stages == 1:
+        return "backward" if phase == "forward" else None
+    return "head" if phase == "forward" else "only backward"
+
+
+def counted_first(passes: Sequence[range], stages: int) -> Sequence[range]:
+    """The routers' choices are counted before any backward. With no stages, the first forward does that for itself."""
+    return passes[stages == 1 :]
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -175,4 +205,4 @@ def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple
     replicas = {bucket.holders for block in layout.shape.blocks for bucket in zero_buckets(layout, block, False)}
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
-    return sorted(tokens), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)
+    return sorted(tokens | set(layout.edges)), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
-from trainer.plan import BlockPlan, Plan
+from trainer.plan import BlockPlan, Plan, Stage
 
 STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
 
@@ -93,7 +93,32 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        return self.groups["embed"][-1].stop
+        return self.groups["head"][-1].stop
+
+    def ranks(self, block: Block) -> range:
+        """Its stage's."""
+        return range(self.groups[block.name][0].start, self.groups[block.name][-1].stop)
+
+    @cached_property
+    def stages(self) -> tuple[range, ...]:
+        """The ranks of each. A layout with no pipeline has one."""
+        return tuple(dict.fromkeys(map(self.ranks, self.shape.blocks)))
+
+    @cached_property
+    def edges(self) -> list[tuple[int, ...]]:
+        return [(*earlier, *later) for earlier, later in pairwise(self.stages)]
+
+    def stage_of(self, rank: int) -> int:
+        return next(index for index, ranks in enumerate(self.stages) if rank in ranks)
+
+    def blocks_of(self, rank: int) -> list[Block]:
+        return [block for block in self.shape.blocks if rank in self.ranks(block)]
+
+    def _users(self, name: str) -> list[Block]:
+        """A tied matrix is held in the first stage and in the last."""
+        block, param = self.params[name]
+        spans = block.kind == "embed" and param.segments and self.shape.tied and len(self.stages) > 1
+        return [block, self.shape.blocks[-1]] if spans else [block]
 
     @cached_property
     def params(self) -> dict[str, tuple[Block, Param]]:
@@ -107,20 +132,24 @@ class Layout:
         return shard_units(block, len(group))[rank - group.start]
 
     def held(self, name: str, rank: int) -> tuple[range, ...]:
-        block, param = self.params[name]
-        return param.spans(self.units(block, rank), block.units)
+        block = next((user for user in self._users(name) if rank in self.ranks(user)), None)
+        return self.params[name][1].spans(self.units(block, rank), block.units) if block else ()
 
     def holdings(self, name: str) -> Holdings:
-        block, param = self.params[name]
-        return holdings(block, param, self.groups[block.name])
+        found: list[tuple[range, ...]] = [()] * self.world_size
+        for block in self._users(name):
+            ranks = self.ranks(block)
+            found[ranks.start : ranks.stop] = holdings(block, self.params[name][1], self.groups[block.name])
+        return found
 
-    def stage(self, name: str) -> int:
+    def zero_of(self, name: str) -> int:
         block, param = self.params[name]
-        return zero_stage(param, self.groups[block.name], self.zero.get(block.name, 0))
+        asked = 0 if self._users(name)[1:] else self.zero.get(block.name, 0)
+        return zero_stage(param, self.groups[block.name], asked)
 
     def owners(self, name: str) -> Holdings:
         """The spans that each rank updates, and keeps optimizer state for."""
-        return shares(self.holdings(name)) if self.stage(name) else self.holdings(name)
+        return shares(self.holdings(name)) if self.zero_of(name) else self.holdings(name)
 
     def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
         """The same, for the ranks of another world, given by their ranks in this one. None is a newcomer."""
@@ -132,7 +161,9 @@ class Layout:
         """The first of each set of parameters that are cut in the same way, with the size of that set."""
         first: dict[object, str] = {}
         return Counter(
-            first.setdefault((p.shape, p.dim, p.segments, b.kind, b.units, self.groups[b.name], self.stage(name)), name)
+            first.setdefault(
+                (p.shape, p.dim, p.segments, b.kind, b.units, self.groups[b.name], self.zero_of(name)), name
+            )
             for name, (b, p) in self.params.items()
         )
 
@@ -152,7 +183,7 @@ class Layout:
         total = 0
         for name, count in self._alike.items():
             param = self.params[name][1]
-            copy = param.elements(*self.held(name, rank)) if self.stage(name) == 1 else 0
+            copy = param.elements(*self.held(name, rank)) if self.zero_of(name) == 1 else 0
             total += count * (STATE_BYTES * param.elements(*self.owners(name)[rank]) + 4 * copy)
         return total
 
@@ -178,13 +209,15 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"layers.I.mlp and head, with I from 0 to {shape.blocks[-2].layer}."
             )
         chosen.update(dict.fromkeys(names, entry))
-    if shape.tied and (named := chosen.get("embed") or chosen.get("head")):
+    stages = _stage_ranks(plan, shape)
+    tied = shape.tied and stages["embed"] == stages["head"]
+    if tied and (named := chosen.get("embed") or chosen.get("head")):
         chosen = {"embed": named, "head": named} | chosen
 
     entries = {block.name: chosen.get(block.name, plan.default) for block in shape.blocks}
-    groups = {name: _groups(entry, plan.world_size) for name, entry in entries.items()}
+    groups = {name: _groups(entry, stages[name], f"{origin}: {name}") for name, entry in entries.items()}
     zero = {name: (plan.zero or 0) if entry.zero is None else entry.zero for name, entry in entries.items()}
-    if shape.tied and (groups["embed"], zero["embed"]) != (groups["head"], zero["head"]):
+    if tied and (groups["embed"], zero["embed"]) != (groups["head"], zero["head"]):
         raise InputError(
             f"{origin}: embed and head have different groups or zero, but this model ties their weights. "
             "Give both the same."
@@ -210,16 +243,36 @@ def as_plan(layout: Layout) -> Plan:
             blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
         else:
             blocks[name] = BlockPlan(groups=[list(group) for group in groups], **saving)
+    layers = Counter(map(layout.ranks, layout.shape.blocks[1:-1:2]))
     return Plan(
         world_size=layout.world_size,
         micro_batches=layout.micro_batches,
         compile=layout.compiled or None,
         shares=list(layout.shares) if layout.shares else None,
+        stages=[Stage(ranks=list(ranks), layers=n) for ranks, n in layers.items()] if len(layers) > 1 else None,
         blocks=blocks,
     )
 
 
-def _groups(entry: BlockPlan, world_size: int) -> Groups:
+def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:
+    """By block, from each stage's ranks and number of layers."""
+    by_layer = [ranks for ranks, layers in stages for _ in range(2 * layers)]
+    return {b.name: ranks for b, ranks in zip(shape.blocks, [by_layer[0], *by_layer, by_layer[-1]], strict=True)}
+
+
+def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
+    layers = len(shape.blocks) // 2 - 1
+    stages = [(range(stage.ranks[0], stage.ranks[-1] + 1), stage.layers) for stage in plan.stages or ()]
+    if stages and (listed := sum(count for _, count in stages)) != layers:
+        raise InputError(f"{plan._origin}: its stages have {listed} layers in all, but the model has {layers}.")
+    return stage_ranks(shape, stages or [(range(plan.world_size), layers)])
+
+
+def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
+    if entry.groups is not None:  # One entry may serve several stages.
+        entry = BlockPlan(groups=[group for group in entry.groups if any(r in ranks for r in group)] or entry.groups)
+    if fault := entry._fault(ranks, f"the {len(ranks)} rank{'s' * (len(ranks) > 1)} of its stage"):
+        raise InputError(f"{origin} {fault}")
     if entry.groups is not None:
         return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
-    return split(range(world_size), world_size // (entry.tp or 1))
+    return split(ranks, len(ranks) // (entry.tp or 1))

@@ -1,17 +1,18 @@
 """The cut of a micro-batch: its sequences form one flat run of tokens, and each rank owns a part of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from trainer.layout.shards import Groups, Layout, split, split_by
+from trainer.layout.transfers import Transfer, transfers
 
 OVERLAP_ROWS = 64
 
 
 @dataclass(frozen=True)
 class TokenCut:
-    owned: tuple[range, ...]  # By rank. A part may be empty.
+    owned: tuple[range, ...]  # By rank. The parts of each stage cover the tokens once. A part may be empty.
 
     def span(self, group: range) -> range:
         return range(self.owned[group[0]].start, self.owned[group[-1]].stop)
@@ -30,11 +31,14 @@ def sequence_owners(attention: Iterable[Groups]) -> list[range]:
     return [range(first, stop) for first, stop in pairwise(edges)]
 
 
-def cut_tokens(attention: Iterable[Groups], rows: int, seq_len: int, shares: Sequence[float] | None = None) -> TokenCut:
-    """Shares out the tokens as nearly as it can while every attention group owns whole sequences."""
+def cut_tokens(
+    attention: Collection[Groups], rows: int, seq_len: int, shares: Sequence[float] | None = None
+) -> TokenCut:
+    """Shares out the tokens in each stage, as nearly as it can while every attention group owns whole sequences."""
     runs = sequence_owners(attention)
     shares = shares or [1] * runs[-1].stop
-    by_rank = split_by(range(rows), shares)
+    stages = pairwise(sorted({0} | {groups[-1].stop for groups in attention}))
+    by_rank = [part for first, stop in stages for part in split_by(range(rows), shares[first:stop])]
     owned: list[range] = []
     for run in runs:
         tokens = range(by_rank[run[0]].start * seq_len, by_rank[run[-1]].stop * seq_len)
@@ -50,12 +54,23 @@ def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
     return cut_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 
 
+def edge_transfers(
+    layout: Layout, edge: int, rows: int, seq_len: int, backward: bool
+) -> tuple[tuple[range, ...], list[Transfer]]:
+    """Each rank's tokens, and who sends which of them to whom, from a stage to the next or back."""
+    owned = layout_cut(layout, rows, seq_len).owned
+    ends = [
+        [(part,) if r in ranks and part else () for r, part in enumerate(owned)] for ranks in layout.stages[edge:][:2]
+    ]
+    return owned, transfers(*ends[:: -1 if backward else 1])
+
+
 def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:
     """The rows of a step's batch whose tokens reach this rank."""
     needed: list[int] = []
     for part in micro_batch_rows(rows, layout.micro_batches):
         cut = layout_cut(layout, len(part), seq_len)
-        spans = [span for block in layout.shape.blocks if (span := cut.span(layout.group(block, rank)))]
+        spans = [span for block in layout.blocks_of(rank) if (span := cut.span(layout.group(block, rank)))]
         if spans:
             needed += part[
                 min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)

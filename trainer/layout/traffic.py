@@ -11,6 +11,10 @@ Link = tuple[int, int]  # Two ranks, the lower first.
 def link_elements(layout: Layout, rows: int, seq_len: int) -> Counter[Link]:
     rings = Counter[tuple[int, ...]]()
     for collective in step_order(layout, rows, seq_len):
+        if collective.op == "send_recv":  # It is put down to the link between the two stages' neighbouring ranks.
+            meeting = layout.stages[layout.stage_of(collective.ranks[0])].stop
+            rings[meeting - 1, meeting] += collective.elements
+            continue
         rings[collective.ranks] += collective.elements * (1 + (collective.op == "all_reduce"))
     carried = Counter[Link]()
     for ranks, elements in rings.items():

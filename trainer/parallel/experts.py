@@ -63,12 +63,16 @@ class Balance:
         if torch.is_grad_enabled():
             self._sums.append((logits_NE.float().softmax(-1) * counted_N[:, None]).sum(0))
 
-    def take_loss(self) -> Tensor:
-        """This rank's share of the loss, for the micro-batch whose forward has just ended."""
+    def settle(self) -> Tensor:
+        """Ends the counting. Every rank calls it at the same place."""
         if self._slope_E is None:
             if dist.get_world_size() > 1:
                 self._links.all_reduce(self._choices_E, tuple(range(dist.get_world_size())))()
             routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
             self._slope_E = (self._weight * self._choices_E / routed**2).float()
-        sums, self._sums = self._sums, []
-        return (torch.stack(sums) * self._slope_E).sum()
+        return self._slope_E
+
+    def take_loss(self) -> Tensor | None:
+        """This rank's share of the loss, for the micro-batch whose forward has just ended. Its stage may have none."""
+        slope_E, sums, self._sums = self.settle(), self._sums, []
+        return (torch.stack(sums) * slope_E).sum() if sums else None

@@ -51,6 +51,9 @@ class Gradients:
         for bucket in buckets:
             if links.rank in bucket.holders:
                 self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
+        for name, shard in params.items():  # So that every rank's optimizer has the same kinds of state.
+            if shard.requires_grad and not shard.numel() and not layout.zero_of(name):
+                shard.grad = torch.zeros_like(shard)
         self._grads: dict[Tensor, Tensor] = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
     def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:

@@ -105,6 +105,10 @@ class Links:
 
         return finish
 
+    def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
+        """Between two stages."""
+        self._wait(start_exchange(sends, receives, self.token_groups[ranks]), "pipeline")
+
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
         works = [dist.all_reduce(flat.view(-1), group=self._gradients[ranks], async_op=True)]

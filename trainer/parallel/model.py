@@ -1,6 +1,7 @@
 """One rank's shard of a stock model. The model's own forward runs, on this rank's tokens."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
-from trainer.layout.order import Phase, Reach, weight_uses
+from trainer.layout.order import Phase, Reach, training_reach, weight_uses
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
@@ -31,6 +32,19 @@ def unwatched(phase: Phase, block: str) -> None:
     pass
 
 
+@dataclass
+class InFlight:
+    """A micro-batch between its forward and its backward."""
+
+    now: Pass
+    ids_T: Tensor | None
+    start_NH: Tensor  # The embeddings, or the activations from the stage before.
+    hidden_NH: Tensor
+    loss: Tensor  # This rank's share.
+    grad_NH: Tensor | None = None  # The loss's, at `hidden_NH`.
+    auxiliary: Tensor | None = None
+
+
 class ShardedModel:
     def __init__(self, skeleton: Any, layout: Layout, links: Links, device: torch.device, dtype: torch.dtype) -> None:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
@@ -40,16 +54,26 @@ class ShardedModel:
         self.zero = Zero(self.params, layout, links)
         self.products = Products()
         self.base = skeleton.train().base_model
-        self._groups = {block.name: layout.group(block, links.rank) for block in shape.blocks}
-        embed, *middle, head = shape.blocks
+        self._blocks = blocks = layout.blocks_of(links.rank)
+        self._groups = {block.name: layout.group(block, links.rank) for block in blocks}
+        middle = [block for block in blocks if block.layer is not None]
         embedding, projection = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         self._padding_id = embedding.padding_idx
-        embed_scale = float(getattr(embedding, "embed_scale", 1))  # Gemma's embedding multiplies by it.
-        self._embed = VocabularyShard(embedding.weight, layout.units(embed, links.rank), self.products, embed_scale)
-        self._head = VocabularyShard(
-            projection.weight, layout.units(head, links.rank), self.products, shape.logit_scale, shape.logit_cap
-        )
-        self.products.weights.add(projection.weight)
+        self._embed: VocabularyShard | None = None
+        self._head: VocabularyShard | None = None
+        if "embed" in self._groups:
+            embed_scale = float(getattr(embedding, "embed_scale", 1))  # Gemma's embedding multiplies by it.
+            self._embed = VocabularyShard(
+                embedding.weight, layout.units(blocks[0], links.rank), self.products, embed_scale
+            )
+        elif shape.table.positions:
+            skeleton.get_submodule(shape.table.positions).forward = lambda *_, **__: torch.zeros((), device=device)
+        if "head" in self._groups:
+            rows = layout.units(blocks[-1], links.rank)
+            self._head = VocabularyShard(projection.weight, rows, self.products, shape.logit_scale, shape.logit_cap)
+            self.products.weights.add(projection.weight)
+        else:
+            skeleton.get_submodule(shape.table.final_norm).forward = lambda hidden: hidden
         self._head_owner = "embed" if shape.tied else "head"
         self._recorder = InputRecorder(self.base, shape.hidden, device, dtype)
         if shape.table.experts:
@@ -69,12 +93,14 @@ class ShardedModel:
         self._inputs: dict[range, LayerInputs] = {}
         self._watch: Watcher = unwatched
         self._finished: set[str] = set()
+        self._arrived: Tensor | None = None
+        self._leaving: Tensor
 
     def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:
         """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
         params, by_identity = {}, {}
         for name, (block, param) in self.layout.params.items():
-            fetched = self.layout.stage(name) == 3
+            fetched = self.layout.zero_of(name) == 3
             # Autocast's copy of an fp32 matrix would be kept for the backward, and so undo ZeRO-3.
             dtype = self.dtype if fetched and block.layer is not None else torch.float32
             size = param.shape_of(*self.layout.held(name, self.links.rank))
@@ -115,40 +141,63 @@ class ShardedModel:
         return None
 
     @torch.no_grad()
-    def count_choices(self, batch: Batch, balance: Balance) -> None:
-        self._forward(batch, unwatched, balance, "layers")
+    def count_choices(self, batch: Batch, arrived_NH: Tensor | None, balance: Balance) -> Tensor:
+        return self._forward(batch, arrived_NH, unwatched, balance, "layers").hidden_NH
 
     @torch.no_grad()
-    def summed_loss(self, batch: Batch) -> Tensor:
-        hidden_NH, head = self._forward(batch, unwatched, None, "head")[2], self._pass.routes["head"]
+    def summed_loss(self, batch: Batch, arrived_NH: Tensor | None) -> Tensor:
+        """Before the last stage, it is the activations for the next."""
+        hidden_NH = self._forward(batch, arrived_NH, unwatched, None, "head").hidden_NH
+        if not self._head:
+            return hidden_NH
         with self.zero.fetched(self._head_owner):
+            head = self._pass.routes["head"]
             return self._head.summed_loss(hidden_NH, self._to_device(batch.targets, head.span), head)
 
-    def forward_backward(
-        self, batch: Batch, loss_scale: float, watch: Watcher, balance: Balance | None = None
-    ) -> Tensor:
-        """Adds one micro-batch's partial gradients to the shards', and returns this rank's share of its loss."""
-        ids_T, embedded_NH, hidden_NH = self._forward(batch, watch, balance, "backward")
-        embed, head = self._pass.routes["embed"], self._pass.routes["head"]
-        with self.zero.fetched(self._head_owner):
-            loss, grad_NH = self._head.loss(hidden_NH, self._to_device(batch.targets, head.span), head, loss_scale)
-        roots, grads = [hidden_NH], [grad_NH.to(hidden_NH.dtype)]
-        if balance:
-            auxiliary = balance.take_loss()
-            roots, grads, loss = [*roots, auxiliary], [*grads, torch.ones_like(auxiliary)], loss + auxiliary.detach()
-        watch("forward", "head")
+    def forward(
+        self, batch: Batch, arrived_NH: Tensor | None, loss_scale: float, watch: Watcher, balance: Balance | None = None
+    ) -> InFlight:
+        """`arrived_NH` is the activations from the stage before. The last stage's goes on through the loss."""
+        reach = training_reach(len(self.layout.stages), "forward")
+        assert reach
+        flight = self._forward(batch, arrived_NH, watch, balance, reach)
+        if self._head:
+            with self.zero.fetched(self._head_owner):
+                targets_T = self._to_device(batch.targets, (head := self._pass.routes["head"]).span)
+                flight.loss, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, loss_scale)
+        if balance and (auxiliary := balance.take_loss()) is not None:
+            flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
+        if self._head:
+            watch("forward", "head")
+        return flight
+
+    def backward(self, flight: InFlight, arrived_NH: Tensor | None, watch: Watcher) -> Tensor:
+        """Adds a micro-batch's partial gradients to the shards'. Returns the gradient for the stage before."""
+        if reach := training_reach(len(self.layout.stages), "backward"):
+            self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
+        self._pass, self._watch, self._finished = flight.now, watch, set()
+        grad_NH = flight.grad_NH if self._head else arrived_NH
+        assert grad_NH is not None
+        roots, grads = [flight.hidden_NH], [grad_NH.to(flight.hidden_NH.dtype)]
+        if flight.auxiliary is not None:
+            roots, grads = [*roots, flight.auxiliary], [*grads, torch.ones_like(flight.auxiliary)]
         torch.autograd.backward(roots, grads)
-        assert embedded_NH.grad is not None
-        self._embed.make_grad()
-        self._embed.embed_backward(ids_T, embedded_NH.grad, embed, self._padding_id)
-        watch("backward", "embed")
+        assert flight.start_NH.grad is not None
+        if self._embed and flight.ids_T is not None:
+            self._embed.make_grad()
+            self._embed.embed_backward(flight.ids_T, flight.start_NH.grad, self._pass.routes["embed"], self._padding_id)
+            watch("backward", "embed")
         self._inputs = {}
-        return loss
+        return flight.start_NH.grad
+
+    def forward_backward(self, batch: Batch, loss_scale: float, watch: Watcher) -> None:
+        """For a model with no stages."""
+        self.backward(self.forward(batch, None, loss_scale, watch), None, watch)
 
     def _forward(
-        self, batch: Batch, watch: Watcher, balance: Balance | None, reach: Reach
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        self.zero.begin(weight_uses(self.layout.shape, reach))
+        self, batch: Batch, arrived_NH: Tensor | None, watch: Watcher, balance: Balance | None, reach: Reach
+    ) -> InFlight:
+        self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
         rows, seq_len = batch.ids.shape
         cut = layout_cut(self.layout, rows, seq_len)
         owned = cut.owned[self.links.rank]
@@ -161,11 +210,17 @@ class ShardedModel:
         self._pass = Pass(routes, seq_len, self.layout.recomputed, balance, counted_N)
         self._watch, self._finished = watch, set()
 
-        ids_T = self._to_device(batch.ids, routes["embed"].span)
         positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions
         positions_N = self._to_device(positions, owned or range(1))
-        with self.zero.fetched("embed"):
-            embedded_NH = self._embed.embed(ids_T, routes["embed"]).requires_grad_(torch.is_grad_enabled())
+        ids_T, start_NH = None, arrived_NH
+        if self._embed:
+            with self.zero.fetched("embed"):
+                ids_T = self._to_device(batch.ids, routes["embed"].span)
+                start_NH = self._embed.embed(ids_T, routes["embed"])
+        assert start_NH is not None
+        start_NH.requires_grad_(torch.is_grad_enabled())
+        # What the model does to its embeddings before the first layer must not be done again in a later stage.
+        embedded_NH, self._arrived = (start_NH, None) if self._embed else (start_NH.detach().clone(), start_NH[None])
         with torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False):
             spans = {routes[name].span for name in self._attention.values()}
             self._inputs = {span: self._recorder.record(batch, span) for span in spans}
@@ -175,7 +230,11 @@ class ShardedModel:
                 attention_mask=embedded_NH.new_zeros(1, 1, 1, 1),  # Unused. A 4-D mask stops the model building one.
                 use_cache=False,
             )[0].squeeze(0)
-        return ids_T, embedded_NH, hidden_NH
+        if not self._head:  # Nor must what follows the last layer be done before the last stage.
+            hidden_NH = self._leaving.squeeze(0)
+        self._arrived, self._leaving = None, hidden_NH.new_empty(0)
+        loss = torch.zeros((), dtype=torch.float64, device=self.device)
+        return InFlight(self._pass, ids_T, start_NH, hidden_NH, loss)
 
     def _to_device(self, tensor: Tensor, span: range) -> Tensor:
         part = tensor.reshape(-1)[span.start : span.stop]
@@ -187,15 +246,19 @@ class ShardedModel:
             recording[index] = args, kwargs
         if recording is not None or index not in self._attention:
             return hidden
-        if index == self._first:
+        if index == self._first and self._arrived is not None:
+            hidden = self._arrived
+        elif index == self._first:
             self._watch("forward", "embed")
         attention = self._attention[index]
         self._tell_on_backward(hidden, attention)
         args, kwargs = self._inputs[self._pass.routes[attention].span][index]
         hidden = stock(hidden, *args, **kwargs)
         self._watch("forward", f"layers.{index}.mlp")
-        if index == self._last:
+        if index == self._last and self._head:
             self._tell_on_backward(hidden, "head")
+        elif index == self._last:
+            self._leaving = hidden
         return hidden
 
     def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ class Zero:
         self._grads: dict[str, Tensor] = {}
         self._names: dict[str, list[str]] = {}
         for name, (block, param) in layout.params.items():
-            if layout.stage(name):
+            if layout.zero_of(name):
                 values = torch.empty(param.shape_of(*self.owned[name]), dtype=torch.float32, device=shards[name].device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
@@ -138,7 +138,7 @@ class Zero:
     def stepping(self) -> Iterator[None]:
         """At stage 1 a master only repeats a part of its shard, so it has no memory from its gather to its scatter."""
         for name, grad in self._grads.items():
-            if self._layout.stage(name) == 1:
+            if self._layout.zero_of(name) == 1:
                 self._lendable.add(name)
                 set_resident(grad, False)
             else:
@@ -155,7 +155,7 @@ class Zero:
             raise
 
     def _refill(self, name: str) -> None:
-        if self._layout.stage(name) == 1:
+        if self._layout.zero_of(name) == 1:
             set_resident(self._grads[name], True)
             self._grads[name].zero_()
         if name in self._lent:

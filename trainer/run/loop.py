@@ -239,7 +239,7 @@ def _problem(saving: Future[Path]) -> str | None:
 def _by_cause(watch: Stopwatch) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for (cause, *_), lap_s in watch.laps_s():
-        seconds["wait" if cause in ("tp", "gradient") else cause] += lap_s
+        seconds["wait" if cause in ("tp", "gradient", "pipeline") else cause] += lap_s
     return dict(seconds)
 
 

@@ -72,7 +72,15 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
             sets[-1].append(layer)
         else:
             sets.append([layer])
-    cases = [whole.keeping(layers) for layers in sets]
+    firsts = {layout.ranks(block): block.layer or 0 for block in layout.shape.blocks[-2:0:-1]}
+
+    def in_every_stage(layers: list[int]) -> list[int]:
+        covered = {layout.ranks(block) for block in layout.shape.blocks if block.layer in layers}
+        return [*layers, *(layer for ranks, layer in firsts.items() if ranks not in covered)]
+
+    cases = [
+        whole.keeping(list(kept)) for kept in dict.fromkeys(tuple(sorted(in_every_stage(layers))) for layers in sets)
+    ]
     if (needed := max(case.needed_bytes for case in cases)) > most_bytes:
         raise InputError(
             f"Even with one layer, the check needs {format_bytes(needed)} on each rank, and a rank has "

@@ -1,0 +1,61 @@
+"""Runs a rank's part of a step's micro-batches, and moves tokens over the edges between stages."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.layout.schedule import Run, Swap, program
+from trainer.layout.shards import Layout
+from trainer.layout.tokens import edge_transfers
+from trainer.parallel.links import Links
+
+# Each takes a micro-batch's number and what has come for it from the neighbouring stage, and returns what goes on.
+Work = Callable[[int, Tensor | None], Tensor | None]
+
+
+def connect_edges(layout: Layout, links: Links, device: torch.device) -> None:
+    """NCCL needs every member of a group in its first operation, and a swap may leave some out."""
+    for edge in layout.edges:
+        if links.rank in edge:
+            links.all_gather(torch.zeros(1, device=device), edge, [1] * len(edge))
+
+
+def run_passes(
+    layout: Layout,
+    links: Links,
+    device: torch.device,
+    sizes: Sequence[tuple[int, int]],
+    forward: Work,
+    backward: Work | None = None,
+) -> None:
+    """`sizes` has each micro-batch's rows and length. With no stages, each has its forward and then its backward."""
+    rank, stage = links.rank, layout.stage_of(links.rank)
+    leaving: dict[Run, Tensor | None] = {}
+    arrived: dict[Run, Tensor] = {}
+    for action in program(stage, len(layout.stages), len(sizes), backward is not None):
+        if isinstance(action, Run):
+            work = forward if action.phase == "forward" else backward
+            assert work
+            leaving[action] = work(action.part, arrived.pop(action, None))
+            if stage == (len(layout.stages) - 1 if action.phase == "forward" else 0):
+                del leaving[action]
+            continue
+        sends, receives = [], []
+        for run in _carried(action):
+            owned, moves = edge_transfers(layout, action.edge, *sizes[run.part], run.phase == "backward")
+            sending = (run.phase == "forward") == (action.edge == stage)
+            if not sending:  # A rank that owns no token carries one row of zeros.
+                arrived[run] = torch.zeros(max(len(owned[rank]), 1), layout.shape.hidden, device=device)
+            tokens_NH, first = leaving.pop(run) if sending else arrived[run], owned[rank].start
+            assert tokens_NH is not None
+            for move in moves:
+                rows = tokens_NH[move.span.start - first : move.span.stop - first]
+                sends += [(move.target, rows.float().contiguous())] if move.source == rank else []
+                receives += [(move.source, rows)] if move.target == rank else []
+        links.swap(layout.edges[action.edge], sends, receives)
+
+
+def _carried(swap: Swap) -> list[Run]:
+    runs = [] if swap.forward is None else [Run("forward", swap.forward)]
+    return runs if swap.backward is None else [*runs, Run("backward", swap.backward)]
