@@ -19,6 +19,7 @@ from trainer.errors import InputError, RunError
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
 from trainer.units import parse_bytes, parse_seconds
+from trainer.workers.cluster import launched
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -35,6 +36,9 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that co
 PlanFile = Annotated[Path, Option(help="The plan file.")]
 PlanModel = Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search.")]
+Storage = Annotated[
+    str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
+]
 
 
 class Format(StrEnum):
@@ -68,6 +72,7 @@ def about(_: Annotated[bool, Option("--version", callback=_show_version, help="S
 
 
 @app.command()
+@launched()
 def run(
     model: Model,
     nproc: Nproc = None,
@@ -86,6 +91,7 @@ def run(
     mtbf: Annotated[
         str | None, Option(help="The job's mean time between failures, such as 6h. Plans are then ranked by goodput.")
     ] = None,
+    storage: Storage = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -111,10 +117,12 @@ def run(
         trust_remote_code=trust_remote_code,
         compile=compile,
         mtbf=mtbf,
+        storage=storage,
     )
 
 
 @app.command()
+@launched()
 def train(
     plan: PlanFile,
     steps: Annotated[int, Option(min=1, help="The step to end at.")],
@@ -181,10 +189,11 @@ def rejoin(
     from trainer.run.roster import ask_to_rejoin
 
     asked = ask_to_rejoin(folder, worker)
-    print(f"Asked the run to start worker {' and '.join(map(str, asked))} again." if asked else "No worker is missing.")
+    print(f"Asked the run to start the workers {asked} again." if asked else "Every worker is running or starting.")
 
 
 @app.command()
+@launched()
 def verify(
     plan: PlanFile,
     model: PlanModel = None,
@@ -204,6 +213,7 @@ def verify(
 
 
 @app.command()
+@launched()
 def profile(
     model: Model,
     out: Annotated[Path, Option(help="The file to write.")],
@@ -221,23 +231,25 @@ def profile(
 
 
 @app.command()
-def trials(folder: Folder, form: Annotated[Format, Option("--format")] = Format.table) -> None:
+def trials(folder: Folder, form: Annotated[Format, Option("--format")] = Format.table, storage: Storage = None) -> None:
     """Print the trial history."""
     from autotune.history import render_trials
 
-    print(render_trials(folder, form))
+    print(render_trials(folder, form, storage))
 
 
 @app.command()
 def dashboard(
-    folder: Folder, port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080
+    folder: Folder,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    storage: Storage = None,
 ) -> None:
     """Show the trial history in a browser, live."""
     from autotune.dashboard import open_dashboard
 
-    with open_dashboard(folder, port) as server:
+    with open_dashboard(folder, port, storage) as server:
         print(
-            f"The dashboard is at http://127.0.0.1:{server.server_port}/dashboard/studies/1 (Ctrl-C ends it).",
+            f"The dashboard is at {server.url} (Ctrl-C ends it).",
             flush=True,
         )
         server.serve_forever()

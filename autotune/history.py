@@ -6,14 +6,15 @@ from pathlib import Path
 import pandas as pd
 
 from autotune.display import plan_words
+from autotune.storage import Database
 from autotune.study import Study, TrialRecord
 from trainer.units import format_bytes, format_seconds
 
 LISTS = {"recompute": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
-def render_trials(folder: Path, form: str) -> str:
-    study = Study(folder)
+def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
+    study = Study(folder, given=Database(storage) if storage else None)
     dropped = study.get("dropped", {})
     trials = [replace(trial, reason=dropped.get(str(trial.number), trial.reason)) for trial in study.trials()]
     trials = [trial for trial in trials if trial.state != "running" or form == "table"]

@@ -17,6 +17,7 @@ from trainer.models.source import ModelSource, find_model
 from trainer.parallel.world import default_precision
 from trainer.plan import Plan
 from trainer.units import format_bytes
+from trainer.workers import cluster
 from trainer.workers.launcher import Launcher, WorkerFailure, local_world
 
 
@@ -118,6 +119,12 @@ def check_profile(profile: Profile, path: Path, request: Request) -> None:
     current = {key: request.identity()[key] for key in ("model", "model_fingerprint", "nproc", "seq_len", "precision")}
     if profile.model_fingerprint == request.source.shape.fingerprint:
         del current["model"]
+    stored["hosts"], current["hosts"] = (
+        profile.hardware.ranks_by_host,
+        cluster.current.hosts if cluster.current else (request.world_size,),
+    )
+    if stored["nproc"] != current["nproc"]:
+        del current["hosts"]
     require_same(stored, current, f"{path} is the profile of another job", "Make a profile for this job.")
     needed = set(request.source.shape.classes)
     needed |= {"all_gather", "reduce_scatter", "all_reduce"} if request.world_size > 1 else set()

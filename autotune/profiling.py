@@ -12,6 +12,7 @@ from trainer.errors import InputError
 from trainer.files import require_writable, write_record
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher
+from trainer.workers.shared import require_shared
 
 
 def profile(
@@ -27,6 +28,7 @@ def profile(
                 raise InputError(f"{out} exists and is not a profile, so it is kept. Choose another --out.") from None
         log = out.with_name(f"{out.name}.log")
         kept = log.exists()
+        require_shared(launcher, request.source.paths[:1], None)
         result = profile_job(launcher, place(launcher, request), log, Display())
     write_record(out, result)
     if not kept:
@@ -37,7 +39,8 @@ def profile(
         print(f"  The ranks differ in speed: {result.speeds}")
     for link in result.links:
         print(
-            f"  {link.op:<15} {link.ranks} ranks{f', {link.stride} apart' * (link.stride > 1)}: latency "
+            f"  {link.op:<15} {link.ranks} ranks{f', {link.stride} apart' * (link.stride > 1)}"
+            f"{', between hosts' * bool(link.between_hosts)}: latency "
             f"{link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
         )
     for block in request.source.shape.classes:

@@ -18,6 +18,8 @@ def fewer_ranks_model(profile: Profile, plan: Plan, shape: ModelShape) -> CostMo
 
 def advise(profile: Profile, plan: Plan, shape: ModelShape, limit_bytes: int, world_size: int) -> Iterator[Plan]:
     """A plan that has a second copy of its state keeps one, if that fits."""
+    if profile.hardware.hosts:  # The count alone does not say which ranks share a host.
+        return
     model, survives = fewer_ranks_model(profile, plan, shape), resolve(plan, shape).survives
     for surviving in (True, False) if survives and world_size > 1 else (False,):
         space = Space(shape, world_size, plan.global_batch or 1, surviving=surviving)

@@ -1,6 +1,5 @@
-"""A search as it is stored: an Optuna study in SQLite. See docs/search.md for its attributes."""
+"""A search as it is stored: an Optuna study. See docs/search.md for its attributes."""
 
-import sqlite3
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,13 +8,12 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.pool import NullPool
 
+from autotune.storage import NAME, Database, find_pointer, new_name, open_file, write_pointer
 from trainer.errors import InputError, one_line
 from trainer.files import replacing
 
 VERSION = 1
-NAME = "tp-autotune"
 INTERRUPTED = "interrupted: the search was stopped during this trial"
 
 State = Literal["complete", "pruned", "oom", "failed", "running"]
@@ -62,44 +60,41 @@ class TrialRecord:
         return self.reason == INTERRUPTED
 
 
-def open_storage(path: Path, writable: bool, create: bool = False) -> optuna.storages.RDBStorage:
-    def connect() -> sqlite3.Connection:
-        # A reader holds its lock for milliseconds, and the timeout outwaits it. WAL would not work on NFS.
-        connection = sqlite3.connect(path, timeout=120)
-        connection.execute(f"PRAGMA query_only = {not writable}")
-        return connection
-
-    # The path goes to sqlite3 directly, since a URL gives a meaning to the ? and % in a folder's name.
-    options = {"creator": connect, "poolclass": NullPool}
-    return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options, skip_table_creation=not create)
-
-
 class Study:
-    def __init__(self, folder: Path, writable: bool = False) -> None:
-        path = folder / "study.db"
-        if not path.is_file():
+    def __init__(self, folder: Path, writable: bool = False, given: Database | None = None) -> None:
+        path: object = folder / "study.db"
+        database, name = find_pointer(folder, given) or (None, NAME)
+        if database:
+            path = f"The study {name} in {database.public}"
+        elif not (folder / "study.db").is_file():
             raise InputError(f"{folder} holds no study.db. Give the --out folder of an `autotune run`.")
         try:
-            self.storage = open_storage(path, writable)
-            self._study = optuna.load_study(study_name=NAME, storage=self.storage)
-            version = self._study.user_attrs["version"]
+            self.storage = database.open() if database else open_file(folder / "study.db", writable)
+            self._study = optuna.load_study(study_name=name, storage=self.storage)
+            self.id, version = self._study._study_id, self._study.user_attrs["version"]
         except (SQLAlchemyError, optuna.exceptions.OptunaError, KeyError, RuntimeError) as error:
-            cause = one_line(getattr(error, "orig", None) or error)
-            raise InputError(f"{path} is not a study of tp-autotune, or is damaged: {cause}") from error
+            cause = database.words(error) if database else one_line(getattr(error, "orig", None) or error)
+            raise InputError(f"{path} is not a study of tp-autotune, or is damaged: {cause}") from None
         if version > VERSION:
             raise InputError(
                 f"{path}: has format version {version}, but this release reads up to {VERSION}. Upgrade tp-autotune."
             )
 
     @classmethod
-    def create(cls, folder: Path, job: dict[str, Any]) -> "Study":
-        with replacing(folder / "study.db") as path:
-            storage = open_storage(path, writable=True, create=True)
-            study = optuna.create_study(study_name=NAME, storage=storage, direction="minimize")
+    def create(cls, folder: Path, job: dict[str, Any], database: Database | None = None) -> "Study":
+        def fill(storage: optuna.storages.RDBStorage, name: str) -> None:
+            study = optuna.create_study(study_name=name, storage=storage, direction="minimize")
             storage.set_study_system_attr(study._study_id, "study:metric_names", ["step_time_s"])
             study.set_user_attr("version", VERSION)
             study.set_user_attr("job", job)
-        return cls(folder, writable=True)
+
+        if database:
+            fill(database.open(create=True), name := new_name())
+            write_pointer(folder, database, name)
+        else:
+            with replacing(folder / "study.db") as path:
+                fill(open_file(path, writable=True, create=True), NAME)
+        return cls(folder, True, database)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._study.user_attrs.get(key, default)

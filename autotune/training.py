@@ -1,6 +1,7 @@
 """The work of `autotune train`."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from autotune.replan import advise
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
+from trainer.checkpoint.format import list_checkpoints
 from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.goodput.ledger import Account
@@ -24,7 +26,9 @@ from trainer.run.prepare import TrainingJob, model_for, prepare
 from trainer.run.settings import Settings
 from trainer.run.supervise import Site, supervise
 from trainer.units import format_span
+from trainer.workers import cluster
 from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.shared import require_shared
 
 WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
 
@@ -44,15 +48,25 @@ class Run:
 def train(run: Run) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
     display, plan, settings = Display(), run.plan, run.settings
-    _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
+    ranks = min(len(cluster.current.seats), plan.world_size) if cluster.current else plan.world_size
+    _, device_type = local_world(ranks, f"{plan._origin}: world_size")
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
         check_compiler(device_type, 'remove "compile" from the plan')
     with Launcher() as launcher:
         source = model_for(plan, run.model, run.trusted)
-        launcher.preload = [source.module, "trainer.run.loop"]
+        modules = [source.module, "trainer.run.loop"]
         out, profile = run.out or Path(f"runs/train-{source.label}"), _find_profile(run, source, device_type)
+        if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
+            local_world(plan.world_size, f"{plan._origin}: world_size")  # Only a run that has begun may shrink.
         with prepare(plan, source, settings, out) as job:
-            hardware = inspect_hardware(launcher, plan.world_size, device_type)
+            if ranks < plan.world_size:
+                display.warn(
+                    f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
+                )
+            data = [tokens.path for tokens in (job.tokens, job.held_out) if tokens]
+            require_shared(launcher, [*source.paths, *data], out)
+            launcher.preload = modules
+            hardware = inspect_hardware(launcher, ranks, device_type)
             limit_bytes = usable_memory_bytes(hardware)
             if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
                 display.warn(
@@ -70,7 +84,7 @@ def train(run: Run) -> int:
             )
             with Health(hardware.devices) as health, display.bar("Training") as advance:
                 site, listen = (
-                    Site(device_type, limit_bytes, adviser, health.describe),
+                    Site(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host)),
                     _listener(job, display, advance),
                 )
                 last, stopped_by = supervise(job, launcher, site, listen, run.started, out / "logs" / "train.log")
@@ -103,7 +117,7 @@ def _listener(job: TrainingJob, display: Display, advance: Callable[[float], Non
         elif kind == "event" and value["event"] != "checkpoint":
             (display.warn if value["event"] in WARNINGS else display.say)(value["message"])
         elif kind == "stopping":
-            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once.")
+            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once, and saves nothing.")
         elif kind == "account":
             display.say(account_words(value))
         elif kind == "step":

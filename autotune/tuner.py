@@ -9,6 +9,7 @@ from pathlib import Path
 from autotune.display import Display
 from autotune.job import Job, Request, check_profile, make_request, place, require_same
 from autotune.search.driver import Search
+from autotune.storage import Database
 from autotune.study import Study
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
@@ -23,6 +24,7 @@ from trainer.units import format_bytes, format_seconds, parse_bytes, parse_secon
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
 from trainer.workers.launcher import Launcher
+from trainer.workers.shared import require_shared
 
 MAX_TRIALS = 10_000
 PROFILE_SHARE = 0.2  # Past this share of the budget, the profile hurries.
@@ -47,6 +49,7 @@ def tune(
     quiet: bool = False,
     compile: bool | None = None,
     mtbf: str | float | None = None,
+    storage: str | None = None,
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
@@ -66,7 +69,7 @@ def tune(
     timeout_s = None if trial_timeout is None else parse_seconds(trial_timeout, "--trial-timeout")
     mtbf_s = None if mtbf is None else parse_seconds(mtbf, "--mtbf")
     limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
-    display = Display(quiet)
+    display, database = Display(quiet), None if storage is None else Database(storage)
 
     with Launcher() as launcher:
         if families is not None:
@@ -77,15 +80,18 @@ def tune(
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
         with claim_folder(folder):
-            study, stored = _open_folder(folder, request, limit_bytes)
+            study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
+            require_shared(launcher, request.source.paths, folder)
             job = place(launcher, request, limit_bytes, timeout_s)
             hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
             if study:
                 require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
             else:
-                study = Study.create(folder, {**job.identity(), "memory_limit_bytes": limit_bytes, **hardware})
+                study = Study.create(
+                    folder, {**job.identity(), "memory_limit_bytes": limit_bytes, **hardware}, database
+                )
             display.say(
                 f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
                 f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
@@ -147,14 +153,18 @@ def _read_profile(path: Path, request: Request) -> Profile:
     return profile
 
 
-def _open_folder(folder: Path, request: Request, limit_bytes: int | None) -> tuple[Study | None, Profile | None]:
+def _open_folder(
+    folder: Path, request: Request, limit_bytes: int | None, database: Database | None
+) -> tuple[Study | None, Profile | None]:
     """What an earlier run of this job has left. Another job's files are refused."""
     study = None
-    if os.path.lexists(folder / "study.db"):
-        study = Study(folder, writable=True)
+    if os.path.lexists(folder / "study.db") or os.path.lexists(folder / "study.json"):
+        study = Study(folder, True, database)
         identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
         require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)
     elif os.path.lexists(folder / "plan.json"):
         raise InputError(f"{folder} holds a plan.json that is not from this search, and would be lost. {ELSEWHERE}")
+    elif database:
+        database.open(create=True)  # So that it is refused before a rank starts.
     stored = folder / "profile.json"
     return study, _read_profile(stored, request) if os.path.lexists(stored) else None

@@ -12,6 +12,7 @@ from trainer.units import parse_bytes
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import TOLERANCE, check
 from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.shared import require_shared
 
 
 def verify(
@@ -30,6 +31,7 @@ def verify(
     _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
     with Launcher() as launcher:
         source = model_for(plan, None if model is None else os.fspath(model), trust_remote_code)
+        require_shared(launcher, source.paths, None)
         launcher.preload = [source.module]
         usable = usable_memory_bytes(inspect_hardware(launcher, plan.world_size, device_type))
         cases = plan_cases(plan, resolve(plan, source.shape), min(limit_bytes or usable, usable), usable)

@@ -58,7 +58,9 @@ def endless(out: Path, name: str, fields: dict[str, Any], *options: object) -> I
 
 
 def loss_error(folder: Path, reference: Path) -> float:
-    return max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(steps(folder), steps(reference), strict=True))
+    """Infinite if a step is missing or repeated."""
+    pairs = zip(steps(folder), steps(reference)[: len(steps(folder))], strict=True)
+    return max(abs(a["loss"] / b["loss"] - 1) if a["step"] == b["step"] else np.inf for a, b in pairs)
 
 
 def kills(out: Path) -> Figures:

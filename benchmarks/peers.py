@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -90,8 +90,15 @@ def ddp(model: Any, bucket_mib: int = 25, zero: bool = False, passes: int = 1) -
     return _data_parallel(wrapped, model.device, passes, wrapped.no_sync, optimizer)
 
 
-def fsdp2(model: Any, reshard: bool = False, passes: int = 1) -> Step:
-    device, mesh = model.device, _mesh(model)
+def _by_host(model: Any, hosts: int) -> DeviceMesh:
+    return init_device_mesh(
+        model.device.type, (hosts, dist.get_world_size() // hosts), mesh_dim_names=("across", "inside")
+    )
+
+
+def fsdp2(model: Any, reshard: bool = False, passes: int = 1, hosts: int = 1) -> Step:
+    """With several hosts, each has a replica that is sharded inside it."""
+    device, mesh = model.device, _mesh(model) if hosts == 1 else _by_host(model, hosts)
     precision = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, torch.float32)
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision)
@@ -108,12 +115,14 @@ def fsdp2(model: Any, reshard: bool = False, passes: int = 1) -> Step:
     return _data_parallel(model, device, passes, nullcontext if reshard else silent)
 
 
-def dtensor(model: Any, passes: int = 1) -> Step:
+def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
     """With the vocabulary cut, loss_parallel, and one sum of each block's input gradient.
 
-    DTensor cannot cut heads that do not divide, so such an attention stays whole.
+    DTensor cannot cut heads that do not divide, so such an attention stays whole. With several hosts, each has a
+    replica, and each gradient's sum across them starts as soon as the backward has made it.
     """
-    device, mesh, config = model.device, _mesh(model), model.config
+    both = _by_host(model, hosts) if hosts > 1 else None
+    device, mesh, config = model.device, both["inside"] if both else _mesh(model), model.config
     whole = {"input_layouts": Replicate(), "desired_input_layouts": Replicate()}
     styles = {"mlp": PrepareModuleInput(**whole), "mlp.down_proj": RowwiseParallel()}
     styles |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
@@ -133,9 +142,18 @@ def dtensor(model: Any, passes: int = 1) -> Step:
     parallelize_module(model, mesh, ends, src_data_rank=None)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    optimizer = _optimizer(model.parameters())
+    optimizer, sums = _optimizer(model.parameters()), []
+
+    @torch.no_grad()
+    def start_sum(param: Tensor) -> None:
+        grad = param.grad.to_local() if isinstance(param.grad, DTensor) else param.grad
+        sums.append(dist.all_reduce(grad.div_(hosts), group=both.get_group("across"), async_op=True))
+
+    for param in model.parameters() if both else ():
+        param.register_post_accumulate_grad_hook(start_sum)
 
     def step(ids: Tensor) -> float:
+        ids = ids.chunk(hosts)[both.get_local_rank("across")] if both else ids
         total, parts = 0.0, ids.to(device).chunk(passes)
         for part in parts:
             targets = nn.functional.pad(part[:, 1:], (0, 1), value=-100)
@@ -146,6 +164,8 @@ def dtensor(model: Any, passes: int = 1) -> Step:
                 del logits
                 loss.backward()
             total += loss.detach().to_local()
+            while sums:
+                sums.pop().wait()
         _update(optimizer)
         return float(total)
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from profiles.degrees import block_degrees, degree_groups, world_degrees
+from profiles.degrees import Hosts, block_degrees, degree_groups, world_degrees
 from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
 from trainer.layout.order import gradient_buckets
@@ -42,11 +42,11 @@ class Probe:
     rows: tuple[int, ...]
 
 
-def plan_probes(shape: ModelShape, world_size: int, rows: int, seq_len: int) -> list[Probe]:
+def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int) -> list[Probe]:
     """Each degree at a few micro-batch sizes, and again where wide attention groups would cut the tokens otherwise."""
     layers = {blocks[0].layer for blocks in shape.classes.values()}
     cut_down = replace(shape, blocks=tuple(block for block in shape.blocks if block.layer in layers))
-    sizes = [min(rows, world_size * max(1, MAX_RANK_TOKENS // seq_len))]
+    sizes = [min(rows, sum(hosts) * max(1, MAX_RANK_TOKENS // seq_len))]
     while sizes[0] > 1:
         sizes.insert(0, -(-sizes[0] // 4))
 
@@ -54,12 +54,12 @@ def plan_probes(shape: ModelShape, world_size: int, rows: int, seq_len: int) -> 
         groups = {}
         for block in cut_down.blocks:
             cap = attention if block.kind == "attn" else degree
-            groups[block.name] = degree_groups(world_size, max(d for d in block_degrees(block, world_size) if d <= cap))
+            groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts) if d <= cap))
         return Layout(cut_down, groups)
 
     probes = []
-    for degree in world_degrees(world_size):
-        uniform, spanning = layout(degree, degree), layout(degree, world_size)
+    for degree in world_degrees(hosts):
+        uniform, spanning = layout(degree, degree), layout(degree, sum(hosts))
         probes.append(Probe(uniform, tuple(sizes)))
         other = [n for n in sizes if layout_cut(spanning, n, seq_len) != layout_cut(uniform, n, seq_len)]
         if other:

@@ -1,14 +1,14 @@
 """Times each collective by group and size, through the trainer's own links, with all groups busy at once."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
 
 import torch
 import torch.distributed as dist
 
-from profiles.degrees import degree_groups, world_degrees
+from profiles.degrees import Hosts, crosses, degree_groups, world_degrees
 from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
 from trainer.layout.order import BUCKET_ELEMENTS
 from trainer.parallel.links import Links, exchange
@@ -24,16 +24,29 @@ LONGEST_S = 0.1  # The sizes stop growing once one takes this long.
 class Sweep:
     op: CollectiveOp
     groups: tuple[range, ...]
+    between_hosts: bool
 
 
-def plan_sweeps(world_size: int) -> list[Sweep]:
-    sweeps = []
+def plan_sweeps(hosts: Hosts) -> list[Sweep]:
+    sweeps, world_size = [], sum(hosts)
     ops: tuple[CollectiveOp, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
-    for degree in world_degrees(world_size)[1:]:
-        sweeps += [Sweep(op, degree_groups(world_size, degree)) for op in ops]
-        if degree < world_size and world_size % degree == 0:
-            sweeps.append(Sweep("all_reduce", tuple(range(first, world_size, degree) for first in range(degree))))
-    return [*sweeps, Sweep("send_recv", degree_groups(world_size, 2))] if world_size > 1 else []
+
+    def add(op: CollectiveOp, groups: Iterable[range]) -> None:
+        shared = tuple(group for group in groups if len(group) > 1)
+        alone = set(range(world_size)).difference(*shared)
+        between = any(crosses(hosts, group[0], group[-1]) for group in shared)
+        sweeps.extend([Sweep(op, (*shared, *(range(rank, rank + 1) for rank in alone)), between)] * bool(shared))
+
+    for degree in world_degrees(hosts)[1:]:
+        for op in ops:
+            add(op, degree_groups(hosts, degree))
+        if world_size % degree == 0:  # Between hosts, the replicas of all shards share a link, under ZeRO too.
+            for op in ops[:3] if hosts[1:] else ops[2:3]:
+                add(op, (range(first, world_size, degree) for first in range(degree)))
+    add("send_recv", (group for group in degree_groups(hosts, 2) if not crosses(hosts, group[0], group[-1])))
+    if hosts[1:]:
+        add("send_recv", (range(rank, rank + hosts[0] + 1, hosts[0]) for rank in range(min(hosts[:2]))))
+    return sweeps
 
 
 def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
@@ -51,7 +64,12 @@ def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
         time_s = _time(worker, call)
         samples.append(
             CollectiveSample(
-                op=sweep.op, ranks=len(largest), stride=largest.step, bytes=4 * share * len(largest), time_s=time_s
+                op=sweep.op,
+                ranks=len(largest),
+                stride=largest.step,
+                between_hosts=sweep.between_hosts or None,
+                bytes=4 * share * len(largest),
+                time_s=time_s,
             )
         )
         size *= 8
@@ -124,6 +142,7 @@ def summarize(sweep: list[CollectiveSample]) -> LinkSummary:
         op=smallest.op,
         ranks=smallest.ranks,
         stride=smallest.stride,
+        between_hosts=smallest.between_hosts,
         latency_s=smallest.time_s,
         bandwidth_bytes_per_s=largest.bytes / largest.time_s,
     )

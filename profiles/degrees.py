@@ -1,22 +1,57 @@
-"""The degrees that are profiled, and so searched."""
+"""The degrees that are profiled, and so searched, and where their groups lie."""
 
 from functools import cache
+from itertools import accumulate, pairwise
 
 from trainer.layout.shape import Block
 from trainer.layout.shards import Groups, split
 
+Hosts = tuple[int, ...]  # The number of ranks on each, in the order of the ranks.
+
 
 @cache
-def degree_groups(world_size: int, degree: int) -> Groups:
-    """The fewest near-equal groups of at most `degree` ranks: 4 and 3, for degree 4 on 7 ranks."""
-    return split(range(world_size), -(-world_size // degree))
+def host_ranks(hosts: Hosts) -> Groups:
+    return tuple(range(a, b) for a, b in pairwise(accumulate(hosts, initial=0)))
 
 
-def world_degrees(world_size: int) -> list[int]:
-    """The divisors of the world size, and the uneven degrees nearest to the powers of two."""
-    asked = [d for d in range(1, world_size + 1) if world_size % d == 0 or d.bit_count() == 1]
-    return sorted({max(map(len, degree_groups(world_size, degree))) for degree in asked})
+def crosses(hosts: Hosts, first: int, last: int) -> bool:
+    return any(first < ranks.start <= last for ranks in host_ranks(hosts))
 
 
-def block_degrees(block: Block, world_size: int) -> list[int]:
-    return [degree for degree in world_degrees(world_size) if degree <= block.units]
+def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
+    """These ranks, as a world of their own."""
+    return tuple(
+        filter(None, (len(range(max(h.start, ranks.start), min(h.stop, ranks.stop))) for h in host_ranks(hosts)))
+    )
+
+
+@cache
+def degree_groups(hosts: Hosts, degree: int, first: int = 0) -> Groups:
+    """The fewest near-equal groups of at most `degree` ranks: 4 and 3, for degree 4 on 7 ranks.
+
+    Groups that one host can hold stay inside their hosts. The ranks are numbered from `first`.
+    """
+    spans = host_ranks(hosts if degree <= max(hosts) else (sum(hosts),))
+    return tuple(g for s in spans for g in split(range(first + s.start, first + s.stop), -(-len(s) // degree)))
+
+
+def stage_groups(hosts: Hosts, stages: int) -> Groups:
+    """Each stage's ranks. Stages end where hosts do, if their numbers allow."""
+    spans = host_ranks(hosts)
+    if stages <= len(hosts):
+        return tuple(range(spans[part[0]].start, spans[part[-1]].stop) for part in split(range(len(hosts)), stages))
+    if stages % len(hosts) == 0 and min(hosts) * len(hosts) >= stages:
+        return tuple(ranks for span in spans for ranks in split(span, stages // len(hosts)))
+    return split(range(sum(hosts)), stages)
+
+
+def world_degrees(hosts: Hosts) -> list[int]:
+    """The divisors of the world's and the hosts' sizes, and the uneven degrees nearest to the powers of two."""
+    sizes = {sum(hosts), *hosts}
+    asked = [d for d in range(1, sum(hosts) + 1) if any(size % d == 0 for size in sizes) or d.bit_count() == 1]
+    found = {max(map(len, degree_groups(hosts, degree))) for degree in asked}
+    return sorted(degree for degree in found if max(map(len, degree_groups(hosts, degree))) == degree)
+
+
+def block_degrees(block: Block, hosts: Hosts) -> list[int]:
+    return [degree for degree in world_degrees(hosts) if degree <= block.units]

@@ -10,7 +10,9 @@ from typing import Any
 import psutil
 import pynvml
 import torch
+import torch.distributed as dist
 
+from profiles.degrees import Hosts, host_ranks, hosts_of
 from profiles.format import Connection, Device, Hardware
 from trainer.workers.launcher import Launcher
 from trainer.workers.rank import Worker
@@ -27,8 +29,28 @@ PCIE_PATHS = {
 
 def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Path) -> Hardware:
     """Asks the ranks, since only CUDA knows which GPU each one gets, and the supervisor never touches CUDA."""
-    devices = launcher.run(own_device, world_size=world_size, device_type=device_type, log=log, silence_s=600)
-    return describe_gpus(devices) if device_type == "cuda" else Hardware(device_type="cpu", devices=devices)
+    hosts = hosts_of(launcher.cluster.hosts, range(world_size)) if launcher.cluster else (world_size,)
+    found = launcher.run(_own_host, hosts, world_size=world_size, device_type=device_type, log=log, silence_s=600)
+    parts = [(ranks.start, found[ranks.start]) for ranks in host_ranks(hosts)]
+    moved = (
+        c.model_copy(update={"ranks": [first + r for r in c.ranks]}) for first, part in parts for c in part.connections
+    )
+    return Hardware(
+        device_type=found[0].device_type,
+        devices=[device for _, part in parts for device in part.devices],
+        connections=list(moved),
+        hosts=list(hosts) if hosts[1:] else None,
+    )
+
+
+def _own_host(worker: Worker, hosts: Hosts) -> Hardware | None:
+    """Each host's first rank describes it, since NVML sees only that host's GPUs."""
+    devices: list[Any] = [None] * worker.world_size
+    dist.all_gather_object(devices, own_device(worker))
+    if not (ranks := next((ranks for ranks in host_ranks(hosts) if ranks.start == worker.rank), None)):
+        return None
+    own = devices[ranks.start : ranks.stop]
+    return describe_gpus(own) if worker.device.type == "cuda" else Hardware(device_type="cpu", devices=own)
 
 
 def gpu_uuid(device: torch.device) -> str:
@@ -108,4 +130,4 @@ def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
 def usable_memory_bytes(hardware: Hardware) -> int:
     """What one rank may fill with tensors. The rest is for CUDA, NCCL and fragmentation, or for the system."""
     smallest = min(device.memory_bytes for device in hardware.devices)
-    return int(0.9 * smallest if hardware.device_type == "cuda" else 0.8 * smallest / len(hardware.devices))
+    return int(0.9 * smallest if hardware.device_type == "cuda" else 0.8 * smallest / max(hardware.ranks_by_host))

@@ -38,14 +38,20 @@ class Connection(Record):
 class Hardware(Record):
     device_type: Literal["cpu", "cuda"]
     devices: list[Device]
-    connections: list[Connection] = Field(default_factory=list)
+    connections: list[Connection] = Field(default_factory=list)  # Inside hosts.
+    hosts: list[Count] | None = None  # The number of ranks on each, if there are several.
+
+    @property
+    def ranks_by_host(self) -> tuple[int, ...]:
+        return tuple(self.hosts or [len(self.devices)])
 
     @property
     def fingerprint(self) -> str:
         """Equal for machines of one build. Stored in plans and studies, so it must not change."""
         devices = [(device.name, round(device.memory_bytes / 2**30), device.threads) for device in self.devices]
         links = [(connection.ranks, connection.kind) for connection in self.connections]
-        return hashlib.sha256(repr((self.device_type, devices, links)).encode()).hexdigest()[:16]
+        build = (self.device_type, devices, links, *([self.hosts] if self.hosts else []))
+        return hashlib.sha256(repr(build).encode()).hexdigest()[:16]
 
     @property
     def summary(self) -> str:
@@ -53,7 +59,8 @@ class Hardware(Record):
             f"{d.name} ({d.memory_bytes / 2**30:.0f} GiB" + (f", {d.threads}-thread ranks)" if d.threads else ")")
             for d in self.devices
         )
-        kinds = sorted({connection.kind for connection in self.connections})
+        kinds: list[str] = sorted({connection.kind for connection in self.connections})
+        kinds += [f"on hosts of {' + '.join(map(str, self.hosts))} ranks"] if self.hosts else []
         return ", ".join([*(f"{count} × {name}" for name, count in names.items()), *kinds])
 
 
@@ -88,6 +95,7 @@ class CollectiveSample(Record):
     op: CollectiveOp
     ranks: Count
     stride: Count = 1  # The distance between members: 1 for a block's group, its degree for the replicas of a shard.
+    between_hosts: bool | None = None
     bytes: Count
     time_s: Annotated[float, Field(gt=0)]
 
@@ -96,6 +104,7 @@ class LinkSummary(Record):
     op: CollectiveOp
     ranks: Count
     stride: Count = 1
+    between_hosts: bool | None = None
     latency_s: Seconds  # The time of the smallest message.
     bandwidth_bytes_per_s: float  # `bytes` over `time_s` of the largest: nccl-tests' algbw.
 
@@ -119,9 +128,11 @@ class Profile(Record):
     collectives: list[CollectiveSample]
 
     @model_validator(mode="after")
-    def _a_speed_each(self) -> Self:
+    def _agrees_with_its_size(self) -> Self:
         if self.speeds is not None and len(self.speeds) != self.world_size:
             raise ValueError(f"has {len(self.speeds)} speeds for {self.world_size} ranks.")
+        if self.hardware.hosts and sum(self.hardware.hosts) != self.world_size:
+            raise ValueError(f"has hosts of {self.hardware.hosts} ranks, for {self.world_size} in all.")
         return self
 
 

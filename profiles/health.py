@@ -33,7 +33,9 @@ class Health(ExitStack):
 
     def describe(self, index: int) -> str:
         """A sentence, or nothing if there is nothing to tell."""
-        handle, findings = self._handles[index], []
+        handle, findings = self._handles[index] if index < len(self._handles) else None, []
+        if handle is None:
+            return ""
         if reasons := throttle_reasons(handle):
             clock = read_nvml(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)
             findings.append(f"its clock is held {f'at {clock} MHz' if clock else 'down'} by {' and '.join(reasons)}")

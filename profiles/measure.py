@@ -1,6 +1,7 @@
 """Makes a profile: one launch that measures the blocks and the collectives."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.metadata import version
@@ -35,10 +36,13 @@ def measure_profile(
 ) -> Profile:
     """From `hurry_at`, on time.monotonic()'s clock, each block is timed once only."""
     world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
-    probes, sweeps = plan_probes(source.shape, world_size, rows, seq_len), plan_sweeps(world_size)
+    probes, sweeps = (
+        plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len),
+        plan_sweeps(hardware.ranks_by_host),
+    )
     results = launcher.run(
         _measure_rank,
-        *(source, probes, sweeps, seq_len, limit_bytes, hurry_at),
+        *(source, probes, sweeps, seq_len, limit_bytes, hurry_at - time.monotonic()),
         world_size=world_size,
         device_type=hardware.device_type,
         log=log,
@@ -79,8 +83,9 @@ def _measure_rank(
     sweeps: list[Sweep],
     seq_len: int,
     limit_bytes: int,
-    hurry_at: float,
+    hurry_after_s: float,
 ) -> tuple[list[Any], list[Any], float, list[float] | None]:
+    hurry_at = time.monotonic() + hurry_after_s  # Each host has a clock of its own.
     samples, swept, overlap = [], [], measure_overlap(worker)
     speeds = measure_speeds(worker)
     for done, task in enumerate([*sweeps, *probes], 1):

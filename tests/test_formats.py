@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from autotune.storage import find_pointer
 from autotune.study import Study
 from profiles.format import load_profile
 from trainer import InputError, load_plan
@@ -46,6 +47,11 @@ def test_a_study_opens_and_a_newer_one_is_refused(cli, tmp_path):
     Study(tmp_path, writable=True).set("version", 99)
     with pytest.raises(InputError, match="format version 99"):
         Study(tmp_path)
+
+
+def test_a_folder_finds_its_study_in_a_database():
+    database, name = find_pointer(FIXTURES / "elsewhere", None)
+    assert (database.public, name) == ("postgresql+psycopg://tuner@db/studies", "tp-autotune-0123456789ab")
 
 
 def test_a_checkpoint_resumes(cli, monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 
 from autotune.search.footprint import Elements, footprint
 from autotune.search.lookup import Lookup
-from profiles.degrees import degree_groups
+from profiles.degrees import Hosts, crosses, degree_groups, hosts_of
 from profiles.format import Profile
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
@@ -69,6 +69,7 @@ class CostModel:
         self._lookup, self._shape, self._rows, self._seq_len = Lookup(profile), shape, rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         self._profile, self._speeds, self._for_ranks = profile, profile.speeds, cache(self._of_ranks)
+        self._hosts: Hosts = tuple(profile.hardware.hosts or ())  # Empty for one host.
         self._layers = len(shape.blocks) // 2 - 1
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
@@ -104,7 +105,7 @@ class CostModel:
         blocks = layout.blocks_of(ranks[0])
         moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in set(layout.groups.values())}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
-        model = self._for_ranks(ranks) if self._speeds and len(layout.stages) > 1 else self
+        model = self._for_ranks(ranks) if (self._speeds or self._hosts) and len(layout.stages) > 1 else self
         passes = model.passes((own[block.name] for block in blocks if block.kind == "attn"), layout.micro_batches)
         counts = Counter(
             (self._class[b.name], own[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0)) for b in blocks
@@ -113,12 +114,15 @@ class CostModel:
 
     def _of_ranks(self, ranks: range) -> "CostModel":
         speeds = self._speeds and self._speeds[ranks.start : ranks.stop]
-        return CostModel(self._profile.model_copy(update={"speeds": speeds}), self._shape, self._rows, self._seq_len)
+        hardware = self._profile.hardware.model_copy(update={"hosts": list(hosts_of(self._hosts, ranks))})
+        profile = self._profile.model_copy(update={"speeds": speeds, "hardware": hardware})
+        return CostModel(profile, self._shape, self._rows, self._seq_len)
 
-    def pass_times_s(self, layout: Layout, ranks: int) -> list[float]:
-        """Each block's time for all micro-batches, at its degree in a stage of so many ranks of the usual speed."""
-        model = self._for_ranks(range(0)) if self._speeds else self
-        groups = {name: degree_groups(ranks, len(max(found, key=len))) for name, found in layout.groups.items()}
+    def pass_times_s(self, layout: Layout, ranks: range) -> list[float]:
+        """Each block's time for all micro-batches, at its degree in a stage of these ranks."""
+        model = self._for_ranks(ranks) if self._speeds or self._hosts else self
+        hosts = hosts_of(self._hosts, ranks) or (len(ranks),)
+        groups = {name: degree_groups(hosts, len(max(found, key=len))) for name, found in layout.groups.items()}
         passes = model.passes((groups[b.name] for b in self._shape.blocks if b.kind == "attn"), layout.micro_batches)
         costs = (model.block_cost(name, groups[name], name in layout.recomputed, 0, passes) for name in groups)
         return [sum(seconds for part, seconds in cost.parts_s.items() if part not in ONCE) for cost in costs]
@@ -132,7 +136,9 @@ class CostModel:
         parts = len(micro_batch_rows(self._rows, layout.micro_batches))
         crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
         edges_s = [
-            self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / min(map(len, pair)))
+            self._lookup.collective_s(
+                "send_recv", 2, 1, crossing_bytes / min(map(len, pair)), crosses(self._hosts, pair[0][0], pair[1][-1])
+            )
             for pair in pairwise(layout.stages)
         ]
         swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
@@ -152,7 +158,9 @@ class CostModel:
                 * self._shape.hidden
                 / min(len(layout.groups[n][0]) for n in ("embed", "head"))
             )
-            parts_s[GRADIENT] += self._lookup.collective_s("all_reduce", sum(copies), 1, shard_bytes)
+            parts_s[GRADIENT] += self._lookup.collective_s(
+                "all_reduce", sum(copies), 1, shard_bytes, len(self._hosts) > 1
+            )
         return Prediction(parts_s, peaks)
 
     def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], int]:
@@ -183,7 +191,10 @@ class CostModel:
         copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.held.max()
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
-            distinct = {(self._speed(group), *cut.counts(group)): group for group in groups}.values()
+            distinct = {
+                (self._speed(group), crosses(self._hosts, group[0], group[-1]), *cut.counts(group)): group
+                for group in groups
+            }.values()
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
                 (self._group_s(block, group, recompute, cut) for group in distinct), key=lambda times: sum(times[:-1])
             )
@@ -203,7 +214,9 @@ class CostModel:
         parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
         if block.kind == "embed":
-            parts_s[GRADIENT] += lookup.collective_s("all_reduce", groups[-1].stop, 1, 8 * COMMIT_ELEMENTS)
+            parts_s[GRADIENT] += lookup.collective_s(
+                "all_reduce", groups[-1].stop, 1, 8 * COMMIT_ELEMENTS, len(self._hosts) > 1
+            )
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
         sums_s = own.sum_s + own.scatter_s * (stage == 1)
@@ -228,7 +241,10 @@ class CostModel:
 
         def traffic_s(phase: Phase) -> list[float]:
             exchanges = block_exchanges(block, phase, recompute, size, tokens, self._shape.hidden)
-            return [lookup.collective_s(op, size, 1, elements * lookup.token_bytes) for op, elements in exchanges]
+            between = crosses(self._hosts, group[0], group[-1])
+            return [
+                lookup.collective_s(op, size, 1, elements * lookup.token_bytes, between) for op, elements in exchanges
+            ]
 
         def exposed_s(times_s: list[float], first_s: float, last_s: float) -> float:
             if len(times_s) < 2:
@@ -258,7 +274,7 @@ class CostModel:
         if block.kind == "embed":
             return 0.0, 0.0
         other = self._shape.classes[self._class[self._shape.blocks[2 if block.kind != "mlp" else 1].name]][0]
-        alone = degree_groups(len(cut.owned), 1)
+        alone = degree_groups((len(cut.owned),), 1)
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
@@ -284,13 +300,14 @@ class CostModel:
         gathered_bytes = lookup.token_bytes if stage == 3 and block.layer is not None else 4
         for (holders, cut), count in by_holders.items():
             ranks, among = list(holders), (len(holders), holders[1] - holders[0] if holders[1:] else 1)
+            between = crosses(self._hosts, holders[0], holders[-1])
             if cut:
                 held[ranks] += count
                 owned[ranks] += count / len(holders)
-                times[1, ranks] += lookup.collective_s("reduce_scatter", *among, 4 * count)
-                times[2, ranks] += lookup.collective_s("all_gather", *among, gathered_bytes * count)
+                times[1, ranks] += lookup.collective_s("reduce_scatter", *among, 4 * count, between)
+                times[2, ranks] += lookup.collective_s("all_gather", *among, gathered_bytes * count, between)
             else:
                 whole[ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.
-                times[0, ranks] += lookup.collective_s("all_reduce", *among, 4 * bucket) * count / bucket
+                times[0, ranks] += lookup.collective_s("all_reduce", *among, 4 * bucket, between) * count / bucket
         return _Weights(Elements(whole, staged, held, owned), *times.max(1))

@@ -34,7 +34,9 @@ class Search:
         self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
     ) -> None:
         self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
-        self._space = Space(job.source.shape, job.world_size, job.global_batch, speeds=profile.speeds)
+        self._space = Space(
+            job.source.shape, job.world_size, job.global_batch, speeds=profile.speeds, hosts=job.hardware.ranks_by_host
+        )
         self._profile = profile
         self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
@@ -83,7 +85,14 @@ class Search:
             t.timed_s and self._space.layout(self._space.candidate_of(t)).survives for t in history
         ):
             return
-        space = Space(job.source.shape, job.world_size, job.global_batch, surviving=True, speeds=self._profile.speeds)
+        space = Space(
+            job.source.shape,
+            job.world_size,
+            job.global_batch,
+            surviving=True,
+            speeds=self._profile.speeds,
+            hosts=self._space.hosts,
+        )
         steering = Steering(space, self._model, job.memory_limit_bytes, job.seed)
         tried = {candidate for candidate, _ in steering.learn(history)}
         if not (candidate := steering.optimum()) or candidate in tried:

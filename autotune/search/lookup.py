@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from profiles.format import BlockSample, Profile
+from profiles.format import BlockSample, CollectiveSample, Profile
 
 OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
 
@@ -46,15 +46,20 @@ class Lookup:
         alike = (s for s in samples if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree))
         return sorted(alike, key=lambda sample: sample.tokens)
 
-    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float) -> float:
-        return 0.0 if ranks == 1 else _interpolate(size_bytes, *self._sweep(op, ranks, stride))
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, between_hosts: bool = False) -> float:
+        return 0.0 if ranks == 1 else _interpolate(size_bytes, *self._sweep(op, ranks, stride, between_hosts))
 
-    def _nearest_sweep(self, op: str, ranks: int, stride: int) -> tuple[tuple[float, ...], ...]:
-        samples = [sample for sample in self._profile.collectives if sample.op == op]
-        samples = samples or [sample for sample in self._profile.collectives if sample.op == "all_gather"]
-        near = min(samples, key=lambda sample: (abs(sample.ranks - ranks), abs(sample.stride - stride)))
-        curve = sorted((s.bytes, s.time_s) for s in samples if (s.ranks, s.stride) == (near.ranks, near.stride))
-        return tuple(zip(*curve, strict=True))
+    def _nearest_sweep(self, op: str, ranks: int, stride: int, between_hosts: bool) -> tuple[tuple[float, ...], ...]:
+        def distance(s: CollectiveSample) -> tuple[int, ...]:
+            return s.op != op, bool(s.between_hosts) != between_hosts, abs(s.ranks - ranks), abs(s.stride - stride)
+
+        def sweep(s: CollectiveSample) -> object:
+            return s.op, s.ranks, s.stride, s.between_hosts
+
+        near = sweep(min(self._profile.collectives, key=distance))
+        return tuple(
+            zip(*sorted((s.bytes, s.time_s) for s in self._profile.collectives if sweep(s) == near), strict=True)
+        )
 
     def exposed_s(self, traffic_s: float, beside_s: float) -> float:
         """What traffic adds to a step when this much compute runs beside it."""

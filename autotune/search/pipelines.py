@@ -9,8 +9,7 @@ import numpy as np
 
 from autotune.search.cost import CostModel
 from autotune.search.space import Candidate, Choice, Space
-from profiles.degrees import world_degrees
-from trainer.layout.shards import split
+from profiles.degrees import degree_groups, hosts_of, stage_groups, world_degrees
 
 MOST_STAGES = 16
 
@@ -39,11 +38,14 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
 def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Candidate]:
     """Each fits the limit. Within one, the layers' blocks have one degree, and the vocabulary has one."""
     layers = len(space.shape.blocks) // 2 - 1
-    for stages in world_degrees(space.world_size):
-        if not 1 < stages <= min(layers, MOST_STAGES, space.world_size // (1 + space.surviving)):
+    for stages in sorted({*world_degrees((space.world_size,)), len(space.hosts)}):
+        if not 1 < stages <= min(layers, MOST_STAGES):
             continue
-        smallest = space.world_size // stages
-        degrees = [degree for degree in world_degrees(smallest) if all(degree in c.options for c in space.classes)]
+        own_hosts = [hosts_of(space.hosts, ranks) for ranks in stage_groups(space.hosts, stages)]
+        smallest, known = min(map(sum, own_hosts)), set.intersection(*(set(cls.options) for cls in space.classes))
+        # A smaller stage takes smaller groups, which the profile and the correction must know too.
+        sizes = {d: {max(map(len, degree_groups(hosts, d))) for hosts in own_hosts} for d in sorted(known)}
+        degrees = [degree for degree, found in sizes.items() if degree in found and found <= known]
         degrees = [degree for degree in degrees if degree < smallest or not space.surviving]
         for degree, micro_batches in product(degrees, space.micro_batch_options):
             ends = {degree} if space.surviving else {degree, max(degrees)}
@@ -64,7 +66,7 @@ def _candidate(space: Space, layer: Choice, end: int, micro_batches: int) -> Can
 def _with_cut(space: Space, model: CostModel, way: Candidate, stages: int, limit_bytes: float) -> Candidate | None:
     """A stage that is over the limit is allowed one layer fewer, until all fit."""
     flat, layers = space.layout(way), len(space.shape.blocks) // 2 - 1
-    times_s = [model.pass_times_s(flat, len(ranks)) for ranks in split(range(space.world_size), stages)]
+    times_s = [model.pass_times_s(flat, ranks) for ranks in stage_groups(space.hosts, stages)]
     layer_s, most = np.array([np.add(found[1:-1:2], found[2:-1:2]) for found in times_s]), [layers] * stages
     while cut := best_cut(layer_s, times_s[0][0], times_s[-1][-1], most):
         peaks = model.predict(space.layout(candidate := replace(way, stages=cut))).stage_peaks_bytes

@@ -88,7 +88,13 @@ class Drills:
         job, fallback = self._job, self._fallback(plan)
         plan = plan.model_copy(update={"fallbacks": fallback and [fallback]})
         try:
-            costs = drill(self._launcher, plan, job.source, Site(job.device_type, job.memory_limit_bytes), self._out)
+            costs = drill(
+                self._launcher,
+                plan,
+                job.source,
+                Site(job.device_type, job.memory_limit_bytes, hosts=len(job.hardware.ranks_by_host)),
+                self._out,
+            )
         except (InputError, RunError) as error:
             raise RunError(f"The costs of a save and of a lost rank could not be measured: {error}") from error
         return {"costs": asdict(costs), "fallback": fallback and fallback.model_dump(mode="json", exclude_none=True)}
@@ -103,7 +109,7 @@ class Drills:
         )
         ways = Fallbacks(plan, shape, (job.global_batch, job.seq_len), limit_bytes, adviser)
         for _ in range(FALLBACKS_TRIED):
-            if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(job.world_size, ())):
+            if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(range(job.world_size), ())):
                 break
             ways.rule_out(way)
             expected = model.predict(layout := resolve(way, shape))

@@ -56,7 +56,7 @@ def _muted() -> Iterator[None]:
 
 
 def _edges(space: Space, degree: int) -> Edges:
-    return frozenset(group.stop for group in degree_groups(space.world_size, degree))
+    return frozenset(group.stop for group in degree_groups(space.hosts, degree))
 
 
 def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
@@ -66,7 +66,7 @@ def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[
         for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
             mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
     cuts = {
-        edges: model.passes([degree_groups(space.world_size, degree) for degree in degrees], micro_batches)
+        edges: model.passes([degree_groups(space.hosts, degree) for degree in degrees], micro_batches)
         for edges, degrees in mixes.items()
     }
     if len(distinct := set(cuts.values())) == 1:
@@ -87,10 +87,7 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.degree) <= edges
         ]
         self._costs = [
-            [
-                model.block_cost(name, degree_groups(space.world_size, c.degree), *c[1:], passes)
-                for name in cls.members[0]
-            ]
+            [model.block_cost(name, degree_groups(space.hosts, c.degree), *c[1:], passes) for name in cls.members[0]]
             for cls, c in self._columns
         ]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])

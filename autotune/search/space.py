@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autotune.study import TrialRecord
-from profiles.degrees import block_degrees
+from profiles.degrees import Hosts, block_degrees, degree_groups, hosts_of, stage_groups
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape
-from trainer.layout.shards import Layout, split, stage_ranks
+from trainer.layout.shards import Layout, stage_ranks
 
 Degrees = tuple[tuple[int, ...], ...]  # For each class, the degree of each of its members.
 
@@ -31,7 +31,7 @@ class Candidate:
     choices: tuple[tuple[Choice, ...], ...]
     micro_batches: int = 1
     compiled: bool = False
-    stages: tuple[int, ...] = ()  # For a pipeline, the layers of each. They share out the ranks evenly.
+    stages: tuple[int, ...] = ()  # For a pipeline, the layers of each. See stage_groups() for their ranks.
 
     @classmethod
     def bare(cls, degrees: Degrees) -> "Candidate":
@@ -66,14 +66,15 @@ class Space:
         degrees_only: bool = False,
         surviving: bool = False,
         speeds: Sequence[float] | None = None,
+        hosts: Hosts = (),
     ) -> None:
         """With `surviving`, it has only the plans that keep a second copy of all their state."""
-        self.surviving, self._speeds = surviving, speeds
+        self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
         for blocks in shape.classes.values():
-            first, options = blocks[0], tuple(block_degrees(blocks[0], world_size))
+            first, options = blocks[0], tuple(block_degrees(blocks[0], self.hosts))
             options = tuple(degree for degree in options if degree < world_size or not surviving)
             if shape.tied and first.kind == "embed":
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))
@@ -185,8 +186,9 @@ class Space:
         }
         chosen = {block.name: found[block.name] for block in self.shape.blocks}
         layers = candidate.stages or (len(chosen) // 2 - 1,)
-        ranks = stage_ranks(self.shape, list(zip(split(range(self.world_size), len(layers)), layers, strict=True)))
-        groups = {name: split(ranks[name], -(-len(ranks[name]) // choice.degree)) for name, choice in chosen.items()}
+        ranks = stage_ranks(self.shape, list(zip(stage_groups(self.hosts, len(layers)), layers, strict=True)))
+        hosts = {stage: hosts_of(self.hosts, stage) for stage in set(ranks.values())}
+        groups = {name: degree_groups(hosts[ranks[name]], c.degree, ranks[name].start) for name, c in chosen.items()}
         return Layout(
             self.shape,
             groups,

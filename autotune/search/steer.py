@@ -31,7 +31,7 @@ class Steering:
         self._solver = Solver(space, model)
         self.predict = cache(lambda candidate: model.predict(space.layout(candidate)))
         self._pipelines = cache(lambda limit_bytes: list(pipelines(space, model, limit_bytes)))
-        self._parts = model.parts(world_degrees(space.world_size))
+        self._parts = model.parts(world_degrees(space.hosts))
         self.learn([])
 
     def learn(self, trials: Sequence[TrialRecord]) -> Results:

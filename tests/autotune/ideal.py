@@ -3,7 +3,7 @@
 import random
 
 from profiles.degrees import block_degrees
-from profiles.format import BlockSample, CollectiveSample, OptimizerSample, Profile
+from profiles.format import BlockSample, CollectiveSample, Hardware, OptimizerSample, Profile
 from trainer.layout.shards import shard_units
 
 BYTES_PER_S = 1e7
@@ -32,13 +32,14 @@ def ideal_profile(shape, world_size, seed=None, **changes):
             peak_bytes=2000 // degree,
         )
         for name, (block, *_) in shape.classes.items()
-        for degree in block_degrees(block, world_size)
+        for degree in block_degrees(block, (world_size,))
         for units in shard_units(block, degree)
         for recompute in (False, True)
     ]
     ops = ("all_gather", "reduce_scatter", "all_reduce")
     fields = {
         "precision": "fp32",
+        "hardware": Hardware(device_type="cpu", devices=[]),
         "overlap": 0.0 if seed is None else rng.random(),
         "blocks": blocks,
         "collectives": [CollectiveSample(op=op, ranks=2, bytes=1, time_s=noisy(1 / BYTES_PER_S)) for op in ops],

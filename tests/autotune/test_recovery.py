@@ -79,7 +79,7 @@ def events(kind):
 def test_four_ranks_go_down_to_one_with_no_checkpoint(train):
     faults = [Fault(3, "backward", 0), Fault(5, "commit", 2), Fault(7, "optimizer", 0)]
     ended = train(DEGREE_2, 9, faults=faults)
-    assert ended.status == 0 and "rank 0 was killed by signal 9" in ended.err and "3 ranks (degree 2+1)" in ended.err
+    assert ended.status == 0 and "rank 0 was killed by signal 9" in ended.err and "3 ranks (degree 1+2)" in ended.err
     assert "rank 2 (worker 3) was killed" in ended.err and "Goodput" in ended.err
     sizes = world_sizes()  # Step 5 counts for whichever world is first past its commit point.
     assert sizes[:4] == [4, 4, 3, 3] and sizes[5:] == [2, 2, 1, 1] and load_account(OUT).missing_workers == [0, 1, 3]
@@ -94,7 +94,7 @@ def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):
     }
     faults = [Fault(3, "backward", 3), Fault(8, "gradient sync", 0), Fault(11, "gradient sync", 0)]
     ended = train(plan, 12, "--checkpoint-every", 3, faults=faults)
-    assert ended.status == 0 and "2 stages), each filled from its peers" in ended.err and world_sizes()[-1] == 1
+    assert ended.status == 0 and "2 stages), from the survivors" in ended.err and world_sizes()[-1] == 1
     train.assert_undisturbed()
 
 
@@ -136,11 +136,7 @@ def test_with_no_other_copy_it_takes_the_checkpoint_or_stops(train, plan):
     assert json.loads((OUT / "workers.json").read_text()) == []
     # The second save waits for the first, which is then surely whole.
     ended = train(plan, 12, "--checkpoint-every", 4, faults=[Fault(11, "forward", 1)])
-    assert (
-        ended.status == 0
-        and "filled from step-0000000" in ended.err
-        and world_sizes()[8:] == [plan["world_size"] - 1] * 4
-    )
+    assert ended.status == 0 and "from step-0000000" in ended.err and world_sizes()[8:] == [plan["world_size"] - 1] * 4
     assert load_account(OUT).seconds["repeated_work"] > 0
     train.assert_undisturbed()
 
@@ -178,6 +174,25 @@ def dies_then_overflows(member, job):
 
     before_each_step(act)
     loop.work(member, job)
+
+
+def signalled(member, job):
+    def act(trainer):
+        if trainer.steps == 2 and member.worker == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if trainer.steps == 5 and member.worker == 1:
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(60)
+
+    before_each_step(act)
+    loop.work(member, job)
+
+
+def test_a_signal_to_one_worker_is_named_and_so_is_the_servers_death(train):
+    ended = train({"world_size": 2}, 9, work=signalled)
+    assert ended.status == 143 and "rank 1 got a signal" in ended.err and "Stopped after step 3" in ended.out
+    ended = train({"world_size": 2}, 9, work=signalled)
+    assert ended.status == 1 and "starts the ranks died" in ended.err and "Step 3 is saved" in ended.err
 
 
 class Recurring:
@@ -247,7 +262,7 @@ def test_a_worker_rejoins_when_asked_and_a_killed_supervisor_leaves_a_run_that_r
     assert "No training is running" in cli("rejoin", "out").err
     with autotune(*train.words({"world_size": 3}, 10**6, "--checkpoint-every", 5)) as run:
         until(world_sizes)
-        assert cli("rejoin", "out").out == "No worker is missing.\n"
+        assert cli("rejoin", "out").out == "Every worker is running or starting.\n"
         first = listed()
         os.kill(first[0]["pid"], signal.SIGKILL)
         until(lambda: world_sizes()[-1] == 2)

@@ -33,7 +33,7 @@ def test_each_distinct_block_and_collective_is_measured(launcher, device_type, t
 
 def test_identical_layers_add_no_work_to_a_profile(tmp_path):
     shallow, deep = (find_model(write_config(tmp_path / f"{n}.json", num_hidden_layers=n)) for n in (2, 126))
-    assert plan_probes(deep.shape, 4, 8, 16) == plan_probes(shallow.shape, 4, 8, 16)
+    assert plan_probes(deep.shape, (4,), 8, 16) == plan_probes(shallow.shape, (4,), 8, 16)
     assert len(deep.skeleton(1).model.layers) == 1 and deep.config.num_hidden_layers == 126
 
 

@@ -38,7 +38,7 @@ def test_survivors_have_a_copy_just_when_every_transfer_has_a_source(world_size,
     unsharded = {name: block.model_copy(update={"zero": 0}) for name, block in plan.blocks.items()}
     layout = resolve(plan.model_copy(update={"blocks": unsharded}) if seed % 3 else plan, SHAPE)
     ranks = sorted(rng.sample(range(world_size), rng.randint(world_size // 2, world_size - 1)))
-    for after in shrunk(layout, len(ranks), 7):
+    for after in shrunk(layout, ranks, 7):
         assert resolve(as_plan(after), SHAPE) == after
     try:
         for name in layout.params:
@@ -54,22 +54,22 @@ def test_the_stored_plan_comes_first_then_the_profiles_then_the_shrunk_ones_as_m
     stored, advised = Plan(world_size=3, default={"tp": 3}), Plan(world_size=3, zero=3)
     plan = Plan(world_size=4, default={"tp": 2}, fallbacks=[Plan(world_size=2), stored])
     ways, chosen = Fallbacks(plan, SHAPE, (6, 8), 2**30, lambda count: [advised]), []
-    while way := ways.choose(3, ()):
+    while way := ways.choose([0, 1, 3], ()):
         chosen.append(way)
         ways.rule_out(way)
     assert chosen[:2] == [stored, advised] and chosen[2].blocks["layers.0.attn"].groups == [[0, 1], [2]]
-    assert ways.choose(4, ()) == plan and len(chosen) == 7
+    assert ways.choose(range(4), ()) == plan and len(chosen) == 7
     tight = Fallbacks(
         plan.model_copy(update={"fallbacks": None}), SHAPE, (6, 8), ways.state_bytes(chosen[2]) - 1, lambda _: ()
     )
-    assert tight.choose(3, ()) == chosen[3] and tight.choose(1, ()) is None
+    assert tight.choose([0, 1, 3], ()) == chosen[3] and tight.choose([2], ()) is None
 
 
 def test_a_slow_link_picks_the_plan_that_needs_that_link_least():
     pairs, whole = Plan(world_size=4, default={"tp": 2}), Plan(world_size=4, default={"tp": 4})
     ways = Fallbacks(Plan(world_size=4, fallbacks=[pairs, whole]), SHAPE, (4, 4), 2**30, lambda _: ())
     assert link_elements(resolve(whole, SHAPE), 4, 4).keys() == {(0, 1), (1, 2), (2, 3), (0, 3)}
-    assert ways.choose(4, [(1, 2)]) == pairs and ways.choose(4, [(0, 2)]).default.tp == 1
+    assert ways.choose(range(4), [(1, 2)]) == pairs and ways.choose(range(4), [(0, 2)]).default.tp == 1
     assert link_elements(layout_of(2), 2, 8) == {(0, 1): 2 * (SHAPE.elements + 4)}
 
 
@@ -160,9 +160,10 @@ def test_the_ledger_goes_on_over_a_resume_and_knows_what_is_repeated(tmp_path, m
 @pytest.mark.parametrize("content", ["{", '{"version": 9}', '{"run": "other"}', '{"run": "run", "wall_s": -1}'])
 def test_a_ledger_that_cannot_go_on_is_kept_aside(tmp_path, content):
     (tmp_path / "goodput.json").write_text(content)
+    (tmp_path / "events.jsonl").touch()
     with pytest.warns(UserWarning, match=r"goodput\.1\.json"):
         assert not any(ledger.Ledger(tmp_path, "run", 0).seconds.values())
-    assert (tmp_path / "goodput.1.json").read_text() == content
+    assert (tmp_path / "goodput.1.json").read_text() == content and (tmp_path / "events.1.jsonl").exists()
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_checkpoint_moves_between_a_pipeline_and_a_flat_plan(on_ranks, tmp_pat
 def test_a_pipeline_shrinks_to_any_size(world_size, stages, seed):
     rng = random.Random(seed)
     layout, left = resolve(random_pipeline(rng, world_size, stages, 4), SHAPE), rng.randrange(1, world_size)
-    for after in shrunk(layout, left, 6):
+    for after in shrunk(layout, sorted(rng.sample(range(world_size), left)), 6):
         assert resolve(as_plan(after), SHAPE) == after
         assert (after.world_size, len(after.stages)) == (left, stages if left >= stages else 1)
 

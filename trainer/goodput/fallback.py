@@ -1,12 +1,13 @@
 """Which plan a run goes on with: when ranks are missing, and when links are slow."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import Layout, as_plan, resolve, split, split_by
+from trainer.layout.shards import Groups, Layout, as_plan, resolve, split
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan
 
@@ -14,25 +15,32 @@ Adviser = Callable[[int], Iterable[Plan]]  # The best plans for so many ranks, b
 WORTH_A_SWITCH = 0.8  # Of the planned traffic on the slow links.
 
 
-def shrunk(layout: Layout, world_size: int, rows: int) -> Iterator[Layout]:
-    """Each block keeps its number of groups, so 2 + 2 becomes 2 + 1. Then come ways that need less memory."""
-    # Each stage keeps a rank, and its share of the rest. Too few ranks for that make one stage.
-    stages = dict.fromkeys(layout.stages, range(world_size))
-    if 1 < len(stages) <= world_size:
-        rest = split_by(range(world_size - len(stages)), [len(ranks) - 1 for ranks in stages])
-        stages = {
-            old: range(part.start + i, part.stop + i + 1)
-            for i, (old, part) in enumerate(zip(stages, rest, strict=True))
-        }
-    groups = {}
+def _without_the_lost(layout: Layout, workers: Sequence[int]) -> dict[str, Groups]:
+    """Each group keeps its own survivors, and so stays on its host."""
+
+    def survivors(group: range) -> range:
+        return range(bisect_left(workers, group.start), bisect_left(workers, group.stop))
+
+    if all(map(survivors, layout.stages)):
+        return {name: tuple(filter(None, map(survivors, groups))) for name, groups in layout.groups.items()}
+    # A whole stage is gone, so the ranks are shared out again: among the same stages, if there are enough.
+    parts = split(range(len(workers)), len(layout.stages)) if len(workers) >= len(layout.stages) else None
+    found = {}
     for block in layout.shape.blocks:
-        ranks = stages[layout.ranks(block)]
-        groups[block.name] = split(
-            ranks, max(min(len(layout.groups[block.name]), len(ranks)), -(-len(ranks) // block.units))
-        )
-    if layout.shape.tied and len(set(stages.values())) == 1:
+        ranks = parts[layout.stages.index(layout.ranks(block))] if parts else range(len(workers))
+        found[block.name] = split(ranks, -(-len(ranks) // max(map(len, layout.groups[block.name]))))
+    return found
+
+
+def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout]:
+    """For the surviving `workers`, 2 + 2 becomes 2 + 1. Then come ways that need less memory."""
+    groups = _without_the_lost(layout, workers)
+    if layout.shape.tied and groups["head"][0].start == 0:
         groups["head"] = groups["embed"]
         layout = replace(layout, zero=layout.zero | {"head": layout.zero.get("embed", 0)})
+    halved = {name: split(found[0], 2) if len(found) == 1 and found[0][1:] else found for name, found in groups.items()}
+    if layout.survives and halved != groups:  # It keeps its second copy while that fits.
+        yield replace(layout, groups=halved, shares=None, zero={})
     plain = replace(layout, groups=groups, shares=None)
     layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
     frugal = replace(plain, recomputed=layers, micro_batches=-(-rows // max(map(len, groups.values()))))
@@ -42,7 +50,10 @@ def shrunk(layout: Layout, world_size: int, rows: int) -> Iterator[Layout]:
 
 
 class Fallbacks:
-    def __init__(self, plan: Plan, shape: ModelShape, size: tuple[int, int], limit_bytes: int, advise: Adviser) -> None:
+    def __init__(
+        self, plan: Plan, shape: ModelShape, size: tuple[int, int], limit_bytes: int, advise: Adviser, hosts: int = 1
+    ) -> None:
+        self._hosts = hosts
         self._plan, self._shape, self._size, self.limit_bytes = plan, shape, size, limit_bytes
         self._advise = cache(lambda world_size: list(advise(world_size)))
         self._too_large: list[Plan] = []
@@ -50,11 +61,13 @@ class Fallbacks:
     def _stored(self, world_size: int) -> list[Plan]:
         return [plan for plan in self._plan.fallbacks or () if plan.world_size == world_size]
 
-    def candidates(self, world_size: int) -> Iterator[Plan]:
-        """For fewer ranks than the plan's, best first."""
-        yield from self._stored(world_size)
-        yield from self._advise(world_size)
-        yield from map(as_plan, shrunk(resolve(self._plan, self._shape), world_size, self._size[0]))
+    def candidates(self, workers: Sequence[int]) -> Iterator[Plan]:
+        """For fewer workers than the plan's, best first."""
+        # A search measures its fallback with the last rank lost. With another, its groups might straddle hosts.
+        placed = self._hosts == 1 or workers[-1] < len(workers)
+        yield from (plan for plan in self._stored(len(workers)) if placed or not plan.measured)
+        yield from self._advise(len(workers))
+        yield from map(as_plan, shrunk(resolve(self._plan, self._shape), workers, self._size[0]))
 
     def fits(self, plan: Plan) -> bool:
         """By its state alone. Its activations are tried, and rule_out() is told if they do not fit."""
@@ -66,9 +79,9 @@ class Fallbacks:
     def rule_out(self, plan: Plan) -> None:
         self._too_large.append(plan)
 
-    def choose(self, world_size: int, slow: Collection[Link]) -> Plan | None:
-        if world_size < self._plan.world_size:
-            return next(filter(self.fits, self.candidates(world_size)), None) if world_size else None
+    def choose(self, workers: Sequence[int], slow: Collection[Link]) -> Plan | None:
+        if len(workers) < self._plan.world_size:
+            return next(filter(self.fits, self.candidates(workers)), None) if workers else None
         needs = [(sum(carried[link] for link in slow), plan) for plan, carried in self._traffic]
         better = [(need, plan) for need, plan in needs if need < WORTH_A_SWITCH * needs[0][0] and self.fits(plan)]
         return min(better, key=lambda entry: entry[0], default=needs[0])[1]

@@ -57,6 +57,8 @@ def _earlier_account(folder: Path, run: str) -> Account:
     except InputError as error:
         problem = str(error)
     aside = (folder / FILE).rename(next(p for n in count(1) if not os.path.lexists(p := folder / f"goodput.{n}.json")))
+    with suppress(FileNotFoundError):  # Their times are on its clock.
+        (folder / "events.jsonl").rename(folder / f"events.{aside.stem.partition('.')[2]}.jsonl")
     warnings.warn(f"{problem} It is now {aside.name}, and the count starts again.", stacklevel=1)
     return Account()
 

@@ -67,6 +67,11 @@ class ModelSource:
             )
         return str(self.model_class.__module__)
 
+    @property
+    def paths(self) -> list[Path]:
+        """What a worker reads: the model's code, and its weights."""
+        return [Path(importlib.import_module(self.module).__file__ or ""), *filter(None, [self.folder])]
+
     def check_length(self, seq_len: int, origin: str) -> None:
         self.shape.require_length(seq_len, origin)
         if seq_len > (made_for := getattr(self.config, "max_position_embeddings", seq_len)):

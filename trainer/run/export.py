@@ -22,6 +22,8 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor]) -> str | None:
     try:
         with replacing(job.out / "model") as folder:
             model.save_pretrained(folder)
+            for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files private.
+                shutil.copymode(folder / "config.json", weights_file)
             shutil.copytree(job.companions, folder, dirs_exist_ok=True)
     except (OSError, SafetensorError) as error:
         return f"The model could not be saved to {job.out / 'model'}: {one_line(error)}."

@@ -21,7 +21,7 @@ WRITE_EVERY_S = 2.0
 
 class Journal:
     def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
-        self._job, self.listen = job, listen
+        self._job, self.listen, self.tenure = job, listen, job.tenure
         self._metrics, self._events = JsonLines(job.out / "metrics.jsonl"), JsonLines(job.out / "events.jsonl")
         known = {key: value for key, value in job.identity.items() if key not in ("model", "data")}  # Files may move.
         self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started)
@@ -107,6 +107,8 @@ class Journal:
         return account
 
     def close(self) -> None:
+        if not self.tenure.held:
+            return
         if self.unevaluated:  # Its step may be in a checkpoint.
             self._append(self.unevaluated)
         self._close_board()

@@ -163,7 +163,7 @@ class _Loop:
             member.require_unfenced()
             trainer._require_finite(result)
             laps_s, watch, now = _by_cause(watch), Stopwatch(member.device), time.monotonic()
-            member.send("step", StepReport(step, result.loss, result.grad_norm, now - committed, now, laps_s))
+            member.send("step", StepReport(step, result.loss, result.grad_norm, now - committed, laps_s))
             self._update(result)
             watch.mark("update")
             committed = now

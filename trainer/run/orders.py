@@ -50,7 +50,6 @@ class StepReport:
     loss: float
     grad_norm: float
     step_time_s: float
-    at: float  # On time.monotonic()'s clock.
     # The device's time since the commit before: "work" is forward and backward, "wait" is for collectives, and the
     # rest are "update", "data", "checkpoint" and "evaluation".
     laps_s: dict[str, float]

@@ -31,6 +31,7 @@ class Pace:
         self._journal, self._congestion, self._describe, self._warm_up = journal, congestion, describe, journal.doing
         self._size, self._missing = layout.world_size, 1 - layout.world_size / job.plan.world_size
         self._reports: dict[int, dict[int, StepReport]] = defaultdict(dict)
+        self._reported_at = 0.0
         self._productive_s = deque[float](maxlen=2)
         self._job, self._layout, self.steps = job, layout, 0
         self.stragglers = Stragglers(layout, job.rows, job.seq_len)
@@ -47,8 +48,8 @@ class Pace:
         tokens = cut.counts(range(self._size))
         self._journal.event("rebalanced", f"The ranks now own {tokens} of a micro-batch's tokens.", tokens=tokens)
 
-    def take(self, rank: int, report: StepReport) -> None:
-        self._reports[report.step][rank] = report
+    def take(self, rank: int, report: StepReport, at: float) -> None:
+        self._reports[report.step][rank], self._reported_at = report, at
         if len(self._reports[report.step]) == self._size:
             self._book(self._reports.pop(report.step))
 
@@ -75,8 +76,7 @@ class Pace:
             parts["straggler_waits"] = self.stragglers.lost_s(laps_s("work"), laps_s("update"))
             parts["straggler_waits"] += self._congestion.observe(exposed_s, reports[0].step_time_s)
             self._watch(laps_s("work"))
-        until = max(report.at for report in reports)
-        self._productive_s.append(ledger.book_step(until, parts, self._missing, exposed_s))
+        self._productive_s.append(ledger.book_step(self._reported_at, parts, self._missing, exposed_s))
         if self.steps == 2:
             ledger.move(self._productive_s[0] - self._productive_s[1], self._warm_up)
 

@@ -24,6 +24,7 @@ from trainer.models.source import ModelSource, find_model, find_tokenizer
 from trainer.plan import Plan
 from trainer.run.metrics import rewind
 from trainer.run.settings import Settings
+from trainer.run.tenure import Tenure
 from trainer.units import format_bytes
 
 
@@ -41,6 +42,7 @@ class TrainingJob:
     out: Path
     resumed: Path | None
     first_step: int  # The steps that are done already.
+    tenure: Tenure
 
     @property
     def checkpoints(self) -> Path:
@@ -63,7 +65,9 @@ def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) ->
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback._origin = f"{plan._origin}: fallbacks.{index}"
-        resolve(fallback, source.shape)
+        resolve(fallback._completed(global_batch=plan.global_batch), source.shape)
+        if fallback.world_size > plan.world_size:
+            warnings.warn(f"{fallback._origin}: has more ranks than the plan, so it is never used.", stacklevel=2)
     return source
 
 
@@ -90,13 +94,12 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
     tokenizer = _tokenizer(source, settings)
     identity = {"model": source.name, "model_fingerprint": source.start_fingerprint(), "seed": settings.seed}
     identity |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
-    with claim_folder(out), tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
+    # Whichever host has rank 0 at the end reads the scratch folder.
+    with claim_folder(out), tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
+        saved = list_checkpoints(out / "checkpoints")
         resumed, step, stored = _earlier_run(out, source, settings.steps)
         _require_same_run(out, stored, identity)
         _require_space(out, source, resumed, settings.keep_checkpoints)
-        hidden = (".model.*", ".goodput.json.*", ".workers.json.*", "tokens/.*")
-        for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
-            shutil.rmtree(leftover, ignore_errors=True)
         options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
         tokens, held_out = (
             None if path is None else open_data(path, options, source.shape.vocabulary, plan.seq_len)
@@ -105,10 +108,19 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         identity |= {"data": str(settings.data or "random tokens"), "data_fingerprint": tokens and tokens.fingerprint}
         _require_same_run(out, stored, identity)
         companions = _rehearse_save(source, tokenizer, Path(scratch))
+        tenure = Tenure(out)
+        if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
+            resumed, step, _ = _earlier_run(out, source, settings.steps)
+        hidden = (".model.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
+        for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
+            if leftover.name != Path(scratch).name:
+                shutil.rmtree(leftover, ignore_errors=True)
         set_aside_after(out / "checkpoints", step)
         rewind(out, step)
         size = plan.global_batch, plan.seq_len
-        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, out, resumed, step)
+        yield TrainingJob(
+            source, plan, *size, settings, tokens, held_out, companions, identity, out, resumed, step, tenure
+        )
 
 
 def _tokenizer(source: ModelSource, settings: Settings) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import socket
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -35,10 +34,10 @@ def ask_to_rejoin(folder: Path, workers: list[int] | None) -> list[int]:
 class Roster:
     def __init__(self, crew: Crew, folder: Path, size: int, rejoin_after_s: float | None) -> None:
         self._crew, self._folder, self._rejoin_after_s = crew, folder, rejoin_after_s
-        self.world = list(range(size))  # The workers that get the orders, by rank. Some may have been lost since.
+        self.world = sorted(crew.startable)  # The workers that get the orders, by rank. Some may have been lost since.
         self.waiting: set[int] = set()  # Those that have started, and can join the next world.
-        self.missing: dict[int, float] = {}  # When each is started again.
-        self._failed_starts = dict.fromkeys(self.world, 0)
+        self.missing = dict.fromkeys(set(range(size)) - crew.startable, math.inf)  # When each is started again.
+        self._failed_starts = dict.fromkeys(range(size), 0)
         self._lost: set[int] = set()  # Since the world was formed.
         for worker in self.world:
             crew.start(worker)
@@ -62,7 +61,9 @@ class Roster:
         return f"rank {(rank := self.world.index(worker))}" + f" (worker {worker})" * (rank != worker)
 
     def lose(self, worker: int) -> None:
-        delay_s = math.inf if self._rejoin_after_s is None else self._rejoin_after_s
+        delay_s = (
+            math.inf if self._rejoin_after_s is None or worker not in self._crew.startable else self._rejoin_after_s
+        )
         self._failed_starts[worker] = 0 if worker in self.alive else self._failed_starts[worker] + 1
         if self._failed_starts[worker]:
             delay_s = max(delay_s, min(2.0 ** min(self._failed_starts[worker], 20), LONGEST_BACK_OFF_S))
@@ -93,8 +94,8 @@ class Roster:
         self.write()
 
     def write(self) -> None:
-        pids, host = self._crew.pids, socket.gethostname()
+        pids, host = self._crew.pids, self._crew.hostname
         live = [(rank, worker) for rank, worker in enumerate(self.world) if worker in self.alive and worker in pids]
-        listed = [{"rank": rank, "pid": pids[worker], "host": host, "worker": worker} for rank, worker in live]
+        listed = [{"rank": rank, "pid": pids[worker], "host": host(worker), "worker": worker} for rank, worker in live]
         with suppress(OSError):  # A full disk must not hide the message about it.
             write_text(self._folder / "workers.json", json.dumps(listed) + "\n")

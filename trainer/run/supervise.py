@@ -25,7 +25,7 @@ from trainer.run.prepare import TrainingJob
 from trainer.run.roster import Roster
 from trainer.run.watch import Fault, Faulted, Watch
 from trainer.units import format_bytes
-from trainer.workers.crew import Crew
+from trainer.workers.crew import Crew, hire
 from trainer.workers.launcher import Launch, Launcher, have_own_devices
 
 CHECKPOINT_INTERVAL_S = 600.0  # Unless --checkpoint-every or the plan says.
@@ -41,26 +41,19 @@ class Site:
     memory_limit_bytes: int
     advise: Adviser = lambda world_size: ()
     diagnose: Callable[[int], str] = lambda worker: ""  # What the driver has to say of a worker's device.
+    hosts: int = 1
 
 
 def supervise(
     job: TrainingJob, launcher: Launcher, site: Site, listen: Listener, started: float, log: Path
 ) -> tuple[int, int]:
     """Returns the last step, and the signal that ended the run early, or 0. `started` is by time.monotonic()."""
-    failure = None
     with ExitStack() as stack:
         journal = Journal(job, listen, started)
         stack.callback(journal.close)
-        launch = Launch(work, (job,), job.plan.world_size, site.device_type, log, crew=True)
-        crew = Crew(stack.enter_context(launcher.serving(launch)))
+        crew = stack.enter_context(hire(launcher, Launch(work, (job,), job.plan.world_size, site.device_type, log)))
         supervisor = Supervisor(job, site, crew, journal, stack, log)
-        try:
-            supervisor.run()
-        except RunError as error:
-            failure = error
-        crew.close()
-    if failure:
-        raise failure
+        supervisor.run()
     return journal.steps, 0 if journal.steps == job.settings.steps else supervisor.signals[0]
 
 
@@ -69,14 +62,14 @@ class Supervisor:
         self._job, self._site, self._crew, self._journal, self._stack = job, site, crew, journal, stack
         settings, self._shape, self._log = job.settings, job.source.shape, log
         self._roster = Roster(crew, job.out, job.plan.world_size, settings.rejoin_after_s)
-        stack.callback(self._roster.dismiss)
+        stack.callback(lambda: self._roster.dismiss() if job.tenure.held else None)
         self._watch = Watch(crew, self._roster, journal, settings.hang_timeout_s, site.diagnose)
         self._fallbacks = Fallbacks(
-            job.plan, self._shape, (job.rows, job.seq_len), site.memory_limit_bytes, site.advise
+            job.plan, self._shape, (job.rows, job.seq_len), site.memory_limit_bytes, site.advise, site.hosts
         )
         self._congestion, self._rebalancing, self._catching = self._watch.congestion, settings.rebalance, False
-        self.signals: list[int] = []
-        self._generation, self._plan, self._asked = 0, job.plan, set[str]()
+        self.signals = self._watch.signals
+        self._generation, self._plan, self._pausing = 0, job.plan, False
         # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
         self._holders: dict[int, int] = {}
         self._held_as = job.plan
@@ -86,32 +79,35 @@ class Supervisor:
 
     def run(self) -> None:
         self._roster.write()
-        self._fallbacks.choose(self._job.plan.world_size - 1, ())  # So that a loss need not wait for the solver.
+        self._journal.missing = sorted(self._roster.missing)
+        self._fallbacks.choose(self._roster.world[:-1], ())  # So that a loss need not wait for the solver.
         self._watch.call_roll(None, "hello")
         self._setbacks, self._watch.faults = self._watch.faults, []
         while True:
             with suppress(Faulted):
-                self._form()
-                if self._train():
+                if not self._form() or self._train():
                     return
             self._halt()
 
-    def _form(self) -> None:
-        journal, before = self._journal, len(self._roster.world)
+    def _form(self) -> bool:
+        """Returns False if the run has stopped for a signal instead."""
+        journal = self._journal
         if self._watch.faults:
             raise Faulted
         self._find_state()
-        self._plan = plan = self._await_plan()
-        world, held = self._roster.world, bool(self._holders)
+        if not (plan := self._await_plan()):
+            return False
+        self._plan, world, held = plan, self._roster.world, bool(self._holders)
         self._watch.ask("join", self._order(plan), "ready")
         self._roster.write()
-        if self._generation > 1 or len(world) < before:
-            source = "its peers" if held else self._stored.name if self._stored else "the start weights"
+        if self._generation > 1 or len(world) < self._job.plan.world_size:
+            source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
             count, words = f"{len(world)} rank{'s' * (len(world) > 1)}", degrees_in_words(resolve(plan, self._shape))
-            message = f"Going on after step {journal.steps} with {count} ({words}), each filled from {source}."
+            message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
             journal.event("regrouped", message, world_size=len(world))
         if not self._congestion.best_s and len(world) == self._job.plan.world_size:
             self._watch.probe(self._fallbacks.links)
+        return True
 
     def _order(self, plan: Plan | None) -> Join:
         world = self._roster.world
@@ -136,20 +132,29 @@ class Supervisor:
         except InputError as error:
             raise RunError(f"{self._cause()} No other rank has a copy of what it held. {error}") from None
         if self._stored:
-            journal.go_back(read_index(self._stored).step)
+            if (step := read_index(self._stored).step) < journal.steps:
+                journal.event(
+                    "went_back",
+                    f"No rank is left with some of the state, so {journal.steps - step} steps are repeated.",
+                )
+            journal.go_back(step)
         elif journal.steps:
+            safer = ", or tune with --mtbf for a plan with a second copy" * (
+                not resolve(self._job.plan, self._shape).survives
+            )
             raise RunError(
                 f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
-                "sooner with --checkpoint-every, or tune with --mtbf for a plan with a second copy. "
-                f"(log: {self._log})"
+                f"sooner with --checkpoint-every{safer}. (log: {self._log})"
             )
 
-    def _await_plan(self) -> Plan:
+    def _await_plan(self) -> Plan | None:
         """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
         while True:
             self._roster.regroup()
             if plan := self._best_plan():
                 return plan
+            if self.signals and self._journal.steps == self._newest_saved() < self._job.settings.steps:
+                return None
             if self.signals or not self._roster.repairing:
                 self._give_up(self._why_no_plan())
             if self._waited_at != self._journal.steps:
@@ -163,7 +168,7 @@ class Supervisor:
 
     def _best_plan(self) -> Plan | None:
         slow = self._congestion.slow if self._job.settings.rebalance else ()
-        return self._fallbacks.choose(len(self._roster.world), slow)
+        return self._fallbacks.choose(self._roster.world, slow)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
@@ -172,7 +177,7 @@ class Supervisor:
         if not (count := len(self._roster.world)):
             return "No rank is left."
         least, limit = (
-            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(count))),
+            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._roster.world))),
             self._fallbacks.limit_bytes,
         )
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
@@ -211,11 +216,15 @@ class Supervisor:
         watch.save_wanted, watch.save_due = False, bool(missed)
         while True:
             journal.turn_to("repeated_work")
-            self._asked.discard("pause")
+            self._pausing = False
             stops = watch.ask("go", Go(pace.stragglers.shares, bool(journal.unevaluated)), "paused", self._steer)
             pace.take_last(stops[world[0]][1])
             journal.doing = "straggler_waits"
-            self.signals += [signal.SIGTERM] * any(stop for stop, _ in stops.values())
+            if not self.signals and (asked := [worker for worker, (stop, _) in stops.items() if stop]):
+                journal.event(
+                    "signal", f"{self._roster.name(asked[0])} got a signal to stop, so the run saves and stops."
+                )
+                self.signals.append(signal.SIGTERM)
             if self.signals or journal.steps == job.settings.steps:
                 self._finish()
                 return True
@@ -230,12 +239,9 @@ class Supervisor:
         """While the world trains. Rank 0's votes reach the others with the step's loss."""
         job, watch, first = self._job, self._watch, self._roster.world[:1]
         assert watch.pace
-        if self.signals and "stop" not in self._asked:
-            self._asked.add("stop")
-            self._journal.listen("stopping", None)
         slowed = (self._rebalancing and watch.pace.unbalanced) or self._congestion.probe_due
-        if "pause" not in self._asked and (self.signals or self._roster.waiting or slowed):
-            self._asked.add("pause")
+        if not self._pausing and (self.signals or self._roster.waiting or slowed):
+            self._pausing = True
             self._crew.tell(first, "pause")
         interval_s = job.plan.goodput.chosen.checkpoint_interval_s if job.plan.goodput else CHECKPOINT_INTERVAL_S
         interval_s = math.inf if job.settings.checkpoint_every else interval_s
@@ -257,6 +263,7 @@ class Supervisor:
     def _halt(self) -> None:
         """Ends the world, learns who still holds the state, and stops the run if the faults will only recur."""
         journal, watch, training = self._journal, self._watch, self._journal.doing == "repeated_work"
+        journal.doing = "recovery" if training else journal.doing
         watch.call_roll("fence", "fenced")
         standing = watch.call_roll("break", "standing", CONNECT_S[self._site.device_type])
         self._holders = {w: r for w, r in self._holders.items() if w in self._roster.alive and standing[w] is not None}

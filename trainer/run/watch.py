@@ -35,6 +35,8 @@ class Watch:
         self._step_times_s = deque[float](maxlen=100)
         self._answers: dict[str, dict[int, Any]] = {}
         self.faults: list[Fault] = []
+        self.signals: list[int] = []  # Those that have asked the run to stop.
+        self._stopping = False
         self.pace: Pace | None = None
         self.save_wanted = False  # A save is asked for, or has begun and not ended.
         self.save_due = False  # A fault has cut one short.
@@ -56,7 +58,7 @@ class Watch:
         self._crew.tell(self._roster.alive, kind, value)
         while not self.faults and (awaited := self._awaited(answer)):
             if self._crew.silent(awaited, self.timeout_s) == awaited:
-                self.faults.append(Fault("hang", f"no rank made progress for {self.timeout_s:.0f} s."))
+                self.faults.append(Fault("hang", f"no rank made progress for {self.timeout_s:.4g} s."))
                 self._journal.event("hang", self.faults[-1].message)
             else:
                 self.listen()
@@ -75,8 +77,7 @@ class Watch:
             self._crew.tell(self._roster.alive, kind)
         while awaited := self._awaited(answer):
             for worker in self._crew.silent(awaited, timeout_s):
-                self._crew.log_stack(worker)
-                self._crew.end(worker, f"hung: it did not answer for {timeout_s:.0f} s")
+                self._crew.end(worker, f"hung: it did not answer for {timeout_s:.4g} s", hung=True)
             self.listen()
         return self._answers[answer]
 
@@ -97,12 +98,17 @@ class Watch:
         return [worker for worker in self._roster.alive if worker not in self._answers.get(answer, ())]
 
     def listen(self) -> None:
-        for worker, kind, value in self._crew.listen():
+        messages = self._crew.listen()
+        self._journal.tenure.require()
+        for worker, kind, value in messages:
             self._take(worker, kind, value)
         for worker in self._crew.silent(self._roster.starting, self.timeout_s):
-            self._crew.end(worker, "hung as it started")
+            self._crew.end(worker, "hung as it started", hung=True)
         if self._roster.start_repaired():
             self._note_missing()
+        if self.signals and not self._stopping:
+            self._stopping = True
+            self._journal.listen("stopping", None)
         self._journal.tick()
 
     def _note_missing(self) -> None:
@@ -125,7 +131,7 @@ class Watch:
         elif kind == "step" and self.pace:
             self._step_times_s.append(value.step_time_s)
             journal.step(value, len(roster.world))
-            self.pace.take(roster.world.index(worker), value)
+            self.pace.take(roster.world.index(worker), value, time.monotonic())
         elif kind == "evaluated":
             journal.evaluated(*value)
         elif kind == "saving":

@@ -1,23 +1,23 @@
-"""The supervisor's side of workers that come and go one at a time. A worker's number is its device's."""
+"""The supervisor's side of workers that come and go one at a time. A worker's number is its rank in the full world."""
 
 import os
-import signal
 import socket
 import struct
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-import psutil
-
-from trainer.workers.launcher import how_it_ended
+from trainer.errors import RunError
+from trainer.workers.launcher import SERVER_DIED, Launch, Launcher
 
 TICK_S = 0.1
 STOPPED_S = 5.0  # A worker that a signal has stopped for this long is lost.
+ANSWER_S = 15.0  # A server may take 10 s to reap a worker.
 PATIENT_S = 1800.0  # For a worker that has said that it is busy: loading, compiling, or waiting for the disk.
 
 Message = tuple[int, str, Any]  # The worker, the kind and the value. The kind "lost" is its last, with the reason.
@@ -28,40 +28,87 @@ class _Member:
     pid: int
     pipe: Connection
     heard_at: float
-    ran_at: float
     busy: bool = True
 
 
+@contextmanager
+def hire(launcher: Launcher, launch: Launch) -> Iterator["Crew"]:
+    """No worker outlives it."""
+    failure = None
+    with launcher.serving(replace(launch, stopped_s=STOPPED_S)) as servers:
+        crew = Crew(launcher, servers)
+        try:
+            yield crew
+        except RunError as error:  # The servers are sound, and can be used again.
+            failure = error
+        crew.close()
+    if failure:
+        raise failure
+
+
 class Crew:
-    def __init__(self, server: Connection) -> None:
-        self._server = server
+    def __init__(self, launcher: Launcher, servers: dict[int, Connection]) -> None:
+        self._cluster, self.hostname, self._end_own_server = launcher.cluster, launcher.hostname, launcher.close
+        self._servers = servers  # By worker, while they answer.
         self._members: dict[int, _Member] = {}
         self._lost: list[Message] = []
-        self._now = self._checked_at = 0.0  # A clock that stands while this process does, as when a job is suspended.
+        self._now = 0.0  # A clock that stands while this process does, as when a job is suspended.
 
     @property
     def pids(self) -> dict[int, int]:
         return {worker: member.pid for worker, member in self._members.items()}
 
-    def start(self, worker: int) -> None:
-        ours, theirs = socket.socketpair()
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # A worker may freeze in the middle of a message.
-            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 30, 0))
-        with theirs:
-            self._server.send(("start", worker))
-            send_handle(self._server, theirs.fileno(), 0)
-        self._members[worker] = _Member(self._server.recv(), Connection(ours.detach()), self._now, self._now)
+    @property
+    def startable(self) -> set[int]:
+        return set(self._servers)
 
-    def end(self, worker: int, reason: str | None = None) -> None:
-        """Kills it, if it still lives. listen() then gives its loss."""
-        self._members.pop(worker).pipe.close()
-        self._server.send(("end", worker))
-        code = self._server.recv()
-        self._lost.append((worker, "lost", reason or ("stopped answering" if code is None else how_it_ended(code))))
+    def start(self, worker: int) -> None:
+        """If that fails, listen() gives its loss."""
+        try:
+            (server := self._servers[worker]).send(("start", worker))
+            if self._cluster and worker in self._cluster.agents:
+                pid, pipe = _answer(server, PATIENT_S), self._cluster.accept_worker(worker)
+            else:
+                pipe, theirs = Pipe()
+                with theirs:
+                    send_handle(server, theirs.fileno(), 0)
+                pid = _answer(server, PATIENT_S)
+        except (KeyError, EOFError, OSError):
+            self._lost.append((worker, "lost", self._lose_server(worker)))
+            return
+        with socket.socket(fileno=os.dup(pipe.fileno())) as same:
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # A worker may freeze in the middle of a message.
+                same.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 30, 0))
+        self._members[worker] = _Member(pid, pipe, self._now)
+
+    def end(self, worker: int, reason: str | None = None, hung: bool = False) -> None:
+        """Kills it, if it still lives. listen() then gives its loss. One that has `hung` first logs its stack."""
+        with self._members.pop(worker).pipe:
+            try:
+                (server := self._servers[worker]).send(("end hung" if hung else "end", worker))
+                how = _answer(server, ANSWER_S)
+            except (KeyError, EOFError, OSError):
+                reason, how = None, self._lose_server(worker)
+        self._lost.append((worker, "lost", reason or how))
+
+    def _lose_server(self, worker: int) -> str:
+        if server := self._servers.get(worker):
+            self._servers = {other: pipe for other, pipe in self._servers.items() if pipe is not server}
+        if not (self._cluster and worker in self._cluster.agents):
+            self._end_own_server()
+            return f"is lost: {SERVER_DIED}, or froze"
+        self._cluster.agents[worker].close()  # If it was only frozen, it then ends its worker and itself.
+        return f"is lost with its host, {self.hostname(worker)}, or with the link to that"
 
     def close(self) -> None:
-        self._server.send(None)
-        self._server.recv()
+        for server in (servers := set(self._servers.values())):
+            with suppress(OSError):
+                server.send(None)
+        for server in servers:
+            try:
+                _answer(server, ANSWER_S)
+            except (EOFError, OSError):
+                self._lose_server(next(worker for worker, pipe in self._servers.items() if pipe is server))
         while self._members:
             self._members.popitem()[1].pipe.close()
 
@@ -70,10 +117,10 @@ class Crew:
             try:
                 self._members[worker].pipe.send((kind, value))
                 self._members[worker].heard_at = self._now
-            except ConnectionError:  # It has died. Its last messages are still to be read.
-                pass
             except BlockingIOError:
                 self.end(worker, "stopped answering")
+            except OSError:  # It has died. Its last messages are still to be read.
+                pass
 
     def silent(self, workers: Iterable[int], timeout_s: float) -> list[int]:
         return [
@@ -82,11 +129,6 @@ class Crew:
             if (member := self._members.get(worker))
             and self._now - member.heard_at > max(timeout_s, PATIENT_S * member.busy)
         ]
-
-    def log_stack(self, worker: int) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self._members[worker].pid, signal.SIGUSR1)
-        time.sleep(0.05)
 
     def listen(self) -> list[Message]:
         """Waits a tick at most."""
@@ -107,16 +149,11 @@ class Crew:
             else:
                 member.heard_at, member.busy = self._now, kind == "busy"
                 messages.append((worker, kind, value))
-        if self._now - self._checked_at >= TICK_S:
-            self._checked_at = self._now
-            self._end_the_stopped()
         messages, self._lost = messages + self._lost, []
         return messages
 
-    def _end_the_stopped(self) -> None:
-        for worker, member in list(self._members.items()):
-            with suppress(psutil.NoSuchProcess):
-                if psutil.Process(member.pid).status() != psutil.STATUS_STOPPED:
-                    member.ran_at = self._now
-                elif self._now - member.ran_at > STOPPED_S:
-                    self.end(worker, f"hung: a signal had stopped it for {STOPPED_S:g} s")
+
+def _answer(server: Connection, timeout_s: float) -> Any:
+    if not server.poll(timeout_s):
+        raise TimeoutError
+    return server.recv()

@@ -7,19 +7,25 @@ launch. multiprocessing's own forkserver would run the caller's script again in 
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal, Self
+from uuid import uuid4
 
 from trainer.errors import InputError, RunError
+from trainer.workers import cluster
+from trainer.workers.cluster import Seat
 
 MAX_LOCAL_RANKS = 64
+SERVER_DIED = "the process that starts the ranks died"
 
 
 @dataclass(frozen=True)
@@ -30,9 +36,13 @@ class Launch:
     device_type: str
     log: Path
     silence_s: float | None = None  # The launch has hung if no rank reports for this long.
-    deadline: float = math.inf  # Or if it has not ended by this time on time.monotonic()'s clock.
+    longest_s: float = math.inf  # Or if it has not ended after this long.
+    stopped_s: float = 0.0  # Set for a crew: see crew.py. A worker that a signal has stopped for this long is killed.
+    # The launcher fills in the rest.
     preload: tuple[str, ...] = ()
-    crew: bool = False  # The supervisor starts, watches and ends each worker itself. See crew.py.
+    workers: tuple[int, ...] = ()  # Those that this server forks.
+    seat: Seat | None = None  # In a cluster, that of its one worker,
+    store: tuple[str, int, str] | None = None  # and the address, port and prefix at which the workers meet.
 
 
 class WorkerFailure(RunError):
@@ -54,14 +64,14 @@ def how_it_ended(code: int) -> str:
 class Launcher:
     def __init__(self) -> None:
         self.preload: Sequence[str] = ()  # Modules that the ranks would otherwise each import.
+        self.cluster = cluster.current
         self._start()
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        boot = "import sys; sys.path[:] = sys.argv[2:]; from trainer.workers.server import serve; serve(sys.argv[1])"
+        boot = "import sys; sys.path[:] = sys.argv[2:]; from trainer.workers.server import main; main(sys.argv[1])"
         environment = {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
+            **({} if self.cluster else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}),
             **os.environ,
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A process that has asked CUDA itself cannot fork users of CUDA.
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -89,27 +99,70 @@ class Launcher:
         on_report: Callable[[Any], None] = lambda report: None,
     ) -> list[Any]:
         """Returns each rank's result, or raises WorkerFailure. Either way, the ranks have ended by then."""
-        with self.serving(Launch(function, args, world_size, device_type, log, silence_s, deadline)) as server:
-            while (message := server.recv())[0] != "end":
-                (on_start if message[0] == "start" else on_report)(message[1])
-        if isinstance(message[1], WorkerFailure):
-            raise message[1]
-        return list(message[1])
+        launch = Launch(function, args, world_size, device_type, log, silence_s, deadline - time.monotonic())
+        results: dict[int, Any] = {}
+        failures: dict[str, WorkerFailure] = {}
+        with self.serving(launch) as servers:
+            pipes = list(dict.fromkeys(servers.values()))
+            started = [self._receive(pipe) for pipe in pipes]
+            on_start([pid for kind, pids in started if kind == "start" for pid in pids])
+            # After a failure, another server may yet tell of the death that caused it.
+            while len(results) < world_size and not self._pipe.closed:
+                if not (ready := wait(pipes, 0.5 * (len(pipes) > 1) if failures else None)):
+                    break
+                for kind, value in map(self._receive, ready):
+                    if kind == "report":
+                        on_report(value)
+                    elif kind == "results":
+                        results |= value
+                    elif kind != "released":
+                        failures.setdefault(kind, value)
+            for pipe in pipes:
+                with suppress(OSError):
+                    pipe.send(None)
+            for pipe in pipes:
+                while self._receive(pipe)[0] != "released":
+                    pass
+        if self._pipe.closed and len(results) < world_size:
+            raise WorkerFailure("crash", SERVER_DIED, log)
+        if failures:
+            raise failures.get("death") or failures["failure"]
+        return [results[rank] for rank in range(world_size)]
+
+    def _receive(self, pipe: Any) -> tuple[str, Any]:
+        try:
+            return pipe.recv()
+        except (EOFError, OSError) as error:
+            if pipe is self._pipe or not self.cluster:  # The next launch starts another.
+                self.close()
+                return "released", None
+            rank = next(rank for rank, agent in self.cluster.agents.items() if agent is pipe)
+            raise RunError(f"Rank {rank}, on {self.hostname(rank)}, is lost with its host or its link.") from error
+
+    def hostname(self, worker: int) -> str:
+        return self.cluster.seats[worker].hostname if self.cluster else socket.gethostname()
 
     @contextmanager
-    def serving(self, launch: Launch) -> Iterator[Connection]:
-        """Hands a launch to the server. After an error, the server and its ranks have ended."""
+    def serving(self, launch: Launch) -> Iterator[dict[int, Connection]]:
+        """Hands a launch to the servers, and yields each worker's. After an error, this host's has ended."""
         launch.log.parent.mkdir(parents=True, exist_ok=True)
         if self._pipe.closed or self._server.poll() is not None:
             self.close()
             self._start()
+        launch = replace(launch, preload=tuple(self.preload), workers=tuple(range(launch.world_size)))
+        parts = {self._pipe: launch}
+        if many := self.cluster:
+            store, seats = (many.address, many.store.port, uuid4().hex), many.seats[: launch.world_size]
+            parts = {
+                many.agents.get(worker, self._pipe): replace(launch, workers=(worker,), seat=seat, store=store)
+                for worker, seat in enumerate(seats)
+            }
         try:
-            self._pipe.send((os.getcwd(), sys.path))  # First, since the launch may need these to be unpickled.
-            self._pipe.send(replace(launch, preload=tuple(self.preload)))
-            yield self._pipe
-        except (EOFError, ConnectionError):
-            self.close()
-            raise WorkerFailure("crash", "the process that starts the ranks died", launch.log) from None
+            for pipe, part in parts.items():
+                with suppress(OSError):  # A server that is gone shows at its answer.
+                    pipe.send((os.getcwd(), sys.path))  # First, since the launch may need these to be unpickled.
+                    pipe.send(part)
+            yield {worker: pipe for pipe, part in parts.items() for worker in part.workers}
         except BaseException:
             self.close()
             raise
@@ -138,11 +191,18 @@ def have_own_devices(world_size: int, device_type: str) -> bool:
 
 
 def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]:
-    """The number of ranks to start on this machine, and their kind of device. It does not initialise CUDA."""
+    """The number of ranks to start, and their kind of device. It does not initialise CUDA."""
     import torch
 
-    if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise InputError("This command starts its own ranks, on one machine. Run it once, without torchrun or srun -n.")
+    if cluster.current:
+        seats, gpus = cluster.current.seats, torch.cuda.device_count()
+        if nproc not in (None, len(seats)):
+            raise InputError(f"{asked_by} is {nproc}, but {len(seats)} ranks were launched. Launch one process a rank.")
+        if 0 < gpus < cluster.current.hosts[0] and not (seats[0].bound and gpus == 1):
+            raise InputError(f"{cluster.current.hosts[0]} ranks were launched on a host with {gpus} visible GPUs.")
+        return len(seats), "cuda" if gpus else "cpu"
+    if cluster.is_launched():
+        raise InputError("This function starts its own ranks. Under torchrun or srun, launch the command: -m autotune.")
     gpus = torch.cuda.device_count()
     nproc = (gpus or 2) if nproc is None else nproc
     if not 1 <= nproc <= MAX_LOCAL_RANKS:

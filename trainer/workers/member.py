@@ -22,7 +22,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from trainer.parallel.world import start_world, synchronize
 from trainer.workers.launcher import Launch
-from trainer.workers.rank import COLLECTIVE_TIMEOUT, log_error, set_up_process
+from trainer.workers.rank import COLLECTIVE_TIMEOUT, device_index, log_error, open_store, set_up_process
 
 UNSENT_TAG = 2**30
 # torch's watchdog would end the survivors of a failed collective. The supervisor decides that instead.
@@ -42,13 +42,17 @@ class Halted(Exception):
 
 
 class Member:
-    def __init__(self, worker: int, device: torch.device, scratch: str, pipe: Connection) -> None:
-        self.worker, self.device, self._scratch, self._pipe = worker, device, scratch, pipe
-        self.asked: set[str] = set()  # "pause" and "save" from the supervisor, and "stop" from a SIGTERM.
+    def __init__(self, launch: Launch, worker: int, scratch: str, pipe: Connection) -> None:
+        self.worker, self._launch, self._scratch, self._pipe = worker, launch, scratch, pipe
+        self.device = (
+            torch.device("cuda", device_index(launch, worker)) if launch.device_type == "cuda" else torch.device("cpu")
+        )
+        self.asked: set[str] = set()  # "pause" and "save" from the supervisor, and "stop" from a signal.
         self.fenced = False
         self._orders: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._sending, self._unwound, self._broken = threading.Lock(), threading.Event(), threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: self.asked.add("stop"))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.asked.add("stop"))
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, kind: str, value: Any = None) -> None:
@@ -80,17 +84,17 @@ class Member:
                     if kind == "fence":
                         self.send("fenced")
         except Exception as error:
-            if not isinstance(error, EOFError | ConnectionError):
+            if not isinstance(error, EOFError | OSError):
                 log_error(f"worker {self.worker}", error)
             os._exit(1)
 
     def enter_world(self, generation: int, rank: int, world_size: int, connect_s: float) -> None:
         """Until connected(), groups time out after `connect_s`: nothing else ends a wait for a peer that has died."""
         self.require_unfenced()
-        store = dist.FileStore(f"{self._scratch}/store-{generation}", -1)
+        store = open_store(self._launch, self._scratch, f"world-{generation}")
         store.set_timeout(timeout := timedelta(seconds=connect_s))
         c10d._world.group_count = 0  # Groups are named by this count, and an entry that fails leaves it raised.
-        start_world(self.device.type, self.worker, store=store, rank=rank, world_size=world_size, timeout=timeout)
+        start_world(self.device.type, self.device.index, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
     def connected(self) -> None:
         for group in list(c10d._world.pg_map):
@@ -153,9 +157,7 @@ def _close_pairs(group: Any) -> None:
 def run_member(launch: Launch, worker: int, scratch: str, pipe: Connection) -> None:
     set_up_process(launch)
     os.environ.update(NCCL_DEFAULTS | dict(os.environ) | NCCL_REQUIRED)
-    member = Member(
-        worker, torch.device("cuda", worker) if launch.device_type == "cuda" else torch.device("cpu"), scratch, pipe
-    )
+    member = Member(launch, worker, scratch, pipe)
     try:
         if launch.device_type == "cuda":
             torch.cuda.set_device(member.device)

@@ -38,24 +38,40 @@ class Worker:
 def set_up_process(launch: Launch) -> threading.Thread:
     """Returns the thread that ends this process when the server ends."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    with launch.log.open("a") as log:
+    # A log that is not on shared storage is missing here, and the output then goes to the launcher's.
+    with suppress(FileNotFoundError, PermissionError), launch.log.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     watchdog = threading.Thread(target=_end_with_parent, daemon=True)
     watchdog.start()
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // launch.world_size))
+    torch.set_num_threads(
+        launch.seat.threads if launch.seat else max(1, len(os.sched_getaffinity(0)) // launch.world_size)
+    )
     torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
     return watchdog
 
 
-def run_rank(launch: Launch, rank: int, store_path: str, pipe: Connection) -> None:
+def device_index(launch: Launch, worker: int) -> int:
+    if not (seat := launch.seat):
+        return worker
+    return 0 if seat.bound and torch.cuda.device_count() == 1 else seat.local_rank
+
+
+def open_store(launch: Launch, scratch: str, name: str) -> dist.Store:
+    if not launch.store:
+        return dist.FileStore(f"{scratch}/{name}", -1)  # On one machine, it needs no port.
+    address, port, prefix = launch.store
+    return dist.PrefixStore(f"{prefix}/{name}", dist.TCPStore(address, port))
+
+
+def run_rank(launch: Launch, rank: int, scratch: str, pipe: Connection) -> None:
     watchdog = set_up_process(launch)
     try:
-        store = dist.FileStore(store_path, launch.world_size)  # A TCPStore would listen on every interface.
+        store, index = open_store(launch, scratch, "ranks"), device_index(launch, rank)
         device = start_world(
-            launch.device_type, rank, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
+            launch.device_type, index, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
         )
         pipe.send(("result", launch.function(Worker(rank, launch.world_size, device, pipe), *launch.args)))
     except Exception as error:

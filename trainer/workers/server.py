@@ -9,59 +9,109 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle
-from typing import Any
+from typing import Any, NoReturn
 
+import psutil
+
+from trainer.workers.cluster import Door
 from trainer.workers.launcher import Launch, WorkerFailure, how_it_ended
 from trainer.workers.member import run_member
 from trainer.workers.rank import run_rank
 
 PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
 REAP_S = 10  # A process that is stuck in a dead GPU's driver never ends.
+TICK_S = 0.1
 
 
-def serve(descriptor: str) -> None:
-    """Serves launches until the supervisor closes its end of the pipe, or dies."""
-    supervisor = Connection(int(descriptor))
+def main(descriptor: str) -> NoReturn:
+    serve(Connection(int(descriptor)), None)
+
+
+def serve(supervisor: Connection, door: Door | None) -> NoReturn:
+    """Serves launches until the supervisor sends an exit status, or is gone. `door` is for one on another host."""
     os.register_at_fork(after_in_child=supervisor.close)
-    _preload(PRELOAD)
+    preload(PRELOAD)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # From here on it may have ranks to reap before it goes.
-    with suppress(EOFError, ConnectionError):
+    status: Any = 1
+    try:
         while True:
-            folder, sys.path[:] = supervisor.recv()
-            os.chdir(folder)
-            launch = supervisor.recv()
-            _preload(launch.preload)
-            supervisor.send(("end", (_serve_crew if launch.crew else _launch)(launch, supervisor)))
-    os._exit(0)  # Tearing torch down takes a second, and there is nothing to save.
+            folder, sys.path[:] = _receive(supervisor)
+            with suppress(OSError):  # The check of shared storage says if that matters.
+                os.chdir(folder)
+            launch = _receive(supervisor)
+            preload(launch.preload)
+            with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
+                if launch.stopped_s:
+                    _serve_crew(launch, scratch, supervisor, door)
+                else:
+                    _launch(launch, scratch, supervisor)
+            supervisor.send(("released", None))
+    except SystemExit as dismissal:
+        status = dismissal.code
+    except (EOFError, OSError) as error:
+        if door:
+            print(f"error: This rank has lost the first, at {door.address}: {error!r}", file=sys.stderr, flush=True)
+    os._exit(status)  # Tearing torch down takes a second, and there is nothing to save.
 
 
-def _preload(modules: Sequence[str]) -> None:
+def _receive(supervisor: Connection) -> Any:
+    if isinstance(message := supervisor.recv(), int):
+        raise SystemExit(message)
+    return message
+
+
+def preload(modules: Sequence[str]) -> None:
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
 
 
-def _serve_crew(launch: Launch, supervisor: Connection) -> None:
-    """Answers "start" with a new worker's pid, and "end" with its exit code, until it is sent None."""
+def _serve_crew(launch: Launch, scratch: str, supervisor: Connection, door: Door | None) -> None:
+    """Answers "start" with a new worker's pid, and "end" with how it ended, until it is sent None."""
     context = multiprocessing.get_context("fork")
     members: dict[int, BaseProcess] = {}
-    with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
-        try:
-            for request, worker in iter(supervisor.recv, None):
-                if request == "start":
-                    with Connection(recv_handle(supervisor)) as pipe:
-                        members[worker] = context.Process(target=run_member, args=(launch, worker, scratch, pipe))
-                        members[worker].start()
-                    supervisor.send(members[worker].pid)
-                else:
-                    supervisor.send(_end([members.pop(worker)])[0])
-        finally:
-            _end(list(members.values()))
+    stopped_ticks, verdicts = Counter[int](), dict[int, str]()
+    try:
+        while True:
+            while not supervisor.poll(TICK_S):  # In ticks, which stand still while a whole job is suspended.
+                for worker, process in members.items():
+                    stopped_ticks[worker] = (stopped_ticks[worker] + 1) * _is_stopped(process)
+                    if stopped_ticks[worker] * TICK_S > launch.stopped_s:
+                        verdicts[worker] = f"hung: a signal had stopped it for {launch.stopped_s:g} s"
+                        process.kill()
+            if (message := _receive(supervisor)) is None:
+                return
+            request, worker = message
+            if request == "start":
+                with door.connect({"worker": worker}) if door else Connection(recv_handle(supervisor)) as pipe:
+                    members[worker] = context.Process(target=run_member, args=(launch, worker, scratch, pipe))
+                    members[worker].start()
+                supervisor.send(members[worker].pid)
+                continue
+            _log_stacks([members[worker]] * (request == "end hung"))
+            (code,) = _end([members.pop(worker)])
+            supervisor.send(verdicts.pop(worker, "stopped answering" if code is None else how_it_ended(code)))
+    finally:
+        _end(list(members.values()))
+
+
+def _is_stopped(process: BaseProcess) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _log_stacks(processes: Sequence[BaseProcess]) -> None:
+    for process in processes:
+        if process.pid and process.is_alive():
+            os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.05)
 
 
 def _end(processes: list[BaseProcess]) -> list[int | None]:
@@ -73,46 +123,45 @@ def _end(processes: list[BaseProcess]) -> list[int | None]:
     return [process.exitcode for process in processes]
 
 
-def _launch(launch: Launch, supervisor: Connection) -> list[Any] | WorkerFailure:
+def _launch(launch: Launch, scratch: str, supervisor: Connection) -> None:
+    """The ranks live until the supervisor releases them all, so that none fails only because a peer has gone."""
     context = multiprocessing.get_context("fork")
-    ranks: list[BaseProcess] = []
-    pipes = []
-    with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
-        try:
-            for rank in range(launch.world_size):
-                ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(target=run_rank, args=(launch, rank, f"{scratch}/store", theirs))
-                process.start()
-                theirs.close()
-                ranks.append(process)
-                pipes.append(ours)
-            supervisor.send(("start", [process.pid for process in ranks]))
-            return _watch(launch, ranks, pipes, supervisor)
-        finally:
-            for started in ranks:
-                started.kill()
-            for started in ranks:
-                started.join()
+    ranks: dict[int, BaseProcess] = {}
+    pipes = {}
+    try:
+        for rank in launch.workers:
+            pipes[rank], theirs = context.Pipe(duplex=False)
+            process = context.Process(target=run_rank, args=(launch, rank, scratch, theirs))
+            process.start()
+            theirs.close()
+            ranks[rank] = process
+        supervisor.send(("start", [process.pid for process in ranks.values()]))
+        if outcome := _watch(launch, ranks, pipes, supervisor):
+            supervisor.send(outcome)
+        _receive(supervisor)
+    finally:
+        _end(list(ranks.values()))
 
 
 def _watch(
-    launch: Launch, ranks: list[BaseProcess], pipes: list[Connection], supervisor: Connection
-) -> list[Any] | WorkerFailure:
+    launch: Launch, ranks: dict[int, BaseProcess], pipes: dict[int, Connection], supervisor: Connection
+) -> tuple[str, Any] | None:
+    """The "results", a "death" or another "failure". None if the supervisor has spoken first."""
     results: dict[int, Any] = {}
+    deadline = time.monotonic() + launch.longest_s
     while len(results) < len(ranks):
-        waiting = [pipe for rank, pipe in enumerate(pipes) if rank not in results]
-        timeout_s = min(launch.silence_s or math.inf, launch.deadline - time.monotonic())
+        waiting = [pipe for rank, pipe in pipes.items() if rank not in results]
+        timeout_s = min(launch.silence_s or math.inf, deadline - time.monotonic())
         ready = wait([supervisor, *waiting], timeout_s if timeout_s < math.inf else None)
         if supervisor in ready:
-            raise EOFError
-        if time.monotonic() >= launch.deadline:
-            return WorkerFailure("hang", "ran past its deadline", launch.log)
+            return None
+        if time.monotonic() >= deadline:
+            return "failure", WorkerFailure("hang", "ran past its deadline", launch.log)
         if not ready:
-            for process in ranks:
-                os.kill(process.pid or 0, signal.SIGUSR1)  # It writes its stack to the log.
-                time.sleep(0.05)
-            return WorkerFailure("hang", f"hung: no rank made progress for {launch.silence_s:.0f} s", launch.log)
-        for rank, pipe in enumerate(pipes):
+            _log_stacks(list(ranks.values()))
+            reason = f"hung: no rank made progress for {launch.silence_s:.0f} s"
+            return "failure", WorkerFailure("hang", reason, launch.log)
+        for rank, pipe in pipes.items():
             if pipe not in ready:
                 continue
             try:
@@ -121,18 +170,18 @@ def _watch(
                 kind, value = "error", ("crash", f"rank {rank} stopped answering")
             if kind == "error":
                 # A rank that dies makes its healthy peers raise, so a death is the better explanation.
-                return _death(launch, ranks) or WorkerFailure(value[0], value[1], launch.log)
+                return _death(launch, ranks) or ("failure", WorkerFailure(value[0], value[1], launch.log))
             if kind == "result":
                 results[rank] = value
             elif value is not None:
                 supervisor.send(("report", value))
-    return [results[rank] for rank in range(len(ranks))]
+    return "results", results
 
 
-def _death(launch: Launch, ranks: list[BaseProcess]) -> WorkerFailure | None:
-    ended = wait([process.sentinel for process in ranks], 0.2)
-    for rank, process in enumerate(ranks):
+def _death(launch: Launch, ranks: dict[int, BaseProcess]) -> tuple[str, WorkerFailure] | None:
+    ended = wait([process.sentinel for process in ranks.values()], 0.2)
+    for rank, process in ranks.items():
         if process.sentinel in ended:
             process.join()
-            return WorkerFailure("crash", f"rank {rank} {how_it_ended(process.exitcode or 0)}", launch.log)
+            return "death", WorkerFailure("crash", f"rank {rank} {how_it_ended(process.exitcode or 0)}", launch.log)
     return None

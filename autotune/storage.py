@@ -1,0 +1,98 @@
+"""Where a study is kept: in its folder's study.db, or in the database that the folder's study.json names."""
+
+import re
+import secrets
+import sqlite3
+from pathlib import Path
+from typing import Literal
+
+import optuna
+from sqlalchemy.engine import URL, make_url
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.pool import NullPool
+
+from trainer.errors import InputError, one_line
+from trainer.files import Record, parse_record, read_json, write_record
+
+NAME = "tp-autotune"
+SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.IGNORECASE)
+SECRET_INSIDE = re.compile(r"(?:password|pwd)\s*=\s*([^;\s]+)", re.IGNORECASE)  # In an ODBC or libpq string.
+
+
+class Pointer(Record):
+    version: Literal[1] = 1
+    storage: str  # With no password.
+    name: str
+
+
+def open_file(path: Path, writable: bool, create: bool = False) -> optuna.storages.RDBStorage:
+    def connect() -> sqlite3.Connection:
+        # A reader holds its lock for milliseconds, and the timeout outwaits it. WAL would not work on NFS.
+        connection = sqlite3.connect(path, timeout=120)
+        connection.execute(f"PRAGMA query_only = {not writable}")
+        return connection
+
+    # The path goes to sqlite3 directly, since a URL gives a meaning to the ? and % in a folder's name.
+    options = {"creator": connect, "poolclass": NullPool}
+    return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options, skip_table_creation=not create)
+
+
+class Database:
+    """No message or file gets its password."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            url = make_url(text)
+        except (ArgumentError, ValueError):
+            raise InputError("--storage is not a database URL, such as postgresql://user@host/name.") from None
+        if (
+            url.password
+            and "@" in text.partition("://")[2].partition(":")[2].partition("@")[2]
+            and url.get_backend_name() != "sqlite"
+        ):
+            raise InputError("--storage has an @ after its password. In a password, write @ as %40.")
+        if url.get_backend_name() == "sqlite":
+            if url.database in (None, "", ":memory:"):
+                raise InputError("--storage names a database in memory, which would be lost. Name a file.")
+            url = url.set(database=str(Path(url.database or "").absolute()))
+        values = url.normalized_query
+        hidden = [key for key in values if SECRET_KEY.search(key) or SECRET_INSIDE.search(" ".join(values[key]))]
+        found = [secret for key in hidden for value in values[key] for secret in (value, *SECRET_INSIDE.findall(value))]
+        self._url, self._secrets = url, [url.password, *found]
+        plain = URL.create(url.drivername, url.username, None, url.host, url.port, url.database, url.query)
+        self.public = plain.difference_update_query(hidden).render_as_string()
+
+    def open(self, create: bool = False) -> optuna.storages.RDBStorage:
+        try:
+            text, options = self._url.render_as_string(hide_password=False), {"poolclass": NullPool}
+            return optuna.storages.RDBStorage(text, engine_kwargs=options, skip_table_creation=not create)
+        except Exception as error:  # Each driver has errors of its own.
+            cause = error.__cause__ if isinstance(error, ImportError) else error
+            remedy = " Install that driver." if isinstance(error, ImportError) else ""
+            raise InputError(
+                f"The database {self.public} cannot be opened: {self.words(cause or error)}{remedy}"
+            ) from None
+
+    def words(self, error: BaseException) -> str:
+        text = str(getattr(error, "orig", None) or error)
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "***")
+        return one_line(Exception(text))
+
+
+def find_pointer(folder: Path, given: Database | None) -> tuple[Database, str] | None:
+    """The database and the name of the folder's study, unless that is in study.db or there is none."""
+    if not (path := folder / "study.json").exists():
+        if given and (folder / "study.db").exists():
+            raise InputError(f"{folder} keeps its study in study.db. Leave out --storage, or choose another folder.")
+        return None
+    pointer = parse_record(Pointer, read_json(path), path)
+    return given or Database(pointer.storage), pointer.name
+
+
+def new_name() -> str:
+    return f"{NAME}-{secrets.token_hex(6)}"
+
+
+def write_pointer(folder: Path, database: Database, name: str) -> None:
+    write_record(folder / "study.json", Pointer(storage=database.public, name=name))
