@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -174,6 +175,30 @@ def dies_then_overflows(member, job):
 
     before_each_step(act)
     loop.work(member, job)
+
+
+def dies_while_sending(member, job):
+    """Once in a send and once in a sum, each so large that the peer has read only a part."""
+
+    def act(trainer):
+        size, rank = trainer._layout.world_size, trainer._links.rank
+        if size > 1 and trainer.steps == 5 - size:
+            large = torch.ones(2**26, device=member.device)
+            trainer._sum(large[:1].clone())
+            if rank == size - 1:
+                threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            while size == 2:
+                trainer._links.all_reduce(large, (0, 1))()
+            while rank != 1:
+                links.exchange([(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
+
+    before_each_step(act)
+    loop.work(member, job)
+
+
+def test_a_peer_that_dies_in_the_middle_of_a_message_does_not_hang_its_receiver(train):
+    ended = train({"world_size": 3}, 5, "--hang-timeout", "4s", work=dies_while_sending)
+    assert ended.status == 0 and "hung" not in ended.err and world_sizes() == [3, 3, 2, 1, 1], ended.err
 
 
 def signalled(member, job):

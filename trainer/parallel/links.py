@@ -20,6 +20,14 @@ Ranks = tuple[int, ...]
 Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
 
 
+def wait_here(works: list[Any]) -> None:
+    while works:
+        works.pop().wait()
+
+
+wait_for: Callable[[list[Any]], None] = wait_here  # A worker that outlives its worlds puts its own here.
+
+
 class Links:
     """Tokens get communicators of their own, so that a block never queues behind weights or a gradient bucket."""
 
@@ -52,8 +60,7 @@ class Links:
 
     def _wait(self, works: list[Any], cause: str) -> None:
         self.mark("work")
-        while works:
-            works.pop().wait()
+        wait_for(works)
         self.mark(cause)
 
     def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
@@ -168,5 +175,4 @@ def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> li
 
 def exchange(sends: Messages, receives: Messages, group: Any = None) -> None:
     """Sends and receives, all at once."""
-    for work in start_exchange(sends, receives, group):
-        work.wait()
+    wait_for(start_exchange(sends, receives, group))

@@ -10,7 +10,7 @@ import queue
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from trainer.parallel import links
 from trainer.parallel.world import start_world, synchronize
 from trainer.workers.launcher import Launch
 from trainer.workers.rank import COLLECTIVE_TIMEOUT, device_index, log_error, open_store, set_up_process
@@ -53,6 +54,11 @@ class Member:
         self._sending, self._unwound, self._broken = threading.Lock(), threading.Event(), threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self.asked.add("stop"))
+        self._retired: list[Any] = []  # The process groups of worlds that have ended.
+        self._waiter = ThreadPoolExecutor(1)
+        self._given_up: Future[None] = Future()
+        if self.device.type == "cpu":
+            links.wait_for = self._wait_beside
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, kind: str, value: Any = None) -> None:
@@ -68,6 +74,14 @@ class Member:
     def require_unfenced(self) -> None:
         if self.fenced:
             raise Halted
+
+    def _wait_beside(self, works: list[Any]) -> None:
+        """gloo never fails a receive whose connection closes in the middle of its message. So a thread waits for it."""
+        if works:
+            waiting = self._waiter.submit(links.wait_here, works)
+            if waiting not in wait([waiting, self._given_up], return_when=FIRST_COMPLETED).done:
+                raise Halted
+            waiting.result()
 
     def _listen(self) -> None:
         try:
@@ -99,6 +113,9 @@ class Member:
     def connected(self) -> None:
         for group in list(c10d._world.pg_map):
             c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, group)
+        # A group's end waits for its collectives, and such a receive for its timeout.
+        threading.Thread(target=self._retired.clear, daemon=True).start()
+        self._retired = []
         self.require_unfenced()
 
     def _break_world(self) -> None:
@@ -108,6 +125,8 @@ class Member:
             for group, (backend, _) in list(c10d._world.pg_map.items()):
                 if backend == "gloo":
                     _close_pairs(group)
+            if not self._given_up.done():
+                self._given_up.set_result(None)
             if self.device.type == "cuda" and dist.is_initialized():
                 try:
                     _abort_communicators()
@@ -130,7 +149,10 @@ class Member:
     def leave_world(self) -> None:
         """After await_break(). It raises if the device has failed."""
         if dist.is_initialized():
+            self._retired += c10d._world.pg_map
             dist.destroy_process_group()
+        self._waiter.shutdown(wait=False)
+        self._waiter, self._given_up = ThreadPoolExecutor(1), Future()
         gc.collect()
         synchronize(self.device)
         while not self._orders.empty():
