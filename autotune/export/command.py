@@ -1,0 +1,79 @@
+"""`autotune export`: chooses a plan, and writes it under comments that explain it."""
+
+import os
+import sys
+from pathlib import Path
+
+from autotune.export.choose import choose
+from autotune.export.megatron import MEGATRON
+from autotune.export.nemo import NEMO
+from autotune.export.torchtitan import TORCHTITAN
+from autotune.export.uniform import Job, Uniform
+from trainer.errors import InputError
+from trainer.files import require_writable, write_text
+from trainer.models.source import ModelSource, find_model
+from trainer.plan import Plan
+
+TARGETS = {"megatron": MEGATRON, "nemo": NEMO, "torchtitan": TORCHTITAN}
+# Python takes an encoding from a comment in the first two lines, so those hold nothing of the user's.
+MARK = "# Written by autotune export.\n#\n"
+
+
+def export(plan: Plan, target: str, model: str | None, out: Path | None, storage: str | None, trusted: bool) -> None:
+    if out and os.path.lexists(out) and not _is_export(out):
+        raise InputError(f"{out} exists and is not an earlier export, so it would be lost. Choose another --out.")
+    lines, text = render(plan, target, _model(plan, model, trusted), storage)
+    if out is None:
+        sys.stdout.write(text)
+        return
+    require_writable(out.parent)
+    write_text(out, text)
+    print(*lines, _printable(f"Wrote {out}."), sep="\n")
+
+
+def render(plan: Plan, name: str, source: ModelSource, storage: str | None = None) -> tuple[list[str], str]:
+    """The explanation, and the file that starts with it."""
+    if not (plan.seq_len and plan.global_batch):
+        raise InputError(f"{plan._origin}: an export needs seq_len and global_batch. Add both to the plan.")
+    target, job = TARGETS[name], Job(source, plan.world_size, plan.seq_len, plan.global_batch)
+    target.write(Uniform(job, 1, (len(source.shape.blocks) // 2 - 1,), 1))  # A model that it lacks is refused first.
+    chosen, account = choose(plan, job, target, storage)
+    notes, body = target.write(chosen)
+    if unused := ["torch.compile"] * bool(plan.compile) + ["fallbacks"] * bool(plan.fallbacks):
+        account.append(f"Not exported: {' and '.join(unused)}.")
+    lines = [
+        f"{plan._origin} for {target.name}: {source.name} ({source.shape.summary}).",
+        f"Exported: {chosen.words}.",
+        *account,
+        f"Any time here is of tp-autotune's own trainer. Nothing was timed in {target.name}, whose speed and memory "
+        "differ.",
+        *notes,
+    ]
+    lines = list(map(_printable, lines))
+    if any("\ud800" <= character <= "\udfff" for character in body):
+        raise InputError(f"The model's path {source.name!a} is not UTF-8, so a script cannot hold it. Rename it.")
+    return lines, MARK + "".join(f"# {line}\n" for line in lines) + "\n" + body
+
+
+def _printable(text: str) -> str:
+    """No character can end a comment, or steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _is_export(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MARK)) == MARK.encode()
+
+
+def _model(plan: Plan, model: str | None, trusted: bool) -> ModelSource:
+    if not (name := model or plan.model):
+        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+    source = find_model(name, False, trusted)
+    other = not plan.tuned_on and plan.model not in (None, name, source.name)  # A tuned plan knows its shape.
+    if other and find_model(plan.model or name, False, trusted).shape.fingerprint != source.shape.fingerprint:
+        raise InputError(
+            f"{plan._origin}: is for the model {plan.model}, but {name} has another shape. Leave out --model."
+        )
+    return source
