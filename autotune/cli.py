@@ -47,6 +47,12 @@ class Format(StrEnum):
     json = "json"
 
 
+class Target(StrEnum):
+    megatron = "megatron"
+    nemo = "nemo"
+    torchtitan = "torchtitan"
+
+
 class TokenType(StrEnum):
     uint16 = "uint16"
     uint32 = "uint32"
@@ -242,17 +248,48 @@ def trials(folder: Folder, form: Annotated[Format, Option("--format")] = Format.
 def dashboard(
     folder: Folder,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    host: Annotated[str, Option(help="The address to listen on. The dashboard has no password.")] = "127.0.0.1",
     storage: Storage = None,
 ) -> None:
     """Show the trial history in a browser, live."""
     from autotune.dashboard import open_dashboard
 
-    with open_dashboard(folder, port, storage) as server:
+    with open_dashboard(folder, port, storage, host) as server:
         print(
             f"The dashboard is at {server.url} (Ctrl-C ends it).",
             flush=True,
         )
         server.serve_forever()
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search or of a training run.")],
+    out: Annotated[Path | None, Option(help="The file to write. Default: report.html in DIR.")] = None,
+    storage: Storage = None,
+) -> None:
+    """Write a page of what a search or a training run found. It is one file, and needs no network."""
+    from autotune.report.write import report
+
+    print(f"Wrote {report(folder, out, storage)}")
+
+
+@app.command()
+def export(
+    plan: PlanFile,
+    to: Annotated[Target, Option(help="The other trainer.")],
+    model: PlanModel = None,
+    out: Annotated[Path | None, Option(help="The file to write. Default: standard output.")] = None,
+    storage: Storage = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write the best plan that another trainer can express, and say what that gives up."""
+    loaded = load_plan(plan)
+    from autotune.export.command import export
+
+    _register(families)
+    export(loaded, to.value, model, out, storage, trust_remote_code)
 
 
 def main() -> None:

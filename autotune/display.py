@@ -81,41 +81,51 @@ class Display:
             self._out.print(f"  with {' and '.join(zero_words(winner.zero))}")
         if winner.compile:
             self._out.print("  with torch.compile")
-        passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
-        self._out.print(
-            f"\n{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s:,.0f} tokens/s, "
-            f"{format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak."
-        )
-        if plan.shares:
-            self._out.print(f"The ranks' shares of the tokens are {' : '.join(f'{s:g}' for s in plan.shares)}.")
-        if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
-            self._out.print(verdict_words(plan, trials), style="bold")
-        if plan.goodput:
-            self._out.print(goodput_words(plan, plan.goodput, trials), style="bold")
-        if measured.energy_per_token_j:
-            self._out.print(f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.")
-        if measured.throttled:
-            self._out.print(f"Their clocks were held down by: {', '.join(measured.throttled)}.", style="yellow")
-        if degrees := measured.unmeasured_uniform_tp:
-            self._out.print(
-                f"Uniform tp {' and '.join(map(str, degrees))} was not measured, and may be faster. "
-                "Run again to retry what failed, or with more --trials or --budget.",
-                style="yellow",
-            )
-        if plan.verified:
-            self._out.print(f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.")
-        rival = (t for t in trials if t.uniform and t.step_time_s and t.tp["embed"] == measured.best_uniform_tp)
-        shown = {
-            "its trial": winner,
-            "the best uniform trial": min(rival, key=lambda t: t.timed_s or 0, default=winner),
-        }
-        for title, trial in list(shown.items())[: 1 if winner.uniform or measured.best_uniform_tp is None else 2]:
-            if trial.breakdown_s:
+        self._out.print()
+        for sentence, weight in result_words(plan, trials):
+            self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
+        rival = None if winner.uniform else _uniform_rival(plan, trials)
+        for title, trial in {"its trial": winner, "the best uniform trial": rival}.items():
+            if trial and trial.breakdown_s:
                 self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
                 self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
-        command = shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
-        self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {command}")
+        self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {train_command(folder, flags)}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
+
+
+def train_command(folder: Path, flags: Sequence[str]) -> str:
+    return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
+
+
+def _uniform_rival(plan: Plan, trials: Sequence[TrialRecord]) -> TrialRecord | None:
+    """The fastest trial at the degree of the best uniform plan."""
+    degree = plan.measured and plan.measured.best_uniform_tp
+    alike = (t for t in trials if t.uniform and t.step_time_s and t.tp["embed"] == degree)
+    return min(alike, key=lambda t: t.timed_s or 0, default=None)
+
+
+def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[str, str]]:
+    """What a search found, each sentence with its weight: "verdict", "warning" or "fact"."""
+    measured = plan.measured
+    assert measured is not None
+    passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
+    speed = f"{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s or 0:,.0f} tokens/s"
+    yield f"{speed}, {format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak.", "fact"
+    if plan.shares:
+        yield f"The ranks' shares of the tokens are {' : '.join(f'{s:g}' for s in plan.shares)}.", "fact"
+    if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
+        yield verdict_words(plan, trials), "verdict"
+    if plan.goodput:
+        yield goodput_words(plan, plan.goodput, trials), "verdict"
+    if measured.energy_per_token_j:
+        yield f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.", "fact"
+    if measured.throttled:
+        yield f"Their clocks were held down by: {', '.join(measured.throttled)}.", "warning"
+    if degrees := measured.unmeasured_uniform_tp:
+        remedy = "Run again to retry what failed, or with more --trials or --budget."
+        yield f"Uniform tp {' and '.join(map(str, degrees))} was not measured, and may be faster. {remedy}", "warning"
+    if plan.verified:
+        yield f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.", "fact"
 
 
 def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:

@@ -1,7 +1,9 @@
 """The trial history, as a table, CSV or JSON."""
 
+import re
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -11,6 +13,14 @@ from autotune.study import Study, TrialRecord
 from trainer.units import format_bytes, format_seconds
 
 LISTS = {"recompute": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
+
+
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, but not after an apostrophe.
+
+    Where its separator is the semicolon or the tab, each of those starts a cell too, as does a line break.
+    """
+    return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])", r"\1'", value) if isinstance(value, str) else value
 
 
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
@@ -27,6 +37,7 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
+        lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
         return frame.assign(**lists).join([degrees, laps]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."

@@ -12,6 +12,7 @@ from typing import Any
 from autotune.display import Display
 from autotune.job import Request, check_profile, inspect_hardware
 from autotune.replan import advise
+from autotune.report.write import reporting
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
@@ -82,7 +83,11 @@ def train(run: Run) -> int:
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
                 f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
             )
-            with Health(hardware.devices) as health, display.bar("Training") as advance:
+            with (
+                reporting(out, display, owned=lambda: job.tenure.held),
+                Health(hardware.devices) as health,
+                display.bar("Training") as advance,
+            ):
                 site, listen = (
                     Site(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host)),
                     _listener(job, display, advance),

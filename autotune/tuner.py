@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.display import Display
 from autotune.job import Job, Request, check_profile, make_request, place, require_same
+from autotune.report.write import reporting
 from autotune.search.driver import Search
 from autotune.storage import Database
 from autotune.study import Study
@@ -70,6 +71,7 @@ def tune(
     mtbf_s = None if mtbf is None else parse_seconds(mtbf, "--mtbf")
     limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
     display, database = Display(quiet), None if storage is None else Database(storage)
+    flags = (["--families", os.fspath(families)] if families else []) + ["--trust-remote-code"] * trust_remote_code
 
     with Launcher() as launcher:
         if families is not None:
@@ -114,16 +116,18 @@ def tune(
                 write_record(folder / "profile.json", used)
             compiling = job.device_type == "cuda" if compile is None else compile
             search = Search(launcher, job, used, study, folder, display, compiling)
-            plan = search.run(trials, started + budget_s, mtbf_s)
-            plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
-            write_record(folder / "plan.json", plan)
+            study.set("memory_limit_bytes", job.memory_limit_bytes)
+            study.set("train_flags", flags)
+            with reporting(folder, display, study):
+                plan = search.run(trials, started + budget_s, mtbf_s)
+                plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
+                write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
         display.warn(
             f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
             "The profile, the first trial that completes, its confirmation and the check run even past it."
         )
-    flags = ["--families", os.fspath(families)] if families else []
-    display.result(plan, study.trials(), folder, flags + ["--trust-remote-code"] * trust_remote_code)
+    display.result(plan, study.trials(), folder, flags)
     return plan
 
 

@@ -5,19 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
-from shutil import which
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from autotune.dashboard import open_dashboard
 from autotune.study import Study
+from tests.autotune.pages import serving
 from trainer import InputError, load_plan
 
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -73,17 +70,6 @@ def test_a_stopped_search_leaves_no_process_and_retries_its_trial(cli, searched,
     assert load_plan(tmp_path / "out/plan.json").measured
 
 
-@contextmanager
-def serving(folder):
-    with open_dashboard(folder, 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            assert server.server_address[0] == "127.0.0.1"
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
 def test_polling_the_dashboard_loses_no_trial(refused, searched, tmp_path):
     command = ["run", *searched.profiled, "--trials", 5, "--out", tmp_path / "out"]
     with autotune(*command) as tuner:
@@ -105,19 +91,3 @@ def test_the_dashboard_cannot_delete_the_study(refused, copied):
             NO_PROXY.open(urllib.request.Request(f"{url}/api/studies/1", method="DELETE"))
         assert "Choose another --port" in refused("dashboard", copied, "--port", url.rpartition(":")[2])
     assert len(Study(copied).trials()) == 7
-
-
-@pytest.mark.skipif(not which("chromium") and not os.environ.get("CI"), reason="needs chromium on PATH")
-def test_a_browser_shows_the_trials_of_a_real_search(searched):
-    trials = Study(searched.folder).trials()
-    best = min(trials, key=lambda trial: trial.step_time_s)
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with autotune("dashboard", searched.folder, "--port", 0) as dashboard, sync_playwright() as playwright:
-        url = next(word for word in dashboard.stdout.readline().split() if word.startswith("http://127.0.0.1:"))
-        page = playwright.chromium.launch(executable_path=which("chromium"), args=flags).new_page()
-        page.goto(url)
-        expect(page.get_by_text(f"Best Trial (number={best.number})")).to_be_visible(timeout=60_000)
-        page.get_by_role("link", name="Trials (List)").click()
-        for trial in trials:
-            page.get_by_text(f"Trial {trial.number}", exact=True).click()
-            expect(page.get_by_text(str(trial.step_time_s), exact=True)).to_be_visible()

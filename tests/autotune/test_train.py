@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from autotune.report.run_log import RunLog
 from tests.tiny import make_model
 from trainer.data.order import read_rows
 
@@ -55,6 +56,9 @@ def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
     assert {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line} == pytest.approx(
         evaluated, rel=1e-5
     )
+    log = RunLog(tmp_path / "out")
+    assert dict(log.ledger.iloc[-1]) == pytest.approx(log.account.seconds) and (np.nanmin(log.times_s, 0) > 0).all()
+    assert f"Step 5, loss {losses[-1].item():.2f}"[:-1] in (tmp_path / "out/report.html").read_text()
     board = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx([line["loss"] for line in lines])
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")

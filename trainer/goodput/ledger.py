@@ -14,7 +14,7 @@ from pydantic import Field
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json, write_record
 
-FILE = "goodput.json"
+FILE, EVENTS, TIMELINE = "goodput.json", "events.jsonl", "timeline.jsonl"
 Cause = Literal[
     "productive",
     "start_up",
@@ -57,8 +57,9 @@ def _earlier_account(folder: Path, run: str) -> Account:
     except InputError as error:
         problem = str(error)
     aside = (folder / FILE).rename(next(p for n in count(1) if not os.path.lexists(p := folder / f"goodput.{n}.json")))
-    with suppress(FileNotFoundError):  # Their times are on its clock.
-        (folder / "events.jsonl").rename(folder / f"events.{aside.stem.partition('.')[2]}.jsonl")
+    for log in (folder / EVENTS, folder / TIMELINE):  # Their times are on its clock.
+        with suppress(FileNotFoundError):
+            log.rename(log.with_stem(f"{log.stem}.{aside.stem.partition('.')[2]}"))
     warnings.warn(f"{problem} It is now {aside.name}, and the count starts again.", stacklevel=1)
     return Account()
 

@@ -1,4 +1,4 @@
-"""What the supervisor writes as a run goes: each step's metrics, the events, and the ledger."""
+"""What the supervisor writes as a run goes: each step's metrics, the events, the ledger and its timeline."""
 
 import hashlib
 import json
@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
-from trainer.goodput.ledger import Account, Cause, Ledger
+from trainer.goodput.ledger import EVENTS, Account, Cause, Ledger
+from trainer.goodput.timeline import Timeline
 from trainer.run.metrics import JsonLines, rewind
 from trainer.run.orders import StepReport
 from trainer.run.prepare import TrainingJob
@@ -22,10 +23,11 @@ WRITE_EVERY_S = 2.0
 class Journal:
     def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
         self._job, self.listen, self.tenure = job, listen, job.tenure
-        self._metrics, self._events = JsonLines(job.out / "metrics.jsonl"), JsonLines(job.out / "events.jsonl")
+        self._metrics, self._events = JsonLines(job.out / "metrics.jsonl"), JsonLines(job.out / EVENTS)
         known = {key: value for key, value in job.identity.items() if key not in ("model", "data")}  # Files may move.
         self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started)
         self.ledger.go_back(job.first_step)
+        self.timeline = Timeline(job.out, self.ledger, job.plan.world_size)
         self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
         self.missing: list[int] = []
         self.steps = job.first_step
@@ -98,6 +100,7 @@ class Journal:
         self._open_board()
 
     def tick(self) -> None:
+        self.timeline.sample(self.steps)
         if time.monotonic() - self._written_at > WRITE_EVERY_S:
             self.write()
 
@@ -112,4 +115,5 @@ class Journal:
         if self.unevaluated:  # Its step may be in a checkpoint.
             self._append(self.unevaluated)
         self._close_board()
+        self.timeline.sample(self.steps, now=True)
         self.listen("account", self.write())

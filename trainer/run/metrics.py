@@ -1,6 +1,7 @@
 """metrics.jsonl, with a line for each committed step, and other logs of its form."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -22,6 +23,15 @@ class JsonLines:
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A kill can tear a line, and that one is passed over."""
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, RecursionError):
+                if isinstance(fields := json.loads(line), dict):
+                    yield fields
 
 
 def rewind(out: Path, step: int) -> None:

@@ -1,7 +1,7 @@
 """The ranks' times for each step: books them in the ledger, and names the ranks that stay slow."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainer.goodput.congestion import Congestion
@@ -23,6 +23,7 @@ class Pace:
         self,
         job: TrainingJob,
         layout: Layout,
+        workers: Sequence[int],
         journal: Journal,
         congestion: Congestion,
         describe: Callable[[int, str], str] | None,
@@ -33,7 +34,7 @@ class Pace:
         self._reports: dict[int, dict[int, StepReport]] = defaultdict(dict)
         self._reported_at = 0.0
         self._productive_s = deque[float](maxlen=2)
-        self._job, self._layout, self.steps = job, layout, 0
+        self._job, self._layout, self._workers, self.steps = job, layout, list(workers), 0
         self.stragglers = Stragglers(layout, job.rows, job.seq_len)
         congestion.new_world()
 
@@ -76,6 +77,7 @@ class Pace:
             parts["straggler_waits"] = self.stragglers.lost_s(laps_s("work"), laps_s("update"))
             parts["straggler_waits"] += self._congestion.observe(exposed_s, reports[0].step_time_s)
             self._watch(laps_s("work"))
+            self._journal.timeline.add_step(self._workers, laps_s("work"), laps_s("wait"))
         self._productive_s.append(ledger.book_step(self._reported_at, parts, self._missing, exposed_s))
         if self.steps == 2:
             ledger.move(self._productive_s[0] - self._productive_s[1], self._warm_up)

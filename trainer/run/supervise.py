@@ -207,7 +207,7 @@ class Supervisor:
         self._catch_signals()
         own_cores = have_own_devices(len(world), self._site.device_type)
         describe = (lambda rank, what: watch.describe(world[rank], what)) if own_cores else None
-        watch.pace = pace = Pace(job, resolve(self._plan, self._shape), journal, self._congestion, describe)
+        watch.pace = pace = Pace(job, resolve(self._plan, self._shape), world, journal, self._congestion, describe)
         self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
         every = job.settings.checkpoint_every
         missed = (

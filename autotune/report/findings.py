@@ -1,0 +1,123 @@
+"""What a search's folder holds at one moment, whether the search is done, is running or has failed."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.display import plan_words, result_words, train_command
+from autotune.study import Study, TrialRecord
+from profiles.format import load_profile
+from trainer.errors import InputError
+from trainer.files import is_claimed
+from trainer.plan import Plan, load_plan
+from trainer.units import format_seconds
+
+LOG_BYTES = 6000  # The end of a failed trial's log.
+T = TypeVar("T")
+
+
+class Findings:
+    def __init__(self, folder: Path, study: Study, ended: bool = False) -> None:
+        """`ended` is for the search itself, which still has its claim on the folder."""
+        self.folder, self.job, self._problems = folder, study.get("job"), list[str]()
+        self.running, self._dropped = not ended and is_claimed(folder), study.get("dropped", {})
+        self.plan = self._read("plan.json", load_plan)  # Before the trials, which then include its own.
+        self.trials = [self._settled(trial) for trial in study.trials()]
+        if self.plan and not self._is_ours(self.plan):
+            self._problems.append("plan.json is not the plan that this search wrote, so it is left out.")
+            self.plan = None
+        self.profile = self._read("profile.json", load_profile)
+        tuned_on = self.plan and self.plan.tuned_on
+        stored = study.get("memory_limit_bytes") or self.job.get("memory_limit_bytes")
+        self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
+        self.command = train_command(folder, study.get("train_flags", [])) if self.plan else None
+
+        ranked = sorted((t for t in self.trials if t.state == "complete"), key=lambda t: t.step_time_s or 0)
+        measured = self.plan and self.plan.measured
+        self.leader = self.trials[measured.trial or 0] if measured else next(iter(ranked), None)
+        last_round = study.get("confirmation", {}).get("step_times_s", [{}])[-1] if self.plan else {}
+        # The best of the other kind, uniform or mixed, if there is one: by the confirmation, or else by its trial.
+        self.rival = min(
+            (trial for trial in ranked if trial is not self.leader),
+            key=lambda t: (t.uniform == (self.leader or t).uniform, str(t.number) not in last_round),
+            default=None,
+        )
+
+    def _read(self, name: str, load: Callable[[Path], T]) -> T | None:
+        try:
+            return load(self.folder / name) if os.path.lexists(self.folder / name) else None
+        except InputError as error:
+            self._problems.append(f"{error} It is left out.")
+            return None
+
+    def _settled(self, trial: TrialRecord) -> TrialRecord:
+        if reason := self._dropped.get(str(trial.number)):
+            return replace(trial, state="failed", reason=reason, log=f"logs/confirm-{trial.number}.log")
+        if trial.state == "running" and not self.running:
+            return replace(trial, reason="No search is running here, so it was stopped during this trial.")
+        return trial
+
+    def _is_ours(self, plan: Plan) -> bool:
+        """A plan that was edited by hand still has the figures of the one that was measured."""
+        measured, passed_over = plan.measured, plan.goodput and plan.goodput.passed_over
+        if not measured or measured.trial is None or not 0 <= measured.trial < len(self.trials):
+            return False
+        if passed_over and not 0 <= passed_over.trial < len(self.trials):
+            return False
+        trial = self.trials[measured.trial]
+        degrees = {name: b.tp or max(map(len, b.groups or [[0]])) for name, b in plan.blocks.items()}
+        return (
+            (degrees == trial.tp or bool(trial.stages))  # A small stage takes smaller groups than its trial names.
+            and [stage.layers for stage in plan.stages or ()] == trial.stages
+            and {name for name, block in plan.blocks.items() if block.recompute} == set(trial.recompute)
+            and {name: block.zero for name, block in plan.blocks.items() if block.zero} == trial.zero
+            and (plan.micro_batches, plan.global_batch) == (trial.micro_batches, self.job["global_batch"])
+        )
+
+    @property
+    def setting(self) -> str:
+        job, counts = self.job, Counter(trial.state for trial in self.trials)
+        tried = ", ".join(f"{count:,} {state}" for state, count in counts.most_common()) or "none"
+        batch = f"{job['global_batch']} × {job['seq_len']} tokens a step in {job['precision']}"
+        return f"{job['hardware']}. {batch}. Trials: {tried}."
+
+    @property
+    def sentences(self) -> list[tuple[str, str]]:
+        """Each with its weight, as in result_words()."""
+        problems, yet = [(problem, "warning") for problem in self._problems], " yet" * self.running
+        if self.plan:
+            going = [("The search is running again, and may find another plan.", "warning")] * self.running
+            return [*result_words(self.plan, self.trials), *self._why(), *going, *problems]
+        if self.leader:
+            fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(self.leader.step_time_s or 0)}"
+            doubt = f"{fastest} a step. The best of many single trials looks better than it is."
+            return [(f"No plan is confirmed{yet}.", "verdict"), (doubt, "fact"), *problems]
+        failed = [(f"Trial {t.number}: {t.reason}", "warning") for t in self.trials if t.reason]
+        return [(f"No trial has completed{yet}.", "verdict"), *failed[:1], *problems]
+
+    def _why(self) -> list[tuple[str, str]]:
+        if not (self.leader and self.rival and self.leader.breakdown_s and self.rival.breakdown_s):
+            return []
+        more_s: dict[str, float] = defaultdict(float)
+        for sign, breakdown_s in ((1, self.leader.breakdown_s), (-1, self.rival.breakdown_s)):
+            for cause, seconds in (lap for causes in breakdown_s.values() for lap in causes.items()):
+                more_s[cause.replace("_", " ")] += sign * seconds
+        largest = sorted(more_s.items(), key=lambda entry: -abs(entry[1]))[:2]
+        words = " and ".join(f"{format_seconds(abs(s))} {'more' if s > 0 else 'less'} on {c}" for c, s in largest)
+        other = f"trial {self.rival.number} ({plan_words(self.rival)})"
+        return [(f"In the search, trial {self.leader.number} spent {words} than {other}.", "fact")]
+
+    def log_end(self, trial: TrialRecord) -> str:
+        """Of a trial that failed. A report is passed on, so no study can pull in a file from outside its logs."""
+        with suppress(OSError, ValueError):
+            path = (self.folder / (trial.log or "")).resolve()
+            inside = path.is_relative_to((self.folder / "logs").resolve()) and path.is_file()
+            if trial.state in ("failed", "oom") and inside:
+                with path.open("rb") as log:
+                    start = log.seek(max(path.stat().st_size - LOG_BYTES, 0))
+                    return "[...]" * bool(start) + log.read(LOG_BYTES).decode(errors="replace")
+        return ""

@@ -1,0 +1,90 @@
+"""What a training run's folder holds at one moment, cut down to what a figure can show."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+
+from trainer.errors import InputError
+from trainer.files import is_claimed, parse_record
+from trainer.goodput.ledger import EVENTS, FILE, TIMELINE, Cause, load_account
+from trainer.goodput.timeline import Sample
+from trainer.run.metrics import read_lines
+
+MOST_POINTS, MOST_ROWS = 1500, 128  # Past these, neighbouring steps or workers are shown as one.
+METRICS = ("step", "loss", "tokens_per_s", "world_size", "eval_loss")
+RETRACTED = ["start_up", "recovery", "repeated_work"]  # What the ledger may later make of productive time.
+
+
+def holds_a_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (FILE, "metrics.jsonl"))
+
+
+def _numbers(path: Path, *keys: str) -> pd.DataFrame:
+    def values() -> Iterator[list[float]]:
+        for line in read_lines(path):
+            yield [value if isinstance(value := line.get(key), int | float) else np.nan for key in keys]
+
+    table = np.fromiter(values(), np.dtype((float, len(keys))))
+    return pd.DataFrame(np.where(np.isfinite(table), table, np.nan), columns=list(keys))
+
+
+class RunLog:
+    def __init__(self, folder: Path, ended: bool = False) -> None:
+        self.running, self.problems = not ended and is_claimed(folder), list[str]()
+        self.metrics = _numbers(folder / "metrics.jsonl", *METRICS).dropna(subset=["step", "loss"])
+        self.events: list[dict[str, Any]] = [
+            event
+            for event in read_lines(folder / EVENTS)
+            if isinstance(event.get("at_s"), int | float) and np.isfinite(event["at_s"])
+            if isinstance(event.get("event"), str) and isinstance(event.get("message"), str)
+        ]
+        self.account, self.workers_in_a_row = None, 1
+        ledgers: list[dict[Cause, float]] = [{}]
+        times_s = [np.empty((2, 0))]
+        try:
+            self.account = load_account(folder)
+            for fields in read_lines(folder / TIMELINE):
+                sample = parse_record(Sample, fields, folder / TIMELINE)
+                ledgers.append(sample.seconds)
+                times_s.append(np.array([sample.work_s, sample.wait_s], float))
+        except InputError as error:
+            self.problems.append(f"{error} It is left out.")
+        if self.account and ledgers[1:] and sum(self.account.seconds.values()) > sum(ledgers[-1].values()):
+            ledgers.append(self.account.seconds)
+            times_s.append(times_s[0])
+        table = pd.DataFrame(ledgers, columns=list(get_args(Cause)), dtype=float).fillna(0)
+        at_s = table.sum(axis="columns")
+        # A killed run goes on from its last goodput.json, which may be older than its last samples.
+        kept = at_s < at_s[::-1].cummin()[::-1].shift(-1, fill_value=np.inf)
+        self.ledger = _settled(table[kept].set_axis(at_s[kept]))  # Seconds so far, by time and cause.
+        self.times_s = self._by_worker([found for found, keep in zip(times_s, kept, strict=True) if keep])
+
+    def _by_worker(self, times_s: list[np.ndarray]) -> np.ndarray:
+        """By sample, work or wait, and row. A row of several workers shows the one that worked longest."""
+        workers = max(found.shape[1] for found in times_s)
+        self.workers_in_a_row = size = max(-(-workers // MOST_ROWS), 1)
+        rows = np.full((len(times_s), 2, count := -(-workers // size)), np.nan)
+        for index, found in enumerate(times_s):
+            padded = np.pad(found, [(0, 0), (0, count * size - found.shape[1])], constant_values=np.nan)
+            slowest = np.nan_to_num(padded[0], nan=-1).reshape(count, size).argmax(1)
+            rows[index] = padded[:, np.arange(count) * size + slowest]
+        return rows
+
+    @property
+    def steps_in_a_point(self) -> int:
+        return max(-(-len(self.metrics) // MOST_POINTS), 1)
+
+
+def _settled(ledger: pd.DataFrame) -> pd.DataFrame:
+    """Work that was later lost shows as lost from the start."""
+    seconds, column = ledger.to_numpy(copy=True), {cause: index for index, cause in enumerate(ledger.columns)}
+    productive, others = column["productive"], [column[cause] for cause in RETRACTED]
+    for earlier, later in zip(seconds[-2::-1], seconds[:0:-1], strict=True):
+        if (excess_s := earlier[productive] - later[productive]) > 0:
+            earlier[others[int(np.argmax((later - earlier)[others]))]] += excess_s
+            earlier[productive] -= excess_s
+    return pd.DataFrame(seconds, index=ledger.index, columns=ledger.columns)

@@ -1,0 +1,183 @@
+"""The figures of a search, for the report and the dashboard alike. One with nothing to show is left out."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate, cycle
+from statistics import median
+
+from autotune.display import plan_words
+from autotune.report.figure import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PURPLE,
+    RED,
+    Figure,
+    Trace,
+    axis,
+    bars,
+    hover,
+    line,
+    points,
+    whole_ticks,
+)
+from autotune.report.findings import Findings
+from autotune.report.plan_map import plan_map
+from autotune.study import TrialRecord
+from profiles.format import Profile
+from trainer.units import format_bytes, format_seconds
+
+CAUSES = {"compute": BLUE, "tp_traffic": ORANGE, "gradient_traffic": RED, "optimizer": GREEN, "pipeline": PURPLE}
+OPS = {"all_reduce": BLUE, "all_gather": ORANGE, "reduce_scatter": GREEN, "all_to_all": PURPLE, "send_recv": GREY}
+MARKS = {"uniform": (BLUE, "square"), "mixed": (ORANGE, "circle"), "pruned": (GREY, "circle-open")}
+Reading = Callable[[TrialRecord], float | None]
+
+
+def search_figures(found: Findings) -> list[Figure]:
+    drawn = _Trials(found)
+    figures = [
+        found.leader and plan_map(found.leader, "The winning plan" if found.plan else "The fastest trial"),
+        drawn.history(),
+        _breakdown(found),
+        drawn.prediction(),
+        drawn.memory(),
+        found.profile and _bandwidth(found.profile),
+    ]
+    return [figure for figure in figures if figure and figure.data]
+
+
+class _Trials:
+    """The figures in which each trial is a point."""
+
+    def __init__(self, found: Findings) -> None:
+        self._found, self._size = found, 9 if len(found.trials) < 100 else 5
+        self._timed = [trial for trial in found.trials if trial.timed_s and trial.state in ("complete", "pruned")]
+        self._texts = {trial.number: self._text(trial) for trial in found.trials}
+
+    @staticmethod
+    def _text(trial: TrialRecord) -> str:
+        figures = [format_seconds(trial.timed_s)] if trial.timed_s else [trial.state]
+        figures += [format_bytes(trial.peak_memory_bytes)] if trial.peak_memory_bytes else []
+        return hover(f"Trial {trial.number}: {', '.join(figures)}", plan_words(trial), trial.reason or "")
+
+    def _rows(self, trials: list[TrialRecord], x: Reading, y: Reading) -> list[tuple[float, float, str]]:
+        return [(a, b, self._texts[t.number]) for t in trials if (a := x(t)) is not None and (b := y(t)) is not None]
+
+    def _scatter(self, x: Reading) -> list[Trace]:
+        kinds = defaultdict(list)
+        for trial in self._timed:
+            kinds["pruned" if trial.state == "pruned" else "uniform" if trial.uniform else "mixed"].append(trial)
+        rows = {kind: self._rows(kinds[kind], x, lambda t: t.timed_s) for kind in MARKS}
+        traces = [points(kind, rows[kind], *mark, self._size) for kind, mark in MARKS.items() if rows[kind]]
+        if self._found.plan and self._found.leader and traces:
+            winner = self._rows([self._found.leader], x, lambda t: t.timed_s)
+            traces.append(points("winner", winner, INK, "circle-open", 18))
+        return traces
+
+    def history(self) -> Figure:
+        traces, complete = self._scatter(lambda t: t.number), [t for t in self._timed if t.state == "complete"]
+        if complete:
+            best_s = list(accumulate((trial.step_time_s or 0 for trial in complete), min))
+            numbers = [*(trial.number for trial in complete), self._found.trials[-1].number]
+            traces.insert(0, line("best so far", numbers, [*best_s, best_s[-1]], GREEN, shape="hv"))
+        failed = [trial for trial in self._found.trials if trial.state in ("failed", "oom")]
+        if rows := self._rows(failed, lambda t: t.number, lambda t: 0.04):
+            traces.append(points("failed or oom", rows, RED, "x", self._size) | {"yaxis": "y2"})
+        layout = {
+            "xaxis": axis("trial", **whole_ticks(len(self._found.trials))),
+            "yaxis": axis("step time, s", rangemode="tozero", visible=bool(self._timed)),
+            "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
+            "showlegend": True,
+        }
+        caption = "Each trial is one short run. The winner comes from running the finalists again, in turns."
+        return Figure("history", "Trial history", caption, traces if self._timed else [], layout)
+
+    def prediction(self) -> Figure | None:
+        pairs = self._rows(self._timed, lambda t: t.predicted_step_time_s, lambda t: t.timed_s)
+        if not pairs:
+            return None
+        ends = [extreme(value for pair in pairs for value in pair[:2]) for extreme in (min, max)]
+        error = median(abs(predicted / measured - 1) for predicted, measured, _ in pairs)
+        return Figure(
+            "prediction",
+            "Predicted against measured",
+            f"The cost model from the profile alone, before the trials corrected it. Its median error is {error:.1%}.",
+            [line("exact", ends, ends, GREY, dash="dot"), *self._scatter(lambda t: t.predicted_step_time_s)],
+            {"xaxis": axis("predicted step time, s"), "yaxis": axis("measured step time, s")},
+        )
+
+    def memory(self) -> Figure | None:
+        limit, over = self._found.memory_limit_bytes, [t for t in self._found.trials if t.state == "oom"]
+        largest = max(
+            (t.peak_memory_bytes or t.predicted_peak_memory_bytes or 0 for t in self._found.trials), default=0
+        )
+        name, unit = ("GiB", 2**30) if largest > 2**31 else ("MiB", 2**20)
+        traces = self._scatter(lambda t: t.peak_memory_bytes and t.peak_memory_bytes / unit)
+        if rows := self._rows(
+            over, lambda t: (t.predicted_peak_memory_bytes or 0) / unit or None, lambda t: t.predicted_step_time_s
+        ):
+            traces.append(points("oom, as predicted", rows, RED, "x", self._size))
+        if not traces:
+            return None
+        far = bool(limit and limit > 4 * largest)  # On an even scale, the trials would be one smudge.
+        layout = {
+            "xaxis": axis(
+                f"peak memory of a rank, {name}",
+                **{"type": "log", "tickvals": [4**n for n in range(12)]} if far else {"rangemode": "tozero"},
+            ),
+            "yaxis": axis("step time, s", rangemode="tozero"),
+        }
+        if limit:
+            top_s = 1.05 * max(time_s for trace in traces for time_s in trace["y"])
+            traces.append(line(f"limit, {format_bytes(limit)}", [limit / unit] * 2, [0, top_s], RED, dash="dash"))
+        caption = "A plan that ran out of memory has no measurement, so it stands where it was predicted."
+        return Figure("memory", "Time against memory", caption * bool(rows), traces, layout)
+
+
+def _breakdown(found: Findings) -> Figure:
+    rows = [
+        (f"{kind}, trial {trial.number}", trial.breakdown_s.get(kind, {}))
+        for kind in ("embed", "attn", "mlp", "head", "edges")
+        for trial in (found.leader, found.rival)
+        if trial and trial.breakdown_s and kind in trial.breakdown_s
+    ]
+    traces = [
+        bars(cause.replace("_", " "), [label for label, _ in rows], lengths, colour)
+        for cause, colour in CAUSES.items()
+        if any(lengths := [round(1000 * laps_s.get(cause, 0), 3) for _, laps_s in rows])
+    ]
+    named = [f"Trial {trial.number}: {plan_words(trial)}." for trial in (found.leader, found.rival) if trial]
+    layout = {"barmode": "stack", "xaxis": axis("ms of a step"), "yaxis": axis(autorange="reversed")}
+    caption = " ".join([*named, "Traffic counts while a rank waits for it."])
+    return Figure("breakdown", "Where a step's time goes", caption, traces, layout)
+
+
+def _bandwidth(profile: Profile) -> Figure:
+    sweeps = defaultdict(list)
+    for sample in sorted(profile.collectives, key=lambda s: (-s.ranks, s.stride, s.bytes)):
+        among = f"{sample.ranks} ranks{f', {sample.stride} apart' * (sample.stride > 1)}"
+        sweeps[sample.op, among + ", between hosts" * bool(sample.between_hosts)].append(sample)
+    groups = dict.fromkeys(among for _, among in sweeps)
+    dashes = dict(zip(groups, cycle(("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")), strict=False))
+    firsts = dict(reversed(sweeps.keys()))
+    traces = [
+        line(op, [s.bytes for s in sweep], [s.bytes / s.time_s / 1e9 for s in sweep], OPS[op], dash=dashes[among])
+        | {
+            "hovertext": [
+                hover(f"{op}, {among}", f"{format_bytes(s.bytes)} in {s.time_s * 1e6:,.0f} µs") for s in sweep
+            ],
+            "hoverinfo": "text",
+            "legendgroup": op,
+            "showlegend": firsts[op] == among,
+        }
+        for (op, among), sweep in sweeps.items()
+    ]
+    sizes = [2**power for power in range(10, 40, 5)]
+    layout = {
+        "xaxis": axis("message size", type="log", tickvals=sizes, ticktext=list(map(format_bytes, sizes))),
+        "yaxis": axis("GB/s", type="log", dtick=1),
+    }
+    legend = "; ".join(f"{dash}: {among}" for among, dash in dashes.items())
+    return Figure("bandwidth", "Bandwidth", f"Size over time, as nccl-tests' algbw ({legend}).", traces, layout)

@@ -1,0 +1,209 @@
+"""The report and the dashboard, in a real browser."""
+
+import csv
+import io
+import json
+import os
+import shlex
+import shutil
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from autotune.dashboard import open_dashboard
+from autotune.report.findings import Findings
+from autotune.report.run_figures import run_figures
+from autotune.report.run_log import RunLog
+from autotune.study import Study
+from tests.autotune.pages import chromium, serving, visiting
+
+FIXTURES = Path(__file__).parent.parent / "fixtures/v1"
+HOSTILE = (
+    '=HYPERLINK("http://a.invalid");+1 </script><img src="http://a.invalid/x" onerror="alert(1)">\n```\n'
+    '![x](http://a.invalid/y) <a href="http://a.invalid">link</a> {{ 7 * 7 }} $(id)'
+)
+SEARCH_FIGURES = ["map", "history", "breakdown", "prediction", "memory", "bandwidth"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium") and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    with chromium() as browser:
+        yield browser
+
+
+def add_trial(folder, state, layers=2, step_time_s=None, tp=None, **attrs):
+    study = Study(folder, writable=True)
+    names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
+    study.start_trial({}, {}, tp=dict.fromkeys(names, 1) | (tp or {}), predicted_step_time_s=0.5, **attrs)
+    if state != "running":
+        study.end_trial(len(study.trials()) - 1, state, step_time_s)
+
+
+def new_study(searched, folder):
+    folder.mkdir()
+    Study.create(folder, Study(searched.folder).get("job"))
+    return folder
+
+
+@pytest.fixture
+def hostile(searched, tmp_path):
+    """The real search, with such text in its path, its model's name, an eighth trial's error and that trial's log."""
+    folder = shutil.copytree(searched.folder, tmp_path / '<b>it\'s $(id) &amp; "x"')
+    study = Study(folder, writable=True)
+    study.set("job", study.get("job") | {"model": HOSTILE})
+    (folder / "logs/trial-7.log").write_bytes(b"first line\n" + b"\xff" * 9000 + HOSTILE.encode())
+    add_trial(folder, "failed", reason=HOSTILE, log="logs/trial-7.log")
+    return folder
+
+
+def drawn(page):
+    return page.eval_on_selector_all("[data-figure]:has(.trace, .hm)", "all => all.map(e => e.dataset.figure)")
+
+
+def rows(page, table):
+    return page.eval_on_selector_all(f"#{table} tbody tr", "all => all.map(r => [...r.cells].map(c => c.innerText))")
+
+
+def test_the_report_of_a_real_search(browser, cli, searched, hostile):
+    assert "Trial history" in (searched.folder / "report.html").read_text(), "the search wrote one"
+    assert cli("report", hostile).status == 0
+    trials, measured = Study(hostile).trials(), searched.plan.measured
+    with visiting(browser, (hostile / "report.html").as_uri()) as page:
+        assert drawn(page) == SEARCH_FIGURES and page.locator("h1").text_content() == HOSTILE
+        verdict = page.locator("#verdict")
+        assert verdict.bounding_box()["y"] + verdict.bounding_box()["height"] < 800
+        if interval := measured.mixed_speedup_interval:
+            expect(verdict).to_contain_text(f"95% interval {interval[0]:.2f} to {interval[1]:.2f}")
+        command = shlex.split(page.locator("#command").text_content())
+        assert command == ["autotune", "train", "--plan", str(hostile / "plan.json"), "--steps", "100"]
+        assert rows(page, "trials")[measured.trial][1] == "complete, winner"
+
+        by_time = [str(trial.number) for trial in sorted(trials[:7], key=lambda trial: trial.step_time_s)]
+        for order in (by_time, by_time[::-1]):
+            page.get_by_role("button", name="step time").click()
+            assert [row[0] for row in rows(page, "trials")] == [*order, "7"]
+        assert page.locator(".reason").text_content() == HOSTILE
+        page.get_by_text("logs/trial-7.log").click()
+        log = page.locator("details pre").inner_text()
+        assert log.endswith(HOSTILE) and "first line" not in log
+
+        page.evaluate("Plotly.Fx.hover(document.querySelector('[data-figure=history]'), {xval: 7, yval: 0.04}, 'xy2')")
+        expect(page.locator(".hovertext")).to_contain_text("</script><img")
+        assert page.locator("img, .hovertext a").count() == 0
+
+        uniform = next(trial for trial in trials if trial.uniform and trial.tp["embed"] == 2)
+        page.get_by_label("First trial").select_option(str(uniform.number))
+        page.get_by_label("Second trial").select_option("7")
+        assert [(name, ours[:4], theirs) for name, ours, theirs in rows(page, "differences")[:4]] == [
+            (name, "tp 2", "tp 1") for name in ("embed", "attn of layers 0 to 1", "mlp of layers 0 to 1", "head")
+        ]
+
+
+def test_a_deep_model_on_a_phone_and_a_search_with_no_finished_trial(browser, cli, searched, tmp_path):
+    folder = new_study(searched, tmp_path / "deep")
+    assert cli("report", folder).status == 0 and "No trial has completed." in (folder / "report.html").read_text()
+    add_trial(folder, "oom", 126, reason="out of memory", predicted_peak_memory_bytes=2**30, stages=[100, 26])
+    add_trial(folder, "running", 126, tp={f"layers.{n}.mlp": 4 for n in range(30)}, recompute=["layers.125.attn"])
+    assert cli("report", folder).status == 0
+    with visiting(browser, (folder / "report.html").as_uri(), width=390) as page:
+        assert "No trial has completed.\n\nTrial 0: out of memory" in page.locator("#verdict").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") == 390 and not page.locator("#command").count()
+        assert rows(page, "differences")[1:7] == [
+            ["attn of layers 0 to 99", "tp 1, stage 1", "tp 1"],
+            ["attn of layers 100 to 124", "tp 1, stage 2", "tp 1"],
+            ["attn of layer 125", "tp 1, stage 2", "tp 1, recomputed"],
+            ["mlp of layers 0 to 29", "tp 1, stage 1", "tp 4"],
+            ["mlp of layers 30 to 99", "tp 1, stage 1", "tp 1"],
+            ["mlp of layers 100 to 125", "tp 1, stage 2", "tp 1"],
+        ]
+
+
+def test_the_dashboard_of_a_real_search(browser, searched, hostile):
+    trials, stored = Study(hostile).trials(), (hostile / "study.db").read_bytes()
+    with serving(hostile) as url, visiting(browser, f"{url}/dashboard/studies/1") as page:
+        best = min(trials[:7], key=lambda trial: trial.step_time_s)
+        expect(page.get_by_text(f"Best Trial (number={best.number})")).to_be_visible(timeout=60_000)
+        for key in SEARCH_FIGURES:
+            expect(page.locator(f'[id="user-defined-plot:{key}"] .trace').first).to_be_attached()
+        page.get_by_role("link", name="Trials (List)").click()
+        page.get_by_text(f"Trial {searched.plan.measured.trial}", exact=True).click()
+        expect(page.get_by_text("complete, and the winner")).to_be_visible()
+        page.get_by_text("Trial 7", exact=True).click()
+        expect(page.locator("pre").first).to_have_text(HOSTILE)
+        page.get_by_role("link", name="Note").click()
+        expect(page.locator("pre").first).to_contain_text(HOSTILE)
+        table = page.request.get(f"{url}/csv/1").text()
+    assert list(csv.DictReader(io.StringIO(table)))[7]["UserAttribute reason"] == "'" + HOSTILE.replace(";+", ";'+")
+    assert (hostile / "study.db").read_bytes() == stored
+
+
+def test_a_formula_stays_text_in_the_csv(cli, hostile):
+    reasons = [row["reason"] for row in csv.DictReader(io.StringIO(cli("trials", hostile, "--format", "csv").out))]
+    assert reasons == [""] * 7 + ["'" + HOSTILE.replace(";+", ";'+")]
+
+
+def test_another_address_is_warned_of(copied, monkeypatch):
+    monkeypatch.setattr("autotune.dashboard._Server.server_bind", lambda self: setattr(self, "server_port", 8080))
+    monkeypatch.setattr("autotune.dashboard._Server.server_activate", lambda self: None)  # So nothing listens.
+    with pytest.warns(UserWarning, match="with no password"), open_dashboard(copied, 8080, host="192.0.2.1") as server:
+        assert server.url.startswith("http://192.0.2.1:8080/")
+
+
+def test_a_report_claims_nothing_of_an_edited_plan_and_reads_only_its_logs(copied, tmp_path):
+    (secret := tmp_path / "secret").write_text("key")
+    add_trial(copied, "failed", reason="crashed", log=str(secret))
+    plan = json.loads((copied / "plan.json").read_text())
+    plan["blocks"]["layers.0.mlp"]["tp"] = 3 - plan["blocks"]["layers.0.mlp"]["tp"]
+    (copied / "plan.json").write_text(json.dumps(plan))
+    found = Findings(copied, Study(copied))
+    assert found.sentences[0][0] == "No plan is confirmed." and "is not the plan" in found.sentences[-1][0]
+    assert found.command is None and found.log_end(found.trials[-1]) == ""
+
+
+def test_what_is_not_a_report_is_kept(refused, copied, tmp_path):
+    (copied / "report.html").write_text("mine")
+    assert "is not a report" in refused("report", copied) and (copied / "report.html").read_text() == "mine"
+    assert "holds no study.db and no metrics.jsonl" in refused("report", tmp_path)
+
+
+def test_the_report_of_a_run_that_lost_ranks(browser, cli, tmp_path):
+    """The fixture is a real run of 4 ranks. It lost rank 2, and later ranks 1 and 3, which cost it steps."""
+    folder = shutil.copytree(FIXTURES / "run", tmp_path / "run")
+    with (folder / "events.jsonl").open("a") as events, (folder / "metrics.jsonl").open("a") as metrics:
+        events.write(json.dumps({"at_s": 1, "step": 1, "event": "error", "message": HOSTILE}) + "\n")
+        metrics.write('{"step": 99, "lo')
+    log = RunLog(folder)
+    figures = {figure.key: {trace.get("name"): trace for trace in figure.data} for figure in run_figures(log)}
+    shares = figures["goodput"]
+    for cause, seconds in log.account.seconds.items():  # Each cause's area is its time in the ledger.
+        x, y = (shares.get(cause.replace("_", " "), {}).get(axis, []) for axis in "xy")
+        area_s = sum((end - start) * share / 100 for start, end, share in zip(x[::2], x[1::2], y[::2], strict=True))
+        assert area_s == pytest.approx(seconds, abs=0.01), cause
+    by_rank = figures["ranks"][None]["z"]
+    missing = [[rank for rank in range(4) if not column[rank]] for column in zip(*by_rank, strict=True) if column[0]]
+    assert [ranks for ranks, _ in groupby(missing)] == [[], [2], [], [1, 3], []]
+    assert cli("report", folder).status == 0
+    with visiting(browser, (folder / "report.html").as_uri()) as page:
+        assert drawn(page) == ["goodput", "loss", "throughput", "ranks", "waits"]
+        expect(page.locator("#account")).to_contain_text(f"Goodput {log.account.goodput:.1%}")
+        assert page.locator("#events .text").last.text_content() == HOSTILE
+
+
+def test_a_long_and_wide_run_keeps_its_spike_and_its_slow_rank(tmp_path):
+    shutil.copy(FIXTURES / "goodput.json", tmp_path)
+    assert [figure.key for figure in run_figures(RunLog(tmp_path))] == ["goodput"], "a run with no timeline"
+    steps = ({"step": n, "loss": 9 if n == 4321 else 2, "tokens_per_s": 5, "world_size": 1000} for n in range(1, 6001))
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
+    times = {"work_s": [3.0 if rank == 805 else 1.0 for rank in range(1000)], "wait_s": [0.0] * 1000}
+    samples = (
+        {"step": 1, "seconds": {"productive": at_s}, **times} for at_s in (1e5, 3e5, 2e5)
+    )  # Killed, and resumed.
+    (tmp_path / "timeline.jsonl").write_text("\n".join(map(json.dumps, samples)))
+    log = RunLog(tmp_path)
+    figures = {figure.key: figure.data[0] for figure in run_figures(log)}
+    assert (len(figures["loss"]["y"]), max(figures["loss"]["y"]), list(log.ledger.index)) == (1500, 9, [0, 1e5, 2e5])
+    assert [rank for rank, ms in zip(figures["waits"]["y"], figures["waits"]["x"], strict=True) if ms > 1001] == [800]
