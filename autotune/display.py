@@ -68,19 +68,23 @@ class Display:
             + (f"\n      {trial.reason}" if trial.reason else "")
         )
 
+    def picture(self, trial: TrialRecord) -> None:
+        self._out.print("Ranks that share each block:\n")
+        for line in plan_picture(trial.tp, trial.recompute, self._out.width):
+            self._out.print(line)
+        if trial.stages:
+            self._out.print(f"  in pipeline {stage_words(trial.stages)}")
+        if trial.zero:
+            self._out.print(f"  with {' and '.join(zero_words(trial.zero))}")
+        if trial.compile:
+            self._out.print("  with torch.compile")
+
     def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path, flags: Sequence[str]) -> None:
         measured = plan.measured
         assert measured is not None and measured.trial is not None
         winner = trials[measured.trial]
-        self._out.print("\nRanks that share each block:\n")
-        for line in plan_picture(winner.tp, winner.recompute, self._out.width):
-            self._out.print(line)
-        if winner.stages:
-            self._out.print(f"  in pipeline {stage_words(winner.stages)}")
-        if winner.zero:
-            self._out.print(f"  with {' and '.join(zero_words(winner.zero))}")
-        if winner.compile:
-            self._out.print("  with torch.compile")
+        self._out.print()
+        self.picture(winner)
         self._out.print()
         for sentence, weight in result_words(plan, trials):
             self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))

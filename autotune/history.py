@@ -1,7 +1,7 @@
 """The trial history, as a table, CSV or JSON."""
 
 import re
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,7 @@ def as_cell(value: Any) -> Any:
 
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     study = Study(folder, given=Database(storage) if storage else None)
-    dropped = study.get("dropped", {})
-    trials = [replace(trial, reason=dropped.get(str(trial.number), trial.reason)) for trial in study.trials()]
-    trials = [trial for trial in trials if trial.state != "running" or form == "table"]
+    trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
     columns = [field.name for field in fields(TrialRecord) if field.name != "params"]
     frame = pd.DataFrame(map(asdict, trials), columns=columns, dtype=object)
     if form == "json":

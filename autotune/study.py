@@ -1,6 +1,6 @@
 """A search as it is stored: an Optuna study. See docs/search.md for its attributes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -104,6 +104,16 @@ class Study:
 
     def trials(self) -> list[TrialRecord]:
         return [_record(trial) for trial in self._study.get_trials(deepcopy=False)]
+
+    def outcomes(self) -> list[TrialRecord]:
+        """The trials as they are shown: a finalist that failed in the confirmation has failed."""
+        dropped = self.get("dropped", {})
+        return [
+            replace(trial, state="failed", reason=reason, log=f"logs/confirm-{trial.number}.log")
+            if (reason := dropped.get(str(trial.number))) is not None
+            else trial
+            for trial in self.trials()
+        ]
 
     def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
         """One transaction, so a kill never leaves half a trial."""

@@ -1,17 +1,20 @@
 """Which plan is exported: the plan itself, a trial's, the cost model's or the nearest, in that order."""
 
 import os
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from math import gcd, lcm, log
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 
 from autotune.export.uniform import Job, Outline, Target, Uniform, meshes, recomputing, settings
 from autotune.search.cost import CostModel
 from autotune.search.space import Space
 from autotune.storage import Database
 from autotune.study import Study, TrialRecord
+from autotune.winner import winning_trial
 from profiles.format import Profile, load_profile
 from trainer.errors import InputError
 from trainer.layout.shards import resolve
@@ -27,20 +30,19 @@ def choose(plan: Plan, job: Job, target: Target, storage: str | None = None) -> 
     same = own.uniform()
     fault = same and target.why_not(same)
     study, profile = _beside(plan, storage)
-    trials = _trials(job, plan, study, profile) if study else []
-    number = plan.measured and plan.measured.trial
-    winner = next((t for t, found in trials if t.number == number and vars(found) == vars(own)), None)
+    records = study.outcomes() if study else []
+    winner = winning_trial(plan, study.get("job"), records, profile) if study else None
     if study and not winner:  # It was edited, so its figures are another plan's.
-        plan, profile = plan.model_copy(update={"measured": None, "predicted": None}), None
+        plan, profile, records = plan.model_copy(update={"measured": None, "predicted": None}), None, []
     if same and not fault:
-        return same, [_own_time(plan), "It is the plan's own layout, so nothing of that is given up."]
-    dropped = study.get("dropped", {}) if study else {}
+        return same, [_own_time(plan, bool(winner)), "It is the plan's own layout, so nothing of that is given up."]
+    trials = _trials(job, plan, records, profile) if records else []
     tried = [(t, found) for t, o in trials if (found := o.uniform()) and not target.why_not(found)]
-    ran = [(t, found) for t, found in tried if t.state == "complete" and str(t.number) not in dropped]
-    unfit = {found.words for t, found in tried if t.state == "oom" or str(t.number) in dropped}
+    ran = [(t, found) for t, found in tried if t.state == "complete"]
+    unfit = {found.words for t, found in tried if t.state == "oom" or (t.state == "failed" and t.step_time_s)}
     chosen, lines = (
         (_measured(plan, study, winner, ran) if study and winner and ran else None)
-        or (_predicted(plan, own, target, profile, unfit) if profile else None)
+        or (_predicted(plan, own, target, profile, unfit, records) if profile else None)
         or _nearest(plan, own, target)
     )
     if profile and lines[0].startswith(UNTIMED):
@@ -67,26 +69,37 @@ def outline(plan: Plan, job: Job) -> Outline:
 
 
 def _beside(plan: Plan, storage: str | None) -> tuple[Study | None, Profile | None]:
-    """The study and the profile in a tuned plan's folder, if they are of its job."""
+    """The study and the profile in a tuned plan's folder, if they are of its model and hardware."""
     if not (plan.tuned_on and plan.measured):
         return None, None
     folder, study, profile = Path(plan._origin).parent, None, None
-    job = plan.tuned_on.model_dump(include={"model_fingerprint", "hardware_fingerprint", "precision"})
-    job["seq_len"] = plan.seq_len
-    if any(os.path.exists(folder / name) for name in ("study.db", "study.json")):
-        study = Study(folder, given=Database(storage) if storage else None)
-        ours = job | {"nproc": plan.world_size, "global_batch": plan.global_batch}
-        study = study if ours.items() <= study.get("job", {}).items() else None
-    if os.path.exists(folder / "profile.json"):
-        profile = load_profile(folder / "profile.json")
-        profile = profile if (job | {"world_size": plan.world_size}).items() <= vars(profile).items() else None
+    ours = plan.tuned_on.model_dump(include={"model_fingerprint", "hardware_fingerprint", "precision"}).items()
+    database = Database(storage) if storage else None
+    with _or_left_out():
+        if any(os.path.exists(folder / name) for name in ("study.db", "study.json")):
+            study = found if ours <= (found := Study(folder, given=database)).get("job", {}).items() else None
+    with _or_left_out():
+        if os.path.exists(folder / "profile.json"):
+            profile = load_profile(folder / "profile.json")
+            same_job = (profile.seq_len, profile.world_size) == (plan.seq_len, plan.world_size)
+            profile = profile if same_job and ours <= vars(profile).items() else None
     return study, profile
 
 
-def _trials(job: Job, plan: Plan, study: Study, profile: Profile | None) -> list[tuple[TrialRecord, Outline]]:
+@contextmanager
+def _or_left_out() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        warnings.warn(f"{error} The export does without it.", stacklevel=3)
+
+
+def _trials(
+    job: Job, plan: Plan, trials: list[TrialRecord], profile: Profile | None
+) -> list[tuple[TrialRecord, Outline]]:
     speeds, hosts = (profile.speeds, profile.hardware.hosts) if profile else (plan.shares, None)
     space = Space(job.source.shape, job.world_size, job.global_batch, speeds=speeds, hosts=tuple(hosts or ()))
-    return [(trial, Outline(job, space.layout(space.candidate_of(trial)))) for trial in study.trials()]
+    return [(trial, Outline(job, space.layout(space.candidate_of(trial)))) for trial in trials]
 
 
 def _where(plan: Plan) -> str:
@@ -97,9 +110,10 @@ def _against(time_s: float, plan_s: float) -> str:
     return f"{format_seconds(time_s)} a step, against the plan's {format_seconds(plan_s)} ({time_s / plan_s - 1:+.1%})"
 
 
-def _own_time(plan: Plan) -> str:
+def _own_time(plan: Plan, confirmed: bool) -> str:
     if plan.measured:
-        return f"Measured: {format_seconds(plan.measured.step_time_s)} a step{_where(plan)}."
+        doubt = " That is the file's own record, and holds only if the plan was not edited since." * (not confirmed)
+        return f"Measured: {format_seconds(plan.measured.step_time_s)} a step{_where(plan)}.{doubt}"
     return f"Predicted: {format_seconds(plan.predicted.step_time_s)} a step." if plan.predicted else f"{UNTIMED}."
 
 
@@ -120,7 +134,9 @@ def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[Tri
     return chosen, lines + ["Only one of the two ran with torch.compile."] * (trial.compile != winner.compile)
 
 
-def _predicted(plan: Plan, own: Outline, target: Target, profile: Profile, unfit: set[str]) -> Choice | None:
+def _predicted(
+    plan: Plan, own: Outline, target: Target, profile: Profile, unfit: set[str], trials: list[TrialRecord]
+) -> Choice | None:
     assert plan.tuned_on
     job, limit_bytes = own.job, plan.tuned_on.memory_limit_bytes
     speeds = profile.speeds and [min(profile.speeds)] * job.world_size  # With even shares, the slowest sets the pace.
@@ -133,9 +149,13 @@ def _predicted(plan: Plan, own: Outline, target: Target, profile: Profile, unfit
     plan_s = CostModel(profile, job.source.shape, job.global_batch, job.seq_len).predict(
         resolve(plan, job.source.shape)
     )
+    errors = [abs(t.predicted_step_time_s / t.timed_s - 1) for t in trials if t.timed_s and t.predicted_step_time_s]
+    doubts = [f"On this search's trials, the cost model's median error was {median(errors):.0%}."] if errors else []
+    doubts += ["The search never ran this plan, so that is no proven gain."] * (best.step_time_s < plan_s.step_time_s)
     return chosen, [
         f"Predicted, since no trial that {target.name} can express completed: "
         f"{_against(best.step_time_s, plan_s.step_time_s)}, both by the cost model,{_where(plan)}.",
+        *doubts,
         f"Its predicted peak is {format_bytes(best.peak_memory_bytes)} a rank, of {format_bytes(limit_bytes)}.",
     ]
 

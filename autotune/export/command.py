@@ -1,5 +1,6 @@
 """`autotune export`: chooses a plan, and writes it under comments that explain it."""
 
+import hashlib
 import os
 import sys
 from pathlib import Path
@@ -11,18 +12,19 @@ from autotune.export.torchtitan import TORCHTITAN
 from autotune.export.uniform import Job, Uniform
 from trainer.errors import InputError
 from trainer.files import require_writable, write_text
-from trainer.models.source import ModelSource, find_model
+from trainer.models.source import ModelSource
 from trainer.plan import Plan
+from trainer.run.prepare import model_of
 
 TARGETS = {"megatron": MEGATRON, "nemo": NEMO, "torchtitan": TORCHTITAN}
-# Python takes an encoding from a comment in the first two lines, so those hold nothing of the user's.
-MARK = "# Written by autotune export.\n#\n"
 
 
 def export(plan: Plan, target: str, model: str | None, out: Path | None, storage: str | None, trusted: bool) -> None:
     if out and os.path.lexists(out) and not _is_export(out):
-        raise InputError(f"{out} exists and is not an earlier export, so it would be lost. Choose another --out.")
-    lines, text = render(plan, target, _model(plan, model, trusted), storage)
+        raise InputError(
+            f"{out} exists and is not an earlier export as it was written, so it would be lost. Choose another --out."
+        )
+    lines, text = render(plan, target, model_of(plan, model, trusted, weights=False), storage)
     if out is None:
         sys.stdout.write(text)
         return
@@ -52,7 +54,7 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     lines = list(map(_printable, lines))
     if any("\ud800" <= character <= "\udfff" for character in body):
         raise InputError(f"The model's path {source.name!a} is not UTF-8, so a script cannot hold it. Rename it.")
-    return lines, MARK + "".join(f"# {line}\n" for line in lines) + "\n" + body
+    return lines, _signed("".join(f"# {line}\n" for line in lines) + "\n" + body)
 
 
 def _printable(text: str) -> str:
@@ -60,20 +62,15 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def _signed(text: str) -> str:
+    """Python takes an encoding from a comment in the first two lines, so those hold nothing of the user's."""
+    return f"# Written by autotune export ({hashlib.sha256(text.encode()).hexdigest()[:12]}).\n#\n{text}"
+
+
 def _is_export(path: Path) -> bool:
+    """One that its user has edited is not."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
-    with path.open("rb") as file:
-        return file.read(len(MARK)) == MARK.encode()
-
-
-def _model(plan: Plan, model: str | None, trusted: bool) -> ModelSource:
-    if not (name := model or plan.model):
-        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name, False, trusted)
-    other = not plan.tuned_on and plan.model not in (None, name, source.name)  # A tuned plan knows its shape.
-    if other and find_model(plan.model or name, False, trusted).shape.fingerprint != source.shape.fingerprint:
-        raise InputError(
-            f"{plan._origin}: is for the model {plan.model}, but {name} has another shape. Leave out --model."
-        )
-    return source
+    with path.open(encoding="utf-8", errors="replace") as file:
+        text = file.read(2**20)
+    return text == _signed(text.split("\n", 2)[-1])

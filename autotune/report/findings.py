@@ -10,10 +10,11 @@ from typing import TypeVar
 
 from autotune.display import plan_words, result_words, train_command
 from autotune.study import Study, TrialRecord
+from autotune.winner import winning_trial
 from profiles.format import load_profile
 from trainer.errors import InputError
 from trainer.files import is_claimed
-from trainer.plan import Plan, load_plan
+from trainer.plan import load_plan
 from trainer.units import format_seconds
 
 LOG_BYTES = 6000  # The end of a failed trial's log.
@@ -24,13 +25,13 @@ class Findings:
     def __init__(self, folder: Path, study: Study, ended: bool = False) -> None:
         """`ended` is for the search itself, which still has its claim on the folder."""
         self.folder, self.job, self._problems = folder, study.get("job"), list[str]()
-        self.running, self._dropped = not ended and is_claimed(folder), study.get("dropped", {})
+        self.running = not ended and is_claimed(folder)
         self.plan = self._read("plan.json", load_plan)  # Before the trials, which then include its own.
-        self.trials = [self._settled(trial) for trial in study.trials()]
-        if self.plan and not self._is_ours(self.plan):
+        self.trials = [self._stranded(trial) for trial in study.outcomes()]
+        self.profile = self._read("profile.json", load_profile)
+        if self.plan and not winning_trial(self.plan, self.job, self.trials, self.profile):
             self._problems.append("plan.json is not the plan that this search wrote, so it is left out.")
             self.plan = None
-        self.profile = self._read("profile.json", load_profile)
         tuned_on = self.plan and self.plan.tuned_on
         stored = study.get("memory_limit_bytes") or self.job.get("memory_limit_bytes")
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
@@ -54,28 +55,10 @@ class Findings:
             self._problems.append(f"{error} It is left out.")
             return None
 
-    def _settled(self, trial: TrialRecord) -> TrialRecord:
-        if reason := self._dropped.get(str(trial.number)):
-            return replace(trial, state="failed", reason=reason, log=f"logs/confirm-{trial.number}.log")
-        if trial.state == "running" and not self.running:
-            return replace(trial, reason="No search is running here, so it was stopped during this trial.")
-        return trial
-
-    def _is_ours(self, plan: Plan) -> bool:
-        """A plan that was edited by hand still has the figures of the one that was measured."""
-        measured, passed_over = plan.measured, plan.goodput and plan.goodput.passed_over
-        if not measured or measured.trial is None or not 0 <= measured.trial < len(self.trials):
-            return False
-        if passed_over and not 0 <= passed_over.trial < len(self.trials):
-            return False
-        trial = self.trials[measured.trial]
-        degrees = {name: b.tp or max(map(len, b.groups or [[0]])) for name, b in plan.blocks.items()}
+    def _stranded(self, trial: TrialRecord) -> TrialRecord:
+        stopped = trial.state == "running" and not self.running
         return (
-            (degrees == trial.tp or bool(trial.stages))  # A small stage takes smaller groups than its trial names.
-            and [stage.layers for stage in plan.stages or ()] == trial.stages
-            and {name for name, block in plan.blocks.items() if block.recompute} == set(trial.recompute)
-            and {name: block.zero for name, block in plan.blocks.items() if block.zero} == trial.zero
-            and (plan.micro_batches, plan.global_batch) == (trial.micro_batches, self.job["global_batch"])
+            replace(trial, reason="No search is running here, so it was stopped in this trial.") if stopped else trial
         )
 
     @property

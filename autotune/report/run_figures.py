@@ -46,7 +46,7 @@ LANES = {  # Above the timeline, from the lowest.
 
 
 def run_figures(log: RunLog) -> list[Figure]:
-    span_s = log.account.wall_s if log.account else 0
+    span_s = log.account.wall_s if log.account else log.ledger.index[-1]
     unit = next((unit for unit in ("d", "h", "min") if span_s >= 3 * SECONDS[unit]), "s")
     figures = [_goodput(log, unit), *_curves(log), *_workers(log, unit)]
     return [figure for figure in figures if figure.data]

@@ -47,12 +47,18 @@ class RunLog:
         times_s = [np.empty((2, 0))]
         try:
             self.account = load_account(folder)
-            for fields in read_lines(folder / TIMELINE):
-                sample = parse_record(Sample, fields, folder / TIMELINE)
-                ledgers.append(sample.seconds)
-                times_s.append(np.array([sample.work_s, sample.wait_s], float))
         except InputError as error:
             self.problems.append(f"{error} It is left out.")
+        damaged = []
+        for fields in read_lines(folder / TIMELINE):
+            try:
+                sample = parse_record(Sample, fields, folder / TIMELINE)
+            except InputError as error:
+                damaged.append(f"{error} Such lines are left out.")
+            else:
+                ledgers.append(sample.seconds)
+                times_s.append(np.array([sample.work_s, sample.wait_s], float))
+        self.problems += damaged[:1]
         if self.account and ledgers[1:] and sum(self.account.seconds.values()) > sum(ledgers[-1].values()):
             ledgers.append(self.account.seconds)
             times_s.append(times_s[0])

@@ -56,7 +56,7 @@ def reporting(
 
     try:
         yield
-    except RunError:
+    except (RunError, KeyboardInterrupt):
         write()
         raise
     write()

@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 
 from autotune.export.choose import choose, outline
-from autotune.export.command import MARK, TARGETS, render
+from autotune.export.command import TARGETS, render
 from autotune.export.uniform import Job, Outline, Uniform
 from autotune.search.space import Candidate, Space
 from autotune.study import Study
@@ -192,14 +192,17 @@ def test_the_cost_model_keeps_to_the_limit(staged):
 def test_the_command(cli, refused, searched, model, tmp_path):
     command = "export", "--to", "megatron", "--plan"
     shown = cli(*command, searched.folder / "plan.json")
-    assert shown.status == 0 and shown.out.startswith(MARK) and "Measured: " in shown.out
+    assert shown.status == 0 and shown.out.startswith("# Written by") and "Measured: " in shown.out
     assert searched.plan.tuned_on.hardware in shown.out and "Nothing was timed in Megatron-LM" in shown.out
     (plan := tmp_path / "plan.json").write_text(json.dumps(JOB | {"model": model().name}))
     for _ in range(2):
         assert "Exported: tp 1" in cli(*command, plan, "--out", "new/args.sh").out
     assert "--global-batch-size=8" in arguments((tmp_path / "new/args.sh").read_text())
     assert "not an earlier export" in refused(*command, plan, "--out", plan)
-    assert "another shape" in refused(*command, plan, "--model", searched.model)
+    with (tmp_path / "new/args.sh").open("a") as edited:
+        edited.write("# mine\n")
+    assert "not an earlier export" in refused(*command, plan, "--out", "new/args.sh")
+    assert "the same shape" in refused(*command, plan, "--model", searched.model)
     plan.write_text(json.dumps({"model": model().name, "world_size": 5}))
     assert "needs seq_len and global_batch" in refused(*command, plan)
     plan.write_text(json.dumps(JOB | {"model": model().name, "world_size": 5}))

@@ -61,6 +61,7 @@ def test_a_stopped_search_leaves_no_process_and_retries_its_trial(cli, searched,
         output = tuner.communicate(timeout=60)[0]
     assert tuner.returncode == (130 if stop == signal.SIGINT else -stop) and "Traceback" not in output
     assert len(children) > 1 and until(lambda: not any(map(alive, children)))
+    assert (tmp_path / "out/report.html").exists() == (stop == signal.SIGINT)
     before = Study(tmp_path / "out").trials()
 
     assert cli(*command).status == 0

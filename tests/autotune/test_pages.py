@@ -144,6 +144,9 @@ def test_the_dashboard_of_a_real_search(browser, searched, hostile):
 def test_a_formula_stays_text_in_the_csv(cli, hostile):
     reasons = [row["reason"] for row in csv.DictReader(io.StringIO(cli("trials", hostile, "--format", "csv").out))]
     assert reasons == [""] * 7 + ["'" + HOSTILE.replace(";+", ";'+")]
+    Study(hostile, writable=True).set("dropped", {"3": "-1"})
+    row = list(csv.DictReader(io.StringIO(cli("trials", hostile, "--format", "csv").out)))[3]
+    assert (row["state"], row["reason"], row["log"]) == ("failed", "'-1", "logs/confirm-3.log")
 
 
 def test_another_address_is_warned_of(copied, monkeypatch):
@@ -153,12 +156,17 @@ def test_another_address_is_warned_of(copied, monkeypatch):
         assert server.url.startswith("http://192.0.2.1:8080/")
 
 
-def test_a_report_claims_nothing_of_an_edited_plan_and_reads_only_its_logs(copied, tmp_path):
+@pytest.mark.parametrize(
+    "edit", [{}, {"zero": 3}, {"seq_len": 32}, {"global_batch": 64}, {"compile": True}, {"shares": [1, 9]}], ids=str
+)
+def test_nothing_is_claimed_of_an_edited_plan_and_only_logs_are_read(cli, copied, tmp_path, edit):
     (secret := tmp_path / "secret").write_text("key")
     add_trial(copied, "failed", reason="crashed", log=str(secret))
     plan = json.loads((copied / "plan.json").read_text())
-    plan["blocks"]["layers.0.mlp"]["tp"] = 3 - plan["blocks"]["layers.0.mlp"]["tp"]
-    (copied / "plan.json").write_text(json.dumps(plan))
+    if not edit:
+        plan["blocks"]["layers.0.mlp"]["tp"] = 3 - plan["blocks"]["layers.0.mlp"]["tp"]
+    (copied / "plan.json").write_text(json.dumps(plan | edit))
+    assert "Neither measured nor predicted" in cli("export", "--plan", copied / "plan.json", "--to", "megatron").out
     found = Findings(copied, Study(copied))
     assert found.sentences[0][0] == "No plan is confirmed." and "is not the plan" in found.sentences[-1][0]
     assert found.command is None and found.log_end(found.trials[-1]) == ""
@@ -202,8 +210,10 @@ def test_a_long_and_wide_run_keeps_its_spike_and_its_slow_rank(tmp_path):
     samples = (
         {"step": 1, "seconds": {"productive": at_s}, **times} for at_s in (1e5, 3e5, 2e5)
     )  # Killed, and resumed.
-    (tmp_path / "timeline.jsonl").write_text("\n".join(map(json.dumps, samples)))
+    (tmp_path / "timeline.jsonl").write_text("\n".join(map(json.dumps, [{"step": "damaged"}, *samples])))
+    (tmp_path / "goodput.json").write_text("{")
     log = RunLog(tmp_path)
     figures = {figure.key: figure.data[0] for figure in run_figures(log)}
+    assert len(log.problems) == 2
     assert (len(figures["loss"]["y"]), max(figures["loss"]["y"]), list(log.ledger.index)) == (1500, 9, [0, 1e5, 2e5])
     assert [rank for rank, ms in zip(figures["waits"]["y"], figures["waits"]["x"], strict=True) if ms > 1001] == [800]

@@ -49,12 +49,12 @@ class TrainingJob:
         return self.out / "checkpoints"
 
 
-def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) -> ModelSource:
-    """The model to train under `plan`. Another checkpoint of the plan's model is fine; another shape is refused."""
+def model_of(plan: Plan, model: str | None, trust_remote_code: bool, weights: bool) -> ModelSource:
+    """Another checkpoint of the plan's model is fine; another shape is refused."""
     name = model or plan.model
     if name is None:
         raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name, trust_remote_code=trust_remote_code)
+    source = find_model(name, weights, trust_remote_code)
     if plan.model is not None and plan.model not in (name, source.name):
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
@@ -62,6 +62,12 @@ def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) ->
                 f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
                 "which is not known to have the same shape. Tune a plan for it."
             )
+    return source
+
+
+def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) -> ModelSource:
+    """The model to train under `plan`."""
+    source = model_of(plan, model, trust_remote_code, weights=True)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback._origin = f"{plan._origin}: fallbacks.{index}"
