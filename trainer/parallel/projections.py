@@ -47,7 +47,7 @@ class Projection:
         self._outputs_first = isinstance(module, nn.Linear)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        """Inputs by outputs."""
+        """Inputs by outputs. The backward casts it again: a kept cast would be one more copy for each micro-batch."""
         weight = self.weight.detach().to(dtype)
         return weight.T if self._outputs_first else weight
 
@@ -71,12 +71,13 @@ class GatherAndProject(torch.autograd.Function):
                     torch.addmm(projection.bias.to(route.dtype), tokens, matrix, out=output[rows])
 
         ctx.route, ctx.projections = route, projections
-        ctx.save_for_backward(route.gather_into(project, own_NH), *matrices_HW)
+        ctx.save_for_backward(route.gather_into(project, own_NH))
         return tuple(outputs_TW)
 
     @staticmethod
     def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None]:
-        tokens_TH, *matrices_HW = ctx.saved_tensors
+        (tokens_TH,) = ctx.saved_tensors
+        matrices_HW = [projection.matrix(ctx.route.dtype) for projection in ctx.projections]
 
         def project_back(rows: slice, out: Tensor) -> None:
             for index, (grad, matrix) in enumerate(zip(grads_TW, matrices_HW, strict=True)):
@@ -92,11 +93,11 @@ class ProjectAndScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inner_TW: Tensor, route: Route, projection: Projection, again: bool) -> Tensor:
         """`again` is for a recomputation, which wants only the tensors that are saved."""
-        matrix_WH = projection.matrix(route.dtype)
         ctx.route, ctx.projection, ctx.size = route, projection, inner_TW.shape
-        ctx.save_for_backward(inner_TW, matrix_WH)
+        ctx.save_for_backward(inner_TW)
         if again:
             return inner_TW.new_empty(0)
+        matrix_WH = projection.matrix(route.dtype)
 
         def project(rows: slice, out: Tensor) -> None:
             torch.mm(inner_TW[rows], matrix_WH, out=out)
@@ -106,10 +107,10 @@ class ProjectAndScatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
         saved = cache(lambda: ctx.saved_tensors)  # This may recompute the block, so the gather starts first.
-        grad_TW = grad_NH.new_empty(ctx.size)
+        grad_TW, matrix_WH = grad_NH.new_empty(ctx.size), ctx.projection.matrix(ctx.route.dtype)
 
         def project_back(rows: slice, grads: Tensor) -> None:
-            inner_TW, matrix_WH = saved()
+            (inner_TW,) = saved()
             torch.mm(grads, matrix_WH.T, out=grad_TW[rows])
             ctx.projection.accumulate(inner_TW[rows], grads)
 
