@@ -15,6 +15,22 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from autotune.options import (
+    MODEL_HELP,
+    Families,
+    Folder,
+    GlobalBatch,
+    Model,
+    Nproc,
+    PlanFile,
+    PlanModel,
+    Seed,
+    SeqLen,
+    Storage,
+    Trust,
+    register,
+)
+from autotune.scale import cli as scale
 from trainer.errors import InputError, RunError
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
@@ -24,21 +40,7 @@ from trainer.workers.cluster import launched
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 EXIT_S = 2.0
-MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
-Model = Annotated[str, Option(help=MODEL_HELP)]
-Nproc = Annotated[int | None, Option(help="Ranks. Default: the visible GPUs, else 2 on the CPU.")]
-SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
-GlobalBatch = Annotated[int | None, Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]
-Families = Annotated[Path | None, Option(help="A Python file that calls trainer.register_family.")]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
-PlanFile = Annotated[Path, Option(help="The plan file.")]
-PlanModel = Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")]
-Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search.")]
-Storage = Annotated[
-    str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
-]
 
 
 class Format(StrEnum):
@@ -63,13 +65,6 @@ def _show_version(asked: bool) -> None:
     if asked:
         print(version("tp-autotune"))
         raise typer.Exit
-
-
-def _register(families: Path | None) -> None:
-    from trainer.models.source import import_families
-
-    if families is not None:
-        import_families(families)
 
 
 @app.callback()
@@ -98,6 +93,7 @@ def run(
         str | None, Option(help="The job's mean time between failures, such as 6h. Plans are then ranked by goodput.")
     ] = None,
     storage: Storage = None,
+    start_from: Annotated[Path | None, Option(help="A plan to try first, with the runners-up that it lists.")] = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -124,6 +120,7 @@ def run(
         compile=compile,
         mtbf=mtbf,
         storage=storage,
+        start_from=start_from,
     )
 
 
@@ -180,7 +177,7 @@ def train(
     loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
     from autotune import training
 
-    _register(families)
+    register(families)
     request = training.Run(loaded, model, settings, out, trust_remote_code, limit_bytes, profile, started)
     if stopped_by := training.train(request):
         raise typer.Exit(128 + stopped_by)
@@ -214,26 +211,41 @@ def verify(
     loaded = load_plan(plan)
     from autotune import verification
 
-    _register(families)
+    register(families)
     verification.verify(loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code)
 
 
 @app.command()
-@launched()
 def profile(
-    model: Model,
     out: Annotated[Path, Option(help="The file to write.")],
+    logs: Annotated[list[Path] | None, Argument(metavar="[LOG]...", help="For --from-nccl-tests.")] = None,
+    model: Annotated[str | None, Option(help=MODEL_HELP)] = None,
     nproc: Nproc = None,
     seq_len: SeqLen = None,
     global_batch: GlobalBatch = None,
+    from_nccl_tests: Annotated[bool, Option("--from-nccl-tests", help="Read the logs, and measure nothing.")] = False,
+    op: Annotated[
+        list[str] | None, Option(help="The collective of logs that name none: once, or once for each.")
+    ] = None,
+    skip_failed: Annotated[
+        bool, Option("--skip-failed", help="Keep the whole tests of logs that have others.")
+    ] = False,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Measure the blocks, the collectives and the devices, for `run --profile`."""
-    from autotune import profiling
+    """Measure the blocks, the collectives and the devices. Or read collectives from the logs of nccl-tests."""
+    reading = from_nccl_tests or logs or op or skip_failed
+    if reading and from_nccl_tests and logs and not (model or nproc or seq_len or global_batch):
+        from autotune.scale.logs import import_logs
 
-    _register(families)
-    profiling.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
+        return import_logs(logs, op or (), skip_failed, out)
+    if reading or model is None:
+        raise InputError("Give --model and its options, or --from-nccl-tests with at least one log, and not both.")
+    with launched():
+        from autotune import profiling
+
+        register(families)
+        profiling.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
 
 
 @app.command()
@@ -288,8 +300,12 @@ def export(
     loaded = load_plan(plan)
     from autotune.export.command import export
 
-    _register(families)
+    register(families)
     export(loaded, to.value, model, out, storage, trust_remote_code)
+
+
+for command in (scale.plan, scale.predict, scale.goodput):
+    app.command()(command)
 
 
 def main() -> None:

@@ -211,6 +211,8 @@ def plan_words(trial: TrialRecord) -> str:
 
 
 def stage_words(layers: Sequence[int]) -> str:
+    if len(layers) > 16:
+        return f"{len(layers)} stages of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
     return f"stages of {' + '.join(map(str, layers))} layers"
 
 

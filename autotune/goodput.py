@@ -5,9 +5,12 @@ Failures come at random, at a steady rate. The interval and the expected time ar
 
 import math
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from trainer.plan import Outlook
-from trainer.run.drill import Costs
+
+if TYPE_CHECKING:  # It imports torch, which the simulation does without.
+    from trainer.run.drill import Costs
 
 WHOLE_JOB = 0.1  # Assumed: the share of failures that take every copy, as a host's does.
 
@@ -25,7 +28,7 @@ def useful_share(interval_s: float, stall_s: float, restart_s: float, mtbf_s: fl
     return interval_s / mtbf_s * math.exp(-restart_s / mtbf_s - period) / -math.expm1(-period)
 
 
-def outlook(trial: int, survives: bool, step_time_s: float, tokens: int, costs: Costs, mtbf_s: float) -> Outlook:
+def outlook(trial: int, survives: bool, step_time_s: float, tokens: int, costs: "Costs", mtbf_s: float) -> Outlook:
     stall_s, write_s, back_s = (
         costs.checkpoint_stall_s,
         costs.checkpoint_write_s,

@@ -18,9 +18,9 @@ from profiles.measure import measure_profile
 from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.files import claim_folder, write_record
-from trainer.layout.shards import resolve
+from trainer.layout.shards import Layout, resolve
 from trainer.models.source import import_families
-from trainer.plan import Plan, Verified
+from trainer.plan import Plan, Verified, load_plan
 from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
@@ -51,6 +51,7 @@ def tune(
     compile: bool | None = None,
     mtbf: str | float | None = None,
     storage: str | None = None,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
@@ -76,7 +77,11 @@ def tune(
     with Launcher() as launcher:
         if families is not None:
             import_families(Path(families))
+        first = None if start_from is None else load_plan(start_from)
+        if first:
+            seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
         request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code)
+        seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
@@ -119,7 +124,7 @@ def tune(
             study.set("memory_limit_bytes", job.memory_limit_bytes)
             study.set("train_flags", flags)
             with reporting(folder, display, study):
-                plan = search.run(trials, started + budget_s, mtbf_s)
+                plan = search.run(trials, started + budget_s, mtbf_s, seeds)
                 plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
                 write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
@@ -129,6 +134,13 @@ def tune(
         )
     display.result(plan, study.trials(), folder, flags)
     return plan
+
+
+def _seeds(plan: Plan, request: Request) -> list[Layout]:
+    job = {"world_size": request.world_size, "seq_len": request.seq_len, "global_batch": request.global_batch}
+    for index, other in enumerate(plan.alternatives or ()):
+        other._origin = f"{plan._origin}: alternatives.{index}"
+    return [resolve(each._completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
 
 
 def _verified(launcher: Launcher, job: Job, plan: Plan, log: Path, display: Display) -> Plan:

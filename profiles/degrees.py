@@ -1,7 +1,10 @@
 """The degrees that are profiled, and so searched, and where their groups lie."""
 
+from bisect import bisect_right
+from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate, pairwise
+from operator import attrgetter
 
 from trainer.layout.shape import Block
 from trainer.layout.shards import Groups, split
@@ -18,11 +21,18 @@ def crosses(hosts: Hosts, first: int, last: int) -> bool:
     return any(first < ranks.start <= last for ranks in host_ranks(hosts))
 
 
+def spanned(hosts: Hosts, ranks: Iterable[int]) -> int:
+    """The number of hosts that these ranks are on."""
+    spans = host_ranks(hosts)
+    return len({bisect_right(spans, rank, key=attrgetter("start")) for rank in ranks})
+
+
 def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
     """These ranks, as a world of their own."""
-    return tuple(
-        filter(None, (len(range(max(h.start, ranks.start), min(h.stop, ranks.stop))) for h in host_ranks(hosts)))
-    )
+    spans = host_ranks(hosts)
+    first, stop = (bisect_right(spans, rank, key=attrgetter("start")) for rank in (ranks.start, ranks.stop - 1))
+    overlaps = (range(max(h.start, ranks.start), min(h.stop, ranks.stop)) for h in spans[max(first - 1, 0) : stop])
+    return tuple(filter(None, map(len, overlaps)))
 
 
 @cache
@@ -45,6 +55,7 @@ def stage_groups(hosts: Hosts, stages: int) -> Groups:
     return split(range(sum(hosts)), stages)
 
 
+@cache
 def world_degrees(hosts: Hosts) -> list[int]:
     """The divisors of the world's and the hosts' sizes, and the uneven degrees nearest to the powers of two."""
     sizes = {sum(hosts), *hosts}

@@ -17,6 +17,7 @@ from profiles.format import Connection, Device, Hardware
 from trainer.workers.launcher import Launcher
 from trainer.workers.rank import Worker
 
+GPU_SHARE = 0.9
 PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "same board",
     pynvml.NVML_TOPOLOGY_SINGLE: "one switch",
@@ -130,4 +131,4 @@ def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
 def usable_memory_bytes(hardware: Hardware) -> int:
     """What one rank may fill with tensors. The rest is for CUDA, NCCL and fragmentation, or for the system."""
     smallest = min(device.memory_bytes for device in hardware.devices)
-    return int(0.9 * smallest if hardware.device_type == "cuda" else 0.8 * smallest / max(hardware.ranks_by_host))
+    return int(GPU_SHARE * smallest if hardware.device_type == "cuda" else 0.8 * smallest / max(hardware.ranks_by_host))

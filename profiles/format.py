@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
 from trainer.plan import Count, Positive
 
@@ -96,6 +97,7 @@ class CollectiveSample(Record):
     ranks: Count
     stride: Count = 1  # The distance between members: 1 for a block's group, its degree for the replicas of a shard.
     between_hosts: bool | None = None
+    hosts: Count | None = None  # How many its ranks are on, where a log says so.
     bytes: Count
     time_s: Annotated[float, Field(gt=0)]
 
@@ -136,5 +138,25 @@ class Profile(Record):
         return self
 
 
+class LinkProfile(Record):
+    """Collectives alone, from the logs of nccl-tests."""
+
+    version: Literal[1] = 1
+    source: Literal["nccl-tests"]
+    device: str
+    logs: list[str]
+    collectives: Annotated[list[CollectiveSample], Field(min_length=1)]
+
+
+def load_any_profile(path: Path) -> Profile | LinkProfile:
+    fields = read_json(path)
+    return parse_record(LinkProfile, fields, path) if "source" in fields else parse_record(Profile, fields, path)
+
+
 def load_profile(path: Path) -> Profile:
-    return parse_record(Profile, read_json(path), path)
+    if isinstance(profile := load_any_profile(path), LinkProfile):
+        raise InputError(
+            f"{path}: has the collectives of nccl-tests, and no times of a model. It serves `autotune plan` and "
+            "`predict`. For a search, make a profile with `autotune profile --model`."
+        )
+    return profile

@@ -27,18 +27,21 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-def read_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+def read_any_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> object:
     try:
         with path.open("rb") as file:
             content = file.read(limit_bytes + 1)
         if len(content) > limit_bytes:
             raise ValueError(f"it is larger than the limit of {limit_bytes >> 20} MiB")
-        value = json.loads(content, object_pairs_hook=_unique_keys)
+        return json.loads(content, object_pairs_hook=_unique_keys)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot be read as JSON: {error}.") from error
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    if not isinstance(value := read_any_json(path, limit_bytes), dict):
         raise InputError(f"{path}: must hold one JSON object, but holds a {type(value).__name__}.")
     return value
 

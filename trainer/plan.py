@@ -73,6 +73,11 @@ class Measured(Record):
 class Predicted(Record):
     step_time_s: float
     peak_memory_bytes: int
+    # These are from `autotune plan` and `predict`.
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    days: float | None = None
+    hardware: str | None = None
 
 
 class Verified(Record):
@@ -127,6 +132,7 @@ class Plan(Record):
     tuned_on: TunedOn | None = None
     goodput: Goodput | None = None
     fallbacks: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # For lost ranks and slow links.
+    alternatives: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # Predicted to come next.
     _origin: str = PrivateAttr("plan")  # How messages name this plan.
 
     @model_validator(mode="after")
@@ -137,10 +143,11 @@ class Plan(Record):
             raise ValueError(f"seq_len × global_batch is {tokens:,} tokens a step. The limit is {MAX_STEP_TOKENS:,}.")
         if self.shares is not None and len(self.shares) != self.world_size:
             raise ValueError(f"has {len(self.shares)} shares for {self.world_size} ranks. Give one for each rank.")
-        for index, fallback in enumerate(self.fallbacks or ()):
-            for key in ("model", "seq_len", "global_batch", "fallbacks"):
-                if getattr(fallback, key) not in (None, getattr(self, key) if key != "fallbacks" else None):
-                    raise ValueError(f"fallbacks.{index} has its own {key}, but must train the same job. Remove that.")
+        lists = ("fallbacks", "alternatives")
+        for name, index, other in ((n, i, plan) for n in lists for i, plan in enumerate(getattr(self, n) or ())):
+            for key in ("model", "seq_len", "global_batch", *lists):
+                if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
+                    raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
         if self.stages is not None and [r for stage in self.stages for r in stage.ranks] != list(
             range(self.world_size)
         ):

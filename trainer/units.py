@@ -30,6 +30,13 @@ def parse_seconds(value: str | float, option: str) -> float:
     raise InputError(f"{option} is {value!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
 
 
+def parse_count(text: str, option: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbt]?)\s*", text.lower().replace("_", ""))
+    if match and 1 <= (count := float(match[1]) * 1000 ** " kmbt".index(match[2] or " ")) <= 1e18:
+        return round(count)
+    raise InputError(f"{option} is {text!r}. Give a count up to 1e18, such as 300B, 15T or 2e12.")
+
+
 def format_bytes(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

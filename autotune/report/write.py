@@ -1,18 +1,15 @@
-"""report.html: one file, with its script and its data inside."""
+"""report.html, of a search or a training run."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from plotly.offline import get_plotlyjs
-
-from autotune.display import Display, plan_words
+from autotune.display import Display
 from autotune.report.findings import Findings
+from autotune.report.page import write_page
 from autotune.report.plan_map import plan_map, runs
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog, holds_a_run
@@ -21,10 +18,8 @@ from autotune.storage import Database
 from autotune.study import Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
-from trainer.files import replacing, require_writable
-from trainer.units import format_bytes, format_seconds, format_span
+from trainer.units import format_bytes, format_seconds
 
-SIGNATURE = b'<meta name="generator" content="tp-autotune'
 MOST_EVENTS = 500  # In the table. The figure has them all.
 
 
@@ -63,52 +58,23 @@ def reporting(
 
 
 def _write(folder: Path, path: Path, study: Study | None, ended: bool) -> Path:
-    require_writable(path.parent)
-    if os.path.lexists(path) and not _is_a_report(path):
-        raise InputError(f"{path} exists and is not a report, so it is kept. Use `autotune report --out FILE`.")
-    page = render(
-        folder,
+    found, log = (
         Findings(folder, study, ended) if study else None,
         RunLog(folder, ended) if holds_a_run(folder) else None,
     )
-    with replacing(path) as made:
-        made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
-    return path
-
-
-def _is_a_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return SIGNATURE in (start := file.read(1000)) or not start
-
-
-def render(folder: Path, found: Findings | None, log: RunLog | None) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("autotune.report", "page"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span, "words": plan_words}
     name = found.job["model"] if found else str(folder.resolve())
-    searched, trained = search_figures(found) if found else [], run_figures(log) if log else []
-    return pages.get_template("report.html").render(
-        title=Path(name).name if name.startswith("/") else name,
+    write_page(
+        path,
+        "report.html",
+        Path(name).name if name.startswith("/") else name,
+        [*(search_figures(found) if found else ()), *(run_figures(log) if log else ())],
+        [_compared(trial) for trial in found.trials] if found else [],
         found=found,
         log=log,
-        figures={figure.key: figure for figure in (*searched, *trained)},
         devices=list(_devices(found.profile)) if found and found.profile else [],
-        data={
-            "figures": {figure.key: figure.spec for figure in (*searched, *trained)},
-            "trials": [_compared(trial) for trial in found.trials] if found else [],
-        },
         most_events=MOST_EVENTS,
-        release=version("tp-autotune"),
-        plotly=get_plotlyjs(),
     )
+    return path
 
 
 def _compared(trial: TrialRecord) -> dict[str, Any]:

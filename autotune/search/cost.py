@@ -1,10 +1,11 @@
-"""Predicts a layout's step time and peak memory from a profile. See docs/search.md.
+"""Predicts a layout's step time and peak memory from a profile. See docs/cost-model.md.
 
 Both are sums over the blocks, and maxima of such sums. That is what lets solver.py minimise them exactly.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -12,10 +13,10 @@ from itertools import pairwise
 import numpy as np
 
 from autotune.search.footprint import Elements, footprint
-from autotune.search.lookup import Lookup
-from profiles.degrees import Hosts, crosses, degree_groups, hosts_of
+from autotune.search.site import Site
+from profiles.degrees import degree_groups, spanned
 from profiles.format import Profile
-from trainer.layout.balance import shares_by_speed
+from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
@@ -65,14 +66,17 @@ class _Weights:
 
 
 class CostModel:
-    def __init__(self, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> None:
-        self._lookup, self._shape, self._rows, self._seq_len = Lookup(profile), shape, rows, seq_len
+    def __init__(self, on: Profile | Site, shape: ModelShape, rows: int, seq_len: int) -> None:
+        self._site = site = on if isinstance(on, Site) else Site.of(on)
+        self._lookup, self._shape, self._rows, self._seq_len = site.costs, shape, rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
-        self._profile, self._speeds, self._for_ranks = profile, profile.speeds, cache(self._of_ranks)
-        self._hosts: Hosts = tuple(profile.hardware.hosts or ())  # Empty for one host.
+        self._hosts, self._speeds = site.hosts, site.speeds
+        on_site = cache(lambda part: self if part == site else CostModel(part, shape, rows, seq_len))
+        self._for_ranks = cache(lambda ranks: on_site(site.part(ranks)))  # Stages that are alike share one.
         self._layers = len(shape.blocks) // 2 - 1
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
+        self._sizes = cache(self._pass_sizes)
 
     @staticmethod
     def parts(degrees: Iterable[int]) -> list[Part]:
@@ -88,11 +92,17 @@ class CostModel:
         ]
         return parts + [("compute", kind, str(degree)) for degree in degrees for kind in UNIT_NAMES]
 
-    def passes(self, attention: Iterable[Groups], micro_batches: int) -> Passes:
-        sizes, groups = [len(rows) for rows in micro_batch_rows(self._rows, micro_batches)], set(attention)
-        counts = sorted(Counter(sizes).items(), key=lambda entry: entry[0] == sizes[-1])
-        shares = shares_by_speed(groups, self._speeds)
-        return tuple((cut_tokens(groups, rows, self._seq_len, shares), count) for rows, count in counts)
+    def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
+        groups = set(attention)
+        shares = shares or shares_by_speed(groups, self._speeds)
+        return tuple((cut_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
+
+    def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
+        """Rows, and the micro-batches that have so many. Of the copies of a folded stage, the busiest counts."""
+        counts = Counter[int]()
+        for rows, count in Counter(sizes := list(map(len, micro_batch_rows(self._rows, micro_batches)))).items():
+            counts[math.ceil(rows / self._site.copies_of(0))] += count
+        return sorted(counts.items(), key=lambda entry: entry[0] == math.ceil(sizes[-1] / self._site.copies_of(0)))
 
     def _speed(self, group: range) -> float:
         return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
@@ -103,29 +113,30 @@ class CostModel:
     def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
         """Each distinct block of a stage with its count, as if the stage were the whole world."""
         blocks = layout.blocks_of(ranks[0])
-        moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in set(layout.groups.values())}
+        distinct = {layout.groups[block.name] for block in blocks}
+        moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
-        model = self._for_ranks(ranks) if (self._speeds or self._hosts) and len(layout.stages) > 1 else self
-        passes = model.passes((own[block.name] for block in blocks if block.kind == "attn"), layout.micro_batches)
+        model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
+        passes = model.passes((own[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches, shares)
         counts = Counter(
             (self._class[b.name], own[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0)) for b in blocks
         )
         return [(self._shape.classes[key[0]][0], model._cost(*key, passes), n) for key, n in counts.items()], passes
 
-    def _of_ranks(self, ranks: range) -> "CostModel":
-        speeds = self._speeds and self._speeds[ranks.start : ranks.stop]
-        hardware = self._profile.hardware.model_copy(update={"hosts": list(hosts_of(self._hosts, ranks))})
-        profile = self._profile.model_copy(update={"speeds": speeds, "hardware": hardware})
-        return CostModel(profile, self._shape, self._rows, self._seq_len)
+    def pass_times_s(self, choices: Mapping[str, tuple[int, bool]], micro_batches: int, stages: Groups) -> np.ndarray:
+        """By stage and block: its time for all micro-batches there, given its degree and its recomputation."""
+        models = [(self._for_ranks(ranks), len(ranks)) for ranks in stages]
+        times_s = {(model, size): model._own_pass_times_s(choices, micro_batches, size) for model, size in set(models)}
+        return np.array([times_s[stage] for stage in models])
 
-    def pass_times_s(self, layout: Layout, ranks: range) -> list[float]:
-        """Each block's time for all micro-batches, at its degree in a stage of these ranks."""
-        model = self._for_ranks(ranks) if self._speeds or self._hosts else self
-        hosts = hosts_of(self._hosts, ranks) or (len(ranks),)
-        groups = {name: degree_groups(hosts, len(max(found, key=len))) for name, found in layout.groups.items()}
-        passes = model.passes((groups[b.name] for b in self._shape.blocks if b.kind == "attn"), layout.micro_batches)
-        costs = (model.block_cost(name, groups[name], name in layout.recomputed, 0, passes) for name in groups)
-        return [sum(seconds for part, seconds in cost.parts_s.items() if part not in ONCE) for cost in costs]
+    def _own_pass_times_s(self, choices: Mapping[str, tuple[int, bool]], micro_batches: int, ranks: int) -> list[float]:
+        hosts = self._hosts or (ranks,)
+        ways = [(self._class[name], *choice) for name, choice in choices.items()]
+        attention = {degree for name, degree, _ in ways if name.endswith("attn")}
+        passes = self.passes((degree_groups(hosts, degree) for degree in attention), micro_batches)
+        costs = {way: self._cost(way[0], degree_groups(hosts, way[1]), way[2], 0, passes) for way in set(ways)}
+        times_s = {way: sum(s for part, s in cost.parts_s.items() if part not in ONCE) for way, cost in costs.items()}
+        return [times_s[way] for way in ways]
 
     def predict(self, layout: Layout) -> Prediction:
         stages = [self._predict_stage(layout, index) for index in range(len(layout.stages))]
@@ -137,7 +148,11 @@ class CostModel:
         crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
         edges_s = [
             self._lookup.collective_s(
-                "send_recv", 2, 1, crossing_bytes / min(map(len, pair)), crosses(self._hosts, pair[0][0], pair[1][-1])
+                "send_recv",
+                2,
+                1,
+                crossing_bytes / min(len(ranks) * self._site.copies_of(ranks[0]) for ranks in pair),
+                spanned(self._hosts, (pair[0][0], pair[1][-1])),
             )
             for pair in pairwise(layout.stages)
         ]
@@ -151,16 +166,9 @@ class CostModel:
         parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
         parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
         if self._shape.tied:
-            copies = [len(layout.groups[name]) for name in ("embed", "head")]
-            shard_bytes = (
-                4
-                * self._shape.vocabulary
-                * self._shape.hidden
-                / min(len(layout.groups[n][0]) for n in ("embed", "head"))
-            )
-            parts_s[GRADIENT] += self._lookup.collective_s(
-                "all_reduce", sum(copies), 1, shard_bytes, len(self._hosts) > 1
-            )
+            groups = [*layout.groups["embed"], *layout.groups["head"]]
+            shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
+            parts_s[GRADIENT] += self._site.replicas_s("all_reduce", tuple(group[0] for group in groups), shard_bytes)
         return Prediction(parts_s, peaks)
 
     def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], int]:
@@ -192,8 +200,7 @@ class CostModel:
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
             distinct = {
-                (self._speed(group), crosses(self._hosts, group[0], group[-1]), *cut.counts(group)): group
-                for group in groups
+                (self._speed(group), spanned(self._hosts, group), *cut.counts(group)): group for group in groups
             }.values()
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
                 (self._group_s(block, group, recompute, cut) for group in distinct), key=lambda times: sum(times[:-1])
@@ -214,9 +221,7 @@ class CostModel:
         parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
         if block.kind == "embed":
-            parts_s[GRADIENT] += lookup.collective_s(
-                "all_reduce", groups[-1].stop, 1, 8 * COMMIT_ELEMENTS, len(self._hosts) > 1
-            )
+            parts_s[GRADIENT] += self._site.replicas_s("all_reduce", tuple(range(groups[-1].stop)), 8 * COMMIT_ELEMENTS)
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
         sums_s = own.sum_s + own.scatter_s * (stage == 1)
@@ -241,10 +246,11 @@ class CostModel:
 
         def traffic_s(phase: Phase) -> list[float]:
             exchanges = block_exchanges(block, phase, recompute, size, tokens, self._shape.hidden)
-            between = crosses(self._hosts, group[0], group[-1])
-            return [
-                lookup.collective_s(op, size, 1, elements * lookup.token_bytes, between) for op, elements in exchanges
-            ]
+            hosts = spanned(self._hosts, group)
+            times_s = {
+                (op, n): lookup.collective_s(op, size, 1, n * lookup.token_bytes, hosts) for op, n in set(exchanges)
+            }
+            return [times_s[exchange] for exchange in exchanges]
 
         def exposed_s(times_s: list[float], first_s: float, last_s: float) -> float:
             if len(times_s) < 2:
@@ -257,6 +263,10 @@ class CostModel:
         again_s, backward_traffic_s = (forward_s - output_s) * recompute, traffic_s("backward")
         tp_forward_s = exposed_s(traffic_s("forward"), apart * inputs_s, apart * output_s)
         tp_backward_s = exposed_s(backward_traffic_s, 2 * apart * output_s, (projected + apart) * inputs_s)
+        if block.layer is not None and tokens:  # The host launches the exchanges too, so they wait with the rest.
+            waiting_s = max(lookup.launch_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
+            forward_s, backward_s = forward_s + waiting_s / 3, backward_s + 2 * waiting_s / 3
+            again_s += recompute * waiting_s / 3
         idle_s = backward_s + again_s + tp_backward_s - sum(backward_traffic_s)
         return forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s
 
@@ -291,23 +301,25 @@ class CostModel:
         lookup, block, world = self._lookup, self._shape.classes[name][0], groups[-1].stop
         by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
         times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
+        copies, time_s = float(self._site.copies_of(0)), self._site.replicas_s
+        replicas = groups * min(math.ceil(copies), 2)  # All that matters is whether there are several.
         for param in block.params:
-            found, cut = pieces(holdings(block, param, groups)), bool(zero_stage(param, groups, stage))
+            found, cut = pieces(holdings(block, param, groups)), bool(zero_stage(param, replicas, stage))
             alike = held_alike(found)
             for span, holders in found:
                 by_holders[holders, cut] += param.elements(span)
-                staged[list(holders)] += param.elements(span) * (len(holders) > 1 and not cut and holders not in alike)
+                summed = len(holders) * copies > 1 and not cut
+                staged[list(holders)] += param.elements(span) * (summed and holders not in alike)
         gathered_bytes = lookup.token_bytes if stage == 3 and block.layer is not None else 4
         for (holders, cut), count in by_holders.items():
-            ranks, among = list(holders), (len(holders), holders[1] - holders[0] if holders[1:] else 1)
-            between = crosses(self._hosts, holders[0], holders[-1])
+            ranks = list(holders)
             if cut:
                 held[ranks] += count
-                owned[ranks] += count / len(holders)
-                times[1, ranks] += lookup.collective_s("reduce_scatter", *among, 4 * count, between)
-                times[2, ranks] += lookup.collective_s("all_gather", *among, gathered_bytes * count, between)
+                owned[ranks] += count / len(holders) / copies
+                times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
+                times[2, ranks] += time_s("all_gather", holders, gathered_bytes * count)
             else:
                 whole[ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.
-                times[0, ranks] += lookup.collective_s("all_reduce", *among, 4 * bucket, between) * count / bucket
+                times[0, ranks] += time_s("all_reduce", holders, 4 * bucket) * count / bucket
         return _Weights(Elements(whole, staged, held, owned), *times.max(1))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -20,7 +21,7 @@ from autotune.search.trial import Terms, run_trial
 from autotune.study import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
-from trainer.layout.shards import as_plan
+from trainer.layout.shards import Layout, as_plan
 from trainer.plan import Measured, Plan, Predicted, TunedOn
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, WorkerFailure
@@ -42,9 +43,16 @@ class Search:
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
         self._element_s, self._compiling = Lookup(profile).element_s, compiling
         self._earlier = 0  # The number of trials before this run.
+        self._first: list[Candidate] = []
 
-    def run(self, trials: int, deadline: float, mtbf_s: float | None = None) -> Plan:
+    def run(self, trials: int, deadline: float, mtbf_s: float | None = None, seeds: Sequence[Layout] = ()) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
+        self._first = [found for found in map(self._space.candidate_for, seeds) if found]
+        if unreached := len(seeds) - len(self._first):
+            self._display.warn(
+                f"{unreached} of the {len(seeds)} plans of --start-from have groups or stages that the search does not "
+                "make on these hosts, and are not tried."
+            )
         self._study.end_stranded_trials()
         self._study.set("dropped", {})
         if self._study.get("release") != (release := version("tp-autotune")):  # Its trainer had another speed.
@@ -115,7 +123,7 @@ class Search:
             is None
         ):
             return spent  # Proposing takes seconds too.
-        if (candidate := self._steering.propose(history, left)) is None:
+        if (candidate := self._steering.propose(history, left, self._first)) is None:
             return "no untried plan is predicted to fit and to win"
         deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled)
         if deadline is not None:

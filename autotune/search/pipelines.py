@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.search.cost import CostModel
 from autotune.search.space import Candidate, Choice, Space
-from profiles.degrees import degree_groups, hosts_of, stage_groups, world_degrees
+from profiles.degrees import degree_groups, hosts_of, world_degrees
 
 MOST_STAGES = 16
 
@@ -37,38 +37,46 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
 
 def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Candidate]:
     """Each fits the limit. Within one, the layers' blocks have one degree, and the vocabulary has one."""
-    layers = len(space.shape.blocks) // 2 - 1
     for stages in sorted({*world_degrees((space.world_size,)), len(space.hosts)}):
-        if not 1 < stages <= min(layers, MOST_STAGES):
-            continue
-        own_hosts = [hosts_of(space.hosts, ranks) for ranks in stage_groups(space.hosts, stages)]
-        smallest, known = min(map(sum, own_hosts)), set.intersection(*(set(cls.options) for cls in space.classes))
-        # A smaller stage takes smaller groups, which the profile and the correction must know too.
-        sizes = {d: {max(map(len, degree_groups(hosts, d))) for hosts in own_hosts} for d in sorted(known)}
-        degrees = [degree for degree, found in sizes.items() if degree in found and found <= known]
-        degrees = [degree for degree in degrees if degree < smallest or not space.surviving]
-        for degree, micro_batches in product(degrees, space.micro_batch_options):
-            ends = {degree} if space.surviving else {degree, max(degrees)}
-            for end in sorted(ends) if micro_batches > 1 else ():
-                # Memory is saved in ways that cost more and more time, so the first that fits is taken.
-                savings = product((False, True), (0, 1) if degree < smallest and not space.surviving else (0,))
-                ways = (_candidate(space, Choice(degree, *saving), end, micro_batches) for saving in savings)
-                cut = (_with_cut(space, model, way, stages, limit_bytes) for way in ways)
-                yield from islice(filter(None, cut), 1)
+        if 1 < stages <= min(len(space.shape.blocks) // 2 - 1, MOST_STAGES):
+            for savings in ways(space, stages):
+                yield from islice(filter(None, (with_cut(space, model, w, stages, limit_bytes) for w in savings)), 1)
 
 
-def _candidate(space: Space, layer: Choice, end: int, micro_batches: int) -> Candidate:
+def ways(space: Space, stages: int) -> Iterator[list[Candidate]]:
+    """Each list has one way to run the stages, and then that with savings of memory that cost more and more time."""
+    own_hosts = {hosts_of(space.hosts, ranks) for ranks in space.stage_ranks(stages)}
+    smallest, known = min(map(sum, own_hosts)), set.intersection(*(set(cls.options) for cls in space.classes))
+    # A smaller stage takes smaller groups, which the profile and the correction must know too.
+    sizes = {d: {max(map(len, degree_groups(hosts, d))) for hosts in own_hosts} for d in sorted(known)}
+    degrees = [degree for degree, found in sizes.items() if degree in found and found <= known]
+    degrees = [degree for degree in degrees if degree < smallest or not space.surviving]
+    for degree, micro_batches in product(degrees, space.micro_batch_options):
+        ends = {degree} if space.surviving else {degree, max(degrees)}
+        zeros = (0, 1) if space.has_replicas(degree, smallest) and not space.surviving else (0,)
+        for end in sorted(ends) if micro_batches > 1 else ():
+            savings = product((False, True), zeros)
+            yield [_alike(space, Choice(degree, *saving), end, micro_batches) for saving in savings]
+
+
+def _alike(space: Space, layer: Choice, end: int, micro_batches: int) -> Candidate:
+    """`end` is the vocabulary's degree."""
     vocabulary = Choice(end, False, layer.zero if end == layer.degree else 0)
     choices = ((layer if cls.kind in ("attn", "mlp") else vocabulary,) * len(cls.members) for cls in space.classes)
     return Candidate(tuple(choices), micro_batches)
 
 
-def _with_cut(space: Space, model: CostModel, way: Candidate, stages: int, limit_bytes: float) -> Candidate | None:
-    """A stage that is over the limit is allowed one layer fewer, until all fit."""
-    flat, layers = space.layout(way), len(space.shape.blocks) // 2 - 1
-    times_s = [model.pass_times_s(flat, ranks) for ranks in stage_groups(space.hosts, stages)]
-    layer_s, most = np.array([np.add(found[1:-1:2], found[2:-1:2]) for found in times_s]), [layers] * stages
-    while cut := best_cut(layer_s, times_s[0][0], times_s[-1][-1], most):
+def stage_times_s(space: Space, model: CostModel, way: Candidate, stages: int) -> tuple[np.ndarray, float, float]:
+    """What best_cut() takes."""
+    choices = {name: (choice.degree, choice.recompute) for name, choice in space.by_block(way).items()}
+    times_s = model.pass_times_s(choices, way.micro_batches, space.stage_ranks(stages))
+    return times_s[:, 1:-1:2] + times_s[:, 2:-1:2], times_s[0, 0], times_s[-1, -1]
+
+
+def with_cut(space: Space, model: CostModel, way: Candidate, stages: int, limit_bytes: float) -> Candidate | None:
+    """A stage that is over the limit is allowed fewer layers, until all fit."""
+    times_s, most = stage_times_s(space, model, way, stages), [len(space.shape.blocks) // 2 - 1] * stages
+    while cut := best_cut(*times_s, most):
         peaks = model.predict(space.layout(candidate := replace(way, stages=cut))).stage_peaks_bytes
         if max(peaks) <= limit_bytes:
             return candidate

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from autotune.study import TrialRecord
 from profiles.degrees import Hosts, block_degrees, degree_groups, hosts_of, stage_groups
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape
-from trainer.layout.shards import Layout, stage_ranks
+from trainer.layout.shards import Groups, Layout, stage_ranks
 
 Degrees = tuple[tuple[int, ...], ...]  # For each class, the degree of each of its members.
 
@@ -57,6 +57,12 @@ class BlockClass:
         return f"{self.name}.layers_at_tp{degree}"
 
 
+def micro_batch_counts(ranks: int, rows: int) -> list[int]:
+    """Those that give each rank a power of two of sequences, or of a sequence."""
+    sizes = {math.ceil(ranks * 2.0**power) for power in range(-ranks.bit_length(), rows.bit_length() + 1)}
+    return sorted({math.ceil(rows / size) for size in sizes})
+
+
 class Space:
     def __init__(
         self,
@@ -67,8 +73,15 @@ class Space:
         surviving: bool = False,
         speeds: Sequence[float] | None = None,
         hosts: Hosts = (),
+        folded: Groups = (),
+        degrees: Collection[int] = (),
     ) -> None:
-        """With `surviving`, it has only the plans that keep a second copy of all their state."""
+        """With `surviving`, it has only the plans that keep a second copy of all their state.
+
+        A world that is `folded` has these stages, and each stands for several copies of itself.
+        `degrees` narrows the usual ones.
+        """
+        self._folded = folded
         self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
@@ -76,13 +89,19 @@ class Space:
         for blocks in shape.classes.values():
             first, options = blocks[0], tuple(block_degrees(blocks[0], self.hosts))
             options = tuple(degree for degree in options if degree < world_size or not surviving)
+            options = tuple(degree for degree in options if degree in degrees or not degrees)
             if shape.tied and first.kind == "embed":
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))
             elif not (shape.tied and first.kind == "head"):
                 name = first.kind if kinds[first.kind] == 1 else f"{first.kind}_like_{first.layer}"
                 self.classes.append(BlockClass(name, first.kind, tuple((block.name,) for block in blocks), options))
-        sizes = {math.ceil(world_size * 2.0**power) for power in range(-world_size.bit_length(), rows.bit_length() + 1)}
-        self.micro_batch_options = [1] if degrees_only else sorted({math.ceil(rows / size) for size in sizes})
+        self.micro_batch_options = [1] if degrees_only else micro_batch_counts(world_size, rows)
+
+    def has_replicas(self, degree: int, ranks: int) -> bool:
+        return degree < ranks or bool(self._folded)
+
+    def stage_ranks(self, stages: int) -> Groups:
+        return self._folded or stage_groups(self.hosts, stages)
 
     def choices(self, cls: BlockClass) -> list[Choice]:
         """A block with one group has no replicas for ZeRO, and the vocabulary has nothing to recompute."""
@@ -91,7 +110,9 @@ class Space:
             Choice(degree, recompute, zero)
             for degree in cls.options
             for recompute in ((False, True) if saving and cls.kind in ("attn", "mlp") else (False,))
-            for zero in ((0, 1, 3) if saving and degree < self.world_size and not self.surviving else (0,))
+            for zero in (
+                (0, 1, 3) if saving and self.has_replicas(degree, self.world_size) and not self.surviving else (0,)
+            )
         ]
 
     def uniform(self) -> list[Degrees]:
@@ -133,7 +154,10 @@ class Space:
         """What the search chooses, in counts, as the study shows it."""
         flat, blocks = [choice for of_class in candidate.choices for choice in of_class], len(self.shape.blocks)
         chosen = {
-            "micro_batches": (candidate.micro_batches, IntDistribution(1, self.micro_batch_options[-1])),
+            "micro_batches": (
+                candidate.micro_batches,
+                IntDistribution(1, max(self.micro_batch_options[-1], candidate.micro_batches)),
+            ),
             "recomputed_blocks": (sum(choice.recompute for choice in flat), IntDistribution(0, blocks - 2)),
             "zero1": (int(any(choice.zero for choice in flat)), IntDistribution(0, 1)),
             "zero3_blocks": (sum(choice.zero == 3 for choice in flat), IntDistribution(0, blocks)),
@@ -165,28 +189,40 @@ class Space:
         )
         return Candidate(choices, trial.micro_batches, trial.compile, tuple(trial.stages))
 
+    def candidate_for(self, layout: Layout) -> Candidate | None:
+        """None if the search cannot reach it. Its shares and its compiling are the search's to choose."""
+        degrees = {name: max(map(len, groups)) for name, groups in layout.groups.items()}
+        layers = Counter(map(layout.ranks, self.shape.blocks[1:-1:2]))
+        record = TrialRecord(0, "running", degrees, {}, layout.micro_batches, list(layout.recomputed), zero=layout.zero)
+        found = replace(self.candidate_of(record), stages=tuple(layers.values()) * (len(layers) > 1))
+        known = all(set(own) <= set(cls.options) for cls, own in zip(self.classes, found.degrees, strict=True))
+        return found if known and self.layout(found).groups == layout.groups else None
+
     def record(self, candidate: Candidate) -> dict[str, Any]:
         """The fields of a TrialRecord from which candidate_of() gives the candidate back."""
-        layout = self.layout(replace(candidate, stages=()))
+        chosen = self.by_block(candidate)
         return {
-            "tp": {name: max(map(len, groups)) for name, groups in layout.groups.items()},
+            "tp": {name: choice.degree for name, choice in chosen.items()},
             "micro_batches": candidate.micro_batches,
-            "recompute": [name for name in layout.groups if name in layout.recomputed],
-            "zero": layout.zero,
+            "recompute": [name for name, choice in chosen.items() if choice.recompute],
+            "zero": {name: choice.zero for name, choice in chosen.items() if choice.zero},
             "compile": candidate.compiled,
             "stages": list(candidate.stages),
         }
 
-    def layout(self, candidate: Candidate) -> Layout:
+    def by_block(self, candidate: Candidate) -> dict[str, Choice]:
         found = {
             name: choice
             for cls, of_class in zip(self.classes, candidate.choices, strict=True)
             for member, choice in zip(cls.members, of_class, strict=True)
             for name in member
         }
-        chosen = {block.name: found[block.name] for block in self.shape.blocks}
+        return {block.name: found[block.name] for block in self.shape.blocks}
+
+    def layout(self, candidate: Candidate) -> Layout:
+        chosen = self.by_block(candidate)
         layers = candidate.stages or (len(chosen) // 2 - 1,)
-        ranks = stage_ranks(self.shape, list(zip(stage_groups(self.hosts, len(layers)), layers, strict=True)))
+        ranks = stage_ranks(self.shape, list(zip(self.stage_ranks(len(layers)), layers, strict=True)))
         hosts = {stage: hosts_of(self.hosts, stage) for stage in set(ranks.values())}
         groups = {name: degree_groups(hosts[ranks[name]], c.degree, ranks[name].start) for name, c in chosen.items()}
         return Layout(

@@ -56,7 +56,9 @@ class Steering:
         ranked = sorted(self._pipelines(self._ceiling_bytes), key=self.time_s)
         return [c for uniform in (True, False) for c in [c for c in ranked if c.uniform == uniform][:PIPELINES]]
 
-    def propose(self, trials: Sequence[TrialRecord], left: int = 100) -> Candidate | None:
+    def propose(
+        self, trials: Sequence[TrialRecord], left: int = 100, first: Sequence[Candidate] = ()
+    ) -> Candidate | None:
         """A plan that has not been tried, or None when none of those can win. `left` trials remain."""
         if trials and trials[-1].interrupted:
             return self._space.candidate_of(trials[-1])
@@ -65,7 +67,12 @@ class Steering:
         done = {candidate.degrees for candidate, trial in results if trial.state != "oom" and not candidate.stages}
         # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
         uniform = [self._first_way(degrees) for degrees in self._space.uniform() if degrees not in done]
-        if uniform := [candidate for candidate in uniform if candidate not in tried]:
+        uniform = [candidate for candidate in uniform if candidate not in tried]
+        if (given := [candidate for candidate in first if candidate not in tried]) and (
+            left > len(uniform) or not tried
+        ):
+            return given[0]
+        if uniform:
             return min(uniform, key=lambda candidate: (not self._fits(candidate), self.time_s(candidate)))
         compiled = [c for c in self._compiled(results) if c not in tried]
         if len(compiled) == left and not all(candidate.uniform for candidate in tried):

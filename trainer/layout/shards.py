@@ -215,7 +215,14 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
         chosen = {"embed": named, "head": named} | chosen
 
     entries = {block.name: chosen.get(block.name, plan.default) for block in shape.blocks}
-    groups = {name: _groups(entry, stages[name], f"{origin}: {name}") for name, entry in entries.items()}
+    groups: dict[str, Groups] = {}
+    made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
+    for name, entry in entries.items():
+        if (
+            key := (stages[name], entry.tp, None if entry.groups is None else tuple(map(tuple, entry.groups)))
+        ) not in made:
+            made[key] = _groups(entry, stages[name], f"{origin}: {name}")
+        groups[name] = made[key]
     zero = {name: (plan.zero or 0) if entry.zero is None else entry.zero for name, entry in entries.items()}
     if tied and (groups["embed"], zero["embed"]) != (groups["head"], zero["head"]):
         raise InputError(

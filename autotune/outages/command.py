@@ -1,0 +1,146 @@
+"""The work of `autotune goodput`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from autotune.outages.faults import DAY_S, USUAL_REPAIR_S, Faults, drawn, rate_for, replayed
+from autotune.outages.simulate import POLICIES, History, Job, Outcome, simulate
+from autotune.report.outage_figures import outage_figures
+from autotune.report.page import write_page
+from trainer.errors import InputError
+from trainer.plan import MAX_WORLD_SIZE
+from trainer.units import format_span
+
+FAULTS = 20_000  # A drawn history is as long as has so many, which puts its means within about 1%.
+LLAMA_3_RATE = 419 / 54 / 16_384  # Interruptions for each GPU and day, from arXiv 2407.21783.
+STRAGGLER_S, MOST_TP = 6 * 3600.0, 1024
+
+
+@dataclass(frozen=True)
+class Weather:
+    """What befalls the cluster. At most one of the first four is given."""
+
+    failed_fraction: float | None
+    failure_rate: float | None
+    mtbf_s: float | None
+    trace: Path | None
+    trace_nodes: int | None
+    node_size: int
+    repair_s: float | None
+    straggler_fraction: float
+    seed: int
+
+
+def check(job: Job, weather: Weather, days: float | None) -> None:
+    if not 1 <= job.gpus <= MAX_WORLD_SIZE:
+        raise InputError(f"--gpus is {job.gpus}. Use 1 to {MAX_WORLD_SIZE:,}.")
+    if not 1 <= job.tp <= MOST_TP:
+        raise InputError(f"--tp is {job.tp}. Use 1 to {MOST_TP}.")
+    if job.replica_gpus < 1 or job.replica_gpus % job.tp or job.gpus % job.replica_gpus:
+        raise InputError(
+            f"{job.gpus} GPUs do not divide into replicas of {job.replica_gpus}, and those into groups of {job.tp}. "
+            "--gpus must be a multiple of --replica-gpus, and that of --tp."
+        )
+    if job.spares and job.spares % job.tp:
+        raise InputError(f"--spares is {job.spares}. They stand in for whole groups, so use a multiple of {job.tp}.")
+    sources = dict(
+        zip(("--failed-fraction", "--failure-rate", "--mtbf", "--trace"), vars(weather).values(), strict=False)
+    )
+    if len(given := [name for name, value in sources.items() if value is not None]) > 1:
+        raise InputError(f"{' and '.join(given)} each say how often GPUs fail. Give one.")
+    if (weather.trace and weather.repair_s) or (weather.trace_nodes is not None and not weather.trace):
+        raise InputError("--trace-nodes goes with --trace, and --repair does not: a trace has its own repairs.")
+    for name, value, low, high in [
+        ("--failed-fraction", weather.failed_fraction, 0, 0.5),
+        ("--failure-rate", weather.failure_rate, 0, 1e5),
+        ("--straggler-fraction", weather.straggler_fraction, 0, 0.5),
+        ("--straggler-slowdown", job.slowdown, 1, 100),
+        ("--power-boost", job.power_boost, 0, 1),
+        ("--rollback-share", job.rollback_share, 0, 1),
+        ("--node-size", weather.node_size, 1, 72),
+        ("--days", days, 0.001, 36_500),
+    ]:
+        if value is not None and not low <= value <= high:
+            raise InputError(
+                f"{name} is {value:g}. Use {low:g} to {high:g}" + (", as 0.001 for 0.1%." if high <= 1 else ".")
+            )
+
+
+def _befall(gpus: int, weather: Weather) -> tuple[Faults, Faults, str]:
+    """The faults, the stragglers, and where the faults come from."""
+    rng, slow_rng = np.random.default_rng(weather.seed).spawn(2)
+    slow_per_s = rate_for(weather.straggler_fraction, gpus, STRAGGLER_S)
+    if weather.trace:
+        faults, source = replayed(rng, weather.trace, gpus, weather.node_size, weather.trace_nodes), str(weather.trace)
+    else:
+        if weather.failed_fraction is not None:
+            per_s = rate_for(weather.failed_fraction, gpus, weather.repair_s or USUAL_REPAIR_S)
+        else:
+            rate = LLAMA_3_RATE if weather.failure_rate is None else weather.failure_rate
+            per_s = 1 / weather.mtbf_s if weather.mtbf_s else rate * gpus / DAY_S
+        span_s = min(FAULTS / max(per_s, slow_per_s / 5, 1e-9) if per_s or slow_per_s else 0, 1e12) or 365 * DAY_S
+        faults = drawn(rng, gpus, per_s, weather.repair_s, span_s)
+        source = f"a failure every {format_span(1 / per_s)}" if per_s else "no failure"
+        source += ", the rate of Llama 3's training" * all(value is None for value in list(vars(weather).values())[:3])
+    return faults, drawn(slow_rng, gpus, slow_per_s, STRAGGLER_S, faults.span_s), source
+
+
+def _figures(job: Job, outcome: Outcome, days: float) -> dict[str, Any]:
+    return {
+        "throughput_loss": outcome.throughput_loss,
+        "goodput": outcome.shares["productive"],
+        "spares_needed": outcome.spares_needed,
+        "spares": outcome.spares,
+        "checkpoint_interval_s": outcome.checkpoint_interval_s,
+        "gpu_hours_lost": (1 - outcome.shares["productive"]) * (job.gpus + outcome.spares) * 24 * days,
+        "shares": outcome.shares,
+    }
+
+
+def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: Path | None, about: str) -> None:
+    check(job, weather, days)
+    faults, stragglers, source = _befall(job.gpus, weather)
+    history, days = History(job, faults, stragglers), days or (faults.span_s / DAY_S if weather.trace else 30)
+    rolls = np.random.default_rng([weather.seed, 1]).random(len(history.at_s))
+    outcomes = {policy: simulate(job, history, policy, rolls) for policy in POLICIES}
+    policies = {policy: _figures(job, outcome, days) for policy, outcome in outcomes.items()}
+    down = history.mean(history.down) / job.gpus
+    speeds = {lost: job.speed(lost) for lost in range(1, min(history.worst, 3) + 1)}
+    lines = [
+        f"Predicted by a simulation of {job.gpus:,} GPUs at tp {job.tp}, in {job.replicas:,} replicas of "
+        f"{job.replica_gpus:,}{about}.",
+        f"From {source}: {faults.count:,} faults in {faults.span_s / DAY_S:,.4g} days, and {down:.3%} of the GPUs out "
+        "on average.",
+        *[f"A replica's speed is {', '.join(f'{s:.1%} with {n} out' for n, s in speeds.items())}."] * bool(speeds),
+        f"Assumed: {format_span(job.regroup_s)} to regroup, {format_span(job.restart_s)} to restart, a stall of "
+        f"{format_span(job.stall_s)} to save, and that {job.rollback_share:.0%} of failures need a checkpoint.",
+        f"ntp-power has up to {job.power_boost:.0%} more power. It is modelled only: no GPU's settings are changed.",
+    ]
+    table = pd.DataFrame(
+        {
+            "policy": policy,
+            "goodput": f"{found['goodput']:.2%}",
+            "throughput loss": f"{found['throughput_loss']:.2%}",
+            "spares needed": f"{found['spares_needed']:,}",
+            "spares held": f"{found['spares']:,}",
+            "save every": format_span(interval_s) if (interval_s := found["checkpoint_interval_s"]) else "-",
+            f"GPU-hours lost in {days:.4g} d": f"{found['gpu_hours_lost']:,.0f}",
+        }
+        for policy, found in policies.items()
+    )
+    if out:
+        write_page(
+            out, "outages.html", "Predicted goodput", outage_figures(history, outcomes, days), lines=lines, table=table
+        )
+    if as_json:
+        setting = {"gpus": job.gpus, "tp": job.tp, "replica_gpus": job.replica_gpus, "days": days, "seed": weather.seed}
+        met = {"faults": faults.count, "simulated_days": faults.span_s / DAY_S, "failed_fraction": down}
+        print(json.dumps({"predicted": True, **setting, **met, "policies": policies}, indent=2))
+    else:
+        print(*lines, "", table.to_string(index=False), "", sep="\n")
+        print(f"The plots are in {out}." if out else "Add --out FILE.html for the plots.")

@@ -1,0 +1,53 @@
+"""A page in one file, with its script and its data inside."""
+
+import os
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from autotune.display import plan_words
+from autotune.report.figure import Figure
+from trainer.errors import InputError
+from trainer.files import replacing, require_writable
+from trainer.units import format_bytes, format_seconds, format_span
+
+SIGNATURE = b'<meta name="generator" content="tp-autotune'
+
+
+def write_page(
+    path: Path, template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), **context: Any
+) -> None:
+    require_writable(path.parent)
+    if os.path.lexists(path) and not _is_ours(path):
+        raise InputError(f"{path} exists and is not a report, so it is kept. Choose another file, with --out.")
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("autotune.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span, "words": plan_words}
+    page = pages.get_template("page.html").render(
+        body=template,
+        title=title,
+        figures={figure.key: figure for figure in figures},
+        data={"figures": {figure.key: figure.spec for figure in figures}, "trials": trials},
+        release=version("tp-autotune"),
+        plotly=get_plotlyjs(),
+        **context,
+    )
+    with replacing(path) as made:
+        made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SIGNATURE in (start := file.read(1000)) or not start

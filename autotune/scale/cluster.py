@@ -1,0 +1,144 @@
+"""What --hardware names, with its options: a known GPU, a profile of nccl-tests, or a profile of the model."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.scale.roofline import Arithmetic, Roofline
+from autotune.search.lookup import Costs, Lookup
+from autotune.search.site import Site
+from profiles.degrees import Hosts
+from profiles.devices import GPU_SHARE, usable_memory_bytes
+from profiles.format import LinkProfile, Profile, load_any_profile
+from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
+from profiles.network import Network
+from trainer.errors import InputError
+from trainer.models.source import ModelSource
+
+NODE_SIZE, MAX_NODE_SIZE = 8, 72
+NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """As the command line gives it."""
+
+    name: str
+    node_size: int | None = None
+    network_gbps: float | None = None
+    links: Path | None = None
+
+
+class _Extended(Lookup):
+    """A profile's own times inside a host, and a fitted network's between any number of hosts."""
+
+    def __init__(self, profile: Profile, network: Network, refitted_inside: bool) -> None:
+        super().__init__(profile)
+        self._network, self._refitted_inside = network, refitted_inside
+
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
+        if hosts > 1 or self._refitted_inside:
+            return self._network.time_s(op, ranks, hosts, size_bytes)
+        return super().collective_s(op, ranks, stride, size_bytes)
+
+
+class Cluster:
+    """Hosts of one kind, as many as a plan needs."""
+
+    def __init__(self, given: Hardware) -> None:
+        if given.node_size is not None and not 1 <= given.node_size <= MAX_NODE_SIZE:
+            raise InputError(f"--node-size is {given.node_size}. Use 1 to {MAX_NODE_SIZE}.")
+        if given.network_gbps is not None and not 0.001 <= given.network_gbps <= 1e5:
+            raise InputError(f"--network is {given.network_gbps}. Give each GPU's Gbit/s, from 0.001 to 100000.")
+        self._given, self.gpu, found = given, KNOWN.get(given.name.lower()), None
+        if not self.gpu:
+            if not os.path.exists(given.name):
+                raise InputError(
+                    f"--hardware is {given.name!r}, which is no file. Give a profile, or {', '.join(KNOWN)}."
+                )
+            found = load_any_profile(Path(given.name))
+        links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None
+        if isinstance(links, Profile):
+            raise InputError(f"--links is {given.links}. Give a file from `autotune profile --from-nccl-tests`.")
+        self.profile, self._links = found if isinstance(found, Profile) else None, links
+        if isinstance(found, LinkProfile):
+            if not (gpu := gpu_named(found.device)):
+                raise InputError(
+                    f"{given.name}: has no times of a model, and its GPU, {found.device}, is not known. Give it as "
+                    f"--links, with a profile or one of {', '.join(KNOWN)} as --hardware."
+                )
+            self.gpu = gpu
+        elif self.profile:
+            if not self.profile.hardware.devices:
+                raise InputError(f"{given.name}: lists no devices. Make the profile again.")
+            self.gpu = gpu_named(self.profile.hardware.devices[0].name)
+        measured = max(self.profile.hardware.ranks_by_host) if self.profile else NODE_SIZE
+        self.node_size = given.node_size or measured
+        self._inside_refitted = bool(links and any(sample.hosts == 1 for sample in links.collectives))
+        if self.profile and self.node_size > measured and not self._inside_refitted:
+            raise InputError(
+                f"--node-size is {self.node_size}, but {given.name} was measured on hosts of {measured}. Use at most "
+                "that, or give --links."
+            )
+        self.network, self._between_words = self._network()
+
+    def _network(self) -> tuple[Network, str]:
+        gbps = self._given.network_gbps or (self.gpu.network_gbps if self.gpu else NETWORK_GBPS)
+        samples = []
+        if profile := self.profile:
+            size = max(profile.hardware.ranks_by_host)
+            samples = [
+                s.model_copy(update={"hosts": min(max(math.ceil(s.ranks * s.stride / size), 2), s.ranks)})
+                if s.between_hosts
+                else s
+                for s in profile.collectives
+            ]
+        logged = self._links.collectives if self._links else []
+        inside = self.gpu.network.inside if self.gpu else {}
+        network = Network(inside, between_hosts(gbps)).refitted(samples).refitted(logged)
+        if self._given.network_gbps or not any(sample.between_hosts for sample in (*samples, *logged)):
+            assumed = "" if self._given.network_gbps else "an assumed "
+            return replace(network, between=between_hosts(gbps)), f"{assumed}{gbps:g} Gbit/s a rank"
+        return network, "the measured network"
+
+    def hosts(self, world_size: int) -> Hosts:
+        if self._as_measured(world_size) and self.profile:
+            return self.profile.hardware.ranks_by_host
+        whole, rest = divmod(world_size, self.node_size)
+        return (self.node_size,) * whole + (rest,) * bool(rest)
+
+    def _as_measured(self, world_size: int) -> bool:
+        return bool(
+            self.profile and self.profile.world_size == world_size and self._given == Hardware(self._given.name)
+        )
+
+    def site(self, source: ModelSource, seq_len: int, world_size: int) -> Site:
+        costs: Costs
+        if not (profile := self.profile):
+            assert self.gpu
+            costs = Roofline(self.gpu, self.network, Arithmetic(source, seq_len))
+            return Site(costs, self.hosts(world_size))
+        lacking = source.shape.classes.keys() - {sample.block for sample in profile.blocks}
+        if lacking or (profile.model_fingerprint, profile.seq_len) != (source.shape.fingerprint, seq_len):
+            raise InputError(
+                f"{self._given.name} is the profile of {profile.model} at {profile.seq_len} tokens a sequence, and "
+                f"this is {source.name} at {seq_len}. Make a profile for this job."
+            )
+        if self._as_measured(world_size):
+            return replace(Site.of(profile), hosts=self.hosts(world_size))
+        return Site(_Extended(profile, self.network, self._inside_refitted), self.hosts(world_size))
+
+    @property
+    def usable_bytes(self) -> int:
+        if self.profile:
+            return usable_memory_bytes(self.profile.hardware)
+        assert self.gpu
+        return int(GPU_SHARE * self.gpu.memory_gib * 2**30)
+
+    def words(self, world_size: int) -> str:
+        gpu: Gpu | None = None if self.profile else self.gpu
+        device = gpu.name if gpu else f"{self.profile.hardware.devices[0].name} as profiled" if self.profile else ""
+        hosts = self.hosts(world_size)
+        placed = f", in {len(hosts):,} hosts of {max(hosts)}, over {self._between_words}" * (len(hosts) > 1)
+        return f"{world_size:,} × {device}{placed}" + ", with the collectives of nccl-tests" * bool(self._links)

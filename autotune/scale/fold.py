@@ -1,0 +1,53 @@
+"""A large world as a small one: of each stage's tiles of hosts, one of each kind stands for the rest."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate, pairwise
+
+from autotune.search.site import Site
+from profiles.degrees import host_ranks, hosts_of
+from trainer.errors import InputError
+from trainer.layout.shards import Groups, Layout
+
+SMALL = 16  # A stage of so few ranks stays as it is.
+MOST_RANKS = 2048  # In a folded stage.
+
+
+def folded_site(site: Site, stages: Groups, kept: Sequence[Groups]) -> tuple[Site, Groups]:
+    """`kept` has each stage's tiles. Returns their site, and the stages there."""
+    sizes = [sum(map(len, tiles)) for tiles in kept]
+    small = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=0)))
+    if small == stages:
+        return site, stages
+    hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(site.hosts, tile))
+    copies = tuple(Fraction(len(ranks), size) for ranks, size in zip(stages, sizes, strict=True) for _ in range(size))
+    return Site(site.costs, hosts, None, copies), small
+
+
+def fold(layout: Layout, site: Site) -> tuple[Layout, Site]:
+    """A tile ends where a host and every block's group do."""
+    kept, moved, first = [], {}, 0
+    for ranks in layout.stages:
+        cuts = list({id(g): g for g in (layout.groups[b.name] for b in layout.blocks_of(ranks[0]))}.values())
+        host_ends = {ranks.start + host.stop for host in host_ranks(hosts_of(site.hosts, ranks))}
+        stops = [[group.stop for group in groups] for groups in cuts]
+        ends = sorted(host_ends.intersection(*stops))
+        whole = len(ranks) <= SMALL or site.speeds or layout.shares
+        kinds: dict[object, range] = {}
+        for start, stop in pairwise([ranks.start, *([ranks.stop] if whole else ends)]):
+            inside = (own[bisect_left(own, start + 1) : bisect_left(own, stop + 1)] for own in stops)
+            kinds.setdefault(tuple(tuple(end - start for end in found) for found in inside), range(start, stop))
+        kept.append(tiles := tuple(kinds.values()))
+        if (size := sum(map(len, tiles))) > MOST_RANKS:
+            raise InputError(
+                f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
+                "for a prediction. Leave out its shares, or let its groups end where hosts do."
+            )
+        for index, groups in enumerate(cuts):
+            sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]  # type: ignore[index]
+            moved[id(groups)] = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=first)))
+        first += size
+    small, _ = folded_site(site, layout.stages, kept)
+    return replace(layout, groups={name: moved[id(groups)] for name, groups in layout.groups.items()}), small

@@ -1,0 +1,40 @@
+"""The ranks that a layout is costed on."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from autotune.search.lookup import Costs, Lookup
+from profiles.degrees import Hosts, hosts_of, spanned
+from profiles.format import Profile
+
+
+@dataclass(frozen=True)
+class Site:
+    """A large world is folded: a few of each stage's hosts stand for all, so its cost takes no longer to work out."""
+
+    costs: Costs
+    hosts: Hosts = ()  # May be empty for one host.
+    speeds: tuple[float, ...] | None = None
+    copies: tuple[Fraction, ...] = ()  # By rank, how many ranks it stands for. They are equal within a stage.
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Site":
+        return cls(Lookup(profile), tuple(profile.hardware.hosts or ()), tuple(profile.speeds or ()) or None)
+
+    def part(self, ranks: range) -> "Site":
+        """A stage, as a world of its own."""
+        own = slice(ranks.start, ranks.stop)
+        speeds = self.speeds and self.speeds[own]
+        return replace(self, hosts=hosts_of(self.hosts, ranks), speeds=speeds, copies=self.copies[own])
+
+    def copies_of(self, rank: int) -> Fraction | int:
+        return self.copies[rank] if self.copies else 1
+
+    def replicas_s(self, op: str, ranks: tuple[int, ...], size_bytes: float) -> float:
+        """A collective among these ranks, and all that they stand for."""
+        by_copies: dict[Fraction | int, list[int]] = {}
+        for rank in ranks:
+            by_copies.setdefault(self.copies_of(rank), []).append(rank)
+        count = round(sum(copies * len(alike) for copies, alike in by_copies.items()))
+        hosts = round(sum(copies * spanned(self.hosts, alike) for copies, alike in by_copies.items()))
+        return self.costs.collective_s(op, count, ranks[1] - ranks[0] if ranks[1:] else 1, size_bytes, hosts)

@@ -1,0 +1,57 @@
+"""GPUs that can be planned for with no profile. docs/scale.md has the source of each figure."""
+
+import re
+from typing import NamedTuple
+
+from profiles.network import Curve, Network
+
+
+class Gpu(NamedTuple):
+    name: str
+    device: str  # A pattern for the name that its driver gives.
+    memory_gib: float
+    flops: float  # Dense bf16, at its peak.
+    memory_bytes_per_s: float
+    network_gbps: float  # Each GPU's own card.
+    all_gather: Curve  # Inside a host. It serves every other collective but the next.
+    all_reduce: Curve
+
+    @property
+    def network(self) -> Network:
+        return Network({"all_gather": self.all_gather, "all_reduce": self.all_reduce}, between_hosts(self.network_gbps))
+
+
+def _fitted(latency_us: float, step_us: float, ramp_us: float, gb_per_s: float, scaling: float) -> Curve:
+    return Curve(latency_us / 1e6, step_us / 1e6, ramp_us / 1e6, gb_per_s * 1e9, scaling, (2, 8))
+
+
+# fmt: off
+KNOWN = {gpu.name: gpu for gpu in [
+    Gpu("a100-sxm", "A100.SXM", 80, 312e12, 2039e9, 200,
+        _fitted(8.16, 0.924, 30.1, 178, 0.201), _fitted(8.03, 0.926, 25.0, 216, 0.0855)),
+    Gpu("h100-sxm", "H100 80GB HBM3|H100.SXM", 80, 989e12, 3350e9, 400,
+        _fitted(4.24, 0.896, 13.3, 289, 0.207), _fitted(4.23, 0.829, 12.1, 337, 0.205)),
+    Gpu("h200-sxm", "H200$", 141, 989e12, 4800e9, 400,
+        _fitted(3.96, 1.09, 11.0, 287, 0.216), _fitted(4.18, 0.882, 10.3, 338, 0.204)),
+    Gpu("b200", r"\bB200", 180, 2250e12, 8000e9, 400,
+        _fitted(7.35, 1.37, 16.5, 580, 0.183), _fitted(7.23, 1.29, 14.3, 654, 0.0789)),
+    Gpu("l40s", "L40S", 45, 362e12, 864e9, 200,
+        _fitted(5.13, 0.871, 2.87, 20.1, -2.03), _fitted(3.74, 1.07, 2.83, 20.2, -1.89)),
+]}
+# fmt: on
+
+
+def between_hosts(gbps: float) -> dict[str, Curve]:
+    """The latencies, and the shares of the line's rate, are those of 80 H100s at 400 Gbit/s."""
+    line = gbps * 1e9 / 8
+    return {
+        "all_gather": Curve(1.4e-6, 6.6e-6, 0.3e-6, 0.97 * line),
+        "all_reduce": Curve(78e-6, 3.2e-6, 0.6e-6, 0.97 * line),
+        "send_recv": Curve(4.8e-6, 2e-6, 1.2e-6, 0.5 * line),
+    }
+
+
+def gpu_named(device: str) -> Gpu | None:
+    gpu = next((gpu for gpu in KNOWN.values() if re.search(gpu.device, device)), None)
+    size = re.search(r"(\d+)GB", device)
+    return gpu._replace(memory_gib=int(size[1])) if gpu and size else gpu
