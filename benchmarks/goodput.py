@@ -123,18 +123,24 @@ def _fail_on_schedule(folder: Path, fail: Callable[[int], None], repair: Callabl
     return (steps(folder)[-1]["step"] - first) * FOUR["global_batch"] * FOUR["seq_len"]
 
 
+def under_failures(out: Path, name: str) -> int:
+    """Returns the tokens that were kept. Unless the run is "nonuniform", each failure takes a whole replica."""
+
+    def fail(failure: int) -> None:
+        pids = workers(out / name)
+        for rank in {failure} | ({failure ^ 1} if name != "nonuniform" else set()):
+            os.kill(pids[rank], signal.SIGKILL)
+
+    fields = {**FOUR, "fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
+    with endless(out, name, fields, "--rejoin-after", f"{REPAIR_S}s"):
+        return _fail_on_schedule(out / name, fail)
+
+
 def failures(out: Path) -> Figures:
     tokens = {}
     for name in ("nonuniform", "drop the replica"):
-
-        def fail(failure: int, name: str = name) -> None:
-            pids = workers(out / name)
-            for rank in {failure} | ({failure ^ 1} if name != "nonuniform" else set()):
-                os.kill(pids[rank], signal.SIGKILL)
-
-        started, fields = time.monotonic(), {**FOUR, "fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
-        with endless(out, name, fields, "--rejoin-after", f"{REPAIR_S}s"):
-            tokens[name] = _fail_on_schedule(out / name, fail)
+        started = time.monotonic()
+        tokens[name] = under_failures(out, name)
         if name == "nonuniform":
             outside_s, account = time.monotonic() - started, load_account(out / name)
     seconds = account.seconds

@@ -48,9 +48,7 @@ def _layout(name: str, dp: int, tp: int, pp: int, zero: int, passes: int) -> Lay
 
 
 def measured(path: Path, name: str) -> pd.DataFrame:
-    """The rows that ran, and that a plan can express: it has a layer in each stage, and a head on each rank."""
-    table = pd.read_csv(path)
-    return table.query("model == @name and status == 'ok' and tok_s > 0 and tp <= 32 and pp <= @SIZES[@name][0]")
+    return pd.read_csv(path).query("model == @name and status == 'ok'")
 
 
 def predicted(rows: pd.DataFrame, fit: Fit = FITTED) -> pd.DataFrame:
@@ -66,6 +64,7 @@ def predicted(rows: pd.DataFrame, fit: Fit = FITTED) -> pd.DataFrame:
 def by_case(rows: pd.DataFrame) -> pd.DataFrame:
     def figures(case: pd.DataFrame) -> pd.Series:
         first, ratio = case.loc[case["predicted_tok_s"].idxmax()], case["predicted_tok_s"] / case["tok_s"]
+        flat = case.query("pp == 1")
         return pd.Series(
             {
                 "layouts": len(case),
@@ -73,6 +72,7 @@ def by_case(rows: pd.DataFrame) -> pd.DataFrame:
                 "of the best": first["tok_s"] / case["tok_s"].max(),
                 "its predicted over measured": first["predicted_tok_s"] / first["tok_s"],
                 "rank correlation": case["predicted_tok_s"].corr(case["tok_s"], "spearman"),
+                "with no pipeline": flat["predicted_tok_s"].corr(flat["tok_s"], "spearman"),
                 "median error": (ratio - 1).abs().median(),
                 "memory's median error": (case["predicted_gib"] / case["gpu_mem_gb"] - 1).abs().median(),
             }

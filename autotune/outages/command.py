@@ -114,7 +114,7 @@ def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: 
     lines = [
         f"Predicted by a simulation of {job.gpus:,} GPUs at tp {job.tp}, in {job.replicas:,} replicas of "
         f"{job.replica_gpus:,}{about}.",
-        f"From {source}: {faults.count:,} faults in {faults.span_s / DAY_S:,.4g} days, and {down:.3%} of the GPUs out "
+        f"From {source}: {faults.count:,} faults in {faults.span_s / DAY_S:,.1f} days, and {down:.3%} of the GPUs out "
         "on average.",
         *[f"A replica's speed is {', '.join(f'{s:.1%} with {n} out' for n, s in speeds.items())}."] * bool(speeds),
         f"Assumed: {format_span(job.regroup_s)} to regroup, {format_span(job.restart_s)} to restart, a stall of "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.display import Display, plan_words
 from autotune.scale.cluster import Cluster
-from autotune.scale.planner import Found, Planner
+from autotune.scale.planner import TIE, Found, Planner
 from autotune.scale.predict import figure_words, figures, model_to_predict, predict_layout
 from autotune.study import TrialRecord
 from trainer.errors import InputError
@@ -151,7 +151,9 @@ def _gain_words(planner: Planner, best: Found, uniform: Found | None) -> str:
     if not uniform:
         return "No plan with one degree for all blocks is predicted to fit."
     if best.candidate.uniform:
-        return "Predicted gain over the best uniform plan: none. This is that plan."
+        return (
+            f"Predicted gain over the best uniform plan: none. No mixed plan gains {TIE - 1:.1%}, so this is that plan."
+        )
     rival = f"{plan_words(_record(planner, uniform))}; {format_seconds(uniform.time_s)}"
     return f"Predicted gain over the best uniform plan: {uniform.time_s / best.time_s:.3f}× ({rival})."
 
