@@ -23,9 +23,9 @@ from profiles.format import CollectiveSample
 from profiles.known import KNOWN
 from profiles.nccl_tests import parse_op, read_logs
 from profiles.network import Network
+from tests.public import DATA
 from trainer.goodput.ledger import load_account
 
-DATA = Path(os.environ.get("PUBLIC_DATA", Path(__file__).parents[2] / "shared/data"))
 PAPER = ["--gpus", 32768, "--tp", 32, "--replica-gpus", 256]
 
 

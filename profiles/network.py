@@ -23,7 +23,7 @@ class Curve(NamedTuple):
     ramp_s: float  # A middling message is slower than latency and bandwidth say, by √(ramp_s × its time on the wire).
     bytes_per_s: float  # Inside a host, the bus bandwidth of 2 ranks. Between hosts, one rank's.
     scaling: float = 0.0  # The bandwidth goes with this power of the ranks on a host,
-    fitted_ranks: tuple[float, float] = (1, 1)  # over the range that was measured.
+    fitted_ranks: tuple[float, float] = (1, 1)  # within this range, and no further.
 
     def bandwidth(self, ranks_on_a_host: float, base: int) -> float:
         return (
@@ -86,7 +86,7 @@ def _fit(network: Network, side: str, samples: Sequence[CollectiveSample]) -> Cu
     start = np.array([*np.log([*PRIOR, rate]), 0.0])
 
     def curve(values: np.ndarray) -> Curve:
-        return Curve._make([*np.exp(values[:4]).tolist(), float(values[4]), (min(together), max(together))])
+        return Curve._make([*np.exp(values[:4]).tolist(), float(values[4]), (min(together) / 2, max(together) * 2)])
 
     def errors(values: np.ndarray) -> np.ndarray:
         trial = Network(**{**vars(network), side: {op: curve(values)}})

@@ -9,7 +9,7 @@ import pytest
 
 from autotune.storage import find_pointer
 from autotune.study import Study
-from profiles.format import load_profile
+from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
 from trainer.goodput.ledger import load_account
 from trainer.models.source import find_model
@@ -22,7 +22,9 @@ FIXTURES = Path(__file__).parent / "fixtures/v1"
     [
         ("plan.json", load_plan),
         ("plan-mtbf.json", load_plan),
+        ("plan-predicted.json", load_plan),
         ("profile.json", load_profile),
+        ("links.json", load_any_profile),
         ("goodput.json", lambda path: load_account(path.parent)),
     ],
 )

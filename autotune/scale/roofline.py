@@ -46,7 +46,11 @@ class Arithmetic:
         if block.layer is None:
             return Shard(units * hidden, units * hidden * (block.kind == "head"), 0, 0, 0, 0)
         matrices = [p for p in block.params if p.segments and len(p.shape) > 1]
-        output, *inputs = (p.elements(*p.spans(range(units), block.units)) for p in matrices)
+        # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
+        firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
+        output, *inputs = (
+            max(p.elements(*p.spans(range(n, n + units), block.units)) for n in firsts) for p in matrices
+        )
         experts = self._config.num_experts_per_tok if len(matrices[0].shape) == 3 else 0
         share, weights = experts / matrices[0].shape[0] if experts else 1, output + sum(inputs)
         window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
