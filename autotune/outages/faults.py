@@ -1,6 +1,7 @@
 """Which GPUs are out, and when: drawn at a steady rate, or replayed from a trace."""
 
 import math
+import unicodedata
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ def drawn(rng: np.random.Generator, gpus: int, per_s: float, repair_s: float | N
     )
 
 
+def _plain(label: object) -> str:
+    return unicodedata.normalize("NFKC", str(label)).strip(" .\t").casefold()
+
+
 def read_trace(path: Path) -> list[tuple[str, float, float, bool]]:
     """Each fault's node, start and end in seconds, and whether it is one GPU's. One with no end lasts for ever."""
     events, timed = read_any_json(path), []
@@ -69,7 +74,7 @@ def read_trace(path: Path) -> list[tuple[str, float, float, bool]]:
             raise InputError(
                 f"{path}: event {number} has the event_time {days!r:.40}. Give days since the start, as a number."
             )
-        one_gpu = isinstance(about := fields.get("fault_type"), dict) and about.get("Class") == "GPU"
+        one_gpu = isinstance(about := fields.get("fault_type"), dict) and _plain(about.get("Class")) == "gpu"
         timed.append((days * DAY_S, kind == "fault_end", str(node), one_gpu, number))  # type: ignore[operator]
     faults, unended = [], defaultdict(list)
     for at_s, ending, node, one_gpu, number in sorted(timed):

@@ -23,9 +23,9 @@ def holds_a_run(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in (FILE, "metrics.jsonl"))
 
 
-def _numbers(path: Path, *keys: str) -> pd.DataFrame:
+def _numbers(path: Path, problems: list[str], *keys: str) -> pd.DataFrame:
     def values() -> Iterator[list[float]]:
-        for line in read_lines(path):
+        for line in read_lines(path, problems):
             yield [value if isinstance(value := line.get(key), int | float) else np.nan for key in keys]
 
     table = np.fromiter(values(), np.dtype((float, len(keys))))
@@ -35,10 +35,10 @@ def _numbers(path: Path, *keys: str) -> pd.DataFrame:
 class RunLog:
     def __init__(self, folder: Path, ended: bool = False) -> None:
         self.running, self.problems = not ended and is_claimed(folder), list[str]()
-        self.metrics = _numbers(folder / "metrics.jsonl", *METRICS).dropna(subset=["step", "loss"])
+        self.metrics = _numbers(folder / "metrics.jsonl", self.problems, *METRICS).dropna(subset=["step", "loss"])
         self.events: list[dict[str, Any]] = [
             event
-            for event in read_lines(folder / EVENTS)
+            for event in read_lines(folder / EVENTS, self.problems)
             if isinstance(event.get("at_s"), int | float) and np.isfinite(event["at_s"])
             if isinstance(event.get("event"), str) and isinstance(event.get("message"), str)
         ]
@@ -50,7 +50,7 @@ class RunLog:
         except InputError as error:
             self.problems.append(f"{error} It is left out.")
         damaged = []
-        for fields in read_lines(folder / TIMELINE):
+        for fields in read_lines(folder / TIMELINE, self.problems):
             try:
                 sample = parse_record(Sample, fields, folder / TIMELINE)
             except InputError as error:

@@ -88,7 +88,7 @@ def test_a_trace_is_replayed_as_worked_out_by_hand(cli, simulated, tmp_path):
     ended = cli("goodput", "--gpus", 64, "--tp", 8, "--trace", path, "--out", "plot.html")
     assert cli("goodput", "--gpus", 64, "--tp", 8, "--trace", path, "--out", "plot.html") == ended
     assert "give --trace-nodes" in ended.err and "Predicted losses" in (tmp_path / "plot.html").read_text()
-    assert read_trace(trace(tmp_path, (7, "GPU", 1))) == [("7", 86400, math.inf, True)]
+    assert read_trace(trace(tmp_path, (7, " gpu ", 1))) == [("7", 86400, math.inf, True)]
 
 
 def test_a_plans_reduced_degree_costs_whole_heads_and_its_memory(cli, simulated, tmp_path):

@@ -186,6 +186,7 @@ def test_the_report_of_a_run_that_lost_ranks(browser, cli, tmp_path):
         metrics.write('{"step": 99, "lo')
     log = RunLog(folder)
     figures = {figure.key: {trace.get("name"): trace for trace in figure.data} for figure in run_figures(log)}
+    assert "1 of its lines are no JSON objects, from line 41" in log.problems[0]
     shares = figures["goodput"]
     for cause, seconds in log.account.seconds.items():  # Each cause's area is its time in the ledger.
         x, y = (shares.get(cause.replace("_", " "), {}).get(axis, []) for axis in "xy")

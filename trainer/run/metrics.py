@@ -25,13 +25,19 @@ class JsonLines:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A kill can tear a line, and that one is passed over."""
+def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:
+    """A kill can tear a line, so those that cannot be read are passed over, and `problems` is told."""
+    unread = []
     with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, RecursionError):
-                if isinstance(fields := json.loads(line), dict):
-                    yield fields
+        for number, line in enumerate(lines, 1):
+            try:
+                yield {**json.loads(line)}
+            except (ValueError, TypeError, RecursionError):
+                unread += [number] * bool(line.strip())
+    if unread:
+        problems.append(
+            f"{path}: {len(unread)} of its lines are no JSON objects, from line {unread[0]}, and are left out."
+        )
 
 
 def rewind(out: Path, step: int) -> None:
