@@ -9,7 +9,8 @@ from statistics import median
 
 import numpy as np
 
-from autotune.search.cost import Part, Prediction
+from autotune.search.block_cost import Part
+from autotune.search.cost import Prediction
 
 # Standard deviations, relative.
 SHARED_ERROR = 0.3

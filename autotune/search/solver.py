@@ -13,7 +13,8 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from autotune.search.cost import GRADIENT, CostModel, Part, Passes
+from autotune.search.block_cost import GRADIENT, Part, Passes
+from autotune.search.cost import CostModel
 from autotune.search.space import Candidate, Degrees, Space
 from profiles.degrees import degree_groups
 
@@ -66,7 +67,7 @@ def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[
         for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
             mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
     cuts = {
-        edges: model.passes([degree_groups(space.hosts, degree) for degree in degrees], micro_batches)
+        edges: model.blocks.passes([degree_groups(space.hosts, degree) for degree in degrees], micro_batches)
         for edges, degrees in mixes.items()
     }
     if len(distinct := set(cuts.values())) == 1:
@@ -87,7 +88,7 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.degree) <= edges
         ]
         self._costs = [
-            [model.block_cost(name, degree_groups(space.hosts, c.degree), *c[1:], passes) for name in cls.members[0]]
+            [model.blocks.of(name, degree_groups(space.hosts, c.degree), *c[1:], passes) for name in cls.members[0]]
             for cls, c in self._columns
         ]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
