@@ -1,6 +1,7 @@
 """The work of `autotune goodput`."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,12 +111,16 @@ def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: 
     outcomes = {policy: simulate(job, history, policy, rolls) for policy in POLICIES}
     policies = {policy: _figures(job, outcome, days) for policy, outcome in outcomes.items()}
     down = history.mean(history.down) / job.gpus
+    if down > 0.1:
+        warnings.warn(
+            f"{down:.0%} of the GPUs are out on average. Check the rate of failures, and --repair.", stacklevel=2
+        )
     speeds = {lost: job.speed(lost) for lost in range(1, min(history.worst, 3) + 1)}
     lines = [
-        f"Predicted by a simulation of {job.gpus:,} GPUs at tp {job.tp}, in {job.replicas:,} replicas of "
-        f"{job.replica_gpus:,}{about}.",
-        f"From {source}: {faults.count:,} faults in {faults.span_s / DAY_S:,.1f} days, and {down:.3%} of the GPUs out "
-        "on average.",
+        f"Predicted by a simulation of {job.gpus:,} GPUs at tp {job.tp}, in "
+        f"{job.replicas:,} replica{'s' * (job.replicas > 1)} of {job.replica_gpus:,}{about}.",
+        f"From {source}: {faults.count:,} fault{'s' * (faults.count != 1)} in {faults.span_s / DAY_S:,.1f} days, "
+        f"and {down:.3%} of the GPUs out on average.",
         *[f"A replica's speed is {', '.join(f'{s:.1%} with {n} out' for n, s in speeds.items())}."] * bool(speeds),
         f"Assumed: {format_span(job.regroup_s)} to regroup, {format_span(job.restart_s)} to restart, a stall of "
         f"{format_span(job.stall_s)} to save, and that {job.rollback_share:.0%} of failures need a checkpoint.",

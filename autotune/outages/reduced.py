@@ -1,8 +1,8 @@
 """What a plan's replica is, and its speed at a reduced degree by the cost model."""
 
+import warnings
 from dataclasses import replace
-from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, product
 
 from autotune.scale.cluster import Cluster
 from autotune.scale.predict import model_to_predict, predict_layout
@@ -39,31 +39,43 @@ class Replica:
             )
         self.step_s = whole.step_time_s
 
-    def _predict(self, ranks: int, recompute: bool) -> Prediction:
-        layout, node = self._layout, max(self._site.hosts)
+    def _predict(self, layout: Layout, ranks: int) -> Prediction:
+        node = max(self._site.hosts)
         hosts = (node,) * (ranks // node) + (ranks % node,) * bool(ranks % node)
         firsts = dict(zip(layout.stages, accumulate([ranks] * len(layout.stages), initial=0), strict=False))
         groups = {
             block.name: degree_groups(hosts, min(self._degrees[block.name], ranks), firsts[layout.ranks(block)])
             for block in layout.shape.blocks
         }
-        everything = frozenset(block.name for block in layout.shape.blocks[1:-1])
-        small = replace(layout, groups=groups, recomputed=everything if recompute else layout.recomputed)
-        site = Site(self._site.costs, hosts * len(firsts), None, (Fraction(self._count),) * ranks * len(firsts))
-        return CostModel(site, layout.shape, *self._size).predict(small)
+        site = Site(self._site.costs, hosts * len(firsts), None, (self._count,) * ranks * len(firsts))
+        return CostModel(site, layout.shape, *self._size).predict(replace(layout, groups=groups))
 
     def speed(self, lost: int) -> float:
-        """The slowest stage sets the pace, so all are costed as reduced. It recomputes if it must, to fit."""
+        """The slowest stage sets the pace, so all are costed as reduced. It saves memory if it must."""
         if lost >= self.tp:
             return 0.0
-        whole = self._predict(self.tp, False)
-        for recompute in (False, True):
-            if (found := self._predict(self.tp - lost, recompute)).peak_memory_bytes <= self._limit_bytes:
-                return min(whole.step_time_s / found.step_time_s, 1.0)
+        own = self._layout
+        recomputed = own.recomputed, frozenset(block.name for block in own.shape.blocks[1:-1])
+        zeros = own.zero, {name: own.zero.get(name, 1) for name in own.groups}
+        passes = sorted(
+            {min(own.micro_batches * factor, max(self.batch, own.micro_batches)) for factor in (1, 2, 4, 8)}
+        )
+        for ways in ([(own.recomputed, own.zero, own.micro_batches)], product(recomputed, zeros, passes)):
+            layouts = (replace(own, recomputed=names, zero=zero, micro_batches=n) for names, zero, n in ways)
+            found = [self._predict(layout, self.tp - lost) for layout in layouts]
+            if times_s := [each.step_time_s for each in found if each.peak_memory_bytes <= self._limit_bytes]:
+                return min(self._predict(own, self.tp).step_time_s / min(times_s), 1.0)
+        least = format_bytes(min(each.peak_memory_bytes for each in found))
+        warnings.warn(
+            f"At degree {self.tp - lost} the plan needs at least {least} "
+            f"a rank, of {format_bytes(self._limit_bytes)}, so such a replica is dropped. A plan for a lower "
+            "--memory-limit leaves more room.",
+            stacklevel=2,
+        )
         return 0.0
 
 
 def replica_of(plan: Plan, cluster: Cluster, model: str | None, limit_bytes: int | None, trusted: bool) -> Replica:
     source, size = model_to_predict(plan, model, trusted)
     site = cluster.site(source, size[1], plan.world_size)
-    return Replica(resolve(plan, source.shape), site, size, limit_bytes or cluster.usable_bytes, plan._origin)
+    return Replica(resolve(plan, source.shape), site, size, cluster.limit_bytes(limit_bytes), plan._origin)

@@ -11,6 +11,16 @@ from autotune.outages.faults import Faults
 
 POLICIES = ("restart", "drop-replica", "ntp", "ntp-power")
 COVERED = 0.99  # The share of the time in which the spares that are needed keep the full speed.
+SPARE_SHARES = (
+    0.5,
+    0.8,
+    0.9,
+    0.95,
+    0.98,
+    COVERED,
+    0.997,
+    0.999,
+)  # A restart holds the best of the spares that cover these.
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class History:
         order = np.argsort(times_s, kind="stable")  # So a fault of no length starts before it ends.
         order = order[times_s[order] <= self.span_s]
         self.at_s, self.during = np.maximum(times_s[order], 0), times_s[order] >= 0
+        self.struck = (order >= 1) & (order <= count) & self.during
         self.lengths_s = np.diff(self.at_s, append=self.span_s)
         self.slow_replicas, self.down = np.zeros((2, len(order)), int)
         # Each event's changes to the number of domains, and of replicas, that have each number of GPUs out.
@@ -94,9 +105,9 @@ class History:
     def mean(self, values: np.ndarray) -> float:
         return float(values @ self.lengths_s / self.span_s)
 
-    def usually_at_most(self, values: np.ndarray) -> float:
+    def usually_at_most(self, values: np.ndarray, share: float = COVERED) -> float:
         order = np.argsort(values)
-        return float(values[order][np.searchsorted(self.lengths_s[order].cumsum(), COVERED * self.span_s)])
+        return float(values[order][np.searchsorted(self.lengths_s[order].cumsum(), share * self.span_s)])
 
 
 def _speeds(job: Job, history: History, policy: str, spare_domains: int) -> np.ndarray:
@@ -128,13 +139,27 @@ def simulate(job: Job, history: History, policy: str, rolls: np.ndarray) -> Outc
     if policy != "restart":  # Whole replicas may make up for the loss with fewer GPUs.
         short = history.usually_at_most((1 - _speeds(job, history, policy, 0)) * job.replicas)
         needed = min(needed, int(np.ceil(short - 1e-9)) * job.replica_gpus)
-    spares = job.spares if job.spares is not None else needed * (policy == "restart")
-    speeds = _speeds(job, history, policy, spares // job.tp)
+    options = {job.spares or 0}
+    if job.spares is None and policy == "restart":
+        options |= {int(history.usually_at_most(damaged, share)) * job.tp for share in SPARE_SHARES}
+    outcomes = (_with_spares(job, history, policy, rolls, spares, needed) for spares in sorted(options))
+    return max(outcomes, key=lambda outcome: outcome.shares["productive"])
+
+
+def _with_spares(job: Job, history: History, policy: str, rolls: np.ndarray, spares: int, needed: int) -> Outcome:
+    speeds, covered = (
+        _speeds(job, history, policy, spares // job.tp),
+        history.at_least("domains", 1) <= spares // job.tp,
+    )
     slow = history.slow_replicas > 0 if policy == "restart" else history.slow_replicas / job.replicas
     rates = speeds * (1 - slow * (1 - 1 / job.slowdown))
 
-    # A fault in a domain that is idle already stops nothing. An elastic job regroups for a repair too.
-    change = np.diff(history.down if policy.startswith("ntp") else damaged, prepend=0) * history.during
+    # A fault in a domain that is idle already stops nothing, unless a spare has its place. A repair is a change too.
+    levels = range(1, history.worst + 1)
+    idle = next((lost for lost in levels if not policy.startswith("ntp") or not job.speed(lost)), history.worst)
+    harm = sum((history.at_least("domains", lost) for lost in levels[:idle]), np.zeros(len(speeds), int))
+    change = np.diff(harm, prepend=0) * history.during
+    change[history.struck & covered] = 1
     running, was_running = speeds > 0, np.append(True, speeds[:-1] > 0)
     failed, resumed = (change > 0) & was_running, running & ~was_running & history.during
     back = failed & (~running | (rolls < (1 if policy == "restart" else job.rollback_share)))

@@ -34,6 +34,10 @@ def _seconds(text: str | None, option: str) -> float | None:
     return None if text is None else parse_seconds(text, option)
 
 
+def _pause_s(text: str, option: str) -> float:
+    return 0.0 if text.strip() in ("0", "0s") else parse_seconds(text, option)
+
+
 def plan(
     model: Model,
     hardware: HardwareName,
@@ -106,7 +110,7 @@ def goodput(
     straggler_fraction: Annotated[float, Option(help="The share of the GPUs that is slow.")] = 0.0,
     straggler_slowdown: Annotated[float, Option(help="How many times as long those take.")] = 1.5,
     spares: Annotated[
-        int | None, Option(min=0, max=MAX_WORLD_SIZE, help="GPUs. Default: none, but for a restart.")
+        int | None, Option(min=0, max=MAX_WORLD_SIZE, help="GPUs. Default: none, but a restart's best.")
     ] = None,
     pack: Annotated[bool, Option(help="Move damaged groups into as few replicas as possible.")] = True,
     power_boost: Annotated[float, Option(help="The most extra power, for ntp-power. It is only modelled.")] = 0.3,
@@ -167,9 +171,9 @@ def goodput(
     replica_gpus = tp if replica_gpus is None else replica_gpus
     job = Job(
         *(gpus, tp, replica_gpus, speed, replica_batch, pack, spares, power_boost, straggler_slowdown, step_s),
-        regroup_s=parse_seconds(regroup, "--regroup"),
-        restart_s=parse_seconds(restart, "--restart"),
-        stall_s=parse_seconds(checkpoint_stall, "--checkpoint-stall"),
+        regroup_s=_pause_s(regroup, "--regroup"),
+        restart_s=_pause_s(restart, "--restart"),
+        stall_s=_pause_s(checkpoint_stall, "--checkpoint-stall"),
         interval_s=_seconds(checkpoint_interval, "--checkpoint-interval"),
         rollback_share=(WHOLE_JOB if survives and gpus > replica_gpus else 1)
         if rollback_share is None

@@ -2,6 +2,8 @@
 
 import math
 import os
+import warnings
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +14,10 @@ from profiles.degrees import Hosts
 from profiles.devices import GPU_SHARE, usable_memory_bytes
 from profiles.format import LinkProfile, Profile, load_any_profile
 from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
-from profiles.network import Network
+from profiles.network import RINGS, Network
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
+from trainer.units import format_bytes
 
 NODE_SIZE, MAX_NODE_SIZE = 8, 72
 NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
@@ -81,6 +84,11 @@ class Cluster:
                 f"--node-size is {self.node_size}, but {given.name} was measured on hosts of {measured}. Use at most "
                 "that, or give --links."
             )
+        if links and self.gpu and self._inside_refitted and (gpu_named(links.device) or self.gpu).name != self.gpu.name:
+            warnings.warn(
+                f"--links is from {links.device}, and its times inside a host now stand for {self.gpu.name}'s.",
+                stacklevel=2,
+            )
         self.network, self._between_words = self._network()
 
     def _network(self) -> tuple[Network, str]:
@@ -97,10 +105,14 @@ class Cluster:
         logged = self._links.collectives if self._links else []
         inside = self.gpu.network.inside if self.gpu else {}
         network = Network(inside, between_hosts(gbps)).refitted(samples).refitted(logged)
-        if self._given.network_gbps or not any(sample.between_hosts for sample in (*samples, *logged)):
-            assumed = "" if self._given.network_gbps else "an assumed "
-            return replace(network, between=between_hosts(gbps)), f"{assumed}{gbps:g} Gbit/s a rank"
-        return network, "the measured network"
+        between = {sample.op for sample in (*samples, *logged) if sample.between_hosts}
+        if self._given.network_gbps:
+            return replace(network, between=between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
+        if not between.intersection(RINGS):
+            return network, f"an assumed {gbps:g} Gbit/s a rank" + " for all but sends" * ("send_recv" in between)
+        return network, "the measured network" + f", with sends at an assumed {gbps:g} Gbit/s" * (
+            "send_recv" not in between
+        )
 
     def hosts(self, world_size: int) -> Hosts:
         if self._as_measured(world_size) and self.profile:
@@ -129,16 +141,20 @@ class Cluster:
             return replace(Site.of(profile), hosts=self.hosts(world_size))
         return Site(_Extended(profile, self.network, self._inside_refitted), self.hosts(world_size))
 
-    @property
-    def usable_bytes(self) -> int:
+    def limit_bytes(self, asked: int | None) -> int:
         if self.profile:
-            return usable_memory_bytes(self.profile.hardware)
-        assert self.gpu
-        return int(GPU_SHARE * self.gpu.memory_gib * 2**30)
+            usable = usable_memory_bytes(self.profile.hardware)
+        else:
+            assert self.gpu
+            usable = int(GPU_SHARE * self.gpu.memory_gib * 2**30)
+        if asked and asked > usable / GPU_SHARE:
+            warnings.warn(f"--memory-limit is {format_bytes(asked)}, which is more than a rank has.", stacklevel=2)
+        return asked or usable
 
     def words(self, world_size: int) -> str:
         gpu: Gpu | None = None if self.profile else self.gpu
         device = gpu.name if gpu else f"{self.profile.hardware.devices[0].name} as profiled" if self.profile else ""
         hosts = self.hosts(world_size)
-        placed = f", in {len(hosts):,} hosts of {max(hosts)}, over {self._between_words}" * (len(hosts) > 1)
+        sizes = " and ".join(f"{n:,} host{'s' * (n > 1)} of {size}" for size, n in Counter(hosts).items())
+        placed = f", in {sizes}, over {self._between_words}" * (len(hosts) > 1)
         return f"{world_size:,} × {device}{placed}" + ", with the collectives of nccl-tests" * bool(self._links)

@@ -41,7 +41,7 @@ def plan(request: Request, cluster: Cluster, out: Path) -> None:
     source, world_size = find_model(request.model, False, request.trusted), request.world_size
     longest = min(SEQ_LEN, getattr(source.config, "max_position_embeddings", SEQ_LEN))
     seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
-    limit_bytes, display = request.limit_bytes or cluster.usable_bytes, Display()
+    limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
     source.check_length(seq_len, "The job")
 
     def rows_on(ranks: int) -> int:
@@ -80,6 +80,14 @@ def plan(request: Request, cluster: Cluster, out: Path) -> None:
         "\n".join([f"  {mesh_words(layout)}\n", *figure_words(predicted, prediction, limit_bytes, request.tokens)])
     )
     display.report(_gain_words(planner, best[0], uniform))
+    if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
+        site = cluster.site(source, seq_len, world_size - idle)
+        fewer, _ = Planner(site, source.shape, rows, seq_len, limit_bytes).best(1)
+        if fewer and fewer[0].time_s < predicted.step_time_s:
+            display.report(
+                f"Whole hosts are predicted to be faster: {format_seconds(fewer[0].time_s)} a step at the same batch, "
+                f"with --world-size {world_size - idle}."
+            )
     if best[1:]:
         display.report("\nPredicted to come next:")
     for found in best[1:]:
@@ -140,7 +148,8 @@ def _record(planner: Planner, found: Found) -> TrialRecord:
 
 
 def mesh_words(layout: Layout) -> str:
-    degrees = sorted({len(max(groups, key=len)) for groups in layout.groups.values()})
+    distinct = {id(groups): groups for groups in layout.groups.values()}.values()
+    degrees = sorted({len(group) for groups in distinct for group in groups})
     replicas = sorted({len(groups) for groups in layout.groups.values()}, reverse=True)
     tp, dp = (" or ".join(map(str, counts)) for counts in (degrees, replicas))
     passes = f"{layout.micro_batches} micro-batch{'es' * (layout.micro_batches > 1)}"
@@ -176,5 +185,5 @@ def predict(
         return
     lines = [f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run."]
     Display().report(
-        "\n".join([*lines, *figure_words(predicted, prediction, limit_bytes or cluster.usable_bytes, tokens)])
+        "\n".join([*lines, *figure_words(predicted, prediction, cluster.limit_bytes(limit_bytes), tokens)])
     )

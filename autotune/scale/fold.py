@@ -1,9 +1,9 @@
 """A large world as a small one: of each stage's tiles of hosts, one of each kind stands for the rest."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from itertools import accumulate, pairwise
 
 from autotune.search.site import Site
@@ -11,18 +11,19 @@ from profiles.degrees import host_ranks, hosts_of
 from trainer.errors import InputError
 from trainer.layout.shards import Groups, Layout
 
+Tiles = dict[range, int]  # Each with how many it stands for.
 SMALL = 16  # A stage of so few ranks stays as it is.
 MOST_RANKS = 2048  # In a folded stage.
 
 
-def folded_site(site: Site, stages: Groups, kept: Sequence[Groups]) -> tuple[Site, Groups]:
+def folded_site(site: Site, stages: Groups, kept: Sequence[Tiles]) -> tuple[Site, Groups]:
     """`kept` has each stage's tiles. Returns their site, and the stages there."""
     sizes = [sum(map(len, tiles)) for tiles in kept]
     small = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=0)))
     if small == stages:
         return site, stages
     hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(site.hosts, tile))
-    copies = tuple(Fraction(len(ranks), size) for ranks, size in zip(stages, sizes, strict=True) for _ in range(size))
+    copies = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
     return Site(site.costs, hosts, None, copies), small
 
 
@@ -35,18 +36,20 @@ def fold(layout: Layout, site: Site) -> tuple[Layout, Site]:
         stops = [[group.stop for group in groups] for groups in cuts]
         ends = sorted(host_ends.intersection(*stops))
         whole = len(ranks) <= SMALL or site.speeds or layout.shares
-        kinds: dict[object, range] = {}
+        kinds: dict[tuple[tuple[int, ...], ...], range] = {}
+        tiles = Counter[range]()
         for start, stop in pairwise([ranks.start, *([ranks.stop] if whole else ends)]):
             inside = (own[bisect_left(own, start + 1) : bisect_left(own, stop + 1)] for own in stops)
-            kinds.setdefault(tuple(tuple(end - start for end in found) for found in inside), range(start, stop))
-        kept.append(tiles := tuple(kinds.values()))
+            kind = tuple(tuple(end - start for end in found) for found in inside)
+            tiles[kinds.setdefault(kind, range(start, stop))] += 1
+        kept.append(tiles)
         if (size := sum(map(len, tiles))) > MOST_RANKS:
             raise InputError(
                 f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
                 "for a prediction. Leave out its shares, or let its groups end where hosts do."
             )
         for index, groups in enumerate(cuts):
-            sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]  # type: ignore[index]
+            sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]
             moved[id(groups)] = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=first)))
         first += size
     small, _ = folded_site(site, layout.stages, kept)

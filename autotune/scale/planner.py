@@ -1,11 +1,12 @@
 """The plans with the least predicted time, for a world of any size. It is the search's solver, on a folded world."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from autotune.scale.fold import SMALL, folded_site
+from autotune.scale.fold import SMALL, Tiles, folded_site
 from autotune.search.cost import CostModel, Prediction
 from autotune.search.pipelines import stage_times_s, ways, with_cut
 from autotune.search.site import Site
@@ -13,7 +14,7 @@ from autotune.search.solver import Solver
 from autotune.search.space import Candidate, Space, micro_batch_counts
 from profiles.degrees import host_ranks, hosts_of, stage_groups, world_degrees
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import STATE_BYTES, Groups
+from trainer.layout.shards import STATE_BYTES
 
 MOST_STAGES, WIDEST = 64, 32  # A group may span hosts up to so many ranks.
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would cut the tokens in too many ways.
@@ -43,16 +44,16 @@ class Planner:
             if count.bit_count() == 1 or (even(count) and (hosts % count == 0 or count % hosts == 0))
         ]
 
-    def _tiles(self, ranks: range, spanning: bool) -> Groups:
+    def _tiles(self, ranks: range, spanning: bool) -> Tiles:
         """Its first hosts, and one that is not full."""
         hosts = hosts_of(self._site.hosts, ranks)
         spans = [range(ranks.start + host.start, ranks.start + host.stop) for host in host_ranks(hosts)]
         if len(ranks) <= SMALL or self._site.speeds:
-            return (ranks,)
+            return {ranks: 1}
         if len(set(hosts)) > 1:
-            return tuple({len(span): span for span in spans[::-1]}.values())[::-1]
+            return {spans[hosts.index(size)]: count for size, count in Counter(hosts).items()}
         count = max(n for n in (1, 2, 4) if n == 1 or (spanning and len(hosts) % n == 0 and n * hosts[0] <= WIDEST))
-        return (range(ranks.start, spans[count - 1].stop),)
+        return {range(ranks.start, spans[count - 1].stop): len(hosts) // count}
 
     def _folded(self, stages: int) -> tuple[Space, CostModel]:
         ranks = stage_groups(self._site.hosts, stages)
@@ -68,7 +69,9 @@ class Planner:
                 chain += [degree] * (degree > chain[-1] and not degree % chain[-1] and not degrees[-1] % degree)
             degrees = chain
         sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
-        most = math.ceil(self._rows / min(site.copies, default=1))  # With more, a tile would have no sequence.
+        most = math.ceil(
+            self._rows / min(site.part(stage).mean_copies for stage in small)
+        )  # With more, a tile would have no sequence.
         space = Space(
             self._shape, small[-1].stop, most, speeds=site.speeds, hosts=site.hosts, folded=folded, degrees=degrees
         )

@@ -61,10 +61,11 @@ class BlockCosts:
 
     def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
         """Rows, and the micro-batches that have so many. Of the copies of a folded stage, the busiest counts."""
-        counts = Counter[int]()
-        for rows, count in Counter(sizes := list(map(len, micro_batch_rows(self._rows, micro_batches)))).items():
-            counts[math.ceil(rows / self._site.copies_of(0))] += count
-        return sorted(counts.items(), key=lambda entry: entry[0] == math.ceil(sizes[-1] / self._site.copies_of(0)))
+        sizes = Counter(parts := list(map(len, micro_batch_rows(self._rows, micro_batches))))
+        counts, copies = Counter[int](), self._site.mean_copies
+        for rows, count in sizes.items():
+            counts[math.ceil(rows / copies)] += count
+        return sorted(counts.items(), key=lambda entry: entry[0] == math.ceil(parts[-1] / copies))
 
     def _speed(self, group: range) -> float:
         return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
@@ -193,21 +194,21 @@ class BlockCosts:
         lookup, block, world = self._lookup, self._shape.classes[name][0], groups[-1].stop
         by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
         times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
-        copies, time_s = float(self._site.copies_of(0)), self._site.replicas_s
-        replicas = groups * min(math.ceil(copies), 2)  # All that matters is whether there are several.
+        count_of, time_s = self._site.count, self._site.replicas_s
+        replicas = groups * min(math.ceil(self._site.mean_copies), 2)  # All that matters is whether there are several.
         for param in block.params:
             found, cut = pieces(holdings(block, param, groups)), bool(zero_stage(param, replicas, stage))
             alike = held_alike(found)
             for span, holders in found:
                 by_holders[holders, cut] += param.elements(span)
-                summed = len(holders) * copies > 1 and not cut
+                summed = count_of(holders) > 1 and not cut
                 staged[list(holders)] += param.elements(span) * (summed and holders not in alike)
         gathered_bytes = lookup.token_bytes if stage == 3 and block.layer is not None else 4
         for (holders, cut), count in by_holders.items():
             ranks = list(holders)
             if cut:
                 held[ranks] += count
-                owned[ranks] += count / len(holders) / copies
+                owned[ranks] += count / count_of(holders)
                 times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
                 times[2, ranks] += time_s("all_gather", holders, gathered_bytes * count)
             else:

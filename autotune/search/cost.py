@@ -90,7 +90,7 @@ class CostModel:
                 "send_recv",
                 2,
                 1,
-                crossing_bytes / min(len(ranks) * self._site.copies_of(ranks[0]) for ranks in pair),
+                crossing_bytes / min(map(self._site.count, pair)),
                 spanned(self._hosts, (pair[0][0], pair[1][-1])),
             )
             for pair in pairwise(layout.stages)

@@ -1,5 +1,7 @@
 """The ranks that a layout is costed on."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -15,7 +17,7 @@ class Site:
     costs: Costs
     hosts: Hosts = ()  # May be empty for one host.
     speeds: tuple[float, ...] | None = None
-    copies: tuple[Fraction, ...] = ()  # By rank, how many ranks it stands for. They are equal within a stage.
+    copies: tuple[int, ...] = ()  # By rank, how many ranks it stands for.
 
     @classmethod
     def of(cls, profile: Profile) -> "Site":
@@ -27,14 +29,20 @@ class Site:
         speeds = self.speeds and self.speeds[own]
         return replace(self, hosts=hosts_of(self.hosts, ranks), speeds=speeds, copies=self.copies[own])
 
-    def copies_of(self, rank: int) -> Fraction | int:
-        return self.copies[rank] if self.copies else 1
+    def count(self, ranks: Sequence[int]) -> int:
+        """Of the ranks that these stand for."""
+        return sum(self.copies[rank] for rank in ranks) if self.copies else len(ranks)
+
+    @property
+    def mean_copies(self) -> Fraction:
+        return Fraction(sum(self.copies), len(self.copies)) if self.copies else Fraction(1)
 
     def replicas_s(self, op: str, ranks: tuple[int, ...], size_bytes: float) -> float:
         """A collective among these ranks, and all that they stand for."""
-        by_copies: dict[Fraction | int, list[int]] = {}
+        by_copies = defaultdict(list)
         for rank in ranks:
-            by_copies.setdefault(self.copies_of(rank), []).append(rank)
-        count = round(sum(copies * len(alike) for copies, alike in by_copies.items()))
-        hosts = round(sum(copies * spanned(self.hosts, alike) for copies, alike in by_copies.items()))
-        return self.costs.collective_s(op, count, ranks[1] - ranks[0] if ranks[1:] else 1, size_bytes, hosts)
+            by_copies[self.count([rank])].append(rank)
+        hosts = sum(copies * spanned(self.hosts, alike) for copies, alike in by_copies.items())
+        return self.costs.collective_s(
+            op, self.count(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, size_bytes, hosts
+        )

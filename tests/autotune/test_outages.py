@@ -12,7 +12,7 @@ from autotune.outages.faults import read_trace
 from tests.public import DATA, needs_public_data
 
 LLAMA = Path(__file__).parents[2] / "benchmarks/models/llama-8b.json"
-FREE = ["--regroup", "0.000001s", "--restart", "0.000001s", "--checkpoint-stall", "0.000001s", "--rollback-share", 0]
+FREE = ["--regroup", "0s", "--restart", "0s", "--checkpoint-stall", "0s", "--rollback-share", 0]
 
 
 @pytest.fixture
@@ -61,6 +61,13 @@ def test_restarts_follow_dalys_formula(simulated):
     assert found["gpu_hours_lost"] == pytest.approx((1 - found["goodput"]) * 4160 * 240)
 
 
+def test_spares_fail_too_and_a_restart_holds_only_those_that_pay(simulated):
+    found = simulated("--gpus", 16, "--tp", 8, "--mtbf", "1h", "--repair", "2h", "--spares", 16)["restart"]
+    assert found["checkpoint_interval_s"] == pytest.approx(best_interval_s(10, 3600), rel=0.02)
+    found = simulated("--gpus", 8, "--tp", 8)["restart"]
+    assert (found["spares"], found["spares_needed"]) == (0, 8) and found["goodput"] > 0.98
+
+
 def test_a_straggler_holds_up_all_or_only_its_replica(simulated):
     found = simulated("--gpus", 64, "--tp", 4, "--failed-fraction", 0, "--straggler-fraction", 0.01)
     assert found["restart"]["goodput"] == pytest.approx(1 - (1 - 0.99**64) / 3, abs=0.005)
@@ -76,12 +83,12 @@ def test_a_trace_is_replayed_as_worked_out_by_hand(cli, simulated, tmp_path):
     losses = [found[policy]["throughput_loss"] for policy in ("restart", "drop-replica", "ntp", "ntp-power")]
     assert losses == pytest.approx([0.4, 0.2, (3 / 8 + 1) / 20, (3 * (1 - 7 / 8 * 1.3 ** (1 / 3)) + 1) / 20])
     assert simulated(*job, "--replica-batch", 4)["ntp"]["throughput_loss"] == pytest.approx((3 / 8 + 0.5) / 10)
-    # It loses 4 hours of work at day 1, and 1 of the 216 hours from there to day 10, in which it restarts for 5.
+    # It saves every 10 hours. The faults come after 24, 19 and 187 hours of work, and the first two take 5 to restart.
     timed = ["--restart", "5h", "--checkpoint-interval", "9h", "--checkpoint-stall", "1h"]
-    shares = simulated(*job, *timed)["restart"]["shares"]
+    shares = simulated(*job, *timed, "--spares", 8)["restart"]["shares"]
     hours = {cause: 360 * share for cause, share in shares.items() if share}
     assert hours == pytest.approx(
-        {"productive": 207, "recovery": 5, "repeated_work": 5, "checkpoint_stalls": 23, "spares": 120}
+        {"productive": 189, "recovery": 10, "repeated_work": 4 + 9 + 7, "checkpoint_stalls": 21, "spares": 120}
     )
     larger = simulated("--gpus", 1600, "--tp", 8, "--trace", path, "--trace-nodes", 4)
     assert larger["failed_fraction"] == pytest.approx((3 + 8) / 10 / 32)
@@ -103,9 +110,15 @@ def test_a_plans_reduced_degree_costs_whole_heads_and_its_memory(cli, simulated,
     )
     # One of 8 replicas is damaged throughout, and sheds whole sequences of its 1,000.
     assert simulated(*job)["ntp"]["throughput_loss"] == pytest.approx((1 - int(1000 * eight_s / seven_s) / 1000) / 8)
-    (tmp_path / "plan.json").write_text(json.dumps(plan | {"default": {"tp": 8, "recompute": True}}))
     peak = json.loads(cli("predict", *job[:4], "--json").out)["peak_memory_bytes"]
-    assert simulated(*job, "--memory-limit", f"{peak + 10**6}B")["ntp"]["throughput_loss"] == pytest.approx(1 / 8)
+    assert simulated(*job, "--memory-limit", f"{peak}B")["ntp"]["throughput_loss"] < 1 / 32, "it saves memory, to fit"
+    frugal = {"default": {"tp": 8, "recompute": True}, "zero": 1, "micro_batches": 1000}
+    (tmp_path / "plan.json").write_text(json.dumps(plan | frugal))
+    peak = json.loads(cli("predict", *job[:4], "--json").out)["peak_memory_bytes"]
+    tight = [*job[:4], "--mtbf", "2d", "--memory-limit", f"{peak + 10**6}B"]
+    assert "so such a replica is dropped" in cli("goodput", *tight).err
+    found = simulated(*tight)
+    assert found["ntp"] == found["drop-replica"]
 
 
 @pytest.mark.parametrize(

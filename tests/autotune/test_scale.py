@@ -1,6 +1,7 @@
 """`autotune plan` and `predict`, and the folded cost model under them."""
 
 import json
+from itertools import accumulate, pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -56,6 +57,27 @@ def test_a_folded_world_costs_what_the_whole_does(source, stages, default, attn,
     folded = predict_layout(layout, site, batch[0], 512)
     assert folded.parts_s == pytest.approx(whole.parts_s)
     assert folded.stage_peaks_bytes == pytest.approx(whole.stage_peaks_bytes)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+@pytest.mark.parametrize("sizes", [[1] * 33, [4] * 8 + [1], [4] * 7 + [3, 1]])
+def test_an_odd_host_stands_for_itself_alone(source, zero, sizes):
+    groups = [list(range(a, b)) for a, b in pairwise(accumulate(sizes, initial=0))]
+    plan = Plan.model_validate({"world_size": sum(sizes), "zero": zero, "default": {"groups": groups}})
+    layout, site = resolve(plan, source.shape), site_of(source, sum(sizes))
+    whole = CostModel(site, source.shape, sum(sizes), 512).predict(layout)
+    folded = predict_layout(layout, site, sum(sizes), 512)
+    assert (folded.step_time_s, folded.peak_memory_bytes) == pytest.approx((whole.step_time_s, whole.peak_memory_bytes))
+
+
+def test_what_is_assumed_of_the_network_is_said(tmp_path):
+    links = json.loads(LINKS.read_text())
+    assert "over the measured network, with sends at an assumed 400" in Cluster(Hardware(str(LINKS))).words(16)
+    links["collectives"] = [sample | {"op": "send_recv"} for sample in links["collectives"]]
+    (path := tmp_path / "sends.json").write_text(json.dumps(links))
+    with pytest.warns(UserWarning, match="now stand for b200's"):
+        words = Cluster(Hardware("b200", links=path)).words(17)
+    assert "2 hosts of 8 and 1 host of 1, over an assumed 400 Gbit/s a rank for all but sends" in words
 
 
 @pytest.mark.parametrize("limit_bytes", [2**30, 160 * 2**20])
