@@ -9,8 +9,10 @@ demo: .venv/installed
 	rm -rf runs/demo
 	$(BIN)/autotune run --model demo --out runs/demo
 
+# The tests that depend on the clock have the machine to themselves.
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not alone' -n 2 --dist loadfile
+	$(BIN)/pytest -m alone
 
 lint: .venv/installed
 	$(BIN)/ruff check .

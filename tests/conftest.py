@@ -15,6 +15,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
 
+CLOCKED = {"clusters", "interruptions", "mtbf", "overlap", "recovery", "resume", "search", "workers"}
 Ended = namedtuple("Ended", "status out err")
 
 
@@ -46,8 +47,12 @@ def on_ranks(launcher, device_type, tmp_path):
     return run
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With no GPU, the GPU tests are left out unless they were asked for, and then they fail."""
+    for item in items:
+        if item.path.stem.removeprefix("test_") in CLOCKED or item.get_closest_marker("gpu"):
+            item.add_marker("alone")
     if not torch.cuda.device_count():
         if config.getoption("markexpr") == "gpu":
             raise pytest.UsageError("The GPU tests were asked for, but torch sees no GPU.")
