@@ -11,16 +11,8 @@ from autotune.outages.faults import Faults
 
 POLICIES = ("restart", "drop-replica", "ntp", "ntp-power")
 COVERED = 0.99  # The share of the time in which the spares that are needed keep the full speed.
-SPARE_SHARES = (
-    0.5,
-    0.8,
-    0.9,
-    0.95,
-    0.98,
-    COVERED,
-    0.997,
-    0.999,
-)  # A restart holds the best of the spares that cover these.
+# A restart holds the best of the spares that cover these shares of the time.
+SPARE_SHARES = (0.5, 0.8, 0.9, 0.95, 0.98, COVERED, 0.997, 0.999)
 
 
 @dataclass(frozen=True)
@@ -147,10 +139,8 @@ def simulate(job: Job, history: History, policy: str, rolls: np.ndarray) -> Outc
 
 
 def _with_spares(job: Job, history: History, policy: str, rolls: np.ndarray, spares: int, needed: int) -> Outcome:
-    speeds, covered = (
-        _speeds(job, history, policy, spares // job.tp),
-        history.at_least("domains", 1) <= spares // job.tp,
-    )
+    speeds = _speeds(job, history, policy, spares // job.tp)
+    covered = history.at_least("domains", 1) <= spares // job.tp
     slow = history.slow_replicas > 0 if policy == "restart" else history.slow_replicas / job.replicas
     rates = speeds * (1 - slow * (1 - 1 / job.slowdown))
 

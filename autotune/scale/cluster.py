@@ -110,9 +110,8 @@ class Cluster:
             return replace(network, between=between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
         if not between.intersection(RINGS):
             return network, f"an assumed {gbps:g} Gbit/s a rank" + " for all but sends" * ("send_recv" in between)
-        return network, "the measured network" + f", with sends at an assumed {gbps:g} Gbit/s" * (
-            "send_recv" not in between
-        )
+        sends = "" if "send_recv" in between else f", with sends at an assumed {gbps:g} Gbit/s"
+        return network, f"the measured network{sends}"
 
     def hosts(self, world_size: int) -> Hosts:
         if self._as_measured(world_size) and self.profile:

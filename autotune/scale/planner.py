@@ -69,9 +69,8 @@ class Planner:
                 chain += [degree] * (degree > chain[-1] and not degree % chain[-1] and not degrees[-1] % degree)
             degrees = chain
         sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
-        most = math.ceil(
-            self._rows / min(site.part(stage).mean_copies for stage in small)
-        )  # With more, a tile would have no sequence.
+        # With more micro-batches, a tile would have no sequence.
+        most = math.ceil(self._rows / min(site.part(stage).mean_copies for stage in small))
         space = Space(
             self._shape, small[-1].stop, most, speeds=site.speeds, hosts=site.hosts, folded=folded, degrees=degrees
         )
