@@ -17,6 +17,7 @@ from autotune.display import Display
 from autotune.job import Job, make_request, place
 from autotune.search.confirm import confirm
 from autotune.search.cost import CostModel
+from autotune.search.pipelines import pipelines
 from autotune.search.solver import Solver
 from autotune.search.space import Candidate, Degrees, Space
 from autotune.search.steer import Steering
@@ -209,13 +210,12 @@ def depth(out: Path) -> Figures:
         solver = Solver(space, model)
         fastest = solver.fastest(np.inf, {})
         ends = fastest, solver.smallest(fastest.degrees)
-        assert solver.fastest(fmean(model.predict(space.layout(end)).peak_memory_bytes for end in ends), {})
-        yield (
-            f"126 layers on {world_size} ranks, solved 3 ways, s",
-            (x := time.perf_counter() - start),
-            "under 5",
-            x < 5,
-        )
+        limit_bytes = fmean(model.predict(space.layout(end)).peak_memory_bytes for end in ends)
+        assert solver.fastest(limit_bytes, {})
+        solved_s = time.perf_counter() - start
+        yield f"126 layers on {world_size} ranks, solved 3 ways, s", solved_s, "under 5", solved_s < 5
+        found = len(list(pipelines(space, model, limit_bytes)))
+        yield f"its {found} pipelines listed, s", time.perf_counter() - start - solved_s, "", True
 
 
 if __name__ == "__main__":
