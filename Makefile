@@ -11,7 +11,7 @@ demo: .venv/installed
 
 # The tests that depend on the clock have the machine to themselves.
 test: .venv/installed
-	$(BIN)/pytest -m 'not alone' -n 2 --dist loadfile
+	$(BIN)/pytest -m 'not alone' -n 2 --dist worksteal
 	$(BIN)/pytest -m alone
 
 lint: .venv/installed

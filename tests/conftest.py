@@ -15,7 +15,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
 
-CLOCKED = {"clusters", "interruptions", "mtbf", "overlap", "recovery", "resume", "search", "workers"}
 Ended = namedtuple("Ended", "status out err")
 
 
@@ -51,7 +50,7 @@ def on_ranks(launcher, device_type, tmp_path):
 def pytest_collection_modifyitems(config, items):
     """With no GPU, the GPU tests are left out unless they were asked for, and then they fail."""
     for item in items:
-        if item.path.stem.removeprefix("test_") in CLOCKED or item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu"):
             item.add_marker("alone")
     if not torch.cuda.device_count():
         if config.getoption("markexpr") == "gpu":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, stdev
 
-from scipy.stats import t as student_t
+from scipy.special import stdtrit  # Student's quantile. scipy.stats takes a second to import.
 
 from autotune.study import Study, TrialRecord
 from trainer.workers.launcher import WorkerFailure
@@ -113,7 +113,7 @@ def judge(
     # Paired by round, which cancels drift, and widened for the choice among mixed plans and for a second look.
     gains = [math.log(times[str(first.number)] / times[str(others[0].number)]) for times in rounds]
     chances = sum(not trial.uniform for trial in trials) * (1 + (len(rounds) > ROUNDS))
-    quantile = student_t.ppf(1 - (1 - CONFIDENCE) / 2 / chances, len(gains) - 1)
+    quantile = stdtrit(len(gains) - 1, 1 - (1 - CONFIDENCE) / 2 / chances)
     margin = quantile * stdev(gains) / math.sqrt(len(gains))
     low, speedup, high = (math.exp(fmean(gains) + side * margin) for side in (-1, 0, 1))
     expected = first.compile == others[0].compile and expected_s(first) > TIE * expected_s(others[0])

@@ -71,6 +71,7 @@ def test_survivors_groups_stay_on_their_hosts():
 
 
 @needs_root
+@pytest.mark.alone
 def test_two_hosts_tune_and_train_through_a_dead_trial_a_dead_worker_and_a_cut_link(cli, tmp_path):
     write_config(tmp_path / "tiny.json", "mistral")
     out = tmp_path / "out"

@@ -106,5 +106,6 @@ def slowed_speeds(worker):
     return found
 
 
+@pytest.mark.alone
 def test_the_profiler_finds_unequal_devices(on_ranks):
     assert on_ranks(2, slowed_speeds) == [[None, [1, pytest.approx(0.5, abs=0.1)]]] * 2

@@ -23,6 +23,7 @@ from trainer.parallel import links, probe
 from trainer.run import loop, supervise
 from trainer.step import Trainer
 
+pytestmark = pytest.mark.alone
 DEGREE_2 = {"world_size": 4, "default": {"tp": 2}}
 OUT = Path("out")
 
@@ -227,6 +228,7 @@ class Recurring:
     def __call__(self, member, job):
         def act(trainer):
             if trainer.steps == 2 and trainer._links.rank == 0:
+                trainer._saver.wait()  # Or the death would race with the save of step 2.
                 os.abort() if self.how == "die" else int("bad data")
 
         before_each_step(act)
@@ -236,20 +238,10 @@ class Recurring:
 @pytest.mark.parametrize(("how", "cause"), [("raise", "ValueError: invalid literal"), ("die", "signal 6")])
 def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, cause):
     monkeypatch.setattr(supervise, "MOST_FAULTS", 4)
-    ended = train(
-        {"world_size": 2},
-        9,
-        "--rejoin-after",
-        "0.01s",
-        "--checkpoint-every",
-        1 if how == "die" else 9,
-        work=Recurring(how),
-    )
-    assert (
-        ended.status == 1
-        and cause in ended.err.splitlines()[-1]
-        and "with no step past 2. Step 2 is saved" in ended.err
-    )
+    options = ["--rejoin-after", "0.01s", "--checkpoint-every", 1 if how == "die" else 9]
+    ended = train({"world_size": 2}, 9, *options, work=Recurring(how))
+    assert ended.status == 1 and cause in ended.err.splitlines()[-1]
+    assert "with no step past 2. Step 2 is saved" in ended.err
 
 
 def aborted_under_zero(member, job):

@@ -92,6 +92,7 @@ def faulty(worker, job, plan, terms):
     return trial._train_briefly(worker, job, plan, terms)
 
 
+@pytest.mark.alone
 def test_the_search_outlives_a_crash_and_a_hang(cli, searched, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", faulty)
     ended = cli("run", *searched.profiled, "--trials", 3, "--trial-timeout", "4s", "--out", "out")
@@ -195,6 +196,7 @@ def sleeps_when_mixed(worker, job, plan, terms):
     return pretend(worker, job, plan, terms)
 
 
+@pytest.mark.alone
 def test_a_trial_that_would_overrun_the_budget_is_ended(cli, searched, monkeypatch):
     monkeypatch.setattr(trial, "_train_briefly", sleeps_when_mixed)
     monkeypatch.setattr(Budget, "trial_deadline", lambda _, done, *__: time.monotonic() + (1 if done[1:] else 100))
@@ -212,6 +214,7 @@ def slow_unless_tp1(worker, job, plan, terms):
     return result
 
 
+@pytest.mark.alone
 def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, searched, sharing, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", slow_unless_tp1)
     monkeypatch.setattr(Steering, "time_s", lambda _, candidate: sum(map(sum, candidate.degrees)))  # tp 1 first.

@@ -141,6 +141,7 @@ def delayed(worker):
         return split_by_kind(watch.by_block_s(), trainer._layout), time.perf_counter() - start
 
 
+@pytest.mark.alone
 def test_a_delay_shows_as_compute_on_its_rank_and_as_waiting_on_its_peer(on_ranks):
     for (split, step_s), cause in zip(on_ranks(2, delayed), ("tp_traffic", "compute"), strict=True):
         assert split["mlp"][cause] > 0.4 and sum(causes["optimizer"] for causes in split.values()) > 0.9

@@ -40,6 +40,7 @@ def misbehave(worker, fault):
         ("typo", "crash", "rank 1 failed: KeyError: 'typo'", "[rank 1] Traceback"),
     ],
 )
+@pytest.mark.alone
 def test_the_guilty_rank_is_named(launcher, tmp_path, fault, cause, reason, logged):
     pids, log = [], tmp_path / "ranks.log"
     with pytest.raises(WorkerFailure) as failure:

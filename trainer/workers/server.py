@@ -67,9 +67,13 @@ def _receive(supervisor: Connection) -> Any:
 
 
 def preload(modules: Sequence[str]) -> None:
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
+    gc.disable()  # It would take a fifth of the time, and find little.
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()  # Or each rank's collector would walk, and so copy, all that was imported.
+        gc.enable()
 
 
 def _serve_crew(launch: Launch, scratch: str, supervisor: Connection, door: Door | None) -> None:
