@@ -1,6 +1,7 @@
+import os
 import sys
 from collections import namedtuple
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from trainer.workers.launcher import Launcher
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
+with suppress(OSError):  # With more ranks than cores, threads that preempt each other as they wake cost a sixth more.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 Ended = namedtuple("Ended", "status out err")
 
