@@ -9,6 +9,7 @@ import transformers
 from hypothesis import settings
 
 from autotune.cli import main
+from tests import shared_cores
 from trainer.models.families import FAMILIES
 from trainer.workers.launcher import Launcher
 
@@ -21,10 +22,17 @@ with suppress(OSError):  # With more ranks than cores, threads that preempt each
 Ended = namedtuple("Ended", "status out err")
 
 
+class SharedLauncher(Launcher):
+    def serving(self, launch):
+        """Each command sets a list of its own, and a test may have killed the server."""
+        models = (f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES)
+        self.preload = list(dict.fromkeys([*self.preload, *models, shared_cores.__name__]))
+        return super().serving(launch)
+
+
 @pytest.fixture(scope="session")
 def launcher():
-    with Launcher() as launcher:
-        launcher.preload = [f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES]
+    with SharedLauncher() as launcher:
         yield launcher
 
 

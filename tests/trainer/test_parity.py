@@ -11,11 +11,14 @@ from tests.trainer.reference import adamw, assert_trains_like_one_process, sgd
 from trainer import Plan
 from trainer.layout import order, tokens
 
+CORE = ("llama", "mistral", "qwen2", "qwen3")
+
 
 def random_cases(worker, family):
     order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
     size = worker.world_size
-    for case in range(6) if size == 5 else (size % 2, 2 + size % 2, 4 + size % 2)[: size + 1]:
+    # Odd worlds take the odd cases and even worlds the even ones, so that every family meets all six.
+    for case in range(6) if size == 5 and family in CORE else range(size % 2, 6, 2)[: size + 1]:
         tokens.OVERLAP_ROWS = 1000 if case == 4 else 4  # So that some ranks of a group overlap, and some do not.
         rng = random.Random(f"{family} {worker.world_size} {case}")
         tied, spanning = rng.random() < 0.5, case < 2
@@ -34,7 +37,7 @@ def random_cases(worker, family):
 
 
 # The layout's arithmetic is the same for all families, so four of them cover the other world sizes.
-WORLDS = [*product((2, 5), SPECIAL), *product((1, 3, 4), ("llama", "mistral", "qwen2", "qwen3"))]
+WORLDS = [*product((2, 5), SPECIAL), *product((1, 3, 4), CORE)]
 
 
 @pytest.mark.parametrize(("world_size", "family"), WORLDS)
