@@ -9,10 +9,10 @@ demo: .venv/installed
 	rm -rf runs/demo
 	$(BIN)/autotune run --model demo --out runs/demo
 
-# The tests that depend on the clock have the machine to themselves.
+# The tests that depend on the clock run one at a time.
 test: .venv/installed
-	$(BIN)/pytest -m 'not alone' -n 2 --dist worksteal
 	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m 'not alone' -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

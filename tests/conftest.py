@@ -19,14 +19,14 @@ transformers.logging.disable_progress_bar()  # As the command line does, before 
 with suppress(OSError):  # With more ranks than cores, threads that preempt each other as they wake cost a sixth more.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+MODELS = [f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES]
 Ended = namedtuple("Ended", "status out err")
 
 
 class SharedLauncher(Launcher):
     def serving(self, launch):
         """Each command sets a list of its own, and a test may have killed the server."""
-        models = (f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES)
-        self.preload = list(dict.fromkeys([*self.preload, *models, shared_cores.__name__]))
+        self.preload = list(dict.fromkeys([*self.preload, *MODELS, shared_cores.__name__]))
         return super().serving(launch)
 
 

@@ -7,12 +7,13 @@ from autotune import tune
 from tests.tiny import write_config
 
 
-@pytest.fixture(scope="package")
-def searched(_cpu_ranks, sharing, tmp_path_factory):
+@pytest.fixture(scope="session")
+def searched(sharing, tmp_path_factory):
     """One real search of a tiny model, on the CPU. Tests must not change its folder."""
     root = tmp_path_factory.mktemp("searched")
     model, folder = write_config(root / "tiny.json", vocab_size=400), root / "out"
     with sharing(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cuda.device_count", lambda: 0)
         patch.setattr("autotune.search.steer.FEWEST_MIXED", 5)
         plan = tune(model, nproc=2, seq_len=16, global_batch=4, trials=7, out=folder, quiet=True)
     job = ["--model", model, "--nproc", 2, "--seq-len", 16, "--global-batch", 4]

@@ -80,7 +80,7 @@ def test_polling_the_dashboard_loses_no_trial(refused, searched, tmp_path):
         with serving(tmp_path / "out") as url:
             while tuner.poll() is None:
                 counts.add(len(json.load(NO_PROXY.open(f"{url}/api/studies/1"))["trials"]))
-                time.sleep(0.05)
+                time.sleep(0.3)
         assert tuner.returncode == 0, tuner.stdout.read()
     assert [bool(trial.timed_s) for trial in Study(tmp_path / "out").trials()] == [True] * 5
     assert len(counts) > 1, "the dashboard is live"

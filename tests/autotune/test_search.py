@@ -68,7 +68,7 @@ def pretend(worker, job, plan, terms):
     return RankResult([0.1], 1000)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])  # Other tests search llama and mistral.
 def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch, tmp_path, family):
     # One head cannot be cut, so the vocabulary and the MLP make four plans.
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}

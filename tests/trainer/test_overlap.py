@@ -203,7 +203,9 @@ def test_hooks_and_patches_still_run(on_ranks):
 
 def compiled(worker):
     from torch._dynamo.utils import counters
+    from torch._inductor import config
 
+    config.cpp.vec_isa_ok = False  # Or each rank compiles a probe for each of the CPU's instruction sets.
     # The first MLP's shapes differ from the others', so its recomputation has two graphs to choose from.
     blocks = {"*.mlp": {"recompute": True}, "*.0.mlp": {"tp": worker.world_size, "recompute": True}}
     plan = Plan(world_size=worker.world_size, compile=True, zero=3, blocks=blocks)
