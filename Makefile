@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-slow lint bench gpu
 
 demo: .venv/installed
 	rm -rf runs/demo
@@ -11,8 +11,11 @@ demo: .venv/installed
 
 # The tests that depend on the clock run one at a time.
 test: .venv/installed
-	$(BIN)/pytest -m alone
-	$(BIN)/pytest -m 'not alone' -n 2 --dist worksteal
+	$(BIN)/pytest -m 'alone and not slow'
+	$(BIN)/pytest -m 'not alone and not slow' -n 2 --dist worksteal
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -124,7 +124,14 @@ def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None,
 
 
 @pytest.mark.parametrize("limit_bytes", [10**9, 2_600_000, 1_900_000])
-@pytest.mark.parametrize("truth", [None, {"tp": 0.4, "zero": 2.0}, {"gradient": 0.5, "compute": 1.5, "tp": 1.5}])
+@pytest.mark.parametrize(
+    "truth",
+    [
+        None,
+        {"tp": 0.4, "zero": 2.0},
+        pytest.param({"gradient": 0.5, "compute": 1.5, "tp": 1.5}, marks=pytest.mark.slow),
+    ],
+)
 def test_the_search_corrects_a_wrong_model_and_stops_when_nothing_can_win(limit_bytes, truth):
     history, best_s, best_uniform_s = simulated_search(2, limit_bytes, 40, truth, excess=1.1 if truth else 1.0)
     assert len(history) <= 14
@@ -132,6 +139,7 @@ def test_the_search_corrects_a_wrong_model_and_stops_when_nothing_can_win(limit_
     assert min(trial.step_time_s or math.inf for trial in history if trial.uniform) <= 1.05 * best_uniform_s
 
 
+@pytest.mark.slow
 def test_a_large_space_needs_few_trials():
     history, best_s, _ = simulated_search(6, 10**9, 12, {"tp": 0.6})
     assert min(trial.step_time_s for trial in history) <= 1.03 * best_s

@@ -146,6 +146,7 @@ PartitionName=all Nodes=ALL Default=YES
 
 @needs_root
 @pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs Slurm's slurmctld, slurmd and srun")
+@pytest.mark.slow
 def test_verify_under_a_real_slurm(tmp_path):
     write_config(tmp_path / "tiny.json")
     (tmp_path / "plan.json").write_text('{"model": "tiny.json", "world_size": 2, "default": {"tp": 2}}')

@@ -161,6 +161,7 @@ def test_sigterm_saves_and_exits(cli, command, tmp_path):
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_when_the_output_has_no_reader(command, tmp_path):
     with autotune(*command(2, 10**6)) as run:
         until((tmp_path / "out/metrics.jsonl").exists)

@@ -68,7 +68,9 @@ def pretend(worker, job, plan, terms):
     return RankResult([0.1], 1000)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])  # Other tests search llama and mistral.
+@pytest.mark.parametrize(
+    "family", ["qwen2", *(pytest.param(f, marks=pytest.mark.slow) for f in ("llama", "mistral", "qwen3"))]
+)
 def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch, tmp_path, family):
     # One head cannot be cut, so the vocabulary and the MLP make four plans.
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
@@ -263,6 +265,7 @@ def test_compiling_without_a_compiler_is_refused(refused, searched, monkeypatch,
         assert "needs the compiler no-such-compiler" in refused(*command)
 
 
+@pytest.mark.slow
 def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched):
     job = [*searched.job[:4], "--seq-len", 64, "--global-batch", 16, "--trials", 7]
     assert cli("run", *job, "--memory-limit", "1.2MB", "--out", "out").status == 0
@@ -276,6 +279,7 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     )
 
 
+@pytest.mark.slow
 def test_zero_is_chosen_where_a_block_cannot_be_cut_and_its_memory_is_predicted(cli, tmp_path):
     # One wide head: attention holds most of the weights, and only ZeRO can divide them.
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256, "num_hidden_layers": 8}

@@ -35,6 +35,7 @@ def peak_tensor_bytes(worker, source, plans):
 
 
 @pytest.mark.parametrize("device_type", ["cpu"])  # On a GPU, cuBLAS's workspace outweighs a model this small.
+@pytest.mark.slow
 def test_sharding_divides_the_peak_loading_included(on_ranks, tmp_path):
     make_model("mistral", num_hidden_layers=16, vocab_size=1024, **SIZES).save_pretrained(tmp_path / "model")
     source = find_model(tmp_path / "model")

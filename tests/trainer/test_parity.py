@@ -11,14 +11,11 @@ from tests.trainer.reference import adamw, assert_trains_like_one_process, sgd
 from trainer import Plan
 from trainer.layout import order, tokens
 
-CORE = ("llama", "mistral", "qwen2", "qwen3")
 
-
-def random_cases(worker, family):
+def random_cases(worker, family, first):
     order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
     size = worker.world_size
-    # Odd worlds take the odd cases and even worlds the even ones, so that every family meets all six.
-    for case in range(6) if size == 5 and family in CORE else range(size % 2, 6, 2)[: size + 1]:
+    for case in range(first, 6, 2)[: size + 1]:
         tokens.OVERLAP_ROWS = 1000 if case == 4 else 4  # So that some ranks of a group overlap, and some do not.
         rng = random.Random(f"{family} {worker.world_size} {case}")
         tied, spanning = rng.random() < 0.5, case < 2
@@ -37,12 +34,16 @@ def random_cases(worker, family):
 
 
 # The layout's arithmetic is the same for all families, so four of them cover the other world sizes.
-WORLDS = [*product((2, 5), SPECIAL), *product((1, 3, 4), CORE)]
+# A launch takes the odd cases or the even ones, and each family meets all six without the slow launches.
+WORLDS = [(n, family, n % 2) for n, family in [*product((2, 5), SPECIAL), *product((1, 3, 4), ("llama", "qwen3"))]]
+MORE = [(n, family, n % 2) for n in (1, 3, 4) for family in ("mistral", "qwen2")] + [(5, name, 0) for name in SPECIAL]
 
 
-@pytest.mark.parametrize(("world_size", "family"), WORLDS)
-def test_random_plans(on_ranks, world_size, family):
-    on_ranks(world_size, random_cases, family)
+@pytest.mark.parametrize(
+    ("world_size", "family", "first"), WORLDS + [pytest.param(*world, marks=pytest.mark.slow) for world in MORE]
+)
+def test_random_plans(on_ranks, world_size, family, first):
+    on_ranks(world_size, random_cases, family, first)
 
 
 def undivided_heads(worker, heads, kv_heads):
@@ -56,7 +57,10 @@ def undivided_heads(worker, heads, kv_heads):
             assert_trains_like_one_process(worker, model, plan, batches)
 
 
-@pytest.mark.parametrize(("world_size", "heads", "kv_heads"), [(2, 9, 3), (4, 4, 2), (4, 6, 2), (3, 4, 1)])
+@pytest.mark.parametrize(
+    ("world_size", "heads", "kv_heads"),
+    [(2, 9, 3), (4, 4, 2), pytest.param(4, 6, 2, marks=pytest.mark.slow), (3, 4, 1)],
+)
 def test_heads_need_not_divide(on_ranks, world_size, heads, kv_heads):
     on_ranks(world_size, undivided_heads, heads, kv_heads)
 
