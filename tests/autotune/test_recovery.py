@@ -302,13 +302,16 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     delays = {"data": "data_waits", "backward": "straggler_waits", "snapshot": "checkpoint_stalls"}
     faults = [Fault(4 + 2 * index, point, 1, "1.0") for index, point in enumerate([*delays, "evaluation"])]
     options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
-    started = time.monotonic()
+    clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
+    monkeypatch.setattr(
+        "autotune.training.supervise", lambda *args: (supervise.supervise(*args), clock.append(time.monotonic()))[0]
+    )
     monkeypatch.setitem(supervise.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
     assert train({"world_size": 2, "default": {"tp": 2}}, 12, *options, faults=faults).status == 0 and not events(
         "error"
     )
     account = load_account(OUT)
-    assert account.wall_s == pytest.approx(time.monotonic() - started, rel=0.03)
+    assert account.wall_s == pytest.approx(clock[1] - clock[0], rel=0.03)
     assert all(0.9 < account.seconds[cause] < 1.9 for cause in (*delays.values(), "evaluation")), account.seconds
     assert account.seconds["productive"] < 0.9 and 0 < account.exposed_communication < 1
 
