@@ -17,10 +17,10 @@ from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
 from trainer.checkpoint.format import list_checkpoints
-from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.goodput.ledger import Account
 from trainer.models.source import ModelSource
+from trainer.parallel.fusion import check_compiler, is_fused
 from trainer.plan import Plan
 from trainer.run.journal import Listener
 from trainer.run.prepare import TrainingJob, model_for, prepare
@@ -53,6 +53,7 @@ def train(run: Run) -> int:
     _, device_type = local_world(ranks, f"{plan._origin}: world_size")
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
         check_compiler(device_type, 'remove "compile" from the plan')
+    is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
     with Launcher() as launcher:
         source = model_for(plan, run.model, run.trusted)
         modules = [source.module, "trainer.run.loop"]

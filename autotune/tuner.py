@@ -15,11 +15,11 @@ from autotune.study import Study
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.measure import measure_profile
-from trainer.checks import check_compiler
 from trainer.errors import InputError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.models.source import import_families
+from trainer.parallel.fusion import check_compiler
 from trainer.plan import Plan, Verified, load_plan
 from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.cases import plan_cases

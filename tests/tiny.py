@@ -91,10 +91,15 @@ def random_groups(rng, world_size):
     return [list(range(a, b)) for a, b in pairwise(edges)]
 
 
+def random_recompute(rng):
+    draw = rng.random()
+    return draw < 0.3 or ("light" if draw > 0.65 else False)
+
+
 def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
     """With `spanning`, every attention takes all the ranks, so a sequence may lie across them."""
     names = ["embed", "head", *(f"layers.{i}.{kind}" for i in range(layers) for kind in ("attn", "mlp"))]
-    blocks = {name: {"groups": random_groups(rng, world_size), "recompute": rng.random() < 0.3} for name in names}
+    blocks = {name: {"groups": random_groups(rng, world_size), "recompute": random_recompute(rng)} for name in names}
     for block in blocks.values():
         block["zero"] = rng.choice([0, 1, 3])
     if tied:
@@ -129,7 +134,7 @@ def random_pipeline(rng, world_size, stages, layers):
         names = [f"layers.{layer}.{kind}" for layer in own for kind in ("attn", "mlp")]
         for name in names + ["embed"] * (0 in own) + ["head"] * (own.stop == layers):
             groups = [[ranks[rank] for rank in group] for group in random_groups(rng, len(ranks))]
-            blocks[name] = {"groups": groups, "recompute": rng.random() < 0.3, "zero": rng.choice([0, 0, 1, 3])}
+            blocks[name] = {"groups": groups, "recompute": random_recompute(rng), "zero": rng.choice([0, 0, 1, 3])}
     shares = rng.choice([None, None, [rng.randint(1, 3) for _ in range(world_size)]])
     fields = {"stages": listed, "blocks": blocks, "micro_batches": rng.choice([1, 2, 3, 5]), "shares": shares}
     return Plan.model_validate({"world_size": world_size, **fields})

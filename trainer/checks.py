@@ -1,14 +1,12 @@
 """What `Trainer` refuses."""
 
-import os
-import shutil
-
 import torch
 import torch.distributed as dist
 
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
 from trainer.models.weights import derive_seed
+from trainer.parallel.fusion import check_compiler
 from trainer.parallel.world import DTYPES
 from trainer.plan import Plan
 
@@ -25,14 +23,6 @@ def check_arguments(plan: object, max_grad_norm: float | None, precision: str | 
         raise InputError(f"precision is {precision!r}. Use 'fp32' or 'bf16'.")
 
 
-def check_compiler(device_type: str, remedy: str) -> None:
-    """Inductor builds C++ for the CPU, and Triton builds its launchers in C."""
-    variable, usual = ("CC", ("gcc", "clang")) if device_type == "cuda" else ("CXX", ("g++",))
-    names = [os.environ[variable]] if variable in os.environ else usual
-    if not any(map(shutil.which, names)):
-        raise InputError(f"torch.compile needs the compiler {names[0]}, which is not on PATH. Install it, or {remedy}.")
-
-
 def check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> None:
     if plan.world_size != dist.get_world_size():
         raise InputError(
@@ -41,7 +31,8 @@ def check_world(plan: Plan, layout: Layout, seed: int, device: torch.device) -> 
         )
     if plan.compile:
         check_compiler(device.type, 'remove "compile" from the plan')
-    settings = sorted(layout.recomputed), layout.micro_batches, layout.zero, layout.compiled, layout.shares
+    recomputed = sorted(layout.recomputed), sorted(layout.light)
+    settings = recomputed, layout.micro_batches, layout.zero, layout.compiled, layout.shares
     mine = derive_seed(layout.shape, layout.groups, settings, seed)
     extremes = torch.tensor([mine, -mine], device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)

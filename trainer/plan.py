@@ -17,12 +17,13 @@ MAX_FALLBACKS = 64
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 ZeroStage = Literal[0, 1, 3]
+Recompute = bool | Literal["light"]
 
 
 class BlockPlan(Record):
     tp: Count | None = None
     groups: list[list[int]] | None = None
-    recompute: bool | None = None
+    recompute: Recompute | None = None
     zero: ZeroStage | None = None
 
     @model_validator(mode="after")
@@ -121,7 +122,7 @@ class Plan(Record):
     global_batch: Count | None = None
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
-    compile: bool | None = None
+    compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
     shares: list[Annotated[float, Field(ge=1e-6, le=1e9)]] | None = None  # Of the tokens, by rank, in any unit.
     stages: list[Stage] | None = None
     default: BlockPlan = BlockPlan(tp=1)

@@ -34,6 +34,7 @@ from trainer.parallel.links import Links
 from trainer.parallel.model import InFlight, ShardedModel
 from trainer.parallel.move import move, take
 from trainer.parallel.pipeline import Work, connect_edges, run_passes
+from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
 
@@ -104,6 +105,7 @@ class Trainer:
             zero = self._model.zero
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
             self._gradients = Gradients(self._model.params, layout, buckets, self._links, self._model.products)
+            zero.adopt_gradients()
             self.optimizer = optimizer([master for master in zero.masters.values() if master.requires_grad])
             check_optimizer(self.optimizer)
         except InputError:  # Every rank raises it, so they all get here.
@@ -158,12 +160,8 @@ class Trainer:
 
     def _apply(self, result: StepResult) -> None:
         self._require_finite(result)
-        zero = self._model.zero
-        if self._max_grad_norm is not None and (factor := self._max_grad_norm / (result.grad_norm + 1e-6)) < 1:
-            self._gradients.scale(factor)
-            zero.scale(factor)
-        self.optimizer.step()
-        zero.publish()
+        factor = 1.0 if self._max_grad_norm is None else self._max_grad_norm / (result.grad_norm + 1e-6)
+        update(self.optimizer, min(factor, 1.0), self._gradients, self._model.zero)
         self._steps += 1
 
     def _accumulate(self, whole: Batch) -> Tensor:
@@ -196,7 +194,7 @@ class Trainer:
 
     def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
         sizes = [(len(rows), whole.ids.shape[1]) for rows in passes]
-        run_passes(self._layout, self._links, self._device, sizes, forward, backward)
+        run_passes(self._layout, self._links, self._device, self._model.dtype, sizes, forward, backward)
 
     def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
         self._links.mark("work", block)
@@ -221,6 +219,7 @@ class Trainer:
             result = self._model.summed_loss(whole.rows(passes[part]), arrived_NH)
             return loss.add_(result) if self._links.rank in self._layout.stages[-1] else result
 
+        self._model.zero.refresh_copies()
         self._model.base.eval()
         try:
             self._run(whole, passes, forward)

@@ -43,7 +43,7 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
         yield replace(layout, groups=halved, shares=None, zero={})
     plain = replace(layout, groups=groups, shares=None)
     layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
-    frugal = replace(plain, recomputed=layers, micro_batches=-(-rows // max(map(len, groups.values()))))
+    frugal = replace(plain, recomputed=layers, light=frozenset(), micro_batches=-(-rows // max(map(len, groups.values()))))
     for base, stage in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
         zero = {name: max(stage, layout.zero.get(name, 0)) for name in groups if len(groups[name]) > 1}
         yield replace(base, zero={name: asked for name, asked in zero.items() if asked})
@@ -106,4 +106,4 @@ def degrees_in_words(layout: Layout) -> str:
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
     shown += [f"{len(layout.stages)} stages"] * (len(layout.stages) > 1)
     shown += [f"ZeRO-{max(layout.zero.values())}"] if layout.zero else []
-    return ", ".join(shown + ["recomputation"] * bool(layout.recomputed))
+    return ", ".join(shown + ["recomputation"] * bool(layout.recomputed or layout.light))

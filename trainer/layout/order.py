@@ -13,6 +13,7 @@ from trainer.layout.schedule import Swap, interleaved
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout, pieces
 from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
+from trainer.plan import Recompute
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "send_recv"]
 Phase = Literal["forward", "backward"]
@@ -98,7 +99,7 @@ def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucke
 
 
 def block_exchanges(
-    block: Block, phase: Phase, recompute: bool, group_size: int, tokens: int, hidden: int
+    block: Block, phase: Phase, recompute: Recompute, group_size: int, tokens: int, hidden: int
 ) -> list[tuple[Op, int]]:
     """The collectives inside one group of one block, each with its size in elements."""
     if group_size == 1 or tokens == 0:
@@ -112,6 +113,8 @@ def block_exchanges(
         normalisers: list[tuple[Op, int]] = [("all_gather", size) for size in sizes]
         return [gather, *normalisers, scatter] if phase == "forward" else []
     norms: list[tuple[Op, int]] = [("all_gather", group_size * tokens)] * block.spanning_norms
+    if phase == "backward" and recompute == "light":  # Only the input projections' weight gradients need the tokens.
+        return [gather, *norms, gather, scatter]
     again = [gather, *norms] if phase == "backward" and recompute else []
     return [gather, *again, *norms, scatter]
 
@@ -149,7 +152,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
         if phase == "forward" or block.layer is not None:
             yield from gather_next()
-        recompute = block.name in layout.recomputed
+        recompute = layout.recompute(block.name)
         for group in layout.groups[block.name]:
             for op, elements in block_exchanges(
                 block, phase, recompute, len(group), len(cut.span(group)), shape.hidden

@@ -44,6 +44,11 @@ class Param:
     def whole(self) -> range:
         return range(self.shape[self.dim])
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is one of a block's large weights, which are cut, and which compute takes in its own precision."""
+        return bool(self.segments) and len(self.shape) > 1
+
     def spans(self, units: range, total_units: int) -> tuple[range, ...]:
         """The indices along `dim` that these units need. A shard stores its spans end to end."""
         if not self.segments or len(units) == total_units:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
-from trainer.plan import BlockPlan, Plan, Stage
+from trainer.plan import BlockPlan, Plan, Recompute, Stage
 
 STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
 
@@ -72,7 +72,7 @@ def shares(held: Holdings) -> Holdings:
 
 def zero_stage(param: Param, groups: Groups, asked: int) -> int:
     """ZeRO cuts a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
-    applies = len(groups) > 1 and param.segments and len(param.shape) > 1 and (param.trainable or asked == 3)
+    applies = len(groups) > 1 and param.is_matrix and (param.trainable or asked == 3)
     return asked if applies else 0
 
 
@@ -85,11 +85,15 @@ def local_offset(held: tuple[range, ...], span: range) -> int:
 class Layout:
     shape: ModelShape
     groups: dict[str, Groups]
-    recomputed: frozenset[str] = frozenset()
+    recomputed: frozenset[str] = frozenset()  # In full.
     micro_batches: int = 1
     zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
-    compiled: bool = False
+    compiled: bool | None = None  # None leaves it to the device.
     shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
+    light: frozenset[str] = frozenset()  # The blocks that recompute all but their matmuls and attention.
+
+    def recompute(self, name: str) -> Recompute:
+        return name in self.recomputed or ("light" if name in self.light else False)
 
     @property
     def world_size(self) -> int:
@@ -178,13 +182,14 @@ class Layout:
         """Whether the loss of any one rank leaves all of the state."""
         return self.fewest_copies() > 1
 
-    def state_bytes(self, rank: int) -> int:
-        """What a rank keeps between steps."""
+    def state_bytes(self, rank: int, weight_bytes: int = 4) -> int:
+        """What a rank keeps between steps, if it computes with weights of `weight_bytes`."""
         total = 0
         for name, count in self._alike.items():
             param = self.params[name][1]
-            copy = param.elements(*self.held(name, rank)) if self.zero_of(name) == 1 else 0
-            total += count * (STATE_BYTES * param.elements(*self.owners(name)[rank]) + 4 * copy)
+            copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
+            copy = param.elements(*self.held(name, rank)) if copied else 0
+            total += count * (STATE_BYTES * param.elements(*self.owners(name)[rank]) + weight_bytes * copy)
         return total
 
     def elements(self, rank: int) -> int:
@@ -235,17 +240,20 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {block.units} "
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
             )
-    recomputed = frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute)
+    recomputed, light = (
+        frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute == way)
+        for way in (True, "light")
+    )
     staged: dict[str, int] = {name: stage for name, stage in zero.items() if stage}
     token_shares = tuple(plan.shares) if plan.shares else None
-    return Layout(shape, groups, recomputed, plan.micro_batches, staged, bool(plan.compile), token_shares)
+    return Layout(shape, groups, recomputed, plan.micro_batches, staged, plan.compile, token_shares, light)
 
 
 def as_plan(layout: Layout) -> Plan:
     """The plan that resolves to `layout`. It names every block."""
     blocks = {}
     for name, groups in layout.groups.items():
-        saving: dict[str, Any] = {"recompute": name in layout.recomputed or None, "zero": layout.zero.get(name)}
+        saving: dict[str, Any] = {"recompute": layout.recompute(name) or None, "zero": layout.zero.get(name)}
         if len(set(map(len, groups))) == 1:
             blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
         else:
@@ -254,7 +262,7 @@ def as_plan(layout: Layout) -> Plan:
     return Plan(
         world_size=layout.world_size,
         micro_batches=layout.micro_batches,
-        compile=layout.compiled or None,
+        compile=layout.compiled,
         shares=list(layout.shares) if layout.shares else None,
         stages=[Stage(ranks=list(ranks), layers=n) for ranks, n in layers.items()] if len(layers) > 1 else None,
         blocks=blocks,

@@ -84,6 +84,9 @@ def own_rows_first(owned: int) -> bool:
 
 
 def loss_chunks(tokens: int, hidden: int) -> list[slice]:
-    """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard."""
-    size = max(32, hidden // 2)
+    """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard.
+
+    Each chunk reads and writes that shard's fp32 gradient. On a GPU, the matmul hides that only with some 2,000 tokens.
+    """
+    size = max(hidden // 2, 2048 if hidden >= 1024 else 32)
     return [slice(start, start + size) for start in range(0, tokens, size)]

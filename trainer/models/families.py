@@ -128,6 +128,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": Family(attn=Attention(shared=_HEAD_NORMS), experts=Experts()),
 }
 BUILT_IN = dict(FAMILIES)
+POST_NORM = {"olmo2"}  # In the other built-in families, a block's first norm makes its input, and serves nothing else.
 
 
 def register_family(model_type: str, family: Family) -> None:

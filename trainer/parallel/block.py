@@ -1,7 +1,7 @@
 """One rank's shard of an attention or an MLP: gather the group's tokens, compute this shard, scatter the sum."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -10,16 +10,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from trainer.layout.shape import Block
+from trainer.layout.shards import Layout
 from trainer.models.families import Attention, Experts, Mlp
 from trainer.parallel.experts import Balance, fit_experts
+from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import Products
 from trainer.parallel.heads import keep_heads, span_norm
-from trainer.parallel.projections import GatherAndProject, Handover, ProjectAndScatter, Projection, is_plain, is_stock
+from trainer.parallel.projections import (
+    GatherAndProject,
+    Handover,
+    ProjectAndScatter,
+    Projection,
+    is_plain,
+    is_stock,
+    is_untouched,
+)
+from trainer.parallel.recompute import keeping_inputs, keeping_matmuls, norm_function, wrap_norm
 from trainer.parallel.route import Route
+from trainer.plan import Recompute
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Pass:
 
     routes: dict[str, Route]
     seq_len: int
-    recomputed: frozenset[str]
+    layout: Layout
     balance: Balance | None
     counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
 
@@ -36,9 +47,13 @@ class Pass:
 class ShardedBlock:
     """Calls a stock module whose weights are cut. What is not linear in the shards is moved outside the exchange."""
 
-    def __init__(self, block: Block, module: Any, table: Attention | Mlp, current: Callable[[], Pass]) -> None:
-        self._block, self._module, self._table, self._current = block, module, table, current
-        self._stock = module.forward
+    def __init__(
+        self, block: Block, module: Any, table: Attention | Mlp, current: Callable[[], Pass], fused: bool
+    ) -> None:
+        self._block, self._module, self._table, self._current, self._fused = block, module, table, current, fused
+        # Experts' shapes depend on the data, so only their activation is fused.
+        self._stock = fuse(module.forward) if fused and not isinstance(table, Experts) else module.forward
+        self._norm: Callable[[Tensor], Tensor] = lambda own_NH: own_NH
         self._bias: Tensor | None = None
         self._dropout: nn.Module | None = None
         self._jitter = 0.0
@@ -66,7 +81,7 @@ class ShardedBlock:
             self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
             setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
         if isinstance(table, Experts):
-            fit_experts(module, table, hidden, dtype)
+            fit_experts(module, table, hidden, dtype, self._fused)
             if table.jitter:  # Each rank would draw other noise, and route a token to other experts.
                 self._jitter = getattr(module, table.jitter)
                 setattr(module, table.jitter, 0.0)
@@ -92,13 +107,23 @@ class ShardedBlock:
             module.set_submodule(path, handover := Handover())
             self._inputs[handover] = Projection(projection, products)
 
-    def compile(self) -> None:
-        """Experts' shapes depend on the data, and a spanning norm has a collective inside."""
-        if not (isinstance(self._table, Experts) or self._block.spanning_norms):
-            # Or a recomputation may pick a newer graph than its forward did (pytorch issue 166926).
-            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-            self._stock = torch.compile(self._stock)
+    def take_norms(self, layer: nn.Module, norm_first: bool) -> None:
+        """With `norm_first`, the first norm is known to serve this block alone. It then runs inside the block, so that
+        a recomputation starts from the residual stream, and the norm's output need not be kept."""
+        norms = [layer.get_submodule(path) for path in self._table.norms]
+        if norm_first and self._output and is_untouched(self._module) and is_untouched(norms[0]):
+            self._norm = norm_function(norms[0], self._fused)
+            norms.pop(0).forward = lambda hidden: hidden
+        for norm in norms:
+            wrap_norm(norm, self._fused, lambda: bool(self._recompute()))
+        if self._output and not self._fused:  # A fused norm keeps only its input as it is.
+            for path in self._table.shared:
+                wrap_norm(self._module.get_submodule(path), False, lambda: self._recompute() == "light")
 
+    def _recompute(self) -> Recompute:
+        return torch.is_grad_enabled() and self._current().layout.recompute(self._block.name)
+
+    @torch.compiler.disable
     def _total(self, partial_T: Tensor) -> Tensor:
         return self._current().routes[self._block.name].total(partial_T)
 
@@ -110,23 +135,46 @@ class ShardedBlock:
         if now.balance and now.counted_N is not None and isinstance(self._table, Experts):
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
-        stock = partial(self._run_stock, now.seq_len, args, kwargs)
-        projected = bool(self._output and route.span)
-        compute = partial(self._project, count(), route, stock) if projected else partial(_gathered, route, stock)
-        recompute = self._block.name in now.recomputed and torch.is_grad_enabled()
-        result = checkpoint(compute, own_NH, use_reentrant=False) if recompute else compute(own_NH)
-        own_NH = route.padded(result) if projected else route.scatter(result)
+        run = self._run_projected if self._output and route.span else self._run_whole
+        own_NH = run(own_NH, route, partial(self._run_stock, now.seq_len, args, kwargs))
         if self._bias is not None:
-            own_NH = own_NH + self._bias
+            own_NH = own_NH + self._bias.to(route.dtype)
         if self._dropout and training:
             own_NH = self._dropout(own_NH)
-        return own_NH.unsqueeze(0)
+        return own_NH.to(route.dtype).unsqueeze(0)
 
-    def _project(self, calls: Iterator[int], route: Route, stock: Callable[..., Tensor], own_NH: Tensor) -> Tensor:
-        products = GatherAndProject.apply(route.sendable(own_NH), route, list(self._inputs.values()))
-        inner_TW = stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
-        del products
-        return ProjectAndScatter.apply(inner_TW.to(route.dtype), route, self._output, next(calls) > 0)
+    def _run_whole(self, own_NH: Tensor, route: Route, stock: Callable[..., Tensor]) -> Tensor:
+        def compute(own_NH: Tensor) -> Tensor:
+            tokens_TH = route.gather(self._norm(own_NH))
+            return stock(tokens_TH) if route.span else tokens_TH
+
+        if not (recompute := self._recompute()):
+            return route.scatter(compute(own_NH))
+        return route.scatter((keeping_matmuls if recompute == "light" else keeping_inputs)(compute, own_NH))
+
+    def _run_projected(self, own_NH: Tensor, route: Route, stock: Callable[..., Tensor]) -> Tensor:
+        recompute, entries, exits = self._recompute(), count(), count()
+        projections, light = list(self._inputs.values()), recompute == "light"
+
+        def enter(own_NH: Tensor) -> tuple[Tensor, ...]:
+            own_NH = route.sendable(self._norm(own_NH))
+            return GatherAndProject.apply(own_NH, route, projections, light, next(entries) > 0)
+
+        def inner(products: tuple[Tensor, ...]) -> Tensor:
+            return stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
+
+        def leave(inner_TW: Tensor) -> Tensor:
+            return ProjectAndScatter.apply(inner_TW.to(route.dtype), route, self._output, next(exits) > 0)
+
+        if light and self._block.kind == "attn":
+            result = leave(inner(keeping_inputs(enter, own_NH)))
+        elif light:
+            result = keeping_inputs(lambda *products: leave(inner(products)), *keeping_inputs(enter, own_NH))
+        elif recompute:
+            result = keeping_inputs(lambda kept: leave(inner(enter(kept))), own_NH)
+        else:
+            result = leave(inner(enter(own_NH)))
+        return route.padded(result)
 
     def _run_stock(self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = ()) -> Tensor:
         attention = self._block.kind == "attn"
@@ -139,8 +187,3 @@ class ShardedBlock:
             for handover in self._inputs:
                 handover.product = None
         return (output[0] if attention else output).flatten(0, 1)
-
-
-def _gathered(route: Route, stock: Callable[[Tensor], Tensor], own_NH: Tensor) -> Tensor:
-    tokens_TH = route.gather(own_NH)
-    return stock(tokens_TH) if route.span else tokens_TH

@@ -11,25 +11,27 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trainer.models.families import Experts
+from trainer.parallel.fusion import fuse
 from trainer.parallel.links import Links
 
 ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
 
 
-def fit_experts(module: Any, table: Experts, hidden: int, dtype: torch.dtype) -> None:
+def fit_experts(module: Any, table: Experts, hidden: int, dtype: torch.dtype, fused: bool) -> None:
     path, _, down = table.output.rpartition(".")
     experts = module.get_submodule(path)
     if hidden * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
         experts.config._experts_implementation = "eager"
+    elif fused and hasattr(experts, "_apply_gate"):
+        experts._apply_gate = fuse(experts._apply_gate)
     experts.forward = partial(_run_experts, experts, experts.forward, table.inputs[0].rpartition(".")[2], down, dtype)
 
 
 def _run_experts(
     experts: Any, stock: Callable[..., Tensor], gate_up: str, down: str, dtype: torch.dtype, *args: Any, **kwargs: Any
 ) -> Tensor:
-    # Autocast does not reach grouped_mm, which would compute in the weights' fp32.
-    weights = {name: getattr(experts, name).to(dtype) for name in (gate_up, down)}
+    weights = {name: getattr(experts, name) for name in (gate_up, down)}
     if extra := -weights[down].shape[-1] % (ALIGNMENT_BYTES // dtype.itemsize):  # Channels of zeros add nothing.
         weights[gate_up] = pad(weights[gate_up].unflatten(1, (2, -1)), (0, 0, 0, extra)).flatten(1, 2)
         weights[down] = pad(weights[down], (0, extra))

@@ -11,7 +11,7 @@ from trainer.parallel.links import Links, Pending
 
 
 class Products:
-    """Adds matrix products to weights' gradients, outside autograd. A step's first overwrites, so none is cleared."""
+    """Adds matmuls to weights' fp32 gradients, outside autograd. A step's first overwrites, so none is cleared."""
 
     def __init__(self) -> None:
         self.weights: set[Tensor] = set()  # Those whose gradients get a product before anything else.
@@ -23,9 +23,11 @@ class Products:
         first = weight in self.unwritten
         self.unwritten.discard(weight)
         if weight.grad is None:  # Under ZeRO.
-            weight.grad = (left @ right).to(weight.dtype)
-        elif left.dtype == weight.dtype:
+            weight.grad, first = left.new_empty(weight.shape, dtype=torch.float32), True
+        if left.dtype == torch.float32:
             weight.grad.addmm_(left, right, beta=int(not first))
+        elif left.is_cuda:  # cuBLAS adds its fp32 accumulators to the gradient, with no rounding to bf16 between.
+            torch.addmm(weight.grad, left, right, torch.float32, beta=int(not first), out=weight.grad)
         else:
             (weight.grad.copy_ if first else weight.grad.add_)(left @ right)
 
@@ -53,14 +55,14 @@ class Gradients:
                 self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
         for name, shard in params.items():  # So that every rank's optimizer has the same kinds of state.
             if shard.requires_grad and not shard.numel() and not layout.zero_of(name):
-                shard.grad = torch.zeros_like(shard)
+                shard.grad = torch.zeros_like(shard, dtype=torch.float32)
         self._grads: dict[Tensor, Tensor] = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
     def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
         held = {name: layout.held(name, self._links.rank) for name, _ in bucket.pieces}
         if bucket.in_place:
             shards = [params[name] for name in held]
-            flat = shards[0].new_zeros(bucket.elements)
+            flat = shards[0].new_zeros(bucket.elements, dtype=torch.float32)
             for shard, view in zip(shards, flat.split([shard.numel() for shard in shards]), strict=True):
                 shard.grad = view.view_as(shard)
             self.buffers.append(flat)
@@ -68,7 +70,7 @@ class Gradients:
         staged = []
         for name, span in bucket.pieces:
             if (grad := params[name].grad) is None:
-                params[name].grad = grad = torch.zeros_like(params[name])
+                params[name].grad = grad = torch.zeros_like(params[name], dtype=torch.float32)
                 self.buffers.append(grad)
             staged.append(grad.narrow(layout.params[name][1].dim, local_offset(held[name], span), len(span)))
         return _LocalBucket(bucket, staged=staged)

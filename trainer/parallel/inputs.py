@@ -4,14 +4,16 @@ They are recorded in a pass of the stock model over those sequences, with its la
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.models.weights import fork_rng
+from trainer.parallel.attention import MASKLESS, Visibility, Window
 from trainer.parallel.batch import Batch
+from trainer.parallel.world import upload
 
 LayerInputs = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer: its arguments, less the hidden states.
 
@@ -22,36 +24,65 @@ class InputRecorder:
         self.recording: LayerInputs | None = None  # While it is set, the layers must only fill it in.
         self._plain: dict[tuple[int, int], LayerInputs] = {}
         self._last_position = 0
+        self._positions: tuple[Tensor, Tensor]  # On the host, and on the device.
         for module in base.modules():
             if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-                module.forward = partial(self._rotate, module.forward)
+                module.cpu().forward = partial(self._rotate, module.forward)
 
     def record(self, batch: Batch, span: range) -> LayerInputs:
-        seq_len = batch.ids.shape[1]
+        seq_len, device = batch.ids.shape[1], self._device
         rows = range(span.start // seq_len, span.stop // seq_len) or range(1)
         batch, size = batch.rows(rows), (len(rows), seq_len)
         plain = batch.mask is None and batch.positions is None
         if plain and size in self._plain:
             return self._plain[size]
-        mask, positions = (None if t is None else t.to(self._device) for t in (batch.mask, batch.positions))
-        blank = torch.zeros((), dtype=self._dtype, device=self._device).expand(*size, self._hidden)
-        inputs: LayerInputs = {}
-        self.recording, self._last_position = inputs, batch.last_position
+        if self._base.config._attn_implementation == MASKLESS:
+            # Without a mask, the model would read the positions back from the device, to look for documents.
+            mask: Tensor | None = torch.ones(size, dtype=torch.bool, device=device)
+        else:
+            mask = None if batch.mask is None else upload(batch.mask, device)
+        positions = torch.arange(seq_len)[None] if batch.positions is None else batch.positions
+        self._positions = positions, upload(positions, device)
+        blank = torch.zeros((), dtype=self._dtype, device=device).expand(*size, self._hidden)
+        recorded: LayerInputs = {}
+        self.recording, self._last_position = recorded, batch.last_position
         try:
-            with torch.no_grad(), fork_rng(self._device):  # The embedding's dropout must not use up random numbers.
-                self._base(inputs_embeds=blank, attention_mask=mask, position_ids=positions, use_cache=False)
+            with torch.no_grad(), fork_rng(device):  # The embedding's dropout must not use up random numbers.
+                self._base(inputs_embeds=blank, attention_mask=mask, position_ids=self._positions[1], use_cache=False)
         finally:
             self.recording = None
+        inputs = self._with_visibility(recorded, batch)
         if plain:  # Keep one length's only, or batches of many lengths would grow this without bound.
             self._plain = {key: kept for key, kept in self._plain.items() if key[1] == seq_len}
             self._plain[size] = inputs
         return inputs
 
+    def _with_visibility(self, recorded: LayerInputs, batch: Batch) -> LayerInputs:
+        capped = bool(getattr(self._base.config, "attn_logit_softcapping", None))
+
+        @cache
+        def seen_through(window: Window) -> Visibility | None:
+            seen = Visibility(batch, window.size, capped, self._device)
+            return None if seen.causal else seen
+
+        def filled(value: Any) -> Any:
+            return seen_through(value) if isinstance(value, Window) else value
+
+        return {
+            layer: (tuple(map(filled, args)), {name: filled(value) for name, value in kwargs.items()})
+            for layer, (args, kwargs) in recorded.items()
+        }
+
     def _rotate(
         self, stock: Callable[..., Any], states: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        """These frequencies depend on the furthest position in the whole batch, so the module is shown that too."""
+        """These frequencies depend on the furthest position in the whole batch, so the module is shown that too.
+
+        It reads that position, and so runs on the host.
+        """
         if self.recording is None:
             return None
-        positions = torch.nn.functional.pad(position_ids, (0, 1), value=self._last_position)
-        return tuple(table[:, :-1] for table in stock(states, positions, *args, **kwargs))
+        on_host = self._positions[0] if position_ids is self._positions[1] else position_ids.cpu()
+        positions = torch.nn.functional.pad(on_host, (0, 1), value=self._last_position)
+        tables = stock(torch.empty(0, dtype=states.dtype), positions, *args, **kwargs)
+        return tuple(upload(table[:, :-1], self._device) for table in tables)

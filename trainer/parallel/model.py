@@ -14,15 +14,20 @@ from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.describe import mlp_table
-from trainer.models.families import BUILT_IN
+from trainer.models.families import BUILT_IN, POST_NORM
+from trainer.parallel.attention import MASKLESS, can_go_maskless
 from trainer.parallel.batch import Batch
 from trainer.parallel.block import Pass, ShardedBlock
 from trainer.parallel.experts import Balance
+from trainer.parallel.fusion import is_fused
 from trainer.parallel.gradients import Products
 from trainer.parallel.inputs import InputRecorder, LayerInputs
 from trainer.parallel.links import Links
+from trainer.parallel.projections import is_stock
+from trainer.parallel.recompute import wrap_norm
 from trainer.parallel.route import Route
 from trainer.parallel.vocabulary import VocabularyShard
+from trainer.parallel.world import upload
 from trainer.parallel.zero import Zero, set_resident
 
 Watcher = Callable[[Phase, str], None]  # Told, in order, as each block ends its forward and then its backward.
@@ -50,6 +55,8 @@ class ShardedModel:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
         self.layout, self.links, self.device, self.dtype = layout, links, device, dtype
         shape = layout.shape
+        self.fused = is_fused(layout.compiled, device.type)
+        self._built_in = shape.table == BUILT_IN.get(shape.family)
         self.params = self._allocate(skeleton)
         self.zero = Zero(self.params, layout, links)
         self.products = Products()
@@ -70,8 +77,10 @@ class ShardedModel:
             skeleton.get_submodule(shape.table.positions).forward = lambda *_, **__: torch.zeros((), device=device)
         if "head" in self._groups:
             rows = layout.units(blocks[-1], links.rank)
-            self._head = VocabularyShard(projection.weight, rows, self.products, shape.logit_scale, shape.logit_cap)
+            logits = shape.logit_scale, shape.logit_cap
+            self._head = VocabularyShard(projection.weight, rows, self.products, *logits, self.fused)
             self.products.weights.add(projection.weight)
+            wrap_norm(skeleton.get_submodule(shape.table.final_norm), self.fused, lambda: False)
         else:
             skeleton.get_submodule(shape.table.final_norm).forward = lambda hidden: hidden
         self._head_owner = "embed" if shape.tied else "head"
@@ -82,6 +91,7 @@ class ShardedModel:
         layers = skeleton.get_submodule(shape.table.layers)
         self._attention = {block.layer: block.name for block in middle if block.kind == "attn"}
         self._first, self._last = middle[0].layer, middle[-1].layer
+        self._go_maskless([layers[index].get_submodule(shape.table.attn.module) for index in self._attention])
         for block in middle:
             self._wrap(block, layers[block.layer])
         for index, layer in enumerate(layers):
@@ -100,13 +110,12 @@ class ShardedModel:
         """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
         params, by_identity = {}, {}
         for name, (block, param) in self.layout.params.items():
-            fetched = self.layout.zero_of(name) == 3
-            # Autocast's copy of an fp32 matrix would be kept for the backward, and so undo ZeRO-3.
-            dtype = self.dtype if fetched and block.layer is not None else torch.float32
+            dtype = self.dtype if param.is_matrix else torch.float32
             size = param.shape_of(*self.layout.held(name, self.links.rank))
             shard = torch.empty(size, dtype=dtype, device=self.device)
             params[name] = by_identity[skeleton.get_parameter(name)] = nn.Parameter(shard, param.trainable)
-            set_resident(shard, not fetched)
+            params[name].grad_dtype = torch.float32
+            set_resident(shard, self.layout.zero_of(name) != 3)
             if param.trainable and not param.segments:
                 params[name].register_hook(partial(self._require_in_time, name, block.name))
         for module in skeleton.modules():
@@ -121,18 +130,21 @@ class ShardedModel:
         if block in self._finished:
             raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
 
+    def _go_maskless(self, attentions: list[Any]) -> None:
+        known = self._built_in and is_stock(self.base) and all(map(is_stock, attentions))
+        if known and all(map(can_go_maskless, attentions)):
+            for module in (self.base, *attentions):
+                module.config._attn_implementation = MASKLESS
+
     def _wrap(self, block: Block, layer: nn.Module) -> None:
         shape = self.layout.shape
         table = shape.table.attn if block.kind == "attn" else mlp_table(shape.table, layer)
         module: Any = layer.get_submodule(table.module)
-        sharded = ShardedBlock(block, module, table, lambda: self._pass)
+        sharded = ShardedBlock(block, module, table, lambda: self._pass, self.fused)
         sharded.adapt(self.layout.units(block, self.links.rank), shape.hidden, self.device, self.dtype)
-        if shape.table == BUILT_IN.get(shape.family):
+        if self._built_in:
             sharded.take_projections(self.products)
-        if self.layout.compiled:
-            sharded.compile()
-            for norm in map(layer.get_submodule, table.norms):
-                norm.forward = torch.compile(norm.forward)
+        sharded.take_norms(layer, self._built_in and shape.family not in POST_NORM and is_stock(layer))
         module.forward = partial(self._run_block, block, sharded)
 
     def new_balance(self) -> Balance | None:
@@ -207,7 +219,7 @@ class ShardedModel:
         if balance:
             unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask
             counted_N = self._to_device(unmasked, owned or range(1)).float() * bool(owned)
-        self._pass = Pass(routes, seq_len, self.layout.recomputed, balance, counted_N)
+        self._pass = Pass(routes, seq_len, self.layout, balance, counted_N)
         self._watch, self._finished = watch, set()
 
         positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions
@@ -237,8 +249,7 @@ class ShardedModel:
         return InFlight(self._pass, ids_T, start_NH, hidden_NH, loss)
 
     def _to_device(self, tensor: Tensor, span: range) -> Tensor:
-        part = tensor.reshape(-1)[span.start : span.stop]
-        return part.contiguous().pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else part
+        return upload(tensor.reshape(-1)[span.start : span.stop], self.device)
 
     def _run_layer(self, index: int, stock: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         recording = self._recorder.recording
@@ -249,6 +260,7 @@ class ShardedModel:
         if index == self._first and self._arrived is not None:
             hidden = self._arrived
         elif index == self._first:
+            hidden = hidden.to(self.dtype)  # Learned positions are in fp32.
             self._watch("forward", "embed")
         attention = self._attention[index]
         self._tell_on_backward(hidden, attention)

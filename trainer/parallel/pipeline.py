@@ -25,6 +25,7 @@ def run_passes(
     layout: Layout,
     links: Links,
     device: torch.device,
+    dtype: torch.dtype,
     sizes: Sequence[tuple[int, int]],
     forward: Work,
     backward: Work | None = None,
@@ -46,12 +47,12 @@ def run_passes(
             owned, moves = edge_transfers(layout, action.edge, *sizes[run.part], run.phase == "backward")
             sending = (run.phase == "forward") == (action.edge == stage)
             if not sending:  # A rank that owns no token carries one row of zeros.
-                arrived[run] = torch.zeros(max(len(owned[rank]), 1), layout.shape.hidden, device=device)
+                arrived[run] = torch.zeros(max(len(owned[rank]), 1), layout.shape.hidden, dtype=dtype, device=device)
             tokens_NH, first = leaving.pop(run) if sending else arrived[run], owned[rank].start
             assert tokens_NH is not None
             for move in moves:
                 rows = tokens_NH[move.span.start - first : move.span.stop - first]
-                sends += [(move.target, rows.float().contiguous())] if move.source == rank else []
+                sends += [(move.target, rows.to(dtype).contiguous())] if move.source == rank else []
                 receives += [(move.source, rows)] if move.target == rank else []
         links.swap(layout.edges[action.edge], sends, receives)
 

@@ -24,11 +24,16 @@ def is_stock(module: nn.Module) -> bool:
     return home.startswith(("torch.nn.", "transformers.")) and "forward" not in vars(module)
 
 
-def is_plain(module: nn.Module) -> bool:
-    """Whether a product with its weight is all that the module does."""
+def is_untouched(module: nn.Module) -> bool:
+    """Whether it is stock, and no hook sees what goes in or out."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     hooked = any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-    return type(module) in (nn.Linear, Conv1D) and is_stock(module) and not hooked
+    return is_stock(module) and not hooked
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a product with its weight is all that the module does."""
+    return type(module) in (nn.Linear, Conv1D) and is_untouched(module)
 
 
 class Handover(nn.Module):
@@ -46,9 +51,10 @@ class Projection:
         self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
         self._outputs_first = isinstance(module, nn.Linear)
 
-    def matrix(self, dtype: torch.dtype) -> Tensor:
-        """Inputs by outputs. The backward casts it again: a kept cast would be one more copy for each micro-batch."""
-        weight = self.weight.detach().to(dtype)
+    @property
+    def matrix(self) -> Tensor:
+        """Inputs by outputs."""
+        weight = self.weight.detach()
         return weight.T if self._outputs_first else weight
 
     def accumulate(self, inputs: Tensor, grads: Tensor) -> None:
@@ -59,8 +65,15 @@ class Projection:
 
 class GatherAndProject(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own_NH: Tensor, route: Route, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
-        matrices_HW = [projection.matrix(route.dtype) for projection in projections]
+    def forward(
+        ctx: Any, own_NH: Tensor, route: Route, projections: Sequence[Projection], regather: bool, again: bool
+    ) -> tuple[Tensor, ...]:
+        """With `regather` it keeps only its own tokens, and so a recomputation (`again`) has nothing more to do."""
+        ctx.route, ctx.projections, ctx.regather = route, projections, regather
+        if regather and again:
+            ctx.save_for_backward(own_NH)
+            return tuple(own_NH.new_empty(0) for _ in projections)
+        matrices_HW = [projection.matrix for projection in projections]
         outputs_TW = [own_NH.new_empty(len(route.span), matrix.shape[1]) for matrix in matrices_HW]
 
         def project(rows: slice, tokens: Tensor) -> None:
@@ -70,23 +83,25 @@ class GatherAndProject(torch.autograd.Function):
                 else:
                     torch.addmm(projection.bias.to(route.dtype), tokens, matrix, out=output[rows])
 
-        ctx.route, ctx.projections = route, projections
-        ctx.save_for_backward(route.gather_into(project, own_NH))
+        tokens_TH = route.gather_into(project, own_NH)
+        ctx.save_for_backward(own_NH if regather else tokens_TH)
         return tuple(outputs_TW)
 
     @staticmethod
-    def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None]:
-        (tokens_TH,) = ctx.saved_tensors
-        matrices_HW = [projection.matrix(ctx.route.dtype) for projection in ctx.projections]
+    def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None, None, None]:
+        (kept,) = ctx.saved_tensors
+        arriving = ctx.route.start_gather(kept) if ctx.regather else lambda: kept  # Beside the input's gradient.
+        matrices_HW = [projection.matrix for projection in ctx.projections]
 
         def project_back(rows: slice, out: Tensor) -> None:
             for index, (grad, matrix) in enumerate(zip(grads_TW, matrices_HW, strict=True)):
                 out.addmm_(grad[rows], matrix.T, beta=min(index, 1))
 
-        finish = ctx.route.scatter_from(project_back, tokens_TH.shape[1], tokens_TH.device)
+        finish = ctx.route.scatter_from(project_back, kept.shape[1], kept.device)
+        tokens_TH = arriving()
         for projection, grad in zip(ctx.projections, grads_TW, strict=True):
             projection.accumulate(tokens_TH, grad)
-        return finish(), None, None
+        return finish(), None, None, None, None
 
 
 class ProjectAndScatter(torch.autograd.Function):
@@ -97,7 +112,7 @@ class ProjectAndScatter(torch.autograd.Function):
         ctx.save_for_backward(inner_TW)
         if again:
             return inner_TW.new_empty(0)
-        matrix_WH = projection.matrix(route.dtype)
+        matrix_WH = projection.matrix
 
         def project(rows: slice, out: Tensor) -> None:
             torch.mm(inner_TW[rows], matrix_WH, out=out)
@@ -107,7 +122,7 @@ class ProjectAndScatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
         saved = cache(lambda: ctx.saved_tensors)  # This may recompute the block, so the gather starts first.
-        grad_TW, matrix_WH = grad_NH.new_empty(ctx.size), ctx.projection.matrix(ctx.route.dtype)
+        grad_TW, matrix_WH = grad_NH.new_empty(ctx.size), ctx.projection.matrix
 
         def project_back(rows: slice, grads: Tensor) -> None:
             (inner_TW,) = saved()

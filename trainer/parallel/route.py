@@ -55,10 +55,14 @@ class Route:
         around = slice(0, start), slice(start + self.owned, len(self.span))
         return slice(start, start + self.owned), [rows for rows in around if rows.start < rows.stop]
 
+    def start_gather(self, own_NH: Tensor) -> Pending:
+        """Outside autograd."""
+        return self.links.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
+
     def gather_into(self, use: RowWork, own_NH: Tensor) -> Tensor:
         """A gather outside autograd, which gives each row to `use` once."""
         own, rest = self._parts()
-        finish = self.links.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
+        finish = self.start_gather(own_NH)
         if own:
             use(own, own_NH)
         tokens_TH = finish()

@@ -4,16 +4,22 @@ Both write their weight's gradient in place, outside autograd, so neither the fu
 vocabulary-sized gradient ever exists.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.layout.tokens import loss_chunks
+from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import Products
 from trainer.parallel.route import Route
 
 IGNORED = -100  # transformers' label for a token with no loss.
+# Softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
+Gradient = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,12 @@ class VocabularyShard:
     products: Products
     factor: float = 1.0  # On the embeddings, or on the logits.
     cap: float | None = None  # Logits become cap × tanh(logits / cap).
+    fused: bool = False
 
     def make_grad(self) -> None:
         """Under ZeRO the gradient exists only from its first use until it is scattered."""
         if self.weight.requires_grad and self.weight.grad is None:
-            self.weight.grad = self.weight.new_zeros(self.weight.shape)
+            self.weight.grad = self.weight.new_zeros(self.weight.shape, dtype=torch.float32)
 
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row in this shard (any row, if it is in another shard), and whether it is here."""
@@ -37,7 +44,7 @@ class VocabularyShard:
     @torch.no_grad()
     def embed(self, ids_T: Tensor, route: Route) -> Tensor:
         local_T, here_T = self._locate(ids_T)
-        return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None] * self.factor)).float()
+        return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None] * self.factor))
 
     @torch.no_grad()
     def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, route: Route, padding_id: int | None) -> None:
@@ -46,61 +53,98 @@ class VocabularyShard:
             local_T, here_T = self._locate(ids_T)
             if padding_id is not None:
                 here_T &= ids_T != padding_id
-            self.weight.grad.index_add_(0, local_T, grad_TH.float() * (here_T[:, None] * self.factor))
+            self.weight.grad.index_add_(0, local_T, grad_TH * (here_T[:, None] * self.factor))
 
     @torch.no_grad()
     def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float) -> tuple[Tensor, Tensor]:
         """This rank's share of `scale` × the summed cross-entropy, and the whole loss's gradient at `hidden_NH`."""
         hidden_TH = route.gather(hidden_NH)
-        weight_VH = self.weight.to(route.dtype)
         grad_TH = torch.empty_like(hidden_TH)
         loss = hidden_TH.new_zeros((), dtype=torch.float64)
         for chunk in loss_chunks(*hidden_TH.shape):
-            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], weight_VH, grad_TH[chunk], route, scale)
+            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], grad_TH[chunk], route, scale)
         return loss * scale, route.scatter(grad_TH)
 
     @torch.no_grad()
     def summed_loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
         """This rank's share of the summed cross-entropy, with no gradients."""
-        hidden_TH, weight_VH = route.gather(hidden_NH), self.weight.to(route.dtype)
+        hidden_TH = route.gather(hidden_NH)
         loss = hidden_TH.new_zeros((), dtype=torch.float64)
         for chunk in loss_chunks(*hidden_TH.shape):
-            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], weight_VH, None, route, 1.0)
+            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], None, route, 1.0)
         return loss
 
+    @cached_property
+    def _softmax(self) -> Callable[..., tuple[Tensor, Tensor, Gradient]]:
+        return partial(_fused_softmax, fuse(_statistics), fuse(_gradient)) if self.fused else _softmax_in_place
+
     def _chunk_loss(
-        self,
-        hidden_CH: Tensor,
-        targets_C: Tensor,
-        weight_VH: Tensor,
-        grad_CH: Tensor | None,
-        route: Route,
-        scale: float,
+        self, hidden_CH: Tensor, targets_C: Tensor, grad_CH: Tensor | None, route: Route, scale: float
     ) -> Tensor:
         local_C, here_C = self._locate(targets_C)
-        logits_CV = (hidden_CH @ weight_VH.T).float()
-        if self.factor != 1:
-            logits_CV.mul_(self.factor)
-            scale *= self.factor
-        if self.cap:
-            tanh_CV = logits_CV.div_(self.cap).tanh_()
-            logits_CV = tanh_CV * self.cap
-        target_logit_C = logits_CV.gather(1, local_C[:, None])[:, 0]
-        top_C = logits_CV.amax(1)
-        exp_CV = logits_CV.sub_(top_C[:, None]).exp_()
-        normaliser_C = top_C + exp_CV.sum(1).log()
+        weight_VH = self.weight.detach()
+        target_logit_C, normaliser_C, gradient = self._softmax(hidden_CH @ weight_VH.T, local_C, self.factor, self.cap)
         if (size := len(route.group)) > 1:
             normaliser_C = route.links.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
         loss = ((normaliser_C - target_logit_C) * here_C).sum(dtype=torch.float64)  # The target's holder counts it.
-        if grad_CH is None:
-            return loss
-
-        # The gradient at the logits is softmax minus one-hot. It takes the logits' place in memory.
-        grad_CV = exp_CV.mul_(((top_C - normaliser_C).exp() * (targets_C != IGNORED) * scale)[:, None])
-        grad_CV = grad_CV.scatter_add_(1, local_C[:, None], here_C[:, None].float() * -scale)
-        if self.cap:
-            grad_CV.mul_(tanh_CV.square_().neg_().add_(1))
-        grad_CV = grad_CV.to(route.dtype)
-        torch.mm(grad_CV, weight_VH, out=grad_CH)
-        self.products.add(self.weight, grad_CV.T, hidden_CH)
+        if grad_CH is not None:
+            scale_C = (targets_C != IGNORED) * (scale * self.factor)
+            grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
+            del gradient  # It holds the logits.
+            torch.mm(grad_CV, weight_VH, out=grad_CH)
+            self.products.add(self.weight, grad_CV.T, hidden_CH)
         return loss
+
+
+def _softmax_in_place(
+    logits_CV: Tensor, local_C: Tensor, factor: float, cap: float | None
+) -> tuple[Tensor, Tensor, Gradient]:
+    """The target's logit, this shard's log-normaliser, and the gradient, which takes the logits' place in memory."""
+    logits_CV = logits_CV.float()
+    if factor != 1:
+        logits_CV.mul_(factor)
+    if cap:
+        tanh_CV = logits_CV.div_(cap).tanh_()
+        logits_CV = tanh_CV * cap
+    target_logit_C = logits_CV.gather(1, local_C[:, None])[:, 0]
+    top_C = logits_CV.amax(1)
+    exp_CV = logits_CV.sub_(top_C[:, None]).exp_()
+
+    def gradient(normaliser_C: Tensor, scale_C: Tensor, hit_C: Tensor) -> Tensor:
+        grad_CV = exp_CV.mul_(((top_C - normaliser_C).exp() * scale_C)[:, None])
+        grad_CV.scatter_add_(1, local_C[:, None], -hit_C[:, None])
+        return grad_CV.mul_(tanh_CV.square_().neg_().add_(1)) if cap else grad_CV
+
+    return target_logit_C, top_C + exp_CV.sum(1).log(), gradient
+
+
+def _fused_softmax(
+    statistics: Callable[..., tuple[Tensor, Tensor]], gradient: Callable[..., Tensor], *logits: Any
+) -> tuple[Tensor, Tensor, Gradient]:
+    """The same in two kernels, which each read the logits as the matmul left them, and make no fp32 copy."""
+    return *statistics(*logits), partial(gradient, *logits)
+
+
+def _final(logits_CV: Tensor, factor: float, cap: float | None) -> Tensor:
+    scaled_CV = logits_CV.float() * factor
+    return (scaled_CV / cap).tanh() * cap if cap else scaled_CV
+
+
+def _statistics(logits_CV: Tensor, local_C: Tensor, factor: float, cap: float | None) -> tuple[Tensor, Tensor]:
+    target_logit_C = _final(logits_CV.gather(1, local_C[:, None])[:, 0], factor, cap)
+    return target_logit_C, _final(logits_CV, factor, cap).logsumexp(1)
+
+
+def _gradient(
+    logits_CV: Tensor,
+    local_C: Tensor,
+    factor: float,
+    cap: float | None,
+    normaliser_C: Tensor,
+    scale_C: Tensor,
+    hit_C: Tensor,
+) -> Tensor:
+    final_CV = _final(logits_CV, factor, cap)
+    target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == local_C[:, None]
+    grad_CV = (final_CV - normaliser_C[:, None]).exp() * scale_C[:, None] - target_CV * hit_C[:, None]
+    return (grad_CV * (1 - (final_CV / cap).square()) if cap else grad_CV).to(logits_CV.dtype)

@@ -46,6 +46,11 @@ def world_timeout(device: torch.device) -> timedelta:
     return world._get_backend(device).options._timeout
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies from the host without waiting for the device, which takes pinned memory."""
+    return tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

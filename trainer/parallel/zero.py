@@ -3,6 +3,8 @@
 Each such shard has a *master*: the fp32 spans that this rank owns, which is what the optimizer sees. The shard is
 gathered from the masters while the block before it runs: for its first use after an update at stage 1, and for each use
 at stage 3. Its gradient lives only until the block's backward ends, and is then scattered into the masters'.
+
+In bf16 a matrix outside ZeRO has a master too, of its whole shard. The shard is a copy that each step makes once.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,18 +44,23 @@ class _Exchange:
 class Zero:
     def __init__(self, shards: dict[str, nn.Parameter], layout: Layout, links: Links) -> None:
         self._shards, self._layout, self._links = shards, layout, links
+        self.device = next(iter(shards.values())).device
         self.owned = {name: layout.owners(name)[links.rank] for name in shards}
         self._held = {name: layout.held(name, links.rank) for name in shards}
-        self.masters = dict(shards)  # A shard that is not under ZeRO is its own master.
+        self.masters = dict(shards)  # An fp32 shard that is not under ZeRO is its own master.
+        self._copied: list[str] = []
         self._grads: dict[str, Tensor] = {}
         self._names: dict[str, list[str]] = {}
         for name, (block, param) in layout.params.items():
             if layout.zero_of(name):
-                values = torch.empty(param.shape_of(*self.owned[name]), dtype=torch.float32, device=shards[name].device)
+                values = torch.empty(param.shape_of(*self.owned[name]), dtype=torch.float32, device=self.device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
                     self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
+            elif shards[name].dtype != torch.float32:
+                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
+                self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]
         self._stage = {block.name: layout.zero[block.name] for block in blocks}
         self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
@@ -84,6 +91,16 @@ class Zero:
             tensor_of(name).data.narrow(self._layout.params[name][1].dim, local_offset(stored[name], span), len(span))
             for name, span in spans
         ]
+
+    def adopt_gradients(self) -> None:
+        """Gives the masters outside ZeRO their shards' gradients, once those have been placed."""
+        for name in self._copied:
+            self.masters[name].grad = self._shards[name].grad
+
+    @torch.no_grad()
+    def refresh_copies(self) -> None:
+        if names := [name for name in self._copied if self._shards[name].numel()]:
+            torch._foreach_copy_([self._shards[name] for name in names], [self.masters[name] for name in names])
 
     def begin(self, uses: list[str]) -> None:
         """Starts a pass, which must fetch just these blocks, in this order."""
@@ -136,10 +153,12 @@ class Zero:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """At stage 1 a master only repeats a part of its shard, so it has no memory from its gather to its scatter."""
+        """At stage 1 a master only repeats a part of an fp32 shard, so it has no memory from gather to scatter."""
+        self.refresh_copies()
         for name, grad in self._grads.items():
             if self._layout.zero_of(name) == 1:
-                self._lendable.add(name)
+                if self._shards[name].dtype == torch.float32:
+                    self._lendable.add(name)
                 set_resident(grad, False)
             else:
                 grad.zero_()

@@ -141,7 +141,7 @@ class _Loop:
     def _train(self, trainer: ElasticTrainer, order: Go) -> None:
         member, job, settings = self._member, self._job, self._job.settings
         trainer.reshare(order.shares)
-        if trainer._layout.compiled:
+        if trainer._model.fused:
             member.send("busy")
         batches, pausing = _batches(job, trainer._layout, self._rank, trainer.steps), False
         watch = Stopwatch(member.device)
@@ -206,7 +206,7 @@ class _Loop:
         for first in range(0, sequences, job.rows):
             size = min(job.rows, sequences - first), job.seq_len
             batch = read_rows(ids, first, size, 0, rows_needed(trainer._layout, self._rank, *size))
-            self._member.send("busy" if trainer._layout.compiled else "evaluating")
+            self._member.send("busy" if trainer._model.fused else "evaluating")
             total += trainer.evaluate({"input_ids": batch}) * len(batch)
         self._member.require_unfenced()
         self._member.send("evaluated", (trainer.steps, total / sequences))

@@ -61,7 +61,7 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
         return [whole]
 
     def traits(block: Block) -> object:
-        return block.signature, layout.groups[block.name], block.name in layout.recomputed, layout.zero.get(block.name)
+        return block.signature, layout.groups[block.name], layout.recompute(block.name), layout.zero.get(block.name)
 
     distinct: dict[object, int] = {}
     for block in layout.shape.blocks[1:-1]:
