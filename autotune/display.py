@@ -70,7 +70,7 @@ class Display:
 
     def picture(self, trial: TrialRecord) -> None:
         self._out.print("Ranks that share each block:\n")
-        for line in plan_picture(trial.tp, trial.recompute, self._out.width):
+        for line in plan_picture(trial.tp, trial.recompute, self._out.width, trial.light):
             self._out.print(line)
         if trial.stages:
             self._out.print(f"  in pipeline {stage_words(trial.stages)}")
@@ -137,6 +137,8 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     assert measured is not None and measured.trial is not None
     if measured.best_uniform_step_time_s is None:
         return "No uniform plan ran, so there is none to compare with."
+    if plan.world_size == 1:
+        return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
     uniform = f"tp {measured.best_uniform_tp}"
     if all(trial.uniform for trial in trials if trial.timed_s):
         return f"The plan is uniform: {uniform} for every block. No mixed plan ran."
@@ -207,6 +209,8 @@ def plan_words(trial: TrialRecord) -> str:
         words.append(f"{trial.micro_batches} micro-batches")
     if trial.recompute:
         words.append(f"{len(trial.recompute)} recomputed")
+    if trial.light:
+        words.append(f"{len(trial.light)} lightly recomputed")
     return ", ".join([*words, *zero_words(trial.zero), *["compiled"] * trial.compile])
 
 
@@ -220,15 +224,15 @@ def zero_words(zero: Mapping[str, int]) -> list[str]:
     return [f"ZeRO-{stage} on {n} block{'s' * (n > 1)}" for stage, n in sorted(Counter(zero.values()).items())]
 
 
-def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int) -> list[Text]:
-    layers = len(tp) // 2 - 1
-    cell = max(len(str(layers - 1)), len(str(max(tp.values()))) + bool(recomputed)) + 1
+def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int, light: Sequence[str] = ()) -> list[Text]:
+    layers, marks = len(tp) // 2 - 1, dict.fromkeys(recomputed, "*") | dict.fromkeys(light, "~")
+    cell = max(len(str(layers - 1)), len(str(max(tp.values()))) + bool(marks)) + 1
     per_line = max((width - 8) // cell, 1)
 
     def row(title: str, names: Sequence[str]) -> Text:
         line = Text(f"  {title:<6}")
         for name in names:
-            label = f"{'*' * (name in recomputed)}{tp[name]}"
+            label = f"{marks.get(name, '')}{tp[name]}"
             line.append(label.rjust(cell), COLOURS[min((tp[name] - 1).bit_length(), len(COLOURS) - 1)])
         return line
 
@@ -237,4 +241,5 @@ def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int) -
         shown = range(start, min(start + per_line, layers))
         lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
         lines += [row(kind, [f"layers.{index}.{kind}" for index in shown]) for kind in ("attn", "mlp")]
-    return [*lines, row("head", ["head"]), *([Text("  * recomputed")] if recomputed else [])]
+    legend = {"  * recomputed": recomputed, "  ~ lightly recomputed": light}
+    return [*lines, row("head", ["head"]), *(Text(words) for words, names in legend.items() if names)]

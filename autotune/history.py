@@ -12,7 +12,7 @@ from autotune.storage import Database
 from autotune.study import Study, TrialRecord
 from trainer.units import format_bytes, format_seconds
 
-LISTS = {"recompute": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
+LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
 def as_cell(value: Any) -> Any:

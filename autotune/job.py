@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
+from trainer.capacity import most_rank_bytes, require_room
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
-from trainer.layout.shards import STATE_BYTES
 from trainer.models.source import ModelSource, find_model
+from trainer.parallel.fusion import is_fused
 from trainer.parallel.world import default_precision
 from trainer.plan import Plan
-from trainer.units import format_bytes
 from trainer.workers import cluster
 from trainer.workers.launcher import Launcher, WorkerFailure, local_world
 
@@ -49,6 +49,12 @@ class Job(Request):
     hardware: Hardware
     memory_limit_bytes: int
     trial_timeout_s: float | None
+    fused: bool = False  # Whether the profile and the trials are compiled. The best plans also try the other way.
+
+
+def size_check(world_size: int, device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
+    local_ranks = cluster.current.hosts[0] if cluster.current else world_size
+    return lambda source: require_room(source, world_size, most_rank_bytes(device_type, local_ranks), limit_bytes)
 
 
 def make_request(
@@ -59,12 +65,13 @@ def make_request(
     seed: int,
     weights: bool,
     trust_remote_code: bool,
+    limit_bytes: int | None = None,
 ) -> Request:
     world_size, device_type = local_world(nproc)
     gpu = device_type == "cuda"
     rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    source = find_model(model, weights, trust_remote_code)
+    source = find_model(model, weights, trust_remote_code, size_check(world_size, device_type, limit_bytes))
     seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
     source.check_length(seq_len, "The job")
@@ -88,20 +95,23 @@ def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> H
 
 
 def place(
-    launcher: Launcher, request: Request, memory_limit_bytes: int | None = None, timeout_s: float | None = None
+    launcher: Launcher,
+    request: Request,
+    memory_limit_bytes: int | None = None,
+    timeout_s: float | None = None,
+    may_compile: bool = True,
 ) -> Job:
     """Finds the hardware, and refuses a model that no plan could fit in it."""
     launcher.preload = [request.source.module]
     hardware = inspect_hardware(launcher, request.world_size, request.device_type)
-    usable, shape = usable_memory_bytes(hardware), request.source.shape
-    if (least := STATE_BYTES * shape.elements // request.world_size) > max(usable, memory_limit_bytes or 0):
-        raise InputError(
-            f"{request.source.name} has {shape.elements:,} parameters. Even cut over all {request.world_size} ranks, "
-            f"its weights, gradients and optimizer state take {format_bytes(least)} a rank, and a rank has "
-            f"{format_bytes(usable)}. Use more memory, or a smaller model."
-        )
+    usable = usable_memory_bytes(hardware)
+    require_room(request.source, request.world_size, usable, memory_limit_bytes)
     return Job(
-        **vars(request), hardware=hardware, memory_limit_bytes=memory_limit_bytes or usable, trial_timeout_s=timeout_s
+        **vars(request),
+        hardware=hardware,
+        memory_limit_bytes=memory_limit_bytes or usable,
+        trial_timeout_s=timeout_s,
+        fused=may_compile and is_fused(None, request.device_type),
     )
 
 

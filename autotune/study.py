@@ -46,6 +46,7 @@ class TrialRecord:
     breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
     energy_per_token_j: float | None = None
     throttled: list[str] | None = None
+    light: list[str] = field(default_factory=list)  # The blocks with light recomputation. `recompute` has the full.
 
     @property
     def timed_s(self) -> float | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.display import Display
-from autotune.job import Request, check_profile, inspect_hardware
+from autotune.job import Request, check_profile, inspect_hardware, size_check
 from autotune.replan import advise
 from autotune.report.write import reporting
 from profiles.devices import usable_memory_bytes
@@ -55,7 +55,7 @@ def train(run: Run) -> int:
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
     with Launcher() as launcher:
-        source = model_for(plan, run.model, run.trusted)
+        source = model_for(plan, run.model, run.trusted, size_check(ranks, device_type, run.memory_limit_bytes))
         modules = [source.module, "trainer.run.loop"]
         out, profile = run.out or Path(f"runs/train-{source.label}"), _find_profile(run, source, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):

@@ -15,7 +15,7 @@ from autotune.study import Study
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.measure import measure_profile
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.models.source import import_families
@@ -80,7 +80,7 @@ def tune(
         first = None if start_from is None else load_plan(start_from)
         if first:
             seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
-        request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code)
+        request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes)
         seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")
@@ -91,7 +91,7 @@ def tune(
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
             require_shared(launcher, request.source.paths, folder)
-            job = place(launcher, request, limit_bytes, timeout_s)
+            job = place(launcher, request, limit_bytes, timeout_s, compile is not False)
             hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
             if study:
                 require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
@@ -113,19 +113,21 @@ def tune(
             )
             if used.hardware_fingerprint != job.hardware.fingerprint:
                 display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
+            if bool(used.compiled) != job.fused:
+                made = "with" if used.compiled else "without"
+                display.warn(f"The profile was made {made} torch.compile, so its predictions may mislead the search.")
             if used.speeds:
                 display.say(f"The ranks differ in speed ({used.speeds}), so they get unequal shares of the tokens.")
             for leftover in folder.glob(".drill-*"):  # From a search that was killed.
                 shutil.rmtree(leftover, ignore_errors=True)
             if not stored:
                 write_record(folder / "profile.json", used)
-            compiling = job.device_type == "cuda" if compile is None else compile
-            search = Search(launcher, job, used, study, folder, display, compiling)
+            search = Search(launcher, job, used, study, folder, display, job.fused or bool(compile))
             study.set("memory_limit_bytes", job.memory_limit_bytes)
             study.set("train_flags", flags)
             with reporting(folder, display, study):
                 plan = search.run(trials, started + budget_s, mtbf_s, seeds)
-                plan = _verified(launcher, job, plan, folder / "logs" / "verify.log", display)
+                plan = _verified(launcher, job, plan, folder, display)
                 write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
         display.warn(
@@ -143,23 +145,29 @@ def _seeds(plan: Plan, request: Request) -> list[Layout]:
     return [resolve(each._completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
 
 
-def _verified(launcher: Launcher, job: Job, plan: Plan, log: Path, display: Display) -> Plan:
+def _verified(launcher: Launcher, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
     usable = usable_memory_bytes(job.hardware)
     try:
         cases = plan_cases(plan, resolve(plan, job.source.shape), min(job.memory_limit_bytes, usable), usable)
     except InputError as error:
         display.warn(f"The winner was not checked against one process. {error}")
         return plan
-    with display.bar("Verifying") as advance:
-        result = check(launcher, job.source, cases, job.device_type, job.seed, log, advance)
-    result.require_passed()
+    log, unverified = folder / "logs" / "verify.log", folder / "plan.unverified.json"
+    try:
+        with display.bar("Verifying") as advance:
+            result = check(launcher, job.source, cases, job.device_type, job.seed, log, advance)
+        result.require_passed()
+    except RunError as error:
+        write_record(unverified, plan)
+        raise RunError(f"{error} The search's winner is kept in {unverified}.") from error
+    unverified.unlink(missing_ok=True)
     return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
 
 
 def profile_job(launcher: Launcher, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
     with display.bar("Profiling") as advance:
         return measure_profile(
-            launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at
+            launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at, job.fused
         )
 
 

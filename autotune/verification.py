@@ -10,7 +10,7 @@ from trainer.plan import Plan, load_plan
 from trainer.run.prepare import model_for
 from trainer.units import parse_bytes
 from trainer.verify.cases import plan_cases
-from trainer.verify.check import TOLERANCE, check
+from trainer.verify.check import check
 from trainer.workers.launcher import Launcher, local_world
 from trainer.workers.shared import require_shared
 
@@ -42,14 +42,14 @@ def verify(
     width = max(map(len, errors.gradients))
     display.report(f"{'Relative error of':<{width}}  gradient   update")
     for name, gradient in errors.gradients.items():
-        wrong = "  WRONG" * (max(gradient, errors.updates[name]) > TOLERANCE)
+        wrong = "  WRONG" * (max(gradient, errors.updates[name]) > result.tolerance)
         display.report(f"{name:<{width}}  {gradient:8.1e} {errors.updates[name]:8.1e}{wrong}")
     for name, error in errors.totals.items():
-        display.report(f"{name:<{width}}  {error:8.1e}{'  WRONG' * (error > TOLERANCE)}")
+        display.report(f"{name:<{width}}  {error:8.1e}{'  WRONG' * (error > result.tolerance)}")
     result.require_passed()
     display.report(
         f"\nThe plan trains the same model as one process: the largest error is {result.largest_error:.1e}, and the "
-        f"tolerance {TOLERANCE:.0e}.\n"
+        f"tolerance {result.tolerance:.1e}.\n"
         f"Checked on {result.scope}, for 2 steps of 2 micro-batches, in fp32 with dropout off."
     )
     return result.largest_error

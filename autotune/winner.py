@@ -21,14 +21,18 @@ def winning_trial(
     degrees = {name: block.tp or max(map(len, block.groups or [[0]])) for name, block in blocks.items()}
     # A stage that is smaller, or that spans hosts, may take smaller groups than its trial names.
     uneven = len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts)
+    # A plan for GPUs that leaves it open may be from before they compiled by default.
+    compiles = [trial.compile] if trial.compile and job.get("precision") != "bf16" else [trial.compile, None]
     same = (
         degrees.keys() == trial.tp.keys()
         and all(degree <= trial.tp[name] if uneven else degree == trial.tp[name] for name, degree in degrees.items())
         and [stage.layers for stage in plan.stages or ()] == trial.stages
-        and {name for name, block in blocks.items() if block.recompute} == set(trial.recompute)
+        and {name: block.recompute for name, block in blocks.items() if block.recompute}
+        == dict.fromkeys(trial.recompute, True) | dict.fromkeys(trial.light, "light")
         and {name: zero for name, b in blocks.items() if (zero := plan.zero if b.zero is None else b.zero)}
         == trial.zero
-        and (plan.micro_batches, bool(plan.compile)) == (trial.micro_batches, trial.compile)
+        and plan.micro_batches == trial.micro_batches
+        and plan.compile in compiles
         and (plan.world_size, plan.seq_len, plan.global_batch) == (job["nproc"], job["seq_len"], job["global_batch"])
         and (not profile or bool(plan.shares) == bool(profile.speeds))
     )

@@ -26,7 +26,8 @@ from trainer.parallel.batch import Batch
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links, Pending
-from trainer.parallel.model import ShardedModel
+from trainer.parallel.model import ShardedModel, unwatched
+from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, default_precision
 from trainer.step import fused_adamw
 from trainer.workers.rank import Worker, is_out_of_memory
@@ -42,7 +43,7 @@ class Probe:
     rows: tuple[int, ...]
 
 
-def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int) -> list[Probe]:
+def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False) -> list[Probe]:
     """Each degree at a few micro-batch sizes, and again where wide attention groups would cut the tokens otherwise."""
     layers = {blocks[0].layer for blocks in shape.classes.values()}
     cut_down = replace(shape, blocks=tuple(block for block in shape.blocks if block.layer in layers))
@@ -55,7 +56,7 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int) -> lis
         for block in cut_down.blocks:
             cap = attention if block.kind == "attn" else degree
             groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts) if d <= cap))
-        return Layout(cut_down, groups)
+        return Layout(cut_down, groups, compiled=fused)
 
     probes = []
     for degree in world_degrees(hosts):
@@ -116,21 +117,22 @@ def _samples(
     require_within(STATE_BYTES * elements, limit_bytes)
     skeleton = source.skeleton(1 + (layout.shape.blocks[-2].layer or 0))
     model = ShardedModel(skeleton, layout, links, device, DTYPES[default_precision(device.type)])
-    for shard in model.params.values():
-        shard.detach().uniform_(-0.03, 0.03)
+    for master in model.zero.masters.values():
+        master.detach().uniform_(-0.03, 0.03)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), links, model.products)
+    model.zero.adopt_gradients()
     yield OptimizerSample(elements=elements, time_s=_time_optimizer(model, gradients))
 
     for rows in probe.rows:
         ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
-        for recomputed in (frozenset(), frozenset(block.name for block in layout.shape.blocks[1:-1])):
-            model.layout = replace(layout, recomputed=recomputed)
+        layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
+        for model.layout in (layout, replace(layout, light=layers), replace(layout, recomputed=layers)):
             yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes, hurry_at)
             worker.report()
 
 
 def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
-    optimizer, times = fused_adamw(list(model.params.values())), []
+    optimizer, times = fused_adamw(list(model.zero.masters.values())), []
     for _ in range(1 + REPEATS):
         watch = Stopwatch(model.device)
         gradients.zero()
@@ -138,12 +140,12 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
         for block in model.layout.shape.blocks:
             gradients.launch(block.name)
         gradients.finish(torch.zeros((), dtype=torch.float64, device=model.device))
-        gradients.scale(0.5)
         watch.mark("gradients")
         for buffer in gradients.buffers:
             buffer.fill_(1e-3)  # The square root of zero takes a slow path on some CPUs.
         watch.mark("fill")
-        optimizer.step()
+        update(optimizer, 0.5, gradients, model.zero)
+        model.zero.refresh_copies()
         watch.mark("update")
         laps = dict(watch.laps_s())
         times.append(laps["gradients",] + laps["update",])
@@ -155,12 +157,15 @@ def _measure_pass(
 ) -> Iterator[BlockSample]:
     layout, rank, scale = model.layout, model.links.rank, 1 / batch.ids.numel()
     memory: dict[tuple[str, str], tuple[int, int]] = {}
-    with meter(model.device, [*model.params.values(), *grads], limit_bytes) as bytes_meter:  # This warms up, too.
+    plain, resident = not (layout.recomputed or layout.light), [*model.params.values(), *model.zero.masters.values()]
+    if model.fused:  # The compiler's own buffers must not count.
+        model.forward_backward(batch, scale, unwatched)
+    with meter(model.device, [*resident, *grads], limit_bytes) as bytes_meter:  # This warms up, too.
         live = bytes_meter.read()[0]
         model.forward_backward(batch, scale, lambda phase, block: memory.update({(phase, block): bytes_meter.read()}))
     laps = defaultdict(list)
     start = time.monotonic()
-    for done in range(0 if layout.recomputed else MOST_REPEATS):
+    for done in range(MOST_REPEATS if plain else 0):
         if (done and time.monotonic() > hurry_at) or (done >= REPEATS and time.monotonic() > start + TIMED_S):
             break
         watch = Stopwatch(model.device)
@@ -172,8 +177,8 @@ def _measure_pass(
     for block in layout.shape.blocks:
         forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
         before, (live, forward_peak) = live, memory[forward]
-        recompute = block.name in layout.recomputed
-        if cut.span(group) and (recompute or not layout.recomputed):
+        recompute = layout.recompute(block.name)
+        if cut.span(group) and (recompute or plain):
             yield BlockSample(
                 block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
                 degree=len(group),

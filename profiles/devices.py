@@ -1,6 +1,7 @@
 """What the ranks run on: GPUs and their connections through NVML, or the CPU."""
 
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations
@@ -18,6 +19,7 @@ from trainer.workers.launcher import Launcher
 from trainer.workers.rank import Worker
 
 GPU_SHARE = 0.9
+COMMUNICATORS_BYTES = 3 * 2**30  # Left free for those that a plan makes. Its trial finds what they really take.
 PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "same board",
     pynvml.NVML_TOPOLOGY_SINGLE: "one switch",
@@ -47,6 +49,7 @@ def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Pa
 def _own_host(worker: Worker, hosts: Hosts) -> Hardware | None:
     """Each host's first rank describes it, since NVML sees only that host's GPUs."""
     devices: list[Any] = [None] * worker.world_size
+    dist.barrier()  # So that the free memory is read with every rank connected.
     dist.all_gather_object(devices, own_device(worker))
     if not (ranks := next((ranks for ranks in host_ranks(hosts) if ranks.start == worker.rank), None)):
         return None
@@ -62,7 +65,8 @@ def gpu_uuid(device: torch.device) -> str:
 def own_device(worker: Worker) -> Device:
     if worker.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(worker.device)
-        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=gpu_uuid(worker.device))
+        free_bytes = torch.cuda.mem_get_info(worker.device)[0]
+        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=gpu_uuid(worker.device), free_bytes=free_bytes)
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     clock = psutil.cpu_freq()
@@ -129,6 +133,14 @@ def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
 
 
 def usable_memory_bytes(hardware: Hardware) -> int:
-    """What one rank may fill with tensors. The rest is for CUDA, NCCL and fragmentation, or for the system."""
-    smallest = min(device.memory_bytes for device in hardware.devices)
-    return int(GPU_SHARE * smallest if hardware.device_type == "cuda" else 0.8 * smallest / max(hardware.ranks_by_host))
+    """What one rank may reserve for tensors. The rest is for CUDA, NCCL and other programs, or for the system."""
+    if hardware.device_type == "cpu":
+        return int(0.8 * min(device.memory_bytes for device in hardware.devices) / max(hardware.ranks_by_host))
+    sharing = Counter(device.uuid for device in hardware.devices if device.uuid)
+
+    def usable(gpu: Device) -> float:
+        free = gpu.memory_bytes if gpu.free_bytes is None else gpu.free_bytes
+        spare = min(COMMUNICATORS_BYTES, free / 4) if hardware.devices[1:] else 0
+        return min(GPU_SHARE * gpu.memory_bytes, free - spare) / max(sharing[gpu.uuid or ""], 1)
+
+    return int(min(map(usable, hardware.devices)))

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
-from trainer.plan import Count, Positive
+from trainer.plan import Count, Positive, Recompute
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 Seconds = Annotated[float, Field(ge=0)]
@@ -21,6 +21,7 @@ class Device(Record):
     name: str
     memory_bytes: int  # For a CPU, the whole machine's.
     uuid: str | None = None
+    free_bytes: int | None = None  # On a GPU, what was left with this rank's context and first communicator made.
     threads: int | None = None
     max_clock_mhz: int | None = None
     max_memory_clock_mhz: int | None = None
@@ -72,7 +73,7 @@ class BlockSample(Record):
     degree: Count
     units: Count
     tokens: Count  # The group's.
-    recompute: bool
+    recompute: Recompute
     forward_s: Seconds | None = None  # With `recompute` only the memory is measured.
     backward_s: Seconds | None = None
     saved_bytes: int  # What the forward leaves for the backward.
@@ -119,6 +120,7 @@ class Profile(Record):
     seq_len: Count
     global_batch: Count
     precision: Literal["fp32", "bf16"]
+    compiled: bool | None = None  # Whether the blocks ran fused.
     software: dict[str, str]
     hardware_fingerprint: str
     hardware: Hardware

@@ -9,7 +9,7 @@ import pynvml
 
 from profiles.devices import open_nvml, read_nvml
 from profiles.format import Device
-from profiles.sensors import throttle_reasons
+from profiles.sensors import abnormal, throttle_reasons
 
 MOST_EVENTS = 100
 
@@ -36,7 +36,7 @@ class Health(ExitStack):
         handle, findings = self._handles[index] if index < len(self._handles) else None, []
         if handle is None:
             return ""
-        if reasons := throttle_reasons(handle):
+        if reasons := abnormal(throttle_reasons(handle) or (), list(map(throttle_reasons, self._handles))):
             clock = read_nvml(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)
             findings.append(f"its clock is held {f'at {clock} MHz' if clock else 'down'} by {' and '.join(reasons)}")
         for kind, count in _ecc_errors(handle).items():

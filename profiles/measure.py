@@ -33,11 +33,12 @@ def measure_profile(
     log: Path,
     on_progress: Callable[[float], None],
     hurry_at: float = math.inf,
+    fused: bool = False,
 ) -> Profile:
     """From `hurry_at`, on time.monotonic()'s clock, each block is timed once only."""
     world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
     probes, sweeps = (
-        plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len),
+        plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len, fused),
         plan_sweeps(hardware.ranks_by_host),
     )
     results = launcher.run(
@@ -64,6 +65,7 @@ def measure_profile(
         seq_len=seq_len,
         global_batch=rows,
         precision=default_precision(hardware.device_type),
+        compiled=fused or None,
         software={package: version(package) for package in ("torch", "transformers")},
         hardware_fingerprint=hardware.fingerprint,
         hardware=hardware,
@@ -105,7 +107,7 @@ def _merge(samples: list[BlockSample]) -> list[BlockSample]:
     """Where several ranks or probes measured one point: their mean time, and their most memory."""
     points = defaultdict(list)
     for sample in samples:
-        points[sample.block, sample.recompute, sample.degree, sample.units, sample.tokens].append(sample)
+        points[sample.block, str(sample.recompute), sample.degree, sample.units, sample.tokens].append(sample)
     return [
         same[0].model_copy(
             update={

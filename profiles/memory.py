@@ -1,7 +1,7 @@
 """Live tensor bytes and their peak: from the allocator on a GPU, and by watching each operation on the CPU."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.parallel.probe import PROBE_BYTES
 from trainer.units import format_bytes
+
+# What a training run takes beyond its trial: the buffers of a link's probe, and NCCL's for sends between any two ranks.
+TRAINING_BYTES = 2 * PROBE_BYTES["cuda"] + 2**29
 
 
 def require_within(needed_bytes: int, limit_bytes: int) -> None:
@@ -31,6 +35,22 @@ class CudaMeter:
         torch.cuda.reset_peak_memory_stats(self._device)
         require_within(peak, self._limit_bytes)
         return torch.cuda.memory_allocated(self._device), peak
+
+
+def peak_reserved_bytes(device: torch.device, step: Callable[[], None], limit_bytes: int) -> int:
+    """The most that torch takes from a GPU in a step. It must be within the limit, and leave room for training."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    step()
+    require_within(peak := torch.cuda.max_memory_reserved(device), limit_bytes)
+    # CUDA, NCCL and other programs have the rest of the device.
+    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if peak + TRAINING_BYTES > available:
+        raise MemoryError(
+            f"it needs {format_bytes(peak)}, and {format_bytes(TRAINING_BYTES)} more to train, but CUDA, NCCL and "
+            f"other programs leave {format_bytes(available)} of the GPU"
+        )
+    return peak
 
 
 class CpuMeter(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """The energy that a rank's GPU uses, and why its clocks are held down, from NVML."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 
 from profiles.devices import gpu_uuid, open_nvml, read_nvml
 
+POWER_CAP = "power cap"
 # The reasons that cost speed. The others say that the GPU is idle, or that its clocks were set by hand.
 THROTTLES = {
-    pynvml.nvmlClocksEventReasonSwPowerCap: "power cap",
+    pynvml.nvmlClocksEventReasonSwPowerCap: POWER_CAP,
     pynvml.nvmlClocksEventReasonHwSlowdown: "hardware slowdown",
     pynvml.nvmlClocksEventReasonSwThermalSlowdown: "thermal slowdown",
     pynvml.nvmlClocksEventReasonHwThermalSlowdown: "hardware thermal slowdown",
@@ -21,6 +23,12 @@ THROTTLES = {
 def throttle_reasons(handle: Any) -> list[str] | None:
     mask = read_nvml(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
     return None if mask is None else [name for bit, name in THROTTLES.items() if mask & bit]
+
+
+def abnormal(own: Sequence[str], every: Sequence[Sequence[str] | None]) -> list[str]:
+    """Of one GPU's reasons, those that are worth a word. A healthy GPU that is busy runs at its power cap."""
+    all_capped = all(POWER_CAP in reasons for reasons in every if reasons is not None)
+    return [reason for reason in own if not (reason == POWER_CAP and all_capped)]
 
 
 class Sensors(ExitStack):

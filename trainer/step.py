@@ -97,7 +97,7 @@ class Trainer:
         self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
         buckets = gradient_buckets(layout)
         self._links = Links(device, *communicators(layout, buckets))
-        connect_edges(layout, self._links, device)
+        connect_edges(layout, self._links, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
         self._closed = False
         try:
             dtype = DTYPES[precision or default_precision(device.type)]

@@ -88,7 +88,8 @@ class Outline:
 
     def __init__(self, job: Job, layout: Layout, stage_sizes: list[int] | None = None) -> None:
         """With `stage_sizes`, the layout is a smaller copy of one whose stages have so many ranks."""
-        self.job, self.micro_batches, self.recomputed = job, layout.micro_batches, layout.recomputed
+        self.job, self.micro_batches = job, layout.micro_batches
+        self.recomputed = layout.recomputed | layout.light  # Only full recomputation is sure to need no more memory.
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
         self.stages = tuple(sum(layout.ranks(b) == ranks for b in blocks[1:-1:2]) for ranks in layout.stages)
         self.even = len(set(sizes)) == 1
@@ -112,6 +113,7 @@ class Outline:
                 len(set(shares[stop - n : stop])) > 1 for n, stop in zip(sizes, accumulate(sizes), strict=True)
             ),
             "a ZeRO stage for each block": len(self.zeros) > 1,
+            "light recomputation": bool(layout.light),
             "recomputation of chosen blocks": self.recomputed not in (u.recomputed for u in self._ways()),
         }
         self.features = [name for name, present in features.items() if present]

@@ -55,13 +55,14 @@ class Replica:
         if lost >= self.tp:
             return 0.0
         own = self._layout
-        recomputed = own.recomputed, frozenset(block.name for block in own.shape.blocks[1:-1])
+        layers = frozenset(block.name for block in own.shape.blocks[1:-1])
+        recomputed = own, replace(own, light=layers), replace(own, recomputed=layers)
         zeros = own.zero, {name: own.zero.get(name, 1) for name in own.groups}
         passes = sorted(
             {min(own.micro_batches * factor, max(self.batch, own.micro_batches)) for factor in (1, 2, 4, 8)}
         )
-        for ways in ([(own.recomputed, own.zero, own.micro_batches)], product(recomputed, zeros, passes)):
-            layouts = (replace(own, recomputed=names, zero=zero, micro_batches=n) for names, zero, n in ways)
+        for ways in ([(own, own.zero, own.micro_batches)], product(recomputed, zeros, passes)):
+            layouts = (replace(base, zero=zero, micro_batches=n) for base, zero, n in ways)
             found = [self._predict(layout, self.tp - lost) for layout in layouts]
             if times_s := [each.step_time_s for each in found if each.peak_memory_bytes <= self._limit_bytes]:
                 return min(self._predict(own, self.tp).step_time_s / min(times_s), 1.0)

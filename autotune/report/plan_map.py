@@ -9,18 +9,20 @@ from autotune.report.figure import INK, Figure, axis, whole_ticks
 from autotune.study import TrialRecord
 
 SHADES = ("#e3e8ee", "#a9d6f5", "#8fdcc0", "#fbd989", "#f5b38c", "#e6b3d1", "#c5b8f0")  # For degree 1, 2, 4 and so on.
-HATCHES = {(False, 0): "", (False, 1): ".", (False, 3): "+", (True, 0): "/", (True, 1): "x", (True, 3): "|"}
+FULL, LIGHT = "recomputed", "lightly recomputed"
+HATCHES = {("", 0): "", ("", 1): ".", ("", 3): "+", (FULL, 0): "/", (FULL, 1): "x", (FULL, 3): "|"}
+HATCHES |= {(LIGHT, 0): "\\", (LIGHT, 1): "-", (LIGHT, 3): "-"}  # plotly has no ninth pattern.
 
 
 class Setting(NamedTuple):
     degree: int
-    recompute: bool
+    recompute: str  # In words, or empty.
     zero: int
     stage: int | None  # In a pipeline, from 1.
 
     @property
     def words(self) -> list[str]:
-        return [f"tp {self.degree}", *["recomputed"] * self.recompute, *[f"ZeRO-{self.zero}"] * bool(self.zero)]
+        return [f"tp {self.degree}", *filter(None, [self.recompute]), *[f"ZeRO-{self.zero}"] * bool(self.zero)]
 
     def __str__(self) -> str:
         return ", ".join([*self.words, *[f"stage {self.stage}"] * bool(self.stage)])
@@ -28,12 +30,13 @@ class Setting(NamedTuple):
 
 def settings(trial: TrialRecord) -> dict[str, list[Setting]]:
     """By kind of block, then by layer."""
-    layers, recomputed = len(trial.tp) // 2 - 1, set(trial.recompute)
+    layers = len(trial.tp) // 2 - 1
+    recomputed = dict.fromkeys(trial.recompute, FULL) | dict.fromkeys(trial.light, LIGHT)
     stages: list[int | None] = [stage for stage, count in enumerate(trial.stages, 1) for _ in range(count)]
     stages = stages or [None] * layers
 
     def of(name: str, layer: int) -> Setting:
-        return Setting(trial.tp[name], name in recomputed, trial.zero.get(name, 0), stages[layer])
+        return Setting(trial.tp[name], recomputed.get(name, ""), trial.zero.get(name, 0), stages[layer])
 
     inner = {kind: [of(f"layers.{layer}.{kind}", layer) for layer in range(layers)] for kind in ("attn", "mlp")}
     return {"embed": [of("embed", 0)], **inner, "head": [of("head", -1)]}

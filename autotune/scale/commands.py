@@ -134,7 +134,7 @@ def _short(layout: Layout) -> Plan:
     alike = defaultdict(list)
     for block in layout.shape.blocks:
         if whole.blocks[block.name].groups and block.layer is not None:
-            way = id(layout.groups[block.name]), block.name in layout.recomputed, layout.zero.get(block.name)
+            way = id(layout.groups[block.name]), layout.recompute(block.name), layout.zero.get(block.name)
             alike[block.layer // 10 or "", block.kind, way].append(block)
         else:
             blocks[block.name] = whole.blocks[block.name]

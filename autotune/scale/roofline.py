@@ -11,13 +11,14 @@ from profiles.network import Network
 from trainer.layout.shape import Block
 from trainer.layout.tokens import loss_chunks
 from trainer.models.source import ModelSource
+from trainer.plan import Recompute
 
 
 class Fit(NamedTuple):
     """The first two are fitted to published runs of a 1B model on H100s, and are taken to hold for every GPU."""
 
-    matmul: float = 0.503  # The share of the peak that a product reaches.
-    launch_s: float = 2.07e-3
+    matmul: float = 0.448  # The share of the peak that a product reaches.
+    launch_s: float = 2.12e-3
     overlap: float = 0.5  # Assumed. It is a trainer's own, and that of those runs fits to 0.
 
 
@@ -78,33 +79,38 @@ class Roofline(Costs):
         return self._network.time_s(op, ranks, hosts, size_bytes)
 
     def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
-        """Norms, activations and the loss count as fused kernels. Each pass casts the fp32 weights, and adds to their
-        fp32 gradients."""
+        """Norms, activations and the loss are fused. Each pass reads the weights, and adds to fp32 gradients."""
         shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
         products_s = tokens * (shard.used + shard.scores / ATTENTION) * self._product_s
-        moved = 14 * hidden * tokens / degree
+        moved = 8 * hidden * tokens / degree
         if block == "embed":
-            return np.array([1, 2]) * 10 * hidden * tokens * self._byte_s
+            return np.array([6, 16]) * hidden * tokens * self._byte_s
         if block == "head":  # Its gradients come with the loss, a chunk at a time.
             chunks = -(-tokens // loss_chunks(1, hidden)[0].stop)
-            loss_bytes = 20 * units * tokens + shard.weights * (6 * bool(tokens) + 12 * chunks)
+            loss_bytes = 6 * units * tokens + 12 * shard.weights * chunks
             return np.array([3 * products_s + (moved + loss_bytes) * self._byte_s, 2 * moved * self._byte_s])
         moved += 2 * tokens * (shard.inputs + shard.output + 4 * shard.experts * hidden)
-        moved_s = (np.array([1, 2]) * moved + np.array([6, 18]) * shard.weights * bool(tokens)) * self._byte_s
+        moved_s = (np.array([1, 2]) * moved + np.array([2, 10]) * shard.weights * bool(tokens)) * self._byte_s
         return np.array([1, 2]) * products_s + moved_s
 
-    def shard_bytes(self, block: str, recompute: bool, degree: int, units: int, tokens: int) -> np.ndarray:
-        """Of this trainer in bf16, over its fp32 residual stream. The tests compare it with the trainer's own count."""
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
+        """Of this trainer in bf16, fused. The tests compare it with the trainer's own count on a fake GPU."""
         shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
         gathered, own = hidden * tokens, hidden * tokens / degree
         if block == "embed":
-            return np.array([6 * own, 10 * gathered + 18 * own])
-        if block == "head":
-            logits = 6 * units * min(tokens, loss_chunks(1, hidden)[0].stop)
-            return np.array([9 * own, 4 * shard.weights + logits + 4 * gathered + 8 * own])
-        gated = block.endswith("mlp") and shard.inputs > 1.5 * shard.output
-        saved = 2 * gathered + 8 * own + 2 * tokens * (shard.inputs + (1 + gated) * shard.output)
-        if shard.experts:  # Their casts are kept, and each token's copies on the way in and out.
-            saved += 2 * shard.weights + 4 * shard.experts * gathered
-        peak = saved + 3 * gathered + 4 * own + 4 * tokens * shard.output + 1.5 * shard.weights
-        return np.array([12 * own, peak + 6 * own] if recompute else [saved, peak])
+            return np.array([2 * own, 6 * gathered + 7 * own])
+        if block == "head":  # A chunk's logits, and their gradient.
+            logits = 4 * units * min(tokens, loss_chunks(1, hidden)[0].stop)
+            return np.array([4 * own, logits + 4 * gathered + 2 * own])
+        inputs, output, attention = 2 * tokens * shard.inputs, 2 * tokens * shard.output, block.endswith("attn")
+        copies = shard.experts * gathered  # Of each token, on the way to its experts and back.
+        saved = 2 * own + 2 * gathered + inputs + output + 6 * copies
+        least = 4 * own if shard.experts else 2 * own  # The residual stream and, before experts, the norm's output.
+        if attention:
+            peak = saved + inputs + output + 2 * gathered + 2 * own
+        elif shard.experts:  # Autograd makes their gradient in bf16, and then in fp32.
+            peak = max(saved + inputs, 4 * shard.weights + 2 * own) + 3 * copies
+        else:
+            peak = saved + inputs + 4 * own - 2 * gathered * (recompute == "light")
+        light = least + inputs + output * attention + 2 * copies
+        return np.array([{False: saved, "light": light, True: least}[recompute], peak])

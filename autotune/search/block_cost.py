@@ -17,12 +17,14 @@ from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import Groups, holdings, pieces, shard_units, zero_stage
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_rows, own_rows_first
 from trainer.models.families import BUILT_IN
+from trainer.plan import Recompute
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
+LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,10 @@ class BlockCosts:
     def _speed(self, group: range) -> float:
         return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
 
-    def of(self, block: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
+    def of(self, block: str, groups: Groups, recompute: Recompute, stage: int, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, recompute, stage, passes)
 
-    def pass_times_s(self, choices: Mapping[str, tuple[int, bool]], micro_batches: int, ranks: int) -> list[float]:
+    def pass_times_s(self, choices: Mapping[str, tuple[int, Recompute]], micro_batches: int, ranks: int) -> list[float]:
         hosts = self._hosts or (ranks,)
         ways = [(self._class[name], *choice) for name, choice in choices.items()]
         attention = {degree for name, degree, _ in ways if name.endswith("attn")}
@@ -82,7 +84,7 @@ class BlockCosts:
         times_s = {way: sum(s for part, s in cost.parts_s.items() if part not in ONCE) for way, cost in costs.items()}
         return [times_s[way] for way in ways]
 
-    def _block_cost(self, name: str, groups: Groups, recompute: bool, stage: int, passes: Passes) -> BlockCost:
+    def _block_cost(self, name: str, groups: Groups, recompute: Recompute, stage: int, passes: Passes) -> BlockCost:
         lookup, block, degree = self._lookup, self._shape.classes[name][0], max(map(len, groups))
         own = self._weights(name, groups, stage)
         used = self._weights("embed", groups, stage) if block.kind == "head" and self._shape.tied else own
@@ -129,7 +131,7 @@ class BlockCosts:
             {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
         )
 
-    def _group_s(self, block: Block, group: range, recompute: bool, cut: TokenCut) -> tuple[float, ...]:
+    def _group_s(self, block: Block, group: range, recompute: Recompute, cut: TokenCut) -> tuple[float, ...]:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
         lookup, size, tokens = self._lookup, len(group), len(cut.span(group))
         widths = {len(units) for units in shard_units(block, size)}
@@ -153,13 +155,21 @@ class BlockCosts:
         owned = min(cut.counts(group))
         projected = self._shape.table == BUILT_IN.get(self._shape.family) and len(block.params[0].shape) == 2
         apart = projected * (owned / tokens if own_rows_first(owned) else 0.0)
-        again_s, backward_traffic_s = (forward_s - output_s) * recompute, traffic_s("backward")
+        again_s, backward_traffic_s = forward_s - output_s if recompute else 0.0, traffic_s("backward")
         tp_forward_s = exposed_s(traffic_s("forward"), apart * inputs_s, apart * output_s)
         tp_backward_s = exposed_s(backward_traffic_s, 2 * apart * output_s, (projected + apart) * inputs_s)
+        if recompute == "light":  # What it drops is made again by kernels that only wait for memory.
+            kept, light = (
+                lookup.shard_bytes(block.name, way, size, max(widths), tokens)[0] for way in (False, recompute)
+            )
+            again_s = min(max((kept - light) * lookup.copied_byte_s, LEAST_LIGHT * forward_s), again_s)
+            if backward_traffic_s:  # The second gather runs beside the gradient of the peers' tokens.
+                regather_s = backward_traffic_s[-2]
+                tp_backward_s -= regather_s - lookup.exposed_s(regather_s, (projected - apart) * inputs_s)
         if block.layer is not None and tokens:  # The host launches the exchanges too, so they wait with the rest.
             waiting_s = max(lookup.launch_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
             forward_s, backward_s = forward_s + waiting_s / 3, backward_s + 2 * waiting_s / 3
-            again_s += recompute * waiting_s / 3
+            again_s += bool(recompute) * waiting_s / 3
         idle_s = backward_s + again_s + tp_backward_s - sum(backward_traffic_s)
         return forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s
 
@@ -181,7 +191,7 @@ class BlockCosts:
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
-    def _activations(self, block: Block, groups: Groups, recompute: bool, cut: TokenCut) -> np.ndarray:
+    def _activations(self, block: Block, groups: Groups, recompute: Recompute, cut: TokenCut) -> np.ndarray:
         return np.transpose(
             [
                 self._lookup.shard_bytes(block.name, recompute, len(group), len(units), len(cut.span(group)))
@@ -203,14 +213,13 @@ class BlockCosts:
                 by_holders[holders, cut] += param.elements(span)
                 summed = count_of(holders) > 1 and not cut
                 staged[list(holders)] += param.elements(span) * (summed and holders not in alike)
-        gathered_bytes = lookup.token_bytes if stage == 3 and block.layer is not None else 4
         for (holders, cut), count in by_holders.items():
             ranks = list(holders)
             if cut:
                 held[ranks] += count
                 owned[ranks] += count / count_of(holders)
                 times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
-                times[2, ranks] += time_s("all_gather", holders, gathered_bytes * count)
+                times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * count)
             else:
                 whole[ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.

@@ -25,10 +25,14 @@ class Budget:
         return time.monotonic() + SLACK * (rounds * sum(map(_wall_s, trials)) + self._check_s(trials)) <= self._deadline
 
     def trial_deadline(self, history: Sequence[TrialRecord], step_time_s: float, compiled: bool) -> float | None:
-        """When a new trial must have ended, to leave time to confirm and check. None if it would not have."""
+        """When a new trial must have ended, to leave time to confirm and check. None if it would not have.
+
+        `compiled` is for a trial that compiles where the usual ones do not.
+        """
         if not (chosen := finalists(history)):
             return float("inf")  # A search must give a plan.
-        extras_s = [_wall_s(t) - _steps_s(t.step_time_s) for t in history if t.step_time_s and not t.compile]
+        usual = (trial for trial in history if trial.compile == self._job.fused)
+        extras_s = [_wall_s(trial) - _steps_s(trial.step_time_s) for trial in usual if trial.step_time_s]
         trial_s = max(median(extras_s or [0]), 0) + _steps_s(step_time_s)
         if compiled:
             trial_s += max((_wall_s(trial) for trial in history if trial.compile), default=FIRST_COMPILE_S)

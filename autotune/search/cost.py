@@ -12,13 +12,15 @@ from itertools import pairwise
 import numpy as np
 
 from autotune.search.block_cost import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes
+from autotune.search.footprint import whole_bytes
 from autotune.search.site import Site
 from profiles.degrees import spanned
 from profiles.format import Profile
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
-from trainer.layout.shards import STATE_BYTES, Groups, Layout
+from trainer.layout.shards import Groups, Layout
 from trainer.layout.tokens import micro_batch_rows
+from trainer.plan import Recompute
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class CostModel:
         model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
         passes = model.passes((own[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches, shares)
         counts = Counter(
-            (self._class[b.name], own[b.name], b.name in layout.recomputed, layout.zero.get(b.name, 0)) for b in blocks
+            (self._class[b.name], own[b.name], layout.recompute(b.name), layout.zero.get(b.name, 0)) for b in blocks
         )
         return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
 
-    def pass_times_s(self, choices: Mapping[str, tuple[int, bool]], micro_batches: int, stages: Groups) -> np.ndarray:
+    def pass_times_s(
+        self, choices: Mapping[str, tuple[int, Recompute]], micro_batches: int, stages: Groups
+    ) -> np.ndarray:
         """By stage and block: its time for all micro-batches there, given its degree and its recomputation."""
         models = [(self._for_ranks(ranks), len(ranks)) for ranks in stages]
         times_s = {(model, size): model.pass_times_s(choices, micro_batches, size) for model, size in set(models)}
@@ -123,7 +127,7 @@ class CostModel:
             passing[block.kind] = np.maximum(passing.get(block.kind, cost.passing_bytes), cost.passing_bytes)
             if block.kind == "head" and self._shape.tied and index:  # This stage has a copy of its own.
                 elements = np.array([len(layout.units(block, r)) for r in layout.stages[index]]) * self._shape.hidden
-                held = held + STATE_BYTES * elements
+                held = held + whole_bytes(self._lookup.token_bytes) * elements
                 parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
         parts_s[GRADIENT] += float(backlog_s.max())
         return dict(parts_s), int((held + sum(passing.values())).max())

@@ -22,6 +22,7 @@ from autotune.study import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
 from trainer.layout.shards import Layout, as_plan
+from trainer.parallel.fusion import DEFAULT_ON
 from trainer.plan import Measured, Plan, Predicted, TunedOn
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.launcher import Launcher, WorkerFailure
@@ -35,9 +36,15 @@ class Search:
         self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
     ) -> None:
         self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
-        self._space = Space(
-            job.source.shape, job.world_size, job.global_batch, speeds=profile.speeds, hosts=job.hardware.ranks_by_host
+        self._make_space = partial(
+            Space,
+            *(job.source.shape, job.world_size, job.global_batch),
+            speeds=profile.speeds,
+            hosts=job.hardware.ranks_by_host,
+            compiled=job.fused,
+            compiled_by_default=job.device_type in DEFAULT_ON,
         )
+        self._space = self._make_space()
         self._profile = profile
         self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._steering = Steering(self._space, model, job.memory_limit_bytes, job.seed, compiling)
@@ -71,7 +78,7 @@ class Search:
                     break
             if spare:
                 self._try_surviving(budget, count < trials)
-        if self._compiling and not any(trial.compile for trial in self._study.trials()):
+        if self._compiling and not self._job.fused and not any(trial.compile for trial in self._study.trials()):
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         self._steering.learn(self._standing())
         with self._display.bar("Confirming") as advance:
@@ -93,15 +100,7 @@ class Search:
             t.timed_s and self._space.layout(self._space.candidate_of(t)).survives for t in history
         ):
             return
-        space = Space(
-            job.source.shape,
-            job.world_size,
-            job.global_batch,
-            surviving=True,
-            speeds=self._profile.speeds,
-            hosts=self._space.hosts,
-        )
-        steering = Steering(space, self._model, job.memory_limit_bytes, job.seed)
+        steering = Steering(self._make_space(surviving=True), self._model, job.memory_limit_bytes, job.seed)
         tried = {candidate for candidate, _ in steering.learn(history)}
         if not (candidate := steering.optimum()) or candidate in tried:
             return
@@ -125,10 +124,11 @@ class Search:
             return spent  # Proposing takes seconds too.
         if (candidate := self._steering.propose(history, left, self._first)) is None:
             return "no untried plan is predicted to fit and to win"
-        deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled)
+        fused = self._job.fused
+        deadline = budget.trial_deadline(history, self._steering.time_s(candidate), candidate.compiled > fused)
         if deadline is not None:
             # An earlier run's times may be from a quieter machine.
-            alike = (t for t in history if t.number >= self._earlier and t.compile <= candidate.compiled)
+            alike = (t for t in history if t.number >= self._earlier and t.compile in (fused, candidate.compiled))
             rivals = [t.step_time_s for t in alike if t.step_time_s and (t.uniform or not candidate.uniform)]
             self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
             self._display.trial(last := self._study.trials()[-1])

@@ -25,6 +25,11 @@ class Elements:
     owned: np.ndarray
 
 
+def whole_bytes(token_bytes: int) -> int:
+    """For each element outside ZeRO: its state and, in bf16, the copy that compute reads."""
+    return STATE_BYTES + (token_bytes if token_bytes < 4 else 0)
+
+
 def footprint(
     kind: Kind,
     stage: int,
@@ -37,15 +42,16 @@ def footprint(
     """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
     (saved, peak), first, third = activations, stage == 1, stage == 3
     kept = 4 * own.held * first * accumulating  # Stage 1's gradients, between passes.
-    lasting = STATE_BYTES * (own.whole + own.owned * third) + (4 * own.held + 8 * own.owned) * first + kept
-    landed = 8 * own.owned * first - kept + 4 * own.staged  # The change at the end of its last backward.
+    lent = 4 * (token_bytes == 4)  # At stage 1 a master has no memory during a step, if its fp32 shard repeats it.
+    lasting = whole_bytes(token_bytes) * own.whole + STATE_BYTES * own.owned * third + kept
+    lasting = lasting + (token_bytes * own.held + (12 - lent) * own.owned) * first
+    landed = (4 + lent) * own.owned * first - kept + 4 * own.staged  # The change at the end of its last backward.
     held, passing = np.zeros((2, len(MOMENTS), len(saved)))
     held += lasting
     held[END] += landed
 
     cut = tied or own
-    weight_bytes = token_bytes if kind in ("attn", "mlp") else 4
-    weights, arriving = weight_bytes * cut.held * third, weight_bytes * (cut.held + cut.owned) * third
+    weights, arriving = token_bytes * cut.held * third, token_bytes * (cut.held + cut.owned) * third
     gradient, scattering = 4 * cut.held * (third or not accumulating), 8 * own.held
     if kind == "embed":
         held[:END] += saved

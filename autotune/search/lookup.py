@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 
 from profiles.format import BlockSample, CollectiveSample, Profile
+from trainer.plan import Recompute
 
 OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
 
@@ -24,7 +25,7 @@ class Costs(ABC):
         """The forward's and the backward's time."""
 
     @abstractmethod
-    def shard_bytes(self, block: str, recompute: bool, degree: int, units: int, tokens: int) -> np.ndarray:
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
         """The saved and the peak bytes."""
 
     @abstractmethod
@@ -51,22 +52,22 @@ class Lookup(Costs):
     def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
         return self._shard(block, False, degree, units, tokens, "forward_s", "backward_s")
 
-    def shard_bytes(self, block: str, recompute: bool, degree: int, units: int, tokens: int) -> np.ndarray:
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
         return self._shard(block, recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
 
     def _read_shard(
-        self, block: str, recompute: bool, degree: int, units: int, tokens: int, *fields: str
+        self, block: str, recompute: Recompute, degree: int, units: int, tokens: int, *fields: str
     ) -> np.ndarray:
         curve = self._curve(block, recompute, degree, units)
         counts = [0, *(sample.tokens for sample in curve)]
         values = [_interpolate(tokens, counts, [0, *(getattr(s, field) for s in curve)]) for field in fields]
         return np.array(values) * units / curve[0].units
 
-    def _nearest_curve(self, block: str, recompute: bool, degree: int, units: int) -> list[BlockSample]:
+    def _nearest_curve(self, block: str, recompute: Recompute, degree: int, units: int) -> list[BlockSample]:
         def distance(sample: BlockSample) -> tuple[bool, float, int]:
             return sample.recompute != recompute, abs(math.log(sample.units / units)), abs(sample.degree - degree)
 
-        samples = [sample for sample in self._profile.blocks if sample.block == block and sample.recompute <= recompute]
+        samples = [s for s in self._profile.blocks if s.block == block and s.recompute in (False, recompute)]
         near = min(samples, key=distance)
         alike = (s for s in samples if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree))
         return sorted(alike, key=lambda sample: sample.tokens)

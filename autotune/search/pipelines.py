@@ -8,7 +8,7 @@ from itertools import islice, product
 import numpy as np
 
 from autotune.search.cost import CostModel
-from autotune.search.space import Candidate, Choice, Space
+from autotune.search.space import RECOMPUTATIONS, Candidate, Choice, Space
 from profiles.degrees import degree_groups, hosts_of, world_degrees
 
 MOST_STAGES = 16
@@ -55,20 +55,20 @@ def ways(space: Space, stages: int) -> Iterator[list[Candidate]]:
         ends = {degree} if space.surviving else {degree, max(degrees)}
         zeros = (0, 1) if space.has_replicas(degree, smallest) and not space.surviving else (0,)
         for end in sorted(ends) if micro_batches > 1 else ():
-            savings = product((False, True), zeros)
-            yield [_alike(space, Choice(degree, *saving), end, micro_batches) for saving in savings]
+            savings = (Choice(degree, full, zero, light) for (full, light), zero in product(RECOMPUTATIONS, zeros))
+            yield [_alike(space, saving, end, micro_batches) for saving in savings]
 
 
 def _alike(space: Space, layer: Choice, end: int, micro_batches: int) -> Candidate:
     """`end` is the vocabulary's degree."""
     vocabulary = Choice(end, False, layer.zero if end == layer.degree else 0)
     choices = ((layer if cls.kind in ("attn", "mlp") else vocabulary,) * len(cls.members) for cls in space.classes)
-    return Candidate(tuple(choices), micro_batches)
+    return Candidate(tuple(choices), micro_batches, space.compiled)
 
 
 def stage_times_s(space: Space, model: CostModel, way: Candidate, stages: int) -> tuple[np.ndarray, float, float]:
     """What best_cut() takes."""
-    choices = {name: (choice.degree, choice.recompute) for name, choice in space.by_block(way).items()}
+    choices = {name: (choice.degree, choice.recomputation) for name, choice in space.by_block(way).items()}
     times_s = model.pass_times_s(choices, way.micro_batches, space.stage_ranks(stages))
     return times_s[:, 1:-1:2] + times_s[:, 2:-1:2], times_s[0, 0], times_s[-1, -1]
 

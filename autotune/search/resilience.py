@@ -21,6 +21,7 @@ from trainer.errors import InputError, RunError
 from trainer.goodput.fallback import WORTH_A_SWITCH, Fallbacks
 from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.layout.traffic import link_elements
+from trainer.parallel.world import weight_bytes
 from trainer.plan import Goodput, Measured, Plan, Predicted
 from trainer.run.drill import Costs, drill
 from trainer.run.supervise import Site
@@ -107,7 +108,8 @@ class Drills:
             partial(advise, self._profile, plan, shape, limit_bytes),
             fewer_ranks_model(self._profile, plan, shape),
         )
-        ways = Fallbacks(plan, shape, (job.global_batch, job.seq_len), limit_bytes, adviser)
+        size = job.global_batch, job.seq_len
+        ways = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):
             if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(range(job.world_size), ())):
                 break

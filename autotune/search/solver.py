@@ -88,7 +88,10 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.degree) <= edges
         ]
         self._costs = [
-            [model.blocks.of(name, degree_groups(space.hosts, c.degree), *c[1:], passes) for name in cls.members[0]]
+            [
+                model.blocks.of(name, degree_groups(space.hosts, c.degree), c.recomputation, c.zero, passes)
+                for name in cls.members[0]
+            ]
             for cls, c in self._columns
         ]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
@@ -180,4 +183,4 @@ class _Program:
     def _candidate(self, solution: np.ndarray) -> Candidate:
         taken = [column for column, count in zip(self._columns, solution, strict=False) for _ in range(round(count))]
         choices = (sorted((c for other, c in taken if other is cls), reverse=True) for cls in self._space.classes)
-        return Candidate(tuple(map(tuple, choices)), self._micro_batches)
+        return Candidate(tuple(map(tuple, choices)), self._micro_batches, self._space.compiled)

@@ -14,14 +14,21 @@ from profiles.degrees import Hosts, block_degrees, degree_groups, hosts_of, stag
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Groups, Layout, stage_ranks
+from trainer.plan import Recompute
 
 Degrees = tuple[tuple[int, ...], ...]  # For each class, the degree of each of its members.
+RECOMPUTATIONS = [(False, False), (False, True), (True, False)]  # In full and light, from the most memory to the least.
 
 
 class Choice(NamedTuple):
     degree: int
     recompute: bool = False
     zero: int = 0
+    light: bool = False
+
+    @property
+    def recomputation(self) -> Recompute:
+        return "light" if self.light else self.recompute
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,8 @@ class Candidate:
     stages: tuple[int, ...] = ()  # For a pipeline, the layers of each. See stage_groups() for their ranks.
 
     @classmethod
-    def bare(cls, degrees: Degrees) -> "Candidate":
-        return cls(tuple(tuple(map(Choice, of_class)) for of_class in degrees))
+    def bare(cls, degrees: Degrees, compiled: bool = False) -> "Candidate":
+        return cls(tuple(tuple(map(Choice, of_class)) for of_class in degrees), compiled=compiled)
 
     @property
     def degrees(self) -> Degrees:
@@ -75,12 +82,16 @@ class Space:
         hosts: Hosts = (),
         folded: Groups = (),
         degrees: Collection[int] = (),
+        compiled: bool = False,
+        compiled_by_default: bool = False,
     ) -> None:
         """With `surviving`, it has only the plans that keep a second copy of all their state.
 
         A world that is `folded` has these stages, and each stands for several copies of itself.
-        `degrees` narrows the usual ones.
+        `degrees` narrows the usual ones. `compiled` is how the profile ran, and `compiled_by_default` is how the
+        device runs a plan that does not say.
         """
+        self.compiled, self._compiled_by_default = compiled, compiled_by_default
         self._folded = folded
         self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
@@ -107,9 +118,9 @@ class Space:
         """A block with one group has no replicas for ZeRO, and the vocabulary has nothing to recompute."""
         saving = not self._degrees_only
         return [
-            Choice(degree, recompute, zero)
+            Choice(degree, recompute, zero, light)
             for degree in cls.options
-            for recompute in ((False, True) if saving and cls.kind in ("attn", "mlp") else (False,))
+            for recompute, light in (RECOMPUTATIONS if saving and cls.kind in ("attn", "mlp") else RECOMPUTATIONS[:1])
             for zero in (
                 (0, 1, 3) if saving and self.has_replicas(degree, self.world_size) and not self.surviving else (0,)
             )
@@ -159,6 +170,7 @@ class Space:
                 IntDistribution(1, max(self.micro_batch_options[-1], candidate.micro_batches)),
             ),
             "recomputed_blocks": (sum(choice.recompute for choice in flat), IntDistribution(0, blocks - 2)),
+            "light_blocks": (sum(choice.light for choice in flat), IntDistribution(0, blocks - 2)),
             "zero1": (int(any(choice.zero for choice in flat)), IntDistribution(0, 1)),
             "zero3_blocks": (sum(choice.zero == 3 for choice in flat), IntDistribution(0, blocks)),
             "stages": (len(candidate.stages) or 1, IntDistribution(1, self.world_size)),
@@ -182,11 +194,12 @@ class Space:
         return tuple(degrees)
 
     def candidate_of(self, trial: TrialRecord) -> Candidate:
-        recomputed = set(trial.recompute)
-        choices = tuple(
-            tuple(Choice(trial.tp[name], name in recomputed, trial.zero.get(name, 0)) for name, *_ in cls.members)
-            for cls in self.classes
-        )
+        recomputed, light = set(trial.recompute), set(trial.light)
+
+        def choice(name: str) -> Choice:
+            return Choice(trial.tp[name], name in recomputed, trial.zero.get(name, 0), name in light)
+
+        choices = tuple(tuple(choice(name) for name, *_ in cls.members) for cls in self.classes)
         return Candidate(choices, trial.micro_batches, trial.compile, tuple(trial.stages))
 
     def candidate_for(self, layout: Layout) -> Candidate | None:
@@ -194,6 +207,7 @@ class Space:
         degrees = {name: max(map(len, groups)) for name, groups in layout.groups.items()}
         layers = Counter(map(layout.ranks, self.shape.blocks[1:-1:2]))
         record = TrialRecord(0, "running", degrees, {}, layout.micro_batches, list(layout.recomputed), zero=layout.zero)
+        record = replace(record, light=list(layout.light), compile=self.compiled)
         found = replace(self.candidate_of(record), stages=tuple(layers.values()) * (len(layers) > 1))
         known = all(set(own) <= set(cls.options) for cls, own in zip(self.classes, found.degrees, strict=True))
         return found if known and self.layout(found).groups == layout.groups else None
@@ -205,6 +219,7 @@ class Space:
             "tp": {name: choice.degree for name, choice in chosen.items()},
             "micro_batches": candidate.micro_batches,
             "recompute": [name for name, choice in chosen.items() if choice.recompute],
+            "light": [name for name, choice in chosen.items() if choice.light],
             "zero": {name: choice.zero for name, choice in chosen.items() if choice.zero},
             "compile": candidate.compiled,
             "stages": list(candidate.stages),
@@ -231,6 +246,7 @@ class Space:
             frozenset(name for name, choice in chosen.items() if choice.recompute),
             candidate.micro_batches,
             {name: choice.zero for name, choice in chosen.items() if choice.zero},
-            candidate.compiled,
+            None if candidate.compiled == self._compiled_by_default else candidate.compiled,
             shares_by_speed({groups[b.name] for b in self.shape.blocks if b.kind == "attn"}, self._speeds),
+            frozenset(name for name, choice in chosen.items() if choice.light),
         )

@@ -37,12 +37,15 @@ class Steering:
     def learn(self, trials: Sequence[TrialRecord]) -> Results:
         """Corrects the time, and the memory that a plan may be predicted to need."""
         results = [(self._space.candidate_of(trial), trial) for trial in trials if not trial.interrupted]
-        eager = [(self.predict(candidate), trial) for candidate, trial in results if not candidate.compiled]
-        self._correction = Correction(self._parts, [(p, t.timed_s) for p, t in eager if t.timed_s])
-        excess = [t.peak_memory_bytes / p.peak_memory_bytes for p, t in eager if t.peak_memory_bytes]
-        too_large = [0.98 * p.peak_memory_bytes for p, t in eager if t.state == "oom"]
+        usual = [(self.predict(candidate), trial) for candidate, trial in results if self._as_profiled(candidate)]
+        self._correction = Correction(self._parts, [(p, t.timed_s) for p, t in usual if t.timed_s])
+        excess = [t.peak_memory_bytes / p.peak_memory_bytes for p, t in usual if t.peak_memory_bytes]
+        too_large = [0.98 * p.peak_memory_bytes for p, t in usual if t.state == "oom"]
         self._ceiling_bytes = min([self._limit_bytes / max(excess, default=1), *too_large])
         return results
+
+    def _as_profiled(self, candidate: Candidate) -> bool:
+        return candidate.compiled == self._space.compiled
 
     def time_s(self, candidate: Candidate) -> float:
         return self._correction.time_s(self.predict(candidate))
@@ -74,11 +77,11 @@ class Steering:
             return given[0]
         if uniform:
             return min(uniform, key=lambda candidate: (not self._fits(candidate), self.time_s(candidate)))
-        compiled = [c for c in self._compiled(results) if c not in tried]
-        if len(compiled) == left and not all(candidate.uniform for candidate in tried):
-            return compiled[0]
-        # Both are compiled or neither, or the comparison would be one-sided.
-        return self._challenger(results, tried, done) or (compiled[0] if 0 < len(compiled) <= left else None)
+        switched = [c for c in self._switched(results) if c not in tried]
+        if len(switched) == left and (self._space.world_size == 1 or not all(c.uniform for c in tried)):
+            return switched[0]
+        # Both are switched or neither, or the comparison would be one-sided.
+        return self._challenger(results, tried, done) or (switched[0] if 0 < len(switched) <= left else None)
 
     def _challenger(self, results: Results, tried: set[Candidate], done: set[Degrees]) -> Candidate | None:
         rng = np.random.default_rng([self._seed, len(results)])
@@ -109,29 +112,29 @@ class Steering:
 
     def _leader(self, results: Results) -> tuple[float, Candidate] | None:
         """One trial is noisy and the model is biased, so a plan is judged by both."""
-        ran = [((t.step_time_s + self.time_s(c)) / 2, c) for c, t in results if t.step_time_s and not c.compiled]
+        ran = [((t.step_time_s + self.time_s(c)) / 2, c) for c, t in results if t.step_time_s and self._as_profiled(c)]
         return min(ran, key=lambda result: result[0], default=None)
 
-    def _compiled(self, results: Results) -> Iterable[Candidate]:
-        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan each try it."""
+    def _switched(self, results: Results) -> Iterable[Candidate]:
+        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan try it both ways."""
         for uniform in (True, False) if self._compiling else ():
             alike = [(candidate, trial) for candidate, trial in results if candidate.uniform == uniform]
             if leader := self._leader(alike):
-                yield replace(leader[1], compiled=True)
+                yield replace(leader[1], compiled=not self._space.compiled)
 
     def _fits(self, candidate: Candidate) -> bool:
         return bool(self.predict(candidate).peak_memory_bytes <= self._ceiling_bytes)
 
     def _first_way(self, degrees: Degrees) -> Candidate:
         """Degrees that fit with no help are tried that way first, so that a wrong prediction cannot handicap them."""
-        if self._fits(bare := Candidate.bare(degrees)):
+        if self._fits(bare := Candidate.bare(degrees, self._space.compiled)):
             return bare
         return self._settled(self._correction.factors, degrees) or self._solver.smallest(degrees)
 
     def _settled(self, factors: Factors, degrees: Degrees | None = None) -> Candidate | None:
         if not (found := self._solver.fastest(self._ceiling_bytes, factors, degrees)):
             return None
-        bare = Candidate.bare(found.degrees)
+        bare = Candidate.bare(found.degrees, self._space.compiled)
         return bare if self._fits(bare) and self.time_s(found) > WORTH_IT * self.time_s(bare) else found
 
     def _tpe_draws(self, results: Results) -> list[Degrees]:

@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from autotune.job import Job
 from autotune.search.breakdown import Breakdown, split_by_kind
-from profiles.memory import meter, require_within
-from profiles.sensors import Sensors
+from profiles.memory import meter, peak_reserved_bytes, require_within
+from profiles.sensors import Sensors, abnormal
 from trainer.data.order import random_batches
 from trainer.layout.shards import resolve
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.world import synchronize
+from trainer.parallel.world import synchronize, weight_bytes
 from trainer.plan import Plan
 from trainer.step import Trainer
 from trainer.workers.launcher import Launcher
@@ -78,7 +78,7 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
     assert plan.predicted is not None
     # Starting up reads the weights, at no less than 50 MB/s, and connects the ranks.
     patience_s = 60 + 20 * plan.predicted.step_time_s + 4 * job.source.shape.elements / 50e6
-    patience_s = job.trial_timeout_s or patience_s + COMPILE_S * bool(plan.compile)
+    patience_s = job.trial_timeout_s or patience_s + COMPILE_S * bool(plan.compile or job.fused)
     launched, ready = time.monotonic(), []
     results: list[RankResult] = launcher.run(
         _train_briefly,
@@ -95,6 +95,7 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
     for label, seconds in (lap for result in results for lap in result.laps_s.items()):
         laps_s[label] += seconds / len(results) / len(times_s)
     tokens, reasons = len(times_s) * job.global_batch * job.seq_len, [r.throttled for r in results]
+    throttled = sorted({reason for own in reasons for reason in abnormal(own or (), reasons)})
     return Measurement(
         step_time_s=median(times_s),
         peak_memory_bytes=max(result.peak_memory_bytes for result in results),
@@ -102,14 +103,14 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
         wall_s=time.monotonic() - launched,
         breakdown_s=split_by_kind(laps_s, resolve(plan, job.source.shape)) if laps_s else None,
         energy_per_token_j=sum(energies) / tokens if len(energies) == len(results) else None,
-        throttled=None if reasons == [None] * len(results) else sorted({x for found in reasons for x in found or ()}),
+        throttled=None if reasons == [None] * len(results) else throttled,
         hopeless=_hopeless(times_s, terms),
     )
 
 
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
-    require_within(resolve(plan, shape).state_bytes(worker.rank), job.memory_limit_bytes)
+    require_within(resolve(plan, shape).state_bytes(worker.rank, weight_bytes(device.type)), job.memory_limit_bytes)
     batches = random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed)
     trainer = Trainer(job.source, plan, seed=job.seed)
     trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
@@ -121,7 +122,8 @@ def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankRe
         worker.report()
 
     peak = _peak_bytes(trainer, device, job.memory_limit_bytes, step) if terms.detailed else 0
-    for _ in range((not terms.detailed) + bool(plan.compile)):  # Nothing is compiled under the CPU's meter.
+    uncompiled = trainer._model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
+    for _ in range((not terms.detailed) + uncompiled):
         step()
     times_s: list[float] = []
     with Sensors(device) as sensors:
@@ -140,6 +142,9 @@ def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankRe
 
 
 def _peak_bytes(trainer: Trainer, device: torch.device, limit_bytes: int, step: Callable[[], None]) -> int:
+    if device.type == "cuda":
+        step()  # The compiler's own buffers must not count.
+        return peak_reserved_bytes(device, step, limit_bytes)
     state = trainer.optimizer.state
     resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
     with meter(device, [*resident, *trainer._model.params.values()], limit_bytes) as memory:

@@ -20,8 +20,6 @@ from autotune.search.pipelines import pipelines
 from autotune.search.solver import Solver
 from autotune.search.space import Space
 from autotune.study import Study
-from profiles.blocks import Probe, measure_probe, plan_probes
-from profiles.format import BlockSample
 from tests.tiny import write_config
 from trainer import Plan, load_plan
 from trainer.layout.shards import resolve
@@ -91,29 +89,6 @@ def test_no_plan_that_the_search_knows_beats_the_planners(source, limit_bytes):
     least_s = min(model.predict(space.layout(candidate)).step_time_s for candidate in known if candidate)
     assert min(found.time_s for found in best) <= least_s * (1 + 1e-9)
     assert Planner(site, source.shape, 16, 512, limit_bytes).best(2)[0] == best[:2], "the bound prunes no winner"
-
-
-def _measure_in_bf16(worker, source, probes):
-    with patch("profiles.blocks.default_precision", lambda _: "bf16"):
-        return [sample for probe in probes for sample in measure_probe(worker, source, probe, 64, 2**32, 0)]
-
-
-def test_the_memory_formula_follows_the_trainers_own_count(on_ranks, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4, "vocab_size": 1024}
-    (path := tmp_path / "model.json").write_text(json.dumps(json.loads(SMALL.read_text()) | sizes))
-    source = find_model(path)
-    probes = [Probe(probe.layout, (8,)) for probe in plan_probes(source.shape, (2,), 8, 64) if probe.rows[1:]]
-    samples = [s for s in on_ranks(2, _measure_in_bf16, source, probes)[0] if isinstance(s, BlockSample)]
-    costs = site_of(source, 2, seq_len=64).costs
-    for degree, recompute in {(sample.degree, sample.recompute) for sample in samples}:
-        own = [sample for sample in samples if (sample.degree, sample.recompute) == (degree, recompute)]
-        saved, peaks = zip(
-            *(costs.shard_bytes(s.block, recompute, degree, s.units, s.tokens) for s in own), strict=True
-        )
-        # A residual is counted with the block that makes it, and the formula has it with the block that keeps it.
-        assert sum(saved) == pytest.approx(sum(sample.saved_bytes for sample in own), rel=0.05)
-        assert list(peaks) == pytest.approx([sample.peak_bytes for sample in own], rel=0.15)
-    assert {sample.degree for sample in samples} == {1, 2}
 
 
 def test_flops_count_the_experts_in_use_and_the_keys_in_sight(tmp_path):

@@ -10,7 +10,9 @@ from pathlib import Path
 folder, torch_home = Path(sys.argv[1]), Path(importlib.util.find_spec("torch").origin).parent
 flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_home}/include", f"-L{torch_home}/lib"]
 libraries = [f"-Wl,-rpath,{torch_home}/lib", "-lc10", "-ltorch_cpu"]
-subprocess.run(["g++", *flags, Path(__file__).with_name("driver.cpp"), *libraries, "-o", folder / "driver.so"], check=True)
+subprocess.run(
+    ["g++", *flags, Path(__file__).with_name("driver.cpp"), *libraries, "-o", folder / "driver.so"], check=True
+)
 driver = ctypes.CDLL(folder / "driver.so")
 importlib.import_module("torch")
 driver.install_guard()

@@ -21,6 +21,7 @@ from trainer.parallel.world import start_world
 MEMORY_BYTES = 81559 * 2**20
 OUTSIDE_BYTES = 2**31  # For CUDA's context and NCCL's buffers.
 H100 = SimpleNamespace(name="Fake H100", total_memory=MEMORY_BYTES, uuid="0", major=9, minor=0)
+vars(H100).update(multi_processor_count=132, memory_clock_rate=2_619_000, memory_bus_width=5120)
 aten = torch.ops.aten
 _current = []
 _backend = compiler.backend(lambda: _current[-1])  # One for all worlds, so that they share their graphs.

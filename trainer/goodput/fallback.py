@@ -43,7 +43,9 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
         yield replace(layout, groups=halved, shares=None, zero={})
     plain = replace(layout, groups=groups, shares=None)
     layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
-    frugal = replace(plain, recomputed=layers, light=frozenset(), micro_batches=-(-rows // max(map(len, groups.values()))))
+    frugal = replace(
+        plain, recomputed=layers, light=frozenset(), micro_batches=-(-rows // max(map(len, groups.values())))
+    )
     for base, stage in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
         zero = {name: max(stage, layout.zero.get(name, 0)) for name in groups if len(groups[name]) > 1}
         yield replace(base, zero={name: asked for name, asked in zero.items() if asked})
@@ -51,9 +53,16 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
 
 class Fallbacks:
     def __init__(
-        self, plan: Plan, shape: ModelShape, size: tuple[int, int], limit_bytes: int, advise: Adviser, hosts: int = 1
+        self,
+        plan: Plan,
+        shape: ModelShape,
+        size: tuple[int, int],
+        limit_bytes: int,
+        advise: Adviser,
+        hosts: int = 1,
+        weight_bytes: int = 4,
     ) -> None:
-        self._hosts = hosts
+        self._hosts, self._weight_bytes = hosts, weight_bytes
         self._plan, self._shape, self._size, self.limit_bytes = plan, shape, size, limit_bytes
         self._advise = cache(lambda world_size: list(advise(world_size)))
         self._too_large: list[Plan] = []
@@ -74,7 +83,8 @@ class Fallbacks:
         return plan not in self._too_large and self.state_bytes(plan) <= self.limit_bytes
 
     def state_bytes(self, plan: Plan) -> int:
-        return max(map(resolve(plan, self._shape).state_bytes, range(plan.world_size)))
+        layout = resolve(plan, self._shape)
+        return max(layout.state_bytes(rank, self._weight_bytes) for rank in range(plan.world_size))
 
     def rule_out(self, plan: Plan) -> None:
         self._too_large.append(plan)

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,8 +111,16 @@ class ModelSource:
         return skeleton, ((name, stored.get_parameter(name)) for name in names)
 
 
-def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote_code: bool = False) -> ModelSource:
-    """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights."""
+def find_model(
+    model: str | os.PathLike[str],
+    weights: bool = True,
+    trust_remote_code: bool = False,
+    before_download: Callable[[ModelSource], None] = lambda _: None,
+) -> ModelSource:
+    """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights.
+
+    `before_download` can refuse a model of the Hub by its config.
+    """
     name = location = os.fspath(model)
     path = Path(name).expanduser()
     folder: Path | None = None
@@ -141,13 +150,16 @@ def find_model(model: str | os.PathLike[str], weights: bool = True, trust_remote
     source = ModelSource(
         name, model_class, config, describe(skeleton), folder, trust_remote_code, skeleton.generation_config
     )
-    return _with_weights(source, folder, skeleton) if weights and folder else source
+    if not (weights and folder):
+        return source
+    if not os.path.exists(name):
+        before_download(source)
+        _download_weights(name, folder)
+    return _with_weights(source, folder, skeleton)
 
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
     name, table = source.name, source.shape.table
-    if not os.path.exists(name):
-        _download_weights(name, folder)
     with suppress(OSError):
         source = replace(source, generation=GenerationConfig.from_pretrained(name))
     # Only transformers can read other formats, stored buffers, and layouts that the table does not describe.

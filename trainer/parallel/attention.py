@@ -23,7 +23,7 @@ from trainer.parallel.world import upload
 MASKLESS = "tp_autotune_maskless"
 TILE = {"cpu": 128, "cuda": 512}
 # torch 2.11's kernel takes grouped heads too, without being told.
-GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def can_go_maskless(module: Any) -> bool:
@@ -115,10 +115,10 @@ def _attend_to_some(
     query: Tensor, key: Tensor, value: Tensor, seen: Visibility, dropout: float, scale: float, cap: float | None
 ) -> Tensor:
     if seen.keys_RS is None and not (dropout or cap) and has_flash(query):
-        flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-        sizes = seen.edges, seen.edges, seen.longest, seen.longest
+        inputs: list[Any] = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+        inputs += [seen.edges, seen.edges, seen.longest, seen.longest]
         window = ((seen.window or 0) - 1, 0)  # The keys before and after the query's own, or -1 for all.
-        flat_output: Any = varlen_attn(*flat, *sizes, scale=scale, window_size=window, **GROUPED)  # type: ignore[arg-type]
+        flat_output: Any = varlen_attn(*inputs, scale=scale, window_size=window, **GROUPED)
         output_RSAD = flat_output.unflatten(0, (len(query), -1))
     else:
         outputs = []

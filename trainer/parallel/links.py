@@ -1,6 +1,7 @@
 """A rank's process groups, and the collectives that a step is made of."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.world import world_timeout
+from trainer.parallel.world import synchronize, world_timeout
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -26,6 +27,12 @@ def wait_here(works: list[Any]) -> None:
 
 
 wait_for: Callable[[list[Any]], None] = wait_here  # A worker that outlives its worlds puts its own here.
+launching = threading.Lock()  # Held while a collective is launched. Such a worker takes it before it aborts NCCL.
+
+
+def _launch(collective: Callable[..., Any], *args: Any, group: Any) -> list[Any]:
+    with launching:
+        return [collective(*args, group=group, async_op=True)]
 
 
 class Links:
@@ -39,6 +46,8 @@ class Links:
         self.native = device.type == "cuda"
         self.token_groups = self._create(tokens, device)
         self._gradients = self._create(gradients, device)
+        if self.native:
+            self._connect(device)
 
     def _create(self, rank_sets: Iterable[Ranks], device: torch.device) -> dict[Ranks, Any]:
         timeout = world_timeout(device)
@@ -46,6 +55,15 @@ class Links:
         # torch then names a group after how many the caller has, which hangs when its members have unequal numbers.
         groups = {ranks: dist.new_group(list(ranks), timeout) for ranks in rank_sets}
         return {ranks: group for ranks, group in groups.items() if self.rank in ranks}
+
+    def _connect(self, device: torch.device) -> None:
+        """In a step, a peer that is still compiling could keep a first collective waiting past NCCL's limit.
+
+        A group of two stages needs this too: its first operation must have every member, and a swap may leave some out.
+        """
+        for group in (*self.token_groups.values(), *self._gradients.values()):
+            wait_for(_launch(dist.all_reduce, torch.zeros(1, device=device), group=group))
+        synchronize(device)
 
     def close(self) -> None:
         for groups in (self.token_groups, self._gradients):
@@ -72,7 +90,7 @@ class Links:
         width = max(counts)
         joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
         if self.native:
-            works = [_all_gather(joined, _pad(mine, width), group=group, async_op=True)]
+            works = _launch(_all_gather, joined, _pad(mine, width), group=group)
         else:
             parts = dict(zip(ranks, joined.split(counts), strict=True))
             own = parts.pop(self.rank)
@@ -99,7 +117,7 @@ class Links:
             if not own:
                 mine.zero_()
             total = partial.new_empty(max(counts), *partial.shape[1:])
-            works = [_reduce_scatter(total, _pad_parts(partial, counts), group=group, async_op=True)]
+            works = _launch(_reduce_scatter, total, _pad_parts(partial, counts), group=group)
             terms = [total[: len(mine)]]
         else:
             terms = [torch.empty_like(mine) for _ in parts]
@@ -118,7 +136,7 @@ class Links:
 
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
-        works = [dist.all_reduce(flat.view(-1), group=self._gradients[ranks], async_op=True)]
+        works = _launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
 
         def finish() -> Tensor:
             self._wait(works, "gradient")
@@ -131,10 +149,10 @@ class Links:
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
             received = flat.new_empty(1, max(counts))
-            works = [_reduce_scatter(received[0], _pad_parts(flat, counts), group=group, async_op=True)]
+            works = _launch(_reduce_scatter, received[0], _pad_parts(flat, counts), group=group)
         else:
             received = flat.new_empty(len(ranks), own)
-            works = [dist.all_to_all_single(received.view(-1), flat, [own] * len(ranks), counts, group, async_op=True)]
+            works = _launch(dist.all_to_all_single, received.view(-1), flat, [own] * len(ranks), counts, group=group)
 
         def finish() -> Tensor:
             self._wait(works, "gradient")
@@ -165,7 +183,8 @@ Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the glo
 def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
     ops = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receives if tensor.numel()]
     ops += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in sends if tensor.numel()]
-    works = dist.batch_isend_irecv(ops) if ops else []
+    with launching:
+        works = dist.batch_isend_irecv(ops) if ops else []
     if not ops or ops[0].tensor.is_cuda:  # On NCCL, a wait with a timeout would block the host.
         return works
     # By itself, gloo gives sends and receives the timeout that the group was made with, even if that has been raised.

@@ -7,18 +7,23 @@ from torch import Tensor
 
 from trainer.layout.schedule import Run, Swap, program
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import edge_transfers
+from trainer.layout.tokens import edge_transfers, micro_batch_rows
 from trainer.parallel.links import Links
 
 # Each takes a micro-batch's number and what has come for it from the neighbouring stage, and returns what goes on.
 Work = Callable[[int, Tensor | None], Tensor | None]
 
 
-def connect_edges(layout: Layout, links: Links, device: torch.device) -> None:
-    """NCCL needs every member of a group in its first operation, and a swap may leave some out."""
-    for edge in layout.edges:
-        if links.rank in edge:
-            links.all_gather(torch.zeros(1, device=device), edge, [1] * len(edge))
+def connect_edges(layout: Layout, links: Links, device: torch.device, rows: int, seq_len: int) -> None:
+    """NCCL connects two ranks at their first send. This makes those of a batch of this size, with a number each."""
+    sizes = set(map(len, micro_batch_rows(rows, layout.micro_batches)))
+    for edge, ranks in enumerate(layout.edges):
+        if links.rank in ranks:
+            moves = (move for size in sizes for move in edge_transfers(layout, edge, size, seq_len, False)[1])
+            pairs = {(move.source, move.target) for move in moves}
+            peers = sorted(sum(pair) - links.rank for pair in pairs if links.rank in pair)
+            sends, receives = ([(peer, torch.zeros(1, device=device)) for peer in peers] for _ in range(2))
+            links.swap(ranks, sends, receives)
 
 
 def run_passes(

@@ -1,14 +1,22 @@
 """This process's place in the world: its device, its default process group and its precision."""
 
 import os
+import warnings
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from trainer.environment import NCCL
+
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def weight_bytes(device_type: str) -> int:
+    """Of an element of the weights that compute reads, in the default precision."""
+    return DTYPES[default_precision(device_type)].itemsize
 
 
 def default_precision(device_type: str) -> Precision:
@@ -20,6 +28,7 @@ def start_world(device_type: str, local_rank: int, **options: object) -> torch.d
     if device_type == "cuda":
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+        os.environ.update(NCCL | dict(os.environ))
         options["device_id"] = device
     dist.init_process_group("nccl" if device_type == "cuda" else "gloo", **options)  # type: ignore[arg-type]
     return device
@@ -30,6 +39,12 @@ def join_world() -> torch.device:
     if dist.is_initialized():
         if "nccl" not in dist.get_backend_config():
             return torch.device("cpu")
+        if "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ and dist.get_world_size() > 1:
+            warnings.warn(
+                "The trainer uses several NCCL communicators at once, which can deadlock. Set "
+                "NCCL_LAUNCH_ORDER_IMPLICIT=1 before init_process_group, or leave that call to Trainer.",
+                stacklevel=1,
+            )
         if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0 and torch.cuda.device_count() > 1:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # The script has left every rank on GPU 0.
         return torch.device("cuda", torch.cuda.current_device())

@@ -20,6 +20,7 @@ from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import rows_needed
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.probe import probe_links
+from trainer.parallel.world import weight_bytes
 from trainer.run.elastic import ElasticTrainer, Held
 from trainer.run.export import save_model
 from trainer.run.orders import Go, Join, Source, StepReport
@@ -108,7 +109,8 @@ class _Loop:
         held = self._take_state(order)
         gc.collect()
         if held and order.plan:
-            held.make_room(resolve(order.plan, shape).state_bytes(self._rank), member.device)
+            new_bytes = resolve(order.plan, shape).state_bytes(self._rank, weight_bytes(member.device.type))
+            held.make_room(new_bytes, member.device)
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
         member.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
         if not order.plan:

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -49,12 +49,18 @@ class TrainingJob:
         return self.out / "checkpoints"
 
 
-def model_of(plan: Plan, model: str | None, trust_remote_code: bool, weights: bool) -> ModelSource:
+def model_of(
+    plan: Plan,
+    model: str | None,
+    trust_remote_code: bool,
+    weights: bool,
+    before_download: Callable[[ModelSource], None] = lambda _: None,
+) -> ModelSource:
     """Another checkpoint of the plan's model is fine; another shape is refused."""
     name = model or plan.model
     if name is None:
         raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name, weights, trust_remote_code)
+    source = find_model(name, weights, trust_remote_code, before_download)
     if plan.model is not None and plan.model not in (name, source.name):
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
@@ -65,9 +71,19 @@ def model_of(plan: Plan, model: str | None, trust_remote_code: bool, weights: bo
     return source
 
 
-def model_for(plan: Plan, model: str | None, trust_remote_code: bool = False) -> ModelSource:
+def model_for(
+    plan: Plan,
+    model: str | None,
+    trust_remote_code: bool = False,
+    check_size: Callable[[ModelSource], None] = lambda _: None,
+) -> ModelSource:
     """The model to train under `plan`."""
-    source = model_of(plan, model, trust_remote_code, weights=True)
+
+    def before_download(source: ModelSource) -> None:
+        resolve(plan, source.shape)
+        check_size(source)
+
+    source = model_of(plan, model, trust_remote_code, True, before_download)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback._origin = f"{plan._origin}: fallbacks.{index}"

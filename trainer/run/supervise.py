@@ -16,6 +16,7 @@ from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
 from trainer.errors import InputError, RunError
 from trainer.goodput.fallback import Adviser, Fallbacks, degrees_in_words
 from trainer.layout.shards import resolve
+from trainer.parallel.world import weight_bytes
 from trainer.plan import Plan
 from trainer.run.journal import Journal, Listener
 from trainer.run.loop import work
@@ -64,8 +65,9 @@ class Supervisor:
         self._roster = Roster(crew, job.out, job.plan.world_size, settings.rejoin_after_s)
         stack.callback(lambda: self._roster.dismiss() if job.tenure.held else None)
         self._watch = Watch(crew, self._roster, journal, settings.hang_timeout_s, site.diagnose)
+        size, element_bytes = (job.rows, job.seq_len), weight_bytes(site.device_type)
         self._fallbacks = Fallbacks(
-            job.plan, self._shape, (job.rows, job.seq_len), site.memory_limit_bytes, site.advise, site.hosts
+            job.plan, self._shape, size, site.memory_limit_bytes, site.advise, site.hosts, element_bytes
         )
         self._congestion, self._rebalancing, self._catching = self._watch.congestion, settings.rebalance, False
         self.signals = self._watch.signals

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.verify.cases import Case
-from trainer.verify.compare import Errors, compare_rank
+from trainer.verify.compare import Errors, compare_rank, measure_rounding
 from trainer.workers.launcher import Launcher
 
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # Or, for a model whose own rounding is larger,
+ROUNDINGS = 10  # this many times that,
+MOST_TOLERANCE = 2e-2  # up to this. A missing term or a wrong scale is far above it.
 SILENCE_S = 1800
 ROUTED_ATTEMPTS = 3
 
@@ -20,6 +23,7 @@ class Verification:
     errors: Errors
     layers: list[int]
     all_layers: int
+    tolerance: float = TOLERANCE
 
     @property
     def largest_error(self) -> float:
@@ -32,22 +36,22 @@ class Verification:
         return f"{len(self.layers)} of {self.all_layers} layers, which cover each kind and layout of block"
 
     def require_passed(self) -> None:
-        if self.largest_error <= TOLERANCE:
+        if self.largest_error <= self.tolerance:
             return
-        errors, findings = self.errors, []
-        if wrong := [path for path, error in errors.outputs.items() if error > TOLERANCE]:
+        errors, findings, tolerance = self.errors, [], self.tolerance
+        if wrong := [path for path, error in errors.outputs.items() if error > tolerance]:
             findings.append(
                 f"The forward first differs in the output of {wrong[0]}, by {errors.outputs[wrong[0]]:.1e}."
             )
         for kind, found in (("gradient", errors.gradients), ("update", errors.updates)):
-            if wrong := sorted((name for name in found if found[name] > TOLERANCE), key=lambda name: -found[name]):
+            if wrong := sorted((name for name in found if found[name] > tolerance), key=lambda name: -found[name]):
                 others = f", and {len(wrong) - 1} other {kind}s are wrong too" if wrong[1:] else ""
                 findings.append(f"The {kind} of {wrong[0]} is off by {found[wrong[0]]:.1e}{others}.")
                 break
-        findings += [f"The {name} is off by {error:.1e}." for name, error in errors.totals.items() if error > TOLERANCE]
+        findings += [f"The {name} is off by {error:.1e}." for name, error in errors.totals.items() if error > tolerance]
         raise RunError(
             f"This plan does not train the same model as one process. {' '.join(findings)} "
-            f"The tolerance is {TOLERANCE:.0e}, relative."
+            f"The tolerance is {tolerance:.1e}, relative."
         )
 
 
@@ -64,22 +68,20 @@ def check(
     log: Path,
     on_progress: Callable[[float], None],
 ) -> Verification:
-    errors = Errors()
+    run = partial(launcher.run, device_type=device_type, log=log, silence_s=SILENCE_S)
+    errors, tolerance = Errors(), TOLERANCE
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
         # Rounding can tip a router's near tie, and send a token to another expert. A fault shows on every batch.
         for attempt in range(ROUTED_ATTEMPTS if source.shape.table.experts else 1):
             found = Errors()
-            for of_rank in launcher.run(
-                compare_rank,
-                *(source, case, seed + attempt),
-                world_size=case.layout.world_size,
-                device_type=device_type,
-                log=log,
-                silence_s=SILENCE_S,
-            ):
+            for of_rank in run(compare_rank, source, case, seed + attempt, world_size=case.layout.world_size):
                 found.include(of_rank)
-            if _largest(found) <= TOLERANCE:
+            if _largest(found) <= tolerance:
                 break
+        if tolerance < _largest(found) <= MOST_TOLERANCE:
+            (rounding,) = run(measure_rounding, source, case, seed + attempt, world_size=1)
+            tolerance = max(tolerance, min(ROUNDINGS * rounding, MOST_TOLERANCE))
         errors.include(found)
-    return Verification(errors, [layer for case in cases for layer in case.layers], len(source.shape.blocks) // 2 - 1)
+    layers = [layer for case in cases for layer in case.layers]
+    return Verification(errors, layers, len(source.shape.blocks) // 2 - 1, tolerance)

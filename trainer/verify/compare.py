@@ -75,6 +75,23 @@ def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> 
     return errors
 
 
+def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int) -> float:
+    """How far the stock model's own gradients move, relatively, when each weight changes in its last bit."""
+    reference, largest = _reference(source, case, seed, worker.device), 0.0
+    for batch in _batches(reference, case, seed):
+        inputs = {key: value.to(worker.device) for key, value in batch.items()}
+        reference.zero_grad()
+        reference(**inputs, use_cache=False).loss.backward()
+        sizes = {weight: _norm(weight.grad) for weight in reference.parameters()}
+        for weight in sizes:
+            weight.data.addcmul_(weight.data, torch.randn_like(weight), value=ROUNDING)
+        reference(**inputs, use_cache=False).loss.neg().backward()  # It leaves the difference, in the same memory.
+        floor = FLOOR * math.hypot(*sizes.values())
+        largest = max(largest, *(_norm(weight.grad) / max(size, floor) for weight, size in sizes.items()))
+        worker.report()
+    return largest
+
+
 def _reference(source: ModelSource, case: Case, seed: int, device: torch.device) -> Any:
     shape = case.layout.shape
     skeleton, weights = source.start(seed, device, shape)

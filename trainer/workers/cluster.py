@@ -21,6 +21,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
+from trainer.environment import for_workers
 from trainer.errors import InputError, RunError, one_line
 
 MAX_RANKS = 512  # The lead has three connections for each.
@@ -182,7 +183,7 @@ def launched() -> Iterator[None]:
         raise InputError(f"The variables of torchrun or Slurm cannot be read: {error!r}.") from error
     if size > MAX_RANKS:
         raise InputError(f"{size} ranks were launched. The limit is {MAX_RANKS}.")
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # A process that has asked CUDA itself cannot fork its users.
+    os.environ.update(for_workers())
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") * one_host:
         os.environ.setdefault(name, "lo")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 from uuid import uuid4
 
+from trainer.environment import for_workers
 from trainer.errors import InputError, RunError
 from trainer.workers import cluster
 from trainer.workers.cluster import Seat
@@ -72,8 +74,7 @@ class Launcher:
         boot = "import sys; sys.path[:] = sys.argv[2:]; from trainer.workers.server import main; main(sys.argv[1])"
         environment = {
             **({} if self.cluster else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}),
-            **os.environ,
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A process that has asked CUDA itself cannot fork users of CUDA.
+            **for_workers(),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         # In a session of its own: Ctrl-C reaches only the supervisor, and one signal ends the server and its ranks.
@@ -190,6 +191,22 @@ def have_own_devices(world_size: int, device_type: str) -> bool:
     return device_type == "cuda" or world_size <= len(os.sched_getaffinity(0))
 
 
+def _warn_of_placement(ranks: int, gpus: int) -> None:
+    """Both are of the first host."""
+    if gpus > ranks:
+        warnings.warn(
+            f"This host has {gpus} visible GPUs, but only {ranks} will be used: each launched process takes one. "
+            f"Launch {gpus} a host, with --ntasks-per-node or --nproc-per-node.",
+            stacklevel=1,
+        )
+    elif gpus == 1 < ranks:
+        warnings.warn(
+            "Each task sees only its own GPU, as under --gpus-per-task=1. NCCL may then fail, or not use NVLink. "
+            "Use --gpus-per-node.",
+            stacklevel=1,
+        )
+
+
 def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]:
     """The number of ranks to start, and their kind of device. It does not initialise CUDA."""
     import torch
@@ -200,6 +217,7 @@ def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]
             raise InputError(f"{asked_by} is {nproc}, but {len(seats)} ranks were launched. Launch one process a rank.")
         if 0 < gpus < cluster.current.hosts[0] and not (seats[0].bound and gpus == 1):
             raise InputError(f"{cluster.current.hosts[0]} ranks were launched on a host with {gpus} visible GPUs.")
+        _warn_of_placement(cluster.current.hosts[0], gpus)
         return len(seats), "cuda" if gpus else "cpu"
     if cluster.is_launched():
         raise InputError("This function starts its own ranks. Under torchrun or srun, launch the command: -m autotune.")

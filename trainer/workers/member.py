@@ -33,9 +33,7 @@ NCCL_REQUIRED = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",  # Or it sleeps for a minute after an error, and the group's end waits.
 }
-# A blocking communicator waits for ever for a peer that dies while they connect. An abort waits for this timeout,
-# so it is below the groups' own.
-NCCL_DEFAULTS = {"TORCH_NCCL_USE_COMM_NONBLOCKING": "1", "TORCH_NCCL_NONBLOCKING_TIMEOUT": "100"}
+LAUNCH_S = 2.0  # The longest that an abort waits for a collective's launch to return.
 
 
 class Halted(Exception):
@@ -162,11 +160,20 @@ class Member:
 
 
 def _abort_communicators() -> None:
-    """All at once: an abort waits for its stream, whose kernel may be queued behind another communicator's."""
+    """All at once: an abort waits for its stream, whose kernel may be queued behind another communicator's.
+
+    NCCL wants no thread inside it during an abort, so this waits for a launch to return, and keeps the next one out.
+    A launch that does not return is stuck behind a kernel that only the abort can end, as when torch's watchdog aborts.
+    """
     groups = [group for group, (backend, _) in list(c10d._world.pg_map.items()) if backend != "gloo"]
-    with ThreadPoolExecutor(max(len(groups), 1)) as pool:
-        list(pool.map(lambda group: group.abort(), groups))
-    c10d._abort_process_group()
+    locked = links.launching.acquire(timeout=LAUNCH_S)
+    try:
+        with ThreadPoolExecutor(max(len(groups), 1)) as pool:
+            list(pool.map(lambda group: group.abort(), groups))
+        c10d._abort_process_group()
+    finally:
+        if locked:
+            links.launching.release()
 
 
 def _close_pairs(group: Any) -> None:
@@ -177,8 +184,8 @@ def _close_pairs(group: Any) -> None:
 
 
 def run_member(launch: Launch, worker: int, scratch: str, pipe: Connection) -> None:
-    set_up_process(launch)
-    os.environ.update(NCCL_DEFAULTS | dict(os.environ) | NCCL_REQUIRED)
+    set_up_process(launch, worker)
+    os.environ.update(NCCL_REQUIRED)
     member = Member(launch, worker, scratch, pipe)
     try:
         if launch.device_type == "cuda":

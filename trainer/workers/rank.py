@@ -35,7 +35,7 @@ class Worker:
         self._pipe.send(("report", value))
 
 
-def set_up_process(launch: Launch) -> threading.Thread:
+def set_up_process(launch: Launch, worker: int) -> threading.Thread:
     """Returns the thread that ends this process when the server ends."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # A log that is not on shared storage is missing here, and the output then goes to the launcher's.
@@ -50,12 +50,15 @@ def set_up_process(launch: Launch) -> threading.Thread:
         launch.seat.threads if launch.seat else max(1, len(os.sched_getaffinity(0)) // launch.world_size)
     )
     torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
+    if launch.device_type == "cuda" and not launch.seat and launch.world_size > torch.cuda.device_count():
+        # Only tests do this. NCCL lets ranks share a GPU if it takes them for different hosts, joined by sockets.
+        os.environ.update(NCCL_HOSTID=f"worker-{worker}", NCCL_NET="Socket")
     return watchdog
 
 
 def device_index(launch: Launch, worker: int) -> int:
     if not (seat := launch.seat):
-        return worker
+        return worker % max(torch.cuda.device_count(), 1)
     return 0 if seat.bound and torch.cuda.device_count() == 1 else seat.local_rank
 
 
@@ -67,7 +70,7 @@ def open_store(launch: Launch, scratch: str, name: str) -> dist.Store:
 
 
 def run_rank(launch: Launch, rank: int, scratch: str, pipe: Connection) -> None:
-    watchdog = set_up_process(launch)
+    watchdog = set_up_process(launch, rank)
     try:
         store, index = open_store(launch, scratch, "ranks"), device_index(launch, rank)
         device = start_world(

@@ -1,0 +1,179 @@
+"""The CUDA and NCCL branch, on a fake GPU. Its counts are predictions."""
+
+import json
+import random
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.job import Job
+from autotune.scale.cluster import Cluster, Hardware
+from autotune.search import trial
+from profiles import format as profile_format
+from profiles.blocks import Probe, measure_probe, plan_probes
+from profiles.collectives import plan_sweeps
+from profiles.devices import own_device
+from profiles.measure import _measure_rank
+from tests.fake_cuda import in_fake_process
+from tests.fake_cuda.counter import DeviceMismatch
+from tests.fake_cuda.device import fake_gpu
+from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
+from trainer import Plan, Trainer
+from trainer.models.source import find_model
+
+MODELS = Path(__file__).parents[1] / "benchmarks/models"
+GIB = 2**30
+
+
+def worker_of(rank, world_size):
+    return SimpleNamespace(rank=rank, world_size=world_size, device=torch.device("cuda", 0), report=lambda *_: None)
+
+
+def waits_of_a_step(gpu, trainer, batch):
+    trainer.step(batch)  # The first makes the optimizer's state, and the graphs.
+    gpu.reset()
+    trainer.step(batch)
+    return dict(gpu.waits)
+
+
+def assert_one_wait(waits):
+    assert sum(waits.values()) == 1 and next(iter(waits)).startswith("step.py"), f"the host waits at {waits}"
+
+
+def random_steps(folder, families):
+    """For each family: a fused plan, and unfused ones on padded and packed rows, the last with a pipeline."""
+    for family in families:
+        for case in range(4):
+            rng = random.Random(f"{family} {case}")
+            size, tied = rng.randint(2, 5), case % 2 == 1
+            source = find_model(write_config(folder / "tiny.json", family, hidden_size=48, tie_word_embeddings=tied))
+            plan = (
+                random_pipeline(rng, size, 2, 2) if case == 3 else random_plan(rng, size, 2, tied, rng.random() < 0.3)
+            )
+            plan = plan.model_copy(update={"compile": None if case == 0 else False})
+            batch = random_batch(rng, 6, 16, padded=case == 1)
+            if case == 2:
+                batch["position_ids"] = torch.stack([torch.arange(16) % rng.randint(3, 16) for _ in range(6)])
+            for rank in (0, size - 1) if case else (rng.randrange(size),):
+                print(f"{family}, case {case}, rank {rank}: {plan.model_dump_json(exclude_none=True)}", flush=True)
+                with fake_gpu(rank, size) as gpu, Trainer(source, plan) as trainer:
+                    assert trainer._model.fused == (case == 0) and trainer._model.dtype == torch.bfloat16
+                    assert_one_wait(waits_of_a_step(gpu, trainer, batch))
+
+
+@pytest.mark.parametrize("families", [list(SPECIAL)[::2], list(SPECIAL)[1::2]], ids=["even", "odd"])
+def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, families):
+    in_fake_process(random_steps, tmp_path, families)
+
+
+def planted_faults(folder):
+    source, plan = find_model(write_config(folder / "tiny.json")), Plan(world_size=2, default={"tp": 2}, compile=False)
+    batch = random_batch(random.Random(0), 2, 8)
+    faults = [
+        (lambda output: output + torch.ones(output.shape[-1]), DeviceMismatch, "add has tensors of the GPU and of"),
+        (lambda output: output * output.sum().item(), AssertionError, "the host waits at .*test_fake_gpu.py"),
+        (lambda output: output * torch.tensor([1.0], device=output.device), AssertionError, "the host waits"),
+    ]
+    for fault, kind, words in faults:
+        with fake_gpu(0, 2) as gpu, Trainer(source, plan) as trainer:
+            assert_one_wait(waits_of_a_step(gpu, trainer, batch))
+            trainer._model.base.layers[1].mlp.act_fn.register_forward_hook(lambda *args, f=fault: f(args[2]))
+            with pytest.raises(kind, match=words):
+                assert_one_wait(waits_of_a_step(gpu, trainer, batch))
+
+
+def test_a_planted_mismatch_and_a_planted_wait_are_caught(tmp_path):
+    in_fake_process(planted_faults, tmp_path)
+
+
+def profile_and_trial(folder):
+    source = find_model(write_config(folder / "tiny.json", "mistral", hidden_size=48))
+    with fake_gpu(1, 2):
+        probes, worker = plan_probes(source.shape, (2,), 2, 16, fused=True), worker_of(1, 2)
+        samples, swept, _, _ = _measure_rank(worker, source, probes, plan_sweeps((2,)), 16, GIB, 0)
+        hardware = profile_format.Hardware(device_type="cuda", devices=[own_device(worker)] * 2)
+    blocks = [sample for sample in samples if isinstance(sample, profile_format.BlockSample)]
+    assert {s.recompute for s in blocks} == {False, "light", True} and all(s.peak_bytes > 0 for s in blocks)
+    assert {sample.op for sweep in swept for sample in sweep} >= {"all_reduce", "all_gather", "reduce_scatter"}
+
+    def run(limit_bytes=GIB, **device):
+        job = Job(source, 2, "cuda", 16, 4, 0, hardware, limit_bytes, None, True)
+        with fake_gpu(1, 2, **device) as gpu:
+            plan = Plan(world_size=2, zero=1, blocks={"*.mlp": {"tp": 2, "recompute": "light"}})
+            return trial._train_briefly(worker_of(1, 2), job, plan, trial.Terms()), gpu.kernels
+
+    result, kernels = run()
+    assert result.times_s and result.laps_s and kernels["fused region"]
+    assert result.peak_memory_bytes > 6 * source.shape.elements
+    with pytest.raises(MemoryError, match="the limit is"):
+        run(result.peak_memory_bytes - 1)
+    with pytest.raises(MemoryError, match="other programs leave 512 MiB"):
+        run(free_bytes=GIB // 2)
+
+
+def test_a_profile_and_a_trial_run_and_a_trial_is_judged_by_what_the_gpu_has_free(tmp_path):
+    in_fake_process(profile_and_trial, tmp_path)
+
+
+def measured_blocks(path, world_size, seq_len):
+    source = find_model(path)
+    probes = [Probe(p.layout, (4,)) for p in plan_probes(source.shape, (world_size,), 4, seq_len, True) if p.rows[1:]]
+    with fake_gpu(0, world_size):
+        measure = partial(measure_probe, worker_of(0, world_size), source)
+        found = [sample for probe in probes for sample in measure(probe, seq_len, 70 * GIB, 0)]
+    return [sample for sample in found if isinstance(sample, profile_format.BlockSample)]
+
+
+def test_a_llama_layer_keeps_little_and_the_memory_formula_follows_the_count():
+    samples = in_fake_process(measured_blocks, MODELS / "llama-8b.json", 4, 4096)
+    costs = Cluster(Hardware("h100-sxm")).site(find_model(MODELS / "llama-8b.json"), 4096, 4).costs
+    kept = {}
+    for degree, recompute in {(sample.degree, sample.recompute) for sample in samples}:
+        own = [sample for sample in samples if (sample.degree, sample.recompute) == (degree, recompute)]
+        saved, peaks = zip(
+            *(costs.shard_bytes(s.block, recompute, degree, s.units, s.tokens) for s in own), strict=True
+        )
+        # A residual is counted with the block that makes it, and the formula has it with the block that keeps it.
+        assert sum(saved) == pytest.approx(sum(sample.saved_bytes for sample in own), rel=0.05)
+        assert list(peaks) == pytest.approx([sample.peak_bytes for sample in own], rel=0.15)
+        kept[degree, recompute] = sum(s.saved_bytes * degree / s.tokens / 4096 for s in own if "layers" in s.block)
+    assert {degree for degree, _ in kept} == {1, 2, 4}
+    assert 4 <= kept[4, True] <= 8 < kept[4, "light"] <= 26 < kept[4, False]
+
+
+def counts_of_a_step(path, plan, rows, seq_len, rank=0):
+    with fake_gpu(rank, plan.world_size) as gpu, Trainer(find_model(path), plan) as trainer:
+        assert_one_wait(waits_of_a_step(gpu, trainer, {"input_ids": torch.zeros(rows, seq_len, dtype=torch.long)}))
+        return sum(gpu.elementwise_bytes.values()), gpu.peak_bytes, dict(gpu.collective_bytes)
+
+
+def test_a_step_of_llama_8b_moves_few_bytes():
+    plan = Plan(world_size=8, default={"tp": 4}, blocks={"*.attn": {"tp": 2}})
+    elementwise_bytes, _, _ = in_fake_process(counts_of_a_step, MODELS / "llama-8b.json", plan, 8, 8192)
+    assert 100e9 < elementwise_bytes <= 438e9
+
+
+def sent(folder):
+    path = write_config(folder / "tiny.json", "mistral")
+    return [counts_of_a_step(path, Plan(world_size=2, zero=zero, compile=False), 2, 8)[2] for zero in (1, 3)]
+
+
+def test_zero_gathers_bf16_and_sums_fp32(tmp_path):
+    for counted in in_fake_process(sent, tmp_path):
+        assert {dtype for op, dtype in counted if "gather" in op} == {torch.bfloat16}
+        assert {dtype for op, dtype in counted if "scatter" in op} == {torch.float32}
+
+
+def metas_405b_layout():
+    stages = [{"ranks": list(range(512 * n, 512 * (n + 1))), "layers": 8 - (n in (0, 15))} for n in range(16)]
+    job = {"model": str(MODELS / "llama-405b.json"), "world_size": 8192, "seq_len": 8192, "global_batch": 2048}
+    return {**job, "stages": stages, "micro_batches": 32, "zero": 1, "default": {"tp": 8, "recompute": "light"}}
+
+
+def test_metas_layout_of_llama_405b_is_predicted_to_fit_with_light_recomputation(cli):
+    Path("plan.json").write_text(json.dumps(metas_405b_layout()))
+    ended = cli("predict", "--plan", "plan.json", "--hardware", "h100-sxm", "--json")
+    assert 60 * GIB < json.loads(ended.out)["peak_memory_bytes"] <= 72 * GIB

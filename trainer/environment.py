@@ -1,0 +1,28 @@
+"""What NCCL and torch's allocator are told, through the only way that they offer. docs/gpu.md gives the reasons.
+
+They read some of it as torch is imported, so this module imports no torch. The user's own settings win.
+"""
+
+import os
+from collections.abc import Mapping
+
+NCCL = {
+    "NCCL_LAUNCH_ORDER_IMPLICIT": "1",  # Only then does one order of launches keep communicators from a deadlock.
+    "NCCL_RUNTIME_CONNECT": "0",  # A communicator connects when it is made, and not in the middle of a step.
+    "TORCH_NCCL_HIGH_PRIORITY": "1",  # Or a collective waits for the matmul that it is meant to run beside.
+    "TORCH_DIST_USE_NCCL2": "0",  # From torch 2.15, "nccl" is a new back end, without the calls that recovery makes.
+}
+# Profiles, trials and training all run with these, so that a trial measures what the training gets.
+WORKERS = NCCL | {
+    # A blocking communicator cannot be aborted, and waits for ever for a peer that dies while they connect.
+    # An abort waits for this timeout, so it is below the groups' own.
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "100",
+}
+ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # Either name sets it.
+
+
+def for_workers(given: Mapping[str, str] = os.environ) -> dict[str, str]:
+    allocator = {} if any(name in given for name in ALLOCATOR) else {ALLOCATOR[0]: "expandable_segments:True"}
+    # A process that has asked CUDA itself for its devices cannot fork users of CUDA.
+    return {**WORKERS, **allocator, **given, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
