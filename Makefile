@@ -15,7 +15,7 @@ test: .venv/installed
 	$(BIN)/pytest -m 'not alone and not slow' -n 2 --dist worksteal
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,15 +24,30 @@ lint: .venv/installed
 
 bench: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
-	missed=0; for name in speed prediction one_card search parity long_run goodput cluster pages scale; do \
+	missed=0; for name in speed prediction one_card fake_gpu search parity long_run goodput cluster pages scale; do \
 	  $(BIN)/python -m benchmarks.$$name || missed=1; \
 	done; exit $$missed
 
-# All that a GPU can check: the tests over NCCL, then the benchmarks.
-gpu: .venv/installed
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.one_card
-	$(BIN)/python -m benchmarks.search demo
+# All that a GPU can check. It runs on the machine's own torch and transformers, and needs no network once wheels/ is
+# there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/gpu.md.
+OUT ?= runs/gpu
+gpu: | wheels
+	rm -rf build/gpu
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target build/gpu wheels/*.whl
+	PYTHONPATH='$(CURDIR):$(CURDIR)/build/gpu' \
+	  $(PYTHON) -m benchmarks.gpu --out '$(OUT)' $(if $(REHEARSE),--rehearse) $(PARTS)
+
+# What a GPU image lacks, for its Python and its processor. To gather them again, remove the folder.
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+DOWNLOAD = $(PYTHON) -m pip download -q -d build/wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
+  --platform manylinux_2_28_$(GPU_ARCH) --platform manylinux2014_$(GPU_ARCH)
+wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip wheel -q --no-deps -w build/wheels .
+	$(DOWNLOAD) alembic pydantic sqlalchemy
+	$(DOWNLOAD) --no-deps bottle colorlog narwhals optuna optuna-dashboard plotly
+	mv build/wheels wheels
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,43 +1,92 @@
-"""Our trainer against a stock transformers loop on one device, with and without torch.compile.
+"""One device, and no download: python -m benchmarks.one_card [CASE...]. On a CPU the sizes are small."""
 
-python -m benchmarks.one_card. The weights are random, so nothing is downloaded.
-"""
-
+import json
+import subprocess
 from functools import partial
 from pathlib import Path
-from statistics import median
+from pydoc_data.topics import topics
 
-from benchmarks import peers, race
-from benchmarks.report import MODELS, Figures, report
+import numpy as np
+
+from autotune import tune
+from autotune.display import plan_words
+from autotune.study import Study
+from benchmarks import peers
+from benchmarks.race import Contender, Timing
+from benchmarks.race import race as take_turns
+from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from trainer import Plan
 from trainer.models.source import find_model
-from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.launcher import Launcher, WorkerFailure, local_world
 
-JOBS = {"cuda": ("llama-400m.json", (8, 1024)), "cpu": ("small-llama.json", (4, 256))}
+GPU = local_world(1)[1] == "cuda"
+MICRO_BATCH_ROWS = (16, 8, 4)
 
 
-def one_card(out: Path) -> Figures:
-    _, device_type = local_world(1)
-    model, size = JOBS[device_type]
-    contenders = {
-        "stock": peers.stock,
-        "ours": Plan(world_size=1),
-        "stock, compiled": partial(peers.compiled, peers.stock),
-        "ours, compiled": Plan(world_size=1, compile=True),
-    }
+def _contender(name: str, passes: int) -> Contender:
+    if name == "ours":
+        return Plan(world_size=1, micro_batches=passes)
+    stock = partial(peers.stock, passes=passes)
+    return partial(peers.compiled, stock) if "compiled" in name else stock
+
+
+def race(out: Path) -> Figures:
+    """Our trainer against a stock transformers loop. Each runs alone, with the largest micro-batch that fits."""
+    model, size = ("qwen2.5-1.5b.json", (512, 1024)) if GPU else ("small-llama.json", (16, 64))
+    source, speeds, losses = find_model(MODELS / model), {}, {}
     with Launcher() as launcher:
-        where = {"world_size": 1, "device_type": device_type, "log": Path("runs/one-card.log")}
-        (timings,) = launcher.run(race.race, find_model(MODELS / model), size, contenders, 10, **where)
-    step_s = {name: median(timing.times_s[race.WARM_UP :]) for name, timing in timings.items()}
-    for name, timing in timings.items():
-        yield f"{name}: tokens/s on {device_type}", size[0] * size[1] / step_s[name], "", True
-        if name != "stock":
-            error = abs(timing.losses[-1] / timings["stock"].losses[-1] - 1)
-            yield f"{name}: last loss against stock's, relative", error, "under 0.01", error < 0.01
-    for kind in ("", ", compiled"):
-        gain = step_s[f"stock{kind}"] / step_s[f"ours{kind}"]
-        yield f"gain over stock{kind}", gain, "0.95 or more", gain >= 0.95
+        where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
+
+        def timed(name: str) -> tuple[Timing, int]:
+            for rows in MICRO_BATCH_ROWS:
+                try:
+                    contenders = {name: _contender(name, size[0] // rows)}
+                    return launcher.run(take_turns, source, size, contenders, 1, **where)[0][name], rows
+                except WorkerFailure as failure:
+                    if failure.cause != "oom":
+                        print(where["log"].read_text())
+                        raise
+            raise MemoryError(f"{name} fits with no micro-batch.")
+
+        for name in ("ours", "stock", "stock, compiled"):
+            timing, rows = timed(name)
+            speeds[name], losses[name] = size[0] * size[1] / min(timing.times_s[1:]), timing.losses[-1]
+            target = "45,000 or more on an H100" * (GPU and name == "ours")
+            yield f"{name}, {rows} rows a pass: tokens/s", speeds[name], target, not target or speeds[name] >= 45_000
+    error = abs(losses["ours"] / losses["stock"] - 1)
+    yield "last loss against stock's, relative", error, "under 0.01", error < 0.01
+    gain, least = speeds.pop("ours") / max(speeds.values()), 1.3 if GPU else 0.95
+    yield "gain over the faster stock loop", gain, f"{least} or more", gain >= least
+
+
+def cost(out: Path) -> Figures:
+    """A search on 4 layers of Llama 8B's width. On a GPU, a trial's memory is what torch has reserved."""
+    config = json.loads((MODELS / ("llama-8b.json" if GPU else "small-llama.json")).read_text())
+    (model := out / "model.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    tune(model, nproc=1, seq_len=8192 if GPU else 256, global_batch=2, trials=4, budget="5m", out=out / "search")
+    for trial in Study(out / "search").trials():
+        if trial.step_time_s and trial.compile == GPU:  # The profile says nothing of the other way.
+            name = f"trial {trial.number}, {plan_words(trial)}"
+            yield f"{name}: GiB", trial.peak_memory_bytes / 2**30, "", True
+            for what, ratio in {
+                "time": trial.predicted_step_time_s / trial.step_time_s,
+                "memory": trial.predicted_peak_memory_bytes / trial.peak_memory_bytes,
+            }.items():
+                yield f"{name}: predicted over measured {what}", ratio, "0.9 to 1.1", abs(ratio - 1) <= 0.1
+
+
+def commands(out: Path) -> Figures:
+    """`autotune run` and then `autotune train`, from SmolLM2-135M's config. The token ids are a text's bytes."""
+    np.save(out / "ids.npy", np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32))
+    size = "--seq-len 1024 --global-batch 32" if GPU else "--seq-len 32 --global-batch 2"
+    search = ["run", "--model", MODELS / "smollm2-135m.json", *f"--nproc 1 {size} --budget 3m --out search".split()]
+    train = "train --plan search/plan.json --data ids.npy --steps 30 --lr 1e-3 --out run"
+    for words in (search, train.split()):
+        subprocess.run([*AUTOTUNE, *words], cwd=out, check=True)
+    lines = [json.loads(line) for line in (out / "run/metrics.jsonl").read_text().splitlines()]
+    yield "tokens/s", float(np.median([line["tokens_per_s"] for line in lines])), "", True
+    yield "last loss over first", (ratio := lines[-1]["loss"] / lines[0]["loss"]), "under 0.5", ratio < 0.5
 
 
 if __name__ == "__main__":
-    report({"one-card": one_card})
+    report({case.__name__: case for case in (race, cost, commands)})

@@ -5,16 +5,21 @@ import subprocess
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from autotune import verify
-from benchmarks.report import AUTOTUNE, Figures, report
+from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
+from trainer import Plan, Trainer
 from trainer.data.order import read_rows
+from trainer.step import fused_adamw
+from trainer.workers.launcher import Launcher
+from trainer.workers.rank import Worker
 
-MODELS = {"gpt2": "openai-community/gpt2", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+MODELS = {"gpt2": "openai-community/gpt2", "smollm": SMOLLM}
 STEPS, ROWS, SEQ_LEN, LR, TOLERANCE = 20, 5, 32, 1e-4, 1e-3
 PLAN = {
     "world_size": 3,
@@ -43,12 +48,7 @@ def fine_tune(name: str, folder: Path) -> Figures:
     optimizer, plain = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0.0, fused=True), []
     for step in range(STEPS):
         batch = read_rows(np.load(folder / "ids.npy"), step * ROWS, (ROWS, SEQ_LEN), 0, range(ROWS))
-        optimizer.zero_grad()
-        loss = model(ids := torch.from_numpy(batch), labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        plain.append(loss.item())
+        plain.append(_plain_step(model, optimizer, torch.from_numpy(batch)))
     difference = float(np.abs(np.subtract(losses, plain)).max())
     what = f"largest difference, as the loss goes from {plain[0]:.2f} to {plain[-1]:.2f}"
     yield what, difference, "1e-3 at most", difference <= TOLERANCE
@@ -56,5 +56,44 @@ def fine_tune(name: str, folder: Path) -> Figures:
     yield "largest error in `autotune verify`", error, "1e-3 at most", error <= TOLERANCE
 
 
+def _plain_step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor, autocast: bool = False) -> float:
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        loss = model(ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return loss.item()
+
+
+def _bf16_losses(worker: Worker, way: str, batches: torch.Tensor) -> list[float]:
+    if way == "ours":
+        with Trainer(SMOLLM, Plan(world_size=1), precision="bf16") as trainer:
+            return [trainer.step({"input_ids": ids}).loss for ids in batches]
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).train()
+    optimizer = fused_adamw(list(model.parameters()))
+    return [_plain_step(model, optimizer, ids, way == "stock autocast") for ids in batches]
+
+
+def bf16(folder: Path) -> Figures:
+    """100 steps of 2 × 64 tokens, on one CPU rank."""
+    ids = AutoTokenizer.from_pretrained(SMOLLM)("\n".join(topics.values()), verbose=False)["input_ids"]
+    batches, losses = torch.tensor(ids[: 100 * 2 * 64]).view(100, 2, 64), {}
+    where = {"world_size": 1, "device_type": "cpu", "log": folder / "rank.log"}
+    with Launcher() as launcher:
+        for way in ("fp32", "ours", "stock autocast"):
+            (losses[way],) = launcher.run(
+                _bf16_losses, way, batches, world_size=1, device_type="cpu", log=folder / "log"
+            )
+    yield "the last fp32 loss", (exact := losses.pop("fp32"))[-1], "", True
+    for way, found in losses.items():
+        gaps, target = np.abs(np.divide(found, exact) - 1), "under 0.01" * (way == "ours")
+        yield f"{way}: the last loss's gap, relative", gaps[-1], target, not target or gaps[-1] < 0.01
+        yield f"{way}: the mean gap", gaps.mean(), "", True
+        yield f"{way}: the largest gap", gaps.max(), "", True
+
+
 if __name__ == "__main__":
-    report({case: partial(fine_tune, name) for case, name in MODELS.items()})
+    from benchmarks import parity  # A rank finds a function by its module's name.
+
+    report({case: partial(fine_tune, name) for case, name in MODELS.items()} | {"bf16": parity.bf16})

@@ -77,9 +77,9 @@ def _data_parallel(
     return step
 
 
-def stock(model: Any) -> Step:
+def stock(model: Any, passes: int = 1) -> Step:
     """A plain loop, for one rank."""
-    return _data_parallel(model, model.device)
+    return _data_parallel(model, model.device, passes)
 
 
 def ddp(model: Any, bucket_mib: int = 25, zero: bool = False, passes: int = 1) -> Step:
@@ -211,6 +211,7 @@ def recomputing(build: Callable[..., Step], model: Any, passes: int = 1) -> Step
 def compiled(build: Callable[..., Step], model: Any) -> Step:
     for layer in model.model.layers:
         layer.compile()
+    model.loss_function = torch.compile(model.loss_function)
     return build(model)
 
 

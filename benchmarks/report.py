@@ -21,7 +21,9 @@ def report(cases: dict[str, Callable[[Path], Figures]]) -> None:
     rows = []
     for case in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
-            rows += [(case, *figure) for figure in cases[case](Path(scratch))]
+            for figure in cases[case](Path(scratch)):
+                print(f"{case}: {figure[0]}: {figure[1]:.4g}", flush=True)  # In case the run is cut short.
+                rows.append((case, *figure))
     print_figures(rows)
 
 

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from autotune.cli import main
 from tests import shared_cores
+from tests.tiny import unfused
 from trainer.models.families import FAMILIES
 from trainer.workers.launcher import Launcher
 
@@ -43,14 +44,12 @@ def device_type(request):
 
 @pytest.fixture
 def on_ranks(launcher, device_type, tmp_path):
-    """Runs function(worker, *args) on a fresh world, over gloo and, where there are enough GPUs, over NCCL."""
+    """Runs function(worker, *args) on a fresh world, over gloo and over NCCL, whose ranks may share a GPU."""
 
     def run(world_size, function, *args):
-        if device_type == "cuda" and torch.cuda.device_count() < world_size:
-            pytest.skip(f"needs {world_size} GPUs")
-        log = tmp_path / "ranks.log"
+        log, call = tmp_path / "ranks.log", (unfused, function, *args)
         try:
-            return launcher.run(function, *args, world_size=world_size, device_type=device_type, log=log, silence_s=120)
+            return launcher.run(*call, world_size=world_size, device_type=device_type, log=log, silence_s=300)
         finally:
             print(log.read_text() if log.exists() else "")
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,7 +50,7 @@ def random_steps(folder, families):
         for case in range(4):
             rng = random.Random(f"{family} {case}")
             size, tied = rng.randint(2, 5), case % 2 == 1
-            source = find_model(write_config(folder / "tiny.json", family, hidden_size=48, tie_word_embeddings=tied))
+            source = find_model(write_config(folder / "tiny.json", family, hidden_size=72, tie_word_embeddings=tied))
             plan = (
                 random_pipeline(rng, size, 2, 2) if case == 3 else random_plan(rng, size, 2, tied, rng.random() < 0.3)
             )
@@ -127,11 +128,18 @@ def measured_blocks(path, world_size, seq_len):
     return [sample for sample in found if isinstance(sample, profile_format.BlockSample)]
 
 
+def kept_bytes(samples):
+    """By degree and recomputation: what a layer of Llama 8B saves for each own token and hidden unit."""
+    kept = Counter()
+    for s in samples:
+        kept[s.degree, s.recompute] += s.saved_bytes * s.degree / s.tokens / 4096 * ("layers" in s.block)
+    return kept
+
+
 def test_a_llama_layer_keeps_little_and_the_memory_formula_follows_the_count():
     samples = in_fake_process(measured_blocks, MODELS / "llama-8b.json", 4, 4096)
     costs = Cluster(Hardware("h100-sxm")).site(find_model(MODELS / "llama-8b.json"), 4096, 4).costs
-    kept = {}
-    for degree, recompute in {(sample.degree, sample.recompute) for sample in samples}:
+    for degree, recompute in (kept := kept_bytes(samples)):
         own = [sample for sample in samples if (sample.degree, sample.recompute) == (degree, recompute)]
         saved, peaks = zip(
             *(costs.shard_bytes(s.block, recompute, degree, s.units, s.tokens) for s in own), strict=True
@@ -139,7 +147,6 @@ def test_a_llama_layer_keeps_little_and_the_memory_formula_follows_the_count():
         # A residual is counted with the block that makes it, and the formula has it with the block that keeps it.
         assert sum(saved) == pytest.approx(sum(sample.saved_bytes for sample in own), rel=0.05)
         assert list(peaks) == pytest.approx([sample.peak_bytes for sample in own], rel=0.15)
-        kept[degree, recompute] = sum(s.saved_bytes * degree / s.tokens / 4096 for s in own if "layers" in s.block)
     assert {degree for degree, _ in kept} == {1, 2, 4}
     assert 4 <= kept[4, True] <= 8 < kept[4, "light"] <= 26 < kept[4, False]
 

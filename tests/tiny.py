@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainer import Plan
+from trainer.parallel import fusion
 
 SIZES = {
     "vocab_size": 131,
@@ -63,6 +64,12 @@ SPECIAL = {
     "mixtral": {**MOE, "num_local_experts": 5, "sliding_window": 4},
     "qwen3_moe": {**MOE, "num_experts": 5, "moe_intermediate_size": 29, "norm_topk_prob": True, "mlp_only_layers": [0]},
 }
+
+
+def unfused(worker, function, *args):
+    """Compiling each tiny model would take most of a GPU's time, so only a plan that asks is compiled."""
+    fusion.DEFAULT_ON = ()
+    return function(worker, *args)
 
 
 def config_fields(family="llama", **changes):

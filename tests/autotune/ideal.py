@@ -9,7 +9,7 @@ from trainer.layout.shards import shard_units
 BYTES_PER_S = 1e7
 
 
-def ideal_profile(shape, world_size, seed=None, **changes):
+def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", True), **changes):
     """Compute that is linear in units and tokens, over links with no latency, and no overlap.
 
     A seed makes each figure up to twice or half that.
@@ -28,13 +28,13 @@ def ideal_profile(shape, world_size, seed=None, **changes):
             recompute=recompute,
             forward_s=noisy(1e-5 * len(units) / block.units),
             backward_s=noisy(2e-5 * len(units) / block.units),
-            saved_bytes=int(noisy(100 if recompute else 2000 // degree)),
+            saved_bytes=int(noisy({True: 100, "light": 900 // degree, False: 2000 // degree}[recompute])),
             peak_bytes=2000 // degree,
         )
         for name, (block, *_) in shape.classes.items()
         for degree in block_degrees(block, (world_size,))
         for units in shard_units(block, degree)
-        for recompute in (False, True)
+        for recompute in recomputations
     ]
     ops = ("all_gather", "reduce_scatter", "all_reduce")
     fields = {

@@ -4,8 +4,6 @@ import threading
 from contextlib import contextmanager
 from shutil import which
 
-from playwright.sync_api import sync_playwright
-
 from autotune.dashboard import open_dashboard
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -13,6 +11,8 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 @contextmanager
 def chromium():
+    from playwright.sync_api import sync_playwright  # A GPU machine has none, and still collects these tests.
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=which("chromium"), args=FLAGS)
 

@@ -94,6 +94,15 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
         assert predicted[solver.smallest(degrees)].peak_memory_bytes == pytest.approx(least, rel=1e-5)
 
 
+def test_light_recomputation_is_chosen_by_block_unless_the_profile_has_none():
+    space = Space(SHAPE, 1, 1)
+    bare = space.layout(Candidate.bare(space.uniform()[0]))
+    for recomputations, light, full in [((False, "light", True), 5, 0), ((False, True), 0, 3)]:
+        model = CostModel(ideal_profile(SHAPE, 1, recomputations=recomputations), SHAPE, 1, 512)
+        chosen = space.layout(Solver(space, model).fastest(model.predict(bare).peak_memory_bytes - 512 * 5000, {}))
+        assert (len(chosen.light), len(chosen.recomputed)) == (light, full)
+
+
 def test_what_the_solver_prints_is_not_shown(monkeypatch, capfd):
     monkeypatch.setattr("autotune.search.solver.milp", lambda *a, **k: (os.write(1, b"HiGHS"), milp(*a, **k))[1])
     assert Solver(Space(SHAPE, 2, 4), CostModel(ideal_profile(SHAPE, 2), SHAPE, 4, 16)).fastest(math.inf, {})
@@ -101,9 +110,9 @@ def test_what_the_solver_prints_is_not_shown(monkeypatch, capfd):
     assert capfd.readouterr().out == "ours"
 
 
-def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None, excess=1.0, **changes):
+def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None, excess=1.0, fused=False, **changes):
     """In the place of real trials: the cost model, with `truth` as factors on its parts, and `excess` on its memory."""
-    space = Space(SHAPE, world_size, 8)
+    space = Space(SHAPE, world_size, 8, compiled=fused, compiled_by_default=fused)
     model = CostModel(ideal_profile(SHAPE, world_size, **changes), SHAPE, 8, 32)
     factors = {part: (truth or {}).get(part[0], 1) for part in model.parts(range(1, 7))}
     steering, history = Steering(space, model, limit_bytes, 0, compiled is not None), []
@@ -164,3 +173,14 @@ def test_the_best_plan_of_each_kind_is_tried_compiled_last(trials):
     for trial in (uniform, mixed):
         assert trial.tp == min((t for t in eager if t.uniform == trial.uniform), key=lambda t: t.step_time_s).tp
     assert (uniform.uniform, mixed.uniform) == (True, False)
+
+
+@pytest.mark.parametrize("limit_bytes", [10**9, 5_000_000])
+def test_one_gpu_tunes_memory_savings_and_tries_its_best_plan_unfused(limit_bytes):
+    history, best_s, _ = simulated_search(1, limit_bytes, 12, compiled=0.8, fused=True)
+    *fused, unfused = history
+    assert all(trial.compile for trial in fused) and not unfused.compile
+    best = min(fused, key=lambda trial: trial.step_time_s)
+    assert best.step_time_s == pytest.approx(best_s)
+    assert bool(best.light or best.recompute or best.micro_batches > 1) == (limit_bytes < 10**9)
+    assert (unfused.light, unfused.micro_batches) == (best.light, best.micro_batches)

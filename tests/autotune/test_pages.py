@@ -10,7 +10,6 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect
 
 from autotune.dashboard import open_dashboard
 from autotune.report.findings import Findings
@@ -19,6 +18,7 @@ from autotune.report.run_log import RunLog
 from autotune.study import Study
 from tests.autotune.pages import chromium, serving, visiting
 
+expect = pytest.importorskip("playwright.sync_api").expect
 FIXTURES = Path(__file__).parent.parent / "fixtures/v1"
 HOSTILE = (
     '=HYPERLINK("http://a.invalid");+1 </script><img src="http://a.invalid/x" onerror="alert(1)">\n```\n'

@@ -31,7 +31,7 @@ OUT = Path("out")
 @pytest.fixture
 def train(cli, device_type, monkeypatch, tmp_path):
     """Runs a plan with faults, and checks that they all struck and that no process is left."""
-    gpus = torch._C._cuda_getDeviceCount() if device_type == "cuda" else 0
+    gpus = 8 if device_type == "cuda" else 0  # Where there are fewer, the ranks share them.
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setattr("trainer.workers.crew.STOPPED_S", 0.5)
     monkeypatch.setitem(supervise.CONNECT_S, "cpu", 1.5)
@@ -40,9 +40,7 @@ def train(cli, device_type, monkeypatch, tmp_path):
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
 
     def words(fields, steps, *options, out="out"):
-        if device_type == "cuda" and gpus < fields["world_size"]:
-            pytest.skip(f"needs {fields['world_size']} GPUs")
-        (tmp_path / "plan.json").write_text(json.dumps({"seq_len": 8, "global_batch": 6, **fields}))
+        (tmp_path / "plan.json").write_text(json.dumps({"seq_len": 8, "global_batch": 6, "compile": False, **fields}))
         files = ["--plan", "plan.json", "--model", "tiny.json", "--data", "ids.npy", "--out", out]
         return ["train", *files, "--lr", 1e-3, "--warmup-steps", 5, "--steps", steps, *options]
 

@@ -271,8 +271,8 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     assert cli("run", *job, "--memory-limit", "1.2MB", "--out", "out").status == 0
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
     assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
-    assert any(t.recompute for t in trials if t.state == "complete")
-    assert len({str((t.tp, t.micro_batches, t.recompute, t.zero)) for t in trials}) == len(trials) >= 5
+    assert any(t.recompute or t.light for t in trials if t.state == "complete")
+    assert len({str((t.tp, t.micro_batches, t.recompute, t.light, t.zero)) for t in trials}) == len(trials) >= 5
     assert all(
         (t.params["micro_batches"], t.params["recomputed_blocks"]) == (t.micro_batches, len(t.recompute))
         for t in trials

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -134,12 +135,12 @@ def test_a_planted_fault_is_named(verified, monkeypatch, fault, family, named):
         assert "other" not in ended.err, "no innocent parameter is blamed"
 
 
-def doubled(patch):
+def doubled(patch, factor=2):
     run = ShardedModel.backward
 
     def faulty(self, *args):
         grad = run(self, *args)
-        self.params["model.norm.weight"].grad.mul_(2)
+        self.params["model.norm.weight"].grad.mul_(factor)
         return grad
 
     patch.setattr(ShardedModel, "backward", faulty)
@@ -151,6 +152,15 @@ def test_run_writes_no_plan_that_fails_the_check(cli, searched, copied, monkeypa
     monkeypatch.setattr(check, "compare_rank", Planted(doubled))
     ended = cli("run", *searched.job, "--trials", 7, "--out", copied)
     assert ended.status == 1 and "model.norm.weight" in ended.err and not (copied / "plan.json").exists()
+    assert load_plan(copied / "plan.unverified.json") == searched.plan.model_copy(update={"verified": None})
+    assert "plan.unverified.json" in ended.err
+
+
+def test_an_error_is_judged_against_the_stock_models_own_rounding(verified, monkeypatch):
+    monkeypatch.setattr(check, "TOLERANCE", 1e-9)  # As if the model were large.
+    assert verified("llama").status == 0
+    monkeypatch.setattr(check, "compare_rank", Planted(partial(doubled, factor=1.001)))
+    assert "The gradient of model.norm.weight is off" in verified("llama").err
 
 
 def test_a_model_over_the_limit_is_checked_a_few_layers_at_a_time(verified):

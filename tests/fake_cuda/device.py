@@ -94,6 +94,10 @@ def fake_gpu(rank=0, world_size=1, free_bytes=MEMORY_BYTES - OUTSIDE_BYTES):
         gpu.wait()
         return torch.full(tensor.shape, 1.0 if tensor.is_floating_point() else 0).tolist()
 
+    def gather_objects(every, own):
+        gpu.wait()
+        every[:] = [own] * len(every)
+
     def start_nccl(backend, **options):
         assert backend == "nccl"
         start("fake", store=FakeStore(), rank=options["rank"], world_size=options["world_size"])
@@ -110,6 +114,7 @@ def fake_gpu(rank=0, world_size=1, free_bytes=MEMORY_BYTES - OUTSIDE_BYTES):
         (masking_utils, "is_tracing", lambda *_: False),
         (masking_utils, "find_packed_sequence_indices", lambda _: gpu.wait()),
         (dist, "init_process_group", start_nccl),
+        (dist, "all_gather_object", gather_objects),
         (dist, "get_backend", lambda *_: "nccl"),
         (dist, "get_backend_config", lambda *_: "cuda:nccl"),
         (fusion, "find_spec", lambda _: True),  # Triton.

@@ -1,5 +1,7 @@
 """NVML, against a fake that numbers the GPUs in another order than CUDA and lacks some readings."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -9,7 +11,8 @@ import torch
 from profiles.devices import describe_gpus, find_hardware, usable_memory_bytes
 from profiles.format import Device
 from profiles.health import Health
-from profiles.sensors import Sensors
+from profiles.sensors import Sensors, abnormal
+from tests.profiles import nvml_tape
 
 FULL = {"sm": 1980, "memory": 2619, "milliwatts": 700_000, "generation": 5, "lanes": 16, "links": [1, 1, 0, 1]}
 GPUS = {"GPU-c": {}, "GPU-b": {**FULL, "milliwatts": 350_000}, "GPU-a": FULL}  # In NVML's order.
@@ -98,6 +101,29 @@ def test_energy_and_throttling_are_read_from_the_ranks_own_gpu(nvml, monkeypatch
             sensors.sample()
             assert (sensors.throttled, sensors.energy_j()) == (None, None)
     assert nvml == ["init", "shutdown"] * 2
+
+
+def test_a_power_cap_is_worth_a_word_only_where_ranks_differ():
+    capped, hot = ["power cap"], ["power cap", "thermal slowdown"]
+    assert abnormal(capped, [capped]) == abnormal(capped, [capped, hot, None]) == []
+    assert abnormal(hot, [capped, hot]) == ["thermal slowdown"]
+    assert abnormal(capped, [capped, []]) == capped
+
+
+def test_a_rank_gets_what_its_gpu_has_free(nvml):
+    a, b, _ = (device.model_copy(update={"free_bytes": 50 * 2**30}) for device in SEEN_BY_CUDA)
+    usable_gib = [usable_memory_bytes(describe_gpus(devices)) / 2**30 for devices in ([a], [a, b], [a, a])]
+    assert usable_gib == [50, 47, 23.5]
+
+
+def test_recorded_replies_give_the_same_readings(nvml, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: 0x4)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: 7_000)
+    own = json.loads(json.dumps(nvml_tape.record(SEEN_BY_CUDA)))
+    assert own["readings"]["hardware"] == describe_gpus(SEEN_BY_CUDA).model_dump(mode="json")
+    monkeypatch.undo()
+    for tape in (own, *(json.loads(path.read_text()) for path in Path(__file__).parents[1].glob("fixtures/nvml/*"))):
+        assert nvml_tape.replay(tape) == tape["readings"]
 
 
 def test_no_driver(monkeypatch):

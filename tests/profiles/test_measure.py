@@ -11,8 +11,6 @@ from trainer.models.source import find_model
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_each_distinct_block_and_collective_is_measured(launcher, device_type, tmp_path, world_size):
-    if device_type == "cuda" and torch.cuda.device_count() < world_size:
-        pytest.skip(f"needs {world_size} GPUs")
     source = find_model(write_config(tmp_path / "tiny.json", "qwen2", num_hidden_layers=3))
     hardware, progress = find_hardware(launcher, world_size, device_type, tmp_path / "log"), []
     profile = measure_profile(launcher, source, hardware, 3, 16, tmp_path / "log", progress.append)
@@ -24,6 +22,7 @@ def test_each_distinct_block_and_collective_is_measured(launcher, device_type, t
     assert {units for units, _, _ in mlp} == ({53} if world_size == 1 else {53, 27, 26, 18, 17})
     assert all(sample.forward_s > 0 and sample.backward_s > 0 for sample in mlp.values() if not sample.recompute)
     assert 0 < mlp[53, 16, True].saved_bytes < mlp[53, 16, False].saved_bytes <= mlp[53, 16, False].peak_bytes
+    assert mlp[53, 16, True].saved_bytes < mlp[53, 16, "light"].saved_bytes < mlp[53, 16, False].saved_bytes
     assert all(sample.time_s > 0 for sample in profile.optimizer)
 
     ops = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")

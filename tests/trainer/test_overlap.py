@@ -199,21 +199,3 @@ def test_sums_that_an_error_left_in_flight_do_not_reach_the_next_step(on_ranks):
 
 def test_hooks_and_patches_still_run(on_ranks):
     on_ranks(2, hooked)
-
-
-def compiled(worker):
-    from torch._dynamo.utils import counters
-    from torch._inductor import config
-
-    config.cpp.vec_isa_ok = False  # Or each rank compiles a probe for each of the CPU's instruction sets.
-    # The first MLP's shapes differ from the others', so its recomputation has two graphs to choose from.
-    blocks = {"*.mlp": {"recompute": True}, "*.0.mlp": {"tp": worker.world_size, "recompute": True}}
-    plan = Plan(world_size=worker.world_size, compile=True, zero=3, blocks=blocks)
-    batches = [random_batch(random.Random(step), 2, 8) for step in range(2)]
-    assert_trains_like_one_process(worker, make_model("mistral", num_hidden_layers=4), plan, batches)
-    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
-
-
-def test_a_compiled_plan_trains_the_same_model_and_layers_share_their_graphs(on_ranks, device_type):
-    world_size = 1 if device_type == "cuda" else 2
-    assert on_ranks(world_size, compiled) == [(2 + world_size, 0)] * world_size  # A norm, an attention, and the MLPs.

@@ -37,10 +37,11 @@ def stock_step(model, device, bf16):
     return loss.item(), {name: param.grad.cpu() for name, param in model.named_parameters()}
 
 
-def bf16_step(worker, model):
+def bf16_step(worker, model, **fields):
     (loss, exact), (_, autocast) = (stock_step(model, worker.device, bf16) for bf16 in (False, True))
     size = worker.world_size
-    plan = Plan(world_size=size, default={"tp": size}, blocks={"layers.0.*": {"recompute": True, "zero": 3}})
+    blocks = {"layers.0.*": {"recompute": True, "zero": 3}, "layers.*.attn": {"recompute": "light"}}
+    plan = Plan(world_size=size, default={"tp": size}, blocks=blocks, **fields)
     with Trainer(model, plan, sgd, None, precision="bf16") as trainer:
         assert 0 < abs(trainer.step(BATCH).loss / loss - 1) < 0.01, "it must run in bf16, and be right in it"
         grads = trainer._collect({name: master.grad for name, master in trainer._state.masters.items()})
