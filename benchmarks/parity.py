@@ -79,7 +79,6 @@ def bf16(folder: Path) -> Figures:
     """100 steps of 2 × 64 tokens, on one CPU rank."""
     ids = AutoTokenizer.from_pretrained(SMOLLM)("\n".join(topics.values()), verbose=False)["input_ids"]
     batches, losses = torch.tensor(ids[: 100 * 2 * 64]).view(100, 2, 64), {}
-    where = {"world_size": 1, "device_type": "cpu", "log": folder / "rank.log"}
     with Launcher() as launcher:
         for way in ("fp32", "ours", "stock autocast"):
             (losses[way],) = launcher.run(

@@ -50,7 +50,8 @@ def random_steps(folder, families):
         for case in range(4):
             rng = random.Random(f"{family} {case}")
             size, tied = rng.randint(2, 5), case % 2 == 1
-            source = find_model(write_config(folder / "tiny.json", family, hidden_size=72, tie_word_embeddings=tied))
+            fields = {"hidden_size": SPECIAL[family].get("hidden_size", 72), "tie_word_embeddings": tied}
+            source = find_model(write_config(folder / "tiny.json", family, **fields))
             plan = (
                 random_pipeline(rng, size, 2, 2) if case == 3 else random_plan(rng, size, 2, tied, rng.random() < 0.3)
             )

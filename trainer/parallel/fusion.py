@@ -52,4 +52,10 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
     # Or a recomputation may pick a newer graph than its forward did (pytorch issue 166926).
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    # A graph break inside a decorator's `try` makes dynamo give up that frame for good, and so between another layer's
+    # forward and its recomputation. Decorators therefore never compile, and only what they wrap does.
+    wrapper: Any = function
+    while hasattr(wrapper, "__wrapped__") and hasattr(wrapper, "__code__"):
+        torch._dynamo.eval_frame.skip_code(wrapper.__code__)
+        wrapper = wrapper.__wrapped__
     return torch.compile(function)

@@ -100,6 +100,7 @@ class Journal:
         self._open_board()
 
     def tick(self) -> None:
+        self.tenure.require()
         self.timeline.sample(self.steps)
         if time.monotonic() - self._written_at > WRITE_EVERY_S:
             self.write()
