@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from autotune import verify
@@ -66,7 +67,24 @@ def _plain_step(model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor,
     return loss.item()
 
 
-def _bf16_losses(worker: Worker, way: str, batches: torch.Tensor) -> list[float]:
+class _TensorCores(TorchDispatchMode):
+    """Multiplies bf16 matrices in fp32 and rounds once, as a GPU does. That is far faster on a CPU with no bf16."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = func.overloadpacket.__name__, dict(kwargs or {})
+        if name not in ("mm", "addmm", "addmm_") or args[0].dtype != torch.bfloat16:
+            return func(*args, **options)
+        target = args[0] if name == "addmm_" else options.pop("out", None)
+        result = getattr(torch, name.rstrip("_"))(*(matrix.float() for matrix in args), **options)
+        return result.bfloat16() if target is None else target.copy_(result)
+
+
+def _bf16_losses(worker: Worker, way: str, batches: np.ndarray) -> list[float]:
+    with _TensorCores():
+        return _losses(way, torch.from_numpy(batches))
+
+
+def _losses(way: str, batches: torch.Tensor) -> list[float]:
     if way == "ours":
         with Trainer(SMOLLM, Plan(world_size=1), precision="bf16") as trainer:
             return [trainer.step({"input_ids": ids}).loss for ids in batches]
@@ -78,7 +96,7 @@ def _bf16_losses(worker: Worker, way: str, batches: torch.Tensor) -> list[float]
 def bf16(folder: Path) -> Figures:
     """100 steps of 2 × 64 tokens, on one CPU rank."""
     ids = AutoTokenizer.from_pretrained(SMOLLM)("\n".join(topics.values()), verbose=False)["input_ids"]
-    batches, losses = torch.tensor(ids[: 100 * 2 * 64]).view(100, 2, 64), {}
+    batches, losses = np.reshape(ids[: 100 * 2 * 64], (100, 2, 64)), {}
     with Launcher() as launcher:
         for way in ("fp32", "ours", "stock autocast"):
             (losses[way],) = launcher.run(
