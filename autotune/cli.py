@@ -28,6 +28,7 @@ from autotune.options import (
     SeqLen,
     Storage,
     Trust,
+    refuse_repeats,
     register,
 )
 from autotune.scale import cli as scale
@@ -127,6 +128,7 @@ def run(
 @app.command()
 @launched()
 def train(
+    context: typer.Context,
     plan: PlanFile,
     steps: Annotated[int, Option(min=1, help="The step to end at.")],
     model: PlanModel = None,
@@ -145,7 +147,7 @@ def train(
     eval_batches: Annotated[int, Option(min=1, help="The most batches in an evaluation.")] = 20,
     checkpoint_every: Annotated[int | None, Option(min=1, help="In steps. Default: every 10 minutes.")] = None,
     keep_checkpoints: Annotated[int, Option(min=1, help="How many of the newest to keep.")] = 3,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Write the metrics for TensorBoard too.")] = False,
+    tensorboard: Annotated[bool, Option(help="Write the metrics for TensorBoard too.")] = False,
     hang_timeout: Annotated[
         str | None,
         Option(help="The run has hung when no step ends for this long. Default: 10 steps, and at least 60s."),
@@ -165,20 +167,31 @@ def train(
     nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
+    unset: Annotated[
+        list[str] | None, Option(metavar="NAME", help="An option not to take over from the checkpoint, or 'all'.")
+    ] = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Train under a plan, and save the model. The same command again resumes, under any plan."""
+    """Train under a plan, and save the model. The same command again resumes, under any plan.
+
+    A run that resumes keeps each of its settings that the command does not give.
+    """
     options, started = locals(), time.monotonic()
     options["hang_timeout_s"] = None if hang_timeout is None else parse_seconds(hang_timeout, "--hang-timeout")
     options["rejoin_after_s"] = None if rejoin_after is None else parse_seconds(rejoin_after, "--rejoin-after")
-    limit_bytes = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
-    settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
+    options["memory_limit_bytes"] = None if memory_limit is None else parse_bytes(memory_limit, "--memory-limit")
+    given = {
+        field.name: options[field.name]
+        for field in fields(Settings)
+        if (source := context.get_parameter_source(field.name.removesuffix("_s").removesuffix("_bytes")))
+        and source.name != "DEFAULT"
+    }
     loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
     from autotune import training
 
     register(families)
-    request = training.Run(loaded, model, settings, out, trust_remote_code, limit_bytes, profile, started)
+    request = training.Run(loaded, given, unset or [], out, trust_remote_code, started)
     if stopped_by := training.train(request):
         raise typer.Exit(128 + stopped_by)
 
@@ -308,18 +321,35 @@ for command in (scale.plan, scale.predict, scale.goodput):
     app.command()(command)
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM stops a command as Ctrl-C does."""
+
+    exit_code = 128 + signal.SIGTERM
+
+
 def main() -> None:
     # What transformers has to say about a model that we refuse is already in our one message.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no ×.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # An ASCII terminal has no ×, and a file's name need not be Unicode.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as for Ctrl-C.
+    terminated = Terminated()
+
+    def terminate(*_: object) -> None:
+        raise terminated
+
+    signal.signal(signal.SIGTERM, terminate)
     try:
+        refuse_repeats(sys.argv[1:])
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             app(prog_name="autotune")
+    except (SystemExit, Terminated):  # typer exits with 130 for any KeyboardInterrupt.
+        if terminated.__traceback__:
+            sys.exit(terminated.exit_code)
+        raise
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

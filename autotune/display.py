@@ -1,5 +1,6 @@
 """What a search shows in the terminal. Progress goes to standard error, and the result to standard output."""
 
+import os
 import shlex
 import textwrap
 from collections import Counter
@@ -18,6 +19,7 @@ from trainer.plan import Goodput, Outlook, Plan
 from trainer.units import format_bytes, format_seconds, format_span
 
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
+YOUR_DATA = "YOUR_DATA"
 
 
 class _Console(Console):
@@ -93,12 +95,25 @@ class Display:
             if trial and trial.breakdown_s:
                 self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
                 self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
-        self._out.print(f"\nTrain with it (add --data FILE.txt for your own text):\n  {train_command(folder, flags)}")
+        hint = (
+            f"{YOUR_DATA} is a file of text or token ids"
+            if _pretrained(plan)
+            else "add --data FILE.txt for your own text"
+        )
+        self._out.print(f"\nTrain with it ({hint}):\n  {train_command(plan, folder, flags)}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
 
 
-def train_command(folder: Path, flags: Sequence[str]) -> str:
-    return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), "--steps", "100", *flags])
+def _pretrained(plan: Plan) -> bool:
+    return bool(
+        plan.model and plan.model != "demo" and not (plan.model.endswith(".json") or os.path.isfile(plan.model))
+    )
+
+
+def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
+    """Random tokens would ruin pretrained weights, so for those it does not run until the data is filled in."""
+    data = ["--data", YOUR_DATA] * _pretrained(plan)
+    return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), *data, "--steps", "100", *flags])
 
 
 def _uniform_rival(plan: Plan, trials: Sequence[TrialRecord]) -> TrialRecord | None:
@@ -121,6 +136,8 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
         yield verdict_words(plan, trials), "verdict"
     if plan.goodput:
         yield goodput_words(plan, plan.goodput, trials), "verdict"
+    for trial in (trial for trial in trials if trial.unconfirmed):
+        yield f"Trial {trial.number} ({plan_words(trial)}) {trial.reason}", "warning"
     if measured.energy_per_token_j:
         yield f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.", "fact"
     if measured.throttled:
@@ -135,7 +152,10 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
 def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     measured = plan.measured
     assert measured is not None and measured.trial is not None
+    failed = {trial.uniform for trial in trials if trial.unconfirmed}
     if measured.best_uniform_step_time_s is None:
+        if True in failed:
+            return "Every uniform finalist failed in the confirmation, so there is none to compare with."
         return "No uniform plan ran, so there is none to compare with."
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
@@ -143,6 +163,8 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     if all(trial.uniform for trial in trials if trial.timed_s):
         return f"The plan is uniform: {uniform} for every block. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
+        if False in failed:
+            return f"The plan is uniform: {uniform} for every block. The best mixed plan failed in the confirmation."
         return f"The uniform plan wins: {uniform} for every block. No mixed plan came close."
     low, high = measured.mixed_speedup_interval
     gain = f"{measured.mixed_speedup:.2f}× as fast"

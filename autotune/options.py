@@ -1,9 +1,13 @@
 """The options that several commands share."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from trainer.errors import InputError
 
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 Model = Annotated[str, Option(help=MODEL_HELP)]
@@ -19,6 +23,16 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a sea
 Storage = Annotated[
     str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
 ]
+# A second value overrides most options, as wrapper scripts expect. For these, it may be meant as an addition.
+SINGLE = ("--data", "--eval-data", "--text-column", "--families", "--start-from", "--links", "--trace")
+
+
+def refuse_repeats(arguments: Sequence[str]) -> None:
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for option in SINGLE:
+        values = list(dict.fromkeys(value for word, value in pairwise(words) if word == option))
+        if len(values) > 1:
+            raise InputError(f"{option} is given more than once, as {' and '.join(values)}. It takes one value.")
 
 
 def register(families: Path | None) -> None:

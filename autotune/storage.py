@@ -1,17 +1,21 @@
 """Where a study is kept: in its folder's study.db, or in the database that the folder's study.json names."""
 
+import os
 import re
 import secrets
 import sqlite3
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 import optuna
 from sqlalchemy.engine import URL, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
-from trainer.errors import InputError, one_line
+from trainer.errors import InputError, RunError, one_line
 from trainer.files import Record, parse_record, read_json, write_record
 
 NAME = "tp-autotune"
@@ -25,14 +29,30 @@ class Pointer(Record):
     name: str
 
 
-def open_file(path: Path, writable: bool, create: bool = False) -> optuna.storages.RDBStorage:
+class StudyFile:
+    """One file, and not whichever later has its path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, descriptor = path, os.open(path, os.O_PATH)  # While that is open, no other file gets its number.
+        weakref.finalize(self, os.close, descriptor)
+        self.status = os.fstat(descriptor)
+
+    @property
+    def in_place(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(self.status, self.path.stat())
+        return False
+
+
+def open_file(file: StudyFile, writable: bool, create: bool = False) -> optuna.storages.RDBStorage:
     def connect() -> sqlite3.Connection:
+        if not file.in_place:
+            raise sqlite3.OperationalError("it has been moved, removed or replaced")
         # A reader holds its lock for milliseconds, and the timeout outwaits it. WAL would not work on NFS.
-        connection = sqlite3.connect(path, timeout=120)
+        connection = sqlite3.connect(f"{file.path.absolute().as_uri()}?mode=rw", timeout=120, uri=True)
         connection.execute(f"PRAGMA query_only = {not writable}")
         return connection
 
-    # The path goes to sqlite3 directly, since a URL gives a meaning to the ? and % in a folder's name.
     options = {"creator": connect, "poolclass": NullPool}
     return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options, skip_table_creation=not create)
 
@@ -78,6 +98,17 @@ class Database:
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return one_line(Exception(text))
+
+
+@contextmanager
+def storage_errors(folder: Path, database: Database | None) -> Iterator[None]:
+    """A full disk, or a database that has gone away."""
+    try:
+        yield
+    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        cause = error.__cause__ or error
+        words = database.words(cause) if database else one_line(getattr(cause, "orig", None) or cause)
+        raise RunError(f"The study of {folder} cannot be read or written: {words}.") from None
 
 
 def find_pointer(folder: Path, given: Database | None) -> tuple[Database, str] | None:

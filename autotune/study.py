@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from autotune.storage import NAME, Database, find_pointer, new_name, open_file, write_pointer
+from autotune.storage import NAME, Database, StudyFile, find_pointer, new_name, open_file, write_pointer
 from trainer.errors import InputError, one_line
 from trainer.files import replacing
 
 VERSION = 1
 INTERRUPTED = "interrupted: the search was stopped during this trial"
+UNCONFIRMED = "failed in the confirmation"
 
 State = Literal["complete", "pruned", "oom", "failed", "running"]
 OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -60,6 +61,10 @@ class TrialRecord:
     def interrupted(self) -> bool:
         return self.reason == INTERRUPTED
 
+    @property
+    def unconfirmed(self) -> bool:
+        return (self.reason or "").startswith(UNCONFIRMED)
+
 
 class Study:
     def __init__(self, folder: Path, writable: bool = False, given: Database | None = None) -> None:
@@ -69,8 +74,10 @@ class Study:
             path = f"The study {name} in {database.public}"
         elif not (folder / "study.db").is_file():
             raise InputError(f"{folder} holds no study.db. Give the --out folder of an `autotune run`.")
+        self._folder, self._name, self._file = folder, name, None if database else StudyFile(folder / "study.db")
+        self.key = self._file.status.st_ino if self._file else name
         try:
-            self.storage = database.open() if database else open_file(folder / "study.db", writable)
+            self.storage = open_file(self._file, writable) if self._file else cast(Database, database).open()
             self._study = optuna.load_study(study_name=name, storage=self.storage)
             self.id, version = self._study._study_id, self._study.user_attrs["version"]
         except (SQLAlchemyError, optuna.exceptions.OptunaError, KeyError, RuntimeError) as error:
@@ -94,8 +101,16 @@ class Study:
             write_pointer(folder, database, name)
         else:
             with replacing(folder / "study.db") as path:
-                fill(open_file(path, writable=True, create=True), NAME)
+                path.touch()
+                fill(open_file(StudyFile(path), writable=True, create=True), NAME)
         return cls(folder, True, database)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether it is still its folder's study."""
+        if self._file:
+            return self._file.in_place
+        return (pointer := find_pointer(self._folder, None)) is not None and pointer[1] == self._name
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._study.user_attrs.get(key, default)

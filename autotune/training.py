@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,17 @@ from autotune.report.write import reporting
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
-from trainer.checkpoint.format import list_checkpoints
+from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.goodput.ledger import Account
 from trainer.models.source import ModelSource
 from trainer.parallel.fusion import check_compiler, is_fused
 from trainer.plan import Plan
 from trainer.run.journal import Listener
-from trainer.run.prepare import TrainingJob, model_for, prepare
+from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
 from trainer.run.settings import Settings
 from trainer.run.supervise import Site, supervise
+from trainer.run.takeover import Takeover, take_over
 from trainer.units import format_span
 from trainer.workers import cluster
 from trainer.workers.launcher import Launcher, local_world
@@ -37,27 +38,48 @@ WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
 @dataclass(frozen=True)
 class Run:
     plan: Plan
-    model: str | None
-    settings: Settings
+    given: dict[str, Any]  # The fields of Settings that the command gives.
+    unset: list[str]
     out: Path | None
     trusted: bool
-    memory_limit_bytes: int | None
-    profile: Path | None
     started: float  # On time.monotonic()'s clock.
 
 
 def train(run: Run) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
-    display, plan, settings = Display(), run.plan, run.settings
+    out = run.out or Path(f"runs/train-{model_of(run.plan, run.given.get('model'), run.trusted, False).label}")
+    index = newest_index(out / "checkpoints")
+    takeover = take_over(run.given, run.unset, index, run.plan)
+    if index and not takeover.before:
+        takeover = _without_stored_settings(takeover, index, out)
+    try:
+        return _train(run, takeover, out)
+    except InputError as error:
+        raise InputError(f"{error} {takeover.taken_words}".strip()) from error
+
+
+def _without_stored_settings(takeover: Takeover, index: Index, out: Path) -> Takeover:
+    """A checkpoint of version 1 has none, but the folder tells how many checkpoints were kept."""
+    rate = f" Its last learning rate was {index.learning_rates[0]:g}." if index.learning_rates else ""
+    note = f"The checkpoint stores no settings, so the run goes on with this command's, and stores those.{rate}"
+    kept = {"keep_checkpoints": max(len(list_checkpoints(out / "checkpoints")), Settings.keep_checkpoints)}
+    return replace(takeover, values=kept | takeover.values, note=note)
+
+
+def _train(run: Run, takeover: Takeover, out: Path) -> int:
+    display, settings = Display(), Settings(**takeover.values)
+    plan = run.plan._completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
     ranks = min(len(cluster.current.seats), plan.world_size) if cluster.current else plan.world_size
     _, device_type = local_world(ranks, f"{plan._origin}: world_size")
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
     with Launcher() as launcher:
-        source = model_for(plan, run.model, run.trusted, size_check(ranks, device_type, run.memory_limit_bytes))
+        source = model_for(
+            plan, settings.model, run.trusted, size_check(ranks, device_type, settings.memory_limit_bytes)
+        )
         modules = [source.module, "trainer.run.loop"]
-        out, profile = run.out or Path(f"runs/train-{source.label}"), _find_profile(run, source, device_type)
+        profile = _find_profile(plan, settings.profile, "profile" in run.given, source, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             local_world(plan.world_size, f"{plan._origin}: world_size")  # Only a run that has begun may shrink.
         with prepare(plan, source, settings, out) as job:
@@ -77,15 +99,21 @@ def train(run: Run) -> int:
                 )
             elif plan.tuned_on:
                 limit_bytes = plan.tuned_on.memory_limit_bytes
-            limit_bytes = run.memory_limit_bytes or limit_bytes
+            limit_bytes = settings.memory_limit_bytes or limit_bytes
             adviser = partial(advise, profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
             start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
             display.say(
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
                 f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
             )
+            if takeover.taken:
+                display.say(takeover.taken_words)
+            for change in takeover.changes(settings, plan):
+                display.warn(change)
+            if source.folder and not settings.data:
+                display.warn("With no --data, the pretrained weights train on random tokens, which only ruins them.")
             with (
-                reporting(out, display, owned=lambda: job.tenure.held),
+                reporting(lambda: job.out if job.tenure.held else None, display),
                 Health(hardware.devices) as health,
                 display.bar("Training") as advance,
             ):
@@ -101,16 +129,16 @@ def train(run: Run) -> int:
     return stopped_by
 
 
-def _find_profile(run: Run, source: ModelSource, device_type: str) -> Profile | None:
-    """One that lies beside the plan may be another job's, and is then passed over."""
-    plan, path = run.plan, run.profile or Path(run.plan._origin).with_name("profile.json")
-    if plan.seq_len and plan.global_batch:
-        with suppress(*() if run.profile else (InputError,)):
-            profile = load_profile(path)
-            check_profile(
-                profile, path, Request(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0)
-            )
-            return profile
+def _find_profile(
+    plan: Plan, named: Path | None, required: bool, source: ModelSource, device_type: str
+) -> Profile | None:
+    """One that lies beside the plan, or that an earlier start named, may be another job's, and is then passed over."""
+    for path in filter(None, (named, Path(plan._origin).with_name("profile.json"))):
+        if plan.seq_len and plan.global_batch:
+            with suppress(*() if required else (InputError,)):
+                job = Request(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0)
+                check_profile(profile := load_profile(path), path, job)
+                return profile
     return None
 
 

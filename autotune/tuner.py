@@ -10,7 +10,7 @@ from autotune.display import Display
 from autotune.job import Job, Request, check_profile, make_request, place, require_same
 from autotune.report.write import reporting
 from autotune.search.driver import Search
-from autotune.storage import Database
+from autotune.storage import Database, storage_errors
 from autotune.study import Study
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
@@ -86,7 +86,7 @@ def tune(
             check_compiler(request.device_type, "leave out --compile")
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
-        with claim_folder(folder):
+        with claim_folder(folder), storage_errors(folder, database):
             study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
@@ -125,7 +125,7 @@ def tune(
             search = Search(launcher, job, used, study, folder, display, job.fused or bool(compile))
             study.set("memory_limit_bytes", job.memory_limit_bytes)
             study.set("train_flags", flags)
-            with reporting(folder, display, study):
+            with reporting(lambda: folder, display, study):
                 plan = search.run(trials, started + budget_s, mtbf_s, seeds)
                 plan = _verified(launcher, job, plan, folder, display)
                 write_record(folder / "plan.json", plan)
@@ -134,7 +134,7 @@ def tune(
             f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
             "The profile, the first trial that completes, its confirmation and the check run even past it."
         )
-    display.result(plan, study.trials(), folder, flags)
+    display.result(plan, study.outcomes(), folder, flags)
     return plan
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -232,10 +232,23 @@ def _congest(out: Path) -> list[float]:
 def link(out: Path) -> Figures:
     """The link falls from 1 Gbit/s to 200 Mbit/s under data parallelism, whose fallback is degree 2."""
     named, gain, back_s = over("1gbit", "benchmarks.goodput._congest", out)
-    yield "steps until the slow link is named", named, "", True
+    yield "steps until the slow link is named", named, "at most 10", named <= 10
     yield "throughput after the switch, over that before it", gain, "over 1", gain > 1
     yield "time until the plan returns, s", back_s, "", True
 
 
+def busy(out: Path) -> Figures:
+    """Healthy links, on a host where a process that never rests comes onto each core after the first steps."""
+    plan = {"world_size": 2, "global_batch": 4, "seq_len": 32}
+    for name, fields in {"2 ranks": plan, "4 ranks": FOUR}.items():
+        with endless(out, name, fields) as wait, ExitStack() as stack:
+            wait(10)
+            for _ in os.sched_getaffinity(0):
+                stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+            wait(500)
+        alarms = len(events(out / name, "slow_link"))
+        yield f"{name}: link alarms in 500 steps", alarms, "0", alarms == 0
+
+
 if __name__ == "__main__":
-    report({"kills": kills, "chaos": chaos, "failures": failures, "straggler": straggler, "link": link})
+    report({"kills": kills, "chaos": chaos, "failures": failures, "straggler": straggler, "link": link, "busy": busy})

@@ -1,6 +1,7 @@
 """Stored files: strict versioned JSON, atomic writes, and exclusive use of an output folder."""
 
 import fcntl
+import glob
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from trainer.errors import InputError
 
 MAX_JSON_BYTES = 64 * 2**20
+WRITING = ".writing"
 
 
 class Record(BaseModel):
@@ -90,16 +92,25 @@ def sync(*paths: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path at which to make a file or a folder, and renames it to `path` once it is whole."""
-    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name[:100]}.", dir=path.parent))
+    prefix = f".{path.name[:100]}."
+    for lock in path.parent.glob(f"{glob.escape(prefix)}*/{WRITING}"):
+        with suppress(OSError):
+            if not is_claimed(lock.parent, WRITING):  # Its writer was killed.
+                shutil.rmtree(lock.parent)
+    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
     try:
-        made = scratch / path.name
-        yield made
-        sync(*scratch.rglob("*"))
-        if made.is_dir() and path.is_dir():
-            path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
-        made.replace(path)
+        with (scratch / f"{WRITING}.new").open("w") as held:
+            with suppress(OSError):  # Some file systems have no locks. Nothing is swept there.
+                fcntl.flock(held, fcntl.LOCK_EX)
+                os.rename(held.name, scratch / WRITING)
+            made = scratch / path.name
+            yield made
+            sync(made, *made.rglob("*"))
+            if made.is_dir() and path.is_dir():
+                path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
+            made.replace(path)
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -131,8 +142,8 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to the folder {folder}: {cause}. Choose another --out.") from error
 
 
-def is_claimed(folder: Path) -> bool:
-    with suppress(FileNotFoundError, NotADirectoryError), (folder / ".lock").open() as lock:
+def is_claimed(folder: Path, name: str = ".lock") -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError), (folder / name).open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,14 +1,14 @@
 """`Trainer`: the one step function behind training, trials and tests."""
 
 import gc
-import json
 import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,17 +17,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.checkpoint.format import newest_good, read_index, set_aside_after
+from trainer.checkpoint.optimizer import changes, settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import State, restore
-from trainer.checks import check_arguments, check_optimizer, check_world
+from trainer.checkpoint.values import decode, encode
+from trainer.checks import check_arguments, check_world
 from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.order import Phase, communicators, counted_first, gradient_buckets
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import micro_batch_rows
 from trainer.layout.transfers import on_rank_zero
 from trainer.models.describe import describe, require_stock_ends
+from trainer.models.identity import config_differences, config_values
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, weightless_copy
+from trainer.optimizers import (
+    OptimizerFactory,
+    alike,
+    check_optimizer,
+    make_optimizer,
+    named,
+    plain_rates,
+    same_settings,
+)
+from trainer.parallel.agreement import Agreement
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
@@ -37,8 +50,6 @@ from trainer.parallel.pipeline import Work, connect_edges, run_passes
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
-
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,8 @@ class Trainer:
     that `--model` takes. `optimizer` gets this rank's shards. `seed` decides dropout, and random start weights.
     """
 
+    _checks_batches = True
+
     def __init__(
         self,
         model: nn.Module | str | os.PathLike[str] | ModelSource,
@@ -85,7 +98,10 @@ class Trainer:
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
         self._device = device = self._find_device()
-        check_world(plan, layout, seed, device)
+        self._config, dtype = config_values(model.config), DTYPES[precision or default_precision(device.type)]
+        limit = max_grad_norm and float(max_grad_norm)
+        check_world(plan, layout, device, configs=self._config, seeds=seed, precisions=dtype, clipping_norms=limit)
+        self._agreement = Agreement(device) if self._checks_batches and layout.world_size > 1 else None
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
         if isinstance(model, ModelSource):
@@ -100,21 +116,33 @@ class Trainer:
         connect_edges(layout, self._links, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
         self._closed = False
         try:
-            dtype = DTYPES[precision or default_precision(device.type)]
             self._model = ShardedModel(skeleton, layout, self._links, device, dtype)
             zero = self._model.zero
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
             self._gradients = Gradients(self._model.params, layout, buckets, self._links, self._model.products)
             zero.adopt_gradients()
-            self.optimizer = optimizer([master for master in zero.masters.values() if master.requires_grad])
-            check_optimizer(self.optimizer)
+            self._trained = {name: named(shard, name) for name, shard in zero.masters.items() if shard.requires_grad}
+            self._adopt(make_optimizer(optimizer, self._trained, layout))
         except InputError:  # Every rank raises it, so they all get here.
             self._links.close()
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
-        self._state = State(layout, zero.masters, zero.owned, self.optimizer)
         self._saver = Saver(device)
         self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._state.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        check_optimizer(optimizer, same_settings(optimizer), self._trained, self._layout)
+        self._adopt(optimizer)
+
+    def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        self._state = State(self._layout, self._model.zero.masters, self._model.zero.owned, optimizer)
+        self._first_settings = settings(optimizer)
+        (self._rates_alike,) = alike([plain_rates(optimizer)], self._device)  # Ranks may have different groups.
 
     def _find_device(self) -> torch.device:
         return join_world()
@@ -132,14 +160,27 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Any]) -> StepResult:
         """One optimizer step on the global batch, which must be the same on every rank."""
-        result = self._commit(batch, lambda: [False, False]).result
-        self._apply(result)
-        return result
+        whole, differs = self._read(batch)
+        commit = self._commit(whole, lambda: [differs, False])
+        if self._agreement:
+            self._agreement.settle(commit.votes[0])
+        if not whole.labels:  # Weight decay and momentum would move the weights.
+            self._steps += 1
+            warnings.warn(f"Step {self._steps} has no labels, so it made no update.", stacklevel=2)
+            return replace(commit.result, loss=0.0, grad_norm=0.0)
+        self._apply(commit.result)
+        return commit.result
 
-    def _commit(self, batch: Mapping[str, Any], votes: Callable[[], list[bool]]) -> Commit:
-        """The step up to its update. It changes no state."""
+    def _read(self, batch: Mapping[str, Any]) -> tuple[Batch, bool]:
+        """With whether this rank differs from the others."""
         self._require_open()
-        whole, zero = read_batch(batch, self._layout.shape), self._model.zero
+        if not self._agreement:
+            return read_batch(batch, self._layout.shape), False
+        return self._agreement.read(batch, self._layout.shape, plain_rates(self.optimizer) if self._rates_alike else [])
+
+    def _commit(self, whole: Batch, votes: Callable[[], list[bool]]) -> Commit:
+        """The step up to its update. It changes no state."""
+        zero = self._model.zero
         for master, grad in self._grads:
             master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
@@ -209,9 +250,8 @@ class Trainer:
         return values.tolist()
 
     def evaluate(self, batch: Mapping[str, Any]) -> float:
-        """The mean cross-entropy over the batch's labels, with dropout off. It changes nothing."""
-        self._require_open()
-        whole = read_batch(batch, self._layout.shape)
+        """The mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
+        whole, differs = self._read(batch)
         passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
         loss = torch.zeros(1, dtype=torch.float64, device=self._device)
 
@@ -225,7 +265,12 @@ class Trainer:
             self._run(whole, passes, forward)
         finally:
             self._model.base.train()
-        return self._sum(loss)[0] / max(whole.labels, 1)
+        total, differing = self._sum(torch.cat([loss, loss.new_full((1,), differs)]))
+        if self._agreement:
+            self._agreement.settle(differing > 0)
+        if not whole.labels:
+            warnings.warn("The batch has no labels, so it has no loss.", stacklevel=2)
+        return total / whole.labels if whole.labels else math.nan
 
     @property
     def steps(self) -> int:
@@ -238,15 +283,15 @@ class Trainer:
         """Copies the state, and writes it to a new checkpoint in `folder` while training goes on.
 
         The future gives the checkpoint's path once it is whole, or raises RunError. Then all but the newest `keep` are
-        removed. `metadata` is JSON of your own, which load_checkpoint returns.
+        removed. `metadata` is your own, such as a scheduler's state_dict, and load_checkpoint returns it as it was.
         """
         self._require_open()
         if keep < 1:
             raise InputError(f"keep is {keep}. Keep at least 1 checkpoint.")
         try:
-            stored = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"metadata cannot be written as JSON: {error}.") from error
+            stored = encode(dict(metadata or {}))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"metadata cannot be saved: {error}. Use plain values and tensors.") from error
         self._saver.wait()
         place, last = Path(folder).absolute(), self._saver.pending
         if last and self._saved[:2] == (place, self._steps) and not last.exception():
@@ -254,14 +299,17 @@ class Trainer:
                 raise InputError(f"Step {self._steps} is saved in {folder} already, with other metadata. Save it once.")
             return last
         self._saved = place, self._steps, stored
-        future = self._saver.start(self._state.kept(), place, keep, self._header() | {"metadata": stored})
+        state, whole_states, packed = self._state.to_save()
+        header = self._header() | {"metadata": stored, "whole_states": whole_states}
+        future = self._saver.start(state, place, keep, header, packed)
         if self._links.rank == 0:
             future.add_done_callback(_warn_of_failure)
         return future
 
     def _header(self) -> dict[str, Any]:
-        shape, rates = self._layout.shape, [float(group["lr"]) for group in self.optimizer.param_groups]
+        shape, rates = self._layout.shape, [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
         header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
+        header |= {"config": self._config, "changed_settings": changes(self.optimizer, self._first_settings)}
         return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
@@ -284,6 +332,8 @@ class Trainer:
             return None
         metadata = self._restore(found[0])
         if self._links.rank == 0:
+            if differences := list(chain(*config_differences(read_index(found[0]).config, self._config))):
+                warnings.warn(f"{found[0]} has another config: {'; '.join(differences)}.", stacklevel=2)
             set_aside_after(Path(folder), self._steps)
         return metadata
 
@@ -294,7 +344,8 @@ class Trainer:
         self._steps, self._seed = index.step, index.seed
         self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
         self._saver.pending.set_result(checkpoint)
-        return index.metadata
+        metadata: dict[str, Any] = decode(index.metadata)
+        return metadata
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""
@@ -326,7 +377,7 @@ class Trainer:
     def _release(self) -> None:
         if not self._closed:
             self._closed = True
-            del self._model, self._gradients, self._grads, self._state, self._saver, self.optimizer
+            del self._model, self._gradients, self._grads, self._state, self._saver, self._trained
             gc.collect()  # The wrapped modules refer back to the model.
 
     def _require_open(self) -> None:

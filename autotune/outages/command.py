@@ -12,7 +12,7 @@ import pandas as pd
 from autotune.outages.faults import DAY_S, USUAL_REPAIR_S, Faults, drawn, rate_for, replayed
 from autotune.outages.simulate import POLICIES, History, Job, Outcome, simulate
 from autotune.report.outage_figures import outage_figures
-from autotune.report.page import write_page
+from autotune.report.page import render_page, write_page
 from trainer.errors import InputError
 from trainer.plan import MAX_WORLD_SIZE
 from trainer.units import format_span
@@ -20,6 +20,12 @@ from trainer.units import format_span
 FAULTS = 20_000  # A drawn history is as long as has so many, which puts its means within about 1%.
 LLAMA_3_RATE = 419 / 54 / 16_384  # Interruptions for each GPU and day, from arXiv 2407.21783.
 STRAGGLER_S, MOST_TP = 6 * 3600.0, 1024
+MEANINGS = {
+    "restart": "a spare group takes the damaged one's place, and the job goes back to its checkpoint",
+    "drop-replica": "the job goes on without the whole replica that has the failed GPU",
+    "ntp": "the failed GPU's group goes on at a lower degree: nonuniform tensor parallelism",
+    "ntp-power": "the same group also gets more power, which is only modelled",
+}
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,22 @@ def _figures(job: Job, outcome: Outcome, days: float) -> dict[str, Any]:
     }
 
 
+def _verdict(policies: dict[str, dict[str, Any]], days: float) -> list[str]:
+    """ntp-power is left out of the choice, since nothing here can run it."""
+    goodputs = {policy: found["goodput"] for policy, found in policies.items()}
+    best, second, *_ = sorted(goodputs.keys() - {"ntp-power"}, key=lambda policy: (-goodputs[policy], policy))
+    margin, boost = (100 * (goodputs[a] - goodputs[b]) for a, b in ((best, second), ("ntp-power", best)))
+    if margin < 0.005:
+        words = [f"{best} and {second} tie, at a predicted goodput of {goodputs[best]:.2%}."]
+    else:
+        hours = policies[second]["gpu_hours_lost"] - policies[best]["gpu_hours_lost"]
+        saved = f", or {hours:,.0f} GPU-hours in {days:.4g} days" * (hours >= 1)
+        words = [f"{best} is best, at a predicted goodput of {goodputs[best]:.2%}."]
+        words.append(f"That is {margin:.2f} points above {second}{saved}.")
+    words.append(f"Under {best}, {MEANINGS[best]}.")
+    return words + [f"ntp-power, which is only modelled, would add {boost:.2f} points."] * (boost >= 0.005)
+
+
 def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: Path | None, about: str) -> None:
     check(job, weather, days)
     faults, stragglers, source = _befall(job.gpus, weather)
@@ -138,14 +160,14 @@ def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: 
         }
         for policy, found in policies.items()
     )
+    verdict = _verdict(policies, days)
     if out:
-        write_page(
-            out, "outages.html", "Predicted goodput", outage_figures(history, outcomes, days), lines=lines, table=table
-        )
+        figures, words = outage_figures(history, outcomes, days), {"verdict": verdict, "meanings": MEANINGS}
+        write_page(out, render_page("outages.html", "Predicted goodput", figures, lines=lines, table=table, **words))
     if as_json:
         setting = {"gpus": job.gpus, "tp": job.tp, "replica_gpus": job.replica_gpus, "days": days, "seed": weather.seed}
         met = {"faults": faults.count, "simulated_days": faults.span_s / DAY_S, "failed_fraction": down}
         print(json.dumps({"predicted": True, **setting, **met, "policies": policies}, indent=2))
     else:
-        print(*lines, "", table.to_string(index=False), "", sep="\n")
+        print(*lines, "", table.to_string(index=False), "", *verdict, "", sep="\n")
         print(f"The plots are in {out}." if out else "Add --out FILE.html for the plots.")

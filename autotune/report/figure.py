@@ -1,4 +1,4 @@
-"""A figure as plotly.js takes it. Plain lists, since the dashboard brings its own version of plotly.js."""
+"""A figure as plotly.js takes it. Plain lists, which any version of it reads."""
 
 import html
 import textwrap

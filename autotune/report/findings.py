@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import geometric_mean
 from typing import TypeVar
 
 from autotune.display import plan_words, result_words, train_command
@@ -35,12 +36,16 @@ class Findings:
         tuned_on = self.plan and self.plan.tuned_on
         stored = study.get("memory_limit_bytes") or self.job.get("memory_limit_bytes")
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
-        self.command = train_command(folder, study.get("train_flags", [])) if self.plan else None
+        self.command = train_command(self.plan, folder, study.get("train_flags", [])) if self.plan else None
 
         ranked = sorted((t for t in self.trials if t.state == "complete"), key=lambda t: t.step_time_s or 0)
         measured = self.plan and self.plan.measured
         self.leader = self.trials[measured.trial or 0] if measured else next(iter(ranked), None)
-        last_round = study.get("confirmation", {}).get("step_times_s", [{}])[-1] if self.plan else {}
+        rounds = study.get("confirmation", {}).get("step_times_s", [{}])
+        last_round, self._fastest = rounds[-1] if self.plan else {}, next(iter(ranked), None)
+        self.confirmed_s = {int(n): geometric_mean(times[n] for times in rounds if n in times) for n in rounds[0]}
+        if measured:
+            self.confirmed_s[measured.trial or 0] = measured.step_time_s
         # The best of the other kind, uniform or mixed, if there is one: by the confirmation, or else by its trial.
         self.rival = min(
             (trial for trial in ranked if trial is not self.leader),
@@ -74,13 +79,29 @@ class Findings:
         problems, yet = [(problem, "warning") for problem in self._problems], " yet" * self.running
         if self.plan:
             going = [("The search is running again, and may find another plan.", "warning")] * self.running
-            return [*result_words(self.plan, self.trials), *self._why(), *going, *problems]
+            return [*self._winner(), *result_words(self.plan, self.trials), *self._why(), *going, *problems]
         if self.leader:
             fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(self.leader.step_time_s or 0)}"
             doubt = f"{fastest} a step. The best of many single trials looks better than it is."
             return [(f"No plan is confirmed{yet}.", "verdict"), (doubt, "fact"), *problems]
         failed = [(f"Trial {t.number}: {t.reason}", "warning") for t in self.trials if t.reason]
         return [(f"No trial has completed{yet}.", "verdict"), *failed[:1], *problems]
+
+    def _winner(self) -> list[tuple[str, str]]:
+        assert self.leader and self.plan
+        winner, fastest = self.leader, self._fastest
+        confirmed = format_seconds(self.confirmed_s[winner.number])
+        words = [(f"Trial {winner.number} wins, at a confirmed {confirmed} a step: {plan_words(winner)}.", "verdict")]
+        if fastest and fastest is not winner:
+            again_s = self.confirmed_s.get(fastest.number)
+            why = "it was not confirmed"
+            if again_s:
+                why = f"it took {format_seconds(again_s)} when the finalists were timed again, in turns"
+                if again_s < self.confirmed_s[winner.number]:
+                    why += ", and expects less goodput" if self.plan.goodput else ", which is no proven gain"
+            lead = f"Trial {fastest.number} had the fastest single trial, at {format_seconds(fastest.step_time_s or 0)}"
+            words.append((f"{lead}, but {why}.", "fact"))
+        return words
 
     def _why(self) -> list[tuple[str, str]]:
         if not (self.leader and self.rival and self.leader.breakdown_s and self.rival.breakdown_s):

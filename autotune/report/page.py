@@ -18,12 +18,18 @@ from trainer.units import format_bytes, format_seconds, format_span
 SIGNATURE = b'<meta name="generator" content="tp-autotune'
 
 
-def write_page(
-    path: Path, template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), **context: Any
-) -> None:
+def write_page(path: Path, page: str) -> None:
     require_writable(path.parent)
     if os.path.lexists(path) and not _is_ours(path):
         raise InputError(f"{path} exists and is not a report, so it is kept. Choose another file, with --out.")
+    with replacing(path) as made:
+        made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
+
+
+def render_page(
+    template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), live: str = "", **context: Any
+) -> str:
+    """`live` is for the dashboard: the page loads anew once its server's stamp is another."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report"),
         autoescape=True,
@@ -33,17 +39,15 @@ def write_page(
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span, "words": plan_words}
-    page = pages.get_template("page.html").render(
+    return pages.get_template("page.html").render(
         body=template,
         title=title,
         figures={figure.key: figure for figure in figures},
-        data={"figures": {figure.key: figure.spec for figure in figures}, "trials": trials},
+        data={"figures": {figure.key: figure.spec for figure in figures}, "trials": trials, "live": live},
         release=version("tp-autotune"),
-        plotly=get_plotlyjs(),
+        plotly=None if live else get_plotlyjs(),
         **context,
     )
-    with replacing(path) as made:
-        made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
 
 
 def _is_ours(path: Path) -> bool:

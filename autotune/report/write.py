@@ -9,12 +9,13 @@ from typing import Any
 
 from autotune.display import Display
 from autotune.report.findings import Findings
-from autotune.report.page import write_page
+from autotune.report.page import render_page, write_page
 from autotune.report.plan_map import plan_map, runs
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog, holds_a_run
+from autotune.report.run_story import run_story
 from autotune.report.search_figures import search_figures
-from autotune.storage import Database
+from autotune.storage import Database, storage_errors
 from autotune.study import Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
@@ -32,21 +33,25 @@ def report(folder: Path, out: Path | None, storage: str | None) -> Path:
         raise InputError(
             f"{folder} holds no study.db and no metrics.jsonl. Give the --out folder of an `autotune run` or `train`."
         )
-    return _write(folder, out or folder / "report.html", study, ended=False)
+    write_page(path := out or folder / "report.html", render_report(folder, study, ended=False))
+    return path
 
 
 @contextmanager
-def reporting(
-    folder: Path, display: Display, study: Study | None = None, owned: Callable[[], bool] = lambda: True
-) -> Iterator[None]:
-    """Writes the report when a job ends, well or badly. A report that cannot be written does not fail the job."""
+def reporting(place: Callable[[], Path | None], display: Display, study: Study | None = None) -> Iterator[None]:
+    """Writes the report when a job ends, well or badly. A report that cannot be written does not fail the job.
+
+    `place` gives the job's folder by then, if it still has one.
+    """
 
     def write() -> None:
         try:
-            if owned():
-                beside = Study(folder) if not study and (folder / "study.db").exists() else study
-                display.say(f"The report is {_write(folder, folder / 'report.html', beside, ended=True)}")
-        except (InputError, OSError) as error:
+            if folder := place():
+                with storage_errors(folder, None):
+                    beside = Study(folder) if not study and (folder / "study.db").exists() else study
+                    write_page(folder / "report.html", render_report(folder, beside, ended=True))
+                display.say(f"The report is {folder / 'report.html'}")
+        except (InputError, RunError, OSError) as error:
             display.warn(f"No report was written. {error}")
 
     try:
@@ -57,24 +62,24 @@ def reporting(
     write()
 
 
-def _write(folder: Path, path: Path, study: Study | None, ended: bool) -> Path:
+def render_report(folder: Path, study: Study | None, ended: bool, live: str = "") -> str:
     found, log = (
         Findings(folder, study, ended) if study else None,
         RunLog(folder, ended) if holds_a_run(folder) else None,
     )
     name = found.job["model"] if found else str(folder.resolve())
-    write_page(
-        path,
+    return render_page(
         "report.html",
         Path(name).name if name.startswith("/") else name,
         [*(search_figures(found) if found else ()), *(run_figures(log) if log else ())],
         [_compared(trial) for trial in found.trials] if found else [],
+        live,
         found=found,
+        story=list(run_story(log)) if log else [],
         log=log,
         devices=list(_devices(found.profile)) if found and found.profile else [],
         most_events=MOST_EVENTS,
     )
-    return path
 
 
 def _compared(trial: TrialRecord) -> dict[str, Any]:
@@ -83,12 +88,11 @@ def _compared(trial: TrialRecord) -> dict[str, Any]:
     return {
         "map": plan_map(trial).spec,
         "runs": [(kind, span.stop, str(setting)) for kind, span, setting in runs(trial)],
+        "settings": {"micro-batches": str(trial.micro_batches), "torch.compile": "on" if trial.compile else "off"},
         "rows": {
             "state": trial.state,
             "step time": format_seconds(trial.timed_s) if trial.timed_s else "-",
             "peak memory": format_bytes(trial.peak_memory_bytes) if trial.peak_memory_bytes else "-",
-            "micro-batches": str(trial.micro_batches),
-            "torch.compile": "on" if trial.compile else "off",
             **{f"time in {kind}": format_seconds(sum(causes.values())) for kind, causes in laps_s},
         },
     }

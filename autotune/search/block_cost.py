@@ -15,7 +15,7 @@ from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import Groups, holdings, pieces, shard_units, zero_stage
-from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_rows, own_rows_first
+from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes, own_rows_first
 from trainer.models.families import BUILT_IN
 from trainer.plan import Recompute
 
@@ -63,11 +63,10 @@ class BlockCosts:
 
     def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
         """Rows, and the micro-batches that have so many. Of the copies of a folded stage, the busiest counts."""
-        sizes = Counter(parts := list(map(len, micro_batch_rows(self._rows, micro_batches))))
         counts, copies = Counter[int](), self._site.mean_copies
-        for rows, count in sizes.items():
+        for rows, count in micro_batch_sizes(self._rows, micro_batches):
             counts[math.ceil(rows / copies)] += count
-        return sorted(counts.items(), key=lambda entry: entry[0] == math.ceil(parts[-1] / copies))
+        return list(counts.items())
 
     def _speed(self, group: range) -> float:
         return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0

@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, stdev
 
 from scipy.special import stdtrit  # Student's quantile. scipy.stats takes a second to import.
 
-from autotune.study import Study, TrialRecord
+from autotune.study import UNCONFIRMED, Study, TrialRecord
 from trainer.workers.launcher import WorkerFailure
 
 ROUNDS = 6
@@ -77,7 +77,7 @@ def confirm(
                 rounds.append(times)
                 study.set("confirmation", {"trials": numbers, "step_times_s": rounds})
         except WorkerFailure as failure:
-            study.set("dropped", {**dropped, str(trial.number): f"failed in the confirmation: {failure}"})
+            study.set("dropped", {**dropped, str(trial.number): f"{UNCONFIRMED}: {failure}"})
         else:
             return judge(chosen, rounds, expected_s)
 

@@ -19,7 +19,6 @@ from profiles.format import Profile
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
 from trainer.layout.shards import Groups, Layout
-from trainer.layout.tokens import micro_batch_rows
 from trainer.plan import Recompute
 
 
@@ -87,7 +86,7 @@ class CostModel:
         if len(stages) == 1:
             return Prediction(stages[0][0], peaks)
         # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
-        parts = len(micro_batch_rows(self._rows, layout.micro_batches))
+        parts = min(self._rows, layout.micro_batches)
         crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
         edges_s = [
             self._lookup.collective_s(

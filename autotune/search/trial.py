@@ -110,7 +110,7 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
 
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
-    require_within(resolve(plan, shape).state_bytes(worker.rank, weight_bytes(device.type)), job.memory_limit_bytes)
+    require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
     batches = random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed)
     trainer = Trainer(job.source, plan, seed=job.seed)
     trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.

@@ -27,8 +27,7 @@ def visiting(browser, url, width=1280):
     page.on("pageerror", faults.append)
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.goto(url)
-    if not url.startswith("http"):
-        page.wait_for_selector("body.drawn")
+    page.wait_for_selector("body.drawn")
     yield page
     page.close()
     assert not faults

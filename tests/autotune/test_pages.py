@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import shlex
 import shutil
 from itertools import groupby
@@ -12,11 +13,13 @@ from pathlib import Path
 import pytest
 
 from autotune.dashboard import open_dashboard
+from autotune.display import plan_words
 from autotune.report.findings import Findings
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog
 from autotune.study import Study
 from tests.autotune.pages import chromium, serving, visiting
+from trainer.units import format_seconds
 
 expect = pytest.importorskip("playwright.sync_api").expect
 FIXTURES = Path(__file__).parent.parent / "fixtures/v1"
@@ -123,22 +126,94 @@ def test_a_deep_model_on_a_phone_and_a_search_with_no_finished_trial(browser, cl
 
 
 def test_the_dashboard_of_a_real_search(browser, searched, hostile):
-    trials, stored = Study(hostile).trials(), (hostile / "study.db").read_bytes()
+    stored, measured = (hostile / "study.db").read_bytes(), searched.plan.measured
     with serving(hostile) as url, visiting(browser, f"{url}/dashboard/studies/1") as page:
-        best = min(trials[:7], key=lambda trial: trial.step_time_s)
-        expect(page.get_by_text(f"Best Trial (number={best.number})")).to_be_visible(timeout=60_000)
-        for key in SEARCH_FIGURES:
-            expect(page.locator(f'[id="user-defined-plot:{key}"] .trace').first).to_be_attached()
-        page.get_by_role("link", name="Trials (List)").click()
-        page.get_by_text(f"Trial {searched.plan.measured.trial}", exact=True).click()
-        expect(page.get_by_text("complete, and the winner")).to_be_visible()
-        page.get_by_text("Trial 7", exact=True).click()
-        expect(page.locator("pre").first).to_have_text(HOSTILE)
-        page.get_by_role("link", name="Note").click()
-        expect(page.locator("pre").first).to_contain_text(HOSTILE)
+        assert drawn(page) == SEARCH_FIGURES and page.locator(".reason").text_content() == HOSTILE
+        assert_fits(page)
+        assert not page.get_by_text(re.compile("rename|delete|importance", re.IGNORECASE)).count()
+        detail = page.request.get(f"{url}/api/studies/1").json()
+        assert HOSTILE in detail["note"]["body"] and "the winner" in detail["trials"][measured.trial]["note"]["body"]
+        (ranked,) = page.request.get(f"{url}/api/studies/1/param_importances").json()["param_importances"]
+        params = [trial.params for trial in Study(hostile).trials()[:7]]
+        assert {each["name"] for each in ranked} == {key for key in params[0] if len({p[key] for p in params}) > 1}
         table = page.request.get(f"{url}/csv/1").text()
     assert list(csv.DictReader(io.StringIO(table)))[7]["UserAttribute reason"] == "'" + HOSTILE.replace(";+", ";'+")
     assert (hostile / "study.db").read_bytes() == stored
+
+
+def assert_fits(page):
+    overflowing = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 50))"
+    assert page.eval_on_selector_all("html, .scroll", overflowing) == []
+    assert page.viewport_size["width"] > 760 or not page.locator(".modebar-btn").count()
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, copied, width):
+    add_trial(copied, "complete", step_time_s=1e-4)
+    study, measured = Study(copied, writable=True), searched.plan.measured
+    rounds = [times | {"7": 0.9} for times in study.get("confirmation")["step_times_s"]]
+    study.set("confirmation", study.get("confirmation") | {"step_times_s": rounds})
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", width) as page:
+        confirmed, degrees = format_seconds(measured.step_time_s), plan_words(study.trials()[measured.trial])
+        first = f"Trial {measured.trial} wins, at a confirmed {confirmed} a step: {degrees}."
+        assert page.locator("#verdict p").first.inner_text() == first
+        expect(page.locator("#verdict")).to_contain_text("fastest single trial, at 0.1 ms, but it took 900.0 ms")
+        assert_fits(page)
+        for query in ("", "?after=8"):
+            best = page.request.get(f"{url}/api/studies/1{query}").json()["best_trials"]
+            assert [trial["number"] for trial in best] == [measured.trial]
+
+
+@pytest.mark.parametrize("uniform", [True, False])
+def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser, searched, copied, uniform):
+    study, plan = Study(copied, writable=True), json.loads((copied / "plan.json").read_text())
+    add_trial(copied, "complete", step_time_s=1e-4, tp={"embed": 1 if uniform else 2})
+    study.set("dropped", {"7": "failed in the confirmation: rank 1 was killed by signal 9"})
+    plan["measured"].pop("best_uniform_step_time_s" if uniform else "mixed_speedup_interval", None)
+    (copied / "plan.json").write_text(json.dumps(plan))
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard") as page:
+        verdict = page.locator("#verdict").inner_text()
+        assert ("uniform finalist" if uniform else "best mixed plan") + " failed in the confirmation" in verdict
+        assert "rank 1 was killed" in verdict and rows(page, "trials")[7][1] == "failed"
+        assert page.request.get(f"{url}/api/studies/1").json()["trials"][7]["state"] == "Fail"
+        assert list(csv.DictReader(io.StringIO(page.request.get(f"{url}/csv/1").text())))[7]["State"] == "FAIL"
+
+
+def test_the_dashboard_follows_a_search_that_is_deleted_and_begun_again(browser, searched, copied):
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1") as page:
+        for path in copied.glob("*.*"):
+            path.unlink()
+        assert page.request.get(f"{url}/api/studies/1").status == 404
+        expect(page.locator("#verdict")).to_contain_text("There is no search to show", timeout=60_000)
+        assert os.listdir(copied) == ["logs"]
+        Study.create(copied, Study(searched.folder).get("job"))
+        add_trial(copied, "complete", step_time_s=0.25)
+        expect(page.locator("#verdict")).to_contain_text("Trial 0 is the fastest, at 250.0 ms", timeout=60_000)
+        assert len(rows(page, "trials")) == len(page.request.get(f"{url}/api/studies/1").json()["trials"]) == 1
+
+
+def test_a_comparison_outlives_back_and_reload(browser, cli, searched, tmp_path):
+    folder = new_study(searched, tmp_path / "three")
+    for options in ({}, {"micro_batches": 2}, {"compile": True}):
+        add_trial(folder, "complete", step_time_s=1, **options)
+    assert cli("report", folder).status == 0
+    with visiting(browser, (folder / "report.html").as_uri()) as page:
+        assert page.locator(".differs td:first-child").all_inner_texts() == ["micro-batches"]
+        page.get_by_label("Second trial").select_option("2")
+        for leave_and_return in (lambda: (page.goto("about:blank"), page.go_back()), page.reload):
+            leave_and_return()
+            page.wait_for_selector("body.drawn")
+            assert page.get_by_label("Second trial").input_value() == "2"
+            assert page.locator(".differs td:first-child").all_inner_texts() == ["torch.compile"]
+
+
+@pytest.mark.parametrize(("fraction", "words"), [(0.004, "ntp is best, at a predicted goodput of"), (0, "tie")])
+def test_the_goodput_page_opens_with_the_best_policy(browser, cli, tmp_path, fraction, words):
+    assert cli("goodput", "--gpus", 4096, "--tp", 32, "--failed-fraction", fraction, "--out", "g.html").status == 0
+    with visiting(browser, (tmp_path / "g.html").as_uri(), width=390) as page:
+        assert words in page.locator("main p").first.inner_text()
+        expect(page.locator("main")).to_contain_text("nonuniform tensor parallelism")
+        assert_fits(page)
 
 
 def test_a_formula_stays_text_in_the_csv(cli, hostile):
@@ -199,6 +274,7 @@ def test_the_report_of_a_run_that_lost_ranks(browser, cli, tmp_path):
     with visiting(browser, (folder / "report.html").as_uri()) as page:
         assert drawn(page) == ["goodput", "loss", "throughput", "ranks", "waits"]
         expect(page.locator("#account")).to_contain_text(f"Goodput {log.account.goodput:.1%}")
+        expect(page.locator("#account")).to_contain_text(re.compile(r"It lost a rank 3 times, .* That cost [\d.]+ s: "))
         assert page.locator("#events .text").last.text_content() == HOSTILE
 
 

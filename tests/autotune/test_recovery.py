@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 import time
+from functools import partial
+from itertools import cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from trainer.goodput.ledger import load_account
 from trainer.models.source import find_model
 from trainer.parallel import links, probe
 from trainer.run import loop, supervise
+from trainer.run.watch import Watch
 from trainer.step import Trainer
 
 pytestmark = pytest.mark.alone
@@ -335,7 +338,7 @@ def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
     train.assert_undisturbed()
 
 
-def congested_for_a_while(member, job):
+def congested_for_a_while(member, job, late_peer=False):
     congested, wait, exchange = [False], links.Links._wait, probe.exchange
 
     def slow_wait(self, works, cause):
@@ -345,9 +348,11 @@ def congested_for_a_while(member, job):
         wait(self, works, cause)
 
     before_each_step(lambda trainer: congested.__setitem__(0, 6 <= trainer.steps < 18))
+    # A busy host keeps its rank from most messages for a while, but not from all.
+    delays_s = cycle([0.06 * member.worker] * 10 + [0] * 3) if late_peer else repeat(0.06)
     links.Links._wait, probe.exchange = (
         slow_wait,
-        lambda *args: (time.sleep(0.01 + 0.06 * congested[0]), exchange(*args)),
+        lambda *args: (time.sleep(0.01 + (next(delays_s) if congested[0] else 0)), exchange(*args)),
     )
     loop.work(member, job)
 
@@ -362,3 +367,10 @@ def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train,
     assert ended.status == 0 and "The link between rank 0 and rank 1 is slow" in ended.err
     assert [event["message"].partition("(")[2][:9] for event in events("regrouped")] == ["degree 2)", "degree 1)"]
     train.assert_undisturbed()
+
+
+def test_a_late_peer_is_no_slow_link(train, monkeypatch):
+    probes, probe_links = [], Watch.probe
+    monkeypatch.setattr(Watch, "probe", lambda *args: probes.append(probe_links(*args)))
+    ended = train({"world_size": 2}, 22, work=partial(congested_for_a_while, late_peer=True))
+    assert ended.status == 0 and len(probes) > 1 and not events("slow_link")

@@ -21,6 +21,7 @@ PLANS = {
     3: {"world_size": 3, "zero": 1, "default": {"groups": [[0, 1], [2]]}, "blocks": {"*.mlp": {"tp": 3}}},
     2: {"world_size": 2, "micro_batches": 2, "zero": 3, "blocks": {"layers.0.*": {"tp": 2}}},
     1: {"world_size": 1},
+    "dp": {"world_size": 2},
 }
 
 
@@ -33,14 +34,8 @@ def command(tmp_path):
         (tmp_path / f"{ranks}.json").write_text(json.dumps({**plan, "seq_len": 8, "global_batch": 4}))
 
     def command(ranks, steps, *options, out="out"):
-        files = [
-            "--plan",
-            tmp_path / f"{ranks}.json",
-            "--model",
-            tmp_path / "tiny.json",
-            "--data",
-            tmp_path / "ids.npy",
-        ]
+        files = ["--plan", tmp_path / f"{ranks}.json", "--model", tmp_path / "tiny.json"]
+        files += ["--data", tmp_path / "ids.npy"] * ("--data" not in options)
         schedule = ["--lr", 1e-3, "--warmup-steps", 3, "--decay-steps", 20, "--weight-decay", 0.1]
         return ["train", *files, *schedule, "--steps", steps, "--out", tmp_path / out, *options]
 

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  It registers the back end.
 from transformers import masking_utils
 
 from tests.fake_cuda import compiler
@@ -100,7 +100,7 @@ def fake_gpu(rank=0, world_size=1, free_bytes=MEMORY_BYTES - OUTSIDE_BYTES):
 
     def start_nccl(backend, **options):
         assert backend == "nccl"
-        start("fake", store=FakeStore(), rank=options["rank"], world_size=options["world_size"])
+        start("fake", store=dist.HashStore(), rank=options["rank"], world_size=options["world_size"])
 
     patches = [
         *((torch.cuda, name, value) for name, value in _cuda(gpu, free_bytes).items()),

@@ -25,7 +25,7 @@ def read(path, vocabulary=384, column="text", dtype=None, seq_len=10, tokenizer=
 
 def decoded(path, **options):
     """ByT5's ids are bytes plus 3, and 1 ends a document."""
-    return bytes(0 if token == 1 else token - 3 for token in read(path, **options).open().tolist()).decode()
+    return bytes(0 if token == 1 else token - 3 for token in read(path, **options).open()[:].tolist()).decode()
 
 
 def test_every_format_of_ids_gives_the_same(tmp_path):
@@ -35,7 +35,7 @@ def test_every_format_of_ids_gives_the_same(tmp_path):
     IDS.astype("<u4").tofile(tmp_path / "wide.bin")
     files = [read(tmp_path / name) for name in ("flat.npy", "rows.npy", "narrow.bin")]
     files += [read(tmp_path / "wide.bin", dtype="uint32"), read(tmp_path / "wide.bin", 100_000)]
-    assert [file.open().tolist() for file in files] == [IDS.tolist()] * 5
+    assert [file.open()[:].tolist() for file in files] == [IDS.tolist()] * 5
     assert len({file.fingerprint for file in files}) == 1
     with pytest.raises(InputError, match="probably wider"):
         read(tmp_path / "wide.bin")

@@ -13,7 +13,7 @@ from trainer import InputError, Plan
 from trainer.layout import order
 from trainer.layout.shape import Block, Param, Segment
 from trainer.layout.shards import local_offset, resolve, shard_units, split
-from trainer.layout.tokens import cut_tokens, rows_needed
+from trainer.layout.tokens import cut_tokens, micro_batch_rows, micro_batch_sizes, rows_needed
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.describe import describe
 
@@ -160,3 +160,9 @@ def test_tied_blocks_share_one_layout():
     assert degrees(tied=True, blocks={"head": {"tp": 4}})[0]["embed"] == [4]
     with pytest.raises(InputError, match="ties their weights"):
         degrees(tied=True, blocks={"head": {"tp": 4}, "embed": {"tp": 2}})
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_the_micro_batches_sizes_are_known_without_listing_them(rows, micro_batches):
+    listed, sizes = list(map(len, micro_batch_rows(rows, micro_batches))), micro_batch_sizes(rows, micro_batches)
+    assert dict(sizes) == Counter(listed) and sizes[-1][0] == listed[-1]

@@ -10,11 +10,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
+from trainer.checkpoint.values import encode, mend_version_1
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
 
 INDEX, SUMS = "index.json", "SHA256SUMS"
 WEIGHT = "weight"
+PACKED = "optimizer"  # The key of a state_dict that is stored whole.
 MAX_INDEX_BYTES = 2**30
 
 
@@ -25,17 +29,23 @@ class StoredParam(Record):
     slots: list[str]  # The weight, and each of the optimizer's tensors that is shaped like it.
     numbers: dict[str, int | float]  # The rest of the optimizer's state, where it is plain numbers,
     scalars: dict[str, float]  # and where it is tensors of one element.
+    dtypes: dict[str, str] = Field(default_factory=dict)  # Of the slots that are not fp32.
 
 
 class Index(Record):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     step: int
     seed: int
     model: str
     model_fingerprint: str
     optimizer: str
     learning_rates: list[float] | None = None  # By parameter group.
-    metadata: dict[str, Any]
+    # By parameter group: each setting's first value, and its value now.
+    changed_settings: list[dict[str, Any]] = Field(default_factory=list)
+    # If the optimizer's state cannot be cut anew: for each set of shards, the rank whose file holds its state_dict.
+    whole_states: dict[str, int] = Field(default_factory=dict)
+    config: dict[str, str] = Field(default_factory=dict)
+    metadata: dict[str, Any]  # As values.encode() gives it.
     params: dict[str, StoredParam]
 
 
@@ -62,17 +72,29 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def set_aside_after(folder: Path, step: int) -> None:
-    """Renames the damaged checkpoints that were passed over, so that they neither block saves nor count as kept."""
+def set_aside_after(folder: Path, step: int, why: str = "damaged") -> None:
+    """Renames the checkpoints that were passed over, so that they neither block saves nor count as kept."""
     for later, damaged in list_checkpoints(folder).items():
         if later > step:
-            names = (damaged.with_name(f"{damaged.name}.damaged-{n}") for n in count(1))
+            names = (damaged.with_name(f"{damaged.name}.{why}-{n}") for n in count(1))
             with suppress(OSError):  # A folder that cannot be written will get no saves either.
                 damaged.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def read_index(checkpoint: Path) -> Index:
-    return parse_record(Index, read_json(checkpoint / INDEX, MAX_INDEX_BYTES), checkpoint / INDEX)
+    fields = read_json(checkpoint / INDEX, MAX_INDEX_BYTES)
+    if fields.get("version") == 1:
+        fields |= {"version": 2, "metadata": encode(mend_version_1(fields.get("metadata")))}
+    return parse_record(Index, fields, checkpoint / INDEX)
+
+
+def newest_index(folder: Path) -> Index | None:
+    """The newest that matches its checksum. It reads no weights."""
+    for checkpoint in reversed(list_checkpoints(folder).values()):
+        with suppress(OSError):
+            if f"{checksum(checkpoint / INDEX)}  {INDEX}".encode() in (checkpoint / SUMS).read_bytes():
+                return read_index(checkpoint)
+    return None
 
 
 def damage(checkpoint: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -19,10 +20,13 @@ from torch import Tensor
 
 from trainer.checkpoint import format as form
 from trainer.checkpoint.state import Kept
-from trainer.errors import RunError, one_line
+from trainer.checkpoint.values import dtype_name
+from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.shards import Holdings, local_offset, shares
 from trainer.parallel.world import world_timeout
+
+LARGEST = 1e19  # The square of a larger weight overflows, so no norm of it is finite.
 
 
 class Saver:
@@ -31,17 +35,31 @@ class Saver:
         self._group: Any = None
         self._thread = ThreadPoolExecutor(1)
         self.pending: Future[Path] | None = None
+        self.guard: Callable[[], None] = lambda: None  # Raises OSError if the folder must not be written to.
 
     def connect(self) -> None:
         """Makes the thread's own process group. A trainer that never saves needs none."""
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
 
-    def start(self, state: list[Kept], folder: Path, keep: int, header: dict[str, Any]) -> Future[Path]:
+    def start(
+        self, state: list[Kept], folder: Path, keep: int, header: dict[str, Any], packed: Tensor | None = None
+    ) -> Future[Path]:
         self.connect()
         self.wait()
-        self.pending = self._thread.submit(self._write, folder, keep, header, *_snapshot(state))
+        tensors, outlines = _snapshot(state)
+        tensors |= {} if packed is None else {form.PACKED: packed}
+        self.pending = self._thread.submit(self._write, folder, keep, header, tensors, outlines)
         return self.pending
+
+    def prune(self, folder: Path, keep: int) -> None:
+        """On one rank. It follows the save that is being written."""
+        self._thread.submit(self._prune, folder, keep)
+
+    def _prune(self, folder: Path, keep: int) -> None:
+        self.guard()
+        for old in list(form.list_checkpoints(folder).values())[:-keep]:
+            _discard(old)
 
     def wait(self) -> None:
         if self.pending:
@@ -59,13 +77,14 @@ class Saver:
         partial = folder / f".{target.name}.partial"
 
         def prepare() -> None:
+            self.guard()
             if later := [step for step in form.list_checkpoints(folder) if step >= header["step"]]:
                 raise FileExistsError(f"{form.folder_name(later[-1])} is there already. Load it, or use another folder")
             for stale in folder.glob(".step-*"):
                 _discard(stale)
             partial.mkdir(parents=True)
             index = form.Index(**header, params={kept.param.name: _entry(kept) for kept in outlines})
-            (partial / form.INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+            (partial / form.INDEX).write_text(json.dumps(index.model_dump()), encoding="utf-8")
             sync(partial / form.INDEX)
 
         def write_own() -> str:
@@ -75,16 +94,20 @@ class Saver:
             return f"{form.checksum(path)}  {path.name}\n"
 
         def commit() -> None:
+            self.guard()
             lines = [f"{form.checksum(partial / form.INDEX)}  {form.INDEX}\n", *sums]
             (partial / form.SUMS).write_text("".join(lines), encoding="ascii")
             sync(partial / form.SUMS, partial)
             partial.rename(target)
             sync(folder)
-            for old in list(form.list_checkpoints(folder).values())[:-keep]:
-                _discard(old)
+            self._prune(folder, keep)
 
         def make_room(error: RunError) -> bool:
             """On a full disk the oldest checkpoint gives way. The newest never does."""
+            try:
+                self.guard()
+            except OSError:
+                return False
             _discard(partial)
             older = list(form.list_checkpoints(folder).values())[:-1]
             if not (older and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))):
@@ -92,6 +115,14 @@ class Saver:
             _discard(older[0])
             return not os.path.lexists(older[0])
 
+        def failure(kind: type[RunError], cause: object) -> RunError:
+            tensors.clear()
+            good = list(form.list_checkpoints(folder).values())
+            kept = f"The last good checkpoint, {good[-1]}, is kept." if good else "There is no earlier one."
+            return kind(f"The checkpoint {target} could not be saved: {cause}. {kept}")
+
+        if name := next(filter(None, self._together(lambda: not_finite(tensors))), None):
+            raise failure(NotFinite, f"an update has made {name} overflow. Try a lower learning rate")
         while True:
             try:
                 self._together(prepare if rank == 0 else None)
@@ -100,10 +131,7 @@ class Saver:
             except RunError as error:
                 if self._together(functools.partial(make_room, error) if rank == 0 else None)[0]:
                     continue
-                tensors.clear()
-                good = list(form.list_checkpoints(folder).values())
-                kept = f"The last good checkpoint, {good[-1]}, is kept." if good else "There is no earlier one."
-                raise RunError(f"The checkpoint {target} could not be saved: {error}. {kept}") from None
+                raise failure(RunError, error) from None
             tensors.clear()
             return target
 
@@ -118,6 +146,17 @@ class Saver:
         if failures := [failure for failure, _ in outcomes if failure]:
             raise RunError(failures[0])
         return [result for _, result in outcomes]
+
+
+def not_finite(tensors: dict[str, Tensor]) -> str | None:
+    """The first parameter that no step could go on from. An optimizer may mean an infinity in its own state."""
+    for key, tensor in tensors.items():
+        if tensor.numel() and tensor.is_floating_point():
+            name, _, slot = key.partition("/")
+            size = torch.stack(tensor.aminmax()).abs().max()
+            if size.isnan() or (size > LARGEST and slot.partition("/")[0] in ("", form.WEIGHT)):
+                return name
+    return None
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,7 +180,8 @@ def _snapshot(state: list[Kept]) -> tuple[dict[str, Tensor], list[Kept]]:
                 key = form.tensor_key(kept.param.name, slot, span.start)
                 tensors[key] = copy(values.narrow(kept.param.dim, start, len(span)))
         others = {key: copy(value) if isinstance(value, Tensor) else value for key, value in kept.others.items()}
-        outlines.append(replace(kept, slots=dict.fromkeys(kept.slots, torch.empty(0)), others=others))
+        emptied = {slot: torch.empty(0, dtype=values.dtype) for slot, values in kept.slots.items()}
+        outlines.append(replace(kept, slots=emptied, others=others))
     return tensors, outlines
 
 
@@ -154,6 +194,7 @@ def _entry(kept: Kept) -> form.StoredParam:
         slots=list(kept.slots),
         numbers={key: value for key, value in kept.others.items() if isinstance(value, int | float)},
         scalars={key: float(value) for key, value in kept.others.items() if isinstance(value, Tensor)},
+        dtypes={slot: dtype_name(values) for slot, values in kept.slots.items() if values.dtype != torch.float32},
     )
 
 

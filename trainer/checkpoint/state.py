@@ -1,19 +1,24 @@
 """What a rank has of the training's state, and how that is filled from a checkpoint of any plan."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from safetensors import safe_open
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import WEIGHT, Index, rank_file, tensor_key
+from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
+from trainer.checkpoint.optimizer import is_stock, load, pack, resume_settings, unpack
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape, Param
 from trainer.layout.shards import Holdings, Layout
 from trainer.models.stored import Part, StoredTensor
+from trainer.models.weights import derive_seed
 from trainer.parallel.move import take
 
 
@@ -24,7 +29,7 @@ class Kept:
     param: Param
     owners: Holdings
     slots: dict[str, Tensor]  # Its spans of the weight, and of each of the optimizer's tensors that is shaped like it.
-    others: dict[str, Any]  # The rest of the optimizer's state: numbers, and tensors of one element.
+    others: dict[str, Any]  # The rest of the optimizer's state.
 
 
 @dataclass(frozen=True)
@@ -38,22 +43,57 @@ class State:
     def _owners(self) -> dict[str, Holdings]:
         return {name: self.layout.owners(name) for name in self.masters}
 
+    @property
+    def shards_key(self) -> str:
+        """Equal for ranks that hold the same shards, in the same places of their optimizers."""
+        names = {master: name for name, master in self.masters.items()}
+        order = [[names.get(tensor) for tensor in group["params"]] for group in self.optimizer.param_groups]
+        return f"{derive_seed(self.owned, order):x}"
+
     def kept(self) -> list[Kept]:
         """The live tensors, and not copies."""
         found = []
         for name, master in self.masters.items():
             found.append(kept := Kept(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {}))
             for key, value in self.optimizer.state.get(master, {}).items():
-                if isinstance(value, Tensor) and value.shape == master.shape:
+                if type(value) is Tensor and value.shape == master.shape and value.is_floating_point():
                     kept.slots[key] = value
-                elif isinstance(value, int | float) or (isinstance(value, Tensor) and not value.ndim):
-                    kept.others[key] = value
                 elif value is not None:
-                    raise InputError(f"The optimizer's state {key!r} is neither a number nor shaped like its weight.")
+                    kept.others[key] = value
         return found
 
+    def to_save(self) -> tuple[list[Kept], dict[str, int], Tensor | None]:
+        """The state by spans. If the optimizer's has none, also Index.whole_states, and this rank's to write."""
+        state = self.kept()
+        if is_stock(self.optimizer):
+            return state, {}, None
+        found: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(found, (self._outline(state), self.shards_key))
+        if found[0][0] is not None and len({outline for outline, _ in found}) == 1:
+            return state, {}, None
+        writers = {key: rank for rank, (_, key) in enumerate(found)}
+        weights = [replace(kept, slots={WEIGHT: kept.slots[WEIGHT]}, others={}) for kept in state]
+        return weights, writers, pack(self.optimizer) if writers[self.shards_key] == dist.get_rank() else None
+
+    def _outline(self, state: list[Kept]) -> int | None:
+        """A digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
+        own, masters = self.optimizer.state_dict(), set(self.masters.values())
+        others = [value for kept in state for value in kept.others.values()]
+        numbers = [value.item() if isinstance(value, Tensor) and not value.ndim else value for value in others]
+        if (
+            own.keys() != {"state", "param_groups"}
+            or any(value for key, value in self.optimizer.state.items() if key not in masters)
+            or sum(map(bool, own["state"].values())) != sum(map(bool, self.optimizer.state.values()))
+            or any(WEIGHT in each for each in self.optimizer.state.values())
+            or not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers)
+        ):
+            return None
+        return derive_seed(numbers, [(list(k.others), [(s, t.dtype) for s, t in k.slots.items()]) for k in state])
+
     def fill(
-        self, contents: dict[str, tuple[list[str], dict[str, Any]]], read: Callable[[str, str, Tensor], None]
+        self,
+        contents: dict[str, tuple[dict[str, torch.dtype], dict[str, Any]]],
+        read: Callable[[str, str, Tensor], None],
     ) -> None:
         """`contents` has each parameter's slots and others. read(name, slot, target) fills this rank's spans of one."""
         optimizer = self.optimizer
@@ -63,10 +103,13 @@ class State:
         for name, master in self.masters.items():
             slots, kept = contents[name]
             for slot in slots if master in numbering else [WEIGHT]:
-                read(name, slot, master if slot == WEIGHT else kept.setdefault(slot, torch.empty_like(master)))
+                target = (
+                    master if slot == WEIGHT else kept.setdefault(slot, torch.empty_like(master, dtype=slots[slot]))
+                )
+                read(name, slot, target)
             if master in numbering and kept:
                 loaded[numbering[master]] = kept
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": loaded})
+        load(optimizer, {**optimizer.state_dict(), "state": loaded})
 
 
 def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimizer: str) -> None:
@@ -79,9 +122,11 @@ def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimi
 
 
 def restore(state: State, checkpoint: Path, index: Index) -> None:
-    """Each rank reads only its own spans. The optimizer keeps its settings, but for a rate that a scheduler drives."""
+    """Each rank reads only its own spans."""
     optimizer = state.optimizer
     require_compatible(checkpoint, index, state.layout.shape, type(optimizer).__name__)
+    if index.whole_states:
+        _require_same_shards(state, checkpoint, index)
 
     def read(name: str, slot: str, target: Tensor) -> None:
         param, spans = state.layout.params[name][1], index.params[name].spans
@@ -89,10 +134,24 @@ def restore(state: State, checkpoint: Path, index: Index) -> None:
         take(StoredTensor(param, parts), target, state.owned[name], param.dim)
 
     contents = {
-        name: (stored.slots, stored.numbers | {key: torch.tensor(value) for key, value in stored.scalars.items()})
+        name: (
+            {slot: getattr(torch, stored.dtypes.get(slot, "float32")) for slot in stored.slots},
+            stored.numbers | {key: torch.tensor(value) for key, value in stored.scalars.items()},
+        )
         for name, stored in index.params.items()
     }
     state.fill(contents, read)
-    for group, rate in zip(optimizer.param_groups, index.learning_rates or (), strict=False):
-        if "initial_lr" in group:  # Most schedulers compute each rate from the one before.
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate
+    if index.whole_states:
+        with safe_open(checkpoint / rank_file(index.whole_states[state.shards_key]), "pt") as tensors:
+            load(optimizer, unpack(tensors.get_tensor(PACKED)))
+    resume_settings(optimizer, index.changed_settings, index.learning_rates or [])
+
+
+def _require_same_shards(state: State, checkpoint: Path, index: Index) -> None:
+    found: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(found, state.shards_key in index.whole_states)
+    if not all(found):
+        raise InputError(
+            f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be cut anew. "
+            "Load it with the optimizer's groups as they were, under a plan that cuts the model as the saved one did."
+        )

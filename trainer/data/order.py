@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trainer.data.checked import CheckedIds
+
 ROUNDS = 4
 
 
@@ -23,7 +25,7 @@ def shuffled(index: int, count: int, key: str) -> int:
             return index
 
 
-def read_rows(ids: np.ndarray, first: int, size: tuple[int, int], seed: int, needed: Sequence[int]) -> np.ndarray:
+def read_rows(ids: CheckedIds, first: int, size: tuple[int, int], seed: int, needed: Sequence[int]) -> np.ndarray:
     """A batch, from place `first` in an endless run of shuffled epochs. Rows that are not `needed` stay zero."""
     batch, seq_len = np.zeros(size, np.int64), size[1]
     sequences = len(ids) // seq_len

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.checked import LARGEST_BLOCK, CheckedIds, Seal, block_tokens, checksums, stamp
 from trainer.data.text import TABLES, tokenize
 from trainer.errors import InputError, one_line
 from trainer.files import replacing
-
-SCAN_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,11 @@ class TokenFile:
     dtype: str
     offset: int = 0
     fingerprint: str = ""  # Of the ids, whatever their format.
+    seal: Seal | None = None
 
-    def open(self) -> np.ndarray:
-        return np.memmap(self.path, self.dtype, "r", self.offset)
+    def open(self) -> CheckedIds:
+        assert self.seal
+        return CheckedIds(self.path, self.dtype, self.offset, self.seal)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def open_data(path: Path, options: DataOptions, vocabulary: int, seq_len: int) -
             tokens = _open_bin(path, vocabulary, options.token_dtype)
         else:
             raise InputError(f"{path}: data is text (.txt, {', '.join(TABLES)}) or token ids (.npy, .bin).")
-        return replace(tokens, fingerprint=_scan(tokens, path, vocabulary, seq_len))
+        return _scanned(tokens, path, vocabulary, seq_len)
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or one_line(error)}.") from error
 
@@ -100,15 +101,16 @@ def _open_bin(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
     return TokenFile(path, chosen.str)
 
 
-def _scan(tokens: TokenFile, origin: Path, vocabulary: int, seq_len: int) -> str:
-    """Returns a hash of the ids, once all are known to be in the vocabulary."""
+def _scanned(tokens: TokenFile, origin: Path, vocabulary: int, seq_len: int) -> TokenFile:
+    """With a hash and checksums of the ids, once all are known to be in the vocabulary."""
     count = (tokens.path.stat().st_size - tokens.offset) // np.dtype(tokens.dtype).itemsize
     if count < seq_len:
         raise InputError(f"{origin}: has {count} tokens, fewer than one sequence of {seq_len}.")
-    digest = hashlib.sha256()
+    digest, sums = hashlib.sha256(), []
     with tokens.path.open("rb") as file:
         file.seek(tokens.offset)
-        while len(part := np.fromfile(file, tokens.dtype, SCAN_TOKENS)):
+        before = stamp(file.fileno())
+        while len(part := np.fromfile(file, tokens.dtype, LARGEST_BLOCK)):
             for extreme in (int(part.min()), int(part.max())):
                 if not 0 <= extreme < vocabulary:
                     raise InputError(
@@ -116,4 +118,7 @@ def _scan(tokens: TokenFile, origin: Path, vocabulary: int, seq_len: int) -> str
                         "Use the model's own tokenizer."
                     )
             digest.update(part.astype("<u4").data)
-    return digest.hexdigest()[:16]
+            sums.append(checksums(part, block_tokens(count)))
+        if stamp(file.fileno()) != before:
+            raise InputError(f"{origin}: changed while it was read. Wait until it is written.")
+    return replace(tokens, fingerprint=digest.hexdigest()[:16], seal=Seal(count, before, b"".join(sums)))

@@ -83,8 +83,7 @@ class Fallbacks:
         return plan not in self._too_large and self.state_bytes(plan) <= self.limit_bytes
 
     def state_bytes(self, plan: Plan) -> int:
-        layout = resolve(plan, self._shape)
-        return max(layout.state_bytes(rank, self._weight_bytes) for rank in range(plan.world_size))
+        return max(resolve(plan, self._shape).state_bytes(self._weight_bytes))
 
     def rule_out(self, plan: Plan) -> None:
         self._too_large.append(plan)

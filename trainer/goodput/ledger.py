@@ -29,6 +29,14 @@ Cause = Literal[
 Seconds = Annotated[float, Field(ge=0)]
 
 
+class Ending(Record):
+    """Of the run's last start. One that was killed stays "running"."""
+
+    how: Literal["running", "finished", "stopped", "diverged", "failed"]
+    steps: int  # The step that it was to end at.
+    message: str = ""
+
+
 class Account(Record):
     version: Literal[1] = 1
     wall_s: Seconds = 0.0
@@ -40,6 +48,7 @@ class Account(Record):
     missing_workers: list[int] = Field(default_factory=list)
     run: str = ""  # A fingerprint of what must not change on a resume.
     productive_at: dict[Annotated[str, Field(pattern=r"^\d+$")], Seconds] = Field(default_factory=dict)  # By step.
+    ending: Ending | None = None
 
 
 def load_account(folder: Path) -> Account:
@@ -67,9 +76,10 @@ def _earlier_account(folder: Path, run: str) -> Account:
 class Ledger:
     """Time is booked up to a moment, and the next booking starts there. Moments are on time.monotonic()'s clock."""
 
-    def __init__(self, folder: Path, run: str, started: float) -> None:
-        earlier = _earlier_account(folder, run)
-        self._path, self._run, self._booked_until, self._origin = folder / FILE, run, started, started - earlier.wall_s
+    def __init__(self, folder: Path, run: str, started: float, anchor: Path | None = None) -> None:
+        """`anchor` is another path of the folder, by which to write."""
+        earlier, self._path = _earlier_account(folder, run), (anchor or folder) / FILE
+        self._run, self._booked_until, self._origin = run, started, started - earlier.wall_s
         self.seconds: dict[Cause, float] = {cause: earlier.seconds.get(cause, 0.0) for cause in get_args(Cause)}
         self._exposed_s, self._stepping_s = earlier.exposed_s, earlier.stepping_s
         self._productive_at = {int(step): seconds for step, seconds in earlier.productive_at.items()}
@@ -112,7 +122,7 @@ class Ledger:
         kept_s = self._productive_at.get(step, self.seconds["productive"]) if step else 0.0
         self.move(self.seconds["productive"] - kept_s, "repeated_work")
 
-    def account(self, unbooked: Cause, missing: list[int]) -> Account:
+    def account(self, unbooked: Cause, missing: list[int], ending: Ending | None = None) -> Account:
         """`unbooked` gets the time since the last booking, as it would if the run were killed now."""
         wall_s, seconds = self.wall_s, dict(self.seconds)
         seconds[unbooked] += max(self._origin + wall_s - self._booked_until, 0)
@@ -126,6 +136,7 @@ class Ledger:
             missing_workers=missing,
             run=self._run,
             productive_at={str(step): seconds for step, seconds in self._productive_at.items()},
+            ending=ending,
         )
 
     def write(self, account: Account) -> None:

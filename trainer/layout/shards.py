@@ -182,15 +182,16 @@ class Layout:
         """Whether the loss of any one rank leaves all of the state."""
         return self.fewest_copies() > 1
 
-    def state_bytes(self, rank: int, weight_bytes: int = 4) -> int:
-        """What a rank keeps between steps, if it computes with weights of `weight_bytes`."""
-        total = 0
+    def state_bytes(self, weight_bytes: int = 4) -> list[int]:
+        """What each rank keeps between steps, if it computes with weights of `weight_bytes`."""
+        totals = [0] * self.world_size
         for name, count in self._alike.items():
             param = self.params[name][1]
             copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
-            copy = param.elements(*self.held(name, rank)) if copied else 0
-            total += count * (STATE_BYTES * param.elements(*self.owners(name)[rank]) + weight_bytes * copy)
-        return total
+            for rank, (held, owned) in enumerate(zip(self.holdings(name), self.owners(name), strict=True)):
+                copy = param.elements(*held) if copied else 0
+                totals[rank] += count * (STATE_BYTES * param.elements(*owned) + weight_bytes * copy)
+        return totals
 
     def elements(self, rank: int) -> int:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())

@@ -50,6 +50,15 @@ def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
     return split(range(rows), min(micro_batches, rows))
 
 
+def micro_batch_sizes(rows: int, micro_batches: int) -> list[tuple[int, int]]:
+    """Each size of those, with how many have it, and the last one's last. It does not list them."""
+    parts = min(micro_batches, rows)
+    size, larger = divmod(rows, parts)
+    last = rows - (2 * rows * (parts - 1) + parts) // (2 * parts)
+    counts = [(size, parts - larger), (size + 1, larger)]
+    return sorted((entry for entry in counts if entry[1]), key=lambda entry: entry[0] == last)
+
+
 def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
     return cut_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 

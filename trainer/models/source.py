@@ -2,8 +2,10 @@
 
 import copy
 import hashlib
-import importlib
+import importlib.util
+import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -15,7 +17,14 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, ByT5Tokenizer, GenerationConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoTokenizer,
+    ByT5Tokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -28,6 +37,13 @@ from trainer.models.stored import INDEX, SINGLE, StoredTensor, index_weights, re
 from trainer.models.weights import Weights, build_skeleton, random_weights
 
 MAX_LAYERS = 1024
+ADAPTER = "adapter_config.json"
+# transformers builds a model with any number for these, which then fails or turns NaN at its first step.
+RANGES = {
+    r"dropout$|pdrop$|^router_jitter_noise$": (0, 1),
+    r"_eps(ilon)?$|^initializer_range$|^sliding_window$": (0, math.inf),
+    r"^(rope_theta|rotary_emb_base|query_pre_attn_scalar|logits_scaling)$": (sys.float_info.min, math.inf),
+}
 
 DEMO = {
     "model_type": "llama",
@@ -81,7 +97,10 @@ class ModelSource:
             )
 
     def start_fingerprint(self) -> str:
-        """Tells apart stored models of one shape, wherever their files are, by a slice of their last MLP."""
+        """Tells apart stored models of one shape, wherever their files are, by a slice of their last MLP.
+
+        It is all that a version 1 checkpoint knows of the weights, and it names a run's ledger.
+        """
         if self.folder is None:
             return self.shape.fingerprint
         param = self.shape.blocks[-2].params[0]
@@ -130,12 +149,18 @@ def find_model(
         name = os.path.abspath(path)
         folder = Path(name) if path.is_dir() else None
         location = name if folder else os.path.dirname(name)
+        if folder and (weights or not (folder / "config.json").exists()):
+            _require_no_adapter(name, folder)
         fields = read_json(path / "config.json" if folder else path)
     else:
         config_file = _download_config(name)
         folder, fields = config_file.parent, read_json(config_file)
 
+    fields = PreTrainedConfig._decode_special_floats(fields)
     _check_fields(name, fields)
+    for key in ("attn_implementation", "_attn_implementation"):
+        if fields.get(key) not in ("eager", "sdpa"):  # Another kernel of the same function, which may not be installed.
+            fields.pop(key, None)
     try:
         model_class, config_class = _classes(name, location, fields, trust_remote_code)
         config = config_class.from_dict(fields)
@@ -155,17 +180,24 @@ def find_model(
     if not os.path.exists(name):
         before_download(source)
         _download_weights(name, folder)
+        _require_no_adapter(name, folder)
     return _with_weights(source, folder, skeleton)
 
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
     name, table = source.name, source.shape.table
-    with suppress(OSError):
+    try:
         source = replace(source, generation=GenerationConfig.from_pretrained(name))
+    except (OSError, ValueError, TypeError) as error:
+        if (folder / "generation_config.json").exists():
+            warnings.warn(f"{name}: generation_config.json is left out: {one_line(error)}", stacklevel=3)
+    elsewhere = getattr(source.config, "transformers_weights", None)
+    if not elsewhere and (folder / SINGLE).exists() and (folder / INDEX).exists():
+        warnings.warn(f"{name}: has both {SINGLE} and {INDEX}. Only the first is read.", stacklevel=3)
     # Only transformers can read other formats, stored buffers, and layouts that the table does not describe.
     converted = get_checkpoint_conversion_mapping(source.shape.family) and not table.experts
     buffers = dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()
-    if weight_files(folder) and not converted and not buffers:
+    if weight_files(folder) and not (converted or buffers or elsewhere):
         return replace(source, stored=index_weights(folder, source.shape, skeleton.base_model_prefix))
     model, report = _open_pretrained(name, source.model_class, source.config)
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
@@ -176,9 +208,19 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSour
     return source
 
 
+def _require_no_adapter(name: str, folder: Path) -> None:
+    if (folder / ADAPTER).exists():
+        raise InputError(
+            f"{name}: holds an adapter ({ADAPTER}), which would be left out of the training. Merge it into the weights "
+            "with PEFT's merge_and_unload(), or move its files away to train the base model."
+        )
+
+
 def _download_weights(name: str, folder: Path) -> None:
     """Into the snapshot that holds the config."""
     try:
+        with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
+            huggingface_hub.hf_hub_download(name, ADAPTER, revision=folder.name)
         for first in (SINGLE, INDEX):
             with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
                 huggingface_hub.hf_hub_download(name, first, revision=folder.name)
@@ -208,6 +250,12 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
     for key in ("num_hidden_layers", "n_layer"):
         if isinstance(layers := fields.get(key), int) and layers > MAX_LAYERS:
             raise InputError(f"{name}: has {layers} layers. The limit is {MAX_LAYERS}.")
+    rope = fields.get("rope_parameters")
+    for key, value in (fields | (rope if isinstance(rope, dict) else {})).items():
+        for pattern, (least, most) in RANGES.items():
+            if re.search(pattern, key) and isinstance(value, int | float) and not least <= value <= most:
+                allowed = "above 0" if least else "from 0 to 1" if most == 1 else "from 0 up"
+                raise InputError(f"{name}: {key} is {value}. It must be {allowed}.")
 
 
 def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any]:
@@ -263,7 +311,10 @@ def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise InputError(f"{name}: no tokenizer can be loaded: {one_line(error)} Name one with --tokenizer.") from error
+        absent = [each for each in ("sentencepiece", "tiktoken") if not importlib.util.find_spec(each)]
+        needs = absent and os.path.exists(f"{name}/tokenizer.model") and f"pip install {' '.join(absent)} protobuf"
+        remedy = f"Its tokenizer.model may need `{needs}`." if needs else "Name one with --tokenizer."
+        raise InputError(f"{name}: no tokenizer can be loaded: {one_line(error)} {remedy}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when it finds only a config.
         raise InputError(f"{name}: has no tokenizer files. Name a tokenizer with --tokenizer.")
     return tokenizer

@@ -18,6 +18,7 @@ from trainer.layout.shape import ModelShape, Param
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 OLD_BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")  # Stored by older transformers.
 FLOATS = ("F64", "F32", "F16", "BF16")
+STRETCH_ELEMENTS = 2**22  # Stored digests depend on it.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class StoredTensor:
                     values = tensors.get_slice(part.key)[*before, first - part.span.start : stop - part.span.start]
                     (place if part.expert is None else place[part.expert]).copy_(values)
         return wanted
+
+
+def stretches(param: Param) -> list[range]:
+    """Cuts a parameter into pieces small enough to hold several of."""
+    rows = max(STRETCH_ELEMENTS // param.elements(range(1)), 1)
+    return [param.whole[start : start + rows] for start in param.whole[::rows]]
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -78,8 +85,8 @@ def index_weights(folder: Path, shape: ModelShape, prefix: str) -> dict[str, Sto
     if shape.tied and (head := StoredTensor(params[0], parts_of(params[0], "lm_head.weight"))).parts:
         if not stored[params[0].name].parts:
             stored[params[0].name] = head
-        rows = (0, 0, min(shape.vocabulary, 1024))
-        require_tied(folder, torch.equal(head.narrow(*rows), stored[params[0].name].narrow(*rows)))
+        rows = ((0, span.start, len(span)) for span in stretches(params[0]))
+        require_tied(folder, all(torch.equal(head.narrow(*at), stored[params[0].name].narrow(*at)) for at in rows))
     require_all(folder, [name for name, tensor in stored.items() if not tensor.parts], list(found))
     return stored
 

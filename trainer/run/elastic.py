@@ -34,6 +34,8 @@ class Held:
 class ElasticTrainer(Trainer):
     """It starts with no weights: call start_fresh(), _restore() or take_over()."""
 
+    _checks_batches = False  # Each rank reads only the rows that it needs, of data that is checked as it is read.
+
     def _find_device(self) -> torch.device:
         """It must not make a world of its own, if an abort has just ended the one that it is for."""
         return (
@@ -54,7 +56,8 @@ class ElasticTrainer(Trainer):
         mine = {kept.param.name: kept for kept in held.state} if held else {}
         shared: list[Any] = [None, None]
         if held:
-            shared = [held.header["step"], {name: (list(k.slots), _on_host(k.others)) for name, k in mine.items()}]
+            contents = {name: (dict.fromkeys(k.slots, torch.float32), _on_host(k.others)) for name, k in mine.items()}
+            shared = [held.header["step"], contents]
         dist.broadcast_object_list(shared, next(rank for rank, old in enumerate(ranks) if old is not None))
 
         def read(name: str, slot: str, target: Tensor) -> None:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
-from trainer.goodput.ledger import EVENTS, Account, Cause, Ledger
+from trainer.goodput.ledger import EVENTS, Account, Cause, Ending, Ledger
 from trainer.goodput.timeline import Timeline
-from trainer.run.metrics import JsonLines, rewind
+from trainer.run.identity import FIXED
+from trainer.run.metrics import JsonLines
 from trainer.run.orders import StepReport
 from trainer.run.prepare import TrainingJob
 
@@ -23,11 +24,12 @@ WRITE_EVERY_S = 2.0
 class Journal:
     def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
         self._job, self.listen, self.tenure = job, listen, job.tenure
-        self._metrics, self._events = JsonLines(job.out / "metrics.jsonl"), JsonLines(job.out / EVENTS)
-        known = {key: value for key, value in job.identity.items() if key not in ("model", "data")}  # Files may move.
-        self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started)
+        folder, known = job.tenure.anchor, {key: job.identity[key] for key in FIXED}
+        self._metrics, self._events = JsonLines(folder / "metrics.jsonl"), JsonLines(folder / EVENTS)
+        self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started, folder)
+        self.ending = Ending(how="running", steps=job.settings.steps)
         self.ledger.go_back(job.first_step)
-        self.timeline = Timeline(job.out, self.ledger, job.plan.world_size)
+        self.timeline = Timeline(folder, self.ledger, job.plan.world_size)
         self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
         self.missing: list[int] = []
         self.steps = job.first_step
@@ -41,7 +43,14 @@ class Journal:
         if self._job.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(self._job.out / "tensorboard", purge_step=self.steps + 1)
+            try:
+                self._board = SummaryWriter(self._job.out / "tensorboard", purge_step=self.steps + 1)
+            except OSError as error:
+                self._drop_board(error)
+
+    def _drop_board(self, error: OSError) -> None:
+        self._board = None
+        self.listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
 
     def _close_board(self) -> None:
         with suppress(OSError):
@@ -76,8 +85,7 @@ class Journal:
             for name in line.keys() - {"step"} if self._board else ():
                 self._board.add_scalar(name, line[name], line["step"])
         except OSError as error:
-            self._board = None
-            self.listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
+            self._drop_board(error)
         self.listen("step", line)
 
     def event(self, kind: str, message: str, **fields: Any) -> None:
@@ -93,8 +101,7 @@ class Journal:
         """To a checkpoint."""
         self.steps, self.last, self.unevaluated = step, None, None
         set_aside_after(self._job.checkpoints, step)
-        self._metrics.flush()
-        rewind(self._job.out, step)
+        self._metrics.rewind(step)
         self.ledger.go_back(step)
         self._close_board()
         self._open_board()
@@ -106,9 +113,13 @@ class Journal:
             self.write()
 
     def write(self) -> Account:
-        self.ledger.write(account := self.ledger.account(self.doing, self.missing))
+        self.ledger.write(account := self.ledger.account(self.doing, self.missing, self.ending))
         self._written_at = time.monotonic()
         return account
+
+    def end(self, how: str, message: str = "") -> None:
+        text = message.encode(errors="replace").decode()  # A file's name need not be UTF-8.
+        self.ending = Ending.model_validate({"how": how, "steps": self.ending.steps, "message": text})
 
     def close(self) -> None:
         if not self.tenure.held:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -14,13 +15,17 @@ import numpy as np
 import torch
 
 from trainer.checkpoint.save import Saver
+from trainer.checkpoint.values import encode
+from trainer.data.checked import CheckedIds, DataChanged
 from trainer.data.order import random_batches, read_rows
-from trainer.errors import InputError, RunError
+from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import rows_needed
+from trainer.parallel.batch import read_batch
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.probe import probe_links
 from trainer.parallel.world import weight_bytes
+from trainer.run.companions import Companions
 from trainer.run.elastic import ElasticTrainer, Held
 from trainer.run.export import save_model
 from trainer.run.orders import Go, Join, Source, StepReport
@@ -28,6 +33,8 @@ from trainer.run.prepare import TrainingJob
 from trainer.step import StepResult
 from trainer.workers.member import Halted, Member
 from trainer.workers.rank import is_out_of_memory, log_error
+
+FAULTS = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
 
 
 def work(member: Member, job: TrainingJob) -> None:
@@ -40,13 +47,16 @@ def work(member: Member, job: TrainingJob) -> None:
             pass
         except Exception as error:
             if not member.fenced:  # From then on, errors are only the broken collectives'.
-                ours = isinstance(error, InputError | RunError)
-                kind = "oom" if is_out_of_memory(error) else "fatal" if ours else "crash"
-                member.send("error", (kind, log_error(f"worker {member.worker}", error)))
+                _report(member, error)
         member.await_break()
         steps = loop.stand_down()
         member.leave_world()
         member.send("standing", steps)
+
+
+def _report(member: Member, error: Exception) -> None:
+    kind = next((kind for known, kind in FAULTS.items() if isinstance(error, known)), "crash")
+    member.send("error", ("oom" if is_out_of_memory(error) else kind, log_error(f"worker {member.worker}", error)))
 
 
 class _Loop:
@@ -56,6 +66,12 @@ class _Loop:
         self._trainer: ElasticTrainer | None = None
         self._held: Held | None = None
         self._incoming: ElasticTrainer | None = None
+        self._companions: Companions = {}
+        self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
+        self._ids, self._held_out = (tokens.open() if tokens else None for tokens in (job.tokens, job.held_out))
+        for ids in filter(None, (self._ids, self._held_out)):
+            with suppress(OSError):  # The first read reports it.
+                ids.hold()
 
     def follow_orders(self) -> None:
         member = self._member
@@ -73,6 +89,8 @@ class _Loop:
             elif kind == "settle":
                 self._await_save()
                 member.send("settled")
+            elif kind == "companions":
+                self._companions = value
             elif kind == "finish":
                 member.send("busy")
                 member.send("done", self._finish(value))
@@ -109,17 +127,18 @@ class _Loop:
         held = self._take_state(order)
         gc.collect()
         if held and order.plan:
-            new_bytes = resolve(order.plan, shape).state_bytes(self._rank, weight_bytes(member.device.type))
+            new_bytes = resolve(order.plan, shape).state_bytes(weight_bytes(member.device.type))[self._rank]
             held.make_room(new_bytes, member.device)
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
         member.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
         if not order.plan:
             assert held and isinstance(source, Source)
-            member.send("done", self._rescue(held, source))
+            member.send("done", self._rescue(held, source, order.checkpoints))
             return
         optimizer = partial(_adamw, weight_decay=settings.weight_decay)
         trainer = ElasticTrainer(job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed)
         trainer._saver.connect()
+        trainer._saver.guard = job.tenure.require_in_place
         member.connected()
         if isinstance(source, Source):
             trainer.take_over(held, resolve(source.plan, shape), source.ranks)
@@ -132,20 +151,20 @@ class _Loop:
         self._incoming = trainer
         member.send("ready")
 
-    def _rescue(self, held: Held, source: Source) -> str | None:
+    def _rescue(self, held: Held, source: Source, folder: Path) -> str | None:
         job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._member.device)
         saver.connect()
         self._member.connected()
         state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
-        header = held.header | {"metadata": job.identity}
-        return _problem(saver.start(state, job.checkpoints, job.settings.keep_checkpoints, header))
+        header = held.header | {"metadata": encode(job.identity)}
+        return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
     def _train(self, trainer: ElasticTrainer, order: Go) -> None:
         member, job, settings = self._member, self._job, self._job.settings
         trainer.reshare(order.shares)
         if trainer._model.fused:
             member.send("busy")
-        batches, pausing = _batches(job, trainer._layout, self._rank, trainer.steps), False
+        batches, pausing = _batches(job, self._ids, trainer._layout, self._rank, trainer.steps), False
         watch = Stopwatch(member.device)
         if order.evaluate:
             self._evaluate(trainer, watch)
@@ -160,10 +179,13 @@ class _Loop:
             for group in trainer.optimizer.param_groups:
                 group["lr"] = settings.lr_at(step)
             trainer._links.watch = watch
-            commit = trainer._commit({"input_ids": ids}, votes)
+            commit = trainer._commit(read_batch({"input_ids": ids}, job.source.shape), votes)
             trainer._links.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             member.require_unfenced()
             trainer._require_finite(result)
+            if self._unproven and self._rank == 0:
+                trainer._saver.prune(job.checkpoints, settings.keep_checkpoints)
+            self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(member.device), time.monotonic()
             member.send("step", StepReport(step, result.loss, result.grad_norm, now - committed, laps_s))
             self._update(result)
@@ -185,14 +207,17 @@ class _Loop:
             member.receive()
             member.send("busy")
         paused = time.monotonic()
-        future = trainer.save_checkpoint(job.checkpoints, keep=job.settings.keep_checkpoints, metadata=job.identity)
+        # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
+        self._unproven = job.settings.keep_checkpoints == 1 and not last
+        keep = job.settings.keep_checkpoints + self._unproven
+        future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
         member.send("copied")
         started, step = time.monotonic(), trainer.steps
 
         def tell(_: Future[Path]) -> None:
-            if isinstance(error := future.exception(), Exception) and not isinstance(error, RunError):
+            if isinstance(error := future.exception(), Exception) and type(error) is not RunError:
                 if not member.fenced:  # The other ranks' threads would wait for this one.
-                    member.send("error", ("crash", log_error(f"worker {member.worker}", error)))
+                    _report(member, error)
             elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with "done".
                 member.send("saved", (step, started - paused, time.monotonic() - started, error and str(error)))
 
@@ -202,8 +227,8 @@ class _Loop:
     def _evaluate(self, trainer: ElasticTrainer, watch: Stopwatch) -> float:
         """On the same sequences each time, each of them once. Returns the time that it took."""
         job, start = self._job, time.monotonic()
-        assert job.held_out
-        ids, total = job.held_out.open(), 0.0
+        ids, total = self._held_out, 0.0
+        assert ids
         sequences = min(len(ids) // job.seq_len, job.settings.eval_batches * job.rows)
         for first in range(0, sequences, job.rows):
             size = min(job.rows, sequences - first), job.seq_len
@@ -222,11 +247,13 @@ class _Loop:
         trainer._saver.wait()
         saving = self._save(trainer, last=True) if save else None
         self._member.send("busy")
+        if saving and isinstance(overflow := saving.exception(), NotFinite):
+            raise overflow
         problems = [_problem(saving)] if saving else []
         weights = trainer.full_state_dict() if trainer.steps == self._job.settings.steps else {}
         self._member.require_unfenced()
         if weights:
-            problems.append(save_model(self._job, weights))
+            problems.append(save_model(self._job, weights, self._companions))
         return " ".join(filter(None, problems)) or None
 
 
@@ -254,9 +281,11 @@ def _adamw(params: list[torch.nn.Parameter], weight_decay: float) -> torch.optim
     return torch.optim.AdamW(groups, fused=True)
 
 
-def _batches(job: TrainingJob, layout: Layout, rank: int, first_step: int) -> Iterator[np.ndarray]:
+def _batches(
+    job: TrainingJob, ids: CheckedIds | None, layout: Layout, rank: int, first_step: int
+) -> Iterator[np.ndarray]:
     seed, size = job.settings.seed, (job.rows, job.seq_len)
-    if job.tokens is None:
+    if ids is None:
         return random_batches(layout.shape.vocabulary, *size, seed, first_step)
-    ids, needed = job.tokens.open(), rows_needed(layout, rank, *size)
+    needed = rows_needed(layout, rank, *size)
     return (read_rows(ids, step * job.rows, size, seed, needed) for step in count(first_step))

@@ -1,13 +1,13 @@
 """metrics.jsonl, with a line for each committed step, and other logs of its form."""
 
 import json
+import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-from trainer.files import replacing
 
 
 class JsonLines:
@@ -16,13 +16,31 @@ class JsonLines:
 
     def append(self, fields: dict[str, Any]) -> None:
         """On a full disk the lines wait in memory, and the training goes on."""
-        self._unwritten += json.dumps(fields).encode() + b"\n"
+        valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+        self._unwritten += json.dumps(valid).encode() + b"\n"
         self.flush()
 
     def flush(self) -> None:
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
+
+    def rewind(self, step: int) -> None:
+        """Drops the steps after a checkpoint, and needs no disk space. With no checkpoint, sets the file aside."""
+        path, kept_bytes, unended = self._path, 0, b""
+        if step == 0 and path.exists():
+            path.rename(next(aside for n in count(1) if not (aside := path.with_stem(f"{path.stem}.{n}")).exists()))
+        with suppress(FileNotFoundError), path.open("rb") as lines:
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    unended = line
+                elif _step_of(line) <= step:
+                    kept_bytes = lines.tell()
+            os.truncate(path, kept_bytes)
+        waiting = (unended + self._unwritten).splitlines()
+        self._unwritten = b"".join(line + b"\n" for line in waiting if _step_of(line) <= step)
+        if self._unwritten:
+            self.flush()
 
 
 def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:
@@ -40,15 +58,7 @@ def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:
         )
 
 
-def rewind(out: Path, step: int) -> None:
-    """Drops the steps after a checkpoint, which will be repeated. With no checkpoint, sets the whole file aside."""
-    if not (path := out / "metrics.jsonl").exists():
-        return
-    if step == 0:
-        path.rename(next(aside for n in count(1) if not (aside := out / f"metrics.{n}.jsonl").exists()))
-        return
-    with path.open("rb") as lines, replacing(path) as made, made.open("wb") as kept:
-        for line in lines:
-            with suppress(ValueError, KeyError, TypeError):  # A kill can tear the last line.
-                if json.loads(line)["step"] <= step:
-                    kept.write(line.rstrip() + b"\n")
+def _step_of(line: bytes) -> float:
+    with suppress(ValueError, KeyError, TypeError):  # A kill can tear the last line.
+        return float(json.loads(line)["step"])
+    return math.inf

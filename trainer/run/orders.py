@@ -6,8 +6,9 @@
 | "join" | Join | "ready": it is in the new world, has its part of the state, and still keeps its old part |
 | "go" | Go | it drops the old part, sends each "step", and ends with "paused" |
 | "pause", "save" | | none: they are rank 0's votes at the next commit |
-| "probe" | links | "probed", with the times of those that it sends on |
+| "probe" | links, each with its best time | "probed", with the times of those that it sends on |
 | "settle" | | "settled", once no save is being written |
+| "companions" | the files to save with the model | none: it goes to rank 0, before "finish" |
 | "finish" | whether to save | "done", with what could not be saved |
 | "fence", then "break" | | "fenced", then "standing", with the step of the state that it holds |
 """
@@ -34,6 +35,7 @@ class Join:
     plan: Plan | None  # None: only save the state that is held, and answer "done".
     source: Source | Path | None  # The peers, a checkpoint, or the start weights.
     last: "StepReport | None"  # A member that has this step's gradient and has not applied it does so first.
+    checkpoints: Path  # For a save with no plan: the run's folder may have moved.
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from transformers.dynamic_module_utils import custom_object_save
-
 from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
 from trainer.checkpoint.state import require_compatible
-from trainer.data.tokens import DataOptions, TokenFile, is_text, open_data
-from trainer.errors import InputError, one_line
+from trainer.checkpoint.values import decode
+from trainer.data.tokens import DataOptions, TokenFile, open_data
+from trainer.errors import InputError
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.families import BUILT_IN
-from trainer.models.source import ModelSource, find_model, find_tokenizer
+from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
-from trainer.run.metrics import rewind
+from trainer.run.companions import Companions, rehearse_save, tokenizer_of
+from trainer.run.identity import model_identity, require_same_config, require_same_run
+from trainer.run.metrics import JsonLines
 from trainer.run.settings import Settings
+from trainer.run.takeover import stored_form
 from trainer.run.tenure import Tenure
 from trainer.units import format_bytes
 
@@ -37,12 +39,15 @@ class TrainingJob:
     settings: Settings
     tokens: TokenFile | None  # None means random tokens.
     held_out: TokenFile | None
-    companions: Path  # The files to save beside the weights: the tokenizer and the generation settings.
-    identity: dict[str, Any]  # What must not change when the run resumes. Each checkpoint stores it.
-    out: Path
+    companions: Companions  # Only the supervisor has them, until the end.
+    identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
     resumed: Path | None
     first_step: int  # The steps that are done already.
     tenure: Tenure
+
+    @property
+    def out(self) -> Path:
+        return self.tenure.folder
 
     @property
     def checkpoints(self) -> Path:
@@ -113,14 +118,13 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         warnings.warn(
             "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
         )
-    tokenizer = _tokenizer(source, settings)
-    identity = {"model": source.name, "model_fingerprint": source.start_fingerprint(), "seed": settings.seed}
-    identity |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
-    # Whichever host has rank 0 at the end reads the scratch folder.
-    with claim_folder(out), tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
+    tokenizer = tokenizer_of(source, settings)
+    with claim_folder(out):
+        identity = model_identity(source)
+        identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
         saved = list_checkpoints(out / "checkpoints")
         resumed, step, stored = _earlier_run(out, source, settings.steps)
-        _require_same_run(out, stored, identity)
+        require_same_run(out, stored, identity)
         _require_space(out, source, resumed, settings.keep_checkpoints)
         options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
         tokens, held_out = (
@@ -128,31 +132,20 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
             for path in (settings.data, settings.eval_data)
         )
         identity |= {"data": str(settings.data or "random tokens"), "data_fingerprint": tokens and tokens.fingerprint}
-        _require_same_run(out, stored, identity)
-        companions = _rehearse_save(source, tokenizer, Path(scratch))
+        require_same_run(out, stored, identity)
+        identity |= stored_form(settings, plan)
+        with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
+            companions = rehearse_save(source, tokenizer, Path(scratch))
         tenure = Tenure(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
             resumed, step, _ = _earlier_run(out, source, settings.steps)
         hidden = (".model.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
         for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
-            if leftover.name != Path(scratch).name:
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(leftover, ignore_errors=True)
         set_aside_after(out / "checkpoints", step)
-        rewind(out, step)
+        JsonLines(out / "metrics.jsonl").rewind(step)
         size = plan.global_batch, plan.seq_len
-        yield TrainingJob(
-            source, plan, *size, settings, tokens, held_out, companions, identity, out, resumed, step, tenure
-        )
-
-
-def _tokenizer(source: ModelSource, settings: Settings) -> Any:
-    """Only text needs one. Otherwise it is just saved with the model, if there is one."""
-    try:
-        return find_tokenizer(settings.tokenizer or source.name, source.trusted)
-    except InputError:
-        if settings.tokenizer or any(path and is_text(path) for path in (settings.data, settings.eval_data)):
-            raise
-        return None
+        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, resumed, step, tenure)
 
 
 def _earlier_run(out: Path, source: ModelSource, steps: int) -> tuple[Path | None, int, dict[str, Any]]:
@@ -163,24 +156,10 @@ def _earlier_run(out: Path, source: ModelSource, steps: int) -> tuple[Path | Non
         return None, 0, {}
     index = read_index(resumed)
     require_compatible(resumed, index, source.shape, "AdamW")
+    require_same_config(out, index, source)
     if index.step > steps:
         raise InputError(f"{out} is at step {index.step} already, past --steps {steps}. That is the step to end at.")
-    return resumed, index.step, index.metadata
-
-
-def _require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
-    """The model and the data may move. They are known by their contents."""
-    differences = []
-    for key in ("model", "seed", "seq_len", "global_batch", "data"):
-        compared = f"{key}_fingerprint" if f"{key}_fingerprint" in current else key
-        if compared in stored and compared in current and stored[compared] != current[compared]:
-            changed = f"{key} is {stored.get(key)} there and {current[key]} here"
-            differences.append(f"{key} ({current[key]}) has changed" if stored.get(key) == current[key] else changed)
-    if differences:
-        raise InputError(
-            f"{out} holds another run: {'; '.join(differences)}. Choose another --out. "
-            f"To start from that run's final weights, add --model {out / 'model'}."
-        )
+    return resumed, index.step, decode(index.metadata)
 
 
 def _require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int) -> None:
@@ -199,19 +178,3 @@ def _require_space(out: Path, source: ModelSource, resumed: Path | None, keep: i
             "each. Older ones will give way, but with room for only one, no later one can be saved.",
             stacklevel=4,
         )
-
-
-def _rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Path:
-    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
-    (companions := scratch / "companions").mkdir()
-    try:
-        source.config.save_pretrained(scratch)
-        source.generation.to_json_file(companions / "generation_config.json")
-        for own in (source.model_class, type(source.config)):
-            if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
-                custom_object_save(own, companions)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(companions)
-    except Exception as error:
-        raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
-    return companions

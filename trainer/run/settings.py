@@ -32,6 +32,12 @@ class Settings:
     hang_timeout_s: float | None = None
     rejoin_after_s: float | None = None
     rebalance: bool = True
+    memory_limit_bytes: int | None = None
+    profile: Path | None = None
+    # Where the plan's are left out, or are not the ones to use.
+    model: str | None = None
+    seq_len: int | None = None
+    global_batch: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("lr", "min_lr", "weight_decay", "max_grad_norm"):

@@ -8,12 +8,12 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
-from trainer.errors import InputError, RunError
+from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
+from trainer.errors import InputError, NotFinite, RunError, one_line
 from trainer.goodput.fallback import Adviser, Fallbacks, degrees_in_words
 from trainer.layout.shards import resolve
 from trainer.parallel.world import weight_bytes
@@ -52,17 +52,29 @@ def supervise(
     with ExitStack() as stack:
         journal = Journal(job, listen, started)
         stack.callback(journal.close)
-        crew = stack.enter_context(hire(launcher, Launch(work, (job,), job.plan.world_size, site.device_type, log)))
-        supervisor = Supervisor(job, site, crew, journal, stack, log)
-        supervisor.run()
-    return journal.steps, 0 if journal.steps == job.settings.steps else supervisor.signals[0]
+        launch = Launch(work, (replace(job, companions={}),), job.plan.world_size, site.device_type, log)
+        try:
+            supervisor = Supervisor(job, site, stack.enter_context(hire(launcher, launch)), journal, stack, log)
+            supervisor.run()
+        except KeyboardInterrupt:
+            journal.end("stopped", "A signal ended it at once, with no save.")
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, RunError) else one_line(error)
+            journal.end("diverged" if isinstance(error, NotFinite) else "failed", message)
+            raise
+        if journal.steps == job.settings.steps:
+            journal.end("finished")
+            return journal.steps, 0
+        journal.end("stopped", f"It got {signal.Signals(supervisor.signals[0]).name}, and saved its last step.")
+        return journal.steps, supervisor.signals[0]
 
 
 class Supervisor:
     def __init__(self, job: TrainingJob, site: Site, crew: Crew, journal: Journal, stack: ExitStack, log: Path) -> None:
         self._job, self._site, self._crew, self._journal, self._stack = job, site, crew, journal, stack
         settings, self._shape, self._log = job.settings, job.source.shape, log
-        self._roster = Roster(crew, job.out, job.plan.world_size, settings.rejoin_after_s)
+        self._roster = Roster(crew, job.tenure.anchor, job.plan.world_size, settings.rejoin_after_s)
         stack.callback(lambda: self._roster.dismiss() if job.tenure.held else None)
         self._watch = Watch(crew, self._roster, journal, settings.hang_timeout_s, site.diagnose)
         size, element_bytes = (job.rows, job.seq_len), weight_bytes(site.device_type)
@@ -84,7 +96,8 @@ class Supervisor:
         self._journal.missing = sorted(self._roster.missing)
         self._fallbacks.choose(self._roster.world[:-1], ())  # So that a loss need not wait for the solver.
         self._watch.call_roll(None, "hello")
-        self._setbacks, self._watch.faults = self._watch.faults, []
+        self._setbacks = self._watch.faults
+        self._watch.faults = [fault for fault in self._setbacks if fault.kind == "stop"]
         while True:
             with suppress(Faulted):
                 if not self._form() or self._train():
@@ -117,7 +130,9 @@ class Supervisor:
         connect_s = CONNECT_S[self._site.device_type] + self._shape.elements / 50e6
         connect_s *= 2 ** sum(fault.kind == "crash" for fault in self._setbacks)
         self._generation += 1
-        return Join(self._generation, world, connect_s, plan, held or self._stored, self._journal.last)
+        return Join(
+            self._generation, world, connect_s, plan, held or self._stored, self._journal.last, self._job.checkpoints
+        )
 
     @property
     def _all_held(self) -> bool:
@@ -201,7 +216,16 @@ class Supervisor:
         return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
 
     def _give_up(self, why: str) -> NoReturn:
-        raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), f"(log: {self._log})"])))
+        log = f"(log: {self._log})" * (self._log.is_relative_to(self._job.out))  # Unless it has left with its folder.
+        raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), log])))
+
+    def _pass_over_diverged(self) -> str:
+        """A checkpoint of the weights that gave no finite step is no place to go on from."""
+        step, saved = self._journal.steps, list(list_checkpoints(self._job.checkpoints))
+        if step > self._job.first_step and saved[1:] and saved[-1] == step:
+            set_aside_after(self._job.checkpoints, saved[-2], "diverged")
+            return f" Step {step}'s checkpoint is set aside, and the run resumes after step {saved[-2]}."
+        return ""
 
     def _train(self) -> bool:
         """Returns whether the run has ended, or else that a new world is wanted."""
@@ -259,6 +283,7 @@ class Supervisor:
     def _finish(self) -> None:
         self._journal.turn_to("checkpoint_stalls")
         save = self._journal.steps > self._newest_saved()
+        self._crew.tell(self._roster.world[:1], "companions", self._job.companions)
         if problem := self._watch.ask("finish", save, "done")[self._roster.world[0]]:
             raise RunError(problem)
 
@@ -279,14 +304,18 @@ class Supervisor:
             self._furthest, self._setbacks = journal.steps, []
         if faults:
             # A lost worker makes its healthy peers raise, so a loss is the better explanation.
-            order = ("fatal", "lost", "oom", "crash", "hang")
+            order = ("diverged", "fatal", "stop", "lost", "oom", "crash", "hang")
             self._judge(min(faults, key=lambda fault: order.index(fault.kind)), pace)
 
     def _judge(self, fault: Fault, pace: Pace | None) -> None:
         self._setbacks.append(fault)
         newcomers = set(self._roster.alive) - self._holders.keys() if self._holders and not pace else set()
-        if fault.kind == "fatal":  # Nothing is saved, since the weights may be the cause.
+        if fault.kind == "diverged":
+            raise NotFinite(f"{fault.message}{self._pass_over_diverged()} (log: {self._log})")
+        if fault.kind == "fatal":
             raise RunError(f"{fault.message} (log: {self._log})")
+        if fault.kind == "stop":
+            self._give_up("")
         if fault.kind == "oom":
             if pace and pace.stragglers.shares != resolve(self._plan, self._shape).shares:
                 self._rebalancing = False

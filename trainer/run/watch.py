@@ -18,7 +18,8 @@ LEAST_TIMEOUT_S, TIMEOUT_STEPS = 60.0, 10
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["lost", "hang", "crash", "oom", "fatal"]  # The last three are errors in a worker that lives on.
+    # After "diverged" and "fatal" the run ends with no save, since the weights may be the cause. After "stop" it saves.
+    kind: Literal["lost", "hang", "crash", "oom", "stop", "fatal", "diverged"]
     message: str
 
 
@@ -84,9 +85,12 @@ class Watch:
     def probe(self, links: list[Link]) -> None:
         """Times the links between these workers, and names those that have changed."""
         world, start = self._roster.world, time.monotonic()
-        present = [(world.index(a), world.index(b)) for a, b in links if a in world and b in world]
+        ranks, best_s = {worker: rank for rank, worker in enumerate(world)}, self.congestion.best_s
+        present = {(ranks[a], ranks[b]): best_s.get((a, b)) for a, b in links if a in ranks and b in ranks}
         answers = self.ask("probe", present, "probed").values()
-        times_s = {(world[a], world[b]): time_s for answer in answers for (a, b), time_s in answer.items()}
+        # The end that came later has not waited for the other, so the lesser time stands.
+        timed = sorted((entry for answer in answers for entry in answer.items()), key=lambda entry: -entry[1])
+        times_s = {(world[a], world[b]): time_s for (a, b), time_s in timed}
         named, recovered = self.congestion.judge(times_s, time.monotonic() - start)
         for link in (*named, *recovered):
             ratio, ends = self.congestion.slow.get(link), " and ".join(map(self._roster.name, link))
@@ -99,6 +103,8 @@ class Watch:
 
     def listen(self) -> None:
         messages = self._crew.listen()
+        if displaced := self._journal.tenure.follow():
+            self.faults.append(Fault("stop", displaced))
         self._journal.tenure.require()
         for worker, kind, value in messages:
             self._take(worker, kind, value)
@@ -141,9 +147,9 @@ class Watch:
         elif kind == "saved":
             self.save_wanted = False
             step, stall_s, write_s, problem = value
-            if problem:
+            if problem and not self.faults:
                 journal.event("save_failed", f"{problem} The training goes on.", problem=problem)
-            else:
+            elif not problem:
                 journal.event("checkpoint", f"Saved step {step}.", stall_s=round(stall_s, 6), write_s=round(write_s, 6))
         else:
             self._answers.setdefault(kind, {})[worker] = value

@@ -27,7 +27,13 @@ from trainer.workers import cluster
 from trainer.workers.cluster import Seat
 
 MAX_LOCAL_RANKS = 64
+LOOPBACK = "127.0.0.1"
 SERVER_DIED = "the process that starts the ranks died"
+# Our packages come from where this one is, even if the caller's path has a trainer.py or a profiles/ of its own.
+BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; import profiles, trainer; del sys.path[0]; "
+    "from trainer.workers.server import main; main(sys.argv[1])"
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,8 @@ class Launch:
     # The launcher fills in the rest.
     preload: tuple[str, ...] = ()
     workers: tuple[int, ...] = ()  # Those that this server forks.
-    seat: Seat | None = None  # In a cluster, that of its one worker,
-    store: tuple[str, int, str] | None = None  # and the address, port and prefix at which the workers meet.
+    seat: Seat | None = None  # In a cluster, that of its one worker.
+    store: tuple[str, int, str] = ("", 0, "")  # The address, port and prefix at which the workers meet.
 
 
 class WorkerFailure(RunError):
@@ -71,7 +77,6 @@ class Launcher:
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        boot = "import sys; sys.path[:] = sys.argv[2:]; from trainer.workers.server import main; main(sys.argv[1])"
         environment = {
             **({} if self.cluster else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}),
             **for_workers(),
@@ -79,7 +84,7 @@ class Launcher:
         }
         # In a session of its own: Ctrl-C reaches only the supervisor, and one signal ends the server and its ranks.
         self._server = subprocess.Popen(
-            [sys.executable, "-c", boot, str(theirs.fileno()), *sys.path],
+            [sys.executable, "-c", BOOT, str(theirs.fileno()), str(Path(__file__).parents[2]), *sys.path],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             env=environment,
@@ -151,9 +156,13 @@ class Launcher:
             self.close()
             self._start()
         launch = replace(launch, preload=tuple(self.preload), workers=tuple(range(launch.world_size)))
-        parts = {self._pipe: launch}
-        if many := self.cluster:
-            store, seats = (many.address, many.store.port, uuid4().hex), many.seats[: launch.world_size]
+        # Not a file: a long run must outlive a temporary folder that is emptied, or full.
+        many = self.cluster
+        address, host = (many.address, many.store) if many else (LOOPBACK, cluster.host_store(LOOPBACK, 0, True))
+        store = address, host.port, uuid4().hex
+        parts = {self._pipe: replace(launch, store=store)}
+        if many:
+            seats = many.seats[: launch.world_size]
             parts = {
                 many.agents.get(worker, self._pipe): replace(launch, workers=(worker,), seat=seat, store=store)
                 for worker, seat in enumerate(seats)

@@ -41,8 +41,8 @@ class Halted(Exception):
 
 
 class Member:
-    def __init__(self, launch: Launch, worker: int, scratch: str, pipe: Connection) -> None:
-        self.worker, self._launch, self._scratch, self._pipe = worker, launch, scratch, pipe
+    def __init__(self, launch: Launch, worker: int, pipe: Connection) -> None:
+        self.worker, self._launch, self._pipe = worker, launch, pipe
         self.device = (
             torch.device("cuda", device_index(launch, worker)) if launch.device_type == "cuda" else torch.device("cpu")
         )
@@ -103,7 +103,7 @@ class Member:
     def enter_world(self, generation: int, rank: int, world_size: int, connect_s: float) -> None:
         """Until connected(), groups time out after `connect_s`: nothing else ends a wait for a peer that has died."""
         self.require_unfenced()
-        store = open_store(self._launch, self._scratch, f"world-{generation}")
+        store = open_store(self._launch, f"world-{generation}")
         store.set_timeout(timeout := timedelta(seconds=connect_s))
         c10d._world.group_count = 0  # Groups are named by this count, and an entry that fails leaves it raised.
         start_world(self.device.type, self.device.index, store=store, rank=rank, world_size=world_size, timeout=timeout)
@@ -183,10 +183,10 @@ def _close_pairs(group: Any) -> None:
             group.recv([torch.empty(1)], peer, UNSENT_TAG).wait(timedelta(milliseconds=1))
 
 
-def run_member(launch: Launch, worker: int, scratch: str, pipe: Connection) -> None:
+def run_member(launch: Launch, worker: int, pipe: Connection) -> None:
     set_up_process(launch, worker)
     os.environ.update(NCCL_REQUIRED)
-    member = Member(launch, worker, scratch, pipe)
+    member = Member(launch, worker, pipe)
     try:
         if launch.device_type == "cuda":
             torch.cuda.set_device(member.device)

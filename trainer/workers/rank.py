@@ -62,17 +62,15 @@ def device_index(launch: Launch, worker: int) -> int:
     return 0 if seat.bound and torch.cuda.device_count() == 1 else seat.local_rank
 
 
-def open_store(launch: Launch, scratch: str, name: str) -> dist.Store:
-    if not launch.store:
-        return dist.FileStore(f"{scratch}/{name}", -1)  # On one machine, it needs no port.
+def open_store(launch: Launch, name: str) -> dist.Store:
     address, port, prefix = launch.store
     return dist.PrefixStore(f"{prefix}/{name}", dist.TCPStore(address, port))
 
 
-def run_rank(launch: Launch, rank: int, scratch: str, pipe: Connection) -> None:
+def run_rank(launch: Launch, rank: int, pipe: Connection) -> None:
     watchdog = set_up_process(launch, rank)
     try:
-        store, index = open_store(launch, scratch, "ranks"), device_index(launch, rank)
+        store, index = open_store(launch, "ranks"), device_index(launch, rank)
         device = start_world(
             launch.device_type, index, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
         )

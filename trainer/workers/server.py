@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ from trainer.workers.rank import run_rank
 PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
 REAP_S = 10  # A process that is stuck in a dead GPU's driver never ends.
 TICK_S = 0.1
+LONGEST_WAIT_S = 2**31 // 1000  # poll() takes no longer time, so past 24 days there is no limit.
 
 
 def main(descriptor: str) -> NoReturn:
@@ -46,11 +46,10 @@ def serve(supervisor: Connection, door: Door | None) -> NoReturn:
                 os.chdir(folder)
             launch = _receive(supervisor)
             preload(launch.preload)
-            with tempfile.TemporaryDirectory(prefix="tp-autotune-") as scratch:
-                if launch.stopped_s:
-                    _serve_crew(launch, scratch, supervisor, door)
-                else:
-                    _launch(launch, scratch, supervisor)
+            if launch.stopped_s:
+                _serve_crew(launch, supervisor, door)
+            else:
+                _launch(launch, supervisor)
             supervisor.send(("released", None))
     except SystemExit as dismissal:
         status = dismissal.code
@@ -76,7 +75,7 @@ def preload(modules: Sequence[str]) -> None:
         gc.enable()
 
 
-def _serve_crew(launch: Launch, scratch: str, supervisor: Connection, door: Door | None) -> None:
+def _serve_crew(launch: Launch, supervisor: Connection, door: Door | None) -> None:
     """Answers "start" with a new worker's pid, and "end" with how it ended, until it is sent None."""
     context = multiprocessing.get_context("fork")
     members: dict[int, BaseProcess] = {}
@@ -94,7 +93,7 @@ def _serve_crew(launch: Launch, scratch: str, supervisor: Connection, door: Door
             request, worker = message
             if request == "start":
                 with door.connect({"worker": worker}) if door else Connection(recv_handle(supervisor)) as pipe:
-                    members[worker] = context.Process(target=run_member, args=(launch, worker, scratch, pipe))
+                    members[worker] = context.Process(target=run_member, args=(launch, worker, pipe))
                     members[worker].start()
                 supervisor.send(members[worker].pid)
                 continue
@@ -127,7 +126,7 @@ def _end(processes: list[BaseProcess]) -> list[int | None]:
     return [process.exitcode for process in processes]
 
 
-def _launch(launch: Launch, scratch: str, supervisor: Connection) -> None:
+def _launch(launch: Launch, supervisor: Connection) -> None:
     """The ranks live until the supervisor releases them all, so that none fails only because a peer has gone."""
     context = multiprocessing.get_context("fork")
     ranks: dict[int, BaseProcess] = {}
@@ -135,7 +134,7 @@ def _launch(launch: Launch, scratch: str, supervisor: Connection) -> None:
     try:
         for rank in launch.workers:
             pipes[rank], theirs = context.Pipe(duplex=False)
-            process = context.Process(target=run_rank, args=(launch, rank, scratch, theirs))
+            process = context.Process(target=run_rank, args=(launch, rank, theirs))
             process.start()
             theirs.close()
             ranks[rank] = process
@@ -156,7 +155,7 @@ def _watch(
     while len(results) < len(ranks):
         waiting = [pipe for rank, pipe in pipes.items() if rank not in results]
         timeout_s = min(launch.silence_s or math.inf, deadline - time.monotonic())
-        ready = wait([supervisor, *waiting], timeout_s if timeout_s < math.inf else None)
+        ready = wait([supervisor, *waiting], timeout_s if timeout_s < LONGEST_WAIT_S else None)
         if supervisor in ready:
             return None
         if time.monotonic() >= deadline:

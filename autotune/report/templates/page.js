@@ -1,16 +1,25 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
+// The reader's choices are kept in the address, so that they outlive Back, and a live page's next load.
+const choices = new URLSearchParams(location.hash.slice(1));
+const menus = Array.from(document.querySelectorAll("#compare select"));
+
+function choose(name, value) {
+  choices.set(name, value);
+  history.replaceState(null, "", `#${choices}`);
+}
 
 function draw(element, spec) {
   // On a touch screen, a drag must scroll the page.
   const layout = { ...structuredClone(spec.layout), dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom" };
   const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  if (matchMedia("(max-width: 760px)").matches) config.displayModeBar = false;
   return Plotly.react(element, spec.data, layout, config);
 }
 
-function sortBy(heading) {
+function sortBy(heading, sign) {
   const body = heading.closest("table").tBodies[0];
-  const sign = heading.ariaSort === "ascending" ? -1 : 1;
+  choose(heading.closest("table").id, sign * (heading.cellIndex + 1));
   for (const other of heading.parentElement.cells) other.ariaSort = null;
   heading.ariaSort = sign > 0 ? "ascending" : "descending";
   const keyed = Array.from(body.rows, (row) => {
@@ -43,22 +52,48 @@ function tableRow(tag, texts, marked) {
 }
 
 function compare() {
-  const menus = Array.from(document.querySelectorAll("#compare select"));
   const [a, b] = menus.map((menu) => data.trials[menu.value]);
   const table = document.getElementById("differences");
   const names = Object.keys({ ...a.rows, ...b.rows });
   table.tHead.replaceChildren(tableRow("th", ["", ...menus.map((menu) => `trial ${menu.value}`)], false));
   table.tBodies[0].replaceChildren(
     ...Array.from(blockRows(a.runs, b.runs), (texts) => tableRow("td", texts, true)),
+    ...Object.keys(a.settings).map((name) => tableRow("td", [name, a.settings[name], b.settings[name]], true)),
     ...names.map((name) => tableRow("td", [name, a.rows[name] ?? "-", b.rows[name] ?? "-"], false)),
   );
   return menus.map((menu) => draw(menu.nextElementSibling, data.trials[menu.value].map));
 }
 
-for (const heading of document.querySelectorAll(".sortable th")) heading.addEventListener("click", () => sortBy(heading));
-const drawing = Array.from(document.querySelectorAll("[data-figure]"), (e) => draw(e, data.figures[e.dataset.figure]));
-if (document.getElementById("compare")) {
-  document.getElementById("compare").addEventListener("change", compare);
-  drawing.push(...compare());
+async function follow() {
+  let wait = 2000;
+  try {
+    const started = performance.now();
+    const stamp = await (await fetch("/stamp")).text();
+    wait = Math.max(wait, 20 * (performance.now() - started)); // The server shares its processors with the trials.
+    const reading = document.querySelector("details[open]") || String(getSelection());
+    if (stamp !== data.live && !reading && !document.hidden) return location.reload();
+  } catch {
+    document.getElementById("live").textContent = "Its server does not answer, so this page may be out of date.";
+  }
+  setTimeout(follow, wait);
 }
+
+for (const table of document.querySelectorAll(".stacks")) {
+  const headings = Array.from(table.tHead.rows[0].cells);
+  for (const cell of table.querySelectorAll("td")) cell.dataset.label = headings[cell.cellIndex].textContent;
+  if (!table.classList.contains("sortable")) continue;
+  for (const each of headings) each.addEventListener("click", () => sortBy(each, each.ariaSort === "ascending" ? -1 : 1));
+  const column = Number(choices.get(table.id));
+  if (headings[Math.abs(column) - 1]) sortBy(headings[Math.abs(column) - 1], Math.sign(column));
+}
+const drawing = Array.from(document.querySelectorAll("[data-figure]"), (e) => draw(e, data.figures[e.dataset.figure]));
+menus.forEach((menu, side) => {
+  if (/^\d+$/.test(choices.get(`side${side}`)) && data.trials[choices.get(`side${side}`)]) menu.value = choices.get(`side${side}`);
+  menu.addEventListener("change", () => {
+    choose(`side${side}`, menu.value);
+    compare();
+  });
+});
+if (menus.length) drawing.push(...compare());
 Promise.all(drawing).then(() => document.body.classList.add("drawn"));
+if (data.live) setTimeout(follow, 2000);

@@ -1,0 +1,75 @@
+"""Reads token ids, and proves that they are those that the run's start read."""
+
+import os
+import weakref
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer.errors import RunError
+
+LEAST_BLOCK, LARGEST_BLOCK, MOST_BLOCKS = 2**12, 2**22, 2**20
+ALWAYS_CHECKED = 2**16  # Larger blocks are dear to read for one row, so only a file that has been touched is checked.
+
+
+class DataChanged(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Seal:
+    """What a start saw of a file."""
+
+    count: int
+    stamp: tuple[int, int]
+    checksums: bytes  # A CRC-32 for each block.
+
+
+def block_tokens(count: int) -> int:
+    return min(max(1 << (count // MOST_BLOCKS).bit_length(), LEAST_BLOCK), LARGEST_BLOCK)
+
+
+def checksums(ids: np.ndarray, block: int) -> bytes:
+    return b"".join(zlib.crc32(ids[at : at + block].data).to_bytes(4) for at in range(0, len(ids), block))
+
+
+def stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_ctime_ns
+
+
+class CheckedIds:
+    """It keeps the file open, so one that is replaced or removed is still read as it was."""
+
+    def __init__(self, path: Path, dtype: str, offset: int, seal: Seal) -> None:
+        self._path, self._dtype, self._offset, self._seal = path, np.dtype(dtype), offset, seal
+        self._descriptor: int | None = None
+
+    def __len__(self) -> int:
+        return self._seal.count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        (start, stop, _), block = span.indices(len(self)), block_tokens(len(self))
+        try:
+            if block > ALWAYS_CHECKED and stamp(self.hold()) == self._seal.stamp:
+                return self._read(start, stop)
+            first, last = start // block, -(-stop // block)
+            ids = self._read(first * block, min(last * block, len(self)))
+        except OSError as error:
+            raise DataChanged(f"The data {self._path} can no longer be read: {error.strerror}.") from error
+        if checksums(ids, block) != self._seal.checksums[4 * first : 4 * last]:
+            raise DataChanged(f"The data {self._path} has changed since the run started. Put it back to resume.")
+        return ids[start - first * block : stop - first * block]
+
+    def hold(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = os.open(self._path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+        return self._descriptor
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        size = self._dtype.itemsize
+        content = os.pread(self.hold(), (stop - start) * size, self._offset + start * size)
+        return np.frombuffer(content, self._dtype, len(content) // size)

@@ -1,0 +1,69 @@
+"""What makes a model this model: every setting of its config, and every weight."""
+
+import hashlib
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+
+from trainer.layout.shape import Param
+from trainer.models.source import ModelSource
+from trainer.models.stored import StoredTensor, stretches
+
+VERSION = "transformers_version"
+# These say where a config came from, or how to run the model. They do not change what it computes.
+IGNORED = re.compile(
+    r"^_|^(torch_)?dtype$|^(architectures|auto_map|use_cache|id2label|label2id|return_dict|initializer_range)\b"
+    r"|^output_(attentions|hidden_states)$|^transformers(\.js_config|_weights)"
+)
+# These change how it is trained or where its sequences end, which a run may change as it goes.
+ADJUSTABLE = re.compile(r"drop|jitter|aux_loss|output_router_logits|_token_id$|^max_position_embeddings$|^n_positions$")
+
+
+def config_values(config: Any) -> dict[str, str]:
+    """Flat, with the defaults filled in, and each value as JSON."""
+
+    def flatten(fields: dict[str, Any], prefix: str) -> dict[str, str]:
+        flat = dict[str, str]()
+        for key, value in fields.items():
+            if isinstance(value, dict):
+                flat |= flatten(value, f"{prefix}{key}.")
+            else:
+                flat[prefix + key] = json.dumps(
+                    int(value) if isinstance(value, float) and value.is_integer() else value
+                )
+        return flat
+
+    flat = flatten(json.loads(json.dumps(config.to_dict(), default=str)), "")
+    return {key: flat[key] for key in sorted(flat) if not IGNORED.search(key)} | {VERSION: transformers.__version__}
+
+
+def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[list[str], list[str]]:
+    """Those that make it another model, and the others. Keys come and go between versions of transformers."""
+    keys = there.keys() | here.keys() if there.get(VERSION) == here[VERSION] else there.keys() & here.keys()
+    found: tuple[list[str], list[str]] = [], []
+    for key in sorted(keys - {VERSION}):
+        if (old := there.get(key, "null")) != (new := here.get(key, "null")):
+            found[bool(ADJUSTABLE.search(key))].append(f"{key} is {old:.60} there and {new:.60} here")
+    return found
+
+
+def weight_digests(source: ModelSource) -> dict[str, str]:
+    """Of each parameter's values in fp32, so the format of the files does not count. Random weights have none."""
+    if source.folder is None:
+        return {}
+    params = {param.name: param for block in source.shape.blocks for param in block.params}
+    weights = dict(source.start(0, torch.device("cpu"))[1])
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        return dict(zip(params, pool.map(lambda name: _digest(params[name], weights[name]), params), strict=True))
+
+
+def _digest(param: Param, weight: torch.Tensor | StoredTensor) -> str:
+    digest = hashlib.sha256()
+    for span in stretches(param):
+        digest.update(weight.narrow(param.dim, span.start, len(span)).detach().contiguous().numpy().data)
+    return digest.hexdigest()[:16]

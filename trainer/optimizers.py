@@ -1,0 +1,188 @@
+"""Whether an optimizer trains a plan's shards as it would train the whole model.
+
+One that is not known is judged by a trial: a few updates of small stand-ins for the parameters, once whole and once
+cut as this rank holds them.
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.checkpoint.optimizer import is_stock, pack, unpack
+from trainer.errors import InputError, one_line
+from trainer.layout.shape import Param
+from trainer.layout.shards import Layout
+from trainer.models.weights import derive_seed, fork_rng
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+STEPS = 4
+TOLERANCE = 1e-4
+QUANTIZED_TOLERANCE = 0.15  # A cut moves the edges of the blocks that share a scale, and so changes the rounding.
+
+
+def named(tensor: nn.Parameter, name: str) -> nn.Parameter:
+    vars(tensor)["param_name"] = name
+    return tensor
+
+
+def make_optimizer(factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout) -> Optimizer:
+    optimizer = factory(list(shards.values()))
+    if check_optimizer(optimizer, factory, shards, layout):
+        del optimizer
+        return factory(
+            list(shards.values())
+        )  # What the factory leaves behind, a scheduler say, must be the real one's.
+    return optimizer
+
+
+def check_optimizer(
+    optimizer: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
+) -> bool:
+    """Every rank raises, or none. Returns whether it called `factory`."""
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
+    fault = _foreign(optimizer, shards)
+    if tried := not (fault or is_stock(optimizer)):
+        fault = _trial(optimizer, factory, shards, layout)
+    faults: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(faults, fault)
+    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards):
+        raise InputError(fault)
+    return tried
+
+
+def same_settings(optimizer: Optimizer) -> OptimizerFactory:
+    """A factory for the trial of an optimizer that came without one."""
+
+    def factory(params: list[nn.Parameter]) -> Optimizer:
+        by_name = {vars(param)["param_name"]: param for param in params}
+        groups = [
+            group | {"params": [by_name[vars(p)["param_name"]] for p in group["params"] if "param_name" in vars(p)]}
+            for group in optimizer.param_groups
+        ]
+        return type(optimizer)(groups)  # type: ignore[call-arg]
+
+    return factory
+
+
+def plain_rates(optimizer: Optimizer) -> list[float]:
+    """Not those on a device, which would have to be waited for."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
+
+
+def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
+    """Whether each is the same on all ranks that have one."""
+    hashes = [None if value is None else derive_seed(value) for value in values]
+    rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
+    extremes = torch.tensor(rows, device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
+
+
+def _foreign(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None:
+    """It may leave out shards, or hold more than the shards. Both at once is a mix-up."""
+    held = {tensor for group in optimizer.param_groups for tensor in group["params"]}
+    missing = [name for name, shard in shards.items() if shard not in held and shard.numel()]
+    if missing and (foreign := held - set(shards.values())):
+        return (
+            f"The optimizer holds {len(foreign)} tensors that the trainer does not train, and lacks {len(missing)} "
+            f"that it does, {missing[0]} among them. Build it from the list that optimizer(params) is given, and not "
+            "from model.parameters(). Each tensor there has a param_name, for making groups."
+        )
+    return None
+
+
+def _unlike(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None:
+    def settings(group: dict[str, Any]) -> list[tuple[str, Any]]:
+        return sorted((key, value) for key, value in group.items() if isinstance(value, int | float | str | tuple))
+
+    found = {tensor: settings(group) for group in optimizer.param_groups for tensor in group["params"]}
+    mine = [(type(optimizer).__name__, found.get(shard)) if shard.numel() else None for shard in shards.values()]
+    for name, same in zip(shards, alike(mine, next(iter(shards.values())).device), strict=True):
+        if not same:
+            return (
+                f"The ranks' optimizers have different settings for {name}. Give every rank the same, and make groups "
+                "by param_name or ndim, since the size of a shard depends on its rank."
+            )
+    return None
+
+
+def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout) -> str | None:
+    kind, device = type(real).__name__, next(iter(shards.values())).device
+    closure = inspect.signature(type(real).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        return f"{kind} needs a closure that repeats the step, and the trainer has none. Use another optimizer."
+    params = [layout.params[name][1] for name in shards]
+    held = [shard.shape[param.dim] / len(param.whole) for shard, param in zip(shards.values(), params, strict=True)]
+    try:
+        whole, optimizer = _updates(factory, params, [1.0] * len(params), device)
+        again, _ = _updates(factory, params, [1.0] * len(params), device)
+    except Exception as error:
+        warnings.warn(
+            f"{kind} could not be tried on small stand-ins for the parameters: {one_line(error)} Unless it updates "
+            "each element on its own, its result depends on the plan.",
+            stacklevel=2,
+        )
+        return None
+    try:
+        unpack(pack(optimizer))
+    except Exception as error:
+        return f"The state of {kind} cannot be saved: it must be made of tensors and plain values. {one_line(error)}"
+    remedy = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
+    try:
+        cut, _ = _updates(factory, params, held, device)
+    except Exception as error:
+        return f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {remedy}"
+    stored = (value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
+    quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
+    for param, *updates, part in zip(params, whole, again, cut, strict=True):
+        expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in updates)
+        allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
+        if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.
+            return (
+                f"{kind} does not update each element on its own: in a trial, its update of {param.name} changed when "
+                f"the model was cut as this plan cuts it. {remedy}"
+            )
+    return None
+
+
+@torch.no_grad()
+def _updates(
+    factory: OptimizerFactory, params: list[Param], held: list[float], device: torch.device
+) -> tuple[list[Tensor], Optimizer]:
+    """How far each stand-in moves. `held` is the share of each that is kept: all, none, or else its first half."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(param: Param, share: float, scale: float) -> Tensor:
+        # 8-bit optimizers pass over tensors of under 4,096 elements. The halves differ, so that a norm or a mean does.
+        limits = (8192,) if len(param.shape) == 1 else (*[2] * (len(param.shape) - 2), 96, 96)
+        values = scale * (torch.randn(list(map(min, param.shape, limits)), generator=generator) + 0.3)
+        half = (values.shape[param.dim] + 1) // 2
+        values.narrow(param.dim, half, values.shape[param.dim] - half).mul_(-3)
+        kept = values if share == 1 else values.narrow(param.dim, 0, half if share else 0)
+        return kept.contiguous().to(device)
+
+    starts = [draw(param, share, 0.02) for param, share in zip(params, held, strict=True)]
+    tensors = [named(nn.Parameter(start.clone()), param.name) for start, param in zip(starts, params, strict=True)]
+    with fork_rng(device), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.seed() if device.type == "cpu" else torch.cuda.seed()  # So that its own noise shows between two runs.
+        optimizer = factory(list(tensors))
+        for group in optimizer.param_groups:
+            if isinstance(group.get("lr"), int | float):
+                group["lr"] = max(group["lr"], 0.01)  # A warm-up may start at 0.
+        if callable(train := getattr(optimizer, "train", None)):
+            train()  # Schedule-free optimizers step only in this mode.
+        for step in range(STEPS):
+            for tensor, param, share in zip(tensors, params, held, strict=True):
+                tensor.grad = draw(param, share, 10.0 ** (step % 3 - 2))
+            optimizer.step()
+    return [tensor - start for tensor, start in zip(tensors, starts, strict=True)], optimizer

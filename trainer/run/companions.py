@@ -1,0 +1,63 @@
+"""The files that go with the trained weights: the tokenizer, the generation settings and the model's own code."""
+
+import copy
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers.dynamic_module_utils import custom_object_save
+
+from trainer.data.tokens import is_text
+from trainer.errors import InputError, one_line
+from trainer.models.source import ModelSource, find_tokenizer
+from trainer.run.settings import Settings
+
+Companions = dict[str, bytes]  # By path in the model's folder.
+TOKENIZER_FILES = ("tokeniz*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model", "*.tiktoken")
+
+
+def tokenizer_of(source: ModelSource, settings: Settings) -> Any:
+    """Only text needs one. Otherwise it is just saved with the model, if there is one."""
+    try:
+        return find_tokenizer(settings.tokenizer or source.name, source.trusted)
+    except InputError as error:
+        if settings.tokenizer or any(path and is_text(path) for path in (settings.data, settings.eval_data)):
+            raise
+        if files := _tokenizer_files(source):
+            warnings.warn(f"{error} {', '.join(f.name for f in files)} will be copied unchanged.", stacklevel=2)
+        elif source.folder and not os.path.exists(source.name):
+            warnings.warn(f"{error} The trained model will have none.", stacklevel=2)
+        return None
+
+
+def _tokenizer_files(source: ModelSource) -> list[Path]:
+    found = {path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)} if source.folder else set()
+    return sorted(filter(Path.is_file, found))
+
+
+def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Companions:
+    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
+    (folder := scratch / "companions").mkdir()
+    try:
+        save_file({"weight": torch.zeros(1)}, scratch / "model.safetensors")
+    except Exception as error:  # It takes only paths that are UTF-8.
+        raise InputError(
+            f"{scratch.parent}: cannot take checkpoints: {one_line(error)}. Choose another --out."
+        ) from error
+    try:
+        copy.deepcopy(source.config).save_pretrained(scratch)  # That drops the name of the weights' file.
+        source.generation.to_json_file(folder / "generation_config.json")
+        for own in (source.model_class, type(source.config)):
+            if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
+                custom_object_save(own, folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        for file in _tokenizer_files(source) if tokenizer is None else ():
+            shutil.copyfile(file, folder / file.name)
+    except Exception as error:
+        raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,59 @@
+"""What a run's checkpoints say of it, and the check that a later start is of the same run."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.format import Index
+from trainer.errors import InputError
+from trainer.models.identity import config_differences, config_values, weight_digests
+from trainer.models.source import ModelSource
+
+# The ledger is tied to a run by these, in this order. Files may move, so their names are not among them.
+FIXED = ("model_fingerprint", "seed", "seq_len", "global_batch", "data_fingerprint")
+
+
+def model_identity(source: ModelSource) -> dict[str, Any]:
+    return {
+        "model": source.name,
+        "model_fingerprint": source.start_fingerprint(),
+        "start_weights": weight_digests(source),
+        "own_code": source.module.startswith("transformers_modules."),
+    }
+
+
+def require_same_config(out: Path, index: Index, source: ModelSource) -> None:
+    others, adjusted = config_differences(index.config, config_values(source.config))
+    if others:
+        raise _another_run(out, [f"in the model's config, {'; '.join(others)}"])
+    if adjusted:
+        warnings.warn(f"The model's config has changed since {out} was saved: {'; '.join(adjusted)}.", stacklevel=2)
+
+
+def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    """The model and the data may move. They are known by their contents. What either side lacks is not compared."""
+
+    def differs(key: str) -> bool:
+        return key in stored and key in current and stored[key] != current[key]
+
+    differences = []
+    for key in ("model", "seed", "seq_len", "global_batch", "data"):
+        if differs(f"{key}_fingerprint" if f"{key}_fingerprint" in current else key) or (
+            key == "model" and differs("start_weights")
+        ):
+            changed = f"{key} is {stored.get(key)} there and {current[key]} here"
+            differences.append(f"{key} ({current[key]}) has changed" if stored.get(key) == current[key] else changed)
+    if differs("start_weights") and stored["start_weights"] and (here := current["start_weights"]):
+        names = [name for name, digest in here.items() if stored["start_weights"].get(name) != digest]
+        differences.append(f"the start weights differ in {len(names)} of {len(here)} tensors, {names[0]} among them")
+    if differs("own_code"):
+        differences.append(f"it was begun {'with' if stored['own_code'] else 'without'} --trust-remote-code")
+    if differences:
+        raise _another_run(out, differences)
+
+
+def _another_run(out: Path, differences: list[str]) -> InputError:
+    return InputError(
+        f"{out} holds another run: {'; '.join(differences)}. Choose another --out. "
+        f"To start from that run's final weights, add --model {out / 'model'}."
+    )
