@@ -9,7 +9,8 @@ import re
 import socket
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from socketserver import ThreadingMixIn
 from typing import Any
@@ -98,8 +99,9 @@ class _Dashboard:
         started: list[Any] = []
         body = b"".join(self._stock(environ, lambda *response: started.extend(response)))
         own = f"/api/studies/{self.study.id}"
-        mend = {own: self._with_ours, f"{own}/param_importances": self._varied}.get(path)
-        if body and started[0].startswith("200") and (mend := self._as_cells if path.startswith("/csv/") else mend):
+        mends: dict[str, Callable[[str], str]] = {own: self._with_ours, f"{own}/param_importances": self._varied}
+        mend = partial(self._as_cells, path == f"/csv/{self.study.id}") if path.startswith("/csv/") else mends.get(path)
+        if mend and body and started[0].startswith("200"):
             body = mend(body.decode()).encode()
         return started[0], [(name, value) for name, value in started[1] if name != "Content-Length"], body
 
@@ -141,9 +143,9 @@ class _Dashboard:
         ]
         return json.dumps(found)
 
-    def _as_cells(self, table: str) -> str:
+    def _as_cells(self, own: bool, table: str) -> str:
         header, *rows = csv.reader(io.StringIO(table, newline=""))
-        failed = {str(trial.number) for trial in self.study.outcomes() if trial.unconfirmed}
+        failed = {str(trial.number) for trial in self.study.outcomes() if trial.unconfirmed and own}
         for row in (row for row in rows if row[header.index("Number")] in failed):
             row[header.index("State")] = "FAIL"
         csv.writer(safe := io.StringIO()).writerows(map(as_cell, row) for row in (header, *rows))

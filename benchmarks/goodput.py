@@ -26,7 +26,6 @@ from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, report
 from trainer import Plan
 from trainer.goodput.ledger import load_account
-from trainer.run.settings import Settings
 
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 32}
 PERIOD_S, REPAIR_S, FAILURES = 60, 20, 3
@@ -90,13 +89,13 @@ def chaos(out: Path) -> Figures:
     faults = random_faults(int(os.environ.get("SEED", 0)), 60, first_step=10, gap=12)
     np.save(data := out / "ids.npy", np.random.default_rng(0).integers(300, size=4000))
     options = {"data": data, "eval_data": data, "eval_every": 4, "eval_batches": 1, "checkpoint_every": 4}
-    settings = Settings(faults[-1].step + 60, **options, hang_timeout_s=3.0, rejoin_after_s=0.3)
+    settings = options | {"steps": faults[-1].step + 60, "hang_timeout_s": 3.0, "rejoin_after_s": 0.3}
     saboteur, before = Saboteur(faults, out), set(psutil.pids())
     for name, fields in [("unbroken", {"world_size": 1}), ("chaos", {"world_size": 4, "default": {"tp": 2}})]:
         plan = Plan(model="demo", seq_len=8, global_batch=5, **fields)
         work = saboteur if name == "chaos" else Saboteur([], out)
         with patch("trainer.run.supervise.work", work), patch("trainer.workers.crew.STOPPED_S", 1.0):
-            training.train(training.Run(plan, None, settings, out / name, False, None, None, time.monotonic()))
+            training.train(training.Run(plan, settings, [], out / name, False, time.monotonic()))
     folder = out / "chaos"
     yield "faults that struck", saboteur.struck, "50 or more", saboteur.struck >= 50
     yield "worlds formed", len(formed := events(folder, "regrouped")), "", True

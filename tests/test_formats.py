@@ -56,6 +56,18 @@ def test_a_folder_finds_its_study_in_a_database():
     assert (database.public, name) == ("postgresql+psycopg://tuner@db/studies", "tp-autotune-0123456789ab")
 
 
+def test_a_checkpoint_of_version_2_resumes_with_its_settings(cli, monkeypatch, tmp_path):
+    """It is of the same run as version 1's, which had --lr 0.01."""
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    shutil.copytree(FIXTURES.with_name("v2") / "checkpoints", tmp_path / "out/checkpoints")
+    np.save(tmp_path / "ids.npy", np.arange(40) % 11)
+    (tmp_path / "plan.json").write_text('{"world_size": 1}')
+    options = ["--model", FIXTURES / "config.json", "--data", "ids.npy", "--steps", 5, "--out", "out"]
+    assert cli("train", "--plan", "plan.json", *options).status == 0
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx([2.2465196, 2.1784205, 2.0852722], rel=1e-5)
+
+
 def test_a_checkpoint_resumes(cli, monkeypatch, tmp_path):
     """It was saved after 2 steps on 2 ranks. The expected losses are from the same run, unbroken."""
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)

@@ -143,7 +143,19 @@ def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Para
         return f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {remedy}"
     stored = (value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
     quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
+    if not all(map(torch.equal, whole, again)) and layout.world_size > 1:
+        warnings.warn(
+            f"{kind} draws random numbers. The ranks' copies of a weight drift apart unless they all draw the same.",
+            stacklevel=2,
+        )
     for param, *updates, part in zip(params, whole, again, cut, strict=True):
+        if quantized and sum(len(span) for spans in set(layout.owners(param.name)) for span in spans) > len(
+            param.whole
+        ):
+            return (
+                f"{kind} quantizes its state by blocks, and this plan has rows of {param.name} in two different "
+                "shards, whose copies would drift apart. Use degrees that divide the KV heads."
+            )
         expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in updates)
         allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
         if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.

@@ -162,8 +162,10 @@ def goodput(job: Job, weather: Weather, days: float | None, as_json: bool, out: 
     )
     verdict = _verdict(policies, days)
     if out:
-        figures, words = outage_figures(history, outcomes, days), {"verdict": verdict, "meanings": MEANINGS}
-        write_page(out, render_page("outages.html", "Predicted goodput", figures, lines=lines, table=table, **words))
+        words: dict[str, Any] = {"verdict": verdict, "meanings": MEANINGS, "lines": lines, "table": table}
+        write_page(
+            out, render_page("outages.html", "Predicted goodput", outage_figures(history, outcomes, days), **words)
+        )
     if as_json:
         setting = {"gpus": job.gpus, "tp": job.tp, "replica_gpus": job.replica_gpus, "days": days, "seed": weather.seed}
         met = {"faults": faults.count, "simulated_days": faults.span_s / DAY_S, "failed_fraction": down}

@@ -12,7 +12,6 @@ import pytest
 from autotune import training, tune, tuner
 from autotune.search import confirm, driver, trial
 from trainer import InputError, Plan
-from trainer.run.settings import Settings
 from trainer.workers.cluster import launched
 from trainer.workers.launcher import Launcher
 from trainer.workers.shared import require_shared
@@ -38,8 +37,8 @@ def lead():
         trial._train_briefly = this.dies_once
         tune("tiny.json", seq_len=8, global_batch=6, trials=3, out="search")
         plan = Plan(model="tiny.json", world_size=3, seq_len=8, global_batch=6)
-        settings = Settings(10**6, rejoin_after_s=0.5)
-        training.train(training.Run(plan, None, settings, Path("out"), False, None, None, time.monotonic()))
+        settings = {"steps": 10**6, "rejoin_after_s": 0.5}
+        training.train(training.Run(plan, settings, [], Path("out"), False, time.monotonic()))
 
 
 if __name__ == "__main__":

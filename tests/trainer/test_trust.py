@@ -189,9 +189,13 @@ def judged_optimizers(worker):
     assert_trains_like_one_process(worker, model, DP, BATCHES[:2], partial(torch.optim.Adafactor, eps=(1e-3, 1e-3)))
     stock = ["Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
     with warnings.catch_warnings(action="error", category=UserWarning):
-        for optimizer in (Noisy, EightBit, *(getattr(torch.optim, name) for name in stock)):
+        for optimizer in (EightBit, *(getattr(torch.optim, name) for name in stock)):
             for plan in (TP, STAGES):
-                Trainer(model, plan, optimizer).close()
+                Trainer(make_model("mistral"), plan, optimizer).close()
+    with pytest.raises(InputError, match=r"k_proj\.weight in two different shards"):
+        Trainer(model, TP, EightBit)
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        Trainer(model, TP, Noisy).close()
 
 
 def test_an_optimizer_is_judged_by_what_it_does(on_ranks):
@@ -201,19 +205,18 @@ def test_an_optimizer_is_judged_by_what_it_does(on_ranks):
 def odd_state(worker, folder):
     cases = [(EightBit, TP, TP), (EightBit, STAGES, STAGES), (HalfMomentum, DP, DP), (torch.optim.Adafactor, DP, DP)]
     for case, (optimizer, before, after) in enumerate([*cases, (muon, DP, DP)]):
-        with Trainer(make_model(), before, optimizer) as trainer:
+        with Trainer(make_model("mistral"), before, optimizer) as trainer:
             for step, batch in enumerate(BATCHES[:4]):
                 if step == 2:
                     trainer.save_checkpoint(folder / str(case)).result()
                 trainer.step(batch)
             unbroken = trainer.full_state_dict()
-        with Trainer(make_model(), after, optimizer) as trainer:
+        with Trainer(make_model("mistral"), after, optimizer) as trainer:
             trainer.load_checkpoint(folder / str(case))
             for batch in BATCHES[2:4]:
                 trainer.step(batch)
-            print(optimizer)
             assert_same(trainer.full_state_dict(), unbroken)
-    with Trainer(make_model(), DP, EightBit) as trainer, pytest.raises(InputError, match="cannot be cut anew"):
+    with Trainer(make_model("mistral"), DP, EightBit) as trainer, pytest.raises(InputError, match="cannot be cut anew"):
         trainer.load_checkpoint(folder / "0")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.dynamic_module_utils import custom_object_save
 
 from trainer.data.tokens import is_text
@@ -44,7 +44,8 @@ def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Compani
     (folder := scratch / "companions").mkdir()
     try:
         save_file({"weight": torch.zeros(1)}, scratch / "model.safetensors")
-    except Exception as error:  # It takes only paths that are UTF-8.
+        load_file(scratch / "model.safetensors")
+    except Exception as error:  # It reads only paths that are UTF-8.
         raise InputError(
             f"{scratch.parent}: cannot take checkpoints: {one_line(error)}. Choose another --out."
         ) from error
