@@ -101,7 +101,7 @@ def chaos(out: Path) -> Figures:
     yield "worlds formed", len(formed := events(folder, "regrouped")), "", True
     yield "of those, from a checkpoint", sum("step-" in event["message"] for event in formed), "", True
     error = loss_error(folder, out / "unbroken")
-    yield f"largest relative error of {settings.steps} losses", error, "under 1e-4", error < 1e-4
+    yield f"largest relative error of {settings['steps']} losses", error, "under 1e-4", error < 1e-4
     ours, theirs = (load_file(out / name / "model/model.safetensors") for name in ("chaos", "unbroken"))
     error = max(float((ours[name] - weight).norm() / weight.norm()) for name, weight in theirs.items())
     yield "largest relative error of a final weight", error, "under 1e-4", error < 1e-4
