@@ -160,20 +160,19 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
     uniform = f"tp {measured.best_uniform_tp}"
+    stages = trials[measured.trial].stages
+    whole = f"{uniform} for every block" + (f", in a pipeline with {stage_words(stages)}" if stages else "")
     if all(trial.uniform for trial in trials if trial.timed_s):
-        return f"The plan is uniform: {uniform} for every block. No mixed plan ran."
+        return f"The plan is uniform: {whole}. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
         if False in failed:
-            return f"The plan is uniform: {uniform} for every block. The best mixed plan failed in the confirmation."
-        return f"The uniform plan wins: {uniform} for every block. No mixed plan came close."
+            return f"The plan is uniform: {whole}. The best mixed plan failed in the confirmation."
+        return f"The uniform plan wins: {whole}. No mixed plan came close."
     low, high = measured.mixed_speedup_interval
     gain = f"{measured.mixed_speedup:.2f}× as fast"
     interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
     if trials[measured.trial].uniform:
-        return (
-            f"The uniform plan wins: {uniform} for every block.\n"
-            f"The best mixed plan is {gain}, which is no proven gain ({interval})."
-        )
+        return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
         + "\nThat is no proven gain, but the cost model expects one too." * (low <= 1)

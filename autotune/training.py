@@ -61,9 +61,13 @@ def train(run: Run) -> int:
 def _without_stored_settings(takeover: Takeover, index: Index, out: Path) -> Takeover:
     """A checkpoint of version 1 has none, but the folder tells how many checkpoints were kept."""
     rate = f" Its last learning rate was {index.learning_rates[0]:g}." if index.learning_rates else ""
-    note = f"The checkpoint stores no settings, so the run goes on with this command's, and stores those.{rate}"
     kept = {"keep_checkpoints": max(len(list_checkpoints(out / "checkpoints")), Settings.keep_checkpoints)}
-    return replace(takeover, values=kept | takeover.values, note=note)
+    values = kept | takeover.values
+    note = (
+        f"The checkpoint stores no settings, so the run goes on with this command's, and stores those.{rate} "
+        f"It will keep {values['keep_checkpoints']} checkpoints."
+    )
+    return replace(takeover, values=values, note=note)
 
 
 def _train(run: Run, takeover: Takeover, out: Path) -> int:

@@ -4,9 +4,12 @@ One that is not known is judged by a trial: a few updates of small stand-ins for
 cut as this rank holds them.
 """
 
+import gc
 import inspect
 import math
+import re
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +18,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.optimizer import is_stock, pack, unpack
+from trainer.checkpoint.optimizer import is_stock, pack
 from trainer.errors import InputError, one_line
 from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
 from trainer.models.weights import derive_seed, fork_rng
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
-STEPS = 4
+LEAST_STEPS, MOST_STEPS = 12, 128
+WIDE, NARROW = 288, 72  # The sides of the first stand-in of each shape, and of the others.
+# Some methods begin to look at a whole matrix later than a trial ends, or only for a larger one.
+USUALLY_WHOLE = re.compile(r"muon|adafactor|shampoo|soap|lamb(?!da)|lars|novograd|galore", re.IGNORECASE)
 TOLERANCE = 1e-4
 QUANTIZED_TOLERANCE = 0.15  # A cut moves the edges of the blocks that share a scale, and so changes the rounding.
 
@@ -33,29 +39,37 @@ def named(tensor: nn.Parameter, name: str) -> nn.Parameter:
 
 
 def make_optimizer(factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout) -> Optimizer:
+    """A factory that keeps its optimizer, as for a scheduler, is called only once."""
     optimizer = factory(list(shards.values()))
-    if check_optimizer(optimizer, factory, shards, layout):
+    if isinstance(optimizer, Optimizer) and _needs_trial(optimizer):
+        first = weakref.ref(optimizer)
         del optimizer
-        return factory(
-            list(shards.values())
-        )  # What the factory leaves behind, a scheduler say, must be the real one's.
+        gc.collect()
+        if kept := first():
+            optimizer, factory = kept, same_settings(kept)
+        else:
+            optimizer = factory(list(shards.values()))
+    check_optimizer(optimizer, factory, shards, layout)
     return optimizer
+
+
+def _needs_trial(optimizer: Optimizer) -> bool:
+    return not is_stock(optimizer) or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def check_optimizer(
     optimizer: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
-) -> bool:
-    """Every rank raises, or none. Returns whether it called `factory`."""
+) -> None:
+    """Every rank raises, or none."""
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
     fault = _foreign(optimizer, shards)
-    if tried := not (fault or is_stock(optimizer)):
+    if not fault and _needs_trial(optimizer):
         fault = _trial(optimizer, factory, shards, layout)
     faults: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(faults, fault)
     if fault := next(filter(None, faults), None) or _unlike(optimizer, shards):
         raise InputError(fault)
-    return tried
 
 
 def same_settings(optimizer: Optimizer) -> OptimizerFactory:
@@ -132,16 +146,18 @@ def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Para
             stacklevel=2,
         )
         return None
+    values = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
     try:
-        unpack(pack(optimizer))
-    except Exception as error:
-        return f"The state of {kind} cannot be saved: it must be made of tensors and plain values. {one_line(error)}"
+        if not all(value is None or type(value) is Tensor or isinstance(value, int | float) for value in values):
+            pack(optimizer)
+    except InputError as error:
+        return str(error)
     remedy = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
     try:
         cut, _ = _updates(factory, params, held, device)
     except Exception as error:
         return f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {remedy}"
-    stored = (value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
+    stored = (value for value in values if isinstance(value, Tensor))
     quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
     if not all(map(torch.equal, whole, again)) and layout.world_size > 1:
         warnings.warn(
@@ -163,6 +179,12 @@ def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Para
                 f"{kind} does not update each element on its own: in a trial, its update of {param.name} changed when "
                 f"the model was cut as this plan cuts it. {remedy}"
             )
+    if any(0 < share < 1 for share in held) and USUALLY_WHOLE.search(kind):
+        warnings.warn(
+            f"{kind} passed a short trial on small matrices, but optimizers of that name usually need whole ones. If "
+            f"this one does, its result depends on the plan. {remedy}",
+            stacklevel=2,
+        )
     return None
 
 
@@ -172,10 +194,12 @@ def _updates(
 ) -> tuple[list[Tensor], Optimizer]:
     """How far each stand-in moves. `held` is the share of each that is kept: all, none, or else its first half."""
     generator = torch.Generator().manual_seed(0)
+    widest = set({param.shape: param.name for param in reversed(params)}.values())
 
     def draw(param: Param, share: float, scale: float) -> Tensor:
         # 8-bit optimizers pass over tensors of under 4,096 elements. The halves differ, so that a norm or a mean does.
-        limits = (8192,) if len(param.shape) == 1 else (*[2] * (len(param.shape) - 2), 96, 96)
+        side = WIDE if param.name in widest else NARROW
+        limits = (8192,) if len(param.shape) == 1 else (*[2] * (len(param.shape) - 2), side, side)
         values = scale * (torch.randn(list(map(min, param.shape, limits)), generator=generator) + 0.3)
         half = (values.shape[param.dim] + 1) // 2
         values.narrow(param.dim, half, values.shape[param.dim] - half).mul_(-3)
@@ -193,7 +217,9 @@ def _updates(
                 group["lr"] = max(group["lr"], 0.01)  # A warm-up may start at 0.
         if callable(train := getattr(optimizer, "train", None)):
             train()  # Schedule-free optimizers step only in this mode.
-        for step in range(STEPS):
+        # A whole number among its settings may be the step at which it changes its ways.
+        counts = [n for each in (vars(optimizer), *optimizer.param_groups) for n in each.values() if type(n) is int]
+        for step in range(max([LEAST_STEPS, *(count + 2 for count in counts if count <= MOST_STEPS)])):
             for tensor, param, share in zip(tensors, params, held, strict=True):
                 tensor.grad = draw(param, share, 10.0 ** (step % 3 - 2))
             optimizer.step()

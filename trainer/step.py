@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.checkpoint.format import newest_good, read_index, set_aside_after
-from trainer.checkpoint.optimizer import changes, settings
+from trainer.checkpoint.optimizer import changes, resume_settings, settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import State, restore
 from trainer.checkpoint.values import decode, encode
@@ -331,9 +331,12 @@ class Trainer:
         if found[0] is None:
             return None
         metadata = self._restore(found[0])
+        doubts = list(dict.fromkeys(resume_settings(self.optimizer, index := read_index(found[0]))))
+        if differences := list(chain(*config_differences(index.config, self._config))):
+            doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
         if self._links.rank == 0:
-            if differences := list(chain(*config_differences(read_index(found[0]).config, self._config))):
-                warnings.warn(f"{found[0]} has another config: {'; '.join(differences)}.", stacklevel=2)
+            for doubt in doubts:
+                warnings.warn(doubt, stacklevel=2)
             set_aside_after(Path(folder), self._steps)
         return metadata
 

@@ -63,6 +63,8 @@ def train(cli, device_type, monkeypatch, tmp_path):
             compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
             assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
         ours, theirs = (load_file(f"{out}/model/model.safetensors") for out in ("out", "unbroken"))
+        if len(lines) < 10:  # In so few steps bf16 rounds by 0.003, and a lost update would show as 0.02.
+            tolerance = min(tolerance, 8e-3)
         assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())
         account = load_account(OUT)
         assert sum(account.seconds.values()) == pytest.approx(account.wall_s, rel=1e-3)

@@ -209,7 +209,7 @@ def test_a_file_name_need_not_be_utf8(cli, refused, command):
     assert "cannot take checkpoints" in refused(*command(1, 1, out=os.fsdecode(b"r\xe9sultat")))
 
 
-@pytest.mark.parametrize(("rate", "steps"), [(1e38, 9), (1e38, 3), (1e18, 9)])
+@pytest.mark.parametrize(("rate", "steps"), [(1e38, 9), (1e38, 3), (1e18, 9), (1e18, 3)])
 def test_a_run_that_overflows_keeps_a_checkpoint_to_go_on_from(cli, command, rate, steps):
     options = ["--checkpoint-every", 1, "--keep-checkpoints", 1, "--eval-data", "ids.npy", "--eval-every", 1]
     assert cli(*command(2, 2, *options)).status == 0

@@ -3,11 +3,12 @@
 import random
 
 import pytest
+import torch
 
 from tests.tiny import make_model, random_batch
 from tests.trainer.reference import assert_trains_like_one_process
 from tests.trainer.test_step import bf16_step
-from trainer import Plan
+from trainer import Plan, Trainer
 from trainer.parallel import fusion
 
 
@@ -51,7 +52,26 @@ def compiled_bf16(worker):
 
 
 def test_compiled_bf16_follows_fp32(on_ranks):
-    assert on_ranks(1, compiled_bf16)[0] > 0
+    assert on_ranks(2, compiled_bf16)[0] > 0
+
+
+def matmuls(worker, recompute):
+    quick_compiler()
+    model, batch = make_model("mistral", num_hidden_layers=1, sliding_window=8), random_batch(random.Random(0), 2, 8)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with Trainer(model, Plan(world_size=1, compile=True, blocks={"*.mlp": {"recompute": recompute}})) as trainer:
+        trainer.step(batch)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            trainer.step(batch)
+    # One that selective checkpointing answers from its store calls nothing further.
+    called = [{child.name for child in event.cpu_children} for event in profile.events() if event.name == "aten::mm"]
+    return sum("aten::resolve_conj" in children for children in called)
+
+
+@pytest.mark.parametrize("device_type", ["cpu"])
+def test_light_recomputation_of_a_fused_whole_module_repeats_no_matmul(on_ranks):
+    plain, light, full = (on_ranks(1, matmuls, recompute)[0] for recompute in (False, "light", True))
+    assert plain == light < full
 
 
 def test_a_gpu_fuses_unless_the_plan_says_no_or_there_is_no_compiler(monkeypatch):

@@ -10,6 +10,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -131,6 +132,36 @@ class GlobalNorm(Rule):
         return param.grad / torch.nn.utils.get_total_norm([p.grad for p in self.param_groups[0]["params"]])
 
 
+class Late(Rule):
+    start = 20
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.start = self.start
+
+    def direction(self, param, state):
+        state["step"] = state.get("step", 0) + 1
+        return param.grad / (param.grad.norm() + 1e-3) if state["step"] > self.start else param.grad
+
+
+class LargeOnly(Rule):
+    def direction(self, param, _):
+        return param.grad - param.grad.mean() if len(param) >= 128 else param.grad
+
+
+class LateShampoo(Late):
+    start = 1000
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, params):
+        self.inner = sgd(params)
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+    def step(self):
+        self.inner.step()
+
+
 class Noisy(Rule):
     def direction(self, param, _):
         return param.grad + 1e-3 * torch.randn_like(param)
@@ -174,6 +205,8 @@ def judged_optimizers(worker):
     for optimizer, plans in [
         (NormalizedSGD, (TP, ZERO)),
         (Centred, (TP, ZERO)),
+        (Late, (TP,)),
+        (LargeOnly, (TP,)),
         (GlobalNorm, (STAGES,)),
         (torch.optim.Adafactor, (ZERO,)),
         (muon, (ZERO,)),
@@ -184,18 +217,24 @@ def judged_optimizers(worker):
     for optimizer, cause in [(torch.optim.LBFGS, "needs a closure"), (Unsavable, "cannot be saved")]:
         with pytest.raises(InputError, match=cause):
             Trainer(model, DP, optimizer)
-    for optimizer, plan in [(partial(LambdaAdamW, eps=1e-4), TP), (NormalizedSGD, DP), (NormalizedSGD, STAGES)]:
+    for optimizer, plan in [
+        (partial(LambdaAdamW, eps=1e-4), TP),
+        (Lookahead, TP),
+        (NormalizedSGD, DP),
+        (NormalizedSGD, STAGES),
+    ]:
         assert_trains_like_one_process(worker, model, plan, BATCHES[:2], optimizer)
     assert_trains_like_one_process(worker, model, DP, BATCHES[:2], partial(torch.optim.Adafactor, eps=(1e-3, 1e-3)))
     stock = ["Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
     with warnings.catch_warnings(action="error", category=UserWarning):
-        for optimizer in (EightBit, *(getattr(torch.optim, name) for name in stock)):
+        for optimizer in (EightBit, *(type(name, (getattr(torch.optim, name),), {}) for name in stock)):
             for plan in (TP, STAGES):
                 Trainer(make_model("mistral"), plan, optimizer).close()
     with pytest.raises(InputError, match=r"k_proj\.weight in two different shards"):
         Trainer(model, TP, EightBit)
-    with pytest.warns(UserWarning, match="draws random numbers"):
-        Trainer(model, TP, Noisy).close()
+    for optimizer, doubt in [(Noisy, "draws random numbers"), (LateShampoo, "usually need whole ones")]:
+        with pytest.warns(UserWarning, match=doubt):
+            Trainer(model, TP, optimizer).close()
 
 
 def test_an_optimizer_is_judged_by_what_it_does(on_ranks):
@@ -222,6 +261,44 @@ def odd_state(worker, folder):
 
 def test_state_that_is_not_shaped_like_the_weights_is_saved(on_ranks, tmp_path):
     on_ranks(2, odd_state, tmp_path)
+
+
+class Fp8Momentum(Rule):
+    def direction(self, param, state):
+        state["momentum"] = (param.grad + 0.9 * state.get("momentum", param * 0).float()).to(torch.float8_e4m3fn)
+        return state["momentum"].float()
+
+
+def scripts_as_people_write_them(worker, folder):
+    kept = []
+
+    def with_scheduler(kind, params):
+        kept.append(schedulers.LambdaLR(optimizer := kind(params), lambda step: np.cos(step / 10)))
+        return optimizer
+
+    def with_function(params):
+        return LambdaAdamW([{"params": params, "schedule": lambda: 0}], lr=np.float64(0.01))
+
+    factories = [partial(with_scheduler, kind) for kind in (torch.optim.Adafactor, LambdaAdamW)]
+    for case, factory in enumerate([*factories, with_function, Fp8Momentum, adamw]):
+        with Trainer(make_model(), DP, factory) as trainer:
+            assert [each.optimizer for each in kept] == [trainer.optimizer] * (factory in factories)
+            if worker.rank == 0:
+                trainer.optimizer.register_step_post_hook(lambda *_: None)
+            trainer.step(BATCHES[0])
+            trainer.load_checkpoint(trainer.save_checkpoint(folder / str(case)).result())
+        kept.clear()
+    with Trainer(make_model(), DP, adamw) as trainer:
+        trainer.optimizer.param_groups[0]["lr"] = 0.0
+        trainer.save_checkpoint(folder / "by hand")
+    with Trainer(make_model(), DP, adamw) as trainer, warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.load_checkpoint(folder / "by hand")
+        assert trainer.optimizer.param_groups[0]["lr"] == 0.01
+        assert worker.rank or "had set lr to 0.0 when it saved" in str(caught[0].message)
+
+
+def test_the_checks_leave_right_scripts_alone(on_ranks, tmp_path):
+    on_ranks(2, scripts_as_people_write_them, tmp_path)
 
 
 def swapped_optimizer(worker, folder):

@@ -1,28 +1,45 @@
 """What a checkpoint holds of an optimizer beyond its tensors for each element: its settings, and any odd state."""
 
 import io
-import warnings
+import json
+import pickle
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.checkpoint.format import Index
 from trainer.checkpoint.values import decode, encode
+from trainer.errors import InputError, one_line
 
 Groups = list[dict[str, Any]]
+ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+SCRIPTS_OWN = ("lr", "betas", "momentum", "weight_decay", "eps")  # Settings that a script may change by hand.
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    """Whether it is known to update each element on its own, with state that any plan can cut anew."""
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) and not hooked
+    """Whether its class is known to update each element on its own, with state that any plan can cut anew."""
+    return type(optimizer) in (getattr(torch.optim, name) for name in ELEMENTWISE)
 
 
 def pack(optimizer: Optimizer) -> Tensor:
-    """Its own state_dict, as bytes."""
-    torch.save(optimizer.state_dict(), buffer := io.BytesIO())
+    """Its own state_dict, less the settings, as bytes. Raises InputError if unpack() could not read that."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(optimizer.state_dict() | {"param_groups": []}, buffer)
+        buffer.seek(0)
+        fault = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(buffer))
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        fault = one_line(error)
+    if fault:
+        raise InputError(
+            f"The state of {type(optimizer).__name__} cannot be saved: it holds more than tensors and plain values "
+            f"({fault})."
+        )
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
@@ -62,21 +79,25 @@ def changes(optimizer: Optimizer, first: Groups) -> Groups:
     ]
 
 
-def resume_settings(optimizer: Optimizer, changed: Groups, rates: list[float]) -> None:
-    """What changed during the run goes on, unless the script now starts it from another value."""
-    for index, (group, now) in enumerate(zip(optimizer.param_groups, settings(optimizer), strict=True)):
-        stored, scheduled = changed[index] if index < len(changed) else {}, "initial_lr" in group
+def resume_settings(optimizer: Optimizer, index: Index) -> Iterator[str]:
+    """Restores the settings that a scheduler or the optimizer itself changes. Yields a warning for any other."""
+    on_plateau = '"num_bad_epochs"' in json.dumps(index.metadata)  # ReduceLROnPlateau leaves no mark in the groups.
+    stored_groups = zip_longest(index.changed_settings, index.learning_rates or ())
+    for group, now, (stored, rate) in zip(optimizer.param_groups, settings(optimizer), stored_groups, strict=False):
+        scheduled, stored = "initial_lr" in group, stored or {}
         if "initial_lr" in stored and not scheduled:
-            warnings.warn(
+            yield (
                 "The checkpoint's optimizer had a scheduler, and this one has none yet, so its rate is not restored. "
-                "Make the scheduler before load_checkpoint.",
-                stacklevel=5,
+                "Make the scheduler before load_checkpoint."
             )
             continue
-        values = {"lr": rates[index]} if scheduled and index < len(rates) else {}  # Each may follow from the last.
+        values = {"lr": rate} if scheduled else {}  # Most schedulers compute each rate from the one before.
         for key, (first, value) in stored.items():
-            if now.get(key) == first or (scheduled and first is not None):
+            unchanged = now.get(key) == first
+            if (scheduled and first is not None) or (unchanged and (on_plateau or key not in SCRIPTS_OWN)):
                 values[key] = decode(value)
+            elif unchanged:
+                yield f"The script had set {key} to {decode(value)} when it saved. It stays {group.get(key)} here."
         for key, value in values.items():
             if isinstance(group.get(key), Tensor):
                 group[key].copy_(torch.as_tensor(value))

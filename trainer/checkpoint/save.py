@@ -153,7 +153,8 @@ def not_finite(tensors: dict[str, Tensor]) -> str | None:
     for key, tensor in tensors.items():
         if tensor.numel() and tensor.is_floating_point():
             name, _, slot = key.partition("/")
-            size = torch.stack(tensor.aminmax()).abs().max()
+            values = tensor.float() if tensor.element_size() == 1 else tensor  # fp8 has no comparisons.
+            size = torch.stack(values.aminmax()).abs().max()
             if size.isnan() or (size > LARGEST and slot.partition("/")[0] in ("", form.WEIGHT)):
                 return name
     return None

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
-from trainer.checkpoint.optimizer import is_stock, load, pack, resume_settings, unpack
+from trainer.checkpoint.optimizer import is_stock, load, pack, unpack
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape, Param
 from trainer.layout.shards import Holdings, Layout
@@ -73,7 +73,15 @@ class State:
             return state, {}, None
         writers = {key: rank for rank, (_, key) in enumerate(found)}
         weights = [replace(kept, slots={WEIGHT: kept.slots[WEIGHT]}, others={}) for kept in state]
-        return weights, writers, pack(self.optimizer) if writers[self.shards_key] == dist.get_rank() else None
+        packed, fault = None, None
+        try:
+            packed = pack(self.optimizer) if writers[self.shards_key] == dist.get_rank() else None
+        except InputError as error:
+            fault = error
+        dist.all_gather_object(found, fault)
+        if fault := next(filter(None, found), None):
+            raise fault
+        return weights, writers, packed
 
     def _outline(self, state: list[Kept]) -> int | None:
         """A digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
@@ -144,7 +152,6 @@ def restore(state: State, checkpoint: Path, index: Index) -> None:
     if index.whole_states:
         with safe_open(checkpoint / rank_file(index.whole_states[state.shards_key]), "pt") as tensors:
             load(optimizer, unpack(tensors.get_tensor(PACKED)))
-    resume_settings(optimizer, index.changed_settings, index.learning_rates or [])
 
 
 def _require_same_shards(state: State, checkpoint: Path, index: Index) -> None:

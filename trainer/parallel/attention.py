@@ -104,6 +104,12 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     query_RASD, key_RASD = query_RASD.to(value_RASD.dtype), key_RASD.to(value_RASD.dtype)
+    if seen is None and query_RASD.is_cuda and query_RASD.dtype == torch.float32:
+        # In fp32, the only CUDA kernel that takes grouped heads is the one that keeps every score.
+        groups = query_RASD.shape[1] // key_RASD.shape[1]
+        key_RASD, value_RASD = (tensor.repeat_interleave(groups, 1) for tensor in (key_RASD, value_RASD))
+        output = F.scaled_dot_product_attention(query_RASD, key_RASD, value_RASD, None, dropout, True, scale=scaling)
+        return output.transpose(1, 2).contiguous(), None
     if seen is None:
         return sdpa_attention_forward(module, query_RASD, key_RASD, value_RASD, None, dropout, scaling)
     scale = query_RASD.shape[-1] ** -0.5 if scaling is None else scaling

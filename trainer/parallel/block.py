@@ -53,6 +53,7 @@ class ShardedBlock:
         self._block, self._module, self._table, self._current, self._fused = block, module, table, current, fused
         # Experts' shapes depend on the data, so only their activation is fused.
         self._stock = fuse(module.forward) if fused and not isinstance(table, Experts) else module.forward
+        self._unfused = module.forward
         self._norm: Callable[[Tensor], Tensor] = lambda own_NH: own_NH
         self._bias: Tensor | None = None
         self._dropout: nn.Module | None = None
@@ -146,7 +147,8 @@ class ShardedBlock:
     def _run_whole(self, own_NH: Tensor, route: Route, stock: Callable[..., Tensor]) -> Tensor:
         def compute(own_NH: Tensor) -> Tensor:
             tokens_TH = route.gather(self._norm(own_NH))
-            return stock(tokens_TH) if route.span else tokens_TH
+            # Selective checkpointing cannot keep the matmuls of a compiled graph.
+            return stock(tokens_TH, fused=recompute != "light") if route.span else tokens_TH
 
         if not (recompute := self._recompute()):
             return route.scatter(compute(own_NH))
@@ -176,13 +178,15 @@ class ShardedBlock:
             result = leave(inner(enter(own_NH)))
         return route.padded(result)
 
-    def _run_stock(self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = ()) -> Tensor:
+    def _run_stock(
+        self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
+    ) -> Tensor:
         attention = self._block.kind == "attn"
         batch = (-1, seq_len) if attention else (1, -1)
         for handover, product in zip(self._inputs, products, strict=True):
             handover.product = product.unflatten(0, batch)
         try:
-            output = self._stock(tokens.unflatten(0, batch), *args, **kwargs)
+            output = (self._stock if fused else self._unfused)(tokens.unflatten(0, batch), *args, **kwargs)
         finally:
             for handover in self._inputs:
                 handover.product = None

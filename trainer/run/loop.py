@@ -1,6 +1,7 @@
 """One worker's part of a training run: it joins world after world, and trains, evaluates and saves there."""
 
 import gc
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -208,7 +209,7 @@ class _Loop:
             member.send("busy")
         paused = time.monotonic()
         # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
-        self._unproven = job.settings.keep_checkpoints == 1 and not last
+        self._unproven = job.settings.keep_checkpoints == 1 and trainer.steps < job.settings.steps
         keep = job.settings.keep_checkpoints + self._unproven
         future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
         member.send("copied")
@@ -240,11 +241,25 @@ class _Loop:
         watch.mark("evaluation")
         return time.monotonic() - start
 
+    def _require_sound(self, trainer: ElasticTrainer) -> None:
+        """No later step will show whether the last update ruined the weights, so the next batch is tried on them."""
+        ids = next(_batches(self._job, self._ids, trainer._layout, self._rank, trainer.steps))
+        loss = trainer._commit(
+            read_batch({"input_ids": ids}, self._job.source.shape), lambda: [False, False]
+        ).result.loss
+        self._member.require_unfenced()
+        if not math.isfinite(loss):
+            raise NotFinite(
+                f"After step {trainer.steps} the loss is {loss}, so nothing is saved. Try a lower learning rate."
+            )
+
     def _finish(self, save: bool) -> str | None:
         """What could not be saved."""
         trainer = self._trainer
         assert trainer
         trainer._saver.wait()
+        if trainer.steps == self._job.settings.steps:
+            self._require_sound(trainer)
         saving = self._save(trainer, last=True) if save else None
         self._member.send("busy")
         if saving and isinstance(overflow := saving.exception(), NotFinite):

@@ -221,11 +221,13 @@ class Supervisor:
 
     def _pass_over_diverged(self) -> str:
         """A checkpoint of the weights that gave no finite step is no place to go on from."""
-        step, saved = self._journal.steps, list(list_checkpoints(self._job.checkpoints))
-        if step > self._job.first_step and saved[1:] and saved[-1] == step:
-            set_aside_after(self._job.checkpoints, saved[-2], "diverged")
-            return f" Step {step}'s checkpoint is set aside, and the run resumes after step {saved[-2]}."
-        return ""
+        step, saved = self._journal.steps, list_checkpoints(self._job.checkpoints)
+        if step not in saved:
+            return ""
+        if step == self._job.first_step:  # It may be sound, and this start at fault.
+            return f" Those are the weights of {saved[step]}. To go on from before them, move that away."
+        set_aside_after(self._job.checkpoints, step - 1, "diverged")
+        return f" Step {step}'s checkpoint is set aside, so the run resumes after step {self._newest_saved()}."
 
     def _train(self) -> bool:
         """Returns whether the run has ended, or else that a new world is wanted."""
