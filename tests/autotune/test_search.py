@@ -260,7 +260,7 @@ def test_a_stored_study_of_version_1_is_extended(cli, launcher, tmp_path):
 
 def test_compiling_without_a_compiler_is_refused(refused, searched, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    (tmp_path / "plan.json").write_text('{"world_size": 2, "compile": true}')
+    (tmp_path / "plan.json").write_text('{"model": "demo", "world_size": 2, "compile": true}')
     for command in (["run", *searched.job, "--compile"], ["train", "--plan", "plan.json", "--steps", 1]):
         assert "needs the compiler no-such-compiler" in refused(*command)
 

@@ -79,6 +79,7 @@ def summed_again(patch):
 def not_updated(patch):
     """One rank's optimizer lacks one parameter."""
     sgd = compare._sgd
+    patch.setattr("trainer.optimizers._unlike", lambda *_: None)  # The trainer's own check would refuse it first.
     forgetful = torch.distributed.get_rank() == 2
     patch.setattr(
         compare, "_sgd", lambda params: sgd(params[:-1] if forgetful and isinstance(params, list) else params)

@@ -156,7 +156,7 @@ class LateShampoo(Late):
 class Lookahead(torch.optim.Optimizer):
     def __init__(self, params):
         self.inner = sgd(params)
-        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+        self.param_groups, self.state, self.zero_grad = self.inner.param_groups, self.inner.state, self.inner.zero_grad
 
     def step(self):
         self.inner.step()
