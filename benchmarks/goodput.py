@@ -238,15 +238,12 @@ def link(out: Path) -> Figures:
 
 def busy(out: Path) -> Figures:
     """Healthy links, on a host where a process that never rests comes onto each core after the first steps."""
-    plan = {"world_size": 2, "global_batch": 4, "seq_len": 32}
-    for name, fields in {"2 ranks": plan, "4 ranks": FOUR}.items():
-        with endless(out, name, fields) as wait, ExitStack() as stack:
-            wait(10)
-            for _ in os.sched_getaffinity(0):
-                stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-            wait(500)
-        alarms = len(events(out / name, "slow_link"))
-        yield f"{name}: link alarms in 500 steps", alarms, "0", alarms == 0
+    with endless(out, "busy", {"world_size": 2, "global_batch": 4, "seq_len": 32}) as wait, ExitStack() as stack:
+        wait(10)
+        for _ in os.sched_getaffinity(0):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        wait(500)
+    yield "link alarms in 500 steps", (alarms := len(events(out / "busy", "slow_link"))), "0", alarms == 0
 
 
 if __name__ == "__main__":

@@ -195,7 +195,7 @@ class Trainer:
     def _require_finite(self, result: StepResult) -> None:
         if not math.isfinite(result.loss + result.grad_norm):
             raise NotFinite(
-                f"Step {self._steps + 1} has the loss {result.loss} and the gradient norm {result.grad_norm}, "
+                f"Step {self._steps + 1} has the loss {result.loss:.4g} and the gradient norm {result.grad_norm:.4g}, "
                 "so it was not applied. Try a lower learning rate."
             )
 
