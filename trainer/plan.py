@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
@@ -25,6 +25,13 @@ class BlockPlan(Record):
     groups: list[list[int]] | None = None
     recompute: Recompute | None = None
     zero: ZeroStage | None = None
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _known_recomputation(cls, value: object) -> object:
+        if not (value is None or isinstance(value, bool) or value == "light"):
+            raise ValueError(f'is {value!r:.60}. Use true, false or "light".')
+        return value
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:

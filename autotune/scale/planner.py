@@ -96,23 +96,26 @@ class Planner:
         """The fastest few, and the fastest of one degree."""
         if not self.fits():
             return [], None
-        found = {entry.candidate: entry for entry in self._flat()}
-        for bound_s, stages, way in sorted(self._pipelines(), key=lambda entry: entry[0]):
+        found: dict[Candidate, Found] = {}
+
+        def to_beat_s(uniform: bool) -> float:
             last_s = sorted([*(entry.time_s for entry in found.values()), *[math.inf] * count])[count - 1]
             uniform_s = min((entry.time_s for entry in found.values() if entry.candidate.uniform), default=math.inf)
-            if bound_s > max(last_s, uniform_s if way.uniform else 0) or not self._can_fit(stages, way):
-                continue
-            if entry := self._cut(stages, way):
+            return max(last_s, uniform_s) if uniform else last_s
+
+        for bound_s, stages, way in sorted(self._pipelines(), key=lambda entry: entry[0]):
+            if bound_s <= to_beat_s(way.uniform) and self._can_fit(stages, way) and (entry := self._cut(stages, way)):
                 found[entry.candidate] = entry
+        found = {entry.candidate: entry for entry in self._flat(TIE * to_beat_s(True))} | found
         ranked = sorted(found.values(), key=lambda entry: entry.time_s * (1 if entry.candidate.uniform else TIE))
         return ranked[:count], next((entry for entry in ranked if entry.candidate.uniform), None)
 
-    def _flat(self) -> Iterator[Found]:
+    def _flat(self, to_beat_s: float = math.inf) -> Iterator[Found]:
         """With no pipeline: the optimum, and the best of each uniform degree."""
         space, model = self._world(1)
         solver = Solver(space, model)
         for degrees in (None, *space.uniform()):
-            if candidate := solver.fastest(self._limit_bytes, {}, degrees):
+            if candidate := solver.fastest(self._limit_bytes, {}, degrees, to_beat_s):
                 yield Found(candidate, model.predict(space.layout(candidate)))
             elif degrees is None:
                 return

@@ -31,12 +31,18 @@ class Solver:
             for passes, edges in _cuts(space, model, count)
         ]
 
-    def fastest(self, limit_bytes: float, factors: Factors, degrees: Degrees | None = None) -> Candidate | None:
-        """None if no plan fits. With `degrees`, it chooses only the rest."""
-        best_s, best = math.inf, None
+    def fastest(
+        self, limit_bytes: float, factors: Factors, degrees: Degrees | None = None, to_beat_s: float = math.inf
+    ) -> Candidate | None:
+        """None if no plan fits and beats `to_beat_s`. With `degrees`, it chooses only the rest."""
+        best_s, best = to_beat_s, None
         bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
-            if bound_s < best_s and (found := program.solve(limit_bytes, factors, degrees)) and found[0] < best_s:
+            if (
+                bound_s < best_s
+                and (found := program.solve(limit_bytes, factors, degrees, to_beat_s))
+                and found[0] < best_s
+            ):
                 best_s, best = found
         return best
 
@@ -126,7 +132,7 @@ class _Program:
         return held, passing, unit
 
     def solve(
-        self, limit_bytes: float, factors: Factors | None, degrees: Degrees | None
+        self, limit_bytes: float, factors: Factors | None, degrees: Degrees | None, to_beat_s: float = math.inf
     ) -> tuple[float, Candidate] | None:
         """The least time and its plan, or with no `factors` the least memory."""
         if self.at_least_s({}, degrees) == math.inf:  # These degrees cannot make this cut.
@@ -168,6 +174,8 @@ class _Program:
             objective[counts], objective[backlog] = times_s / scale, factors.get(GRADIENT, 1)
             for terms_s in self._backlog_s:
                 require(0, math.inf, (backlog, 1), (counts, -terms_s / scale))
+            if to_beat_s < math.inf:  # That there is no such plan is far quicker to prove than which one is best.
+                require(-math.inf, to_beat_s / scale, (slice(None), objective))
         lower, upper = np.full(width, -math.inf), np.full(width, math.inf)
         lower[: 2 * size], upper[used], upper[peak] = 0, 1, limit_bytes / unit * (1 - MARGIN)
         with _muted():

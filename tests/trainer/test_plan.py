@@ -90,3 +90,10 @@ import trainer.run.supervise
 assert not {{"optuna", "profiles"}} & sys.modules.keys()
 """
     assert "--memory-limit" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize("value", ["LIGHT", "full", 1])
+def test_an_unknown_recomputation_is_refused_with_the_choices(tmp_path, value):
+    (tmp_path / "plan.json").write_text(json.dumps({"world_size": 1, "default": {"recompute": value}}))
+    with pytest.raises(InputError, match=f'default.recompute is {value!r}. Use true, false or "light"'):
+        load_plan(tmp_path / "plan.json")
