@@ -210,7 +210,10 @@ def test_small_updates_to_a_bf16_checkpoint_are_kept(on_ranks, tmp_path):
 
 def stored_models(worker, folder):
     for family in SPECIAL:
-        reference = AutoModelForCausalLM.from_pretrained(folder / family, dtype=torch.float32)
+        kernel = SPECIAL[family].get("attn_implementation")  # Older transformers would drop Gemma 2's cap.
+        reference = AutoModelForCausalLM.from_pretrained(
+            folder / family, dtype=torch.float32, attn_implementation=kernel
+        )
         reference.config._experts_implementation = "eager"
         with Trainer(folder / family, TP, precision="fp32") as trainer:
             weights = trainer.full_state_dict()
