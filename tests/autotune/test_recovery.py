@@ -303,7 +303,7 @@ def test_a_worker_rejoins_when_asked_and_a_killed_supervisor_leaves_a_run_that_r
 
 def test_each_delay_lands_in_its_cause(train, monkeypatch):
     delays = {"data": "data_waits", "backward": "straggler_waits", "snapshot": "checkpoint_stalls"}
-    faults = [Fault(4 + 2 * index, point, 1, "1.0") for index, point in enumerate([*delays, "evaluation"])]
+    faults = [Fault(4 + 2 * index, point, 1, "3.0") for index, point in enumerate([*delays, "evaluation"])]
     options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
     monkeypatch.setattr(
@@ -315,8 +315,8 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     )
     account = load_account(OUT)
     assert account.wall_s == pytest.approx(clock[1] - clock[0], rel=0.03)
-    assert all(0.9 < account.seconds[cause] < 1.9 for cause in (*delays.values(), "evaluation")), account.seconds
-    assert account.seconds["productive"] < 0.9 and 0 < account.exposed_communication < 1
+    assert all(2.9 < account.seconds[cause] < 3.9 for cause in (*delays.values(), "evaluation")), account.seconds
+    assert account.seconds["productive"] < 2.9 and 0 < account.exposed_communication < 1
 
 
 def slow_for_a_while(member, job):
@@ -325,7 +325,7 @@ def slow_for_a_while(member, job):
 
     def slowed(trainer, batch):
         tokens = len(loop.rows_needed(trainer._layout, member.worker, job.rows, job.seq_len))
-        time.sleep(0.02 * tokens * (2.5 if member.worker == 1 and 3 <= trainer.steps < 16 else 1))
+        time.sleep(0.06 * tokens * (2.5 if member.worker == 1 and 3 <= trainer.steps < 16 else 1))
         return accumulate(trainer, batch)
 
     Trainer._accumulate = slowed

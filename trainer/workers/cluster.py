@@ -74,7 +74,7 @@ def _listener(address: str, port: int, one_host: bool) -> socket.socket:
     )
 
 
-def host_store(address: str, port: int, one_host: bool) -> Any:
+def _host_store(address: str, port: int, one_host: bool) -> Any:
     """Left to itself, a TCPStore listens on every interface."""
     from torch.distributed import TCPStore
 
@@ -87,7 +87,7 @@ class Cluster:
     """The lead's side. A worker's number is its place in `seats`, which keeps each host's together."""
 
     def __init__(self, seat: Seat, size: int, address: str, one_host: bool, launchers_store: Any) -> None:
-        self.store, self.address = host_store(address, 0, one_host), address
+        self.store, self.address = _host_store(address, 0, one_host), address
         self._workers_door = _listener(address, 0, one_host)
         self.door = Door(address, self._workers_door.getsockname()[1], secrets.token_hex(16))
         pipes: dict[Seat, Connection] = {}
@@ -202,7 +202,7 @@ def launched() -> Iterator[None]:
 
     try:
         if seat.rank == 0 and not agents_store:
-            store = host_store(address, port, one_host)
+            store = _host_store(address, port, one_host)
         else:
             store = TCPStore(address, port, timeout=timedelta(seconds=JOIN_S))
         lead = _find_lead(store, seat) if seat.rank else None

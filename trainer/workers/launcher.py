@@ -27,7 +27,6 @@ from trainer.workers import cluster
 from trainer.workers.cluster import Seat
 
 MAX_LOCAL_RANKS = 64
-LOOPBACK = "127.0.0.1"
 SERVER_DIED = "the process that starts the ranks died"
 # Our packages come from where this one is, even if the caller's path has a trainer.py or a profiles/ of its own.
 BOOT = (
@@ -50,7 +49,7 @@ class Launch:
     preload: tuple[str, ...] = ()
     workers: tuple[int, ...] = ()  # Those that this server forks.
     seat: Seat | None = None  # In a cluster, that of its one worker.
-    store: tuple[str, int, str] = ("", 0, "")  # The address, port and prefix at which the workers meet.
+    store: tuple[str, int, str] | str = ""  # Where the workers meet: an address, a port and a prefix, or a file.
 
 
 class WorkerFailure(RunError):
@@ -156,13 +155,9 @@ class Launcher:
             self.close()
             self._start()
         launch = replace(launch, preload=tuple(self.preload), workers=tuple(range(launch.world_size)))
-        # Not a file: a long run must outlive a temporary folder that is emptied, or full.
-        many = self.cluster
-        address, host = (many.address, many.store) if many else (LOOPBACK, cluster.host_store(LOOPBACK, 0, True))
-        store = address, host.port, uuid4().hex
-        parts = {self._pipe: replace(launch, store=store)}
-        if many:
-            seats = many.seats[: launch.world_size]
+        parts = {self._pipe: launch}
+        if many := self.cluster:
+            store, seats = (many.address, many.store.port, uuid4().hex), many.seats[: launch.world_size]
             parts = {
                 many.agents.get(worker, self._pipe): replace(launch, workers=(worker,), seat=seat, store=store)
                 for worker, seat in enumerate(seats)

@@ -63,6 +63,8 @@ def device_index(launch: Launch, worker: int) -> int:
 
 
 def open_store(launch: Launch, name: str) -> dist.Store:
+    if isinstance(launch.store, str):
+        return dist.PrefixStore(name, dist.FileStore(launch.store, -1))
     address, port, prefix = launch.store
     return dist.PrefixStore(f"{prefix}/{name}", dist.TCPStore(address, port))
 

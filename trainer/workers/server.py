@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle
@@ -46,10 +47,13 @@ def serve(supervisor: Connection, door: Door | None) -> NoReturn:
                 os.chdir(folder)
             launch = _receive(supervisor)
             preload(launch.preload)
-            if launch.stopped_s:
-                _serve_crew(launch, supervisor, door)
-            else:
-                _launch(launch, supervisor)
+            # On one machine the ranks meet in a file in memory, which needs no port, disk space or temporary folder.
+            with open(os.memfd_create("store"), "rb") as memory:
+                launch = replace(launch, store=launch.store or f"/proc/self/fd/{memory.fileno()}")
+                if launch.stopped_s:
+                    _serve_crew(launch, supervisor, door)
+                else:
+                    _launch(launch, supervisor)
             supervisor.send(("released", None))
     except SystemExit as dismissal:
         status = dismissal.code
