@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ def serve(supervisor: Connection, door: Door | None) -> NoReturn:
             launch = _receive(supervisor)
             preload(launch.preload)
             # On one machine the ranks meet in a file in memory, which needs no port, disk space or temporary folder.
-            with open(os.memfd_create("store"), "rb") as memory:
+            with tempfile.TemporaryFile(dir="/dev/shm") as memory:  # Conda's Python has no os.memfd_create.
                 launch = replace(launch, store=launch.store or f"/proc/self/fd/{memory.fileno()}")
                 if launch.stopped_s:
                     _serve_crew(launch, supervisor, door)
