@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
-from trainer.optimizers import alike
+from trainer.parallel.agreement import alike
 from trainer.parallel.fusion import check_compiler
 from trainer.parallel.world import DTYPES
 from trainer.plan import Plan

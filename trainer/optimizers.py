@@ -10,7 +10,7 @@ import math
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from trainer.checkpoint.optimizer import is_stock, pack
 from trainer.errors import InputError, one_line
 from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
-from trainer.models.weights import derive_seed, fork_rng
+from trainer.models.weights import fork_rng
+from trainer.parallel.agreement import alike
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 LEAST_STEPS, MOST_STEPS = 12, 128
@@ -90,15 +91,6 @@ def plain_rates(optimizer: Optimizer) -> list[float]:
     """Not those on a device, which would have to be waited for."""
     rates = (group.get("lr") for group in optimizer.param_groups)
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
-
-
-def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
-    """Whether each is the same on all ranks that have one."""
-    hashes = [None if value is None else derive_seed(value) for value in values]
-    rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
-    extremes = torch.tensor(rows, device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
 
 
 def _foreign(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import newest_good, read_index, set_aside_after
+from trainer.checkpoint.format import Index, newest_good, read_index, set_aside_after
 from trainer.checkpoint.optimizer import changes, resume_settings, settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import State, restore
@@ -33,14 +33,13 @@ from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, weightless_copy
 from trainer.optimizers import (
     OptimizerFactory,
-    alike,
     check_optimizer,
     make_optimizer,
     named,
     plain_rates,
     same_settings,
 )
-from trainer.parallel.agreement import Agreement
+from trainer.parallel.agreement import Agreement, alike
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.links import Links
@@ -167,7 +166,7 @@ class Trainer:
         if not whole.labels:  # Weight decay and momentum would move the weights.
             self._steps += 1
             warnings.warn(f"Step {self._steps} has no labels, so it made no update.", stacklevel=2)
-            return replace(commit.result, loss=0.0, grad_norm=0.0)
+            return StepResult(0.0, 0.0)
         self._apply(commit.result)
         return commit.result
 
@@ -330,25 +329,25 @@ class Trainer:
             raise found[0]
         if found[0] is None:
             return None
-        metadata = self._restore(found[0])
-        doubts = list(dict.fromkeys(resume_settings(self.optimizer, index := read_index(found[0]))))
+        index = self._restore(found[0])
+        doubts = list(dict.fromkeys(resume_settings(self.optimizer, index)))
         if differences := list(chain(*config_differences(index.config, self._config))):
             doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
         if self._links.rank == 0:
             for doubt in doubts:
                 warnings.warn(doubt, stacklevel=2)
             set_aside_after(Path(folder), self._steps)
+        metadata: dict[str, Any] = decode(index.metadata)
         return metadata
 
-    def _restore(self, checkpoint: Path) -> dict[str, Any]:
+    def _restore(self, checkpoint: Path) -> Index:
         index = read_index(checkpoint)
         restore(self._state, checkpoint, index)
         self._model.zero.publish()
         self._steps, self._seed = index.step, index.seed
         self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
         self._saver.pending.set_result(checkpoint)
-        metadata: dict[str, Any] = decode(index.metadata)
-        return metadata
+        return index
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""

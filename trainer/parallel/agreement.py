@@ -8,7 +8,7 @@ would not do: batches of different shapes make different collectives, and would 
 import json
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -17,9 +17,19 @@ import torch.distributed as dist
 
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
+from trainer.models.weights import derive_seed
 from trainer.parallel.batch import Batch, read_batch
 
 SAME_BATCH = "Give every rank the whole global batch, with no DistributedSampler: the trainer splits it."
+
+
+def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
+    """Whether each is the same on all ranks that have one."""
+    hashes = [None if value is None else derive_seed(value) for value in values]
+    rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
+    extremes = torch.tensor(rows, device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
 
 
 class Agreement:

@@ -6,7 +6,7 @@
 | "join" | Join | "ready": it is in the new world, has its part of the state, and still keeps its old part |
 | "go" | Go | it drops the old part, sends each "step", and ends with "paused" |
 | "pause", "save" | | none: they are rank 0's votes at the next commit |
-| "probe" | links, each with its best time | "probed", with the times of those that it sends on |
+| "probe" | links, each with its best time | "probed", with the times of those that it is an end of |
 | "settle" | | "settled", once no save is being written |
 | "companions" | the files to save with the model | none: it goes to rank 0, before "finish" |
 | "finish" | whether to save | "done", with what could not be saved |
