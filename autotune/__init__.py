@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autotune.tuner import tune
-    from autotune.verification import verify
+    from autotune.commands.run.command import tune
+    from autotune.commands.verify.command import verify
 
 __all__ = ["tune", "verify"]
 
 
 def __getattr__(name: str) -> Any:
-    if module := {"tune": "tuner", "verify": "verification"}.get(name):
-        return getattr(import_module(f"autotune.{module}"), name)  # Late, so that --help does not import torch.
+    if command := {"tune": "run", "verify": "verify"}.get(name):  # Imported late, so that --help needs no torch.
+        return getattr(import_module(f"autotune.commands.{command}.command"), name)
     raise AttributeError(f"module 'autotune' has no attribute {name!r}")

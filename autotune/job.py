@@ -22,7 +22,7 @@ from trainer.workers.launcher import Launcher, WorkerFailure, local_world
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """All that is known of a job before a worker has started."""
 
     source: ModelSource
@@ -45,7 +45,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Job(Request):
+class Job(JobRequest):
     hardware: Hardware
     memory_limit_bytes: int
     trial_timeout_s: float | None
@@ -66,7 +66,7 @@ def make_request(
     weights: bool,
     trust_remote_code: bool,
     limit_bytes: int | None = None,
-) -> Request:
+) -> JobRequest:
     world_size, device_type = local_world(nproc)
     gpu = device_type == "cuda"
     rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
@@ -75,7 +75,7 @@ def make_request(
     seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
     source.check_length(seq_len, "The job")
-    return Request(source, world_size, device_type, seq_len, rows, seed)
+    return JobRequest(source, world_size, device_type, seq_len, rows, seed)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> H
 
 def place(
     launcher: Launcher,
-    request: Request,
+    request: JobRequest,
     memory_limit_bytes: int | None = None,
     timeout_s: float | None = None,
     may_compile: bool = True,
@@ -123,7 +123,7 @@ def require_same(stored: dict[str, Any], current: dict[str, Any], problem: str, 
         raise InputError(f"{problem}: {values}. {remedy}")
 
 
-def check_profile(profile: Profile, path: Path, request: Request) -> None:
+def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
     """Another batch size is fine: the cost model scales by tokens."""
     stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
     current = {key: request.identity()[key] for key in ("model", "model_fingerprint", "nproc", "seq_len", "precision")}

@@ -18,7 +18,7 @@ from trainer.parallel.gradients import Gradients
 from trainer.run import elastic, loop
 from trainer.run.prepare import TrainingJob
 from trainer.step import Trainer
-from trainer.workers.member import Member
+from trainer.workers.worker import Member
 
 IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")
 IN_A_RECOVERY = ("connecting", "transfer")

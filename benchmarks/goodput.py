@@ -19,13 +19,13 @@ import psutil
 from safetensors.torch import load_file
 
 from autotune import training
-from autotune.goodput import best_interval_s
+from autotune.cost.failures import best_interval_s
 from benchmarks.chaos import Saboteur, random_faults, read_lines
 from benchmarks.link import over
 from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, report
 from trainer import Plan
-from trainer.goodput.ledger import load_account
+from trainer.run.ledger import load_account
 
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 32}
 PERIOD_S, REPAIR_S, FAILURES = 60, 20, 3
@@ -94,8 +94,8 @@ def chaos(out: Path) -> Figures:
     for name, fields in [("unbroken", {"world_size": 1}), ("chaos", {"world_size": 4, "default": {"tp": 2}})]:
         plan = Plan(model="demo", seq_len=8, global_batch=5, **fields)
         work = saboteur if name == "chaos" else Saboteur([], out)
-        with patch("trainer.run.supervise.work", work), patch("trainer.workers.crew.STOPPED_S", 1.0):
-            training.train(training.Run(plan, settings, [], out / name, False, time.monotonic()))
+        with patch("trainer.run.recovery.work", work), patch("trainer.workers.group.STOPPED_S", 1.0):
+            training.train(training.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
     folder = out / "chaos"
     yield "faults that struck", saboteur.struck, "50 or more", saboteur.struck >= 50
     yield "worlds formed", len(formed := events(folder, "regrouped")), "", True

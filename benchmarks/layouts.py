@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from autotune.scale.fold import fold
-from autotune.scale.roofline import FITTED, Arithmetic, Fit, Roofline
-from autotune.search.cost import CostModel
+from autotune.cost.model import CostModel
+from autotune.cost.roofline import FITTED, Arithmetic, Fit, Roofline
+from autotune.cost.symmetry import reduce_layout
+from autotune.cost.topology import Topology
 from autotune.search.pipelines import best_cut
-from autotune.search.site import Site
 from profiles.known import KNOWN
 from trainer.layout.shards import Layout, resolve
 from trainer.models.source import ModelSource, find_model
@@ -55,8 +55,11 @@ def predicted(rows: pd.DataFrame, fit: Fit = FITTED) -> pd.DataFrame:
     costs, found = Roofline(GPU, GPU.network, Arithmetic(model(rows["model"].iloc[0]), SEQ_LEN), fit), []
     for row in rows.to_dict("records"):
         layout = _layout(row["model"], row["dp"], row["tp"], row["pp"], row["zero"], row["grad_acc"])
-        batch, (small, site) = row["dp"] * row["mbs"] * row["grad_acc"], fold(layout, Site(costs, (8,) * row["nodes"]))
-        prediction = CostModel(site, layout.shape, batch, SEQ_LEN).predict(small)
+        batch, (small, topology) = (
+            row["dp"] * row["mbs"] * row["grad_acc"],
+            reduce_layout(layout, Topology(costs, (8,) * row["nodes"])),
+        )
+        prediction = CostModel(topology, layout.shape, batch, SEQ_LEN).predict(small)
         found.append((batch * SEQ_LEN / prediction.step_time_s, prediction.peak_memory_bytes / 2**30))
     return rows.join(pd.DataFrame(found, rows.index, ["predicted_tok_s", "predicted_gib"]))
 

@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from autotune import tune
-from autotune.display import plan_words
-from autotune.study import Study
+from autotune.report.display import plan_words
+from autotune.study.record import Study
 from benchmarks import peers
 from benchmarks.race import Contender, Timing
 from benchmarks.race import race as take_turns

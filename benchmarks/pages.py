@@ -10,7 +10,7 @@ from pathlib import Path
 
 import optuna
 
-from autotune.study import Study
+from autotune.study.record import Study
 from benchmarks.report import AUTOTUNE, Figures, report
 from tests.autotune.pages import chromium, serving, visiting
 

@@ -13,17 +13,17 @@ import optuna
 from scipy.stats import spearmanr
 
 from autotune import tune
-from autotune.display import Display
+from autotune.commands.run.command import profile_job
+from autotune.commands.run.confirm import confirm
+from autotune.commands.run.trial import Terms, run_trial
+from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place
-from autotune.search.confirm import confirm
-from autotune.search.cost import CostModel
+from autotune.report.display import Display
 from autotune.search.pipelines import pipelines
+from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
 from autotune.search.space import Candidate, Degrees, Space
-from autotune.search.steer import Steering
-from autotune.search.trial import Terms, run_trial
-from autotune.study import Study, TrialRecord
-from autotune.tuner import profile_job
+from autotune.study.record import Study, TrialRecord
 from benchmarks import race
 from benchmarks.link import over
 from benchmarks.report import MODELS, Figures, report
@@ -69,16 +69,16 @@ def measure_errors(out: Path, seed: int = 77) -> list[tuple[float, ...]]:
         job = _job(launcher, SMALL_LLAMA, rows, seq_len)
         space, rng, found = Space(job.source.shape, 2, rows), random.Random(seed), []
         model = CostModel(load_profile(out / "profile.json"), job.source.shape, rows, seq_len)
-        steering = Steering(space, model, job.memory_limit_bytes, 0)
-        seen = {candidate for candidate, _ in steering.learn(Study(out).trials())}
+        sampler = Sampler(space, model, job.memory_limit_bytes, 0)
+        seen = {candidate for candidate, _ in sampler.learn(Study(out).trials())}
         while len(found) < PLANS:
             if (candidate := random_candidate(space, rng)) not in seen:
                 seen.add(candidate)
-                guess = steering.predict(candidate)
+                guess = sampler.predict(candidate)
                 predicted = Predicted(step_time_s=guess.step_time_s, peak_memory_bytes=guess.peak_memory_bytes)
                 plan = _plan(space, candidate).model_copy(update={"predicted": predicted})
                 real = run_trial(launcher, job, plan, out / "logs/others.log", Terms())
-                times_s = guess.step_time_s, steering.time_s(candidate), real.step_time_s
+                times_s = guess.step_time_s, sampler.time_s(candidate), real.step_time_s
                 found.append((*times_s, guess.peak_memory_bytes, real.peak_memory_bytes))
     return found
 
@@ -142,10 +142,10 @@ def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
     return propose
 
 
-def _replay(space: Space, table: Table, search: Steering | Proposer, seed: int) -> tuple[Degrees, int]:
+def _replay(space: Space, table: Table, search: Sampler | Proposer, seed: int) -> tuple[Degrees, int]:
     """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
     rng, history = random.Random(seed), list[TrialRecord]()
-    steered = isinstance(search, Steering)
+    steered = isinstance(search, Sampler)
     propose = search.propose if steered else search
     while len(history) < TRIALS and (candidate := propose(history)):
         time_s = rng.choice(table[candidate.degrees])
@@ -173,9 +173,9 @@ def replay(job: Job, profiles: list[Profile], table: Table) -> Figures:
     yield "best uniform plan over the best", min(true_s[d] for d in space.uniform()) / best_s, "", True
     yield "spread of a step, relative", median(np.std(s, ddof=1) / np.mean(s) for s in table.values()), "", True
 
-    def ours(seed: int) -> Steering:
+    def ours(seed: int) -> Sampler:
         model = CostModel(profiles[seed % len(profiles)], shape, rows, job.seq_len)
-        return Steering(space, model, job.memory_limit_bytes, seed)
+        return Sampler(space, model, job.memory_limit_bytes, seed)
 
     searches = {
         "ours": ours,

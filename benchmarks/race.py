@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from benchmarks.peers import Step
-from profiles.blocks import MutedLinks
+from profiles.blocks import MutedGroups
 from profiles.memory import CpuMeter
 from trainer import Plan, Trainer
 from trainer.data.order import random_batches
@@ -56,7 +56,7 @@ def build(worker: Worker, source: ModelSource, contender: Contender) -> Step:
         return contender(stock_model(source, worker.device))
     trainer = Trainer(source, contender if isinstance(contender, Plan) else Plan(world_size=worker.world_size))
     if isinstance(contender, Floor):
-        trainer._links.all_reduce = MutedLinks(worker.rank).all_reduce
+        trainer._comm.all_reduce = MutedGroups(worker.rank).all_reduce
     return lambda ids: trainer.step({"input_ids": ids}).loss
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from autotune.scale.roofline import FITTED
+from autotune.cost.roofline import FITTED
 from benchmarks import layouts
 from benchmarks.goodput import FAILURES, PERIOD_S, REPAIR_S, under_failures
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
@@ -24,7 +24,7 @@ from profiles.known import KNOWN
 from profiles.nccl_tests import parse_op, read_logs
 from profiles.network import Network
 from tests.public import DATA
-from trainer.goodput.ledger import load_account
+from trainer.run.ledger import load_account
 
 PAPER = ["--gpus", 32768, "--tp", 32, "--replica-gpus", 256]
 

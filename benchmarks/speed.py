@@ -20,10 +20,10 @@ import pandas as pd
 from scipy import stats
 
 from autotune import tune
-from autotune.display import plan_words
-from autotune.search.confirm import leaders
+from autotune.commands.run.confirm import leaders
+from autotune.report.display import plan_words
 from autotune.search.space import Space
-from autotune.study import Study, TrialRecord
+from autotune.study.record import Study, TrialRecord
 from benchmarks import peers, race
 from benchmarks.link import LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures

@@ -25,7 +25,7 @@ from trainer.models.source import ModelSource
 from trainer.parallel.batch import Batch
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.gradients import Gradients
-from trainer.parallel.links import Links, Pending
+from trainer.parallel.groups import Pending, ProcessGroups
 from trainer.parallel.model import ShardedModel, unwatched
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, default_precision
@@ -68,7 +68,7 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused:
     return probes
 
 
-class MutedLinks(Links):
+class MutedGroups(ProcessGroups):
     """Makes results of the right size, and sends nothing."""
 
     def __init__(self, rank: int) -> None:
@@ -112,14 +112,14 @@ def measure_probe(
 def _samples(
     worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int, hurry_at: float
 ) -> Iterator[BlockSample | OptimizerSample]:
-    layout, device, links = probe.layout, worker.device, MutedLinks(worker.rank)
+    layout, device, comm = probe.layout, worker.device, MutedGroups(worker.rank)
     elements = layout.elements(worker.rank)
     require_within(STATE_BYTES * elements, limit_bytes)
     skeleton = source.skeleton(1 + (layout.shape.blocks[-2].layer or 0))
-    model = ShardedModel(skeleton, layout, links, device, DTYPES[default_precision(device.type)])
+    model = ShardedModel(skeleton, layout, comm, device, DTYPES[default_precision(device.type)])
     for master in model.zero.masters.values():
         master.detach().uniform_(-0.03, 0.03)
-    gradients = Gradients(model.params, layout, gradient_buckets(layout), links, model.products)
+    gradients = Gradients(model.params, layout, gradient_buckets(layout), comm, model.weight_grads)
     model.zero.adopt_gradients()
     yield OptimizerSample(elements=elements, time_s=_time_optimizer(model, gradients))
 
@@ -136,7 +136,7 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
     for _ in range(1 + REPEATS):
         watch = Stopwatch(model.device)
         gradients.zero()
-        model.products.unwritten.clear()  # As a backward would.
+        model.weight_grads.unwritten.clear()  # As a backward would.
         for block in model.layout.shape.blocks:
             gradients.launch(block.name)
         gradients.finish(torch.zeros((), dtype=torch.float64, device=model.device))
@@ -155,7 +155,7 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
 def _measure_pass(
     model: ShardedModel, batch: Batch, grads: list[Tensor], limit_bytes: int, hurry_at: float
 ) -> Iterator[BlockSample]:
-    layout, rank, scale = model.layout, model.links.rank, 1 / batch.ids.numel()
+    layout, rank, scale = model.layout, model.comm.rank, 1 / batch.ids.numel()
     memory: dict[tuple[str, str], tuple[int, int]] = {}
     plain, resident = not (layout.recomputed or layout.light), [*model.params.values(), *model.zero.masters.values()]
     if model.fused:  # The compiler's own buffers must not count.

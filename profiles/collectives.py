@@ -1,4 +1,4 @@
-"""Times each collective by group and size, through the trainer's own links, with all groups busy at once."""
+"""Times each collective by group and size, through the trainer's own comm, with all groups busy at once."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from profiles.degrees import Hosts, crosses, degree_groups, world_degrees
 from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
 from trainer.layout.order import BUCKET_ELEMENTS
-from trainer.parallel.links import Links, exchange
+from trainer.parallel.groups import ProcessGroups, exchange
 from trainer.parallel.world import synchronize
 from trainer.workers.rank import Worker
 
@@ -56,11 +56,11 @@ def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
     largest = max(sweep.groups, key=len)
     summing = sweep.op == "all_reduce"
     samples: list[CollectiveSample] = []
-    links = Links(worker.device, [] if summing else rank_sets, rank_sets if summing else [])
+    comm = ProcessGroups(worker.device, [] if summing else rank_sets, rank_sets if summing else [])
     size = SMALLEST_BYTES
     while size <= LARGEST_BYTES[worker.device.type] and not (samples and samples[-1].time_s > LONGEST_S):
         share = size // 4 // len(largest)
-        call = _call(links, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
+        call = _call(comm, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
         time_s = _time(worker, call)
         samples.append(
             CollectiveSample(
@@ -73,24 +73,24 @@ def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
             )
         )
         size *= 8
-    links.close()
+    comm.close()
     torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
     return samples
 
 
-def _call(links: Links, op: CollectiveOp, ranks: tuple[int, ...], share: int, device: torch.device) -> Callable:
+def _call(comm: ProcessGroups, op: CollectiveOp, ranks: tuple[int, ...], share: int, device: torch.device) -> Callable:
     """As in nccl-tests, the size is that of the whole tensor: after a gather, and before a scatter."""
     whole, counts = torch.zeros(share * len(ranks), device=device), [share] * len(ranks)
     if op == "all_gather":
-        return lambda: links.all_gather(whole[:share], ranks, counts)
+        return lambda: comm.all_gather(whole[:share], ranks, counts)
     if op == "reduce_scatter":
-        return lambda: links.start_scatter(whole, ranks, counts)()
+        return lambda: comm.start_scatter(whole, ranks, counts)()
     if op == "all_reduce":
-        return lambda: links.all_reduce(whole, ranks)()
-    received, group = torch.empty_like(whole), links.token_groups[ranks]
+        return lambda: comm.all_reduce(whole, ranks)()
+    received, group = torch.empty_like(whole), comm.token_groups[ranks]
     if op == "all_to_all":
         return lambda: dist.all_to_all_single(received, whole, group=group)
-    peer = sum(ranks) - links.rank
+    peer = sum(ranks) - comm.rank
     return lambda: exchange([(peer, whole)], [(peer, received)], group)
 
 
@@ -118,8 +118,8 @@ def measure_overlap(worker: Worker) -> float:
     bucket = torch.zeros(BUCKET_ELEMENTS * (16 if cuda else 1), device=worker.device)
     side = 2048 if cuda else 384
     matrix = torch.rand(side, side, device=worker.device, dtype=torch.bfloat16 if cuda else torch.float32)
-    links = Links(worker.device, [], [world])
-    sum_s = _time(worker, lambda: links.all_reduce(bucket, world)())
+    comm = ProcessGroups(worker.device, [], [world])
+    sum_s = _time(worker, lambda: comm.all_reduce(bucket, world)())
     products = max(round(sum_s / _time(worker, lambda: matrix @ matrix)), 1)
 
     def compute() -> None:
@@ -127,12 +127,12 @@ def measure_overlap(worker: Worker) -> float:
             matrix @ matrix
 
     def both() -> None:
-        finish = links.all_reduce(bucket, world)
+        finish = comm.all_reduce(bucket, world)
         compute()
         finish()
 
     compute_s, both_s = _time(worker, compute), _time(worker, both)
-    links.close()
+    comm.close()
     return min(max((sum_s + compute_s - both_s) / min(sum_s, compute_s), 0.0), 1.0)
 
 

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from operator import attrgetter
 
 from trainer.layout.shape import Block
-from trainer.layout.shards import Groups, split
+from trainer.layout.shards import Groups, partition
 
 Hosts = tuple[int, ...]  # The number of ranks on each, in the order of the ranks.
 
@@ -42,17 +42,17 @@ def degree_groups(hosts: Hosts, degree: int, first: int = 0) -> Groups:
     Groups that one host can hold stay inside their hosts. The ranks are numbered from `first`.
     """
     spans = host_ranks(hosts if degree <= max(hosts) else (sum(hosts),))
-    return tuple(g for s in spans for g in split(range(first + s.start, first + s.stop), -(-len(s) // degree)))
+    return tuple(g for s in spans for g in partition(range(first + s.start, first + s.stop), -(-len(s) // degree)))
 
 
 def stage_groups(hosts: Hosts, stages: int) -> Groups:
     """Each stage's ranks. Stages end where hosts do, if their numbers allow."""
     spans = host_ranks(hosts)
     if stages <= len(hosts):
-        return tuple(range(spans[part[0]].start, spans[part[-1]].stop) for part in split(range(len(hosts)), stages))
+        return tuple(range(spans[part[0]].start, spans[part[-1]].stop) for part in partition(range(len(hosts)), stages))
     if stages % len(hosts) == 0 and min(hosts) * len(hosts) >= stages:
-        return tuple(ranks for span in spans for ranks in split(span, stages // len(hosts)))
-    return split(range(sum(hosts)), stages)
+        return tuple(ranks for span in spans for ranks in partition(span, stages // len(hosts)))
+    return partition(range(sum(hosts)), stages)
 
 
 @cache

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.parallel.probe import PROBE_BYTES
+from trainer.run.probe import PROBE_BYTES
 from trainer.units import format_bytes
 
 # What a training run takes beyond its trial: the buffers of a link's probe, and NCCL's for sends between any two ranks.

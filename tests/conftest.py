@@ -11,7 +11,7 @@ from hypothesis import settings
 from autotune.cli import main
 from tests import shared_cores
 from tests.tiny import unfused
-from trainer.models.families import FAMILIES
+from trainer.families import FAMILIES
 from trainer.workers.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -77,11 +77,16 @@ def sharing(launcher):
     @contextmanager
     def shared():
         with pytest.MonkeyPatch.context() as patch:
-            for module in ("autotune.tuner", "autotune.profiling", "autotune.training", "autotune.verification"):
+            for module in (
+                "autotune.commands.run.command",
+                "autotune.commands.profile.command",
+                "autotune.commands.train.command",
+                "autotune.commands.verify.command",
+            ):
                 patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
-            patch.setattr("autotune.search.trial.TIMED_S", 0)
-            patch.setattr("autotune.search.confirm.MORE_S", 0)
-            patch.setattr("autotune.search.driver.HOPELESS", float("inf"))
+            patch.setattr("autotune.commands.run.trial.TIMED_S", 0)
+            patch.setattr("autotune.commands.run.confirm.MORE_S", 0)
+            patch.setattr("autotune.commands.run.search.HOPELESS", float("inf"))
             yield
 
     return shared

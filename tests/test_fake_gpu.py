@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autotune.commands.run import trial
+from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.job import Job
-from autotune.scale.cluster import Cluster, Hardware
-from autotune.search import trial
 from profiles import format as profile_format
 from profiles.blocks import Probe, measure_probe, plan_probes
 from profiles.collectives import plan_sweeps
@@ -139,7 +139,7 @@ def kept_bytes(samples):
 
 def test_a_llama_layer_keeps_little_and_the_memory_formula_follows_the_count():
     samples = in_fake_process(measured_blocks, MODELS / "llama-8b.json", 4, 4096)
-    costs = Cluster(Hardware("h100-sxm")).site(find_model(MODELS / "llama-8b.json"), 4096, 4).costs
+    costs = PlannedCluster(HardwareOptions("h100-sxm")).topology(find_model(MODELS / "llama-8b.json"), 4096, 4).costs
     for degree, recompute in (kept := kept_bytes(samples)):
         own = [sample for sample in samples if (sample.degree, sample.recompute) == (degree, recompute)]
         saved, peaks = zip(

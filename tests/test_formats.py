@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from autotune.storage import find_pointer
-from autotune.study import Study
+from autotune.study.record import Study
+from autotune.study.storage import find_pointer
 from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
-from trainer.goodput.ledger import load_account
 from trainer.models.source import find_model
+from trainer.run.ledger import load_account
 
 FIXTURES = Path(__file__).parent / "fixtures/v1"
 

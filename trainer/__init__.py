@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, RunError
-from trainer.models.families import Attention, Experts, Family, Mlp, register_family
+from trainer.families import Attention, Experts, Family, Mlp, register_family
 from trainer.plan import Plan, load_plan
 
 if TYPE_CHECKING:

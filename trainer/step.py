@@ -42,7 +42,7 @@ from trainer.optimizers import (
 from trainer.parallel.agreement import Agreement, alike
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
-from trainer.parallel.links import Links
+from trainer.parallel.groups import ProcessGroups
 from trainer.parallel.model import InFlight, ShardedModel
 from trainer.parallel.move import move, take
 from trainer.parallel.pipeline import Work, connect_edges, run_passes
@@ -111,19 +111,19 @@ class Trainer:
         names = {tensor: name for name, tensor in skeleton.named_parameters()}
         self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
         buckets = gradient_buckets(layout)
-        self._links = Links(device, *communicators(layout, buckets))
-        connect_edges(layout, self._links, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
+        self._comm = ProcessGroups(device, *communicators(layout, buckets))
+        connect_edges(layout, self._comm, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
         self._closed = False
         try:
-            self._model = ShardedModel(skeleton, layout, self._links, device, dtype)
+            self._model = ShardedModel(skeleton, layout, self._comm, device, dtype)
             zero = self._model.zero
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
-            self._gradients = Gradients(self._model.params, layout, buckets, self._links, self._model.products)
+            self._gradients = Gradients(self._model.params, layout, buckets, self._comm, self._model.weight_grads)
             zero.adopt_gradients()
             self._trained = {name: named(shard, name) for name, shard in zero.masters.items() if shard.requires_grad}
             self._adopt(make_optimizer(optimizer, self._trained, layout))
         except InputError:  # Every rank raises it, so they all get here.
-            self._links.close()
+            self._comm.close()
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
         self._saver = Saver(device)
@@ -207,7 +207,7 @@ class Trainer:
     def _accumulate(self, whole: Batch) -> Tensor:
         def start(rows: range) -> Batch:
             # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
-            seed_device(self._device, derive_seed(self._seed, self._steps, self._links.rank, rows.start))
+            seed_device(self._device, derive_seed(self._seed, self._steps, self._comm.rank, rows.start))
             return whole.rows(rows)
 
         model, stages, flights = self._model, len(self._layout.stages), dict[int, InFlight]()
@@ -228,16 +228,16 @@ class Trainer:
             return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
 
         self._run(whole, passes, forward, backward)
-        if self._links.rank not in self._layout.stages[0]:
+        if self._comm.rank not in self._layout.stages[0]:
             self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
         return loss
 
     def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
         sizes = [(len(rows), whole.ids.shape[1]) for rows in passes]
-        run_passes(self._layout, self._links, self._device, self._model.dtype, sizes, forward, backward)
+        run_passes(self._layout, self._comm, self._device, self._model.dtype, sizes, forward, backward)
 
     def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
-        self._links.mark("work", block)
+        self._comm.mark("work", block)
         if phase == "backward":
             if last_pass:
                 self._gradients.launch(block)
@@ -245,7 +245,7 @@ class Trainer:
 
     def _sum(self, values: Tensor) -> list[float]:
         if self._layout.world_size > 1:
-            self._links.all_reduce(values, tuple(range(self._layout.world_size)))()
+            self._comm.all_reduce(values, tuple(range(self._layout.world_size)))()
         return values.tolist()
 
     def evaluate(self, batch: Mapping[str, Any]) -> float:
@@ -256,7 +256,7 @@ class Trainer:
 
         def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
             result = self._model.summed_loss(whole.rows(passes[part]), arrived_NH)
-            return loss.add_(result) if self._links.rank in self._layout.stages[-1] else result
+            return loss.add_(result) if self._comm.rank in self._layout.stages[-1] else result
 
         self._model.zero.refresh_copies()
         self._model.base.eval()
@@ -301,7 +301,7 @@ class Trainer:
         state, whole_states, packed = self._state.to_save()
         header = self._header() | {"metadata": stored, "whole_states": whole_states}
         future = self._saver.start(state, place, keep, header, packed)
-        if self._links.rank == 0:
+        if self._comm.rank == 0:
             future.add_done_callback(_warn_of_failure)
         return future
 
@@ -319,7 +319,7 @@ class Trainer:
         self._require_open()
         self._saver.wait()
         found: list[Path | InputError | None] = [None]
-        if self._links.rank == 0:
+        if self._comm.rank == 0:
             try:
                 found = [newest_good(Path(folder))]
             except InputError as error:
@@ -333,7 +333,7 @@ class Trainer:
         doubts = list(dict.fromkeys(resume_settings(self.optimizer, index)))
         if differences := list(chain(*config_differences(index.config, self._config))):
             doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
-        if self._links.rank == 0:
+        if self._comm.rank == 0:
             for doubt in doubts:
                 warnings.warn(doubt, stacklevel=2)
             set_aside_after(Path(folder), self._steps)
@@ -354,7 +354,7 @@ class Trainer:
         self._require_open()
         torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
         whole = self._collect(self._state.masters)
-        if self._links.rank:
+        if self._comm.rank:
             return {}
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
@@ -364,7 +364,7 @@ class Trainer:
         for name, tensor in tensors.items():
             param = self._layout.params[name][1]
             after = on_rank_zero(param.whole, self._layout.world_size)
-            target = tensor.new_empty(param.shape_of(*after[self._links.rank]))
+            target = tensor.new_empty(param.shape_of(*after[self._comm.rank]))
             move(tensor, self._layout.owners(name), target, after, param.dim)
             joined[name] = target.cpu()
         return joined
@@ -373,7 +373,7 @@ class Trainer:
         """Waits for a save, and frees this trainer's process groups and memory. The default process group stays."""
         if not self._closed:
             self._saver.close()
-            self._links.close()
+            self._comm.close()
             self._release()
 
     def _release(self) -> None:

@@ -10,7 +10,10 @@ SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 NUMBER = r"\s*(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
 
 
-def parse_bytes(value: str | int, option: str) -> int:
+def parse_bytes(value: str | int | None, option: str) -> int | None:
+    """An option that was not given stays None, here and below."""
+    if value is None:
+        return None
     text = value if isinstance(value, str) else f"{value:.0f}B"
     match = re.fullmatch(NUMBER, text.lower())
     # A bare number counts bytes, but a small one was surely meant in some larger unit.
@@ -21,7 +24,9 @@ def parse_bytes(value: str | int, option: str) -> int:
     raise InputError(f"{option} is {value!r}. Give a positive size with its unit, such as 20GiB or 500MB.")
 
 
-def parse_seconds(value: str | float, option: str) -> float:
+def parse_seconds(value: str | float | None, option: str) -> float | None:
+    if value is None:
+        return None
     text = value if isinstance(value, str) else f"{value:f}s"
     parts = re.findall(NUMBER, text.lower())
     understood = not re.sub(NUMBER, "", text.lower()) and all(unit in SECONDS for _, unit in parts)
@@ -30,7 +35,9 @@ def parse_seconds(value: str | float, option: str) -> float:
     raise InputError(f"{option} is {value!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
 
 
-def parse_count(text: str, option: str) -> int:
+def parse_count(text: str | None, option: str) -> int | None:
+    if text is None:
+        return None
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbt]?)\s*", text.lower().replace("_", ""))
     if match and 1 <= (count := float(match[1]) * 1000 ** " kmbt".index(match[2] or " ")) <= 1e18:
         return round(count)

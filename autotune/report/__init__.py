@@ -1,1 +1,1 @@
-"""report.html, and the figures and notes that it shares with the dashboard."""
+"""What users read: the terminal, and report.html with the figures that it shares with the dashboard."""

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import TypeVar
 
-from autotune.display import plan_words, result_words, train_command
-from autotune.study import Study, TrialRecord
-from autotune.winner import winning_trial
+from autotune.report.display import plan_words, result_words, train_command
+from autotune.study.record import Study, TrialRecord
+from autotune.study.winner import winning_trial
 from profiles.format import load_profile
 from trainer.errors import InputError
 from trainer.files import is_claimed

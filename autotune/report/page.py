@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from autotune.display import plan_words
+from autotune.report.display import plan_words
 from autotune.report.figure import Figure
 from trainer.errors import InputError
 from trainer.files import replacing, require_writable

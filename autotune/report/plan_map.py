@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from autotune.report.figure import INK, Figure, axis, whole_ticks
-from autotune.study import TrialRecord
+from autotune.study.record import TrialRecord
 
 SHADES = ("#e3e8ee", "#a9d6f5", "#8fdcc0", "#fbd989", "#f5b38c", "#e6b3d1", "#c5b8f0")  # For degree 1, 2, 4 and so on.
 FULL, LIGHT = "recomputed", "lightly recomputed"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from autotune.report.run_log import RunLog
-from trainer.goodput.ledger import Cause
+from trainer.run.ledger import Cause
 
 ENDINGS = {
     "finished": "The run finished, at step {step}.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, cycle
 from statistics import median
 
-from autotune.display import plan_words
+from autotune.report.display import plan_words
 from autotune.report.figure import (
     BLUE,
     GREEN,
@@ -25,7 +25,7 @@ from autotune.report.figure import (
 )
 from autotune.report.findings import Findings
 from autotune.report.plan_map import plan_map
-from autotune.study import TrialRecord
+from autotune.study.record import TrialRecord
 from profiles.format import Profile
 from trainer.units import format_bytes, format_seconds
 

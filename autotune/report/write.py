@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from autotune.display import Display
+from autotune.report.display import Display
 from autotune.report.findings import Findings
 from autotune.report.page import render_page, write_page
 from autotune.report.plan_map import plan_map, runs
@@ -15,8 +15,8 @@ from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog, holds_a_run
 from autotune.report.run_story import run_story
 from autotune.report.search_figures import search_figures
-from autotune.storage import Database, storage_errors
-from autotune.study import Study, TrialRecord
+from autotune.study.record import Study, TrialRecord
+from autotune.study.storage import Database, storage_errors
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
 from trainer.units import format_bytes, format_seconds

@@ -1,1 +1,1 @@
-"""The search: its space, the cost model that steers it, its trials and their confirmation."""
+"""Which strategies are worth trying, by the cost model. Nothing here starts a process."""

@@ -7,7 +7,7 @@ from itertools import islice, product
 
 import numpy as np
 
-from autotune.search.cost import CostModel
+from autotune.cost.model import CostModel
 from autotune.search.space import RECOMPUTATIONS, Candidate, Choice, Space
 from profiles.degrees import degree_groups, hosts_of, world_degrees
 

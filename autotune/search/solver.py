@@ -13,8 +13,8 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from autotune.search.block_cost import GRADIENT, Part, Passes
-from autotune.search.cost import CostModel
+from autotune.cost.blocks import GRADIENT, Part, Passes
+from autotune.cost.model import CostModel
 from autotune.search.space import Candidate, Degrees, Space
 from profiles.degrees import degree_groups
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from autotune.study import TrialRecord
+from autotune.study.record import TrialRecord
 from profiles.degrees import Hosts, block_degrees, degree_groups, hosts_of, stage_groups
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.shape import Kind, ModelShape

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autotune import training, tune, tuner
-from autotune.search import confirm, driver, trial
+from autotune.commands.run import confirm, search, trial
 from trainer import InputError, Plan
 from trainer.workers.cluster import launched
 from trainer.workers.launcher import Launcher
@@ -33,12 +33,12 @@ def lead():
         tuner.Launcher = training.Launcher = lambda: nullcontext(launcher)
         with pytest.raises(InputError, match=r"all hosts share, but rank 2 on \S+ does not see it"):
             require_shared(launcher, [Path("/proc/self/net/dev_snmp6/first-only")], None)
-        trial.TIMED_S, confirm.MORE_S, confirm.ROUNDS, driver.HOPELESS = 0, 0, 3, float("inf")
+        trial.TIMED_S, confirm.MORE_S, confirm.ROUNDS, search.HOPELESS = 0, 0, 3, float("inf")
         trial._train_briefly = this.dies_once
         tune("tiny.json", seq_len=8, global_batch=6, trials=3, out="search")
         plan = Plan(model="tiny.json", world_size=3, seq_len=8, global_batch=6)
         settings = {"steps": 10**6, "rejoin_after_s": 0.5}
-        training.train(training.Run(plan, settings, [], Path("out"), False, time.monotonic()))
+        training.train(training.TrainRequest(plan, settings, [], Path("out"), False, time.monotonic()))
 
 
 if __name__ == "__main__":

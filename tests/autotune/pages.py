@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 from shutil import which
 
-from autotune.dashboard import open_dashboard
+from autotune.commands.dashboard.command import open_dashboard
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

@@ -1,4 +1,4 @@
-"""The search's arithmetic: its space, its cost model, its solver and its steering, with no processes."""
+"""The search's arithmetic: its space, its cost model, its solver and its sampler, with no processes."""
 
 import math
 import os
@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import milp
 
-from autotune.search.cost import CostModel
+from autotune.cost.model import CostModel
+from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
 from autotune.search.space import Candidate, Space
-from autotune.search.steer import Steering
-from autotune.study import TrialRecord
+from autotune.study.record import TrialRecord
 from profiles.format import OptimizerSample
 from tests.autotune.ideal import BYTES_PER_S, ideal_profile
 from tests.tiny import make_model
@@ -115,14 +115,14 @@ def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None,
     space = Space(SHAPE, world_size, 8, compiled=fused, compiled_by_default=fused)
     model = CostModel(ideal_profile(SHAPE, world_size, **changes), SHAPE, 8, 32)
     factors = {part: (truth or {}).get(part[0], 1) for part in model.parts(range(1, 7))}
-    steering, history = Steering(space, model, limit_bytes, 0, compiled is not None), []
+    sampler, history = Sampler(space, model, limit_bytes, 0, compiled is not None), []
 
     def true_s(candidate):
-        time_s = sum(factors[part] * s for part, s in steering.predict(candidate).parts_s.items())
+        time_s = sum(factors[part] * s for part, s in sampler.predict(candidate).parts_s.items())
         return time_s * (compiled if candidate.compiled else 1)
 
-    while len(history) < trials and (candidate := steering.propose(history, trials - len(history))):
-        peak = int(excess * steering.predict(candidate).peak_memory_bytes)
+    while len(history) < trials and (candidate := sampler.propose(history, trials - len(history))):
+        peak = int(excess * sampler.predict(candidate).peak_memory_bytes)
         outcome = {"state": "complete", "step_time_s": true_s(candidate), "peak_memory_bytes": peak}
         outcome = outcome if peak <= limit_bytes else {"state": "oom"}
         history.append(TrialRecord(len(history), **outcome, **space.record(candidate)))

@@ -14,11 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.search.cost import CostModel
+from autotune.cost.model import CostModel
+from autotune.search.sampler import Sampler
 from autotune.search.space import Space
-from autotune.search.steer import Steering
-from autotune.storage import Database
-from autotune.study import Study
+from autotune.study.record import Study
+from autotune.study.storage import Database
 from benchmarks.chaos import read_lines
 from benchmarks.hosts import TwoHosts, can_make_hosts, kill_tree
 from profiles.degrees import degree_groups, stage_groups, world_degrees
@@ -27,11 +27,11 @@ from tests.autotune.ideal import ideal_profile
 from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model, write_config
 from trainer import InputError, Plan, load_plan
-from trainer.goodput.fallback import shrunk
 from trainer.layout.shards import resolve
 from trainer.models.describe import describe
+from trainer.resilience.fallback import shrunk
 from trainer.run import journal
-from trainer.run.tenure import Tenure
+from trainer.run.lease import Lease
 from trainer.workers import cluster
 
 SHAPE = describe(make_model(num_hidden_layers=4))
@@ -60,7 +60,7 @@ def test_the_search_keeps_heavy_traffic_off_the_link_between_hosts():
         update={"collectives": links, "hardware": Hardware(device_type="cpu", devices=[], hosts=[3, 2])}
     )
     space = Space(SHAPE, 5, 20, hosts=(3, 2))
-    best = space.layout(Steering(space, CostModel(profile, SHAPE, 20, 8), 2**40, 0).optimum())
+    best = space.layout(Sampler(space, CostModel(profile, SHAPE, 20, 8), 2**40, 0).optimum())
     assert best.stages == (range(3), range(3, 5))
 
 
@@ -115,7 +115,7 @@ def test_a_start_that_is_taken_over_writes_no_more(cli, monkeypatch, tmp_path):
     def taken_over(self, line):
         append(self, line)
         if line["step"] == 3:
-            Tenure(tmp_path / "out")
+            Lease(tmp_path / "out")
             self._written_at = float("inf")
             before.update(files())
 
@@ -183,8 +183,14 @@ def test_a_slurm_step_of_several_nodes_meets_at_its_first(monkeypatch, tmp_path)
     assert cluster.is_launched()
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     assert not cluster.is_launched(), "a shell from srun --pty has the step's variables, and no other task"
-    seat, *rest = cluster._read_environment()
-    assert (seat.rank, seat.host, seat.local_rank, seat.threads, rest) == (5, 1, 2, 4, [6, "n07", 20019, False])
+    placement, *rest = cluster._read_environment()
+    assert (placement.rank, placement.host, placement.local_rank, placement.threads, rest) == (
+        5,
+        1,
+        2,
+        4,
+        [6, "n07", 20019, False],
+    )
 
 
 @pytest.fixture

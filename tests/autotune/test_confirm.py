@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.search import confirm
-from autotune.search.confirm import finalists
-from autotune.study import TrialRecord
+from autotune.commands.run import confirm
+from autotune.commands.run.confirm import finalists
+from autotune.study.record import TrialRecord
 
 
 def record(number, attn, mlp, step_time_s=1.0):

@@ -9,11 +9,11 @@ from functools import cache
 
 import pytest
 
-from autotune.export.choose import choose, outline
-from autotune.export.command import TARGETS, render
-from autotune.export.uniform import Job, Outline, Uniform
+from autotune.commands.export.choose import choose, outline
+from autotune.commands.export.command import TARGETS, render
+from autotune.commands.export.uniform import ExportJob, Outline, Uniform
 from autotune.search.space import Candidate, Space
-from autotune.study import Study
+from autotune.study.record import Study
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
 from trainer.layout.shards import as_plan, resolve
@@ -53,7 +53,7 @@ def test_every_export_obeys_its_targets_rules(model):
         config, seq_len, rows = source.config, rng.choice([9, 10, 12]), rng.choice([5, 6, 8, 24])
         plan = random_pipeline(rng, world, 2, 4) if rng.random() < 0.4 else random_plan(rng, world, 4, True)
         try:
-            got, _ = choose(plan, Job(source, world, seq_len, rows), TARGETS[target])
+            got, _ = choose(plan, ExportJob(source, world, seq_len, rows), TARGETS[target])
         except InputError:
             assert rows % world  # Plain data parallelism would have done.
             continue
@@ -73,7 +73,7 @@ def test_every_export_obeys_its_targets_rules(model):
 
 @pytest.mark.parametrize("saving", [{}, {"zero": 1}, {"zero": 3, "whole": 1}, {"mlps": True}, {"whole": 3}])
 def test_an_expressible_plan_is_kept(model, saving):
-    job = Job(model(), 24, 16, 24)
+    job = ExportJob(model(), 24, 16, 24)
     plan = Uniform(job, 2, (3, 1), 2, **saving)
     assert choose(as_plan(plan.layout()), job, TARGETS["megatron"])[0] == plan
 
@@ -128,7 +128,7 @@ def test_the_largest_world_takes_seconds(model):
     plan = Plan.model_validate(
         {"world_size": 2**17, "stages": stages, "micro_batches": 8, "blocks": {"*.mlp": {"tp": 2}}}
     )
-    job, started = Job(model(num_hidden_layers=32), 2**17, 16, 2**17), time.process_time()
+    job, started = ExportJob(model(num_hidden_layers=32), 2**17, 16, 2**17), time.process_time()
     assert choose(plan, job, TARGETS["megatron"])[0].stages == (4,) * 8
     assert time.process_time() - started < 2
 
@@ -136,7 +136,7 @@ def test_the_largest_world_takes_seconds(model):
 def test_a_smaller_copy_has_the_same_outline(model):
     stages = [{"ranks": list(range(24)), "layers": 3}, {"ranks": list(range(24, 30)), "layers": 1}]
     plan = Plan.model_validate({"world_size": 30, "stages": stages, "zero": 1, "blocks": {"*.mlp": {"tp": 3}}})
-    job = Job(model(), 30, 16, 8)
+    job = ExportJob(model(), 30, 16, 8)
     assert vars(outline(plan, job)) == vars(Outline(job, resolve(plan, job.source.shape)))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.tiny import SPECIAL, write_config
 from trainer import Attention, Family, InputError, Mlp, register_family
-from trainer.models.families import FAMILIES
+from trainer.families import FAMILIES
 from trainer.models.source import find_model
 
 PAGE = (Path(__file__).parents[2] / "docs/families.md").read_text()

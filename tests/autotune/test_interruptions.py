@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from autotune.study import Study
+from autotune.study.record import Study
 from tests.autotune.pages import serving
 from trainer import InputError, load_plan
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
 
-from autotune.goodput import best_interval_s, outlook, useful_share
-from autotune.replan import advise
-from autotune.search import confirm, driver
-from autotune.search.cost import CostModel
+from autotune.commands.run import confirm, search
+from autotune.cost.failures import best_interval_s, outlook, useful_share
+from autotune.cost.model import CostModel
+from autotune.search.replan import advise
 from autotune.search.solver import Solver
 from autotune.search.space import Space
-from autotune.study import Study
+from autotune.study.record import Study
 from profiles import speeds
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
@@ -21,7 +21,7 @@ from trainer import Plan, load_plan
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import layout_cut
 from trainer.models.describe import describe
-from trainer.run.drill import Costs
+from trainer.run.recovery_trial import RecoveryCosts
 
 SHAPE = describe(make_model())
 
@@ -42,13 +42,13 @@ def test_the_useful_share_is_that_of_a_simulation():
 def test_a_second_copy_pays_when_failures_are_frequent():
     def safe_wins(mtbf_s):
         fast, safe = (
-            outlook(0, False, 1.0, 1000, Costs(5, 60, 90), mtbf_s),
-            outlook(1, True, 1.05, 1000, Costs(5, 60, 10), mtbf_s),
+            outlook(0, False, 1.0, 1000, RecoveryCosts(5, 60, 90), mtbf_s),
+            outlook(1, True, 1.05, 1000, RecoveryCosts(5, 60, 10), mtbf_s),
         )
         return safe.expected_tokens_per_s > fast.expected_tokens_per_s
 
     assert safe_wins(3600) and not safe_wins(30 * 86400)
-    assert 0 <= outlook(0, False, 1.0, 1000, Costs(5, 60, 90), 1e-3).expected_tokens_per_s < 1e-6
+    assert 0 <= outlook(0, False, 1.0, 1000, RecoveryCosts(5, 60, 90), 1e-3).expected_tokens_per_s < 1e-6
 
 
 def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, monkeypatch):
@@ -58,16 +58,16 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
         (trial,) = (t for t in study.trials() if set(t.tp.values()) == {2} and t.micro_batches == 1 and not t.recompute)
         return confirm.Verdict(trial, 0.1, 3, trial, 0.1)
 
-    monkeypatch.setattr(driver, "confirm", only_degree_2)
+    monkeypatch.setattr(search, "confirm", only_degree_2)
     monkeypatch.setattr(
-        driver.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.tp.values()) == {2} else 0.105
+        search.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.tp.values()) == {2} else 0.105
     )
     plans = {}
     for mtbf in ("30d", "1s"):
         ended = cli("run", *searched.job, "--trials", 1, "--out", copied, "--mtbf", mtbf)
         assert ended.status == 0 and "useful tokens/s are predicted" in ended.out, ended
         plans[mtbf] = load_plan(copied / "plan.json")
-        monkeypatch.setattr("autotune.search.resilience.drill", lambda *_: pytest.fail("measured again"))
+        monkeypatch.setattr("autotune.commands.run.resilience.recovery_trial", lambda *_: pytest.fail("measured again"))
         drills = Study(copied).get("drills")
         for found, recovery_s in zip(drills.values(), (0.5, 0.1), strict=True):
             assert mtbf == "1s" or all(0 <= seconds < 30 for seconds in found["costs"].values())

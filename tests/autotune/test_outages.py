@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from scipy.stats import binom
 
-from autotune.goodput import best_interval_s, useful_share
-from autotune.outages.faults import read_trace
+from autotune.commands.goodput.faults import read_trace
+from autotune.cost.failures import best_interval_s, useful_share
 from tests.public import DATA, needs_public_data
 
 LLAMA = Path(__file__).parents[2] / "benchmarks/models/llama-8b.json"

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from autotune.dashboard import open_dashboard
-from autotune.display import plan_words
+from autotune.commands.dashboard.command import open_dashboard
+from autotune.report.display import plan_words
 from autotune.report.findings import Findings
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog
-from autotune.study import Study
+from autotune.study.record import Study
 from tests.autotune.pages import chromium, serving, visiting
 from trainer.units import format_seconds
 
@@ -225,8 +225,12 @@ def test_a_formula_stays_text_in_the_csv(cli, hostile):
 
 
 def test_another_address_is_warned_of(copied, monkeypatch):
-    monkeypatch.setattr("autotune.dashboard._Server.server_bind", lambda self: setattr(self, "server_port", 8080))
-    monkeypatch.setattr("autotune.dashboard._Server.server_activate", lambda self: None)  # So nothing listens.
+    monkeypatch.setattr(
+        "autotune.commands.dashboard.command._Server.server_bind", lambda self: setattr(self, "server_port", 8080)
+    )
+    monkeypatch.setattr(
+        "autotune.commands.dashboard.command._Server.server_activate", lambda self: None
+    )  # So nothing listens.
     with pytest.warns(UserWarning, match="with no password"), open_dashboard(copied, 8080, host="192.0.2.1") as server:
         assert server.url.startswith("http://192.0.2.1:8080/")
 

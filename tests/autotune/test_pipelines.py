@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.search.cost import CostModel
+from autotune.cost.model import CostModel
 from autotune.search.pipelines import best_cut, pipelines
+from autotune.search.sampler import Sampler
 from autotune.search.space import Space
-from autotune.search.steer import Steering
-from autotune.study import TrialRecord
+from autotune.study.record import TrialRecord
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model, write_config
 from trainer import Plan
@@ -59,7 +59,7 @@ def test_the_bubble_and_the_activations_in_flight():
 
 @pytest.mark.parametrize(("bytes_per_s", "stages"), [(1e12, 0), (1e6, 2)])
 def test_a_pipeline_is_chosen_on_a_slow_link_alone(bytes_per_s, stages):
-    assert len(Steering(Space(SHAPE, 2, 16), model_for(2, 16, bytes_per_s), 2**40, 0).optimum().stages) == stages
+    assert len(Sampler(Space(SHAPE, 2, 16), model_for(2, 16, bytes_per_s), 2**40, 0).optimum().stages) == stages
 
 
 @pytest.mark.parametrize("world_size", [2, 5, 8])

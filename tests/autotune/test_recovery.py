@@ -19,11 +19,11 @@ from benchmarks.chaos import IN_A_RECOVERY, IN_A_STEP, Fault, Saboteur, read_lin
 from tests.autotune.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints
-from trainer.goodput.ledger import load_account
 from trainer.models.source import find_model
-from trainer.parallel import links, probe
-from trainer.run import loop, supervise
-from trainer.run.watch import Watch
+from trainer.parallel import groups
+from trainer.run import loop, probe, recovery
+from trainer.run.ledger import load_account
+from trainer.run.monitor import Watch
 from trainer.step import Trainer
 
 pytestmark = pytest.mark.alone
@@ -36,9 +36,9 @@ def train(cli, device_type, monkeypatch, tmp_path):
     """Runs a plan with faults, and checks that they all struck and that no process is left."""
     gpus = 8 if device_type == "cuda" else 0  # Where there are fewer, the ranks share them.
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    monkeypatch.setattr("trainer.workers.crew.STOPPED_S", 0.5)
-    monkeypatch.setitem(supervise.CONNECT_S, "cpu", 1.5)
-    monkeypatch.setattr(supervise, "have_own_devices", lambda *_: False)
+    monkeypatch.setattr("trainer.workers.group.STOPPED_S", 0.5)
+    monkeypatch.setitem(recovery.CONNECT_S, "cpu", 1.5)
+    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
     write_config(tmp_path / "tiny.json", "mistral")
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
 
@@ -50,7 +50,7 @@ def train(cli, device_type, monkeypatch, tmp_path):
     def run(fields, steps, *options, faults=(), work=None, out="out"):
         (marks := tmp_path / f"marks-{time.monotonic()}").mkdir()
         saboteur, before = Saboteur(list(faults), marks), len(psutil.Process().children(recursive=True))
-        monkeypatch.setattr(supervise, "work", work or (saboteur if faults else loop.work))
+        monkeypatch.setattr(recovery, "work", work or (saboteur if faults else loop.work))
         ended = cli(*words(fields, steps, *options, out=out))
         assert saboteur.struck == len(faults), ended.err
         assert len(psutil.Process().children(recursive=True)) <= max(before, 1)
@@ -185,16 +185,16 @@ def dies_while_sending(member, job):
     """Once in a send and once in a sum, each so large that the peer has read only a part."""
 
     def act(trainer):
-        size, rank = trainer._layout.world_size, trainer._links.rank
+        size, rank = trainer._layout.world_size, trainer._comm.rank
         if size > 1 and trainer.steps == 5 - size:
             large = torch.ones(2**26, device=member.device)
             trainer._sum(large[:1].clone())
             if rank == size - 1:
                 threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
             while size == 2:
-                trainer._links.all_reduce(large, (0, 1))()
+                trainer._comm.all_reduce(large, (0, 1))()
             while rank != 1:
-                links.exchange([(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
+                groups.exchange([(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
 
     before_each_step(act)
     loop.work(member, job)
@@ -230,7 +230,7 @@ class Recurring:
 
     def __call__(self, member, job):
         def act(trainer):
-            if trainer.steps == 2 and trainer._links.rank == 0:
+            if trainer.steps == 2 and trainer._comm.rank == 0:
                 trainer._saver.wait()  # Or the death would race with the save of step 2.
                 os.abort() if self.how == "die" else int("bad data")
 
@@ -240,7 +240,7 @@ class Recurring:
 
 @pytest.mark.parametrize(("how", "cause"), [("raise", "ValueError: invalid literal"), ("die", "signal 6")])
 def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, cause):
-    monkeypatch.setattr(supervise, "MOST_FAULTS", 4)
+    monkeypatch.setattr(recovery, "MOST_FAULTS", 4)
     options = ["--rejoin-after", "0.01s", "--checkpoint-every", 1 if how == "die" else 9]
     ended = train({"world_size": 2}, 9, *options, work=Recurring(how))
     assert ended.status == 1 and cause in ended.err.splitlines()[-1]
@@ -249,7 +249,7 @@ def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, ca
 
 def aborted_under_zero(member, job):
     """An aborted NCCL gather gives garbage, and no error. Here the third step's all do, and its commit fails."""
-    start_gather, commit, struck = links.Links.start_gather, Trainer._commit, []
+    start_gather, commit, struck = groups.ProcessGroups.start_gather, Trainer._commit, []
 
     def garbled(self, *args):
         finish = start_gather(self, *args)
@@ -258,9 +258,9 @@ def aborted_under_zero(member, job):
     def aborted(trainer, *args):
         if trainer.steps != 2 or struck:
             return commit(trainer, *args)
-        links.Links.start_gather = garbled
+        groups.ProcessGroups.start_gather = garbled
         struck.append(commit(trainer, *args))
-        links.Links.start_gather = start_gather
+        groups.ProcessGroups.start_gather = start_gather
         raise RuntimeError("aborted")
 
     Trainer._commit = aborted
@@ -307,9 +307,10 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
     monkeypatch.setattr(
-        "autotune.training.supervise", lambda *args: (supervise.supervise(*args), clock.append(time.monotonic()))[0]
+        "autotune.commands.train.command.supervise",
+        lambda *args: (recovery.supervise(*args), clock.append(time.monotonic()))[0],
     )
-    monkeypatch.setitem(supervise.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
+    monkeypatch.setitem(recovery.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
     assert train({"world_size": 2, "default": {"tp": 2}}, 12, *options, faults=faults).status == 0 and not events(
         "error"
     )
@@ -333,7 +334,7 @@ def slow_for_a_while(member, job):
 
 
 def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
-    monkeypatch.setattr(supervise, "have_own_devices", lambda *_: True)
+    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: True)
     ended = train({"world_size": 2}, 34, work=slow_for_a_while)
     assert ended.status == 0 and "warning: rank 1 is slow" in ended.err
     assert [event["tokens"] for event in events("rebalanced")] == [[32, 16], [24, 24]] and not events("regrouped")
@@ -341,7 +342,7 @@ def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
 
 
 def congested_for_a_while(member, job, late_peer=False):
-    congested, wait, exchange = [False], links.Links._wait, probe.exchange
+    congested, wait, exchange = [False], groups.ProcessGroups._wait, probe.exchange
 
     def slow_wait(self, works, cause):
         self.mark("work")
@@ -352,7 +353,7 @@ def congested_for_a_while(member, job, late_peer=False):
     before_each_step(lambda trainer: congested.__setitem__(0, 6 <= trainer.steps < 18))
     # A busy host keeps its rank from most messages for a while, but not from all.
     delays_s = cycle([0.06 * member.worker] * 10 + [0] * 3) if late_peer else repeat(0.06)
-    links.Links._wait, probe.exchange = (
+    groups.ProcessGroups._wait, probe.exchange = (
         slow_wait,
         lambda *args: (time.sleep(0.01 + (next(delays_s) if congested[0] else 0)), exchange(*args)),
     )
@@ -360,8 +361,8 @@ def congested_for_a_while(member, job, late_peer=False):
 
 
 def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train, monkeypatch):
-    monkeypatch.setattr("trainer.goodput.congestion.RECHECK_S", 0)
-    monkeypatch.setattr("trainer.goodput.congestion.PROBE_SHARE", 1)
+    monkeypatch.setattr("trainer.resilience.congestion.RECHECK_S", 0)
+    monkeypatch.setattr("trainer.resilience.congestion.PROBE_SHARE", 1)
     stored = [{"world_size": 2, "zero": 3}, {"world_size": 2, "default": {"tp": 2}}]
     ended = train(
         {"world_size": 2, "global_batch": 6, "seq_len": 8, "fallbacks": stored}, 70, work=congested_for_a_while

@@ -15,7 +15,7 @@ from tests.autotune.test_train import metrics
 from tests.tiny import write_config
 from trainer.checkpoint import save
 from trainer.checkpoint.format import list_checkpoints
-from trainer.run import loop, supervise
+from trainer.run import loop, recovery
 
 PLANS = {
     3: {"world_size": 3, "zero": 1, "default": {"groups": [[0, 1], [2]]}, "blocks": {"*.mlp": {"tp": 3}}},
@@ -129,12 +129,12 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_run_that_resumes(cli, command, m
     assert cli(*command(1, 30, out="unbroken")).status == 0
     options, rng = ["--checkpoint-every", 1, "--keep-checkpoints", 1], random.Random(0)
     for rank, operation in [*((0, n) for n in range(12)), (1, 2), (1, 3)]:
-        monkeypatch.setattr(supervise, "work", KilledAt(rank, operation))
-        monkeypatch.setattr(supervise, "MOST_FAULTS", 1)
+        monkeypatch.setattr(recovery, "work", KilledAt(rank, operation))
+        monkeypatch.setattr(recovery, "MOST_FAULTS", 1)
         ended = cli(*command(rng.choice([2, 3]), 30, *options))
         assert ended.status == 1 and f"rank {rank} was killed" in ended.err and "damaged" not in ended.err
     assert list_checkpoints(tmp_path / "out/checkpoints")
-    monkeypatch.setattr(supervise, "work", loop.work)
+    monkeypatch.setattr(recovery, "work", loop.work)
     assert cli(*command(2, 30, *options)).status == 0
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
     assert os.listdir("out/checkpoints") == ["step-00000030"]
@@ -179,7 +179,7 @@ def room_for_two(member, job):
 
 
 def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, monkeypatch):
-    monkeypatch.setattr(supervise, "work", room_for_two)
+    monkeypatch.setattr(recovery, "work", room_for_two)
     monkeypatch.setattr(
         "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: Path("/dev/full").write_bytes(b"x")
     )
@@ -199,7 +199,7 @@ def disk_fills(member, job):
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint_and_says_so(cli, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(supervise, "work", disk_fills)
+    monkeypatch.setattr(recovery, "work", disk_fills)
     ended = cli(*command(2, 7, "--checkpoint-every", 2, "--keep-checkpoints", 1))
     said = f"No space left on device. The last good checkpoint, {tmp_path}/out/checkpoints/step-00000002, is kept."
     assert ended.status == 1 and f"{said} The training goes on." in ended.err and ended.err.endswith(f"{said}\n")

@@ -10,16 +10,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.scale.cluster import Cluster, Hardware
-from autotune.scale.commands import smallest_world
-from autotune.scale.planner import Planner
-from autotune.scale.predict import predict_layout
-from autotune.scale.roofline import Arithmetic
-from autotune.search.cost import CostModel
+from autotune.commands.plan.command import smallest_world
+from autotune.cost.figures import predict_layout
+from autotune.cost.hardware import HardwareOptions, PlannedCluster
+from autotune.cost.model import CostModel
+from autotune.cost.roofline import Arithmetic
 from autotune.search.pipelines import pipelines
+from autotune.search.planner import Planner
 from autotune.search.solver import Solver
 from autotune.search.space import Space
-from autotune.study import Study
+from autotune.study.record import Study
 from tests.tiny import write_config
 from trainer import Plan, load_plan
 from trainer.layout.shards import resolve
@@ -35,8 +35,8 @@ def source():
     return find_model(SMALL)
 
 
-def site_of(source, world_size, node_size=4, seq_len=512):
-    return Cluster(Hardware("a100-sxm", node_size)).site(source, seq_len, world_size)
+def topology_of(source, world_size, node_size=4, seq_len=512):
+    return PlannedCluster(HardwareOptions("a100-sxm", node_size)).topology(source, seq_len, world_size)
 
 
 ENTRY = st.fixed_dictionaries(
@@ -50,9 +50,9 @@ def test_a_folded_world_costs_what_the_whole_does(source, stages, default, attn,
     cut = [{"ranks": list(range(24 * n, 24 * n + 24)), "layers": 4 // stages} for n in range(stages)]
     fields = {"default": default, "blocks": {"*.attn": attn, "layers.[12].mlp": mlp}, "micro_batches": batch[1]}
     layout = resolve(Plan.model_validate({"world_size": 24 * stages, "stages": cut, **fields}), source.shape)
-    site = site_of(source, 24 * stages)
-    whole = CostModel(site, source.shape, batch[0], 512).predict(layout)
-    folded = predict_layout(layout, site, batch[0], 512)
+    topology = topology_of(source, 24 * stages)
+    whole = CostModel(topology, source.shape, batch[0], 512).predict(layout)
+    folded = predict_layout(layout, topology, batch[0], 512)
     assert folded.parts_s == pytest.approx(whole.parts_s)
     assert folded.stage_peaks_bytes == pytest.approx(whole.stage_peaks_bytes)
 
@@ -62,33 +62,35 @@ def test_a_folded_world_costs_what_the_whole_does(source, stages, default, attn,
 def test_an_odd_host_stands_for_itself_alone(source, zero, sizes):
     groups = [list(range(a, b)) for a, b in pairwise(accumulate(sizes, initial=0))]
     plan = Plan.model_validate({"world_size": sum(sizes), "zero": zero, "default": {"groups": groups}})
-    layout, site = resolve(plan, source.shape), site_of(source, sum(sizes))
-    whole = CostModel(site, source.shape, sum(sizes), 512).predict(layout)
-    folded = predict_layout(layout, site, sum(sizes), 512)
+    layout, topology = resolve(plan, source.shape), topology_of(source, sum(sizes))
+    whole = CostModel(topology, source.shape, sum(sizes), 512).predict(layout)
+    folded = predict_layout(layout, topology, sum(sizes), 512)
     assert (folded.step_time_s, folded.peak_memory_bytes) == pytest.approx((whole.step_time_s, whole.peak_memory_bytes))
 
 
 def test_what_is_assumed_of_the_network_is_said(tmp_path):
     links = json.loads(LINKS.read_text())
-    assert "over the measured network, with sends at an assumed 400" in Cluster(Hardware(str(LINKS))).words(16)
+    assert "over the measured network, with sends at an assumed 400" in PlannedCluster(
+        HardwareOptions(str(LINKS))
+    ).words(16)
     links["collectives"] = [sample | {"op": "send_recv"} for sample in links["collectives"]]
     (path := tmp_path / "sends.json").write_text(json.dumps(links))
     with pytest.warns(UserWarning, match="now stand for b200's"):
-        words = Cluster(Hardware("b200", links=path)).words(17)
+        words = PlannedCluster(HardwareOptions("b200", links=path)).words(17)
     assert "2 hosts of 8 and 1 host of 1, over an assumed 400 Gbit/s a rank for all but sends" in words
 
 
 @pytest.mark.parametrize("limit_bytes", [2**30, 160 * 2**20])
 def test_no_plan_that_the_search_knows_beats_the_planners(source, limit_bytes):
-    site = site_of(source, 4, 2)
-    site.costs.launch_s = 0  # Or so small a model's every plan would take the same time.
-    space, model = Space(source.shape, 4, 16, hosts=site.hosts), CostModel(site, source.shape, 16, 512)
+    topology = topology_of(source, 4, 2)
+    topology.costs.launch_s = 0  # Or so small a model's every plan would take the same time.
+    space, model = Space(source.shape, 4, 16, hosts=topology.hosts), CostModel(topology, source.shape, 16, 512)
     known = [Solver(space, model).fastest(limit_bytes, {}), *pipelines(space, model, limit_bytes)]
-    best, _ = Planner(site, source.shape, 16, 512, limit_bytes).best(100)
+    best, _ = Planner(topology, source.shape, 16, 512, limit_bytes).best(100)
     assert max(found.prediction.peak_memory_bytes for found in best) <= limit_bytes
     least_s = min(model.predict(space.layout(candidate)).step_time_s for candidate in known if candidate)
     assert min(found.time_s for found in best) <= least_s * (1 + 1e-9)
-    assert Planner(site, source.shape, 16, 512, limit_bytes).best(2)[0] == best[:2], "the bound prunes no winner"
+    assert Planner(topology, source.shape, 16, 512, limit_bytes).best(2)[0] == best[:2], "the bound prunes no winner"
 
 
 def test_flops_count_the_experts_in_use_and_the_keys_in_sight(tmp_path):
@@ -164,7 +166,10 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
         {"world_size": 2, "micro_batches": 3, "blocks": {"layers.1.mlp": {"tp": 2, "recompute": True}}}
     )
     (tmp_path / "p.json").write_text(plan.model_copy(update={"alternatives": [odd]}).model_dump_json())
-    with patch("autotune.search.confirm.ROUNDS", 3), patch("autotune.tuner._verified", lambda _, __, plan, *___: plan):
+    with (
+        patch("autotune.commands.run.confirm.ROUNDS", 3),
+        patch("autotune.commands.run.command._verified", lambda _, __, plan, *___: plan),
+    ):
         assert cli("run", *searched.profiled, "--start-from", "p.json", "--trials", 4, "--out", "out").status == 0
     first, second, *_ = Study(tmp_path / "out").trials()
     assert first.tp == {name: block.tp for name, block in plan.blocks.items()}

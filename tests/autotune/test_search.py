@@ -15,12 +15,13 @@ import psutil
 import pytest
 
 from autotune import tune
+from autotune.commands.run import trial
+from autotune.commands.run.budget import Budget
+from autotune.commands.run.trial import RankResult
 from autotune.job import inspect_hardware
-from autotune.search import trial
-from autotune.search.budget import Budget
-from autotune.search.steer import Steering
-from autotune.search.trial import RankResult
-from autotune.study import NAME, Study
+from autotune.search.sampler import Sampler
+from autotune.study.record import Study
+from autotune.study.storage import NAME
 from tests.tiny import write_config
 from trainer import Trainer, load_plan
 
@@ -182,10 +183,10 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
         now[0] += 45
         return trial.Measurement(1.0, 1000, 1.0, 45.0, None, None, None, False)
 
-    for module in ("autotune.cli", "autotune.tuner", "autotune.search.budget"):
+    for module in ("autotune.cli", "autotune.commands.run.command", "autotune.commands.run.budget"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr("autotune.search.driver.run_trial", slow_trial)
-    monkeypatch.setattr("autotune.search.steer.FEWEST_MIXED", 20)
+    monkeypatch.setattr("autotune.commands.run.search.run_trial", slow_trial)
+    monkeypatch.setattr("autotune.search.sampler.FEWEST_MIXED", 20)
     ended = cli("run", *searched.profiled, "--budget", f"{budget_s}s", "--trials", 20, "--out", "out")
     assert ended.status == 0 and 0.6 * budget_s < now[0] <= budget_s and "over the budget" not in ended.err
 
@@ -219,9 +220,9 @@ def slow_unless_tp1(worker, job, plan, terms):
 @pytest.mark.alone
 def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, searched, sharing, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", slow_unless_tp1)
-    monkeypatch.setattr(Steering, "time_s", lambda _, candidate: sum(map(sum, candidate.degrees)))  # tp 1 first.
+    monkeypatch.setattr(Sampler, "time_s", lambda _, candidate: sum(map(sum, candidate.degrees)))  # tp 1 first.
     with sharing(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.search.driver.HOPELESS", 1.3)
+        patch.setattr("autotune.commands.run.search.HOPELESS", 1.3)
         patch.setattr(trial, "TIMED_S", 0.5)
         job = {"nproc": 2, "seq_len": 16, "global_batch": 4, "profile": searched.folder / "profile.json"}
         plan = tune(searched.model, **job, trials=3, out="out", quiet=True)

@@ -19,7 +19,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from autotune.study import Study
+from autotune.study.record import Study
 from tests.autotune.test_interruptions import autotune, until
 from tests.autotune.test_resume import command, losses  # noqa: F401
 from tests.autotune.test_train import metrics
@@ -27,9 +27,9 @@ from tests.tiny import config_fields, make_model, write_config
 from trainer import Plan, Trainer
 from trainer.checkpoint.format import damage, list_checkpoints
 from trainer.files import replacing, write_text
-from trainer.goodput.fallback import Fallbacks
 from trainer.models.source import find_model
-from trainer.run import loop, supervise
+from trainer.resilience.fallback import Fallbacks
+from trainer.run import loop, recovery
 
 # ruff: noqa: F811
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -193,7 +193,7 @@ def test_data_that_changes_is_never_trained_on(cli, command, monkeypatch, action
     assert cli(*command(1, 8, out="unbroken")).status == 0
     shutil.copy("ids.npy", "kept.npy")
     with monkeypatch.context() as patch:
-        patch.setattr(supervise, "work", Meddle({4: action}, worker=1))
+        patch.setattr(recovery, "work", Meddle({4: action}, worker=1))
         ended = cli(*command("dp", 8))
     if action is not replace_and_die:  # The survivor has the first file open still.
         assert ended.status == 1 and "ids.npy has changed since the run started" in ended.err
@@ -240,7 +240,7 @@ def remove_and_reuse(member):
 @pytest.mark.parametrize("action", [rename, remove, remove_and_reuse])
 def test_a_run_whose_folder_goes_saves_where_it_can(cli, command, monkeypatch, action):
     with monkeypatch.context() as patch:
-        patch.setattr(supervise, "work", Meddle({4: action}))
+        patch.setattr(recovery, "work", Meddle({4: action}))
         ended = cli(*command(2, 10**4, "--checkpoint-every", 2))
     (folder,) = [*Path().glob("moved"), *Path().glob("out.rescued-*")]
     *_, (step, newest) = list_checkpoints(folder / "checkpoints").items()
@@ -265,11 +265,11 @@ def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch):
     def opened(path, mode="r", *args, **options):
         return (mode[0] in "aw" and full()) or open_path(path, mode, *args, **options)
 
-    order = supervise.Supervisor._order
-    monkeypatch.setattr(supervise.Supervisor, "_order", lambda *args: (worlds.append(1), order(*args))[1])
+    order = recovery.Supervisor._order
+    monkeypatch.setattr(recovery.Supervisor, "_order", lambda *args: (worlds.append(1), order(*args))[1])
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *args, **options: full() or make(*args, **options))
     monkeypatch.setattr(Path, "open", opened)
-    monkeypatch.setattr(supervise, "work", Meddle({6: die}, worker=1))
+    monkeypatch.setattr(recovery, "work", Meddle({6: die}, worker=1))
     ended = cli(*command("tp", 8))
     assert ended.status == 0 and "3 steps are repeated" in ended.err
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
@@ -330,7 +330,7 @@ def stop(_):
     ],
 )
 def test_a_report_opens_with_how_the_run_ended(cli, command, monkeypatch, actions, options, words):
-    monkeypatch.setattr(supervise, "work", Meddle(actions, worker=1))
+    monkeypatch.setattr(recovery, "work", Meddle(actions, worker=1))
     cli(*command("dp", 6, *options))
     top = Path("out/report.html").read_text().partition('id="account"')[2].partition("Goodput")[0]
     assert [each for each in words if each not in top] == [], top

@@ -15,7 +15,7 @@ from transformers import masking_utils
 
 from tests.fake_cuda import compiler
 from tests.fake_cuda.counter import Gpu
-from trainer.parallel import fusion, links
+from trainer.parallel import fusion, groups
 from trainer.parallel.world import start_world
 
 MEMORY_BYTES = 81559 * 2**20
@@ -118,7 +118,7 @@ def fake_gpu(rank=0, world_size=1, free_bytes=MEMORY_BYTES - OUTSIDE_BYTES):
         (dist, "get_backend", lambda *_: "nccl"),
         (dist, "get_backend_config", lambda *_: "cuda:nccl"),
         (fusion, "find_spec", lambda _: True),  # Triton.
-        (links, "world_timeout", lambda _: timedelta(minutes=1)),
+        (groups, "world_timeout", lambda _: timedelta(minutes=1)),
     ]
     with ExitStack() as stack:
         for patched in patches:

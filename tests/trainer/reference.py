@@ -27,26 +27,26 @@ def assert_close(actual, expected, what, floor=0.0):
     assert error <= TOLERANCE * size, f"{what}: error {error:.3g} against a norm of {size:.3g}"
 
 
-def record_launches(links):
-    """Makes `links` note each collective that it launches."""
+def record_launches(comm):
+    """Makes `comm` note each collective that it launches."""
     launches = []
 
     def spy(method, op):
-        launch = getattr(links, method)
+        launch = getattr(comm, method)
 
         def spied(tensor, ranks, *counts, **options):
             elements = sum(counts[0]) * math.prod(tensor.shape[1:]) if counts else tensor.numel()
             launches.append(Collective(op, tuple(ranks), elements))
             return launch(tensor, ranks, *counts, **options)
 
-        setattr(links, method, spied)
+        setattr(comm, method, spied)
 
     spy("start_gather", "all_gather")
     spy("start_scatter", "reduce_scatter")
     spy("scatter_gradients", "reduce_scatter")
     spy("all_reduce", "all_reduce")
-    swap = links.swap
-    links.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
+    swap = comm.swap
+    comm.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
     return launches
 
 
@@ -57,8 +57,8 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
     reference_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
     with Trainer(model, plan, optimizer, max_grad_norm, precision="fp32") as trainer:
         if native is not None:
-            trainer._links.native = native
-        launches = record_launches(trainer._links)
+            trainer._comm.native = native
+        launches = record_launches(trainer._comm)
         for batch in batches:
             reference_optimizer.zero_grad()
             loss = reference(**{key: value.to(worker.device) for key, value in batch.items()}, use_cache=False).loss

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from tests.tiny import make_model, random_plan
 from trainer import InputError, Plan
 from trainer.files import parse_record
-from trainer.goodput import ledger
-from trainer.goodput.congestion import Congestion
-from trainer.goodput.fallback import Fallbacks, shrunk
-from trainer.goodput.stragglers import Stragglers
 from trainer.layout.balance import Loads
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.tokens import attention_groups, layout_cut
 from trainer.layout.traffic import link_elements
 from trainer.layout.transfers import transfers
 from trainer.models.describe import describe
+from trainer.resilience.congestion import Congestion
+from trainer.resilience.fallback import Fallbacks, shrunk
+from trainer.resilience.stragglers import Stragglers
+from trainer.run import ledger
 
 SHAPE = describe(make_model())
 SEEDS = st.integers(0, 10**6)

@@ -31,7 +31,9 @@ def test_every_worker_has_one_nccl_set_up_and_the_users_own_wins(on_ranks):
 )
 def test_a_launch_that_wastes_or_hides_gpus_is_warned_of(monkeypatch, tasks, gpus, words):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(cluster, "current", SimpleNamespace(seats=[SimpleNamespace(bound=True)] * tasks, hosts=[tasks]))
+    monkeypatch.setattr(
+        cluster, "current", SimpleNamespace(placements=[SimpleNamespace(bound=True)] * tasks, hosts=[tasks])
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert local_world(None) == (tasks, "cuda")

@@ -12,7 +12,7 @@ from tests.tiny import make_model, random_groups, random_plan
 from trainer import InputError, Plan
 from trainer.layout import order
 from trainer.layout.shape import Block, Param, Segment
-from trainer.layout.shards import local_offset, resolve, shard_units, split
+from trainer.layout.shards import local_offset, partition, resolve, shard_units
 from trainer.layout.tokens import cut_tokens, micro_batch_rows, micro_batch_sizes, rows_needed
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.describe import describe
@@ -31,7 +31,7 @@ def indices(spans):
 
 @given(st.integers(0, 50), st.integers(0, 500), st.integers(1, 20))
 def test_split_covers_evenly(start, length, parts):
-    runs = split(range(start, start + length), parts)
+    runs = partition(range(start, start + length), parts)
     assert indices(runs) == list(range(start, start + length))
     assert len(runs) == parts and max(map(len, runs)) - min(map(len, runs)) <= 1
 

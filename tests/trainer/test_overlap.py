@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from autotune.search.breakdown import split_by_kind
+from autotune.commands.run.breakdown import split_by_kind
 from tests.tiny import SPECIAL, make_model, random_batch
 from tests.trainer.reference import assert_trains_like_one_process
 from trainer import Plan, Trainer
@@ -39,14 +39,14 @@ def products_beside(worker, plan, method):
     """For each collective of one method: how many matrix products ran between its start and its wait."""
     log, counts = Log({aten.mm, aten.addmm, aten.addmm_}), []
     with Trainer(make_model("mistral"), plan, precision="fp32") as trainer:
-        start = getattr(trainer._links, method)
+        start = getattr(trainer._comm, method)
 
         def spied(*args, **options):
             finish, before = start(*args, **options), len(log.events)
             return lambda: (counts.append(len(log.events) - before), finish())[1]
 
         trainer.step(BATCH)
-        setattr(trainer._links, method, spied)
+        setattr(trainer._comm, method, spied)
         with log:
             trainer.step(BATCH)
     return counts
@@ -134,7 +134,7 @@ def delayed(worker):
         delay_s = 0.5 * (worker.rank == 1)
         trainer._model.base.layers[0].mlp.act_fn.register_forward_hook(lambda *_: time.sleep(delay_s))
         trainer.optimizer.register_step_post_hook(lambda *_: time.sleep(1))
-        trainer._links.watch = watch = Stopwatch(worker.device)
+        trainer._comm.watch = watch = Stopwatch(worker.device)
         start = time.perf_counter()
         trainer.step(BATCH)
         watch.mark("work", "")

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from tests.tiny import SPECIAL, make_model, random_batch, random_pipeline
 from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer
-from trainer.goodput.fallback import shrunk
 from trainer.layout import order
-from trainer.layout.schedule import Run, in_flight, interleaved, program
+from trainer.layout.schedule import Compute, in_flight, interleaved, program
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.describe import describe
+from trainer.resilience.fallback import shrunk
 
 SHAPE = describe(make_model(num_hidden_layers=4, tie_word_embeddings=True))
 TWO = [{"ranks": [0, 1], "layers": 3}, {"ranks": [2], "layers": 1}]
@@ -22,14 +22,14 @@ TWO = [{"ranks": [0, 1], "layers": 3}, {"ranks": [2], "layers": 1}]
 
 @given(st.integers(1, 9), st.integers(1, 12))
 def test_the_schedule_never_deadlocks_and_bounds_what_is_in_flight(stages, parts):
-    runs = [(stage, action) for stage, action in interleaved(stages, parts) if isinstance(action, Run)]
+    runs = [(stage, action) for stage, action in interleaved(stages, parts) if isinstance(action, Compute)]
     for part in range(parts):
         path = [(stage, run.phase) for stage, run in runs if run.part == part]
         assert path == [(s, "forward") for s in range(stages)] + [(s, "backward") for s in reversed(range(stages))]
     for stage in range(stages):
-        steps = [1 if a.phase == "forward" else -1 for a in program(stage, stages, parts) if isinstance(a, Run)]
+        steps = [1 if a.phase == "forward" else -1 for a in program(stage, stages, parts) if isinstance(a, Compute)]
         assert torch.tensor(steps).cumsum(0).max() == in_flight(stage, stages, parts)
-    assert sum(isinstance(action, Run) for _, action in interleaved(stages, parts, False)) == stages * parts
+    assert sum(isinstance(action, Compute) for _, action in interleaved(stages, parts, False)) == stages * parts
 
 
 def random_cases(worker, families):

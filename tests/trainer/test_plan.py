@@ -86,7 +86,7 @@ import sys, trainer, autotune.cli
 trainer.load_plan({str(path)!r})
 autotune.cli.app(["run", "--help"], standalone_mode=False)
 assert "torch" not in sys.modules
-import trainer.run.supervise
+import trainer.run.recovery
 assert not {{"optuna", "profiles"}} & sys.modules.keys()
 """
     assert "--memory-limit" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -19,11 +19,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint import format as form
-from trainer.checkpoint.state import Kept
+from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
-from trainer.layout.shards import Holdings, local_offset, shares
+from trainer.layout.shards import Holdings, deal_out, local_offset
 from trainer.parallel.world import world_timeout
 
 LARGEST = 1e19  # The square of a larger weight overflows, so no norm of it is finite.
@@ -43,7 +43,7 @@ class Saver:
             self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
 
     def start(
-        self, state: list[Kept], folder: Path, keep: int, header: dict[str, Any], packed: Tensor | None = None
+        self, state: list[ParamState], folder: Path, keep: int, header: dict[str, Any], packed: Tensor | None = None
     ) -> Future[Path]:
         self.connect()
         self.wait()
@@ -71,7 +71,7 @@ class Saver:
             dist.destroy_process_group(self._group)
 
     def _write(
-        self, folder: Path, keep: int, header: dict[str, Any], tensors: dict[str, Tensor], outlines: list[Kept]
+        self, folder: Path, keep: int, header: dict[str, Any], tensors: dict[str, Tensor], outlines: list[ParamState]
     ) -> Path:
         rank, target = dist.get_rank(), folder / form.folder_name(header["step"])
         partial = folder / f".{target.name}.partial"
@@ -163,10 +163,10 @@ def not_finite(tensors: dict[str, Tensor]) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _shares(owners: tuple[tuple[range, ...], ...]) -> Holdings:
     """Replicas each write their share, so every element is written once, and every rank writes as much."""
-    return shares(owners)
+    return deal_out(owners)
 
 
-def _snapshot(state: list[Kept]) -> tuple[dict[str, Tensor], list[Kept]]:
+def _snapshot(state: list[ParamState]) -> tuple[dict[str, Tensor], list[ParamState]]:
     """Copies of what this rank writes, and the state with its slots emptied."""
 
     def copy(values: Any) -> Any:
@@ -186,7 +186,7 @@ def _snapshot(state: list[Kept]) -> tuple[dict[str, Tensor], list[Kept]]:
     return tensors, outlines
 
 
-def _entry(kept: Kept) -> form.StoredParam:
+def _entry(kept: ParamState) -> form.StoredParam:
     written = enumerate(_shares(tuple(kept.owners)))
     return form.StoredParam(
         shape=list(kept.param.shape),

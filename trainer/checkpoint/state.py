@@ -23,7 +23,7 @@ from trainer.parallel.move import take
 
 
 @dataclass(frozen=True)
-class Kept:
+class ParamState:
     """What a rank keeps of one parameter."""
 
     param: Param
@@ -50,11 +50,13 @@ class State:
         order = [[names.get(tensor) for tensor in group["params"]] for group in self.optimizer.param_groups]
         return f"{derive_seed(self.owned, order):x}"
 
-    def kept(self) -> list[Kept]:
+    def kept(self) -> list[ParamState]:
         """The live tensors, and not copies."""
         found = []
         for name, master in self.masters.items():
-            found.append(kept := Kept(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {}))
+            found.append(
+                kept := ParamState(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {})
+            )
             for key, value in self.optimizer.state.get(master, {}).items():
                 if type(value) is Tensor and value.shape == master.shape and value.is_floating_point():
                     kept.slots[key] = value
@@ -62,7 +64,7 @@ class State:
                     kept.others[key] = value
         return found
 
-    def to_save(self) -> tuple[list[Kept], dict[str, int], Tensor | None]:
+    def to_save(self) -> tuple[list[ParamState], dict[str, int], Tensor | None]:
         """The state by spans. If the optimizer's has none, also Index.whole_states, and this rank's to write."""
         state = self.kept()
         if is_stock(self.optimizer):
@@ -83,7 +85,7 @@ class State:
             raise fault
         return weights, writers, packed
 
-    def _outline(self, state: list[Kept]) -> int | None:
+    def _outline(self, state: list[ParamState]) -> int | None:
         """A digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
         own, masters = self.optimizer.state_dict(), set(self.masters.values())
         others = [value for kept in state for value in kept.others.values()]

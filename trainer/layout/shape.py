@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from trainer.errors import InputError
-from trainer.models.families import Family
+from trainer.families import Family
 
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {

@@ -19,16 +19,16 @@ Groups = tuple[range, ...]
 Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
 
 
-def split(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
+def partition(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
     """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
     edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
     return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
 
 
-def split_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
+def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
     """Cuts `span` into runs in proportion to `weights`."""
     if len(set(weights)) == 1:
-        return split(span, len(weights))
+        return partition(span, len(weights))
     *before, total = accumulate(weights)
     edges = [span.start + int(len(span) * weight / total + 0.5) for weight in before]
     return tuple(range(a, b) for a, b in pairwise([span.start, *edges, span.stop]))
@@ -38,7 +38,7 @@ def split_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
 def _cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
     # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
     align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
-    return split(range(units), parts, align)
+    return partition(range(units), parts, align)
 
 
 def shard_units(block: Block, group_size: int) -> tuple[range, ...]:
@@ -61,11 +61,11 @@ def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, 
     return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
 
 
-def shares(held: Holdings) -> Holdings:
+def deal_out(held: Holdings) -> Holdings:
     """Gives each index to just one of its holders, evenly."""
     owned: list[list[range]] = [[] for _ in held]
     for span, holders in pieces(held):
-        for rank, share in zip(holders, split(span, len(holders)), strict=True):
+        for rank, share in zip(holders, partition(span, len(holders)), strict=True):
             owned[rank] += [share] if share else []
     return [tuple(spans) for spans in owned]
 
@@ -153,7 +153,7 @@ class Layout:
 
     def owners(self, name: str) -> Holdings:
         """The spans that each rank updates, and keeps optimizer state for."""
-        return shares(self.holdings(name)) if self.zero_of(name) else self.holdings(name)
+        return deal_out(self.holdings(name)) if self.zero_of(name) else self.holdings(name)
 
     def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
         """The same, for the ranks of another world, given by their ranks in this one. None is a newcomer."""
@@ -291,4 +291,4 @@ def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
         raise InputError(f"{origin} {fault}")
     if entry.groups is not None:
         return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
-    return split(ranks, len(ranks) // (entry.tp or 1))
+    return partition(ranks, len(ranks) // (entry.tp or 1))

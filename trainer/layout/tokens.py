@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainer.layout.shards import Groups, Layout, split, split_by
+from trainer.layout.shards import Groups, Layout, partition, partition_by
 from trainer.layout.transfers import Transfer, transfers
 
 OVERLAP_ROWS = 64
@@ -38,16 +38,16 @@ def cut_tokens(
     runs = sequence_owners(attention)
     shares = shares or [1] * runs[-1].stop
     stages = pairwise(sorted({0} | {groups[-1].stop for groups in attention}))
-    by_rank = [part for first, stop in stages for part in split_by(range(rows), shares[first:stop])]
+    by_rank = [part for first, stop in stages for part in partition_by(range(rows), shares[first:stop])]
     owned: list[range] = []
     for run in runs:
         tokens = range(by_rank[run[0]].start * seq_len, by_rank[run[-1]].stop * seq_len)
-        owned += split_by(tokens, shares[run.start : run.stop])
+        owned += partition_by(tokens, shares[run.start : run.stop])
     return TokenCut(tuple(owned))
 
 
 def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
-    return split(range(rows), min(micro_batches, rows))
+    return partition(range(rows), min(micro_batches, rows))
 
 
 def micro_batch_sizes(rows: int, micro_batches: int) -> list[tuple[int, int]]:

@@ -7,8 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
+from trainer.families import Attention, Experts, Family, Mlp, family_of
 from trainer.layout.shape import Block, ModelShape, Param, Segment
-from trainer.models.families import Attention, Experts, Family, Mlp, family_of
 
 
 def describe(model: Any) -> ModelShape:

@@ -29,10 +29,10 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from trainer.errors import InputError, one_line
+from trainer.families import family_of
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
-from trainer.models.families import family_of
 from trainer.models.stored import INDEX, SINGLE, StoredTensor, index_weights, require_all, require_tied, weight_files
 from trainer.models.weights import Weights, build_skeleton, random_weights
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainer.families import Attention, Experts, Mlp
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
-from trainer.models.families import Attention, Experts, Mlp
 from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.fusion import fuse
-from trainer.parallel.gradients import Products
+from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.heads import keep_heads, span_norm
 from trainer.parallel.projections import (
     GatherAndProject,
@@ -93,7 +93,7 @@ class ShardedBlock:
                 width = segment.slots * segment.size
                 span_norm(module.get_submodule(path), width, units, block.units, segment.size, self._total)
 
-    def take_projections(self, products: Products) -> None:
+    def take_projections(self, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
         module, table = self._module, self._table
         if isinstance(table, Experts) or not is_stock(module):
@@ -101,12 +101,12 @@ class ShardedBlock:
         found = {path: module.get_submodule(path) for path in (*table.inputs, table.output)}
         if not all(map(is_plain, found.values())):
             return
-        products.weights.update(projection.weight for projection in found.values())
-        self._output = Projection(found.pop(table.output), products)
+        weight_grads.weights.update(projection.weight for projection in found.values())
+        self._output = Projection(found.pop(table.output), weight_grads)
         module.set_submodule(table.output, nn.Identity())
         for path, projection in found.items():
             module.set_submodule(path, handover := Handover())
-            self._inputs[handover] = Projection(projection, products)
+            self._inputs[handover] = Projection(projection, weight_grads)
 
     def take_norms(self, layer: nn.Module, norm_first: bool) -> None:
         """With `norm_first`, the first norm is known to serve this block alone. It then runs inside the block, so that

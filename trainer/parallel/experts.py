@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainer.models.families import Experts
+from trainer.families import Experts
 from trainer.parallel.fusion import fuse
-from trainer.parallel.links import Links
+from trainer.parallel.groups import ProcessGroups
 
 ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
 
@@ -50,8 +50,8 @@ class Balance:
     counted, so those are counted first: in the first micro-batch's forward, and in forwards of the others before it.
     """
 
-    def __init__(self, experts: int, coefficient: float, links: Links, device: torch.device) -> None:
-        self._weight, self._links = experts * coefficient, links
+    def __init__(self, experts: int, coefficient: float, comm: ProcessGroups, device: torch.device) -> None:
+        self._weight, self._comm = experts * coefficient, comm
         self._choices_E = torch.zeros(experts, dtype=torch.float64, device=device)
         self._top_k = 1
         self._slope_E: Tensor | None = None
@@ -69,7 +69,7 @@ class Balance:
         """Ends the counting. Every rank calls it at the same place."""
         if self._slope_E is None:
             if dist.get_world_size() > 1:
-                self._links.all_reduce(self._choices_E, tuple(range(dist.get_world_size())))()
+                self._comm.all_reduce(self._choices_E, tuple(range(dist.get_world_size())))()
             routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
             self._slope_E = (self._weight * self._choices_E / routed**2).float()
         return self._slope_E

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer.layout.order import Bucket
-from trainer.layout.shards import Layout, local_offset, split
-from trainer.parallel.links import Links, Pending
+from trainer.layout.shards import Layout, local_offset, partition
+from trainer.parallel.groups import Pending, ProcessGroups
 
 
-class Products:
+class WeightGradients:
     """Adds matmuls to weights' fp32 gradients, outside autograd. A step's first overwrites, so none is cleared."""
 
     def __init__(self) -> None:
@@ -44,14 +44,19 @@ class Gradients:
     """Owns the shards' gradients. Where a bucket holds whole shards, they are views of it, and nothing is copied."""
 
     def __init__(
-        self, params: dict[str, nn.Parameter], layout: Layout, buckets: list[Bucket], links: Links, products: Products
+        self,
+        params: dict[str, nn.Parameter],
+        layout: Layout,
+        buckets: list[Bucket],
+        comm: ProcessGroups,
+        weight_grads: WeightGradients,
     ) -> None:
-        self._links, self._params, self._products = links, params, products
+        self._comm, self._params, self._weight_grads = comm, params, weight_grads
         self._due: dict[str, list[_LocalBucket]] = {}
         self._launched: list[_LocalBucket] = []
         self.buffers: list[Tensor] = []
         for bucket in buckets:
-            if links.rank in bucket.holders:
+            if comm.rank in bucket.holders:
                 self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
         for name, shard in params.items():  # So that every rank's optimizer has the same kinds of state.
             if shard.requires_grad and not shard.numel() and not layout.zero_of(name):
@@ -59,7 +64,7 @@ class Gradients:
         self._grads: dict[Tensor, Tensor] = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
     def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
-        held = {name: layout.held(name, self._links.rank) for name, _ in bucket.pieces}
+        held = {name: layout.held(name, self._comm.rank) for name, _ in bucket.pieces}
         if bucket.in_place:
             shards = [params[name] for name in held]
             flat = shards[0].new_zeros(bucket.elements, dtype=torch.float32)
@@ -80,8 +85,8 @@ class Gradients:
             if local.pending:  # From a step that an error ended. It would write into this one's gradients.
                 local.pending()
         self._launched = []
-        self._products.unwritten = self._products.weights & self._grads.keys()
-        if others := [grad for shard, grad in self._grads.items() if shard not in self._products.weights]:
+        self._weight_grads.unwritten = self._weight_grads.weights & self._grads.keys()
+        if others := [grad for shard, grad in self._grads.items() if shard not in self._weight_grads.weights]:
             torch._foreach_zero_(others)
 
     def scale(self, factor: float) -> None:
@@ -91,13 +96,15 @@ class Gradients:
     def launch(self, block: str) -> None:
         """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
         for local in self._due.get(block, ()):
-            for shard in self._products.unwritten.intersection(self._params[name] for name, _ in local.bucket.pieces):
+            for shard in self._weight_grads.unwritten.intersection(
+                self._params[name] for name, _ in local.bucket.pieces
+            ):
                 self._grads[shard].zero_()  # Its group had no tokens.
             if len(local.bucket.holders) > 1:
                 if local.staged:
                     local.flat = torch.cat([part.reshape(-1) for part in local.staged])
                 assert local.flat is not None
-                local.pending = self._links.all_reduce(local.flat, local.bucket.holders)
+                local.pending = self._comm.all_reduce(local.flat, local.bucket.holders)
             self._launched.append(local)
 
     def finish(self, loss: Tensor) -> Tensor:
@@ -110,7 +117,7 @@ class Gradients:
             if flat is None:  # No other rank holds these parts.
                 squares += [sum_of_squares(part.reshape(-1)) for part in local.staged]
                 continue
-            share = split(range(len(flat)), len(holders))[holders.index(self._links.rank)]  # So each counts once.
+            share = partition(range(len(flat)), len(holders))[holders.index(self._comm.rank)]  # So each counts once.
             squares.append(sum_of_squares(flat[share.start : share.stop]))
             if local.staged:
                 for part, summed in zip(local.staged, flat.split([p.numel() for p in local.staged]), strict=True):

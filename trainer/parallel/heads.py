@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from trainer.models.families import Attention
+from trainer.families import Attention
 
 UNEVEN_KV = "tp_autotune_uneven_kv"
 

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
+from trainer.families import BUILT_IN, POST_NORM
 from trainer.layout.order import Phase, Reach, training_reach, weight_uses
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.describe import mlp_table
-from trainer.models.families import BUILT_IN, POST_NORM
 from trainer.parallel.attention import MASKLESS, can_go_maskless
 from trainer.parallel.batch import Batch
 from trainer.parallel.block import Pass, ShardedBlock
 from trainer.parallel.experts import Balance
 from trainer.parallel.fusion import is_fused
-from trainer.parallel.gradients import Products
+from trainer.parallel.gradients import WeightGradients
+from trainer.parallel.groups import ProcessGroups
 from trainer.parallel.inputs import InputRecorder, LayerInputs
-from trainer.parallel.links import Links
 from trainer.parallel.projections import is_stock
 from trainer.parallel.recompute import wrap_norm
 from trainer.parallel.route import Route
@@ -51,18 +51,20 @@ class InFlight:
 
 
 class ShardedModel:
-    def __init__(self, skeleton: Any, layout: Layout, links: Links, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, skeleton: Any, layout: Layout, comm: ProcessGroups, device: torch.device, dtype: torch.dtype
+    ) -> None:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
-        self.layout, self.links, self.device, self.dtype = layout, links, device, dtype
+        self.layout, self.comm, self.device, self.dtype = layout, comm, device, dtype
         shape = layout.shape
         self.fused = is_fused(layout.compiled, device.type)
         self._built_in = shape.table == BUILT_IN.get(shape.family)
         self.params = self._allocate(skeleton)
-        self.zero = Zero(self.params, layout, links)
-        self.products = Products()
+        self.zero = Zero(self.params, layout, comm)
+        self.weight_grads = WeightGradients()
         self.base = skeleton.train().base_model
-        self._blocks = blocks = layout.blocks_of(links.rank)
-        self._groups = {block.name: layout.group(block, links.rank) for block in blocks}
+        self._blocks = blocks = layout.blocks_of(comm.rank)
+        self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
         middle = [block for block in blocks if block.layer is not None]
         embedding, projection = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         self._padding_id = embedding.padding_idx
@@ -71,15 +73,15 @@ class ShardedModel:
         if "embed" in self._groups:
             embed_scale = float(getattr(embedding, "embed_scale", 1))  # Gemma's embedding multiplies by it.
             self._embed = VocabularyShard(
-                embedding.weight, layout.units(blocks[0], links.rank), self.products, embed_scale
+                embedding.weight, layout.units(blocks[0], comm.rank), self.weight_grads, embed_scale
             )
         elif shape.table.positions:
             skeleton.get_submodule(shape.table.positions).forward = lambda *_, **__: torch.zeros((), device=device)
         if "head" in self._groups:
-            rows = layout.units(blocks[-1], links.rank)
+            rows = layout.units(blocks[-1], comm.rank)
             logits = shape.logit_scale, shape.logit_cap
-            self._head = VocabularyShard(projection.weight, rows, self.products, *logits, self.fused)
-            self.products.weights.add(projection.weight)
+            self._head = VocabularyShard(projection.weight, rows, self.weight_grads, *logits, self.fused)
+            self.weight_grads.weights.add(projection.weight)
             wrap_norm(skeleton.get_submodule(shape.table.final_norm), self.fused, lambda: False)
         else:
             skeleton.get_submodule(shape.table.final_norm).forward = lambda hidden: hidden
@@ -111,7 +113,7 @@ class ShardedModel:
         params, by_identity = {}, {}
         for name, (block, param) in self.layout.params.items():
             dtype = self.dtype if param.is_matrix else torch.float32
-            size = param.shape_of(*self.layout.held(name, self.links.rank))
+            size = param.shape_of(*self.layout.held(name, self.comm.rank))
             shard = torch.empty(size, dtype=dtype, device=self.device)
             params[name] = by_identity[skeleton.get_parameter(name)] = nn.Parameter(shard, param.trainable)
             params[name].grad_dtype = torch.float32
@@ -141,15 +143,15 @@ class ShardedModel:
         table = shape.table.attn if block.kind == "attn" else mlp_table(shape.table, layer)
         module: Any = layer.get_submodule(table.module)
         sharded = ShardedBlock(block, module, table, lambda: self._pass, self.fused)
-        sharded.adapt(self.layout.units(block, self.links.rank), shape.hidden, self.device, self.dtype)
+        sharded.adapt(self.layout.units(block, self.comm.rank), shape.hidden, self.device, self.dtype)
         if self._built_in:
-            sharded.take_projections(self.products)
+            sharded.take_projections(self.weight_grads)
         sharded.take_norms(layer, self._built_in and shape.family not in POST_NORM and is_stock(layer))
         module.forward = partial(self._run_block, block, sharded)
 
     def new_balance(self) -> Balance | None:
         if experts := self.layout.shape.balanced_experts:
-            return Balance(experts, self.base.config.router_aux_loss_coef, self.links, self.device)
+            return Balance(experts, self.base.config.router_aux_loss_coef, self.comm, self.device)
         return None
 
     @torch.no_grad()
@@ -212,8 +214,8 @@ class ShardedModel:
         self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
         rows, seq_len = batch.ids.shape
         cut = layout_cut(self.layout, rows, seq_len)
-        owned = cut.owned[self.links.rank]
-        by_group = {g: Route(self.links, g, cut.counts(g), cut.span(g), self.dtype) for g in set(self._groups.values())}
+        owned = cut.owned[self.comm.rank]
+        by_group = {g: Route(self.comm, g, cut.counts(g), cut.span(g), self.dtype) for g in set(self._groups.values())}
         routes = {name: by_group[group] for name, group in self._groups.items()}
         counted_N = None
         if balance:

@@ -7,7 +7,7 @@ from torch import Tensor
 from trainer.layout.shards import Holdings, local_offset
 from trainer.layout.transfers import transfers
 from trainer.models.stored import StoredTensor
-from trainer.parallel.links import exchange
+from trainer.parallel.groups import exchange
 
 
 @torch.no_grad()

@@ -5,30 +5,30 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from trainer.layout.schedule import Run, Swap, program
+from trainer.layout.schedule import Compute, Swap, program
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
-from trainer.parallel.links import Links
+from trainer.parallel.groups import ProcessGroups
 
 # Each takes a micro-batch's number and what has come for it from the neighbouring stage, and returns what goes on.
 Work = Callable[[int, Tensor | None], Tensor | None]
 
 
-def connect_edges(layout: Layout, links: Links, device: torch.device, rows: int, seq_len: int) -> None:
+def connect_edges(layout: Layout, comm: ProcessGroups, device: torch.device, rows: int, seq_len: int) -> None:
     """NCCL connects two ranks at their first send. This makes those of a batch of this size, with a number each."""
     sizes = set(map(len, micro_batch_rows(rows, layout.micro_batches)))
     for edge, ranks in enumerate(layout.edges):
-        if links.rank in ranks:
+        if comm.rank in ranks:
             moves = (move for size in sizes for move in edge_transfers(layout, edge, size, seq_len, False)[1])
             pairs = {(move.source, move.target) for move in moves}
-            peers = sorted(sum(pair) - links.rank for pair in pairs if links.rank in pair)
+            peers = sorted(sum(pair) - comm.rank for pair in pairs if comm.rank in pair)
             sends, receives = ([(peer, torch.zeros(1, device=device)) for peer in peers] for _ in range(2))
-            links.swap(ranks, sends, receives)
+            comm.swap(ranks, sends, receives)
 
 
 def run_passes(
     layout: Layout,
-    links: Links,
+    comm: ProcessGroups,
     device: torch.device,
     dtype: torch.dtype,
     sizes: Sequence[tuple[int, int]],
@@ -36,11 +36,11 @@ def run_passes(
     backward: Work | None = None,
 ) -> None:
     """`sizes` has each micro-batch's rows and length. With no stages, each has its forward and then its backward."""
-    rank, stage = links.rank, layout.stage_of(links.rank)
-    leaving: dict[Run, Tensor | None] = {}
-    arrived: dict[Run, Tensor] = {}
+    rank, stage = comm.rank, layout.stage_of(comm.rank)
+    leaving: dict[Compute, Tensor | None] = {}
+    arrived: dict[Compute, Tensor] = {}
     for action in program(stage, len(layout.stages), len(sizes), backward is not None):
-        if isinstance(action, Run):
+        if isinstance(action, Compute):
             work = forward if action.phase == "forward" else backward
             assert work
             leaving[action] = work(action.part, arrived.pop(action, None))
@@ -59,9 +59,9 @@ def run_passes(
                 rows = tokens_NH[move.span.start - first : move.span.stop - first]
                 sends += [(move.target, rows.to(dtype).contiguous())] if move.source == rank else []
                 receives += [(move.source, rows)] if move.target == rank else []
-        links.swap(layout.edges[action.edge], sends, receives)
+        comm.swap(layout.edges[action.edge], sends, receives)
 
 
-def _carried(swap: Swap) -> list[Run]:
-    runs = [] if swap.forward is None else [Run("forward", swap.forward)]
-    return runs if swap.backward is None else [*runs, Run("backward", swap.backward)]
+def _carried(swap: Swap) -> list[Compute]:
+    runs = [] if swap.forward is None else [Compute("forward", swap.forward)]
+    return runs if swap.backward is None else [*runs, Compute("backward", swap.backward)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainer.parallel.gradients import Products
+from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.route import Route
 
 
@@ -46,8 +46,8 @@ class Handover(nn.Module):
 
 
 class Projection:
-    def __init__(self, module: Any, products: Products) -> None:
-        self.weight, self._products = module.weight, products
+    def __init__(self, module: Any, weight_grads: WeightGradients) -> None:
+        self.weight, self._weight_grads = module.weight, weight_grads
         self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
         self._outputs_first = isinstance(module, nn.Linear)
 
@@ -58,7 +58,7 @@ class Projection:
         return weight.T if self._outputs_first else weight
 
     def accumulate(self, inputs: Tensor, grads: Tensor) -> None:
-        self._products.add(self.weight, *((grads.T, inputs) if self._outputs_first else (inputs.T, grads)))
+        self._weight_grads.add(self.weight, *((grads.T, inputs) if self._outputs_first else (inputs.T, grads)))
         if self.bias is not None and self.bias.grad is not None:
             self.bias.grad.add_(grads.sum(0, dtype=self.bias.dtype))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.layout.tokens import own_rows_first
-from trainer.parallel.links import Links, Pending
+from trainer.parallel.groups import Pending, ProcessGroups
 
 RowWork = Callable[[slice, Tensor], None]  # Gets some of the group's rows, and a tensor that has those rows.
 
@@ -21,7 +21,7 @@ class Route:
     That row is never gathered, so it reaches no loss and adds nothing to any gradient.
     """
 
-    links: Links
+    comm: ProcessGroups
     group: range
     counts: list[int]
     span: range  # The group's tokens in the micro-batch.
@@ -29,7 +29,7 @@ class Route:
 
     @property
     def owned(self) -> int:
-        return self.counts[self.links.rank - self.group.start]
+        return self.counts[self.comm.rank - self.group.start]
 
     def sendable(self, own_NH: Tensor) -> Tensor:
         return (own_NH if self.owned else own_NH[:0]).to(self.dtype)
@@ -51,13 +51,13 @@ class Route:
         """The rows to work on while an exchange runs, and the rest."""
         if len(self.group) == 1 or not own_rows_first(self.owned):
             return None, [slice(None)]
-        start = sum(self.counts[: self.links.rank - self.group.start])
+        start = sum(self.counts[: self.comm.rank - self.group.start])
         around = slice(0, start), slice(start + self.owned, len(self.span))
         return slice(start, start + self.owned), [rows for rows in around if rows.start < rows.stop]
 
     def start_gather(self, own_NH: Tensor) -> Pending:
         """Outside autograd."""
-        return self.links.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
+        return self.comm.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
 
     def gather_into(self, use: RowWork, own_NH: Tensor) -> Tensor:
         """A gather outside autograd, which gives each row to `use` once."""
@@ -78,7 +78,7 @@ class Route:
             fill(rows, partial_TH[rows])
         if len(self.group) == 1:
             return lambda: partial_TH
-        finish = self.links.start_scatter(partial_TH, self.group, self.counts, own=not own)
+        finish = self.comm.start_scatter(partial_TH, self.group, self.counts, own=not own)
         if not own:
             return finish
         fill(own, own_NH := partial_TH.new_empty(self.owned, hidden))
@@ -93,7 +93,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, route: Route) -> Tensor:
         ctx.route = route
-        parts = route.links.all_gather(partial.reshape(1, -1), route.group, [1] * len(route.group))
+        parts = route.comm.all_gather(partial.reshape(1, -1), route.group, [1] * len(route.group))
         return parts.sum(0).view_as(partial)
 
     @staticmethod
@@ -105,11 +105,11 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: Route, gather: bool) -> Tensor:
         ctx.route, ctx.gather = route, gather
-        start = route.links.start_gather if gather else route.links.start_scatter
+        start = route.comm.start_gather if gather else route.comm.start_scatter
         return start(rows, route.group, route.counts)()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         route = ctx.route
-        start = route.links.start_scatter if ctx.gather else route.links.start_gather
+        start = route.comm.start_scatter if ctx.gather else route.comm.start_gather
         return start(grad, route.group, route.counts)(), None, None

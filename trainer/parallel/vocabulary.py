@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainer.layout.tokens import loss_chunks
 from trainer.parallel.fusion import fuse
-from trainer.parallel.gradients import Products
+from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.route import Route
 
 IGNORED = -100  # transformers' label for a token with no loss.
@@ -26,7 +26,7 @@ Gradient = Callable[[Tensor, Tensor, Tensor], Tensor]
 class VocabularyShard:
     weight: Tensor
     rows: range
-    products: Products
+    weight_grads: WeightGradients
     factor: float = 1.0  # On the embeddings, or on the logits.
     cap: float | None = None  # Logits become cap × tanh(logits / cap).
     fused: bool = False
@@ -85,14 +85,14 @@ class VocabularyShard:
         weight_VH = self.weight.detach()
         target_logit_C, normaliser_C, gradient = self._softmax(hidden_CH @ weight_VH.T, local_C, self.factor, self.cap)
         if (size := len(route.group)) > 1:
-            normaliser_C = route.links.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
+            normaliser_C = route.comm.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
         loss = ((normaliser_C - target_logit_C) * here_C).sum(dtype=torch.float64)  # The target's holder counts it.
         if grad_CH is not None:
             scale_C = (targets_C != IGNORED) * (scale * self.factor)
             grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
             del gradient  # It holds the logits.
             torch.mm(grad_CV, weight_VH, out=grad_CH)
-            self.products.add(self.weight, grad_CV.T, hidden_CH)
+            self.weight_grads.add(self.weight, grad_CV.T, hidden_CH)
         return loss
 
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from trainer.layout.order import zero_buckets
 from trainer.layout.shape import Block
-from trainer.layout.shards import Layout, local_offset, split
+from trainer.layout.shards import Layout, local_offset, partition
 from trainer.parallel.gradients import sum_of_squares
-from trainer.parallel.links import Links, Pending
+from trainer.parallel.groups import Pending, ProcessGroups
 
 Spans = list[tuple[str, range]]
 
@@ -32,7 +32,7 @@ def set_resident(tensor: Tensor, resident: bool) -> None:
 
 
 @dataclass(frozen=True)
-class _Exchange:
+class _ZeroBucket:
     """A bucket, laid out holder after holder."""
 
     holders: tuple[int, ...]
@@ -42,11 +42,11 @@ class _Exchange:
 
 
 class Zero:
-    def __init__(self, shards: dict[str, nn.Parameter], layout: Layout, links: Links) -> None:
-        self._shards, self._layout, self._links = shards, layout, links
+    def __init__(self, shards: dict[str, nn.Parameter], layout: Layout, comm: ProcessGroups) -> None:
+        self._shards, self._layout, self._comm = shards, layout, comm
         self.device = next(iter(shards.values())).device
-        self.owned = {name: layout.owners(name)[links.rank] for name in shards}
-        self._held = {name: layout.held(name, links.rank) for name in shards}
+        self.owned = {name: layout.owners(name)[comm.rank] for name in shards}
+        self._held = {name: layout.held(name, comm.rank) for name in shards}
         self.masters = dict(shards)  # An fp32 shard that is not under ZeRO is its own master.
         self._copied: list[str] = []
         self._grads: dict[str, Tensor] = {}
@@ -65,22 +65,22 @@ class Zero:
         self._stage = {block.name: layout.zero[block.name] for block in blocks}
         self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
-        self._in_flight: list[tuple[_Exchange, Pending]] = []
-        self._arriving: list[tuple[_Exchange, Pending]] = []  # The weights of the next use.
+        self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
+        self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
         self._uses: Iterator[str] = iter(())
         self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
         self._lendable: set[str] = set()
         self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
 
-    def _exchanges(self, block: Block, trained_only: bool) -> list[_Exchange]:
+    def _exchanges(self, block: Block, trained_only: bool) -> list[_ZeroBucket]:
         exchanges = []
         for bucket in zero_buckets(self._layout, block, trained_only):
-            if self._links.rank in (holders := bucket.holders):
-                cuts = [[(name, share) for share in split(span, len(holders))] for name, span in bucket.pieces]
+            if self._comm.rank in (holders := bucket.holders):
+                cuts = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
                 parts = [[(name, share) for name, share in part if share] for part in zip(*cuts, strict=True)]
                 counts = [sum(self._layout.params[name][1].elements(share) for name, share in part) for part in parts]
                 every = [entry for part in parts for entry in part]
-                exchanges.append(_Exchange(holders, counts, every, parts[holders.index(self._links.rank)]))
+                exchanges.append(_ZeroBucket(holders, counts, every, parts[holders.index(self._comm.rank)]))
         return exchanges
 
     def _views(
@@ -115,7 +115,7 @@ class Zero:
         for exchange in self._gathers[block] if self._stage.get(block) == 3 or block in self._stale else ():
             like = self._shards[exchange.every[0][0]].new_empty(0)
             own = _pack(self._views(self.masters.__getitem__, self.owned, exchange.own), like)
-            self._arriving.append((exchange, self._links.start_gather(own, exchange.holders, exchange.counts, True)))
+            self._arriving.append((exchange, self._comm.start_gather(own, exchange.holders, exchange.counts, True)))
 
     def fetch(self, block: str) -> None:
         for name in self._names.get(block, ()):
@@ -197,12 +197,12 @@ class Zero:
             self._shards[name].grad = None
         for exchange in self._scatters[block]:
             self._in_flight.append(
-                (exchange, self._links.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
+                (exchange, self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
             )
         for name in trained:
             self._refill(name)
 
-    def _flat_gradient(self, exchange: _Exchange) -> Tensor:
+    def _flat_gradient(self, exchange: _ZeroBucket) -> Tensor:
         def gradient(name: str) -> Tensor:
             shard = self._shards[name]  # It has none if its group had no tokens.
             return shard.new_zeros(()).expand(shard.shape) if shard.grad is None else shard.grad

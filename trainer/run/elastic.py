@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.checkpoint.state import Kept
+from trainer.checkpoint.state import ParamState
 from trainer.layout.shards import Layout
 from trainer.models.weights import Weights
 from trainer.parallel.move import move
@@ -18,10 +18,10 @@ ROOM = 0.8  # Of a GPU, for the old state and the new together.
 
 
 @dataclass(frozen=True)
-class Held:
+class SurvivingState:
     """One rank's weights and optimizer state, from a world that has ended."""
 
-    state: list[Kept]
+    state: list[ParamState]
     header: dict[str, Any]
 
     def make_room(self, new_bytes: int, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class ElasticTrainer(Trainer):
     def start_fresh(self) -> None:
         super()._load(self._start_weights, from_rank_zero=False)
 
-    def take_over(self, held: Held | None, before: Layout, ranks: Sequence[int | None]) -> None:
+    def take_over(self, held: SurvivingState | None, before: Layout, ranks: Sequence[int | None]) -> None:
         """Fetches what this rank lacks from whoever holds it. `ranks` has each member's rank under `before`.
 
         `held` is not changed, so this can be done again after another fault.
@@ -74,11 +74,11 @@ class ElasticTrainer(Trainer):
     def filled(self) -> None:
         del self._start_weights
 
-    def into_held(self) -> Held:
+    def into_held(self) -> SurvivingState:
         """Frees all else. The process groups are gone by now."""
-        held = Held(self._state.kept(), self._header())
+        held = SurvivingState(self._state.kept(), self._header())
         self._release()
-        del self._links
+        del self._comm
         return held
 
 

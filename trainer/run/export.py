@@ -19,7 +19,7 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Compani
     model.tie_weights()
     model.generation_config = GenerationConfig()  # Saving refuses settings that loading accepts.
     try:
-        job.tenure.require_in_place()
+        job.lease.require_in_place()
         with replacing(job.out / "model") as folder:
             model.save_pretrained(folder)
             for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files private.

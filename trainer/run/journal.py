@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
-from trainer.goodput.ledger import EVENTS, Account, Cause, Ending, Ledger
-from trainer.goodput.timeline import Timeline
 from trainer.run.identity import FIXED
+from trainer.run.ledger import EVENTS, Account, Cause, Ending, Ledger
 from trainer.run.metrics import JsonLines
-from trainer.run.orders import StepReport
 from trainer.run.prepare import TrainingJob
+from trainer.run.protocol import StepReport
+from trainer.run.timeline import Timeline
 
 # Told of each "step" with its metrics, each "event" with its fields, each "warning", of "stopping", and last of
 # the "account".
@@ -23,8 +23,8 @@ WRITE_EVERY_S = 2.0
 
 class Journal:
     def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
-        self._job, self.listen, self.tenure = job, listen, job.tenure
-        folder, known = job.tenure.anchor, {key: job.identity[key] for key in FIXED}
+        self._job, self.listen, self.lease = job, listen, job.lease
+        folder, known = job.lease.anchor, {key: job.identity[key] for key in FIXED}
         self._metrics, self._events = JsonLines(folder / "metrics.jsonl"), JsonLines(folder / EVENTS)
         self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started, folder)
         self.ending = Ending(how="running", steps=job.settings.steps)
@@ -107,7 +107,7 @@ class Journal:
         self._open_board()
 
     def tick(self) -> None:
-        self.tenure.require()
+        self.lease.require()
         self.timeline.sample(self.steps)
         if time.monotonic() - self._written_at > WRITE_EVERY_S:
             self.write()
@@ -122,7 +122,7 @@ class Journal:
         self.ending = Ending.model_validate({"how": how, "steps": self.ending.steps, "message": text})
 
     def close(self) -> None:
-        if not self.tenure.held:
+        if not self.lease.held:
             return
         if self.unevaluated:  # Its step may be in a checkpoint.
             self._append(self.unevaluated)

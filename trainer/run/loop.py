@@ -24,16 +24,16 @@ from trainer.layout.shards import Layout, resolve
 from trainer.layout.tokens import rows_needed
 from trainer.parallel.batch import read_batch
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.probe import probe_links
 from trainer.parallel.world import weight_bytes
 from trainer.run.companions import Companions
-from trainer.run.elastic import ElasticTrainer, Held
+from trainer.run.elastic import ElasticTrainer, SurvivingState
 from trainer.run.export import save_model
-from trainer.run.orders import Go, Join, Source, StepReport
 from trainer.run.prepare import TrainingJob
+from trainer.run.probe import probe_links
+from trainer.run.protocol import Go, Join, Source, StepReport
 from trainer.step import StepResult
-from trainer.workers.member import Halted, Member
 from trainer.workers.rank import is_out_of_memory, log_error
+from trainer.workers.worker import Halted, Member
 
 FAULTS = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
 
@@ -65,7 +65,7 @@ class _Loop:
         self._member, self._job, self._rank = member, job, 0
         # The state is in `_trainer` from "go" until the next "join", and in `_held` from then until the next "go".
         self._trainer: ElasticTrainer | None = None
-        self._held: Held | None = None
+        self._held: SurvivingState | None = None
         self._incoming: ElasticTrainer | None = None
         self._companions: Companions = {}
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
@@ -113,7 +113,7 @@ class _Loop:
         trainer._apply(result)
         self._trainer = trainer
 
-    def _take_state(self, order: Join) -> Held | None:
+    def _take_state(self, order: Join) -> SurvivingState | None:
         if not (isinstance(order.source, Source) and order.source.ranks[self._rank] is not None):
             self._trainer = self._held = None
         if self._trainer:
@@ -139,7 +139,7 @@ class _Loop:
         optimizer = partial(_adamw, weight_decay=settings.weight_decay)
         trainer = ElasticTrainer(job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed)
         trainer._saver.connect()
-        trainer._saver.guard = job.tenure.require_in_place
+        trainer._saver.guard = job.lease.require_in_place
         member.connected()
         if isinstance(source, Source):
             trainer.take_over(held, resolve(source.plan, shape), source.ranks)
@@ -152,7 +152,7 @@ class _Loop:
         self._incoming = trainer
         member.send("ready")
 
-    def _rescue(self, held: Held, source: Source, folder: Path) -> str | None:
+    def _rescue(self, held: SurvivingState, source: Source, folder: Path) -> str | None:
         job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._member.device)
         saver.connect()
         self._member.connected()
@@ -179,9 +179,9 @@ class _Loop:
             watch.mark("data")
             for group in trainer.optimizer.param_groups:
                 group["lr"] = settings.lr_at(step)
-            trainer._links.watch = watch
+            trainer._comm.watch = watch
             commit = trainer._commit(read_batch({"input_ids": ids}, job.source.shape), votes)
-            trainer._links.watch, result, (pausing, overdue) = None, commit.result, commit.votes
+            trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             member.require_unfenced()
             trainer._require_finite(result)
             if self._unproven and self._rank == 0:

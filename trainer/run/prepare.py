@@ -16,17 +16,17 @@ from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
 from trainer.data.tokens import DataOptions, TokenFile, open_data
 from trainer.errors import InputError
+from trainer.families import BUILT_IN
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
-from trainer.models.families import BUILT_IN
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
 from trainer.run.companions import Companions, rehearse_save, tokenizer_of
 from trainer.run.identity import model_identity, require_same_config, require_same_run
+from trainer.run.lease import Lease
 from trainer.run.metrics import JsonLines
 from trainer.run.settings import Settings
-from trainer.run.takeover import stored_form
-from trainer.run.tenure import Tenure
+from trainer.run.stored_settings import stored_form
 from trainer.units import format_bytes
 
 
@@ -43,11 +43,11 @@ class TrainingJob:
     identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
     resumed: Path | None
     first_step: int  # The steps that are done already.
-    tenure: Tenure
+    lease: Lease
 
     @property
     def out(self) -> Path:
-        return self.tenure.folder
+        return self.lease.folder
 
     @property
     def checkpoints(self) -> Path:
@@ -136,7 +136,7 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         identity |= stored_form(settings, plan)
         with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
             companions = rehearse_save(source, tokenizer, Path(scratch))
-        tenure = Tenure(out)
+        lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
             resumed, step, _ = _earlier_run(out, source, settings.steps)
         hidden = (".model.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
@@ -145,7 +145,7 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
         size = plan.global_batch, plan.seq_len
-        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, resumed, step, tenure)
+        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, resumed, step, lease)
 
 
 def _earlier_run(out: Path, source: ModelSource, steps: int) -> tuple[Path | None, int, dict[str, Any]]:

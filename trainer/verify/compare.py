@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
+from trainer.families import Attention, Experts, Mlp, register_family
 from trainer.layout.tokens import layout_cut, micro_batch_rows
 from trainer.models.describe import mlp_table
-from trainer.models.families import Attention, Experts, Mlp, register_family
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
 from trainer.parallel.move import take

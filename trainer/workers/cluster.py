@@ -31,7 +31,7 @@ KEY = "tp-autotune/lead"
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one launched process is."""
 
     rank: int
@@ -43,7 +43,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Door:
+class Endpoint:
     """Where the lead takes connections."""
 
     address: str
@@ -84,25 +84,27 @@ def _host_store(address: str, port: int, one_host: bool) -> Any:
 
 
 class Cluster:
-    """The lead's side. A worker's number is its place in `seats`, which keeps each host's together."""
+    """The lead's side. A worker's number is its place in `placements`, which keeps each host's together."""
 
-    def __init__(self, seat: Seat, size: int, address: str, one_host: bool, launchers_store: Any) -> None:
+    def __init__(self, placement: Placement, size: int, address: str, one_host: bool, launchers_store: Any) -> None:
         self.store, self.address = _host_store(address, 0, one_host), address
-        self._workers_door = _listener(address, 0, one_host)
-        self.door = Door(address, self._workers_door.getsockname()[1], secrets.token_hex(16))
-        pipes: dict[Seat, Connection] = {}
+        self._workers_listener = _listener(address, 0, one_host)
+        self.endpoint = Endpoint(address, self._workers_listener.getsockname()[1], secrets.token_hex(16))
+        pipes: dict[Placement, Connection] = {}
         with _listener(address, 0, one_host) as entrance:  # It closes, so that a later attempt's agents stay out.
-            launchers_store.set(KEY, json.dumps([address, entrance.getsockname()[1], self.door.token]))
+            launchers_store.set(KEY, json.dumps([address, entrance.getsockname()[1], self.endpoint.token]))
             deadline = time.monotonic() + JOIN_S
             while len(pipes) < size - 1:
                 if not (joined := self._accept(entrance, deadline)):
                     absent = sorted(set(range(1, size)) - {other.rank for other in pipes})
                     raise RunError(f"The ranks {absent!s:.80} did not reach {address} within {JOIN_S} s.")
-                pipes[Seat(**joined[1])] = joined[0]
-                joined[0].send(self.door)
-        self.seats = sorted([seat, *pipes], key=lambda other: (other.host != seat.host, other.host, other.rank))
-        self.agents = {worker: pipes[other] for worker, other in enumerate(self.seats) if worker}
-        self.hosts = tuple(Counter(other.host for other in self.seats).values())
+                pipes[Placement(**joined[1])] = joined[0]
+                joined[0].send(self.endpoint)
+        self.placements = sorted(
+            [placement, *pipes], key=lambda other: (other.host != placement.host, other.host, other.rank)
+        )
+        self.agents = {worker: pipes[other] for worker, other in enumerate(self.placements) if worker}
+        self.hosts = tuple(Counter(other.host for other in self.placements).values())
 
     def _accept(self, listener: socket.socket, deadline: float) -> tuple[Connection, dict[str, Any]] | None:
         """Whatever lacks the token, such as a port scan, is passed over."""
@@ -111,12 +113,12 @@ class Cluster:
             with suppress(OSError, EOFError, ValueError, TypeError, AttributeError):
                 pipe = _connection(listener.accept()[0])
                 greeting = json.loads(pipe.recv_bytes(4096)) if pipe.poll(5) else {}
-                if greeting.pop("token", None) == self.door.token:
+                if greeting.pop("token", None) == self.endpoint.token:
                     return pipe, greeting
         return None
 
     def accept_worker(self, worker: int) -> Connection:
-        while joined := self._accept(self._workers_door, time.monotonic() + HOST_TIMEOUT_S):
+        while joined := self._accept(self._workers_listener, time.monotonic() + HOST_TIMEOUT_S):
             if joined[1] == {"worker": worker}:
                 return joined[0]
         raise TimeoutError
@@ -135,38 +137,40 @@ def is_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or tasks > 1
 
 
-def _read_environment() -> tuple[Seat, int, str, int, bool]:
-    """This process's seat, the number of ranks, the first host's address and port, and whether it is the only one."""
+def _read_environment() -> tuple[Placement, int, str, int, bool]:
+    """This process's placement, the number of ranks, the first host's address and port, and whether it is alone."""
     env, cores, hostname = os.environ, len(os.sched_getaffinity(0)), socket.gethostname()
     if "TORCHELASTIC_RUN_ID" in env:
         rank, host, local_rank, size, here = (
             int(env[name]) for name in ("RANK", "GROUP_RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         )
-        seat = Seat(rank, host, local_rank, hostname, max(cores // here, 1), bound=False)
-        return seat, size, env["MASTER_ADDR"], int(env["MASTER_PORT"]), here == size
+        placement = Placement(rank, host, local_rank, hostname, max(cores // here, 1), bound=False)
+        return placement, size, env["MASTER_ADDR"], int(env["MASTER_PORT"]), here == size
     rank, host, local_rank, size, hosts, job, step = (
         int(env[f"SLURM_{name}"])
         for name in ("PROCID", "NODEID", "LOCALID", "STEP_NUM_TASKS", "STEP_NUM_NODES", "JOB_ID", "STEP_ID")
     )
-    seat = Seat(rank, host, local_rank, hostname, int(env.get("SLURM_CPUS_PER_TASK", 1)), bound=True)
+    placement = Placement(rank, host, local_rank, hostname, int(env.get("SLURM_CPUS_PER_TASK", 1)), bound=True)
     address = "127.0.0.1" if hosts == 1 else env.get("MASTER_ADDR")
     if not address:
         listing = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
         address = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()[0]
-    return seat, size, address, int(env.get("MASTER_PORT", 20000 + (16 * job + step) % 10000)), hosts == 1
+    return placement, size, address, int(env.get("MASTER_PORT", 20000 + (16 * job + step) % 10000)), hosts == 1
 
 
-def _find_lead(store: Any, seat: Seat) -> tuple[Connection, Door]:
+def _find_lead(store: Any, placement: Placement) -> tuple[Connection, Endpoint]:
     """The store may still name the lead of an attempt that has ended."""
     deadline = time.monotonic() + JOIN_S
     while True:
-        door = Door(*json.loads(store.get(KEY)))
+        endpoint = Endpoint(*json.loads(store.get(KEY)))
         try:
-            pipe = door.connect(asdict(seat))
+            pipe = endpoint.connect(asdict(placement))
             return pipe, pipe.recv()
         except (OSError, EOFError) as error:
             if time.monotonic() > deadline:
-                raise RunError(f"Rank {seat.rank} cannot reach {door.address}, port {door.port}: {error}") from error
+                raise RunError(
+                    f"Rank {placement.rank} cannot reach {endpoint.address}, port {endpoint.port}: {error}"
+                ) from error
             time.sleep(0.2)
 
 
@@ -178,7 +182,7 @@ def launched() -> Iterator[None]:
         yield
         return
     try:
-        seat, size, address, port, one_host = _read_environment()
+        placement, size, address, port, one_host = _read_environment()
     except (KeyError, ValueError, OSError, subprocess.SubprocessError) as error:
         raise InputError(f"The variables of torchrun or Slurm cannot be read: {error!r}.") from error
     if size > MAX_RANKS:
@@ -188,33 +192,33 @@ def launched() -> Iterator[None]:
         os.environ.setdefault(name, "lo")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     agents_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if seat.rank == 0 and agents_store and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if placement.rank == 0 and agents_store and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         warnings.warn(
             "torchrun may fail when a host joins or leaves, unless TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 is set for it.",
             stacklevel=1,
         )
     from torch.distributed import DistError, TCPStore
 
-    if seat.rank:  # First: a message that waits unread for long makes this host look lost.
+    if placement.rank:  # First: a message that waits unread for long makes this host look lost.
         from trainer.workers import server
 
         server.preload(server.PRELOAD)
 
     try:
-        if seat.rank == 0 and not agents_store:
+        if placement.rank == 0 and not agents_store:
             store = _host_store(address, port, one_host)
         else:
             store = TCPStore(address, port, timeout=timedelta(seconds=JOIN_S))
-        lead = _find_lead(store, seat) if seat.rank else None
+        lead = _find_lead(store, placement) if placement.rank else None
     except (DistError, OSError) as error:
         raise RunError(
-            f"Rank {seat.rank} cannot meet the others at {address}, port {port}: {one_line(error)}"
+            f"Rank {placement.rank} cannot meet the others at {address}, port {port}: {one_line(error)}"
         ) from error
     if lead:
         del store
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The lead decides when to stop.
         server.serve(*lead)
-    current, status = Cluster(seat, size, "127.0.0.1" if one_host else address, one_host, store), 1
+    current, status = Cluster(placement, size, "127.0.0.1" if one_host else address, one_host, store), 1
     try:
         yield
         status = 0

@@ -24,7 +24,7 @@ from uuid import uuid4
 from trainer.environment import for_workers
 from trainer.errors import InputError, RunError
 from trainer.workers import cluster
-from trainer.workers.cluster import Seat
+from trainer.workers.cluster import Placement
 
 MAX_LOCAL_RANKS = 64
 SERVER_DIED = "the process that starts the ranks died"
@@ -48,7 +48,7 @@ class Launch:
     # The launcher fills in the rest.
     preload: tuple[str, ...] = ()
     workers: tuple[int, ...] = ()  # Those that this server forks.
-    seat: Seat | None = None  # In a cluster, that of its one worker.
+    placement: Placement | None = None  # In a cluster, that of its one worker.
     store: tuple[str, int, str] | str = ""  # Where the workers meet: an address, a port and a prefix, or a file.
 
 
@@ -145,7 +145,7 @@ class Launcher:
             raise RunError(f"Rank {rank}, on {self.hostname(rank)}, is lost with its host or its link.") from error
 
     def hostname(self, worker: int) -> str:
-        return self.cluster.seats[worker].hostname if self.cluster else socket.gethostname()
+        return self.cluster.placements[worker].hostname if self.cluster else socket.gethostname()
 
     @contextmanager
     def serving(self, launch: Launch) -> Iterator[dict[int, Connection]]:
@@ -157,10 +157,12 @@ class Launcher:
         launch = replace(launch, preload=tuple(self.preload), workers=tuple(range(launch.world_size)))
         parts = {self._pipe: launch}
         if many := self.cluster:
-            store, seats = (many.address, many.store.port, uuid4().hex), many.seats[: launch.world_size]
+            store, placements = (many.address, many.store.port, uuid4().hex), many.placements[: launch.world_size]
             parts = {
-                many.agents.get(worker, self._pipe): replace(launch, workers=(worker,), seat=seat, store=store)
-                for worker, seat in enumerate(seats)
+                many.agents.get(worker, self._pipe): replace(
+                    launch, workers=(worker,), placement=placement, store=store
+                )
+                for worker, placement in enumerate(placements)
             }
         try:
             for pipe, part in parts.items():
@@ -216,13 +218,15 @@ def local_world(nproc: int | None, asked_by: str = "--nproc") -> tuple[int, str]
     import torch
 
     if cluster.current:
-        seats, gpus = cluster.current.seats, torch.cuda.device_count()
-        if nproc not in (None, len(seats)):
-            raise InputError(f"{asked_by} is {nproc}, but {len(seats)} ranks were launched. Launch one process a rank.")
-        if 0 < gpus < cluster.current.hosts[0] and not (seats[0].bound and gpus == 1):
+        placements, gpus = cluster.current.placements, torch.cuda.device_count()
+        if nproc not in (None, len(placements)):
+            raise InputError(
+                f"{asked_by} is {nproc}, but {len(placements)} ranks were launched. Launch one process a rank."
+            )
+        if 0 < gpus < cluster.current.hosts[0] and not (placements[0].bound and gpus == 1):
             raise InputError(f"{cluster.current.hosts[0]} ranks were launched on a host with {gpus} visible GPUs.")
         _warn_of_placement(cluster.current.hosts[0], gpus)
-        return len(seats), "cuda" if gpus else "cpu"
+        return len(placements), "cuda" if gpus else "cpu"
     if cluster.is_launched():
         raise InputError("This function starts its own ranks. Under torchrun or srun, launch the command: -m autotune.")
     gpus = torch.cuda.device_count()

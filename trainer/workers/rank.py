@@ -47,19 +47,19 @@ def set_up_process(launch: Launch, worker: int) -> threading.Thread:
     watchdog = threading.Thread(target=_end_with_parent, daemon=True)
     watchdog.start()
     torch.set_num_threads(
-        launch.seat.threads if launch.seat else max(1, len(os.sched_getaffinity(0)) // launch.world_size)
+        launch.placement.threads if launch.placement else max(1, len(os.sched_getaffinity(0)) // launch.world_size)
     )
     torch.set_float32_matmul_precision("highest")  # Some GPU images turn TF32 on, which a check would fail.
-    if launch.device_type == "cuda" and not launch.seat and launch.world_size > torch.cuda.device_count():
+    if launch.device_type == "cuda" and not launch.placement and launch.world_size > torch.cuda.device_count():
         # Only tests do this. NCCL lets ranks share a GPU if it takes them for different hosts, joined by sockets.
         os.environ.update(NCCL_HOSTID=f"worker-{worker}", NCCL_NET="Socket")
     return watchdog
 
 
 def device_index(launch: Launch, worker: int) -> int:
-    if not (seat := launch.seat):
+    if not (placement := launch.placement):
         return worker % max(torch.cuda.device_count(), 1)
-    return 0 if seat.bound and torch.cuda.device_count() == 1 else seat.local_rank
+    return 0 if placement.bound and torch.cuda.device_count() == 1 else placement.local_rank
 
 
 def open_store(launch: Launch, name: str) -> dist.Store:

@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 
 import psutil
 
-from trainer.workers.cluster import Door
+from trainer.workers.cluster import Endpoint
 from trainer.workers.launcher import Launch, WorkerFailure, how_it_ended
-from trainer.workers.member import run_member
 from trainer.workers.rank import run_rank
+from trainer.workers.worker import run_member
 
 PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
 REAP_S = 10  # A process that is stuck in a dead GPU's driver never ends.
@@ -35,8 +35,8 @@ def main(descriptor: str) -> NoReturn:
     serve(Connection(int(descriptor)), None)
 
 
-def serve(supervisor: Connection, door: Door | None) -> NoReturn:
-    """Serves launches until the supervisor sends an exit status, or is gone. `door` is for one on another host."""
+def serve(supervisor: Connection, endpoint: Endpoint | None) -> NoReturn:
+    """Serves launches until the supervisor sends an exit status, or is gone. `endpoint` is for one on another host."""
     os.register_at_fork(after_in_child=supervisor.close)
     preload(PRELOAD)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # From here on it may have ranks to reap before it goes.
@@ -52,15 +52,15 @@ def serve(supervisor: Connection, door: Door | None) -> NoReturn:
             with tempfile.TemporaryFile(dir="/dev/shm") as memory:  # Conda's Python has no os.memfd_create.
                 launch = replace(launch, store=launch.store or f"/proc/self/fd/{memory.fileno()}")
                 if launch.stopped_s:
-                    _serve_crew(launch, supervisor, door)
+                    _serve_crew(launch, supervisor, endpoint)
                 else:
                     _launch(launch, supervisor)
             supervisor.send(("released", None))
     except SystemExit as dismissal:
         status = dismissal.code
     except (EOFError, OSError) as error:
-        if door:
-            print(f"error: This rank has lost the first, at {door.address}: {error!r}", file=sys.stderr, flush=True)
+        if endpoint:
+            print(f"error: This rank has lost the first, at {endpoint.address}: {error!r}", file=sys.stderr, flush=True)
     os._exit(status)  # Tearing torch down takes a second, and there is nothing to save.
 
 
@@ -80,7 +80,7 @@ def preload(modules: Sequence[str]) -> None:
         gc.enable()
 
 
-def _serve_crew(launch: Launch, supervisor: Connection, door: Door | None) -> None:
+def _serve_crew(launch: Launch, supervisor: Connection, endpoint: Endpoint | None) -> None:
     """Answers "start" with a new worker's pid, and "end" with how it ended, until it is sent None."""
     context = multiprocessing.get_context("fork")
     members: dict[int, BaseProcess] = {}
@@ -97,7 +97,7 @@ def _serve_crew(launch: Launch, supervisor: Connection, door: Door | None) -> No
                 return
             request, worker = message
             if request == "start":
-                with door.connect({"worker": worker}) if door else Connection(recv_handle(supervisor)) as pipe:
+                with endpoint.connect({"worker": worker}) if endpoint else Connection(recv_handle(supervisor)) as pipe:
                     members[worker] = context.Process(target=run_member, args=(launch, worker, pipe))
                     members[worker].start()
                 supervisor.send(members[worker].pid)

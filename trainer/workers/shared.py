@@ -15,19 +15,19 @@ def require_shared(launcher: Launcher, read: Iterable[Path | None], written: Pat
     """What is `read` must be at the same path on each host. `written` must be the same folder, and not a copy."""
     if not launcher.cluster or len(launcher.cluster.hosts) == 1:
         return
-    seats, paths = launcher.cluster.seats, {path: path for path in read if path}
+    placements, paths = launcher.cluster.placements, {path: path for path in read if path}
     with ExitStack() as stack:
         if written:
             paths[written] = (
                 written / Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=written, prefix=".")).name).name
             )
         log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks.log"
-        found = launcher.run(_unseen, paths, world_size=len(seats), device_type="cpu", log=log, silence_s=600)
+        found = launcher.run(_unseen, paths, world_size=len(placements), device_type="cpu", log=log, silence_s=600)
     for rank, unseen in enumerate(found):
         if unseen:
             raise InputError(
                 f"{unseen[0].absolute()} must be on storage that all hosts share, but rank {rank} on "
-                f"{seats[rank].hostname} does not see {'the same folder' if unseen[0] == written else 'it'} there."
+                f"{placements[rank].hostname} does not see {'the same folder' if unseen[0] == written else 'it'} there."
             )
 
 

@@ -1,0 +1,46 @@
+"""The dashboard's notes, in Markdown."""
+
+import re
+
+from autotune.report.display import plan_words
+from autotune.report.findings import Findings
+from autotune.report.plan_map import run_name, runs
+from autotune.study.record import TrialRecord
+from trainer.units import format_bytes, format_seconds
+
+
+def _verbatim(text: str) -> str:
+    """In a fence that is longer than any inside. Markdown would fetch the images that a text names."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 3)
+    return f"{fence}\n{text}\n{fence}"
+
+
+def study_note(found: Findings) -> str:
+    sentences = [text for text, _ in sorted(found.sentences, key=lambda entry: entry[1] != "verdict")]
+    parts = [_verbatim("\n".join([found.job["model"], found.setting, "", *sentences]))]
+    return "\n\n".join([*parts, "Train with it:", _verbatim(found.command)] if found.command else parts)
+
+
+def trial_note(found: Findings, trial: TrialRecord) -> str:
+    won = found.plan and trial is found.leader
+    figures = [trial.state + ", and the winner" * bool(won)]
+    if trial.timed_s:
+        figures.append(f"{format_seconds(trial.timed_s)} a step")
+    if trial.predicted_step_time_s:
+        figures.append(f"predicted {format_seconds(trial.predicted_step_time_s)}")
+    if trial.peak_memory_bytes:
+        figures.append(f"{format_bytes(trial.peak_memory_bytes)} a rank")
+    parts = [
+        f"**{plan_words(trial)}**: {', '.join(figures)}.",
+        "\n".join(f"- {run_name(kind, span)}: {setting}" for kind, span, setting in runs(trial)),
+    ]
+    if trial.reason:
+        parts.append(_verbatim(trial.reason))
+    if log := found.log_end(trial):
+        parts += ["The end of its log:", _verbatim(log)]
+    if trial.breakdown_s:
+        causes = list(next(iter(trial.breakdown_s.values())))
+        rows = [["ms of a step", *(cause.replace("_", " ") for cause in causes)], ["---", *["--:"] * len(causes)]]
+        rows += [[kind, *(f"{1000 * laps_s[c]:.1f}" for c in causes)] for kind, laps_s in trial.breakdown_s.items()]
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(parts)

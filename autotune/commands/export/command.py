@@ -1,0 +1,76 @@
+"""`autotune export`: chooses a plan, and writes it under comments that explain it."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from autotune.commands.export.choose import choose
+from autotune.commands.export.megatron import MEGATRON
+from autotune.commands.export.nemo import NEMO
+from autotune.commands.export.torchtitan import TORCHTITAN
+from autotune.commands.export.uniform import ExportJob, Uniform
+from trainer.errors import InputError
+from trainer.files import require_writable, write_text
+from trainer.models.source import ModelSource
+from trainer.plan import Plan
+from trainer.run.prepare import model_of
+
+TARGETS = {"megatron": MEGATRON, "nemo": NEMO, "torchtitan": TORCHTITAN}
+
+
+def export(plan: Plan, target: str, model: str | None, out: Path | None, storage: str | None, trusted: bool) -> None:
+    if out and os.path.lexists(out) and not _is_export(out):
+        raise InputError(
+            f"{out} exists and is not an earlier export as it was written, so it would be lost. Choose another --out."
+        )
+    lines, text = render(plan, target, model_of(plan, model, trusted, weights=False), storage)
+    if out is None:
+        sys.stdout.write(text)
+        return
+    require_writable(out.parent)
+    write_text(out, text)
+    print(*lines, _printable(f"Wrote {out}."), sep="\n")
+
+
+def render(plan: Plan, name: str, source: ModelSource, storage: str | None = None) -> tuple[list[str], str]:
+    """The explanation, and the file that starts with it."""
+    if not (plan.seq_len and plan.global_batch):
+        raise InputError(f"{plan._origin}: an export needs seq_len and global_batch. Add both to the plan.")
+    target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
+    target.write(Uniform(job, 1, (len(source.shape.blocks) // 2 - 1,), 1))  # A model that it lacks is refused first.
+    chosen, account = choose(plan, job, target, storage)
+    notes, body = target.write(chosen)
+    if unused := ["torch.compile"] * bool(plan.compile) + ["fallbacks"] * bool(plan.fallbacks):
+        account.append(f"Not exported: {' and '.join(unused)}.")
+    lines = [
+        f"{plan._origin} for {target.name}: {source.name} ({source.shape.summary}).",
+        f"Exported: {chosen.words}.",
+        *account,
+        f"Any time here is of tp-autotune's own trainer. Nothing was timed in {target.name}, whose speed and memory "
+        "differ.",
+        *notes,
+    ]
+    lines = list(map(_printable, lines))
+    if any("\ud800" <= character <= "\udfff" for character in body):
+        raise InputError(f"The model's path {source.name!a} is not UTF-8, so a script cannot hold it. Rename it.")
+    return lines, _signed("".join(f"# {line}\n" for line in lines) + "\n" + body)
+
+
+def _printable(text: str) -> str:
+    """No character can end a comment, or steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _signed(text: str) -> str:
+    """Python takes an encoding from a comment in the first two lines, so those hold nothing of the user's."""
+    return f"# Written by autotune export ({hashlib.sha256(text.encode()).hexdigest()[:12]}).\n#\n{text}"
+
+
+def _is_export(path: Path) -> bool:
+    """One that its user has edited is not."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        text = file.read(2**20)
+    return text == _signed(text.split("\n", 2)[-1])

@@ -1,0 +1,1 @@
+"""`autotune goodput`: a long run under failures, simulated for each policy."""

@@ -1,0 +1,86 @@
+"""What a plan's replica is, and its speed at a reduced degree by the cost model."""
+
+import warnings
+from dataclasses import replace
+from itertools import accumulate, product
+
+from autotune.cost.figures import model_to_predict, predict_layout
+from autotune.cost.hardware import PlannedCluster
+from autotune.cost.model import CostModel, Prediction
+from autotune.cost.topology import Topology
+from profiles.degrees import degree_groups
+from trainer.errors import InputError
+from trainer.layout.shards import Layout, resolve
+from trainer.plan import Plan
+from trainer.units import format_bytes
+
+
+class Replica:
+    """One domain of each stage. A domain is as wide as the plan's widest group."""
+
+    def __init__(
+        self, layout: Layout, topology: Topology, size: tuple[int, int], limit_bytes: int, origin: str
+    ) -> None:
+        self._layout, self._topology, self._size, self._limit_bytes = layout, topology, size, limit_bytes
+        self._degrees = {name: len(groups[0]) for name, groups in layout.groups.items()}
+        self.tp, ranks = max(self._degrees.values()), len(layout.stages[0])
+        even = all(len(g) * len(g[0]) == ranks and self.tp % len(g[0]) == 0 for g in layout.groups.values())
+        if not even or any(len(stage) != ranks for stage in layout.stages) or layout.shares:
+            raise InputError(
+                f"{origin}: has groups, stages or shares of unequal sizes, so its replicas differ. Give an even plan."
+            )
+        self.gpus, self._count = self.tp * len(layout.stages), ranks // self.tp
+        self.batch = -(-size[0] // self._count)
+        # With ZeRO, or with one replica, some state has a single holder.
+        self.survives = all(len(g) > 1 and not layout.zero.get(name) for name, g in layout.groups.items())
+        whole = predict_layout(layout, topology, *size)
+        if whole.peak_memory_bytes > limit_bytes:
+            raise InputError(
+                f"{origin}: is predicted to need {format_bytes(whole.peak_memory_bytes)} a rank, of "
+                f"{format_bytes(limit_bytes)}, with no GPU out. Check --hardware and --memory-limit."
+            )
+        self.step_s = whole.step_time_s
+
+    def _predict(self, layout: Layout, ranks: int) -> Prediction:
+        node = max(self._topology.hosts)
+        hosts = (node,) * (ranks // node) + (ranks % node,) * bool(ranks % node)
+        firsts = dict(zip(layout.stages, accumulate([ranks] * len(layout.stages), initial=0), strict=False))
+        groups = {
+            block.name: degree_groups(hosts, min(self._degrees[block.name], ranks), firsts[layout.ranks(block)])
+            for block in layout.shape.blocks
+        }
+        topology = Topology(self._topology.costs, hosts * len(firsts), None, (self._count,) * ranks * len(firsts))
+        return CostModel(topology, layout.shape, *self._size).predict(replace(layout, groups=groups))
+
+    def speed(self, lost: int) -> float:
+        """The slowest stage sets the pace, so all are costed as reduced. It saves memory if it must."""
+        if lost >= self.tp:
+            return 0.0
+        own = self._layout
+        layers = frozenset(block.name for block in own.shape.blocks[1:-1])
+        recomputed = own, replace(own, light=layers), replace(own, recomputed=layers)
+        zeros = own.zero, {name: own.zero.get(name, 1) for name in own.groups}
+        passes = sorted(
+            {min(own.micro_batches * factor, max(self.batch, own.micro_batches)) for factor in (1, 2, 4, 8)}
+        )
+        for ways in ([(own, own.zero, own.micro_batches)], product(recomputed, zeros, passes)):
+            layouts = (replace(base, zero=zero, micro_batches=n) for base, zero, n in ways)
+            found = [self._predict(layout, self.tp - lost) for layout in layouts]
+            if times_s := [each.step_time_s for each in found if each.peak_memory_bytes <= self._limit_bytes]:
+                return min(self._predict(own, self.tp).step_time_s / min(times_s), 1.0)
+        least = format_bytes(min(each.peak_memory_bytes for each in found))
+        warnings.warn(
+            f"At degree {self.tp - lost} the plan needs at least {least} "
+            f"a rank, of {format_bytes(self._limit_bytes)}, so such a replica is dropped. A plan for a lower "
+            "--memory-limit leaves more room.",
+            stacklevel=2,
+        )
+        return 0.0
+
+
+def replica_of(
+    plan: Plan, cluster: PlannedCluster, model: str | None, limit_bytes: int | None, trusted: bool
+) -> Replica:
+    source, size = model_to_predict(plan, model, trusted)
+    topology = cluster.topology(source, size[1], plan.world_size)
+    return Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan._origin)

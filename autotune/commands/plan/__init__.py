@@ -1,0 +1,1 @@
+"""`autotune plan`, for a cluster that is not at hand."""

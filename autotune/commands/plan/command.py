@@ -1,0 +1,158 @@
+"""The work of `autotune plan`."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.cost.figures import figure_words, figures, mesh_words, predict_layout
+from autotune.cost.hardware import PlannedCluster
+from autotune.report.display import Display, plan_words
+from autotune.search.planner import TIE, Found, Planner
+from autotune.study.record import TrialRecord
+from trainer.errors import InputError
+from trainer.files import parse_record, require_writable, write_record
+from trainer.layout.shards import STATE_BYTES, Layout, as_plan
+from trainer.models.source import find_model
+from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Plan, load_plan
+from trainer.units import format_bytes, format_seconds
+from trainer.workers.cluster import MAX_RANKS
+
+SEQ_LEN, STEP_TOKENS = 4096, 2**24  # By default, and by default at most.
+SHOWN = 4
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    model: str
+    world_size: int
+    seq_len: int | None
+    global_batch: int | None
+    limit_bytes: int | None
+    tokens: int | None
+    trusted: bool
+
+
+def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
+    if os.path.lexists(out) and not _is_predicted(out):
+        raise InputError(f"{out} exists and is not an earlier predicted plan, so it is kept. Choose another --out.")
+    source, world_size = find_model(request.model, False, request.trusted), request.world_size
+    longest = min(SEQ_LEN, getattr(source.config, "max_position_embeddings", SEQ_LEN))
+    seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
+    limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
+    source.check_length(seq_len, "The job")
+
+    def rows_on(ranks: int) -> int:
+        each = cluster.profile.global_batch / cluster.profile.world_size if cluster.profile else 4
+        return request.global_batch or max(min(math.ceil(each * ranks), STEP_TOKENS // seq_len), 1)
+
+    def planner_on(ranks: int) -> Planner:
+        return Planner(cluster.topology(source, seq_len, ranks), source.shape, rows_on(ranks), seq_len, limit_bytes)
+
+    job = {"model": source.name, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
+    parse_record(Plan, {"world_size": world_size, **job}, "The job")
+    best, uniform = (planner := planner_on(world_size)).best(SHOWN)
+    if not best:
+        least = max(world_size + 1, math.ceil(STATE_BYTES * source.shape.elements / limit_bytes))
+        enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
+        remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
+        raise InputError(
+            f"{source.name} is predicted not to fit on {cluster.words(world_size)}, at {seq_len} tokens a sequence and "
+            f"{format_bytes(limit_bytes)} a rank. "
+            + (remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
+        )
+    layout = planner.space.layout(best[0].candidate)
+    prediction = predict_layout(layout, cluster.topology(source, seq_len, world_size), rows, seq_len)
+    predicted = figures(prediction, cluster, source, (world_size, rows, seq_len), request.tokens)
+    others = [as_plan(planner.space.layout(found.candidate)) for found in best[1:]] if world_size <= MAX_RANKS else []
+    require_writable(out.parent)
+    write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
+
+    display.report(f"A predicted plan for {source.name} ({source.shape.summary})")
+    display.report(f"on {predicted.hardware},\nat {rows:,} × {seq_len:,} tokens a step. Nothing was run.\n")
+    if (record := _record(planner, best[0])).uniform:
+        display.report(f"  {plan_words(record)}")
+    else:
+        display.picture(record)
+    display.report(
+        "\n".join([f"  {mesh_words(layout)}\n", *figure_words(predicted, prediction, limit_bytes, request.tokens)])
+    )
+    display.report(_gain_words(planner, best[0], uniform))
+    if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
+        topology = cluster.topology(source, seq_len, world_size - idle)
+        fewer, _ = Planner(topology, source.shape, rows, seq_len, limit_bytes).best(1)
+        if fewer and fewer[0].time_s < predicted.step_time_s:
+            display.report(
+                f"Whole hosts are predicted to be faster: {format_seconds(fewer[0].time_s)} a step at the same batch, "
+                f"with --world-size {world_size - idle}."
+            )
+    if best[1:]:
+        display.report("\nPredicted to come next:")
+    for found in best[1:]:
+        display.report(f"  {format_seconds(found.time_s):>10}  {plan_words(_record(planner, found))}")
+    if world_size <= MAX_RANKS:
+        display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")
+    else:
+        display.report(f"\nSaved to {out}. Our trainer launches at most {MAX_RANKS} ranks: see `autotune export`.")
+
+
+def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:
+    """By doubling and then bisection: over whole hosts, and last over the ranks of one more."""
+    low, high = -(-least // node_size) - 1, 1 << (-(-least // node_size) - 1).bit_length()
+    for _ in range(8):  # By then the state is a hundredth of the memory, and the activations are what does not fit.
+        if high * node_size > MAX_WORLD_SIZE or fits(high * node_size):
+            break
+        low, high = high, 2 * high
+    else:
+        return None
+    if high * node_size > MAX_WORLD_SIZE:
+        return None
+    low, high = low * node_size, high * node_size
+    for step in (node_size, 1):
+        while high - low > step:
+            middle = low + (high - low) // step // 2 * step
+            low, high = (low, middle) if middle >= least and fits(middle) else (middle, high)
+    return high
+
+
+def _is_predicted(path: Path) -> bool:
+    try:
+        earlier = load_plan(path)
+    except InputError:
+        return False
+    return bool(earlier.predicted and not earlier.measured)
+
+
+def _short(layout: Layout) -> Plan:
+    """A list of thousands of groups stands once for up to ten layers, or the file would pass its limit."""
+    whole = as_plan(layout)
+    if layout.world_size <= MAX_RANKS:
+        return whole
+    blocks: dict[str, BlockPlan] = {}
+    alike = defaultdict(list)
+    for block in layout.shape.blocks:
+        if whole.blocks[block.name].groups and block.layer is not None:
+            way = id(layout.groups[block.name]), layout.recompute(block.name), layout.zero.get(block.name)
+            alike[block.layer // 10 or "", block.kind, way].append(block)
+        else:
+            blocks[block.name] = whole.blocks[block.name]
+    for (tens, kind, _), found in alike.items():
+        blocks[f"layers.{tens}[{''.join(str(b.layer)[-1] for b in found)}].{kind}"] = whole.blocks[found[0].name]
+    return whole.model_copy(update={"blocks": blocks})
+
+
+def _record(planner: Planner, found: Found) -> TrialRecord:
+    return TrialRecord(0, "running", **planner.space.record(found.candidate))
+
+
+def _gain_words(planner: Planner, best: Found, uniform: Found | None) -> str:
+    if not uniform:
+        return "No plan with one degree for all blocks is predicted to fit."
+    if best.candidate.uniform:
+        return (
+            f"Predicted gain over the best uniform plan: none. No mixed plan gains {TIE - 1:.1%}, so this is that plan."
+        )
+    rival = f"{plan_words(_record(planner, uniform))}; {format_seconds(uniform.time_s)}"
+    return f"Predicted gain over the best uniform plan: {uniform.time_s / best.time_s:.3f}× ({rival})."

@@ -1,0 +1,1 @@
+"""`autotune predict`: the step time and memory of any plan."""

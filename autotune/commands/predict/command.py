@@ -1,0 +1,29 @@
+"""The work of `autotune predict`."""
+
+from autotune.cost.figures import figure_words, figures, mesh_words, model_to_predict, predict_layout
+from autotune.cost.hardware import PlannedCluster
+from autotune.report.display import Display
+from trainer.layout.shards import resolve
+from trainer.plan import Plan
+
+
+def predict(
+    given: Plan,
+    cluster: PlannedCluster,
+    model: str | None,
+    limit_bytes: int | None,
+    tokens: int | None,
+    as_json: bool,
+    trusted: bool,
+) -> None:
+    source, (rows, seq_len) = model_to_predict(given, model, trusted)
+    layout = resolve(given, source.shape)
+    prediction = predict_layout(layout, cluster.topology(source, seq_len, given.world_size), rows, seq_len)
+    predicted = figures(prediction, cluster, source, (given.world_size, rows, seq_len), tokens)
+    if as_json:
+        print(predicted.model_dump_json(exclude_none=True, indent=2))
+        return
+    lines = [f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run."]
+    Display().report(
+        "\n".join([*lines, *figure_words(predicted, prediction, cluster.limit_bytes(limit_bytes), tokens)])
+    )

@@ -1,0 +1,1 @@
+"""`autotune profile`. The measuring itself is in profiles/."""

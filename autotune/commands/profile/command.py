@@ -1,0 +1,55 @@
+"""The work of `autotune profile`."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.commands.run.command import profile_job
+from autotune.job import make_request, place
+from autotune.report.display import Display
+from profiles.format import load_profile
+from trainer.errors import InputError
+from trainer.files import require_writable, write_record
+from trainer.units import format_bytes, format_seconds
+from trainer.workers.launcher import Launcher
+from trainer.workers.shared import require_shared
+
+
+def profile(
+    model: str, nproc: int | None, seq_len: int | None, global_batch: int | None, out: Path, trusted: bool
+) -> None:
+    with Launcher() as launcher:
+        request = make_request(model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted)
+        require_writable(out.parent)
+        if os.path.lexists(out):
+            try:
+                load_profile(out)
+            except InputError:
+                raise InputError(f"{out} exists and is not a profile, so it is kept. Choose another --out.") from None
+        log = out.with_name(f"{out.name}.log")
+        kept = log.exists()
+        require_shared(launcher, request.source.paths[:1], None)
+        result = profile_job(launcher, place(launcher, request), log, Display())
+    write_record(out, result)
+    if not kept:
+        with suppress(OSError):
+            log.unlink()
+    print(result.hardware.summary)
+    if result.speeds:
+        print(f"  The ranks differ in speed: {result.speeds}")
+    for link in result.links:
+        print(
+            f"  {link.op:<15} {link.ranks} ranks{f', {link.stride} apart' * (link.stride > 1)}"
+            f"{', between hosts' * bool(link.between_hosts)}: latency "
+            f"{link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
+        )
+    for block in request.source.shape.classes:
+        for degree in sorted({sample.degree for sample in result.blocks if sample.block == block}):
+            same = (s for s in result.blocks if (s.block, s.degree, s.recompute) == (block, degree, False))
+            if sample := max(same, key=lambda s: (s.tokens, s.units), default=None):
+                print(
+                    f"  {block:<15} degree {degree}, {sample.tokens} tokens: "
+                    f"{format_seconds((sample.forward_s or 0) + (sample.backward_s or 0))}, "
+                    f"keeps {format_bytes(sample.saved_bytes)}"
+                )
+    print(f"Saved the profile to {out}.")

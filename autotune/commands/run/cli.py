@@ -1,0 +1,62 @@
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from autotune.commands.options import Families, GlobalBatch, Model, Nproc, Seed, SeqLen, Storage, Trust
+from trainer.units import parse_seconds
+from trainer.workers.cluster import launched
+
+EXIT_S = 2.0
+
+
+@launched()
+def run(
+    model: Model,
+    nproc: Nproc = None,
+    seq_len: SeqLen = None,
+    global_batch: GlobalBatch = None,
+    trials: Annotated[int, Option(help="The most plans to try, counting those of earlier runs in --out.")] = 12,
+    budget: Annotated[str | None, Option(help="Time within which to be done, such as 10m.")] = None,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank, such as 20GiB. Default: most of its memory.")
+    ] = None,
+    profile: Annotated[Path | None, Option(help="A profile to reuse.")] = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="The search's folder. Default: runs/tune-MODEL.")] = None,
+    trial_timeout: Annotated[str | None, Option(help="A trial has hung when no step ends for this long.")] = None,
+    compile: Annotated[bool | None, Option(help="Try the best plans with torch.compile too. Default: on GPUs.")] = None,
+    mtbf: Annotated[
+        str | None, Option(help="The job's mean time between failures, such as 6h. Plans are then ranked by goodput.")
+    ] = None,
+    storage: Storage = None,
+    start_from: Annotated[Path | None, Option(help="A plan to try first, with the runners-up that it lists.")] = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
+    started = time.monotonic()
+    from autotune.commands.run.command import tune
+
+    # The imports have taken some of it, and the exit will.
+    budget_s, spent_s = parse_seconds(budget, "--budget"), time.monotonic() - started + EXIT_S
+    tune(
+        model,
+        nproc=nproc,
+        seq_len=seq_len,
+        global_batch=global_batch,
+        trials=trials,
+        budget=budget_s and max(budget_s - spent_s, 0.001),
+        memory_limit=memory_limit,
+        profile=profile,
+        seed=seed,
+        out=out,
+        trial_timeout=trial_timeout,
+        families=families,
+        trust_remote_code=trust_remote_code,
+        compile=compile,
+        mtbf=mtbf,
+        storage=storage,
+        start_from=start_from,
+    )

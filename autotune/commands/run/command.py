@@ -1,0 +1,194 @@
+"""`tune`: checks a job, claims its folder, and takes it from the profile to plan.json."""
+
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+
+from autotune.commands.run.search import Search
+from autotune.job import Job, JobRequest, check_profile, make_request, place, require_same
+from autotune.report.display import Display
+from autotune.report.write import reporting
+from autotune.study.record import Study
+from autotune.study.storage import Database, storage_errors
+from profiles.devices import usable_memory_bytes
+from profiles.format import Profile, load_profile
+from profiles.measure import measure_profile
+from trainer.errors import InputError, RunError
+from trainer.files import claim_folder, write_record
+from trainer.layout.shards import Layout, resolve
+from trainer.models.source import import_families
+from trainer.parallel.fusion import check_compiler
+from trainer.plan import Plan, Verified, load_plan
+from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
+from trainer.verify.cases import plan_cases
+from trainer.verify.check import check
+from trainer.workers.launcher import Launcher
+from trainer.workers.shared import require_shared
+
+MAX_TRIALS = 10_000
+PROFILE_SHARE = 0.2  # Past this share of the budget, the profile hurries.
+ELSEWHERE = "Choose another --out."
+
+
+def tune(
+    model: str | os.PathLike[str],
+    *,
+    nproc: int | None = None,
+    seq_len: int | None = None,
+    global_batch: int | None = None,
+    trials: int = 12,
+    budget: str | float | None = None,
+    memory_limit: str | int | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    trial_timeout: str | float | None = None,
+    families: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    quiet: bool = False,
+    compile: bool | None = None,
+    mtbf: str | float | None = None,
+    storage: str | None = None,
+    start_from: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
+
+    Raises InputError if the input is refused, and RunError if no plan ran or the winner fails its check.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
+    counts = {"nproc": nproc, "seq_len": seq_len, "global_batch": global_batch, "trials": trials, "seed": seed}
+    for name, count in counts.items():
+        if count is not None and not isinstance(count, int):
+            raise InputError(f"{name} is {count!r}. Give an int.")
+    if not 1 <= trials <= MAX_TRIALS:
+        raise InputError(f"--trials is {trials}. Use 1 to {MAX_TRIALS}.")
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed is {seed}. Use 0 to {2**32 - 1}.")
+    budget_s, started = parse_seconds(budget, "--budget") or math.inf, time.monotonic()
+    timeout_s = parse_seconds(trial_timeout, "--trial-timeout")
+    mtbf_s = parse_seconds(mtbf, "--mtbf")
+    limit_bytes = parse_bytes(memory_limit, "--memory-limit")
+    display, database = Display(quiet), None if storage is None else Database(storage)
+    flags = (["--families", os.fspath(families)] if families else []) + ["--trust-remote-code"] * trust_remote_code
+
+    with Launcher() as launcher:
+        if families is not None:
+            import_families(Path(families))
+        first = None if start_from is None else load_plan(start_from)
+        if first:
+            seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
+        request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes)
+        seeds = _seeds(first, request) if first else []
+        if compile:
+            check_compiler(request.device_type, "leave out --compile")
+        folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
+        given = None if profile is None else _read_profile(Path(profile), request)
+        with claim_folder(folder), storage_errors(folder, database):
+            study, stored = _open_folder(folder, request, limit_bytes, database)
+            if given and stored and given != stored:
+                raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
+            require_shared(launcher, request.source.paths, folder)
+            job = place(launcher, request, limit_bytes, timeout_s, compile is not False)
+            hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
+            if study:
+                require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
+            else:
+                study = Study.create(
+                    folder, {**job.identity(), "memory_limit_bytes": limit_bytes, **hardware}, database
+                )
+            display.say(
+                f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
+                f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
+                f"within {format_bytes(job.memory_limit_bytes)} a rank."
+            )
+            used = (
+                stored
+                or given
+                or profile_job(
+                    launcher, job, folder / "logs" / "profile.log", display, started + PROFILE_SHARE * budget_s
+                )
+            )
+            if used.hardware_fingerprint != job.hardware.fingerprint:
+                display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
+            if bool(used.compiled) != job.fused:
+                made = "with" if used.compiled else "without"
+                display.warn(f"The profile was made {made} torch.compile, so its predictions may mislead the search.")
+            if used.speeds:
+                display.say(f"The ranks differ in speed ({used.speeds}), so they get unequal shares of the tokens.")
+            for leftover in folder.glob(".drill-*"):  # From a search that was killed.
+                shutil.rmtree(leftover, ignore_errors=True)
+            if not stored:
+                write_record(folder / "profile.json", used)
+            search = Search(launcher, job, used, study, folder, display, job.fused or bool(compile))
+            study.set("memory_limit_bytes", job.memory_limit_bytes)
+            study.set("train_flags", flags)
+            with reporting(lambda: folder, display, study):
+                plan = search.run(trials, started + budget_s, mtbf_s, seeds)
+                plan = _verified(launcher, job, plan, folder, display)
+                write_record(folder / "plan.json", plan)
+    if (taken_s := time.monotonic() - started) > budget_s:
+        display.warn(
+            f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
+            "The profile, the first trial that completes, its confirmation and the check run even past it."
+        )
+    display.result(plan, study.outcomes(), folder, flags)
+    return plan
+
+
+def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
+    job = {"world_size": request.world_size, "seq_len": request.seq_len, "global_batch": request.global_batch}
+    for index, other in enumerate(plan.alternatives or ()):
+        other._origin = f"{plan._origin}: alternatives.{index}"
+    return [resolve(each._completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
+
+
+def _verified(launcher: Launcher, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
+    usable = usable_memory_bytes(job.hardware)
+    try:
+        cases = plan_cases(plan, resolve(plan, job.source.shape), min(job.memory_limit_bytes, usable), usable)
+    except InputError as error:
+        display.warn(f"The winner was not checked against one process. {error}")
+        return plan
+    log, unverified = folder / "logs" / "verify.log", folder / "plan.unverified.json"
+    try:
+        with display.bar("Verifying") as advance:
+            result = check(launcher, job.source, cases, job.device_type, job.seed, log, advance)
+        result.require_passed()
+    except RunError as error:
+        write_record(unverified, plan)
+        raise RunError(f"{error} The search's winner is kept in {unverified}.") from error
+    unverified.unlink(missing_ok=True)
+    return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
+
+
+def profile_job(launcher: Launcher, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
+    with display.bar("Profiling") as advance:
+        return measure_profile(
+            launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at, job.fused
+        )
+
+
+def _read_profile(path: Path, request: JobRequest) -> Profile:
+    profile = load_profile(path)
+    check_profile(profile, path, request)
+    return profile
+
+
+def _open_folder(
+    folder: Path, request: JobRequest, limit_bytes: int | None, database: Database | None
+) -> tuple[Study | None, Profile | None]:
+    """What an earlier run of this job has left. Another job's files are refused."""
+    study = None
+    if os.path.lexists(folder / "study.db") or os.path.lexists(folder / "study.json"):
+        study = Study(folder, True, database)
+        identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
+        require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)
+    elif os.path.lexists(folder / "plan.json"):
+        raise InputError(f"{folder} holds a plan.json that is not from this search, and would be lost. {ELSEWHERE}")
+    elif database:
+        database.open(create=True)  # So that it is refused before a rank starts.
+    stored = folder / "profile.json"
+    return study, _read_profile(stored, request) if os.path.lexists(stored) else None

@@ -1,0 +1,234 @@
+"""Runs a search: proposes, tries and records plans, then confirms the best."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from autotune.commands.run.budget import Budget
+from autotune.commands.run.confirm import Verdict, confirm
+from autotune.commands.run.resilience import RecoveryTrials, for_slow_links
+from autotune.commands.run.trial import Terms, run_trial
+from autotune.cost.lookup import Lookup
+from autotune.cost.model import CostModel
+from autotune.job import Job
+from autotune.report.display import Display
+from autotune.search.sampler import Sampler
+from autotune.search.space import Candidate, Space
+from autotune.study.record import INTERRUPTED, Study, TrialRecord
+from profiles.format import Profile
+from trainer.errors import RunError
+from trainer.layout.shards import Layout, as_plan
+from trainer.parallel.fusion import DEFAULT_ON
+from trainer.plan import Measured, Plan, Predicted, TunedOn
+from trainer.units import format_bytes, format_seconds
+from trainer.workers.launcher import Launcher, WorkerFailure
+
+HOPELESS = 1.3  # A trial is cut when it is this much slower than the plan that it must beat.
+RECOVERY_TRIALS_SHARE = 0.3  # Of what is left of the budget, with --mtbf.
+
+
+class Search:
+    def __init__(
+        self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
+    ) -> None:
+        self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
+        self._make_space = partial(
+            Space,
+            *(job.source.shape, job.world_size, job.global_batch),
+            speeds=profile.speeds,
+            hosts=job.hardware.ranks_by_host,
+            compiled=job.fused,
+            compiled_by_default=job.device_type in DEFAULT_ON,
+        )
+        self._space = self._make_space()
+        self._profile = profile
+        self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
+        self._sampler = Sampler(self._space, model, job.memory_limit_bytes, job.seed, compiling)
+        self._element_s, self._compiling = Lookup(profile).element_s, compiling
+        self._earlier = 0  # The number of trials before this run.
+        self._first: list[Candidate] = []
+
+    def run(self, trials: int, deadline: float, mtbf_s: float | None = None, seeds: Sequence[Layout] = ()) -> Plan:
+        """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
+        self._first = [found for found in map(self._space.candidate_for, seeds) if found]
+        if unreached := len(seeds) - len(self._first):
+            self._display.warn(
+                f"{unreached} of the {len(seeds)} plans of --start-from have groups or stages that the search does not "
+                "make on these hosts, and are not tried."
+            )
+        self._study.end_stranded_trials()
+        self._study.set("dropped", {})
+        if self._study.get("release") != (release := version("tp-autotune")):  # Its trainer had another speed.
+            self._study.set("confirmation", {})
+            self._study.set("drills", {})
+            self._study.set("release", release)
+        if mtbf_s and deadline < math.inf:
+            deadline -= RECOVERY_TRIALS_SHARE * max(deadline - time.monotonic(), 0)
+        spare = bool(mtbf_s) and self._job.world_size > 1 and trials > 1  # For a plan with a second copy.
+        self._earlier, budget = len(self._study.trials()), Budget(deadline, self._job, self._element_s)
+        with self._display.bar("Trials") as advance:
+            while (count := sum(not trial.interrupted for trial in self._standing())) < trials - spare:
+                advance(count / trials)
+                if reason := self._next_trial(trials - spare - count, budget):
+                    self._display.say(f"Stopping after {count} trial{'s' * (count != 1)}: {reason}.")
+                    break
+            if spare:
+                self._try_surviving(budget, count < trials)
+        if self._compiling and not self._job.fused and not any(trial.compile for trial in self._study.trials()):
+            self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
+        self._sampler.learn(self._standing())
+        with self._display.bar("Confirming") as advance:
+            verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance, self._expected_s)
+        if verdict is None:
+            raise RunError(self._why_none())
+        goodput, fallback = None, None
+        if mtbf_s:
+            self._display.say("Timing a save and the loss of a rank...")
+            drills = RecoveryTrials(self._launcher, self._job, self._profile, self._study, self._out)
+            verdict, goodput, fallback = drills.choose(verdict, self._plan_of, self._measure_again, mtbf_s)
+        fallbacks = [*filter(None, [fallback]), *self._for_slow_links(verdict.winner, bool(mtbf_s))]
+        return self._tuned_plan(verdict).model_copy(update={"goodput": goodput, "fallbacks": fallbacks or None})
+
+    def _try_surviving(self, budget: Budget, has_room: bool) -> None:
+        """The best plan with a second copy of its state. If none has run, it is tried even past --trials."""
+        job, history = self._job, self._standing()
+        if not has_room and any(
+            t.timed_s and self._space.layout(self._space.candidate_of(t)).survives for t in history
+        ):
+            return
+        sampler = Sampler(self._make_space(surviving=True), self._model, job.memory_limit_bytes, job.seed)
+        tried = {candidate for candidate, _ in sampler.learn(history)}
+        if not (candidate := sampler.optimum()) or candidate in tried:
+            return
+        if deadline := budget.trial_deadline(history, sampler.time_s(candidate), False):
+            self._try(candidate, Terms(deadline=deadline))
+            self._display.trial(self._study.trials()[-1])
+
+    def _for_slow_links(self, winner: TrialRecord, careful: bool) -> list[Plan]:
+        own = self._space.layout(self._space.candidate_of(winner))
+        ran = [(self._space.layout(self._space.candidate_of(t)), t.timed_s) for t in self._study.trials() if t.timed_s]
+        careful = careful and own.survives
+        return for_slow_links(own, [entry for entry in ran if not careful or entry[0].survives], self._job)
+
+    def _next_trial(self, left: int, budget: Budget) -> str | None:
+        """Runs it, or returns why the search ends."""
+        history, spent = self._standing(), "the rest of the budget is needed to confirm and check"
+        if (
+            budget.trial_deadline(history, min((t.step_time_s for t in history if t.step_time_s), default=1), False)
+            is None
+        ):
+            return spent  # Proposing takes seconds too.
+        if (candidate := self._sampler.propose(history, left, self._first)) is None:
+            return "no untried plan is predicted to fit and to win"
+        fused = self._job.fused
+        deadline = budget.trial_deadline(history, self._sampler.time_s(candidate), candidate.compiled > fused)
+        if deadline is not None:
+            # An earlier run's times may be from a quieter machine.
+            alike = (t for t in history if t.number >= self._earlier and t.compile in (fused, candidate.compiled))
+            rivals = [t.step_time_s for t in alike if t.step_time_s and (t.uniform or not candidate.uniform)]
+            self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
+            self._display.trial(last := self._study.trials()[-1])
+        return spent if not deadline or last.interrupted else None
+
+    def _standing(self) -> list[TrialRecord]:
+        """What failed in an earlier run is forgotten, and so tried again: its cause may have been mended."""
+        trials = self._study.trials()
+        return [t for t in trials if t.number >= self._earlier or t.state != "failed" or t.interrupted]
+
+    def _unmeasured_uniform(self) -> list[int]:
+        dropped = self._study.get("dropped")
+        known = [t for t in self._study.trials() if t.uniform and t.state != "failed" and str(t.number) not in dropped]
+        return sorted({degrees[0][0] for degrees in self._space.uniform()} - {t.tp["embed"] for t in known})
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        job, prediction = self._job, self._sampler.predict(candidate)
+        predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
+        fields = {"model": job.source.name, "seq_len": job.seq_len, "global_batch": job.global_batch}
+        return as_plan(self._space.layout(candidate)).model_copy(update=fields | {"predicted": predicted})
+
+    def _plan_of(self, trial: TrialRecord) -> Plan:
+        return self._plan(self._space.candidate_of(trial))
+
+    def _try(self, candidate: Candidate, terms: Terms) -> None:
+        number, prediction = len(self._study.trials()), self._sampler.predict(candidate)
+        log, end = f"logs/trial-{number}.log", partial(self._study.end_trial, number)
+        self._study.start_trial(
+            *self._space.as_trial(candidate),
+            **self._space.record(candidate),
+            predicted_step_time_s=prediction.step_time_s,
+            predicted_peak_memory_bytes=prediction.peak_memory_bytes,
+            log=log,
+        )
+        try:
+            result = asdict(run_trial(self._launcher, self._job, self._plan(candidate), self._out / log, terms))
+        except WorkerFailure as failure:
+            late = failure.cause == "hang" and time.monotonic() > terms.deadline
+            end("oom" if failure.cause == "oom" else "failed", reason=INTERRUPTED if late else failure.reason)
+        except KeyboardInterrupt:
+            self._study.end_stranded_trials()
+            raise
+        else:
+            if result.pop("hopeless"):
+                time_s = result.pop("step_time_s")
+                reason = (
+                    f"cut early: {format_seconds(time_s)} a step, against {format_seconds(terms.hopeless_s / HOPELESS)}"
+                )
+                end("pruned", pruned_step_time_s=time_s, reason=reason, **result)
+            else:
+                end("complete", tokens_per_s=self._rate(result["step_time_s"]), **result)
+
+    def _rate(self, step_time_s: float) -> float:
+        return self._job.global_batch * self._job.seq_len / step_time_s
+
+    def _expected_s(self, trial: TrialRecord) -> float:
+        return self._sampler.time_s(self._space.candidate_of(trial))
+
+    def _measure_again(self, trial: TrialRecord) -> float:
+        plan, log = self._plan_of(trial), self._out / f"logs/confirm-{trial.number}.log"
+        return run_trial(self._launcher, self._job, plan, log, Terms(detailed=False)).step_time_s
+
+    def _why_none(self) -> str:
+        failed = [trial for trial in self._standing() if trial.state in ("failed", "oom") and not trial.interrupted]
+        if dropped := self._study.get("dropped"):
+            number, reason = next(iter(dropped.items()))
+            return f"No plan could be confirmed. Trial {number} {reason}"
+        first = next((trial for trial in failed if trial.state == "failed"), failed[0])
+        log = self._out / str(first.log)
+        message = f"No plan ran in {len(failed)} trials. Trial {first.number}: {first.reason} (log: {log})."
+        if first.state == "oom":
+            least = min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
+            message += f" The smallest of them is predicted to need {format_bytes(least)} a rank."
+            message += " Give a higher --memory-limit or more ranks, with another --out."
+        return message
+
+    def _tuned_plan(self, verdict: Verdict) -> Plan:
+        job = self._job
+        measured = Measured(
+            step_time_s=verdict.step_time_s,
+            tokens_per_s=self._rate(verdict.step_time_s),
+            peak_memory_bytes=verdict.winner.peak_memory_bytes,
+            best_uniform_step_time_s=verdict.uniform_step_time_s,
+            best_uniform_tp=verdict.uniform.tp["embed"] if verdict.uniform else None,
+            unmeasured_uniform_tp=self._unmeasured_uniform() or None,
+            mixed_speedup=verdict.speedup,
+            mixed_speedup_interval=list(verdict.interval) if verdict.interval else None,
+            rounds=verdict.rounds,
+            trial=verdict.winner.number,
+            breakdown_s=verdict.winner.breakdown_s,
+            energy_per_token_j=verdict.winner.energy_per_token_j,
+            throttled=verdict.winner.throttled,
+        )
+        tuned_on = TunedOn(
+            model=job.source.shape.summary,
+            model_fingerprint=job.source.shape.fingerprint,
+            hardware=job.hardware.summary,
+            hardware_fingerprint=job.hardware.fingerprint,
+            precision=job.identity()["precision"],
+            memory_limit_bytes=job.memory_limit_bytes,
+        )
+        plan = self._plan_of(verdict.winner)
+        return plan.model_copy(update={"measured": measured, "tuned_on": tuned_on})

@@ -1,0 +1,152 @@
+"""A trial: a short real training run of one plan, in fresh worker processes."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autotune.commands.run.breakdown import Breakdown, split_by_kind
+from autotune.job import Job
+from profiles.memory import meter, peak_reserved_bytes, require_within
+from profiles.sensors import Sensors, abnormal
+from trainer.data.order import random_batches
+from trainer.layout.shards import resolve
+from trainer.parallel.clock import Stopwatch
+from trainer.parallel.world import synchronize, weight_bytes
+from trainer.plan import Plan
+from trainer.step import Trainer
+from trainer.workers.launcher import Launcher
+from trainer.workers.rank import Worker
+
+# Steps are timed until there are FEWEST_STEPS that took TIMED_S, or MOST_STEPS, or any number that took LONG_S.
+FEWEST_STEPS, MOST_STEPS = 3, 20
+TIMED_S, LONG_S = 0.5, 2.0
+COMPILE_S = 600  # The longest that torch.compile may take.
+
+
+@dataclass(frozen=True)
+class Terms:
+    detailed: bool = True  # Whether to measure the memory, the energy and where the time goes.
+    hopeless_s: float = math.inf  # The trial is cut when its fastest step is slower than this.
+    deadline: float = math.inf  # On time.monotonic()'s clock. It is ended then, as if it had hung.
+    timed_s: float = field(default_factory=lambda: TIMED_S)  # The supervisor's setting, for the ranks.
+
+
+@dataclass(frozen=True)
+class RankResult:
+    times_s: list[float]  # The slowest rank's, so the same on all.
+    peak_memory_bytes: int = 0
+    laps_s: dict[tuple[str, str], float] = field(default_factory=dict)  # Summed over the steps.
+    energy_j: float | None = None
+    throttled: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    step_time_s: float
+    peak_memory_bytes: int
+    start_s: float  # From the launch until the ranks were ready for their first step.
+    wall_s: float
+    breakdown_s: Breakdown | None
+    energy_per_token_j: float | None
+    throttled: list[str] | None
+    hopeless: bool
+
+
+def timed_steps(step_time_s: float) -> int:
+    return next(count for count in range(1, MOST_STEPS + 1) if _enough([step_time_s] * count, Terms()))
+
+
+def _enough(times_s: list[float], terms: Terms) -> bool:
+    count, total_s = len(times_s), sum(times_s)
+    return count >= MOST_STEPS or total_s >= LONG_S or (count >= FEWEST_STEPS and total_s >= terms.timed_s)
+
+
+def _hopeless(times_s: list[float], terms: Terms) -> bool:
+    return sum(times_s) >= terms.timed_s / 2 and min(times_s) > terms.hopeless_s
+
+
+def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms) -> Measurement:
+    """Raises WorkerFailure, with the cause, if the plan crashes, hangs or runs out of memory."""
+    assert plan.predicted is not None
+    # Starting up reads the weights, at no less than 50 MB/s, and connects the ranks.
+    patience_s = 60 + 20 * plan.predicted.step_time_s + 4 * job.source.shape.elements / 50e6
+    patience_s = job.trial_timeout_s or patience_s + COMPILE_S * bool(plan.compile or job.fused)
+    launched, ready = time.monotonic(), []
+    results: list[RankResult] = launcher.run(
+        _train_briefly,
+        *(job, plan, terms),
+        world_size=job.world_size,
+        device_type=job.hardware.device_type,
+        log=log,
+        silence_s=patience_s,
+        deadline=terms.deadline,
+        on_report=lambda _: ready.append(time.monotonic()),
+    )
+    times_s, energies = results[0].times_s, [r.energy_j for r in results if r.energy_j is not None]
+    laps_s: dict[tuple[str, str], float] = defaultdict(float)
+    for label, seconds in (lap for result in results for lap in result.laps_s.items()):
+        laps_s[label] += seconds / len(results) / len(times_s)
+    tokens, reasons = len(times_s) * job.global_batch * job.seq_len, [r.throttled for r in results]
+    throttled = sorted({reason for own in reasons for reason in abnormal(own or (), reasons)})
+    return Measurement(
+        step_time_s=median(times_s),
+        peak_memory_bytes=max(result.peak_memory_bytes for result in results),
+        start_s=max(ready) - launched,
+        wall_s=time.monotonic() - launched,
+        breakdown_s=split_by_kind(laps_s, resolve(plan, job.source.shape)) if laps_s else None,
+        energy_per_token_j=sum(energies) / tokens if len(energies) == len(results) else None,
+        throttled=None if reasons == [None] * len(results) else throttled,
+        hopeless=_hopeless(times_s, terms),
+    )
+
+
+def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
+    shape, device = job.source.shape, worker.device
+    require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
+    batches = random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed)
+    trainer = Trainer(job.source, plan, seed=job.seed)
+    trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
+    worker.report("ready")
+
+    def step() -> None:
+        trainer.step({"input_ids": next(batches)})
+        synchronize(device)
+        worker.report()
+
+    peak = _peak_bytes(trainer, device, job.memory_limit_bytes, step) if terms.detailed else 0
+    uncompiled = trainer._model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
+    for _ in range((not terms.detailed) + uncompiled):
+        step()
+    times_s: list[float] = []
+    with Sensors(device) as sensors:
+        dist.barrier()
+        trainer._comm.watch = watch = Stopwatch(device) if terms.detailed else None
+        while not times_s or not (_enough(times_s, terms) or _hopeless(times_s, terms)):
+            start = time.perf_counter()
+            step()
+            trainer._comm.mark("work", "")
+            slowest = torch.tensor(time.perf_counter() - start, dtype=torch.float64, device=device)
+            dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            times_s.append(slowest.item())
+            sensors.sample()
+            trainer._comm.mark("gradient", "")
+        return RankResult(times_s, peak, watch.by_block_s() if watch else {}, sensors.energy_j(), sensors.throttled)
+
+
+def _peak_bytes(trainer: Trainer, device: torch.device, limit_bytes: int, step: Callable[[], None]) -> int:
+    if device.type == "cuda":
+        step()  # The compiler's own buffers must not count.
+        return peak_reserved_bytes(device, step, limit_bytes)
+    state = trainer.optimizer.state
+    resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
+    with meter(device, [*resident, *trainer._model.params.values()], limit_bytes) as memory:
+        step()
+        return memory.read()[1]

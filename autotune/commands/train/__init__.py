@@ -1,0 +1,1 @@
+"""`autotune train` and `rejoin`. The run itself is in trainer/run/."""

@@ -1,0 +1,103 @@
+import time
+from dataclasses import fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust, register
+from trainer.plan import load_plan
+from trainer.run.settings import Settings
+from trainer.units import parse_bytes, parse_seconds
+from trainer.workers.cluster import launched
+
+DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
+
+
+class TokenType(StrEnum):
+    uint16 = "uint16"
+    uint32 = "uint32"
+    int64 = "int64"
+
+
+@launched()
+def train(
+    context: typer.Context,
+    plan: PlanFile,
+    steps: Annotated[int, Option(min=1, help="The step to end at.")],
+    model: PlanModel = None,
+    data: Annotated[Path | None, Option(help=f"{DATA_HELP} Default: random tokens.")] = None,
+    text_column: Annotated[str, Option(help="The column that holds the documents.")] = "text",
+    tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")] = None,
+    token_dtype: Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")] = None,
+    lr: Annotated[float, Option(help="AdamW's learning rate.")] = 1e-4,
+    warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
+    decay_steps: Annotated[int | None, Option(min=1, help="The step at which a cosine decay ends.")] = None,
+    min_lr: Annotated[float | None, Option(help="The rate after the decay. Default: a tenth of --lr.")] = None,
+    weight_decay: Annotated[float, Option(help="Of the matrices, and not of norms and biases.")] = 0.0,
+    max_grad_norm: Annotated[float, Option(help="Clip the gradient to this norm. 0 turns that off.")] = 1.0,
+    eval_data: Annotated[Path | None, Option(help="Held-out data, in any format of --data.")] = None,
+    eval_every: Annotated[int | None, Option(min=1, help="Steps between evaluations. Default: 100.")] = None,
+    eval_batches: Annotated[int, Option(min=1, help="The most batches in an evaluation.")] = 20,
+    checkpoint_every: Annotated[int | None, Option(min=1, help="In steps. Default: every 10 minutes.")] = None,
+    keep_checkpoints: Annotated[int, Option(min=1, help="How many of the newest to keep.")] = 3,
+    tensorboard: Annotated[bool, Option(help="Write the metrics for TensorBoard too.")] = False,
+    hang_timeout: Annotated[
+        str | None,
+        Option(help="The run has hung when no step ends for this long. Default: 10 steps, and at least 60s."),
+    ] = None,
+    rejoin_after: Annotated[
+        str | None, Option(help="Start a lost worker again after this long, such as 5m. Default: on `autotune rejoin`.")
+    ] = None,
+    rebalance: Annotated[bool, Option(help="Move tokens off a slow rank, and change the plan for a slow link.")] = True,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank, when ranks are lost. Default: the plan's, or most of its memory.")
+    ] = None,
+    profile: Annotated[
+        Path | None, Option(help="To choose a plan when ranks are lost. Default: the profile.json beside the plan.")
+    ] = None,
+    seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
+    global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
+    nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
+    unset: Annotated[
+        list[str] | None, Option(metavar="NAME", help="An option not to take over from the checkpoint, or 'all'.")
+    ] = None,
+    families: Families = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Train under a plan, and save the model. The same command again resumes, under any plan.
+
+    A run that resumes keeps each of its settings that the command does not give.
+    """
+    options, started = locals(), time.monotonic()
+    options["hang_timeout_s"] = parse_seconds(hang_timeout, "--hang-timeout")
+    options["rejoin_after_s"] = parse_seconds(rejoin_after, "--rejoin-after")
+    options["memory_limit_bytes"] = parse_bytes(memory_limit, "--memory-limit")
+    given = {
+        field.name: options[field.name]
+        for field in fields(Settings)
+        if (source := context.get_parameter_source(field.name.removesuffix("_s").removesuffix("_bytes")))
+        and source.name != "DEFAULT"
+    }
+    loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
+    from autotune.commands.train import command
+
+    register(families)
+    request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started)
+    if stopped_by := command.train(request):
+        raise typer.Exit(128 + stopped_by)
+
+
+def rejoin(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of a running `autotune train`.")],
+    worker: Annotated[list[int] | None, Option(help="A lost worker, by its first rank. Default: all.")] = None,
+) -> None:
+    """Start a run's lost workers again, once their devices are repaired. They join at a step's end."""
+    from trainer.workers.membership import ask_to_rejoin
+
+    asked = ask_to_rejoin(folder, worker)
+    print(f"Asked the run to start the workers {asked} again." if asked else "Every worker is running or starting.")

@@ -1,0 +1,177 @@
+"""The work of `autotune train`."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from autotune.job import JobRequest, check_profile, inspect_hardware, size_check
+from autotune.report.display import Display
+from autotune.report.write import reporting
+from autotune.search.replan import advise
+from profiles.devices import usable_memory_bytes
+from profiles.format import Profile, load_profile
+from profiles.health import Health
+from trainer.checkpoint.format import Index, list_checkpoints, newest_index
+from trainer.errors import InputError
+from trainer.models.source import ModelSource
+from trainer.parallel.fusion import check_compiler, is_fused
+from trainer.plan import Plan
+from trainer.run.journal import Listener
+from trainer.run.ledger import Account
+from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
+from trainer.run.recovery import Resources, supervise
+from trainer.run.settings import Settings
+from trainer.run.stored_settings import StoredSettings, take_over
+from trainer.units import format_span
+from trainer.workers import cluster
+from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.shared import require_shared
+
+WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    plan: Plan
+    given: dict[str, Any]  # The fields of Settings that the command gives.
+    unset: list[str]
+    out: Path | None
+    trusted: bool
+    started: float  # On time.monotonic()'s clock.
+
+
+def train(run: TrainRequest) -> int:
+    """Returns the signal that stopped the run, or 0 if it reached its last step."""
+    out = run.out or Path(f"runs/train-{model_of(run.plan, run.given.get('model'), run.trusted, False).label}")
+    index = newest_index(out / "checkpoints")
+    stored = take_over(run.given, run.unset, index, run.plan)
+    if index and not stored.before:
+        stored = _without_stored_settings(stored, index, out)
+    try:
+        return _train(run, stored, out)
+    except InputError as error:
+        raise InputError(f"{error} {stored.taken_words}".strip()) from error
+
+
+def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) -> StoredSettings:
+    """A checkpoint of version 1 has none, but the folder tells how many checkpoints were kept."""
+    rate = f" Its last learning rate was {index.learning_rates[0]:g}." if index.learning_rates else ""
+    kept = {"keep_checkpoints": max(len(list_checkpoints(out / "checkpoints")), Settings.keep_checkpoints)}
+    values = kept | stored.values
+    note = (
+        f"The checkpoint stores no settings, so the run goes on with this command's, and stores those.{rate} "
+        f"It will keep {values['keep_checkpoints']} checkpoints."
+    )
+    return replace(stored, values=values, note=note)
+
+
+def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
+    display, settings = Display(), Settings(**stored.values)
+    plan = run.plan._completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
+    ranks = min(len(cluster.current.placements), plan.world_size) if cluster.current else plan.world_size
+    _, device_type = local_world(ranks, f"{plan._origin}: world_size")
+    if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
+        check_compiler(device_type, 'remove "compile" from the plan')
+    is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
+    with Launcher() as launcher:
+        source = model_for(
+            plan, settings.model, run.trusted, size_check(ranks, device_type, settings.memory_limit_bytes)
+        )
+        modules = [source.module, "trainer.run.loop"]
+        profile = _find_profile(plan, settings.profile, "profile" in run.given, source, device_type)
+        if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
+            local_world(plan.world_size, f"{plan._origin}: world_size")  # Only a run that has begun may shrink.
+        with prepare(plan, source, settings, out) as job:
+            if ranks < plan.world_size:
+                display.warn(
+                    f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
+                )
+            data = [tokens.path for tokens in (job.tokens, job.held_out) if tokens]
+            require_shared(launcher, [*source.paths, *data], out)
+            launcher.preload = modules
+            hardware = inspect_hardware(launcher, ranks, device_type)
+            limit_bytes = usable_memory_bytes(hardware)
+            if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
+                display.warn(
+                    f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
+                    "It trains the same model here, but another plan may be faster."
+                )
+            elif plan.tuned_on:
+                limit_bytes = plan.tuned_on.memory_limit_bytes
+            limit_bytes = settings.memory_limit_bytes or limit_bytes
+            adviser = partial(advise, profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
+            start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
+            display.say(
+                f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
+                f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
+            )
+            if stored.taken:
+                display.say(stored.taken_words)
+            for change in stored.changes(settings, plan):
+                display.warn(change)
+            if source.folder and not settings.data:
+                display.warn("With no --data, the pretrained weights train on random tokens, which only ruins them.")
+            with (
+                reporting(lambda: job.out if job.lease.held else None, display),
+                Health(hardware.devices) as health,
+                display.bar("Training") as advance,
+            ):
+                resources, listen = (
+                    Resources(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host)),
+                    _listener(job, display, advance),
+                )
+                last, stopped_by = supervise(job, launcher, resources, listen, run.started, out / "logs" / "train.log")
+    if stopped_by:
+        display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
+    else:
+        display.report(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+    return stopped_by
+
+
+def _find_profile(
+    plan: Plan, named: Path | None, required: bool, source: ModelSource, device_type: str
+) -> Profile | None:
+    """One that lies beside the plan, or that an earlier start named, may be another job's, and is then passed over."""
+    for path in filter(None, (named, Path(plan._origin).with_name("profile.json"))):
+        if plan.seq_len and plan.global_batch:
+            with suppress(*() if required else (InputError,)):
+                job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0)
+                check_profile(profile := load_profile(path), path, job)
+                return profile
+    return None
+
+
+def _listener(job: TrainingJob, display: Display, advance: Callable[[float], None]) -> Listener:
+    steps = job.settings.steps
+
+    def listen(kind: str, value: Any) -> None:
+        if kind == "warning":
+            display.warn(value)
+        elif kind == "event" and value["event"] != "checkpoint":
+            (display.warn if value["event"] in WARNINGS else display.say)(value["message"])
+        elif kind == "stopping":
+            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once, and saves nothing.")
+        elif kind == "account":
+            display.say(account_words(value))
+        elif kind == "step":
+            advance((step := value["step"]) / steps)
+            held_out = f"  held-out loss {value['eval_loss']:.4f}" if "eval_loss" in value else ""
+            if held_out or step in (job.first_step + 1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
+                display.say(
+                    f"  step {step:<6} loss {value['loss']:.4f}  {value['tokens_per_s']:,.0f} tokens/s{held_out}"
+                )
+
+    return listen
+
+
+def account_words(account: Account) -> str:
+    lines = [f"Goodput {account.goodput:.1%} of {format_span(account.wall_s)}, over all starts of this run:"]
+    for cause, seconds in account.seconds.items():
+        if seconds >= 0.05 or cause == "productive":
+            lines.append(f"  {cause.replace('_', ' '):<18} {format_span(seconds):>11} {seconds / account.wall_s:6.1%}")
+    return "\n".join([*lines, f"Exposed communication is {account.exposed_communication:.1%} of a step."])

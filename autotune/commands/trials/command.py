@@ -1,0 +1,55 @@
+"""The trial history, as a table, CSV or JSON."""
+
+import re
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from autotune.report.display import plan_words
+from autotune.study.record import Study, TrialRecord
+from autotune.study.storage import Database
+from trainer.units import format_bytes, format_seconds
+
+LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
+
+
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, but not after an apostrophe.
+
+    Where its separator is the semicolon or the tab, each of those starts a cell too, as does a line break.
+    """
+    return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])", r"\1'", value) if isinstance(value, str) else value
+
+
+def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
+    study = Study(folder, given=Database(storage) if storage else None)
+    trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
+    columns = [field.name for field in fields(TrialRecord) if field.name != "params"]
+    frame = pd.DataFrame(map(asdict, trials), columns=columns, dtype=object)
+    if form == "json":
+        return frame.to_json(orient="records", indent=2, double_precision=15)
+    if form == "csv":
+        degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
+        degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
+        laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
+        lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
+        lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
+        return frame.assign(**lists).join([degrees, laps]).to_csv(index=False).rstrip("\n")
+    if not trials:
+        return "No trial has started yet."
+    table = pd.DataFrame(
+        {
+            "trial": frame["number"],
+            "state": frame["state"],
+            "step time": [format_seconds(trial.timed_s) if trial.timed_s else "-" for trial in trials],
+            "predicted": frame["predicted_step_time_s"].map(format_seconds),
+            "peak memory": frame["peak_memory_bytes"].map(lambda b: "-" if b is None else format_bytes(b)),
+        }
+    )
+    header, *rows = table.to_string(index=False).splitlines()
+    lines = [f"{header}  plan"]
+    for row, trial in zip(rows, trials, strict=True):
+        lines.append(f"{row}  {plan_words(trial)}" + (f"\n       {trial.reason}" if trial.reason else ""))
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""`autotune verify`. The comparison itself is in trainer/verify/."""

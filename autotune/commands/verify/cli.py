@@ -1,0 +1,26 @@
+from typing import Annotated
+
+from typer import Option
+
+from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust, register
+from trainer.plan import load_plan
+from trainer.workers.cluster import launched
+
+
+@launched()
+def verify(
+    plan: PlanFile,
+    model: PlanModel = None,
+    memory_limit: Annotated[
+        str | None, Option(help="For each rank. Past it, fewer layers are checked at once.")
+    ] = None,
+    seed: Seed = 0,
+    families: Families = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare the loss, every gradient and the update under a plan with one process's."""
+    loaded = load_plan(plan)
+    from autotune.commands.verify import command
+
+    register(families)
+    command.verify(loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code)

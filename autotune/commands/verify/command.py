@@ -1,0 +1,55 @@
+"""`verify`: checks a plan against one process, and reports the errors."""
+
+import os
+
+from autotune.job import inspect_hardware, scratch_log
+from autotune.report.display import Display
+from profiles.devices import usable_memory_bytes
+from trainer.layout.shards import resolve
+from trainer.plan import Plan, load_plan
+from trainer.run.prepare import model_for
+from trainer.units import parse_bytes
+from trainer.verify.cases import plan_cases
+from trainer.verify.check import check
+from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.shared import require_shared
+
+
+def verify(
+    plan: Plan | str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
+    *,
+    memory_limit: str | int | None = None,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+    quiet: bool = False,
+) -> float:
+    """`autotune verify` as a function. Returns the largest relative error, or raises RunError, naming what differs."""
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    limit_bytes = parse_bytes(memory_limit, "--memory-limit")
+    display = Display(quiet)
+    _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
+    with Launcher() as launcher:
+        source = model_for(plan, None if model is None else os.fspath(model), trust_remote_code)
+        require_shared(launcher, source.paths, None)
+        launcher.preload = [source.module]
+        usable = usable_memory_bytes(inspect_hardware(launcher, plan.world_size, device_type))
+        cases = plan_cases(plan, resolve(plan, source.shape), min(limit_bytes or usable, usable), usable)
+        with scratch_log("The check could not run") as log, display.bar("Verifying") as advance:
+            result = check(launcher, source, cases, device_type, seed, log, advance)
+
+    errors = result.errors
+    width = max(map(len, errors.gradients))
+    display.report(f"{'Relative error of':<{width}}  gradient   update")
+    for name, gradient in errors.gradients.items():
+        wrong = "  WRONG" * (max(gradient, errors.updates[name]) > result.tolerance)
+        display.report(f"{name:<{width}}  {gradient:8.1e} {errors.updates[name]:8.1e}{wrong}")
+    for name, error in errors.totals.items():
+        display.report(f"{name:<{width}}  {error:8.1e}{'  WRONG' * (error > result.tolerance)}")
+    result.require_passed()
+    display.report(
+        f"\nThe plan trains the same model as one process: the largest error is {result.largest_error:.1e}, and the "
+        f"tolerance {result.tolerance:.1e}.\n"
+        f"Checked on {result.scope}, for 2 steps of 2 micro-batches, in fp32 with dropout off."
+    )
+    return result.largest_error

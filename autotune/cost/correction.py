@@ -1,0 +1,52 @@
+"""What the trials say of the cost model: a factor on each part of the step's time, with its uncertainty.
+
+It is a Bayesian linear regression. The factors start at 1, and share one wide error beside their own.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+import numpy as np
+
+from autotune.cost.blocks import Part
+from autotune.cost.model import Prediction
+
+# Standard deviations, relative.
+SHARED_ERROR = 0.3
+ERRORS = {"compute": 0.08, "recompute": 0.3, "tp": 0.4, "gradient": 0.4, "zero": 0.6, "optimizer": 0.25}
+ERRORS |= {"bubble": 0.25, "edges": 0.4}
+TRIAL_NOISE = 0.04
+LEAST_FACTOR = 0.05
+
+
+class Correction:
+    def __init__(self, parts: Iterable[Part], measured: Sequence[tuple[Prediction, float]]) -> None:
+        self._parts = sorted(parts)
+        scale = median(time_s / prediction.step_time_s for prediction, time_s in measured) if measured else 1.0
+        prior = scale**2 * (SHARED_ERROR**2 + np.diag([ERRORS[part[0]] ** 2 for part in self._parts]))
+        shares = np.reshape([self._vector(p) / time_s for p, time_s in measured], (-1, len(self._parts)))
+        gain = prior @ shares.T @ np.linalg.inv(shares @ prior @ shares.T + TRIAL_NOISE**2 * np.eye(len(shares)))
+        self._least = LEAST_FACTOR * scale
+        self._mean = np.maximum(scale + gain @ (1 - scale * shares.sum(1)), self._least)
+        self._covariance = prior - gain @ shares @ prior
+
+    def _vector(self, prediction: Prediction) -> np.ndarray:
+        return np.array([prediction.parts_s.get(part, 0.0) for part in self._parts])
+
+    @property
+    def factors(self) -> dict[Part, float]:
+        return dict(zip(self._parts, self._mean, strict=True))
+
+    def draw(self, rng: np.random.Generator) -> dict[Part, float]:
+        """Factors that the trials do not rule out."""
+        drawn = rng.multivariate_normal(self._mean, self._covariance, check_valid="ignore")
+        return dict(zip(self._parts, np.maximum(drawn, self._least), strict=True))
+
+    def time_s(self, prediction: Prediction) -> float:
+        return float(self._vector(prediction) @ self._mean)
+
+    def doubt_s(self, a: Prediction, b: Prediction) -> float:
+        """The standard deviation of the difference between two plans' times."""
+        difference = self._vector(a) - self._vector(b)
+        return math.sqrt(max(difference @ self._covariance @ difference, 0))

@@ -1,0 +1,82 @@
+"""Any plan's predicted figures on a cluster, and their words."""
+
+from autotune.cost.hardware import PlannedCluster
+from autotune.cost.model import CostModel, Prediction
+from autotune.cost.roofline import Arithmetic
+from autotune.cost.symmetry import reduce_layout
+from autotune.cost.topology import Topology
+from trainer.errors import InputError
+from trainer.layout.shards import Layout
+from trainer.models.source import ModelSource
+from trainer.plan import Plan, Predicted
+from trainer.run.prepare import model_of
+from trainer.units import SECONDS, format_bytes, format_seconds
+
+
+def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
+    """With the plan's sequences in a step, and their length."""
+    if not (plan.seq_len and plan.global_batch):
+        raise InputError(f"{plan._origin}: a prediction needs seq_len and global_batch. Add both to the plan.")
+    return model_of(plan, model, trusted, weights=False), (plan.global_batch, plan.seq_len)
+
+
+def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) -> Prediction:
+    small, folded = reduce_layout(layout, topology)
+    return CostModel(folded, layout.shape, rows, seq_len).predict(small)
+
+
+def figures(
+    prediction: Prediction, cluster: PlannedCluster, source: ModelSource, job: tuple[int, int, int], tokens: int | None
+) -> Predicted:
+    """`job` is the ranks, the sequences of a step and their length."""
+    world_size, rows, seq_len = job
+    rate = rows * seq_len / prediction.step_time_s
+    flops = rate * Arithmetic(source, seq_len).token_flops
+    return Predicted(
+        step_time_s=prediction.step_time_s,
+        peak_memory_bytes=prediction.peak_memory_bytes,
+        tokens_per_s=rate,
+        mfu=flops / (cluster.gpu.flops * world_size) if cluster.gpu else None,
+        days=tokens / rate / SECONDS["d"] if tokens else None,
+        hardware=cluster.words(world_size),
+    )
+
+
+def figure_words(predicted: Predicted, prediction: Prediction, limit_bytes: int, tokens: int | None) -> list[str]:
+    used = f", {predicted.mfu:.1%} MFU" if predicted.mfu else ""
+    over = predicted.peak_memory_bytes > limit_bytes
+    shares: dict[str, float] = {}
+    for (cause, *_), seconds in prediction.parts_s.items():
+        shares[PARTS[cause]] = shares.get(PARTS[cause], 0) + seconds / prediction.step_time_s
+    parts = (f"{name} {share:.0%}" for name, share in sorted(shares.items(), key=lambda s: -s[1]) if share >= 0.005)
+    lines = [
+        f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
+        f"Predicted memory: {format_bytes(predicted.peak_memory_bytes)} a rank at the peak, of "
+        f"{format_bytes(limit_bytes)}." + " It would not fit." * over,
+        f"Predicted shares of a step: {', '.join(parts)}.",
+    ]
+    if tokens and predicted.days:
+        days = f"{predicted.days:,.1f}" if predicted.days >= 1 else f"{predicted.days:.2g}"
+        lines.append(f"Predicted for {tokens:,} tokens: {days} days, with no failure.")
+    return lines
+
+
+PARTS = {
+    "compute": "compute",
+    "recompute": "recomputation",
+    "tp": "TP traffic",
+    "zero": "ZeRO traffic",
+    "gradient": "gradient traffic",
+    "optimizer": "optimizer",
+    "bubble": "pipeline bubble",
+    "edges": "pipeline traffic",
+}
+
+
+def mesh_words(layout: Layout) -> str:
+    distinct = {id(groups): groups for groups in layout.groups.values()}.values()
+    degrees = sorted({len(group) for groups in distinct for group in groups})
+    replicas = sorted({len(groups) for groups in layout.groups.values()}, reverse=True)
+    tp, dp = (" or ".join(map(str, counts)) for counts in (degrees, replicas))
+    passes = f"{layout.micro_batches} micro-batch{'es' * (layout.micro_batches > 1)}"
+    return f"tensor {tp}, data {dp}, pipeline {len(layout.stages)}, in {passes}"

@@ -1,0 +1,159 @@
+"""What --hardware names, with its options: a known GPU, a profile of nccl-tests, or a profile of the model."""
+
+import math
+import os
+import warnings
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.cost.lookup import HardwareCosts, Lookup
+from autotune.cost.roofline import Arithmetic, Roofline
+from autotune.cost.topology import Topology
+from profiles.degrees import Hosts
+from profiles.devices import GPU_SHARE, usable_memory_bytes
+from profiles.format import LinkProfile, Profile, load_any_profile
+from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
+from profiles.network import RINGS, Network
+from trainer.errors import InputError
+from trainer.models.source import ModelSource
+from trainer.units import format_bytes
+
+NODE_SIZE, MAX_NODE_SIZE = 8, 72
+NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
+
+
+@dataclass(frozen=True)
+class HardwareOptions:
+    """As the command line gives it."""
+
+    name: str
+    node_size: int | None = None
+    network_gbps: float | None = None
+    links: Path | None = None
+
+
+class _Extended(Lookup):
+    """A profile's own times inside a host, and a fitted network's between any number of hosts."""
+
+    def __init__(self, profile: Profile, network: Network, refitted_inside: bool) -> None:
+        super().__init__(profile)
+        self._network, self._refitted_inside = network, refitted_inside
+
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
+        if hosts > 1 or self._refitted_inside:
+            return self._network.time_s(op, ranks, hosts, size_bytes)
+        return super().collective_s(op, ranks, stride, size_bytes)
+
+
+class PlannedCluster:
+    """Hosts of one kind, as many as a plan needs."""
+
+    def __init__(self, given: HardwareOptions) -> None:
+        if given.node_size is not None and not 1 <= given.node_size <= MAX_NODE_SIZE:
+            raise InputError(f"--node-size is {given.node_size}. Use 1 to {MAX_NODE_SIZE}.")
+        if given.network_gbps is not None and not 0.001 <= given.network_gbps <= 1e5:
+            raise InputError(f"--network is {given.network_gbps}. Give each GPU's Gbit/s, from 0.001 to 100000.")
+        self._given, self.gpu, found = given, KNOWN.get(given.name.lower()), None
+        if not self.gpu:
+            if not os.path.exists(given.name):
+                raise InputError(
+                    f"--hardware is {given.name!r}, which is no file. Give a profile, or {', '.join(KNOWN)}."
+                )
+            found = load_any_profile(Path(given.name))
+        links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None
+        if isinstance(links, Profile):
+            raise InputError(f"--links is {given.links}. Give a file from `autotune profile --from-nccl-tests`.")
+        self.profile, self._comm = found if isinstance(found, Profile) else None, links
+        if isinstance(found, LinkProfile):
+            if not (gpu := gpu_named(found.device)):
+                raise InputError(
+                    f"{given.name}: has no times of a model, and its GPU, {found.device}, is not known. Give it as "
+                    f"--links, with a profile or one of {', '.join(KNOWN)} as --hardware."
+                )
+            self.gpu = gpu
+        elif self.profile:
+            if not self.profile.hardware.devices:
+                raise InputError(f"{given.name}: lists no devices. Make the profile again.")
+            self.gpu = gpu_named(self.profile.hardware.devices[0].name)
+        measured = max(self.profile.hardware.ranks_by_host) if self.profile else NODE_SIZE
+        self.node_size = given.node_size or measured
+        self._inside_refitted = bool(links and any(sample.hosts == 1 for sample in links.collectives))
+        if self.profile and self.node_size > measured and not self._inside_refitted:
+            raise InputError(
+                f"--node-size is {self.node_size}, but {given.name} was measured on hosts of {measured}. Use at most "
+                "that, or give --links."
+            )
+        if links and self.gpu and self._inside_refitted and (gpu_named(links.device) or self.gpu).name != self.gpu.name:
+            warnings.warn(
+                f"--links is from {links.device}, and its times inside a host now stand for {self.gpu.name}'s.",
+                stacklevel=2,
+            )
+        self.network, self._between_words = self._network()
+
+    def _network(self) -> tuple[Network, str]:
+        gbps = self._given.network_gbps or (self.gpu.network_gbps if self.gpu else NETWORK_GBPS)
+        samples = []
+        if profile := self.profile:
+            size = max(profile.hardware.ranks_by_host)
+            samples = [
+                s.model_copy(update={"hosts": min(max(math.ceil(s.ranks * s.stride / size), 2), s.ranks)})
+                if s.between_hosts
+                else s
+                for s in profile.collectives
+            ]
+        logged = self._comm.collectives if self._comm else []
+        inside = self.gpu.network.inside if self.gpu else {}
+        network = Network(inside, between_hosts(gbps)).refitted(samples).refitted(logged)
+        between = {sample.op for sample in (*samples, *logged) if sample.between_hosts}
+        if self._given.network_gbps:
+            return replace(network, between=between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
+        if not between.intersection(RINGS):
+            return network, f"an assumed {gbps:g} Gbit/s a rank" + " for all but sends" * ("send_recv" in between)
+        sends = "" if "send_recv" in between else f", with sends at an assumed {gbps:g} Gbit/s"
+        return network, f"the measured network{sends}"
+
+    def hosts(self, world_size: int) -> Hosts:
+        if self._as_measured(world_size) and self.profile:
+            return self.profile.hardware.ranks_by_host
+        whole, rest = divmod(world_size, self.node_size)
+        return (self.node_size,) * whole + (rest,) * bool(rest)
+
+    def _as_measured(self, world_size: int) -> bool:
+        return bool(
+            self.profile and self.profile.world_size == world_size and self._given == HardwareOptions(self._given.name)
+        )
+
+    def topology(self, source: ModelSource, seq_len: int, world_size: int) -> Topology:
+        costs: HardwareCosts
+        if not (profile := self.profile):
+            assert self.gpu
+            costs = Roofline(self.gpu, self.network, Arithmetic(source, seq_len))
+            return Topology(costs, self.hosts(world_size))
+        lacking = source.shape.classes.keys() - {sample.block for sample in profile.blocks}
+        if lacking or (profile.model_fingerprint, profile.seq_len) != (source.shape.fingerprint, seq_len):
+            raise InputError(
+                f"{self._given.name} is the profile of {profile.model} at {profile.seq_len} tokens a sequence, and "
+                f"this is {source.name} at {seq_len}. Make a profile for this job."
+            )
+        if self._as_measured(world_size):
+            return replace(Topology.of(profile), hosts=self.hosts(world_size))
+        return Topology(_Extended(profile, self.network, self._inside_refitted), self.hosts(world_size))
+
+    def limit_bytes(self, asked: int | None) -> int:
+        if self.profile:
+            usable = usable_memory_bytes(self.profile.hardware)
+        else:
+            assert self.gpu
+            usable = int(GPU_SHARE * self.gpu.memory_gib * 2**30)
+        if asked and asked > usable / GPU_SHARE:
+            warnings.warn(f"--memory-limit is {format_bytes(asked)}, which is more than a rank has.", stacklevel=2)
+        return asked or usable
+
+    def words(self, world_size: int) -> str:
+        gpu: Gpu | None = None if self.profile else self.gpu
+        device = gpu.name if gpu else f"{self.profile.hardware.devices[0].name} as profiled" if self.profile else ""
+        hosts = self.hosts(world_size)
+        sizes = " and ".join(f"{n:,} host{'s' * (n > 1)} of {size}" for size, n in Counter(hosts).items())
+        placed = f", in {sizes}, over {self._between_words}" * (len(hosts) > 1)
+        return f"{world_size:,} × {device}{placed}" + ", with the collectives of nccl-tests" * bool(self._comm)

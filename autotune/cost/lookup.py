@@ -1,0 +1,92 @@
+"""What the cost model asks of the hardware, and a profile's answers, between and beyond its samples."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from statistics import median
+
+import numpy as np
+
+from profiles.format import BlockSample, CollectiveSample, Profile
+from trainer.plan import Recompute
+
+OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
+
+
+class HardwareCosts(ABC):
+    overlap: float
+    token_bytes: int
+    element_s: float  # The optimizer's.
+    launch_s = 0.0  # The least time of a layer's block, in which the host issues its kernels. A measured time has it.
+
+    @abstractmethod
+    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
+        """The forward's and the backward's time."""
+
+    @abstractmethod
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
+        """The saved and the peak bytes."""
+
+    @abstractmethod
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
+        """`hosts` is how many the ranks are on."""
+
+    @property
+    def copied_byte_s(self) -> float:
+        return 2 * self.element_s / OPTIMIZER_BYTES  # Both wait for memory alone.
+
+    def exposed_s(self, traffic_s: float, beside_s: float) -> float:
+        """What traffic adds to a step when this much compute runs beside it."""
+        return traffic_s - self.overlap * min(traffic_s, beside_s)
+
+
+class Lookup(HardwareCosts):
+    def __init__(self, profile: Profile) -> None:
+        self._profile, self.overlap = profile, profile.overlap
+        self.token_bytes = 2 if profile.precision == "bf16" else 4
+        self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)
+        self._curve, self._sweep = cache(self._nearest_curve), cache(self._nearest_sweep)
+        self._shard = cache(self._read_shard)
+
+    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
+        return self._shard(block, False, degree, units, tokens, "forward_s", "backward_s")
+
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
+        return self._shard(block, recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
+
+    def _read_shard(
+        self, block: str, recompute: Recompute, degree: int, units: int, tokens: int, *fields: str
+    ) -> np.ndarray:
+        curve = self._curve(block, recompute, degree, units)
+        counts = [0, *(sample.tokens for sample in curve)]
+        values = [_interpolate(tokens, counts, [0, *(getattr(s, field) for s in curve)]) for field in fields]
+        return np.array(values) * units / curve[0].units
+
+    def _nearest_curve(self, block: str, recompute: Recompute, degree: int, units: int) -> list[BlockSample]:
+        def distance(sample: BlockSample) -> tuple[bool, float, int]:
+            return sample.recompute != recompute, abs(math.log(sample.units / units)), abs(sample.degree - degree)
+
+        samples = [s for s in self._profile.blocks if s.block == block and s.recompute in (False, recompute)]
+        near = min(samples, key=distance)
+        alike = (s for s in samples if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree))
+        return sorted(alike, key=lambda sample: sample.tokens)
+
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
+        return 0.0 if ranks == 1 else _interpolate(size_bytes, *self._sweep(op, ranks, stride, hosts > 1))
+
+    def _nearest_sweep(self, op: str, ranks: int, stride: int, between_hosts: bool) -> tuple[tuple[float, ...], ...]:
+        def distance(s: CollectiveSample) -> tuple[int, ...]:
+            return s.op != op, bool(s.between_hosts) != between_hosts, abs(s.ranks - ranks), abs(s.stride - stride)
+
+        def sweep(s: CollectiveSample) -> object:
+            return s.op, s.ranks, s.stride, s.between_hosts
+
+        near = sweep(min(self._profile.collectives, key=distance))
+        return tuple(
+            zip(*sorted((s.bytes, s.time_s) for s in self._profile.collectives if sweep(s) == near), strict=True)
+        )
+
+
+def _interpolate(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
+    return ys[-1] * x / xs[-1] if x > xs[-1] else float(np.interp(x, xs, ys))

@@ -1,0 +1,140 @@
+"""Predicts a layout's step time and peak memory from a profile. See docs/cost-model.md.
+
+Both are sums over the blocks, and maxima of such sums. That is what lets solver.py minimise them exactly.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from autotune.cost.blocks import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes
+from autotune.cost.footprint import whole_bytes
+from autotune.cost.topology import Topology
+from profiles.degrees import spanned
+from profiles.format import Profile
+from trainer.layout.schedule import in_flight
+from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
+from trainer.layout.shards import Groups, Layout
+from trainer.plan import Recompute
+
+
+@dataclass(frozen=True)
+class Prediction:
+    parts_s: dict[Part, float]
+    stage_peaks_bytes: list[int]
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(self.stage_peaks_bytes)
+
+    @property
+    def step_time_s(self) -> float:
+        return sum(self.parts_s.values())
+
+
+class CostModel:
+    def __init__(self, on: Profile | Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
+        self._topology = topology = on if isinstance(on, Topology) else Topology.of(on)
+        self._lookup, self._hosts, self._shape, self._rows, self._seq_len = (
+            topology.costs,
+            topology.hosts,
+            shape,
+            rows,
+            seq_len,
+        )
+        self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
+        on_topology = cache(lambda part: BlockCosts(part, shape, rows, seq_len))
+        self.blocks: BlockCosts = on_topology(topology)  # With no pipeline.
+        self._for_ranks = cache(lambda ranks: on_topology(topology.part(ranks)))  # Stages that are alike share theirs.
+
+    @staticmethod
+    def parts(degrees: Iterable[int]) -> list[Part]:
+        """All that a prediction can have."""
+        parts: list[Part] = [
+            ("recompute",),
+            ("zero",),
+            ("optimizer",),
+            ("bubble",),
+            ("edges",),
+            GRADIENT,
+            *(("tp", kind) for kind in UNIT_NAMES),
+        ]
+        return parts + [("compute", kind, str(degree)) for degree in degrees for kind in UNIT_NAMES]
+
+    def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
+        """Each distinct block of a stage with its count, as if the stage were the whole world."""
+        blocks = layout.blocks_of(ranks[0])
+        distinct = {layout.groups[block.name] for block in blocks}
+        moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
+        own = {block.name: moved[layout.groups[block.name]] for block in blocks}
+        model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
+        passes = model.passes((own[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches, shares)
+        counts = Counter(
+            (self._class[b.name], own[b.name], layout.recompute(b.name), layout.zero.get(b.name, 0)) for b in blocks
+        )
+        return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
+
+    def pass_times_s(
+        self, choices: Mapping[str, tuple[int, Recompute]], micro_batches: int, stages: Groups
+    ) -> np.ndarray:
+        """By stage and block: its time for all micro-batches there, given its degree and its recomputation."""
+        models = [(self._for_ranks(ranks), len(ranks)) for ranks in stages]
+        times_s = {(model, size): model.pass_times_s(choices, micro_batches, size) for model, size in set(models)}
+        return np.array([times_s[stage] for stage in models])
+
+    def predict(self, layout: Layout) -> Prediction:
+        stages = [self._predict_stage(layout, index) for index in range(len(layout.stages))]
+        peaks = [peak for _, peak in stages]
+        if len(stages) == 1:
+            return Prediction(stages[0][0], peaks)
+        # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
+        parts = min(self._rows, layout.micro_batches)
+        crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
+        edges_s = [
+            self._lookup.collective_s(
+                "send_recv",
+                2,
+                1,
+                crossing_bytes / min(map(self._topology.count, pair)),
+                spanned(self._hosts, (pair[0][0], pair[1][-1])),
+            )
+            for pair in pairwise(layout.stages)
+        ]
+        swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
+        busy_s = [sum(s for part, s in parts_s.items() if part not in ONCE) for parts_s, _ in stages]
+        slowest = int(np.argmax(np.add(busy_s, swaps_s)))
+        last_done = max(
+            (parts_s for parts_s, _ in stages[: slowest + 1]), key=lambda found: sum(found[p] for p in ONCE)
+        )
+        parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
+        parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
+        parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
+        if self._shape.tied:
+            groups = [*layout.groups["embed"], *layout.groups["head"]]
+            shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
+            parts_s[GRADIENT] += self._topology.replicas_s(
+                "all_reduce", tuple(group[0] for group in groups), shard_bytes
+            )
+        return Prediction(parts_s, peaks)
+
+    def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], int]:
+        costs, passes = self._stage_costs(layout, layout.stages[index])
+        waiting = in_flight(index, len(layout.stages), sum(count for _, count in passes)) - 1
+        parts_s: dict[Part, float] = defaultdict(float)
+        backlog_s, held, passing = np.zeros(2), np.zeros(()), dict[str, np.ndarray]()
+        for block, cost, count in costs:
+            for part, seconds in cost.parts_s.items():
+                parts_s[part] += count * seconds
+            backlog_s = backlog_s + count * cost.backlog_s
+            held = held + count * (cost.held_bytes + waiting * cost.saved_bytes)
+            passing[block.kind] = np.maximum(passing.get(block.kind, cost.passing_bytes), cost.passing_bytes)
+            if block.kind == "head" and self._shape.tied and index:  # This stage has a copy of its own.
+                elements = np.array([len(layout.units(block, r)) for r in layout.stages[index]]) * self._shape.hidden
+                held = held + whole_bytes(self._lookup.token_bytes) * elements
+                parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
+        parts_s[GRADIENT] += float(backlog_s.max())
+        return dict(parts_s), int((held + sum(passing.values())).max())

@@ -1,0 +1,116 @@
+"""A shard's time and memory on a known GPU, from its arithmetic and the bytes that it moves. See docs/scale.md."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.cost.lookup import OPTIMIZER_BYTES, HardwareCosts
+from profiles.known import Gpu
+from profiles.network import Network
+from trainer.layout.shape import Block
+from trainer.layout.tokens import loss_chunks
+from trainer.models.source import ModelSource
+from trainer.plan import Recompute
+
+
+class Fit(NamedTuple):
+    """The first two are fitted to published runs of a 1B model on H100s, and are taken to hold for every GPU."""
+
+    matmul: float = 0.448  # The share of the peak that a product reaches.
+    launch_s: float = 2.12e-3
+    overlap: float = 0.5  # Assumed. It is a trainer's own, and that of those runs fits to 0.
+
+
+FITTED = Fit()
+ATTENTION = 0.6  # Assumed: attention's speed over a product's,
+MEMORY = 0.8  # and the share of the memory's bandwidth that a kernel reaches.
+
+
+class Shard(NamedTuple):
+    weights: float  # Its matrices' elements.
+    used: float  # Those that a token is multiplied by: with experts, not all.
+    inputs: float  # The widths of a token's products: from the input projections,
+    output: float  # and into the output projection.
+    scores: float  # Attention's multiplications for a token.
+    experts: int  # For a token. 0 if the block has none.
+
+
+class Arithmetic:
+    def __init__(self, source: ModelSource, seq_len: int) -> None:
+        self.shape, self._config, self._seq_len = source.shape, source.config, seq_len
+        self.blocks = {block.name: block for block in source.shape.blocks}
+        self.shard = cache(lambda name, units: self._shard(self.blocks[name], units))
+
+    def _shard(self, block: Block, units: int) -> Shard:
+        hidden = self.shape.hidden
+        if block.layer is None:
+            return Shard(units * hidden, units * hidden * (block.kind == "head"), 0, 0, 0, 0)
+        matrices = [p for p in block.params if p.segments and len(p.shape) > 1]
+        # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
+        firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
+        output, *inputs = (
+            max(p.elements(*p.spans(range(n, n + units), block.units)) for n in firsts) for p in matrices
+        )
+        experts = self._config.num_experts_per_tok if len(matrices[0].shape) == 3 else 0
+        share, weights = experts / matrices[0].shape[0] if experts else 1, output + sum(inputs)
+        window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
+        reach = min(window or self._seq_len, self._seq_len)
+        keys = reach - reach**2 / (2 * self._seq_len)  # That a token sees, on average.
+        scores = 2 * keys * output / hidden * (block.kind == "attn")
+        return Shard(weights, share * weights, share * sum(inputs) / hidden, share * output / hidden, scores, experts)
+
+    @property
+    def token_flops(self) -> float:
+        """Forward and backward, with causal attention and no recomputation."""
+        whole = (self.shard(name, block.units) for name, block in self.blocks.items())
+        return 6 * sum(shard.used + shard.scores for shard in whole)
+
+
+class Roofline(HardwareCosts):
+    token_bytes = 2
+
+    def __init__(self, gpu: Gpu, network: Network, arithmetic: Arithmetic, fit: Fit = FITTED) -> None:
+        self._network, self._arithmetic, self.launch_s, self.overlap = network, arithmetic, fit.launch_s, fit.overlap
+        self._product_s, self._byte_s = 2 / (fit.matmul * gpu.flops), 1 / (MEMORY * gpu.memory_bytes_per_s)
+        self.element_s = OPTIMIZER_BYTES * self._byte_s
+
+    def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
+        return self._network.time_s(op, ranks, hosts, size_bytes)
+
+    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
+        """Norms, activations and the loss are fused. Each pass reads the weights, and adds to fp32 gradients."""
+        shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
+        products_s = tokens * (shard.used + shard.scores / ATTENTION) * self._product_s
+        moved = 8 * hidden * tokens / degree
+        if block == "embed":
+            return np.array([6, 16]) * hidden * tokens * self._byte_s
+        if block == "head":  # Its gradients come with the loss, a chunk at a time.
+            chunks = -(-tokens // loss_chunks(1, hidden)[0].stop)
+            loss_bytes = 6 * units * tokens + 12 * shard.weights * chunks
+            return np.array([3 * products_s + (moved + loss_bytes) * self._byte_s, 2 * moved * self._byte_s])
+        moved += 2 * tokens * (shard.inputs + shard.output + 4 * shard.experts * hidden)
+        moved_s = (np.array([1, 2]) * moved + np.array([2, 10]) * shard.weights * bool(tokens)) * self._byte_s
+        return np.array([1, 2]) * products_s + moved_s
+
+    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
+        """Of this trainer in bf16, fused. The tests compare it with the trainer's own count on a fake GPU."""
+        shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
+        gathered, own = hidden * tokens, hidden * tokens / degree
+        if block == "embed":
+            return np.array([2 * own, 6 * gathered + 7 * own])
+        if block == "head":  # A chunk's logits, and their gradient.
+            logits = 4 * units * min(tokens, loss_chunks(1, hidden)[0].stop)
+            return np.array([4 * own, logits + 4 * gathered + 2 * own])
+        inputs, output, attention = 2 * tokens * shard.inputs, 2 * tokens * shard.output, block.endswith("attn")
+        copies = shard.experts * gathered  # Of each token, on the way to its experts and back.
+        saved = 2 * own + 2 * gathered + inputs + output + 6 * copies
+        least = 4 * own if shard.experts else 2 * own  # The residual stream and, before experts, the norm's output.
+        if attention:
+            peak = saved + inputs + output + 2 * gathered + 2 * own
+        elif shard.experts:  # Autograd makes their gradient in bf16, and then in fp32.
+            peak = max(saved + inputs, 4 * shard.weights + 2 * own) + 3 * copies
+        else:
+            peak = saved + inputs + 4 * own - 2 * gathered * (recompute == "light")
+        light = least + inputs + output * attention + 2 * copies
+        return np.array([{False: saved, "light": light, True: least}[recompute], peak])

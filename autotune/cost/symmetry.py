@@ -1,0 +1,56 @@
+"""A large world as a small one: of each stage's tiles of hosts, one of each kind stands for the rest."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from autotune.cost.topology import Topology
+from profiles.degrees import host_ranks, hosts_of
+from trainer.errors import InputError
+from trainer.layout.shards import Groups, Layout
+
+Tiles = dict[range, int]  # Each with how many it stands for.
+SMALL = 16  # A stage of so few ranks stays as it is.
+MOST_RANKS = 2048  # In a folded stage.
+
+
+def reduced_topology(topology: Topology, stages: Groups, kept: Sequence[Tiles]) -> tuple[Topology, Groups]:
+    """`kept` has each stage's tiles. Returns their topology, and the stages there."""
+    sizes = [sum(map(len, tiles)) for tiles in kept]
+    small = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=0)))
+    if small == stages:
+        return topology, stages
+    hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(topology.hosts, tile))
+    copies = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
+    return Topology(topology.costs, hosts, None, copies), small
+
+
+def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]:
+    """A tile ends where a host and every block's group do."""
+    kept, moved, first = [], {}, 0
+    for ranks in layout.stages:
+        cuts = list({id(g): g for g in (layout.groups[b.name] for b in layout.blocks_of(ranks[0]))}.values())
+        host_ends = {ranks.start + host.stop for host in host_ranks(hosts_of(topology.hosts, ranks))}
+        stops = [[group.stop for group in groups] for groups in cuts]
+        ends = sorted(host_ends.intersection(*stops))
+        whole = len(ranks) <= SMALL or topology.speeds or layout.shares
+        kinds: dict[tuple[tuple[int, ...], ...], range] = {}
+        tiles = Counter[range]()
+        for start, stop in pairwise([ranks.start, *([ranks.stop] if whole else ends)]):
+            inside = (own[bisect_left(own, start + 1) : bisect_left(own, stop + 1)] for own in stops)
+            kind = tuple(tuple(end - start for end in found) for found in inside)
+            tiles[kinds.setdefault(kind, range(start, stop))] += 1
+        kept.append(tiles)
+        if (size := sum(map(len, tiles))) > MOST_RANKS:
+            raise InputError(
+                f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
+                "for a prediction. Leave out its shares, or let its groups end where hosts do."
+            )
+        for index, groups in enumerate(cuts):
+            sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]
+            moved[id(groups)] = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=first)))
+        first += size
+    small, _ = reduced_topology(topology, layout.stages, kept)
+    return replace(layout, groups={name: moved[id(groups)] for name, groups in layout.groups.items()}), small

@@ -1,0 +1,48 @@
+"""The ranks that a layout is costed on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from autotune.cost.lookup import HardwareCosts, Lookup
+from profiles.degrees import Hosts, hosts_of, spanned
+from profiles.format import Profile
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A large world is folded: a few of each stage's hosts stand for all, so its cost takes no longer to work out."""
+
+    costs: HardwareCosts
+    hosts: Hosts = ()  # May be empty for one host.
+    speeds: tuple[float, ...] | None = None
+    copies: tuple[int, ...] = ()  # By rank, how many ranks it stands for.
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Topology":
+        return cls(Lookup(profile), tuple(profile.hardware.hosts or ()), tuple(profile.speeds or ()) or None)
+
+    def part(self, ranks: range) -> "Topology":
+        """A stage, as a world of its own."""
+        own = slice(ranks.start, ranks.stop)
+        speeds = self.speeds and self.speeds[own]
+        return replace(self, hosts=hosts_of(self.hosts, ranks), speeds=speeds, copies=self.copies[own])
+
+    def count(self, ranks: Sequence[int]) -> int:
+        """Of the ranks that these stand for."""
+        return sum(self.copies[rank] for rank in ranks) if self.copies else len(ranks)
+
+    @property
+    def mean_copies(self) -> Fraction:
+        return Fraction(sum(self.copies), len(self.copies)) if self.copies else Fraction(1)
+
+    def replicas_s(self, op: str, ranks: tuple[int, ...], size_bytes: float) -> float:
+        """A collective among these ranks, and all that they stand for."""
+        by_copies = defaultdict(list)
+        for rank in ranks:
+            by_copies[self.count([rank])].append(rank)
+        hosts = sum(copies * spanned(self.hosts, alike) for copies, alike in by_copies.items())
+        return self.costs.collective_s(
+            op, self.count(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, size_bytes, hosts
+        )

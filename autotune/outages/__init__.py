@@ -1,1 +1,0 @@
-"""`autotune goodput`: a long run under failures, simulated for each policy. See docs/outages.md."""

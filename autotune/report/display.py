@@ -1,0 +1,266 @@
+"""What a search shows in the terminal. Progress goes to standard error, and the result to standard output."""
+
+import os
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from autotune.study.record import TrialRecord
+from trainer.plan import Goodput, Outlook, Plan
+from trainer.units import format_bytes, format_seconds, format_span
+
+COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
+YOUR_DATA = "YOUR_DATA"
+
+
+class _Console(Console):
+    """Output that cannot be written, because its reader has gone or its disk is full, must not end a run."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        with suppress(OSError):
+            super().print(*args, **kwargs)
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        # No markup: a model's name or an error is shown as it is.
+        self._out, self._err = (
+            _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            for stderr in (False, True)
+        )
+
+    def say(self, message: str) -> None:
+        self._err.print(message)
+
+    def report(self, message: str) -> None:
+        self._out.print(message)
+
+    def warn(self, message: str) -> None:
+        _Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[[float], None]]:
+        """Yields a function that takes the fraction done. A log file gets the title alone."""
+        if not self._err.is_terminal:
+            self.say(f"{title}...")
+        columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        hidden = not self._err.is_terminal
+        # Drawing takes processor time from the ranks that are being timed, so it is rare.
+        with Progress(*columns, console=self._err, disable=hidden, refresh_per_second=1) as progress:
+            task = progress.add_task(title, total=1)
+            yield lambda fraction: progress.update(task, completed=fraction)
+            progress.update(task, completed=1)
+
+    def trial(self, trial: TrialRecord) -> None:
+        outcome = format_seconds(trial.step_time_s) if trial.step_time_s else trial.state
+        self.say(
+            f"  trial {trial.number:<3} {outcome:>9}  {plan_words(trial)}"
+            + (f"\n      {trial.reason}" if trial.reason else "")
+        )
+
+    def picture(self, trial: TrialRecord) -> None:
+        self._out.print("Ranks that share each block:\n")
+        for line in plan_picture(trial.tp, trial.recompute, self._out.width, trial.light):
+            self._out.print(line)
+        if trial.stages:
+            self._out.print(f"  in pipeline {stage_words(trial.stages)}")
+        if trial.zero:
+            self._out.print(f"  with {' and '.join(zero_words(trial.zero))}")
+        if trial.compile:
+            self._out.print("  with torch.compile")
+
+    def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path, flags: Sequence[str]) -> None:
+        measured = plan.measured
+        assert measured is not None and measured.trial is not None
+        winner = trials[measured.trial]
+        self._out.print()
+        self.picture(winner)
+        self._out.print()
+        for sentence, weight in result_words(plan, trials):
+            self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
+        rival = None if winner.uniform else _uniform_rival(plan, trials)
+        for title, trial in {"its trial": winner, "the best uniform trial": rival}.items():
+            if trial and trial.breakdown_s:
+                self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
+                self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
+        hint = (
+            f"{YOUR_DATA} is a file of text or token ids"
+            if _pretrained(plan)
+            else "add --data FILE.txt for your own text"
+        )
+        self._out.print(f"\nTrain with it ({hint}):\n  {train_command(plan, folder, flags)}")
+        self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
+
+
+def _pretrained(plan: Plan) -> bool:
+    return bool(
+        plan.model and plan.model != "demo" and not (plan.model.endswith(".json") or os.path.isfile(plan.model))
+    )
+
+
+def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
+    """Random tokens would ruin pretrained weights, so for those it does not run until the data is filled in."""
+    data = ["--data", YOUR_DATA] * _pretrained(plan)
+    return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), *data, "--steps", "100", *flags])
+
+
+def _uniform_rival(plan: Plan, trials: Sequence[TrialRecord]) -> TrialRecord | None:
+    """The fastest trial at the degree of the best uniform plan."""
+    degree = plan.measured and plan.measured.best_uniform_tp
+    alike = (t for t in trials if t.uniform and t.step_time_s and t.tp["embed"] == degree)
+    return min(alike, key=lambda t: t.timed_s or 0, default=None)
+
+
+def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[str, str]]:
+    """What a search found, each sentence with its weight: "verdict", "warning" or "fact"."""
+    measured = plan.measured
+    assert measured is not None
+    passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
+    speed = f"{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s or 0:,.0f} tokens/s"
+    yield f"{speed}, {format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak.", "fact"
+    if plan.shares:
+        yield f"The ranks' shares of the tokens are {' : '.join(f'{s:g}' for s in plan.shares)}.", "fact"
+    if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
+        yield verdict_words(plan, trials), "verdict"
+    if plan.goodput:
+        yield goodput_words(plan, plan.goodput, trials), "verdict"
+    for trial in (trial for trial in trials if trial.unconfirmed):
+        yield f"Trial {trial.number} ({plan_words(trial)}) {trial.reason}", "warning"
+    if measured.energy_per_token_j:
+        yield f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.", "fact"
+    if measured.throttled:
+        yield f"Their clocks were held down by: {', '.join(measured.throttled)}.", "warning"
+    if degrees := measured.unmeasured_uniform_tp:
+        remedy = "Run again to retry what failed, or with more --trials or --budget."
+        yield f"Uniform tp {' and '.join(map(str, degrees))} was not measured, and may be faster. {remedy}", "warning"
+    if plan.verified:
+        yield f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.", "fact"
+
+
+def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
+    measured = plan.measured
+    assert measured is not None and measured.trial is not None
+    failed = {trial.uniform for trial in trials if trial.unconfirmed}
+    if measured.best_uniform_step_time_s is None:
+        if True in failed:
+            return "Every uniform finalist failed in the confirmation, so there is none to compare with."
+        return "No uniform plan ran, so there is none to compare with."
+    if plan.world_size == 1:
+        return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
+    uniform = f"tp {measured.best_uniform_tp}"
+    stages = trials[measured.trial].stages
+    whole = f"{uniform} for every block" + (f", in a pipeline with {stage_words(stages)}" if stages else "")
+    if all(trial.uniform for trial in trials if trial.timed_s):
+        return f"The plan is uniform: {whole}. No mixed plan ran."
+    if measured.mixed_speedup_interval is None:
+        if False in failed:
+            return f"The plan is uniform: {whole}. The best mixed plan failed in the confirmation."
+        return f"The uniform plan wins: {whole}. No mixed plan came close."
+    low, high = measured.mixed_speedup_interval
+    gain = f"{measured.mixed_speedup:.2f}× as fast"
+    interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
+    if trials[measured.trial].uniform:
+        return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
+    return (
+        f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
+        + "\nThat is no proven gain, but the cost model expects one too." * (low <= 1)
+    )
+
+
+def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -> str:
+    def recovers(outlook: Outlook) -> str:
+        how = "from its second copy" if outlook.survives else "from a checkpoint"
+        return f"recovers {how} in {format_seconds(outlook.recovery_s)}"
+
+    chosen, other = goodput.chosen, goodput.passed_over
+    lines = [
+        f"With a failure every {format_span(goodput.mtbf_s)}, {chosen.expected_tokens_per_s:,.0f} useful tokens/s are "
+        f"predicted.\nIt {recovers(chosen)}, and saves every {format_span(chosen.checkpoint_interval_s)}, with a "
+        f"stall of {format_seconds(chosen.checkpoint_stall_s)}."
+    ]
+    if other:
+        lines.append(
+            f"That beats {other.expected_tokens_per_s:,.0f} for {plan_words(trials[other.trial])}, which takes "
+            f"{format_seconds(other.step_time_s)} a step and {recovers(other)}."
+        )
+    elif not chosen.survives and plan.world_size > 1:
+        lines.append("No plan ran that has a second copy of its state and fits on one rank fewer.")
+    for fallback in plan.fallbacks or ():
+        if fallback.world_size < plan.world_size and fallback.measured:
+            lines.append(
+                f"With one rank lost, its fallback takes {format_seconds(fallback.measured.step_time_s)} a step."
+            )
+    return "\n".join(lines)
+
+
+def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:
+    table = 1000 * pd.DataFrame(breakdown_s).T.rename(columns=lambda cause: cause.replace("_", " "))
+    table["all"] = table.sum(axis="columns")
+    table.loc["all"] = table.sum()
+    return table.to_string(float_format="{:.1f}".format, col_space=9)
+
+
+def plan_words(trial: TrialRecord) -> str:
+    """A plan on one line, as in: embed 2, attn 1, mlp 2 (3 layers) 1 (1 layer), head 2."""
+    by_kind: dict[str, Counter[int]] = {}
+    for name, degree in trial.tp.items():
+        by_kind.setdefault(name.rpartition(".")[2], Counter())[degree] += 1
+    words = [
+        f"{kind} "
+        + " ".join(f"{d} ({n} layer{'s' * (n > 1)})" if len(counts) > 1 else str(d) for d, n in counts.items())
+        for kind, counts in by_kind.items()
+    ]
+    if trial.uniform:
+        words = [f"uniform tp {trial.tp['embed']}"]
+    if trial.stages:
+        words.append(stage_words(trial.stages))
+    if trial.micro_batches > 1:
+        words.append(f"{trial.micro_batches} micro-batches")
+    if trial.recompute:
+        words.append(f"{len(trial.recompute)} recomputed")
+    if trial.light:
+        words.append(f"{len(trial.light)} lightly recomputed")
+    return ", ".join([*words, *zero_words(trial.zero), *["compiled"] * trial.compile])
+
+
+def stage_words(layers: Sequence[int]) -> str:
+    if len(layers) > 16:
+        return f"{len(layers)} stages of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
+    return f"stages of {' + '.join(map(str, layers))} layers"
+
+
+def zero_words(zero: Mapping[str, int]) -> list[str]:
+    return [f"ZeRO-{stage} on {n} block{'s' * (n > 1)}" for stage, n in sorted(Counter(zero.values()).items())]
+
+
+def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int, light: Sequence[str] = ()) -> list[Text]:
+    layers, marks = len(tp) // 2 - 1, dict.fromkeys(recomputed, "*") | dict.fromkeys(light, "~")
+    cell = max(len(str(layers - 1)), len(str(max(tp.values()))) + bool(marks)) + 1
+    per_line = max((width - 8) // cell, 1)
+
+    def row(title: str, names: Sequence[str]) -> Text:
+        line = Text(f"  {title:<6}")
+        for name in names:
+            label = f"{marks.get(name, '')}{tp[name]}"
+            line.append(label.rjust(cell), COLOURS[min((tp[name] - 1).bit_length(), len(COLOURS) - 1)])
+        return line
+
+    lines = [row("embed", ["embed"])]
+    for start in range(0, layers, per_line):
+        shown = range(start, min(start + per_line, layers))
+        lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
+        lines += [row(kind, [f"layers.{index}.{kind}" for index in shown]) for kind in ("attn", "mlp")]
+    legend = {"  * recomputed": recomputed, "  ~ lightly recomputed": light}
+    return [*lines, row("head", ["head"]), *(Text(words) for words, names in legend.items() if names)]

@@ -1,0 +1,1 @@
+"""A search as it is stored."""

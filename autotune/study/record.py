@@ -1,0 +1,158 @@
+"""A search as it is stored: an Optuna study. See docs/search.md for its attributes."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+
+from autotune.study.storage import NAME, Database, StudyFile, find_pointer, new_name, open_file, write_pointer
+from trainer.errors import InputError, one_line
+from trainer.files import replacing
+
+VERSION = 1
+INTERRUPTED = "interrupted: the search was stopped during this trial"
+UNCONFIRMED = "failed in the confirmation"
+
+State = Literal["complete", "pruned", "oom", "failed", "running"]
+OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    number: int
+    state: State
+    tp: dict[str, int]
+    params: dict[str, Any] = field(default_factory=dict)
+    micro_batches: int = 1
+    recompute: list[str] = field(default_factory=list)
+    step_time_s: float | None = None
+    predicted_step_time_s: float | None = None
+    tokens_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    predicted_peak_memory_bytes: int | None = None
+    start_s: float | None = None
+    reason: str | None = None
+    log: str | None = None  # Relative to the study's folder.
+    zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
+    compile: bool = False
+    stages: list[int] = field(default_factory=list)  # For a pipeline, the layers of each.
+    pruned_step_time_s: float | None = None  # Of the few steps before it was cut.
+    wall_s: float | None = None
+    breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
+    energy_per_token_j: float | None = None
+    throttled: list[str] | None = None
+    light: list[str] = field(default_factory=list)  # The blocks with light recomputation. `recompute` has the full.
+
+    @property
+    def timed_s(self) -> float | None:
+        return self.step_time_s or self.pruned_step_time_s
+
+    @property
+    def uniform(self) -> bool:
+        return len(set(self.tp.values())) == 1
+
+    @property
+    def interrupted(self) -> bool:
+        return self.reason == INTERRUPTED
+
+    @property
+    def unconfirmed(self) -> bool:
+        return (self.reason or "").startswith(UNCONFIRMED)
+
+
+class Study:
+    def __init__(self, folder: Path, writable: bool = False, given: Database | None = None) -> None:
+        path: object = folder / "study.db"
+        database, name = find_pointer(folder, given) or (None, NAME)
+        if database:
+            path = f"The study {name} in {database.public}"
+        elif not (folder / "study.db").is_file():
+            raise InputError(f"{folder} holds no study.db. Give the --out folder of an `autotune run`.")
+        self._folder, self._name, self._file = folder, name, None if database else StudyFile(folder / "study.db")
+        self.key = self._file.status.st_ino if self._file else name
+        try:
+            self.storage = open_file(self._file, writable) if self._file else cast(Database, database).open()
+            self._study = optuna.load_study(study_name=name, storage=self.storage)
+            self.id, version = self._study._study_id, self._study.user_attrs["version"]
+        except (SQLAlchemyError, optuna.exceptions.OptunaError, KeyError, RuntimeError) as error:
+            cause = database.words(error) if database else one_line(getattr(error, "orig", None) or error)
+            raise InputError(f"{path} is not a study of tp-autotune, or is damaged: {cause}") from None
+        if version > VERSION:
+            raise InputError(
+                f"{path}: has format version {version}, but this release reads up to {VERSION}. Upgrade tp-autotune."
+            )
+
+    @classmethod
+    def create(cls, folder: Path, job: dict[str, Any], database: Database | None = None) -> "Study":
+        def fill(storage: optuna.storages.RDBStorage, name: str) -> None:
+            study = optuna.create_study(study_name=name, storage=storage, direction="minimize")
+            storage.set_study_system_attr(study._study_id, "study:metric_names", ["step_time_s"])
+            study.set_user_attr("version", VERSION)
+            study.set_user_attr("job", job)
+
+        if database:
+            fill(database.open(create=True), name := new_name())
+            write_pointer(folder, database, name)
+        else:
+            with replacing(folder / "study.db") as path:
+                path.touch()
+                fill(open_file(StudyFile(path), writable=True, create=True), NAME)
+        return cls(folder, True, database)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether it is still its folder's study."""
+        if self._file:
+            return self._file.in_place
+        return (pointer := find_pointer(self._folder, None)) is not None and pointer[1] == self._name
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._study.user_attrs.get(key, default)
+
+    def set(self, key: str, value: Any) -> None:
+        self._study.set_user_attr(key, value)
+
+    def trials(self) -> list[TrialRecord]:
+        return [_record(trial) for trial in self._study.get_trials(deepcopy=False)]
+
+    def outcomes(self) -> list[TrialRecord]:
+        """The trials as they are shown: a finalist that failed in the confirmation has failed."""
+        dropped = self.get("dropped", {})
+        return [
+            replace(trial, state="failed", reason=reason, log=f"logs/confirm-{trial.number}.log")
+            if (reason := dropped.get(str(trial.number))) is not None
+            else trial
+            for trial in self.trials()
+        ]
+
+    def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
+        """One transaction, so a kill never leaves half a trial."""
+        trial = optuna.trial.create_trial(
+            state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs=attrs
+        )
+        self._study.add_trial(trial)
+
+    def end_trial(self, number: int, state: State, step_time_s: float | None = None, **attrs: Any) -> None:
+        """Only a plan that ran within the limit is COMPLETE to Optuna, so no other can show as the best."""
+        identity = self.storage.get_trial_id_from_study_id_trial_number(self._study._study_id, number)
+        for key, value in {**attrs, "outcome": state}.items():
+            self.storage.set_trial_user_attr(identity, key, value)
+        self._study.tell(number, step_time_s, OPTUNA_STATES.get(state, TrialState.FAIL))
+
+    def end_stranded_trials(self) -> None:
+        for trial in self.trials():
+            if trial.state == "running":
+                self.end_trial(trial.number, "failed", reason=INTERRUPTED)
+
+
+def _record(trial: FrozenTrial) -> TrialRecord:
+    attrs = trial.user_attrs
+    known = {key: value for key, value in attrs.items() if key in TrialRecord.__dataclass_fields__}
+    state: State = attrs["outcome"] if trial.state.is_finished() else "running"
+    return TrialRecord(number=trial.number, state=state, params=trial.params, step_time_s=trial.value, **known)

@@ -1,0 +1,197 @@
+"""A rank's process groups, and the collectives that a step is made of."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.parallel.clock import Stopwatch
+from trainer.parallel.world import synchronize, world_timeout
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+Ranks = tuple[int, ...]
+Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
+
+
+def wait_here(works: list[Any]) -> None:
+    while works:
+        works.pop().wait()
+
+
+wait_for: Callable[[list[Any]], None] = wait_here  # A worker that outlives its worlds puts its own here.
+launching = threading.Lock()  # Held while a collective is launched. Such a worker takes it before it aborts NCCL.
+
+
+def _launch(collective: Callable[..., Any], *args: Any, group: Any) -> list[Any]:
+    with launching:
+        return [collective(*args, group=group, async_op=True)]
+
+
+class ProcessGroups:
+    """Tokens get communicators of their own, so that a block never queues behind weights or a gradient bucket."""
+
+    watch: Stopwatch | None = None  # While it is set, it gets a lap for each wait.
+
+    def __init__(self, device: torch.device, tokens: Iterable[Ranks], gradients: Iterable[Ranks]) -> None:
+        self.rank = dist.get_rank()
+        # NCCL's own collectives are its fastest. gloo's reduce-scatter moves twice the bytes that it needs to.
+        self.native = device.type == "cuda"
+        self.token_groups = self._create(tokens, device)
+        self._gradients = self._create(gradients, device)
+        if self.native:
+            self._connect(device)
+
+    def _create(self, rank_sets: Iterable[Ranks], device: torch.device) -> dict[Ranks, Any]:
+        timeout = world_timeout(device)
+        # Outsiders make the call too, and get no communicator. With use_local_synchronization they need not, but
+        # torch then names a group after how many the caller has, which hangs when its members have unequal numbers.
+        groups = {ranks: dist.new_group(list(ranks), timeout) for ranks in rank_sets}
+        return {ranks: group for ranks, group in groups.items() if self.rank in ranks}
+
+    def _connect(self, device: torch.device) -> None:
+        """In a step, a peer that is still compiling could keep a first collective waiting past NCCL's limit.
+
+        A group of two stages needs this too: its first operation must have every member, and a swap may leave some out.
+        """
+        for group in (*self.token_groups.values(), *self._gradients.values()):
+            wait_for(_launch(dist.all_reduce, torch.zeros(1, device=device), group=group))
+        synchronize(device)
+
+    def close(self) -> None:
+        for groups in (self.token_groups, self._gradients):
+            while groups:
+                group = groups.popitem()[1]
+                if dist.is_initialized():
+                    dist.destroy_process_group(group)
+
+    def mark(self, *label: str) -> None:
+        if self.watch:
+            self.watch.mark(*label)
+
+    def _wait(self, works: list[Any], cause: str) -> None:
+        self.mark("work")
+        wait_for(works)
+        self.mark(cause)
+
+    def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
+        return self.start_gather(mine, ranks, counts)()
+
+    def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
+        """Joins the members' rows, of which they have `counts`."""
+        group, mine = (self._gradients if weights else self.token_groups)[tuple(ranks)], mine.contiguous()
+        width = max(counts)
+        joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
+        if self.native:
+            works = _launch(_all_gather, joined, _pad(mine, width), group=group)
+        else:
+            parts = dict(zip(ranks, joined.split(counts), strict=True))
+            own = parts.pop(self.rank)
+            works = start_exchange([(peer, mine) for peer in parts], parts.items(), group)
+            own.copy_(mine)
+
+        def finish() -> Tensor:
+            self._wait(works, "gradient" if weights else "tp")
+            if len(joined) == sum(counts):
+                return joined
+            return torch.cat([part[:count] for part, count in zip(joined.split(width), counts, strict=True)])
+
+        return finish
+
+    def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
+        """Sums the members' tensors, and leaves each member its own rows of the sum.
+
+        Unless `own`, this rank's own rows of `partial` are unset, and its result sums the other members' alone.
+        """
+        group, partial = self.token_groups[tuple(ranks)], partial.contiguous()
+        parts = dict(zip(ranks, partial.split(counts), strict=True))
+        mine = parts.pop(self.rank)
+        if self.native:
+            if not own:
+                mine.zero_()
+            total = partial.new_empty(max(counts), *partial.shape[1:])
+            works = _launch(_reduce_scatter, total, _pad_parts(partial, counts), group=group)
+            terms = [total[: len(mine)]]
+        else:
+            terms = [torch.empty_like(mine) for _ in parts]
+            works = start_exchange(parts.items(), zip(parts, terms, strict=True), group)
+            terms += [mine] * own
+
+        def finish() -> Tensor:
+            self._wait(works, "tp")
+            return _summed(terms)
+
+        return finish
+
+    def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
+        """Between two stages."""
+        self._wait(start_exchange(sends, receives, self.token_groups[ranks]), "pipeline")
+
+    def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
+        """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
+        works = _launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
+
+        def finish() -> Tensor:
+            self._wait(works, "gradient")
+            return flat
+
+        return finish
+
+    def scatter_gradients(self, flat: Tensor, ranks: Ranks, counts: list[int]) -> Pending:
+        """Starts a reduce-scatter, whose result is this rank's part of the sum."""
+        group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
+        if self.native:
+            received = flat.new_empty(1, max(counts))
+            works = _launch(_reduce_scatter, received[0], _pad_parts(flat, counts), group=group)
+        else:
+            received = flat.new_empty(len(ranks), own)
+            works = _launch(dist.all_to_all_single, received.view(-1), flat, [own] * len(ranks), counts, group=group)
+
+        def finish() -> Tensor:
+            self._wait(works, "gradient")
+            return _summed(list(received))[:own]
+
+        return finish
+
+
+def _summed(terms: list[Tensor]) -> Tensor:
+    for term in terms[1:]:
+        terms[0].add_(term)
+    return terms[0]
+
+
+def _pad(rows: Tensor, count: int) -> Tensor:
+    return rows if len(rows) == count else torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
+
+
+def _pad_parts(rows: Tensor, counts: list[int]) -> Tensor:
+    """NCCL's reduce-scatter takes parts of one size."""
+    width = max(counts)
+    return rows if min(counts) == width else torch.cat([_pad(part, width) for part in rows.split(counts)])
+
+
+Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the global rank of its peer.
+
+
+def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
+    ops = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receives if tensor.numel()]
+    ops += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in sends if tensor.numel()]
+    with launching:
+        works = dist.batch_isend_irecv(ops) if ops else []
+    if not ops or ops[0].tensor.is_cuda:  # On NCCL, a wait with a timeout would block the host.
+        return works
+    # By itself, gloo gives sends and receives the timeout that the group was made with, even if that has been raised.
+    timeout = world_timeout(ops[0].tensor.device)
+    return [SimpleNamespace(wait=functools.partial(work.wait, timeout)) for work in works]
+
+
+def exchange(sends: Messages, receives: Messages, group: Any = None) -> None:
+    """Sends and receives, all at once."""
+    wait_for(start_exchange(sends, receives, group))

@@ -1,0 +1,356 @@
+"""The supervisor of a training run: forms a world, lets it train, and forms another whenever that one cannot go on.
+
+See docs/goodput.md, and orders.py for what it tells the workers.
+"""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
+from trainer.errors import InputError, NotFinite, RunError, one_line
+from trainer.layout.shards import resolve
+from trainer.parallel.world import weight_bytes
+from trainer.plan import Plan
+from trainer.resilience.fallback import Adviser, Fallbacks, degrees_in_words
+from trainer.run.journal import Journal, Listener
+from trainer.run.loop import work
+from trainer.run.monitor import Fault, Faulted, Watch
+from trainer.run.prepare import TrainingJob
+from trainer.run.protocol import Go, Join, Source
+from trainer.run.timing import StepTiming
+from trainer.units import format_bytes
+from trainer.workers.group import WorkerGroup, hire
+from trainer.workers.launcher import Launch, Launcher, have_own_devices
+from trainer.workers.membership import Membership
+
+CHECKPOINT_INTERVAL_S = 600.0  # Unless --checkpoint-every or the plan says.
+CONNECT_S = {"cpu": 3.0, "cuda": 120.0}  # And a second for each 50M parameters. It doubles with each failure.
+MOST_ERRORS, MOST_FAULTS = 3, 10  # With no new step in between: faults that lose no worker, and all faults.
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the supervisor needs to know of the machine."""
+
+    device_type: str
+    memory_limit_bytes: int
+    advise: Adviser = lambda world_size: ()
+    diagnose: Callable[[int], str] = lambda worker: ""  # What the driver has to say of a worker's device.
+    hosts: int = 1
+
+
+def supervise(
+    job: TrainingJob, launcher: Launcher, resources: Resources, listen: Listener, started: float, log: Path
+) -> tuple[int, int]:
+    """Returns the last step, and the signal that ended the run early, or 0. `started` is by time.monotonic()."""
+    with ExitStack() as stack:
+        journal = Journal(job, listen, started)
+        stack.callback(journal.close)
+        launch = Launch(work, (replace(job, companions={}),), job.plan.world_size, resources.device_type, log)
+        try:
+            supervisor = Supervisor(job, resources, stack.enter_context(hire(launcher, launch)), journal, stack, log)
+            supervisor.run()
+        except KeyboardInterrupt:
+            journal.end("stopped", "A signal ended it at once, with no save.")
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, RunError) else one_line(error)
+            journal.end("diverged" if isinstance(error, NotFinite) else "failed", message)
+            raise
+        if journal.steps == job.settings.steps:
+            journal.end("finished")
+            return journal.steps, 0
+        journal.end("stopped", f"It got {signal.Signals(supervisor.signals[0]).name}, and saved its last step.")
+        return journal.steps, supervisor.signals[0]
+
+
+class Supervisor:
+    def __init__(
+        self, job: TrainingJob, resources: Resources, crew: WorkerGroup, journal: Journal, stack: ExitStack, log: Path
+    ) -> None:
+        self._job, self._site, self._crew, self._journal, self._stack = job, resources, crew, journal, stack
+        settings, self._shape, self._log = job.settings, job.source.shape, log
+        self._membership = Membership(crew, job.lease.anchor, job.plan.world_size, settings.rejoin_after_s)
+        stack.callback(lambda: self._membership.dismiss() if job.lease.held else None)
+        self._watch = Watch(crew, self._membership, journal, settings.hang_timeout_s, resources.diagnose)
+        size, element_bytes = (job.rows, job.seq_len), weight_bytes(resources.device_type)
+        self._fallbacks = Fallbacks(
+            job.plan, self._shape, size, resources.memory_limit_bytes, resources.advise, resources.hosts, element_bytes
+        )
+        self._congestion, self._rebalancing, self._catching = self._watch.congestion, settings.rebalance, False
+        self.signals = self._watch.signals
+        self._generation, self._plan, self._pausing = 0, job.plan, False
+        # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
+        self._holders: dict[int, int] = {}
+        self._held_as = job.plan
+        self._stored: Path | None = job.resumed
+        self._setbacks: list[Fault] = []  # Since the furthest step was reached.
+        self._furthest, self._waited_at = job.first_step, -1
+
+    def run(self) -> None:
+        self._membership.write()
+        self._journal.missing = sorted(self._membership.missing)
+        self._fallbacks.choose(self._membership.world[:-1], ())  # So that a loss need not wait for the solver.
+        self._watch.call_roll(None, "hello")
+        self._setbacks = self._watch.faults
+        self._watch.faults = [fault for fault in self._setbacks if fault.kind == "stop"]
+        while True:
+            with suppress(Faulted):
+                if not self._form() or self._train():
+                    return
+            self._halt()
+
+    def _form(self) -> bool:
+        """Returns False if the run has stopped for a signal instead."""
+        journal = self._journal
+        if self._watch.faults:
+            raise Faulted
+        self._find_state()
+        if not (plan := self._await_plan()):
+            return False
+        self._plan, world, held = plan, self._membership.world, bool(self._holders)
+        self._watch.ask("join", self._order(plan), "ready")
+        self._membership.write()
+        if self._generation > 1 or len(world) < self._job.plan.world_size:
+            source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
+            count, words = f"{len(world)} rank{'s' * (len(world) > 1)}", degrees_in_words(resolve(plan, self._shape))
+            message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
+            journal.event("regrouped", message, world_size=len(world))
+        if not self._congestion.best_s and len(world) == self._job.plan.world_size:
+            self._watch.probe(self._fallbacks.links)
+        return True
+
+    def _order(self, plan: Plan | None) -> Join:
+        world = self._membership.world
+        held = Source(self._held_as, [self._holders.get(worker) for worker in world]) if self._holders else None
+        connect_s = CONNECT_S[self._site.device_type] + self._shape.elements / 50e6
+        connect_s *= 2 ** sum(fault.kind == "crash" for fault in self._setbacks)
+        self._generation += 1
+        return Join(
+            self._generation, world, connect_s, plan, held or self._stored, self._journal.last, self._job.checkpoints
+        )
+
+    @property
+    def _all_held(self) -> bool:
+        return bool(self._holders and resolve(self._held_as, self._shape).fewest_copies(list(self._holders.values())))
+
+    def _find_state(self) -> None:
+        """Goes back to a checkpoint if some piece of the state has no holder."""
+        journal = self._journal
+        if self._stored or self._all_held:
+            return
+        self._holders = {}
+        try:
+            self._stored = newest_good(self._job.checkpoints) if journal.steps else None
+        except InputError as error:
+            raise RunError(f"{self._cause()} No other rank has a copy of what it held. {error}") from None
+        if self._stored:
+            if (step := read_index(self._stored).step) < journal.steps:
+                journal.event(
+                    "went_back",
+                    f"No rank is left with some of the state, so {journal.steps - step} steps are repeated.",
+                )
+            journal.go_back(step)
+        elif journal.steps:
+            safer = ", or tune with --mtbf for a plan with a second copy" * (
+                not resolve(self._job.plan, self._shape).survives
+            )
+            raise RunError(
+                f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
+                f"sooner with --checkpoint-every{safer}. (log: {self._log})"
+            )
+
+    def _await_plan(self) -> Plan | None:
+        """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
+        while True:
+            self._membership.regroup()
+            if plan := self._best_plan():
+                return plan
+            if self.signals and self._journal.steps == self._newest_saved() < self._job.settings.steps:
+                return None
+            if self.signals or not self._membership.repairing:
+                self._give_up(self._why_no_plan())
+            if self._waited_at != self._journal.steps:
+                self._waited_at = self._journal.steps
+                self._journal.event("waiting", f"{self._why_no_plan()} {self._rescue()} Waiting for a repair.")
+                raise Faulted  # The save may have made a world.
+            while self._membership.repairing and not (self._membership.waiting or self.signals or self._watch.faults):
+                self._watch.listen()
+            if self._watch.faults:
+                raise Faulted
+
+    def _best_plan(self) -> Plan | None:
+        slow = self._congestion.slow if self._job.settings.rebalance else ()
+        return self._fallbacks.choose(self._membership.world, slow)
+
+    def _cause(self) -> str:
+        return next((fault.message for fault in self._setbacks[::-1]), "")
+
+    def _why_no_plan(self) -> str:
+        if not (count := len(self._membership.world)):
+            return "No rank is left."
+        least, limit = (
+            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._membership.world))),
+            self._fallbacks.limit_bytes,
+        )
+        why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
+        why = why if least > limit else "every plan ran out of memory"
+        return f"The model no longer fits on {count} rank{'s' * (count > 1)}: {why}."
+
+    def _newest_saved(self) -> int:
+        return max(list_checkpoints(self._job.checkpoints), default=0)
+
+    def _rescue(self) -> str:
+        """Saves what the survivors hold, if that is all of the state. Returns what is saved."""
+        if self._journal.steps > self._newest_saved() and self._all_held:
+            self._journal.turn_to("checkpoint_stalls")
+            self._journal.saving()
+            self._membership.narrow(self._holders)
+            with suppress(Faulted):
+                if problem := self._watch.ask("join", self._order(None), "done")[self._membership.world[0]]:
+                    return str(problem)
+        return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
+
+    def _give_up(self, why: str) -> NoReturn:
+        log = f"(log: {self._log})" * (self._log.is_relative_to(self._job.out))  # Unless it has left with its folder.
+        raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), log])))
+
+    def _pass_over_diverged(self) -> str:
+        """A checkpoint of the weights that gave no finite step is no place to go on from."""
+        step, saved = self._journal.steps, list_checkpoints(self._job.checkpoints)
+        if step not in saved:
+            return ""
+        if step == self._job.first_step:  # It may be sound, and this start at fault.
+            return f" Those are the weights of {saved[step]}. To go on from before them, move that away."
+        set_aside_after(self._job.checkpoints, step - 1, "diverged")
+        return f" Step {step}'s checkpoint is set aside, so the run resumes after step {self._newest_saved()}."
+
+    def _train(self) -> bool:
+        """Returns whether the run has ended, or else that a new world is wanted."""
+        job, journal, watch, world = self._job, self._journal, self._watch, self._membership.world
+        self._catch_signals()
+        own_cores = have_own_devices(len(world), self._site.device_type)
+        describe = (lambda rank, what: watch.describe(world[rank], what)) if own_cores else None
+        watch.timing = timing = StepTiming(
+            job, resolve(self._plan, self._shape), world, journal, self._congestion, describe
+        )
+        self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
+        every = job.settings.checkpoint_every
+        missed = (
+            watch.save_wanted or watch.save_due or (every and journal.steps // every * every > self._newest_saved())
+        )
+        watch.save_wanted, watch.save_due = False, bool(missed)
+        while True:
+            journal.turn_to("repeated_work")
+            self._pausing = False
+            stops = watch.ask("go", Go(timing.stragglers.shares, bool(journal.unevaluated)), "paused", self._steer)
+            timing.take_last(stops[world[0]][1])
+            journal.doing = "straggler_waits"
+            if not self.signals and (asked := [worker for worker, (stop, _) in stops.items() if stop]):
+                journal.event(
+                    "signal", f"{self._membership.name(asked[0])} got a signal to stop, so the run saves and stops."
+                )
+                self.signals.append(signal.SIGTERM)
+            if self.signals or journal.steps == job.settings.steps:
+                self._finish()
+                return True
+            if self._membership.waiting or (self._congestion.probe_due and self._check_links()):
+                journal.turn_to("recovery")
+                watch.ask("settle", None, "settled")
+                return False
+            if self._rebalancing and timing.unbalanced:
+                timing.rebalance()
+
+    def _steer(self) -> None:
+        """While the world trains. Rank 0's votes reach the others with the step's loss."""
+        job, watch, first = self._job, self._watch, self._membership.world[:1]
+        assert watch.timing
+        slowed = (self._rebalancing and watch.timing.unbalanced) or self._congestion.probe_due
+        if not self._pausing and (self.signals or self._membership.waiting or slowed):
+            self._pausing = True
+            self._crew.tell(first, "pause")
+        interval_s = job.plan.goodput.chosen.checkpoint_interval_s if job.plan.goodput else CHECKPOINT_INTERVAL_S
+        interval_s = math.inf if job.settings.checkpoint_every else interval_s
+        if not watch.save_wanted and (watch.save_due or time.monotonic() - watch.saved_at > interval_s):
+            watch.save_wanted, watch.save_due = True, False
+            self._crew.tell(first, "save")
+
+    def _check_links(self) -> bool:
+        """Returns whether another plan suits them better."""
+        self._watch.probe(list(self._congestion.best_s))
+        return self._best_plan() != self._plan
+
+    def _finish(self) -> None:
+        self._journal.turn_to("checkpoint_stalls")
+        save = self._journal.steps > self._newest_saved()
+        self._crew.tell(self._membership.world[:1], "companions", self._job.companions)
+        if problem := self._watch.ask("finish", save, "done")[self._membership.world[0]]:
+            raise RunError(problem)
+
+    def _halt(self) -> None:
+        """Ends the world, learns who still holds the state, and stops the run if the faults will only recur."""
+        journal, watch, training = self._journal, self._watch, self._journal.doing == "repeated_work"
+        journal.doing = "recovery" if training else journal.doing
+        watch.call_roll("fence", "fenced")
+        standing = watch.call_roll("break", "standing", CONNECT_S[self._site.device_type])
+        self._holders = {
+            w: r for w, r in self._holders.items() if w in self._membership.alive and standing[w] is not None
+        }
+        if watch.timing:
+            watch.timing.flush()
+        if training:  # Up to a step of the time since the last commit was work. The rest went to noticing the fault.
+            journal.ledger.book("recovery", None, {"repeated_work": journal.last.step_time_s if journal.last else 0})
+        journal.turn_to("recovery")
+        timing, faults, watch.timing, watch.faults = watch.timing, watch.faults, None, []
+        if journal.steps > self._furthest:
+            self._furthest, self._setbacks = journal.steps, []
+        if faults:
+            # A lost worker makes its healthy peers raise, so a loss is the better explanation.
+            order = ("diverged", "fatal", "stop", "lost", "oom", "crash", "hang")
+            self._judge(min(faults, key=lambda fault: order.index(fault.kind)), timing)
+
+    def _judge(self, fault: Fault, timing: StepTiming | None) -> None:
+        self._setbacks.append(fault)
+        newcomers = set(self._membership.alive) - self._holders.keys() if self._holders and not timing else set()
+        if fault.kind == "diverged":
+            raise NotFinite(f"{fault.message}{self._pass_over_diverged()} (log: {self._log})")
+        if fault.kind == "fatal":
+            raise RunError(f"{fault.message} (log: {self._log})")
+        if fault.kind == "stop":
+            self._give_up("")
+        if fault.kind == "oom":
+            if timing and timing.stragglers.shares != resolve(self._plan, self._shape).shares:
+                self._rebalancing = False
+            elif self._plan != self._job.plan:
+                self._fallbacks.rule_out(self._plan)
+            elif newcomers:
+                for worker in newcomers:  # The next world learns of it as of any loss.
+                    self._crew.end(worker, "was sent away: there was no memory to hand it its state")
+                self._watch.listen()
+            else:
+                self._give_up("")
+        errors = sum(setback.kind in ("crash", "hang") for setback in self._setbacks)
+        if errors >= MOST_ERRORS or len(self._setbacks) >= MOST_FAULTS:
+            self._give_up(f"That makes {len(self._setbacks)} faults with no step past {self._furthest}.")
+        if fault.kind in ("crash", "oom"):
+            self._journal.event("error", fault.message)
+
+    def _catch_signals(self) -> None:
+        """Until a world is ready there is nothing to save, and a signal ends the run at once."""
+
+        def ask_to_stop(number: int, frame: object) -> None:
+            if self.signals and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signals.append(number)
+
+        if not self._catching:
+            self._catching = True
+            hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # Unless under nohup.
+            for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+                self._stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))

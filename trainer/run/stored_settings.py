@@ -1,0 +1,92 @@
+"""The settings of a start: those of its command, over those that the run's newest checkpoint stores."""
+
+import os
+import shlex
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.format import Index
+from trainer.errors import InputError
+from trainer.plan import Plan
+from trainer.run.settings import Settings
+from trainer.units import format_bytes
+
+DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name != "steps"}
+PATHS, PATHS_OR_NAMES = ("data", "eval_data", "profile"), ("model", "tokenizer")
+GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every"}  # The second means nothing without the first.
+
+
+def option(name: str) -> str:
+    return "--" + name.removesuffix("_s").removesuffix("_bytes").replace("_", "-")
+
+
+def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
+    """Paths are absolute, so that the run resumes from any folder."""
+    values = {name: value for name, value in asdict(settings).items() if name in DEFAULTS}
+    values |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
+    for name in (*PATHS, *PATHS_OR_NAMES):
+        if values[name] and values[name] != "demo" and os.path.exists(path := os.path.expanduser(values[name])):
+            values[name] = os.path.abspath(path)
+    return {"settings": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in values.items()}, "plans": plan.model}
+
+
+@dataclass(frozen=True)
+class StoredSettings:
+    values: dict[str, Any]  # For Settings.
+    taken: dict[str, Any] = field(default_factory=dict)  # Those that are stored, and neither given nor the default.
+    before: dict[str, Any] = field(default_factory=dict)  # The stored ones.
+    note: str = ""
+
+    @property
+    def taken_words(self) -> str:
+        taken = " ".join(_flag(name, value) for name, value in self.taken.items())
+        return taken and f"Taken over from the checkpoint: {taken}. --unset NAME goes back to a default."
+
+    def changes(self, settings: Settings, plan: Plan) -> list[str]:
+        now = stored_form(settings, plan)["settings"]
+        return [self.note] * bool(self.note) + [
+            f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}."
+            for name, old in self.before.items()
+            if now[name] != old and name not in ("seq_len", "global_batch", "model")
+        ]
+
+
+def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None, plan: Plan) -> StoredSettings:
+    dropped = _named(unset, given)
+    before = {k: v for k, v in index.metadata.get("settings", {}).items() if k in DEFAULTS} if index else {}
+    dropped |= {name for name in ("seq_len", "global_batch") if getattr(plan, name)}
+    if index and plan.model not in (None, index.metadata.get("plans")):  # A plan for another model names it anew.
+        dropped.add("model")
+    taken = {k: v for k, v in before.items() if k not in given and k not in dropped and v != DEFAULTS[k]}
+    return StoredSettings({k: Path(v) if k in PATHS else v for k, v in taken.items()} | given, taken, before)
+
+
+def _named(unset: Collection[str], given: dict[str, Any]) -> set[str]:
+    names = {option(name).removeprefix("--"): name for name in DEFAULTS}
+    found = set[str]()
+    for word in (part.strip().lstrip("-").replace("_", "-") for words in unset for part in words.split(",")):
+        if word == "all":
+            found |= DEFAULTS.keys()
+        elif word not in names:
+            raise InputError(f"--unset is {word!r}. Give 'all', or one of {', '.join(names)}.")
+        elif names[word] in given:
+            raise InputError(f"--{word} is both given and unset. Leave out one of the two.")
+        else:
+            found |= {names[word], GO_WITH.get(names[word], names[word])}
+    return found
+
+
+def _flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return option(name if value else f"no_{name}")
+    return f"{option(name)} {_shown(name, value)}"
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "unset", True: "on", False: "off"}[value]
+    if name.endswith("_bytes"):
+        return format_bytes(value).replace(" ", "")
+    return f"{value:g}s" if name.endswith("_s") else shlex.quote(str(value))

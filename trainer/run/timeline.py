@@ -1,0 +1,48 @@
+"""timeline.jsonl: the ledger and each worker's times, sampled as a run goes. See docs/report.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from trainer.files import Record
+from trainer.run.ledger import TIMELINE, Cause, Ledger, Seconds
+from trainer.run.metrics import JsonLines
+
+LEAST_GAP_S, RESOLUTION = 1.0, 200  # Samples are a 200th of the run so far apart, so a month has about 2,100.
+
+
+class Sample(Record):
+    version: Literal[1] = 1
+    step: int
+    seconds: dict[Cause, Seconds]  # The ledger so far. Their sum is the time of the sample.
+    # By worker, the means of its steps since the sample before. None for one that made no step.
+    work_s: list[Seconds | None]
+    wait_s: list[Seconds | None]
+
+    @model_validator(mode="after")
+    def _of_the_same_workers(self) -> Self:
+        if len(self.work_s) != len(self.wait_s):
+            raise ValueError("work_s and wait_s differ in length.")
+        return self
+
+
+class Timeline:
+    def __init__(self, folder: Path, ledger: Ledger, workers: int) -> None:
+        self._lines, self._ledger = JsonLines(folder / TIMELINE), ledger
+        self._sums, self._sampled_s = np.zeros((3, workers)), sum(ledger.seconds.values())
+
+    def add_step(self, workers: Sequence[int], work_s: Sequence[float], wait_s: Sequence[float]) -> None:
+        self._sums[:, workers] += np.maximum([work_s, wait_s, [1] * len(workers)], 0)
+
+    def sample(self, step: int, now: bool = False) -> None:
+        booked_s = sum(self._ledger.seconds.values())
+        if booked_s - self._sampled_s <= (0 if now else max(LEAST_GAP_S, booked_s / RESOLUTION)):
+            return
+        *totals, steps = self._sums.tolist()
+        work_s, wait_s = ([round(s / n, 6) if n else None for s, n in zip(row, steps, strict=True)] for row in totals)
+        seconds = {cause: round(value, 6) for cause, value in self._ledger.seconds.items() if value}
+        self._lines.append(Sample(step=step, seconds=seconds, work_s=work_s, wait_s=wait_s).model_dump())
+        self._sums[:], self._sampled_s = 0, booked_s
