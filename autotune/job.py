@@ -1,5 +1,6 @@
 """What is being tuned, and the checks that keep one job's profile and study from serving another."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.report.display import Display
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
+from profiles.measure import measure_profile
 from trainer.capacity import most_rank_bytes, require_room
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
@@ -17,8 +20,9 @@ from trainer.models.source import ModelSource, find_model
 from trainer.parallel.fusion import is_fused
 from trainer.parallel.world import default_precision
 from trainer.plan import Plan
-from trainer.workers import cluster
-from trainer.workers.launcher import Launcher, WorkerFailure, local_world
+from trainer.workers.cluster import Cluster
+from trainer.workers.devices import local_world
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class JobRequest:
     seq_len: int
     global_batch: int
     seed: int
+    hosts: tuple[int, ...]  # The number of ranks on each.
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -52,12 +57,12 @@ class Job(JobRequest):
     fused: bool = False  # Whether the profile and the trials are compiled. The best plans also try the other way.
 
 
-def size_check(world_size: int, device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
-    local_ranks = cluster.current.hosts[0] if cluster.current else world_size
-    return lambda source: require_room(source, world_size, most_rank_bytes(device_type, local_ranks), limit_bytes)
+def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
+    return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
 
 
 def make_request(
+    cluster: Cluster | None,
     model: str | os.PathLike[str],
     nproc: int | None,
     seq_len: int | None,
@@ -67,15 +72,15 @@ def make_request(
     trust_remote_code: bool,
     limit_bytes: int | None = None,
 ) -> JobRequest:
-    world_size, device_type = local_world(nproc)
-    gpu = device_type == "cuda"
+    hosts, device_type = local_world(nproc, cluster)
+    world_size, gpu = sum(hosts), device_type == "cuda"
     rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    source = find_model(model, weights, trust_remote_code, size_check(world_size, device_type, limit_bytes))
+    source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes))
     seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
     source.check_length(seq_len, "The job")
-    return JobRequest(source, world_size, device_type, seq_len, rows, seed)
+    return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts)
 
 
 @contextmanager
@@ -89,21 +94,21 @@ def scratch_log(problem: str) -> Iterator[Path]:
             raise RunError(f"{problem}: {failure.reason}\n{log[-4000:]}") from None
 
 
-def inspect_hardware(launcher: Launcher, world_size: int, device_type: str) -> Hardware:
+def inspect_hardware(supervisor: Supervisor, world_size: int, device_type: str) -> Hardware:
     with scratch_log("The ranks could not start") as log:
-        return find_hardware(launcher, world_size, device_type, log)
+        return find_hardware(supervisor, world_size, device_type, log)
 
 
 def place(
-    launcher: Launcher,
+    supervisor: Supervisor,
     request: JobRequest,
     memory_limit_bytes: int | None = None,
     timeout_s: float | None = None,
     may_compile: bool = True,
 ) -> Job:
     """Finds the hardware, and refuses a model that no plan could fit in it."""
-    launcher.preload = [request.source.module]
-    hardware = inspect_hardware(launcher, request.world_size, request.device_type)
+    supervisor.preload = [request.source.module, *supervisor.preload]
+    hardware = inspect_hardware(supervisor, request.world_size, request.device_type)
     usable = usable_memory_bytes(hardware)
     require_room(request.source, request.world_size, usable, memory_limit_bytes)
     return Job(
@@ -129,10 +134,7 @@ def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
     current = {key: request.identity()[key] for key in ("model", "model_fingerprint", "nproc", "seq_len", "precision")}
     if profile.model_fingerprint == request.source.shape.fingerprint:
         del current["model"]
-    stored["hosts"], current["hosts"] = (
-        profile.hardware.ranks_by_host,
-        cluster.current.hosts if cluster.current else (request.world_size,),
-    )
+    stored["hosts"], current["hosts"] = profile.hardware.ranks_by_host, request.hosts
     if stored["nproc"] != current["nproc"]:
         del current["hosts"]
     require_same(stored, current, f"{path} is the profile of another job", "Make a profile for this job.")
@@ -140,3 +142,10 @@ def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
     needed |= {"all_gather", "reduce_scatter", "all_reduce"} if request.world_size > 1 else set()
     if lacking := needed - {sample.block for sample in profile.blocks} - {sample.op for sample in profile.collectives}:
         raise InputError(f"{path} has no measurement of {', '.join(sorted(lacking))}. Make the profile again.")
+
+
+def profile_job(supervisor: Supervisor, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
+    with display.bar("Profiling") as advance:
+        return measure_profile(
+            supervisor, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at, job.fused
+        )

@@ -15,10 +15,11 @@ import torch.distributed as dist
 
 from trainer.checkpoint import save
 from trainer.parallel.gradients import Gradients
+from trainer.parallel.pipeline import Pipeline
 from trainer.run import elastic, loop
 from trainer.run.prepare import TrainingJob
 from trainer.step import Trainer
-from trainer.workers.worker import Member
+from trainer.workers.worker import Worker
 
 IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")
 IN_A_RECOVERY = ("connecting", "transfer")
@@ -82,7 +83,7 @@ class Saboteur:
 
         setattr(owner, name, patched)
 
-    def __call__(self, member: Member, job: TrainingJob) -> None:
+    def __call__(self, worker: Worker, job: TrainingJob) -> None:
         self._step = 0
 
         def begin(trainer: Trainer, *_: Any) -> str:
@@ -90,7 +91,7 @@ class Saboteur:
             return ""
 
         self._before(Trainer, "_commit", begin)
-        self._before(Trainer, "_launch", lambda _, last, phase, block: phase if block == "layers.1.attn" else "")
+        self._before(Pipeline, "_launch", lambda _, last, phase, block: phase if block == "layers.1.attn" else "")
         self._before(Gradients, "finish", "gradient sync")
         self._before(loop, "_by_cause", "commit")  # Past the commit point, and before the report of it.
         self._before(torch.optim.AdamW, "step", "optimizer")
@@ -100,8 +101,8 @@ class Saboteur:
         self._before(loop, "read_rows", "data")
         self._before(loop, "save_model", "export")
         self._before(dist, "new_group", "connecting")
-        self._before(elastic, "move", lambda source, *_: "transfer" if source.ndim > 1 else "")
-        loop.work(member, job)
+        self._before(elastic, "move", lambda _, source, *__: "transfer" if source.ndim > 1 else "")
+        loop.work(worker, job)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -16,8 +16,8 @@ from trainer.data.order import read_rows
 from trainer.data.tokens import DataOptions, TokenFile, open_data
 from trainer.models.source import find_model
 from trainer.run.identity import model_identity
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 
 def _timed(action: Callable[[], object]) -> float:
@@ -49,10 +49,10 @@ def step(out: Path) -> Figures:
 
     np.save(out / "ids.npy", np.arange(2**20) % 1000)
     tokens = open_data(out / "ids.npy", DataOptions(None, "", None, out), 1000, 1)
-    with Launcher() as launcher:
+    with Supervisor() as supervisor:
         for name, (model, size, _) in JOBS.items():
             options = {"world_size": RANKS, "device_type": "cpu", "log": out / "log"}
-            check_s, step_s = np.max(launcher.run(checks._step_and_checks, model, size, tokens, **options), 0)
+            check_s, step_s = np.max(supervisor.call(checks._step_and_checks, model, size, tokens, **options), 0)
             yield f"{name}: the checks, ms", 1000 * check_s, "", True
             yield f"{name}: over a step", check_s / step_s, "under 0.01", check_s < 0.01 * step_s
 

@@ -20,8 +20,8 @@ from profiles.format import load_profile
 from trainer import load_plan
 from trainer.checkpoint.format import list_checkpoints
 from trainer.models.source import find_model
-from trainer.workers.cluster import launched
-from trainer.workers.launcher import Launcher
+from trainer.workers.launched import launched
+from trainer.workers.supervisor import Supervisor
 
 PEERS = {
     "DDP": peers.ddp,
@@ -37,12 +37,12 @@ def _on_both(hosts: TwoHosts, out: Path, *words: object) -> None:
 
 def _race(out: Path) -> None:
     """In each launched process."""
-    with launched(), Launcher() as launcher:
+    with launched() as cluster, Supervisor(cluster) as supervisor:
         plan = load_plan(out / "plan.json")
         source, size = find_model(plan.model), (plan.global_batch, plan.seq_len)
-        launcher.preload = [source.module, "benchmarks.race"]
+        supervisor.preload = [source.module, "benchmarks.race"]
         options = {"world_size": 4, "device_type": "cpu", "log": out / "race.log"}
-        timings = launcher.run(race.race, source, size, {"tuned": plan, **PEERS}, 6, **options)[0]
+        timings = supervisor.call(race.race, source, size, {"tuned": plan, **PEERS}, 6, **options)[0]
     for name, timing in timings.items():
         if abs(timing.losses[2] / timings["tuned"].losses[2] - 1) > 2e-3:
             raise RuntimeError(f"{name} trains another model: {timing.losses} against {timings['tuned'].losses}")

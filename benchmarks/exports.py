@@ -64,14 +64,14 @@ def plans(layers: int) -> dict[str, dict[str, Any]]:
 def cases(configs: list[Path]) -> Iterator[Case]:
     from autotune.commands.export.choose import choose
     from autotune.commands.export.command import TARGETS, render
-    from autotune.commands.export.uniform import ExportJob
+    from autotune.commands.export.mesh import ExportJob
     from trainer import InputError, Plan
     from trainer.models.source import find_model
 
     for source in (find_model(config, False) for config in configs):
-        job, heads = ExportJob(source, 24, 768, 96), source.shape.blocks[1].units
+        job, heads = ExportJob(source, 24, 768, 96), source.shape.heads
         for target in TARGETS:
-            for name, fields in plans(len(source.shape.blocks) // 2 - 1).items():
+            for name, fields in plans(len(source.shape.layers)).items():
                 plan = Plan.model_validate({"world_size": 24, "seq_len": 768, "global_batch": 96, **fields})
                 case = {"target": target, "model": source.label, "plan": name, "control": False}
                 try:

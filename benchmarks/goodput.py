@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
-from autotune import training
+from autotune.commands.train import command
 from autotune.cost.failures import best_interval_s
 from benchmarks.chaos import Saboteur, random_faults, read_lines
 from benchmarks.link import over
@@ -95,7 +95,7 @@ def chaos(out: Path) -> Figures:
         plan = Plan(model="demo", seq_len=8, global_batch=5, **fields)
         work = saboteur if name == "chaos" else Saboteur([], out)
         with patch("trainer.run.recovery.work", work), patch("trainer.workers.group.STOPPED_S", 1.0):
-            training.train(training.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
+            command.train(command.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
     folder = out / "chaos"
     yield "faults that struck", saboteur.struck, "50 or more", saboteur.struck >= 50
     yield "worlds formed", len(formed := events(folder, "regrouped")), "", True

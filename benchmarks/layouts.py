@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def _layout(name: str, dp: int, tp: int, pp: int, zero: int, passes: int) -> Lay
     cut = best_cut(layer, 0, head.used, [layers] * pp) or ()
     stages = [Stage(ranks=list(range(n * size, (n + 1) * size)), layers=count) for n, count in enumerate(cut)]
     plan = Plan.model_validate({"world_size": size * pp, "zero": zero, "default": BlockPlan(tp=tp), "stages": stages})
-    return replace(resolve(plan, shape), micro_batches=passes)
+    return resolve(plan, shape).with_micro_batches(passes)
 
 
 def measured(path: Path, name: str) -> pd.DataFrame:

@@ -20,8 +20,8 @@ from benchmarks.report import AUTOTUNE, Figures, report
 from profiles.memory import meter
 from trainer import Plan, Trainer
 from trainer.models.source import ModelSource, find_model
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 SMALL_LLAMA = Path(__file__).parent / "models" / "small-llama.json"
 
@@ -29,9 +29,9 @@ SMALL_LLAMA = Path(__file__).parent / "models" / "small-llama.json"
 def on_ranks(out: Path, world_size: int, function: str, *args: Any) -> list[Any]:
     from benchmarks import long_run  # Workers cannot import the running script.
 
-    with Launcher() as launcher:
+    with Supervisor() as supervisor:
         target = getattr(long_run, function)
-        return launcher.run(target, *args, world_size=world_size, device_type="cpu", log=out / "ranks.log")
+        return supervisor.call(target, *args, world_size=world_size, device_type="cpu", log=out / "ranks.log")
 
 
 def status_bytes(field: str, pid: int | str = "self") -> int:

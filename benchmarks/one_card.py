@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from autotune import tune
-from autotune.report.display import plan_words
 from autotune.study.record import Study
 from benchmarks import peers
 from benchmarks.race import Contender, Timing
@@ -17,7 +16,8 @@ from benchmarks.race import race as take_turns
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from trainer import Plan
 from trainer.models.source import find_model
-from trainer.workers.launcher import Launcher, WorkerFailure, local_world
+from trainer.workers.devices import local_world
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 GPU = local_world(1)[1] == "cuda"
 MICRO_BATCH_ROWS = (16, 8, 4)
@@ -34,14 +34,14 @@ def race(out: Path) -> Figures:
     """Our trainer against a stock transformers loop. Each runs alone, with the largest micro-batch that fits."""
     model, size = ("qwen2.5-1.5b.json", (512, 1024)) if GPU else ("small-llama.json", (16, 64))
     source, speeds, losses = find_model(MODELS / model), {}, {}
-    with Launcher() as launcher:
+    with Supervisor() as supervisor:
         where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
 
         def timed(name: str) -> tuple[Timing, int]:
             for rows in MICRO_BATCH_ROWS:
                 try:
                     contenders = {name: _contender(name, size[0] // rows)}
-                    return launcher.run(take_turns, source, size, contenders, 1, **where)[0][name], rows
+                    return supervisor.call(take_turns, source, size, contenders, 1, **where)[0][name], rows
                 except WorkerFailure as failure:
                     if failure.cause != "oom":
                         print(where["log"].read_text())
@@ -66,7 +66,7 @@ def cost(out: Path) -> Figures:
     tune(model, nproc=1, seq_len=8192 if GPU else 256, global_batch=2, trials=4, budget="5m", out=out / "search")
     for trial in Study(out / "search").trials():
         if trial.step_time_s and trial.compile == GPU:  # The profile says nothing of the other way.
-            name = f"trial {trial.number}, {plan_words(trial)}"
+            name = f"trial {trial.number}, {trial.strategy.words}"
             yield f"{name}: GiB", trial.peak_memory_bytes / 2**30, "", True
             for what, ratio in {
                 "time": trial.predicted_step_time_s / trial.step_time_s,

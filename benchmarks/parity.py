@@ -17,8 +17,8 @@ from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
 from trainer import Plan, Trainer
 from trainer.data.order import read_rows
 from trainer.step import fused_adamw
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm": SMOLLM}
 STEPS, ROWS, SEQ_LEN, LR, TOLERANCE = 20, 5, 32, 1e-4, 1e-3
@@ -97,9 +97,9 @@ def bf16(folder: Path) -> Figures:
     """100 steps of 2 × 64 tokens, on one CPU rank."""
     ids = AutoTokenizer.from_pretrained(SMOLLM)("\n".join(topics.values()), verbose=False)["input_ids"]
     batches, losses = np.reshape(ids[: 100 * 2 * 64], (100, 2, 64)), {}
-    with Launcher() as launcher:
+    with Supervisor() as supervisor:
         for way in ("fp32", "ours", "stock autocast"):
-            (losses[way],) = launcher.run(
+            (losses[way],) = supervisor.call(
                 _bf16_losses, way, batches, world_size=1, device_type="cpu", log=folder / "log"
             )
     yield "the last fp32 loss", (exact := losses.pop("fp32"))[-1], "", True

@@ -13,16 +13,16 @@ import optuna
 from scipy.stats import spearmanr
 
 from autotune import tune
-from autotune.commands.run.command import profile_job
 from autotune.commands.run.confirm import confirm
 from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.model import CostModel
-from autotune.job import Job, make_request, place
+from autotune.job import Job, make_request, place, profile_job
 from autotune.report.display import Display
 from autotune.search.pipelines import pipelines
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
-from autotune.search.space import Candidate, Degrees, Space
+from autotune.search.space import Space
+from autotune.strategy import Strategy
 from autotune.study.record import Study, TrialRecord
 from benchmarks import race
 from benchmarks.link import over
@@ -31,18 +31,18 @@ from profiles.format import Profile, load_profile
 from trainer import Plan
 from trainer.layout.shards import as_plan
 from trainer.plan import Predicted
-from trainer.workers.launcher import Launcher
+from trainer.workers.supervisor import Supervisor
 
 SMALL_LLAMA = MODELS / "small-llama.json"
 PLANS, TRIALS, SEEDS = 32, 12, 50
 ROUNDS, CLOSE_ROUNDS = 9, 40
-Table = dict[Degrees, list[float]]
+Table = dict[Strategy, list[float]]
 # Five layers make 72 plans. It is narrow, so that they all fit in memory at once.
 NARROW = {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192}
 
 
-def _job(launcher: Launcher, model: Path, rows: int, seq_len: int) -> Job:
-    return place(launcher, make_request(model, 2, seq_len, rows, 0, True, False))
+def _job(supervisor: Supervisor, model: Path, rows: int, seq_len: int) -> Job:
+    return place(supervisor, make_request(None, model, 2, seq_len, rows, 0, True, False))
 
 
 def _variant(out: Path, **changes: int) -> Path:
@@ -50,34 +50,33 @@ def _variant(out: Path, **changes: int) -> Path:
     return path
 
 
-def _plan(space: Space, candidate: Candidate) -> Plan:
+def _plan(space: Space, candidate: Strategy) -> Plan:
     return as_plan(space.layout(candidate))
 
 
-def random_candidate(space: Space, rng: random.Random) -> Candidate:
+def random_candidate(space: Space, rng: random.Random) -> Strategy:
     """Each class takes one or two choices, in any proportion."""
     picks = [(rng.choices(space.choices(cls), k=2), len(cls.members)) for cls in space.classes]
-    choices = (sorted(rng.choices(two, k=count), reverse=True) for two, count in picks)
-    return Candidate(tuple(map(tuple, choices)), rng.choice(space.micro_batch_options))
+    return space.strategy([rng.choices(two, k=count) for two, count in picks], rng.choice(space.micro_batch_options))
 
 
 def measure_errors(out: Path, seed: int = 77) -> list[tuple[float, ...]]:
     """For plans that a search did not try: predicted, corrected and measured time, and predicted and measured peak."""
     rows, seq_len = 4, 64
     tune(SMALL_LLAMA, nproc=2, seq_len=seq_len, global_batch=rows, out=out, quiet=True)
-    with Launcher() as launcher:
-        job = _job(launcher, SMALL_LLAMA, rows, seq_len)
+    with Supervisor() as supervisor:
+        job = _job(supervisor, SMALL_LLAMA, rows, seq_len)
         space, rng, found = Space(job.source.shape, 2, rows), random.Random(seed), []
         model = CostModel(load_profile(out / "profile.json"), job.source.shape, rows, seq_len)
         sampler = Sampler(space, model, job.memory_limit_bytes, 0)
-        seen = {candidate for candidate, _ in sampler.learn(Study(out).trials())}
+        seen = {trial.strategy for trial in sampler.learn(Study(out).trials())}
         while len(found) < PLANS:
             if (candidate := random_candidate(space, rng)) not in seen:
                 seen.add(candidate)
                 guess = sampler.predict(candidate)
                 predicted = Predicted(step_time_s=guess.step_time_s, peak_memory_bytes=guess.peak_memory_bytes)
                 plan = _plan(space, candidate).model_copy(update={"predicted": predicted})
-                real = run_trial(launcher, job, plan, out / "logs/others.log", Terms())
+                real = run_trial(supervisor, job, plan, out / "logs/others.log", Terms())
                 times_s = guess.step_time_s, sampler.time_s(candidate), real.step_time_s
                 found.append((*times_s, guess.peak_memory_bytes, real.peak_memory_bytes))
     return found
@@ -97,25 +96,25 @@ def errors(link: str, out: Path) -> Figures:
 
 def measure_table(out: Path) -> tuple[Job, list[Profile], Table]:
     """Every choice of degrees, a step each in turn. Several profiles, since their noise steers a search too."""
-    with Launcher() as launcher:
-        job = _job(launcher, _variant(out, **NARROW), 2, 192)
-        profiles = [profile_job(launcher, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
-        table = _time_all(launcher, job, Space(job.source.shape, 2, job.global_batch).everything(), ROUNDS, out)
-        return job, profiles, sharpened(launcher, job, table, out)
+    with Supervisor() as supervisor:
+        job = _job(supervisor, _variant(out, **NARROW), 2, 192)
+        profiles = [profile_job(supervisor, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
+        table = _time_all(supervisor, job, Space(job.source.shape, 2, job.global_batch).everything(), ROUNDS, out)
+        return job, profiles, sharpened(supervisor, job, table, out)
 
 
-def sharpened(launcher: Launcher, job: Job, table: Table, out: Path) -> Table:
+def sharpened(supervisor: Supervisor, job: Job, table: Table, out: Path) -> Table:
     """A few steps cannot tell the best plan to 3%, so all that are within 30% of it get many more."""
     best_s = min(map(median, table.values()))
     close = [degrees for degrees, times_s in table.items() if median(times_s) <= 1.3 * best_s]
-    return table | _time_all(launcher, job, close, CLOSE_ROUNDS, out)
+    return table | _time_all(supervisor, job, close, CLOSE_ROUNDS, out)
 
 
-def _time_all(launcher: Launcher, job: Job, every: Iterable[Degrees], rounds: int, out: Path) -> Table:
+def _time_all(supervisor: Supervisor, job: Job, every: Iterable[Strategy], rounds: int, out: Path) -> Table:
     space, size = Space(job.source.shape, 2, job.global_batch), (job.global_batch, job.seq_len)
-    plans = {degrees: _plan(space, Candidate.bare(degrees)) for degrees in every}
+    plans = {degrees: _plan(space, degrees) for degrees in every}
     where = {"world_size": 2, "device_type": job.device_type, "log": out / "table.log"}
-    timings = launcher.run(race.race, job.source, size, plans, rounds, **where)[0]
+    timings = supervisor.call(race.race, job.source, size, plans, rounds, **where)[0]
     return {degrees: timing.times_s[race.WARM_UP :] for degrees, timing in timings.items()}
 
 
@@ -128,40 +127,40 @@ class _Notes(dict):
         return self["trials"]
 
 
-Proposer = Callable[[list[TrialRecord]], Candidate | None]
+Proposer = Callable[[list[TrialRecord]], Strategy | None]
 
 
 def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
     study = optuna.create_study(sampler=sampler)
 
-    def propose(history: list[TrialRecord]) -> Candidate:
+    def propose(history: list[TrialRecord]) -> Strategy:
         if history:
             study.tell(len(history) - 1, history[-1].step_time_s)
-        return Candidate.bare(space.from_params(study.ask(space.distributions()).params))
+        return space.from_params(study.ask(space.distributions()).params)
 
     return propose
 
 
-def _replay(space: Space, table: Table, search: Sampler | Proposer, seed: int) -> tuple[Degrees, int]:
+def _replay(space: Space, table: Table, search: Sampler | Proposer, seed: int) -> tuple[Strategy, int]:
     """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
     rng, history = random.Random(seed), list[TrialRecord]()
     steered = isinstance(search, Sampler)
     propose = search.propose if steered else search
     while len(history) < TRIALS and (candidate := propose(history)):
-        time_s = rng.choice(table[candidate.degrees])
-        history.append(TrialRecord(len(history), "complete", step_time_s=time_s, **space.record(candidate)))
+        time_s = rng.choice(table[candidate])
+        history.append(TrialRecord(len(history), "complete", candidate, step_time_s=time_s))
 
     def again_s(trial: TrialRecord) -> float:
-        return rng.choice(table[space.candidate_of(trial).degrees])
+        return rng.choice(table[trial.strategy])
 
     def expected_s(trial: TrialRecord) -> float:
         """A sampler has no model, and goes by its trials."""
-        return search.time_s(space.candidate_of(trial)) if steered else trial.step_time_s
+        return search.time_s(trial.strategy) if steered else trial.step_time_s
 
     if steered:
         search.learn(history)
     verdict = confirm(_Notes(trials=history), again_s, lambda *_: True, lambda _: None, expected_s)
-    return space.candidate_of(verdict.winner).degrees, len(history)
+    return verdict.winner.strategy, len(history)
 
 
 def replay(job: Job, profiles: list[Profile], table: Table) -> Figures:
@@ -196,11 +195,11 @@ def exhaustive(out: Path) -> Figures:
 
 def depth(out: Path) -> Figures:
     profile_s = {}
-    with Launcher() as launcher:
+    with Supervisor() as supervisor:
         for layers in (4, 126):
-            job = _job(launcher, _variant(out, num_hidden_layers=layers), 16, 32)
+            job = _job(supervisor, _variant(out, num_hidden_layers=layers), 16, 32)
             start = time.perf_counter()
-            profile = profile_job(launcher, job, out / "profile.log", Display(quiet=True))
+            profile = profile_job(supervisor, job, out / "profile.log", Display(quiet=True))
             profile_s[layers] = time.perf_counter() - start
     yield "profile of 4 layers, s", profile_s[4], "", True
     yield "profile of 126 layers, over that", (x := profile_s[126] / profile_s[4]), "1.2 or less", x <= 1.2
@@ -209,7 +208,7 @@ def depth(out: Path) -> Figures:
         space, model = Space(shape, world_size, rows), CostModel(profile, shape, rows, job.seq_len)
         solver = Solver(space, model)
         fastest = solver.fastest(np.inf, {})
-        ends = fastest, solver.smallest(fastest.degrees)
+        ends = fastest, solver.smallest(fastest)
         limit_bytes = fmean(model.predict(space.layout(end)).peak_memory_bytes for end in ends)
         assert solver.fastest(limit_bytes, {})
         solved_s = time.perf_counter() - start

@@ -21,7 +21,7 @@ from trainer.data.order import random_batches
 from trainer.models.source import ModelSource
 from trainer.parallel.move import take
 from trainer.parallel.world import synchronize
-from trainer.workers.rank import Worker
+from trainer.workers.worker import Worker
 
 WARM_UP = 2  # DDP lays its buckets out again in its second step.
 

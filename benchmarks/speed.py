@@ -21,7 +21,6 @@ from scipy import stats
 
 from autotune import tune
 from autotune.commands.run.confirm import leaders
-from autotune.report.display import plan_words
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
 from benchmarks import peers, race
@@ -30,7 +29,8 @@ from benchmarks.report import MODELS, SMOLLM, Figures, print_figures
 from trainer import Plan
 from trainer.layout.shards import as_plan
 from trainer.models.source import ModelSource, find_model
-from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.devices import local_world
+from trainer.workers.supervisor import Supervisor
 
 # Each model's small and large batch, as sequences × tokens.
 JOBS = {
@@ -67,13 +67,13 @@ CASES.append(Case("small-llama", True, "1gbit", limited=True))
 def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]:
     source, (_, device_type) = find_model(model), local_world(RANKS)
     os.environ["DS_ACCELERATOR"] = device_type
-    with tempfile.TemporaryDirectory() as scratch, Launcher() as launcher:
-        launcher.preload = [source.module, "benchmarks.race"]
+    with tempfile.TemporaryDirectory() as scratch, Supervisor() as supervisor:
+        supervisor.preload = [source.module, "benchmarks.race"]
         out, result = Path(scratch) / "search", {}
 
         def launch(function: Any, *args: Any) -> list[Any]:
             log = Path("runs/speed/ranks.log")
-            return launcher.run(function, source, size, *args, world_size=RANKS, device_type=device_type, log=log)
+            return supervisor.call(function, source, size, *args, world_size=RANKS, device_type=device_type, log=log)
 
         limit = None
         if limited:
@@ -102,8 +102,8 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
         if name != "floor" and not np.allclose(timing.losses[:3], timings["tuned"].losses[:3], rtol=2e-3):
             raise RuntimeError(f"{name} trains another model: {timing.losses} against {timings['tuned'].losses}")
     return result | {
-        "plan": plan_words(winner),
-        "uniform_plan": plan_words(uniform),
+        "plan": winner.strategy.words,
+        "uniform_plan": uniform.strategy.words,
         "trials": len(trials),
         "breakdown_s": winner.breakdown_s,
         "uniform_breakdown_s": uniform.breakdown_s,
@@ -116,7 +116,7 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
 
 def _plan_of(trial: TrialRecord, source: ModelSource, rows: int) -> Plan:
     space = Space(source.shape, RANKS, rows)
-    return as_plan(space.layout(space.candidate_of(trial)))
+    return as_plan(space.layout(trial.strategy))
 
 
 def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:

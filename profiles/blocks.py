@@ -29,8 +29,10 @@ from trainer.parallel.groups import Pending, ProcessGroups
 from trainer.parallel.model import ShardedModel, unwatched
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, default_precision
+from trainer.plan import RECOMPUTATIONS, StepOptions
 from trainer.step import fused_adamw
-from trainer.workers.rank import Worker, is_out_of_memory
+from trainer.workers.process import is_out_of_memory
+from trainer.workers.worker import Worker
 
 MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.
 REPEATS, MOST_REPEATS = 3, 9
@@ -54,9 +56,9 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused:
     def layout(degree: int, attention: int) -> Layout:
         groups = {}
         for block in cut_down.blocks:
-            cap = attention if block.kind == "attn" else degree
+            cap = attention if block.mixes_sequence else degree
             groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts) if d <= cap))
-        return Layout(cut_down, groups, compiled=fused)
+        return Layout(cut_down, groups, step=StepOptions(compile=fused))
 
     probes = []
     for degree in world_degrees(hosts):
@@ -125,8 +127,7 @@ def _samples(
 
     for rows in probe.rows:
         ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
-        layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
-        for model.layout in (layout, replace(layout, light=layers), replace(layout, recomputed=layers)):
+        for model.layout in map(layout.recomputing, RECOMPUTATIONS):
             yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes, hurry_at)
             worker.report()
 
@@ -157,7 +158,7 @@ def _measure_pass(
 ) -> Iterator[BlockSample]:
     layout, rank, scale = model.layout, model.comm.rank, 1 / batch.ids.numel()
     memory: dict[tuple[str, str], tuple[int, int]] = {}
-    plain, resident = not (layout.recomputed or layout.light), [*model.params.values(), *model.zero.masters.values()]
+    plain, resident = not layout.options, [*model.params.values(), *model.zero.masters.values()]
     if model.fused:  # The compiler's own buffers must not count.
         model.forward_backward(batch, scale, unwatched)
     with meter(model.device, [*resident, *grads], limit_bytes) as bytes_meter:  # This warms up, too.
@@ -177,7 +178,7 @@ def _measure_pass(
     for block in layout.shape.blocks:
         forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
         before, (live, forward_peak) = live, memory[forward]
-        recompute = layout.recompute(block.name)
+        recompute = layout.options_of(block.name).recompute
         if cut.span(group) and (recompute or plain):
             yield BlockSample(
                 block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),

@@ -13,7 +13,7 @@ from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
 from trainer.layout.order import BUCKET_ELEMENTS
 from trainer.parallel.groups import ProcessGroups, exchange
 from trainer.parallel.world import synchronize
-from trainer.workers.rank import Worker
+from trainer.workers.worker import Worker
 
 SMALLEST_BYTES = 2**10
 LARGEST_BYTES = {"cpu": 2**25, "cuda": 2**28}
@@ -91,7 +91,7 @@ def _call(comm: ProcessGroups, op: CollectiveOp, ranks: tuple[int, ...], share: 
     if op == "all_to_all":
         return lambda: dist.all_to_all_single(received, whole, group=group)
     peer = sum(ranks) - comm.rank
-    return lambda: exchange([(peer, whole)], [(peer, received)], group)
+    return lambda: exchange(comm.transport, [(peer, whole)], [(peer, received)], group)
 
 
 def _time(worker: Worker, call: Callable[[], object]) -> float:

@@ -6,8 +6,8 @@ from functools import cache
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
+from trainer.layout.ranges import Groups, partition
 from trainer.layout.shape import Block
-from trainer.layout.shards import Groups, partition
 
 Hosts = tuple[int, ...]  # The number of ranks on each, in the order of the ranks.
 

@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from profiles.degrees import Hosts, host_ranks, hosts_of
 from profiles.format import Connection, Device, Hardware
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.parallel.world import gathered
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 GPU_SHARE = 0.9
 COMMUNICATORS_BYTES = 3 * 2**30  # Left free for those that a plan makes. Its trial finds what they really take.
@@ -30,10 +31,10 @@ PCIE_PATHS = {
 }
 
 
-def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Path) -> Hardware:
+def find_hardware(supervisor: Supervisor, world_size: int, device_type: str, log: Path) -> Hardware:
     """Asks the ranks, since only CUDA knows which GPU each one gets, and the supervisor never touches CUDA."""
-    hosts = hosts_of(launcher.cluster.hosts, range(world_size)) if launcher.cluster else (world_size,)
-    found = launcher.run(_own_host, hosts, world_size=world_size, device_type=device_type, log=log, silence_s=600)
+    hosts = hosts_of(supervisor.cluster.hosts, range(world_size)) if supervisor.cluster else (world_size,)
+    found = supervisor.call(_own_host, hosts, world_size=world_size, device_type=device_type, log=log, silence_s=600)
     parts = [(ranks.start, found[ranks.start]) for ranks in host_ranks(hosts)]
     moved = (
         c.model_copy(update={"ranks": [first + r for r in c.ranks]}) for first, part in parts for c in part.connections
@@ -48,9 +49,8 @@ def find_hardware(launcher: Launcher, world_size: int, device_type: str, log: Pa
 
 def _own_host(worker: Worker, hosts: Hosts) -> Hardware | None:
     """Each host's first rank describes it, since NVML sees only that host's GPUs."""
-    devices: list[Any] = [None] * worker.world_size
     dist.barrier()  # So that the free memory is read with every rank connected.
-    dist.all_gather_object(devices, own_device(worker))
+    devices = gathered(own_device(worker))
     if not (ranks := next((ranks for ranks in host_ranks(hosts) if ranks.start == worker.rank), None)):
         return None
     own = devices[ranks.start : ranks.stop]

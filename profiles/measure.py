@@ -18,14 +18,14 @@ from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.parallel.world import default_precision
 from trainer.units import format_bytes
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 SILENCE_S = 1800
 
 
 def measure_profile(
-    launcher: Launcher,
+    supervisor: Supervisor,
     source: ModelSource,
     hardware: Hardware,
     rows: int,
@@ -41,7 +41,7 @@ def measure_profile(
         plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len, fused),
         plan_sweeps(hardware.ranks_by_host),
     )
-    results = launcher.run(
+    results = supervisor.call(
         _measure_rank,
         *(source, probes, sweeps, seq_len, limit_bytes, hurry_at - time.monotonic()),
         world_size=world_size,

@@ -6,9 +6,9 @@ from statistics import median_high
 import torch
 import torch.distributed as dist
 
-from trainer.parallel.world import synchronize
-from trainer.workers.launcher import have_own_devices
-from trainer.workers.rank import Worker
+from trainer.parallel.world import gathered, synchronize
+from trainer.workers.devices import have_own_devices
+from trainer.workers.worker import Worker
 
 LAPS, LAP_S = 4, 0.05  # A lap outlasts a scheduler's time slice, so a core that is shared shows.
 ALIKE = 1.2
@@ -32,8 +32,7 @@ def measure_speeds(worker: Worker) -> list[float] | None:
         return products / (time.perf_counter() - start)
 
     def speeds() -> list[float]:
-        rates = [0.0] * worker.world_size
-        dist.all_gather_object(rates, max(rate() for _ in range(LAPS)))
+        rates = gathered(max(rate() for _ in range(LAPS)))
         over = [rate / median_high(rates) for rate in rates]
         return [1.0 if max(speed, 1 / speed) < ALIKE else round(speed, 2) or 0.01 for speed in over]
 

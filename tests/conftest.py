@@ -2,6 +2,7 @@ import os
 import sys
 from collections import namedtuple
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests import shared_cores
 from tests.tiny import unfused
 from trainer.families import FAMILIES
 from trainer.workers.launcher import Launcher
+from trainer.workers.supervisor import Supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -25,16 +27,24 @@ Ended = namedtuple("Ended", "status out err")
 
 
 class SharedLauncher(Launcher):
-    def serving(self, launch):
+    def serve(self, launch):
         """Each command sets a list of its own, and a test may have killed the server."""
-        self.preload = list(dict.fromkeys([*self.preload, *MODELS, shared_cores.__name__]))
-        return super().serving(launch)
+        return super().serve(replace(launch, preload=(*launch.preload, *MODELS, shared_cores.__name__)))
 
 
 @pytest.fixture(scope="session")
 def launcher():
+    """One server forks the workers of every test, which saves each of them the import of torch."""
     with SharedLauncher() as launcher:
         yield launcher
+
+
+@pytest.fixture
+def supervisor(sharing):
+    with sharing():
+        supervisor = Supervisor()
+    with supervisor:
+        yield supervisor
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -43,14 +53,15 @@ def device_type(request):
 
 
 @pytest.fixture
-def on_ranks(launcher, device_type, tmp_path):
+def on_ranks(supervisor, device_type, tmp_path):
     """Runs function(worker, *args) on a fresh world, over gloo and over NCCL, whose ranks may share a GPU."""
 
     def run(world_size, function, *args):
         log, call = tmp_path / "ranks.log", (unfused, function, *args)
         try:
-            return launcher.run(*call, world_size=world_size, device_type=device_type, log=log, silence_s=300)
+            return supervisor.call(*call, world_size=world_size, device_type=device_type, log=log, silence_s=300)
         finally:
+            supervisor.dismiss()  # A test may leave its patches in them.
             print(log.read_text() if log.exists() else "")
 
     return run
@@ -77,13 +88,7 @@ def sharing(launcher):
     @contextmanager
     def shared():
         with pytest.MonkeyPatch.context() as patch:
-            for module in (
-                "autotune.commands.run.command",
-                "autotune.commands.profile.command",
-                "autotune.commands.train.command",
-                "autotune.commands.verify.command",
-            ):
-                patch.setattr(f"{module}.Launcher", lambda: nullcontext(launcher))
+            patch.setattr("trainer.workers.supervisor.Launcher", lambda _: nullcontext(launcher))
             patch.setattr("autotune.commands.run.trial.TIMED_S", 0)
             patch.setattr("autotune.commands.run.confirm.MORE_S", 0)
             patch.setattr("autotune.commands.run.search.HOPELESS", float("inf"))
@@ -113,7 +118,7 @@ def refused(cli, monkeypatch):
 
     def run(*args):
         with monkeypatch.context() as patch:
-            patch.setattr(Launcher, "run", lambda *_, **__: pytest.fail("a worker was started"))
+            patch.setattr(Supervisor, "start", lambda *_, **__: pytest.fail("a worker was started"))
             ended = cli(*args)
         assert (ended.status, ended.out, ended.err.count("\n")) == (2, "", 1), ended
         return ended.err

@@ -24,6 +24,7 @@ from tests.fake_cuda.device import fake_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
 from trainer import Plan, Trainer
 from trainer.models.source import find_model
+from trainer.plan import BlockOptions
 
 MODELS = Path(__file__).parents[1] / "benchmarks/models"
 GIB = 2**30
@@ -102,7 +103,7 @@ def profile_and_trial(folder):
     assert {sample.op for sweep in swept for sample in sweep} >= {"all_reduce", "all_gather", "reduce_scatter"}
 
     def run(limit_bytes=GIB, **device):
-        job = Job(source, 2, "cuda", 16, 4, 0, hardware, limit_bytes, None, True)
+        job = Job(source, 2, "cuda", 16, 4, 0, (2,), hardware, limit_bytes, None, True)
         with fake_gpu(1, 2, **device) as gpu:
             plan = Plan(world_size=2, zero=1, blocks={"*.mlp": {"tp": 2, "recompute": "light"}})
             return trial._train_briefly(worker_of(1, 2), job, plan, trial.Terms()), gpu.kernels
@@ -143,7 +144,7 @@ def test_a_llama_layer_keeps_little_and_the_memory_formula_follows_the_count():
     for degree, recompute in (kept := kept_bytes(samples)):
         own = [sample for sample in samples if (sample.degree, sample.recompute) == (degree, recompute)]
         saved, peaks = zip(
-            *(costs.shard_bytes(s.block, recompute, degree, s.units, s.tokens) for s in own), strict=True
+            *(costs.shard_bytes(s.block, BlockOptions(recompute), degree, s.units, s.tokens) for s in own), strict=True
         )
         # A residual is counted with the block that makes it, and the formula has it with the block that keeps it.
         assert sum(saved) == pytest.approx(sum(sample.saved_bytes for sample in own), rel=0.05)

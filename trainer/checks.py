@@ -28,9 +28,7 @@ def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: o
         )
     if plan.compile:
         check_compiler(device.type, 'remove "compile" from the plan')
-    recomputed = sorted(layout.recomputed), sorted(layout.light)
-    settings = recomputed, layout.micro_batches, layout.zero, layout.compiled, layout.shares
-    mine = {"models": layout.shape, "plans": (layout.groups, settings)} | arguments
+    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares)} | arguments
     for name, same in zip(mine, alike([repr(value) for value in mine.values()], device), strict=True):
         if not same:
             raise InputError(f"The ranks were given different {name.replace('_', ' ')}. Give every rank the same.")

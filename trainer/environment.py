@@ -22,7 +22,8 @@ WORKERS = NCCL | {
 ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # Either name sets it.
 
 
-def for_workers(given: Mapping[str, str] = os.environ) -> dict[str, str]:
+def for_workers(given: Mapping[str, str] = os.environ, loopback: bool = False) -> dict[str, str]:
     allocator = {} if any(name in given for name in ALLOCATOR) else {ALLOCATOR[0]: "expandable_segments:True"}
+    interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if loopback else {}
     # A process that has asked CUDA itself for its devices cannot fork users of CUDA.
-    return {**WORKERS, **allocator, **given, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return {**WORKERS, **allocator, **interfaces, **given, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

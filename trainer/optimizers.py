@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,6 +23,7 @@ from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
 from trainer.models.weights import fork_rng
 from trainer.parallel.agreement import alike
+from trainer.parallel.world import gathered
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 LEAST_STEPS, MOST_STEPS = 12, 128
@@ -67,9 +67,7 @@ def check_optimizer(
     fault = _foreign(optimizer, shards)
     if not fault and _needs_trial(optimizer):
         fault = _trial(optimizer, factory, shards, layout)
-    faults: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(faults, fault)
-    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards):
+    if fault := next(filter(None, gathered(fault)), None) or _unlike(optimizer, shards):
         raise InputError(fault)
 
 

@@ -3,7 +3,7 @@
 import os
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -18,6 +18,30 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
+RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.
+
+
+class BlockOptions(NamedTuple):
+    """The keys of a block's entry besides its groups, each with its default.
+
+    Layouts, strategies, studies, pages and exports carry these and StepOptions by name, so a new key is declared here
+    alone. See "Adding a plan option" in docs/architecture.md.
+    """
+
+    recompute: Recompute = False
+    zero: int = 0
+
+
+class StepOptions(NamedTuple):
+    """The keys of a plan that hold for the whole step."""
+
+    micro_batches: int = 1
+    compile: bool | None = None  # None leaves it to the device.
+
+
+def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    return {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
 
 
 class BlockPlan(Record):
@@ -164,6 +188,15 @@ class Plan(Record):
             if self.stages is None and (fault := block._fault(range(self.world_size), f"world_size {self.world_size}")):
                 raise ValueError(f"{name} {fault}")
         return self
+
+    def _options_of(self, entry: BlockPlan) -> BlockOptions:
+        """What an entry leaves out comes from the plan's key of that name, if there is one."""
+        given = (source.__dict__.items() for source in (self, entry))
+        return BlockOptions(**{k: v for k, v in chain(*given) if k in BlockOptions._fields and v is not None})
+
+    @property
+    def _step_options(self) -> StepOptions:
+        return StepOptions(*(getattr(self, name) for name in StepOptions._fields))
 
     def _completed(self, **given: int | None) -> "Plan":
         """Fills in what the plan leaves to its caller. A value that contradicts the plan is refused."""

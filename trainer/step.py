@@ -4,33 +4,26 @@ import gc
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import Index, newest_good, read_index, set_aside_after
-from trainer.checkpoint.optimizer import changes, resume_settings, settings
-from trainer.checkpoint.save import Saver
-from trainer.checkpoint.state import State, restore
-from trainer.checkpoint.values import decode, encode
+from trainer.checkpoint.checkpoints import Checkpoints
+from trainer.checkpoint.state import TrainingState
+from trainer.checkpoint.values import decode
 from trainer.checks import check_arguments, check_world
 from trainer.errors import InputError, NotFinite, RunError
-from trainer.layout.order import Phase, communicators, counted_first, gradient_buckets
+from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import resolve
-from trainer.layout.tokens import micro_batch_rows
-from trainer.layout.transfers import on_rank_zero
 from trainer.models.describe import describe, require_stock_ends
-from trainer.models.identity import config_differences, config_values
+from trainer.models.identity import config_values
 from trainer.models.source import ModelSource, find_model
-from trainer.models.weights import Weights, derive_seed, fork_rng, seed_device, weightless_copy
+from trainer.models.weights import Weights, fork_rng, weightless_copy
 from trainer.optimizers import (
     OptimizerFactory,
     check_optimizer,
@@ -42,10 +35,9 @@ from trainer.optimizers import (
 from trainer.parallel.agreement import Agreement, alike
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
-from trainer.parallel.groups import ProcessGroups
-from trainer.parallel.model import InFlight, ShardedModel
-from trainer.parallel.move import move, take
-from trainer.parallel.pipeline import Work, connect_edges, run_passes
+from trainer.parallel.groups import ProcessGroups, Transport
+from trainer.parallel.model import ShardedModel
+from trainer.parallel.pipeline import Pipeline, connect_edges
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
@@ -77,6 +69,7 @@ class Trainer:
     """
 
     _checks_batches = True
+    _transport: Transport | None = None
 
     def __init__(
         self,
@@ -97,9 +90,9 @@ class Trainer:
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
         self._device = device = self._find_device()
-        self._config, dtype = config_values(model.config), DTYPES[precision or default_precision(device.type)]
+        config, dtype = config_values(model.config), DTYPES[precision or default_precision(device.type)]
         limit = max_grad_norm and float(max_grad_norm)
-        check_world(plan, layout, device, configs=self._config, seeds=seed, precisions=dtype, clipping_norms=limit)
+        check_world(plan, layout, device, configs=config, seeds=seed, precisions=dtype, clipping_norms=limit)
         self._agreement = Agreement(device) if self._checks_batches and layout.world_size > 1 else None
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
@@ -111,12 +104,13 @@ class Trainer:
         names = {tensor: name for name, tensor in skeleton.named_parameters()}
         self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
         buckets = gradient_buckets(layout)
-        self._comm = ProcessGroups(device, *communicators(layout, buckets))
+        self._comm = ProcessGroups(device, *communicators(layout, buckets), self._transport)
         connect_edges(layout, self._comm, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
         self._closed = False
         try:
             self._model = ShardedModel(skeleton, layout, self._comm, device, dtype)
             zero = self._model.zero
+            self._state = TrainingState(layout, zero, self._comm.transport)
             self._load(weights, from_rank_zero=isinstance(model, nn.Module))
             self._gradients = Gradients(self._model.params, layout, buckets, self._comm, self._model.weight_grads)
             zero.adopt_gradients()
@@ -126,8 +120,10 @@ class Trainer:
             self._comm.close()
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
-        self._saver = Saver(device)
-        self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+        self._pipeline, self._checkpoints = (
+            Pipeline(self._model, self._gradients),
+            Checkpoints(self._state, config, device),
+        )
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -139,23 +135,14 @@ class Trainer:
         self._adopt(optimizer)
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        self._state = State(self._layout, self._model.zero.masters, self._model.zero.owned, optimizer)
-        self._first_settings = settings(optimizer)
+        self._state.adopt(optimizer)
         (self._rates_alike,) = alike([plain_rates(optimizer)], self._device)  # Ranks may have different groups.
 
     def _find_device(self) -> torch.device:
         return join_world()
 
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
-        layout, zero = self._layout, self._model.zero
-        for name, whole in weights:
-            param, master = layout.params[name][1], zero.masters[name]
-            if from_rank_zero and isinstance(whole, Tensor):
-                move(whole, on_rank_zero(param.whole, layout.world_size), master, layout.owners(name), param.dim)
-            else:
-                take(whole, master, zero.owned[name], param.dim)
-            del whole  # Before the next is made.
-        zero.publish()
+        self._state.load_weights(weights, from_rank_zero)
 
     def step(self, batch: Mapping[str, Any]) -> StepResult:
         """One optimizer step on the global batch, which must be the same on every rank."""
@@ -184,7 +171,7 @@ class Trainer:
             master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
         with zero.stepping(), fork_rng(self._device), torch.enable_grad():
-            loss = self._accumulate(whole)
+            loss = self._pipeline.accumulate(whole, self._seed, self._steps)
         totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
         if squares := zero.finish():
             totals[0] += torch.stack(squares).sum()
@@ -204,45 +191,6 @@ class Trainer:
         update(self.optimizer, min(factor, 1.0), self._gradients, self._model.zero)
         self._steps += 1
 
-    def _accumulate(self, whole: Batch) -> Tensor:
-        def start(rows: range) -> Batch:
-            # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
-            seed_device(self._device, derive_seed(self._seed, self._steps, self._comm.rank, rows.start))
-            return whole.rows(rows)
-
-        model, stages, flights = self._model, len(self._layout.stages), dict[int, InFlight]()
-        passes, scale = micro_batch_rows(len(whole.ids), self._layout.micro_batches), 1 / max(whole.labels, 1)
-        if balance := model.new_balance():
-            counted = counted_first(passes, stages)
-            self._run(whole, counted, lambda part, arrived: model.count_choices(start(counted[part]), arrived, balance))
-            if stages > 1:
-                balance.settle()
-        loss = torch.zeros((), dtype=torch.float64, device=self._device)
-
-        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
-            flights[part] = model.forward(start(passes[part]), arrived_NH, scale, partial(self._launch, False), balance)
-            loss.add_(flights[part].loss)
-            return flights[part].hidden_NH.detach()
-
-        def backward(part: int, arrived_NH: Tensor | None) -> Tensor:
-            return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
-
-        self._run(whole, passes, forward, backward)
-        if self._comm.rank not in self._layout.stages[0]:
-            self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
-        return loss
-
-    def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
-        sizes = [(len(rows), whole.ids.shape[1]) for rows in passes]
-        run_passes(self._layout, self._comm, self._device, self._model.dtype, sizes, forward, backward)
-
-    def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
-        self._comm.mark("work", block)
-        if phase == "backward":
-            if last_pass:
-                self._gradients.launch(block)
-            self._model.zero.launch(block, last_pass)
-
     def _sum(self, values: Tensor) -> list[float]:
         if self._layout.world_size > 1:
             self._comm.all_reduce(values, tuple(range(self._layout.world_size)))()
@@ -251,19 +199,7 @@ class Trainer:
     def evaluate(self, batch: Mapping[str, Any]) -> float:
         """The mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
         whole, differs = self._read(batch)
-        passes = micro_batch_rows(len(whole.ids), self._layout.micro_batches)
-        loss = torch.zeros(1, dtype=torch.float64, device=self._device)
-
-        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
-            result = self._model.summed_loss(whole.rows(passes[part]), arrived_NH)
-            return loss.add_(result) if self._comm.rank in self._layout.stages[-1] else result
-
-        self._model.zero.refresh_copies()
-        self._model.base.eval()
-        try:
-            self._run(whole, passes, forward)
-        finally:
-            self._model.base.train()
+        loss = self._pipeline.evaluate(whole)
         total, differing = self._sum(torch.cat([loss, loss.new_full((1,), differs)]))
         if self._agreement:
             self._agreement.settle(differing > 0)
@@ -285,31 +221,7 @@ class Trainer:
         removed. `metadata` is your own, such as a scheduler's state_dict, and load_checkpoint returns it as it was.
         """
         self._require_open()
-        if keep < 1:
-            raise InputError(f"keep is {keep}. Keep at least 1 checkpoint.")
-        try:
-            stored = encode(dict(metadata or {}))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"metadata cannot be saved: {error}. Use plain values and tensors.") from error
-        self._saver.wait()
-        place, last = Path(folder).absolute(), self._saver.pending
-        if last and self._saved[:2] == (place, self._steps) and not last.exception():
-            if metadata is not None and stored != self._saved[2]:
-                raise InputError(f"Step {self._steps} is saved in {folder} already, with other metadata. Save it once.")
-            return last
-        self._saved = place, self._steps, stored
-        state, whole_states, packed = self._state.to_save()
-        header = self._header() | {"metadata": stored, "whole_states": whole_states}
-        future = self._saver.start(state, place, keep, header, packed)
-        if self._comm.rank == 0:
-            future.add_done_callback(_warn_of_failure)
-        return future
-
-    def _header(self) -> dict[str, Any]:
-        shape, rates = self._layout.shape, [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
-        header = {"step": self._steps, "seed": self._seed, "optimizer": type(self.optimizer).__name__}
-        header |= {"config": self._config, "changed_settings": changes(self.optimizer, self._first_settings)}
-        return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
+        return self._checkpoints.save(Path(folder), self._steps, self._seed, keep, metadata)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
         """Goes on from the newest good checkpoint in `folder`, and returns its metadata, or None if there is none.
@@ -317,69 +229,32 @@ class Trainer:
         `folder` may also be one checkpoint. The plan and the number of ranks may differ from those that saved it.
         """
         self._require_open()
-        self._saver.wait()
-        found: list[Path | InputError | None] = [None]
-        if self._comm.rank == 0:
-            try:
-                found = [newest_good(Path(folder))]
-            except InputError as error:
-                found = [error]
-        dist.broadcast_object_list(found, 0)
-        if isinstance(found[0], InputError):
-            raise found[0]
-        if found[0] is None:
+        if (index := self._checkpoints.load(Path(folder))) is None:
             return None
-        index = self._restore(found[0])
-        doubts = list(dict.fromkeys(resume_settings(self.optimizer, index)))
-        if differences := list(chain(*config_differences(index.config, self._config))):
-            doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
-        if self._comm.rank == 0:
-            for doubt in doubts:
-                warnings.warn(doubt, stacklevel=2)
-            set_aside_after(Path(folder), self._steps)
+        self._steps, self._seed = index.step, index.seed
         metadata: dict[str, Any] = decode(index.metadata)
         return metadata
-
-    def _restore(self, checkpoint: Path) -> Index:
-        index = read_index(checkpoint)
-        restore(self._state, checkpoint, index)
-        self._model.zero.publish()
-        self._steps, self._seed = index.step, index.seed
-        self._saver.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
-        self._saver.pending.set_result(checkpoint)
-        return index
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""
         self._require_open()
         torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
-        whole = self._collect(self._state.masters)
+        whole = self._state.collect(self._state.masters)
         if self._comm.rank:
             return {}
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
-    def _collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Joins tensors that are cut as the masters are, on rank 0."""
-        joined = {}
-        for name, tensor in tensors.items():
-            param = self._layout.params[name][1]
-            after = on_rank_zero(param.whole, self._layout.world_size)
-            target = tensor.new_empty(param.shape_of(*after[self._comm.rank]))
-            move(tensor, self._layout.owners(name), target, after, param.dim)
-            joined[name] = target.cpu()
-        return joined
-
     def close(self) -> None:
         """Waits for a save, and frees this trainer's process groups and memory. The default process group stays."""
         if not self._closed:
-            self._saver.close()
+            self._checkpoints.close()
             self._comm.close()
             self._release()
 
     def _release(self) -> None:
         if not self._closed:
             self._closed = True
-            del self._model, self._gradients, self._grads, self._state, self._saver, self._trained
+            del self._model, self._gradients, self._grads, self._state, self._checkpoints, self._trained, self._pipeline
             gc.collect()  # The wrapped modules refer back to the model.
 
     def _require_open(self) -> None:
@@ -396,8 +271,3 @@ class Trainer:
             self.close()
         else:
             self._release()
-
-
-def _warn_of_failure(future: Future[Path]) -> None:
-    if error := future.exception():
-        warnings.warn(str(error), stacklevel=1)

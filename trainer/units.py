@@ -44,6 +44,10 @@ def parse_count(text: str | None, option: str) -> int | None:
     raise InputError(f"{option} is {text!r}. Give a count up to 1e18, such as 300B, 15T or 2e12.")
 
 
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
 def format_bytes(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

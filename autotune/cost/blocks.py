@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,14 +10,16 @@ import numpy as np
 
 from autotune.cost.footprint import Elements, footprint
 from autotune.cost.topology import Topology
+from autotune.strategy import Strategy
 from profiles.degrees import degree_groups, spanned
-from trainer.families import BUILT_IN
 from trainer.layout.balance import Shares, shares_by_speed
-from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, Phase, block_exchanges, held_alike
+from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
+from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.shards import Groups, holdings, pieces, shard_units, zero_stage
-from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes, own_rows_first
-from trainer.plan import Recompute
+from trainer.layout.shards import zero_stage
+from trainer.layout.splits import Phase, split_of
+from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
+from trainer.plan import BlockOptions
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
@@ -55,7 +57,7 @@ class BlockCosts:
             topology.hosts,
             topology.speeds,
         )
-        self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.blocks) // 2 - 1
+        self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.layers)
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
@@ -76,22 +78,28 @@ class BlockCosts:
     def _speed(self, group: range) -> float:
         return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
 
-    def of(self, block: str, groups: Groups, recompute: Recompute, stage: int, passes: Passes) -> BlockCost:
-        return self._cost(self._class[block], groups, recompute, stage, passes)
+    def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
+        return self._cost(self._class[block], groups, options, passes)
 
-    def pass_times_s(self, choices: Mapping[str, tuple[int, Recompute]], micro_batches: int, ranks: int) -> list[float]:
+    def pass_times_s(self, strategy: Strategy, ranks: int) -> list[float]:
+        """By block, without ZeRO's traffic."""
         hosts = self._hosts or (ranks,)
-        ways = [(self._class[name], *choice) for name, choice in choices.items()]
-        attention = {degree for name, degree, _ in ways if name.endswith("attn")}
-        passes = self.passes((degree_groups(hosts, degree) for degree in attention), micro_batches)
-        costs = {way: self._cost(way[0], degree_groups(hosts, way[1]), way[2], 0, passes) for way in set(ways)}
-        times_s = {way: sum(s for part, s in cost.parts_s.items() if part not in ONCE) for way, cost in costs.items()}
+        ways = [(self._class[name], block) for name, block in strategy.blocks.items()]
+        attention = {degree_groups(hosts, own.tp) for name, own in set(ways) if self._block(name).mixes_sequence}
+        passes, times_s = self.passes(attention, strategy.step.micro_batches), {}
+        for name, block in set(ways):
+            cost = self._cost(name, degree_groups(hosts, block.tp), block.options._replace(zero=0), passes)
+            times_s[name, block] = sum(seconds for part, seconds in cost.parts_s.items() if part not in ONCE)
         return [times_s[way] for way in ways]
 
-    def _block_cost(self, name: str, groups: Groups, recompute: Recompute, stage: int, passes: Passes) -> BlockCost:
-        lookup, block, degree = self._lookup, self._shape.classes[name][0], max(map(len, groups))
-        own = self._weights(name, groups, stage)
-        used = self._weights("embed", groups, stage) if block.kind == "head" and self._shape.tied else own
+    def _block(self, name: str) -> Block:
+        """The first that is identical to this one."""
+        return self._shape.classes[self._class[name]][0]
+
+    def _block_cost(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
+        lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero
+        own = self._weights(name, groups, zero)
+        used = self._weights("embed", groups, zero) if block.kind == "head" and self._shape.tied else own
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
         # With an auxiliary loss, all passes but one have a second forward, with no head.
         forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
@@ -102,19 +110,19 @@ class BlockCosts:
                 (self._speed(group), spanned(self._hosts, group), *cut.counts(group)): group for group in groups
             }.values()
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
-                (self._group_s(block, group, recompute, cut) for group in distinct), key=lambda times: sum(times[:-1])
+                (self._group_s(block, group, options, cut) for group in distinct), key=lambda times: sum(times[:-1])
             )
             parts_s["compute", block.kind, str(degree)] += count * (forwards * forward_s + backward_s)
             parts_s["recompute",] += count * again_s
             parts_s["tp", block.kind] += count * (forwards * tp_forward_s + tp_backward_s)
             before_s, after_s = self._neighbour_s(block, cut)
-            if stage == 3:
+            if zero == 3:
                 gather_s, backward_traffic_s = used.gather_s, own.scatter_s + own.gather_s * layer
                 parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
                 parts_s["zero",] += count * copy_s * (layer + (used is own))
                 idle_s -= min(backward_traffic_s, after_s)
-        if stage == 1 and used is own:
+        if zero == 1 and used is own:
             parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
         elements = own.elements
         parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
@@ -125,65 +133,53 @@ class BlockCosts:
             )
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
-        sums_s = own.sum_s + own.scatter_s * (stage == 1)
+        sums_s = own.sum_s + own.scatter_s * (zero == 1)
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
         hiding_s = idle_s * (1 - 1 / self._layers) * layer
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
-        activations = np.max([self._activations(block, groups, recompute, cut) for cut, _ in passes], 0)
+        activations = np.max([self._activations(block, groups, options, cut) for cut, _ in passes], 0)
         tied = None if used is own else used.elements
-        memory = footprint(block.kind, stage, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
+        memory = footprint(block.kind, zero, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
         return BlockCost(
             {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
         )
 
-    def _group_s(self, block: Block, group: range, recompute: Recompute, cut: TokenCut) -> tuple[float, ...]:
+    def _group_s(self, block: Block, group: range, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
-        lookup, size, tokens = self._lookup, len(group), len(cut.span(group))
-        widths = {len(units) for units in shard_units(block, size)}
+        lookup, split, size, tokens = self._lookup, split_of(block), len(group), len(cut.span(group))
+        widths, hosts = set(map(len, split.units(block, size))), spanned(self._hosts, group)
         slowest_s = np.max([lookup.shard_s(block.name, size, width, tokens) for width in widths], 0)
         forward_s, backward_s = slowest_s / self._speed(group)
         inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
 
-        def traffic_s(phase: Phase) -> list[float]:
-            exchanges = block_exchanges(block, phase, recompute, size, tokens, self._shape.hidden)
-            hosts = spanned(self._hosts, group)
-            times_s = {
-                (op, n): lookup.collective_s(op, size, 1, n * lookup.token_bytes, hosts) for op, n in set(exchanges)
-            }
-            return [times_s[exchange] for exchange in exchanges]
+        def traffic_s(phase: Phase) -> np.ndarray:
+            """All of it, and what is exposed."""
+            total_s = np.zeros(2)
+            for each, count in Counter(split.exchanges(self._shape, block, phase, options, cut.counts(group))).items():
+                time_s = lookup.collective_s(each.op, size, 1, each.elements * lookup.token_bytes, hosts)
+                beside_s = each.beside_inputs * inputs_s + each.beside_output * output_s
+                total_s += count * time_s, count * lookup.exposed_s(time_s, beside_s)
+            return total_s
 
-        def exposed_s(times_s: list[float], first_s: float, last_s: float) -> float:
-            if len(times_s) < 2:
-                return sum(times_s)
-            return lookup.exposed_s(times_s[0], first_s) + sum(times_s[1:-1]) + lookup.exposed_s(times_s[-1], last_s)
-
-        owned = min(cut.counts(group))
-        projected = self._shape.table == BUILT_IN.get(self._shape.family) and len(block.params[0].shape) == 2
-        apart = projected * (owned / tokens if own_rows_first(owned) else 0.0)
-        again_s, backward_traffic_s = forward_s - output_s if recompute else 0.0, traffic_s("backward")
-        tp_forward_s = exposed_s(traffic_s("forward"), apart * inputs_s, apart * output_s)
-        tp_backward_s = exposed_s(backward_traffic_s, 2 * apart * output_s, (projected + apart) * inputs_s)
-        if recompute == "light":  # What it drops is made again by kernels that only wait for memory.
-            kept, light = (
-                lookup.shard_bytes(block.name, way, size, max(widths), tokens)[0] for way in (False, recompute)
-            )
+        (_, tp_forward_s), (backward_traffic_s, tp_backward_s) = traffic_s("forward"), traffic_s("backward")
+        again_s = forward_s - output_s if options.recompute else 0.0
+        if options.recompute == "light":  # What it drops is made again by kernels that only wait for memory.
+            ways = options._replace(recompute=False), options
+            kept, light = (lookup.shard_bytes(block.name, way, size, max(widths), tokens)[0] for way in ways)
             again_s = min(max((kept - light) * lookup.copied_byte_s, LEAST_LIGHT * forward_s), again_s)
-            if backward_traffic_s:  # The second gather runs beside the gradient of the peers' tokens.
-                regather_s = backward_traffic_s[-2]
-                tp_backward_s -= regather_s - lookup.exposed_s(regather_s, (projected - apart) * inputs_s)
         if block.layer is not None and tokens:  # The host launches the exchanges too, so they wait with the rest.
             waiting_s = max(lookup.launch_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
             forward_s, backward_s = forward_s + waiting_s / 3, backward_s + 2 * waiting_s / 3
-            again_s += bool(recompute) * waiting_s / 3
-        idle_s = backward_s + again_s + tp_backward_s - sum(backward_traffic_s)
+            again_s += waiting_s / 3 if options.recompute else 0
+        idle_s = backward_s + again_s + tp_backward_s - backward_traffic_s
         return forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s
 
     def _projection_shares(self, block: Block) -> tuple[float, float]:
         """Of a forward's arithmetic: the input projections', and the output projection's."""
         if block.layer is None:
             return 0.0, 0.0
-        output, *inputs = (p.elements(p.whole) for p in block.params if p.segments and len(p.shape) > 1)
+        output, *inputs = (p.elements(p.whole) for p in block.matrices)
         scores = self._seq_len * output / self._shape.hidden * (block.kind == "attn")
         total = output + sum(inputs) + scores
         return sum(inputs) / total, output / total
@@ -192,22 +188,23 @@ class BlockCosts:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""
         if block.kind == "embed":
             return 0.0, 0.0
-        other = self._shape.classes[self._class[self._shape.blocks[2 if block.kind != "mlp" else 1].name]][0]
+        layer = self._shape.layers[0]
+        other = self._block(next((b for b in reversed(layer) if b.kind != block.kind), layer[-1]).name)
         alone = degree_groups((len(cut.owned),), 1)
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
-    def _activations(self, block: Block, groups: Groups, recompute: Recompute, cut: TokenCut) -> np.ndarray:
+    def _activations(self, block: Block, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
         return np.transpose(
             [
-                self._lookup.shard_bytes(block.name, recompute, len(group), len(units), len(cut.span(group)))
+                self._lookup.shard_bytes(block.name, options, len(group), len(units), len(cut.span(group)))
                 for group in groups
-                for units in shard_units(block, len(group))
+                for units in split_of(block).units(block, len(group))
             ]
         )
 
-    def _weight_cost(self, name: str, groups: Groups, stage: int) -> _Weights:
-        lookup, block, world = self._lookup, self._shape.classes[name][0], groups[-1].stop
+    def _weight_cost(self, name: str, groups: Groups, zero: int) -> _Weights:
+        lookup, block, world = self._lookup, self._block(name), groups[-1].stop
         by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
         times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
         count_of, time_s = self._topology.count, self._topology.replicas_s
@@ -215,7 +212,7 @@ class BlockCosts:
             math.ceil(self._topology.mean_copies), 2
         )  # All that matters is whether there are several.
         for param in block.params:
-            found, cut = pieces(holdings(block, param, groups)), bool(zero_stage(param, replicas, stage))
+            found, cut = pieces(split_of(block).holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
             alike = held_alike(found)
             for span, holders in found:
                 by_holders[holders, cut] += param.elements(span)

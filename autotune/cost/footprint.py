@@ -32,7 +32,7 @@ def whole_bytes(token_bytes: int) -> int:
 
 def footprint(
     kind: Kind,
-    stage: int,
+    zero: int,
     own: Elements,
     tied: Elements | None,
     activations: np.ndarray,
@@ -40,7 +40,7 @@ def footprint(
     token_bytes: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
-    (saved, peak), first, third = activations, stage == 1, stage == 3
+    (saved, peak), first, third = activations, zero == 1, zero == 3
     kept = 4 * own.held * first * accumulating  # Stage 1's gradients, between passes.
     lent = 4 * (token_bytes == 4)  # At stage 1 a master has no memory during a step, if its fp32 shard repeats it.
     lasting = whole_bytes(token_bytes) * own.whole + STATE_BYTES * own.owned * third + kept

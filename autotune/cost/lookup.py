@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from profiles.format import BlockSample, CollectiveSample, Profile
-from trainer.plan import Recompute
+from trainer.plan import BlockOptions, Recompute
 
 OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
 
@@ -25,7 +25,7 @@ class HardwareCosts(ABC):
         """The forward's and the backward's time."""
 
     @abstractmethod
-    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
+    def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
         """The saved and the peak bytes."""
 
     @abstractmethod
@@ -52,8 +52,8 @@ class Lookup(HardwareCosts):
     def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
         return self._shard(block, False, degree, units, tokens, "forward_s", "backward_s")
 
-    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
-        return self._shard(block, recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
+    def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
+        return self._shard(block, options.recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
 
     def _read_shard(
         self, block: str, recompute: Recompute, degree: int, units: int, tokens: int, *fields: str

@@ -4,7 +4,7 @@ Both are sums over the blocks, and maxima of such sums. That is what lets solver
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -14,12 +14,13 @@ import numpy as np
 from autotune.cost.blocks import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes
 from autotune.cost.footprint import whole_bytes
 from autotune.cost.topology import Topology
+from autotune.strategy import Strategy
 from profiles.degrees import spanned
 from profiles.format import Profile
+from trainer.layout.ranges import Groups
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
-from trainer.layout.shards import Groups, Layout
-from trainer.plan import Recompute
+from trainer.layout.shards import Layout
 
 
 @dataclass(frozen=True)
@@ -72,18 +73,14 @@ class CostModel:
         moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
         model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
-        passes = model.passes((own[b.name] for b in blocks if b.kind == "attn"), layout.micro_batches, shares)
-        counts = Counter(
-            (self._class[b.name], own[b.name], layout.recompute(b.name), layout.zero.get(b.name, 0)) for b in blocks
-        )
+        passes = model.passes((own[b.name] for b in blocks if b.mixes_sequence), layout.micro_batches, shares)
+        counts = Counter((self._class[b.name], own[b.name], layout.options_of(b.name)) for b in blocks)
         return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
 
-    def pass_times_s(
-        self, choices: Mapping[str, tuple[int, Recompute]], micro_batches: int, stages: Groups
-    ) -> np.ndarray:
-        """By stage and block: its time for all micro-batches there, given its degree and its recomputation."""
+    def pass_times_s(self, strategy: Strategy, stages: Groups) -> np.ndarray:
+        """By stage and block: its time for all micro-batches there."""
         models = [(self._for_ranks(ranks), len(ranks)) for ranks in stages]
-        times_s = {(model, size): model.pass_times_s(choices, micro_batches, size) for model, size in set(models)}
+        times_s = {(model, size): model.pass_times_s(strategy, size) for model, size in set(models)}
         return np.array([times_s[stage] for stage in models])
 
     def predict(self, layout: Layout) -> Prediction:

@@ -9,9 +9,9 @@ from autotune.cost.lookup import OPTIMIZER_BYTES, HardwareCosts
 from profiles.known import Gpu
 from profiles.network import Network
 from trainer.layout.shape import Block
-from trainer.layout.tokens import loss_chunks
+from trainer.layout.splits import ShardSize, loss_chunks, split_of
 from trainer.models.source import ModelSource
-from trainer.plan import Recompute
+from trainer.plan import BlockOptions
 
 
 class Fit(NamedTuple):
@@ -27,26 +27,17 @@ ATTENTION = 0.6  # Assumed: attention's speed over a product's,
 MEMORY = 0.8  # and the share of the memory's bandwidth that a kernel reaches.
 
 
-class Shard(NamedTuple):
-    weights: float  # Its matrices' elements.
-    used: float  # Those that a token is multiplied by: with experts, not all.
-    inputs: float  # The widths of a token's products: from the input projections,
-    output: float  # and into the output projection.
-    scores: float  # Attention's multiplications for a token.
-    experts: int  # For a token. 0 if the block has none.
-
-
 class Arithmetic:
     def __init__(self, source: ModelSource, seq_len: int) -> None:
         self.shape, self._config, self._seq_len = source.shape, source.config, seq_len
         self.blocks = {block.name: block for block in source.shape.blocks}
         self.shard = cache(lambda name, units: self._shard(self.blocks[name], units))
 
-    def _shard(self, block: Block, units: int) -> Shard:
+    def _shard(self, block: Block, units: int) -> ShardSize:
         hidden = self.shape.hidden
         if block.layer is None:
-            return Shard(units * hidden, units * hidden * (block.kind == "head"), 0, 0, 0, 0)
-        matrices = [p for p in block.params if p.segments and len(p.shape) > 1]
+            return ShardSize(units * hidden, units * hidden * (block.kind == "head"), 0, 0, 0, 0)
+        matrices = block.matrices
         # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
         firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
         output, *inputs = (
@@ -58,7 +49,9 @@ class Arithmetic:
         reach = min(window or self._seq_len, self._seq_len)
         keys = reach - reach**2 / (2 * self._seq_len)  # That a token sees, on average.
         scores = 2 * keys * output / hidden * (block.kind == "attn")
-        return Shard(weights, share * weights, share * sum(inputs) / hidden, share * output / hidden, scores, experts)
+        return ShardSize(
+            weights, share * weights, share * sum(inputs) / hidden, share * output / hidden, scores, experts
+        )
 
     @property
     def token_flops(self) -> float:
@@ -93,24 +86,10 @@ class Roofline(HardwareCosts):
         moved_s = (np.array([1, 2]) * moved + np.array([2, 10]) * shard.weights * bool(tokens)) * self._byte_s
         return np.array([1, 2]) * products_s + moved_s
 
-    def shard_bytes(self, block: str, recompute: Recompute, degree: int, units: int, tokens: int) -> np.ndarray:
-        """Of this trainer in bf16, fused. The tests compare it with the trainer's own count on a fake GPU."""
-        shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
-        gathered, own = hidden * tokens, hidden * tokens / degree
-        if block == "embed":
-            return np.array([2 * own, 6 * gathered + 7 * own])
-        if block == "head":  # A chunk's logits, and their gradient.
-            logits = 4 * units * min(tokens, loss_chunks(1, hidden)[0].stop)
-            return np.array([4 * own, logits + 4 * gathered + 2 * own])
-        inputs, output, attention = 2 * tokens * shard.inputs, 2 * tokens * shard.output, block.endswith("attn")
-        copies = shard.experts * gathered  # Of each token, on the way to its experts and back.
-        saved = 2 * own + 2 * gathered + inputs + output + 6 * copies
-        least = 4 * own if shard.experts else 2 * own  # The residual stream and, before experts, the norm's output.
-        if attention:
-            peak = saved + inputs + output + 2 * gathered + 2 * own
-        elif shard.experts:  # Autograd makes their gradient in bf16, and then in fp32.
-            peak = max(saved + inputs, 4 * shard.weights + 2 * own) + 3 * copies
-        else:
-            peak = saved + inputs + 4 * own - 2 * gathered * (recompute == "light")
-        light = least + inputs + output * attention + 2 * copies
-        return np.array([{False: saved, "light": light, True: least}[recompute], peak])
+    def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
+        own, size, hidden = (
+            self._arithmetic.blocks[block],
+            self._arithmetic.shard(block, units),
+            self._arithmetic.shape.hidden,
+        )
+        return np.array(split_of(own).activation_bytes(own, options, size, hidden, tokens, degree))

@@ -9,7 +9,8 @@ from itertools import accumulate, pairwise
 from autotune.cost.topology import Topology
 from profiles.degrees import host_ranks, hosts_of
 from trainer.errors import InputError
-from trainer.layout.shards import Groups, Layout
+from trainer.layout.ranges import Groups
+from trainer.layout.shards import Layout
 
 Tiles = dict[range, int]  # Each with how many it stands for.
 SMALL = 16  # A stage of so few ranks stays as it is.

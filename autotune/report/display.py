@@ -3,7 +3,6 @@
 import os
 import shlex
 import textwrap
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,11 +13,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from autotune.strategy import Strategy, option_words
 from autotune.study.record import TrialRecord
 from trainer.plan import Goodput, Outlook, Plan
 from trainer.units import format_bytes, format_seconds, format_span
 
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
+MARKS = {False: "", True: "*", "light": "~"}  # Of recomputation.
 YOUR_DATA = "YOUR_DATA"
 
 
@@ -66,19 +67,19 @@ class Display:
     def trial(self, trial: TrialRecord) -> None:
         outcome = format_seconds(trial.step_time_s) if trial.step_time_s else trial.state
         self.say(
-            f"  trial {trial.number:<3} {outcome:>9}  {plan_words(trial)}"
+            f"  trial {trial.number:<3} {outcome:>9}  {trial.strategy.words}"
             + (f"\n      {trial.reason}" if trial.reason else "")
         )
 
-    def picture(self, trial: TrialRecord) -> None:
+    def picture(self, strategy: Strategy) -> None:
         self._out.print("Ranks that share each block:\n")
-        for line in plan_picture(trial.tp, trial.recompute, self._out.width, trial.light):
+        for line in plan_picture(strategy, self._out.width):
             self._out.print(line)
-        if trial.stages:
-            self._out.print(f"  in pipeline {stage_words(trial.stages)}")
-        if trial.zero:
-            self._out.print(f"  with {' and '.join(zero_words(trial.zero))}")
-        if trial.compile:
+        if strategy.stages:
+            self._out.print(f"  in pipeline {strategy.stage_words}")
+        if others := strategy.other_words:
+            self._out.print(f"  with {' and '.join(others)}")
+        if strategy.step.compile:
             self._out.print("  with torch.compile")
 
     def result(self, plan: Plan, trials: Sequence[TrialRecord], folder: Path, flags: Sequence[str]) -> None:
@@ -86,7 +87,7 @@ class Display:
         assert measured is not None and measured.trial is not None
         winner = trials[measured.trial]
         self._out.print()
-        self.picture(winner)
+        self.picture(winner.strategy)
         self._out.print()
         for sentence, weight in result_words(plan, trials):
             self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
@@ -119,7 +120,7 @@ def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
 def _uniform_rival(plan: Plan, trials: Sequence[TrialRecord]) -> TrialRecord | None:
     """The fastest trial at the degree of the best uniform plan."""
     degree = plan.measured and plan.measured.best_uniform_tp
-    alike = (t for t in trials if t.uniform and t.step_time_s and t.tp["embed"] == degree)
+    alike = (t for t in trials if t.uniform and t.step_time_s and t.strategy.tp["embed"] == degree)
     return min(alike, key=lambda t: t.timed_s or 0, default=None)
 
 
@@ -137,7 +138,7 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
     if plan.goodput:
         yield goodput_words(plan, plan.goodput, trials), "verdict"
     for trial in (trial for trial in trials if trial.unconfirmed):
-        yield f"Trial {trial.number} ({plan_words(trial)}) {trial.reason}", "warning"
+        yield f"Trial {trial.number} ({trial.strategy.words}) {trial.reason}", "warning"
     if measured.energy_per_token_j:
         yield f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.", "fact"
     if measured.throttled:
@@ -160,8 +161,8 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
     uniform = f"tp {measured.best_uniform_tp}"
-    stages = trials[measured.trial].stages
-    whole = f"{uniform} for every block" + (f", in a pipeline with {stage_words(stages)}" if stages else "")
+    won = trials[measured.trial].strategy
+    whole = f"{uniform} for every block" + (f", in a pipeline with {won.stage_words}" if won.stages else "")
     if all(trial.uniform for trial in trials if trial.timed_s):
         return f"The plan is uniform: {whole}. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
@@ -192,7 +193,7 @@ def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -
     ]
     if other:
         lines.append(
-            f"That beats {other.expected_tokens_per_s:,.0f} for {plan_words(trials[other.trial])}, which takes "
+            f"That beats {other.expected_tokens_per_s:,.0f} for {trials[other.trial].strategy.words}, which takes "
             f"{format_seconds(other.step_time_s)} a step and {recovers(other)}."
         )
     elif not chosen.survives and plan.world_size > 1:
@@ -212,55 +213,22 @@ def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:
     return table.to_string(float_format="{:.1f}".format, col_space=9)
 
 
-def plan_words(trial: TrialRecord) -> str:
-    """A plan on one line, as in: embed 2, attn 1, mlp 2 (3 layers) 1 (1 layer), head 2."""
-    by_kind: dict[str, Counter[int]] = {}
-    for name, degree in trial.tp.items():
-        by_kind.setdefault(name.rpartition(".")[2], Counter())[degree] += 1
-    words = [
-        f"{kind} "
-        + " ".join(f"{d} ({n} layer{'s' * (n > 1)})" if len(counts) > 1 else str(d) for d, n in counts.items())
-        for kind, counts in by_kind.items()
-    ]
-    if trial.uniform:
-        words = [f"uniform tp {trial.tp['embed']}"]
-    if trial.stages:
-        words.append(stage_words(trial.stages))
-    if trial.micro_batches > 1:
-        words.append(f"{trial.micro_batches} micro-batches")
-    if trial.recompute:
-        words.append(f"{len(trial.recompute)} recomputed")
-    if trial.light:
-        words.append(f"{len(trial.light)} lightly recomputed")
-    return ", ".join([*words, *zero_words(trial.zero), *["compiled"] * trial.compile])
-
-
-def stage_words(layers: Sequence[int]) -> str:
-    if len(layers) > 16:
-        return f"{len(layers)} stages of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
-    return f"stages of {' + '.join(map(str, layers))} layers"
-
-
-def zero_words(zero: Mapping[str, int]) -> list[str]:
-    return [f"ZeRO-{stage} on {n} block{'s' * (n > 1)}" for stage, n in sorted(Counter(zero.values()).items())]
-
-
-def plan_picture(tp: Mapping[str, int], recomputed: Sequence[str], width: int, light: Sequence[str] = ()) -> list[Text]:
-    layers, marks = len(tp) // 2 - 1, dict.fromkeys(recomputed, "*") | dict.fromkeys(light, "~")
-    cell = max(len(str(layers - 1)), len(str(max(tp.values()))) + bool(marks)) + 1
+def plan_picture(strategy: Strategy, width: int) -> list[Text]:
+    layers, kinds, ways = strategy.layers, strategy.by_kind(), set(strategy.having("recompute").values())
+    cell = max(len(str(layers - 1)), len(str(max(strategy.tp.values()))) + (1 if ways else 0)) + 1
     per_line = max((width - 8) // cell, 1)
 
-    def row(title: str, names: Sequence[str]) -> Text:
-        line = Text(f"  {title:<6}")
-        for name in names:
-            label = f"{marks.get(name, '')}{tp[name]}"
-            line.append(label.rjust(cell), COLOURS[min((tp[name] - 1).bit_length(), len(COLOURS) - 1)])
+    def row(kind: str, shown: range = range(1)) -> Text:
+        line = Text(f"  {kind:<6}")
+        for block in map(kinds[kind].get, shown):
+            label = f"{MARKS[block.options.recompute]}{block.tp}" if block else ""
+            line.append(label.rjust(cell), block and COLOURS[min((block.tp - 1).bit_length(), len(COLOURS) - 1)])
         return line
 
-    lines = [row("embed", ["embed"])]
+    lines = [row("embed")]
     for start in range(0, layers, per_line):
         shown = range(start, min(start + per_line, layers))
         lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
-        lines += [row(kind, [f"layers.{index}.{kind}" for index in shown]) for kind in ("attn", "mlp")]
-    legend = {"  * recomputed": recomputed, "  ~ lightly recomputed": light}
-    return [*lines, row("head", ["head"]), *(Text(words) for words, names in legend.items() if names)]
+        lines += [row(kind, shown) for kind in kinds if kind not in ("embed", "head")]
+    legend = (Text(f"  {MARKS[way]} {option_words('recompute', way)}") for way in (True, "light") if way in ways)
+    return [*lines, row("head"), *legend]

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import TypeVar
 
-from autotune.report.display import plan_words, result_words, train_command
+from autotune.report.display import result_words, train_command
 from autotune.study.record import Study, TrialRecord
 from autotune.study.winner import winning_trial
 from profiles.format import load_profile
@@ -91,7 +91,9 @@ class Findings:
         assert self.leader and self.plan
         winner, fastest = self.leader, self._fastest
         confirmed = format_seconds(self.confirmed_s[winner.number])
-        words = [(f"Trial {winner.number} wins, at a confirmed {confirmed} a step: {plan_words(winner)}.", "verdict")]
+        words = [
+            (f"Trial {winner.number} wins, at a confirmed {confirmed} a step: {winner.strategy.words}.", "verdict")
+        ]
         if fastest and fastest is not winner:
             again_s = self.confirmed_s.get(fastest.number)
             why = "it was not confirmed"
@@ -112,7 +114,7 @@ class Findings:
                 more_s[cause.replace("_", " ")] += sign * seconds
         largest = sorted(more_s.items(), key=lambda entry: -abs(entry[1]))[:2]
         words = " and ".join(f"{format_seconds(abs(s))} {'more' if s > 0 else 'less'} on {c}" for c, s in largest)
-        other = f"trial {self.rival.number} ({plan_words(self.rival)})"
+        other = f"trial {self.rival.number} ({self.rival.strategy.words})"
         return [(f"In the search, trial {self.leader.number} spent {words} than {other}.", "fact")]
 
     def log_end(self, trial: TrialRecord) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from autotune.report.display import plan_words
 from autotune.report.figure import Figure
 from trainer.errors import InputError
 from trainer.files import replacing, require_writable
@@ -38,7 +37,7 @@ def render_page(
         lstrip_blocks=True,
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span, "words": plan_words}
+    pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span}
     return pages.get_template("page.html").render(
         body=template,
         title=title,

@@ -1,4 +1,4 @@
-"""A trial's plan as a map of layers by block. Neighbours that are alike merge, so it reads the same at any depth."""
+"""A strategy as a map of layers by block. Neighbours that are alike merge, so it reads the same at any depth."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,88 +6,92 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from autotune.report.figure import INK, Figure, axis, whole_ticks
-from autotune.study.record import TrialRecord
+from autotune.strategy import BlockStrategy, Strategy
 
 SHADES = ("#e3e8ee", "#a9d6f5", "#8fdcc0", "#fbd989", "#f5b38c", "#e6b3d1", "#c5b8f0")  # For degree 1, 2, 4 and so on.
-FULL, LIGHT = "recomputed", "lightly recomputed"
-HATCHES = {("", 0): "", ("", 1): ".", ("", 3): "+", (FULL, 0): "/", (FULL, 1): "x", (FULL, 3): "|"}
-HATCHES |= {(LIGHT, 0): "\\", (LIGHT, 1): "-", (LIGHT, 3): "-"}  # plotly has no ninth pattern.
+# By recomputation and ZeRO stage.
+HATCHES: dict[tuple[object, ...], str] = {
+    (False, 0): "",
+    (False, 1): ".",
+    (False, 3): "+",
+    (True, 0): "/",
+    (True, 1): "x",
+    (True, 3): "|",
+}
+HATCHES |= {("light", 0): "\\", ("light", 1): "-", ("light", 3): "-"}  # plotly has no ninth pattern.
 
 
-class Setting(NamedTuple):
-    degree: int
-    recompute: str  # In words, or empty.
-    zero: int
+class LayerRun(NamedTuple):
+    """Neighbouring layers whose blocks of one kind are alike."""
+
+    kind: str
+    layers: range
+    block: BlockStrategy
     stage: int | None  # In a pipeline, from 1.
 
     @property
-    def words(self) -> list[str]:
-        return [f"tp {self.degree}", *filter(None, [self.recompute]), *[f"ZeRO-{self.zero}"] * bool(self.zero)]
+    def name(self) -> str:
+        if self.kind in ("embed", "head"):
+            return self.kind
+        first, last = self.layers[0], self.layers[-1]
+        return f"{self.kind} of layer {first}" if first == last else f"{self.kind} of layers {first} to {last}"
 
-    def __str__(self) -> str:
-        return ", ".join([*self.words, *[f"stage {self.stage}"] * bool(self.stage)])
-
-
-def settings(trial: TrialRecord) -> dict[str, list[Setting]]:
-    """By kind of block, then by layer."""
-    layers = len(trial.tp) // 2 - 1
-    recomputed = dict.fromkeys(trial.recompute, FULL) | dict.fromkeys(trial.light, LIGHT)
-    stages: list[int | None] = [stage for stage, count in enumerate(trial.stages, 1) for _ in range(count)]
-    stages = stages or [None] * layers
-
-    def of(name: str, layer: int) -> Setting:
-        return Setting(trial.tp[name], recomputed.get(name, ""), trial.zero.get(name, 0), stages[layer])
-
-    inner = {kind: [of(f"layers.{layer}.{kind}", layer) for layer in range(layers)] for kind in ("attn", "mlp")}
-    return {"embed": [of("embed", 0)], **inner, "head": [of("head", -1)]}
+    @property
+    def words(self) -> str:
+        return ", ".join([*self.block.words, f"stage {self.stage}"] if self.stage else self.block.words)
 
 
-def runs(trial: TrialRecord) -> Iterator[tuple[str, range, Setting]]:
-    for kind, by_layer in settings(trial).items():
-        first = 0
-        for setting, alike in groupby(by_layer):
-            yield kind, (span := range(first, first + len(list(alike)))), setting
-            first = span.stop
+def layer_runs(strategy: Strategy) -> Iterator[LayerRun]:
+    stages = [stage for stage, count in enumerate(strategy.stages, 1) for _ in range(count)]
+    for kind, blocks in strategy.by_kind().items():
+        staged = [
+            (block, stages[-1 if kind == "head" else layer] if stages else None) for layer, block in blocks.items()
+        ]
+        layers = iter(blocks)
+        for (block, stage), alike in groupby(staged):
+            own = [next(layers) for _ in alike]
+            yield LayerRun(kind, range(own[0], own[-1] + 1), block, stage)
 
 
-def run_name(kind: str, span: range) -> str:
-    if kind in ("embed", "head"):
-        return kind
-    return f"{kind} of layer {span[0]}" if len(span) == 1 else f"{kind} of layers {span[0]} to {span[-1]}"
-
-
-def plan_map(trial: TrialRecord, title: str = "") -> Figure:
-    layers, found = len(trial.tp) // 2 - 1, list(runs(trial))
+def plan_map(strategy: Strategy, title: str = "") -> Figure:
+    layers, found = strategy.layers, list(layer_runs(strategy))
     end, gap = layers / 4, layers / 60  # The width of the embedding and of the head, and their distance.
     ends = {"embed": -0.5 - gap - end, "head": layers - 0.5 + gap}
-    alike: dict[Setting, list[tuple[str, range, Setting]]] = defaultdict(list)
+    alike: dict[BlockStrategy, list[LayerRun]] = defaultdict(list)
     for run in found:
-        alike[run[2]._replace(stage=None)].append(run)
+        alike[run.block].append(run)
     cells = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": str(setting),
-            "base": [ends.get(kind, span.start - 0.5) for kind, span, _ in own],
-            "x": [end if kind in ends else len(span) for kind, span, _ in own],
-            "y": [{"attn": 1, "mlp": 0}.get(kind, 0.5) for kind, _, _ in own],
-            "width": [2 if kind in ends else 1 for kind, _, _ in own],
-            "text": ["<br>".join([f"<b>{kind}</b>"] * (kind in ends) + setting.words) for kind, _, _ in own],
-            "hovertext": [f"{run_name(kind, span)}<br>{staged}" for kind, span, staged in own],
+            "name": ", ".join(block.words),
+            "base": [ends.get(each.kind, each.layers.start - 0.5) for each in own],
+            "x": [end if each.kind in ends else len(each.layers) for each in own],
+            "y": [{"attn": 1, "mlp": 0}.get(each.kind, 0.5) for each in own],
+            "width": [2 if each.kind in ends else 1 for each in own],
+            "text": [
+                (f"<b>{each.kind}</b><br>" if each.kind in ends else "") + "<br>".join(block.words) for each in own
+            ],
+            "hovertext": [f"{each.name}<br>{each.words}" for each in own],
             "hoverinfo": "text",
             "textposition": "inside",
             "textangle": 0,
             "insidetextanchor": "middle",
             "textfont": {"color": INK},
             "marker": {
-                "color": SHADES[min((setting.degree - 1).bit_length(), len(SHADES) - 1)],
+                "color": SHADES[min((block.tp - 1).bit_length(), len(SHADES) - 1)],
                 "line": {"color": "white", "width": 1.5 if len(found) < 40 else 0},
-                "pattern": {"shape": HATCHES[setting[1:3]], "fillmode": "overlay", "fgcolor": INK, "fgopacity": 0.15},
+                "pattern": {
+                    "shape": HATCHES[block.options[:2]],
+                    "fillmode": "overlay",
+                    "fgcolor": INK,
+                    "fgopacity": 0.15,
+                },
             },
         }
-        for setting, own in sorted(alike.items())
+        for block, own in sorted(alike.items(), key=lambda entry: (entry[0].tp, entry[0].words))
     ]
-    edges = [edge - 0.5 for edge in accumulate(trial.stages[:-1])]
+    edges = [edge - 0.5 for edge in accumulate(strategy.stages[:-1])]
     ticks = {"tickvals": list(range(0, layers, whole_ticks(layers).get("dtick") or -(-layers // 6)))}
     layout = {
         "xaxis": axis("layer", range=[ends["embed"], ends["head"] + end], showgrid=False, fixedrange=True, **ticks),

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from itertools import accumulate, cycle
 from statistics import median
 
-from autotune.report.display import plan_words
 from autotune.report.figure import (
     BLUE,
     GREEN,
@@ -38,7 +37,7 @@ Reading = Callable[[TrialRecord], float | None]
 def search_figures(found: Findings) -> list[Figure]:
     drawn = _Trials(found)
     figures = [
-        found.leader and plan_map(found.leader, "The winning plan" if found.plan else "The fastest trial"),
+        found.leader and plan_map(found.leader.strategy, "The winning plan" if found.plan else "The fastest trial"),
         drawn.history(),
         _breakdown(found),
         drawn.prediction(),
@@ -60,7 +59,7 @@ class _Trials:
     def _text(trial: TrialRecord) -> str:
         figures = [format_seconds(trial.timed_s)] if trial.timed_s else [trial.state]
         figures += [format_bytes(trial.peak_memory_bytes)] if trial.peak_memory_bytes else []
-        return hover(f"Trial {trial.number}: {', '.join(figures)}", plan_words(trial), trial.reason or "")
+        return hover(f"Trial {trial.number}: {', '.join(figures)}", trial.strategy.words, trial.reason or "")
 
     def _rows(self, trials: list[TrialRecord], x: Reading, y: Reading) -> list[tuple[float, float, str]]:
         return [(a, b, self._texts[t.number]) for t in trials if (a := x(t)) is not None and (b := y(t)) is not None]
@@ -148,7 +147,7 @@ def _breakdown(found: Findings) -> Figure:
         for cause, colour in CAUSES.items()
         if any(lengths := [round(1000 * laps_s.get(cause, 0), 3) for _, laps_s in rows])
     ]
-    named = [f"Trial {trial.number}: {plan_words(trial)}." for trial in (found.leader, found.rival) if trial]
+    named = [f"Trial {trial.number}: {trial.strategy.words}." for trial in (found.leader, found.rival) if trial]
     layout = {"barmode": "stack", "xaxis": axis("ms of a step"), "yaxis": axis(autorange="reversed")}
     caption = " ".join([*named, "Traffic counts while a rank waits for it."])
     return Figure("breakdown", "Where a step's time goes", caption, traces, layout)

@@ -10,7 +10,7 @@ from typing import Any
 from autotune.report.display import Display
 from autotune.report.findings import Findings
 from autotune.report.page import render_page, write_page
-from autotune.report.plan_map import plan_map, runs
+from autotune.report.plan_map import layer_runs, plan_map
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog, holds_a_run
 from autotune.report.run_story import run_story
@@ -21,6 +21,7 @@ from profiles.format import Profile
 from trainer.errors import InputError, RunError
 from trainer.units import format_bytes, format_seconds
 
+STEP_LABELS = {"micro_batches": "micro-batches", "compile": "torch.compile"}
 MOST_EVENTS = 500  # In the table. The figure has them all.
 
 
@@ -86,9 +87,12 @@ def _compared(trial: TrialRecord) -> dict[str, Any]:
     """What the page needs to set it beside another."""
     laps_s = (trial.breakdown_s or {}).items()
     return {
-        "map": plan_map(trial).spec,
-        "runs": [(kind, span.stop, str(setting)) for kind, span, setting in runs(trial)],
-        "settings": {"micro-batches": str(trial.micro_batches), "torch.compile": "on" if trial.compile else "off"},
+        "map": plan_map(trial.strategy).spec,
+        "runs": [(each.kind, each.layers.stop, each.words) for each in layer_runs(trial.strategy)],
+        "settings": {
+            STEP_LABELS.get(name, name): ("on" if value else "off") if isinstance(value, bool) else str(value)
+            for name, value in trial.strategy.step._asdict().items()
+        },
         "rows": {
             "state": trial.state,
             "step time": format_seconds(trial.timed_s) if trial.timed_s else "-",

@@ -8,8 +8,10 @@ from itertools import islice, product
 import numpy as np
 
 from autotune.cost.model import CostModel
-from autotune.search.space import RECOMPUTATIONS, Candidate, Choice, Space
+from autotune.search.space import Space
+from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups, hosts_of, world_degrees
+from trainer.plan import RECOMPUTATIONS, BlockOptions, StepOptions
 
 MOST_STAGES = 16
 
@@ -35,18 +37,18 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
     return tuple(np.diff(edges).tolist())
 
 
-def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Candidate]:
+def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Strategy]:
     """Each fits the limit. Within one, the layers' blocks have one degree, and the vocabulary has one."""
     for stages in sorted({*world_degrees((space.world_size,)), len(space.hosts)}):
-        if 1 < stages <= min(len(space.shape.blocks) // 2 - 1, MOST_STAGES):
+        if 1 < stages <= min(len(space.shape.layers), MOST_STAGES):
             for savings in ways(space, stages):
                 yield from islice(filter(None, (with_cut(space, model, w, stages, limit_bytes) for w in savings)), 1)
 
 
-def ways(space: Space, stages: int) -> Iterator[list[Candidate]]:
+def ways(space: Space, stages: int) -> Iterator[list[Strategy]]:
     """Each list has one way to run the stages, and then that with savings of memory that cost more and more time."""
     own_hosts = {hosts_of(space.hosts, ranks) for ranks in space.stage_ranks(stages)}
-    smallest, known = min(map(sum, own_hosts)), set.intersection(*(set(cls.options) for cls in space.classes))
+    smallest, known = min(map(sum, own_hosts)), set.intersection(*(set(cls.degrees) for cls in space.classes))
     # A smaller stage takes smaller groups, which the profile and the correction must know too.
     sizes = {d: {max(map(len, degree_groups(hosts, d))) for hosts in own_hosts} for d in sorted(known)}
     degrees = [degree for degree, found in sizes.items() if degree in found and found <= known]
@@ -55,31 +57,31 @@ def ways(space: Space, stages: int) -> Iterator[list[Candidate]]:
         ends = {degree} if space.surviving else {degree, max(degrees)}
         zeros = (0, 1) if space.has_replicas(degree, smallest) and not space.surviving else (0,)
         for end in sorted(ends) if micro_batches > 1 else ():
-            savings = (Choice(degree, full, zero, light) for (full, light), zero in product(RECOMPUTATIONS, zeros))
-            yield [_alike(space, saving, end, micro_batches) for saving in savings]
+            savings = (BlockOptions(recompute=way, zero=zero) for way, zero in product(RECOMPUTATIONS, zeros))
+            yield [_alike(space, BlockStrategy(degree, saving), end, micro_batches) for saving in savings]
 
 
-def _alike(space: Space, layer: Choice, end: int, micro_batches: int) -> Candidate:
+def _alike(space: Space, layer: BlockStrategy, end: int, micro_batches: int) -> Strategy:
     """`end` is the vocabulary's degree."""
-    vocabulary = Choice(end, False, layer.zero if end == layer.degree else 0)
-    choices = ((layer if cls.kind in ("attn", "mlp") else vocabulary,) * len(cls.members) for cls in space.classes)
-    return Candidate(tuple(choices), micro_batches, space.compiled)
+    vocabulary = BlockStrategy(end, BlockOptions(zero=layer.options.zero if end == layer.tp else 0))
+    blocks = {block.name: vocabulary if block.layer is None else layer for block in space.shape.blocks}
+    return Strategy(blocks, StepOptions(micro_batches, space.compiled))
 
 
-def stage_times_s(space: Space, model: CostModel, way: Candidate, stages: int) -> tuple[np.ndarray, float, float]:
+def stage_times_s(space: Space, model: CostModel, way: Strategy, stages: int) -> tuple[np.ndarray, float, float]:
     """What best_cut() takes."""
-    choices = {name: (choice.degree, choice.recomputation) for name, choice in space.by_block(way).items()}
-    times_s = model.pass_times_s(choices, way.micro_batches, space.stage_ranks(stages))
-    return times_s[:, 1:-1:2] + times_s[:, 2:-1:2], times_s[0, 0], times_s[-1, -1]
+    times_s = model.pass_times_s(way, space.stage_ranks(stages))
+    firsts = np.cumsum([0, *map(len, space.shape.layers[:-1])])
+    return np.add.reduceat(times_s[:, 1:-1], firsts, axis=1), times_s[0, 0], times_s[-1, -1]
 
 
-def with_cut(space: Space, model: CostModel, way: Candidate, stages: int, limit_bytes: float) -> Candidate | None:
+def with_cut(space: Space, model: CostModel, way: Strategy, stages: int, limit_bytes: float) -> Strategy | None:
     """A stage that is over the limit is allowed fewer layers, until all fit."""
-    times_s, most = stage_times_s(space, model, way, stages), [len(space.shape.blocks) // 2 - 1] * stages
+    times_s, most = stage_times_s(space, model, way, stages), [len(space.shape.layers)] * stages
     while cut := best_cut(*times_s, most):
-        peaks = model.predict(space.layout(candidate := replace(way, stages=cut))).stage_peaks_bytes
+        peaks = model.predict(space.layout(strategy := replace(way, stages=cut))).stage_peaks_bytes
         if max(peaks) <= limit_bytes:
-            return candidate
+            return strategy
         for stage, peak in enumerate(peaks):
             most[stage] = (
                 min(cut[stage] - 1, math.ceil(cut[stage] * limit_bytes / peak)) if peak > limit_bytes else most[stage]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from autotune.cost.model import CostModel, Prediction
@@ -11,7 +11,8 @@ from autotune.cost.symmetry import SMALL, Tiles, reduced_topology
 from autotune.cost.topology import Topology
 from autotune.search.pipelines import stage_times_s, ways, with_cut
 from autotune.search.solver import Solver
-from autotune.search.space import Candidate, Space, micro_batch_counts
+from autotune.search.space import Space, micro_batch_counts
+from autotune.strategy import Strategy
 from profiles.degrees import host_ranks, hosts_of, stage_groups, world_degrees
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import STATE_BYTES
@@ -23,7 +24,7 @@ TIE = 1.005  # Within this the simpler plan is first: the model cannot tell them
 
 @dataclass(frozen=True)
 class Found:
-    candidate: Candidate
+    strategy: Strategy
     prediction: Prediction
 
     @property
@@ -42,7 +43,7 @@ class Planner:
         )
         self._world_size = world_size = sum(topology.hosts)
         self._world, self._cut = cache(self._folded), cache(self._with_cut)
-        layers, hosts = len(shape.blocks) // 2 - 1, len(topology.hosts)
+        layers, hosts = len(shape.layers), len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
         self._stage_counts = [
             count
@@ -110,31 +111,31 @@ class Planner:
         """The fastest few, and the fastest of one degree."""
         if not self.fits():
             return [], None
-        found: dict[Candidate, Found] = {}
+        found: dict[Strategy, Found] = {}
 
         def to_beat_s(uniform: bool) -> float:
             last_s = sorted([*(entry.time_s for entry in found.values()), *[math.inf] * count])[count - 1]
-            uniform_s = min((entry.time_s for entry in found.values() if entry.candidate.uniform), default=math.inf)
+            uniform_s = min((entry.time_s for entry in found.values() if entry.strategy.uniform), default=math.inf)
             return max(last_s, uniform_s) if uniform else last_s
 
         for bound_s, stages, way in sorted(self._pipelines(), key=lambda entry: entry[0]):
             if bound_s <= to_beat_s(way.uniform) and self._can_fit(stages, way) and (entry := self._cut(stages, way)):
-                found[entry.candidate] = entry
-        found = {entry.candidate: entry for entry in self._flat(TIE * to_beat_s(True))} | found
-        ranked = sorted(found.values(), key=lambda entry: entry.time_s * (1 if entry.candidate.uniform else TIE))
-        return ranked[:count], next((entry for entry in ranked if entry.candidate.uniform), None)
+                found[entry.strategy] = entry
+        found = {entry.strategy: entry for entry in self._flat(TIE * to_beat_s(True))} | found
+        ranked = sorted(found.values(), key=lambda entry: entry.time_s * (1 if entry.strategy.uniform else TIE))
+        return ranked[:count], next((entry for entry in ranked if entry.strategy.uniform), None)
 
     def _flat(self, to_beat_s: float = math.inf) -> Iterator[Found]:
         """With no pipeline: the optimum, and the best of each uniform degree."""
         space, model = self._world(1)
         solver = Solver(space, model)
         for degrees in (None, *space.uniform()):
-            if candidate := solver.fastest(self._limit_bytes, {}, degrees, to_beat_s):
-                yield Found(candidate, model.predict(space.layout(candidate)))
+            if strategy := solver.fastest(self._limit_bytes, {}, degrees, to_beat_s):
+                yield Found(strategy, model.predict(space.layout(strategy)))
             elif degrees is None:
                 return
 
-    def _pipelines(self) -> Iterator[tuple[float, int, Candidate]]:
+    def _pipelines(self) -> Iterator[tuple[float, int, Strategy]]:
         """Each with a lower bound on its time, and its number of stages."""
         for stages in self._stage_counts:
             space, model = self._world(stages)
@@ -142,13 +143,13 @@ class Planner:
                 layer_s, first_s, last_s = stage_times_s(space, model, way, stages)
                 total_s = layer_s.min(0).sum() + first_s + last_s
                 slowest_s = max(total_s / stages, layer_s.min() * math.ceil(layer_s.shape[1] / stages))
-                yield slowest_s + (total_s - slowest_s) / way.micro_batches, stages, way
+                yield slowest_s + (total_s - slowest_s) / way.step.micro_batches, stages, way
 
-    def _can_fit(self, stages: int, way: Candidate) -> bool:
+    def _can_fit(self, stages: int, way: Strategy) -> bool:
         """With the smallest micro-batches."""
-        return bool(self._cut(stages, replace(way, micro_batches=self._world(stages)[0].micro_batch_options[-1])))
+        return bool(self._cut(stages, way.with_step(micro_batches=self._world(stages)[0].micro_batch_options[-1])))
 
-    def _with_cut(self, stages: int, way: Candidate) -> Found | None:
+    def _with_cut(self, stages: int, way: Strategy) -> Found | None:
         space, model = self._world(stages)
-        candidate = with_cut(space, model, way, stages, self._limit_bytes)
-        return Found(candidate, model.predict(space.layout(candidate))) if candidate else None
+        strategy = with_cut(space, model, way, stages, self._limit_bytes)
+        return Found(strategy, model.predict(space.layout(strategy))) if strategy else None

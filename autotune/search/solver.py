@@ -15,7 +15,8 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from autotune.cost.blocks import GRADIENT, Part, Passes
 from autotune.cost.model import CostModel
-from autotune.search.space import Candidate, Degrees, Space
+from autotune.search.space import Space
+from autotune.strategy import Strategy
 from profiles.degrees import degree_groups
 
 Factors = Mapping[Part, float]  # On the parts of the predicted time. One that is absent is 1.
@@ -32,9 +33,9 @@ class Solver:
         ]
 
     def fastest(
-        self, limit_bytes: float, factors: Factors, degrees: Degrees | None = None, to_beat_s: float = math.inf
-    ) -> Candidate | None:
-        """None if no plan fits and beats `to_beat_s`. With `degrees`, it chooses only the rest."""
+        self, limit_bytes: float, factors: Factors, degrees: Strategy | None = None, to_beat_s: float = math.inf
+    ) -> Strategy | None:
+        """None if no plan fits and beats `to_beat_s`. With `degrees`, it keeps the degrees of that strategy."""
         best_s, best = to_beat_s, None
         bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
@@ -46,7 +47,7 @@ class Solver:
                 best_s, best = found
         return best
 
-    def smallest(self, degrees: Degrees) -> Candidate:
+    def smallest(self, degrees: Strategy) -> Strategy:
         solved = (program.solve(math.inf, None, degrees) for program in self._programs)
         return min(filter(None, solved), key=lambda found: found[0])[1]
 
@@ -69,7 +70,7 @@ def _edges(space: Space, degree: int) -> Edges:
 def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
     """Each cut, with the edges that the attention groups must have between them. None if any will do."""
     mixes: dict[Edges, set[int]] = {}
-    for degree in {degree for cls in space.classes if cls.kind == "attn" for degree in cls.options}:
+    for degree in {degree for cls in space.classes if cls.kind == "attn" for degree in cls.degrees}:
         for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
             mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
     cuts = {
@@ -91,13 +92,10 @@ class _Program:
             (cls, choice)
             for cls in space.classes
             for choice in space.choices(cls)
-            if cls.kind != "attn" or edges is None or _edges(space, choice.degree) <= edges
+            if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
         self._costs = [
-            [
-                model.blocks.of(name, degree_groups(space.hosts, c.degree), c.recomputation, c.zero, passes)
-                for name in cls.members[0]
-            ]
+            [model.blocks.of(name, degree_groups(space.hosts, c.tp), c.options, passes) for name in cls.members[0]]
             for cls, c in self._columns
         ]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
@@ -107,17 +105,18 @@ class _Program:
         parts = ([entry for cost in costs for entry in cost.parts_s.items()] for costs in self._costs)
         return np.array([sum(factors.get(part, 1) * seconds for part, seconds in entries) for entries in parts])
 
-    def _counts(self, degrees: Degrees | None) -> Iterator[tuple[np.ndarray, int]]:
+    def _counts(self, degrees: Strategy | None) -> Iterator[tuple[np.ndarray, int]]:
         """Sets of choices, each with the number of blocks that take one of them."""
+        wanted = self._space.degrees(degrees) if degrees else []
         for index, cls in enumerate(self._space.classes):
             ours = np.array([other is cls for other, _ in self._columns])
             if degrees is None:
                 yield ours, len(cls.members)
                 continue
-            for degree in cls.options:
-                yield ours & [choice.degree == degree for _, choice in self._columns], degrees[index].count(degree)
+            for degree in cls.degrees:
+                yield ours & [choice.tp == degree for _, choice in self._columns], wanted[index].count(degree)
 
-    def at_least_s(self, factors: Factors, degrees: Degrees | None) -> float:
+    def at_least_s(self, factors: Factors, degrees: Strategy | None) -> float:
         """With no memory limit, and gradient sums that keep up."""
         times_s = self._times_s(factors) + factors.get(GRADIENT, 1) * self._backlog_s[0]
         return sum(count * times_s[chosen].min(initial=math.inf) for chosen, count in self._counts(degrees) if count)
@@ -132,8 +131,8 @@ class _Program:
         return held, passing, unit
 
     def solve(
-        self, limit_bytes: float, factors: Factors | None, degrees: Degrees | None, to_beat_s: float = math.inf
-    ) -> tuple[float, Candidate] | None:
+        self, limit_bytes: float, factors: Factors | None, degrees: Strategy | None, to_beat_s: float = math.inf
+    ) -> tuple[float, Strategy] | None:
         """The least time and its plan, or with no `factors` the least memory."""
         if self.at_least_s({}, degrees) == math.inf:  # These degrees cannot make this cut.
             return None
@@ -152,7 +151,7 @@ class _Program:
         for chosen, count in self._counts(degrees):
             require(count, count, (counts[chosen], 1))
         for edge in self._edges or ():
-            having = [cls.kind == "attn" and edge in _edges(self._space, c.degree) for cls, c in self._columns]
+            having = [cls.kind == "attn" and edge in _edges(self._space, c.tp) for cls, c in self._columns]
             require(1, math.inf, (counts[having], 1))
         for column in range(size):
             require(0, math.inf, (used[column], self._sizes[column]), (column, -1))
@@ -186,9 +185,9 @@ class _Program:
                 bounds=Bounds(lower, upper),
                 options={"mip_rel_gap": 1e-6},
             )
-        return (result.fun * scale, self._candidate(result.x)) if result.success else None
+        return (result.fun * scale, self._strategy(result.x)) if result.success else None
 
-    def _candidate(self, solution: np.ndarray) -> Candidate:
+    def _strategy(self, solution: np.ndarray) -> Strategy:
         taken = [column for column, count in zip(self._columns, solution, strict=False) for _ in range(round(count))]
-        choices = (sorted((c for other, c in taken if other is cls), reverse=True) for cls in self._space.classes)
-        return Candidate(tuple(map(tuple, choices)), self._micro_batches, self._space.compiled)
+        choices = ([choice for other, choice in taken if other is cls] for cls in self._space.classes)
+        return self._space.strategy(choices, self._micro_batches)

@@ -9,6 +9,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
+from autotune.strategy import Strategy
 from autotune.study.storage import NAME, Database, StudyFile, find_pointer, new_name, open_file, write_pointer
 from trainer.errors import InputError, one_line
 from trainer.files import replacing
@@ -17,7 +18,7 @@ VERSION = 1
 INTERRUPTED = "interrupted: the search was stopped during this trial"
 UNCONFIRMED = "failed in the confirmation"
 
-State = Literal["complete", "pruned", "oom", "failed", "running"]
+TrialOutcome = Literal["complete", "pruned", "oom", "failed", "running"]
 OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -26,11 +27,9 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 @dataclass(frozen=True)
 class TrialRecord:
     number: int
-    state: State
-    tp: dict[str, int]
+    state: TrialOutcome
+    strategy: Strategy
     params: dict[str, Any] = field(default_factory=dict)
-    micro_batches: int = 1
-    recompute: list[str] = field(default_factory=list)
     step_time_s: float | None = None
     predicted_step_time_s: float | None = None
     tokens_per_s: float | None = None
@@ -39,15 +38,11 @@ class TrialRecord:
     start_s: float | None = None
     reason: str | None = None
     log: str | None = None  # Relative to the study's folder.
-    zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
-    compile: bool = False
-    stages: list[int] = field(default_factory=list)  # For a pipeline, the layers of each.
     pruned_step_time_s: float | None = None  # Of the few steps before it was cut.
     wall_s: float | None = None
     breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
     energy_per_token_j: float | None = None
     throttled: list[str] | None = None
-    light: list[str] = field(default_factory=list)  # The blocks with light recomputation. `recompute` has the full.
 
     @property
     def timed_s(self) -> float | None:
@@ -55,7 +50,7 @@ class TrialRecord:
 
     @property
     def uniform(self) -> bool:
-        return len(set(self.tp.values())) == 1
+        return self.strategy.uniform
 
     @property
     def interrupted(self) -> bool:
@@ -138,7 +133,7 @@ class Study:
         )
         self._study.add_trial(trial)
 
-    def end_trial(self, number: int, state: State, step_time_s: float | None = None, **attrs: Any) -> None:
+    def end_trial(self, number: int, state: TrialOutcome, step_time_s: float | None = None, **attrs: Any) -> None:
         """Only a plan that ran within the limit is COMPLETE to Optuna, so no other can show as the best."""
         identity = self.storage.get_trial_id_from_study_id_trial_number(self._study._study_id, number)
         for key, value in {**attrs, "outcome": state}.items():
@@ -154,5 +149,5 @@ class Study:
 def _record(trial: FrozenTrial) -> TrialRecord:
     attrs = trial.user_attrs
     known = {key: value for key, value in attrs.items() if key in TrialRecord.__dataclass_fields__}
-    state: State = attrs["outcome"] if trial.state.is_finished() else "running"
-    return TrialRecord(number=trial.number, state=state, params=trial.params, step_time_s=trial.value, **known)
+    state: TrialOutcome = attrs["outcome"] if trial.state.is_finished() else "running"
+    return TrialRecord(trial.number, state, Strategy.from_fields(attrs), trial.params, trial.value, **known)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from autotune.strategy import BlockStrategy, Strategy
 from autotune.study.record import TrialRecord
 from profiles.format import Profile
 from trainer.plan import Plan
@@ -17,22 +18,17 @@ def winning_trial(
         return None
     if passed_over and passed_over.trial not in range(len(trials)):
         return None
-    trial, blocks = trials[plan.measured.trial or 0], plan.blocks
-    degrees = {name: block.tp or max(map(len, block.groups or [[0]])) for name, block in blocks.items()}
+    trial = trials[plan.measured.trial or 0]
+    tried, degrees = trial.strategy, {n: b.tp or max(map(len, b.groups or [[0]])) for n, b in plan.blocks.items()}
     # A stage that is smaller, or that spans hosts, may take smaller groups than its trial names.
-    uneven = len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts)
-    # A plan for GPUs that leaves it open may be from before they compiled by default.
-    compiles = [trial.compile] if trial.compile and job.get("precision") != "bf16" else [trial.compile, None]
+    if len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts):
+        degrees = {name: max(tp, tried.blocks[name].tp) if name in tried.blocks else tp for name, tp in degrees.items()}
+    blocks = {name: BlockStrategy(tp, plan._options_of(plan.blocks[name])) for name, tp in degrees.items()}
+    step = plan._step_options
+    if step.compile is None:  # A plan for GPUs that leaves it open may be from before they compiled by default.
+        step = step._replace(compile=tried.step.compile and job.get("precision") == "bf16")
     same = (
-        degrees.keys() == trial.tp.keys()
-        and all(degree <= trial.tp[name] if uneven else degree == trial.tp[name] for name, degree in degrees.items())
-        and [stage.layers for stage in plan.stages or ()] == trial.stages
-        and {name: block.recompute for name, block in blocks.items() if block.recompute}
-        == dict.fromkeys(trial.recompute, True) | dict.fromkeys(trial.light, "light")
-        and {name: zero for name, b in blocks.items() if (zero := plan.zero if b.zero is None else b.zero)}
-        == trial.zero
-        and plan.micro_batches == trial.micro_batches
-        and plan.compile in compiles
+        Strategy(blocks, step, tuple(stage.layers for stage in plan.stages or ())) == tried
         and (plan.world_size, plan.seq_len, plan.global_batch) == (job["nproc"], job["seq_len"], job["global_batch"])
         and (not profile or bool(plan.shares) == bool(profile.speeds))
     )

@@ -4,7 +4,7 @@ import random
 
 from profiles.degrees import block_degrees
 from profiles.format import BlockSample, CollectiveSample, Hardware, OptimizerSample, Profile
-from trainer.layout.shards import shard_units
+from trainer.layout.splits import split_of
 
 BYTES_PER_S = 1e7
 
@@ -33,7 +33,7 @@ def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", 
         )
         for name, (block, *_) in shape.classes.items()
         for degree in block_degrees(block, (world_size,))
-        for units in shard_units(block, degree)
+        for units in split_of(block).units(block, degree)
         for recompute in recomputations
     ]
     ops = ("all_gather", "reduce_scatter", "all_reduce")

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from autotune import training, tune, tuner
+from autotune import tune
 from autotune.commands.run import confirm, search, trial
+from autotune.commands.train.command import TrainRequest, train
 from trainer import InputError, Plan
-from trainer.workers.cluster import launched
+from trainer.workers import supervisor
+from trainer.workers.launched import launched
 from trainer.workers.launcher import Launcher
 from trainer.workers.shared import require_shared
 
@@ -26,22 +28,23 @@ def dies_once(worker, *args):
     return trial._train_briefly(worker, *args)
 
 
-def lead():
+def lead(cluster):
     from tests.autotune import launched as this  # Workers cannot import the running script.
 
-    with Launcher() as launcher:
-        tuner.Launcher = training.Launcher = lambda: nullcontext(launcher)
-        with pytest.raises(InputError, match=r"all hosts share, but rank 2 on \S+ does not see it"):
-            require_shared(launcher, [Path("/proc/self/net/dev_snmp6/first-only")], None)
+    with Launcher(cluster) as launcher:
+        supervisor.Launcher = lambda _: nullcontext(launcher)
+        unseen = pytest.raises(InputError, match=r"all hosts share, but rank 2 on \S+ does not see it")
+        with unseen, supervisor.Supervisor(cluster) as first:
+            require_shared(first, [Path("/proc/self/net/dev_snmp6/first-only")], None)
         trial.TIMED_S, confirm.MORE_S, confirm.ROUNDS, search.HOPELESS = 0, 0, 3, float("inf")
         trial._train_briefly = this.dies_once
-        tune("tiny.json", seq_len=8, global_batch=6, trials=3, out="search")
+        tune("tiny.json", seq_len=8, global_batch=6, trials=3, out="search", _cluster=cluster)
         plan = Plan(model="tiny.json", world_size=3, seq_len=8, global_batch=6)
         settings = {"steps": 10**6, "rejoin_after_s": 0.5}
-        training.train(training.TrainRequest(plan, settings, [], Path("out"), False, time.monotonic()))
+        train(TrainRequest(plan, settings, [], Path("out"), False, time.monotonic(), cluster))
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    with launched():
-        lead()
+    with launched() as cluster:
+        lead(cluster)

@@ -1,9 +1,10 @@
 """The search's arithmetic: its space, its cost model, its solver and its sampler, with no processes."""
 
+import json
 import math
 import os
 import random
-from dataclasses import replace
+from collections import Counter
 from itertools import combinations_with_replacement, product
 
 import pytest
@@ -14,7 +15,8 @@ from scipy.optimize import milp
 from autotune.cost.model import CostModel
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
-from autotune.search.space import Candidate, Space
+from autotune.search.space import Space
+from autotune.strategy import Strategy
 from autotune.study.record import TrialRecord
 from profiles.format import OptimizerSample
 from tests.autotune.ideal import BYTES_PER_S, ideal_profile
@@ -27,8 +29,7 @@ SHAPE = describe(make_model(num_hidden_layers=6, vocab_size=2000, tie_word_embed
 
 
 def random_candidate(space, rng, micro_batches=2):
-    choices = (sorted(rng.choices(space.choices(c), k=len(c.members)), reverse=True) for c in space.classes)
-    return Candidate(tuple(map(tuple, choices)), micro_batches)
+    return space.strategy((rng.choices(space.choices(c), k=len(c.members)) for c in space.classes), micro_batches)
 
 
 def seconds(prediction, *causes):
@@ -48,7 +49,7 @@ def test_the_model_charges_for_the_bytes_that_a_step_sends():
 def test_overlap_hides_traffic_but_never_the_embeddings_sum():
     space = Space(SHAPE, 2, 64)
     none, full = (CostModel(ideal_profile(SHAPE, 2, overlap=share), SHAPE, 64, 64) for share in (0.0, 1.0))
-    alone, cut = (space.layout(Candidate.bare(degrees)) for degrees in space.uniform())
+    alone, cut = (space.layout(degrees) for degrees in space.uniform())
     embedding_s = 4 * 2000 * 36 / BYTES_PER_S
     assert embedding_s < seconds(full.predict(alone), "gradient") < 1.2 * embedding_s
     assert seconds(none.predict(alone), "gradient") == pytest.approx(4 * SHAPE.elements / BYTES_PER_S, rel=1e-3)
@@ -60,9 +61,9 @@ def test_overlap_hides_traffic_but_never_the_embeddings_sum():
 @given(st.integers(1, 7), st.integers(0, 10**6))
 def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_trial(world_size, seed):
     space = Space(SHAPE, world_size, 8)
-    candidate = replace(random_candidate(space, random.Random(seed)), compiled=seed % 2 == 1)
-    assert space.from_params(space.as_trial(candidate)[0]) == candidate.degrees
-    assert space.candidate_of(TrialRecord(0, "complete", **space.record(candidate))) == candidate
+    candidate = random_candidate(space, random.Random(seed)).with_step(compile=seed % 2 == 1)
+    assert space.from_params(space.as_trial(candidate)[0]) == space.bare(candidate)
+    assert Strategy.from_fields(json.loads(json.dumps(candidate.to_fields()))) == candidate
     assert resolve(as_plan(space.layout(candidate)), SHAPE) == space.layout(candidate)
 
 
@@ -76,7 +77,7 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
     space, rng = Space(shape, world_size, rows, degrees_only), random.Random(world_size)
     model = CostModel(ideal_profile(shape, world_size, seed=world_size), shape, rows, 64)
     options = (combinations_with_replacement(space.choices(c)[::-1], len(c.members)) for c in space.classes)
-    every = [Candidate(*fields) for fields in product(product(*options), space.micro_batch_options)]
+    every = [space.strategy(*fields) for fields in product(product(*options), space.micro_batch_options)]
     predicted, solver = {candidate: model.predict(space.layout(candidate)) for candidate in every}, Solver(space, model)
     peaks = sorted({prediction.peak_memory_bytes for prediction in predicted.values()})
     assert solver.fastest(0.99 * peaks[0], {}) is None
@@ -85,22 +86,22 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
         factors = {part: 2 ** rng.uniform(-2, 2) for part in model.parts(range(1, 6))}
         times_s = {c: sum(factors[part] * s for part, s in p.parts_s.items()) for c, p in predicted.items()}
         fitting = [candidate for candidate in every if predicted[candidate].peak_memory_bytes <= limit]
-        for degrees in (None, rng.choice(fitting).degrees):
+        for degrees in (None, space.bare(rng.choice(fitting))):
             found = solver.fastest(limit, factors, degrees)
-            best_s = min(times_s[candidate] for candidate in fitting if degrees in (None, candidate.degrees))
-            assert found in fitting and degrees in (None, found.degrees)
+            best_s = min(times_s[candidate] for candidate in fitting if degrees in (None, space.bare(candidate)))
+            assert found in fitting and degrees in (None, space.bare(found))
             assert times_s[found] == pytest.approx(best_s, rel=1e-5)
-        least = min(p.peak_memory_bytes for candidate, p in predicted.items() if candidate.degrees == degrees)
+        least = min(p.peak_memory_bytes for candidate, p in predicted.items() if space.bare(candidate) == degrees)
         assert predicted[solver.smallest(degrees)].peak_memory_bytes == pytest.approx(least, rel=1e-5)
 
 
 def test_light_recomputation_is_chosen_by_block_unless_the_profile_has_none():
     space = Space(SHAPE, 1, 1)
-    bare = space.layout(Candidate.bare(space.uniform()[0]))
+    bare = space.layout(space.uniform()[0])
     for recomputations, light, full in [((False, "light", True), 5, 0), ((False, True), 0, 3)]:
         model = CostModel(ideal_profile(SHAPE, 1, recomputations=recomputations), SHAPE, 1, 512)
         chosen = space.layout(Solver(space, model).fastest(model.predict(bare).peak_memory_bytes - 512 * 5000, {}))
-        assert (len(chosen.light), len(chosen.recomputed)) == (light, full)
+        assert Counter(chosen.having("recompute").values()) == +Counter({"light": light, True: full})
 
 
 def test_what_the_solver_prints_is_not_shown(monkeypatch, capfd):
@@ -119,14 +120,14 @@ def simulated_search(world_size, limit_bytes, trials, truth=None, compiled=None,
 
     def true_s(candidate):
         time_s = sum(factors[part] * s for part, s in sampler.predict(candidate).parts_s.items())
-        return time_s * (compiled if candidate.compiled else 1)
+        return time_s * (compiled if candidate.step.compile else 1)
 
     while len(history) < trials and (candidate := sampler.propose(history, trials - len(history))):
         peak = int(excess * sampler.predict(candidate).peak_memory_bytes)
         outcome = {"state": "complete", "step_time_s": true_s(candidate), "peak_memory_bytes": peak}
         outcome = outcome if peak <= limit_bytes else {"state": "oom"}
-        history.append(TrialRecord(len(history), **outcome, **space.record(candidate)))
-    assert len({space.candidate_of(trial) for trial in history}) == len(history), "no plan is tried twice"
+        history.append(TrialRecord(len(history), strategy=candidate, **outcome))
+    assert len({trial.strategy for trial in history}) == len(history), "no plan is tried twice"
     solver = Solver(space, model)
     uniform = filter(None, (solver.fastest(limit_bytes / excess, factors, degrees) for degrees in space.uniform()))
     return history, true_s(solver.fastest(limit_bytes / excess, factors)), min(map(true_s, uniform))
@@ -156,22 +157,31 @@ def test_a_large_space_needs_few_trials():
 
 def test_with_memory_to_spare_uniform_plans_are_tried_bare_before_zero():
     history, _, _ = simulated_search(2, 10**9, 7, optimizer=[OptimizerSample(elements=1, time_s=1e-6)])
-    assert [(t.uniform, t.zero) for t in history[:2]] == [(True, {})] * 2
+    assert [(t.uniform, t.strategy.having("zero")) for t in history[:2]] == [(True, {})] * 2
 
 
 @pytest.mark.parametrize("trials", [3, 4])
 def test_with_no_room_to_compile_both_neither_is(trials):
     history, _, _ = simulated_search(2, 10**9, trials, compiled=0.8)
-    assert [(t.uniform, t.compile) for t in history] == [(True, False)] * 2 + [(False, False)] * (trials - 2)
+    assert [(t.uniform, t.strategy.step.compile) for t in history] == [(True, False)] * 2 + [(False, False)] * (
+        trials - 2
+    )
 
 
 @pytest.mark.parametrize("trials", [5, 40])
 def test_the_best_plan_of_each_kind_is_tried_compiled_last(trials):
     history, _, _ = simulated_search(2, 10**9, trials, compiled=0.8)
     *eager, uniform, mixed = history
-    assert uniform.compile and mixed.compile and not any(trial.compile for trial in eager)
+    assert (
+        uniform.strategy.step.compile
+        and mixed.strategy.step.compile
+        and not any(trial.strategy.step.compile for trial in eager)
+    )
     for trial in (uniform, mixed):
-        assert trial.tp == min((t for t in eager if t.uniform == trial.uniform), key=lambda t: t.step_time_s).tp
+        assert (
+            trial.strategy.tp
+            == min((t for t in eager if t.uniform == trial.uniform), key=lambda t: t.step_time_s).strategy.tp
+        )
     assert (uniform.uniform, mixed.uniform) == (True, False)
 
 
@@ -179,8 +189,8 @@ def test_the_best_plan_of_each_kind_is_tried_compiled_last(trials):
 def test_one_gpu_tunes_memory_savings_and_tries_its_best_plan_unfused(limit_bytes):
     history, best_s, _ = simulated_search(1, limit_bytes, 12, compiled=0.8, fused=True)
     *fused, unfused = history
-    assert all(trial.compile for trial in fused) and not unfused.compile
+    assert all(trial.strategy.step.compile for trial in fused) and not unfused.strategy.step.compile
     best = min(fused, key=lambda trial: trial.step_time_s)
     assert best.step_time_s == pytest.approx(best_s)
-    assert bool(best.light or best.recompute or best.micro_batches > 1) == (limit_bytes < 10**9)
-    assert (unfused.light, unfused.micro_batches) == (best.light, best.micro_batches)
+    assert bool(best.strategy.having("recompute") or best.strategy.step.micro_batches > 1) == (limit_bytes < 10**9)
+    assert unfused.strategy == best.strategy.with_step(compile=False)

@@ -32,7 +32,7 @@ from trainer.models.describe import describe
 from trainer.resilience.fallback import shrunk
 from trainer.run import journal
 from trainer.run.lease import Lease
-from trainer.workers import cluster
+from trainer.workers import cluster, launched
 
 SHAPE = describe(make_model(num_hidden_layers=4))
 needs_root = pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root, ip and tc")
@@ -183,7 +183,7 @@ def test_a_slurm_step_of_several_nodes_meets_at_its_first(monkeypatch, tmp_path)
     assert cluster.is_launched()
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
     assert not cluster.is_launched(), "a shell from srun --pty has the step's variables, and no other task"
-    placement, *rest = cluster._read_environment()
+    placement, *rest = launched._read_environment()
     assert (placement.rank, placement.host, placement.local_rank, placement.threads, rest) == (
         5,
         1,

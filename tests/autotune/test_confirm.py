@@ -9,12 +9,13 @@ import pytest
 
 from autotune.commands.run import confirm
 from autotune.commands.run.confirm import finalists
+from autotune.strategy import Strategy
 from autotune.study.record import TrialRecord
 
 
 def record(number, attn, mlp, step_time_s=1.0):
     tp = {"embed": 1, "layers.0.attn": attn, "layers.1.attn": 1, "layers.0.mlp": mlp, "layers.1.mlp": mlp}
-    return TrialRecord(number, "complete", tp, step_time_s=step_time_s)
+    return TrialRecord(number, "complete", Strategy.from_fields({"tp": tp}), step_time_s=step_time_s)
 
 
 UNIFORM, SIMPLE, COMPLEX = record(0, 1, 1), record(1, 1, 2), record(2, 2, 2)

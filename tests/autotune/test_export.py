@@ -1,4 +1,5 @@
 import ast
+import fnmatch
 import json
 import random
 import re
@@ -11,8 +12,9 @@ import pytest
 
 from autotune.commands.export.choose import choose, outline
 from autotune.commands.export.command import TARGETS, render
-from autotune.commands.export.uniform import ExportJob, Outline, Uniform
-from autotune.search.space import Candidate, Space
+from autotune.commands.export.mesh import ExportJob, Mesh, Outline
+from autotune.search.space import Space
+from autotune.strategy import BlockStrategy
 from autotune.study.record import Study
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
@@ -60,7 +62,7 @@ def test_every_export_obeys_its_targets_rules(model):
         exports, tp, kv = exports + 1, got.tp, config.num_key_value_heads
         assert (tp * got.pp * got.dp, got.rows * got.dp * got.micro_batches, sum(got.stages)) == (world, rows, 4)
         assert config.num_attention_heads % tp == config.intermediate_size % tp == 0
-        assert got.recomputed >= resolve(plan, source.shape).recomputed
+        assert got.recomputed >= resolve(plan, source.shape).having("recompute").keys()
         if target == "torchtitan":
             assert kv % tp == config.vocab_size % tp == got.rows * seq_len % tp == 0
             assert got.zero != 1 and len(got.recomputed) in (0, 8)
@@ -71,10 +73,21 @@ def test_every_export_obeys_its_targets_rules(model):
     assert exports > 100
 
 
-@pytest.mark.parametrize("saving", [{}, {"zero": 1}, {"zero": 3, "whole": 1}, {"mlps": True}, {"whole": 3}])
-def test_an_expressible_plan_is_kept(model, saving):
+@pytest.mark.parametrize(
+    ("zero", "recomputed", "way"),
+    [
+        (0, "", (0, False)),
+        (1, "", (0, False)),
+        (3, "*.[03].*", (1, False)),
+        (0, "*.mlp", (0, True)),
+        (0, "l*", (3, False)),
+    ],
+)
+def test_an_expressible_plan_is_kept(model, zero, recomputed, way):
     job = ExportJob(model(), 24, 16, 24)
-    plan = Uniform(job, 2, (3, 1), 2, **saving)
+    blocks = fnmatch.filter((block.name for block in job.source.shape.blocks), recomputed)
+    plan = next(Mesh.of(job, 2, (3, 1), 2, zero).recomputing(blocks))
+    assert plan.recomputed == set(blocks) and (plan.whole, plan.mlps) == way
     assert choose(as_plan(plan.layout()), job, TARGETS["megatron"])[0] == plan
 
 
@@ -147,10 +160,10 @@ def staged(searched, tmp_path):
     def made(*trials, limit_bytes=2**30, **attrs):
         source, job = find_model(searched.model), Study(searched.folder).get("job")
         space, study = Space(source.shape, 2, 4), Study.create(tmp_path, job)
-        mixed = Candidate.bare((space.uniform()[1][0], *space.uniform()[0][1:]))
-        listed = [(replace(Candidate.bare(space.uniform()[tp - 1]), micro_batches=n), s) for tp, n, s in trials]
+        mixed = replace(space.uniform()[0], blocks=space.uniform()[0].blocks | {"embed": BlockStrategy(2)})
+        listed = [(space.uniform()[tp - 1].with_step(micro_batches=n), s) for tp, n, s in trials]
         for number, (candidate, time_s) in enumerate([(mixed, 1.0), *listed]):
-            study.start_trial(*space.as_trial(candidate), **space.record(candidate))
+            study.start_trial(*space.as_trial(candidate), **candidate.to_fields())
             study.end_trial(number, "complete" if time_s else "oom", time_s)
         for key, value in attrs.items():
             study.set(key, value)

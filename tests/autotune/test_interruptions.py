@@ -67,7 +67,7 @@ def test_a_stopped_search_leaves_no_process_and_retries_its_trial(cli, searched,
     assert cli(*command).status == 0
     after = Study(tmp_path / "out").trials()
     assert [bool(trial.timed_s) for trial in after] == [True, True, False, True, True]
-    assert after[:2] == before[:2] and after[2].interrupted and after[3].tp == before[2].tp
+    assert after[:2] == before[:2] and after[2].interrupted and after[3].strategy.tp == before[2].strategy.tp
     assert load_plan(tmp_path / "out/plan.json").measured
 
 

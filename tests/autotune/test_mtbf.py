@@ -55,12 +55,18 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
     """The times are planted, so that degree 2, with no second copy, is 5% faster than any other plan."""
 
     def only_degree_2(study, *args):
-        (trial,) = (t for t in study.trials() if set(t.tp.values()) == {2} and t.micro_batches == 1 and not t.recompute)
+        (trial,) = (
+            t
+            for t in study.trials()
+            if set(t.strategy.tp.values()) == {2}
+            and t.strategy.step.micro_batches == 1
+            and not t.strategy.having("recompute")
+        )
         return confirm.Verdict(trial, 0.1, 3, trial, 0.1)
 
     monkeypatch.setattr(search, "confirm", only_degree_2)
     monkeypatch.setattr(
-        search.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.tp.values()) == {2} else 0.105
+        search.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.strategy.tp.values()) == {2} else 0.105
     )
     plans = {}
     for mtbf in ("30d", "1s"):

@@ -15,11 +15,11 @@ def _run(worker, script, folder):
     exec(script, {})
 
 
-def test_the_script_in_the_docs_trains_as_one_process_does(launcher, searched, tmp_path):
+def test_the_script_in_the_docs_trains_as_one_process_does(supervisor, searched, tmp_path):
     script = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/demo").symlink_to(searched.folder)
-    launcher.run(_run, script, tmp_path, world_size=2, device_type="cpu", log=tmp_path / "log", silence_s=120)
+    supervisor.call(_run, script, tmp_path, world_size=2, device_type="cpu", log=tmp_path / "log", silence_s=120)
 
     source = find_model(searched.model)
     model = source.model_class(source.config)

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from autotune.commands.dashboard.command import open_dashboard
-from autotune.report.display import plan_words
 from autotune.report.findings import Findings
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog
@@ -98,7 +97,7 @@ def test_the_report_of_a_real_search(browser, cli, searched, hostile):
         expect(page.locator(".hovertext")).to_contain_text("</script><img")
         assert page.locator("img, .hovertext a").count() == 0
 
-        uniform = next(trial for trial in trials if trial.uniform and trial.tp["embed"] == 2)
+        uniform = next(trial for trial in trials if trial.uniform and trial.strategy.tp["embed"] == 2)
         page.get_by_label("First trial").select_option(str(uniform.number))
         page.get_by_label("Second trial").select_option("7")
         assert [(name, ours[:4], theirs) for name, ours, theirs in rows(page, "differences")[:4]] == [
@@ -154,7 +153,7 @@ def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, c
     rounds = [times | {"7": 0.9} for times in study.get("confirmation")["step_times_s"]]
     study.set("confirmation", study.get("confirmation") | {"step_times_s": rounds})
     with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", width) as page:
-        confirmed, degrees = format_seconds(measured.step_time_s), plan_words(study.trials()[measured.trial])
+        confirmed, degrees = format_seconds(measured.step_time_s), study.trials()[measured.trial].strategy.words
         first = f"Trial {measured.trial} wins, at a confirmed {confirmed} a step: {degrees}."
         assert page.locator("#verdict p").first.inner_text() == first
         expect(page.locator("#verdict")).to_contain_text("fastest single trial, at 0.1 ms, but it took 900.0 ms")

@@ -14,7 +14,7 @@ from autotune.cost.model import CostModel
 from autotune.search.pipelines import best_cut, pipelines
 from autotune.search.sampler import Sampler
 from autotune.search.space import Space
-from autotune.study.record import TrialRecord
+from autotune.strategy import Strategy
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model, write_config
 from trainer import Plan
@@ -73,7 +73,7 @@ def test_every_proposal_is_a_plan_that_fits_and_comes_back_from_its_trial(world_
         layout = space.layout(candidate)
         assert model.predict(layout).peak_memory_bytes <= limit
         assert resolve(as_plan(layout), SHAPE) == layout != space.layout(replace(candidate, stages=()))
-        assert space.candidate_of(TrialRecord(0, "complete", **space.record(candidate))) == candidate
+        assert Strategy.from_fields(json.loads(json.dumps(candidate.to_fields()))) == candidate
 
 
 @pytest.mark.parametrize("limit", ["10GiB", "5000B"])

@@ -21,9 +21,10 @@ from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints
 from trainer.models.source import find_model
 from trainer.parallel import groups
+from trainer.parallel.pipeline import Pipeline
 from trainer.run import loop, probe, recovery
 from trainer.run.ledger import load_account
-from trainer.run.monitor import Watch
+from trainer.run.monitor import RunMonitor
 from trainer.step import Trainer
 
 pytestmark = pytest.mark.alone
@@ -36,7 +37,7 @@ def train(cli, device_type, monkeypatch, tmp_path):
     """Runs a plan with faults, and checks that they all struck and that no process is left."""
     gpus = 8 if device_type == "cuda" else 0  # Where there are fewer, the ranks share them.
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    monkeypatch.setattr("trainer.workers.group.STOPPED_S", 0.5)
+    monkeypatch.setattr("trainer.workers.supervisor.STOPPED_S", 0.5)
     monkeypatch.setitem(recovery.CONNECT_S, "cpu", 1.5)
     monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
     write_config(tmp_path / "tiny.json", "mistral")
@@ -170,34 +171,34 @@ def before_each_step(action):
     Trainer._commit = lambda trainer, *args: (action(trainer), commit(trainer, *args))[1]
 
 
-def dies_then_overflows(member, job):
+def dies_then_overflows(worker, job):
     def act(trainer):
-        if trainer.steps == 2 and member.worker == 2:
+        if trainer.steps == 2 and worker.number == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        if len(trainer._layout.groups["embed"]) == 1 and member.worker == 1:
+        if len(trainer._layout.groups["embed"]) == 1 and worker.number == 1:
             raise torch.OutOfMemoryError("planted")
 
     before_each_step(act)
-    loop.work(member, job)
+    loop.work(worker, job)
 
 
-def dies_while_sending(member, job):
+def dies_while_sending(worker, job):
     """Once in a send and once in a sum, each so large that the peer has read only a part."""
 
     def act(trainer):
         size, rank = trainer._layout.world_size, trainer._comm.rank
         if size > 1 and trainer.steps == 5 - size:
-            large = torch.ones(2**26, device=member.device)
+            large = torch.ones(2**26, device=worker.device)
             trainer._sum(large[:1].clone())
             if rank == size - 1:
                 threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
             while size == 2:
                 trainer._comm.all_reduce(large, (0, 1))()
             while rank != 1:
-                groups.exchange([(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
+                groups.exchange(trainer._comm.transport, [(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
 
     before_each_step(act)
-    loop.work(member, job)
+    loop.work(worker, job)
 
 
 def test_a_peer_that_dies_in_the_middle_of_a_message_does_not_hang_its_receiver(train):
@@ -205,16 +206,16 @@ def test_a_peer_that_dies_in_the_middle_of_a_message_does_not_hang_its_receiver(
     assert ended.status == 0 and "hung" not in ended.err and world_sizes() == [3, 3, 2, 1, 1], ended.err
 
 
-def signalled(member, job):
+def signalled(worker, job):
     def act(trainer):
-        if trainer.steps == 2 and member.worker == 1:
+        if trainer.steps == 2 and worker.number == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        if trainer.steps == 5 and member.worker == 1:
+        if trainer.steps == 5 and worker.number == 1:
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(60)
 
     before_each_step(act)
-    loop.work(member, job)
+    loop.work(worker, job)
 
 
 def test_a_signal_to_one_worker_is_named_and_so_is_the_servers_death(train):
@@ -228,14 +229,14 @@ class Recurring:
     def __init__(self, how):
         self.how = how
 
-    def __call__(self, member, job):
+    def __call__(self, worker, job):
         def act(trainer):
             if trainer.steps == 2 and trainer._comm.rank == 0:
-                trainer._saver.wait()  # Or the death would race with the save of step 2.
+                trainer._checkpoints.wait()  # Or the death would race with the save of step 2.
                 os.abort() if self.how == "die" else int("bad data")
 
         before_each_step(act)
-        loop.work(member, job)
+        loop.work(worker, job)
 
 
 @pytest.mark.parametrize(("how", "cause"), [("raise", "ValueError: invalid literal"), ("die", "signal 6")])
@@ -247,7 +248,7 @@ def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, ca
     assert "with no step past 2. Step 2 is saved" in ended.err
 
 
-def aborted_under_zero(member, job):
+def aborted_under_zero(worker, job):
     """An aborted NCCL gather gives garbage, and no error. Here the third step's all do, and its commit fails."""
     start_gather, commit, struck = groups.ProcessGroups.start_gather, Trainer._commit, []
 
@@ -264,7 +265,7 @@ def aborted_under_zero(member, job):
         raise RuntimeError("aborted")
 
     Trainer._commit = aborted
-    loop.work(member, job)
+    loop.work(worker, job)
 
 
 def test_what_an_aborted_collective_leaves_does_not_reach_the_state(train):
@@ -307,8 +308,8 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
     monkeypatch.setattr(
-        "autotune.commands.train.command.supervise",
-        lambda *args: (recovery.supervise(*args), clock.append(time.monotonic()))[0],
+        "autotune.commands.train.command.train_elastically",
+        lambda *args: (recovery.train_elastically(*args), clock.append(time.monotonic()))[0],
     )
     monkeypatch.setitem(recovery.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
     assert train({"world_size": 2, "default": {"tp": 2}}, 12, *options, faults=faults).status == 0 and not events(
@@ -320,17 +321,17 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     assert account.seconds["productive"] < 2.9 and 0 < account.exposed_communication < 1
 
 
-def slow_for_a_while(member, job):
+def slow_for_a_while(worker, job):
     """Compute is a sleep, so that the other processes on this machine do not matter."""
-    accumulate = Trainer._accumulate
+    accumulate = Pipeline.accumulate
 
-    def slowed(trainer, batch):
-        tokens = len(loop.rows_needed(trainer._layout, member.worker, job.rows, job.seq_len))
-        time.sleep(0.06 * tokens * (2.5 if member.worker == 1 and 3 <= trainer.steps < 16 else 1))
-        return accumulate(trainer, batch)
+    def slowed(pipeline, batch, seed, step):
+        tokens = len(loop.rows_needed(pipeline._model.layout, worker.number, job.rows, job.seq_len))
+        time.sleep(0.06 * tokens * (2.5 if worker.number == 1 and 3 <= step < 16 else 1))
+        return accumulate(pipeline, batch, seed, step)
 
-    Trainer._accumulate = slowed
-    loop.work(member, job)
+    Pipeline.accumulate = slowed
+    loop.work(worker, job)
 
 
 def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
@@ -341,7 +342,7 @@ def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
     train.assert_undisturbed()
 
 
-def congested_for_a_while(member, job, late_peer=False):
+def congested_for_a_while(worker, job, late_peer=False):
     congested, wait, exchange = [False], groups.ProcessGroups._wait, probe.exchange
 
     def slow_wait(self, works, cause):
@@ -352,12 +353,12 @@ def congested_for_a_while(member, job, late_peer=False):
 
     before_each_step(lambda trainer: congested.__setitem__(0, 6 <= trainer.steps < 18))
     # A busy host keeps its rank from most messages for a while, but not from all.
-    delays_s = cycle([0.06 * member.worker] * 10 + [0] * 3) if late_peer else repeat(0.06)
+    delays_s = cycle([0.06 * worker.number] * 10 + [0] * 3) if late_peer else repeat(0.06)
     groups.ProcessGroups._wait, probe.exchange = (
         slow_wait,
         lambda *args: (time.sleep(0.01 + (next(delays_s) if congested[0] else 0)), exchange(*args)),
     )
-    loop.work(member, job)
+    loop.work(worker, job)
 
 
 def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train, monkeypatch):
@@ -373,7 +374,7 @@ def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train,
 
 
 def test_a_late_peer_is_no_slow_link(train, monkeypatch):
-    probes, probe_links = [], Watch.probe
-    monkeypatch.setattr(Watch, "probe", lambda *args: probes.append(probe_links(*args)))
+    probes, probe_links = [], RunMonitor.probe
+    monkeypatch.setattr(RunMonitor, "probe", lambda *args: probes.append(probe_links(*args)))
     ended = train({"world_size": 2}, 22, work=partial(congested_for_a_while, late_peer=True))
     assert ended.status == 0 and len(probes) > 1 and not events("slow_link")

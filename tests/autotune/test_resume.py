@@ -109,11 +109,11 @@ class KilledAt:
     def __init__(self, rank, operation):
         self.rank, self.operation = rank, operation
 
-    def __call__(self, member, job):
+    def __call__(self, worker, job):
         def deadly(function):
             def call(*args, **kwargs):
                 self.operation -= 1
-                if self.operation < 0 and member.worker == self.rank:
+                if self.operation < 0 and worker.number == self.rank:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return function(*args, **kwargs)
 
@@ -122,7 +122,7 @@ class KilledAt:
         save.sync, save.save_file, shutil.rmtree, Path.rename = map(
             deadly, (save.sync, save.save_file, shutil.rmtree, Path.rename)
         )
-        return loop.work(member, job)
+        return loop.work(worker, job)
 
 
 def test_a_kill_at_any_stage_of_a_save_leaves_a_run_that_resumes(cli, command, monkeypatch, tmp_path):
@@ -166,7 +166,7 @@ def test_ctrl_c_saves_even_when_the_output_has_no_reader(command, tmp_path):
     assert list(list_checkpoints(tmp_path / "out/checkpoints")) == [len(losses(tmp_path / "out"))]
 
 
-def room_for_two(member, job):
+def room_for_two(worker, job):
     write = save.save_file
 
     def limited(tensors, path):
@@ -175,7 +175,7 @@ def room_for_two(member, job):
         )
 
     save.save_file = limited
-    return loop.work(member, job)
+    return loop.work(worker, job)
 
 
 def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, monkeypatch):
@@ -188,14 +188,14 @@ def test_on_a_small_disk_old_checkpoints_and_tensorboard_give_way(cli, command, 
     assert list(list_checkpoints(Path("out/checkpoints"))) == [4, 5]
 
 
-def disk_fills(member, job):
+def disk_fills(worker, job):
     write = save.save_file
 
     def full_after_step_two(tensors, path):
         return write(tensors, path) if "00002" in str(path) else Path("/dev/full").write_bytes(b"x")
 
     save.save_file = full_after_step_two
-    return loop.work(member, job)
+    return loop.work(worker, job)
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint_and_says_so(cli, command, monkeypatch, tmp_path):

@@ -19,6 +19,7 @@ from autotune.search.pipelines import pipelines
 from autotune.search.planner import Planner
 from autotune.search.solver import Solver
 from autotune.search.space import Space
+from autotune.strategy import Strategy
 from autotune.study.record import Study
 from tests.tiny import write_config
 from trainer import Plan, load_plan
@@ -172,8 +173,8 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
     ):
         assert cli("run", *searched.profiled, "--start-from", "p.json", "--trials", 4, "--out", "out").status == 0
     first, second, *_ = Study(tmp_path / "out").trials()
-    assert first.tp == {name: block.tp for name, block in plan.blocks.items()}
-    assert (second.micro_batches, second.recompute, second.tp["layers.1.mlp"]) == (3, ["layers.1.mlp"], 2)
+    assert first.strategy.tp == {name: block.tp for name, block in plan.blocks.items()}
+    assert second.strategy == Strategy.of(resolve(odd, find_model(searched.model).shape))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ from autotune.study.record import Study
 from autotune.study.storage import NAME
 from tests.tiny import write_config
 from trainer import Trainer, load_plan
+from trainer.workers.group import WorkerGroup
 
 
 def history(cli, folder="out"):
@@ -35,7 +37,7 @@ def test_the_plan_is_the_confirmed_winner(searched):
     trials, confirmation = study.trials(), study.get("confirmation")
     assert plan == searched.plan
     assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
-    assert {name: block.tp for name, block in plan.blocks.items()} == trials[plan.measured.trial].tp
+    assert {name: block.tp for name, block in plan.blocks.items()} == trials[plan.measured.trial].strategy.tp
     fresh = pd.Series([row[str(plan.measured.trial)] for row in confirmation["step_times_s"]])
     assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
     assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
@@ -84,6 +86,21 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     assert "The uniform plan wins" in ended.out
     measured = load_plan("out/plan.json").measured
     assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 6
+
+
+def with_its_pid(worker, *args):
+    print(f"pid {os.getpid()}", flush=True)
+    return trial._train_briefly(worker, *args)
+
+
+def test_a_second_trial_starts_no_process(cli, searched, monkeypatch, tmp_path):
+    monkeypatch.setattr(trial, "_train_briefly", with_its_pid)
+    started, start = [], WorkerGroup.start
+    monkeypatch.setattr(WorkerGroup, "start", lambda *args: started.append(start(*args)))
+    assert cli("run", *searched.job, "--trials", 3, "--out", "out").status == 0
+    pids = [set(re.findall(r"pid (\d+)", (tmp_path / f"out/logs/trial-{n}.log").read_text())) for n in range(3)]
+    assert len(pids[0]) == 2 and pids == [pids[0]] * 3
+    assert len(started) == 2, "nor do the profile, the confirmation and the check"
 
 
 def faulty(worker, job, plan, terms):
@@ -179,11 +196,11 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
     """On a clock that only the trials move, each by 45 s."""
     now = [0.0]
 
-    def slow_trial(launcher, job, plan, log, terms):
+    def slow_trial(supervisor, job, plan, log, terms):
         now[0] += 45
         return trial.Measurement(1.0, 1000, 1.0, 45.0, None, None, None, False)
 
-    for module in ("autotune.cli", "autotune.commands.run.command", "autotune.commands.run.budget"):
+    for module in ("autotune.commands.run.cli", "autotune.commands.run.command", "autotune.commands.run.budget"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("autotune.commands.run.search.run_trial", slow_trial)
     monkeypatch.setattr("autotune.search.sampler.FEWEST_MIXED", 20)
@@ -212,7 +229,7 @@ def slow_unless_tp1(worker, job, plan, terms):
     steps, step = [], Trainer.step
     delay_s = 0.0 if {block.tp for block in plan.blocks.values()} == {1} else 0.6
     Trainer.step = lambda *args: (steps.append(time.sleep(delay_s)), step(*args))[1]
-    result = trial._train_briefly(worker, job, plan, terms)
+    result, Trainer.step = trial._train_briefly(worker, job, plan, terms), step
     print(f"{len(steps)} steps", flush=True)
     return result
 
@@ -220,7 +237,7 @@ def slow_unless_tp1(worker, job, plan, terms):
 @pytest.mark.alone
 def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, searched, sharing, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", slow_unless_tp1)
-    monkeypatch.setattr(Sampler, "time_s", lambda _, candidate: sum(map(sum, candidate.degrees)))  # tp 1 first.
+    monkeypatch.setattr(Sampler, "time_s", lambda _, candidate: sum(candidate.tp.values()))  # tp 1 first.
     with sharing(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.commands.run.search.HOPELESS", 1.3)
         patch.setattr(trial, "TIMED_S", 0.5)
@@ -235,7 +252,7 @@ def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, search
 
 
 def test_the_result_says_where_the_time_goes(cli, searched, copied):
-    by_degree = {t.tp["embed"]: t.breakdown_s for t in Study(searched.folder).trials() if t.uniform}
+    by_degree = {t.strategy.tp["embed"]: t.breakdown_s for t in Study(searched.folder).trials() if t.uniform}
     for degree, split in by_degree.items():
         assert list(split) == ["embed", "attn", "mlp", "head"]
         assert all(causes["compute"] > 0 and causes["optimizer"] > 0 for causes in split.values())
@@ -245,13 +262,13 @@ def test_the_result_says_where_the_time_goes(cli, searched, copied):
     assert table["mlp.compute_s"][0] == pytest.approx(Study(copied).trials()[0].breakdown_s["mlp"]["compute"])
 
 
-def test_a_stored_study_of_version_1_is_extended(cli, launcher, tmp_path):
+def test_a_stored_study_of_version_1_is_extended(cli, supervisor, tmp_path):
     (out := tmp_path / "out").mkdir()
     for name in ("study.db", "profile.json"):
         shutil.copy(Path(__file__).parents[1] / "fixtures/v1" / name, out)
     study, before = Study(out, writable=True), Study(out).trials()
     job, stored = study.get("job"), study.get("confirmation")["step_times_s"]
-    hardware = inspect_hardware(launcher, job["nproc"], "cpu")
+    hardware = inspect_hardware(supervisor, job["nproc"], "cpu")
     study.set("job", job | {"hardware": hardware.summary, "hardware_fingerprint": hardware.fingerprint})
     size = ["--seq-len", job["seq_len"], "--global-batch", job["global_batch"], "--trials", len(before) + 1]
     assert cli("run", "--model", "demo", *size, "--memory-limit", job["memory_limit_bytes"], "--out", out).status == 0
@@ -272,10 +289,11 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     assert cli("run", *job, "--memory-limit", "1.2MB", "--out", "out").status == 0
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
     assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
-    assert any(t.recompute or t.light for t in trials if t.state == "complete")
-    assert len({str((t.tp, t.micro_batches, t.recompute, t.light, t.zero)) for t in trials}) == len(trials) >= 5
+    assert any(t.strategy.having("recompute") for t in trials if t.state == "complete")
+    assert len({t.strategy for t in trials}) == len(trials) >= 5
     assert all(
-        (t.params["micro_batches"], t.params["recomputed_blocks"]) == (t.micro_batches, len(t.recompute))
+        (t.params["micro_batches"], t.params["recomputed_blocks"])
+        == (t.strategy.step.micro_batches, len(t.strategy.to_fields()["recompute"]))
         for t in trials
     )
 

@@ -157,17 +157,17 @@ class Meddle:
     actions: dict
     worker: int = 0
 
-    def __call__(self, member, job):
+    def __call__(self, worker, job):
         commit = Trainer._commit
 
         def meddled(trainer, *args):
-            if member.worker == self.worker and (action := self.actions.pop(trainer.steps + 1, None)):
-                trainer._saver.wait()
-                action(member)
+            if worker.number == self.worker and (action := self.actions.pop(trainer.steps + 1, None)):
+                trainer._checkpoints.wait()
+                action(worker)
             return commit(trainer, *args)
 
         Trainer._commit = meddled
-        return loop.work(member, job)
+        return loop.work(worker, job)
 
 
 def die(_):
@@ -182,10 +182,10 @@ def cut_short(_):
     os.truncate("ids.npy", 200)
 
 
-def replace_and_die(member):
+def replace_and_die(worker):
     np.save("new.npy", np.ones(14 * 8, int))
     os.rename("new.npy", "ids.npy")
-    die(member)
+    die(worker)
 
 
 @pytest.mark.parametrize("action", [write_over, cut_short, replace_and_die])
@@ -231,8 +231,8 @@ def remove(_):
         shutil.rmtree("out", ignore_errors=True)
 
 
-def remove_and_reuse(member):
-    remove(member)
+def remove_and_reuse(worker):
+    remove(worker)
     os.makedirs("out/generations")
     Path("out/generations/1").write_text("another run's")
 
@@ -265,8 +265,8 @@ def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch):
     def opened(path, mode="r", *args, **options):
         return (mode[0] in "aw" and full()) or open_path(path, mode, *args, **options)
 
-    order = recovery.Supervisor._order
-    monkeypatch.setattr(recovery.Supervisor, "_order", lambda *args: (worlds.append(1), order(*args))[1])
+    order = recovery.ElasticRun._order
+    monkeypatch.setattr(recovery.ElasticRun, "_order", lambda *args: (worlds.append(1), order(*args))[1])
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *args, **options: full() or make(*args, **options))
     monkeypatch.setattr(Path, "open", opened)
     monkeypatch.setattr(recovery, "work", Meddle({6: die}, worker=1))

@@ -139,8 +139,8 @@ def test_the_fingerprint_tells_builds_apart_but_not_twins(nvml):
     assert describe_gpus([a, b]).fingerprint == describe_gpus([b, a]).fingerprint != describe_gpus([a, c]).fingerprint
 
 
-def test_the_real_devices(launcher, device_type, tmp_path):
-    (device,) = find_hardware(launcher, 1, device_type, tmp_path / "log").devices
+def test_the_real_devices(supervisor, device_type, tmp_path):
+    (device,) = find_hardware(supervisor, 1, device_type, tmp_path / "log").devices
     assert device.name and device.memory_bytes > 2**30
     assert device.max_clock_mhz if device_type == "cuda" else device.threads
 

@@ -10,10 +10,10 @@ from trainer.models.source import find_model
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
-def test_each_distinct_block_and_collective_is_measured(launcher, device_type, tmp_path, world_size):
+def test_each_distinct_block_and_collective_is_measured(supervisor, device_type, tmp_path, world_size):
     source = find_model(write_config(tmp_path / "tiny.json", "qwen2", num_hidden_layers=3))
-    hardware, progress = find_hardware(launcher, world_size, device_type, tmp_path / "log"), []
-    profile = measure_profile(launcher, source, hardware, 3, 16, tmp_path / "log", progress.append)
+    hardware, progress = find_hardware(supervisor, world_size, device_type, tmp_path / "log"), []
+    profile = measure_profile(supervisor, source, hardware, 3, 16, tmp_path / "log", progress.append)
 
     assert progress == sorted(progress) and progress[-1] == 1
     # Layer 0 attends to everything, and layers 1 and 2 through a window.

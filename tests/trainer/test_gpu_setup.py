@@ -9,8 +9,7 @@ import torch
 
 from tests.tiny import write_config
 from trainer import environment
-from trainer.workers import cluster
-from trainer.workers.launcher import local_world
+from trainer.workers.devices import local_world
 
 
 def settings(worker):
@@ -31,12 +30,10 @@ def test_every_worker_has_one_nccl_set_up_and_the_users_own_wins(on_ranks):
 )
 def test_a_launch_that_wastes_or_hides_gpus_is_warned_of(monkeypatch, tasks, gpus, words):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(
-        cluster, "current", SimpleNamespace(placements=[SimpleNamespace(bound=True)] * tasks, hosts=[tasks])
-    )
+    cluster = SimpleNamespace(placements=[SimpleNamespace(bound=True)] * tasks, hosts=[tasks])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert local_world(None) == (tasks, "cuda")
+        assert local_world(None, cluster) == ([tasks], "cuda")
     assert [words in str(warning.message) for warning in caught] == [True] * bool(words)
 
 

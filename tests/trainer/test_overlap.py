@@ -109,17 +109,16 @@ def host_waits(worker):
             torch.cuda.set_sync_debug_mode("default")
             return sum("synchronizing" in str(warning.message) for warning in caught) - 1  # The commit's.
         # On the CPU: the operations that would wait on a GPU, from the first forward to the last backward.
-        log, run = (
-            Log({aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}),
-            trainer._model.forward_backward,
-        )
+        log, calls = Log({aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}), []
 
-        def watched(*args):
+        def watched(run, *args):
             with log:
-                return run(*args)
+                return calls.append(run) or run(*args)
 
-        trainer._model.forward_backward = watched
+        for phase in ("forward", "backward"):
+            setattr(trainer._model, phase, functools.partial(watched, getattr(trainer._model, phase)))
         trainer.step(BATCH)
+        assert len(calls) == 4
         return len(log.events)
 
 

@@ -9,9 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model
 from trainer import Plan, Trainer
-from trainer.workers.launcher import WorkerFailure
+from trainer.workers.messages import Release
+from trainer.workers.supervisor import State, WorkerFailure
+
+
+def own_pid(worker):
+    print("called")
+    return os.getpid()
 
 
 def misbehave(worker, fault):
@@ -41,13 +48,37 @@ def misbehave(worker, fault):
     ],
 )
 @pytest.mark.alone
-def test_the_guilty_rank_is_named(launcher, tmp_path, fault, cause, reason, logged):
-    pids, log = [], tmp_path / "ranks.log"
+def test_the_guilty_rank_is_named(supervisor, tmp_path, fault, cause, reason, logged):
+    where = {"world_size": 3, "device_type": "cpu", "log": (log := tmp_path / "ranks.log")}
+    pids = supervisor.call(own_pid, **where)
     with pytest.raises(WorkerFailure) as failure:
-        launcher.run(misbehave, fault, world_size=3, device_type="cpu", log=log, silence_s=3, on_start=pids.extend)
+        supervisor.call(misbehave, fault, silence_s=3, **where)
     assert failure.value.cause == cause and reason in failure.value.reason
     assert logged in log.read_text()
     assert len(pids) == 3 and not any(map(psutil.pid_exists, pids))
+    assert len(set(supervisor.call(own_pid, **where)) - set(pids)) == 3, "the next call gets a new world"
+
+
+def test_ranks_stay_for_the_next_call_which_has_its_own_log(supervisor, tmp_path):
+    def call(name, world_size=2):
+        return supervisor.call(own_pid, world_size=world_size, device_type="cpu", log=tmp_path / name)
+
+    first = call("first.log")
+    assert call("second.log") == first and supervisor.state is State.IDLE
+    assert [(tmp_path / name).read_text().count("called") for name in ("first.log", "second.log")] == [2, 2]
+    os.kill(first[1], signal.SIGKILL)
+    until(lambda: not alive(psutil.Process(first[1])))
+    assert not set(again := call("third.log")) & set(first), "a death between calls fails neither"
+    assert len(call("fourth.log", 1)) == 1 and not any(map(psutil.pid_exists, again))
+
+
+def says_something_new(worker):
+    worker.send(Release())
+
+
+def test_a_message_that_nothing_expects_is_an_error(on_ranks):
+    with pytest.raises(TypeError, match=r"sent Release\(\)"):
+        on_ranks(1, says_something_new)
 
 
 def fails_in_a_trainer(worker):

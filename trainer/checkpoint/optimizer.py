@@ -16,7 +16,7 @@ from trainer.checkpoint.format import Index
 from trainer.checkpoint.values import decode, encode
 from trainer.errors import InputError, one_line
 
-Groups = list[dict[str, Any]]
+GroupSettings = list[dict[str, Any]]
 ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 SCRIPTS_OWN = ("lr", "betas", "momentum", "weight_decay", "eps")  # Settings that a script may change by hand.
 
@@ -60,9 +60,9 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
                 loaded[key] = value if value.dtype == stored[key].dtype else stored[key].to(value.device)
 
 
-def settings(optimizer: Optimizer) -> Groups:
+def settings(optimizer: Optimizer) -> GroupSettings:
     """Each group's, encoded."""
-    found: Groups = []
+    found: GroupSettings = []
     for group in optimizer.param_groups:
         found.append({})
         for key in group.keys() - {"params", "param_names"}:
@@ -71,7 +71,7 @@ def settings(optimizer: Optimizer) -> Groups:
     return found
 
 
-def changes(optimizer: Optimizer, first: Groups) -> Groups:
+def changes(optimizer: Optimizer, first: GroupSettings) -> GroupSettings:
     """The settings that have changed since `first`, each with its first value and its value now."""
     return [
         {key: [before.get(key), value] for key, value in now.items() if key not in before or before[key] != value}

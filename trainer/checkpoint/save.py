@@ -23,8 +23,8 @@ from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
-from trainer.layout.shards import Holdings, deal_out, local_offset
-from trainer.parallel.world import world_timeout
+from trainer.layout.ranges import Holdings, deal_out, local_offset
+from trainer.parallel.world import gathered, world_timeout
 
 LARGEST = 1e19  # The square of a larger weight overflows, so no norm of it is finite.
 
@@ -141,8 +141,7 @@ class Saver:
             outcome = None, action() if action else None
         except (OSError, SafetensorError, ValueError) as error:
             outcome = getattr(error, "strerror", None) or one_line(error), None  # type: ignore[assignment]
-        outcomes: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(outcomes, outcome, self._group)
+        outcomes = gathered(outcome, self._group)
         if failures := [failure for failure, _ in outcomes if failure]:
             raise RunError(failures[0])
         return [result for _, result in outcomes]

@@ -1,7 +1,7 @@
 """What a rank has of the training's state, and how that is filled from a checkpoint of any plan."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
-from trainer.checkpoint.optimizer import is_stock, load, pack, unpack
+from trainer.checkpoint.optimizer import is_stock, load, pack, settings, unpack
 from trainer.errors import InputError
+from trainer.layout.ranges import Holdings
 from trainer.layout.shape import ModelShape, Param
-from trainer.layout.shards import Holdings, Layout
+from trainer.layout.shards import Layout
+from trainer.layout.transfers import on_rank_zero
 from trainer.models.stored import Part, StoredTensor
-from trainer.models.weights import derive_seed
-from trainer.parallel.move import take
+from trainer.models.weights import Weights, derive_seed
+from trainer.parallel.groups import Transport
+from trainer.parallel.move import move, take
+from trainer.parallel.world import gathered, raise_on_all
+from trainer.parallel.zero import Zero
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,35 @@ class ParamState:
     others: dict[str, Any]  # The rest of the optimizer's state.
 
 
-@dataclass(frozen=True)
-class State:
-    layout: Layout
-    masters: dict[str, nn.Parameter]
-    owned: dict[str, tuple[range, ...]]
-    optimizer: torch.optim.Optimizer
+class TrainingState:
+    def __init__(self, layout: Layout, zero: Zero, transport: Transport) -> None:
+        self.layout, self._zero, self._transport = layout, zero, transport
+        self.masters, self.owned = zero.masters, zero.owned
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer, self.first_settings = optimizer, settings(optimizer)
+
+    def load_weights(self, weights: Weights, from_rank_zero: bool) -> None:
+        for name, whole in weights:
+            param, master = self.layout.params[name][1], self.masters[name]
+            if from_rank_zero and isinstance(whole, Tensor):
+                before = on_rank_zero(param.whole, self.layout.world_size)
+                move(self._transport, whole, before, master, self._owners[name], param.dim)
+            else:
+                take(whole, master, self.owned[name], param.dim)
+            del whole  # Before the next is made.
+        self._zero.publish()
+
+    def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Joins tensors that are cut as the masters are, on rank 0."""
+        joined = {}
+        for name, tensor in tensors.items():
+            param = self.layout.params[name][1]
+            after = on_rank_zero(param.whole, self.layout.world_size)
+            target = tensor.new_empty(param.shape_of(*after[dist.get_rank()]))
+            move(self._transport, tensor, self._owners[name], target, after, param.dim)
+            joined[name] = target.cpu()
+        return joined
 
     @cached_property
     def _owners(self) -> dict[str, Holdings]:
@@ -69,8 +97,7 @@ class State:
         state = self.kept()
         if is_stock(self.optimizer):
             return state, {}, None
-        found: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(found, (self._outline(state), self.shards_key))
+        found = gathered((self._outline(state), self.shards_key))
         if found[0][0] is not None and len({outline for outline, _ in found}) == 1:
             return state, {}, None
         writers = {key: rank for rank, (_, key) in enumerate(found)}
@@ -80,9 +107,7 @@ class State:
             packed = pack(self.optimizer) if writers[self.shards_key] == dist.get_rank() else None
         except InputError as error:
             fault = error
-        dist.all_gather_object(found, fault)
-        if fault := next(filter(None, found), None):
-            raise fault
+        raise_on_all(fault)
         return weights, writers, packed
 
     def _outline(self, state: list[ParamState]) -> int | None:
@@ -120,6 +145,7 @@ class State:
             if master in numbering and kept:
                 loaded[numbering[master]] = kept
         load(optimizer, {**optimizer.state_dict(), "state": loaded})
+        self._zero.publish()
 
 
 def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimizer: str) -> None:
@@ -131,12 +157,15 @@ def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimi
         raise InputError(f"{checkpoint} holds the state of {index.optimizer}, but the optimizer here is {optimizer}.")
 
 
-def restore(state: State, checkpoint: Path, index: Index) -> None:
+def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
     """Each rank reads only its own spans."""
     optimizer = state.optimizer
     require_compatible(checkpoint, index, state.layout.shape, type(optimizer).__name__)
-    if index.whole_states:
-        _require_same_shards(state, checkpoint, index)
+    if index.whole_states and not all(gathered(state.shards_key in index.whole_states)):
+        raise InputError(
+            f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be cut anew. "
+            "Load it with the optimizer's groups as they were, under a plan that cuts the model as the saved one did."
+        )
 
     def read(name: str, slot: str, target: Tensor) -> None:
         param, spans = state.layout.params[name][1], index.params[name].spans
@@ -154,13 +183,3 @@ def restore(state: State, checkpoint: Path, index: Index) -> None:
     if index.whole_states:
         with safe_open(checkpoint / rank_file(index.whole_states[state.shards_key]), "pt") as tensors:
             load(optimizer, unpack(tensors.get_tensor(PACKED)))
-
-
-def _require_same_shards(state: State, checkpoint: Path, index: Index) -> None:
-    found: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, state.shards_key in index.whole_states)
-    if not all(found):
-        raise InputError(
-            f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be cut anew. "
-            "Load it with the optimizer's groups as they were, under a plan that cuts the model as the saved one did."
-        )

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from trainer.layout.shards import Groups, Layout, shard_units
+from trainer.layout.ranges import Groups
+from trainer.layout.shards import Layout
+from trainer.layout.splits import split_of
 from trainer.layout.tokens import attention_groups, cut_tokens, micro_batch_rows, sequence_owners
 
 Shares = tuple[float, ...] | None
@@ -22,9 +24,9 @@ class Loads:
         for block in shape.blocks[1:]:
             weights = sum(param.elements(param.whole) for param in block.params)
             weights = block.units * shape.hidden if block.kind == "head" else weights
-            weights *= 4 if block.name in layout.recomputed else 3
+            weights *= 4 if layout.options_of(block.name).recompute is True else 3
             for group in layout.groups[block.name]:
-                widths = np.array([len(units) / block.units for units in shard_units(block, len(group))])
+                widths = np.array(list(map(len, split_of(block).units(block, len(group))))) / block.units
                 self._per_token[group.start : group.stop, group.start : group.stop] += weights * widths[:, None]
 
     def of(self, shares: Shares) -> np.ndarray:

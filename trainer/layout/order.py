@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trainer.layout.ranges import pieces
 from trainer.layout.schedule import Swap, interleaved
 from trainer.layout.shape import Block, Param
-from trainer.layout.shards import Layout, pieces
-from trainer.layout.tokens import TokenCut, layout_cut, loss_chunks, micro_batch_rows
-from trainer.plan import Recompute
+from trainer.layout.shards import Layout
+from trainer.layout.splits import Op, Phase, split_of
+from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
 
-Op = Literal["all_gather", "reduce_scatter", "all_reduce", "send_recv"]
-Phase = Literal["forward", "backward"]
 Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.
 
 COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to pause and to save.
@@ -98,27 +97,6 @@ def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucke
     return list(buckets.values())
 
 
-def block_exchanges(
-    block: Block, phase: Phase, recompute: Recompute, group_size: int, tokens: int, hidden: int
-) -> list[tuple[Op, int]]:
-    """The collectives inside one group of one block, each with its size in elements."""
-    if group_size == 1 or tokens == 0:
-        return []
-    gather: tuple[Op, int] = ("all_gather", tokens * hidden)
-    scatter: tuple[Op, int] = ("reduce_scatter", tokens * hidden)
-    if block.kind == "embed":  # Every rank has the token ids, and they have no gradient.
-        return [scatter] if phase == "forward" else [gather]
-    if block.kind == "head":  # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
-        sizes = [group_size * len(range(tokens)[chunk]) for chunk in loss_chunks(tokens, hidden)]
-        normalisers: list[tuple[Op, int]] = [("all_gather", size) for size in sizes]
-        return [gather, *normalisers, scatter] if phase == "forward" else []
-    norms: list[tuple[Op, int]] = [("all_gather", group_size * tokens)] * block.spanning_norms
-    if phase == "backward" and recompute == "light":  # Only the input projections' weight gradients need the tokens.
-        return [gather, *norms, gather, scatter]
-    again = [gather, *norms] if phase == "backward" and recompute else []
-    return [gather, *again, *norms, scatter]
-
-
 def weight_uses(blocks: Sequence[Block], tied: bool, reach: Reach) -> list[str]:
     """Of a stage's blocks, those whose weights a pass needs, in order. ZeRO gathers each while the one before runs.
 
@@ -140,7 +118,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     uses: Iterator[str] = iter(())
 
     def under_zero(op: Op, block: Block, *zero: int) -> Iterator[Collective]:
-        if layout.zero.get(block.name) in zero:
+        if layout.options_of(block.name).zero in zero:
             for bucket in zero_buckets(layout, block, trained_only=op == "reduce_scatter"):
                 yield Collective(op, bucket.holders, bucket.elements)
 
@@ -152,12 +130,10 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
         if phase == "forward" or block.layer is not None:
             yield from gather_next()
-        recompute = layout.recompute(block.name)
+        split, options = split_of(block), layout.options_of(block.name)
         for group in layout.groups[block.name]:
-            for op, elements in block_exchanges(
-                block, phase, recompute, len(group), len(cut.span(group)), shape.hidden
-            ):
-                yield Collective(op, tuple(group), elements)
+            for exchange in split.exchanges(shape, block, phase, options, cut.counts(group)):
+                yield Collective(exchange.op, tuple(group), exchange.elements)
 
     def run(parts: Sequence[range], counting: bool) -> Iterator[Collective]:
         nonlocal uses

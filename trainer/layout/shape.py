@@ -4,10 +4,12 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from trainer.errors import InputError
-from trainer.families import Family
+from trainer.families import BUILT_IN, Family
 
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
@@ -83,6 +85,16 @@ class Block:
     def signature(self) -> tuple[object, ...]:
         return self.kind, self.units, self.variant, tuple(param.shape for param in self.params)
 
+    @property
+    def mixes_sequence(self) -> bool:
+        """Whether it needs whole sequences. Any other block works on each token alone."""
+        return self.kind == "attn"
+
+    @property
+    def matrices(self) -> list[Param]:
+        """In a layer's block, the output projection comes first."""
+        return [param for param in self.params if param.is_matrix]
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -99,6 +111,25 @@ class ModelShape:
     @property
     def vocabulary(self) -> int:
         return self.blocks[0].units
+
+    @property
+    def built_in(self) -> bool:
+        return self.table == BUILT_IN.get(self.family)
+
+    @cached_property
+    def layer_blocks(self) -> tuple[Block, ...]:
+        """All but the embedding and the head."""
+        return tuple(block for block in self.blocks if block.layer is not None)
+
+    @cached_property
+    def layers(self) -> tuple[tuple[Block, ...], ...]:
+        """Each layer's blocks, in the order in which they run."""
+        return tuple(tuple(blocks) for _, blocks in groupby(self.layer_blocks, attrgetter("layer")))
+
+    @property
+    def heads(self) -> int:
+        """Of the first attention."""
+        return next(block.units for block in self.blocks if block.mixes_sequence)
 
     def require_length(self, positions: int, origin: str) -> None:
         if self.max_positions and positions > self.max_positions:
@@ -127,5 +158,4 @@ class ModelShape:
 
     @property
     def summary(self) -> str:
-        layers = len(self.blocks) // 2 - 1
-        return f"{self.family}, {layers} layers, hidden {self.hidden}, {self.elements:,} parameters"
+        return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {self.elements:,} parameters"

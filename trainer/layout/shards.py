@@ -1,73 +1,21 @@
 """The layout: which range of which parameter each rank holds under a plan."""
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from trainer.errors import InputError
+from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
-from trainer.plan import BlockPlan, Plan, Recompute, Stage
+from trainer.layout.splits import split_of
+from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options
 
 STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
-
-Groups = tuple[range, ...]
-Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
-
-
-def partition(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
-    """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
-    edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
-    return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
-
-
-def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
-    """Cuts `span` into runs in proportion to `weights`."""
-    if len(set(weights)) == 1:
-        return partition(span, len(weights))
-    *before, total = accumulate(weights)
-    edges = [span.start + int(len(span) * weight / total + 0.5) for weight in before]
-    return tuple(range(a, b) for a, b in pairwise([span.start, *edges, span.stop]))
-
-
-@lru_cache(maxsize=1024)
-def _cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
-    # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
-    align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
-    return partition(range(units), parts, align)
-
-
-def shard_units(block: Block, group_size: int) -> tuple[range, ...]:
-    """The units of each member of a group."""
-    return _cut_width(block.units, group_size, block.kind != "attn")
-
-
-def holdings(block: Block, param: Param, groups: Groups) -> Holdings:
-    return [param.spans(units, block.units) for group in groups for units in shard_units(block, len(group))]
-
-
-def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, tuple[int, ...]]]:
-    """Cuts a parameter at every edge, and gives each piece with the ranks that hold it."""
-    edges = sorted({edge for spans in held for span in spans for edge in (span.start, span.stop)}.union(more_edges))
-    holders: list[list[int]] = [[] for _ in edges[1:]]
-    for rank, spans in enumerate(held):
-        for span in spans:
-            for index in range(bisect_left(edges, span.start), bisect_left(edges, span.stop)):
-                holders[index].append(rank)
-    return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
-
-
-def deal_out(held: Holdings) -> Holdings:
-    """Gives each index to just one of its holders, evenly."""
-    owned: list[list[range]] = [[] for _ in held]
-    for span, holders in pieces(held):
-        for rank, share in zip(holders, partition(span, len(holders)), strict=True):
-            owned[rank] += [share] if share else []
-    return [tuple(spans) for spans in owned]
+PLAIN = BlockOptions()
 
 
 def zero_stage(param: Param, groups: Groups, asked: int) -> int:
@@ -76,24 +24,40 @@ def zero_stage(param: Param, groups: Groups, asked: int) -> int:
     return asked if applies else 0
 
 
-def local_offset(held: tuple[range, ...], span: range) -> int:
-    """Where `span` starts in a shard that stores the spans `held` end to end."""
-    return sum(min(max(span.start - part.start, 0), len(part)) for part in held)
-
-
 @dataclass(frozen=True)
 class Layout:
     shape: ModelShape
     groups: dict[str, Groups]
-    recomputed: frozenset[str] = frozenset()  # In full.
-    micro_batches: int = 1
-    zero: dict[str, int] = field(default_factory=dict)  # The stage of each block that has one.
-    compiled: bool | None = None  # None leaves it to the device.
+    options: dict[str, BlockOptions] = field(default_factory=dict)  # Of the blocks that are not at the defaults.
+    step: StepOptions = field(default_factory=StepOptions)
     shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
-    light: frozenset[str] = frozenset()  # The blocks that recompute all but their matmuls and attention.
 
-    def recompute(self, name: str) -> Recompute:
-        return name in self.recomputed or ("light" if name in self.light else False)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", {name: own for name, own in self.options.items() if own != PLAIN})
+
+    def options_of(self, block: str) -> BlockOptions:
+        return self.options.get(block, PLAIN)
+
+    def having(self, option: str) -> dict[str, Any]:
+        """The blocks in which an option is not at its default, each with its value."""
+        return {name: chosen[option] for name, own in self.options.items() if option in (chosen := chosen_options(own))}
+
+    def with_option(self, option: str, values: Mapping[str, Any]) -> "Layout":
+        """`values` is by block. The other blocks keep theirs."""
+        changed = {name: self.options_of(name)._replace(**{option: value}) for name, value in values.items()}
+        return replace(self, options=self.options | changed)
+
+    def recomputing(self, way: Recompute) -> "Layout":
+        """Every layer recomputes at least this much."""
+        blocks = (block.name for block in self.shape.layer_blocks if self.options_of(block.name).recompute is not True)
+        return self.with_option("recompute", dict.fromkeys(blocks, way)) if way else self
+
+    def with_micro_batches(self, count: int) -> "Layout":
+        return replace(self, step=self.step._replace(micro_batches=count))
+
+    @property
+    def micro_batches(self) -> int:
+        return self.step.micro_batches
 
     @property
     def world_size(self) -> int:
@@ -107,6 +71,11 @@ class Layout:
     def stages(self) -> tuple[range, ...]:
         """The ranks of each. A layout with no pipeline has one."""
         return tuple(dict.fromkeys(map(self.ranks, self.shape.blocks)))
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        """The number of layers in each stage."""
+        return tuple(Counter(self.ranks(layer[0]) for layer in self.shape.layers).values())
 
     @cached_property
     def edges(self) -> list[tuple[int, ...]]:
@@ -133,7 +102,7 @@ class Layout:
 
     def units(self, block: Block, rank: int) -> range:
         group = self.group(block, rank)
-        return shard_units(block, len(group))[rank - group.start]
+        return split_of(block).units(block, len(group))[rank - group.start]
 
     def held(self, name: str, rank: int) -> tuple[range, ...]:
         block = next((user for user in self._users(name) if rank in self.ranks(user)), None)
@@ -143,12 +112,14 @@ class Layout:
         found: list[tuple[range, ...]] = [()] * self.world_size
         for block in self._users(name):
             ranks = self.ranks(block)
-            found[ranks.start : ranks.stop] = holdings(block, self.params[name][1], self.groups[block.name])
+            found[ranks.start : ranks.stop] = split_of(block).holdings(
+                block, self.params[name][1], self.groups[block.name]
+            )
         return found
 
     def zero_of(self, name: str) -> int:
         block, param = self.params[name]
-        asked = 0 if self._users(name)[1:] else self.zero.get(block.name, 0)
+        asked = 0 if self._users(name)[1:] else self.options_of(block.name).zero
         return zero_stage(param, self.groups[block.name], asked)
 
     def owners(self, name: str) -> Holdings:
@@ -224,13 +195,13 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
     for name, entry in entries.items():
-        if (
-            key := (stages[name], entry.tp, None if entry.groups is None else tuple(map(tuple, entry.groups)))
-        ) not in made:
+        key = stages[name], entry.tp, None if entry.groups is None else tuple(map(tuple, entry.groups))
+        if key not in made:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
-    zero = {name: (plan.zero or 0) if entry.zero is None else entry.zero for name, entry in entries.items()}
-    if tied and (groups["embed"], zero["embed"]) != (groups["head"], zero["head"]):
+    options = {name: plan._options_of(entry) for name, entry in entries.items()}
+    options |= {name: options[name]._replace(recompute=False) for name in ("embed", "head")}  # Nothing to make again.
+    if tied and (groups["embed"], options["embed"]) != (groups["head"], options["head"]):
         raise InputError(
             f"{origin}: embed and head have different groups or zero, but this model ties their weights. "
             "Give both the same."
@@ -241,43 +212,37 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {block.units} "
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
             )
-    recomputed, light = (
-        frozenset(block.name for block in shape.blocks[1:-1] if entries[block.name].recompute == way)
-        for way in (True, "light")
-    )
-    staged: dict[str, int] = {name: stage for name, stage in zero.items() if stage}
-    token_shares = tuple(plan.shares) if plan.shares else None
-    return Layout(shape, groups, recomputed, plan.micro_batches, staged, plan.compile, token_shares, light)
+    return Layout(shape, groups, options, plan._step_options, tuple(plan.shares) if plan.shares else None)
 
 
 def as_plan(layout: Layout) -> Plan:
     """The plan that resolves to `layout`. It names every block."""
     blocks = {}
     for name, groups in layout.groups.items():
-        saving: dict[str, Any] = {"recompute": layout.recompute(name) or None, "zero": layout.zero.get(name)}
+        options = chosen_options(layout.options_of(name))
         if len(set(map(len, groups))) == 1:
-            blocks[name] = BlockPlan(tp=len(groups[0]), **saving)
+            blocks[name] = BlockPlan(tp=len(groups[0]), **options)
         else:
-            blocks[name] = BlockPlan(groups=[list(group) for group in groups], **saving)
-    layers = Counter(map(layout.ranks, layout.shape.blocks[1:-1:2]))
+            blocks[name] = BlockPlan(groups=[list(group) for group in groups], **options)
+    stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
     return Plan(
         world_size=layout.world_size,
-        micro_batches=layout.micro_batches,
-        compile=layout.compiled,
         shares=list(layout.shares) if layout.shares else None,
-        stages=[Stage(ranks=list(ranks), layers=n) for ranks, n in layers.items()] if len(layers) > 1 else None,
+        stages=stages if len(stages) > 1 else None,
         blocks=blocks,
+        **layout.step._asdict(),
     )
 
 
 def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:
     """By block, from each stage's ranks and number of layers."""
-    by_layer = [ranks for ranks, layers in stages for _ in range(2 * layers)]
-    return {b.name: ranks for b, ranks in zip(shape.blocks, [by_layer[0], *by_layer, by_layer[-1]], strict=True)}
+    by_layer = (ranks for ranks, layers in stages for _ in range(layers))
+    inner = {block.name: ranks for layer, ranks in zip(shape.layers, by_layer, strict=True) for block in layer}
+    return {"embed": stages[0][0], **inner, "head": stages[-1][0]}
 
 
 def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
-    layers = len(shape.blocks) // 2 - 1
+    layers = len(shape.layers)
     stages = [(range(stage.ranks[0], stage.ranks[-1] + 1), stage.layers) for stage in plan.stages or ()]
     if stages and (listed := sum(count for _, count in stages)) != layers:
         raise InputError(f"{plan._origin}: its stages have {listed} layers in all, but the model has {layers}.")

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from trainer.layout.shards import Groups, Layout, partition, partition_by
+from trainer.layout.ranges import Groups, partition, partition_by
+from trainer.layout.shards import Layout
 from trainer.layout.transfers import Transfer, transfers
-
-OVERLAP_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class TokenCut:
 
 
 def attention_groups(layout: Layout) -> set[Groups]:
-    return {layout.groups[block.name] for block in layout.shape.blocks if block.kind == "attn"}
+    return {layout.groups[block.name] for block in layout.shape.blocks if block.mixes_sequence}
 
 
 def sequence_owners(attention: Iterable[Groups]) -> list[range]:
@@ -85,17 +84,3 @@ def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]
                 min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)
             ]
     return needed
-
-
-def own_rows_first(owned: int) -> bool:
-    """Whether a rank multiplies its own tokens apart, beside an exchange. Each product reads the whole weight."""
-    return owned >= OVERLAP_ROWS
-
-
-def loss_chunks(tokens: int, hidden: int) -> list[slice]:
-    """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard.
-
-    Each chunk reads and writes that shard's fp32 gradient. On a GPU, the matmul hides that only with some 2,000 tokens.
-    """
-    size = max(hidden // 2, 2048 if hidden >= 1024 else 32)
-    return [slice(start, start + size) for start in range(0, tokens, size)]

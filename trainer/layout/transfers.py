@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer.layout.shards import Holdings, pieces
+from trainer.layout.ranges import Holdings, pieces
 
 
 @dataclass(frozen=True)

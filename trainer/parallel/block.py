@@ -1,10 +1,9 @@
-"""One rank's shard of an attention or an MLP: gather the group's tokens, compute this shard, scatter the sum."""
+"""One rank's shard of an attention or an MLP. Its split, in layout/splits.py, decides what is exchanged and when."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.families import Attention, Experts, Mlp
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
+from trainer.layout.splits import split_of
 from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
@@ -30,7 +30,7 @@ from trainer.parallel.projections import (
 )
 from trainer.parallel.recompute import keeping_inputs, keeping_matmuls, norm_function, wrap_norm
 from trainer.parallel.route import Route
-from trainer.plan import Recompute
+from trainer.plan import BlockOptions
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,40 @@ class Pass:
     layout: Layout
     balance: Balance | None
     counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
+
+
+@dataclass
+class ShardCall:
+    """The operations of which a split makes one call of a block."""
+
+    route: Route
+    norm: Callable[[Tensor], Tensor]
+    stock: Callable[..., Tensor]
+    inputs: list[Projection]
+    output: Projection | None
+    entered: bool = False  # A second entry or exit is a recomputation's.
+    left: bool = False
+    keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
+
+    @property
+    def has_projections(self) -> bool:
+        """Whether the first and last matmuls are ours to run, beside the exchanges."""
+        return bool(self.output and self.route.span)
+
+    def gather_and_compute(self, own_NH: Tensor, fused: bool) -> Tensor:
+        tokens_TH = self.route.gather(self.norm(own_NH))
+        return self.stock(tokens_TH, fused=fused) if self.route.span else tokens_TH
+
+    def gather_and_project(self, own_NH: Tensor, regather: bool) -> tuple[Tensor, ...]:
+        again, self.entered = self.entered, True
+        return GatherAndProject.apply(self.route.sendable(self.norm(own_NH)), self.route, self.inputs, regather, again)
+
+    def inner(self, *products: Tensor) -> Tensor:
+        return self.stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
+
+    def project_and_scatter(self, inner_TW: Tensor) -> Tensor:
+        again, self.left = self.left, True
+        return ProjectAndScatter.apply(inner_TW.to(self.route.dtype), self.route, self.output, again)
 
 
 class ShardedBlock:
@@ -116,13 +150,15 @@ class ShardedBlock:
             self._norm = norm_function(norms[0], self._fused)
             norms.pop(0).forward = lambda hidden: hidden
         for norm in norms:
-            wrap_norm(norm, self._fused, lambda: bool(self._recompute()))
+            wrap_norm(norm, self._fused, lambda: bool(self._options().recompute))
         if self._output and not self._fused:  # A fused norm keeps only its input as it is.
             for path in self._table.shared:
-                wrap_norm(self._module.get_submodule(path), False, lambda: self._recompute() == "light")
+                wrap_norm(self._module.get_submodule(path), False, lambda: self._options().recompute == "light")
 
-    def _recompute(self) -> Recompute:
-        return torch.is_grad_enabled() and self._current().layout.recompute(self._block.name)
+    def _options(self) -> BlockOptions:
+        """With no backward to come, nothing is recomputed."""
+        options = self._current().layout.options_of(self._block.name)
+        return options if torch.is_grad_enabled() else options._replace(recompute=False)
 
     @torch.compiler.disable
     def _total(self, partial_T: Tensor) -> Tensor:
@@ -136,52 +172,19 @@ class ShardedBlock:
         if now.balance and now.counted_N is not None and isinstance(self._table, Experts):
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
-        run = self._run_projected if self._output and route.span else self._run_whole
-        own_NH = run(own_NH, route, partial(self._run_stock, now.seq_len, args, kwargs))
+        stock = partial(self._run_stock, now.seq_len, args, kwargs)
+        call = ShardCall(route, self._norm, stock, list(self._inputs.values()), self._output)
+        own_NH = split_of(self._block).run(self._block, self._options(), call, own_NH)
         if self._bias is not None:
             own_NH = own_NH + self._bias.to(route.dtype)
         if self._dropout and training:
             own_NH = self._dropout(own_NH)
         return own_NH.to(route.dtype).unsqueeze(0)
 
-    def _run_whole(self, own_NH: Tensor, route: Route, stock: Callable[..., Tensor]) -> Tensor:
-        def compute(own_NH: Tensor) -> Tensor:
-            tokens_TH = route.gather(self._norm(own_NH))
-            # Selective checkpointing cannot keep the matmuls of a compiled graph.
-            return stock(tokens_TH, fused=recompute != "light") if route.span else tokens_TH
-
-        if not (recompute := self._recompute()):
-            return route.scatter(compute(own_NH))
-        return route.scatter((keeping_matmuls if recompute == "light" else keeping_inputs)(compute, own_NH))
-
-    def _run_projected(self, own_NH: Tensor, route: Route, stock: Callable[..., Tensor]) -> Tensor:
-        recompute, entries, exits = self._recompute(), count(), count()
-        projections, light = list(self._inputs.values()), recompute == "light"
-
-        def enter(own_NH: Tensor) -> tuple[Tensor, ...]:
-            own_NH = route.sendable(self._norm(own_NH))
-            return GatherAndProject.apply(own_NH, route, projections, light, next(entries) > 0)
-
-        def inner(products: tuple[Tensor, ...]) -> Tensor:
-            return stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
-
-        def leave(inner_TW: Tensor) -> Tensor:
-            return ProjectAndScatter.apply(inner_TW.to(route.dtype), route, self._output, next(exits) > 0)
-
-        if light and self._block.kind == "attn":
-            result = leave(inner(keeping_inputs(enter, own_NH)))
-        elif light:
-            result = keeping_inputs(lambda *products: leave(inner(products)), *keeping_inputs(enter, own_NH))
-        elif recompute:
-            result = keeping_inputs(lambda kept: leave(inner(enter(kept))), own_NH)
-        else:
-            result = leave(inner(enter(own_NH)))
-        return route.padded(result)
-
     def _run_stock(
         self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
     ) -> Tensor:
-        attention = self._block.kind == "attn"
+        attention = self._block.mixes_sequence
         batch = (-1, seq_len) if attention else (1, -1)
         for handover, product in zip(self._inputs, products, strict=True):
             handover.product = product.unflatten(0, batch)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.layout.order import Bucket
-from trainer.layout.shards import Layout, local_offset, partition
+from trainer.layout.ranges import local_offset, partition
+from trainer.layout.shards import Layout
 from trainer.parallel.groups import Pending, ProcessGroups
 
 

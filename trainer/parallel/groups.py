@@ -21,18 +21,19 @@ Ranks = tuple[int, ...]
 Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
 
 
-def wait_here(works: list[Any]) -> None:
-    while works:
-        works.pop().wait()
+class Transport:
+    """How a rank launches collectives and waits for them. A worker that outlives its worlds brings its own."""
 
+    def __init__(self) -> None:
+        self.launching = threading.Lock()  # Held while a collective is launched, and by whoever aborts NCCL.
 
-wait_for: Callable[[list[Any]], None] = wait_here  # A worker that outlives its worlds puts its own here.
-launching = threading.Lock()  # Held while a collective is launched. Such a worker takes it before it aborts NCCL.
+    def launch(self, collective: Callable[..., Any], *args: Any, group: Any) -> list[Any]:
+        with self.launching:
+            return [collective(*args, group=group, async_op=True)]
 
-
-def _launch(collective: Callable[..., Any], *args: Any, group: Any) -> list[Any]:
-    with launching:
-        return [collective(*args, group=group, async_op=True)]
+    def wait(self, works: list[Any]) -> None:
+        while works:
+            works.pop().wait()
 
 
 class ProcessGroups:
@@ -40,8 +41,14 @@ class ProcessGroups:
 
     watch: Stopwatch | None = None  # While it is set, it gets a lap for each wait.
 
-    def __init__(self, device: torch.device, tokens: Iterable[Ranks], gradients: Iterable[Ranks]) -> None:
-        self.rank = dist.get_rank()
+    def __init__(
+        self,
+        device: torch.device,
+        tokens: Iterable[Ranks],
+        gradients: Iterable[Ranks],
+        transport: Transport | None = None,
+    ) -> None:
+        self.rank, self.transport = dist.get_rank(), transport or Transport()
         # NCCL's own collectives are its fastest. gloo's reduce-scatter moves twice the bytes that it needs to.
         self.native = device.type == "cuda"
         self.token_groups = self._create(tokens, device)
@@ -62,7 +69,7 @@ class ProcessGroups:
         A group of two stages needs this too: its first operation must have every member, and a swap may leave some out.
         """
         for group in (*self.token_groups.values(), *self._gradients.values()):
-            wait_for(_launch(dist.all_reduce, torch.zeros(1, device=device), group=group))
+            self.transport.wait(self.transport.launch(dist.all_reduce, torch.zeros(1, device=device), group=group))
         synchronize(device)
 
     def close(self) -> None:
@@ -78,7 +85,7 @@ class ProcessGroups:
 
     def _wait(self, works: list[Any], cause: str) -> None:
         self.mark("work")
-        wait_for(works)
+        self.transport.wait(works)
         self.mark(cause)
 
     def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
@@ -90,11 +97,11 @@ class ProcessGroups:
         width = max(counts)
         joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
         if self.native:
-            works = _launch(_all_gather, joined, _pad(mine, width), group=group)
+            works = self.transport.launch(_all_gather, joined, _pad(mine, width), group=group)
         else:
             parts = dict(zip(ranks, joined.split(counts), strict=True))
             own = parts.pop(self.rank)
-            works = start_exchange([(peer, mine) for peer in parts], parts.items(), group)
+            works = start_exchange(self.transport, [(peer, mine) for peer in parts], parts.items(), group)
             own.copy_(mine)
 
         def finish() -> Tensor:
@@ -117,11 +124,11 @@ class ProcessGroups:
             if not own:
                 mine.zero_()
             total = partial.new_empty(max(counts), *partial.shape[1:])
-            works = _launch(_reduce_scatter, total, _pad_parts(partial, counts), group=group)
+            works = self.transport.launch(_reduce_scatter, total, _pad_parts(partial, counts), group=group)
             terms = [total[: len(mine)]]
         else:
             terms = [torch.empty_like(mine) for _ in parts]
-            works = start_exchange(parts.items(), zip(parts, terms, strict=True), group)
+            works = start_exchange(self.transport, parts.items(), zip(parts, terms, strict=True), group)
             terms += [mine] * own
 
         def finish() -> Tensor:
@@ -132,11 +139,11 @@ class ProcessGroups:
 
     def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
         """Between two stages."""
-        self._wait(start_exchange(sends, receives, self.token_groups[ranks]), "pipeline")
+        self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")
 
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
-        works = _launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
+        works = self.transport.launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
 
         def finish() -> Tensor:
             self._wait(works, "gradient")
@@ -149,10 +156,12 @@ class ProcessGroups:
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
             received = flat.new_empty(1, max(counts))
-            works = _launch(_reduce_scatter, received[0], _pad_parts(flat, counts), group=group)
+            works = self.transport.launch(_reduce_scatter, received[0], _pad_parts(flat, counts), group=group)
         else:
             received = flat.new_empty(len(ranks), own)
-            works = _launch(dist.all_to_all_single, received.view(-1), flat, [own] * len(ranks), counts, group=group)
+            works = self.transport.launch(
+                dist.all_to_all_single, received.view(-1), flat, [own] * len(ranks), counts, group=group
+            )
 
         def finish() -> Tensor:
             self._wait(works, "gradient")
@@ -180,10 +189,10 @@ def _pad_parts(rows: Tensor, counts: list[int]) -> Tensor:
 Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the global rank of its peer.
 
 
-def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
+def start_exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
     ops = [dist.P2POp(dist.irecv, tensor, peer, group) for peer, tensor in receives if tensor.numel()]
     ops += [dist.P2POp(dist.isend, tensor, peer, group) for peer, tensor in sends if tensor.numel()]
-    with launching:
+    with transport.launching:
         works = dist.batch_isend_irecv(ops) if ops else []
     if not ops or ops[0].tensor.is_cuda:  # On NCCL, a wait with a timeout would block the host.
         return works
@@ -192,6 +201,6 @@ def start_exchange(sends: Messages, receives: Messages, group: Any = None) -> li
     return [SimpleNamespace(wait=functools.partial(work.wait, timeout)) for work in works]
 
 
-def exchange(sends: Messages, receives: Messages, group: Any = None) -> None:
+def exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> None:
     """Sends and receives, all at once."""
-    wait_for(start_exchange(sends, receives, group))
+    transport.wait(start_exchange(transport, sends, receives, group))

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
-from trainer.families import BUILT_IN, POST_NORM
-from trainer.layout.order import Phase, Reach, training_reach, weight_uses
+from trainer.families import POST_NORM
+from trainer.layout.order import Reach, training_reach, weight_uses
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
+from trainer.layout.splits import Phase
 from trainer.layout.tokens import layout_cut
 from trainer.models.describe import mlp_table
 from trainer.parallel.attention import MASKLESS, can_go_maskless
@@ -57,8 +59,7 @@ class ShardedModel:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
         self.layout, self.comm, self.device, self.dtype = layout, comm, device, dtype
         shape = layout.shape
-        self.fused = is_fused(layout.compiled, device.type)
-        self._built_in = shape.table == BUILT_IN.get(shape.family)
+        self.fused = is_fused(layout.step.compile, device.type)
         self.params = self._allocate(skeleton)
         self.zero = Zero(self.params, layout, comm)
         self.weight_grads = WeightGradients()
@@ -91,7 +92,9 @@ class ShardedModel:
             self.base.config.output_router_logits = False  # Balance takes the place of the stock auxiliary loss.
 
         layers = skeleton.get_submodule(shape.table.layers)
-        self._attention = {block.layer: block.name for block in middle if block.kind == "attn"}
+        self._layers = {own[0].layer: own for own in shape.layers if own[0].name in self._groups}
+        self._attention = {block.layer: block.name for block in middle if block.mixes_sequence}
+        self._following = {a.name: b.name for own in self._layers.values() for a, b in pairwise(own)}
         self._first, self._last = middle[0].layer, middle[-1].layer
         self._go_maskless([layers[index].get_submodule(shape.table.attn.module) for index in self._attention])
         for block in middle:
@@ -133,7 +136,7 @@ class ShardedModel:
             raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
 
     def _go_maskless(self, attentions: list[Any]) -> None:
-        known = self._built_in and is_stock(self.base) and all(map(is_stock, attentions))
+        known = self.layout.shape.built_in and is_stock(self.base) and all(map(is_stock, attentions))
         if known and all(map(can_go_maskless, attentions)):
             for module in (self.base, *attentions):
                 module.config._attn_implementation = MASKLESS
@@ -144,9 +147,9 @@ class ShardedModel:
         module: Any = layer.get_submodule(table.module)
         sharded = ShardedBlock(block, module, table, lambda: self._pass, self.fused)
         sharded.adapt(self.layout.units(block, self.comm.rank), shape.hidden, self.device, self.dtype)
-        if self._built_in:
+        if shape.built_in:
             sharded.take_projections(self.weight_grads)
-        sharded.take_norms(layer, self._built_in and shape.family not in POST_NORM and is_stock(layer))
+        sharded.take_norms(layer, shape.built_in and shape.family not in POST_NORM and is_stock(layer))
         module.forward = partial(self._run_block, block, sharded)
 
     def new_balance(self) -> Balance | None:
@@ -257,18 +260,18 @@ class ShardedModel:
         recording = self._recorder.recording
         if recording is not None:
             recording[index] = args, kwargs
-        if recording is not None or index not in self._attention:
+        if recording is not None or index not in self._layers:
             return hidden
         if index == self._first and self._arrived is not None:
             hidden = self._arrived
         elif index == self._first:
             hidden = hidden.to(self.dtype)  # Learned positions are in fp32.
             self._watch("forward", "embed")
-        attention = self._attention[index]
-        self._tell_on_backward(hidden, attention)
-        args, kwargs = self._inputs[self._pass.routes[attention].span][index]
+        self._tell_on_backward(hidden, self._layers[index][0].name)
+        if attention := self._attention.get(index):
+            args, kwargs = self._inputs[self._pass.routes[attention].span][index]
         hidden = stock(hidden, *args, **kwargs)
-        self._watch("forward", f"layers.{index}.mlp")
+        self._watch("forward", self._layers[index][-1].name)
         if index == self._last and self._head:
             self._tell_on_backward(hidden, "head")
         elif index == self._last:
@@ -278,12 +281,12 @@ class ShardedModel:
     def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:
         with self.zero.fetched(block.name):
             hidden = sharded(*(args or [kwargs.pop("hidden_states")]), **kwargs)
-        if block.kind == "attn":
+        if following := self._following.get(block.name):  # The layer's last block ends with the layer.
             self._watch("forward", block.name)
-            self._tell_on_backward(hidden, f"layers.{block.layer}.mlp")
-        if hidden.requires_grad and self.layout.zero:
+            self._tell_on_backward(hidden, following)
+        if hidden.requires_grad and self.zero.in_use:
             hidden.register_hook(lambda _: self.zero.fetch(block.name))
-        return (hidden, None) if block.kind == "attn" else hidden
+        return (hidden, None) if block.mixes_sequence else hidden
 
     def _tell_on_backward(self, start: Tensor, block: str) -> None:
         """`start` is the last tensor made before `block`. Autograd runs the newest ready node first, so by the time

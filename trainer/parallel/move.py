@@ -4,14 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.layout.shards import Holdings, local_offset
+from trainer.layout.ranges import Holdings, local_offset
 from trainer.layout.transfers import transfers
 from trainer.models.stored import StoredTensor
-from trainer.parallel.groups import exchange
+from trainer.parallel.groups import Transport, exchange
 
 
 @torch.no_grad()
-def move(source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim: int) -> None:
+def move(transport: Transport, source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim: int) -> None:
     """Fills `target`, this rank's part of the layout `after`, from the ranks' parts of `before`."""
     rank = dist.get_rank()
     sends, receives, landing = [], [], []
@@ -29,7 +29,7 @@ def move(source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim:
                 landing.append((place, receives[-1][1]))
         elif transfer.source == rank:
             sends.append((transfer.target, outgoing[span]))
-    exchange(sends, receives)
+    exchange(transport, sends, receives)
     for place, values in landing:
         place.copy_(values)
 

@@ -1,14 +1,21 @@
 """Runs a rank's part of a step's micro-batches, and moves tokens over the edges between stages."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from trainer.layout.order import counted_first
 from trainer.layout.schedule import Compute, Swap, program
 from trainer.layout.shards import Layout
+from trainer.layout.splits import Phase
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
+from trainer.models.weights import derive_seed, seed_device
+from trainer.parallel.batch import Batch
+from trainer.parallel.gradients import Gradients
 from trainer.parallel.groups import ProcessGroups
+from trainer.parallel.model import InFlight, ShardedModel
 
 # Each takes a micro-batch's number and what has come for it from the neighbouring stage, and returns what goes on.
 Work = Callable[[int, Tensor | None], Tensor | None]
@@ -26,40 +33,95 @@ def connect_edges(layout: Layout, comm: ProcessGroups, device: torch.device, row
             comm.swap(ranks, sends, receives)
 
 
-def run_passes(
-    layout: Layout,
-    comm: ProcessGroups,
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: Sequence[tuple[int, int]],
-    forward: Work,
-    backward: Work | None = None,
-) -> None:
-    """`sizes` has each micro-batch's rows and length. With no stages, each has its forward and then its backward."""
-    rank, stage = comm.rank, layout.stage_of(comm.rank)
-    leaving: dict[Compute, Tensor | None] = {}
-    arrived: dict[Compute, Tensor] = {}
-    for action in program(stage, len(layout.stages), len(sizes), backward is not None):
-        if isinstance(action, Compute):
-            work = forward if action.phase == "forward" else backward
-            assert work
-            leaving[action] = work(action.part, arrived.pop(action, None))
-            if stage == (len(layout.stages) - 1 if action.phase == "forward" else 0):
-                del leaving[action]
-            continue
-        sends, receives = [], []
-        for run in _carried(action):
-            owned, moves = edge_transfers(layout, action.edge, *sizes[run.part], run.phase == "backward")
-            sending = (run.phase == "forward") == (action.edge == stage)
-            if not sending:  # A rank that owns no token carries one row of zeros.
-                arrived[run] = torch.zeros(max(len(owned[rank]), 1), layout.shape.hidden, dtype=dtype, device=device)
-            tokens_NH, first = leaving.pop(run) if sending else arrived[run], owned[rank].start
-            assert tokens_NH is not None
-            for move in moves:
-                rows = tokens_NH[move.span.start - first : move.span.stop - first]
-                sends += [(move.target, rows.to(dtype).contiguous())] if move.source == rank else []
-                receives += [(move.source, rows)] if move.target == rank else []
-        comm.swap(layout.edges[action.edge], sends, receives)
+class Pipeline:
+    """With no stages, each micro-batch has its forward and then its backward."""
+
+    def __init__(self, model: ShardedModel, gradients: Gradients) -> None:
+        self._model, self._gradients, self._comm = model, gradients, model.comm
+
+    def accumulate(self, whole: Batch, seed: int, step: int) -> Tensor:
+        """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
+
+        def start(rows: range) -> Batch:
+            # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
+            seed_device(model.device, derive_seed(seed, step, self._comm.rank, rows.start))
+            return whole.rows(rows)
+
+        model, stages, flights = self._model, self._model.layout.stages, dict[int, InFlight]()
+        passes, scale = micro_batch_rows(len(whole.ids), model.layout.micro_batches), 1 / max(whole.labels, 1)
+        if balance := model.new_balance():
+            counted = counted_first(passes, len(stages))
+            self._run(whole, counted, lambda part, arrived: model.count_choices(start(counted[part]), arrived, balance))
+            if len(stages) > 1:
+                balance.settle()
+        loss = torch.zeros((), dtype=torch.float64, device=model.device)
+
+        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            flights[part] = model.forward(start(passes[part]), arrived_NH, scale, partial(self._launch, False), balance)
+            loss.add_(flights[part].loss)
+            return flights[part].hidden_NH.detach()
+
+        def backward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
+
+        self._run(whole, passes, forward, backward)
+        if self._comm.rank not in stages[0]:
+            self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
+        return loss
+
+    def evaluate(self, whole: Batch) -> Tensor:
+        """This rank's share of the summed loss, with dropout off."""
+        model, passes = self._model, micro_batch_rows(len(whole.ids), self._model.layout.micro_batches)
+        loss = torch.zeros(1, dtype=torch.float64, device=model.device)
+
+        def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
+            result = model.summed_loss(whole.rows(passes[part]), arrived_NH)
+            return loss.add_(result) if self._comm.rank in model.layout.stages[-1] else result
+
+        model.zero.refresh_copies()
+        model.base.eval()
+        try:
+            self._run(whole, passes, forward)
+        finally:
+            model.base.train()
+        return loss
+
+    def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
+        self._comm.mark("work", block)
+        if phase == "backward":
+            if last_pass:
+                self._gradients.launch(block)
+            self._model.zero.launch(block, last_pass)
+
+    def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
+        layout, comm, device, dtype = self._model.layout, self._comm, self._model.device, self._model.dtype
+        sizes = [(len(rows), whole.ids.shape[1]) for rows in passes]
+        rank, stage = comm.rank, layout.stage_of(comm.rank)
+        leaving: dict[Compute, Tensor | None] = {}
+        arrived: dict[Compute, Tensor] = {}
+        for action in program(stage, len(layout.stages), len(sizes), backward is not None):
+            if isinstance(action, Compute):
+                work = forward if action.phase == "forward" else backward
+                assert work
+                leaving[action] = work(action.part, arrived.pop(action, None))
+                if stage == (len(layout.stages) - 1 if action.phase == "forward" else 0):
+                    del leaving[action]
+                continue
+            sends, receives = [], []
+            for run in _carried(action):
+                owned, moves = edge_transfers(layout, action.edge, *sizes[run.part], run.phase == "backward")
+                sending = (run.phase == "forward") == (action.edge == stage)
+                if not sending:  # A rank that owns no token carries one row of zeros.
+                    arrived[run] = torch.zeros(
+                        max(len(owned[rank]), 1), layout.shape.hidden, dtype=dtype, device=device
+                    )
+                tokens_NH, first = leaving.pop(run) if sending else arrived[run], owned[rank].start
+                assert tokens_NH is not None
+                for move in moves:
+                    rows = tokens_NH[move.span.start - first : move.span.stop - first]
+                    sends += [(move.target, rows.to(dtype).contiguous())] if move.source == rank else []
+                    receives += [(move.source, rows)] if move.target == rank else []
+            comm.swap(layout.edges[action.edge], sends, receives)
 
 
 def _carried(swap: Swap) -> list[Compute]:

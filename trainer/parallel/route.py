@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.layout.tokens import own_rows_first
+from trainer.layout.splits import own_rows_first
 from trainer.parallel.groups import Pending, ProcessGroups
 
 RowWork = Callable[[slice, Tensor], None]  # Gets some of the group's rows, and a tensor that has those rows.

@@ -61,6 +61,19 @@ def world_timeout(device: torch.device) -> timedelta:
     return world._get_backend(device).options._timeout
 
 
+def gathered(value: Any, group: Any = None) -> list[Any]:
+    """Every rank's, on each of them."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def raise_on_all(error: Exception | None) -> None:
+    """If any rank has an error, every rank raises the first."""
+    if first := next(filter(None, gathered(error)), None):
+        raise first
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copies from the host without waiting for the device, which takes pinned memory."""
     return tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

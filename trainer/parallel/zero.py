@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.layout.order import zero_buckets
+from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shape import Block
-from trainer.layout.shards import Layout, local_offset, partition
+from trainer.layout.shards import Layout
 from trainer.parallel.gradients import sum_of_squares
 from trainer.parallel.groups import Pending, ProcessGroups
 
@@ -62,7 +63,8 @@ class Zero:
                 self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
                 self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]
-        self._stage = {block.name: layout.zero[block.name] for block in blocks}
+        self._zero_stage = {block.name: layout.options_of(block.name).zero for block in blocks}
+        self.in_use = bool(blocks)
         self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
         self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
@@ -112,7 +114,7 @@ class Zero:
 
     def _gather_next(self) -> None:
         block = next(self._uses, "")
-        for exchange in self._gathers[block] if self._stage.get(block) == 3 or block in self._stale else ():
+        for exchange in self._gathers[block] if self._zero_stage.get(block) == 3 or block in self._stale else ():
             like = self._shards[exchange.every[0][0]].new_empty(0)
             own = _pack(self._views(self.masters.__getitem__, self.owned, exchange.own), like)
             self._arriving.append((exchange, self._comm.start_gather(own, exchange.holders, exchange.counts, True)))
@@ -138,7 +140,7 @@ class Zero:
                 target.copy_(own.get(span, values))
 
     def release(self, block: str) -> None:
-        for name in self._names[block] if self._stage.get(block) == 3 else ():
+        for name in self._names[block] if self._zero_stage.get(block) == 3 else ():
             set_resident(self._shards[name], False)
 
     @contextmanager
@@ -149,7 +151,7 @@ class Zero:
 
     def publish(self) -> None:
         """Notes that the masters have changed."""
-        self._stale = {block for block, stage in self._stage.items() if stage == 1}
+        self._stale = {block for block, zero_stage in self._zero_stage.items() if zero_stage == 1}
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -187,8 +189,8 @@ class Zero:
 
     def launch(self, block: str, last_pass: bool) -> None:
         """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
-        stage = self._stage.get(block)
-        if stage is None or (stage == 1 and not last_pass):
+        zero_stage = self._zero_stage.get(block)
+        if zero_stage is None or (zero_stage == 1 and not last_pass):
             return
         self._land()
         trained = [name for name in self._names[block] if name in self._grads]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
+from trainer.layout.ranges import Groups, partition
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import Groups, Layout, as_plan, partition, resolve
+from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan
 
@@ -37,20 +38,15 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     groups = _without_the_lost(layout, workers)
     if layout.shape.tied and groups["head"][0].start == 0:
         groups["head"] = groups["embed"]
-        layout = replace(layout, zero=layout.zero | {"head": layout.zero.get("embed", 0)})
-    halved = {
-        name: partition(found[0], 2) if len(found) == 1 and found[0][1:] else found for name, found in groups.items()
-    }
-    if layout.survives and halved != groups:  # It keeps its second copy while that fits.
-        yield replace(layout, groups=halved, shares=None, zero={})
+        layout = layout.with_option("zero", {"head": layout.options_of("embed").zero})
     plain = replace(layout, groups=groups, shares=None)
-    layers = frozenset(block.name for block in layout.shape.blocks[1:-1])
-    frugal = replace(
-        plain, recomputed=layers, light=frozenset(), micro_batches=-(-rows // max(map(len, groups.values())))
-    )
-    for base, stage in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
-        zero = {name: max(stage, layout.zero.get(name, 0)) for name in groups if len(groups[name]) > 1}
-        yield replace(base, zero={name: asked for name, asked in zero.items() if asked})
+    halved = {name: partition(own[0], 2) if len(own) == 1 and own[0][1:] else own for name, own in groups.items()}
+    if layout.survives and halved != groups:  # It keeps its second copy while that fits.
+        yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
+    frugal = plain.recomputing(True).with_micro_batches(-(-rows // max(map(len, groups.values()))))
+    for base, least in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
+        zero = {name: max(least, layout.options_of(name).zero) if len(own) > 1 else 0 for name, own in groups.items()}
+        yield base.with_option("zero", zero)
 
 
 class Fallbacks:
@@ -115,6 +111,8 @@ def degrees_in_words(layout: Layout) -> str:
         by_kind.setdefault(block.kind, {})["+".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))] = None
     words = {kind: " or ".join(degrees) for kind, degrees in by_kind.items()}
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
-    shown += [f"{len(layout.stages)} stages"] * (len(layout.stages) > 1)
-    shown += [f"ZeRO-{max(layout.zero.values())}"] if layout.zero else []
-    return ", ".join(shown + ["recomputation"] * bool(layout.recomputed or layout.light))
+    if len(layout.stages) > 1:
+        shown.append(f"{len(layout.stages)} stages")
+    if zero := layout.having("zero"):
+        shown.append(f"ZeRO-{max(zero.values())}")
+    return ", ".join([*shown, "recomputation"] if layout.having("recompute") else shown)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from trainer.checkpoint.state import ParamState
 from trainer.layout.shards import Layout
 from trainer.models.weights import Weights
+from trainer.parallel.groups import Transport
 from trainer.parallel.move import move
 from trainer.step import Trainer
 
@@ -32,9 +34,13 @@ class SurvivingState:
 
 
 class ElasticTrainer(Trainer):
-    """It starts with no weights: call start_fresh(), _restore() or take_over()."""
+    """It starts with no weights: call start_fresh(), restore() or take_over()."""
 
     _checks_batches = False  # Each rank reads only the rows that it needs, of data that is checked as it is read.
+
+    def __init__(self, transport: Transport, *args: Any, **options: Any) -> None:
+        self._transport = transport
+        super().__init__(*args, **options)
 
     def _find_device(self) -> torch.device:
         """It must not make a world of its own, if an abort has just ended the one that it is for."""
@@ -47,6 +53,10 @@ class ElasticTrainer(Trainer):
 
     def start_fresh(self) -> None:
         super()._load(self._start_weights, from_rank_zero=False)
+
+    def restore(self, checkpoint: Path) -> None:
+        index = self._checkpoints.restore(checkpoint)
+        self._steps, self._seed = index.step, index.seed
 
     def take_over(self, held: SurvivingState | None, before: Layout, ranks: Sequence[int | None]) -> None:
         """Fetches what this rank lacks from whoever holds it. `ranks` has each member's rank under `before`.
@@ -62,11 +72,10 @@ class ElasticTrainer(Trainer):
 
         def read(name: str, slot: str, target: Tensor) -> None:
             source, dim = mine[name].slots[slot] if mine else target, before.params[name][1].dim
-            move(source, before.owners_among(name, ranks), target, self._layout.owners(name), dim)
+            move(self._comm.transport, source, before.owners_among(name, ranks), target, self._layout.owners(name), dim)
 
         self._steps = shared[0]
         self._state.fill(shared[1], read)
-        self._model.zero.publish()
 
     def reshare(self, shares: tuple[float, ...] | None) -> None:
         self._layout = self._model.layout = replace(self._layout, shares=shares)
@@ -76,7 +85,7 @@ class ElasticTrainer(Trainer):
 
     def into_held(self) -> SurvivingState:
         """Frees all else. The process groups are gone by now."""
-        held = SurvivingState(self._state.kept(), self._header())
+        held = SurvivingState(self._state.kept(), self._checkpoints.header(self._steps, self._seed))
         self._release()
         del self._comm
         return held

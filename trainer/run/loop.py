@@ -30,40 +30,57 @@ from trainer.run.elastic import ElasticTrainer, SurvivingState
 from trainer.run.export import save_model
 from trainer.run.prepare import TrainingJob
 from trainer.run.probe import probe_links
-from trainer.run.protocol import Go, Join, Source, StepReport
+from trainer.run.protocol import (
+    Done,
+    Evaluated,
+    Finish,
+    Go,
+    Join,
+    LinkTimes,
+    ModelFiles,
+    Paused,
+    Ready,
+    Saved,
+    Saving,
+    Settle,
+    Source,
+    StepReport,
+    TimeLinks,
+)
 from trainer.step import StepResult
-from trainer.workers.rank import is_out_of_memory, log_error
-from trainer.workers.worker import Halted, Member
+from trainer.workers.messages import Failed, FaultKind, Hello, Standing
+from trainer.workers.process import is_out_of_memory, log_error
+from trainer.workers.worker import Halted, Worker
 
-FAULTS = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
+FAULTS: dict[type, FaultKind] = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
 
 
-def work(member: Member, job: TrainingJob) -> None:
-    loop = _Loop(member, job)
-    member.send("hello")
+def work(worker: Worker, job: TrainingJob) -> None:
+    loop = _Loop(worker, job)
+    worker.send(Hello())
     while True:
         try:
             loop.follow_orders()
         except Halted:
             pass
         except Exception as error:
-            if not member.fenced:  # From then on, errors are only the broken collectives'.
-                _report(member, error)
-        member.await_break()
+            if not worker.fenced:  # From then on, errors are only the broken collectives'.
+                _report(worker, error)
+        worker.await_break()
         steps = loop.stand_down()
-        member.leave_world()
-        member.send("standing", steps)
+        worker.leave_world()
+        worker.send(Standing(steps))
 
 
-def _report(member: Member, error: Exception) -> None:
-    kind = next((kind for known, kind in FAULTS.items() if isinstance(error, known)), "crash")
-    member.send("error", ("oom" if is_out_of_memory(error) else kind, log_error(f"worker {member.worker}", error)))
+def _report(worker: Worker, error: Exception) -> None:
+    kind: FaultKind = next((kind for known, kind in FAULTS.items() if isinstance(error, known)), "crash")
+    worker.send(Failed("oom" if is_out_of_memory(error) else kind, log_error(f"worker {worker.number}", error)))
 
 
 class _Loop:
-    def __init__(self, member: Member, job: TrainingJob) -> None:
-        self._member, self._job, self._rank = member, job, 0
-        # The state is in `_trainer` from "go" until the next "join", and in `_held` from then until the next "go".
+    def __init__(self, worker: Worker, job: TrainingJob) -> None:
+        self._worker, self._job, self._rank = worker, job, 0
+        # The state is in `_trainer` from Go until the next Join, and in `_held` from then until the next Go.
         self._trainer: ElasticTrainer | None = None
         self._held: SurvivingState | None = None
         self._incoming: ElasticTrainer | None = None
@@ -75,31 +92,33 @@ class _Loop:
                 ids.hold()
 
     def follow_orders(self) -> None:
-        member = self._member
+        worker = self._worker
         while True:
-            kind, value = member.receive()
-            if kind == "join":
-                member.send("busy")
-                self._join(value)
-            elif kind == "go":
-                self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
-                assert self._trainer
-                self._train(self._trainer, value)
-            elif kind == "probe":
-                member.send("probed", probe_links(value, member.device))
-            elif kind == "settle":
-                self._await_save()
-                member.send("settled")
-            elif kind == "companions":
-                self._companions = value
-            elif kind == "finish":
-                member.send("busy")
-                member.send("done", self._finish(value))
+            match order := worker.receive():
+                case Join():
+                    worker.report(busy=True)
+                    self._join(order)
+                case Go():
+                    self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
+                    assert self._trainer
+                    self._train(self._trainer, order)
+                case TimeLinks(best_s):
+                    worker.send(LinkTimes(probe_links(best_s, worker.device, worker.transport)))
+                case Settle():
+                    self._await_save()
+                    worker.send(Done())
+                case ModelFiles(files):
+                    self._companions = files
+                case Finish(save):
+                    worker.report(busy=True)
+                    worker.send(Done(self._finish(save)))
+                case _:
+                    raise TypeError(f"{order!r} is no order of a training run.")
 
     def _await_save(self) -> None:
-        if self._trainer and (pending := self._trainer._saver.pending) and not pending.done():
-            self._member.send("busy")
-            self._trainer._saver.wait()
+        if self._trainer and (pending := self._trainer._checkpoints.pending) and not pending.done():
+            self._worker.report(busy=True)
+            self._trainer._checkpoints.wait()
 
     def stand_down(self) -> int | None:
         """The step of the state that this worker holds."""
@@ -123,56 +142,58 @@ class _Loop:
         return self._held
 
     def _join(self, order: Join) -> None:
-        member, job, source = self._member, self._job, order.source
-        self._rank, shape, settings = order.workers.index(member.worker), job.source.shape, job.settings
+        worker, job, source = self._worker, self._job, order.source
+        self._rank, shape, settings = order.workers.index(worker.number), job.source.shape, job.settings
         held = self._take_state(order)
         gc.collect()
         if held and order.plan:
-            new_bytes = resolve(order.plan, shape).state_bytes(weight_bytes(member.device.type))[self._rank]
-            held.make_room(new_bytes, member.device)
+            new_bytes = resolve(order.plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank]
+            held.make_room(new_bytes, worker.device)
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
-        member.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
+        worker.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
         if not order.plan:
             assert held and isinstance(source, Source)
-            member.send("done", self._rescue(held, source, order.checkpoints))
+            worker.send(Done(self._rescue(held, source, order.checkpoints)))
             return
         optimizer = partial(_adamw, weight_decay=settings.weight_decay)
-        trainer = ElasticTrainer(job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed)
-        trainer._saver.connect()
-        trainer._saver.guard = job.lease.require_in_place
-        member.connected()
+        trainer = ElasticTrainer(
+            worker.transport, job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed
+        )
+        trainer._checkpoints.connect()
+        trainer._checkpoints.guard = job.lease.require_in_place
+        worker.connected()
         if isinstance(source, Source):
             trainer.take_over(held, resolve(source.plan, shape), source.ranks)
         elif source:
-            trainer._restore(source)
+            trainer.restore(source)
         else:
             trainer.start_fresh()
         trainer.filled()
-        member.require_unfenced()
+        worker.require_unfenced()
         self._incoming = trainer
-        member.send("ready")
+        worker.send(Ready())
 
     def _rescue(self, held: SurvivingState, source: Source, folder: Path) -> str | None:
-        job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._member.device)
+        job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._worker.device)
         saver.connect()
-        self._member.connected()
+        self._worker.connected()
         state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
         header = held.header | {"metadata": encode(job.identity)}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
     def _train(self, trainer: ElasticTrainer, order: Go) -> None:
-        member, job, settings = self._member, self._job, self._job.settings
+        worker, job, settings = self._worker, self._job, self._job.settings
         trainer.reshare(order.shares)
         if trainer._model.fused:
-            member.send("busy")
+            worker.report(busy=True)
         batches, pausing = _batches(job, self._ids, trainer._layout, self._rank, trainer.steps), False
-        watch = Stopwatch(member.device)
+        watch = Stopwatch(worker.device)
         if order.evaluate:
             self._evaluate(trainer, watch)
         committed = time.monotonic()
 
         def votes() -> list[bool]:
-            return [bool(member.asked & {"pause", "stop"}), "save" in member.asked]
+            return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
         while trainer.steps < settings.steps and not pausing:
             step, ids = trainer.steps + 1, next(batches)
@@ -182,13 +203,13 @@ class _Loop:
             trainer._comm.watch = watch
             commit = trainer._commit(read_batch({"input_ids": ids}, job.source.shape), votes)
             trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
-            member.require_unfenced()
+            worker.require_unfenced()
             trainer._require_finite(result)
             if self._unproven and self._rank == 0:
-                trainer._saver.prune(job.checkpoints, settings.keep_checkpoints)
+                trainer._checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
-            laps_s, watch, now = _by_cause(watch), Stopwatch(member.device), time.monotonic()
-            member.send("step", StepReport(step, result.loss, result.grad_norm, now - committed, laps_s))
+            laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
+            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s))
             self._update(result)
             watch.mark("update")
             committed = now
@@ -197,30 +218,30 @@ class _Loop:
             if (overdue or settings.saves_at(step)) and step < settings.steps:
                 self._save(trainer)
                 watch.mark("checkpoint")
-        member.send("paused", ("stop" in member.asked, _by_cause(watch)))
+        worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
 
     def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
-        member, job = self._member, self._job
-        member.asked.discard("save")
-        member.send("busy")
-        if self._rank == 0:  # The step's line and the ledger are written first, so that a resumed run lacks neither.
-            member.send("saving")
-            member.receive()
-            member.send("busy")
+        worker, job = self._worker, self._job
+        worker.asked.discard("save")
+        worker.report(busy=True)
+        if self._rank == 0:  # Or a resumed run might lack the step's line, or its time in the ledger.
+            worker.send(Saving())
+            worker.receive()
+            worker.report(busy=True)
         paused = time.monotonic()
         # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
         self._unproven = job.settings.keep_checkpoints == 1 and trainer.steps < job.settings.steps
         keep = job.settings.keep_checkpoints + self._unproven
         future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
-        member.send("copied")
+        worker.report()
         started, step = time.monotonic(), trainer.steps
 
         def tell(_: Future[Path]) -> None:
             if isinstance(error := future.exception(), Exception) and type(error) is not RunError:
-                if not member.fenced:  # The other ranks' threads would wait for this one.
-                    _report(member, error)
-            elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with "done".
-                member.send("saved", (step, started - paused, time.monotonic() - started, error and str(error)))
+                if not worker.fenced:  # The other ranks' threads would wait for this one.
+                    _report(worker, error)
+            elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with Done.
+                worker.send(Saved(step, started - paused, time.monotonic() - started, str(error) if error else None))
 
         future.add_done_callback(tell)
         return future
@@ -234,10 +255,10 @@ class _Loop:
         for first in range(0, sequences, job.rows):
             size = min(job.rows, sequences - first), job.seq_len
             batch = read_rows(ids, first, size, 0, rows_needed(trainer._layout, self._rank, *size))
-            self._member.send("busy" if trainer._model.fused else "evaluating")
+            self._worker.report(busy=trainer._model.fused)
             total += trainer.evaluate({"input_ids": batch}) * len(batch)
-        self._member.require_unfenced()
-        self._member.send("evaluated", (trainer.steps, total / sequences))
+        self._worker.require_unfenced()
+        self._worker.send(Evaluated(trainer.steps, total / sequences))
         watch.mark("evaluation")
         return time.monotonic() - start
 
@@ -247,7 +268,7 @@ class _Loop:
         loss = trainer._commit(
             read_batch({"input_ids": ids}, self._job.source.shape), lambda: [False, False]
         ).result.loss
-        self._member.require_unfenced()
+        self._worker.require_unfenced()
         if not math.isfinite(loss):
             raise NotFinite(
                 f"After step {trainer.steps} the loss is {loss}, so nothing is saved. Try a lower learning rate."
@@ -257,16 +278,16 @@ class _Loop:
         """What could not be saved."""
         trainer = self._trainer
         assert trainer
-        trainer._saver.wait()
+        trainer._checkpoints.wait()
         if trainer.steps == self._job.settings.steps:
             self._require_sound(trainer)
         saving = self._save(trainer, last=True) if save else None
-        self._member.send("busy")
+        self._worker.report(busy=True)
         if saving and isinstance(overflow := saving.exception(), NotFinite):
             raise overflow
         problems = [_problem(saving)] if saving else []
         weights = trainer.full_state_dict() if trainer.steps == self._job.settings.steps else {}
-        self._member.require_unfenced()
+        self._worker.require_unfenced()
         if weights:
             problems.append(save_model(self._job, weights, self._companions))
         return " ".join(filter(None, problems)) or None

@@ -16,7 +16,6 @@ from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
 from trainer.data.tokens import DataOptions, TokenFile, open_data
 from trainer.errors import InputError
-from trainer.families import BUILT_IN
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.source import ModelSource, find_model
@@ -114,7 +113,7 @@ def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> I
     if settings.tensorboard and not find_spec("tensorboard"):
         raise InputError("--tensorboard needs the package of that name: pip install tensorboard.")
     source.check_length(plan.seq_len, plan._origin)
-    if not plan.verified and (source.trusted or source.shape.table != BUILT_IN.get(source.shape.family)):
+    if not plan.verified and (source.trusted or not source.shape.built_in):
         warnings.warn(
             "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
         )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.layout.traffic import Link
-from trainer.parallel.groups import exchange
+from trainer.parallel.groups import Transport, exchange
 from trainer.parallel.world import synchronize
 from trainer.resilience.congestion import WELL
 
@@ -25,21 +25,21 @@ REPEATS = 4  # The first may have to connect.
 PATIENCE_S = 0.5
 
 
-def probe_links(best_s: Mapping[Link, float | None], device: torch.device) -> dict[Link, float]:
+def probe_links(best_s: Mapping[Link, float | None], device: torch.device, transport: Transport) -> dict[Link, float]:
     """For each of this rank's links: the least time to swap PROBE_BYTES with its other end."""
     rank, times_s = dist.get_rank(), dict[Link, float]()
     buffers = torch.zeros(2, PROBE_BYTES[device.type], dtype=torch.uint8, device=device)
     for link, usual_s in best_s.items():
         dist.barrier()
         if rank in link:
-            times_s[link] = _probe(sum(link) - rank, buffers, usual_s)
+            times_s[link] = _probe(transport, sum(link) - rank, buffers, usual_s)
     return times_s
 
 
-def _probe(peer: int, buffers: Tensor, usual_s: float | None) -> float:
+def _probe(transport: Transport, peer: int, buffers: Tensor, usual_s: float | None) -> float:
     def swap(pair: Tensor) -> float:
         start = time.perf_counter()
-        exchange([(peer, pair[0])], [(peer, pair[1])])
+        exchange(transport, [(peer, pair[0])], [(peer, pair[1])])
         synchronize(pair.device)
         return time.perf_counter() - start
 

@@ -1,22 +1,12 @@
-"""What the supervisor and its workers tell each other. A message is a kind and a value.
-
-| order | value | answer |
-|---|---|---|
-| | | "hello", once the worker's device works |
-| "join" | Join | "ready": it is in the new world, has its part of the state, and still keeps its old part |
-| "go" | Go | it drops the old part, sends each "step", and ends with "paused" |
-| "pause", "save" | | none: they are rank 0's votes at the next commit |
-| "probe" | links, each with its best time | "probed", with the times of those that it is an end of |
-| "settle" | | "settled", once no save is being written |
-| "companions" | the files to save with the model | none: it goes to rank 0, before "finish" |
-| "finish" | whether to save | "done", with what could not be saved |
-| "fence", then "break" | | "fenced", then "standing", with the step of the state that it holds |
-"""
+"""A training run's orders and answers, beyond those of workers/messages.py."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.layout.traffic import Link
 from trainer.plan import Plan
+from trainer.run.companions import Companions
+from trainer.workers.messages import Answer, Message
 
 
 @dataclass(frozen=True)
@@ -27,25 +17,30 @@ class Source:
     ranks: list[int | None]  # Each member's rank under that plan. None for one that holds nothing.
 
 
-@dataclass(frozen=True)
-class Join:
+class Join(Message):
+    """Answered by Ready: it is in the new world, has its part of the state, and still keeps its old part."""
+
     generation: int
     workers: list[int]  # By rank.
     connect_s: float
-    plan: Plan | None  # None: only save the state that is held, and answer "done".
+    plan: Plan | None  # None: only save the state that is held, and answer Done.
     source: Source | Path | None  # The peers, a checkpoint, or the start weights.
     last: "StepReport | None"  # A member that has this step's gradient and has not applied it does so first.
     checkpoints: Path  # For a save with no plan: the run's folder may have moved.
 
 
-@dataclass(frozen=True)
-class Go:
+class Ready(Answer):
+    pass
+
+
+class Go(Message):
+    """It drops the old part, sends a StepReport for each step, and ends with Paused."""
+
     shares: tuple[float, ...] | None
     evaluate: bool  # First: the last step's evaluation was cut short.
 
 
-@dataclass(frozen=True)
-class StepReport:
+class StepReport(Message):
     """Sent past the commit point, before the update. So any report proves that every rank has its whole gradient."""
 
     step: int
@@ -55,3 +50,51 @@ class StepReport:
     # The device's time since the commit before: "work" is forward and backward, "wait" is for collectives, and the
     # rest are "update", "data", "checkpoint" and "evaluation".
     laps_s: dict[str, float]
+
+
+class Evaluated(Message):
+    step: int
+    loss: float
+
+
+class Saving(Message):
+    """Rank 0 waits for this to be sent back, once the step's line and the ledger are written."""
+
+
+class Saved(Message):
+    from_thread = True
+    step: int
+    stall_s: float
+    write_s: float
+    problem: str | None
+
+
+class Paused(Answer):
+    signalled: bool
+    laps_s: dict[str, float]  # Since the last commit.
+
+
+class TimeLinks(Message):
+    best_s: dict[Link, float | None]
+
+
+class LinkTimes(Answer):
+    times_s: dict[Link, float]  # Of those that it is an end of.
+
+
+class Settle(Message):
+    """Answered by Done, once no save is being written."""
+
+
+class ModelFiles(Message):
+    """To rank 0, before Finish."""
+
+    files: Companions
+
+
+class Finish(Message):
+    save: bool
+
+
+class Done(Answer):
+    problem: str | None = None  # What could not be saved.

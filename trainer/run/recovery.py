@@ -1,6 +1,6 @@
-"""The supervisor of a training run: forms a world, lets it train, and forms another whenever that one cannot go on.
+"""A training run's policy: it forms a world, lets it train, and forms another whenever that one cannot go on.
 
-See docs/goodput.md, and orders.py for what it tells the workers.
+See docs/goodput.md, and protocol.py for what it has the supervisor tell the workers.
 """
 
 import math
@@ -20,14 +20,14 @@ from trainer.plan import Plan
 from trainer.resilience.fallback import Adviser, Fallbacks, degrees_in_words
 from trainer.run.journal import Journal, Listener
 from trainer.run.loop import work
-from trainer.run.monitor import Fault, Faulted, Watch
+from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
-from trainer.run.protocol import Go, Join, Source
+from trainer.run.protocol import Done, Finish, Go, Join, ModelFiles, Paused, Ready, Settle, Source
 from trainer.run.timing import StepTiming
 from trainer.units import format_bytes
-from trainer.workers.group import WorkerGroup, hire
-from trainer.workers.launcher import Launch, Launcher, have_own_devices
-from trainer.workers.membership import Membership
+from trainer.workers.devices import have_own_devices
+from trainer.workers.messages import Hello, Request, Task
+from trainer.workers.supervisor import Fault, Faulted, Supervisor, main_cause
 
 CHECKPOINT_INTERVAL_S = 600.0  # Unless --checkpoint-every or the plan says.
 CONNECT_S = {"cpu": 3.0, "cuda": 120.0}  # And a second for each 50M parameters. It doubles with each failure.
@@ -36,7 +36,7 @@ MOST_ERRORS, MOST_FAULTS = 3, 10  # With no new step in between: faults that los
 
 @dataclass(frozen=True)
 class Resources:
-    """What the supervisor needs to know of the machine."""
+    """What a run needs to know of the machine."""
 
     device_type: str
     memory_limit_bytes: int
@@ -45,17 +45,19 @@ class Resources:
     hosts: int = 1
 
 
-def supervise(
-    job: TrainingJob, launcher: Launcher, resources: Resources, listen: Listener, started: float, log: Path
+def train_elastically(
+    job: TrainingJob, supervisor: Supervisor, resources: Resources, listen: Listener, started: float, log: Path
 ) -> tuple[int, int]:
     """Returns the last step, and the signal that ended the run early, or 0. `started` is by time.monotonic()."""
     with ExitStack() as stack:
         journal = Journal(job, listen, started)
         stack.callback(journal.close)
-        launch = Launch(work, (replace(job, companions={}),), job.plan.world_size, resources.device_type, log)
+        task = Task(work, (replace(job, companions={}),), log, lasting=True)
         try:
-            supervisor = Supervisor(job, resources, stack.enter_context(hire(launcher, launch)), journal, stack, log)
-            supervisor.run()
+            stack.callback(supervisor.dismiss)
+            stack.enter_context(supervisor.guarding())
+            supervisor.start(task, job.plan.world_size, resources.device_type)
+            (run := ElasticRun(job, resources, supervisor, journal, stack, log)).run()
         except KeyboardInterrupt:
             journal.end("stopped", "A signal ended it at once, with no save.")
             raise
@@ -66,25 +68,31 @@ def supervise(
         if journal.steps == job.settings.steps:
             journal.end("finished")
             return journal.steps, 0
-        journal.end("stopped", f"It got {signal.Signals(supervisor.signals[0]).name}, and saved its last step.")
-        return journal.steps, supervisor.signals[0]
+        journal.end("stopped", f"It got {signal.Signals(run.signals[0]).name}, and saved its last step.")
+        return journal.steps, run.signals[0]
 
 
-class Supervisor:
+class ElasticRun:
     def __init__(
-        self, job: TrainingJob, resources: Resources, crew: WorkerGroup, journal: Journal, stack: ExitStack, log: Path
+        self,
+        job: TrainingJob,
+        resources: Resources,
+        supervisor: Supervisor,
+        journal: Journal,
+        stack: ExitStack,
+        log: Path,
     ) -> None:
-        self._job, self._site, self._crew, self._journal, self._stack = job, resources, crew, journal, stack
-        settings, self._shape, self._log = job.settings, job.source.shape, log
-        self._membership = Membership(crew, job.lease.anchor, job.plan.world_size, settings.rejoin_after_s)
-        stack.callback(lambda: self._membership.dismiss() if job.lease.held else None)
-        self._watch = Watch(crew, self._membership, journal, settings.hang_timeout_s, resources.diagnose)
+        self._job, self._resources, self._supervisor, self._journal = job, resources, supervisor, journal
+        settings, self._shape, self._log, self._stack = job.settings, job.source.shape, log, stack
+        self._group, self._members = supervisor.group, supervisor.members
+        supervisor.monitor = self._monitor = RunMonitor(supervisor, job, journal, resources.diagnose)
+        stack.callback(lambda: self._monitor.write_workers(ended=True) if job.lease.held else None)
         size, element_bytes = (job.rows, job.seq_len), weight_bytes(resources.device_type)
         self._fallbacks = Fallbacks(
             job.plan, self._shape, size, resources.memory_limit_bytes, resources.advise, resources.hosts, element_bytes
         )
-        self._congestion, self._rebalancing, self._catching = self._watch.congestion, settings.rebalance, False
-        self.signals = self._watch.signals
+        self._congestion, self._rebalancing, self._catching = self._monitor.congestion, settings.rebalance, False
+        self.signals = self._monitor.signals
         self._generation, self._plan, self._pausing = 0, job.plan, False
         # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
         self._holders: dict[int, int] = {}
@@ -94,12 +102,13 @@ class Supervisor:
         self._furthest, self._waited_at = job.first_step, -1
 
     def run(self) -> None:
-        self._membership.write()
-        self._journal.missing = sorted(self._membership.missing)
-        self._fallbacks.choose(self._membership.world[:-1], ())  # So that a loss need not wait for the solver.
-        self._watch.call_roll(None, "hello")
-        self._setbacks = self._watch.faults
-        self._watch.faults = [fault for fault in self._setbacks if fault.kind == "stop"]
+        self._monitor.write_workers()
+        self._fallbacks.choose(self._members.world[:-1], ())  # So that a loss need not wait for the solver.
+        self._supervisor.call_roll(None, Hello)
+        self._setbacks = self._supervisor.take_faults()
+        for fault in self._setbacks:
+            if fault.kind == "stop":
+                self._supervisor.fail(fault)
         while True:
             with suppress(Faulted):
                 if not self._form() or self._train():
@@ -109,27 +118,27 @@ class Supervisor:
     def _form(self) -> bool:
         """Returns False if the run has stopped for a signal instead."""
         journal = self._journal
-        if self._watch.faults:
+        if self._supervisor.faults:
             raise Faulted
         self._find_state()
         if not (plan := self._await_plan()):
             return False
-        self._plan, world, held = plan, self._membership.world, bool(self._holders)
-        self._watch.ask("join", self._order(plan), "ready")
-        self._membership.write()
+        self._plan, world, held = plan, self._members.world, bool(self._holders)
+        self._supervisor.ask(self._order(plan), Ready)
+        self._monitor.write_workers()
         if self._generation > 1 or len(world) < self._job.plan.world_size:
             source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
             count, words = f"{len(world)} rank{'s' * (len(world) > 1)}", degrees_in_words(resolve(plan, self._shape))
             message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
             journal.event("regrouped", message, world_size=len(world))
         if not self._congestion.best_s and len(world) == self._job.plan.world_size:
-            self._watch.probe(self._fallbacks.links)
+            self._monitor.probe(self._fallbacks.links)
         return True
 
     def _order(self, plan: Plan | None) -> Join:
-        world = self._membership.world
+        world = self._members.world
         held = Source(self._held_as, [self._holders.get(worker) for worker in world]) if self._holders else None
-        connect_s = CONNECT_S[self._site.device_type] + self._shape.elements / 50e6
+        connect_s = CONNECT_S[self._resources.device_type] + self._shape.elements / 50e6
         connect_s *= 2 ** sum(fault.kind == "crash" for fault in self._setbacks)
         self._generation += 1
         return Join(
@@ -169,34 +178,34 @@ class Supervisor:
     def _await_plan(self) -> Plan | None:
         """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
         while True:
-            self._membership.regroup()
+            self._members.regroup()
             if plan := self._best_plan():
                 return plan
             if self.signals and self._journal.steps == self._newest_saved() < self._job.settings.steps:
                 return None
-            if self.signals or not self._membership.repairing:
+            if self.signals or not self._monitor.repairing:
                 self._give_up(self._why_no_plan())
             if self._waited_at != self._journal.steps:
                 self._waited_at = self._journal.steps
                 self._journal.event("waiting", f"{self._why_no_plan()} {self._rescue()} Waiting for a repair.")
                 raise Faulted  # The save may have made a world.
-            while self._membership.repairing and not (self._membership.waiting or self.signals or self._watch.faults):
-                self._watch.listen()
-            if self._watch.faults:
+            while self._monitor.repairing and not (self._members.waiting or self.signals or self._supervisor.faults):
+                self._supervisor.listen()
+            if self._supervisor.faults:
                 raise Faulted
 
     def _best_plan(self) -> Plan | None:
         slow = self._congestion.slow if self._job.settings.rebalance else ()
-        return self._fallbacks.choose(self._membership.world, slow)
+        return self._fallbacks.choose(self._members.world, slow)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
 
     def _why_no_plan(self) -> str:
-        if not (count := len(self._membership.world)):
+        if not (count := len(self._members.world)):
             return "No rank is left."
         least, limit = (
-            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._membership.world))),
+            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._members.world))),
             self._fallbacks.limit_bytes,
         )
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
@@ -211,10 +220,10 @@ class Supervisor:
         if self._journal.steps > self._newest_saved() and self._all_held:
             self._journal.turn_to("checkpoint_stalls")
             self._journal.saving()
-            self._membership.narrow(self._holders)
+            self._members.regroup(self._holders)
             with suppress(Faulted):
-                if problem := self._watch.ask("join", self._order(None), "done")[self._membership.world[0]]:
-                    return str(problem)
+                if problem := self._supervisor.ask(self._order(None), Done)[self._members.world[0]].problem:
+                    return problem
         return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
 
     def _give_up(self, why: str) -> NoReturn:
@@ -233,91 +242,91 @@ class Supervisor:
 
     def _train(self) -> bool:
         """Returns whether the run has ended, or else that a new world is wanted."""
-        job, journal, watch, world = self._job, self._journal, self._watch, self._membership.world
+        job, journal, monitor, world = self._job, self._journal, self._monitor, self._members.world
         self._catch_signals()
-        own_cores = have_own_devices(len(world), self._site.device_type)
-        describe = (lambda rank, what: watch.describe(world[rank], what)) if own_cores else None
-        watch.timing = timing = StepTiming(
+        own_cores = have_own_devices(len(world), self._resources.device_type)
+        describe = (lambda rank, what: self._supervisor.describe(world[rank], what)) if own_cores else None
+        monitor.timing = timing = StepTiming(
             job, resolve(self._plan, self._shape), world, journal, self._congestion, describe
         )
         self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
         every = job.settings.checkpoint_every
         missed = (
-            watch.save_wanted or watch.save_due or (every and journal.steps // every * every > self._newest_saved())
+            monitor.save_wanted or monitor.save_due or (every and journal.steps // every * every > self._newest_saved())
         )
-        watch.save_wanted, watch.save_due = False, bool(missed)
+        monitor.save_wanted, monitor.save_due = False, bool(missed)
         while True:
             journal.turn_to("repeated_work")
             self._pausing = False
-            stops = watch.ask("go", Go(timing.stragglers.shares, bool(journal.unevaluated)), "paused", self._steer)
-            timing.take_last(stops[world[0]][1])
+            self._group.tell(world[:1], Request("pause", wanted=False))
+            stops = self._supervisor.ask(
+                Go(timing.stragglers.shares, bool(journal.unevaluated)), Paused, self._send_requests
+            )
+            timing.take_last(stops[world[0]].laps_s)
             journal.doing = "straggler_waits"
-            if not self.signals and (asked := [worker for worker, (stop, _) in stops.items() if stop]):
+            if not self.signals and (asked := [worker for worker, paused in stops.items() if paused.signalled]):
                 journal.event(
-                    "signal", f"{self._membership.name(asked[0])} got a signal to stop, so the run saves and stops."
+                    "signal", f"{self._members.name(asked[0])} got a signal to stop, so the run saves and stops."
                 )
                 self.signals.append(signal.SIGTERM)
             if self.signals or journal.steps == job.settings.steps:
                 self._finish()
                 return True
-            if self._membership.waiting or (self._congestion.probe_due and self._check_links()):
+            if self._members.waiting or (self._congestion.probe_due and self._check_links()):
                 journal.turn_to("recovery")
-                watch.ask("settle", None, "settled")
+                self._supervisor.ask(Settle(), Done)
                 return False
             if self._rebalancing and timing.unbalanced:
                 timing.rebalance()
 
-    def _steer(self) -> None:
+    def _send_requests(self) -> None:
         """While the world trains. Rank 0's votes reach the others with the step's loss."""
-        job, watch, first = self._job, self._watch, self._membership.world[:1]
-        assert watch.timing
-        slowed = (self._rebalancing and watch.timing.unbalanced) or self._congestion.probe_due
-        if not self._pausing and (self.signals or self._membership.waiting or slowed):
+        job, monitor, first = self._job, self._monitor, self._members.world[:1]
+        assert monitor.timing
+        slowed = (self._rebalancing and monitor.timing.unbalanced) or self._congestion.probe_due
+        if not self._pausing and (self.signals or self._members.waiting or slowed):
             self._pausing = True
-            self._crew.tell(first, "pause")
+            self._group.tell(first, Request("pause"))
         interval_s = job.plan.goodput.chosen.checkpoint_interval_s if job.plan.goodput else CHECKPOINT_INTERVAL_S
         interval_s = math.inf if job.settings.checkpoint_every else interval_s
-        if not watch.save_wanted and (watch.save_due or time.monotonic() - watch.saved_at > interval_s):
-            watch.save_wanted, watch.save_due = True, False
-            self._crew.tell(first, "save")
+        if not monitor.save_wanted and (monitor.save_due or time.monotonic() - monitor.saved_at > interval_s):
+            monitor.save_wanted, monitor.save_due = True, False
+            self._group.tell(first, Request("save"))
 
     def _check_links(self) -> bool:
         """Returns whether another plan suits them better."""
-        self._watch.probe(list(self._congestion.best_s))
+        self._monitor.probe(list(self._congestion.best_s))
         return self._best_plan() != self._plan
 
     def _finish(self) -> None:
         self._journal.turn_to("checkpoint_stalls")
         save = self._journal.steps > self._newest_saved()
-        self._crew.tell(self._membership.world[:1], "companions", self._job.companions)
-        if problem := self._watch.ask("finish", save, "done")[self._membership.world[0]]:
+        self._group.tell(self._members.world[:1], ModelFiles(self._job.companions))
+        if problem := self._supervisor.ask(Finish(save), Done)[self._members.world[0]].problem:
             raise RunError(problem)
 
     def _halt(self) -> None:
         """Ends the world, learns who still holds the state, and stops the run if the faults will only recur."""
-        journal, watch, training = self._journal, self._watch, self._journal.doing == "repeated_work"
+        journal, monitor, training = self._journal, self._monitor, isinstance(self._supervisor.order, Go)
         journal.doing = "recovery" if training else journal.doing
-        watch.call_roll("fence", "fenced")
-        standing = watch.call_roll("break", "standing", CONNECT_S[self._site.device_type])
+        standing = self._supervisor.halt(CONNECT_S[self._resources.device_type])
         self._holders = {
-            w: r for w, r in self._holders.items() if w in self._membership.alive and standing[w] is not None
+            w: r for w, r in self._holders.items() if w in self._members.alive and standing[w].step is not None
         }
-        if watch.timing:
-            watch.timing.flush()
+        if monitor.timing:
+            monitor.timing.flush()
         if training:  # Up to a step of the time since the last commit was work. The rest went to noticing the fault.
             journal.ledger.book("recovery", None, {"repeated_work": journal.last.step_time_s if journal.last else 0})
         journal.turn_to("recovery")
-        timing, faults, watch.timing, watch.faults = watch.timing, watch.faults, None, []
+        timing, monitor.timing, faults = monitor.timing, None, self._supervisor.take_faults()
         if journal.steps > self._furthest:
             self._furthest, self._setbacks = journal.steps, []
         if faults:
-            # A lost worker makes its healthy peers raise, so a loss is the better explanation.
-            order = ("diverged", "fatal", "stop", "lost", "oom", "crash", "hang")
-            self._judge(min(faults, key=lambda fault: order.index(fault.kind)), timing)
+            self._judge(main_cause(faults), timing)
 
     def _judge(self, fault: Fault, timing: StepTiming | None) -> None:
         self._setbacks.append(fault)
-        newcomers = set(self._membership.alive) - self._holders.keys() if self._holders and not timing else set()
+        newcomers = set(self._members.alive) - self._holders.keys() if self._holders and not timing else set()
         if fault.kind == "diverged":
             raise NotFinite(f"{fault.message}{self._pass_over_diverged()} (log: {self._log})")
         if fault.kind == "fatal":
@@ -331,8 +340,8 @@ class Supervisor:
                 self._fallbacks.rule_out(self._plan)
             elif newcomers:
                 for worker in newcomers:  # The next world learns of it as of any loss.
-                    self._crew.end(worker, "was sent away: there was no memory to hand it its state")
-                self._watch.listen()
+                    self._group.end(worker, "was sent away: there was no memory to hand it its state")
+                self._supervisor.listen()
             else:
                 self._give_up("")
         errors = sum(setback.kind in ("crash", "hang") for setback in self._setbacks)

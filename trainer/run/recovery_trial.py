@@ -14,9 +14,9 @@ from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.prepare import prepare
-from trainer.run.recovery import Resources, supervise
+from trainer.run.recovery import Resources, train_elastically
 from trainer.run.settings import Settings
-from trainer.workers.launcher import Launcher
+from trainer.workers.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Measured(RunError):
 
 
 def recovery_trial(
-    launcher: Launcher, plan: Plan, source: ModelSource, resources: Resources, folder: Path
+    supervisor: Supervisor, plan: Plan, source: ModelSource, resources: Resources, folder: Path
 ) -> RecoveryCosts:
     """Its checkpoint is in `folder` while it runs. With no fallback for the loss, the rank is started again."""
     falls_back = any(fallback.world_size == plan.world_size - 1 for fallback in plan.fallbacks or ())
@@ -59,10 +59,10 @@ def recovery_trial(
             if len(steps_at) == 2:
                 raise _Measured
 
-    launcher.preload = [source.module, "trainer.run.recovery_trial"]
+    supervisor.preload = [source.module, "trainer.run.recovery_trial"]
     with tempfile.TemporaryDirectory(prefix=".drill-", dir=folder) as scratch, suppress(_Measured):
         with prepare(plan, source, settings, Path(scratch)) as job:
-            supervise(job, launcher, resources, listen, time.monotonic(), folder / "logs" / "drill.log")
+            train_elastically(job, supervisor, resources, listen, time.monotonic(), folder / "logs" / "drill.log")
         raise KeyboardInterrupt  # Only a signal ends that many steps.
     until_step_s, step_s = steps_at[0] - found["killed_at"], steps_at[1] - steps_at[0]
     return RecoveryCosts(found["stall_s"], found["write_s"], max(until_step_s - step_s, 0))

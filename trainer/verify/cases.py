@@ -20,7 +20,7 @@ class Case:
 
     @property
     def layers(self) -> list[int]:
-        return [block.layer or 0 for block in self.layout.shape.blocks[1:-1:2]]
+        return [layer[0].layer or 0 for layer in self.layout.shape.layers]
 
     @property
     def plan(self) -> Plan:
@@ -34,7 +34,7 @@ class Case:
         return int(
             (
                 8 * shape.elements
-                + (12 if layout.zero else 8) * shards
+                + (12 if layout.having("zero") else 8) * shards
                 + 16 * self.rows * self.seq_len * shape.vocabulary
             )
             / HEADROOM
@@ -56,15 +56,15 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
     # Two unequal micro-batches, of which one cuts the tokens as the plan's own do or gives every rank a row.
     per_pass = min((plan.global_batch or world * plan.micro_batches) // plan.micro_batches, world)
     seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
-    whole = Case(replace(layout, micro_batches=2), 2 * per_pass + 1, seq_len)
+    whole = Case(layout.with_micro_batches(2), 2 * per_pass + 1, seq_len)
     if whole.needed_bytes <= limit_bytes:
         return [whole]
 
     def traits(block: Block) -> object:
-        return block.signature, layout.groups[block.name], layout.recompute(block.name), layout.zero.get(block.name)
+        return block.signature, layout.groups[block.name], layout.options_of(block.name)
 
     distinct: dict[object, int] = {}
-    for block in layout.shape.blocks[1:-1]:
+    for block in layout.shape.layer_blocks:
         distinct.setdefault(traits(block), block.layer or 0)
     sets: list[list[int]] = []
     for layer in sorted(set(distinct.values())):
@@ -72,7 +72,7 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
             sets[-1].append(layer)
         else:
             sets.append([layer])
-    firsts = {layout.ranks(block): block.layer or 0 for block in layout.shape.blocks[-2:0:-1]}
+    firsts = {layout.ranks(block): block.layer or 0 for block in reversed(layout.shape.layer_blocks)}
 
     def in_every_stage(layers: list[int]) -> list[int]:
         covered = {layout.ranks(block) for block in layout.shape.blocks if block.layer in layers}

@@ -9,7 +9,7 @@ from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.verify.cases import Case
 from trainer.verify.compare import Errors, compare_rank, measure_rounding
-from trainer.workers.launcher import Launcher
+from trainer.workers.supervisor import Supervisor
 
 TOLERANCE = 1e-3  # Or, for a model whose own rounding is larger,
 ROUNDINGS = 10  # this many times that,
@@ -60,7 +60,7 @@ def _largest(errors: Errors) -> float:
 
 
 def check(
-    launcher: Launcher,
+    supervisor: Supervisor,
     source: ModelSource,
     cases: Sequence[Case],
     device_type: str,
@@ -68,7 +68,7 @@ def check(
     log: Path,
     on_progress: Callable[[float], None],
 ) -> Verification:
-    run = partial(launcher.run, device_type=device_type, log=log, silence_s=SILENCE_S)
+    run = partial(supervisor.call, device_type=device_type, log=log, silence_s=SILENCE_S)
     errors, tolerance = Errors(), TOLERANCE
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
@@ -84,4 +84,4 @@ def check(
             tolerance = max(tolerance, min(ROUNDINGS * rounding, MOST_TOLERANCE))
         errors.include(found)
     layers = [layer for case in cases for layer in case.layers]
-    return Verification(errors, layers, len(source.shape.blocks) // 2 - 1, tolerance)
+    return Verification(errors, layers, len(source.shape.layers), tolerance)

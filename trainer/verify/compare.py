@@ -21,7 +21,7 @@ from trainer.parallel.move import take
 from trainer.parallel.vocabulary import IGNORED
 from trainer.step import Trainer
 from trainer.verify.cases import Case
-from trainer.workers.rank import Worker
+from trainer.workers.worker import Worker
 
 CLIP = 0.1
 LEARNING_RATE = 0.5
@@ -115,7 +115,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
 
 def _blocks(reference: Any, case: Case) -> Iterator[tuple[str, Attention | Mlp]]:
     family = case.layout.shape.table
-    for block in case.layout.shape.blocks[1:-1]:
+    for block in case.layout.shape.layer_blocks:
         layer = f"{family.layers}.{block.layer}"
         table = family.attn if block.kind == "attn" else mlp_table(family, reference.get_submodule(layer))
         yield f"{layer}.{table.module}", table

@@ -1,72 +1,62 @@
-"""The supervisor's side of workers that come and go one at a time. A worker's number is its rank in the full world."""
+"""The supervisor's lines to its workers, which come and go. A worker's number is its rank in the full world."""
 
 import os
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-from trainer.errors import RunError
-from trainer.workers.launcher import SERVER_DIED, Launch, Launcher
+from trainer.workers.cluster import Cluster
+from trainer.workers.launcher import Launcher
+from trainer.workers.messages import End, Fork, Launch, Lost, Message, Progress, Release
 
 TICK_S = 0.1
-STOPPED_S = 5.0  # A worker that a signal has stopped for this long is lost.
 ANSWER_S = 15.0  # A server may take 10 s to reap a worker.
-PATIENT_S = 1800.0  # For a worker that has said that it is busy: loading, compiling, or waiting for the disk.
-
-Message = tuple[int, str, Any]  # The worker, the kind and the value. The kind "lost" is its last, with the reason.
+PATIENT_S = 1800.0  # For a worker that has said that it is busy.
 
 
 @dataclass
-class _Member:
+class _Line:
     pid: int
     pipe: Connection
     heard_at: float
-    busy: bool = True
-
-
-@contextmanager
-def hire(launcher: Launcher, launch: Launch) -> Iterator["WorkerGroup"]:
-    """No worker outlives it."""
-    failure = None
-    with launcher.serving(replace(launch, stopped_s=STOPPED_S)) as servers:
-        crew = WorkerGroup(launcher, servers)
-        try:
-            yield crew
-        except RunError as error:  # The servers are sound, and can be used again.
-            failure = error
-        crew.close()
-    if failure:
-        raise failure
+    busy: bool
 
 
 class WorkerGroup:
-    def __init__(self, launcher: Launcher, servers: dict[int, Connection]) -> None:
-        self._cluster, self.hostname, self._end_own_server = launcher.cluster, launcher.hostname, launcher.close
-        self._servers = servers  # By worker, while they answer.
-        self._members: dict[int, _Member] = {}
-        self._lost: list[Message] = []
+    def __init__(self, launcher: Launcher, launch: Launch, cluster: Cluster | None) -> None:
+        self._launcher, self._cluster, self._lasting = launcher, cluster, launch.task.lasting
+        self._servers = launcher.serve(launch)  # By worker, while they answer.
+        self._lines: dict[int, _Line] = {}
+        self._lost: list[tuple[int, Message]] = []
         self._now = 0.0  # A clock that stands while this process does, as when a job is suspended.
 
     @property
     def pids(self) -> dict[int, int]:
-        return {worker: member.pid for worker, member in self._members.items()}
+        return {worker: line.pid for worker, line in self._lines.items()}
 
     @property
     def startable(self) -> set[int]:
         return set(self._servers)
 
+    def is_remote(self, worker: int) -> bool:
+        """Whether its server is an agent."""
+        return bool(self._cluster and worker in self._cluster.agents)
+
+    def hostname(self, worker: int) -> str:
+        return self._cluster.placements[worker].hostname if self._cluster else socket.gethostname()
+
     def start(self, worker: int) -> None:
         """If that fails, listen() gives its loss."""
         try:
-            (server := self._servers[worker]).send(("start", worker))
-            if self._cluster and worker in self._cluster.agents:
+            (server := self._servers[worker]).send(Fork(worker))
+            if self._cluster and self.is_remote(worker):
                 pid, pipe = _answer(server, PATIENT_S), self._cluster.accept_worker(worker)
             else:
                 pipe, theirs = Pipe()
@@ -74,49 +64,49 @@ class WorkerGroup:
                     send_handle(server, theirs.fileno(), 0)
                 pid = _answer(server, PATIENT_S)
         except (KeyError, EOFError, OSError):
-            self._lost.append((worker, "lost", self._lose_server(worker)))
+            self._lost.append((worker, Lost(self._lose_server(worker))))
             return
         with socket.socket(fileno=os.dup(pipe.fileno())) as same:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # A worker may freeze in the middle of a message.
                 same.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 30, 0))
-        self._members[worker] = _Member(pid, pipe, self._now)
+        self._lines[worker] = _Line(pid, pipe, self._now, busy=self._lasting)
 
     def end(self, worker: int, reason: str | None = None, hung: bool = False) -> None:
         """Kills it, if it still lives. listen() then gives its loss. One that has `hung` first logs its stack."""
-        with self._members.pop(worker).pipe:
+        with self._lines.pop(worker).pipe:
             try:
-                (server := self._servers[worker]).send(("end hung" if hung else "end", worker))
+                (server := self._servers[worker]).send(End(worker, hung))
                 how = _answer(server, ANSWER_S)
             except (KeyError, EOFError, OSError):
                 reason, how = None, self._lose_server(worker)
-        self._lost.append((worker, "lost", reason or how))
+        self._lost.append((worker, Lost(reason or how)))
 
     def _lose_server(self, worker: int) -> str:
         if server := self._servers.get(worker):
             self._servers = {other: pipe for other, pipe in self._servers.items() if pipe is not server}
-        if not (self._cluster and worker in self._cluster.agents):
-            self._end_own_server()
-            return f"is lost: {SERVER_DIED}, or froze"
+        if not (self._cluster and self.is_remote(worker)):
+            self._launcher.close()  # The next launch starts another.
+            return "is lost: the process that starts the ranks died, or froze"
         self._cluster.agents[worker].close()  # If it was only frozen, it then ends its worker and itself.
         return f"is lost with its host, {self.hostname(worker)}, or with the link to that"
 
     def close(self) -> None:
         for server in (servers := set(self._servers.values())):
             with suppress(OSError):
-                server.send(None)
+                server.send(Release())
         for server in servers:
             try:
                 _answer(server, ANSWER_S)
             except (EOFError, OSError):
                 self._lose_server(next(worker for worker, pipe in self._servers.items() if pipe is server))
-        while self._members:
-            self._members.popitem()[1].pipe.close()
+        while self._lines:
+            self._lines.popitem()[1].pipe.close()
 
-    def tell(self, workers: Iterable[int], kind: str, value: Any = None) -> None:
-        for worker in self._members.keys() & set(workers):
+    def tell(self, workers: Iterable[int], message: Message) -> None:
+        for worker in self._lines.keys() & set(workers):
             try:
-                self._members[worker].pipe.send((kind, value))
-                self._members[worker].heard_at = self._now
+                self._lines[worker].pipe.send(message)
+                self._lines[worker].heard_at = self._now
             except BlockingIOError:
                 self.end(worker, "stopped answering")
             except OSError:  # It has died. Its last messages are still to be read.
@@ -126,29 +116,27 @@ class WorkerGroup:
         return [
             worker
             for worker in workers
-            if (member := self._members.get(worker))
-            and self._now - member.heard_at > max(timeout_s, PATIENT_S * member.busy)
+            if (line := self._lines.get(worker))
+            and self._now - line.heard_at > max(timeout_s, PATIENT_S if line.busy else 0)
         ]
 
-    def listen(self) -> list[Message]:
-        """Waits a tick at most."""
+    def listen(self, wait_s: float = TICK_S) -> list[tuple[int, Message]]:
         start, messages = time.monotonic(), []
-        ready = wait([member.pipe for member in self._members.values()], 0 if self._lost else TICK_S)
+        ready = wait([line.pipe for line in self._lines.values()], 0 if self._lost else wait_s)
         self._now += min(time.monotonic() - start, 2 * TICK_S)
-        for worker, member in list(self._members.items()):
-            if member.pipe not in ready:
+        for worker, line in list(self._lines.items()):
+            if line.pipe not in ready:
                 continue
             try:
-                kind, value = member.pipe.recv()
+                message = line.pipe.recv()
             except (EOFError, OSError) as error:
-                kind, value = "lost", "stopped answering" if isinstance(error, BlockingIOError) else None
-            if kind == "lost":
-                self.end(worker, value)
-            elif kind in ("fenced", "saved"):  # From its other threads, which say nothing of the main one.
-                messages.append((worker, kind, value))
-            else:
-                member.heard_at, member.busy = self._now, kind == "busy"
-                messages.append((worker, kind, value))
+                message = Lost("stopped answering" if isinstance(error, BlockingIOError) else "")
+            if isinstance(message, Lost):
+                self.end(worker, message.what)
+                continue
+            if not message.from_thread:
+                line.heard_at, line.busy = self._now, isinstance(message, Progress) and message.busy
+            messages.append((worker, message))
         messages, self._lost = messages + self._lost, []
         return messages
 

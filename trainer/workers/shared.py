@@ -7,22 +7,22 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trainer.errors import InputError
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 
-def require_shared(launcher: Launcher, read: Iterable[Path | None], written: Path | None) -> None:
+def require_shared(supervisor: Supervisor, read: Iterable[Path | None], written: Path | None) -> None:
     """What is `read` must be at the same path on each host. `written` must be the same folder, and not a copy."""
-    if not launcher.cluster or len(launcher.cluster.hosts) == 1:
+    if not supervisor.cluster or len(supervisor.cluster.hosts) == 1:
         return
-    placements, paths = launcher.cluster.placements, {path: path for path in read if path}
+    placements, paths = supervisor.cluster.placements, {path: path for path in read if path}
     with ExitStack() as stack:
         if written:
             paths[written] = (
                 written / Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=written, prefix=".")).name).name
             )
         log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks.log"
-        found = launcher.run(_unseen, paths, world_size=len(placements), device_type="cpu", log=log, silence_s=600)
+        found = supervisor.call(_unseen, paths, world_size=len(placements), device_type="cpu", log=log, silence_s=600)
     for rank, unseen in enumerate(found):
         if unseen:
             raise InputError(

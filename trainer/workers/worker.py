@@ -1,6 +1,6 @@
-"""A worker that outlives its worlds: its line to the supervisor, and how it enters and leaves a world.
+"""A worker: its line to the supervisor, its tasks, and how it enters and leaves a world. It outlives its worlds.
 
-A world is halted in two phases. First every member is *fenced*, and trusts no collective that ends from then on. Only
+A world is halted in two phases. First every worker is *fenced*, and trusts no collective that ends from then on. Only
 then are the collectives *broken*: an aborted NCCL kernel ends with garbage, and may pass that to a peer.
 """
 
@@ -8,64 +8,92 @@ import gc
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from trainer.parallel import groups
+from trainer.parallel.groups import Transport
 from trainer.parallel.world import start_world, synchronize
-from trainer.workers.launcher import Launch
-from trainer.workers.rank import COLLECTIVE_TIMEOUT, device_index, log_error, open_store, set_up_process
+from trainer.workers.messages import (
+    Break,
+    Failed,
+    Fence,
+    Fenced,
+    Launch,
+    Lost,
+    Message,
+    Progress,
+    Request,
+    Result,
+    Task,
+)
+from trainer.workers.process import device_index, is_out_of_memory, log_error, log_to, open_store, set_up_process
 
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 UNSENT_TAG = 2**30
-# torch's watchdog would end the survivors of a failed collective. The supervisor decides that instead.
-NCCL_REQUIRED = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",  # Or it sleeps for a minute after an error, and the group's end waits.
-}
 LAUNCH_S = 2.0  # The longest that an abort waits for a collective's launch to return.
 
 
 class Halted(Exception):
-    """The supervisor has fenced this member's world."""
+    """The supervisor has fenced this worker's world."""
 
 
-class Member:
-    def __init__(self, launch: Launch, worker: int, pipe: Connection) -> None:
-        self.worker, self._launch, self._pipe = worker, launch, pipe
-        self.device = (
-            torch.device("cuda", device_index(launch, worker)) if launch.device_type == "cuda" else torch.device("cpu")
+class _Interruptible(Transport):
+    """gloo never fails a receive whose connection closes in the middle of its message. So a thread waits for it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiter, self.given_up = ThreadPoolExecutor(1), Future[None]()
+
+    def wait(self, works: list[Any]) -> None:
+        if works:
+            waiting = self.waiter.submit(super().wait, works)
+            if waiting not in wait([waiting, self.given_up], return_when=FIRST_COMPLETED).done:
+                raise Halted
+            waiting.result()
+
+
+class Worker:
+    def __init__(self, launch: Launch, number: int, pipe: Connection) -> None:
+        self.number, self.rank, self.world_size, self._launch, self._pipe = (
+            number,
+            number,
+            launch.world_size,
+            launch,
+            pipe,
         )
-        self.asked: set[str] = set()  # "pause" and "save" from the supervisor, and "stop" from a signal.
+        cuda = launch.device_type == "cuda"
+        self.device = torch.device("cuda", device_index(launch, number)) if cuda else torch.device("cpu")
+        self.transport = Transport() if cuda else _Interruptible()  # For the collectives of a world that may be halted.
+        self.asked: set[str] = set()  # The supervisor's requests, and "stop" from a signal.
         self.fenced = False
-        self._orders: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._sending, self._unwound, self._broken = threading.Lock(), threading.Event(), threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.asked.add("stop"))
         self._retired: list[Any] = []  # The process groups of worlds that have ended.
-        self._waiter = ThreadPoolExecutor(1)
-        self._given_up: Future[None] = Future()
-        if self.device.type == "cpu":
-            groups.wait_for = self._wait_beside
+        for signal_number in (signal.SIGTERM, signal.SIGINT) if launch.task.lasting else ():
+            signal.signal(signal_number, lambda *_: self.asked.add("stop"))
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, kind: str, value: Any = None) -> None:
+    def send(self, message: Message) -> None:
         with self._sending:
-            self._pipe.send((kind, value))
+            self._pipe.send(message)
 
-    def receive(self) -> tuple[str, Any]:
+    def report(self, value: Any = None, busy: bool = False) -> None:
+        """Shows that this rank is making progress, and hands `value`, if there is one, to the supervisor."""
+        self.send(Progress(value, busy))
+
+    def receive(self) -> Message:
         """The next order. Those that came before a fence are still given."""
-        if (order := self._orders.get())[0] == "fence":
+        if isinstance(order := self._orders.get(), Fence):
             raise Halted
         return order
 
@@ -73,36 +101,47 @@ class Member:
         if self.fenced:
             raise Halted
 
-    def _wait_beside(self, works: list[Any]) -> None:
-        """gloo never fails a receive whose connection closes in the middle of its message. So a thread waits for it."""
-        if works:
-            waiting = self._waiter.submit(groups.wait_here, works)
-            if waiting not in wait([waiting, self._given_up], return_when=FIRST_COMPLETED).done:
-                raise Halted
-            waiting.result()
-
     def _listen(self) -> None:
         try:
             while True:
-                kind, value = self._pipe.recv()
-                if kind in ("pause", "save"):
-                    self.asked.add(kind)
-                elif kind == "break":
-                    self._break_world()
-                else:
-                    self.asked.discard("pause" if kind == "go" else "")
-                    self.fenced |= kind == "fence"
-                    self._orders.put((kind, value))
-                    if kind == "fence":
-                        self.send("fenced")
+                match message := self._pipe.recv():
+                    case Request(wish, wanted):
+                        (self.asked.add if wanted else self.asked.discard)(wish)
+                    case Break():
+                        self._break_world()
+                    case Fence():
+                        self.fenced = True
+                        self._orders.put(message)
+                        self.send(Fenced())
+                    case _:
+                        self._orders.put(message)
         except Exception as error:
             if not isinstance(error, EOFError | OSError):
-                log_error(f"worker {self.worker}", error)
+                log_error(f"worker {self.number}", error)
             os._exit(1)
+
+    def perform(self, task: Task) -> None:
+        """Of Supervisor.call(). After an error it keeps its connections, so that no peer fails only for that."""
+        log_to(task.log)
+        try:
+            if not dist.is_initialized():
+                self.enter_world(0, self.number, self.world_size, COLLECTIVE_TIMEOUT.total_seconds())
+            result = task.function(self, *task.args)
+            sys.stdout.flush()
+            self.send(Result(result))
+        except Exception as error:
+            self.send(Failed("oom" if is_out_of_memory(error) else "crash", log_error(f"rank {self.rank}", error)))
+            return
+        # The next task must measure what a new process would. Kept graphs would compile its shapes as dynamic ones.
+        del result
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def enter_world(self, generation: int, rank: int, world_size: int, connect_s: float) -> None:
         """Until connected(), groups time out after `connect_s`: nothing else ends a wait for a peer that has died."""
         self.require_unfenced()
+        self.rank, self.world_size = rank, world_size
         store = open_store(self._launch, f"world-{generation}")
         store.set_timeout(timeout := timedelta(seconds=connect_s))
         c10d._world.group_count = 0  # Groups are named by this count, and an entry that fails leaves it raised.
@@ -123,13 +162,13 @@ class Member:
             for group, (backend, _) in list(c10d._world.pg_map.items()):
                 if backend == "gloo":
                     _close_pairs(group)
-            if not self._given_up.done():
-                self._given_up.set_result(None)
+            if isinstance(self.transport, _Interruptible) and not self.transport.given_up.done():
+                self.transport.given_up.set_result(None)
             if self.device.type == "cuda" and dist.is_initialized():
                 try:
-                    _abort_communicators()
+                    _abort_communicators(self.transport)
                 except RuntimeError as error:  # The supervisor ends this worker if it stays that way.
-                    log_error(f"worker {self.worker}", error)
+                    log_error(f"worker {self.number}", error)
                     time.sleep(1)
                     continue
             if unwound:
@@ -139,7 +178,7 @@ class Member:
         self._broken.set()
 
     def await_break(self) -> None:
-        """A member that failed keeps its connections until all are fenced, so that no peer fails only for that."""
+        """A worker that failed keeps its connections until all are fenced, so that no peer fails only for that."""
         self._unwound.set()
         self._broken.wait()
         self._broken.clear()
@@ -149,8 +188,9 @@ class Member:
         if dist.is_initialized():
             self._retired += c10d._world.pg_map
             dist.destroy_process_group()
-        self._waiter.shutdown(wait=False)
-        self._waiter, self._given_up = ThreadPoolExecutor(1), Future()
+        if isinstance(self.transport, _Interruptible):
+            self.transport.waiter.shutdown(wait=False)
+            self.transport = _Interruptible()
         gc.collect()
         synchronize(self.device)
         while not self._orders.empty():
@@ -159,21 +199,21 @@ class Member:
         self.asked &= {"stop"}
 
 
-def _abort_communicators() -> None:
+def _abort_communicators(transport: Transport) -> None:
     """All at once: an abort waits for its stream, whose kernel may be queued behind another communicator's.
 
     NCCL wants no thread inside it during an abort, so this waits for a launch to return, and keeps the next one out.
     A launch that does not return is stuck behind a kernel that only the abort can end, as when torch's watchdog aborts.
     """
     groups = [group for group, (backend, _) in list(c10d._world.pg_map.items()) if backend != "gloo"]
-    locked = groups.launching.acquire(timeout=LAUNCH_S)
+    locked = transport.launching.acquire(timeout=LAUNCH_S)
     try:
         with ThreadPoolExecutor(max(len(groups), 1)) as pool:
             list(pool.map(lambda group: group.abort(), groups))
         c10d._abort_process_group()
     finally:
         if locked:
-            groups.launching.release()
+            transport.launching.release()
 
 
 def _close_pairs(group: Any) -> None:
@@ -183,15 +223,18 @@ def _close_pairs(group: Any) -> None:
             group.recv([torch.empty(1)], peer, UNSENT_TAG).wait(timedelta(milliseconds=1))
 
 
-def run_member(launch: Launch, worker: int, pipe: Connection) -> None:
-    set_up_process(launch, worker)
-    os.environ.update(NCCL_REQUIRED)
-    member = Member(launch, worker, pipe)
+def run_worker(launch: Launch, number: int, pipe: Connection) -> None:
+    set_up_process(launch, number)
+    worker, task = Worker(launch, number, pipe), launch.task
     try:
         if launch.device_type == "cuda":
-            torch.cuda.set_device(member.device)
-        torch.ones(1, device=member.device).sum().item()  # A device that is still broken must not disturb the others.
-        launch.function(member, *launch.args)
+            torch.cuda.set_device(worker.device)
+        torch.ones(1, device=worker.device).sum().item()  # A device that is still broken must not disturb the others.
+        if task.lasting:
+            task.function(worker, *task.args)
+        while not task.lasting:
+            worker.perform(task)
+            task = cast(Task, worker.receive())
     except Exception as error:
-        member.send("lost", log_error(f"worker {worker}", error))
+        worker.send(Lost(log_error(f"worker {number}", error)))
     os._exit(1)

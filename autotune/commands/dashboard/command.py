@@ -31,7 +31,7 @@ from trainer.errors import InputError, RunError
 from trainer.files import is_claimed
 
 TEXT, HTML, JSON = "text/plain; charset=utf-8", "text/html; charset=utf-8", "application/json"
-Answer = tuple[str, list[tuple[str, str]], bytes]
+Response = tuple[str, list[tuple[str, str]], bytes]
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -48,7 +48,7 @@ class _QuietHandler(WSGIRequestHandler):
         pass
 
 
-def _answer(kind: str, text: str, status: str = "200 OK", cache: str = "no-store") -> Answer:
+def _answer(kind: str, text: str, status: str = "200 OK", cache: str = "no-store") -> Response:
     headers = [("Content-Type", kind), ("Cache-Control", cache), ("X-Content-Type-Options", "nosniff")]
     return status, headers, text.encode(errors="replace")
 
@@ -84,7 +84,7 @@ class _Dashboard:
         start_response(status, headers)
         return [body]
 
-    def _route(self, path: str, is_page: bool, environ: dict[str, Any]) -> Answer:
+    def _route(self, path: str, is_page: bool, environ: dict[str, Any]) -> Response:
         if path == "/plotly.js":
             return _answer("text/javascript; charset=utf-8", get_plotlyjs(), cache="max-age=3600")
         with self._opening:

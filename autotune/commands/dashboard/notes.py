@@ -2,9 +2,8 @@
 
 import re
 
-from autotune.report.display import plan_words
 from autotune.report.findings import Findings
-from autotune.report.plan_map import run_name, runs
+from autotune.report.plan_map import layer_runs
 from autotune.study.record import TrialRecord
 from trainer.units import format_bytes, format_seconds
 
@@ -31,8 +30,8 @@ def trial_note(found: Findings, trial: TrialRecord) -> str:
     if trial.peak_memory_bytes:
         figures.append(f"{format_bytes(trial.peak_memory_bytes)} a rank")
     parts = [
-        f"**{plan_words(trial)}**: {', '.join(figures)}.",
-        "\n".join(f"- {run_name(kind, span)}: {setting}" for kind, span, setting in runs(trial)),
+        f"**{trial.strategy.words}**: {', '.join(figures)}.",
+        "\n".join(f"- {run.name}: {run.words}" for run in layer_runs(trial.strategy)),
     ]
     if trial.reason:
         parts.append(_verbatim(trial.reason))

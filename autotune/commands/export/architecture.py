@@ -12,7 +12,7 @@ def head_size(config: Any) -> int:
 
 
 def kv_heads(source: ModelSource) -> int:
-    return getattr(source.config, "num_key_value_heads", None) or source.shape.blocks[1].units
+    return getattr(source.config, "num_key_value_heads", None) or source.shape.heads
 
 
 def unstated(source: ModelSource, families: Collection[str], **more: object) -> str | None:

@@ -9,7 +9,7 @@ from math import gcd, lcm, log
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
-from autotune.commands.export.uniform import ExportJob, Outline, Target, Uniform, meshes, recomputing, settings
+from autotune.commands.export.mesh import ExportJob, Mesh, Outline, Target, meshes, with_settings
 from autotune.cost.model import CostModel
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
@@ -21,11 +21,11 @@ from trainer.layout.shards import resolve
 from trainer.plan import Plan, Stage
 from trainer.units import format_bytes, format_seconds
 
-Choice = tuple[Uniform, list[str]]  # With what is known of its time.
+Chosen = tuple[Mesh, list[str]]  # With what is known of its time.
 UNTIMED = "Neither measured nor predicted"
 
 
-def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = None) -> Choice:
+def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = None) -> Chosen:
     own = outline(plan, job)
     same = own.uniform()
     fault = same and target.why_not(same)
@@ -55,7 +55,7 @@ def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = Non
 def outline(plan: Plan, job: ExportJob) -> Outline:
     """Listing every group of a large world is slow, so each stage keeps only as many ranks as its degrees need."""
     entries, shape = [plan.default, *plan.blocks.values()], job.source.shape
-    stages = plan.stages or [Stage(ranks=list(range(plan.world_size)), layers=len(shape.blocks) // 2 - 1)]
+    stages = plan.stages or [Stage(ranks=list(range(plan.world_size)), layers=len(shape.layers))]
     period, small, first = lcm(*(entry.tp or 1 for entry in entries)), [], 0
     for stage in stages:
         size = gcd(len(stage.ranks), 2 * period)
@@ -99,7 +99,7 @@ def _trials(
 ) -> list[tuple[TrialRecord, Outline]]:
     speeds, hosts = (profile.speeds, profile.hardware.hosts) if profile else (plan.shares, None)
     space = Space(job.source.shape, job.world_size, job.global_batch, speeds=speeds, hosts=tuple(hosts or ()))
-    return [(trial, Outline(job, space.layout(space.candidate_of(trial)))) for trial in trials]
+    return [(trial, Outline(job, space.layout(trial.strategy))) for trial in trials]
 
 
 def _where(plan: Plan) -> str:
@@ -117,7 +117,7 @@ def _own_time(plan: Plan, confirmed: bool) -> str:
     return f"Predicted: {format_seconds(plan.predicted.step_time_s)} a step." if plan.predicted else f"{UNTIMED}."
 
 
-def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[TrialRecord, Uniform]]) -> Choice:
+def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[TrialRecord, Mesh]]) -> Chosen:
     """A finalist's times are compared with the winner's in the same rounds, and a single trial with a single trial."""
     rounds = study.get("confirmation", {}).get("step_times_s", [])
 
@@ -131,17 +131,19 @@ def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[Tri
     single, time_s, plan_s = times(trial)
     how = "from one trial of each" if single else "from the same rounds of the confirmation"
     lines = [f"Measured: trial {trial.number} took {_against(time_s, plan_s)}, {how},{_where(plan)}."]
-    return chosen, lines + ["Only one of the two ran with torch.compile."] * (trial.compile != winner.compile)
+    return chosen, lines + ["Only one of the two ran with torch.compile."] * (
+        trial.strategy.step.compile != winner.strategy.step.compile
+    )
 
 
 def _predicted(
     plan: Plan, own: Outline, target: Target, profile: Profile, unfit: set[str], trials: list[TrialRecord]
-) -> Choice | None:
+) -> Chosen | None:
     assert plan.tuned_on
     job, limit_bytes = own.job, plan.tuned_on.memory_limit_bytes
     speeds = profile.speeds and [min(profile.speeds)] * job.world_size  # With even shares, the slowest sets the pace.
     model = CostModel(profile.model_copy(update={"speeds": speeds}), job.source.shape, job.global_batch, job.seq_len)
-    ways = (w for mesh in meshes(job, own) for bare in settings(mesh) for w in recomputing(bare, frozenset()))
+    ways = (w for mesh in meshes(job, own) for bare in with_settings(mesh) for w in bare.recomputing(()))
     found = [(model.predict(w.layout()), w) for w in ways if not target.why_not(w) and w.words not in unfit]
     if not (fitting := [entry for entry in found if entry[0].peak_memory_bytes <= limit_bytes]):
         return None
@@ -160,21 +162,21 @@ def _predicted(
     ]
 
 
-def _nearest(plan: Plan, own: Outline, target: Target) -> Choice:
+def _nearest(plan: Plan, own: Outline, target: Target) -> Chosen:
     """Of those that need no more memory, or else the least more: by stages, then degree, ZeRO and micro-batches."""
     best_tp = plan.measured and plan.measured.best_uniform_tp
     degree = log(best_tp) if best_tp else fmean(log(tp) for tp, _, _ in own.blocks.values())
     own_bytes, pp = own.state_bytes(), len(own.stages)
-    state_bytes = cache(lambda *key: Uniform(own.job, key[0], key[1], 1, key[2]).state_bytes())
+    state_bytes = cache(lambda *key: Mesh.of(own.job, key[0], key[1], 1, key[2]).state_bytes())
 
-    def distance(way: Uniform) -> tuple[float, ...]:
+    def distance(way: Mesh) -> tuple[float, ...]:
         waiting = min(way.pp / way.micro_batches, 1) / min(pp / own.micro_batches, 1)  # Activations, over the plan's.
         excess = round(max(state_bytes(way.tp, way.stages, way.zero) / own_bytes, 1) * max(waiting, 1), 6)
         far = abs(log(way.pp / pp)), round(abs(log(way.tp) - degree), 6), abs(way.zero - min(own.zeros))
         return excess, *far, way.stages != own.stages, abs(log(way.micro_batches / own.micro_batches)), -way.tp
 
-    ranked = sorted((way for mesh in meshes(own.job, own) for way in settings(mesh)), key=distance)
-    allowed = (w for bare in ranked if not target.why_not(bare) for w in recomputing(bare, own.recomputed))
+    ranked = sorted((way for mesh in meshes(own.job, own) for way in with_settings(mesh)), key=distance)
+    allowed = (w for bare in ranked if not target.why_not(bare) for w in bare.recomputing(own.recomputed))
     if not (chosen := next((way for way in allowed if not target.why_not(way)), None)):
         causes = list(dict.fromkeys(filter(None, map(target.why_not, ranked))))[:3] or ["no degree divides them"]
         raise InputError(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from autotune.commands.export.choose import choose
 from autotune.commands.export.megatron import MEGATRON
+from autotune.commands.export.mesh import ExportJob, Mesh
 from autotune.commands.export.nemo import NEMO
 from autotune.commands.export.torchtitan import TORCHTITAN
-from autotune.commands.export.uniform import ExportJob, Uniform
 from trainer.errors import InputError
 from trainer.files import require_writable, write_text
 from trainer.models.source import ModelSource
@@ -38,7 +38,7 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     if not (plan.seq_len and plan.global_batch):
         raise InputError(f"{plan._origin}: an export needs seq_len and global_batch. Add both to the plan.")
     target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
-    target.write(Uniform(job, 1, (len(source.shape.blocks) // 2 - 1,), 1))  # A model that it lacks is refused first.
+    target.write(Mesh.of(job, 1, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
     notes, body = target.write(chosen)
     if unused := ["torch.compile"] * bool(plan.compile) + ["fallbacks"] * bool(plan.fallbacks):

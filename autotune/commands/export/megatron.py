@@ -5,17 +5,17 @@ from collections.abc import Collection
 from typing import Any
 
 from autotune.commands.export.architecture import head_size, kv_heads, unstated
-from autotune.commands.export.uniform import Target, Uniform
+from autotune.commands.export.mesh import Mesh, Target
 from trainer.models.source import ModelSource
 
 FAMILIES = "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"
 FIXED_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-def fault(plan: Uniform) -> str | None:
+def fault(plan: Mesh) -> str | None:
     source, tp = plan.job.source, plan.tp
     kv = kv_heads(source)
-    if kv % tp and (tp % kv or (source.shape.blocks[1].units + 2 * kv) * head_size(source.config) % tp):
+    if kv % tp and (tp % kv or (source.shape.heads + 2 * kv) * head_size(source.config) % tp):
         return f"tp {tp} does not evenly cut {kv} KV heads"
     return f"tp {tp} does not divide seq_len {plan.job.seq_len}" if plan.job.seq_len % tp else None
 
@@ -26,7 +26,7 @@ def lacking(source: ModelSource, families: Collection[str]) -> str | None:
     return unstated(source, families, rope_theta=rope.get("rope_theta", 0) % 1, **scaling)
 
 
-def parallelism(plan: Uniform) -> dict[str, Any]:
+def parallelism(plan: Mesh) -> dict[str, Any]:
     """By the names of TransformerConfig's fields, which the arguments share."""
     found: dict[str, Any] = {
         "tensor_model_parallel_size": plan.tp,
@@ -36,7 +36,7 @@ def parallelism(plan: Uniform) -> dict[str, Any]:
     if len(set(plan.stages)) > 1:
         found["pipeline_model_parallel_layout"] = f"E{'|'.join(f't*{layers}' for layers in plan.stages)},L"
     if plan.mlps:
-        sparse = {len(block.params[0].shape) > 2 for block in plan.job.source.shape.blocks[2::2]}
+        sparse = {len(block.params[0].shape) > 2 for block in plan.job.source.shape.blocks if block.kind == "mlp"}
         found |= {
             "recompute_granularity": "selective",
             "recompute_modules": [("mlp", "moe")[s] for s in sorted(sparse)],
@@ -47,7 +47,7 @@ def parallelism(plan: Uniform) -> dict[str, Any]:
     return found
 
 
-def vocabulary(plan: Uniform) -> tuple[int, list[str]]:
+def vocabulary(plan: Mesh) -> tuple[int, list[str]]:
     rows = plan.job.source.shape.vocabulary
     padded = rows + -rows % plan.tp
     return padded, [f"The vocabulary is padded from {rows} to {padded} rows."] * (padded > rows)
@@ -91,7 +91,7 @@ def _architecture(source: ModelSource) -> dict[str, Any]:
     if source.shape.table.experts:
         found |= {
             "num_experts": config.num_local_experts,
-            "moe_ffn_hidden_size": source.shape.blocks[2].units,
+            "moe_ffn_hidden_size": next(block.units for block in source.shape.blocks if block.kind == "mlp"),
             "moe_router_topk": config.num_experts_per_tok,
             "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
             "moe_router_load_balancing_type": "aux_loss" if source.shape.balanced_experts else "none",
@@ -100,7 +100,7 @@ def _architecture(source: ModelSource) -> dict[str, Any]:
     return found
 
 
-def write(plan: Uniform) -> tuple[list[str], str]:
+def write(plan: Mesh) -> tuple[list[str], str]:
     job, (rows, notes) = plan.job, vocabulary(plan)
     found = parallelism(plan) | {
         "seq_length": job.seq_len,

@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.commands.export import megatron
 from autotune.commands.export.architecture import require_stated
-from autotune.commands.export.uniform import Target, Uniform
+from autotune.commands.export.mesh import Mesh, Target
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"
 RECIPE = """\
@@ -36,7 +36,7 @@ if __name__ == "__main__":
 """
 
 
-def write(plan: Uniform) -> tuple[list[str], str]:
+def write(plan: Mesh) -> tuple[list[str], str]:
     job, source, (rows, notes) = plan.job, plan.job.source, megatron.vocabulary(plan)
     require_stated(source, NEMO.name, megatron.lacking(source, FAMILIES))
     balanced = source.shape.balanced_experts and source.config.router_aux_loss_coef

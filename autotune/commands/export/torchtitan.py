@@ -4,7 +4,7 @@ import os
 from math import gcd
 
 from autotune.commands.export.architecture import head_size, kv_heads, require_stated, unstated
-from autotune.commands.export.uniform import Target, Uniform
+from autotune.commands.export.mesh import Mesh, Target
 
 # Each family's package and rotary embedding, and a flavor with untied and with tied embeddings to start from.
 LLAMA = "llama3", "ComplexRoPE", ("8B", "1B")
@@ -70,7 +70,7 @@ def config() -> Trainer.Config:
 """
 
 
-def fault(plan: Uniform) -> str | None:
+def fault(plan: Mesh) -> str | None:
     source, tp = plan.job.source, plan.tp
     sizes = {"KV heads": kv_heads(source), "vocabulary rows": source.shape.vocabulary}
     for name, size in (sizes | {"tokens of a micro-batch": plan.rows * plan.job.seq_len}).items():
@@ -89,9 +89,9 @@ def _keywords(**values: object) -> str:
     return "".join(f"\n        {key}={value!a}," for key, value in values.items())
 
 
-def write(plan: Uniform) -> tuple[list[str], str]:
+def write(plan: Mesh) -> tuple[list[str], str]:
     job, source, config = plan.job, plan.job.source, plan.job.source.config
-    qwen, dim, heads = source.shape.family == "qwen3", source.shape.hidden, source.shape.blocks[1].units
+    qwen, dim, heads = source.shape.family == "qwen3", source.shape.hidden, source.shape.heads
     limits = {key: getattr(config, key, None) for key in ("sliding_window", "attention_dropout")}
     odd = not qwen and head_size(config) * heads != dim
     require_stated(source, TORCHTITAN.name, unstated(source, FAMILIES, head_dim=odd, **limits))

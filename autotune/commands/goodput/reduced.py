@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import accumulate
 
 from autotune.cost.figures import model_to_predict, predict_layout
 from autotune.cost.hardware import PlannedCluster
@@ -11,7 +11,7 @@ from autotune.cost.topology import Topology
 from profiles.degrees import degree_groups
 from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
-from trainer.plan import Plan
+from trainer.plan import RECOMPUTATIONS, Plan
 from trainer.units import format_bytes
 
 
@@ -32,7 +32,7 @@ class Replica:
         self.gpus, self._count = self.tp * len(layout.stages), ranks // self.tp
         self.batch = -(-size[0] // self._count)
         # With ZeRO, or with one replica, some state has a single holder.
-        self.survives = all(len(g) > 1 and not layout.zero.get(name) for name, g in layout.groups.items())
+        self.survives = all(len(g) > 1 and not layout.options_of(name).zero for name, g in layout.groups.items())
         whole = predict_layout(layout, topology, *size)
         if whole.peak_memory_bytes > limit_bytes:
             raise InputError(
@@ -57,14 +57,16 @@ class Replica:
         if lost >= self.tp:
             return 0.0
         own = self._layout
-        layers = frozenset(block.name for block in own.shape.blocks[1:-1])
-        recomputed = own, replace(own, light=layers), replace(own, recomputed=layers)
-        zeros = own.zero, {name: own.zero.get(name, 1) for name in own.groups}
-        passes = sorted(
-            {min(own.micro_batches * factor, max(self.batch, own.micro_batches)) for factor in (1, 2, 4, 8)}
+        sharded = own.with_option("zero", {name: own.options_of(name).zero or 1 for name in own.groups})
+        most = max(self.batch, own.micro_batches)
+        passes = sorted({min(own.micro_batches * factor, most) for factor in (1, 2, 4, 8)})
+        frugal = (
+            base.recomputing(way).with_micro_batches(n)
+            for way in RECOMPUTATIONS
+            for base in (own, sharded)
+            for n in passes
         )
-        for ways in ([(own, own.zero, own.micro_batches)], product(recomputed, zeros, passes)):
-            layouts = (replace(base, zero=zero, micro_batches=n) for base, zero, n in ways)
+        for layouts in ([own], frugal):
             found = [self._predict(layout, self.tp - lost) for layout in layouts]
             if times_s := [each.step_time_s for each in found if each.peak_memory_bytes <= self._limit_bytes]:
                 return min(self._predict(own, self.tp).step_time_s / min(times_s), 1.0)

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from autotune.cost.figures import figure_words, figures, mesh_words, predict_layout
 from autotune.cost.hardware import PlannedCluster
-from autotune.report.display import Display, plan_words
+from autotune.report.display import Display
 from autotune.search.planner import TIE, Found, Planner
-from autotune.study.record import TrialRecord
 from trainer.errors import InputError
 from trainer.files import parse_record, require_writable, write_record
 from trainer.layout.shards import STATE_BYTES, Layout, as_plan
@@ -63,23 +62,23 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
             f"{format_bytes(limit_bytes)} a rank. "
             + (remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
         )
-    layout = planner.space.layout(best[0].candidate)
+    layout = planner.space.layout(best[0].strategy)
     prediction = predict_layout(layout, cluster.topology(source, seq_len, world_size), rows, seq_len)
     predicted = figures(prediction, cluster, source, (world_size, rows, seq_len), request.tokens)
-    others = [as_plan(planner.space.layout(found.candidate)) for found in best[1:]] if world_size <= MAX_RANKS else []
+    others = [as_plan(planner.space.layout(found.strategy)) for found in best[1:]] if world_size <= MAX_RANKS else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
     display.report(f"A predicted plan for {source.name} ({source.shape.summary})")
     display.report(f"on {predicted.hardware},\nat {rows:,} × {seq_len:,} tokens a step. Nothing was run.\n")
-    if (record := _record(planner, best[0])).uniform:
-        display.report(f"  {plan_words(record)}")
+    if best[0].strategy.uniform:
+        display.report(f"  {best[0].strategy.words}")
     else:
-        display.picture(record)
+        display.picture(best[0].strategy)
     display.report(
         "\n".join([f"  {mesh_words(layout)}\n", *figure_words(predicted, prediction, limit_bytes, request.tokens)])
     )
-    display.report(_gain_words(planner, best[0], uniform))
+    display.report(_gain_words(best[0], uniform))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
         topology = cluster.topology(source, seq_len, world_size - idle)
         fewer, _ = Planner(topology, source.shape, rows, seq_len, limit_bytes).best(1)
@@ -91,7 +90,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     if best[1:]:
         display.report("\nPredicted to come next:")
     for found in best[1:]:
-        display.report(f"  {format_seconds(found.time_s):>10}  {plan_words(_record(planner, found))}")
+        display.report(f"  {format_seconds(found.time_s):>10}  {found.strategy.words}")
     if world_size <= MAX_RANKS:
         display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")
     else:
@@ -134,7 +133,7 @@ def _short(layout: Layout) -> Plan:
     alike = defaultdict(list)
     for block in layout.shape.blocks:
         if whole.blocks[block.name].groups and block.layer is not None:
-            way = id(layout.groups[block.name]), layout.recompute(block.name), layout.zero.get(block.name)
+            way = id(layout.groups[block.name]), layout.options_of(block.name)
             alike[block.layer // 10 or "", block.kind, way].append(block)
         else:
             blocks[block.name] = whole.blocks[block.name]
@@ -143,16 +142,12 @@ def _short(layout: Layout) -> Plan:
     return whole.model_copy(update={"blocks": blocks})
 
 
-def _record(planner: Planner, found: Found) -> TrialRecord:
-    return TrialRecord(0, "running", **planner.space.record(found.candidate))
-
-
-def _gain_words(planner: Planner, best: Found, uniform: Found | None) -> str:
+def _gain_words(best: Found, uniform: Found | None) -> str:
     if not uniform:
         return "No plan with one degree for all blocks is predicted to fit."
-    if best.candidate.uniform:
+    if best.strategy.uniform:
         return (
             f"Predicted gain over the best uniform plan: none. No mixed plan gains {TIE - 1:.1%}, so this is that plan."
         )
-    rival = f"{plan_words(_record(planner, uniform))}; {format_seconds(uniform.time_s)}"
+    rival = f"{uniform.strategy.words}; {format_seconds(uniform.time_s)}"
     return f"Predicted gain over the best uniform plan: {uniform.time_s / best.time_s:.3f}× ({rival})."

@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 from autotune.commands.options import MODEL_HELP, Families, GlobalBatch, Nproc, SeqLen, Trust, register
 from trainer.errors import InputError
-from trainer.workers.cluster import launched
+from trainer.workers.launched import launched
 
 
 def profile(
@@ -33,8 +33,8 @@ def profile(
         return import_logs(logs, op or (), skip_failed, out)
     if reading or model is None:
         raise InputError("Give --model and its options, or --from-nccl-tests with at least one log, and not both.")
-    with launched():
+    with launched() as cluster:
         from autotune.commands.profile import command
 
         register(families)
-        command.profile(model, nproc, seq_len, global_batch, out, trust_remote_code)
+        command.profile(cluster, model, nproc, seq_len, global_batch, out, trust_remote_code)

@@ -4,22 +4,30 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from autotune.commands.run.command import profile_job
-from autotune.job import make_request, place
+from autotune.job import make_request, place, profile_job
 from autotune.report.display import Display
 from profiles.format import load_profile
 from trainer.errors import InputError
 from trainer.files import require_writable, write_record
 from trainer.units import format_bytes, format_seconds
-from trainer.workers.launcher import Launcher
+from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
+from trainer.workers.supervisor import Supervisor
 
 
 def profile(
-    model: str, nproc: int | None, seq_len: int | None, global_batch: int | None, out: Path, trusted: bool
+    cluster: Cluster | None,
+    model: str,
+    nproc: int | None,
+    seq_len: int | None,
+    global_batch: int | None,
+    out: Path,
+    trusted: bool,
 ) -> None:
-    with Launcher() as launcher:
-        request = make_request(model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted)
+    with Supervisor(cluster) as supervisor:
+        request = make_request(
+            cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted
+        )
         require_writable(out.parent)
         if os.path.lexists(out):
             try:
@@ -28,8 +36,8 @@ def profile(
                 raise InputError(f"{out} exists and is not a profile, so it is kept. Choose another --out.") from None
         log = out.with_name(f"{out.name}.log")
         kept = log.exists()
-        require_shared(launcher, request.source.paths[:1], None)
-        result = profile_job(launcher, place(launcher, request), log, Display())
+        require_shared(supervisor, request.source.paths[:1], None)
+        result = profile_job(supervisor, place(supervisor, request), log, Display())
     write_record(out, result)
     if not kept:
         with suppress(OSError):

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from trainer.layout.shards import Layout, pieces
+from trainer.layout.ranges import pieces
+from trainer.layout.shards import Layout
 
 CAUSES = ("compute", "tp_traffic", "gradient_traffic", "optimizer")
 Breakdown = dict[str, dict[str, float]]  # By kind, then by cause.

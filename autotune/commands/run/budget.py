@@ -31,11 +31,13 @@ class Budget:
         """
         if not (chosen := finalists(history)):
             return float("inf")  # A search must give a plan.
-        usual = (trial for trial in history if trial.compile == self._job.fused)
+        usual = (trial for trial in history if trial.strategy.step.compile == self._job.fused)
         extras_s = [_wall_s(trial) - _steps_s(trial.step_time_s) for trial in usual if trial.step_time_s]
         trial_s = max(median(extras_s or [0]), 0) + _steps_s(step_time_s)
         if compiled:
-            trial_s += max((_wall_s(trial) for trial in history if trial.compile), default=FIRST_COMPILE_S)
+            trial_s += max(
+                (_wall_s(trial) for trial in history if trial.strategy.step.compile), default=FIRST_COMPILE_S
+            )
         longest_s = max(map(_wall_s, chosen))
         confirm_s = FEWEST_ROUNDS * (longest_s + max(longest_s, trial_s * compiled))
         end = self._deadline - SLACK * (confirm_s + self._check_s(chosen) + trial_s * compiled)
@@ -48,7 +50,7 @@ class Budget:
             CHECK_STARTS * max(trial.start_s or 0 for trial in trials)
             + CHECK_UPDATES * self._element_s * job.source.shape.elements
             + CHECK_PASSES * token_s * (2 * job.world_size + 1) * min(job.seq_len, LONGEST)
-            + max(_wall_s(trial) * trial.compile for trial in trials)
+            + max((_wall_s(trial) for trial in trials if trial.strategy.step.compile), default=0)
         )
 
 

@@ -6,12 +6,11 @@ from typer import Option
 
 from autotune.commands.options import Families, GlobalBatch, Model, Nproc, Seed, SeqLen, Storage, Trust
 from trainer.units import parse_seconds
-from trainer.workers.cluster import launched
+from trainer.workers.launched import launched
 
 EXIT_S = 2.0
 
 
-@launched()
 def run(
     model: Model,
     nproc: Nproc = None,
@@ -36,27 +35,11 @@ def run(
     trust_remote_code: Trust = False,
 ) -> None:
     """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
-    started = time.monotonic()
-    from autotune.commands.run.command import tune
+    options = dict(locals())  # They are tune()'s.
+    with launched() as cluster:
+        started = time.monotonic()
+        from autotune.commands.run.command import tune
 
-    # The imports have taken some of it, and the exit will.
-    budget_s, spent_s = parse_seconds(budget, "--budget"), time.monotonic() - started + EXIT_S
-    tune(
-        model,
-        nproc=nproc,
-        seq_len=seq_len,
-        global_batch=global_batch,
-        trials=trials,
-        budget=budget_s and max(budget_s - spent_s, 0.001),
-        memory_limit=memory_limit,
-        profile=profile,
-        seed=seed,
-        out=out,
-        trial_timeout=trial_timeout,
-        families=families,
-        trust_remote_code=trust_remote_code,
-        compile=compile,
-        mtbf=mtbf,
-        storage=storage,
-        start_from=start_from,
-    )
+        if budget_s := parse_seconds(budget, "--budget"):  # The imports have taken some of it, and the exit will.
+            options["budget"] = max(budget_s - (time.monotonic() - started) - EXIT_S, 0.001)
+        tune(**options, _cluster=cluster)

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from autotune.commands.run.search import Search
-from autotune.job import Job, JobRequest, check_profile, make_request, place, require_same
+from autotune.commands.run.trial import run_trial
+from autotune.job import Job, JobRequest, check_profile, make_request, place, profile_job, require_same
 from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.study.record import Study
@@ -24,8 +25,9 @@ from trainer.plan import Plan, Verified, load_plan
 from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
-from trainer.workers.launcher import Launcher
+from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
+from trainer.workers.supervisor import Supervisor
 
 MAX_TRIALS = 10_000
 PROFILE_SHARE = 0.2  # Past this share of the budget, the profile hurries.
@@ -52,6 +54,7 @@ def tune(
     mtbf: str | float | None = None,
     storage: str | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
@@ -74,13 +77,15 @@ def tune(
     display, database = Display(quiet), None if storage is None else Database(storage)
     flags = (["--families", os.fspath(families)] if families else []) + ["--trust-remote-code"] * trust_remote_code
 
-    with Launcher() as launcher:
+    with Supervisor(_cluster) as supervisor:
         if families is not None:
             import_families(Path(families))
         first = None if start_from is None else load_plan(start_from)
         if first:
             seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
-        request = make_request(model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes)
+        request = make_request(
+            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes
+        )
         seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")
@@ -90,8 +95,9 @@ def tune(
             study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
-            require_shared(launcher, request.source.paths, folder)
-            job = place(launcher, request, limit_bytes, timeout_s, compile is not False)
+            supervisor.preload = [f.__module__ for f in (measure_profile, run_trial, check)]
+            require_shared(supervisor, request.source.paths, folder)
+            job = place(supervisor, request, limit_bytes, timeout_s, compile is not False)
             hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
             if study:
                 require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
@@ -108,7 +114,7 @@ def tune(
                 stored
                 or given
                 or profile_job(
-                    launcher, job, folder / "logs" / "profile.log", display, started + PROFILE_SHARE * budget_s
+                    supervisor, job, folder / "logs" / "profile.log", display, started + PROFILE_SHARE * budget_s
                 )
             )
             if used.hardware_fingerprint != job.hardware.fingerprint:
@@ -122,12 +128,12 @@ def tune(
                 shutil.rmtree(leftover, ignore_errors=True)
             if not stored:
                 write_record(folder / "profile.json", used)
-            search = Search(launcher, job, used, study, folder, display, job.fused or bool(compile))
+            search = Search(supervisor, job, used, study, folder, display, job.fused or bool(compile))
             study.set("memory_limit_bytes", job.memory_limit_bytes)
             study.set("train_flags", flags)
             with reporting(lambda: folder, display, study):
                 plan = search.run(trials, started + budget_s, mtbf_s, seeds)
-                plan = _verified(launcher, job, plan, folder, display)
+                plan = _verified(supervisor, job, plan, folder, display)
                 write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
         display.warn(
@@ -145,7 +151,7 @@ def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
     return [resolve(each._completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
 
 
-def _verified(launcher: Launcher, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
+def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
     usable = usable_memory_bytes(job.hardware)
     try:
         cases = plan_cases(plan, resolve(plan, job.source.shape), min(job.memory_limit_bytes, usable), usable)
@@ -155,20 +161,13 @@ def _verified(launcher: Launcher, job: Job, plan: Plan, folder: Path, display: D
     log, unverified = folder / "logs" / "verify.log", folder / "plan.unverified.json"
     try:
         with display.bar("Verifying") as advance:
-            result = check(launcher, job.source, cases, job.device_type, job.seed, log, advance)
+            result = check(supervisor, job.source, cases, job.device_type, job.seed, log, advance)
         result.require_passed()
     except RunError as error:
         write_record(unverified, plan)
         raise RunError(f"{error} The search's winner is kept in {unverified}.") from error
     unverified.unlink(missing_ok=True)
     return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
-
-
-def profile_job(launcher: Launcher, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
-    with display.bar("Profiling") as advance:
-        return measure_profile(
-            launcher, job.source, job.hardware, job.global_batch, job.seq_len, log, advance, hurry_at, job.fused
-        )
 
 
 def _read_profile(path: Path, request: JobRequest) -> Profile:

@@ -9,7 +9,7 @@ from statistics import fmean, geometric_mean, stdev
 from scipy.special import stdtrit  # Student's quantile. scipy.stats takes a second to import.
 
 from autotune.study.record import UNCONFIRMED, Study, TrialRecord
-from trainer.workers.launcher import WorkerFailure
+from trainer.workers.supervisor import WorkerFailure
 
 ROUNDS = 6
 FEWEST_ROUNDS = 3  # Every finalist gets these. The rest are for the two leaders.
@@ -116,10 +116,12 @@ def judge(
     quantile = stdtrit(len(gains) - 1, 1 - (1 - CONFIDENCE) / 2 / chances)
     margin = quantile * stdev(gains) / math.sqrt(len(gains))
     low, speedup, high = (math.exp(fmean(gains) + side * margin) for side in (-1, 0, 1))
-    expected = first.compile == others[0].compile and expected_s(first) > TIE * expected_s(others[0])
+    expected = first.strategy.step.compile == others[0].strategy.step.compile and expected_s(first) > TIE * expected_s(
+        others[0]
+    )
     winner = others[0] if low > 1 or (expected and speedup > 1) else first
     return Verdict(winner, _mean_s(winner, rounds), len(rounds), first, first_s, speedup, (low, high))
 
 
 def _complexity(trial: TrialRecord) -> int:
-    return len({(name.rpartition(".")[2], degree) for name, degree in trial.tp.items()})
+    return len({(name.rpartition(".")[2], degree) for name, degree in trial.strategy.tp.items()})

@@ -25,7 +25,7 @@ from trainer.plan import Goodput, Measured, Plan, Predicted
 from trainer.resilience.fallback import WORTH_A_SWITCH, Fallbacks
 from trainer.run.recovery import Resources
 from trainer.run.recovery_trial import RecoveryCosts, recovery_trial
-from trainer.workers.launcher import Launcher, WorkerFailure
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 MOST_COMPARED, MOST_STORED = 30, 3
 FALLBACKS_TIMED, FALLBACKS_TRIED = 2, 6
@@ -44,8 +44,8 @@ def for_slow_links(winner: Layout, others: Sequence[tuple[Layout, float]], job: 
 
 
 class RecoveryTrials:
-    def __init__(self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path) -> None:
-        self._launcher, self._job, self._profile, self._study, self._out = launcher, job, profile, study, out
+    def __init__(self, supervisor: Supervisor, job: Job, profile: Profile, study: Study, out: Path) -> None:
+        self._supervisor, self._job, self._profile, self._study, self._out = supervisor, job, profile, study, out
 
     def choose(
         self,
@@ -90,7 +90,7 @@ class RecoveryTrials:
         plan = plan.model_copy(update={"fallbacks": fallback and [fallback]})
         try:
             costs = recovery_trial(
-                self._launcher,
+                self._supervisor,
                 plan,
                 job.source,
                 Resources(job.device_type, job.memory_limit_bytes, hosts=len(job.hardware.ranks_by_host)),
@@ -118,7 +118,7 @@ class RecoveryTrials:
             predicted = Predicted(step_time_s=expected.step_time_s, peak_memory_bytes=expected.peak_memory_bytes)
             way = way.model_copy(update={"predicted": predicted})
             with suppress(WorkerFailure):
-                result = run_trial(self._launcher, job, way, self._out / "logs" / "fallback.log", Terms())
+                result = run_trial(self._supervisor, job, way, self._out / "logs" / "fallback.log", Terms())
                 measured = Measured(step_time_s=result.step_time_s, peak_memory_bytes=result.peak_memory_bytes)
                 timed.append((not layout.survives, result.step_time_s, way.model_copy(update={"measured": measured})))
         careful = resolve(plan, shape).survives

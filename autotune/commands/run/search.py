@@ -17,7 +17,8 @@ from autotune.cost.model import CostModel
 from autotune.job import Job
 from autotune.report.display import Display
 from autotune.search.sampler import Sampler
-from autotune.search.space import Candidate, Space
+from autotune.search.space import Space
+from autotune.strategy import Strategy
 from autotune.study.record import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
@@ -25,7 +26,7 @@ from trainer.layout.shards import Layout, as_plan
 from trainer.parallel.fusion import DEFAULT_ON
 from trainer.plan import Measured, Plan, Predicted, TunedOn
 from trainer.units import format_bytes, format_seconds
-from trainer.workers.launcher import Launcher, WorkerFailure
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 HOPELESS = 1.3  # A trial is cut when it is this much slower than the plan that it must beat.
 RECOVERY_TRIALS_SHARE = 0.3  # Of what is left of the budget, with --mtbf.
@@ -33,9 +34,16 @@ RECOVERY_TRIALS_SHARE = 0.3  # Of what is left of the budget, with --mtbf.
 
 class Search:
     def __init__(
-        self, launcher: Launcher, job: Job, profile: Profile, study: Study, out: Path, display: Display, compiling: bool
+        self,
+        supervisor: Supervisor,
+        job: Job,
+        profile: Profile,
+        study: Study,
+        out: Path,
+        display: Display,
+        compiling: bool,
     ) -> None:
-        self._launcher, self._job, self._study, self._out, self._display = launcher, job, study, out, display
+        self._supervisor, self._job, self._study, self._out, self._display = supervisor, job, study, out, display
         self._make_space = partial(
             Space,
             *(job.source.shape, job.world_size, job.global_batch),
@@ -50,11 +58,11 @@ class Search:
         self._sampler = Sampler(self._space, model, job.memory_limit_bytes, job.seed, compiling)
         self._element_s, self._compiling = Lookup(profile).element_s, compiling
         self._earlier = 0  # The number of trials before this run.
-        self._first: list[Candidate] = []
+        self._first: list[Strategy] = []
 
     def run(self, trials: int, deadline: float, mtbf_s: float | None = None, seeds: Sequence[Layout] = ()) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
-        self._first = [found for found in map(self._space.candidate_for, seeds) if found]
+        self._first = [found for found in map(self._space.strategy_for, seeds) if found]
         if unreached := len(seeds) - len(self._first):
             self._display.warn(
                 f"{unreached} of the {len(seeds)} plans of --start-from have groups or stages that the search does not "
@@ -78,7 +86,11 @@ class Search:
                     break
             if spare:
                 self._try_surviving(budget, count < trials)
-        if self._compiling and not self._job.fused and not any(trial.compile for trial in self._study.trials()):
+        if (
+            self._compiling
+            and not self._job.fused
+            and not any(trial.strategy.step.compile for trial in self._study.trials())
+        ):
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         self._sampler.learn(self._standing())
         with self._display.bar("Confirming") as advance:
@@ -88,7 +100,7 @@ class Search:
         goodput, fallback = None, None
         if mtbf_s:
             self._display.say("Timing a save and the loss of a rank...")
-            drills = RecoveryTrials(self._launcher, self._job, self._profile, self._study, self._out)
+            drills = RecoveryTrials(self._supervisor, self._job, self._profile, self._study, self._out)
             verdict, goodput, fallback = drills.choose(verdict, self._plan_of, self._measure_again, mtbf_s)
         fallbacks = [*filter(None, [fallback]), *self._for_slow_links(verdict.winner, bool(mtbf_s))]
         return self._tuned_plan(verdict).model_copy(update={"goodput": goodput, "fallbacks": fallbacks or None})
@@ -96,21 +108,19 @@ class Search:
     def _try_surviving(self, budget: Budget, has_room: bool) -> None:
         """The best plan with a second copy of its state. If none has run, it is tried even past --trials."""
         job, history = self._job, self._standing()
-        if not has_room and any(
-            t.timed_s and self._space.layout(self._space.candidate_of(t)).survives for t in history
-        ):
+        if not has_room and any(t.timed_s and self._space.layout(t.strategy).survives for t in history):
             return
         sampler = Sampler(self._make_space(surviving=True), self._model, job.memory_limit_bytes, job.seed)
-        tried = {candidate for candidate, _ in sampler.learn(history)}
-        if not (candidate := sampler.optimum()) or candidate in tried:
+        tried = {trial.strategy for trial in sampler.learn(history)}
+        if not (strategy := sampler.optimum()) or strategy in tried:
             return
-        if deadline := budget.trial_deadline(history, sampler.time_s(candidate), False):
-            self._try(candidate, Terms(deadline=deadline))
+        if deadline := budget.trial_deadline(history, sampler.time_s(strategy), False):
+            self._try(strategy, Terms(deadline=deadline))
             self._display.trial(self._study.trials()[-1])
 
     def _for_slow_links(self, winner: TrialRecord, careful: bool) -> list[Plan]:
-        own = self._space.layout(self._space.candidate_of(winner))
-        ran = [(self._space.layout(self._space.candidate_of(t)), t.timed_s) for t in self._study.trials() if t.timed_s]
+        own = self._space.layout(winner.strategy)
+        ran = [(self._space.layout(t.strategy), t.timed_s) for t in self._study.trials() if t.timed_s]
         careful = careful and own.survives
         return for_slow_links(own, [entry for entry in ran if not careful or entry[0].survives], self._job)
 
@@ -122,15 +132,15 @@ class Search:
             is None
         ):
             return spent  # Proposing takes seconds too.
-        if (candidate := self._sampler.propose(history, left, self._first)) is None:
+        if (strategy := self._sampler.propose(history, left, self._first)) is None:
             return "no untried plan is predicted to fit and to win"
-        fused = self._job.fused
-        deadline = budget.trial_deadline(history, self._sampler.time_s(candidate), candidate.compiled > fused)
+        fused, compiled = self._job.fused, bool(strategy.step.compile)
+        deadline = budget.trial_deadline(history, self._sampler.time_s(strategy), compiled and not fused)
         if deadline is not None:
             # An earlier run's times may be from a quieter machine.
-            alike = (t for t in history if t.number >= self._earlier and t.compile in (fused, candidate.compiled))
-            rivals = [t.step_time_s for t in alike if t.step_time_s and (t.uniform or not candidate.uniform)]
-            self._try(candidate, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
+            alike = (t for t in history if t.number >= self._earlier and t.strategy.step.compile in (fused, compiled))
+            rivals = [t.step_time_s for t in alike if t.step_time_s and (t.uniform or not strategy.uniform)]
+            self._try(strategy, Terms(True, HOPELESS * min(rivals, default=math.inf), deadline))
             self._display.trial(last := self._study.trials()[-1])
         return spent if not deadline or last.interrupted else None
 
@@ -142,29 +152,29 @@ class Search:
     def _unmeasured_uniform(self) -> list[int]:
         dropped = self._study.get("dropped")
         known = [t for t in self._study.trials() if t.uniform and t.state != "failed" and str(t.number) not in dropped]
-        return sorted({degrees[0][0] for degrees in self._space.uniform()} - {t.tp["embed"] for t in known})
+        return sorted({bare.tp["embed"] for bare in self._space.uniform()} - {t.strategy.tp["embed"] for t in known})
 
-    def _plan(self, candidate: Candidate) -> Plan:
-        job, prediction = self._job, self._sampler.predict(candidate)
+    def _plan(self, strategy: Strategy) -> Plan:
+        job, prediction = self._job, self._sampler.predict(strategy)
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
         fields = {"model": job.source.name, "seq_len": job.seq_len, "global_batch": job.global_batch}
-        return as_plan(self._space.layout(candidate)).model_copy(update=fields | {"predicted": predicted})
+        return as_plan(self._space.layout(strategy)).model_copy(update=fields | {"predicted": predicted})
 
     def _plan_of(self, trial: TrialRecord) -> Plan:
-        return self._plan(self._space.candidate_of(trial))
+        return self._plan(trial.strategy)
 
-    def _try(self, candidate: Candidate, terms: Terms) -> None:
-        number, prediction = len(self._study.trials()), self._sampler.predict(candidate)
+    def _try(self, strategy: Strategy, terms: Terms) -> None:
+        number, prediction = len(self._study.trials()), self._sampler.predict(strategy)
         log, end = f"logs/trial-{number}.log", partial(self._study.end_trial, number)
         self._study.start_trial(
-            *self._space.as_trial(candidate),
-            **self._space.record(candidate),
+            *self._space.as_trial(strategy),
+            **strategy.to_fields(),
             predicted_step_time_s=prediction.step_time_s,
             predicted_peak_memory_bytes=prediction.peak_memory_bytes,
             log=log,
         )
         try:
-            result = asdict(run_trial(self._launcher, self._job, self._plan(candidate), self._out / log, terms))
+            result = asdict(run_trial(self._supervisor, self._job, self._plan(strategy), self._out / log, terms))
         except WorkerFailure as failure:
             late = failure.cause == "hang" and time.monotonic() > terms.deadline
             end("oom" if failure.cause == "oom" else "failed", reason=INTERRUPTED if late else failure.reason)
@@ -185,11 +195,11 @@ class Search:
         return self._job.global_batch * self._job.seq_len / step_time_s
 
     def _expected_s(self, trial: TrialRecord) -> float:
-        return self._sampler.time_s(self._space.candidate_of(trial))
+        return self._sampler.time_s(trial.strategy)
 
     def _measure_again(self, trial: TrialRecord) -> float:
         plan, log = self._plan_of(trial), self._out / f"logs/confirm-{trial.number}.log"
-        return run_trial(self._launcher, self._job, plan, log, Terms(detailed=False)).step_time_s
+        return run_trial(self._supervisor, self._job, plan, log, Terms(detailed=False)).step_time_s
 
     def _why_none(self) -> str:
         failed = [trial for trial in self._standing() if trial.state in ("failed", "oom") and not trial.interrupted]
@@ -212,7 +222,7 @@ class Search:
             tokens_per_s=self._rate(verdict.step_time_s),
             peak_memory_bytes=verdict.winner.peak_memory_bytes,
             best_uniform_step_time_s=verdict.uniform_step_time_s,
-            best_uniform_tp=verdict.uniform.tp["embed"] if verdict.uniform else None,
+            best_uniform_tp=verdict.uniform.strategy.tp["embed"] if verdict.uniform else None,
             unmeasured_uniform_tp=self._unmeasured_uniform() or None,
             mixed_speedup=verdict.speedup,
             mixed_speedup_interval=list(verdict.interval) if verdict.interval else None,

@@ -1,4 +1,4 @@
-"""A trial: a short real training run of one plan, in fresh worker processes."""
+"""A trial: a short real training run of one plan, on the ranks that the trial before it has left."""
 
 import math
 import time
@@ -22,8 +22,8 @@ from trainer.parallel.clock import Stopwatch
 from trainer.parallel.world import synchronize, weight_bytes
 from trainer.plan import Plan
 from trainer.step import Trainer
-from trainer.workers.launcher import Launcher
-from trainer.workers.rank import Worker
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 # Steps are timed until there are FEWEST_STEPS that took TIMED_S, or MOST_STEPS, or any number that took LONG_S.
 FEWEST_STEPS, MOST_STEPS = 3, 20
@@ -52,7 +52,7 @@ class RankResult:
 class Measurement:
     step_time_s: float
     peak_memory_bytes: int
-    start_s: float  # From the launch until the ranks were ready for their first step.
+    start_s: float  # From the order until the ranks were ready for their first step.
     wall_s: float
     breakdown_s: Breakdown | None
     energy_per_token_j: float | None
@@ -73,14 +73,14 @@ def _hopeless(times_s: list[float], terms: Terms) -> bool:
     return sum(times_s) >= terms.timed_s / 2 and min(times_s) > terms.hopeless_s
 
 
-def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms) -> Measurement:
+def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Terms) -> Measurement:
     """Raises WorkerFailure, with the cause, if the plan crashes, hangs or runs out of memory."""
     assert plan.predicted is not None
     # Starting up reads the weights, at no less than 50 MB/s, and connects the ranks.
     patience_s = 60 + 20 * plan.predicted.step_time_s + 4 * job.source.shape.elements / 50e6
     patience_s = job.trial_timeout_s or patience_s + COMPILE_S * bool(plan.compile or job.fused)
     launched, ready = time.monotonic(), []
-    results: list[RankResult] = launcher.run(
+    results: list[RankResult] = supervisor.call(
         _train_briefly,
         *(job, plan, terms),
         world_size=job.world_size,
@@ -111,8 +111,13 @@ def run_trial(launcher: Launcher, job: Job, plan: Plan, log: Path, terms: Terms)
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
     require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
-    batches = random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed)
-    trainer = Trainer(job.source, plan, seed=job.seed)
+    with Trainer(job.source, plan, seed=job.seed) as trainer:
+        return _measure(worker, trainer, job, terms)
+
+
+def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankResult:
+    device = worker.device
+    batches = random_batches(job.source.shape.vocabulary, job.global_batch, job.seq_len, job.seed)
     trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
     worker.report("ready")
 

@@ -11,7 +11,7 @@ from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
 from trainer.units import parse_bytes, parse_seconds
-from trainer.workers.cluster import launched
+from trainer.workers.launched import launched
 
 DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
 
@@ -22,7 +22,6 @@ class TokenType(StrEnum):
     int64 = "int64"
 
 
-@launched()
 def train(
     context: typer.Context,
     plan: PlanFile,
@@ -73,7 +72,7 @@ def train(
 
     A run that resumes keeps each of its settings that the command does not give.
     """
-    options, started = locals(), time.monotonic()
+    options = dict(locals())
     options["hang_timeout_s"] = parse_seconds(hang_timeout, "--hang-timeout")
     options["rejoin_after_s"] = parse_seconds(rejoin_after, "--rejoin-after")
     options["memory_limit_bytes"] = parse_bytes(memory_limit, "--memory-limit")
@@ -83,13 +82,15 @@ def train(
         if (source := context.get_parameter_source(field.name.removesuffix("_s").removesuffix("_bytes")))
         and source.name != "DEFAULT"
     }
-    loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
-    from autotune.commands.train import command
+    with launched() as cluster:
+        started = time.monotonic()
+        loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
+        from autotune.commands.train import command
 
-    register(families)
-    request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started)
-    if stopped_by := command.train(request):
-        raise typer.Exit(128 + stopped_by)
+        register(families)
+        request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started, cluster)
+        if stopped_by := command.train(request):
+            raise typer.Exit(128 + stopped_by)
 
 
 def rejoin(
@@ -97,7 +98,7 @@ def rejoin(
     worker: Annotated[list[int] | None, Option(help="A lost worker, by its first rank. Default: all.")] = None,
 ) -> None:
     """Start a run's lost workers again, once their devices are repaired. They join at a step's end."""
-    from trainer.workers.membership import ask_to_rejoin
+    from trainer.run.repairs import ask_to_rejoin
 
     asked = ask_to_rejoin(folder, worker)
     print(f"Asked the run to start the workers {asked} again." if asked else "Every worker is running or starting.")

@@ -24,13 +24,14 @@ from trainer.plan import Plan
 from trainer.run.journal import Listener
 from trainer.run.ledger import Account
 from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
-from trainer.run.recovery import Resources, supervise
+from trainer.run.recovery import Resources, train_elastically
 from trainer.run.settings import Settings
 from trainer.run.stored_settings import StoredSettings, take_over
 from trainer.units import format_span
-from trainer.workers import cluster
-from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.cluster import Cluster
+from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
+from trainer.workers.supervisor import Supervisor
 
 WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
 
@@ -43,6 +44,7 @@ class TrainRequest:
     out: Path | None
     trusted: bool
     started: float  # On time.monotonic()'s clock.
+    cluster: Cluster | None = None
 
 
 def train(run: TrainRequest) -> int:
@@ -73,28 +75,30 @@ def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) ->
 def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
     display, settings = Display(), Settings(**stored.values)
     plan = run.plan._completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
-    ranks = min(len(cluster.current.placements), plan.world_size) if cluster.current else plan.world_size
-    _, device_type = local_world(ranks, f"{plan._origin}: world_size")
+    ranks = min(len(run.cluster.placements), plan.world_size) if run.cluster else plan.world_size
+    hosts, device_type = local_world(ranks, run.cluster, f"{plan._origin}: world_size")
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
-    with Launcher() as launcher:
+    with Supervisor(run.cluster) as supervisor:
         source = model_for(
-            plan, settings.model, run.trusted, size_check(ranks, device_type, settings.memory_limit_bytes)
+            plan, settings.model, run.trusted, size_check(hosts, device_type, settings.memory_limit_bytes)
         )
         modules = [source.module, "trainer.run.loop"]
-        profile = _find_profile(plan, settings.profile, "profile" in run.given, source, device_type)
+        profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
-            local_world(plan.world_size, f"{plan._origin}: world_size")  # Only a run that has begun may shrink.
+            local_world(
+                plan.world_size, run.cluster, f"{plan._origin}: world_size"
+            )  # Only a run that has begun may shrink.
         with prepare(plan, source, settings, out) as job:
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
                 )
             data = [tokens.path for tokens in (job.tokens, job.held_out) if tokens]
-            require_shared(launcher, [*source.paths, *data], out)
-            launcher.preload = modules
-            hardware = inspect_hardware(launcher, ranks, device_type)
+            require_shared(supervisor, [*source.paths, *data], out)
+            supervisor.preload = modules
+            hardware = inspect_hardware(supervisor, ranks, device_type)
             limit_bytes = usable_memory_bytes(hardware)
             if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
                 display.warn(
@@ -125,7 +129,9 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
                     Resources(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host)),
                     _listener(job, display, advance),
                 )
-                last, stopped_by = supervise(job, launcher, resources, listen, run.started, out / "logs" / "train.log")
+                last, stopped_by = train_elastically(
+                    job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
+                )
     if stopped_by:
         display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
     else:
@@ -134,13 +140,13 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
 
 
 def _find_profile(
-    plan: Plan, named: Path | None, required: bool, source: ModelSource, device_type: str
+    plan: Plan, named: Path | None, required: bool, source: ModelSource, hosts: tuple[int, ...], device_type: str
 ) -> Profile | None:
     """One that lies beside the plan, or that an earlier start named, may be another job's, and is then passed over."""
     for path in filter(None, (named, Path(plan._origin).with_name("profile.json"))):
         if plan.seq_len and plan.global_batch:
             with suppress(*() if required else (InputError,)):
-                job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0)
+                job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0, hosts)
                 check_profile(profile := load_profile(path), path, job)
                 return profile
     return None

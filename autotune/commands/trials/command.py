@@ -1,17 +1,21 @@
 """The trial history, as a table, CSV or JSON."""
 
 import re
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from autotune.report.display import plan_words
 from autotune.study.record import Study, TrialRecord
 from autotune.study.storage import Database
+from trainer.plan import BlockOptions, StepOptions
 from trainer.units import format_bytes, format_seconds
 
+# Programs read these by their place, so later ones come after them.
+COLUMNS = """number state tp micro_batches recompute step_time_s predicted_step_time_s tokens_per_s peak_memory_bytes
+predicted_peak_memory_bytes start_s reason log zero compile stages pruned_step_time_s wall_s breakdown_s
+energy_per_token_j throttled light""".split()  # noqa: SIM905
 LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
@@ -26,8 +30,10 @@ def as_cell(value: Any) -> Any:
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     study = Study(folder, given=Database(storage) if storage else None)
     trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
-    columns = [field.name for field in fields(TrialRecord) if field.name != "params"]
-    frame = pd.DataFrame(map(asdict, trials), columns=columns, dtype=object)
+    listed = [vars(trial) | trial.strategy.to_fields() for trial in trials]
+    names = (*COLUMNS, *(field.name for field in fields(TrialRecord)), *BlockOptions._fields, *StepOptions._fields)
+    columns = [name for name in dict.fromkeys(names) if name not in ("params", "strategy")]
+    frame = pd.DataFrame(listed, columns=columns, dtype=object)
     if form == "json":
         return frame.to_json(orient="records", indent=2, double_precision=15)
     if form == "csv":
@@ -51,5 +57,5 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     header, *rows = table.to_string(index=False).splitlines()
     lines = [f"{header}  plan"]
     for row, trial in zip(rows, trials, strict=True):
-        lines.append(f"{row}  {plan_words(trial)}" + (f"\n       {trial.reason}" if trial.reason else ""))
+        lines.append(f"{row}  {trial.strategy.words}" + (f"\n       {trial.reason}" if trial.reason else ""))
     return "\n".join(lines)

@@ -4,10 +4,9 @@ from typer import Option
 
 from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust, register
 from trainer.plan import load_plan
-from trainer.workers.cluster import launched
+from trainer.workers.launched import launched
 
 
-@launched()
 def verify(
     plan: PlanFile,
     model: PlanModel = None,
@@ -19,8 +18,11 @@ def verify(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare the loss, every gradient and the update under a plan with one process's."""
-    loaded = load_plan(plan)
-    from autotune.commands.verify import command
+    with launched() as cluster:
+        loaded = load_plan(plan)
+        from autotune.commands.verify.command import verify
 
-    register(families)
-    command.verify(loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code)
+        register(families)
+        verify(
+            loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code, _cluster=cluster
+        )

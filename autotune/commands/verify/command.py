@@ -11,8 +11,10 @@ from trainer.run.prepare import model_for
 from trainer.units import parse_bytes
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
-from trainer.workers.launcher import Launcher, local_world
+from trainer.workers.cluster import Cluster
+from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
+from trainer.workers.supervisor import Supervisor
 
 
 def verify(
@@ -23,20 +25,21 @@ def verify(
     seed: int = 0,
     trust_remote_code: bool = False,
     quiet: bool = False,
+    _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
 ) -> float:
     """`autotune verify` as a function. Returns the largest relative error, or raises RunError, naming what differs."""
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     limit_bytes = parse_bytes(memory_limit, "--memory-limit")
     display = Display(quiet)
-    _, device_type = local_world(plan.world_size, f"{plan._origin}: world_size")
-    with Launcher() as launcher:
+    _, device_type = local_world(plan.world_size, _cluster, f"{plan._origin}: world_size")
+    with Supervisor(_cluster) as supervisor:
         source = model_for(plan, None if model is None else os.fspath(model), trust_remote_code)
-        require_shared(launcher, source.paths, None)
-        launcher.preload = [source.module]
-        usable = usable_memory_bytes(inspect_hardware(launcher, plan.world_size, device_type))
+        require_shared(supervisor, source.paths, None)
+        supervisor.preload = [source.module, check.__module__]
+        usable = usable_memory_bytes(inspect_hardware(supervisor, plan.world_size, device_type))
         cases = plan_cases(plan, resolve(plan, source.shape), min(limit_bytes or usable, usable), usable)
         with scratch_log("The check could not run") as log, display.bar("Verifying") as advance:
-            result = check(launcher, source, cases, device_type, seed, log, advance)
+            result = check(supervisor, source, cases, device_type, seed, log, advance)
 
     errors = result.errors
     width = max(map(len, errors.gradients))

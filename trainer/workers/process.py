@@ -1,51 +1,47 @@
-"""What runs in one rank's process."""
+"""A worker's process: its set-up, its log, its device and its store."""
 
 import faulthandler
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn
 
 from trainer.errors import InputError, RunError, one_line
-from trainer.parallel.world import start_world
-from trainer.workers.launcher import Launch
+from trainer.workers.messages import Launch
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-
-
-@dataclass(frozen=True)
-class Worker:
-    rank: int
-    world_size: int
-    device: torch.device
-    _pipe: Connection
-
-    def report(self, value: Any = None) -> None:
-        """Shows that this rank is making progress, and hands `value`, if there is one, to the supervisor."""
-        self._pipe.send(("report", value))
+# torch's watchdog would end the survivors of a failed collective. The supervisor decides that instead.
+NCCL_REQUIRED = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",  # Or it sleeps for a minute after an error, and the group's end waits.
+}
 
 
-def set_up_process(launch: Launch, worker: int) -> threading.Thread:
-    """Returns the thread that ends this process when the server ends."""
+def log_to(path: Path) -> None:
+    """A log that is not on shared storage is missing here, and the output then stays where it went."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        with path.open("a") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+
+
+def set_up_process(launch: Launch, worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # A log that is not on shared storage is missing here, and the output then goes to the launcher's.
-    with suppress(FileNotFoundError, PermissionError), launch.log.open("a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    log_to(launch.task.log)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    watchdog = threading.Thread(target=_end_with_parent, daemon=True)
-    watchdog.start()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.update(NCCL_REQUIRED)
     torch.set_num_threads(
         launch.placement.threads if launch.placement else max(1, len(os.sched_getaffinity(0)) // launch.world_size)
     )
@@ -53,7 +49,6 @@ def set_up_process(launch: Launch, worker: int) -> threading.Thread:
     if launch.device_type == "cuda" and not launch.placement and launch.world_size > torch.cuda.device_count():
         # Only tests do this. NCCL lets ranks share a GPU if it takes them for different hosts, joined by sockets.
         os.environ.update(NCCL_HOSTID=f"worker-{worker}", NCCL_NET="Socket")
-    return watchdog
 
 
 def device_index(launch: Launch, worker: int) -> int:
@@ -67,20 +62,6 @@ def open_store(launch: Launch, name: str) -> dist.Store:
         return dist.PrefixStore(name, dist.FileStore(launch.store, -1))
     address, port, prefix = launch.store
     return dist.PrefixStore(f"{prefix}/{name}", dist.TCPStore(address, port))
-
-
-def run_rank(launch: Launch, rank: int, pipe: Connection) -> None:
-    watchdog = set_up_process(launch, rank)
-    try:
-        store, index = open_store(launch, "ranks"), device_index(launch, rank)
-        device = start_world(
-            launch.device_type, index, store=store, rank=rank, world_size=launch.world_size, timeout=COLLECTIVE_TIMEOUT
-        )
-        pipe.send(("result", launch.function(Worker(rank, launch.world_size, device, pipe), *launch.args)))
-    except Exception as error:
-        words = log_error(f"rank {rank}", error)
-        pipe.send(("error", ("oom" if is_out_of_memory(error) else "crash", f"rank {rank} {words}")))
-    watchdog.join()  # The server ends all ranks together, so that none fails only because a peer has gone.
 
 
 def log_error(who: str, error: Exception) -> str:

@@ -1,14 +1,19 @@
 """The plans that other trainers can express, and how any other plan differs from those."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 from math import isqrt, prod
 from typing import NamedTuple
 
+from autotune.strategy import BlockStrategy, Strategy
+from trainer.layout.ranges import partition
 from trainer.layout.shape import Block
-from trainer.layout.shards import STATE_BYTES, Layout, partition, stage_ranks
+from trainer.layout.shards import STATE_BYTES, Layout
 from trainer.models.source import ModelSource
+from trainer.plan import BlockOptions, StepOptions, chosen_options
+
+KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero"  # An export says that it gives up any other.
 
 
 class ExportJob(NamedTuple):
@@ -19,14 +24,72 @@ class ExportJob(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Mesh:
+    """A uniform strategy on stages of equal numbers of ranks, read in the terms of other trainers."""
+
     job: ExportJob
-    tp: int
-    stages: tuple[int, ...]  # The layers of each. They have equal numbers of ranks.
-    micro_batches: int
-    zero: int = 0
-    whole: int = 0  # So many of each stage's first layers are recomputed,
-    mlps: bool = False  # or else every MLP is.
+    strategy: Strategy
+
+    @classmethod
+    def of(cls, job: ExportJob, tp: int, stages: tuple[int, ...], micro_batches: int = 1, zero: int = 0) -> "Mesh":
+        blocks = dict.fromkeys(
+            (block.name for block in job.source.shape.blocks), BlockStrategy(tp, BlockOptions(zero=zero))
+        )
+        return cls(job, Strategy(blocks, StepOptions(micro_batches, False), stages))
+
+    def recomputing(self, blocks: Collection[str]) -> Iterator["Mesh"]:
+        """From the fewest blocks to all, the ways to recompute at least these: first layers, every MLP, or all."""
+        first = self._first_layers(self._depth(blocks))
+        for way in sorted([first, self._mlps, self._first_layers(max(self.stages))], key=len):
+            if way.issuperset(blocks):
+                full = self._embed._replace(options=self._embed.options._replace(recompute=True))
+                yield replace(
+                    self, strategy=replace(self.strategy, blocks=self.strategy.blocks | dict.fromkeys(way, full))
+                )
+
+    def _depth(self, blocks: Collection[str]) -> int:
+        layers = self.job.source.shape.layers
+        depths = (
+            n for stage in self.layers for n, i in enumerate(stage, 1) if any(b.name in blocks for b in layers[i])
+        )
+        return max(depths, default=0)
+
+    def _first_layers(self, count: int) -> set[str]:
+        return {block.name for stage in self.layers for i in stage[:count] for block in self.job.source.shape.layers[i]}
+
+    @property
+    def _mlps(self) -> set[str]:
+        return {block.name for block in self.job.source.shape.blocks if block.kind == "mlp"}
+
+    @property
+    def _embed(self) -> BlockStrategy:
+        return self.strategy.blocks["embed"]
+
+    @property
+    def tp(self) -> int:
+        return self._embed.tp
+
+    @property
+    def zero(self) -> int:
+        return self._embed.options.zero
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        return self.strategy.stages
+
+    @property
+    def micro_batches(self) -> int:
+        return self.strategy.step.micro_batches
+
+    @property
+    def mlps(self) -> bool:
+        """Whether it recomputes every MLP, and nothing else."""
+        return self.recomputed == self._mlps
+
+    @property
+    def whole(self) -> int:
+        """Or else, how many of each stage's first layers it recomputes."""
+        return 0 if self.mlps else self._depth(self.recomputed)
 
     @property
     def pp(self) -> int:
@@ -47,8 +110,7 @@ class Uniform:
 
     @property
     def recomputed(self) -> frozenset[str]:
-        chosen = (i for stage in self.layers for i in (stage if self.mlps else stage[: self.whole]))
-        return frozenset(f"layers.{i}.{kind}" for i in chosen for kind in ("attn", "mlp")[self.mlps :])
+        return frozenset(self.strategy.having("recompute"))
 
     @property
     def words(self) -> str:
@@ -59,11 +121,8 @@ class Uniform:
         )
 
     def layout(self) -> Layout:
-        shape, spans = self.job.source.shape, partition(range(self.job.world_size), self.pp)
-        cut = {ranks: partition(ranks, self.dp) for ranks in spans}
-        groups = {n: cut[ranks] for n, ranks in stage_ranks(shape, list(zip(spans, self.stages, strict=True))).items()}
-        zero = dict.fromkeys(groups if self.zero else (), self.zero)
-        return Layout(shape, groups, self.recomputed, self.micro_batches, zero)
+        stages = partition(range(self.job.world_size), self.pp)
+        return self.strategy.layout(self.job.source.shape, stages, lambda ranks, _: partition(ranks, self.dp))
 
     def state_bytes(self) -> float:
         return _state_bytes(self.job, self.stages, lambda _: (self.tp, self.dp, self.zero))
@@ -71,10 +130,10 @@ class Uniform:
 
 class Target(NamedTuple):
     name: str
-    fault: Callable[[Uniform], str | None]  # Which of its rules a plan breaks.
-    write: Callable[[Uniform], tuple[list[str], str]]  # What to tell the user, and the text of the file.
+    fault: Callable[[Mesh], str | None]  # Which of its rules a plan breaks.
+    write: Callable[[Mesh], tuple[list[str], str]]  # What to tell the user, and the text of the file.
 
-    def why_not(self, plan: Uniform) -> str | None:
+    def why_not(self, plan: Mesh) -> str | None:
         if (rows := plan.job.global_batch) % (plan.dp * plan.micro_batches):
             return f"global_batch {rows} does not divide into {plan.dp} replicas × {plan.micro_batches} micro-batches"
         for block, *_ in plan.job.source.shape.classes.values():
@@ -84,14 +143,16 @@ class Target(NamedTuple):
 
 
 class Outline:
-    """A layout with no ranks named."""
+    """How a layout compares with the meshes."""
 
     def __init__(self, job: ExportJob, layout: Layout, stage_sizes: list[int] | None = None) -> None:
         """With `stage_sizes`, the layout is a smaller copy of one whose stages have so many ranks."""
         self.job, self.micro_batches = job, layout.micro_batches
-        self.recomputed = layout.recomputed | layout.light  # Only full recomputation is sure to need no more memory.
+        self.recomputed = frozenset(
+            layout.having("recompute")
+        )  # Only full recomputation is sure to need no more memory.
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
-        self.stages = tuple(sum(layout.ranks(b) == ranks for b in blocks[1:-1:2]) for ranks in layout.stages)
+        self.stages = layout.stage_layers
         self.even = len(set(sizes)) == 1
         size, degrees = (
             dict(zip(layout.stages, sizes, strict=True)),
@@ -101,8 +162,12 @@ class Outline:
         for block in blocks:
             replicas = len(layout.groups[block.name]) * size[layout.ranks(block)] // len(layout.ranks(block))
             applies = replicas > 1 and not (block.layer is None and layout.shape.tied and sizes[1:])
-            self.blocks[block.name] = min(degrees[block.name]), replicas, layout.zero.get(block.name, 0) * applies
-        alike = blocks[1:-1] if layout.shape.tied and sizes[1:] else blocks
+            self.blocks[block.name] = (
+                min(degrees[block.name]),
+                replicas,
+                layout.options_of(block.name).zero if applies else 0,
+            )
+        alike = layout.shape.layer_blocks if layout.shape.tied and sizes[1:] else blocks
         self.zeros = {zero for _, replicas, zero in (self.blocks[b.name] for b in alike) if replicas > 1} or {0}
         shares = layout.shares or ()
         features = {
@@ -113,16 +178,18 @@ class Outline:
                 len(set(shares[stop - n : stop])) > 1 for n, stop in zip(sizes, accumulate(sizes), strict=True)
             ),
             "a ZeRO stage for each block": len(self.zeros) > 1,
-            "light recomputation": bool(layout.light),
+            "light recomputation": "light" in layout.having("recompute").values(),
             "recomputation of chosen blocks": self.recomputed not in (u.recomputed for u in self._ways()),
         }
+        chosen = chain(chosen_options(layout.step), *map(chosen_options, layout.options.values()))
+        features |= {f'the option "{name}"': True for name in chosen if name not in KNOWN_OPTIONS}
         self.features = [name for name, present in features.items() if present]
 
-    def _ways(self) -> Iterator[Uniform]:
-        bare = Uniform(self.job, self.blocks["embed"][0], self.stages, self.micro_batches, max(self.zeros))
-        return recomputing(bare, self.recomputed)
+    def _ways(self) -> Iterator[Mesh]:
+        bare = Mesh.of(self.job, self.blocks["embed"][0], self.stages, self.micro_batches, max(self.zeros))
+        return bare.recomputing(self.recomputed)
 
-    def uniform(self) -> Uniform | None:
+    def uniform(self) -> Mesh | None:
         """The same plan, if it has that form."""
         return None if self.features else next(self._ways())
 
@@ -139,32 +206,29 @@ def _state_bytes(job: ExportJob, stages: tuple[int, ...], cut: Callable[[Block],
         held = job.source.shape.blocks[0] if block.kind == "head" and job.source.shape.tied and stages[1:] else block
         return sum(prod(p.shape) for p in held.params) / degree * (kept + (STATE_BYTES - kept) / replicas)
 
-    blocks = job.source.shape.blocks
-    edges = [0, *(1 + 2 * stop for stop in accumulate(stages[:-1])), len(blocks)]
+    blocks, layers = job.source.shape.blocks, job.source.shape.layers
+    edges = [0, *(1 + sum(map(len, layers[:stop])) for stop in accumulate(stages[:-1])), len(blocks)]
     return max(sum(map(of, blocks[a:b])) for a, b in pairwise(edges))
-
-
-def recomputing(plan: Uniform, blocks: frozenset[str]) -> Iterator[Uniform]:
-    """The ways to recompute at least these blocks, from the fewest blocks to all."""
-    depth = [i - s.start + 1 for s in plan.layers for i in s if {f"layers.{i}.attn", f"layers.{i}.mlp"} & blocks]
-    ways = [replace(plan, whole=max(depth, default=0)), replace(plan, mlps=True), replace(plan, whole=max(plan.stages))]
-    return iter(sorted((way for way in ways if blocks <= way.recomputed), key=lambda way: len(way.recomputed)))
 
 
 def divisors(number: int) -> list[int]:
     return sorted({d for low in range(1, isqrt(number) + 1) if number % low == 0 for d in (low, number // low)})
 
 
-def meshes(job: ExportJob, near: Outline) -> Iterator[Uniform]:
+def meshes(job: ExportJob, near: Outline) -> Iterator[Mesh]:
     """Every degree and number of stages, with the layers cut evenly or as in `near`."""
-    layers, heads = sum(near.stages), job.source.shape.blocks[1].units
+    layers, heads = sum(near.stages), job.source.shape.heads
     for tp, pp in product(divisors(job.world_size), repeat=2):
         if tp <= heads and pp <= layers and job.world_size % (tp * pp) == 0:
             own = [near.stages] * (near.even and pp == len(near.stages))
             for stages in dict.fromkeys([*own, tuple(map(len, partition(range(layers), pp)))]):
-                yield Uniform(job, tp, stages, 1)
+                yield Mesh.of(job, tp, stages)
 
 
-def settings(mesh: Uniform) -> Iterator[Uniform]:
+def with_settings(mesh: Mesh) -> Iterator[Mesh]:
     counts = divisors(max(mesh.job.global_batch // mesh.dp, 1))
-    return (replace(mesh, micro_batches=n, zero=zero) for zero in ((0, 1, 3) if mesh.dp > 1 else (0,)) for n in counts)
+    return (
+        Mesh.of(mesh.job, mesh.tp, mesh.stages, n, zero)
+        for zero in ((0, 1, 3) if mesh.dp > 1 else (0,))
+        for n in counts
+    )

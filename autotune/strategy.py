@@ -1,0 +1,145 @@
+"""A plan as the program handles it: each block's degree and options, with no rank named.
+
+The other two forms are the file, trainer.plan.Plan, and the Layout that says which rank holds what.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import starmap
+from typing import Any, NamedTuple
+
+from trainer.layout.ranges import Groups
+from trainer.layout.shape import ModelShape
+from trainer.layout.shards import PLAIN, Layout, stage_ranks
+from trainer.plan import BlockOptions, StepOptions, chosen_options
+from trainer.units import counted
+
+OPTION_WORDS: dict[tuple[str, Any], str] = {
+    ("recompute", True): "recomputed",
+    ("recompute", "light"): "lightly recomputed",
+}
+OPTION_WORDS |= {("zero", 1): "ZeRO-1", ("zero", 3): "ZeRO-3"}
+UNCOMPILED = StepOptions(compile=False)
+
+
+def option_words(name: str, value: Any) -> str:
+    return OPTION_WORDS.get((name, value), name if value is True else f"{name} {value}")
+
+
+class BlockStrategy(NamedTuple):
+    tp: int = 1  # The size of its largest group.
+    options: BlockOptions = PLAIN
+
+    @property
+    def words(self) -> list[str]:
+        return [f"tp {self.tp}", *starmap(option_words, chosen_options(self.options).items())]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    blocks: dict[str, BlockStrategy]  # In the model's order.
+    step: StepOptions = UNCOMPILED  # Unlike a plan, it always says whether it is compiled.
+    stages: tuple[int, ...] = ()  # For a pipeline, the layers of each.
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.blocks.items()), self.step, self.stages))
+
+    @classmethod
+    def of(cls, layout: Layout, compiled: bool = False) -> "Strategy":
+        blocks = {
+            name: BlockStrategy(max(map(len, own)), layout.options_of(name)) for name, own in layout.groups.items()
+        }
+        stages = layout.stage_layers if len(layout.stages) > 1 else ()
+        return cls(blocks, layout.step._replace(compile=compiled), stages)
+
+    def layout(self, shape: ModelShape, stages: Groups, cut: Callable[[range, int], Groups]) -> Layout:
+        """`stages` has each stage's ranks, and cut(ranks, degree) makes a block's groups of them."""
+        ranks = stage_ranks(shape, list(zip(stages, self.stages or [len(shape.layers)], strict=True)))
+        cut = cache(cut)
+        groups = {name: cut(ranks[name], block.tp) for name, block in self.blocks.items()}
+        return Layout(shape, groups, {name: block.options for name, block in self.blocks.items()}, self.step)
+
+    def with_step(self, **changes: Any) -> "Strategy":
+        return replace(self, step=self.step._replace(**changes))
+
+    @property
+    def tp(self) -> dict[str, int]:
+        return {name: block.tp for name, block in self.blocks.items()}
+
+    @property
+    def uniform(self) -> bool:
+        return len({block.tp for block in self.blocks.values()}) == 1
+
+    def having(self, option: str) -> dict[str, Any]:
+        """The blocks in which an option is not at its default, each with its value."""
+        values = {name: getattr(block.options, option) for name, block in self.blocks.items()}
+        return {name: value for name, value in values.items() if value != getattr(PLAIN, option)}
+
+    def by_kind(self) -> dict[str, dict[int, BlockStrategy]]:
+        """By kind of block, then by layer. The embedding and the head have the layer 0."""
+        found: dict[str, dict[int, BlockStrategy]] = {}
+        for name, block in self.blocks.items():
+            *_, layer, kind = f"0.{name}".split(".")
+            found.setdefault(kind, {})[int(layer)] = block
+        return found
+
+    @property
+    def layers(self) -> int:
+        return 1 + max(map(max, self.by_kind().values()))
+
+    def to_fields(self) -> dict[str, Any]:
+        """As a study stores it, and `autotune trials` prints it. Recomputation is two lists of blocks there."""
+        fields: dict[str, Any] = {option: self.having(option) for option in BlockOptions._fields}
+        ways = fields["recompute"].items()
+        fields["recompute"], fields["light"] = ([name for name, own in ways if own == way] for way in (True, "light"))
+        return {"tp": self.tp, "stages": list(self.stages), **self.step._asdict(), **fields}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Strategy":
+        """An option that the study's release lacked has its default."""
+        values = {option: fields.get(option, {}) for option in BlockOptions._fields}
+        values["recompute"] = dict.fromkeys(fields.get("light", ()), "light") | dict.fromkeys(values["recompute"], True)
+        blocks = {
+            name: BlockStrategy(
+                tp, BlockOptions(**{option: own[name] for option, own in values.items() if name in own})
+            )
+            for name, tp in fields["tp"].items()
+        }
+        step = UNCOMPILED._replace(**{option: fields[option] for option in StepOptions._fields if option in fields})
+        return cls(blocks, step, tuple(fields.get("stages", ())))
+
+    @property
+    def words(self) -> str:
+        """On one line, as in: embed 2, attn 1, mlp 2 (3 layers) 1 (1 layer), head 2."""
+        words = []
+        for kind, blocks in self.by_kind().items():
+            counts = Counter(block.tp for block in blocks.values())
+            degrees = (f"{tp} ({counted(n, 'layer')})" if len(counts) > 1 else str(tp) for tp, n in counts.items())
+            words.append(" ".join([kind, *degrees]))
+        if self.uniform:
+            words = [f"uniform tp {self.blocks['embed'].tp}"]
+        if self.stages:
+            words.append(self.stage_words)
+        if self.step.micro_batches > 1:
+            words.append(f"{self.step.micro_batches} micro-batches")
+        ways = Counter(self.having("recompute").values())
+        words += [f"{ways[way]} {option_words('recompute', way)}" for way in (True, "light") if ways[way]]
+        return ", ".join([*words, *self.other_words, "compiled"] if self.step.compile else words + self.other_words)
+
+    @property
+    def stage_words(self) -> str:
+        if len(layers := self.stages) > 16:
+            return f"{len(layers)} stages of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
+        return f"stages of {' + '.join(map(str, layers))} layers"
+
+    @property
+    def other_words(self) -> list[str]:
+        """The options that have no place of their own in a plan's line or picture."""
+        counts = Counter(
+            (o, value) for o in BlockOptions._fields if o != "recompute" for value in self.having(o).values()
+        )
+        step = chosen_options(self.step._replace(micro_batches=1, compile=None))
+        by_block = [f"{option_words(*choice)} on {counted(n, 'block')}" for choice, n in sorted(counts.items())]
+        return [*by_block, *starmap(option_words, step.items())]

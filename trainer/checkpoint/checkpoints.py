@@ -1,0 +1,90 @@
+"""A trainer's saves and loads."""
+
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer.checkpoint.format import Index, newest_good, read_index, set_aside_after
+from trainer.checkpoint.optimizer import changes, resume_settings
+from trainer.checkpoint.save import Saver
+from trainer.checkpoint.state import TrainingState, fill_from
+from trainer.checkpoint.values import encode
+from trainer.errors import InputError
+from trainer.models.identity import config_differences
+
+
+class Checkpoints(Saver):
+    def __init__(self, state: TrainingState, config: dict[str, str], device: torch.device) -> None:
+        super().__init__(device)
+        self._state, self._config = state, config
+        self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+
+    def save(self, folder: Path, step: int, seed: int, keep: int, metadata: Mapping[str, Any] | None) -> Future[Path]:
+        if keep < 1:
+            raise InputError(f"keep is {keep}. Keep at least 1 checkpoint.")
+        try:
+            stored = encode(dict(metadata or {}))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"metadata cannot be saved: {error}. Use plain values and tensors.") from error
+        self.wait()
+        place, last = folder.absolute(), self.pending
+        if last and self._saved[:2] == (place, step) and not last.exception():
+            if metadata is not None and stored != self._saved[2]:
+                raise InputError(f"Step {step} is saved in {folder} already, with other metadata. Save it once.")
+            return last
+        self._saved = place, step, stored
+        state, whole_states, packed = self._state.to_save()
+        header = self.header(step, seed) | {"metadata": stored, "whole_states": whole_states}
+        future = self.start(state, place, keep, header, packed)
+        if dist.get_rank() == 0:
+            future.add_done_callback(_warn_of_failure)
+        return future
+
+    def header(self, step: int, seed: int) -> dict[str, Any]:
+        shape, optimizer = self._state.layout.shape, self._state.optimizer
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        header = {"step": step, "seed": seed, "optimizer": type(optimizer).__name__}
+        header |= {"config": self._config, "changed_settings": changes(optimizer, self._state.first_settings)}
+        return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
+
+    def load(self, folder: Path) -> Index | None:
+        """The newest good one."""
+        self.wait()
+        found: list[Path | InputError | None] = [None]
+        if dist.get_rank() == 0:
+            try:
+                found = [newest_good(folder)]
+            except InputError as error:
+                found = [error]
+        dist.broadcast_object_list(found, 0)
+        if isinstance(found[0], InputError):
+            raise found[0]
+        if found[0] is None:
+            return None
+        index = self.restore(found[0])
+        doubts = list(dict.fromkeys(resume_settings(self._state.optimizer, index)))
+        if differences := list(chain(*config_differences(index.config, self._config))):
+            doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
+        if dist.get_rank() == 0:
+            for doubt in doubts:
+                warnings.warn(doubt, stacklevel=3)
+            set_aside_after(folder, index.step)
+        return index
+
+    def restore(self, checkpoint: Path) -> Index:
+        index = read_index(checkpoint)
+        fill_from(self._state, checkpoint, index)
+        self.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
+        self.pending.set_result(checkpoint)
+        return index
+
+
+def _warn_of_failure(future: Future[Path]) -> None:
+    if error := future.exception():
+        warnings.warn(str(error), stacklevel=1)

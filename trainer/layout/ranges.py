@@ -1,0 +1,48 @@
+"""Cutting ranges of indices or of ranks, and finding who holds each piece."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+Groups = tuple[range, ...]
+Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
+
+
+def partition(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
+    """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
+    edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
+    return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
+
+
+def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
+    """Cuts `span` into runs in proportion to `weights`."""
+    if len(set(weights)) == 1:
+        return partition(span, len(weights))
+    *before, total = accumulate(weights)
+    edges = [span.start + int(len(span) * weight / total + 0.5) for weight in before]
+    return tuple(range(a, b) for a, b in pairwise([span.start, *edges, span.stop]))
+
+
+def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, tuple[int, ...]]]:
+    """Cuts a parameter at every edge, and gives each piece with the ranks that hold it."""
+    edges = sorted({edge for spans in held for span in spans for edge in (span.start, span.stop)}.union(more_edges))
+    holders: list[list[int]] = [[] for _ in edges[1:]]
+    for rank, spans in enumerate(held):
+        for span in spans:
+            for index in range(bisect_left(edges, span.start), bisect_left(edges, span.stop)):
+                holders[index].append(rank)
+    return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
+
+
+def deal_out(held: Holdings) -> Holdings:
+    """Gives each index to just one of its holders, evenly."""
+    owned: list[list[range]] = [[] for _ in held]
+    for span, holders in pieces(held):
+        for rank, share in zip(holders, partition(span, len(holders)), strict=True):
+            owned[rank] += [share] if share else []
+    return [tuple(spans) for spans in owned]
+
+
+def local_offset(held: tuple[range, ...], span: range) -> int:
+    """Where `span` starts in a shard that stores the spans `held` end to end."""
+    return sum(min(max(span.start - part.start, 0), len(part)) for part in held)

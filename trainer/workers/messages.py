@@ -1,0 +1,109 @@
+"""What the supervisor, its workers and their servers tell each other. A training run adds run/protocol.py."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, dataclass_transform
+
+from trainer.workers.cluster import Placement
+
+# After "diverged" and "fatal" a run ends with no save, since the weights may be the cause. After "stop" it saves.
+# Of several faults at once, the earliest here is the best explanation: a lost worker makes its healthy peers raise.
+FaultKind = Literal["diverged", "fatal", "stop", "lost", "oom", "crash", "hang"]
+
+
+@dataclass_transform()
+class Message:
+    from_thread: ClassVar[bool] = False  # If so, it does not show that the worker's main thread is alive.
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
+
+
+class Answer(Message):
+    """A worker's end of an order."""
+
+
+class Task(Message):
+    """Calls function(worker, *args), which must be importable by name. The answer is a Result."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    log: Path
+    lasting: bool = False  # It makes its own worlds, follows orders of its own, and never returns.
+
+
+class Result(Answer):
+    value: Any
+
+
+class Hello(Answer):
+    """From a lasting task, once the worker's device works."""
+
+
+class Request(Message):
+    """Changes Worker.asked, without waiting for the order in progress."""
+
+    wish: Literal["pause", "save"]
+    wanted: bool = True
+
+
+class Fence(Message):
+    """Trust no collective that ends from now on. The answer is Fenced."""
+
+
+class Fenced(Answer):
+    from_thread = True
+
+
+class Break(Message):
+    """Fail every collective, and leave the world. The answer is Standing."""
+
+
+class Standing(Answer):
+    step: int | None  # Of the state that it holds.
+
+
+class Progress(Message):
+    value: Any = None
+    busy: bool = False  # Its next message may take long: it loads, compiles, or waits for the disk.
+
+
+class Failed(Message):
+    kind: FaultKind
+    what: str  # The end of a sentence about the worker, as in Lost.
+
+
+class Lost(Message):
+    """A worker's last."""
+
+    what: str
+
+
+class Launch(Message):
+    """To a server: the workers that it may be asked to fork, until a Release."""
+
+    task: Task  # Their first.
+    world_size: int
+    device_type: str
+    preload: tuple[str, ...]  # Modules that they would otherwise each import.
+    stopped_s: float  # A worker that a signal has stopped for this long is lost.
+    placement: Placement | None = None  # In a cluster, that of its one worker.
+    store: tuple[str, int, str] | str = ""  # Where the workers meet: an address, a port and a prefix, or a file.
+
+
+class Fork(Message):
+    """To a server, which answers with the pid."""
+
+    worker: int
+
+
+class End(Message):
+    """To a server, which kills the worker if it still lives, and answers with how it ended."""
+
+    worker: int
+    hung: bool  # If so, it first logs its stack.
+
+
+class Release(Message):
+    """To a server, which ends its workers and answers."""

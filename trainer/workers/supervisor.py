@@ -1,0 +1,258 @@
+"""The one supervisor of profiles, trials, checks and training. It starts workers, gives them orders and ends them."""
+
+import math
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from trainer.errors import RunError
+from trainer.workers.cluster import Cluster
+from trainer.workers.group import TICK_S, WorkerGroup
+from trainer.workers.launcher import Launcher
+from trainer.workers.membership import Membership
+from trainer.workers.messages import (
+    Answer,
+    Break,
+    Failed,
+    FaultKind,
+    Fence,
+    Fenced,
+    Hello,
+    Launch,
+    Lost,
+    Message,
+    Progress,
+    Result,
+    Standing,
+    Task,
+)
+
+A = TypeVar("A", bound=Answer)
+STOPPED_S = 5.0
+BLAME_S = 0.3  # After an error, the death that caused it may still be on its way.
+
+
+class State(Enum):
+    EMPTY = auto()  # There are no workers.
+    IDLE = auto()  # They wait for an order.
+    WORKING = auto()  # They carry out `order`.
+    FAULTED = auto()  # The world takes no more orders until it is halted or dismissed. `order` is the one cut short.
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    message: str
+    worker: int = 0
+
+
+def main_cause(faults: list[Fault]) -> Fault:
+    return min(faults, key=lambda fault: get_args(FaultKind).index(fault.kind))
+
+
+class Faulted(Exception):
+    """The world cannot go on. `Supervisor.faults` says why."""
+
+
+class WorkerFailure(RunError):
+    def __init__(self, cause: Literal["oom", "crash", "hang"], reason: str, log: Path) -> None:
+        super().__init__(f"{reason} (log: {log})")
+        self.cause, self.reason, self.log = cause, reason, log
+
+
+class Monitor:
+    """Hears all that is no answer. This one serves call(), and run/monitor.py has a training run's."""
+
+    def __init__(self, timeout_s: float, on_report: Callable[[Any], None] = lambda _: None) -> None:
+        self.timeout_s, self._on_report = timeout_s, on_report  # A world has hung when it is silent for so long.
+
+    def describe(self, worker: int, name: str, what: str) -> str:
+        return f"{name} {what}"
+
+    def take(self, worker: int, message: Message) -> None:
+        if not isinstance(message, Progress):
+            raise TypeError(f"Worker {worker} sent {message!r}, which nothing expects.")
+        if message.value is not None:
+            self._on_report(message.value)
+
+    def note(self, fault: Fault, had_joined: bool = True) -> None:
+        """Of a hang, or of a lost worker."""
+
+    def check(self) -> None:
+        """Before each round of messages."""
+
+    def tick(self) -> None:
+        """After each."""
+
+
+class Supervisor(ExitStack):
+    """No worker outlives it."""
+
+    group: WorkerGroup  # These three exist while there are workers.
+    members: Membership
+    monitor: Monitor
+
+    def __init__(self, cluster: Cluster | None = None) -> None:
+        super().__init__()
+        self.cluster, self.state, self.faults = cluster, State.EMPTY, list[Fault]()
+        self.order: Message | None = None
+        self.preload: Sequence[str] = ()  # Modules that the workers would otherwise each import.
+        self._launcher = self.enter_context(Launcher(cluster))
+        self._answers: dict[type, dict[int, Any]] = defaultdict(dict)
+        self._started_for: object = None
+        self.callback(self.dismiss)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        world_size: int,
+        device_type: str,
+        log: Path,
+        silence_s: float = math.inf,
+        deadline: float = math.inf,
+        on_report: Callable[[Any], None] = lambda _: None,
+    ) -> list[Any]:
+        """Returns each rank's function(worker, *args). The ranks stay for the next call, unless this one fails."""
+        task, needs = Task(function, args, log), (world_size, device_type, tuple(self.preload), os.getcwd(), *sys.path)
+
+        def keep_time() -> None:
+            if time.monotonic() >= deadline:
+                raise WorkerFailure("hang", "ran past its deadline", log)
+
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with self.guarding():
+            if self.state is State.IDLE:
+                self.listen(0)  # A worker that has died since the last call is not this one's fault.
+            if not (alive := self.state is State.IDLE and self._started_for == needs):
+                self.start(task, world_size, device_type)
+            self._started_for, self.monitor = needs, Monitor(silence_s, on_report)
+            with suppress(Faulted):
+                results = self.ask(task if alive else None, Result, keep_time)
+                return [results[rank].value for rank in range(world_size)]
+            raise self._failure(log)
+
+    def _failure(self, log: Path) -> RunError:
+        if self.faults[0].kind == "hang":
+            for worker in self.group.pids:
+                self.group.end(worker, hung=True)
+            return WorkerFailure("hang", f"hung: no rank made progress for {self.monitor.timeout_s:.0f} s", log)
+        until = time.monotonic() + BLAME_S
+        while not any(fault.kind in ("lost", "oom") for fault in self.faults) and time.monotonic() < until:
+            self.listen()
+        fault = main_cause(self.faults)
+        if self.group.is_remote(fault.worker) and fault.worker not in self.group.startable:
+            host = self.group.hostname(fault.worker)
+            return RunError(f"Rank {fault.worker}, on {host}, is lost with its host or its link.")
+        return WorkerFailure("oom" if fault.kind == "oom" else "crash", fault.message, log)
+
+    def start(self, task: Task, world_size: int, device_type: str) -> None:
+        """New workers, which begin with `task`."""
+        self.dismiss()
+        task.log.parent.mkdir(parents=True, exist_ok=True)
+        self.group = WorkerGroup(
+            self._launcher, Launch(task, world_size, device_type, tuple(self.preload), STOPPED_S), self.cluster
+        )
+        self.members, self.state = Membership(sorted(self.group.startable)), State.IDLE
+        for worker in self.members.world:
+            self.group.start(worker)
+
+    def dismiss(self) -> None:
+        if self.state is not State.EMPTY:
+            self.group.close()
+        self.state, self.order, self.faults = State.EMPTY, None, []
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """No worker outlives an error inside."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, RunError):  # It may have come in the middle of an exchange with a server.
+                self.state = State.EMPTY
+                self._launcher.close()
+            self.dismiss()
+            raise
+
+    def fail(self, fault: Fault) -> None:
+        self.faults.append(fault)
+        self.state = State.FAULTED
+
+    def take_faults(self) -> list[Fault]:
+        """For a caller that deals with them. The workers then take orders again."""
+        faults, self.faults, self.state, self.order = self.faults, [], State.IDLE, None
+        return faults
+
+    def ask(self, order: Message | None, answer: type[A], meanwhile: Callable[[], None] = lambda: None) -> dict[int, A]:
+        """Gives the world an order, and returns each worker's answer. Raises Faulted at the first fault."""
+        if self.state is State.IDLE:
+            self.state, self.order = State.WORKING, order
+            self._tell_all(order, answer)
+        while self.state is State.WORKING and (awaited := self._awaited(answer)):
+            if self.group.silent(awaited, self.monitor.timeout_s) == awaited:
+                self.fail(hang := Fault("hang", f"no rank made progress for {self.monitor.timeout_s:.4g} s."))
+                self.monitor.note(hang)
+            else:
+                self.listen()
+                meanwhile()
+        if self.state is not State.WORKING:
+            raise Faulted
+        self.state, self.order = State.IDLE, None
+        return self._answers.pop(answer)
+
+    def call_roll(self, order: Message | None, answer: type[A], least_s: float = 0) -> dict[int, A]:
+        """The same, but it goes on through faults, and ends the workers that do not answer.
+
+        After a hang, this is what tells the guilty from those that only waited for them.
+        """
+        self._tell_all(order, answer)
+        timeout_s = max(self.monitor.timeout_s, least_s)
+        while awaited := self._awaited(answer):
+            for worker in self.group.silent(awaited, timeout_s):
+                self.group.end(worker, f"hung: it did not answer for {timeout_s:.4g} s", hung=True)
+            self.listen()
+        return self._answers[answer]
+
+    def halt(self, least_s: float) -> dict[int, Standing]:
+        """Ends the world of a lasting task, and keeps its workers. worker.py says why that takes two phases."""
+        self.call_roll(Fence(), Fenced)
+        return self.call_roll(Break(), Standing, least_s)
+
+    def _tell_all(self, order: Message | None, answer: type) -> None:
+        self._answers[answer] = {}
+        if order:
+            self.group.tell(self.members.alive, order)
+
+    def _awaited(self, answer: type) -> list[int]:
+        return [worker for worker in self.members.alive if worker not in self._answers[answer]]
+
+    def describe(self, worker: int, what: str) -> str:
+        return self.monitor.describe(worker, self.members.name(worker), what)
+
+    def listen(self, wait_s: float = TICK_S) -> None:
+        messages = self.group.listen(wait_s)
+        self.monitor.check()
+        for worker, message in messages:
+            match message:
+                case Lost(what):
+                    fault = Fault("lost", self.describe(worker, what), worker)
+                    if had_joined := worker in self.members.alive:
+                        self.fail(fault)
+                    self.members.lose(worker)
+                    self.monitor.note(fault, had_joined)
+                case Failed(kind, what):
+                    self.fail(Fault(kind, self.describe(worker, what), worker))
+                case Hello() if worker not in self.members.alive:
+                    self.members.waiting.add(worker)
+                case Answer():
+                    self._answers[type(message)][worker] = message
+                case _:
+                    self.monitor.take(worker, message)
+        self.monitor.tick()
