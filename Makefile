@@ -9,10 +9,12 @@ demo: .venv/installed
 	rm -rf runs/demo
 	$(BIN)/autotune run --model demo --out runs/demo
 
-# The tests that depend on the clock run one at a time.
+# The tests that depend on the clock run one at a time. The fake GPU's get the processor time that those leave idle.
 test: .venv/installed
-	$(BIN)/pytest -m 'alone and not slow'
-	$(BIN)/pytest -m 'not alone and not slow' -n 2 --dist worksteal
+	nice -n 19 $(BIN)/pytest -q tests/test_fake_gpu.py & \
+	  $(BIN)/pytest -m 'alone and not slow' && \
+	  $(BIN)/pytest -m 'not alone and not slow' --ignore tests/test_fake_gpu.py -n 2 --dist worksteal; \
+	  others=$$?; wait $$! && exit $$others
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow -n 2 --dist worksteal

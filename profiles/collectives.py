@@ -35,7 +35,8 @@ def plan_sweeps(hosts: Hosts) -> list[Sweep]:
         shared = tuple(group for group in groups if len(group) > 1)
         alone = set(range(world_size)).difference(*shared)
         between = any(crosses(hosts, group[0], group[-1]) for group in shared)
-        sweeps.extend([Sweep(op, (*shared, *(range(rank, rank + 1) for rank in alone)), between)] * bool(shared))
+        if shared:
+            sweeps.append(Sweep(op, (*shared, *(range(rank, rank + 1) for rank in alone)), between))
 
     for degree in world_degrees(hosts)[1:]:
         for op in ops:
@@ -138,11 +139,5 @@ def measure_overlap(worker: Worker) -> float:
 
 def summarize(sweep: list[CollectiveSample]) -> LinkSummary:
     smallest, largest = sweep[0], sweep[-1]
-    return LinkSummary(
-        op=smallest.op,
-        ranks=smallest.ranks,
-        stride=smallest.stride,
-        between_hosts=smallest.between_hosts,
-        latency_s=smallest.time_s,
-        bandwidth_bytes_per_s=largest.bytes / largest.time_s,
-    )
+    group = smallest.model_dump(include={"op", "ranks", "stride", "between_hosts"})
+    return LinkSummary(**group, latency_s=smallest.time_s, bandwidth_bytes_per_s=largest.bytes / largest.time_s)

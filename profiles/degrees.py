@@ -17,6 +17,10 @@ def host_ranks(hosts: Hosts) -> Groups:
     return tuple(range(a, b) for a, b in pairwise(accumulate(hosts, initial=0)))
 
 
+def fill_hosts(ranks: int, host_size: int) -> Hosts:
+    return tuple(min(host_size, left) for left in range(ranks, 0, -host_size))
+
+
 def crosses(hosts: Hosts, first: int, last: int) -> bool:
     return any(first < ranks.start <= last for ranks in host_ranks(hosts))
 

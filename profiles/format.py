@@ -9,10 +9,9 @@ from pydantic import Field, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
-from trainer.plan import Count, Positive, Recompute
+from trainer.plan import Count, Positive, Recompute, Seconds
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
-Seconds = Annotated[float, Field(ge=0)]
 
 
 class Device(Record):
@@ -93,21 +92,25 @@ class OptimizerSample(Record):
     time_s: Seconds
 
 
-class CollectiveSample(Record):
+class _Collective(Record):
     op: CollectiveOp
     ranks: Count
     stride: Count = 1  # The distance between members: 1 for a block's group, its degree for the replicas of a shard.
     between_hosts: bool | None = None
+
+    @property
+    def among(self) -> str:
+        apart = f", {self.stride} apart" if self.stride > 1 else ""
+        return f"{self.ranks} ranks{apart}{', between hosts' if self.between_hosts else ''}"
+
+
+class CollectiveSample(_Collective):
     hosts: Count | None = None  # How many its ranks are on, where a log says so.
     bytes: Count
     time_s: Annotated[float, Field(gt=0)]
 
 
-class LinkSummary(Record):
-    op: CollectiveOp
-    ranks: Count
-    stride: Count = 1
-    between_hosts: bool | None = None
+class LinkSummary(_Collective):
     latency_s: Seconds  # The time of the smallest message.
     bandwidth_bytes_per_s: float  # `bytes` over `time_s` of the largest: nccl-tests' algbw.
 

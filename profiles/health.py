@@ -10,6 +10,7 @@ import pynvml
 from profiles.devices import open_nvml, read_nvml
 from profiles.format import Device
 from profiles.sensors import abnormal, throttle_reasons
+from trainer.units import counted
 
 MOST_EVENTS = 100
 
@@ -41,7 +42,7 @@ class Health(ExitStack):
             findings.append(f"its clock is held {f'at {clock} MHz' if clock else 'down'} by {' and '.join(reasons)}")
         for kind, count in _ecc_errors(handle).items():
             if (new := count - self._ecc_before[index].get(kind, 0)) > 0:
-                findings.append(f"{new} {kind} ECC error{'s' * (new > 1)}")
+                findings.append(counted(new, f"{kind} ECC error"))
         waiting = iter(lambda: read_nvml(pynvml.nvmlEventSetWait_v2, self._events[index], 0), None)
         findings += [f"Xid {xid}" for xid in sorted({event.eventData for event in islice(waiting, MOST_EVENTS)})]
         return f"NVML, of GPU {index}: {', '.join(findings)}." if findings else ""

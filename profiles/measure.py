@@ -37,10 +37,8 @@ def measure_profile(
 ) -> Profile:
     """From `hurry_at`, on time.monotonic()'s clock, each block is timed once only."""
     world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
-    probes, sweeps = (
-        plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len, fused),
-        plan_sweeps(hardware.ranks_by_host),
-    )
+    probes = plan_probes(source.shape, hardware.ranks_by_host, rows, seq_len, fused)
+    sweeps = plan_sweeps(hardware.ranks_by_host)
     results = supervisor.call(
         _measure_rank,
         *(source, probes, sweeps, seq_len, limit_bytes, hurry_at - time.monotonic()),

@@ -129,8 +129,10 @@ def read_logs(paths: Sequence[Path], ops: Sequence[str] = (), skip_failed: bool 
     faults = list(filter(None, map(_fault, tests)))
     tests = [test for test in tests if not _fault(test)]
     if faults and not (skip_failed and tests):
-        more = f" And {len(faults) - 5} more." * (len(faults) > 5)
-        raise InputError(" ".join(faults[:5]) + more + " With --skip-failed, the whole tests are kept." * bool(tests))
+        more = f" And {len(faults) - 5} more." if len(faults) > 5 else ""
+        raise InputError(
+            " ".join(faults[:5]) + more + (" With --skip-failed, the whole tests are kept." if tests else "")
+        )
     for test in [test for test in tests if test.rooted or (test.name and not parse_op(test.name))]:
         faults.append(f"{test.where}: is of {test.name or 'broadcast or reduce'}, which training does not use.")
         tests.remove(test)
@@ -138,7 +140,7 @@ def read_logs(paths: Sequence[Path], ops: Sequence[str] = (), skip_failed: bool 
         raise InputError(f"{' '.join(faults[:5])} Give logs of {', '.join(OPS.values())}.")
     unnamed = [test for test in tests if not test.name]
     if unnamed and len(ops) not in (1, len(unnamed)):
-        each = f", or once for each of the {len(unnamed)} such tests, in order" * (len(unnamed) > 1)
+        each = f", or once for each of the {len(unnamed)} such tests, in order" if len(unnamed) > 1 else ""
         raise InputError(f"{unnamed[0].where}: does not name its collective. Give --op, such as --op all_reduce{each}.")
     for test, name in zip(unnamed, ops if ops[1:] else [*ops] * len(unnamed), strict=False):
         test.name = name

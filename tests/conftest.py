@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import namedtuple
@@ -16,6 +17,7 @@ from trainer.families import FAMILIES
 from trainer.workers.launcher import Launcher
 from trainer.workers.supervisor import Supervisor
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # In the ranks. A spinning thread would starve the test beside it.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
@@ -65,6 +67,10 @@ def on_ranks(supervisor, device_type, tmp_path):
             print(log.read_text() if log.exists() else "")
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that was imported.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,8 +7,9 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,9 +50,9 @@ def read_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears {count} times in one object")
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"the key {key!r} appears {times} times in one object")
     return dict(pairs)
 
 
@@ -113,6 +114,12 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def set_aside(path: Path, name: str) -> Path:
+    """Renames it to the first free name of these: `name` with 1, 2 and so on in the place of its last {}."""
+    before, _, after = name.rpartition("{}")
+    return path.rename(next(new for n in count(1) if not os.path.lexists(new := path.with_name(f"{before}{n}{after}"))))
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as made:
         made.write_text(text, encoding="utf-8")
@@ -140,6 +147,14 @@ def require_writable(folder: Path) -> None:
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"Cannot write to the folder {folder}: {cause}. Choose another --out.") from error
+
+
+def require_replaceable(path: Path, is_ours: Callable[[Path], object], what: str) -> None:
+    """Of a file that the user names for our output. `is_ours` may raise InputError, to say no."""
+    with suppress(InputError):
+        if not os.path.lexists(path) or is_ours(path):
+            return
+    raise InputError(f"{path} exists and is not {what}, so it is kept. Choose another --out.")
 
 
 def is_claimed(folder: Path, name: str = ".lock") -> bool:

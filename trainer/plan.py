@@ -16,6 +16,7 @@ MAX_FALLBACKS = 64
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0)]
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
 RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.

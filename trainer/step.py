@@ -120,10 +120,8 @@ class Trainer:
             self._comm.close()
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
-        self._pipeline, self._checkpoints = (
-            Pipeline(self._model, self._gradients),
-            Checkpoints(self._state, config, device),
-        )
+        self._pipeline = Pipeline(self._model, self._gradients)
+        self._checkpoints = Checkpoints(self._state, config, device)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:

@@ -44,8 +44,8 @@ def parse_count(text: str | None, option: str) -> int | None:
     raise InputError(f"{option} is {text!r}. Give a count up to 1e18, such as 300B, 15T or 2e12.")
 
 
-def counted(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else ending}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_bytes(size: float) -> str:

@@ -51,12 +51,8 @@ class _Weights:
 
 class BlockCosts:
     def __init__(self, topology: Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
-        self._topology, self._lookup, self._hosts, self._speeds = (
-            topology,
-            topology.costs,
-            topology.hosts,
-            topology.speeds,
-        )
+        self._topology, self._lookup = topology, topology.costs
+        self._hosts, self._speeds = topology.hosts, topology.speeds
         self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.layers)
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         # Identical blocks under identical groups are costed once.
@@ -133,7 +129,7 @@ class BlockCosts:
             )
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
-        sums_s = own.sum_s + own.scatter_s * (zero == 1)
+        sums_s = own.sum_s + (own.scatter_s if zero == 1 else 0)
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
         hiding_s = idle_s * (1 - 1 / self._layers) * layer
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
@@ -180,7 +176,7 @@ class BlockCosts:
         if block.layer is None:
             return 0.0, 0.0
         output, *inputs = (p.elements(p.whole) for p in block.matrices)
-        scores = self._seq_len * output / self._shape.hidden * (block.kind == "attn")
+        scores = self._seq_len * output / self._shape.hidden if block.mixes_sequence else 0
         total = output + sum(inputs) + scores
         return sum(inputs) / total, output / total
 
@@ -217,7 +213,7 @@ class BlockCosts:
             for span, holders in found:
                 by_holders[holders, cut] += param.elements(span)
                 summed = count_of(holders) > 1 and not cut
-                staged[list(holders)] += param.elements(span) * (summed and holders not in alike)
+                staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
         for (holders, cut), count in by_holders.items():
             ranks = list(holders)
             if cut:

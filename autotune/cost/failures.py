@@ -31,11 +31,9 @@ def useful_share(interval_s: float, stall_s: float, restart_s: float, mtbf_s: fl
 def outlook(
     trial: int, survives: bool, step_time_s: float, tokens: int, costs: "RecoveryCosts", mtbf_s: float
 ) -> Outlook:
-    stall_s, write_s, back_s = (
-        costs.checkpoint_stall_s,
-        costs.checkpoint_write_s,
-        mtbf_s / (WHOLE_JOB if survives else 1),
-    )
+    stall_s = costs.checkpoint_stall_s
+    write_s = costs.checkpoint_write_s
+    back_s = mtbf_s / (WHOLE_JOB if survives else 1)
     interval_s = max(best_interval_s(stall_s, back_s), write_s, step_time_s)
     # A checkpoint counts only once it is written, so each return to one loses that time too.
     share = useful_share(interval_s, stall_s, costs.recovery_s + write_s, back_s)

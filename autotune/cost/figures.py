@@ -52,7 +52,7 @@ def figure_words(predicted: Predicted, prediction: Prediction, limit_bytes: int,
     lines = [
         f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
         f"Predicted memory: {format_bytes(predicted.peak_memory_bytes)} a rank at the peak, of "
-        f"{format_bytes(limit_bytes)}." + " It would not fit." * over,
+        f"{format_bytes(limit_bytes)}." + (" It would not fit." if over else ""),
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
     if tokens and predicted.days:
@@ -78,5 +78,5 @@ def mesh_words(layout: Layout) -> str:
     degrees = sorted({len(group) for groups in distinct for group in groups})
     replicas = sorted({len(groups) for groups in layout.groups.values()}, reverse=True)
     tp, dp = (" or ".join(map(str, counts)) for counts in (degrees, replicas))
-    passes = f"{layout.micro_batches} micro-batch{'es' * (layout.micro_batches > 1)}"
+    passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
     return f"tensor {tp}, data {dp}, pipeline {len(layout.stages)}, in {passes}"

@@ -42,7 +42,7 @@ def footprint(
     """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
     (saved, peak), first, third = activations, zero == 1, zero == 3
     kept = 4 * own.held * first * accumulating  # Stage 1's gradients, between passes.
-    lent = 4 * (token_bytes == 4)  # At stage 1 a master has no memory during a step, if its fp32 shard repeats it.
+    lent = 4 if token_bytes == 4 else 0  # At stage 1 an fp32 shard repeats its master, which has no memory in a step.
     lasting = whole_bytes(token_bytes) * own.whole + STATE_BYTES * own.owned * third + kept
     lasting = lasting + (token_bytes * own.held + (12 - lent) * own.owned) * first
     landed = (4 + lent) * own.owned * first - kept + 4 * own.staged  # The change at the end of its last backward.

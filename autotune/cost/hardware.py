@@ -10,14 +10,14 @@ from pathlib import Path
 from autotune.cost.lookup import HardwareCosts, Lookup
 from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.topology import Topology
-from profiles.degrees import Hosts
+from profiles.degrees import Hosts, fill_hosts
 from profiles.devices import GPU_SHARE, usable_memory_bytes
 from profiles.format import LinkProfile, Profile, load_any_profile
 from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
 from profiles.network import RINGS, Network
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
-from trainer.units import format_bytes
+from trainer.units import counted, format_bytes
 
 NODE_SIZE, MAX_NODE_SIZE = 8, 72
 NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
@@ -64,7 +64,7 @@ class PlannedCluster:
         links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None
         if isinstance(links, Profile):
             raise InputError(f"--links is {given.links}. Give a file from `autotune profile --from-nccl-tests`.")
-        self.profile, self._comm = found if isinstance(found, Profile) else None, links
+        self.profile, self._links = found if isinstance(found, Profile) else None, links
         if isinstance(found, LinkProfile):
             if not (gpu := gpu_named(found.device)):
                 raise InputError(
@@ -102,22 +102,23 @@ class PlannedCluster:
                 else s
                 for s in profile.collectives
             ]
-        logged = self._comm.collectives if self._comm else []
+        logged = self._links.collectives if self._links else []
         inside = self.gpu.network.inside if self.gpu else {}
         network = Network(inside, between_hosts(gbps)).refitted(samples).refitted(logged)
         between = {sample.op for sample in (*samples, *logged) if sample.between_hosts}
         if self._given.network_gbps:
             return replace(network, between=between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
         if not between.intersection(RINGS):
-            return network, f"an assumed {gbps:g} Gbit/s a rank" + " for all but sends" * ("send_recv" in between)
+            return network, f"an assumed {gbps:g} Gbit/s a rank" + (
+                " for all but sends" if "send_recv" in between else ""
+            )
         sends = "" if "send_recv" in between else f", with sends at an assumed {gbps:g} Gbit/s"
         return network, f"the measured network{sends}"
 
     def hosts(self, world_size: int) -> Hosts:
         if self._as_measured(world_size) and self.profile:
             return self.profile.hardware.ranks_by_host
-        whole, rest = divmod(world_size, self.node_size)
-        return (self.node_size,) * whole + (rest,) * bool(rest)
+        return fill_hosts(world_size, self.node_size)
 
     def _as_measured(self, world_size: int) -> bool:
         return bool(
@@ -154,6 +155,6 @@ class PlannedCluster:
         gpu: Gpu | None = None if self.profile else self.gpu
         device = gpu.name if gpu else f"{self.profile.hardware.devices[0].name} as profiled" if self.profile else ""
         hosts = self.hosts(world_size)
-        sizes = " and ".join(f"{n:,} host{'s' * (n > 1)} of {size}" for size, n in Counter(hosts).items())
-        placed = f", in {sizes}, over {self._between_words}" * (len(hosts) > 1)
-        return f"{world_size:,} × {device}{placed}" + ", with the collectives of nccl-tests" * bool(self._comm)
+        sizes = " and ".join(f"{counted(n, 'host')} of {size}" for size, n in Counter(hosts).items())
+        placed = f", in {sizes}, over {self._between_words}" if len(hosts) > 1 else ""
+        return f"{world_size:,} × {device}{placed}" + (", with the collectives of nccl-tests" if self._links else "")

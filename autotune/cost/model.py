@@ -40,13 +40,8 @@ class Prediction:
 class CostModel:
     def __init__(self, on: Profile | Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
         self._topology = topology = on if isinstance(on, Topology) else Topology.of(on)
-        self._lookup, self._hosts, self._shape, self._rows, self._seq_len = (
-            topology.costs,
-            topology.hosts,
-            shape,
-            rows,
-            seq_len,
-        )
+        self._lookup, self._hosts, self._shape = topology.costs, topology.hosts, shape
+        self._rows, self._seq_len = rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         on_topology = cache(lambda part: BlockCosts(part, shape, rows, seq_len))
         self.blocks: BlockCosts = on_topology(topology)  # With no pipeline.

@@ -36,7 +36,7 @@ class Arithmetic:
     def _shard(self, block: Block, units: int) -> ShardSize:
         hidden = self.shape.hidden
         if block.layer is None:
-            return ShardSize(units * hidden, units * hidden * (block.kind == "head"), 0, 0, 0, 0)
+            return ShardSize(units * hidden, units * hidden if block.kind == "head" else 0, 0, 0, 0, 0)
         matrices = block.matrices
         # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
         firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
@@ -48,7 +48,7 @@ class Arithmetic:
         window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
         reach = min(window or self._seq_len, self._seq_len)
         keys = reach - reach**2 / (2 * self._seq_len)  # That a token sees, on average.
-        scores = 2 * keys * output / hidden * (block.kind == "attn")
+        scores = 2 * keys * output / hidden if block.mixes_sequence else 0
         return ShardSize(
             weights, share * weights, share * sum(inputs) / hidden, share * output / hidden, scores, experts
         )
@@ -87,9 +87,7 @@ class Roofline(HardwareCosts):
         return np.array([1, 2]) * products_s + moved_s
 
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
-        own, size, hidden = (
-            self._arithmetic.blocks[block],
-            self._arithmetic.shard(block, units),
-            self._arithmetic.shape.hidden,
-        )
+        own = self._arithmetic.blocks[block]
+        size = self._arithmetic.shard(block, units)
+        hidden = self._arithmetic.shape.hidden
         return np.array(split_of(own).activation_bytes(own, options, size, hidden, tokens, degree))

@@ -113,7 +113,7 @@ def _pretrained(plan: Plan) -> bool:
 
 def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
     """Random tokens would ruin pretrained weights, so for those it does not run until the data is filled in."""
-    data = ["--data", YOUR_DATA] * _pretrained(plan)
+    data = ["--data", YOUR_DATA] if _pretrained(plan) else []
     return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), *data, "--steps", "100", *flags])
 
 
@@ -176,7 +176,7 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
         return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
-        + "\nThat is no proven gain, but the cost model expects one too." * (low <= 1)
+        + ("\nThat is no proven gain, but the cost model expects one too." if low <= 1 else "")
     )
 
 

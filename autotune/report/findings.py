@@ -76,9 +76,9 @@ class Findings:
     @property
     def sentences(self) -> list[tuple[str, str]]:
         """Each with its weight, as in result_words()."""
-        problems, yet = [(problem, "warning") for problem in self._problems], " yet" * self.running
+        problems, yet = [(problem, "warning") for problem in self._problems], " yet" if self.running else ""
         if self.plan:
-            going = [("The search is running again, and may find another plan.", "warning")] * self.running
+            going = [("The search is running again, and may find another plan.", "warning")] if self.running else []
             return [*self._winner(), *result_words(self.plan, self.trials), *self._why(), *going, *problems]
         if self.leader:
             fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(self.leader.step_time_s or 0)}"
@@ -125,5 +125,5 @@ class Findings:
             if trial.state in ("failed", "oom") and inside:
                 with path.open("rb") as log:
                     start = log.seek(max(path.stat().st_size - LOG_BYTES, 0))
-                    return "[...]" * bool(start) + log.read(LOG_BYTES).decode(errors="replace")
+                    return ("[...]" if start else "") + log.read(LOG_BYTES).decode(errors="replace")
         return ""

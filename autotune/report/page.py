@@ -1,6 +1,5 @@
 """A page in one file, with its script and its data inside."""
 
-import os
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -10,8 +9,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from autotune.report.figure import Figure
-from trainer.errors import InputError
-from trainer.files import replacing, require_writable
+from trainer.files import replacing, require_replaceable, require_writable
 from trainer.units import format_bytes, format_seconds, format_span
 
 SIGNATURE = b'<meta name="generator" content="tp-autotune'
@@ -19,8 +17,7 @@ SIGNATURE = b'<meta name="generator" content="tp-autotune'
 
 def write_page(path: Path, page: str) -> None:
     require_writable(path.parent)
-    if os.path.lexists(path) and not _is_ours(path):
-        raise InputError(f"{path} exists and is not a report, so it is kept. Choose another file, with --out.")
+    require_replaceable(path, _is_ours, "a report")
     with replacing(path) as made:
         made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
 

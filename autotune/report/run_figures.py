@@ -91,7 +91,7 @@ def _curves(log: RunLog) -> list[Figure]:
         return []
     size, held_out = log.steps_in_a_point, log.metrics.dropna(subset="eval_loss")
     groups = log.metrics.assign(token_s=1 / log.metrics["tokens_per_s"]).groupby(np.arange(len(log.metrics)) // size)
-    steps, caption = _listed(groups["step"].max()), f"Each point stands for {size:,} steps." * (size > 1)
+    steps, caption = _listed(groups["step"].max()), (f"Each point stands for {size:,} steps." if size > 1 else "")
     losses = [line("training", steps, _listed(groups["loss"].mean()), BLUE)]
     if size > 1:  # So that a spike still shows.
         losses.insert(0, line("highest", steps, _listed(groups["loss"].max()), SKY, width=1))
@@ -122,7 +122,7 @@ def _workers(log: RunLog, unit: str) -> list[Figure]:
     size, times_ms = log.workers_in_a_row, 1000 * log.times_s[1:]
     firsts = [row * size for row in range(times_ms.shape[2])]
     note = "Ranks are numbered as at the start."
-    note += f" Each row is the slowest of {size} ranks." * (size > 1)
+    note += f" Each row is the slowest of {size} ranks." if size > 1 else ""
     down = axis("rank", autorange="reversed", showgrid=False, **whole_ticks(len(firsts) * size))
     heat = {
         "type": "heatmap",

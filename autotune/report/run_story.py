@@ -45,7 +45,7 @@ def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
     words = [f"It {_listed(befell)}."] if befell else []
     if costs:
         parts = [f"{_seconds(cost_s)} of {cause}" for cause, cost_s in costs.items()]
-        total = f"{_seconds(sum(costs.values()))}: " * (len(parts) > 1)
+        total = f"{_seconds(sum(costs.values()))}: " if len(parts) > 1 else ""
         words.append(f"{'That' if befell else 'Being cut short'} cost {total}{_listed(parts)}.")
     if words or not (ending and ending.how != "finished" and not log.running):
         yield " ".join(words) or "No fault befell it.", "strong"

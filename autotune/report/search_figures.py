@@ -132,7 +132,7 @@ class _Trials:
             top_s = 1.05 * max(time_s for trace in traces for time_s in trace["y"])
             traces.append(line(f"limit, {format_bytes(limit)}", [limit / unit] * 2, [0, top_s], RED, dash="dash"))
         caption = "A plan that ran out of memory has no measurement, so it stands where it was predicted."
-        return Figure("memory", "Time against memory", caption * bool(rows), traces, layout)
+        return Figure("memory", "Time against memory", caption if rows else "", traces, layout)
 
 
 def _breakdown(found: Findings) -> Figure:
@@ -156,8 +156,7 @@ def _breakdown(found: Findings) -> Figure:
 def _bandwidth(profile: Profile) -> Figure:
     sweeps = defaultdict(list)
     for sample in sorted(profile.collectives, key=lambda s: (-s.ranks, s.stride, s.bytes)):
-        among = f"{sample.ranks} ranks{f', {sample.stride} apart' * (sample.stride > 1)}"
-        sweeps[sample.op, among + ", between hosts" * bool(sample.between_hosts)].append(sample)
+        sweeps[sample.op, sample.among].append(sample)
     groups = dict.fromkeys(among for _, among in sweeps)
     dashes = dict(zip(groups, cycle(("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")), strict=False))
     firsts = dict(reversed(sweeps.keys()))

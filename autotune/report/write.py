@@ -1,6 +1,5 @@
 """report.html, of a search or a training run."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -15,7 +14,7 @@ from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog, holds_a_run
 from autotune.report.run_story import run_story
 from autotune.report.search_figures import search_figures
-from autotune.study.record import Study, TrialRecord
+from autotune.study.record import Study, TrialRecord, holds_a_study
 from autotune.study.storage import Database, storage_errors
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
@@ -28,7 +27,7 @@ MOST_EVENTS = 500  # In the table. The figure has them all.
 def report(folder: Path, out: Path | None, storage: str | None) -> Path:
     """The work of `autotune report`."""
     study = None
-    if any(os.path.lexists(folder / name) for name in ("study.db", "study.json")):
+    if holds_a_study(folder):
         study = Study(folder, given=Database(storage) if storage else None)
     elif not holds_a_run(folder):
         raise InputError(
@@ -64,10 +63,8 @@ def reporting(place: Callable[[], Path | None], display: Display, study: Study |
 
 
 def render_report(folder: Path, study: Study | None, ended: bool, live: str = "") -> str:
-    found, log = (
-        Findings(folder, study, ended) if study else None,
-        RunLog(folder, ended) if holds_a_run(folder) else None,
-    )
+    found = Findings(folder, study, ended) if study else None
+    log = RunLog(folder, ended) if holds_a_run(folder) else None
     name = found.job["model"] if found else str(folder.resolve())
     return render_page(
         "report.html",

@@ -34,13 +34,8 @@ class Found:
 
 class Planner:
     def __init__(self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int) -> None:
-        self._topology, self._shape, self._rows, self._seq_len, self._limit_bytes = (
-            topology,
-            shape,
-            rows,
-            seq_len,
-            limit_bytes,
-        )
+        self._topology, self._shape, self._rows = topology, shape, rows
+        self._seq_len, self._limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
         self._world, self._cut = cache(self._folded), cache(self._with_cut)
         layers, hosts = len(shape.layers), len(topology.hosts)
@@ -66,14 +61,15 @@ class Planner:
         ranks = stage_groups(self._topology.hosts, stages)
         alike = len({hosts_of(self._topology.hosts, stage) for stage in ranks}) == 1
         topology, small = reduced_topology(self._topology, ranks, [self._tiles(stage, alike) for stage in ranks])
-        own, folded = [hosts_of(self._topology.hosts, stage) for stage in ranks], small * bool(topology.copies)
+        own, folded = [hosts_of(self._topology.hosts, stage) for stage in ranks], small if topology.copies else ()
         # The real groups repeat a tile's only if they stay inside hosts, or the tile's hosts are all alike.
         ragged = folded and len({*self._topology.hosts}) > 1
         degrees = world_degrees((max(topology.hosts),) if ragged else hosts_of(topology.hosts, max(small, key=len)))
         if len(degrees) > MOST_DEGREES:
             chain = [1]
             for degree in degrees:
-                chain += [degree] * (degree > chain[-1] and not degree % chain[-1] and not degrees[-1] % degree)
+                if degree > chain[-1] and not degree % chain[-1] and not degrees[-1] % degree:
+                    chain.append(degree)
             degrees = chain
         sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
         # With more micro-batches, a tile would have no sequence.

@@ -1,5 +1,6 @@
 """A search as it is stored: an Optuna study. See docs/search.md for its attributes."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -43,6 +44,7 @@ class TrialRecord:
     breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
     energy_per_token_j: float | None = None
     throttled: list[str] | None = None
+    stored_strategy: dict[str, Any] = field(default_factory=dict)  # Its fields as they are stored, in their order.
 
     @property
     def timed_s(self) -> float | None:
@@ -146,8 +148,14 @@ class Study:
                 self.end_trial(trial.number, "failed", reason=INTERRUPTED)
 
 
+def holds_a_study(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in ("study.db", "study.json"))
+
+
 def _record(trial: FrozenTrial) -> TrialRecord:
     attrs = trial.user_attrs
     known = {key: value for key, value in attrs.items() if key in TrialRecord.__dataclass_fields__}
     state: TrialOutcome = attrs["outcome"] if trial.state.is_finished() else "running"
-    return TrialRecord(trial.number, state, Strategy.from_fields(attrs), trial.params, trial.value, **known)
+    strategy = Strategy.from_fields(attrs)
+    stored = {key: attrs.get(key, default) for key, default in strategy.to_fields().items()}
+    return TrialRecord(trial.number, state, strategy, trial.params, trial.value, stored_strategy=stored, **known)

@@ -269,6 +269,7 @@ def test_a_stored_study_of_version_1_is_extended(cli, supervisor, tmp_path):
     study, before = Study(out, writable=True), Study(out).trials()
     job, stored = study.get("job"), study.get("confirmation")["step_times_s"]
     hardware = inspect_hardware(supervisor, job["nproc"], "cpu")
+    supervisor.dismiss()
     study.set("job", job | {"hardware": hardware.summary, "hardware_fingerprint": hardware.fingerprint})
     size = ["--seq-len", job["seq_len"], "--global-batch", job["global_batch"], "--trials", len(before) + 1]
     assert cli("run", "--model", "demo", *size, "--memory-limit", job["memory_limit_bytes"], "--out", out).status == 0

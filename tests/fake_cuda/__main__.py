@@ -1,21 +1,20 @@
-"""Builds and loads driver.cpp, and then makes the call that in_fake_process() has left in a folder."""
+"""Loads the built driver.cpp, and then makes the call that in_fake_process() has left in a folder."""
 
 import ctypes
-import importlib.util
+import gc
+import importlib
+import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
-folder, torch_home = Path(sys.argv[1]), Path(importlib.util.find_spec("torch").origin).parent
-flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_home}/include", f"-L{torch_home}/lib"]
-libraries = [f"-Wl,-rpath,{torch_home}/lib", "-lc10", "-ltorch_cpu"]
-subprocess.run(
-    ["g++", *flags, Path(__file__).with_name("driver.cpp"), *libraries, "-o", folder / "driver.so"], check=True
-)
-driver = ctypes.CDLL(folder / "driver.so")
+folder, driver = Path(sys.argv[1]), ctypes.CDLL(sys.argv[2])
+gc.disable()
 importlib.import_module("torch")
 driver.install_guard()
-
 function, args = pickle.loads((folder / "call").read_bytes())
+gc.freeze()  # Or each trainer's close() would walk all that was imported.
+gc.enable()
 (folder / "result").write_bytes(pickle.dumps(function(*args)))
+sys.stdout.flush()
+os._exit(0)  # Tearing torch down takes a second.

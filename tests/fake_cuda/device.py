@@ -94,7 +94,7 @@ def fake_gpu(rank=0, world_size=1, free_bytes=MEMORY_BYTES - OUTSIDE_BYTES):
         gpu.wait()
         return torch.full(tensor.shape, 1.0 if tensor.is_floating_point() else 0).tolist()
 
-    def gather_objects(every, own):
+    def gather_objects(every, own, group=None):
         gpu.wait()
         every[:] = [own] * len(every)
 

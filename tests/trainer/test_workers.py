@@ -67,7 +67,7 @@ def test_ranks_stay_for_the_next_call_which_has_its_own_log(supervisor, tmp_path
     assert call("second.log") == first and supervisor.state is State.IDLE
     assert [(tmp_path / name).read_text().count("called") for name in ("first.log", "second.log")] == [2, 2]
     os.kill(first[1], signal.SIGKILL)
-    until(lambda: not alive(psutil.Process(first[1])))
+    until(lambda: not alive(killed := psutil.Process(first[1])) and killed.num_threads() == 1)
     assert not set(again := call("third.log")) & set(first), "a death between calls fails neither"
     assert len(call("fourth.log", 1)) == 1 and not any(map(psutil.pid_exists, again))
 

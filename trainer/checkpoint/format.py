@@ -1,12 +1,10 @@
 """A checkpoint on disk: a safetensors file for each rank, an index of their spans, and checksums of both."""
 
 import hashlib
-import os
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +12,7 @@ from pydantic import Field
 
 from trainer.checkpoint.values import encode, mend_version_1
 from trainer.errors import InputError
-from trainer.files import Record, parse_record, read_json
+from trainer.files import Record, parse_record, read_json, set_aside
 
 INDEX, SUMS = "index.json", "SHA256SUMS"
 WEIGHT = "weight"
@@ -76,9 +74,8 @@ def set_aside_after(folder: Path, step: int, why: str = "damaged") -> None:
     """Renames the checkpoints that were passed over, so that they neither block saves nor count as kept."""
     for later, damaged in list_checkpoints(folder).items():
         if later > step:
-            names = (damaged.with_name(f"{damaged.name}.{why}-{n}") for n in count(1))
             with suppress(OSError):  # A folder that cannot be written will get no saves either.
-                damaged.rename(next(name for name in names if not os.path.lexists(name)))
+                set_aside(damaged, f"{damaged.name}.{why}-{{}}")
 
 
 def read_index(checkpoint: Path) -> Index:

@@ -63,7 +63,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
             alike = held_alike(found := pieces(layout.holdings(name)))
             for span, holders in found:
                 entries[block.name].append(((holders, holders in alike), param, span))
-                left[holders, holders in alike] += param.elements(span) * (block.kind != "embed")
+                left[holders, holders in alike] += 0 if block.kind == "embed" else param.elements(span)
     buckets: list[Bucket] = []
     filling: dict[BucketKey, Bucket] = {}
     for block in backward:
@@ -161,7 +161,8 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
 
     if experts:
         yield from run(counted_first(passes, stages), counting=True)
-        yield from [Collective("all_reduce", world, experts)] * (stages > 1)
+        if stages > 1:
+            yield Collective("all_reduce", world, experts)
     yield from run(passes, counting=False)
     if len(world) > 1:
         yield Collective("all_reduce", world, COMMIT_ELEMENTS)
@@ -176,7 +177,7 @@ def training_reach(stages: int, phase: Phase) -> Reach | None:
 
 def counted_first(passes: Sequence[range], stages: int) -> Sequence[range]:
     """The routers' choices are counted before any backward. With no stages, the first forward does that for itself."""
-    return passes[stages == 1 :]
+    return passes[1:] if stages == 1 else passes
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:

@@ -26,7 +26,8 @@ def program(stage: int, stages: int, parts: int, backward: bool = True) -> list[
     actions: list[Compute | Swap] = []
     for part in range(ahead):
         actions += [Swap(before, part), Compute("forward", part), Swap(after, part)]
-    actions += [Swap(before, ahead)] * (ahead < parts)
+    if ahead < parts:
+        actions.append(Swap(before, ahead))
     for part in range(parts if backward else 0):
         now, following = (n if n < parts else None for n in (part + ahead, part + ahead + 1))
         actions += [] if now is None else [Compute("forward", now)]

@@ -13,6 +13,7 @@ from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
 from trainer.layout.splits import split_of
 from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options
+from trainer.units import counted
 
 STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
 PLAIN = BlockOptions()
@@ -252,7 +253,7 @@ def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
 def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
     if entry.groups is not None:  # One entry may serve several stages.
         entry = BlockPlan(groups=[group for group in entry.groups if any(r in ranks for r in group)] or entry.groups)
-    if fault := entry._fault(ranks, f"the {len(ranks)} rank{'s' * (len(ranks) > 1)} of its stage"):
+    if fault := entry._fault(ranks, f"the {counted(len(ranks), 'rank')} of its stage"):
         raise InputError(f"{origin} {fault}")
     if entry.groups is not None:
         return tuple(range(group[0], group[-1] + 1) for group in entry.groups)

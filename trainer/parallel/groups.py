@@ -129,7 +129,7 @@ class ProcessGroups:
         else:
             terms = [torch.empty_like(mine) for _ in parts]
             works = start_exchange(self.transport, parts.items(), zip(parts, terms, strict=True), group)
-            terms += [mine] * own
+            terms += [mine] if own else []
 
         def finish() -> Tensor:
             self._wait(works, "tp")

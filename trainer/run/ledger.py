@@ -5,14 +5,14 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from trainer.errors import InputError
-from trainer.files import Record, parse_record, read_json, write_record
+from trainer.files import Record, parse_record, read_json, set_aside, write_record
+from trainer.plan import Seconds
 
 FILE, EVENTS, TIMELINE = "goodput.json", "events.jsonl", "timeline.jsonl"
 Cause = Literal[
@@ -26,7 +26,6 @@ Cause = Literal[
     "recovery",
     "repeated_work",
 ]
-Seconds = Annotated[float, Field(ge=0)]
 
 
 class Ending(Record):
@@ -65,7 +64,7 @@ def _earlier_account(folder: Path, run: str) -> Account:
         problem = f"{folder / FILE} is another run's."
     except InputError as error:
         problem = str(error)
-    aside = (folder / FILE).rename(next(p for n in count(1) if not os.path.lexists(p := folder / f"goodput.{n}.json")))
+    aside = set_aside(folder / FILE, "goodput.{}.json")
     for log in (folder / EVENTS, folder / TIMELINE):  # Their times are on its clock.
         with suppress(FileNotFoundError):
             log.rename(log.with_stem(f"{log.stem}.{aside.stem.partition('.')[2]}"))

@@ -5,9 +5,10 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
+
+from trainer.files import set_aside
 
 
 class JsonLines:
@@ -29,7 +30,7 @@ class JsonLines:
         """Drops the steps after a checkpoint, and needs no disk space. With no checkpoint, sets the file aside."""
         path, kept_bytes, unended = self._path, 0, b""
         if step == 0 and path.exists():
-            path.rename(next(aside for n in count(1) if not (aside := path.with_stem(f"{path.stem}.{n}")).exists()))
+            set_aside(path, f"{path.stem}.{{}}{path.suffix}")
         with suppress(FileNotFoundError), path.open("rb") as lines:
             for line in lines:
                 if not line.endswith(b"\n"):
@@ -51,7 +52,8 @@ def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:
             try:
                 yield {**json.loads(line)}
             except (ValueError, TypeError, RecursionError):
-                unread += [number] * bool(line.strip())
+                if line.strip():
+                    unread.append(number)
     if unread:
         problems.append(
             f"{path}: {len(unread)} of its lines are no JSON objects, from line {unread[0]}, and are left out."

@@ -24,7 +24,7 @@ from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import Done, Finish, Go, Join, ModelFiles, Paused, Ready, Settle, Source
 from trainer.run.timing import StepTiming
-from trainer.units import format_bytes
+from trainer.units import counted, format_bytes
 from trainer.workers.devices import have_own_devices
 from trainer.workers.messages import Hello, Request, Task
 from trainer.workers.supervisor import Fault, Faulted, Supervisor, main_cause
@@ -128,7 +128,7 @@ class ElasticRun:
         self._monitor.write_workers()
         if self._generation > 1 or len(world) < self._job.plan.world_size:
             source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
-            count, words = f"{len(world)} rank{'s' * (len(world) > 1)}", degrees_in_words(resolve(plan, self._shape))
+            count, words = counted(len(world), "rank"), degrees_in_words(resolve(plan, self._shape))
             message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
             journal.event("regrouped", message, world_size=len(world))
         if not self._congestion.best_s and len(world) == self._job.plan.world_size:
@@ -167,8 +167,10 @@ class ElasticRun:
                 )
             journal.go_back(step)
         elif journal.steps:
-            safer = ", or tune with --mtbf for a plan with a second copy" * (
-                not resolve(self._job.plan, self._shape).survives
+            safer = (
+                ""
+                if resolve(self._job.plan, self._shape).survives
+                else ", or tune with --mtbf for a plan with a second copy"
             )
             raise RunError(
                 f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
@@ -204,13 +206,11 @@ class ElasticRun:
     def _why_no_plan(self) -> str:
         if not (count := len(self._members.world)):
             return "No rank is left."
-        least, limit = (
-            min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._members.world))),
-            self._fallbacks.limit_bytes,
-        )
+        least = min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._members.world)))
+        limit = self._fallbacks.limit_bytes
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
         why = why if least > limit else "every plan ran out of memory"
-        return f"The model no longer fits on {count} rank{'s' * (count > 1)}: {why}."
+        return f"The model no longer fits on {counted(count, 'rank')}: {why}."
 
     def _newest_saved(self) -> int:
         return max(list_checkpoints(self._job.checkpoints), default=0)
@@ -227,7 +227,9 @@ class ElasticRun:
         return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
 
     def _give_up(self, why: str) -> NoReturn:
-        log = f"(log: {self._log})" * (self._log.is_relative_to(self._job.out))  # Unless it has left with its folder.
+        log = (
+            f"(log: {self._log})" if self._log.is_relative_to(self._job.out) else ""
+        )  # Unless it has left with its folder.
         raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), log])))
 
     def _pass_over_diverged(self) -> str:
@@ -360,6 +362,8 @@ class ElasticRun:
 
         if not self._catching:
             self._catching = True
-            hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # Unless under nohup.
+            hang_up = (
+                [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+            )  # Unless under nohup.
             for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
                 self._stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))

@@ -46,7 +46,7 @@ class StoredSettings:
 
     def changes(self, settings: Settings, plan: Plan) -> list[str]:
         now = stored_form(settings, plan)["settings"]
-        return [self.note] * bool(self.note) + [
+        return ([self.note] if self.note else []) + [
             f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}."
             for name, old in self.before.items()
             if now[name] != old and name not in ("seq_len", "global_batch", "model")

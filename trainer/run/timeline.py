@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import model_validator
 
 from trainer.files import Record
-from trainer.run.ledger import TIMELINE, Cause, Ledger, Seconds
+from trainer.plan import Seconds
+from trainer.run.ledger import TIMELINE, Cause, Ledger
 from trainer.run.metrics import JsonLines
 
 LEAST_GAP_S, RESOLUTION = 1.0, 200  # Samples are a 200th of the run so far apart, so a month has about 2,100.

@@ -88,7 +88,7 @@ class StepTiming:
         named, recovered = self.stragglers.observe(work_s)
         for rank in named:
             what = f"is slow: it takes {self.stragglers.slow[rank]:.1f}× as long as the others for the same work"
-            stuck = " Under this plan, moving tokens would not help." * (not self.unbalanced)
+            stuck = "" if self.unbalanced else " Under this plan, moving tokens would not help."
             self._journal.event("slow_rank", self._describe(rank, what) + stuck, rank=rank)
         for rank in recovered:
             self._journal.event("rank_recovered", self._describe(rank, "is up to speed again"), rank=rank)

@@ -101,6 +101,8 @@ def _serve_workers(launch: Launch, supervisor: Connection, endpoint: Endpoint | 
                     supervisor.send(verdicts.pop(number, _how_it_ended(code)))
                 case Release():
                     return
+                case other:
+                    raise TypeError(f"{other!r:.200} is no order for a server.")
     finally:
         _end(list(workers.values()))
 

@@ -64,13 +64,8 @@ class _Interruptible(Transport):
 
 class Worker:
     def __init__(self, launch: Launch, number: int, pipe: Connection) -> None:
-        self.number, self.rank, self.world_size, self._launch, self._pipe = (
-            number,
-            number,
-            launch.world_size,
-            launch,
-            pipe,
-        )
+        self.number, self.rank, self.world_size = number, number, launch.world_size
+        self._launch, self._pipe = launch, pipe
         cuda = launch.device_type == "cuda"
         self.device = torch.device("cuda", device_index(launch, number)) if cuda else torch.device("cpu")
         self.transport = Transport() if cuda else _Interruptible()  # For the collectives of a world that may be halted.

@@ -22,7 +22,7 @@ def study_note(found: Findings) -> str:
 
 def trial_note(found: Findings, trial: TrialRecord) -> str:
     won = found.plan and trial is found.leader
-    figures = [trial.state + ", and the winner" * bool(won)]
+    figures = [trial.state + (", and the winner" if won else "")]
     if trial.timed_s:
         figures.append(f"{format_seconds(trial.timed_s)} a step")
     if trial.predicted_step_time_s:

@@ -22,7 +22,7 @@ def unstated(source: ModelSource, families: Collection[str], **more: object) -> 
         return f"the {family} family (it covers transformers' own {', '.join(families)})"
     rope, fields = config.rope_parameters, vars(config)
     found = {
-        "rope_type": rope["rope_type"] not in ("default", "llama3")[: 1 + (family == "llama")],
+        "rope_type": rope["rope_type"] not in (("default", "llama3") if family == "llama" else ("default",)),
         "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
         "hidden_act": config.hidden_act != "silu",
         **{key: fields.get(key) for key in ("attention_bias", "mlp_bias") if family.startswith(("llama", "qwen3"))},

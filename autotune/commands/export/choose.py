@@ -12,7 +12,7 @@ from statistics import fmean, geometric_mean, median
 from autotune.commands.export.mesh import ExportJob, Mesh, Outline, Target, meshes, with_settings
 from autotune.cost.model import CostModel
 from autotune.search.space import Space
-from autotune.study.record import Study, TrialRecord
+from autotune.study.record import Study, TrialRecord, holds_a_study
 from autotune.study.storage import Database
 from autotune.study.winner import winning_trial
 from profiles.format import Profile, load_profile
@@ -47,8 +47,9 @@ def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = Non
     )
     if profile and lines[0].startswith(UNTIMED):
         lines.append(f"No plan that {target.name} can express is expected to fit the memory limit.")
-    lost = own.features + [f"the plan's own layout, since {fault}"] * bool(fault)
-    lost += [f"its pipeline of {len(own.stages)} stages"] * (len(own.stages) not in (1, chosen.pp))
+    lost = [*own.features, f"the plan's own layout, since {fault}"] if fault else [*own.features]
+    if len(own.stages) not in (1, chosen.pp):
+        lost.append(f"its pipeline of {len(own.stages)} stages")
     return chosen, [*lines, f"Given up: {'; '.join(lost)}."]
 
 
@@ -76,7 +77,7 @@ def _beside(plan: Plan, storage: str | None) -> tuple[Study | None, Profile | No
     ours = plan.tuned_on.model_dump(include={"model_fingerprint", "hardware_fingerprint", "precision"}).items()
     database = Database(storage) if storage else None
     with _or_left_out():
-        if any(os.path.exists(folder / name) for name in ("study.db", "study.json")):
+        if holds_a_study(folder):
             study = found if ours <= (found := Study(folder, given=database)).get("job", {}).items() else None
     with _or_left_out():
         if os.path.exists(folder / "profile.json"):
@@ -112,7 +113,7 @@ def _against(time_s: float, plan_s: float) -> str:
 
 def _own_time(plan: Plan, confirmed: bool) -> str:
     if plan.measured:
-        doubt = " That is the file's own record, and holds only if the plan was not edited since." * (not confirmed)
+        doubt = "" if confirmed else " That is the file's own record, and holds only if the plan was not edited since."
         return f"Measured: {format_seconds(plan.measured.step_time_s)} a step{_where(plan)}.{doubt}"
     return f"Predicted: {format_seconds(plan.predicted.step_time_s)} a step." if plan.predicted else f"{UNTIMED}."
 
@@ -131,8 +132,10 @@ def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[Tri
     single, time_s, plan_s = times(trial)
     how = "from one trial of each" if single else "from the same rounds of the confirmation"
     lines = [f"Measured: trial {trial.number} took {_against(time_s, plan_s)}, {how},{_where(plan)}."]
-    return chosen, lines + ["Only one of the two ran with torch.compile."] * (
-        trial.strategy.step.compile != winner.strategy.step.compile
+    return chosen, lines + (
+        ["Only one of the two ran with torch.compile."]
+        if trial.strategy.step.compile != winner.strategy.step.compile
+        else []
     )
 
 
@@ -153,7 +156,9 @@ def _predicted(
     )
     errors = [abs(t.predicted_step_time_s / t.timed_s - 1) for t in trials if t.timed_s and t.predicted_step_time_s]
     doubts = [f"On this search's trials, the cost model's median error was {median(errors):.0%}."] if errors else []
-    doubts += ["The search never ran this plan, so that is no proven gain."] * (best.step_time_s < plan_s.step_time_s)
+    doubts += (
+        ["The search never ran this plan, so that is no proven gain."] if best.step_time_s < plan_s.step_time_s else []
+    )
     return chosen, [
         f"Predicted, since no trial that {target.name} can express completed: "
         f"{_against(best.step_time_s, plan_s.step_time_s)}, both by the cost model,{_where(plan)}.",
@@ -189,4 +194,4 @@ def _nearest(plan: Plan, own: Outline, target: Target) -> Chosen:
             f"The search's best uniform plan had tp {best_tp} and took {_against(uniform_s, plan.measured.step_time_s)}"
             f"{_where(plan)}. Its other settings may differ from these."
         )
-    return chosen, lines + ["It may need more memory than the plan."] * (distance(chosen)[0] > 1)
+    return chosen, lines + (["It may need more memory than the plan."] if distance(chosen)[0] > 1 else [])

@@ -11,7 +11,7 @@ from autotune.commands.export.mesh import ExportJob, Mesh
 from autotune.commands.export.nemo import NEMO
 from autotune.commands.export.torchtitan import TORCHTITAN
 from trainer.errors import InputError
-from trainer.files import require_writable, write_text
+from trainer.files import require_replaceable, require_writable, write_text
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.prepare import model_of
@@ -20,10 +20,8 @@ TARGETS = {"megatron": MEGATRON, "nemo": NEMO, "torchtitan": TORCHTITAN}
 
 
 def export(plan: Plan, target: str, model: str | None, out: Path | None, storage: str | None, trusted: bool) -> None:
-    if out and os.path.lexists(out) and not _is_export(out):
-        raise InputError(
-            f"{out} exists and is not an earlier export as it was written, so it would be lost. Choose another --out."
-        )
+    if out:
+        require_replaceable(out, _is_export, "an earlier export as it was written")
     lines, text = render(plan, target, model_of(plan, model, trusted, weights=False), storage)
     if out is None:
         sys.stdout.write(text)
@@ -41,7 +39,7 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     target.write(Mesh.of(job, 1, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
     notes, body = target.write(chosen)
-    if unused := ["torch.compile"] * bool(plan.compile) + ["fallbacks"] * bool(plan.fallbacks):
+    if unused := [name for name, value in (("torch.compile", plan.compile), ("fallbacks", plan.fallbacks)) if value]:
         account.append(f"Not exported: {' and '.join(unused)}.")
     lines = [
         f"{plan._origin} for {target.name}: {source.name} ({source.shape.summary}).",

@@ -39,7 +39,7 @@ def parallelism(plan: Mesh) -> dict[str, Any]:
         sparse = {len(block.params[0].shape) > 2 for block in plan.job.source.shape.blocks if block.kind == "mlp"}
         found |= {
             "recompute_granularity": "selective",
-            "recompute_modules": [("mlp", "moe")[s] for s in sorted(sparse)],
+            "recompute_modules": ["moe" if each else "mlp" for each in sorted(sparse)],
         }
     elif plan.whole:
         method, layers = ("uniform", 1) if plan.whole == max(plan.stages) else ("block", plan.whole)
@@ -50,7 +50,7 @@ def parallelism(plan: Mesh) -> dict[str, Any]:
 def vocabulary(plan: Mesh) -> tuple[int, list[str]]:
     rows = plan.job.source.shape.vocabulary
     padded = rows + -rows % plan.tp
-    return padded, [f"The vocabulary is padded from {rows} to {padded} rows."] * (padded > rows)
+    return padded, ([f"The vocabulary is padded from {rows} to {padded} rows."] if padded > rows else [])
 
 
 def tokenizer(source: ModelSource) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _architecture(source: ModelSource) -> dict[str, Any]:
             "moe_router_topk": config.num_experts_per_tok,
             "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
             "moe_router_load_balancing_type": "aux_loss" if source.shape.balanced_experts else "none",
-            "moe_aux_loss_coeff": config.router_aux_loss_coef * bool(source.shape.balanced_experts),
+            "moe_aux_loss_coeff": config.router_aux_loss_coef if source.shape.balanced_experts else 0.0,
         }
     return found
 

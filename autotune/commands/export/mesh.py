@@ -114,7 +114,7 @@ class Mesh:
 
     @property
     def words(self) -> str:
-        stages = f"stages of {' + '.join(map(str, self.stages))} layers, " * (self.pp > 1)
+        stages = f"stages of {' + '.join(map(str, self.stages))} layers, " if self.pp > 1 else ""
         return (
             f"tp {self.tp} × pp {self.pp} × dp {self.dp}, {stages}{self.micro_batches} × {self.rows} sequences a "
             f"replica, ZeRO-{self.zero}, {len(self.recomputed)} blocks recomputed"
@@ -154,10 +154,8 @@ class Outline:
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
         self.stages = layout.stage_layers
         self.even = len(set(sizes)) == 1
-        size, degrees = (
-            dict(zip(layout.stages, sizes, strict=True)),
-            {n: set(map(len, g)) for n, g in layout.groups.items()},
-        )
+        size = dict(zip(layout.stages, sizes, strict=True))
+        degrees = {n: set(map(len, g)) for n, g in layout.groups.items()}
         self.blocks = {}  # Each block's lowest degree, its replicas and its ZeRO stage.
         for block in blocks:
             replicas = len(layout.groups[block.name]) * size[layout.ranks(block)] // len(layout.ranks(block))
@@ -220,7 +218,7 @@ def meshes(job: ExportJob, near: Outline) -> Iterator[Mesh]:
     layers, heads = sum(near.stages), job.source.shape.heads
     for tp, pp in product(divisors(job.world_size), repeat=2):
         if tp <= heads and pp <= layers and job.world_size % (tp * pp) == 0:
-            own = [near.stages] * (near.even and pp == len(near.stages))
+            own = [near.stages] if near.even and pp == len(near.stages) else []
             for stages in dict.fromkeys([*own, tuple(map(len, partition(range(layers), pp)))]):
                 yield Mesh.of(job, tp, stages)
 

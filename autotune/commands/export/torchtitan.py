@@ -120,10 +120,10 @@ def write(plan: Mesh) -> tuple[list[str], str]:
             data_parallel_shard_degree=shards,
             fsdp_reshard_after_forward="always" if plan.zero else "default",
         )
-        + pipeline * (plan.pp > 1),
+        + (pipeline if plan.pp > 1 else ""),
         rope=_keywords(dim=head_size(config), max_context_length=job.seq_len, theta=rope["rope_theta"], **scaling),
         layers=_keywords(n_layers=sum(plan.stages), dim=dim, n_heads=heads, n_kv_heads=kv_heads(source))
-        + _keywords(head_dim=head_size(config)) * qwen
+        + (_keywords(head_dim=head_size(config)) if qwen else "")
         + _keywords(hidden_dim=config.intermediate_size, attn_backend="varlen", enable_sp=True),
         head_init="" if qwen else f", param_init=flavors._output_linear_init({dim})",
         dim=dim,

@@ -87,12 +87,8 @@ def goodput(
             raise InputError(
                 f"{plan} has tp {replica.tp} and replicas of {replica.gpus} GPUs. Leave out those options."
             )
-        gpus, tp, replica_gpus, replica_batch = (
-            loaded.world_size,
-            replica.tp,
-            replica.gpus,
-            replica_batch or replica.batch,
-        )
+        gpus, tp = loaded.world_size, replica.tp
+        replica_gpus, replica_batch = replica.gpus, replica_batch or replica.batch
         about, node_size = f", under {plan} on {hardware}", cluster.node_size
         step_s, survives, speed = replica.step_s, replica.survives, cache(replica.speed)
     elif hardware or model or memory_limit or network or links:

@@ -15,7 +15,7 @@ from autotune.commands.goodput.simulate import POLICIES, History, Outcome, Simul
 from autotune.report.page import render_page, write_page
 from trainer.errors import InputError
 from trainer.plan import MAX_WORLD_SIZE
-from trainer.units import format_span
+from trainer.units import counted, format_span
 
 FAULTS = 20_000  # A drawn history is as long as has so many, which puts its means within about 1%.
 LLAMA_3_RATE = 419 / 54 / 16_384  # Interruptions for each GPU and day, from arXiv 2407.21783.
@@ -83,10 +83,8 @@ def _draw_faults(gpus: int, failures: FailureModel) -> tuple[Faults, Faults, str
     rng, slow_rng = np.random.default_rng(failures.seed).spawn(2)
     slow_per_s = rate_for(failures.straggler_fraction, gpus, STRAGGLER_S)
     if failures.trace:
-        faults, source = (
-            replayed(rng, failures.trace, gpus, failures.node_size, failures.trace_nodes),
-            str(failures.trace),
-        )
+        faults = replayed(rng, failures.trace, gpus, failures.node_size, failures.trace_nodes)
+        source = str(failures.trace)
     else:
         if failures.failed_fraction is not None:
             per_s = rate_for(failures.failed_fraction, gpus, failures.repair_s or USUAL_REPAIR_S)
@@ -96,7 +94,11 @@ def _draw_faults(gpus: int, failures: FailureModel) -> tuple[Faults, Faults, str
         span_s = min(FAULTS / max(per_s, slow_per_s / 5, 1e-9) if per_s or slow_per_s else 0, 1e12) or 365 * DAY_S
         faults = drawn(rng, gpus, per_s, failures.repair_s, span_s)
         source = f"a failure every {format_span(1 / per_s)}" if per_s else "no failure"
-        source += ", the rate of Llama 3's training" * all(value is None for value in list(vars(failures).values())[:3])
+        source += (
+            ", the rate of Llama 3's training"
+            if all(value is None for value in list(vars(failures).values())[:3])
+            else ""
+        )
     return faults, drawn(slow_rng, gpus, slow_per_s, STRAGGLER_S, faults.span_s), source
 
 
@@ -121,11 +123,11 @@ def _verdict(policies: dict[str, dict[str, Any]], days: float) -> list[str]:
         words = [f"{best} and {second} tie, at a predicted goodput of {goodputs[best]:.2%}."]
     else:
         hours = policies[second]["gpu_hours_lost"] - policies[best]["gpu_hours_lost"]
-        saved = f", or {hours:,.0f} GPU-hours in {days:.4g} days" * (hours >= 1)
+        saved = f", or {hours:,.0f} GPU-hours in {days:.4g} days" if hours >= 1 else ""
         words = [f"{best} is best, at a predicted goodput of {goodputs[best]:.2%}."]
         words.append(f"That is {margin:.2f} points above {second}{saved}.")
     words.append(f"Under {best}, {MEANINGS[best]}.")
-    return words + [f"ntp-power, which is only modelled, would add {boost:.2f} points."] * (boost >= 0.005)
+    return words + ([f"ntp-power, which is only modelled, would add {boost:.2f} points."] if boost >= 0.005 else [])
 
 
 def goodput(
@@ -145,10 +147,10 @@ def goodput(
     speeds = {lost: job.speed(lost) for lost in range(1, min(history.worst, 3) + 1)}
     lines = [
         f"Predicted by a simulation of {job.gpus:,} GPUs at tp {job.tp}, in "
-        f"{job.replicas:,} replica{'s' * (job.replicas > 1)} of {job.replica_gpus:,}{about}.",
-        f"From {source}: {faults.count:,} fault{'s' * (faults.count != 1)} in {faults.span_s / DAY_S:,.1f} days, "
+        f"{counted(job.replicas, 'replica')} of {job.replica_gpus:,}{about}.",
+        f"From {source}: {counted(faults.count, 'fault')} in {faults.span_s / DAY_S:,.1f} days, "
         f"and {down:.3%} of the GPUs out on average.",
-        *[f"A replica's speed is {', '.join(f'{s:.1%} with {n} out' for n, s in speeds.items())}."] * bool(speeds),
+        *([f"A replica's speed is {', '.join(f'{s:.1%} with {n} out' for n, s in speeds.items())}."] if speeds else []),
         f"Assumed: {format_span(job.regroup_s)} to regroup, {format_span(job.restart_s)} to restart, a stall of "
         f"{format_span(job.stall_s)} to save, and that {job.rollback_share:.0%} of failures need a checkpoint.",
         f"ntp-power has up to {job.power_boost:.0%} more power. It is modelled only: no GPU's settings are changed.",

@@ -8,7 +8,7 @@ from autotune.cost.figures import model_to_predict, predict_layout
 from autotune.cost.hardware import PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.topology import Topology
-from profiles.degrees import degree_groups
+from profiles.degrees import degree_groups, fill_hosts
 from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
 from trainer.plan import RECOMPUTATIONS, Plan
@@ -42,8 +42,7 @@ class Replica:
         self.step_s = whole.step_time_s
 
     def _predict(self, layout: Layout, ranks: int) -> Prediction:
-        node = max(self._topology.hosts)
-        hosts = (node,) * (ranks // node) + (ranks % node,) * bool(ranks % node)
+        hosts = fill_hosts(ranks, max(self._topology.hosts))
         firsts = dict(zip(layout.stages, accumulate([ranks] * len(layout.stages), initial=0), strict=False))
         groups = {
             block.name: degree_groups(hosts, min(self._degrees[block.name], ranks), firsts[layout.ranks(block)])

@@ -1,7 +1,6 @@
 """The work of `autotune plan`."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
 from autotune.search.planner import TIE, Found, Planner
 from trainer.errors import InputError
-from trainer.files import parse_record, require_writable, write_record
+from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import STATE_BYTES, Layout, as_plan
 from trainer.models.source import find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Plan, load_plan
@@ -35,8 +34,9 @@ class PlanRequest:
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
-    if os.path.lexists(out) and not _is_predicted(out):
-        raise InputError(f"{out} exists and is not an earlier predicted plan, so it is kept. Choose another --out.")
+    require_replaceable(
+        out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
+    )
     source, world_size = find_model(request.model, False, request.trusted), request.world_size
     longest = min(SEQ_LEN, getattr(source.config, "max_position_embeddings", SEQ_LEN))
     seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
@@ -114,14 +114,6 @@ def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> i
             middle = low + (high - low) // step // 2 * step
             low, high = (low, middle) if middle >= least and fits(middle) else (middle, high)
     return high
-
-
-def _is_predicted(path: Path) -> bool:
-    try:
-        earlier = load_plan(path)
-    except InputError:
-        return False
-    return bool(earlier.predicted and not earlier.measured)
 
 
 def _short(layout: Layout) -> Plan:

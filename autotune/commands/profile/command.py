@@ -1,14 +1,12 @@
 """The work of `autotune profile`."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 from autotune.job import make_request, place, profile_job
 from autotune.report.display import Display
 from profiles.format import load_profile
-from trainer.errors import InputError
-from trainer.files import require_writable, write_record
+from trainer.files import require_replaceable, require_writable, write_record
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
@@ -29,11 +27,7 @@ def profile(
             cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted
         )
         require_writable(out.parent)
-        if os.path.lexists(out):
-            try:
-                load_profile(out)
-            except InputError:
-                raise InputError(f"{out} exists and is not a profile, so it is kept. Choose another --out.") from None
+        require_replaceable(out, load_profile, "a profile")
         log = out.with_name(f"{out.name}.log")
         kept = log.exists()
         require_shared(supervisor, request.source.paths[:1], None)
@@ -46,11 +40,8 @@ def profile(
     if result.speeds:
         print(f"  The ranks differ in speed: {result.speeds}")
     for link in result.links:
-        print(
-            f"  {link.op:<15} {link.ranks} ranks{f', {link.stride} apart' * (link.stride > 1)}"
-            f"{', between hosts' * bool(link.between_hosts)}: latency "
-            f"{link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
-        )
+        speed = f"latency {link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
+        print(f"  {link.op:<15} {link.among}: {speed}")
     for block in request.source.shape.classes:
         for degree in sorted({sample.degree for sample in result.blocks if sample.block == block}):
             same = (s for s in result.blocks if (s.block, s.degree, s.recompute) == (block, degree, False))

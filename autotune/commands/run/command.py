@@ -11,7 +11,7 @@ from autotune.commands.run.trial import run_trial
 from autotune.job import Job, JobRequest, check_profile, make_request, place, profile_job, require_same
 from autotune.report.display import Display
 from autotune.report.write import reporting
-from autotune.study.record import Study
+from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import Database, storage_errors
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
@@ -75,7 +75,9 @@ def tune(
     mtbf_s = parse_seconds(mtbf, "--mtbf")
     limit_bytes = parse_bytes(memory_limit, "--memory-limit")
     display, database = Display(quiet), None if storage is None else Database(storage)
-    flags = (["--families", os.fspath(families)] if families else []) + ["--trust-remote-code"] * trust_remote_code
+    flags = (["--families", os.fspath(families)] if families else []) + (
+        ["--trust-remote-code"] if trust_remote_code else []
+    )
 
     with Supervisor(_cluster) as supervisor:
         if families is not None:
@@ -181,7 +183,7 @@ def _open_folder(
 ) -> tuple[Study | None, Profile | None]:
     """What an earlier run of this job has left. Another job's files are refused."""
     study = None
-    if os.path.lexists(folder / "study.db") or os.path.lexists(folder / "study.json"):
+    if holds_a_study(folder):
         study = Study(folder, True, database)
         identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
         require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)

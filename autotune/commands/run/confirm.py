@@ -86,7 +86,7 @@ def _more(trials: Sequence[TrialRecord], rounds: Rounds, most: int) -> int:
     if most != ROUNDS or len(rounds) < ROUNDS or not (interval := judge(trials, rounds[:ROUNDS]).interval):
         return 0
     cheap = MORE_ROUNDS * sum(trial.wall_s or 0 for trial in leaders(trials, rounds)) < MORE_S
-    return MORE_ROUNDS * (cheap and interval[0] <= 1 and interval[1] > TIE)
+    return MORE_ROUNDS if cheap and interval[0] <= 1 and interval[1] > TIE else 0
 
 
 def _mean_s(trial: TrialRecord, rounds: Rounds) -> float:

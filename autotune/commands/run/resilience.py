@@ -38,7 +38,8 @@ def for_slow_links(winner: Layout, others: Sequence[tuple[Layout, float]], job: 
     relieved = Counter[int]()
     for link, elements in link_elements(winner, job.global_batch, job.seq_len).items():
         least, index = min(((found[link], index) for index, found in enumerate(carried)), default=(elements, 0))
-        relieved.update([index] * (least < WORTH_A_SWITCH * elements))
+        if least < WORTH_A_SWITCH * elements:
+            relieved[index] += 1
     chosen = (others[index] for index, _ in relieved.most_common(MOST_STORED))
     return [as_plan(layout).model_copy(update={"measured": Measured(step_time_s=time_s)}) for layout, time_s in chosen]
 
@@ -104,10 +105,8 @@ class RecoveryTrials:
         """The faster of the first plans for one rank fewer that run within the limit."""
         job = replace(self._job, world_size=self._job.world_size - 1)
         shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
-        adviser, model = (
-            partial(advise, self._profile, plan, shape, limit_bytes),
-            fewer_ranks_model(self._profile, plan, shape),
-        )
+        adviser = partial(advise, self._profile, plan, shape, limit_bytes)
+        model = fewer_ranks_model(self._profile, plan, shape)
         size = job.global_batch, job.seq_len
         ways = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):

@@ -25,7 +25,7 @@ from trainer.errors import RunError
 from trainer.layout.shards import Layout, as_plan
 from trainer.parallel.fusion import DEFAULT_ON
 from trainer.plan import Measured, Plan, Predicted, TunedOn
-from trainer.units import format_bytes, format_seconds
+from trainer.units import counted, format_bytes, format_seconds
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 HOPELESS = 1.3  # A trial is cut when it is this much slower than the plan that it must beat.
@@ -82,7 +82,7 @@ class Search:
             while (count := sum(not trial.interrupted for trial in self._standing())) < trials - spare:
                 advance(count / trials)
                 if reason := self._next_trial(trials - spare - count, budget):
-                    self._display.say(f"Stopping after {count} trial{'s' * (count != 1)}: {reason}.")
+                    self._display.say(f"Stopping after {counted(count, 'trial')}: {reason}.")
                     break
             if spare:
                 self._try_surviving(budget, count < trials)

@@ -78,7 +78,7 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
     assert plan.predicted is not None
     # Starting up reads the weights, at no less than 50 MB/s, and connects the ranks.
     patience_s = 60 + 20 * plan.predicted.step_time_s + 4 * job.source.shape.elements / 50e6
-    patience_s = job.trial_timeout_s or patience_s + COMPILE_S * bool(plan.compile or job.fused)
+    patience_s = job.trial_timeout_s or patience_s + (COMPILE_S if plan.compile or job.fused else 0)
     launched, ready = time.monotonic(), []
     results: list[RankResult] = supervisor.call(
         _train_briefly,

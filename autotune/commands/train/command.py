@@ -125,10 +125,8 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
                 Health(hardware.devices) as health,
                 display.bar("Training") as advance,
             ):
-                resources, listen = (
-                    Resources(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host)),
-                    _listener(job, display, advance),
-                )
+                resources = Resources(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host))
+                listen = _listener(job, display, advance)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
                 )

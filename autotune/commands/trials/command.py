@@ -30,9 +30,9 @@ def as_cell(value: Any) -> Any:
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     study = Study(folder, given=Database(storage) if storage else None)
     trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
-    listed = [vars(trial) | trial.strategy.to_fields() for trial in trials]
+    listed = [vars(trial) | trial.stored_strategy for trial in trials]
     names = (*COLUMNS, *(field.name for field in fields(TrialRecord)), *BlockOptions._fields, *StepOptions._fields)
-    columns = [name for name in dict.fromkeys(names) if name not in ("params", "strategy")]
+    columns = [name for name in dict.fromkeys(names) if name not in ("params", "strategy", "stored_strategy")]
     frame = pd.DataFrame(listed, columns=columns, dtype=object)
     if form == "json":
         return frame.to_json(orient="records", indent=2, double_precision=15)

@@ -41,14 +41,17 @@ def verify(
         with scratch_log("The check could not run") as log, display.bar("Verifying") as advance:
             result = check(supervisor, source, cases, device_type, seed, log, advance)
 
+    def mark(*found: float) -> str:
+        return "  WRONG" if max(found) > result.tolerance else ""
+
     errors = result.errors
     width = max(map(len, errors.gradients))
     display.report(f"{'Relative error of':<{width}}  gradient   update")
     for name, gradient in errors.gradients.items():
-        wrong = "  WRONG" * (max(gradient, errors.updates[name]) > result.tolerance)
-        display.report(f"{name:<{width}}  {gradient:8.1e} {errors.updates[name]:8.1e}{wrong}")
+        update = errors.updates[name]
+        display.report(f"{name:<{width}}  {gradient:8.1e} {update:8.1e}{mark(gradient, update)}")
     for name, error in errors.totals.items():
-        display.report(f"{name:<{width}}  {error:8.1e}{'  WRONG' * (error > result.tolerance)}")
+        display.report(f"{name:<{width}}  {error:8.1e}{mark(error)}")
     result.require_passed()
     display.report(
         f"\nThe plan trains the same model as one process: the largest error is {result.largest_error:.1e}, and the "
