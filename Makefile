@@ -3,7 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: install demo test test-slow lint docs bench gpu
+
+install: .venv/installed
 
 demo: .venv/installed
 	rm -rf runs/demo
@@ -24,6 +26,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed
+	$(BIN)/python -m tests.reference_page
+
 bench: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
 	missed=0; for name in speed prediction one_card fake_gpu search parity long_run checks goodput cluster pages scale; do \
@@ -31,7 +36,7 @@ bench: .venv/installed
 	done; exit $$missed
 
 # All that a GPU can check. It runs on the machine's own torch and transformers, and needs no network once wheels/ is
-# there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/gpu.md.
+# there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/how-to/check-a-gpu.md.
 OUT ?= runs/gpu
 gpu: | wheels
 	rm -rf build/gpu

@@ -1,6 +1,6 @@
 """Gives exports to the targets' own packages, which must accept them and read back the same plan and model.
 
-python -m benchmarks.exports --python PYTHON CONFIG... See docs/export.md for that Python's environment.
+python -m benchmarks.exports --python PYTHON CONFIG... See docs/reference/export.md for that Python's environment.
 This file also runs there, where this project is not installed, so it imports late.
 """
 

@@ -1,6 +1,6 @@
 """Predictions against published measurements: python -m benchmarks.scale [CASE...].
 
-PUBLIC_DATA names the folder with those measurements. See docs/scale.md for what it holds.
+PUBLIC_DATA names the folder with those measurements. See docs/prediction.md for what it holds.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The profile file. See docs/profiles.md."""
+"""The profile file. See docs/reference/files.md."""
 
 import hashlib
 from collections import Counter

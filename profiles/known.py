@@ -1,4 +1,4 @@
-"""GPUs that can be planned for with no profile. docs/scale.md has the source of each figure."""
+"""GPUs that can be planned for with no profile. docs/prediction.md has the source of each figure."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A collective's time for any size and ranks, from a few fitted parameters. See docs/scale.md."""
+"""A collective's time for any size and ranks, from a few fitted parameters. See docs/prediction.md."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Published measurements, which are not part of the project. See docs/scale.md."""
+"""Published measurements, which are not part of the project. See docs/prediction.md."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The model families, each a table that says where its blocks are and how they are cut. See docs/families.md.
+"""The model families, each a table that says where its blocks are and how they are cut. See docs/reference/families.md.
 
 The defaults describe Llama. A table is plain data, so it travels to the workers with the model's shape.
 """
@@ -142,6 +142,6 @@ def family_of(model_type: object, origin: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
             f"{origin}: the model family {model_type!r} is not supported. "
-            f"The supported families are {', '.join(sorted(FAMILIES))}. To add one, see docs/families.md."
+            f"The supported families are {', '.join(sorted(FAMILIES))}. To add one, see docs/how-to/add-a-family.md."
         )
     return FAMILIES[model_type]

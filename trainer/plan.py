@@ -1,4 +1,4 @@
-"""The plan file: which ranks share each block. See docs/plans.md."""
+"""The plan file: which ranks share each block. See docs/reference/plan.md."""
 
 import os
 from itertools import chain

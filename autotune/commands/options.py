@@ -11,7 +11,7 @@ from trainer.errors import InputError
 
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 Model = Annotated[str, Option(help=MODEL_HELP)]
-Nproc = Annotated[int | None, Option(help="Ranks. Default: the visible GPUs, else 2 on the CPU.")]
+Nproc = Annotated[int | None, Option(help="Ranks. Default: those launched, or the visible GPUs, or 2 on the CPU.")]
 SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
 GlobalBatch = Annotated[int | None, Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]

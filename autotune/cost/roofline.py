@@ -1,4 +1,4 @@
-"""A shard's time and memory on a known GPU, from its arithmetic and the bytes that it moves. See docs/scale.md."""
+"""A shard's time and memory on a known GPU, from its arithmetic and the bytes that it moves. See docs/prediction.md."""
 
 from functools import cache
 from typing import NamedTuple

@@ -1,6 +1,7 @@
 """What a search shows in the terminal. Progress goes to standard error, and the result to standard output."""
 
 import os
+import re
 import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -103,6 +104,14 @@ class Display:
         )
         self._out.print(f"\nTrain with it ({hint}):\n  {train_command(plan, folder, flags)}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
+
+
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, but not after an apostrophe.
+
+    Where its separator is the semicolon or the tab, each of those starts a cell too, as does a line break.
+    """
+    return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])", r"\1'", value) if isinstance(value, str) else value
 
 
 def _pretrained(plan: Plan) -> bool:

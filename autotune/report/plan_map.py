@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 from autotune.report.figure import INK, Figure, axis, whole_ticks
@@ -44,13 +44,12 @@ class LayerRun(NamedTuple):
 def layer_runs(strategy: Strategy) -> Iterator[LayerRun]:
     stages = [stage for stage, count in enumerate(strategy.stages, 1) for _ in range(count)]
     for kind, blocks in strategy.by_kind().items():
-        staged = [
-            (block, stages[-1 if kind == "head" else layer] if stages else None) for layer, block in blocks.items()
-        ]
-        layers = iter(blocks)
-        for (block, stage), alike in groupby(staged):
-            own = [next(layers) for _ in alike]
-            yield LayerRun(kind, range(own[0], own[-1] + 1), block, stage)
+        runs: list[LayerRun] = []
+        for layer, block in blocks.items():
+            stage = stages[-1 if kind == "head" else layer] if stages else None
+            joins = runs and (runs[-1].layers.stop, runs[-1].block, runs[-1].stage) == (layer, block, stage)
+            runs.append(LayerRun(kind, range(runs.pop().layers.start if joins else layer, layer + 1), block, stage))
+        yield from runs
 
 
 def plan_map(strategy: Strategy, title: str = "") -> Figure:

@@ -1,4 +1,4 @@
-"""A search as it is stored: an Optuna study. See docs/search.md for its attributes."""
+"""A search as it is stored: an Optuna study. See docs/reference/files.md for its attributes."""
 
 import os
 from dataclasses import dataclass, field, replace

@@ -11,7 +11,8 @@ from trainer import Attention, Family, InputError, Mlp, register_family
 from trainer.families import FAMILIES
 from trainer.models.source import find_model
 
-PAGE = (Path(__file__).parents[2] / "docs/families.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, HOW_TO = ((DOCS / name).read_text() for name in ("reference/families.md", "how-to/add-a-family.md"))
 VERIFY = ["verify", "--plan", "plan.json", "--model", "tiny.json"]
 
 
@@ -31,7 +32,7 @@ def test_every_family_is_tested_and_documented():
 
 
 def test_the_example_in_the_docs(cli, refused, tmp_path):
-    code = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", HOW_TO, re.DOTALL)[1]
     assert len(code.splitlines()) < 15
     (tmp_path / "my_families.py").write_text(code)
     write_config(tmp_path / "tiny.json", "starcoder2", residual_dropout=0.1)

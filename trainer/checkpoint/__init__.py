@@ -1,1 +1,1 @@
-"""Checkpoints that do not depend on the plan or the number of ranks. See docs/checkpoints.md."""
+"""Checkpoints that do not depend on the plan or the number of ranks. See docs/reference/files.md."""

@@ -1,1 +1,1 @@
-"""Training data: one flat run of token ids, memory-mapped. See docs/data.md."""
+"""Training data: one flat run of token ids, memory-mapped. See docs/reference/training.md."""

@@ -1,4 +1,4 @@
-"""goodput.json: a run's wall time by cause, over all its resumes. See docs/goodput.md."""
+"""goodput.json: a run's wall time by cause, over all its resumes. See docs/reference/files.md."""
 
 import os
 import time

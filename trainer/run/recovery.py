@@ -1,6 +1,6 @@
 """A training run's policy: it forms a world, lets it train, and forms another whenever that one cannot go on.
 
-See docs/goodput.md, and protocol.py for what it has the supervisor tell the workers.
+See docs/recovery.md, and protocol.py for what it has the supervisor tell the workers.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""timeline.jsonl: the ledger and each worker's times, sampled as a run goes. See docs/report.md."""
+"""timeline.jsonl: the ledger and each worker's times, sampled as a run goes. See docs/reference/files.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

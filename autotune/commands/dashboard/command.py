@@ -20,7 +20,7 @@ import optuna_dashboard
 from plotly.offline import get_plotlyjs
 
 from autotune.commands.dashboard.notes import study_note, trial_note
-from autotune.commands.trials.command import as_cell
+from autotune.report.display import as_cell
 from autotune.report.findings import Findings
 from autotune.report.page import render_page
 from autotune.report.search_figures import search_figures

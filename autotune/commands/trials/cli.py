@@ -12,7 +12,11 @@ class Format(StrEnum):
     json = "json"
 
 
-def trials(folder: Folder, form: Annotated[Format, Option("--format")] = Format.table, storage: Storage = None) -> None:
+def trials(
+    folder: Folder,
+    form: Annotated[Format, Option("--format", help="CSV and JSON list only finished trials.")] = Format.table,
+    storage: Storage = None,
+) -> None:
     """Print the trial history."""
     from autotune.commands.trials.command import render_trials
 

@@ -1,12 +1,11 @@
 """The trial history, as a table, CSV or JSON."""
 
-import re
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from autotune.report.display import as_cell
 from autotune.study.record import Study, TrialRecord
 from autotune.study.storage import Database
 from trainer.plan import BlockOptions, StepOptions
@@ -17,14 +16,6 @@ COLUMNS = """number state tp micro_batches recompute step_time_s predicted_step_
 predicted_peak_memory_bytes start_s reason log zero compile stages pruned_step_time_s wall_s breakdown_s
 energy_per_token_j throttled light""".split()  # noqa: SIM905
 LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
-
-
-def as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, but not after an apostrophe.
-
-    Where its separator is the semicolon or the tab, each of those starts a cell too, as does a line break.
-    """
-    return re.sub(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])", r"\1'", value) if isinstance(value, str) else value
 
 
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:

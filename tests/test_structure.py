@@ -1,0 +1,83 @@
+"""The shape of the source: the direction of imports, and one meaning for each name."""
+
+import ast
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# From the bottom up, as in docs/architecture.md. A module imports only from its own line and from those above it here.
+ORDER = [
+    "trainer.errors trainer.units trainer.files trainer.environment trainer.families trainer.plan",
+    "trainer.layout",
+    "trainer.resilience",
+    "trainer.models",
+    "trainer.data trainer.capacity",
+    "trainer.parallel",
+    "trainer.checkpoint",
+    "trainer.optimizers trainer.checks trainer.step",
+    "trainer.workers",
+    "trainer.verify",
+    "trainer.run",
+    "trainer",
+    "profiles",
+    "autotune.strategy",
+    "autotune.study",
+    "autotune.cost",
+    "autotune.search",
+    "autotune.report",
+    "autotune.job",
+    "autotune.commands",
+    "autotune",
+]
+LEVELS = {name: level for level, line in enumerate(ORDER) for name in line.split()}
+TREES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for package in ("trainer", "profiles", "autotune")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imports(tree):
+    """Of our own modules, those inside functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in TREES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names if node.module in TREES)
+
+
+GRAPH = {module: set(imports(tree)) for module, tree in TREES.items()}
+
+
+def level(module):
+    return LEVELS[module] if module in LEVELS else level(module.rpartition(".")[0])
+
+
+def test_imports_go_one_way():
+    assert GRAPH["trainer.step"] > {"trainer.parallel.pipeline"}
+    assert [(module, used) for module in GRAPH for used in GRAPH[module] if level(used) > level(module)] == []
+
+
+def test_there_is_no_import_cycle():
+    TopologicalSorter(GRAPH).prepare()
+
+
+def test_each_part_has_its_place():
+    parts = {".".join(module.split(".")[:2]) for module in TREES if not module.startswith("profiles")}
+    assert parts - LEVELS.keys() == {"autotune.cli", "autotune.__main__"}
+
+
+def test_a_command_does_not_import_another():
+    def command(module):
+        return module.split(".")[2] if module.startswith("autotune.commands.") else None
+
+    pairs = {(command(module), command(used)) for module in GRAPH for used in GRAPH[module]}
+    assert {(a, b) for a, b in pairs if a and b not in (None, a, "options")} == set()
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
