@@ -38,6 +38,7 @@ def race(out: Path) -> Figures:
         where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
 
         def timed(name: str) -> tuple[Timing, int]:
+            supervisor.dismiss()  # Nothing that the one before has left may count against this one.
             for rows in MICRO_BATCH_ROWS:
                 try:
                     contenders = {name: _contender(name, size[0] // rows)}

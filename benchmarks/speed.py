@@ -73,7 +73,9 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
 
         def launch(function: Any, *args: Any) -> list[Any]:
             log = Path("runs/speed/ranks.log")
-            return supervisor.call(function, source, size, *args, world_size=RANKS, device_type=device_type, log=log)
+            found = supervisor.call(function, source, size, *args, world_size=RANKS, device_type=device_type, log=log)
+            supervisor.dismiss()  # A peer leaves its process groups and its own state in the ranks.
+            return found
 
         limit = None
         if limited:

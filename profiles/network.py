@@ -34,7 +34,7 @@ class Curve(NamedTuple):
 
 def bus_factor(op: str, ranks: int) -> float:
     """The share of the size that each rank sends: nccl-tests' busbw over algbw."""
-    return 1.0 if op == "send_recv" else (1 + (op == "all_reduce")) * (ranks - 1) / ranks
+    return 1.0 if op == "send_recv" else (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 @dataclass(frozen=True)

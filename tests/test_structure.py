@@ -5,6 +5,8 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+from benchmarks.mutations import MUTATIONS
+
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in docs/architecture.md. A module imports only from its own line and from those above it here.
 ORDER = [
@@ -81,3 +83,9 @@ def test_a_command_does_not_import_another():
 def test_no_two_classes_share_a_name():
     names = Counter(node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_each_fault_of_the_mutation_benchmark_still_has_its_place():
+    planted = [mutation for mutations in MUTATIONS.values() for mutation in mutations]
+    assert [m.fault for m in planted if (ROOT / m.file).read_text().count(m.right) != 1] == []
+    assert [m.fault for m in planted if m.keyword not in (ROOT / "tests" / m.tests).read_text()] == []

@@ -155,9 +155,8 @@ def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Para
             stacklevel=2,
         )
     for param, *updates, part in zip(params, whole, again, cut, strict=True):
-        if quantized and sum(len(span) for spans in set(layout.owners(param.name)) for span in spans) > len(
-            param.whole
-        ):
+        distinct_rows = sum(len(span) for spans in set(layout.owners(param.name)) for span in spans)
+        if quantized and distinct_rows > len(param.whole):
             return (
                 f"{kind} quantizes its state by blocks, and this plan has rows of {param.name} in two different "
                 "shards, whose copies would drift apart. Use degrees that divide the KV heads."

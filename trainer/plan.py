@@ -181,9 +181,8 @@ class Plan(Record):
             for key in ("model", "seq_len", "global_batch", *lists):
                 if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
                     raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
-        if self.stages is not None and [r for stage in self.stages for r in stage.ranks] != list(
-            range(self.world_size)
-        ):
+        staged = [rank for stage in self.stages or () for rank in stage.ranks]
+        if self.stages is not None and staged != list(range(self.world_size)):
             raise ValueError(f"stages must list the ranks 0 to {self.world_size - 1} once each and in order.")
         for name, block in [("default", self.default), *self.blocks.items()]:
             if self.stages is None and (fault := block._fault(range(self.world_size), f"world_size {self.world_size}")):

@@ -113,10 +113,10 @@ class BlockCosts:
             parts_s["tp", block.kind] += count * (forwards * tp_forward_s + tp_backward_s)
             before_s, after_s = self._neighbour_s(block, cut)
             if zero == 3:
-                gather_s, backward_traffic_s = used.gather_s, own.scatter_s + own.gather_s * layer
+                gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
                 parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
-                parts_s["zero",] += count * copy_s * (layer + (used is own))
+                parts_s["zero",] += count * copy_s * (2 if layer else 1 if used is own else 0)
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
             parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
@@ -131,7 +131,7 @@ class BlockCosts:
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
         sums_s = own.sum_s + (own.scatter_s if zero == 1 else 0)
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
-        hiding_s = idle_s * (1 - 1 / self._layers) * layer
+        hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
         activations = np.max([self._activations(block, groups, options, cut) for cut, _ in passes], 0)
@@ -204,9 +204,7 @@ class BlockCosts:
         by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
         times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
         count_of, time_s = self._topology.count, self._topology.replicas_s
-        replicas = groups * min(
-            math.ceil(self._topology.mean_copies), 2
-        )  # All that matters is whether there are several.
+        replicas = groups * 2 if self._topology.mean_copies > 1 else groups  # Only whether there are several matters.
         for param in block.params:
             found, cut = pieces(split_of(block).holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
             alike = held_alike(found)

@@ -41,18 +41,22 @@ def footprint(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
     (saved, peak), first, third = activations, zero == 1, zero == 3
-    kept = 4 * own.held * first * accumulating  # Stage 1's gradients, between passes.
+    kept = 4 * own.held if first and accumulating else 0  # Stage 1's gradients, between passes.
     lent = 4 if token_bytes == 4 else 0  # At stage 1 an fp32 shard repeats its master, which has no memory in a step.
-    lasting = whole_bytes(token_bytes) * own.whole + STATE_BYTES * own.owned * third + kept
-    lasting = lasting + (token_bytes * own.held + (12 - lent) * own.owned) * first
-    landed = (4 + lent) * own.owned * first - kept + 4 * own.staged  # The change at the end of its last backward.
+    lasting = whole_bytes(token_bytes) * own.whole
+    landed = 4 * own.staged  # The change at the end of its last backward.
+    if third:
+        lasting = lasting + STATE_BYTES * own.owned
+    elif first:
+        lasting = lasting + kept + (token_bytes * own.held + (12 - lent) * own.owned)
+        landed = (4 + lent) * own.owned - kept + landed
     held, passing = np.zeros((2, len(MOMENTS), len(saved)))
     held += lasting
     held[END] += landed
 
     cut = tied or own
-    weights, arriving = token_bytes * cut.held * third, token_bytes * (cut.held + cut.owned) * third
-    gradient, scattering = 4 * cut.held * (third or not accumulating), 8 * own.held
+    weights, arriving = (token_bytes * cut.held, token_bytes * (cut.held + cut.owned)) if third else (0, 0)
+    gradient, scattering = (4 * cut.held if third or not accumulating else 0), 8 * own.held
     if kind == "embed":
         held[:END] += saved
         held[EMBED] += np.maximum(peak - saved + gradient, weights + arriving)

@@ -50,15 +50,8 @@ class CostModel:
     @staticmethod
     def parts(degrees: Iterable[int]) -> list[Part]:
         """All that a prediction can have."""
-        parts: list[Part] = [
-            ("recompute",),
-            ("zero",),
-            ("optimizer",),
-            ("bubble",),
-            ("edges",),
-            GRADIENT,
-            *(("tp", kind) for kind in UNIT_NAMES),
-        ]
+        parts: list[Part] = [("recompute",), ("zero",), ("optimizer",), ("bubble",), ("edges",), GRADIENT]
+        parts += [("tp", kind) for kind in UNIT_NAMES]
         return parts + [("compute", kind, str(degree)) for degree in degrees for kind in UNIT_NAMES]
 
     def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
@@ -86,16 +79,11 @@ class CostModel:
         # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
         parts = min(self._rows, layout.micro_batches)
         crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
-        edges_s = [
-            self._lookup.collective_s(
-                "send_recv",
-                2,
-                1,
-                crossing_bytes / min(map(self._topology.count, pair)),
-                spanned(self._hosts, (pair[0][0], pair[1][-1])),
-            )
-            for pair in pairwise(layout.stages)
-        ]
+        edges_s = []
+        for earlier, later in pairwise(layout.stages):
+            senders = min(self._topology.count(earlier), self._topology.count(later))
+            hosts = spanned(self._hosts, (earlier[0], later[-1]))
+            edges_s.append(self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts))
         swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
         busy_s = [sum(s for part, s in parts_s.items() if part not in ONCE) for parts_s, _ in stages]
         slowest = int(np.argmax(np.add(busy_s, swaps_s)))

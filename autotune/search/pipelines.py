@@ -25,7 +25,8 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
     slowest, back, ends = np.where(np.arange(layers + 1), np.inf, 0.0), [], np.arange(layers + 1)
     for stage in range(stages):
         before_s, sizes = np.append(0, np.cumsum(layer_s[stage])), ends[None] - ends[:, None]  # By start and end.
-        own_s = before_s[None] - before_s[:, None] + first_s * (stage == 0) + last_s * (stage == stages - 1)
+        own_s = before_s[None] - before_s[:, None] + (first_s if stage == 0 else 0)
+        own_s += last_s if stage == stages - 1 else 0
         both_s = np.where((sizes > 0) & (sizes <= most[stage]), np.maximum(own_s, slowest[:, None]), np.inf)
         slowest = both_s.min(0)
         back.append(both_s.argmin(0))
@@ -83,7 +84,6 @@ def with_cut(space: Space, model: CostModel, way: Strategy, stages: int, limit_b
         if max(peaks) <= limit_bytes:
             return strategy
         for stage, peak in enumerate(peaks):
-            most[stage] = (
-                min(cut[stage] - 1, math.ceil(cut[stage] * limit_bytes / peak)) if peak > limit_bytes else most[stage]
-            )
+            if peak > limit_bytes:
+                most[stage] = min(cut[stage] - 1, math.ceil(cut[stage] * limit_bytes / peak))
     return None

@@ -39,11 +39,8 @@ class Solver:
         best_s, best = to_beat_s, None
         bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
-            if (
-                bound_s < best_s
-                and (found := program.solve(limit_bytes, factors, degrees, to_beat_s))
-                and found[0] < best_s
-            ):
+            found = program.solve(limit_bytes, factors, degrees, to_beat_s) if bound_s < best_s else None
+            if found and found[0] < best_s:
                 best_s, best = found
         return best
 

@@ -15,7 +15,7 @@ def link_elements(layout: Layout, rows: int, seq_len: int) -> Counter[Link]:
             meeting = layout.stages[layout.stage_of(collective.ranks[0])].stop
             rings[meeting - 1, meeting] += collective.elements
             continue
-        rings[collective.ranks] += collective.elements * (1 + (collective.op == "all_reduce"))
+        rings[collective.ranks] += collective.elements * (2 if collective.op == "all_reduce" else 1)
     carried = Counter[Link]()
     for ranks, elements in rings.items():
         for a, b in zip(ranks, (*ranks[1:], ranks[0]), strict=True):

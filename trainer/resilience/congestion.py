@@ -28,7 +28,7 @@ class Congestion:
     def observe(self, exposed_s: float, step_time_s: float) -> float:
         """Takes the least that any rank waited in a step. Returns the part of that which is unusual."""
         unusual = exposed_s > max(2 * self._usual_s, self._usual_s + NOTABLE * step_time_s)
-        self._streak = (self._streak + 1) * unusual
+        self._streak = self._streak + 1 if unusual else 0
         self._exposed_s.append(exposed_s)
         if len(self._exposed_s) >= WINDOW // 2:
             self._usual_s = min(self._usual_s, median(self._exposed_s))

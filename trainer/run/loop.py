@@ -231,7 +231,7 @@ class _Loop:
         paused = time.monotonic()
         # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
         self._unproven = job.settings.keep_checkpoints == 1 and trainer.steps < job.settings.steps
-        keep = job.settings.keep_checkpoints + self._unproven
+        keep = 2 if self._unproven else job.settings.keep_checkpoints
         future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
         worker.report()
         started, step = time.monotonic(), trainer.steps
@@ -265,9 +265,8 @@ class _Loop:
     def _require_sound(self, trainer: ElasticTrainer) -> None:
         """No later step will show whether the last update ruined the weights, so the next batch is tried on them."""
         ids = next(_batches(self._job, self._ids, trainer._layout, self._rank, trainer.steps))
-        loss = trainer._commit(
-            read_batch({"input_ids": ids}, self._job.source.shape), lambda: [False, False]
-        ).result.loss
+        batch = read_batch({"input_ids": ids}, self._job.source.shape)
+        loss = trainer._commit(batch, lambda: [False, False]).result.loss
         self._worker.require_unfenced()
         if not math.isfinite(loss):
             raise NotFinite(

@@ -161,17 +161,12 @@ class ElasticRun:
             raise RunError(f"{self._cause()} No other rank has a copy of what it held. {error}") from None
         if self._stored:
             if (step := read_index(self._stored).step) < journal.steps:
-                journal.event(
-                    "went_back",
-                    f"No rank is left with some of the state, so {journal.steps - step} steps are repeated.",
-                )
+                lost = journal.steps - step
+                journal.event("went_back", f"No rank is left with some of the state, so {lost} steps are repeated.")
             journal.go_back(step)
         elif journal.steps:
-            safer = (
-                ""
-                if resolve(self._job.plan, self._shape).survives
-                else ", or tune with --mtbf for a plan with a second copy"
-            )
+            has_copies = resolve(self._job.plan, self._shape).survives
+            safer = "" if has_copies else ", or tune with --mtbf for a plan with a second copy"
             raise RunError(
                 f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
                 f"sooner with --checkpoint-every{safer}. (log: {self._log})"
@@ -227,9 +222,8 @@ class ElasticRun:
         return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
 
     def _give_up(self, why: str) -> NoReturn:
-        log = (
-            f"(log: {self._log})" if self._log.is_relative_to(self._job.out) else ""
-        )  # Unless it has left with its folder.
+        in_place = self._log.is_relative_to(self._job.out)  # Or it has left with its folder.
+        log = f"(log: {self._log})" if in_place else ""
         raise RunError(" ".join(filter(None, [self._cause(), why, self._rescue(), log])))
 
     def _pass_over_diverged(self) -> str:
@@ -253,10 +247,8 @@ class ElasticRun:
         )
         self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
         every = job.settings.checkpoint_every
-        missed = (
-            monitor.save_wanted or monitor.save_due or (every and journal.steps // every * every > self._newest_saved())
-        )
-        monitor.save_wanted, monitor.save_due = False, bool(missed)
+        missed = bool(every and journal.steps // every * every > self._newest_saved())
+        monitor.save_wanted, monitor.save_due = False, monitor.save_wanted or monitor.save_due or missed
         while True:
             journal.turn_to("repeated_work")
             self._pausing = False
@@ -362,8 +354,6 @@ class ElasticRun:
 
         if not self._catching:
             self._catching = True
-            hang_up = (
-                [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-            )  # Unless under nohup.
-            for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+            nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *([] if nohup else [signal.SIGHUP])):
                 self._stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))

@@ -31,14 +31,8 @@ class Case:
         """Each rank holds the reference's weights, gradients and logits, beside its own shards."""
         layout, shape = self.layout, self.layout.shape
         shards = max(map(layout.elements, range(layout.world_size)))
-        return int(
-            (
-                8 * shape.elements
-                + (12 if layout.having("zero") else 8) * shards
-                + 16 * self.rows * self.seq_len * shape.vocabulary
-            )
-            / HEADROOM
-        )
+        logits = self.rows * self.seq_len * shape.vocabulary
+        return int((8 * shape.elements + (12 if layout.having("zero") else 8) * shards + 16 * logits) / HEADROOM)
 
     def keeping(self, layers: list[int]) -> "Case":
         layout = self.layout

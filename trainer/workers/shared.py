@@ -18,9 +18,8 @@ def require_shared(supervisor: Supervisor, read: Iterable[Path | None], written:
     placements, paths = supervisor.cluster.placements, {path: path for path in read if path}
     with ExitStack() as stack:
         if written:
-            paths[written] = (
-                written / Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=written, prefix=".")).name).name
-            )
+            proof = stack.enter_context(tempfile.NamedTemporaryFile(dir=written, prefix="."))
+            paths[written] = written / Path(proof.name).name
         log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks.log"
         found = supervisor.call(_unseen, paths, world_size=len(placements), device_type="cpu", log=log, silence_s=600)
     for rank, unseen in enumerate(found):

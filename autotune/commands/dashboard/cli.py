@@ -15,8 +15,5 @@ def dashboard(
     from autotune.commands.dashboard.command import open_dashboard
 
     with open_dashboard(folder, port, storage, host) as server:
-        print(
-            f"The dashboard is at {server.url} (Ctrl-C ends it).",
-            flush=True,
-        )
+        print(f"The dashboard is at {server.url} (Ctrl-C ends it).", flush=True)
         server.serve_forever()

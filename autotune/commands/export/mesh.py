@@ -148,9 +148,8 @@ class Outline:
     def __init__(self, job: ExportJob, layout: Layout, stage_sizes: list[int] | None = None) -> None:
         """With `stage_sizes`, the layout is a smaller copy of one whose stages have so many ranks."""
         self.job, self.micro_batches = job, layout.micro_batches
-        self.recomputed = frozenset(
-            layout.having("recompute")
-        )  # Only full recomputation is sure to need no more memory.
+        # Light recomputation counts as full, since only that is sure to need no more memory.
+        self.recomputed = frozenset(layout.having("recompute"))
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
         self.stages = layout.stage_layers
         self.even = len(set(sizes)) == 1
@@ -160,11 +159,8 @@ class Outline:
         for block in blocks:
             replicas = len(layout.groups[block.name]) * size[layout.ranks(block)] // len(layout.ranks(block))
             applies = replicas > 1 and not (block.layer is None and layout.shape.tied and sizes[1:])
-            self.blocks[block.name] = (
-                min(degrees[block.name]),
-                replicas,
-                layout.options_of(block.name).zero if applies else 0,
-            )
+            zero = layout.options_of(block.name).zero if applies else 0
+            self.blocks[block.name] = min(degrees[block.name]), replicas, zero
         alike = layout.shape.layer_blocks if layout.shape.tied and sizes[1:] else blocks
         self.zeros = {zero for _, replicas, zero in (self.blocks[b.name] for b in alike) if replicas > 1} or {0}
         shares = layout.shares or ()

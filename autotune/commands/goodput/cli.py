@@ -96,15 +96,15 @@ def goodput(
     if gpus is None or tp is None:
         raise InputError("Give --gpus and --tp, or a --plan.")
     replica_gpus = tp if replica_gpus is None else replica_gpus
+    if rollback_share is None:
+        rollback_share = WHOLE_JOB if survives and gpus > replica_gpus else 1
     job = SimulatedJob(
         *(gpus, tp, replica_gpus, speed, replica_batch, pack, spares, power_boost, straggler_slowdown, step_s),
         regroup_s=_pause_s(regroup, "--regroup"),
         restart_s=_pause_s(restart, "--restart"),
         stall_s=_pause_s(checkpoint_stall, "--checkpoint-stall"),
         interval_s=parse_seconds(checkpoint_interval, "--checkpoint-interval"),
-        rollback_share=(WHOLE_JOB if survives and gpus > replica_gpus else 1)
-        if rollback_share is None
-        else rollback_share,
+        rollback_share=rollback_share,
     )
     failures = command.FailureModel(
         *(failed_fraction, failure_rate, parse_seconds(mtbf, "--mtbf"), trace, trace_nodes),

@@ -94,11 +94,8 @@ def _draw_faults(gpus: int, failures: FailureModel) -> tuple[Faults, Faults, str
         span_s = min(FAULTS / max(per_s, slow_per_s / 5, 1e-9) if per_s or slow_per_s else 0, 1e12) or 365 * DAY_S
         faults = drawn(rng, gpus, per_s, failures.repair_s, span_s)
         source = f"a failure every {format_span(1 / per_s)}" if per_s else "no failure"
-        source += (
-            ", the rate of Llama 3's training"
-            if all(value is None for value in list(vars(failures).values())[:3])
-            else ""
-        )
+        if failures.failed_fraction is None and failures.failure_rate is None and failures.mtbf_s is None:
+            source += ", the rate of Llama 3's training"
     return faults, drawn(slow_rng, gpus, slow_per_s, STRAGGLER_S, faults.span_s), source
 
 

@@ -34,13 +34,13 @@ class Budget:
         usual = (trial for trial in history if trial.strategy.step.compile == self._job.fused)
         extras_s = [_wall_s(trial) - _steps_s(trial.step_time_s) for trial in usual if trial.step_time_s]
         trial_s = max(median(extras_s or [0]), 0) + _steps_s(step_time_s)
+        compiled_s = 0.0  # The confirmation and the check pay it again.
         if compiled:
-            trial_s += max(
-                (_wall_s(trial) for trial in history if trial.strategy.step.compile), default=FIRST_COMPILE_S
-            )
+            trial_s += max((_wall_s(t) for t in history if t.strategy.step.compile), default=FIRST_COMPILE_S)
+            compiled_s = trial_s
         longest_s = max(map(_wall_s, chosen))
-        confirm_s = FEWEST_ROUNDS * (longest_s + max(longest_s, trial_s * compiled))
-        end = self._deadline - SLACK * (confirm_s + self._check_s(chosen) + trial_s * compiled)
+        confirm_s = FEWEST_ROUNDS * (longest_s + max(longest_s, compiled_s))
+        end = self._deadline - SLACK * (confirm_s + self._check_s(chosen) + compiled_s)
         return end if time.monotonic() + SLACK * trial_s <= end else None
 
     def _check_s(self, trials: Sequence[TrialRecord]) -> float:

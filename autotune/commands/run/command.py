@@ -75,9 +75,8 @@ def tune(
     mtbf_s = parse_seconds(mtbf, "--mtbf")
     limit_bytes = parse_bytes(memory_limit, "--memory-limit")
     display, database = Display(quiet), None if storage is None else Database(storage)
-    flags = (["--families", os.fspath(families)] if families else []) + (
-        ["--trust-remote-code"] if trust_remote_code else []
-    )
+    flags = ["--families", os.fspath(families)] if families else []
+    flags += ["--trust-remote-code"] if trust_remote_code else []
 
     with Supervisor(_cluster) as supervisor:
         if families is not None:
@@ -112,13 +111,8 @@ def tune(
                 f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
                 f"within {format_bytes(job.memory_limit_bytes)} a rank."
             )
-            used = (
-                stored
-                or given
-                or profile_job(
-                    supervisor, job, folder / "logs" / "profile.log", display, started + PROFILE_SHARE * budget_s
-                )
-            )
+            hurry_at = started + PROFILE_SHARE * budget_s
+            used = stored or given or profile_job(supervisor, job, folder / "logs" / "profile.log", display, hurry_at)
             if used.hardware_fingerprint != job.hardware.fingerprint:
                 display.warn(f"The profile is from {used.hardware.summary}, so its predictions may mislead the search.")
             if bool(used.compiled) != job.fused:

@@ -112,13 +112,12 @@ def judge(
         return Verdict(first, first_s, len(rounds), *((first, first_s) if first.uniform else (None, None)))
     # Paired by round, which cancels drift, and widened for the choice among mixed plans and for a second look.
     gains = [math.log(times[str(first.number)] / times[str(others[0].number)]) for times in rounds]
-    chances = sum(not trial.uniform for trial in trials) * (1 + (len(rounds) > ROUNDS))
+    chances = sum(not trial.uniform for trial in trials) * (2 if len(rounds) > ROUNDS else 1)
     quantile = stdtrit(len(gains) - 1, 1 - (1 - CONFIDENCE) / 2 / chances)
     margin = quantile * stdev(gains) / math.sqrt(len(gains))
     low, speedup, high = (math.exp(fmean(gains) + side * margin) for side in (-1, 0, 1))
-    expected = first.strategy.step.compile == others[0].strategy.step.compile and expected_s(first) > TIE * expected_s(
-        others[0]
-    )
+    comparable = first.strategy.step.compile == others[0].strategy.step.compile
+    expected = comparable and expected_s(first) > TIE * expected_s(others[0])
     winner = others[0] if low > 1 or (expected and speedup > 1) else first
     return Verdict(winner, _mean_s(winner, rounds), len(rounds), first, first_s, speedup, (low, high))
 

@@ -76,7 +76,7 @@ class Search:
             self._study.set("release", release)
         if mtbf_s and deadline < math.inf:
             deadline -= RECOVERY_TRIALS_SHARE * max(deadline - time.monotonic(), 0)
-        spare = bool(mtbf_s) and self._job.world_size > 1 and trials > 1  # For a plan with a second copy.
+        spare = 1 if mtbf_s and self._job.world_size > 1 and trials > 1 else 0  # For a plan with a second copy.
         self._earlier, budget = len(self._study.trials()), Budget(deadline, self._job, self._element_s)
         with self._display.bar("Trials") as advance:
             while (count := sum(not trial.interrupted for trial in self._standing())) < trials - spare:
@@ -86,11 +86,8 @@ class Search:
                     break
             if spare:
                 self._try_surviving(budget, count < trials)
-        if (
-            self._compiling
-            and not self._job.fused
-            and not any(trial.strategy.step.compile for trial in self._study.trials())
-        ):
+        compiled = self._job.fused or any(trial.strategy.step.compile for trial in self._study.trials())
+        if self._compiling and not compiled:
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         self._sampler.learn(self._standing())
         with self._display.bar("Confirming") as advance:
@@ -127,10 +124,8 @@ class Search:
     def _next_trial(self, left: int, budget: Budget) -> str | None:
         """Runs it, or returns why the search ends."""
         history, spent = self._standing(), "the rest of the budget is needed to confirm and check"
-        if (
-            budget.trial_deadline(history, min((t.step_time_s for t in history if t.step_time_s), default=1), False)
-            is None
-        ):
+        fastest_s = min((t.step_time_s for t in history if t.step_time_s), default=1)
+        if budget.trial_deadline(history, fastest_s, False) is None:
             return spent  # Proposing takes seconds too.
         if (strategy := self._sampler.propose(history, left, self._first)) is None:
             return "no untried plan is predicted to fit and to win"

@@ -128,7 +128,9 @@ def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankRe
 
     peak = _peak_bytes(trainer, device, job.memory_limit_bytes, step) if terms.detailed else 0
     uncompiled = trainer._model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
-    for _ in range((not terms.detailed) + uncompiled):
+    if not terms.detailed:  # No step has warmed it up.
+        step()
+    if uncompiled:
         step()
     times_s: list[float] = []
     with Sensors(device) as sensors:

@@ -87,9 +87,8 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
         modules = [source.module, "trainer.run.loop"]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
-            local_world(
-                plan.world_size, run.cluster, f"{plan._origin}: world_size"
-            )  # Only a run that has begun may shrink.
+            # Only a run that has begun may shrink.
+            local_world(plan.world_size, run.cluster, f"{plan._origin}: world_size")
         with prepare(plan, source, settings, out) as job:
             if ranks < plan.world_size:
                 display.warn(

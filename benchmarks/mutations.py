@@ -1,0 +1,162 @@
+"""Whether the tests can fail: python -m benchmarks.mutations [AREA...]
+
+Each fault is planted alone in a copy of the source. Its test must pass without it, and fail with it.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.report import Figures, report
+
+ROOT = Path(__file__).parents[1]
+
+
+class Mutation(NamedTuple):
+    fault: str
+    file: str
+    right: str
+    wrong: str
+    tests: str  # A file of them.
+    keyword: str  # For pytest's -k.
+
+
+MUTATIONS = {
+    "layout": [
+        Mutation(
+            "a shard lacks the KV head that it shares with the next",
+            "trainer/layout/shape.py",
+            "-(-units.stop * self.slots // total_units))",
+            "units.stop * self.slots // total_units)",
+            "trainer/test_layout.py",
+            "kv_head",
+        ),
+        Mutation(
+            "the listed order of collectives lacks a recomputation's gather",
+            "trainer/layout/splits.py",
+            "[first, gather(), *norms, *norms, last]",
+            "[first, *norms, *norms, last]",
+            "trainer/test_parity.py",
+            "random_plans",
+        ),
+    ],
+    "gradients": [
+        Mutation(
+            "each holder of a piece counts all of it in the gradient norm",
+            "trainer/parallel/gradients.py",
+            "sum_of_squares(flat[share.start : share.stop])",
+            "sum_of_squares(flat)",
+            "trainer/test_parity.py",
+            "summed_once",
+        ),
+        Mutation(
+            "padding counts in the mean of the loss",
+            "trainer/parallel/pipeline.py",
+            "1 / max(whole.labels, 1)",
+            "1 / whole.ids[:, 1:].numel()",
+            "trainer/test_parity.py",
+            "unequal_label_counts",
+        ),
+    ],
+    "checkpoints": [
+        Mutation(
+            "the optimizer's step count is not loaded",
+            "trainer/checkpoint/state.py",
+            "torch.tensor(value) for key, value in stored.scalars",
+            "torch.tensor(0.0) for key, value in stored.scalars",
+            "trainer/test_checkpoint.py",
+            "reshards",
+        ),
+        Mutation(
+            "a save writes the live tensors, and not a copy",
+            "trainer/checkpoint/save.py",
+            "copy(values.narrow(kept.param.dim, start, len(span)))",
+            "values.narrow(kept.param.dim, start, len(span)).contiguous()",
+            "trainer/test_checkpoint.py",
+            "during_a_save",
+        ),
+    ],
+    "recovery": [
+        Mutation(
+            "survivors hand over the weights without the optimizer's moments",
+            "trainer/run/elastic.py",
+            "source, dim = mine[name].slots[slot] if mine else target,",
+            'source, dim = mine[name].slots[slot] * (slot == "weight") if mine else target,',
+            "autotune/test_recovery.py",
+            "four_ranks",
+        ),
+        Mutation(
+            "a new world reads the data from its beginning",
+            "trainer/run/loop.py",
+            "self._rank, trainer.steps), False",
+            "self._rank, 0), False",
+            "autotune/test_recovery.py",
+            "four_ranks",
+        ),
+    ],
+    "cost": [
+        Mutation(
+            "the backward's exchanges cost nothing",
+            "autotune/cost/blocks.py",
+            "(forwards * tp_forward_s + tp_backward_s)",
+            "forwards * tp_forward_s",
+            "autotune/test_choice.py",
+            "charges_for_the_bytes",
+        ),
+        Mutation(
+            "micro-batches that wait in a pipeline take no memory",
+            "autotune/cost/model.py",
+            "(cost.held_bytes + waiting * cost.saved_bytes)",
+            "cost.held_bytes",
+            "autotune/test_pipelines.py",
+            "in_flight",
+        ),
+    ],
+    "search": [
+        Mutation(
+            "the solver leaves the passing buffers out of the peak",
+            "autotune/search/solver.py",
+            "(counts, -held[moment]), (largest, -1))",
+            "(counts, -held[moment]))",
+            "autotune/test_choice.py",
+            "brute_force",
+        ),
+        Mutation(
+            "a mixed plan wins by its mean alone",
+            "autotune/commands/run/confirm.py",
+            "if low > 1 or (expected and speedup > 1)",
+            "if speedup > 1",
+            "autotune/test_confirm.py",
+            "noise_alone",
+        ),
+    ],
+}
+
+
+def _test(copy: Path, mutation: Mutation) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "pytest", "-qx", f"tests/{mutation.tests}", "-k", mutation.keyword]
+    return subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True)
+
+
+def plant(mutations: list[Mutation], copy: Path) -> Figures:
+    for folder in ("autotune", "benchmarks", "profiles", "tests", "trainer"):
+        shutil.copytree(ROOT / folder, copy / folder)
+    shutil.copy(ROOT / "pyproject.toml", copy)
+    for mutation in mutations:
+        if (clean := _test(copy, mutation)).returncode:
+            sys.exit(f"{mutation.tests} -k {mutation.keyword} fails with no fault planted:\n{clean.stdout}")
+        source = (path := copy / mutation.file).read_text()
+        path.write_text(source.replace(mutation.right, mutation.wrong))
+        planted = _test(copy, mutation)
+        path.write_text(source)
+        print(*(line[:200] for line in planted.stdout.splitlines() if line.startswith("FAILED")))
+        caught = planted.returncode == 1  # Any other status is pytest's own failure.
+        yield mutation.fault, caught, "a test fails", caught
+
+
+if __name__ == "__main__":
+    report({area: partial(plant, mutations) for area, mutations in MUTATIONS.items()})
