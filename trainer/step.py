@@ -23,7 +23,7 @@ from trainer.layout.shards import resolve
 from trainer.models.describe import describe, require_stock_ends
 from trainer.models.identity import config_values
 from trainer.models.source import ModelSource, find_model
-from trainer.models.weights import Weights, fork_rng, weightless_copy
+from trainer.models.weights import Weights, derive_seed, fork_rng, weightless_copy
 from trainer.optimizers import (
     OptimizerFactory,
     check_optimizer,
@@ -36,7 +36,9 @@ from trainer.parallel.agreement import Agreement, alike
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.groups import ProcessGroups, Transport
+from trainer.parallel.local_rows import LocalRows
 from trainer.parallel.model import ShardedModel
+from trainer.parallel.own_loss import LossFunction, OwnLoss, log_probs
 from trainer.parallel.pipeline import Pipeline, connect_edges
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
@@ -45,7 +47,7 @@ from trainer.plan import Plan
 
 @dataclass(frozen=True)
 class StepResult:
-    loss: float  # The mean over the batch's labels.
+    loss: float  # The mean over the batch's labels, or the value of the caller's own loss.
     grad_norm: float  # Before clipping.
 
 
@@ -121,6 +123,7 @@ class Trainer:
             raise
         self._grads = [(master, master.grad) for master in zero.masters.values()]
         self._pipeline = Pipeline(self._model, self._gradients)
+        self._local_rows = LocalRows(layout.shape, device)
         self._checkpoints = Checkpoints(self._state, config, device)
 
     @property
@@ -142,12 +145,24 @@ class Trainer:
     def _load(self, weights: Weights, from_rank_zero: bool) -> None:
         self._state.load_weights(weights, from_rank_zero)
 
-    def step(self, batch: Mapping[str, Any]) -> StepResult:
-        """One optimizer step on the global batch, which must be the same on every rank."""
-        whole, differs = self._read(batch)
-        commit = self._commit(whole, lambda: [differs, False])
+    def step(self, batch: Mapping[str, Any], *, local: bool = False, loss: LossFunction | None = None) -> StepResult:
+        """One optimizer step on the global batch, which must be the same on every rank.
+
+        With `local`, each rank passes its own rows instead. `loss` takes what log_probs() gives for the global batch,
+        and returns the scalar to minimise in place of the mean cross-entropy.
+        """
+        if not (loss is None or callable(loss)):
+            raise InputError(f"loss is a {type(loss).__name__}. Pass a function of the log-probabilities.")
+        whole, differs = self._read(batch, local)
+        own = None if loss is None else OwnLoss(loss, whole, self._comm, derive_seed(self._seed, self._steps))
+        commit = self._commit(whole, lambda: [differs, bool(own and own.differs)], own)
         if self._agreement:
             self._agreement.settle(commit.votes[0])
+        if commit.votes[1]:
+            raise InputError(
+                "The ranks' loss functions have different gradients. Each gets the global batch's log-probabilities, "
+                "so all else that it uses must be of the global batch too, and the same on every rank."
+            )
         if not whole.labels:  # Weight decay and momentum would move the weights.
             self._steps += 1
             warnings.warn(f"Step {self._steps} has no labels, so it made no update.", stacklevel=2)
@@ -155,25 +170,28 @@ class Trainer:
         self._apply(commit.result)
         return commit.result
 
-    def _read(self, batch: Mapping[str, Any]) -> tuple[Batch, bool]:
+    def _read(self, batch: Mapping[str, Any] | Batch, local: bool = False) -> tuple[Batch, bool]:
         """With whether this rank differs from the others."""
         self._require_open()
+        if local:
+            batch = self._local_rows.join(batch)
         if not self._agreement:
             return read_batch(batch, self._layout.shape), False
         return self._agreement.read(batch, self._layout.shape, plain_rates(self.optimizer) if self._rates_alike else [])
 
-    def _commit(self, whole: Batch, votes: Callable[[], list[bool]]) -> Commit:
+    def _commit(self, whole: Batch, votes: Callable[[], list[bool]], own: OwnLoss | None = None) -> Commit:
         """The step up to its update. It changes no state."""
         zero = self._model.zero
         for master, grad in self._grads:
             master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
         with zero.stepping(), fork_rng(self._device), torch.enable_grad():
-            loss = self._pipeline.accumulate(whole, self._seed, self._steps)
+            loss = self._pipeline.accumulate(whole, self._seed, self._steps, own)
         totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
         if squares := zero.finish():
             totals[0] += torch.stack(squares).sum()
-        squared_norm, mean_loss, *counted = self._sum(totals)  # The commit point, and the one wait for the device.
+        # The commit point, and the one wait for the device.
+        squared_norm, mean_loss, *counted = self._comm.total(totals).tolist()
         return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted])
 
     def _require_finite(self, result: StepResult) -> None:
@@ -189,16 +207,22 @@ class Trainer:
         update(self.optimizer, min(factor, 1.0), self._gradients, self._model.zero)
         self._steps += 1
 
-    def _sum(self, values: Tensor) -> list[float]:
-        if self._layout.world_size > 1:
-            self._comm.all_reduce(values, tuple(range(self._layout.world_size)))()
-        return values.tolist()
+    def log_probs(self, batch: Mapping[str, Any], *, local: bool = False) -> Tensor:
+        """Each label's log-probability in the global batch, and 0 where it is ignored.
 
-    def evaluate(self, batch: Mapping[str, Any]) -> float:
+        It is (rows, seq_len - 1), and the same on every rank. Dropout is off, and it has no gradient.
+        """
+        whole, differs = self._read(batch, local)
+        found = log_probs(self._comm, self._pipeline.evaluate(whole))
+        if self._agreement:
+            self._agreement.settle(bool(self._comm.total(found.new_full((1,), differs))))
+        return found
+
+    def evaluate(self, batch: Mapping[str, Any], *, local: bool = False) -> float:
         """The mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
-        whole, differs = self._read(batch)
-        loss = self._pipeline.evaluate(whole)
-        total, differing = self._sum(torch.cat([loss, loss.new_full((1,), differs)]))
+        whole, differs = self._read(batch, local)
+        loss = self._pipeline.evaluate(whole).sum(dtype=torch.float64)
+        total, differing = self._comm.total(torch.stack([loss, loss.new_full((), differs)])).tolist()
         if self._agreement:
             self._agreement.settle(differing > 0)
         if not whole.labels:
@@ -246,6 +270,7 @@ class Trainer:
         """Waits for a save, and frees this trainer's process groups and memory. The default process group stays."""
         if not self._closed:
             self._checkpoints.close()
+            self._local_rows.close()
             self._comm.close()
             self._release()
 

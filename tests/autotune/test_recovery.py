@@ -189,7 +189,7 @@ def dies_while_sending(worker, job):
         size, rank = trainer._layout.world_size, trainer._comm.rank
         if size > 1 and trainer.steps == 5 - size:
             large = torch.ones(2**26, device=worker.device)
-            trainer._sum(large[:1].clone())
+            trainer._comm.total(large[:1].clone())
             if rank == size - 1:
                 threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
             while size == 2:

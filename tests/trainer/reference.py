@@ -73,7 +73,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             order = step_order(trainer._layout, *batch["input_ids"].shape)
             order = (replace(each, elements=0) if each.op == "send_recv" else each for each in order)
             assert launches == [collective for collective in order if worker.rank in collective.ranks]
-            _assert_shards_match(trainer, reference, worker.rank)
+            assert_shards_match(trainer, reference, worker.rank)
 
         weights = trainer.full_state_dict()
         assert list(weights) == (list(reference.state_dict()) if worker.rank == 0 else [])
@@ -82,7 +82,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
     worker.report()
 
 
-def _assert_shards_match(trainer, reference, rank):
+def assert_shards_match(trainer, reference, rank):
     grads = [param.grad for param in reference.parameters() if param.grad is not None]
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()

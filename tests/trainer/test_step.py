@@ -72,7 +72,9 @@ class Widest(TorchDispatchMode):
 
 def widest_vocabulary_tensor(worker):
     with Trainer(make_model(vocab_size=5000), Plan(world_size=1)) as trainer, Widest() as widest:
-        trainer.step(random_batch(random.Random(0), 16, 32))
+        trainer.step(batch := random_batch(random.Random(0), 16, 32))
+        before = trainer.log_probs(batch)
+        trainer.step(batch, loss=lambda log_probs: (log_probs - before).exp().mean())
     return widest.elements
 
 

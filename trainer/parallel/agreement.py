@@ -20,7 +20,7 @@ from trainer.layout.shape import ModelShape
 from trainer.models.weights import derive_seed
 from trainer.parallel.batch import Batch, read_batch
 
-SAME_BATCH = "Give every rank the whole global batch, with no DistributedSampler: the trainer splits it."
+SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler, pass local=True."
 
 
 def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
@@ -40,7 +40,7 @@ class Agreement:
         self._keys = (f"tp-autotune/{name}/{call}" for name in nonce.tolist() for call in count())
         self._key = ""
 
-    def read(self, batch: Mapping[str, Any], shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
+    def read(self, batch: Mapping[str, Any] | Batch, shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
         """The batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
         self._key = next(self._keys)
         mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}

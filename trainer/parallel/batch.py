@@ -23,6 +23,7 @@ class Batch:
     last_position: int  # The furthest in the whole step's batch.
     mask: Tensor | None = None
     positions: Tensor | None = None
+    padding: Tensor | None = None  # What was added to join the ranks' own rows.
 
     @property
     def labels(self) -> int:
@@ -30,11 +31,13 @@ class Batch:
 
     def rows(self, rows: range) -> "Batch":
         part = slice(rows.start, rows.stop)
-        mask, positions = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions))
-        return Batch(self.ids[part], self.targets[part], self.last_position, mask, positions)
+        optional = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions, self.padding))
+        return Batch(self.ids[part], self.targets[part], self.last_position, *optional)
 
 
-def read_batch(batch: Mapping[str, Any], shape: ModelShape) -> Batch:
+def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
+    if isinstance(batch, Batch):
+        return batch
     if not isinstance(batch, Mapping):
         raise InputError(f"A batch is a mapping such as {{'input_ids': ids}}, but this is a {type(batch).__name__}.")
     tensors = {key: torch.as_tensor(value).cpu() for key, value in batch.items() if value is not None}

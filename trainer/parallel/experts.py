@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -68,8 +67,7 @@ class Balance:
     def settle(self) -> Tensor:
         """Ends the counting. Every rank calls it at the same place."""
         if self._slope_E is None:
-            if dist.get_world_size() > 1:
-                self._comm.all_reduce(self._choices_E, tuple(range(dist.get_world_size())))()
+            self._comm.total(self._choices_E)
             routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
             self._slope_E = (self._weight * self._choices_E / routed**2).float()
         return self._slope_E

@@ -151,6 +151,11 @@ class ProcessGroups:
 
         return finish
 
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over the whole world, in place."""
+        ranks = tuple(range(dist.get_world_size()))
+        return self.all_reduce(values, ranks)() if ranks[1:] else values
+
     def scatter_gradients(self, flat: Tensor, ranks: Ranks, counts: list[int]) -> Pending:
         """Starts a reduce-scatter, whose result is this rank's part of the sum."""
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]

@@ -33,6 +33,9 @@ from trainer.parallel.world import upload
 from trainer.parallel.zero import Zero, set_resident
 
 Watcher = Callable[[Phase, str], None]  # Told, in order, as each block ends its forward and then its backward.
+# A token's weight in the loss: one for all, one for each, or a function that makes those from token_losses().
+# With one for each, the loss's value is the caller's to count.
+Scale = float | Tensor | Callable[[Tensor], Tensor]
 
 
 def unwatched(phase: Phase, block: str) -> None:
@@ -162,17 +165,22 @@ class ShardedModel:
         return self._forward(batch, arrived_NH, unwatched, balance, "layers").hidden_NH
 
     @torch.no_grad()
-    def summed_loss(self, batch: Batch, arrived_NH: Tensor | None) -> Tensor:
-        """Before the last stage, it is the activations for the next."""
+    def token_losses(self, batch: Batch, arrived_NH: Tensor | None) -> Tensor:
+        """This rank's share of each token's cross-entropy. Before the last stage, the activations for the next."""
         hidden_NH = self._forward(batch, arrived_NH, unwatched, None, "head").hidden_NH
         if not self._head:
             return hidden_NH
         with self.zero.fetched(self._head_owner):
-            head = self._pass.routes["head"]
-            return self._head.summed_loss(hidden_NH, self._to_device(batch.targets, head.span), head)
+            return self._token_losses(self._head, batch, hidden_NH)
+
+    def _token_losses(self, head: VocabularyShard, batch: Batch, hidden_NH: Tensor) -> Tensor:
+        route, losses = self._pass.routes["head"], torch.zeros(batch.ids.numel(), device=self.device)
+        targets_T = self._to_device(batch.targets, route.span)
+        losses[route.span.start : route.span.stop] = head.token_losses(hidden_NH, targets_T, route)
+        return losses.view(batch.ids.shape)
 
     def forward(
-        self, batch: Batch, arrived_NH: Tensor | None, loss_scale: float, watch: Watcher, balance: Balance | None = None
+        self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, watch: Watcher, balance: Balance | None = None
     ) -> InFlight:
         """`arrived_NH` is the activations from the stage before. The last stage's goes on through the loss."""
         reach = training_reach(len(self.layout.stages), "forward")
@@ -181,7 +189,13 @@ class ShardedModel:
         if self._head:
             with self.zero.fetched(self._head_owner):
                 targets_T = self._to_device(batch.targets, (head := self._pass.routes["head"]).span)
-                flight.loss, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, loss_scale)
+                if callable(scale):
+                    scale = scale(self._token_losses(self._head, batch, flight.hidden_NH))
+                if isinstance(scale, Tensor):
+                    scale = scale.flatten()[head.span.start : head.span.stop]
+                losses_T, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, scale)
+                if not isinstance(scale, Tensor):
+                    flight.loss = losses_T.sum(dtype=torch.float64) * scale
         if balance and (auxiliary := balance.take_loss()) is not None:
             flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
         if self._head:
@@ -223,6 +237,7 @@ class ShardedModel:
         counted_N = None
         if balance:
             unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask
+            unmasked = unmasked if batch.padding is None else unmasked.masked_fill(batch.padding, 0)
             counted_N = self._to_device(unmasked, owned or range(1)).float() * bool(owned)
         self._pass = Pass(routes, seq_len, self.layout, balance, counted_N)
         self._watch, self._finished = watch, set()

@@ -15,7 +15,8 @@ from trainer.models.weights import derive_seed, seed_device
 from trainer.parallel.batch import Batch
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.groups import ProcessGroups
-from trainer.parallel.model import InFlight, ShardedModel
+from trainer.parallel.model import InFlight, Scale, ShardedModel
+from trainer.parallel.own_loss import OwnLoss
 
 # Each takes a micro-batch's number and what has come for it from the neighbouring stage, and returns what goes on.
 Work = Callable[[int, Tensor | None], Tensor | None]
@@ -39,7 +40,7 @@ class Pipeline:
     def __init__(self, model: ShardedModel, gradients: Gradients) -> None:
         self._model, self._gradients, self._comm = model, gradients, model.comm
 
-    def accumulate(self, whole: Batch, seed: int, step: int) -> Tensor:
+    def accumulate(self, whole: Batch, seed: int, step: int, own: OwnLoss | None = None) -> Tensor:
         """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
 
         def start(rows: range) -> Batch:
@@ -48,7 +49,12 @@ class Pipeline:
             return whole.rows(rows)
 
         model, stages, flights = self._model, self._model.layout.stages, dict[int, InFlight]()
-        passes, scale = micro_batch_rows(len(whole.ids), model.layout.micro_batches), 1 / max(whole.labels, 1)
+        passes = micro_batch_rows(len(whole.ids), model.layout.micro_batches)
+        scales: Sequence[Scale] = [1 / max(whole.labels, 1)] * len(passes)
+        if own and len(passes) == len(stages) == 1:
+            scales = [own.weights]
+        elif own:  # The first backward needs every token's log-probability, so those take a forward of their own.
+            scales = own.weights(self._token_losses(whole, start)).split(list(map(len, passes)))
         if balance := model.new_balance():
             counted = counted_first(passes, len(stages))
             self._run(whole, counted, lambda part, arrived: model.count_choices(start(counted[part]), arrived, balance))
@@ -57,7 +63,8 @@ class Pipeline:
         loss = torch.zeros((), dtype=torch.float64, device=model.device)
 
         def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
-            flights[part] = model.forward(start(passes[part]), arrived_NH, scale, partial(self._launch, False), balance)
+            watch = partial(self._launch, False)
+            flights[part] = model.forward(start(passes[part]), arrived_NH, scales[part], watch, balance)
             loss.add_(flights[part].loss)
             return flights[part].hidden_NH.detach()
 
@@ -67,24 +74,29 @@ class Pipeline:
         self._run(whole, passes, forward, backward)
         if self._comm.rank not in stages[0]:
             self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
-        return loss
+        return loss + own.share if own else loss
 
     def evaluate(self, whole: Batch) -> Tensor:
-        """This rank's share of the summed loss, with dropout off."""
+        """This rank's share of each token's cross-entropy, with dropout off."""
+        self._model.zero.refresh_copies()
+        self._model.base.eval()
+        try:
+            return self._token_losses(whole, whole.rows)
+        finally:
+            self._model.base.train()
+
+    def _token_losses(self, whole: Batch, start: Callable[[range], Batch]) -> Tensor:
         model, passes = self._model, micro_batch_rows(len(whole.ids), self._model.layout.micro_batches)
-        loss = torch.zeros(1, dtype=torch.float64, device=model.device)
+        losses = torch.zeros(whole.ids.shape, device=model.device)
 
         def forward(part: int, arrived_NH: Tensor | None) -> Tensor:
-            result = model.summed_loss(whole.rows(passes[part]), arrived_NH)
-            return loss.add_(result) if self._comm.rank in model.layout.stages[-1] else result
+            result = model.token_losses(start(rows := passes[part]), arrived_NH)
+            if self._comm.rank in model.layout.stages[-1]:
+                losses[rows.start : rows.stop] = result
+            return result
 
-        model.zero.refresh_copies()
-        model.base.eval()
-        try:
-            self._run(whole, passes, forward)
-        finally:
-            model.base.train()
-        return loss
+        self._run(whole, passes, forward)
+        return losses
 
     def _launch(self, last_pass: bool, phase: Phase, block: str) -> None:
         self._comm.mark("work", block)

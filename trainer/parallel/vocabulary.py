@@ -56,44 +56,47 @@ class VocabularyShard:
             self.weight.grad.index_add_(0, local_T, grad_TH * (here_T[:, None] * self.factor))
 
     @torch.no_grad()
-    def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float) -> tuple[Tensor, Tensor]:
-        """This rank's share of `scale` × the summed cross-entropy, and the whole loss's gradient at `hidden_NH`."""
+    def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float | Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's share of each token's cross-entropy, and the gradient of their sum at `hidden_NH`.
+
+        `scale` is a token's weight in that sum: one for all, or one for each.
+        """
         hidden_TH = route.gather(hidden_NH)
-        grad_TH = torch.empty_like(hidden_TH)
-        loss = hidden_TH.new_zeros((), dtype=torch.float64)
-        for chunk in loss_chunks(*hidden_TH.shape):
-            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], grad_TH[chunk], route, scale)
-        return loss * scale, route.scatter(grad_TH)
+        grad_TH, losses_T = torch.empty_like(hidden_TH), hidden_TH.new_empty(len(hidden_TH), dtype=torch.float32)
+        scale_T = (targets_T != IGNORED) * (scale * self.factor)
+        for rows in loss_chunks(*hidden_TH.shape):
+            losses_T[rows] = self._chunk_loss(hidden_TH[rows], targets_T[rows], route, (scale_T[rows], grad_TH[rows]))
+        return losses_T, route.scatter(grad_TH)
 
     @torch.no_grad()
-    def summed_loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
-        """This rank's share of the summed cross-entropy, with no gradients."""
+    def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
+        """This rank's share of each token's cross-entropy, with no gradients."""
         hidden_TH = route.gather(hidden_NH)
-        loss = hidden_TH.new_zeros((), dtype=torch.float64)
-        for chunk in loss_chunks(*hidden_TH.shape):
-            loss += self._chunk_loss(hidden_TH[chunk], targets_T[chunk], None, route, 1.0)
-        return loss
+        losses_T = hidden_TH.new_empty(len(hidden_TH), dtype=torch.float32)
+        for rows in loss_chunks(*hidden_TH.shape):
+            losses_T[rows] = self._chunk_loss(hidden_TH[rows], targets_T[rows], route, None)
+        return losses_T
 
     @cached_property
     def _softmax(self) -> Callable[..., tuple[Tensor, Tensor, Gradient]]:
         return partial(_fused_softmax, fuse(_statistics), fuse(_gradient)) if self.fused else _softmax_in_place
 
     def _chunk_loss(
-        self, hidden_CH: Tensor, targets_C: Tensor, grad_CH: Tensor | None, route: Route, scale: float
+        self, hidden_CH: Tensor, targets_C: Tensor, route: Route, backward: tuple[Tensor, Tensor] | None
     ) -> Tensor:
+        """`backward` is the tokens' weights, and the place for their gradient."""
         local_C, here_C = self._locate(targets_C)
         weight_VH = self.weight.detach()
         target_logit_C, normaliser_C, gradient = self._softmax(hidden_CH @ weight_VH.T, local_C, self.factor, self.cap)
         if (size := len(route.group)) > 1:
             normaliser_C = route.comm.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
-        loss = ((normaliser_C - target_logit_C) * here_C).sum(dtype=torch.float64)  # The target's holder counts it.
-        if grad_CH is not None:
-            scale_C = (targets_C != IGNORED) * (scale * self.factor)
+        if backward:
+            scale_C, grad_CH = backward
             grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
             del gradient  # It holds the logits.
             torch.mm(grad_CV, weight_VH, out=grad_CH)
             self.weight_grads.add(self.weight, grad_CV.T, hidden_CH)
-        return loss
+        return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
 
 
 def _softmax_in_place(
