@@ -53,7 +53,7 @@ wheels:
 	rm -rf build/wheels
 	$(PYTHON) -m pip wheel -q --no-deps -w build/wheels .
 	$(DOWNLOAD) alembic pydantic sqlalchemy
-	$(DOWNLOAD) --no-deps bottle colorlog narwhals optuna optuna-dashboard plotly
+	$(DOWNLOAD) --no-deps accelerate bottle colorlog narwhals optuna optuna-dashboard peft plotly
 	mv build/wheels wheels
 
 .venv/installed: pyproject.toml

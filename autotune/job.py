@@ -19,7 +19,7 @@ from trainer.files import parse_record
 from trainer.models.source import ModelSource, find_model
 from trainer.parallel.fusion import is_fused
 from trainer.parallel.world import default_precision
-from trainer.plan import Plan
+from trainer.plan import Lora, Plan
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
@@ -46,6 +46,7 @@ class JobRequest:
             "global_batch": self.global_batch,
             "seed": self.seed,
             "precision": default_precision(self.device_type),
+            "lora": self.source.lora and self.source.lora.model_dump(),
         }
 
 
@@ -61,6 +62,18 @@ def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None
     return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
 
 
+def job_size(
+    source: ModelSource, world_size: int, device_type: str, seq_len: int | None, rows: int | None
+) -> tuple[int, int]:
+    """A sequence's length and a step's sequences, with their defaults."""
+    gpu = device_type == "cuda"
+    if seq_len is None:
+        seq_len = min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
+    rows = (4 if gpu else 1) * world_size if rows is None else rows
+    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    return seq_len, rows
+
+
 def make_request(
     cluster: Cluster | None,
     model: str | os.PathLike[str],
@@ -71,14 +84,13 @@ def make_request(
     weights: bool,
     trust_remote_code: bool,
     limit_bytes: int | None = None,
+    lora: Lora | None = None,
 ) -> JobRequest:
     hosts, device_type = local_world(nproc, cluster)
-    world_size, gpu = sum(hosts), device_type == "cuda"
-    rows = (4 if gpu else 1) * world_size if global_batch is None else global_batch
-    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes))
-    seq_len = seq_len or min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
-    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    world_size = sum(hosts)
+    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch}, "The job")
+    source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora)
+    seq_len, rows = job_size(source, world_size, device_type, seq_len, global_batch)
     source.check_length(seq_len, "The job")
     return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts)
 
@@ -131,7 +143,8 @@ def require_same(stored: dict[str, Any], current: dict[str, Any], problem: str, 
 def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
     """Another batch size is fine: the cost model scales by tokens."""
     stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
-    current = {key: request.identity()[key] for key in ("model", "model_fingerprint", "nproc", "seq_len", "precision")}
+    keys = "model", "model_fingerprint", "nproc", "seq_len", "precision", "lora"
+    current = {key: request.identity()[key] for key in keys}
     if profile.model_fingerprint == request.source.shape.fingerprint:
         del current["model"]
     stored["hosts"], current["hosts"] = profile.hardware.ranks_by_host, request.hosts

@@ -98,7 +98,7 @@ class Saboteur:
         self._before(save, "save_file", "save")
         self._before(save, "_snapshot", "snapshot")
         self._before(Trainer, "evaluate", "evaluation")
-        self._before(loop, "read_rows", "data")
+        self._before(loop, "as_batch", "data")
         self._before(loop, "save_model", "export")
         self._before(dist, "new_group", "connecting")
         self._before(elastic, "move", lambda _, source, *__: "transfer" if source.ndim > 1 else "")

@@ -12,8 +12,10 @@ import torch
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
 from benchmarks.speed import JOBS, RANKS
 from trainer import Plan, Trainer
-from trainer.data.order import read_rows
-from trainer.data.tokens import DataOptions, TokenFile, open_data
+from trainer.data.batches import Batches
+from trainer.data.corpus import Corpus, DataOptions, open_data
+from trainer.data.order import Order
+from trainer.data.sources import TRAINING, find_sources
 from trainer.models.source import find_model
 from trainer.run.identity import model_identity
 from trainer.workers.supervisor import Supervisor
@@ -26,13 +28,13 @@ def _timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _step_and_checks(worker: Worker, model: str, size: tuple[int, int], tokens: TokenFile) -> list[float]:
+def _step_and_checks(worker: Worker, model: str, size: tuple[int, int], tokens: Corpus) -> list[float]:
     """The checks' time is all of reading the rows and the batch, and of comparing the digests."""
-    ids, times_s = tokens.open(), []
+    batches, times_s = Batches(tokens, Order(len(tokens.span), size[1], size[0], 0, False)), []
     with Trainer(model, Plan(world_size=RANKS, default={"tp": RANKS})) as trainer:
 
         def check() -> None:
-            trainer._read({"input_ids": read_rows(ids, 0, size, 0, range(size[0]))})
+            trainer._read({"input_ids": batches.read(0).ids})
 
         for _ in range(7):
             torch.distributed.barrier()
@@ -48,7 +50,7 @@ def step(out: Path) -> Figures:
     from benchmarks import checks  # Workers cannot import the running script.
 
     np.save(out / "ids.npy", np.arange(2**20) % 1000)
-    tokens = open_data(out / "ids.npy", DataOptions(None, "", None, out), 1000, 1)
+    tokens, _ = open_data("ids", find_sources(str(out / "ids.npy"), TRAINING), DataOptions(1000, 1, out))
     with Supervisor() as supervisor:
         for name, (model, size, _) in JOBS.items():
             options = {"world_size": RANKS, "device_type": "cpu", "log": out / "log"}

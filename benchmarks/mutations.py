@@ -90,10 +90,10 @@ MUTATIONS = {
             "four_ranks",
         ),
         Mutation(
-            "a new world reads the data from its beginning",
+            "one rank reads the first step's rows at every step",
             "trainer/run/loop.py",
-            "self._rank, trainer.steps), False",
-            "self._rank, 0), False",
+            "self._batches.read(trainer.steps,",
+            "self._batches.read(trainer.steps * (self._rank > 0),",
             "autotune/test_recovery.py",
             "four_ranks",
         ),

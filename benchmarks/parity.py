@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from autotune import verify
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
+from tests.tiny import step_rows
 from trainer import Plan, Trainer
-from trainer.data.order import read_rows
 from trainer.step import fused_adamw
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
@@ -48,7 +48,7 @@ def fine_tune(name: str, folder: Path) -> Figures:
 
     optimizer, plain = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0.0, fused=True), []
     for step in range(STEPS):
-        batch = read_rows(np.load(folder / "ids.npy"), step * ROWS, (ROWS, SEQ_LEN), 0, range(ROWS))
+        batch = step_rows(np.load(folder / "ids.npy"), step, ROWS, SEQ_LEN)
         plain.append(_plain_step(model, optimizer, torch.from_numpy(batch)))
     difference = float(np.abs(np.subtract(losses, plain)).max())
     what = f"largest difference, as the loss goes from {plain[0]:.2f} to {plain[-1]:.2f}"

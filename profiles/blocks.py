@@ -19,16 +19,16 @@ from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import STATE_BYTES, Layout
+from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.source import ModelSource
 from trainer.parallel.batch import Batch
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.gradients import Gradients
+from trainer.parallel.gradients import Gradients, sum_of_squares
 from trainer.parallel.groups import Pending, ProcessGroups
 from trainer.parallel.model import ShardedModel, unwatched
 from trainer.parallel.update import update
-from trainer.parallel.world import DTYPES, default_precision
+from trainer.parallel.world import DTYPES, default_precision, weight_bytes
 from trainer.plan import RECOMPUTATIONS, StepOptions
 from trainer.step import fused_adamw
 from trainer.workers.process import is_out_of_memory
@@ -115,15 +115,17 @@ def _samples(
     worker: Worker, source: ModelSource, probe: Probe, seq_len: int, limit_bytes: int, hurry_at: float
 ) -> Iterator[BlockSample | OptimizerSample]:
     layout, device, comm = probe.layout, worker.device, MutedGroups(worker.rank)
-    elements = layout.elements(worker.rank)
-    require_within(STATE_BYTES * elements, limit_bytes)
+    require_within(layout.state_bytes(weight_bytes(device.type))[worker.rank], limit_bytes)
     skeleton = source.skeleton(1 + (layout.shape.blocks[-2].layer or 0))
     model = ShardedModel(skeleton, layout, comm, device, DTYPES[default_precision(device.type)])
     for master in model.zero.masters.values():
         master.detach().uniform_(-0.03, 0.03)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), comm, model.weight_grads)
     model.zero.adopt_gradients()
-    yield OptimizerSample(elements=elements, time_s=_time_optimizer(model, gradients))
+    if source.lora:
+        yield _time_one_tensor(device)
+    else:
+        yield OptimizerSample(elements=layout.elements(worker.rank), time_s=_time_optimizer(model, gradients))
 
     for rows in probe.rows:
         ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
@@ -151,6 +153,18 @@ def _time_optimizer(model: ShardedModel, gradients: Gradients) -> float:
         laps = dict(watch.laps_s())
         times.append(laps["gradients",] + laps["update",])
     return median(times[1:])
+
+
+def _time_one_tensor(device: torch.device) -> OptimizerSample:
+    """The cost model also takes the memory's speed from this, which an update of small adapters would not show."""
+    tensor = torch.nn.Parameter(torch.ones(2**26 if device.type == "cuda" else 2**22, device=device))
+    tensor.grad = torch.empty_like(tensor)
+    optimizer, watch = fused_adamw([tensor]), Stopwatch(device)
+    for _ in range(1 + REPEATS):
+        sum_of_squares(tensor.grad.fill_(1e-3))
+        optimizer.step()
+        watch.mark("update")
+    return OptimizerSample(elements=len(tensor), time_s=median(lap_s for _, lap_s in watch.laps_s()[1:]))
 
 
 def _measure_pass(

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
-from trainer.plan import Count, Positive, Recompute, Seconds
+from trainer.plan import Count, Lora, Positive, Recompute, Seconds
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
@@ -122,6 +122,7 @@ class Profile(Record):
     world_size: Count
     seq_len: Count
     global_batch: Count
+    lora: Lora | None = None
     precision: Literal["fp32", "bf16"]
     compiled: bool | None = None  # Whether the blocks ran fused.
     software: dict[str, str]

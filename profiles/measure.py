@@ -62,6 +62,7 @@ def measure_profile(
         world_size=world_size,
         seq_len=seq_len,
         global_batch=rows,
+        lora=source.lora,
         precision=default_precision(hardware.device_type),
         compiled=fused or None,
         software={package: version(package) for package in ("torch", "transformers")},

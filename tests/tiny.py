@@ -4,10 +4,12 @@ import copy
 import json
 from itertools import pairwise
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainer import Plan
+from trainer.data.order import shuffled
 from trainer.parallel import fusion
 
 SIZES = {
@@ -129,6 +131,13 @@ def random_batch(rng, rows, seq_len, padded=False):
     mask = torch.arange(seq_len) < torch.randint(2, seq_len + 1, (rows, 1), generator=generator)
     mask[1::2] = mask[1::2].flip(1)
     return {"input_ids": ids, "labels": labels.masked_fill(~mask, -100), "attention_mask": mask.long()}
+
+
+def step_rows(ids, step, rows, seq_len, seed=0):
+    """The batch of a run with --steps, as 86ca739 read it."""
+    sequences = ids[: len(ids) // seq_len * seq_len].reshape(-1, seq_len).astype(np.int64)
+    places = (divmod(step * rows + row, len(sequences)) for row in range(rows))
+    return sequences[[shuffled(place, len(sequences), f"{seed} {epoch}") for epoch, place in places]]
 
 
 def random_pipeline(rng, world_size, stages, layers):

@@ -6,14 +6,13 @@ import psutil
 import pynvml
 
 from trainer.errors import InputError
-from trainer.layout.shards import STATE_BYTES
 from trainer.models.source import ModelSource
 from trainer.units import format_bytes
 
 
 def require_room(source: ModelSource, world_size: int, rank_bytes: float, limit_bytes: int | None = None) -> None:
     """A user's `limit_bytes` above `rank_bytes` is taken at its word."""
-    if (least := STATE_BYTES * source.shape.elements // world_size) > max(rank_bytes, limit_bytes or 0):
+    if (least := source.shape.least_state_bytes // world_size) > max(rank_bytes, limit_bytes or 0):
         raise InputError(
             f"{source.name} has {source.shape.elements:,} parameters. Even cut over all {world_size} ranks, "
             f"its weights, gradients and optimizer state take {format_bytes(least)} a rank, and a rank has "

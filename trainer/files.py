@@ -91,12 +91,12 @@ def sync(*paths: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path at which to make a file or a folder, and renames it to `path` once it is whole."""
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden folder in which to make `path`. It removes those that killed writers of `path` have left."""
     prefix = f".{path.name[:100]}."
     for lock in path.parent.glob(f"{glob.escape(prefix)}*/{WRITING}"):
         with suppress(OSError):
-            if not is_claimed(lock.parent, WRITING):  # Its writer was killed.
+            if not is_claimed(lock.parent, WRITING):
                 shutil.rmtree(lock.parent)
     scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
     try:
@@ -104,14 +104,21 @@ def replacing(path: Path) -> Iterator[Path]:
             with suppress(OSError):  # Some file systems have no locks. Nothing is swept there.
                 fcntl.flock(held, fcntl.LOCK_EX)
                 os.rename(held.name, scratch / WRITING)
-            made = scratch / path.name
-            yield made
-            sync(made, *made.rglob("*"))
-            if made.is_dir() and path.is_dir():
-                path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
-            made.replace(path)
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path at which to make a file or a folder, and renames it to `path` once it is whole."""
+    with scratch_beside(path) as scratch:
+        made = scratch / path.name
+        yield made
+        sync(made, *made.rglob("*"))
+        if made.is_dir() and path.is_dir():
+            path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
+        made.replace(path)
 
 
 def set_aside(path: Path, name: str) -> Path:

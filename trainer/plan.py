@@ -13,6 +13,7 @@ from trainer.files import Record, parse_record, read_json
 MAX_WORLD_SIZE = 2**17
 MAX_STEP_TOKENS = 2**28
 MAX_FALLBACKS = 64
+MAX_LORA_RANK = 4096
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -84,6 +85,25 @@ class Stage(Record):
     layers: Count
 
 
+class Lora(Record):
+    """Low-rank adapters on a frozen model. It is part of the job, as the model is."""
+
+    rank: Annotated[int, Field(ge=1, le=MAX_LORA_RANK)]
+    alpha: Positive | None = None  # By default, twice the rank.
+    targets: Annotated[list[str], Field(min_length=1)] | None = None  # By default, every projection that can have one.
+
+
+def lora_of(rank: int | None, alpha: float | None, targets: str | None, base: Lora | None = None) -> Lora | None:
+    """From the command's options, over those of `base`."""
+    names = None if targets is None else sorted(set(targets.replace(",", " ").split()))
+    given = {key: value for key, value in (("rank", rank), ("alpha", alpha), ("targets", names)) if value is not None}
+    if not given:
+        return base
+    if rank is None and base is None:
+        raise InputError("--lora-alpha and --lora-targets go with --lora-rank. Give that too.")
+    return parse_record(Lora, (base.model_dump() if base else {}) | given, "LoRA")
+
+
 class Measured(Record):
     """Figures from the confirmation round. The uniform ones are absent when no uniform plan ran."""
 
@@ -152,6 +172,7 @@ class Plan(Record):
     world_size: Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
     seq_len: Annotated[int, Field(ge=2)] | None = None
     global_batch: Count | None = None
+    lora: Lora | None = None
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
@@ -178,7 +199,7 @@ class Plan(Record):
             raise ValueError(f"has {len(self.shares)} shares for {self.world_size} ranks. Give one for each rank.")
         lists = ("fallbacks", "alternatives")
         for name, index, other in ((n, i, plan) for n in lists for i, plan in enumerate(getattr(self, n) or ())):
-            for key in ("model", "seq_len", "global_batch", *lists):
+            for key in ("model", "seq_len", "global_batch", "lora", *lists):
                 if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
                     raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
         staged = [rank for stage in self.stages or () for rank in stage.ranks]

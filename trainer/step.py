@@ -21,6 +21,7 @@ from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import resolve
 from trainer.models.describe import describe, require_stock_ends
+from trainer.models.from_peft import from_peft, peft_key
 from trainer.models.identity import config_values
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, weightless_copy
@@ -63,11 +64,18 @@ def fused_adamw(params: list[nn.Parameter], lr: float = 1e-4) -> torch.optim.Opt
     return torch.optim.AdamW(params, lr=lr, weight_decay=0.0, fused=True)
 
 
+def _entries(shown: Any, trained: Any) -> dict[str, str | Tensor]:
+    """The keys of `shown`'s state_dict, each with its parameter's first name in `trained`, or else with its tensor."""
+    names = {tensor: name for name, tensor in trained.named_parameters()}
+    return {key: names.get(value) or value.detach() for key, value in shown.state_dict(keep_vars=True).items()}
+
+
 class Trainer:
     """Trains `model` under `plan`, to the same result as one process. Every rank makes every call.
 
-    `model` is a transformers causal LM, which is left unchanged and whose weights on rank 0 are the start, or anything
-    that `--model` takes. `optimizer` gets this rank's shards. `seed` decides dropout, and random start weights.
+    `model` is anything that `--model` takes, or a transformers causal LM, which may have peft's LoRA. An object is left
+    unchanged, and its weights on rank 0 are the start. `optimizer` gets this rank's shards. `seed` decides dropout, and
+    random start weights.
     """
 
     _checks_batches = True
@@ -85,14 +93,17 @@ class Trainer:
     ) -> None:
         check_arguments(plan, max_grad_norm, precision)
         if isinstance(model, str | os.PathLike):
-            model = find_model(model)
+            model = find_model(model, lora=plan.lora)
+        given, model = model, from_peft(model)
         self._layout = layout = resolve(plan, model.shape if isinstance(model, ModelSource) else describe(model))
         if isinstance(model, nn.Module):
             require_stock_ends(model)
+            if plan.lora and not layout.shape.adapters:
+                raise InputError(f"{plan._origin}: is for LoRA, but the model has no adapter. Pass a peft model.")
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
         self._device = device = self._find_device()
-        config, dtype = config_values(model.config), DTYPES[precision or default_precision(device.type)]
+        config, dtype = config_values(model.config, layout.shape), DTYPES[precision or default_precision(device.type)]
         limit = max_grad_norm and float(max_grad_norm)
         check_world(plan, layout, device, configs=config, seeds=seed, precisions=dtype, clipping_norms=limit)
         self._agreement = Agreement(device) if self._checks_batches and layout.world_size > 1 else None
@@ -102,9 +113,9 @@ class Trainer:
             skeleton, weights = model.start(seed, device)
         else:
             skeleton, weights = weightless_copy(model), model.named_parameters()
-        # The keys of the unsharded state_dict, each with its parameter's first name, or with its buffer.
-        names = {tensor: name for name, tensor in skeleton.named_parameters()}
-        self._entries = {key: names.get(value, value) for key, value in skeleton.state_dict(keep_vars=True).items()}
+        self._entries = _entries(skeleton, skeleton) if given is model else _entries(given, model)
+        if isinstance(model, ModelSource) and model.lora:
+            self._entries = {peft_key(key, layout.shape): entry for key, entry in self._entries.items()}
         buckets = gradient_buckets(layout)
         self._comm = ProcessGroups(device, *communicators(layout, buckets), self._transport)
         connect_edges(layout, self._comm, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
@@ -218,7 +229,7 @@ class Trainer:
             self._agreement.settle(bool(self._comm.total(found.new_full((1,), differs))))
         return found
 
-    def evaluate(self, batch: Mapping[str, Any], *, local: bool = False) -> float:
+    def evaluate(self, batch: Mapping[str, Any] | Batch, *, local: bool = False) -> float:
         """The mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
         whole, differs = self._read(batch, local)
         loss = self._pipeline.evaluate(whole).sum(dtype=torch.float64)

@@ -23,6 +23,11 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a sea
 Storage = Annotated[
     str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
 ]
+LoraRank = Annotated[int | None, Option(help="Freeze the model, and train LoRA adapters of this rank.")]
+LoraAlpha = Annotated[float | None, Option(help="The adapters' scale is this over the rank. Default: twice the rank.")]
+LoraTargets = Annotated[
+    str | None, Option(help="The projections that get adapters, such as q_proj,v_proj. Default: all, but not experts.")
+]
 HARDWARE_HELP = "a100-sxm, h100-sxm, h200-sxm, b200, l40s, or a file from `autotune profile`."
 HardwareName = Annotated[str, Option(metavar="NAME_OR_PROFILE", help=HARDWARE_HELP)]
 NodeSize = Annotated[int | None, Option(help="GPUs in a host. Default: 8, or the profile's.")]
@@ -32,7 +37,15 @@ Limit = Annotated[str | None, Option(help="For each rank, such as 70GiB. Default
 Tokens = Annotated[str | None, Option(help="A token budget, such as 15T or 2e12, to give the days for.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 # A second value overrides most options, as wrapper scripts expect. For these, it may be meant as an addition.
-SINGLE = ("--data", "--eval-data", "--text-column", "--families", "--start-from", "--links", "--trace")
+SINGLE = (
+    "--lora-targets",
+    "--config",
+    "--text-column",
+    "--families",
+    "--start-from",
+    "--links",
+    "--trace",
+)
 
 
 def refuse_repeats(arguments: Sequence[str]) -> None:

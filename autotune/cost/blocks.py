@@ -99,7 +99,8 @@ class BlockCosts:
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
         # With an auxiliary loss, all passes but one have a second forward, with no head.
         forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
-        copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.held.max()
+        copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.gathered.max()
+        scatters = used is own and own.elements.held.any()
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
             distinct = {
@@ -116,7 +117,7 @@ class BlockCosts:
                 gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
                 parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
-                parts_s["zero",] += count * copy_s * (2 if layer else 1 if used is own else 0)
+                parts_s["zero",] += count * copy_s * [layer, scatters].count(True)
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
             parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
@@ -201,26 +202,33 @@ class BlockCosts:
 
     def _weight_cost(self, name: str, groups: Groups, zero: int) -> _Weights:
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop
-        by_holders: dict[tuple[tuple[int, ...], bool], int] = defaultdict(int)
-        times, (whole, staged, held, owned) = np.zeros((3, world)), np.zeros((4, world))
+        by_holders: dict[tuple[tuple[int, ...], bool, bool], int] = defaultdict(int)
+        times, elements = np.zeros((3, world)), Elements(*np.zeros((7, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
         replicas = groups * 2 if self._topology.mean_copies > 1 else groups  # Only whether there are several matters.
         for param in block.params:
             found, cut = pieces(split_of(block).holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
             alike = held_alike(found)
             for span, holders in found:
-                by_holders[holders, cut] += param.elements(span)
-                summed = count_of(holders) > 1 and not cut
-                staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
-        for (holders, cut), count in by_holders.items():
-            ranks = list(holders)
+                by_holders[holders, cut, param.trainable] += param.elements(span)
+                summed = count_of(holders) > 1 and param.trainable and not cut
+                elements.staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
+        for (holders, cut, trained), count in by_holders.items():
+            ranks, share = list(holders), count / count_of(holders)
             if cut:
-                held[ranks] += count
-                owned[ranks] += count / count_of(holders)
-                times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
                 times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * count)
-            else:
-                whole[ranks] += count
+            if cut and trained:
+                elements.held[ranks] += count
+                elements.owned[ranks] += share
+                times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
+            elif cut:
+                elements.frozen_gathered[ranks] += count
+                elements.frozen_sent[ranks] += share
+                elements.frozen[ranks] += share
+            elif trained:
+                elements.whole[ranks] += count
                 bucket = max(count, BUCKET_ELEMENTS)  # Small pieces share a bucket, and its latency.
                 times[0, ranks] += time_s("all_reduce", holders, 4 * bucket) * count / bucket
-        return _Weights(Elements(whole, staged, held, owned), *times.max(1))
+            else:
+                elements.frozen[ranks] += count
+        return _Weights(elements, *times.max(1))

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.layout.shape import Kind
-from trainer.layout.shards import STATE_BYTES
+from trainer.layout.shape import STATE_BYTES, Kind
 
 # The loss; the backward of the last MLP and attention, and of the first; the embedding's; the end of the step.
 MOMENTS = LOSS, LAST_MLP, LAST_ATTN, FIRST_MLP, FIRST_ATTN, EMBED, END = range(7)
@@ -23,6 +22,14 @@ class Elements:
     staged: np.ndarray  # Those of them that are copied to be summed.
     held: np.ndarray  # Under ZeRO.
     owned: np.ndarray
+    # The fields above count only what is trained.
+    frozen: np.ndarray  # Those that it keeps: outside ZeRO, or as their owner.
+    frozen_gathered: np.ndarray  # Under ZeRO, those that it holds,
+    frozen_sent: np.ndarray  # and those of them that it owns.
+
+    @property
+    def gathered(self) -> np.ndarray:
+        return self.held + self.frozen_gathered
 
 
 def whole_bytes(token_bytes: int) -> int:
@@ -43,7 +50,7 @@ def footprint(
     (saved, peak), first, third = activations, zero == 1, zero == 3
     kept = 4 * own.held if first and accumulating else 0  # Stage 1's gradients, between passes.
     lent = 4 if token_bytes == 4 else 0  # At stage 1 an fp32 shard repeats its master, which has no memory in a step.
-    lasting = whole_bytes(token_bytes) * own.whole
+    lasting = whole_bytes(token_bytes) * own.whole + token_bytes * own.frozen
     landed = 4 * own.staged  # The change at the end of its last backward.
     if third:
         lasting = lasting + STATE_BYTES * own.owned
@@ -55,7 +62,8 @@ def footprint(
     held[END] += landed
 
     cut = tied or own
-    weights, arriving = (token_bytes * cut.held, token_bytes * (cut.held + cut.owned)) if third else (0, 0)
+    weights = token_bytes * cut.gathered if third else 0
+    arriving = token_bytes * (cut.gathered + cut.owned + cut.frozen_sent) if third else 0
     gradient, scattering = (4 * cut.held if third or not accumulating else 0), 8 * own.held
     if kind == "embed":
         held[:END] += saved

@@ -137,6 +137,8 @@ class PlannedCluster:
                 f"{self._given.name} is the profile of {profile.model} at {profile.seq_len} tokens a sequence, and "
                 f"this is {source.name} at {seq_len}. Make a profile for this job."
             )
+        if profile.lora != source.lora:
+            raise InputError(f"{self._given.name} was measured with other LoRA options. Make a profile for this job.")
         if self._as_measured(world_size):
             return replace(Topology.of(profile), hosts=self.hosts(world_size))
         return Topology(_Extended(profile, self.network, self._inside_refitted), self.hosts(world_size))

@@ -93,7 +93,7 @@ class CostModel:
         parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
         parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
         parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
-        if self._shape.tied:
+        if self._shape.tied and self._shape.blocks[0].params[0].trainable:
             groups = [*layout.groups["embed"], *layout.groups["head"]]
             shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
             parts_s[GRADIENT] += self._topology.replicas_s(
@@ -114,7 +114,10 @@ class CostModel:
             passing[block.kind] = np.maximum(passing.get(block.kind, cost.passing_bytes), cost.passing_bytes)
             if block.kind == "head" and self._shape.tied and index:  # This stage has a copy of its own.
                 elements = np.array([len(layout.units(block, r)) for r in layout.stages[index]]) * self._shape.hidden
-                held = held + whole_bytes(self._lookup.token_bytes) * elements
-                parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
+                if self._shape.blocks[0].params[0].trainable:
+                    held = held + whole_bytes(self._lookup.token_bytes) * elements
+                    parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
+                else:
+                    held = held + self._lookup.token_bytes * elements
         parts_s[GRADIENT] += float(backlog_s.max())
         return dict(parts_s), int((held + sum(passing.values())).max())

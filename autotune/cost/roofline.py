@@ -30,6 +30,7 @@ MEMORY = 0.8  # and the share of the memory's bandwidth that a kernel reaches.
 class Arithmetic:
     def __init__(self, source: ModelSource, seq_len: int) -> None:
         self.shape, self._config, self._seq_len = source.shape, source.config, seq_len
+        self.trained = not source.lora  # Whether the matrices get gradients. The adapters' own products are left out.
         self.blocks = {block.name: block for block in source.shape.blocks}
         self.shard = cache(lambda name, units: self._shard(self.blocks[name], units))
 
@@ -57,7 +58,7 @@ class Arithmetic:
     def token_flops(self) -> float:
         """Forward and backward, with causal attention and no recomputation."""
         whole = (self.shard(name, block.units) for name, block in self.blocks.items())
-        return 6 * sum(shard.used + shard.scores for shard in whole)
+        return 2 * sum((3 if self.trained else 2) * shard.used + 3 * shard.scores for shard in whole)
 
 
 class Roofline(HardwareCosts):
@@ -75,16 +76,20 @@ class Roofline(HardwareCosts):
         """Norms, activations and the loss are fused. Each pass reads the weights, and adds to fp32 gradients."""
         shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
         products_s = tokens * (shard.used + shard.scores / ATTENTION) * self._product_s
+        frozen = not self._arithmetic.trained
         moved = 8 * hidden * tokens / degree
         if block == "embed":
             return np.array([6, 16]) * hidden * tokens * self._byte_s
         if block == "head":  # Its gradients come with the loss, a chunk at a time.
             chunks = -(-tokens // loss_chunks(1, hidden)[0].stop)
             loss_bytes = 6 * units * tokens + 12 * shard.weights * chunks
+            if frozen:
+                products_s, loss_bytes = products_s * 2 / 3, loss_bytes - 8 * shard.weights * chunks
             return np.array([3 * products_s + (moved + loss_bytes) * self._byte_s, 2 * moved * self._byte_s])
         moved += 2 * tokens * (shard.inputs + shard.output + 4 * shard.experts * hidden)
-        moved_s = (np.array([1, 2]) * moved + np.array([2, 10]) * shard.weights * bool(tokens)) * self._byte_s
-        return np.array([1, 2]) * products_s + moved_s
+        weight_bytes = np.array([2, 2 if frozen else 10]) * (shard.weights if tokens else 0)
+        saved_s = np.array([0, tokens * shard.used * self._product_s if frozen else 0])
+        return np.array([1, 2]) * products_s - saved_s + (np.array([1, 2]) * moved + weight_bytes) * self._byte_s
 
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
         own = self._arithmetic.blocks[block]

@@ -56,7 +56,7 @@ def ways(space: Space, stages: int) -> Iterator[list[Strategy]]:
     degrees = [degree for degree in degrees if degree < smallest or not space.surviving]
     for degree, micro_batches in product(degrees, space.micro_batch_options):
         ends = {degree} if space.surviving else {degree, max(degrees)}
-        zeros = (0, 1) if space.has_replicas(degree, smallest) and not space.surviving else (0,)
+        zeros = space.zero_stages[:-1] if space.has_replicas(degree, smallest) and not space.surviving else (0,)
         for end in sorted(ends) if micro_batches > 1 else ():
             savings = (BlockOptions(recompute=way, zero=zero) for way, zero in product(RECOMPUTATIONS, zeros))
             yield [_alike(space, BlockStrategy(degree, saving), end, micro_batches) for saving in savings]

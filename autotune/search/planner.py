@@ -15,7 +15,6 @@ from autotune.search.space import Space, micro_batch_counts
 from autotune.strategy import Strategy
 from profiles.degrees import host_ranks, hosts_of, stage_groups, world_degrees
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import STATE_BYTES
 
 MOST_STAGES, WIDEST = 64, 32  # A group may span hosts up to so many ranks.
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would cut the tokens in too many ways.
@@ -96,7 +95,7 @@ class Planner:
         )
 
     def fits(self) -> bool:
-        if STATE_BYTES * self._shape.elements > self._limit_bytes * self._world_size:
+        if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
             return False
         frugal = (
             (stages, savings[-1]) for stages in self._stage_counts for savings in ways(self._world(stages)[0], stages)

@@ -61,6 +61,7 @@ class Space:
         self._folded = folded
         self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
         self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
+        self.zero_stages = (0, 3) if shape.adapters else (0, 1, 3)  # Stage 1 cuts only what frozen weights lack.
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
         for blocks in shape.classes.values():
@@ -88,7 +89,7 @@ class Space:
             BlockStrategy(degree, BlockOptions(recompute=recompute, zero=zero))
             for degree in cls.degrees
             for recompute in (RECOMPUTATIONS if cls.kind in ("attn", "mlp") else [False])
-            for zero in ((0, 1, 3) if self.has_replicas(degree, self.world_size) and not self.surviving else [0])
+            for zero in (self.zero_stages if self.has_replicas(degree, self.world_size) and not self.surviving else [0])
         ]
 
     def strategy(self, by_class: Iterable[Iterable[BlockStrategy]], micro_batches: int = 1) -> Strategy:

@@ -9,8 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autotune.report.run_log import RunLog
-from tests.tiny import make_model
-from trainer.data.order import read_rows
+from tests.tiny import make_model, step_rows
 
 
 def metrics(folder):
@@ -38,7 +37,7 @@ def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
     optimizer = torch.optim.AdamW([{"params": matrices, "weight_decay": 5}, {"params": vectors, "weight_decay": 0}])
     losses, evaluated, rates = [], {}, [5e-4, 1e-3, 5.5e-4, 1e-4, 1e-4]
     for step, rate in enumerate(rates):
-        ids = torch.from_numpy(read_rows(np.load(tmp_path / "ids.npy"), 4 * step, (4, 8), 0, range(4)))
+        ids = torch.from_numpy(step_rows(np.load(tmp_path / "ids.npy"), step, 4, 8))
         optimizer.zero_grad()
         losses.append(reference(ids, labels=ids).loss)
         losses[-1].backward()

@@ -64,7 +64,7 @@ class TrainingState:
             after = on_rank_zero(param.whole, self.layout.world_size)
             target = tensor.new_empty(param.shape_of(*after[dist.get_rank()]))
             move(self._transport, tensor, self._owners[name], target, after, param.dim)
-            joined[name] = target.cpu()
+            joined[name] = target.cpu().float()
         return joined
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Training data: one flat run of token ids, memory-mapped. See docs/reference/training.md."""
+"""Training data: from what `--data` names to each step's batch. See docs/reference/data.md."""

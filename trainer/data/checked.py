@@ -3,7 +3,11 @@
 import os
 import weakref
 import zlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ import numpy as np
 from trainer.errors import RunError
 
 LEAST_BLOCK, LARGEST_BLOCK, MOST_BLOCKS = 2**12, 2**22, 2**20
+MOST_OPEN = 128
 ALWAYS_CHECKED = 2**16  # Larger blocks are dear to read for one row, so only a file that has been touched is checked.
 
 
@@ -66,10 +71,37 @@ class CheckedIds:
     def hold(self) -> int:
         if self._descriptor is None:
             self._descriptor = os.open(self._path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+            self._close = weakref.finalize(self, os.close, self._descriptor)
         return self._descriptor
+
+    def let_go(self) -> None:
+        if self._descriptor is not None:
+            self._descriptor = None
+            self._close()
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         size = self._dtype.itemsize
         content = os.pread(self.hold(), (stop - start) * size, self._offset + start * size)
         return np.frombuffer(content, self._dtype, len(content) // size)
+
+
+class JoinedIds:
+    """A span of several files' ids, end to end. Only the first files stay open, since a process may open few."""
+
+    def __init__(self, files: Sequence[CheckedIds], span: range) -> None:
+        self._files, self._span, self._starts = files, span, [0, *accumulate(map(len, files))]
+        for file in files[:MOST_OPEN]:
+            with suppress(OSError):  # The first read reports it.
+                file.hold()
+
+    def __len__(self) -> int:
+        return len(self._span)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        wanted, found = self._span[part], []
+        for index in range(bisect_right(self._starts, wanted.start) - 1, bisect_right(self._starts, wanted.stop - 1)):
+            file, start = self._files[index], self._starts[index]
+            found.append(file[max(wanted.start - start, 0) : wanted.stop - start].astype(np.int64))
+            if index >= MOST_OPEN:
+                file.let_go()
+        return np.concatenate(found)

@@ -1,11 +1,10 @@
-"""Which tokens a step trains on. That depends on the seed and the step alone, and takes no memory to know."""
+"""Which rows a step trains on. That depends on the seed and the step alone, and takes no memory to know."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-
-from trainer.data.checked import CheckedIds
 
 ROUNDS = 4
 
@@ -25,15 +24,38 @@ def shuffled(index: int, count: int, key: str) -> int:
             return index
 
 
-def read_rows(ids: CheckedIds, first: int, size: tuple[int, int], seed: int, needed: Sequence[int]) -> np.ndarray:
-    """A batch, from place `first` in an endless run of shuffled epochs. Rows that are not `needed` stay zero."""
-    batch, seq_len = np.zeros(size, np.int64), size[1]
-    sequences = len(ids) // seq_len
-    for row in needed:
-        epoch, place = divmod(first + row, sequences)
-        start = shuffled(place, sequences, f"{seed} {epoch}") * seq_len
-        batch[row] = ids[start : start + seq_len]
-    return batch
+@dataclass(frozen=True)
+class Order:
+    """Endless epochs, each in an order of its own."""
+
+    tokens: int
+    seq_len: int
+    batch: int
+    seed: int
+    whole_epochs: bool  # If not, a step may span two epochs, and the tokens after the last full row are left out.
+
+    @property
+    def full_rows(self) -> int:
+        return self.tokens // self.seq_len
+
+    @property
+    def rows(self) -> int:
+        return self.full_rows + (self.whole_epochs and self.tokens % self.seq_len > 1)  # One token has no label.
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return -(-self.rows // self.batch)
+
+    def size(self, step: int) -> int:
+        """Steps count from 0 here."""
+        return min(self.batch, self.rows - step % self.steps_in_epoch * self.batch) if self.whole_epochs else self.batch
+
+    def row(self, step: int, index: int) -> int:
+        if self.whole_epochs:
+            epoch, place = step // self.steps_in_epoch, step % self.steps_in_epoch * self.batch + index
+        else:
+            epoch, place = divmod(step * self.batch + index, self.rows)
+        return shuffled(place, self.full_rows, f"{self.seed} {epoch}") if place < self.full_rows else place
 
 
 def random_batches(vocabulary: int, rows: int, seq_len: int, seed: int, first_step: int = 0) -> Iterator[np.ndarray]:

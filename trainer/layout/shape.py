@@ -11,6 +11,7 @@ from typing import Literal
 from trainer.errors import InputError
 from trainer.families import BUILT_IN, Family
 
+STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
     "embed": "vocabulary rows",
@@ -41,6 +42,7 @@ class Param:
     dim: int = 0
     segments: tuple[Segment, ...] = ()  # None: every rank holds the whole parameter.
     trainable: bool = True
+    lora_scale: float | None = None  # For an adapter's A and B: the factor on their product.
 
     @property
     def whole(self) -> range:
@@ -49,7 +51,11 @@ class Param:
     @property
     def is_matrix(self) -> bool:
         """Whether it is one of a block's large weights, which are cut, and which compute takes in its own precision."""
-        return bool(self.segments) and len(self.shape) > 1
+        return bool(self.segments) and len(self.shape) > 1 and not self.is_adapter
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.lora_scale is not None
 
     def spans(self, units: range, total_units: int) -> tuple[range, ...]:
         """The indices along `dim` that these units need. A shard stores its spans end to end."""
@@ -143,6 +149,23 @@ class ModelShape:
         return sum(param.elements(param.whole) for block in self.blocks for param in block.params)
 
     @cached_property
+    def trained_elements(self) -> int:
+        return sum(param.elements(param.whole) for block in self.blocks for param in block.params if param.trainable)
+
+    @property
+    def least_state_bytes(self) -> int:
+        """Over all ranks, under any plan and in any precision."""
+        return STATE_BYTES * self.trained_elements + 2 * (self.elements - self.trained_elements)
+
+    @cached_property
+    def adapters(self) -> tuple[Param, ...]:
+        return tuple(param for block in self.blocks for param in block.params if param.is_adapter)
+
+    def has_master(self, param: Param) -> bool:
+        """Whether it is kept in fp32. The frozen matrices under adapters are kept only in the compute's precision."""
+        return param.trainable or not (self.adapters and param.is_matrix)
+
+    @cached_property
     def classes(self) -> dict[str, tuple[Block, ...]]:
         """Identical blocks, which cost the same, under the name of the first of them."""
         alike: dict[object, list[Block]] = {}
@@ -152,10 +175,11 @@ class ModelShape:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for models that differ only in their weights. Stored in plans and profiles, so it must not change."""
-        shapes = [(block.kind, block.units, sorted(param.shape for param in block.params)) for block in self.blocks]
+        """Equal for models that differ only in weights and adapters. It is stored, so it must not change."""
+        shapes = [(b.kind, b.units, sorted(p.shape for p in b.params if not p.is_adapter)) for b in self.blocks]
         return hashlib.sha256(repr((self.family, self.tied, shapes)).encode()).hexdigest()[:16]
 
     @property
     def summary(self) -> str:
-        return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {self.elements:,} parameters"
+        lora = f", of which LoRA trains {self.trained_elements:,}" if self.adapters else ""
+        return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {self.elements:,} parameters{lora}"

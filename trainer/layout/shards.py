@@ -10,12 +10,11 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
-from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
+from trainer.layout.shape import STATE_BYTES, UNIT_NAMES, Block, ModelShape, Param
 from trainer.layout.splits import split_of
 from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options
 from trainer.units import counted
 
-STATE_BYTES = 16  # For each element that a rank holds: the weight, its gradient and AdamW's two moments, in fp32.
 PLAIN = BlockOptions()
 
 
@@ -137,9 +136,7 @@ class Layout:
         """The first of each set of parameters that are cut in the same way, with the size of that set."""
         first: dict[object, str] = {}
         return Counter(
-            first.setdefault(
-                (p.shape, p.dim, p.segments, b.kind, b.units, self.groups[b.name], self.zero_of(name)), name
-            )
+            first.setdefault((replace(p, name=""), b.kind, b.units, self.groups[b.name], self.zero_of(name)), name)
             for name, (b, p) in self.params.items()
         )
 
@@ -160,9 +157,12 @@ class Layout:
         for name, count in self._alike.items():
             param = self.params[name][1]
             copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
+            each = STATE_BYTES if param.trainable else 4
+            if not self.shape.has_master(param):
+                each, copied = weight_bytes, False
             for rank, (held, owned) in enumerate(zip(self.holdings(name), self.owners(name), strict=True)):
                 copy = param.elements(*held) if copied else 0
-                totals[rank] += count * (STATE_BYTES * param.elements(*owned) + weight_bytes * copy)
+                totals[rank] += count * (each * param.elements(*owned) + weight_bytes * copy)
         return totals
 
     def elements(self, rank: int) -> int:

@@ -100,6 +100,8 @@ class TensorParallel(Split):
         if phase == "forward":
             return [gather(own, 0), *norms, scatter(0, own)]
         first, last = gather(0, 2 * own), scatter(projected + own, 0)
+        if not block.params[0].trainable:  # No weight's gradient fills the waits.
+            first, last = gather(0, own), scatter(own, 0)
         if options.recompute == "light":  # Only the input projections' weight gradients need the tokens again.
             return [first, *norms, gather(projected - own, 0), last]
         return [first, gather(), *norms, *norms, last] if options.recompute else [first, *norms, last]

@@ -1,5 +1,6 @@
 """Reads a model's shape from its built modules. Config fields can disagree with those, so they are not used."""
 
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.errors import InputError
 from trainer.families import Attention, Experts, Family, Mlp, family_of
 from trainer.layout.shape import Block, ModelShape, Param, Segment
+from trainer.models.lora import Adapted
 
 
 def describe(model: Any) -> ModelShape:
@@ -103,7 +105,8 @@ class _Reader:
                 )
             return Segment(width // size, size)
 
-        for weight, bias, dim in (_projection(module, path) for path in table.inputs):
+        for path in table.inputs:
+            weight, _, dim = _projection(module, path)
             width = weight.shape[dim]
             if table.fused == "by_head":
                 segments = [Segment(heads, width // heads)]
@@ -111,7 +114,7 @@ class _Reader:
                 segments = [Segment(heads, size), *[segment((width - heads * size) // 2)] * 2]
             else:
                 segments = [segment(width)]
-            params += self._input(weight, bias, dim, segments)
+            params += self._input(module, path, segments)
         for weight in (module.get_parameter(f"{path}.weight") for path in table.spanning_norms):
             params.append(self._param(weight, 0, segment(len(weight))))
         params += self._uncut(layer, table)
@@ -122,8 +125,8 @@ class _Reader:
     def _mlp(self, index: int, layer: nn.Module, table: Mlp) -> Block:
         module = layer.get_submodule(table.module)
         channels, params = self._output(module, table, 1)
-        for weight, bias, dim in (_projection(module, path) for path in table.inputs):
-            params += self._input(weight, bias, dim, [Segment(channels, 1)] * (2 if table.fused else 1))
+        for path in table.inputs:
+            params += self._input(module, path, [Segment(channels, 1)] * (2 if table.fused else 1))
         if isinstance(table, Experts):
             self._experts = params[0].shape[0]
             params += self._whole([module.get_submodule(table.router)])
@@ -133,10 +136,20 @@ class _Reader:
         weight, bias, out_dim = _projection(module, table.output)
         dim = weight.ndim - 1 if out_dim == weight.ndim - 2 else 0
         units = weight.shape[dim] // size
-        return units, [self._param(weight, dim, Segment(units, size)), *([] if bias is None else [self._param(bias)])]
+        params = [self._param(weight, dim, Segment(units, size)), *([] if bias is None else [self._param(bias)])]
+        return units, params + self._adapter(module, table.output, [Segment(units, size)], [])
 
-    def _input(self, weight: Any, bias: Any, dim: int, segments: list[Segment]) -> list[Param]:
-        return [self._param(weight, dim, *segments), *([] if bias is None else [self._param(bias, 0, *segments)])]
+    def _input(self, module: nn.Module, path: str, segments: list[Segment]) -> list[Param]:
+        weight, bias, dim = _projection(module, path)
+        params = [self._param(weight, dim, *segments), *([] if bias is None else [self._param(bias, 0, *segments)])]
+        return params + self._adapter(module, path, [], segments)
+
+    def _adapter(self, module: nn.Module, path: str, inputs: list[Segment], outputs: list[Segment]) -> list[Param]:
+        """The matrix on the projection's cut side is cut with it. Every rank holds the other."""
+        if not isinstance(found := attrgetter(path)(module), Adapted):
+            return []
+        pair = self._param(found.lora_A, 1, *inputs), self._param(found.lora_B, 0, *outputs)
+        return [replace(param, lora_scale=found.lora_scale) for param in pair]
 
     def _uncut(self, layer: nn.Module, table: Attention | Mlp) -> list[Param]:
         module = layer.get_submodule(table.module)

@@ -4,17 +4,18 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import transformers
 
-from trainer.layout.shape import Param
+from trainer.layout.shape import ModelShape, Param
 from trainer.models.source import ModelSource
 from trainer.models.stored import StoredTensor, stretches
 
-VERSION = "transformers_version"
+VERSION, LORA_SCALE = "transformers_version", "lora_scale"
 # These say where a config came from, or how to run the model. They do not change what it computes.
 IGNORED = re.compile(
     r"^_|^(torch_)?dtype$|^(architectures|auto_map|use_cache|id2label|label2id|return_dict|initializer_range)\b"
@@ -24,8 +25,8 @@ IGNORED = re.compile(
 ADJUSTABLE = re.compile(r"drop|jitter|aux_loss|output_router_logits|_token_id$|^max_position_embeddings$|^n_positions$")
 
 
-def config_values(config: Any) -> dict[str, str]:
-    """Flat, with the defaults filled in, and each value as JSON."""
+def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
+    """Flat, with the defaults filled in, and each value as JSON. It has the adapters' usual scale, and any other."""
 
     def flatten(fields: dict[str, Any], prefix: str) -> dict[str, str]:
         flat = dict[str, str]()
@@ -39,6 +40,9 @@ def config_values(config: Any) -> dict[str, str]:
         return flat
 
     flat = flatten(json.loads(json.dumps(config.to_dict(), default=str)), "")
+    if scales := {param.name.rpartition(".")[0]: repr(float(param.lora_scale or 0)) for param in shape.adapters}:
+        ((flat[LORA_SCALE], _),) = Counter(scales.values()).most_common(1)
+        flat |= {f"{LORA_SCALE}.{path}": scale for path, scale in scales.items() if scale != flat[LORA_SCALE]}
     return {key: flat[key] for key in sorted(flat) if not IGNORED.search(key)} | {VERSION: transformers.__version__}
 
 
@@ -56,7 +60,7 @@ def weight_digests(source: ModelSource) -> dict[str, str]:
     """Of each parameter's values in fp32, so the format of the files does not count. Random weights have none."""
     if source.folder is None:
         return {}
-    params = {param.name: param for block in source.shape.blocks for param in block.params}
+    params = {param.name: param for block in source.shape.blocks for param in block.params if not param.is_adapter}
     weights = dict(source.start(0, torch.device("cpu"))[1])
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         return dict(zip(params, pool.map(lambda name: _digest(params[name], weights[name]), params), strict=True))

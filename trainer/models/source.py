@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,10 @@ from trainer.families import family_of
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
+from trainer.models.lora import add_adapters, completed, new_adapters
 from trainer.models.stored import INDEX, SINGLE, StoredTensor, index_weights, require_all, require_tied, weight_files
 from trainer.models.weights import Weights, build_skeleton, random_weights
+from trainer.plan import Lora
 
 MAX_LAYERS = 1024
 ADAPTER = "adapter_config.json"
@@ -68,6 +71,13 @@ class ModelSource:
     trusted: bool  # Whether code that comes with the model may run.
     generation: Any  # The generation settings, to save with the trained model.
     stored: dict[str, StoredTensor] | None = None  # Where each parameter is, if it can be read by slices.
+    lora: Lora | None = None  # With its defaults spelled out.
+
+    def with_lora(self, lora: Lora | None) -> "ModelSource":
+        if lora is None:
+            return self
+        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape.table))
+        return replace(adapted, shape=describe(adapted.skeleton()))
 
     @property
     def label(self) -> str:
@@ -113,21 +123,25 @@ class ModelSource:
         if layers:
             config = copy.deepcopy(config)
             config.num_hidden_layers = layers
-        return build_skeleton(self.model_class, config)
+        skeleton = build_skeleton(self.model_class, config)
+        return add_adapters(skeleton, self.shape.table, self.lora) if self.lora else skeleton
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
         """A skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
+        return skeleton, chain(self._base_weights(skeleton, seed, device, shape), new_adapters(shape, seed))
+
+    def _base_weights(self, skeleton: Any, seed: int, device: torch.device, shape: ModelShape) -> Weights:
         if self.folder is None:
             # From a second skeleton: the first is cut into shards before these are drawn.
-            return skeleton, random_weights(self.skeleton(), shape, seed, device)
-        names = [param.name for block in shape.blocks for param in block.params]
+            return random_weights(build_skeleton(self.model_class, self.config), shape, seed, device)
+        names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
         if self.stored:
-            return skeleton, ((name, self.stored[name]) for name in names)
+            return ((name, self.stored[name]) for name in names)
         stored, _ = _open_pretrained(self.folder, self.model_class, self.config)
         for name in dict(skeleton.named_buffers()).keys() & stored.state_dict().keys():
             skeleton.get_buffer(name).copy_(stored.get_buffer(name))
-        return skeleton, ((name, stored.get_parameter(name)) for name in names)
+        return ((name, stored.get_parameter(name)) for name in names)
 
 
 def find_model(
@@ -135,6 +149,7 @@ def find_model(
     weights: bool = True,
     trust_remote_code: bool = False,
     before_download: Callable[[ModelSource], None] = lambda _: None,
+    lora: Lora | None = None,
 ) -> ModelSource:
     """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights.
 
@@ -175,22 +190,27 @@ def find_model(
     source = ModelSource(
         name, model_class, config, describe(skeleton), folder, trust_remote_code, skeleton.generation_config
     )
+    adapted = source.with_lora(lora)
     if not (weights and folder):
-        return source
+        return adapted
     if not os.path.exists(name):
-        before_download(source)
+        before_download(adapted)
         _download_weights(name, folder)
         _require_no_adapter(name, folder)
-    return _with_weights(source, folder, skeleton)
+    return replace(_with_weights(source, folder, skeleton), lora=adapted.lora, shape=adapted.shape)
+
+
+def with_generation_config(source: ModelSource) -> ModelSource:
+    try:
+        return replace(source, generation=GenerationConfig.from_pretrained(source.name)) if source.folder else source
+    except (OSError, ValueError, TypeError) as error:
+        if source.folder and (source.folder / "generation_config.json").exists():
+            warnings.warn(f"{source.name}: generation_config.json is left out: {one_line(error)}", stacklevel=4)
+        return source
 
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
-    name, table = source.name, source.shape.table
-    try:
-        source = replace(source, generation=GenerationConfig.from_pretrained(name))
-    except (OSError, ValueError, TypeError) as error:
-        if (folder / "generation_config.json").exists():
-            warnings.warn(f"{name}: generation_config.json is left out: {one_line(error)}", stacklevel=3)
+    name, table, source = source.name, source.shape.table, with_generation_config(source)
     elsewhere = getattr(source.config, "transformers_weights", None)
     if not elsewhere and (folder / SINGLE).exists() and (folder / INDEX).exists():
         warnings.warn(f"{name}: has both {SINGLE} and {INDEX}. Only the first is read.", stacklevel=3)

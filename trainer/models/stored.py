@@ -110,6 +110,13 @@ def _spellings(
         ]
 
 
+def as_stored(param: Param, values: Tensor, shape: ModelShape) -> Iterator[tuple[str, Tensor]]:
+    """Under the keys of the family's own files, which other programs expect."""
+    spellings = list(_spellings(param, param.name, shape, ""))
+    for key, _, span, expert in spellings[3] if spellings[3:] else spellings[1]:
+        yield key, values if expert is None else values.narrow(param.dim, span.start, len(span))[expert]
+
+
 def require_tied(origin: object, equal: bool) -> None:
     if not equal:
         raise InputError(

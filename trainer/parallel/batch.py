@@ -23,11 +23,15 @@ class Batch:
     last_position: int  # The furthest in the whole step's batch.
     mask: Tensor | None = None
     positions: Tensor | None = None
-    padding: Tensor | None = None  # What was added to join the ranks' own rows.
+    padding: Tensor | None = None  # What was added to fill the rows.
 
     @property
     def labels(self) -> int:
         return int((self.targets != IGNORED).sum())
+
+    @property
+    def tokens(self) -> int:
+        return self.ids.numel() - (0 if self.padding is None else int(self.padding.sum()))
 
     def rows(self, rows: range) -> "Batch":
         part = slice(rows.start, rows.stop)

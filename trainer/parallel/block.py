@@ -15,10 +15,13 @@ from trainer.families import Attention, Experts, Mlp
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import split_of
+from trainer.models.lora import Adapted
+from trainer.models.weights import derive_seed
 from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.heads import keep_heads, span_norm
+from trainer.parallel.low_rank import draw_kept
 from trainer.parallel.projections import (
     GatherAndProject,
     Handover,
@@ -42,6 +45,7 @@ class Pass:
     layout: Layout
     balance: Balance | None
     counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
+    seed: int  # The same on every rank.
 
 
 @dataclass
@@ -99,6 +103,9 @@ class ShardedBlock:
         block, module, table = self._block, self._module, self._table
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
             conv.nf = conv.weight.shape[1]
+        for path in (*table.inputs, table.output):
+            if isinstance(adapted := attrgetter(path)(module), Adapted):
+                adapted.draw_kept = partial(draw_kept, adapted, partial(self._dropout_seed, path))
         output = attrgetter(table.output)(module)
         biased = getattr(output, "bias", None) is not None
         if getattr(output, "_forward_hooks", None) and (biased or len(units) < block.units):
@@ -127,6 +134,12 @@ class ShardedBlock:
                 width = segment.slots * segment.size
                 span_norm(module.get_submodule(path), width, units, block.units, segment.size, self._total)
 
+    def _dropout_seed(self, path: str) -> int:
+        """The input projections of a group all read the same tokens. Each output projection has inputs of its own."""
+        route = (now := self._current()).routes[self._block.name]
+        drawer = route.comm.rank if path == self._table.output else route.group.start
+        return derive_seed(now.seed, self._block.name, path, drawer)
+
     def take_projections(self, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
         module, table = self._module, self._table
@@ -136,6 +149,7 @@ class ShardedBlock:
         if not all(map(is_plain, found.values())):
             return
         weight_grads.weights.update(projection.weight for projection in found.values())
+        module.adapted = nn.ModuleList(each for each in found.values() if isinstance(each, Adapted))  # For eval().
         self._output = Projection(found.pop(table.output), weight_grads)
         module.set_submodule(table.output, nn.Identity())
         for path, projection in found.items():

@@ -107,6 +107,7 @@ class ShardedModel:
             layer.forward = partial(self._run_layer, index, layer.forward)
 
         # The state of the pass in progress.
+        self.seed = 0  # For what all ranks of a group must draw alike.
         self._pass: Pass
         self._inputs: dict[range, LayerInputs] = {}
         self._watch: Watcher = unwatched
@@ -239,7 +240,7 @@ class ShardedModel:
             unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask
             unmasked = unmasked if batch.padding is None else unmasked.masked_fill(batch.padding, 0)
             counted_N = self._to_device(unmasked, owned or range(1)).float() * bool(owned)
-        self._pass = Pass(routes, seq_len, self.layout, balance, counted_N)
+        self._pass = Pass(routes, seq_len, self.layout, balance, counted_N, self.seed)
         self._watch, self._finished = watch, set()
 
         positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions

@@ -46,6 +46,7 @@ class Pipeline:
         def start(rows: range) -> Batch:
             # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
             seed_device(model.device, derive_seed(seed, step, self._comm.rank, rows.start))
+            model.seed = derive_seed(seed, step, rows.start)
             return whole.rows(rows)
 
         model, stages, flights = self._model, self._model.layout.stages, dict[int, InFlight]()

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainer.models.lora import ADAPTED, Adapted
 from trainer.parallel.gradients import WeightGradients
+from trainer.parallel.low_rank import LowRank
 from trainer.parallel.route import Route
 
 
@@ -26,13 +28,18 @@ def is_stock(module: nn.Module) -> bool:
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether it is stock, and no hook sees what goes in or out."""
+    return is_stock(module) and not _is_hooked(module)
+
+
+def _is_hooked(module: nn.Module) -> bool:
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    hooked = any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-    return is_stock(module) and not hooked
+    return any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether a product with its weight is all that the module does."""
+    """Whether a product with its weight, and with its adapter, is all that the module does."""
+    if type(module) in ADAPTED.values():
+        return "forward" not in vars(module) and not _is_hooked(module)
     return type(module) in (nn.Linear, Conv1D) and is_untouched(module)
 
 
@@ -50,6 +57,10 @@ class Projection:
         self.weight, self._weight_grads = module.weight, weight_grads
         self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
         self._outputs_first = isinstance(module, nn.Linear)
+        self.adapted = module if isinstance(module, Adapted) else None
+
+    def low_rank(self, route: Route) -> LowRank | None:
+        return LowRank(self.adapted, len(route.span), route.dtype) if self.adapted else None
 
     @property
     def matrix(self) -> Tensor:
@@ -75,13 +86,16 @@ class GatherAndProject(torch.autograd.Function):
             return tuple(own_NH.new_empty(0) for _ in projections)
         matrices_HW = [projection.matrix for projection in projections]
         outputs_TW = [own_NH.new_empty(len(route.span), matrix.shape[1]) for matrix in matrices_HW]
+        adapters = [projection.low_rank(route) for projection in projections]
 
         def project(rows: slice, tokens: Tensor) -> None:
-            for projection, matrix, output in zip(projections, matrices_HW, outputs_TW, strict=True):
+            for projection, matrix, adapter, output in zip(projections, matrices_HW, adapters, outputs_TW, strict=True):
                 if projection.bias is None:
                     torch.mm(tokens, matrix, out=output[rows])
                 else:
                     torch.addmm(projection.bias.to(route.dtype), tokens, matrix, out=output[rows])
+                if adapter:
+                    adapter.forward(rows, tokens, output[rows])
 
         tokens_TH = route.gather_into(project, own_NH)
         ctx.save_for_backward(own_NH if regather else tokens_TH)
@@ -92,15 +106,20 @@ class GatherAndProject(torch.autograd.Function):
         (kept,) = ctx.saved_tensors
         arriving = ctx.route.start_gather(kept) if ctx.regather else lambda: kept  # Beside the input's gradient.
         matrices_HW = [projection.matrix for projection in ctx.projections]
+        adapters = [projection.low_rank(ctx.route) for projection in ctx.projections]
 
         def project_back(rows: slice, out: Tensor) -> None:
-            for index, (grad, matrix) in enumerate(zip(grads_TW, matrices_HW, strict=True)):
+            for index, (grad, matrix, adapter) in enumerate(zip(grads_TW, matrices_HW, adapters, strict=True)):
                 out.addmm_(grad[rows], matrix.T, beta=min(index, 1))
+                if adapter:
+                    adapter.backward(rows, grad[rows], out)
 
         finish = ctx.route.scatter_from(project_back, kept.shape[1], kept.device)
         tokens_TH = arriving()
-        for projection, grad in zip(ctx.projections, grads_TW, strict=True):
+        for projection, adapter, grad in zip(ctx.projections, adapters, grads_TW, strict=True):
             projection.accumulate(tokens_TH, grad)
+            if adapter:
+                adapter.accumulate(slice(None), tokens_TH, grad)
         return finish(), None, None, None, None
 
 
@@ -112,10 +131,12 @@ class ProjectAndScatter(torch.autograd.Function):
         ctx.save_for_backward(inner_TW)
         if again:
             return inner_TW.new_empty(0)
-        matrix_WH = projection.matrix
+        matrix_WH, adapter = projection.matrix, projection.low_rank(route)
 
         def project(rows: slice, out: Tensor) -> None:
             torch.mm(inner_TW[rows], matrix_WH, out=out)
+            if adapter:
+                adapter.forward(rows, inner_TW[rows], out)
 
         return route.scatter_from(project, matrix_WH.shape[1], inner_TW.device)()
 
@@ -123,11 +144,15 @@ class ProjectAndScatter(torch.autograd.Function):
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
         saved = cache(lambda: ctx.saved_tensors)  # This may recompute the block, so the gather starts first.
         grad_TW, matrix_WH = grad_NH.new_empty(ctx.size), ctx.projection.matrix
+        adapter = ctx.projection.low_rank(ctx.route)
 
         def project_back(rows: slice, grads: Tensor) -> None:
             (inner_TW,) = saved()
             torch.mm(grads, matrix_WH.T, out=grad_TW[rows])
             ctx.projection.accumulate(inner_TW[rows], grads)
+            if adapter:
+                adapter.backward(rows, grads, grad_TW[rows])
+                adapter.accumulate(rows, inner_TW[rows], grads)
 
         ctx.route.gather_into(project_back, grad_NH)
         return grad_TW, None, None, None

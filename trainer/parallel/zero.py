@@ -5,6 +5,7 @@ gathered from the masters while the block before it runs: for its first use afte
 at stage 3. Its gradient lives only until the block's backward ends, and is then scattered into the masters'.
 
 In bf16 a matrix outside ZeRO has a master too, of its whole shard. The shard is a copy that each step makes once.
+A frozen matrix under LoRA has no fp32 form: its master is its shard, or under ZeRO its spans in bf16.
 """
 
 from collections.abc import Callable, Iterator
@@ -54,12 +55,13 @@ class Zero:
         self._names: dict[str, list[str]] = {}
         for name, (block, param) in layout.params.items():
             if layout.zero_of(name):
-                values = torch.empty(param.shape_of(*self.owned[name]), dtype=torch.float32, device=self.device)
+                dtype = torch.float32 if layout.shape.has_master(param) else shards[name].dtype
+                values = torch.empty(param.shape_of(*self.owned[name]), dtype=dtype, device=self.device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
                     self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
-            elif shards[name].dtype != torch.float32:
+            elif shards[name].dtype != torch.float32 and layout.shape.has_master(param):
                 self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
                 self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]

@@ -11,27 +11,32 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from trainer.data.tokens import is_text
 from trainer.errors import InputError, one_line
+from trainer.models.lora import AdaptedConv1D
 from trainer.models.source import ModelSource, find_tokenizer
-from trainer.run.settings import Settings
 
 Companions = dict[str, bytes]  # By path in the model's folder.
 TOKENIZER_FILES = ("tokeniz*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model", "*.tiktoken")
 
 
-def tokenizer_of(source: ModelSource, settings: Settings) -> Any:
+def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
     """Only text needs one. Otherwise it is just saved with the model, if there is one."""
     try:
-        return find_tokenizer(settings.tokenizer or source.name, source.trusted)
+        tokenizer = find_tokenizer(name or source.name, source.trusted)
     except InputError as error:
-        if settings.tokenizer or any(path and is_text(path) for path in (settings.data, settings.eval_data)):
+        if name or template or needed:
             raise
         if files := _tokenizer_files(source):
             warnings.warn(f"{error} {', '.join(f.name for f in files)} will be copied unchanged.", stacklevel=2)
         elif source.folder and not os.path.exists(source.name):
             warnings.warn(f"{error} The trained model will have none.", stacklevel=2)
         return None
+    if template:
+        try:
+            tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"--chat-template {template} cannot be read as UTF-8 text: {one_line(error)}") from error
+    return tokenizer
 
 
 def _tokenizer_files(source: ModelSource) -> list[Path]:
@@ -55,6 +60,8 @@ def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Compani
         for own in (source.model_class, type(source.config)):
             if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
                 custom_object_save(own, folder)
+        if source.lora:
+            _adapter_config(source).save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         for file in _tokenizer_files(source) if tokenizer is None else ():
@@ -62,3 +69,26 @@ def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Compani
     except Exception as error:
         raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _adapter_config(source: ModelSource) -> Any:
+    from peft import LoraConfig
+
+    assert source.lora
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=source.name if source.folder else None,
+        r=source.lora.rank,
+        lora_alpha=source.lora.alpha,  # type: ignore[arg-type]
+        target_modules=source.lora.targets,
+        fan_in_fan_out=any(isinstance(module, AdaptedConv1D) for module in source.skeleton(1).modules()),
+        inference_mode=True,
+    )
+
+
+def add_companions(folder: Path, companions: Companions) -> None:
+    for name, content in companions.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files private.
+        shutil.copymode(folder / "generation_config.json", weights_file)

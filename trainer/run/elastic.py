@@ -80,6 +80,14 @@ class ElasticTrainer(Trainer):
     def reshare(self, shares: tuple[float, ...] | None) -> None:
         self._layout = self._model.layout = replace(self._layout, shares=shares)
 
+    def result(self) -> dict[str, Tensor]:
+        """On rank 0: the whole model's state_dict, or under LoRA the adapters alone."""
+        if not (adapters := self._layout.shape.adapters):
+            return self.full_state_dict()
+        torch.cuda.empty_cache()
+        whole = self._state.collect({param.name: self._state.masters[param.name] for param in adapters})
+        return {} if self._comm.rank else whole
+
     def filled(self) -> None:
         del self._start_weights
 

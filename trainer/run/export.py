@@ -1,32 +1,42 @@
-"""A run's final weights, as from_pretrained loads them."""
+"""A run's final weights, as from_pretrained of transformers or of peft loads them."""
 
-import shutil
+from pathlib import Path
 
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
 from trainer.errors import one_line
 from trainer.files import replacing
-from trainer.run.companions import Companions
+from trainer.models.from_peft import PREFIX
+from trainer.models.source import ModelSource
+from trainer.run.companions import Companions, add_companions
 from trainer.run.prepare import TrainingJob
 
 
 def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Companions) -> str | None:
     """Returns what went wrong, if anything."""
-    model = job.source.skeleton()
+    try:
+        job.lease.require_in_place()
+        with replacing(job.result) as folder:
+            (_write_adapter if job.source.lora else _write_model)(job.source, weights, folder)
+            add_companions(folder, companions)
+    except (OSError, SafetensorError) as error:
+        return f"The model could not be saved to {job.result}: {one_line(error)}."
+    return None
+
+
+def _write_model(source: ModelSource, weights: dict[str, Tensor], folder: Path) -> None:
+    model = source.skeleton()
     model.load_state_dict(weights, assign=True)
     model.tie_weights()
     model.generation_config = GenerationConfig()  # Saving refuses settings that loading accepts.
-    try:
-        job.lease.require_in_place()
-        with replacing(job.out / "model") as folder:
-            model.save_pretrained(folder)
-            for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files private.
-                shutil.copymode(folder / "config.json", weights_file)
-            for name, content in companions.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
-    except (OSError, SafetensorError) as error:
-        return f"The model could not be saved to {job.out / 'model'}: {one_line(error)}."
-    return None
+    model.save_pretrained(folder)
+
+
+def _write_adapter(source: ModelSource, weights: dict[str, Tensor], folder: Path) -> None:
+    """Its config is among the companions."""
+    folder.mkdir()
+    tensors = {f"{PREFIX}{name}.weight": weight for name, weight in weights.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

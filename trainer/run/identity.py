@@ -23,7 +23,7 @@ def model_identity(source: ModelSource) -> dict[str, Any]:
 
 
 def require_same_config(out: Path, index: Index, source: ModelSource) -> None:
-    others, adjusted = config_differences(index.config, config_values(source.config))
+    others, adjusted = config_differences(index.config, config_values(source.config, source.shape))
     if others:
         raise _another_run(out, [f"in the model's config, {'; '.join(others)}"])
     if adjusted:

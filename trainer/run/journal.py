@@ -4,7 +4,6 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
@@ -14,6 +13,7 @@ from trainer.run.metrics import JsonLines
 from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import StepReport
 from trainer.run.timeline import Timeline
+from trainer.run.trackers import Trackers
 
 # Told of each "step" with its metrics, each "event" with its fields, each "warning", of "stopping", and last of
 # the "account".
@@ -36,26 +36,7 @@ class Journal:
         self.last: StepReport | None = None
         self.unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
         self._written_at = 0.0
-        self._board: Any = None  # TensorBoard's writer, while it works.
-        self._open_board()
-
-    def _open_board(self) -> None:
-        if self._job.settings.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            try:
-                self._board = SummaryWriter(self._job.out / "tensorboard", purge_step=self.steps + 1)
-            except OSError as error:
-                self._drop_board(error)
-
-    def _drop_board(self, error: OSError) -> None:
-        self._board = None
-        self.listen("warning", f"TensorBoard gets no more metrics: {error.strerror}. The training goes on.")
-
-    def _close_board(self) -> None:
-        with suppress(OSError):
-            if self._board:
-                self._board.close()
+        self._trackers = Trackers(job, self.steps, lambda message: listen("warning", message))
 
     def turn_to(self, cause: Cause) -> None:
         self.ledger.book(self.doing)
@@ -68,7 +49,9 @@ class Journal:
         job, self.steps, self.last = self._job, report.step, report
         line = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
         line |= {"lr": job.settings.lr_at(report.step), "step_time_s": report.step_time_s}
-        line |= {"tokens_per_s": job.rows * job.seq_len / report.step_time_s, "world_size": world_size}
+        line |= {"tokens_per_s": report.tokens / report.step_time_s, "world_size": world_size}
+        if job.data.training and job.data.training.chats:
+            line["scored_tokens"] = report.labels
         if job.settings.evaluates_at(report.step):
             self.unevaluated = line
         else:
@@ -81,11 +64,7 @@ class Journal:
 
     def _append(self, line: dict[str, Any]) -> None:
         self._metrics.append(line)
-        try:
-            for name in line.keys() - {"step"} if self._board else ():
-                self._board.add_scalar(name, line[name], line["step"])
-        except OSError as error:
-            self._drop_board(error)
+        self._trackers.add(line)
         self.listen("step", line)
 
     def event(self, kind: str, message: str, **fields: Any) -> None:
@@ -103,8 +82,7 @@ class Journal:
         set_aside_after(self._job.checkpoints, step)
         self._metrics.rewind(step)
         self.ledger.go_back(step)
-        self._close_board()
-        self._open_board()
+        self._trackers.go_back(step)
 
     def tick(self) -> None:
         self.lease.require()
@@ -126,6 +104,6 @@ class Journal:
             return
         if self.unevaluated:  # Its step may be in a checkpoint.
             self._append(self.unevaluated)
-        self._close_board()
+        self._trackers.close()
         self.timeline.sample(self.steps, now=True)
         self.listen("account", self.write())

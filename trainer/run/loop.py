@@ -4,28 +4,25 @@ import gc
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.values import encode
-from trainer.data.checked import CheckedIds, DataChanged
-from trainer.data.order import random_batches, read_rows
+from trainer.data.checked import DataChanged
+from trainer.data.order import random_batches
 from trainer.errors import InputError, NotFinite, RunError
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.shards import resolve
 from trainer.layout.tokens import rows_needed
-from trainer.parallel.batch import read_batch
+from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.world import weight_bytes
 from trainer.run.companions import Companions
+from trainer.run.data import as_batch
 from trainer.run.elastic import ElasticTrainer, SurvivingState
 from trainer.run.export import save_model
 from trainer.run.prepare import TrainingJob
@@ -86,10 +83,7 @@ class _Loop:
         self._incoming: ElasticTrainer | None = None
         self._companions: Companions = {}
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
-        self._ids, self._held_out = (tokens.open() if tokens else None for tokens in (job.tokens, job.held_out))
-        for ids in filter(None, (self._ids, self._held_out)):
-            with suppress(OSError):  # The first read reports it.
-                ids.hold()
+        self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
 
     def follow_orders(self) -> None:
         worker = self._worker
@@ -186,8 +180,7 @@ class _Loop:
         trainer.reshare(order.shares)
         if trainer._model.fused:
             worker.report(busy=True)
-        batches, pausing = _batches(job, self._ids, trainer._layout, self._rank, trainer.steps), False
-        watch = Stopwatch(worker.device)
+        pausing, watch = False, Stopwatch(worker.device)
         if order.evaluate:
             self._evaluate(trainer, watch)
         committed = time.monotonic()
@@ -196,12 +189,12 @@ class _Loop:
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
         while trainer.steps < settings.steps and not pausing:
-            step, ids = trainer.steps + 1, next(batches)
+            step, batch = trainer.steps + 1, self._next_batch(trainer)
             watch.mark("data")
             for group in trainer.optimizer.param_groups:
                 group["lr"] = settings.lr_at(step)
             trainer._comm.watch = watch
-            commit = trainer._commit(read_batch({"input_ids": ids}, job.source.shape), votes)
+            commit = trainer._commit(batch, votes)
             trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             worker.require_unfenced()
             trainer._require_finite(result)
@@ -209,7 +202,8 @@ class _Loop:
                 trainer._checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
-            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s))
+            counts = batch.tokens, batch.labels
+            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts))
             self._update(result)
             watch.mark("update")
             committed = now
@@ -219,6 +213,16 @@ class _Loop:
                 self._save(trainer)
                 watch.mark("checkpoint")
         worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
+
+    def _next_batch(self, trainer: ElasticTrainer) -> Batch:
+        job, shape = self._job, self._job.source.shape
+        if self._batches:
+            return as_batch(self._batches.read(trainer.steps, partial(self._needed, trainer)), shape)
+        ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, trainer.steps))
+        return read_batch({"input_ids": ids}, shape)
+
+    def _needed(self, trainer: ElasticTrainer, rows: int) -> list[int]:
+        return rows_needed(trainer._layout, self._rank, rows, self._job.seq_len)
 
     def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
         worker, job = self._worker, self._job
@@ -249,24 +253,22 @@ class _Loop:
     def _evaluate(self, trainer: ElasticTrainer, watch: Stopwatch) -> float:
         """On the same sequences each time, each of them once. Returns the time that it took."""
         job, start = self._job, time.monotonic()
-        ids, total = self._held_out, 0.0
-        assert ids
-        sequences = min(len(ids) // job.seq_len, job.settings.eval_batches * job.rows)
-        for first in range(0, sequences, job.rows):
-            size = min(job.rows, sequences - first), job.seq_len
-            batch = read_rows(ids, first, size, 0, rows_needed(trainer._layout, self._rank, *size))
+        batches, total, labels = self._held_out, 0.0, 0
+        assert batches
+        sequences = min(batches.order.rows, job.settings.eval_batches * job.rows)
+        for step, first in enumerate(range(0, sequences, job.rows)):
+            rows = batches.read(step, partial(self._needed, trainer), min(job.rows, sequences - first))
             self._worker.report(busy=trainer._model.fused)
-            total += trainer.evaluate({"input_ids": batch}) * len(batch)
+            if (batch := as_batch(rows, job.source.shape)).labels:
+                total, labels = total + trainer.evaluate(batch) * batch.labels, labels + batch.labels
         self._worker.require_unfenced()
-        self._worker.send(Evaluated(trainer.steps, total / sequences))
+        self._worker.send(Evaluated(trainer.steps, total / max(labels, 1)))
         watch.mark("evaluation")
         return time.monotonic() - start
 
     def _require_sound(self, trainer: ElasticTrainer) -> None:
         """No later step will show whether the last update ruined the weights, so the next batch is tried on them."""
-        ids = next(_batches(self._job, self._ids, trainer._layout, self._rank, trainer.steps))
-        batch = read_batch({"input_ids": ids}, self._job.source.shape)
-        loss = trainer._commit(batch, lambda: [False, False]).result.loss
+        loss = trainer._commit(self._next_batch(trainer), lambda: [False, False]).result.loss
         self._worker.require_unfenced()
         if not math.isfinite(loss):
             raise NotFinite(
@@ -285,7 +287,7 @@ class _Loop:
         if saving and isinstance(overflow := saving.exception(), NotFinite):
             raise overflow
         problems = [_problem(saving)] if saving else []
-        weights = trainer.full_state_dict() if trainer.steps == self._job.settings.steps else {}
+        weights = trainer.result() if trainer.steps == self._job.settings.steps else {}
         self._worker.require_unfenced()
         if weights:
             problems.append(save_model(self._job, weights, self._companions))
@@ -314,13 +316,3 @@ def _adamw(params: list[torch.nn.Parameter], weight_decay: float) -> torch.optim
         {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, fused=True)
-
-
-def _batches(
-    job: TrainingJob, ids: CheckedIds | None, layout: Layout, rank: int, first_step: int
-) -> Iterator[np.ndarray]:
-    seed, size = job.settings.seed, (job.rows, job.seq_len)
-    if ids is None:
-        return random_batches(layout.shape.vocabulary, *size, seed, first_step)
-    needed = rows_needed(layout, rank, *size)
-    return (read_rows(ids, step * job.rows, size, seed, needed) for step in count(first_step))

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ from typing import Any
 from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
 from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
-from trainer.data.tokens import DataOptions, TokenFile, open_data
+from trainer.data.corpus import Bar, no_bar
 from trainer.errors import InputError
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
 from trainer.run.companions import Companions, rehearse_save, tokenizer_of
+from trainer.run.data import RunData, find_data, open_run_data
+from trainer.run.example import describe_data
 from trainer.run.identity import model_identity, require_same_config, require_same_run
 from trainer.run.lease import Lease
 from trainer.run.metrics import JsonLines
@@ -36,8 +38,8 @@ class TrainingJob:
     rows: int
     seq_len: int
     settings: Settings
-    tokens: TokenFile | None  # None means random tokens.
-    held_out: TokenFile | None
+    data: RunData
+    data_words: str  # For the user, before the first step.
     companions: Companions  # Only the supervisor has them, until the end.
     identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
     resumed: Path | None
@@ -47,6 +49,10 @@ class TrainingJob:
     @property
     def out(self) -> Path:
         return self.lease.folder
+
+    @property
+    def result(self) -> Path:
+        return self.out / ("adapter" if self.source.lora else "model")
 
     @property
     def checkpoints(self) -> Path:
@@ -64,7 +70,7 @@ def model_of(
     name = model or plan.model
     if name is None:
         raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name, weights, trust_remote_code, before_download)
+    source = find_model(name, weights, trust_remote_code, before_download, plan.lora)
     if plan.model is not None and plan.model not in (name, source.name):
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
@@ -104,68 +110,77 @@ def _fingerprint(model: str, trust_remote_code: bool) -> str | None:
 
 
 @contextmanager
-def prepare(plan: Plan, source: ModelSource, settings: Settings, out: Path) -> Iterator[TrainingJob]:
+def prepare(
+    plan: Plan, source: ModelSource, settings: Settings, out: Path, several_hosts: bool = False, bar: Bar = no_bar
+) -> Iterator[TrainingJob]:
     """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts."""
     if plan.seq_len is None or plan.global_batch is None:
         raise InputError(
             f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
         )
-    if settings.tensorboard and not find_spec("tensorboard"):
-        raise InputError("--tensorboard needs the package of that name: pip install tensorboard.")
+    for package in ("tensorboard", "wandb"):
+        if getattr(settings, package) and not find_spec(package):
+            raise InputError(f"--{package} needs the package of that name: pip install {package}.")
     source.check_length(plan.seq_len, plan._origin)
     if not plan.verified and (source.trusted or not source.shape.built_in):
         warnings.warn(
             "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
         )
-    tokenizer = tokenizer_of(source, settings)
+    sources, size = find_data(settings), (plan.global_batch, plan.seq_len)
+    tokenizer = tokenizer_of(source, settings.tokenizer, settings.chat_template, needed=sources.has_text)
     with claim_folder(out):
         identity = model_identity(source)
         identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
         saved = list_checkpoints(out / "checkpoints")
-        resumed, step, stored = _earlier_run(out, source, settings.steps)
+        resumed, step, stored = _earlier_run(out, source, settings)
         require_same_run(out, stored, identity)
         _require_space(out, source, resumed, settings.keep_checkpoints)
-        options = DataOptions(tokenizer, settings.text_column, settings.token_dtype, out / "tokens")
-        tokens, held_out = (
-            None if path is None else open_data(path, options, source.shape.vocabulary, plan.seq_len)
-            for path in (settings.data, settings.eval_data)
-        )
-        identity |= {"data": str(settings.data or "random tokens"), "data_fingerprint": tokens and tokens.fingerprint}
+        data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
+        identity |= data.identity
         require_same_run(out, stored, identity)
+        if settings.epochs and data.order:
+            settings = replace(settings, steps=settings.epochs * data.order.steps_in_epoch)
+            _require_ahead(out, step, settings)
         identity |= stored_form(settings, plan)
         with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
             companions = rehearse_save(source, tokenizer, Path(scratch))
         lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
-            resumed, step, _ = _earlier_run(out, source, settings.steps)
-        hidden = (".model.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
+            resumed, step, _ = _earlier_run(out, source, settings)
+        hidden = (".model.*", ".adapter.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
         for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
             shutil.rmtree(leftover, ignore_errors=True)
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
-        size = plan.global_batch, plan.seq_len
-        yield TrainingJob(source, plan, *size, settings, tokens, held_out, companions, identity, resumed, step, lease)
+        words = describe_data(data, tokenizer)
+        yield TrainingJob(source, plan, *size, settings, data, words, companions, identity, resumed, step, lease)
 
 
-def _earlier_run(out: Path, source: ModelSource, steps: int) -> tuple[Path | None, int, dict[str, Any]]:
+def _earlier_run(out: Path, source: ModelSource, settings: Settings) -> tuple[Path | None, int, dict[str, Any]]:
     """The checkpoint to go on from, with its step and the identity of its run."""
     if (resumed := newest_good(out / "checkpoints")) is None:
-        if os.path.lexists(out / "model"):
+        if os.path.lexists(out / "model") or os.path.lexists(out / "adapter"):
             raise InputError(f"{out} holds a model, and no checkpoint to go on from. Choose another --out.")
         return None, 0, {}
     index = read_index(resumed)
     require_compatible(resumed, index, source.shape, "AdamW")
     require_same_config(out, index, source)
-    if index.step > steps:
-        raise InputError(f"{out} is at step {index.step} already, past --steps {steps}. That is the step to end at.")
+    _require_ahead(out, index.step, settings)
     return resumed, index.step, decode(index.metadata)
 
 
+def _require_ahead(out: Path, step: int, settings: Settings) -> None:
+    if 0 < settings.steps < step:
+        end = f"--epochs {settings.epochs}" if settings.epochs else f"--steps {settings.steps}"
+        raise InputError(f"{out} is at step {step} already, past {end}. That is where to end, and not how much to add.")
+
+
 def _require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int) -> None:
-    """A checkpoint takes 12 bytes a parameter, and the model 4. Older checkpoints give way when the disk is full."""
-    folder, size = out / "checkpoints", 12 * source.shape.elements
+    """Older checkpoints give way when the disk is full."""
+    trained = source.shape.trained_elements  # A checkpoint has the weights, and two moments for each of these.
+    folder, size = out / "checkpoints", 4 * source.shape.elements + 8 * trained
     free, stored = shutil.disk_usage(folder if folder.exists() else out).free, len(list_checkpoints(folder))
-    if free + size * max(stored - 1, 0) < (needed := size + 4 * source.shape.elements):
+    if free + size * max(stored - 1, 0) < (needed := size + 4 * trained):
         kept = f"The checkpoint {resumed} is kept. " if resumed else ""
         raise InputError(
             f"No space on the disk: a checkpoint and the trained model take {format_bytes(needed)}, but {out} has "

@@ -50,6 +50,8 @@ class StepReport(Message):
     # The device's time since the commit before: "work" is forward and backward, "wait" is for collectives, and the
     # rest are "update", "data", "checkpoint" and "evaluation".
     laps_s: dict[str, float]
+    tokens: int  # Without padding.
+    labels: int
 
 
 class Evaluated(Message):

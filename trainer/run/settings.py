@@ -11,7 +11,8 @@ EVAL_EVERY = 100
 
 @dataclass(frozen=True)
 class Settings:
-    steps: int
+    steps: int = 0  # With `epochs`, it is set once the data has been read.
+    epochs: int | None = None
     lr: float = 1e-4
     warmup_steps: int = 0
     decay_steps: int | None = None
@@ -19,16 +20,22 @@ class Settings:
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     seed: int = 0
-    data: Path | None = None
+    data: tuple[str, ...] = ()
+    data_format: str | None = None
+    data_cache: Path | None = None
+    separate_documents: bool = False
     text_column: str = "text"
     tokenizer: str | None = None
+    chat_template: Path | None = None
     token_dtype: str | None = None
-    eval_data: Path | None = None
+    eval_data: tuple[str, ...] = ()
+    eval_fraction: float | None = None
     eval_every: int | None = None
     eval_batches: int = 20
     checkpoint_every: int | None = None
     keep_checkpoints: int = 3
     tensorboard: bool = False
+    wandb: bool = False
     hang_timeout_s: float | None = None
     rejoin_after_s: float | None = None
     rebalance: bool = True
@@ -38,6 +45,9 @@ class Settings:
     model: str | None = None
     seq_len: int | None = None
     global_batch: int | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("lr", "min_lr", "weight_decay", "max_grad_norm"):
@@ -50,11 +60,22 @@ class Settings:
             )
         if self.min_lr is not None and (self.decay_steps is None or self.min_lr > self.lr):
             raise InputError("--min-lr is where the decay ends. It needs --decay-steps, and must not be above --lr.")
-        if self.eval_every and not self.eval_data:
-            raise InputError("--eval-every needs --eval-data.")
+        if self.eval_every and not self.evaluates:
+            raise InputError("--eval-every needs --eval-data or --eval-fraction.")
+        if self.eval_fraction is not None and not 0 < self.eval_fraction < 1:
+            raise InputError(f"--eval-fraction is {self.eval_fraction}. Use a number between 0 and 1, such as 0.05.")
+        if self.eval_fraction and self.eval_data:
+            raise InputError("--eval-fraction and --eval-data both give the held-out data. Leave out one of the two.")
+        for name in ("epochs", "eval_fraction"):
+            if getattr(self, name) and not self.data:
+                raise InputError(f"--{name.replace('_', '-')} needs --data.")
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_data or self.eval_fraction)
 
     def evaluates_at(self, step: int) -> bool:
-        return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)
+        return self.evaluates and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)
 
     def saves_at(self, step: int) -> bool:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0

@@ -1,5 +1,6 @@
 """The settings of a start: those of its command, over those that the run's newest checkpoint stores."""
 
+import glob
 import os
 import shlex
 from collections.abc import Collection
@@ -13,9 +14,11 @@ from trainer.plan import Plan
 from trainer.run.settings import Settings
 from trainer.units import format_bytes
 
-DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name != "steps"}
-PATHS, PATHS_OR_NAMES = ("data", "eval_data", "profile"), ("model", "tokenizer")
-GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every"}  # The second means nothing without the first.
+DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name not in ("steps", "epochs")}
+PATHS, PATHS_OR_NAMES = ("data_cache", "chat_template", "profile"), ("model", "tokenizer")
+LISTS = ("data", "eval_data")  # A single value is stored as itself, and none as null.
+# The second means nothing without the first.
+GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every"}
 
 
 def option(name: str) -> str:
@@ -26,10 +29,32 @@ def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
     """Paths are absolute, so that the run resumes from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name in DEFAULTS}
     values |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
+    if lora := plan.lora:
+        values |= {
+            "lora_rank": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_targets": ",".join(lora.targets or ()) or None,
+        }
     for name in (*PATHS, *PATHS_OR_NAMES):
         if values[name] and values[name] != "demo" and os.path.exists(path := os.path.expanduser(values[name])):
             values[name] = os.path.abspath(path)
+    for name in LISTS:
+        listed = list(map(_absolute, values[name]))
+        values[name] = listed if listed[1:] else next(iter(listed), None)
     return {"settings": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in values.items()}, "plans": plan.model}
+
+
+def _absolute(name: str) -> str:
+    """Of a file, a glob, a Megatron prefix or a folder with its split. A dataset of the Hub keeps its name."""
+    path = os.path.expanduser(name)
+    is_local = glob.glob(path, recursive=True) or any(map(os.path.exists, (path, f"{path}.idx", path.split(":")[0])))
+    return os.path.abspath(path) if is_local else name
+
+
+def _setting(name: str, stored: Any) -> Any:
+    if name in LISTS:
+        return (stored,) if isinstance(stored, str) else tuple(stored or ())
+    return Path(stored) if name in PATHS and stored else stored
 
 
 @dataclass(frozen=True)
@@ -59,8 +84,8 @@ def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None
     dropped |= {name for name in ("seq_len", "global_batch") if getattr(plan, name)}
     if index and plan.model not in (None, index.metadata.get("plans")):  # A plan for another model names it anew.
         dropped.add("model")
-    taken = {k: v for k, v in before.items() if k not in given and k not in dropped and v != DEFAULTS[k]}
-    return StoredSettings({k: Path(v) if k in PATHS else v for k, v in taken.items()} | given, taken, before)
+    taken = {k: v for k, v in before.items() if k not in given and k not in dropped and _setting(k, v) != DEFAULTS[k]}
+    return StoredSettings({k: _setting(k, v) for k, v in taken.items()} | given, taken, before)
 
 
 def _named(unset: Collection[str], given: dict[str, Any]) -> set[str]:
@@ -81,12 +106,14 @@ def _named(unset: Collection[str], given: dict[str, Any]) -> set[str]:
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return option(name if value else f"no_{name}")
-    return f"{option(name)} {_shown(name, value)}"
+    return " ".join(f"{option(name)} {_shown(name, each)}" for each in (value if isinstance(value, list) else [value]))
 
 
 def _shown(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "unset", True: "on", False: "off"}[value]
+    if isinstance(value, list):
+        return shlex.join(value)
     if name.endswith("_bytes"):
         return format_bytes(value).replace(" ", "")
     return f"{value:g}s" if name.endswith("_s") else shlex.quote(str(value))

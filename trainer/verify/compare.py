@@ -82,7 +82,7 @@ def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int)
         inputs = {key: value.to(worker.device) for key, value in batch.items()}
         reference.zero_grad()
         reference(**inputs, use_cache=False).loss.backward()
-        sizes = {weight: _norm(weight.grad) for weight in reference.parameters()}
+        sizes = {weight: _norm(weight.grad) for weight in reference.parameters() if weight.requires_grad}
         for weight in sizes:
             weight.data.addcmul_(weight.data, torch.randn_like(weight), value=ROUNDING)
         reference(**inputs, use_cache=False).loss.neg().backward()  # It leaves the difference, in the same memory.
@@ -102,10 +102,10 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     for name, stored in weights:
         param = case.layout.params[name][1]
         take(stored, weight := torch.empty(param.shape, device=device), (param.whole,), param.dim)
-        if weight.ndim == 1:  # Biases of zero and norm weights of one would hide faults.
-            noise = torch.randn(len(weight), generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+        if weight.ndim == 1 or name.endswith(".lora_B"):  # Zeros and ones would hide faults.
+            noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
             weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
-        filled[id(skeleton.get_parameter(name))] = nn.Parameter(weight)
+        filled[id(skeleton.get_parameter(name))] = nn.Parameter(weight, param.trainable)
     if shape.table.experts:
         routed = any(mlp_table(shape.table, layers[index]) is shape.table.experts for index in case.layers)
         skeleton.config.output_router_logits = routed and skeleton.config.output_router_logits
@@ -165,7 +165,8 @@ class _Compared(Trainer):
         self.base.eval()  # Dropout off.
         loss = reference(**{key: value.to(self._device) for key, value in batch.items()}, use_cache=False).loss
         loss.backward()
-        norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters()))
+        trained = {name: whole for name, whole in reference.named_parameters() if whole.requires_grad}
+        norm = math.hypot(*(_norm(whole.grad) for whole in trained.values()))
         if not 0 < norm < math.inf:
             raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
         nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
@@ -176,7 +177,7 @@ class _Compared(Trainer):
 
         # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
         rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
-        for name, whole in reference.named_parameters():
+        for name, whole in trained.items():
             shard, expected = shards[name], torch.empty_like(shards[name])
             held, dim = self._state.owned[name], self._layout.params[name][1].dim
             size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))

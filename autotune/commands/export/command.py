@@ -33,6 +33,8 @@ def export(plan: Plan, target: str, model: str | None, out: Path | None, storage
 
 def render(plan: Plan, name: str, source: ModelSource, storage: str | None = None) -> tuple[list[str], str]:
     """The explanation, and the file that starts with it."""
+    if plan.lora:
+        raise InputError(f"{plan._origin}: is for LoRA, and an export states only the training of every weight.")
     if not (plan.seq_len and plan.global_batch):
         raise InputError(f"{plan._origin}: an export needs seq_len and global_batch. Add both to the plan.")
     target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)

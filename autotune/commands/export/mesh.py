@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from autotune.strategy import BlockStrategy, Strategy
 from trainer.layout.ranges import partition
-from trainer.layout.shape import Block
-from trainer.layout.shards import STATE_BYTES, Layout
+from trainer.layout.shape import STATE_BYTES, Block
+from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions, StepOptions, chosen_options
 

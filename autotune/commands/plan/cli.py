@@ -8,6 +8,9 @@ from autotune.commands.options import (
     HardwareName,
     Limit,
     Links,
+    LoraAlpha,
+    LoraRank,
+    LoraTargets,
     Model,
     NetworkGbps,
     NodeSize,
@@ -17,7 +20,7 @@ from autotune.commands.options import (
 )
 from trainer.errors import InputError
 from trainer.files import parse_record
-from trainer.plan import MAX_WORLD_SIZE, Plan
+from trainer.plan import MAX_WORLD_SIZE, Plan, lora_of
 from trainer.units import parse_bytes, parse_count
 
 
@@ -35,6 +38,9 @@ def plan(
     node_size: NodeSize = None,
     network: NetworkGbps = None,
     links: Links = None,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_targets: LoraTargets = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -42,10 +48,13 @@ def plan(
     if not 1 <= world_size <= MAX_WORLD_SIZE:
         raise InputError(f"--world-size is {world_size:,}. Use 1 to {MAX_WORLD_SIZE:,}.")
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch}, "The job")
+    lora = lora_of(lora_rank, lora_alpha, lora_targets)
     limit_bytes, budget = parse_bytes(memory_limit, "--memory-limit"), parse_count(tokens, "--tokens")
     from autotune.commands.plan import command
     from autotune.cost.hardware import HardwareOptions, PlannedCluster
 
     register(families)
-    request = command.PlanRequest(model, world_size, seq_len, global_batch, limit_bytes, budget, trust_remote_code)
+    request = command.PlanRequest(
+        model, world_size, seq_len, global_batch, limit_bytes, budget, trust_remote_code, lora
+    )
     command.plan(request, PlannedCluster(HardwareOptions(hardware, node_size, network, links)), out)

@@ -12,9 +12,9 @@ from autotune.report.display import Display
 from autotune.search.planner import TIE, Found, Planner
 from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
-from trainer.layout.shards import STATE_BYTES, Layout, as_plan
+from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import find_model
-from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Plan, load_plan
+from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import MAX_RANKS
 
@@ -31,13 +31,14 @@ class PlanRequest:
     limit_bytes: int | None
     tokens: int | None
     trusted: bool
+    lora: Lora | None
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     require_replaceable(
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
-    source, world_size = find_model(request.model, False, request.trusted), request.world_size
+    source, world_size = find_model(request.model, False, request.trusted, lora=request.lora), request.world_size
     longest = min(SEQ_LEN, getattr(source.config, "max_position_embeddings", SEQ_LEN))
     seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
@@ -50,11 +51,11 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     def planner_on(ranks: int) -> Planner:
         return Planner(cluster.topology(source, seq_len, ranks), source.shape, rows_on(ranks), seq_len, limit_bytes)
 
-    job = {"model": source.name, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
+    job = {"model": source.name, "lora": source.lora, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
     best, uniform = (planner := planner_on(world_size)).best(SHOWN)
     if not best:
-        least = max(world_size + 1, math.ceil(STATE_BYTES * source.shape.elements / limit_bytes))
+        least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / limit_bytes))
         enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
         remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
         raise InputError(

@@ -3,8 +3,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from autotune.commands.options import MODEL_HELP, Families, GlobalBatch, Nproc, SeqLen, Trust, register
+from autotune.commands.options import (
+    MODEL_HELP,
+    Families,
+    GlobalBatch,
+    LoraAlpha,
+    LoraRank,
+    LoraTargets,
+    Nproc,
+    SeqLen,
+    Trust,
+    register,
+)
 from trainer.errors import InputError
+from trainer.plan import lora_of
 from trainer.workers.launched import launched
 
 
@@ -22,12 +34,16 @@ def profile(
     skip_failed: Annotated[
         bool, Option("--skip-failed", help="Keep the whole tests of logs that have others.")
     ] = False,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_targets: LoraTargets = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure the blocks, the collectives and the devices. Or read collectives from the logs of nccl-tests."""
+    lora = lora_of(lora_rank, lora_alpha, lora_targets)
     reading = from_nccl_tests or logs or op or skip_failed
-    if reading and from_nccl_tests and logs and not (model or nproc or seq_len or global_batch):
+    if reading and from_nccl_tests and logs and not (model or nproc or seq_len or global_batch or lora):
         from autotune.commands.profile.logs import import_logs
 
         return import_logs(logs, op or (), skip_failed, out)
@@ -37,4 +53,4 @@ def profile(
         from autotune.commands.profile import command
 
         register(families)
-        command.profile(cluster, model, nproc, seq_len, global_batch, out, trust_remote_code)
+        command.profile(cluster, model, nproc, seq_len, global_batch, out, trust_remote_code, lora)

@@ -7,6 +7,7 @@ from autotune.job import make_request, place, profile_job
 from autotune.report.display import Display
 from profiles.format import load_profile
 from trainer.files import require_replaceable, require_writable, write_record
+from trainer.plan import Lora
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
@@ -21,10 +22,11 @@ def profile(
     global_batch: int | None,
     out: Path,
     trusted: bool,
+    lora: Lora | None,
 ) -> None:
     with Supervisor(cluster) as supervisor:
         request = make_request(
-            cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted
+            cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted, lora=lora
         )
         require_writable(out.parent)
         require_replaceable(out, load_profile, "a profile")

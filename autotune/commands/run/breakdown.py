@@ -20,7 +20,7 @@ def split_by_kind(laps_s: Mapping[tuple[str, str], float], layout: Layout) -> Br
     split: Breakdown = {kind: dict.fromkeys(causes, 0.0) for kind in kinds.values()}
     updated, summed = Counter[str](), Counter[str]()
     for name, (block, param) in layout.params.items():
-        for span, holders in pieces(layout.holdings(name)):
+        for span, holders in pieces(layout.holdings(name)) if param.trainable else ():
             updated[block.kind] += param.elements(span) * (1 if layout.zero_of(name) else len(holders))
             summed[block.kind] += param.elements(span) * (len(holders) - 1)
     for (block_name, lap), seconds in laps_s.items():

@@ -4,7 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
-from autotune.commands.options import Families, GlobalBatch, Model, Nproc, Seed, SeqLen, Storage, Trust
+from autotune.commands.options import (
+    Families,
+    GlobalBatch,
+    LoraAlpha,
+    LoraRank,
+    LoraTargets,
+    Model,
+    Nproc,
+    Seed,
+    SeqLen,
+    Storage,
+    Trust,
+)
 from trainer.units import parse_seconds
 from trainer.workers.launched import launched
 
@@ -31,6 +43,9 @@ def run(
     ] = None,
     storage: Storage = None,
     start_from: Annotated[Path | None, Option(help="A plan to try first, with the runners-up that it lists.")] = None,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_targets: LoraTargets = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:

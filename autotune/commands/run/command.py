@@ -21,7 +21,7 @@ from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.models.source import import_families
 from trainer.parallel.fusion import check_compiler
-from trainer.plan import Plan, Verified, load_plan
+from trainer.plan import Plan, Verified, load_plan, lora_of
 from trainer.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
@@ -54,6 +54,9 @@ def tune(
     mtbf: str | float | None = None,
     storage: str | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    lora_targets: str | None = None,
     _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
@@ -84,8 +87,9 @@ def tune(
         first = None if start_from is None else load_plan(start_from)
         if first:
             seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
+        lora = lora_of(lora_rank, lora_alpha, lora_targets, first.lora if first else None)
         request = make_request(
-            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes
+            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
         )
         seeds = _seeds(first, request) if first else []
         if compile:

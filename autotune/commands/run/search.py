@@ -153,6 +153,7 @@ class Search:
         job, prediction = self._job, self._sampler.predict(strategy)
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
         fields = {"model": job.source.name, "seq_len": job.seq_len, "global_batch": job.global_batch}
+        fields |= {"lora": job.source.lora}
         return as_plan(self._space.layout(strategy)).model_copy(update=fields | {"predicted": predicted})
 
     def _plan_of(self, trial: TrialRecord) -> Plan:

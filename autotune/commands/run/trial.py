@@ -154,6 +154,7 @@ def _peak_bytes(trainer: Trainer, device: torch.device, limit_bytes: int, step: 
         return peak_reserved_bytes(device, step, limit_bytes)
     state = trainer.optimizer.state
     resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
-    with meter(device, [*resident, *trainer._model.params.values()], limit_bytes) as memory:
+    resident += [*trainer._model.params.values(), *trainer._state.masters.values()]
+    with meter(device, resident, limit_bytes) as memory:
         step()
         return memory.read()[1]

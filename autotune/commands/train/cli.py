@@ -2,18 +2,34 @@ import time
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust, register
+from autotune.commands.options import (
+    Families,
+    LoraAlpha,
+    LoraRank,
+    LoraTargets,
+    PlanModel,
+    Seed,
+    Trust,
+    register,
+)
+from autotune.commands.train.config import read_config
+from trainer.errors import InputError
 from trainer.plan import load_plan
 from trainer.run.settings import Settings
 from trainer.units import parse_bytes, parse_seconds
 from trainer.workers.launched import launched
 
-DATA_HELP = "Text (.txt, .jsonl, .csv, .tsv, .parquet) or token ids (.npy, .bin)."
+DATA_HELP = "Text, chats or token ids: a file, a glob, a folder or a dataset of the Hub. It may be repeated."
+
+
+class DataFormat(StrEnum):
+    text = "text"
+    chat = "chat"
 
 
 class TokenType(StrEnum):
@@ -24,12 +40,20 @@ class TokenType(StrEnum):
 
 def train(
     context: typer.Context,
-    plan: PlanFile,
-    steps: Annotated[int, Option(min=1, help="The step to end at.")],
+    plan: Annotated[Path | None, Option(help="The plan file. Default: data parallelism over --nproc ranks.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="The step to end at.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="The epoch to end with, in place of --steps.")] = None,
+    config: Annotated[
+        Path | None, Option(callback=read_config, is_eager=True, help="A YAML file of these options. Flags win.")
+    ] = None,
     model: PlanModel = None,
-    data: Annotated[Path | None, Option(help=f"{DATA_HELP} Default: random tokens.")] = None,
+    data: Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: random tokens.")] = None,
+    data_format: Annotated[DataFormat | None, Option(help="For rows that have both. Default: by the columns.")] = None,
+    data_cache: Annotated[Path | None, Option(help="For tokenized data. Default: in Hugging Face's cache.")] = None,
+    separate_documents: Annotated[bool, Option(help="Keep attention within each document of plain text.")] = False,
     text_column: Annotated[str, Option(help="The column that holds the documents.")] = "text",
     tokenizer: Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")] = None,
+    chat_template: Annotated[Path | None, Option(help="A Jinja file. Default: the tokenizer's template.")] = None,
     token_dtype: Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")] = None,
     lr: Annotated[float, Option(help="AdamW's learning rate.")] = 1e-4,
     warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
@@ -37,12 +61,14 @@ def train(
     min_lr: Annotated[float | None, Option(help="The rate after the decay. Default: a tenth of --lr.")] = None,
     weight_decay: Annotated[float, Option(help="Of the matrices, and not of norms and biases.")] = 0.0,
     max_grad_norm: Annotated[float, Option(help="Clip the gradient to this norm. 0 turns that off.")] = 1.0,
-    eval_data: Annotated[Path | None, Option(help="Held-out data, in any format of --data.")] = None,
+    eval_data: Annotated[list[str] | None, Option(help="Held-out data, in any format of --data.")] = None,
+    eval_fraction: Annotated[float | None, Option(help="Hold out this part of --data, such as 0.05.")] = None,
     eval_every: Annotated[int | None, Option(min=1, help="Steps between evaluations. Default: 100.")] = None,
     eval_batches: Annotated[int, Option(min=1, help="The most batches in an evaluation.")] = 20,
     checkpoint_every: Annotated[int | None, Option(min=1, help="In steps. Default: every 10 minutes.")] = None,
     keep_checkpoints: Annotated[int, Option(min=1, help="How many of the newest to keep.")] = 3,
     tensorboard: Annotated[bool, Option(help="Write the metrics for TensorBoard too.")] = False,
+    wandb: Annotated[bool, Option(help="Send the metrics to Weights & Biases too.")] = False,
     hang_timeout: Annotated[
         str | None,
         Option(help="The run has hung when no step ends for this long. Default: 10 steps, and at least 60s."),
@@ -59,12 +85,17 @@ def train(
     ] = None,
     seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
     global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
-    nproc: Annotated[int | None, Option(help="Refuse a plan that is not for this many ranks.")] = None,
+    nproc: Annotated[
+        int | None, Option(help="Ranks. A plan must be for this many. Default: the plan's, or as for `run`.")
+    ] = None,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
     unset: Annotated[
         list[str] | None, Option(metavar="NAME", help="An option not to take over from the checkpoint, or 'all'.")
     ] = None,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_targets: LoraTargets = None,
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -72,7 +103,7 @@ def train(
 
     A run that resumes keeps each of its settings that the command does not give.
     """
-    options = dict(locals())
+    options = dict(locals()) | {"data": tuple(data or ()), "eval_data": tuple(eval_data or ())}
     options["hang_timeout_s"] = parse_seconds(hang_timeout, "--hang-timeout")
     options["rejoin_after_s"] = parse_seconds(rejoin_after, "--rejoin-after")
     options["memory_limit_bytes"] = parse_bytes(memory_limit, "--memory-limit")
@@ -82,15 +113,27 @@ def train(
         if (source := context.get_parameter_source(field.name.removesuffix("_s").removesuffix("_bytes")))
         and source.name != "DEFAULT"
     }
+    _keep_one_end(context, given)
     with launched() as cluster:
         started = time.monotonic()
-        loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
+        loaded = None
+        if plan:
+            loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
         from autotune.commands.train import command
 
         register(families)
-        request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started, cluster)
+        request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started, cluster, nproc)
         if stopped_by := command.train(request):
             raise typer.Exit(128 + stopped_by)
+
+
+def _keep_one_end(context: typer.Context, given: dict[str, Any]) -> None:
+    ends = [name for name in ("steps", "epochs") if name in given]
+    in_file = [name for name in ends if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT_MAP"]
+    if len(ends) == 2 and len(in_file) == 1:
+        del given[in_file[0]]
+    elif len(ends) != 1:
+        raise InputError("Say where the run ends, with one of --steps and --epochs.")
 
 
 def rejoin(

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.job import JobRequest, check_profile, inspect_hardware, size_check
+from autotune.job import JobRequest, check_profile, inspect_hardware, job_size, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.search.replan import advise
@@ -18,9 +18,10 @@ from profiles.format import Profile, load_profile
 from profiles.health import Health
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
+from trainer.files import parse_record
 from trainer.models.source import ModelSource
 from trainer.parallel.fusion import check_compiler, is_fused
-from trainer.plan import Plan
+from trainer.plan import Plan, lora_of
 from trainer.run.journal import Listener
 from trainer.run.ledger import Account
 from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
@@ -38,26 +39,34 @@ WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
 
 @dataclass(frozen=True)
 class TrainRequest:
-    plan: Plan
+    plan: Plan | None
     given: dict[str, Any]  # The fields of Settings that the command gives.
     unset: list[str]
     out: Path | None
     trusted: bool
     started: float  # On time.monotonic()'s clock.
     cluster: Cluster | None = None
+    nproc: int | None = None
 
 
 def train(run: TrainRequest) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
-    out = run.out or Path(f"runs/train-{model_of(run.plan, run.given.get('model'), run.trusted, False).label}")
+    plan = run.plan or _data_parallel(run)
+    out = run.out or Path(f"runs/train-{model_of(plan, run.given.get('model'), run.trusted, False).label}")
     index = newest_index(out / "checkpoints")
-    stored = take_over(run.given, run.unset, index, run.plan)
+    stored = take_over(run.given, run.unset, index, plan)
     if index and not stored.before:
         stored = _without_stored_settings(stored, index, out)
     try:
-        return _train(run, stored, out)
+        return _train(run, plan, stored, out)
     except InputError as error:
         raise InputError(f"{error} {stored.taken_words}".strip()) from error
+
+
+def _data_parallel(run: TrainRequest) -> Plan:
+    plan = parse_record(Plan, {"world_size": sum(local_world(run.nproc, run.cluster)[0])}, "The job")
+    plan._origin = "The job"
+    return plan
 
 
 def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) -> StoredSettings:
@@ -72,9 +81,17 @@ def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) ->
     return replace(stored, values=values, note=note)
 
 
-def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
+def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> int:
     display, settings = Display(), Settings(**stored.values)
-    plan = run.plan._completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
+    size = settings.seq_len, settings.global_batch
+    if not run.plan:
+        source = model_of(plan, settings.model, run.trusted, weights=False)
+        size = job_size(source, plan.world_size, local_world(run.nproc, run.cluster)[1], *size)
+    plan = plan._completed(seq_len=size[0], global_batch=size[1])
+    lora = lora_of(settings.lora_rank, settings.lora_alpha, settings.lora_targets, plan.lora)
+    if lora and not plan.lora and (plan.measured or plan.predicted):
+        display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
+    plan = plan.model_copy(update={"lora": lora})
     ranks = min(len(run.cluster.placements), plan.world_size) if run.cluster else plan.world_size
     hosts, device_type = local_world(ranks, run.cluster, f"{plan._origin}: world_size")
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
@@ -84,18 +101,18 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
         source = model_for(
             plan, settings.model, run.trusted, size_check(hosts, device_type, settings.memory_limit_bytes)
         )
+        plan = plan.model_copy(update={"lora": source.lora})
         modules = [source.module, "trainer.run.loop"]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.
             local_world(plan.world_size, run.cluster, f"{plan._origin}: world_size")
-        with prepare(plan, source, settings, out) as job:
+        with prepare(plan, source, settings, out, len(hosts) > 1, display.bar) as job:
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
                 )
-            data = [tokens.path for tokens in (job.tokens, job.held_out) if tokens]
-            require_shared(supervisor, [*source.paths, *data], out)
+            require_shared(supervisor, [*source.paths, *job.data.paths], out)
             supervisor.preload = modules
             hardware = inspect_hardware(supervisor, ranks, device_type)
             limit_bytes = usable_memory_bytes(hardware)
@@ -109,10 +126,15 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
             limit_bytes = settings.memory_limit_bytes or limit_bytes
             adviser = partial(advise, profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
             start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
+            data = " and ".join(settings.data) or "random tokens (no --data)"
             display.say(
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
-                f"{settings.data or 'random tokens (no --data)'}, {job.rows} × {job.seq_len} tokens a step."
+                f"{data}, {job.rows} × {job.seq_len} tokens a step."
             )
+            if not run.plan:
+                display.say("With no --plan, each rank holds the whole model. `autotune run` may find a faster plan.")
+            if job.data_words:
+                display.say(job.data_words)
             if stored.taken:
                 display.say(stored.taken_words)
             for change in stored.changes(settings, plan):
@@ -132,7 +154,9 @@ def _train(run: TrainRequest, stored: StoredSettings, out: Path) -> int:
     if stopped_by:
         display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
     else:
-        display.report(f"Saved the model to {out / 'model'}, and each step's figures to {out / 'metrics.jsonl'}.")
+        display.report(
+            f"Saved the {job.result.name} to {job.result}, and each step's figures to {out / 'metrics.jsonl'}."
+        )
     return stopped_by
 
 

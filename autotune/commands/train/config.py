@@ -1,0 +1,55 @@
+"""`--config F.yaml`: a command's options, by their names."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import typer
+import yaml
+
+from trainer.errors import InputError, one_line
+
+MAX_BYTES = 2**20
+NULL = "tag:yaml.org,2002:null"
+
+
+def read_config(context: typer.Context, path: Path | None) -> Path | None:
+    """Its values become the options' defaults. They stay text, and so are read exactly as flags are."""
+    if path is None:
+        return None
+    options: dict[Any, Any] = {param.name: param for param in context.command.params if param.name != "config"}
+    values: dict[str, Any] = {}
+    for key, node in _entries(path):
+        where, name = f"{path}: line {key.start_mark.line + 1}", str(key.value).lstrip("-").replace("-", "_").lower()
+        if name not in options:
+            close = "".join(f" Is it {each}?" for each in get_close_matches(name, list(map(str, options)), 1))
+            raise InputError(f"{where}: {key.value!r:.60} is no option of this command.{close}")
+        if name in values:
+            raise InputError(f"{where}: {name} is given twice. Keep one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        takes_several = options[name].multiple or name == "lora_targets"
+        if not all(isinstance(item, yaml.ScalarNode) for item in items) or (len(items) != 1 and not takes_several):
+            raise InputError(f"{where}: {name} takes one plain value{', or a list of them' if takes_several else ''}.")
+        words = [item.value for item in items if item.tag != NULL]
+        values[name] = (words if options[name].multiple else ",".join(words)) if words else None
+        try:
+            options[name].type_cast_value(context, values[name])
+        except typer.BadParameter as error:
+            raise InputError(f"{where}: {name}: {error.message}") from error
+    context.default_map = {name: value for name, value in values.items() if value is not None}
+    return path
+
+
+def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        with path.open("rb") as file:
+            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise InputError(f"{path}: is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        root = yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read as YAML: {one_line(error)}") from error
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}: must hold options with their values, such as `lr: 1e-4`.")
+    return list(root.value)

@@ -1,0 +1,51 @@
+"""A step's rows of a corpus, with their labels and the edges between their documents."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer.data.corpus import Corpus
+from trainer.data.order import Order
+from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS
+
+
+@dataclass(frozen=True)
+class StepRows:
+    """Arrays of shape (rows, seq_len)."""
+
+    ids: np.ndarray
+    scored: np.ndarray | None = None  # None: every token is.
+    positions: np.ndarray | None = None  # They start again at each document.
+    padding: np.ndarray | None = None
+
+
+class Batches:
+    """With `separator`, a document of plain text ends at that token, and does not attend to the one before."""
+
+    def __init__(self, corpus: Corpus, order: Order, separator: int | None = None) -> None:
+        self._ids, self._chats, self.order, self._separator = corpus.open(), bool(corpus.chats), order, separator
+
+    def read(self, step: int, needed: Callable[[int], Sequence[int]] = range, rows: int | None = None) -> StepRows:
+        """Steps count from 0. Of a batch of so many rows, those that are not `needed` may stay zero."""
+        order, seq_len = self.order, self.order.seq_len
+        rows = rows or order.size(step)
+        words, padding = np.zeros((rows, seq_len), np.int64), np.zeros((rows, seq_len), bool)
+        ends_short = order.row(step, rows - 1) == order.full_rows
+        # Every rank divides by the batch's count of labels.
+        for index in range(rows) if self._chats or self._separator is not None or ends_short else needed(rows):
+            start = order.row(step, index) * seq_len
+            found = self._ids[start : start + seq_len]
+            words[index, : len(found)], padding[index, len(found) :] = found, True
+        if self._chats:
+            flags = [words & flag != 0 for flag in (SCORED, STARTS, PADDING)]
+            return StepRows(words & ID_BITS, flags[0], _positions(flags[1]), flags[2])
+        if self._separator is not None:
+            starts = np.pad(words[:, :-1] == self._separator, ((0, 0), (1, 0)))
+            return StepRows(words, ~starts & ~padding, _positions(starts), padding)
+        return StepRows(words, ~padding, None, padding) if ends_short else StepRows(words)
+
+
+def _positions(starts: np.ndarray) -> np.ndarray:
+    places = np.arange(starts.shape[1])
+    return np.asarray(places - np.maximum.accumulate(starts * places, axis=1))

@@ -1,0 +1,96 @@
+"""LoRA inside the trainer: the stock model, in which some projections have two more parameters."""
+
+import math
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from trainer.errors import InputError
+from trainer.families import Family
+from trainer.layout.shape import ModelShape
+from trainer.models.weights import derive_seed
+from trainer.plan import Lora
+
+
+class Adapted(nn.Module):
+    """Adds scale × B A dropout(x) to a projection of x."""
+
+    lora_A: nn.Parameter
+    lora_B: nn.Parameter
+    lora_scale: float
+    lora_dropout: float
+    draw_kept: Callable[[int], Tensor]  # For so many tokens, the inputs that dropout keeps. The trainer sets it.
+
+    @property
+    def drops(self) -> bool:
+        return self.training and self.lora_dropout > 0
+
+    @property
+    def factor(self) -> float:
+        return self.lora_scale / (1 - self.lora_dropout) if self.drops else self.lora_scale
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        kept = inputs * self.draw_kept(inputs.shape[:-1].numel()).view_as(inputs) if self.drops else inputs
+        return super().forward(inputs) + linear(linear(kept, self.lora_A), self.lora_B * self.factor)
+
+
+class AdaptedLinear(Adapted, nn.Linear):
+    pass
+
+
+class AdaptedConv1D(Adapted, Conv1D):
+    pass
+
+
+ADAPTED: dict[type, type[Adapted]] = {nn.Linear: AdaptedLinear, Conv1D: AdaptedConv1D}
+
+
+def attach(module: Any, a: Any, b: Any, scale: float, dropout: float = 0.0) -> None:
+    module.__class__ = ADAPTED[type(module)]
+    module.lora_A, module.lora_B, module.lora_scale, module.lora_dropout = a, b, scale, dropout
+
+
+def projections(model: Any, family: Family) -> dict[str, Any]:
+    """Those that can have an adapter, by path. In a family with experts, only attention's can."""
+    tables: list[Any] = [family.attn] if family.experts else [family.attn, family.mlp]
+    paths = [f"{table.module}.{name}" for table in tables for name in (*table.inputs, table.output)]
+    layers = enumerate(model.get_submodule(family.layers))
+    found = {f"{family.layers}.{index}.{path}": attrgetter(path)(layer) for index, layer in layers for path in paths}
+    return {path: module for path, module in found.items() if type(module) in ADAPTED}
+
+
+def completed(lora: Lora, model: Any, family: Family) -> Lora:
+    """With its defaults spelled out."""
+    known = sorted({path.rpartition(".")[2] for path in projections(model, family)})
+    targets = known if lora.targets in (None, ["all-linear"]) else sorted(set(lora.targets or ()))
+    if unknown := [name for name in targets if name not in known]:
+        raise InputError(f"LoRA cannot target {unknown[0]!r} in this model. The targets are {', '.join(known)}.")
+    if not targets:
+        raise InputError(f"{type(model).__name__} has no linear projection that LoRA could target.")
+    return Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank, targets=targets)
+
+
+def add_adapters(skeleton: Any, family: Family, lora: Lora) -> Any:
+    """Freezes it, and gives it adapters with no values. `lora` is completed."""
+    assert lora.alpha and lora.targets
+    skeleton.requires_grad_(False)
+    for path, module in projections(skeleton, family).items():
+        if path.rpartition(".")[2] in lora.targets:
+            outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.shape[::-1]
+            a, b = (torch.empty(size, device="meta") for size in ((lora.rank, inputs), (outputs, lora.rank)))
+            attach(module, nn.Parameter(a), nn.Parameter(b), lora.alpha / lora.rank)
+    return skeleton
+
+
+def new_adapters(shape: ModelShape, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """As peft starts them: A as nn.Linear draws it, and B at zero."""
+    for param in shape.adapters:
+        values, bound = torch.zeros(param.shape), 1 / math.sqrt(param.shape[1])
+        if param.name.endswith(".lora_A"):
+            values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, param.name)))
+        yield param.name, values
