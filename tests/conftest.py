@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import tempfile
 from collections import namedtuple
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from hypothesis import settings
 
 from autotune.cli import main
@@ -67,6 +69,13 @@ def on_ranks(supervisor, device_type, tmp_path):
             print(log.read_text() if log.exists() else "")
 
     return run
+
+
+def pytest_configure(config):
+    """Tokenized data goes to a cache of the tests' own."""
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ["HF_ASSETS_CACHE"] = os.environ["HF_DATASETS_CACHE"] = constants.HF_ASSETS_CACHE = cache.name
 
 
 def pytest_collection_finish():

@@ -72,6 +72,24 @@ def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, families):
     in_fake_process(random_steps, tmp_path, families)
 
 
+def lora_steps(folder):
+    """Frozen weights take 2 bytes each, and nothing else grows with them."""
+    batch = random_batch(rng := random.Random(0), 6, 16)
+    batch["position_ids"] = torch.arange(16).expand(6, -1) % 5
+    path, lora = write_config(folder / "tiny.json", hidden_size=72), Plan(world_size=1, lora={"rank": 4}).lora
+    for plan in (random_plan(rng, 3, 2), random_plan(rng, 3, 2), random_pipeline(rng, 3, 2, 2)):
+        with fake_gpu(2, 3) as gpu, Trainer(find_model(path, lora=lora), plan) as trainer:
+            assert_one_wait(waits_of_a_step(gpu, trainer, batch))
+    source = find_model(MODELS / "llama-8b.json", lora=lora)
+    with fake_gpu(0, 1), Trainer(source, Plan(world_size=1, compile=False)) as trainer:
+        trainer.step(batch)
+        assert torch.cuda.max_memory_allocated() == pytest.approx(2 * source.shape.elements, rel=0.15)
+
+
+def test_lora_holds_frozen_weights_in_bf16_alone(tmp_path):
+    in_fake_process(lora_steps, tmp_path)
+
+
 def planted_faults(folder):
     source, plan = find_model(write_config(folder / "tiny.json")), Plan(world_size=2, default={"tp": 2}, compile=False)
     batch = random_batch(random.Random(0), 2, 8)

@@ -30,7 +30,8 @@ def test_a_public_name_takes_the_same_arguments(name):
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_a_command_takes_the_same_flags(name):
     before, now = RELEASED["commands"][name], interface.commands()[name]
-    assert before.items() <= now.items()
+    for flag, was in before.items():
+        assert now[flag] in (was, [False, *was[1:]]), flag  # A required one may become optional.
     assert not any(required for flag, (required, *_) in now.items() if flag not in before)
 
 

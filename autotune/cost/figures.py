@@ -16,7 +16,10 @@ from trainer.units import SECONDS, format_bytes, format_seconds
 def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
     """With the plan's sequences in a step, and their length."""
     if not (plan.seq_len and plan.global_batch):
-        raise InputError(f"{plan._origin}: a prediction needs seq_len and global_batch. Add both to the plan.")
+        raise InputError(
+            f"{plan._origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
+            "predict` --seq-len and --global-batch."
+        )
     return model_of(plan, model, trusted, weights=False), (plan.global_batch, plan.seq_len)
 
 

@@ -182,7 +182,8 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     gain = f"{measured.mixed_speedup:.2f}× as fast"
     interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
     if trials[measured.trial].uniform:
-        return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is no proven gain ({interval})."
+        meaning = "slower" if high < 1 else "no proven gain"
+        return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is {meaning} ({interval})."
     return (
         f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
         + ("\nThat is no proven gain, but the cost model expects one too." if low <= 1 else "")

@@ -1,31 +1,70 @@
+"""Text and token ids, from each format and each kind of source."""
+
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+import shutil
+import struct
+import tracemalloc
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import ByT5Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from tests.corpora import byte_tokenizer, opened, write_lines
+from tests.tiny import step_rows
 from trainer import InputError
-from trainer.data import tokens
-from trainer.data.order import read_rows, shuffled
+from trainer.data import checked, rows, text, tokenizing
+from trainer.data.batches import Batches
+from trainer.data.order import Order, shuffled
+from trainer.data.sources import HELD_OUT, find_sources
 
 IDS = np.arange(5, 125)
-BYTES = ByT5Tokenizer()
 DOCUMENTS = ['He said "no", twice;\nthen left.', "naïve 日本語 مرحبا \u2028", "NA", "007", " indented"]
 
 
-def read(path, vocabulary=384, column="text", dtype=None, seq_len=10, tokenizer=BYTES):
-    options = tokens.DataOptions(tokenizer, column, dtype, path.parent / "tokens")
-    return tokens.open_data(path, options, vocabulary, seq_len)
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def decoded(path, **options):
+def read(name, vocabulary=384, **options):
+    return opened(name, Path(".cache").absolute(), vocabulary=vocabulary, **options)
+
+
+def decoded(name, **options):
     """ByT5's ids are bytes plus 3, and 1 ends a document."""
-    return bytes(0 if token == 1 else token - 3 for token in read(path, **options).open()[:].tolist()).decode()
+    return bytes(0 if token == 1 else token - 3 for token in read(name, **options).open()[:].tolist()).decode()
+
+
+def with_headers():
+    narrow, wide = IDS.astype("<u2").tobytes(), IDS.astype("<i4").tobytes()
+    index = struct.pack("<9sQBQQ2i2q3q", b"MMIDIDX", 1, 4, 2, 3, 100, 20, 0, 400, 0, 1, 2)
+    return {
+        "llm-c.bin": struct.pack("<3i", 20240520, 1, 120).ljust(1024, b"\0") + narrow,
+        "llm-c-wide.bin": struct.pack("<3i", 20240801, 7, 120).ljust(1024, b"\0") + wide,
+        "lit.bin": struct.pack("<7sQBQ", b"LITPKDS", 1, 8, 120) + narrow,
+        "megatron.bin": wide,
+        "megatron.idx": index,
+    }
+
+
+@pytest.mark.parametrize("name", with_headers())
+def test_ids_that_are_fewer_than_their_header_says_are_refused(name):
+    for each, content in with_headers().items():
+        Path(each).write_bytes(content[:-32] if each == name else content)
+    with pytest.raises(InputError, match=r"says 120 ids|is cut short"):
+        read(name)
 
 
 def test_every_format_of_ids_gives_the_same(tmp_path):
@@ -33,9 +72,13 @@ def test_every_format_of_ids_gives_the_same(tmp_path):
     np.save(tmp_path / "rows.npy", IDS.reshape(-1, 20))
     IDS.astype("<u2").tofile(tmp_path / "narrow.bin")
     IDS.astype("<u4").tofile(tmp_path / "wide.bin")
-    files = [read(tmp_path / name) for name in ("flat.npy", "rows.npy", "narrow.bin")]
-    files += [read(tmp_path / "wide.bin", dtype="uint32"), read(tmp_path / "wide.bin", 100_000)]
-    assert [file.open()[:].tolist() for file in files] == [IDS.tolist()] * 5
+    IDS.astype("<u2").tofile(tmp_path / "raw.npy")
+    for name, content in with_headers().items():
+        (tmp_path / name).write_bytes(content)
+    names = "flat.npy rows.npy narrow.bin raw.npy llm-c.bin llm-c-wide.bin lit.bin megatron.bin megatron.idx megatron"
+    files = [read(tmp_path / name) for name in names.split()]
+    files += [read(tmp_path / "wide.bin", token_dtype="uint32"), read(tmp_path / "wide.bin", 100_000)]
+    assert [file.open()[:].tolist() for file in files] == [IDS.tolist()] * 12
     assert len({file.fingerprint for file in files}) == 1
     with pytest.raises(InputError, match="probably wider"):
         read(tmp_path / "wide.bin")
@@ -74,6 +117,8 @@ PACKED = "".join(f"{text}\0" for text in DOCUMENTS)
 SAVED = {
     "plain.txt": ("\n\n".join(DOCUMENTS), "\n\n".join(DOCUMENTS)),
     "escaped.jsonl": (lines(), PACKED),
+    "list.json": (json.dumps([{"Text": text} for text in DOCUMENTS], indent=2), PACKED),
+    "lines.json": (lines(), PACKED),
     "raw.JSONL": (lines(ensure_ascii=False), PACKED),
     "comma.csv": (table(","), PACKED),
     "semicolon.csv": ("\n" + table(";"), PACKED),
@@ -88,26 +133,21 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_text_reads_the_same_however_it_was_saved(tmp_path, name):
     path, (content, expected) = tmp_path / name, SAVED[name]
-    for options in (
-        {"encoding": "utf-8"},
-        {"encoding": "utf-8-sig", "newline": "\r\n"},
-        {"encoding": "utf-8", "newline": "\r"},
-    ):
-        path.write_text(content, **options)
+    for encoding, newline in (("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n")):
+        path.write_text(content, encoding=encoding, newline=newline)
         assert decoded(path) == expected
-    for encoding in ("cp1252", "utf-16", "utf-16-le"):
-        path.write_text(f"{content}é", encoding=encoding, errors="replace")
-        with pytest.raises(InputError, match="Save it as UTF-8"):
-            read(path)
+    path.write_text(f"{content}é", encoding="cp1252", errors="replace")  # It could be any of a dozen code pages.
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read(path)
 
 
 def test_parquet(tmp_path):
     pd.DataFrame({"id": range(6), "body": [None, *DOCUMENTS]}).to_parquet(path := tmp_path / "data.parquet")
-    assert decoded(path, column="body") == PACKED
-    with pytest.raises(InputError, match=r"no column 'text'. Its columns are \['id', 'body'\]"):
+    assert decoded(path, text_column="body") == PACKED
+    with pytest.raises(InputError, match=r"no column 'text', and is no chat. Its columns are \['id', 'body'\]"):
         read(path)
     with pytest.raises(InputError, match="row 1: id is 0, which is not text"):
-        read(path, column="id")
+        read(path, text_column="id")
 
 
 @pytest.mark.parametrize(
@@ -116,12 +156,17 @@ def test_parquet(tmp_path):
         (
             "a.jsonl",
             '{"text": "a"}\n{"id": 1, "body": "b"}',
-            "line 2 has no column 'text'. Its columns are ['id', 'body']",
+            "line 2 has no column 'text', and is no chat. Its columns are ['id', 'body']",
         ),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
-        ("a.jsonl", '[{"text": "a"}]', "line 1 holds a list"),
+        ("a.jsonl", '{"text": "a"}\n["b"]', "line 2 holds a list"),
+        ("a.json", '[{"text": "a"}, {"text": "b"}', "item 2 is not JSON, or is cut short"),
+        ("a.json", '[{"text": "a"}][{"text": "b"}]', "goes on after the end of its list"),
+        ("a.jsonl", '{"text": "a"}\n{"prompt": "a", "completion": "b"}', "line 2 is a chat, but the data is text"),
+        ("a.jsonl.gz", '{"text": "a"}', "not compressed as its name says"),
+        ("a.docx", "", "data is text"),
         ("a.jsonl", '{"text": ["a"]}', "text is ['a'], which is not text"),
-        ("a.jsonl", '{"text": "\\ud800"}', "line 1: text is not valid Unicode"),
+        ("a.jsonl", '{"text": "\\ud800"}', "line 1: its text is not valid Unicode"),
         ("a.jsonl", "", "has 0 tokens"),
         ("a.csv", "id;body\n1;a", "Its columns are ['id', 'body']"),
         ("a.csv", "", "has no column 'text'"),
@@ -129,7 +174,7 @@ def test_parquet(tmp_path):
         ("a.csv", "text\nfine\none, two", "line 3: it has 2 fields, and the header 1"),
         ("a.csv", 'id,text\n1,"never closed\n2,b', "unexpected end of data"),
         ("a.tsv", 'id\ttext\n1\t"Hello\n2\tmiddle\n3\t6 ft 2"', "line 4: a quote that opens on an earlier line"),
-        ("a.parquet", "text\na", "cannot be read as Parquet"),
+        ("a.parquet", "text\na", "cannot be read"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, name, content, cause):
@@ -140,13 +185,136 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, name, content, cause):
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    calls, tokenize = [], tokens.tokenize
-    monkeypatch.setattr(tokens, "tokenize", lambda *args: calls.append(tokenize(*args)))
+    calls, write = [], tokenizing.Tokenizing.write
+    monkeypatch.setattr(tokenizing.Tokenizing, "write", lambda *args: calls.append(write(*args)))
     (path := tmp_path / "text.txt").write_text("the first text")
     assert read(path) == read(path, tokenizer=ByT5Tokenizer()) and len(calls) == 1
     read(path, tokenizer=ByT5Tokenizer(extra_ids=3))
     path.write_text("the other text")
     assert decoded(path) == "the other text" and len(calls) == 3
+
+
+def test_a_damaged_cache_is_named():
+    write_lines(Path("a.jsonl"), ROWS)
+    read("a.jsonl").files[0].path.write_bytes(b"\5\0" * 20)
+    with pytest.raises(InputError, match="cache is damaged"):
+        read("a.jsonl")
+
+
+ROWS = [{"text": text} for text in DOCUMENTS]
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pyarrow.compress(content, "lz4", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_file_is_read_whole_or_not_at_all(suffix):
+    (path := Path(f"a.jsonl.{suffix}")).write_bytes(content := PACKERS[suffix](lines().encode()))
+    assert decoded(path) == PACKED
+    path.write_bytes(content[:-12])
+    with pytest.raises(InputError, match="cannot be read"):
+        read(path)
+
+
+def test_every_way_to_name_shards_gives_the_same():
+    (folder := Path("shards [1]")).mkdir()
+    first = write_lines(folder / "part-0.jsonl", ROWS[:2])
+    pd.DataFrame(ROWS[2:]).to_parquet(second := folder / "part-1.parquet")
+    archives = [shutil.make_archive("all", kind, folder) for kind in ("zip", "gztar")]
+    datasets.Dataset.from_list(ROWS).save_to_disk("saved", num_shards=2)
+    for name in (folder, "*/part-*", [first, second], *archives, "saved"):
+        assert decoded(name) == PACKED, name
+    (folder / "SOURCE.txt").write_text("A note.")
+    with pytest.warns(UserWarning, match="SOURCE.txt will not be read"):
+        assert decoded(folder) == PACKED
+
+
+def test_training_never_takes_a_test_split():
+    splits = {"train": ROWS, "test": ROWS[:1]}
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        "saved"
+    )
+    for folder in map(Path, ("files", "card")):
+        folder.mkdir()
+        for name, held in splits.items():
+            pd.DataFrame(held).to_parquet(folder / f"{name}.parquet")
+    listed = [{"split": name, "path": f"{name}.parquet"} for name in splits]
+    Path("card/README.md").write_text(f"---\nconfigs: {json.dumps([{'config_name': 'en', 'data_files': listed}])}\n---")
+    for name in ("saved", "files", "card"):
+        assert decoded(name) == PACKED
+        assert decoded(name, splits=HELD_OUT) == decoded(f"{name}:test") == f"{DOCUMENTS[0]}\0"
+    assert decoded("card:en:train[:1]") == f"{DOCUMENTS[0]}\0"
+    with pytest.raises(InputError, match=r"has no split 'dev'. Its splits are train, test"):
+        read("saved:dev")
+
+
+def test_a_hub_id_goes_to_datasets(monkeypatch):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    hub = {("someone/stories", None): datasets.load_from_disk("saved")}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
+    assert decoded("someone/stories") == PACKED
+    with pytest.raises(InputError, match="someone/else is no file or folder"):
+        read("someone/else")
+    with pytest.raises(InputError, match=r"data/a.jsonl: No such file"):
+        read("data/a.jsonl")
+
+
+def test_more_files_than_stay_open(monkeypatch):
+    monkeypatch.setattr(checked, "MOST_OPEN", 3)
+    for number, part in enumerate(np.split(IDS, 8)):
+        np.save(f"{number}.npy", part)
+    assert read("*.npy").open()[7:113].tolist() == IDS[7:113].tolist()
+
+
+def test_a_document_has_each_special_token_once():
+    tokenizer, rows = byte_tokenizer(adds_bos=True), [{"text": "<s>first</s>"}, {"text": "second"}]
+    path = write_lines(Path("a.jsonl"), rows)
+    assert tokenizer.decode(read(path, tokenizer=tokenizer).open()[:]) == "<s>first</s><s>second</s>"
+    released = read(path, tokenizer=tokenizer, as_released=True).open()[:]
+    assert tokenizer.decode(released) == "<s><s>first</s><s>second</s>"
+    Path("a.txt").write_text("some plain text")
+    with pytest.warns(UserWarning, match="starts each document with a special token"):
+        read("a.txt", tokenizer=tokenizer)
+    with pytest.warns(UserWarning, match="no end-of-text token"):
+        read(path, tokenizer=tokenizer, eos=None)
+
+
+@pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(split=False)])
+@pytest.mark.parametrize("spaces", [" ", ""])
+def test_a_long_document_is_tokenized_in_pieces_to_the_same_ids(monkeypatch, splitter, spaces):
+    words = np.random.default_rng(0).choice(["the", "then", "hen", "en.\n", "日本", "12"], 6000)
+    core, document = Tokenizer(models.BPE()), spaces.join(words)
+    core.pre_tokenizer = splitter
+    core.train_from_iterator(words, trainers.BpeTrainer(vocab_size=40, show_progress=False))
+    encoder, lengths = text.Encoder(PreTrainedTokenizerFast(tokenizer_object=core), None), []
+    monkeypatch.setattr(text, "PIECE_CHARS", 2048)
+    monkeypatch.setattr(
+        encoder, "_encode", lambda part, real=encoder._encode: (lengths.append(len(part)), real(part))[1]
+    )
+    assert encoder.ids(document).tolist() == core.encode(document).ids
+    assert max(lengths) <= 5120 < len(document) / 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_many_processes_keep_the_order_in_the_same_memory(monkeypatch, name):
+    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 2**12)
+    monkeypatch.setattr(rows, "CHUNK_CHARS", 2**12)
+    tokenizer, peaks = byte_tokenizer(), []
+    for count in (200, 200, 2000):
+        held = [{"text": f"{len(peaks)} {number} " * 60} for number in range(count)]
+        Path(name).write_text(json.dumps(held) if name == "a.json" else "\n".join(map(json.dumps, held)))
+        work = tokenizing.Tokenizing(text.Encoder(tokenizer, 257), "text", None)
+        with open("ids", "wb") as file:
+            tracemalloc.start()
+            work.write(find_sources(name, ()), file, Path(), lambda _: None)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        assert tokenizer.decode(np.fromfile("ids", "<u2")) == "".join(row["text"] + "</s>" for row in held)
+    assert peaks[2] - peaks[1] < Path(name).stat().st_size / 3
 
 
 @given(st.integers(1, 300), st.integers(0, 9))
@@ -160,11 +328,36 @@ def test_the_shuffle_mixes_and_has_not_changed():
     assert [shuffled(index, 10, "0 0") for index in range(10)] == [0, 9, 8, 5, 7, 3, 1, 4, 6, 2]
 
 
-def test_each_epoch_has_every_sequence_once_in_an_order_of_its_own():
-    def starts(seed):
-        return [start for step in range(3) for start in read_rows(IDS, 8 * step, (8, 10), seed, range(8))[:, 0]]
+def test_a_run_of_steps_has_the_released_batches():
+    np.save("ids.npy", ids := IDS[:-3])
+    batches = Batches(read("ids.npy"), Order(len(ids), 10, 4, 7, False))
+    assert all(np.array_equal(batches.read(step).ids, step_rows(ids, step, 4, 10, 7)) for step in range(7))
+    assert batches.read(1, lambda _: [2]).ids[:, 0].tolist() == [0, 0, step_rows(ids, 1, 4, 10, 7)[2, 0], 0]
+    assert batches.read(0).positions is None, "attention crosses documents"
 
-    first, second = starts(0)[:12], starts(0)[12:]
-    assert sorted(first) == sorted(second) == IDS[::10].tolist() and first != second
-    assert starts(0) == starts(0) != starts(1)
-    assert read_rows(IDS, 8, (8, 10), 0, [2])[:, 0].tolist() == [0, 0, first[10], 0, 0, 0, 0, 0]
+
+@pytest.mark.parametrize("count", [120, 117, 80, 13])
+def test_each_epoch_has_every_token_once_in_an_order_of_its_own(count):
+    np.save("ids.npy", IDS[:count])
+    batches = Batches(read("ids.npy"), order := Order(count, 10, 4, 0, True))
+
+    def epoch(number):
+        steps = (batches.read(number * order.steps_in_epoch + step) for step in range(order.steps_in_epoch))
+        return [
+            token for step in steps for token in (step.ids.flat if step.padding is None else step.ids[~step.padding])
+        ]
+
+    assert sorted(epoch(0)) == sorted(epoch(1)) == IDS[:count].tolist() and (epoch(0) != epoch(1) or count < 20)
+
+
+def test_separated_documents_start_their_positions_again():
+    np.save("ids.npy", np.array([7, 8, 1, 9, 1, 5, 6, 7, 8, 1]))
+    found = Batches(read("ids.npy"), Order(10, 10, 1, 0, False), separator=1).read(0)
+    assert found.positions.tolist() == [[0, 1, 2, 0, 1, 0, 1, 2, 3, 4]]
+    assert found.scored[0, 1:].tolist() == (found.positions[0, 1:] > 0).tolist()
+
+
+def test_a_held_out_fraction_is_not_trained_on():
+    np.save("ids.npy", IDS)
+    training, held_out = read("ids.npy", held_out=0.25)
+    assert (training.open()[:].tolist(), held_out.open()[:].tolist()) == (IDS[:90].tolist(), IDS[90:].tolist())

@@ -13,7 +13,7 @@ from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model
 from trainer import Plan, Trainer
 from trainer.workers.messages import Release
-from trainer.workers.supervisor import State, WorkerFailure
+from trainer.workers.supervisor import State, Supervisor, WorkerFailure
 
 
 def own_pid(worker):
@@ -55,6 +55,7 @@ def test_the_guilty_rank_is_named(supervisor, tmp_path, fault, cause, reason, lo
         supervisor.call(misbehave, fault, silence_s=3, **where)
     assert failure.value.cause == cause and reason in failure.value.reason
     assert logged in log.read_text()
+    assert fault != "sleep" or log.read_text().count(logged) == 3, "those that wait for it log their stacks too"
     assert len(pids) == 3 and not any(map(psutil.pid_exists, pids))
     assert len(set(supervisor.call(own_pid, **where)) - set(pids)) == 3, "the next call gets a new world"
 
@@ -70,6 +71,17 @@ def test_ranks_stay_for_the_next_call_which_has_its_own_log(supervisor, tmp_path
     until(lambda: not alive(killed := psutil.Process(first[1])) and killed.num_threads() == 1)
     assert not set(again := call("third.log")) & set(first), "a death between calls fails neither"
     assert len(call("fourth.log", 1)) == 1 and not any(map(psutil.pid_exists, again))
+
+
+def test_a_device_that_is_full_at_the_start_is_out_of_memory(tmp_path, monkeypatch):
+    (tmp_path / "full_device.py").write_text(
+        "import torch\ntorch.ones = lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with Supervisor() as supervisor, pytest.raises(WorkerFailure) as failure:  # The patch stays in its server.
+        supervisor.preload = ["full_device"]
+        supervisor.call(own_pid, world_size=1, device_type="cpu", log=tmp_path / "log")
+    assert failure.value.cause == "oom"
 
 
 def says_something_new(worker):

@@ -32,7 +32,7 @@ def rows_of(source: DataSource, wanted: Sequence[str], at: Callable[[float], Non
     if source.kind in (".parquet", ".arrow"):
         yield from _table(source, wanted, at)
         return
-    size = source.files[0].stat().st_size
+    size = source.files[0].stat().st_size or 1
     try:
         with source.files[0].open("rb") as raw, TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file:
             for number, row in enumerate(READERS[source.kind](source.name, file, wanted)):

@@ -77,7 +77,9 @@ def _require_understood(config: Any) -> None:
         raise InputError(f"The model has a {type(config).__name__}. Of peft's methods, the trainer has only LoRA.")
     for field in fields(config):
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        if field.name not in UNDERSTOOD and (value := getattr(config, field.name)) != default:
+        value = getattr(config, field.name)
+        unset = value == default or (default is None and value in ([], set()))
+        if not (unset or field.name in UNDERSTOOD):
             raise InputError(f"The trainer cannot train LoRA with {field.name}={value!r:.60}. Leave that option out.")
 
 

@@ -22,6 +22,7 @@ from trainer.parallel.world import upload
 
 MASKLESS = "tp_autotune_maskless"
 TILE = {"cpu": 128, "cuda": 512}
+LEAST_DOCUMENT = 8  # Of a mean length in tokens, below which tiles are faster than a call for each document.
 # torch 2.11's kernel takes grouped heads too, without being told.
 GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
@@ -59,7 +60,8 @@ class Visibility:
             return
 
         edges = F.pad(starts_RS.flatten().nonzero()[:, 0], (0, 1), value=rows * length).int()
-        self.edges, self.longest = upload(edges, device), int(edges.diff().max())
+        self.edges, self.lengths = upload(edges, device), edges.diff().tolist()
+        self.longest = max(self.lengths)
         self.first_RS = upload(first_RS, device)
         self.keys_RS = None if keys_RS is None else upload(keys_RS, device)
         self.blind_RS = upload(blind_RS, device) if blind_RS.any() else None
@@ -126,6 +128,10 @@ def _attend_to_some(
         window = ((seen.window or 0) - 1, 0)  # The keys before and after the query's own, or -1 for all.
         flat_output: Any = varlen_attn(*inputs, scale=scale, window_size=window, **GROUPED)
         output_RSAD = flat_output.unflatten(0, (len(query), -1))
+    elif seen.keys_RS is None and not (dropout or cap) and _by_document(query, seen):
+        documents = (tensor.transpose(1, 2).flatten(0, 1).split(seen.lengths) for tensor in (query, key, value))
+        outputs = [_attend_within(scale, *document) for document in zip(*documents, strict=True)]
+        output_RSAD = torch.cat(outputs).unflatten(0, (len(query), -1))
     else:
         outputs = []
         for queries, keys in seen.tiles:
@@ -137,6 +143,18 @@ def _attend_to_some(
     if seen.blind_RS is not None and not cap:  # As from SDPA.
         return output_RSAD.masked_fill(seen.blind_RS[:, :, None, None], 0)
     return output_RSAD
+
+
+def _by_document(query: Tensor, seen: Visibility) -> bool:
+    """On a CPU a call costs little, and the causal kernel needs no mask."""
+    few = sum(seen.lengths) >= LEAST_DOCUMENT * len(seen.lengths)
+    return query.device.type == "cpu" and few and seen.longest <= (seen.window or seen.longest)
+
+
+def _attend_within(scale: float, *inputs_SAD: Tensor) -> Tensor:
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in inputs_SAD)
+    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 def has_flash(query: Tensor) -> bool:

@@ -176,7 +176,7 @@ class ShardedModel:
 
     def _token_losses(self, head: VocabularyShard, batch: Batch, hidden_NH: Tensor) -> Tensor:
         route, losses = self._pass.routes["head"], torch.zeros(batch.ids.numel(), device=self.device)
-        targets_T = self._to_device(batch.targets, route.span)
+        targets_T = batch.targets.flatten()[route.span.start : route.span.stop]
         losses[route.span.start : route.span.stop] = head.token_losses(hidden_NH, targets_T, route)
         return losses.view(batch.ids.shape)
 
@@ -189,7 +189,8 @@ class ShardedModel:
         flight = self._forward(batch, arrived_NH, watch, balance, reach)
         if self._head:
             with self.zero.fetched(self._head_owner):
-                targets_T = self._to_device(batch.targets, (head := self._pass.routes["head"]).span)
+                head = self._pass.routes["head"]
+                targets_T = batch.targets.flatten()[head.span.start : head.span.stop]
                 if callable(scale):
                     scale = scale(self._token_losses(self._head, batch, flight.hidden_NH))
                 if isinstance(scale, Tensor):

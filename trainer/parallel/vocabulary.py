@@ -16,6 +16,7 @@ from trainer.layout.splits import loss_chunks
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.route import Route
+from trainer.parallel.world import upload
 
 IGNORED = -100  # transformers' label for a token with no loss.
 # Softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
@@ -59,22 +60,28 @@ class VocabularyShard:
     def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float | Tensor) -> tuple[Tensor, Tensor]:
         """This rank's share of each token's cross-entropy, and the gradient of their sum at `hidden_NH`.
 
-        `scale` is a token's weight in that sum: one for all, or one for each.
+        `targets_T` is on the host. `scale` is a token's weight in that sum: one for all, or one for each.
         """
         hidden_TH = route.gather(hidden_NH)
-        grad_TH, losses_T = torch.empty_like(hidden_TH), hidden_TH.new_empty(len(hidden_TH), dtype=torch.float32)
-        scale_T = (targets_T != IGNORED) * (scale * self.factor)
-        for rows in loss_chunks(*hidden_TH.shape):
-            losses_T[rows] = self._chunk_loss(hidden_TH[rows], targets_T[rows], route, (scale_T[rows], grad_TH[rows]))
-        return losses_T, route.scatter(grad_TH)
+        scale_T = upload(targets_T != IGNORED, hidden_TH.device) * (scale * self.factor)
+        grad_TH = torch.empty_like(hidden_TH)
+        return self._losses(hidden_TH, targets_T, route, (scale_T, grad_TH)), route.scatter(grad_TH)
 
     @torch.no_grad()
     def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
         """This rank's share of each token's cross-entropy, with no gradients."""
-        hidden_TH = route.gather(hidden_NH)
-        losses_T = hidden_TH.new_empty(len(hidden_TH), dtype=torch.float32)
+        return self._losses(route.gather(hidden_NH), targets_T, route, None)
+
+    def _losses(
+        self, hidden_TH: Tensor, on_host_T: Tensor, route: Route, backward: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """`backward` is the tokens' weights, and the place for their gradient."""
+        targets_T = upload(on_host_T, hidden_TH.device)
+        losses_T = hidden_TH.new_zeros(len(hidden_TH), dtype=torch.float32)
         for rows in loss_chunks(*hidden_TH.shape):
-            losses_T[rows] = self._chunk_loss(hidden_TH[rows], targets_T[rows], route, None)
+            kept = _worth_scoring(on_host_T[rows], hidden_TH.device)
+            own = (backward[0][rows], backward[1][rows]) if backward else None
+            losses_T[rows][kept] = self._chunk_loss(hidden_TH[rows], targets_T[rows], kept, route, own)
         return losses_T
 
     @cached_property
@@ -82,21 +89,38 @@ class VocabularyShard:
         return partial(_fused_softmax, fuse(_statistics), fuse(_gradient)) if self.fused else _softmax_in_place
 
     def _chunk_loss(
-        self, hidden_CH: Tensor, targets_C: Tensor, route: Route, backward: tuple[Tensor, Tensor] | None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        kept: slice | Tensor,
+        route: Route,
+        backward: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
-        """`backward` is the tokens' weights, and the place for their gradient."""
-        local_C, here_C = self._locate(targets_C)
+        hidden_CH, (local_C, here_C) = hidden[kept], self._locate(targets[kept])
         weight_VH = self.weight.detach()
         target_logit_C, normaliser_C, gradient = self._softmax(hidden_CH @ weight_VH.T, local_C, self.factor, self.cap)
-        if (size := len(route.group)) > 1:
-            normaliser_C = route.comm.all_gather(normaliser_C[None], route.group, [1] * size).logsumexp(0)
+        if (size := len(route.group)) > 1:  # A collective's size does not depend on the labels.
+            sent = normaliser_C.new_zeros(len(targets))
+            sent[kept] = normaliser_C
+            normaliser_C = route.comm.all_gather(sent[None], route.group, [1] * size).logsumexp(0)[kept]
         if backward:
-            scale_C, grad_CH = backward
+            scale_C, grad = backward[0][kept], backward[1]
             grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
             del gradient  # It holds the logits.
-            torch.mm(grad_CV, weight_VH, out=grad_CH)
+            if isinstance(kept, slice):
+                torch.mm(grad_CV, weight_VH, out=grad)
+            else:
+                grad.zero_().index_copy_(0, kept, grad_CV @ weight_VH)
             self.weight_grads.add(self.weight, grad_CV.T, hidden_CH)
         return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
+
+
+def _worth_scoring(targets: Tensor, device: torch.device) -> slice | Tensor:
+    """Prompts and padding get no logits. A few are kept, so that the count is round and is never 0."""
+    count = max(-(-int((targets != IGNORED).sum()) // 8), 1) * 8
+    if count > 0.95 * len(targets):
+        return slice(None)
+    return upload((targets == IGNORED).argsort(stable=True)[:count], device)
 
 
 def _softmax_in_place(

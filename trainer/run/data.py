@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub.constants import HF_ASSETS_CACHE
+from huggingface_hub import constants
 
 from trainer.data.batches import Batches, StepRows
 from trainer.data.corpus import Bar, Corpus, DataOptions, is_text, open_data
@@ -106,7 +106,7 @@ def _end_of_text(model: ModelSource, tokenizer: Any) -> int | None:
 
 
 def _default_cache(out: Path) -> Path:
-    cache = Path(HF_ASSETS_CACHE) / "tp-autotune"
+    cache = Path(constants.HF_ASSETS_CACHE) / "tp-autotune"
     nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
     return cache if os.access(nearest, os.W_OK) else out / "tokens"
 

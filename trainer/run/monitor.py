@@ -82,7 +82,8 @@ class RunMonitor(Monitor):
 
     def tick(self) -> None:
         for worker in self._group.silent(self.starting, self.timeout_s):
-            self._group.end(worker, "hung as it started", hung=True)
+            self._group.log_stacks([worker])
+            self._group.end(worker, "hung as it started")
         if self.repairs.start_repaired():
             self._note_missing()
         if self.signals and not self._stopping:

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainer.workers.cluster import Cluster
 from trainer.workers.launcher import Launcher
-from trainer.workers.messages import End, Fork, Launch, Lost, Message, Progress, Release
+from trainer.workers.messages import End, Fork, Launch, LogStack, Lost, Message, Progress, Release
 
 TICK_S = 0.1
 ANSWER_S = 15.0  # A server may take 10 s to reap a worker.
@@ -71,11 +71,21 @@ class WorkerGroup:
                 same.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 30, 0))
         self._lines[worker] = _Line(pid, pipe, self._now, busy=self._lasting)
 
-    def end(self, worker: int, reason: str | None = None, hung: bool = False) -> None:
-        """Kills it, if it still lives. listen() then gives its loss. One that has `hung` first logs its stack."""
+    def log_stacks(self, workers: Iterable[int]) -> None:
+        """Before any of them is ended, since those that wait for it then stop waiting."""
+        for worker in workers:
+            try:
+                if server := self._servers.get(worker):
+                    server.send(LogStack(worker))
+                    _answer(server, ANSWER_S)
+            except (EOFError, OSError):
+                self._lose_server(worker)
+
+    def end(self, worker: int, reason: str | None = None) -> None:
+        """Kills it, if it still lives. listen() then gives its loss."""
         with self._lines.pop(worker).pipe:
             try:
-                (server := self._servers[worker]).send(End(worker, hung))
+                (server := self._servers[worker]).send(End(worker))
                 how = _answer(server, ANSWER_S)
             except (KeyError, EOFError, OSError):
                 reason, how = None, self._lose_server(worker)

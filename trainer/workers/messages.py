@@ -102,7 +102,12 @@ class End(Message):
     """To a server, which kills the worker if it still lives, and answers with how it ended."""
 
     worker: int
-    hung: bool  # If so, it first logs its stack.
+
+
+class LogStack(Message):
+    """To a server, which makes the worker log its stack, and answers."""
+
+    worker: int
 
 
 class Release(Message):

@@ -21,7 +21,7 @@ import psutil
 
 from trainer.workers.cluster import Endpoint
 from trainer.workers.group import TICK_S
-from trainer.workers.messages import End, Fork, Launch, Release
+from trainer.workers.messages import End, Fork, Launch, LogStack, Release
 from trainer.workers.worker import run_worker
 
 PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
@@ -93,10 +93,12 @@ def _serve_workers(launch: Launch, supervisor: Connection, endpoint: Endpoint | 
                         workers[number] = context.Process(target=run_worker, args=(launch, number, pipe))
                         workers[number].start()
                     supervisor.send(workers[number].pid)
-                case End(number, hung):
-                    if hung and (pid := workers[number].pid) and workers[number].is_alive():
+                case LogStack(number):
+                    if (pid := workers[number].pid) and workers[number].is_alive():
                         os.kill(pid, signal.SIGUSR1)
                         time.sleep(0.05)
+                    supervisor.send(None)
+                case End(number):
                     (code,) = _end([workers.pop(number)])
                     supervisor.send(verdicts.pop(number, _how_it_ended(code)))
                 case Release():

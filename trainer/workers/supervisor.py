@@ -141,8 +141,7 @@ class Supervisor(ExitStack):
 
     def _failure(self, log: Path) -> RunError:
         if self.faults[0].kind == "hang":
-            for worker in self.group.pids:
-                self.group.end(worker, hung=True)
+            self.group.log_stacks(self.group.pids)
             return WorkerFailure("hang", f"hung: no rank made progress for {self.monitor.timeout_s:.0f} s", log)
         until = time.monotonic() + BLAME_S
         while not any(fault.kind in ("lost", "oom") for fault in self.faults) and time.monotonic() < until:
@@ -215,8 +214,9 @@ class Supervisor(ExitStack):
         self._tell_all(order, answer)
         timeout_s = max(self.monitor.timeout_s, least_s)
         while awaited := self._awaited(answer):
-            for worker in self.group.silent(awaited, timeout_s):
-                self.group.end(worker, f"hung: it did not answer for {timeout_s:.4g} s", hung=True)
+            self.group.log_stacks(hung := self.group.silent(awaited, timeout_s))
+            for worker in hung:
+                self.group.end(worker, f"hung: it did not answer for {timeout_s:.4g} s")
             self.listen()
         return self._answers[answer]
 

@@ -231,5 +231,9 @@ def run_worker(launch: Launch, number: int, pipe: Connection) -> None:
             worker.perform(task)
             task = cast(Task, worker.receive())
     except Exception as error:
-        worker.send(Lost(log_error(f"worker {number}", error)))
+        what = log_error(f"worker {number}", error)
+        if is_out_of_memory(error) and not task.lasting:
+            worker.send(Failed("oom", what))
+            worker.receive()  # Its supervisor ends it.
+        worker.send(Lost(what))
     os._exit(1)

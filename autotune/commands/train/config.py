@@ -33,7 +33,7 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         words = [item.value for item in items if item.tag != NULL]
         values[name] = (words if options[name].multiple else ",".join(words)) if words else None
         try:
-            options[name].type_cast_value(context, values[name])
+            options[name].process_value(context, values[name])
         except typer.BadParameter as error:
             raise InputError(f"{where}: {name}: {error.message}") from error
     context.default_map = {name: value for name, value in values.items() if value is not None}

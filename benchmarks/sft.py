@@ -1,0 +1,138 @@
+"""Fine-tuning on chats against TRL's SFTTrainer. The two take turns, a step each, in the same processes."""
+
+import os
+import tempfile
+import time
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from benchmarks.race import stock_model
+from trainer import Plan, Trainer
+from trainer.data.batches import Batches
+from trainer.data.corpus import Corpus
+from trainer.data.order import Order
+from trainer.models.source import ModelSource
+from trainer.parallel.world import synchronize
+from trainer.run.data import as_batch
+from trainer.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class ChatJob:
+    base: ModelSource
+    source: ModelSource  # With any adapters.
+    tokenizer: Any
+    chats: list[list[dict[str, str]]]
+    corpus: Corpus  # The same chats.
+    rows: int
+    seq_len: int
+
+
+@dataclass
+class Steps:
+    times_s: list[float] = field(default_factory=list)
+    scored: list[int] = field(default_factory=list)
+
+    def rate(self, warm_up: int) -> float:
+        return sum(self.scored[warm_up:]) / sum(self.times_s[warm_up:])
+
+
+def trl_settings(job: ChatJob, ranks: int) -> dict[str, dict[str, Any]]:
+    """Each keeps examples apart, and has about the same tokens in a step."""
+    rows, chats = job.rows // ranks, job.corpus.chats
+    examples = round(rows * job.seq_len * chats.examples / chats.tokens)
+    unpadded = {"pad_to_multiple_of": None}
+    return {
+        "packed": {"packing": True, "per_device_train_batch_size": rows},
+        "packed, a row a pass": {"packing": True, "gradient_accumulation_steps": rows},
+        "an example a pass": {"gradient_accumulation_steps": examples, **unpadded},
+        "grouped by length": {
+            "per_device_train_batch_size": examples,
+            "train_sampling_strategy": "group_by_length",
+            **unpadded,
+        },
+    }
+
+
+class _Turns(TrainerCallback):
+    def __init__(self, worker: Worker, job: ChatJob, plan: Plan | None) -> None:
+        self.steps, self.scored = {"ours": Steps(), "TRL": Steps()}, 0
+        self._worker, self._job, self._turns = worker, job, count()
+        self._batches = Batches(job.corpus, Order(len(job.corpus.span), job.seq_len, job.rows, 0, True))
+        self._trainer = plan and Trainer(job.source, plan)
+
+    def _start(self) -> None:
+        dist.barrier()
+        self._started = time.perf_counter()
+
+    def _end(self, name: str, scored: int) -> None:
+        synchronize(self._worker.device)
+        dist.barrier()
+        self.steps[name].times_s.append(time.perf_counter() - self._started)
+        self.steps[name].scored.append(scored)
+
+    def our_step(self) -> None:
+        self._start()
+        batch = as_batch(self._batches.read(next(self._turns)), self._job.source.shape)
+        self._trainer.step(batch)
+        self._end("ours", batch.labels)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._end("TRL", self.scored)
+        if self._trainer:
+            self.our_step()
+
+
+def take_turns(
+    worker: Worker, job: ChatJob, plan: Plan | None, settings: dict[str, Any] | None, steps: int
+) -> dict[str, Steps]:
+    """With no plan or no settings, the other runs alone. TRL's time leaves out its data loader."""
+    turns = _Turns(worker, job, plan)
+    if settings is not None:
+        _run_trl(worker, job, settings, steps, turns)
+    for _ in range(steps if settings is None else 0):
+        turns.our_step()
+    return turns.steps
+
+
+def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int, turns: _Turns) -> None:
+    rank, size, threads = str(worker.rank), str(worker.world_size), torch.get_num_threads()
+    if worker.world_size > 1:
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS=str(threads))
+    import datasets
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    class Counting(SFTTrainer):
+        def get_batch_samples(self, *args: Any) -> Any:
+            batches, scored = super().get_batch_samples(*args)
+            turns.scored = int(scored)  # Of all ranks.
+            return batches, scored
+
+    cuda, lora = worker.device.type == "cuda", job.source.lora
+    model = stock_model(job.base, worker.device).to(torch.bfloat16 if cuda and lora else torch.float32)
+    adapters = lora and LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
+    with tempfile.TemporaryDirectory() as scratch:
+        options = {
+            **{"max_steps": steps, "max_length": job.seq_len, "assistant_only_loss": True, "learning_rate": 1e-4},
+            **{"use_cpu": not cuda, "bf16": cuda, "optim": "adamw_torch_fused", "gradient_checkpointing": False},
+            **{"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False, "per_device_train_batch_size": 1},
+            **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": 1},
+        }
+        Counting(
+            model,
+            SFTConfig(scratch, **options | settings),
+            train_dataset=datasets.Dataset.from_dict({"messages": job.chats}),
+            processing_class=job.tokenizer,
+            peft_config=adapters,
+            callbacks=[turns],
+        ).train()
