@@ -31,7 +31,7 @@ docs: .venv/installed
 
 bench: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
-	missed=0; for name in speed prediction one_card fake_gpu search parity long_run checks goodput cluster pages scale; do \
+	missed=0; for name in speed fine_tune prediction one_card fake_gpu search parity long_run checks goodput cluster pages scale; do \
 	  $(BIN)/python -m benchmarks.$$name || missed=1; \
 	done; exit $$missed
 
@@ -54,6 +54,7 @@ wheels:
 	$(PYTHON) -m pip wheel -q --no-deps -w build/wheels .
 	$(DOWNLOAD) alembic pydantic sqlalchemy
 	$(DOWNLOAD) --no-deps accelerate bottle colorlog narwhals optuna optuna-dashboard peft plotly
+	$(DOWNLOAD) --no-deps datasets dill multiprocess trl xxhash
 	mv build/wheels wheels
 
 .venv/installed: pyproject.toml

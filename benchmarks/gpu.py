@@ -33,6 +33,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "parity": tests(f"random_plans and ({FIRST_PLANS}) or each_zero_stage", PARITY),
         "kill": tests(KILL, "tests/autotune/test_recovery.py"),
         "race": benchmark("race"),
+        "lora": benchmark("lora"),
         "cost": benchmark("cost"),
         "commands": benchmark("commands"),
         "nvml": ["-m", "tests.profiles.nvml_tape", str(out / "nvml.json")],

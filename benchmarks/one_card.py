@@ -10,17 +10,24 @@ import numpy as np
 
 from autotune import tune
 from autotune.study.record import Study
-from benchmarks import peers
+from benchmarks import peers, sft
 from benchmarks.race import Contender, Timing
 from benchmarks.race import race as take_turns
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
+from tests.corpora import byte_tokenizer
 from trainer import Plan
 from trainer.models.source import find_model
+from trainer.plan import Lora
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 GPU = local_world(1)[1] == "cuda"
 MICRO_BATCH_ROWS = (16, 8, 4)
+MARKED_TEMPLATE = (  # TRL needs the answers marked.
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>"
+    "{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 
 
 def _contender(name: str, passes: int) -> Contender:
@@ -60,6 +67,32 @@ def race(out: Path) -> Figures:
     yield "gain over the faster stock loop", gain, f"{least} or more", gain >= least
 
 
+def lora(out: Path) -> Figures:
+    """LoRA on packed chats against TRL's SFTTrainer, with each of its ways to batch. Each runs alone."""
+    model, size, steps = ("qwen2.5-1.5b.json", (8, 2048), 12) if GPU else ("small-llama.json", (2, 256), 4)
+    tokenizer = byte_tokenizer(template=MARKED_TEMPLATE, eos_token="<|end|>")
+    chats = sft.made_up_chats(out / "chats.jsonl", 2000, size[1] // 4)
+    job, rates = sft.chat_job(MODELS / model, Lora(rank=16), tokenizer, chats, size, out / "cache"), {}
+    contenders = {"ours": (Plan(world_size=1), None)}
+    contenders |= {f"TRL, {name}": (None, settings) for name, settings in sft.trl_settings(job, 1).items()}
+    with Supervisor() as supervisor:
+        where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
+        for name, (plan, settings) in contenders.items():
+            try:
+                found = supervisor.call(sft.take_turns, job, plan, settings, steps, **where)[0]
+            except WorkerFailure as failure:
+                if plan or failure.cause != "oom":
+                    print(where["log"].read_text())
+                    raise
+                print(f"{name}: out of memory")
+                continue
+            supervisor.dismiss()
+            rates[name] = found["ours" if plan else "TRL"].rate(steps // 3)
+            yield f"{name}: scored tokens/s", rates[name], "", True
+    gain = rates.pop("ours") / max(rates.values())
+    yield "gain over TRL's fastest", gain, "1 or more", gain >= 1
+
+
 def cost(out: Path) -> Figures:
     """A search on 4 layers of Llama 8B's width. On a GPU, a trial's memory is what torch has reserved."""
     config = json.loads((MODELS / ("llama-8b.json" if GPU else "small-llama.json")).read_text())
@@ -90,4 +123,4 @@ def commands(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({case.__name__: case for case in (race, cost, commands)})
+    report({case.__name__: case for case in (race, lora, cost, commands)})

@@ -1,10 +1,14 @@
 """Fine-tuning on chats against TRL's SFTTrainer. The two take turns, a step each, in the same processes."""
 
+import json
 import os
+import random
 import tempfile
 import time
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -14,10 +18,14 @@ from transformers import TrainerCallback
 from benchmarks.race import stock_model
 from trainer import Plan, Trainer
 from trainer.data.batches import Batches
-from trainer.data.corpus import Corpus
+from trainer.data.chats import COLUMNS, chat_of
+from trainer.data.corpus import Corpus, DataOptions, open_data
 from trainer.data.order import Order
-from trainer.models.source import ModelSource
+from trainer.data.rows import rows_of
+from trainer.data.sources import TRAINING, find_sources
+from trainer.models.source import ModelSource, find_model
 from trainer.parallel.world import synchronize
+from trainer.plan import Lora
 from trainer.run.data import as_batch
 from trainer.workers.worker import Worker
 
@@ -31,6 +39,27 @@ class ChatJob:
     corpus: Corpus  # The same chats.
     rows: int
     seq_len: int
+
+
+def made_up_chats(path: Path, count: int, longest: int) -> Path:
+    """Each asks for the rest of a passage of Python's manual. `longest` is in characters."""
+    rng, text = random.Random(0), " ".join(" ".join(topics.values()).split())
+    with path.open("w") as file:
+        for _ in range(count):
+            length = rng.randint(longest // 10, longest)
+            passage = text[(start := rng.randrange(len(text) - length)) : start + length]
+            print(json.dumps({"prompt": passage[: length // 5], "completion": passage[length // 5 :]}), file=file)
+    return path
+
+
+def chat_job(
+    model: str | Path, lora: Lora | None, tokenizer: Any, data: Path, size: tuple[int, int], cache: Path
+) -> ChatJob:
+    base, sources = find_model(model), find_sources(str(data), TRAINING)
+    options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id)
+    chats = [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
+    corpus, _ = open_data(str(data), sources, options)
+    return ChatJob(base, find_model(model, lora=lora), tokenizer, chats, corpus, *size)
 
 
 @dataclass
@@ -124,15 +153,17 @@ def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int,
     with tempfile.TemporaryDirectory() as scratch:
         options = {
             **{"max_steps": steps, "max_length": job.seq_len, "assistant_only_loss": True, "learning_rate": 1e-4},
-            **{"use_cpu": not cuda, "bf16": cuda, "optim": "adamw_torch_fused", "gradient_checkpointing": False},
+            **{"use_cpu": not cuda, "bf16": cuda, "optim": "adamw_torch_fused", "activation_checkpointing": False},
             **{"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False, "per_device_train_batch_size": 1},
             **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": 1},
         }
-        Counting(
+        trainer = Counting(
             model,
             SFTConfig(scratch, **options | settings),
             train_dataset=datasets.Dataset.from_dict({"messages": job.chats}),
             processing_class=job.tokenizer,
             peft_config=adapters,
             callbacks=[turns],
-        ).train()
+        )
+        trainer.train()
+        assert not model.is_gradient_checkpointing

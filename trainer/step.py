@@ -169,7 +169,7 @@ class Trainer:
         commit = self._commit(whole, lambda: [differs, bool(own and own.differs)], own)
         if self._agreement:
             self._agreement.settle(commit.votes[0])
-        if commit.votes[1]:
+        if own and commit.votes[1]:
             raise InputError(
                 "The ranks' loss functions have different gradients. Each gets the global batch's log-probabilities, "
                 "so all else that it uses must be of the global batch too, and the same on every rank."
