@@ -44,7 +44,7 @@ def turns(job: sft.ChatJob, plan: Plan | None, settings: dict[str, Any], steps: 
 def race(lora: Lora | None, targets: dict[str, float], out: Path) -> Figures:
     """TRL's ways to batch are screened alone on loopback, and the fastest races on each link."""
     folder = find_model(SMOLLM).folder  # The capped link reaches no model hub.
-    job = sft.chat_job(folder, lora, AutoTokenizer.from_pretrained(folder), chats(out), SIZE, out / "cache")
+    job = sft.chat_job(folder, lora, AutoTokenizer.from_pretrained(SMOLLM), chats(out), SIZE, out / "cache")
     yield (
         "how full our rows are",
         (full := job.corpus.chats.tokens / len(job.corpus.span)),

@@ -63,7 +63,7 @@ def train(cli, device_type, monkeypatch, tmp_path):
         for ours, theirs in zip(lines, read_lines(Path("unbroken/metrics.jsonl")), strict=True):
             compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
             assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
-        ours, theirs = (load_file(f"{out}/model/model.safetensors") for out in ("out", "unbroken"))
+        ours, theirs = (load_file(next(Path(out).glob("[am]*/*model.safetensors"))) for out in ("out", "unbroken"))
         if len(lines) < 10:  # In so few steps bf16 rounds by 0.003, and a lost update would show as 0.02.
             tolerance = min(tolerance, 8e-3)
         assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())
@@ -90,6 +90,12 @@ def test_four_ranks_go_down_to_one_with_no_checkpoint(train):
     sizes = world_sizes()  # Step 5 counts for whichever world is first past its commit point.
     assert sizes[:4] == [4, 4, 3, 3] and sizes[5:] == [2, 2, 1, 1] and load_account(OUT).missing_workers == [0, 1, 3]
     train.assert_undisturbed()
+
+
+def test_adapters_and_frozen_weights_move_to_the_survivors(train):
+    ended = train(DEGREE_2, 6, "--lora-rank", 2, faults=[Fault(3, "backward", 0), Fault(5, "optimizer", 2)])
+    assert ended.status == 0 and world_sizes()[-1] == 2 and not events("went_back") and (OUT / "adapter").exists()
+    train.assert_undisturbed("--lora-rank", 2)
 
 
 def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):

@@ -94,7 +94,7 @@ def test_a_folder_with_no_study(refused):
         ({}, ["--eval-every", 5], "needs --eval-data"),
         ({"zero": 2}, [], "zero is 2. Input should be 0, 1 or 3"),
         ({}, ["--data", "absent.npy"], "absent.npy: No such file"),
-        ({}, ["--data", "plan.json"], "data is text (.txt"),
+        ({}, ["--data", __file__], "data is text (.txt"),
         ({}, ["--data", "text.txt"], "--tokenizer"),
     ],
     ids=str,

@@ -129,7 +129,7 @@ def test_no_file_of_a_model_is_passed_over(cli, refused, command):
     assert weights("of-a") == weights("of-b")
 
 
-@pytest.mark.parametrize("words", [["--data", "a", "--data=b"], ["--eval-data", "a", "--eval-data", "b"]])
+@pytest.mark.parametrize("words", [["--model", "a", "--model=b"], ["--tokenizer", "a", "--tokenizer", "b"]])
 def test_a_repeated_option_is_refused(refused, command, words):
     assert f"{words[0]} is given more than once, as a and b" in refused(*bare(1, 1, *words))
 
@@ -341,7 +341,7 @@ def test_a_search_with_a_long_timeout_prints_a_command_with_a_place_for_the_data
     ended = cli("run", *searched.profiled, "--model", "a", "--trials", 1, "--trial-timeout", "30d", "--out", "s")
     printed = "autotune train --plan s/plan.json --data YOUR_DATA --steps 100"
     assert ended.status == 0 and printed in ended.out and printed in Path("s/report.html").read_text()
-    assert "YOUR_DATA: data is text" in refused(*printed.split()[1:])
+    assert "YOUR_DATA: No such file" in refused(*printed.split()[1:])
 
 
 @pytest.mark.parametrize("cause", ["disk is full", "moved, removed or replaced"])

@@ -17,6 +17,7 @@ def batches_of_each_kind(length):
     rng = random.Random(0)
     ids = random_batch(rng, 4, length)["input_ids"]
     packed = torch.stack([torch.arange(length) % size for size in (length, 5, 1, 11)])
+    long = torch.stack([torch.arange(length) % size for size in (length, 9, 10, 11)])
     padded, holes = (
         random_batch(rng, 4, length, padded=True),
         torch.rand(ids.shape, generator=torch.manual_seed(0)) > 0.3,
@@ -24,6 +25,7 @@ def batches_of_each_kind(length):
     return {
         "plain": {"input_ids": ids, "labels": ids},
         "packed": {"input_ids": ids, "labels": ids, "position_ids": packed},
+        "long documents": {"input_ids": ids, "labels": ids, "position_ids": long},
         "padded": padded,
         "scored padding": padded | {"labels": padded["input_ids"]},
         "holes": {"input_ids": ids, "labels": ids.masked_fill(~holes, -100), "attention_mask": holes.long()},

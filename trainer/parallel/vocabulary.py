@@ -117,7 +117,7 @@ class VocabularyShard:
 
 def _worth_scoring(targets: Tensor, device: torch.device) -> slice | Tensor:
     """Prompts and padding get no logits. A few are kept, so that the count is round and is never 0."""
-    count = max(-(-int((targets != IGNORED).sum()) // 8), 1) * 8
+    count = max(-(-int((targets.numpy() != IGNORED).sum()) // 8), 1) * 8
     if count > 0.95 * len(targets):
         return slice(None)
     return upload((targets == IGNORED).argsort(stable=True)[:count], device)
