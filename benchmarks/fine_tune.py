@@ -9,7 +9,7 @@ import random
 import subprocess
 import time
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -28,41 +28,39 @@ from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor
 
 RANKS, SIZE = 2, (4, 1024)
-TIMED_STEPS = 4
+TIMED_STEPS = 3
+RACES = ("loopback", None, 1.15), ("1gbit", None, 1.4), ("loopback", Lora(rank=16), 1.15)  # With their targets.
 
 
 def chats(out: Path) -> Path:
     return Path(os.environ.get("CHATS") or sft.made_up_chats(out / "chats.jsonl", 1000, 1600)).absolute()
 
 
-def turns(job: sft.ChatJob, plan: Plan | None, settings: dict[str, Any], steps: int, log: Path) -> dict[str, sft.Steps]:
+def turns(job: sft.ChatJob, plan: Plan | None, settings: dict[str, Any], steps: tuple[int, int], log: Path) -> dict[str, sft.Steps]:
     with Supervisor() as supervisor:
         where = {"world_size": RANKS, "device_type": local_world(RANKS)[1], "log": log}
-        return supervisor.call(sft.take_turns, job, plan, settings, steps, **where)[0]
+        return supervisor.call(sft.take_turns, job, plan, settings, *steps, **where)[0]
 
 
-def race(lora: Lora | None, targets: dict[str, float], out: Path) -> Figures:
-    """TRL's ways to batch are screened alone on loopback, and the fastest races on each link."""
-    folder = find_model(SMOLLM).folder  # The capped link reaches no model hub.
-    job = sft.chat_job(folder, lora, AutoTokenizer.from_pretrained(SMOLLM), chats(out), SIZE, out / "cache")
-    yield (
-        "how full our rows are",
-        (full := job.corpus.chats.tokens / len(job.corpus.span)),
-        "0.97 or more",
-        full >= 0.97,
-    )
-    settings, screened, log = sft.trl_settings(job, RANKS), {}, out / "ranks.log"
+def race(out: Path) -> Figures:
+    """TRL's ways to batch are screened alone, in the first of the races, and the fastest runs in all."""
+    folder, tokenizer = find_model(SMOLLM).folder, AutoTokenizer.from_pretrained(SMOLLM)  # The capped link has no hub.
+    whole = sft.chat_job(folder, None, tokenizer, chats(out), SIZE, out / "cache")
+    full = whole.corpus.chats.tokens / len(whole.corpus.span)
+    yield "how full our rows are", full, "0.97 or more", full >= 0.97
+    settings, screened, log = sft.trl_settings(whole, RANKS), {}, out / "ranks.log"
     for name, setting in settings.items():
-        screened[name] = turns(job, None, setting, 3, log)["TRL"].rate(1)
+        screened[name] = turns(whole, None, setting, (0, 2), log)["TRL"].rate
         yield f"TRL alone, {name}: scored tokens/s", screened[name], "", True
     best = max(screened, key=screened.get)
-    for link, least in targets.items():
-        arguments = job, Plan(world_size=RANKS), settings[best], 1 + TIMED_STEPS, log
+    for link, lora, least in RACES:
+        adapted = replace(whole, source=whole.base.with_lora(lora))
+        arguments = adapted, Plan(world_size=RANKS), settings[best], (1, TIMED_STEPS), log
         print(found := over(link, "benchmarks.fine_tune.turns", *arguments))
-        ours, theirs = found["ours"].rate(1), found["TRL"].rate(1)
-        yield f"{link}: ours, scored tokens/s", ours, "", True
-        yield f"{link}: TRL, {best}: scored tokens/s", theirs, "", True
-        yield f"{link}: gain", ours / theirs, f"{least} or more", ours / theirs >= least
+        ours, theirs, name = found["ours"].rate, found["TRL"].rate, f"{link}, {'LoRA' if lora else 'full'}"
+        yield f"{name}: our scored tokens/s", ours, "", True
+        yield f"{name}: TRL's, {best}", theirs, "", True
+        yield f"{name}: gain", ours / theirs, f"{least} or more", ours / theirs >= least
 
 
 def job(out: Path) -> Figures:
@@ -143,8 +141,4 @@ def tokenizing(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    races = {
-        "full": partial(race, None, {"loopback": 1.15, "1gbit": 1.4}),
-        "lora": partial(race, Lora(rank=16), {"loopback": 1.15}),
-    }
-    report({**races, "job": job, "tokenizing": tokenizing})
+    report({case.__name__: case for case in (race, job, tokenizing)})

@@ -69,7 +69,7 @@ def race(out: Path) -> Figures:
 
 def lora(out: Path) -> Figures:
     """LoRA on packed chats against TRL's SFTTrainer, with each of its ways to batch. Each runs alone."""
-    model, size, steps = ("qwen2.5-1.5b.json", (8, 2048), 12) if GPU else ("small-llama.json", (2, 256), 4)
+    model, size, steps = ("qwen2.5-1.5b.json", (8, 2048), (4, 8)) if GPU else ("small-llama.json", (2, 256), (1, 3))
     tokenizer = byte_tokenizer(template=MARKED_TEMPLATE, eos_token="<|end|>")
     chats = sft.made_up_chats(out / "chats.jsonl", 2000, size[1] // 4)
     job, rates = sft.chat_job(MODELS / model, Lora(rank=16), tokenizer, chats, size, out / "cache"), {}
@@ -79,7 +79,7 @@ def lora(out: Path) -> Figures:
         where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
         for name, (plan, settings) in contenders.items():
             try:
-                found = supervisor.call(sft.take_turns, job, plan, settings, steps, **where)[0]
+                found = supervisor.call(sft.take_turns, job, plan, settings, *steps, **where)[0]
             except WorkerFailure as failure:
                 if plan or failure.cause != "oom":
                     print(where["log"].read_text())
@@ -87,7 +87,7 @@ def lora(out: Path) -> Figures:
                 print(f"{name}: out of memory")
                 continue
             supervisor.dismiss()
-            rates[name] = found["ours" if plan else "TRL"].rate(steps // 3)
+            rates[name] = found["ours" if plan else "TRL"].rate
             yield f"{name}: scored tokens/s", rates[name], "", True
     gain = rates.pop("ours") / max(rates.values())
     yield "gain over TRL's fastest", gain, "1 or more", gain >= 1

@@ -5,7 +5,7 @@ import os
 import random
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -67,8 +67,9 @@ class Steps:
     times_s: list[float] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
 
-    def rate(self, warm_up: int) -> float:
-        return sum(self.scored[warm_up:]) / sum(self.times_s[warm_up:])
+    @property
+    def rate(self) -> float:
+        return sum(self.scored) / sum(self.times_s)
 
 
 def trl_settings(job: ChatJob, ranks: int) -> dict[str, dict[str, Any]]:
@@ -81,11 +82,22 @@ def trl_settings(job: ChatJob, ranks: int) -> dict[str, dict[str, Any]]:
         "packed, a row a pass": {"packing": True, "gradient_accumulation_steps": rows},
         "an example a pass": {"gradient_accumulation_steps": examples, **unpadded},
         "grouped by length": {
-            "per_device_train_batch_size": examples,
-            "train_sampling_strategy": "group_by_length",
+            "per_device_train_batch_size": -(-examples // 2),
+            "gradient_accumulation_steps": 2,
+            "train_sampling_strategy": "sequential",
             **unpadded,
         },
     }
+
+
+def _grouped(job: ChatJob, examples: int, warm_up: int, timed: int) -> list[list[dict[str, str]]]:
+    """The best that grouping by length could do, in steps that are spread evenly over the lengths.
+
+    TRL's own sampler starts with the longest examples, so its first steps would not stand for an epoch.
+    """
+    ranked = sorted(job.chats, key=lambda chat: len(job.tokenizer.apply_chat_template(chat)["input_ids"]))
+    middles = [0.5] * warm_up + [(step + 0.5) / timed for step in range(timed)]
+    return [chat for middle in middles for chat in ranked[int(middle * (len(ranked) - examples)) :][:examples]]
 
 
 class _Turns(TrainerCallback):
@@ -121,15 +133,18 @@ class _Turns(TrainerCallback):
 
 
 def take_turns(
-    worker: Worker, job: ChatJob, plan: Plan | None, settings: dict[str, Any] | None, steps: int
+    worker: Worker, job: ChatJob, plan: Plan | None, settings: dict[str, Any] | None, warm_up: int, timed: int
 ) -> dict[str, Steps]:
     """With no plan or no settings, the other runs alone. TRL's time leaves out its data loader."""
     turns = _Turns(worker, job, plan)
     if settings is not None:
-        _run_trl(worker, job, settings, steps, turns)
-    for _ in range(steps if settings is None else 0):
+        if settings.get("train_sampling_strategy") == "sequential":
+            examples = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+            job = replace(job, chats=_grouped(job, examples * worker.world_size, warm_up, timed))
+        _run_trl(worker, job, settings, warm_up + timed, turns)
+    for _ in range(warm_up + timed if settings is None else 0):
         turns.our_step()
-    return turns.steps
+    return {name: Steps(each.times_s[warm_up:], each.scored[warm_up:]) for name, each in turns.steps.items()}
 
 
 def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int, turns: _Turns) -> None:
