@@ -36,7 +36,9 @@ def chats(out: Path) -> Path:
     return Path(os.environ.get("CHATS") or sft.made_up_chats(out / "chats.jsonl", 1000, 1600)).absolute()
 
 
-def turns(job: sft.ChatJob, plan: Plan | None, settings: dict[str, Any], steps: tuple[int, int], log: Path) -> dict[str, sft.Steps]:
+def turns(
+    job: sft.ChatJob, plan: Plan | None, settings: dict[str, Any], steps: tuple[int, int], log: Path
+) -> dict[str, sft.Steps]:
     with Supervisor() as supervisor:
         where = {"world_size": RANKS, "device_type": local_world(RANKS)[1], "log": log}
         return supervisor.call(sft.take_turns, job, plan, settings, *steps, **where)[0]

@@ -73,7 +73,22 @@ def test_lora_on_chats_equals_a_plain_loop_over_peft(cli, base, tmp_path):
         assert AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
         assert loaded.generation_config.eos_token_id == 262 and loaded.generate(IDS).shape[1] <= 25
     for change in ("--lora-rank 3", "--lora-alpha 1", "--lora-targets q_proj", "--eval-fraction 0.5"):
-        assert cli("train", *f"--epochs 3 --out out {change}".split()).status == 2, change
+        ended = cli("train", *f"--epochs 3 --out out {change}".split())
+        assert ended.status == 2 and f"holds another run: {change.split()[0]} is" in ended.err, ended.err
+
+
+def test_a_base_model_is_saved_with_the_template_and_the_stop_token_that_it_learnt(cli, base, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("base/generation_config.json").write_text('{"eos_token_id": 257}')
+    Path("own.jinja").write_text(template := f"Own. {TEMPLATE}")
+    Path("job.yaml").write_text("out: ~/run\nchat_template: own.jinja\neval_fraction: 0.5")
+    ended = cli("train", *f"{JOB} --nproc 1 --steps 1 --config job.yaml --eval-data chats.jsonl".split())
+    assert ended.status == 0 and "is in both --data and --eval-data" in ended.err, ended.err
+    Path("own.jinja").unlink()
+    assert cli("export", "--checkpoint", "home/run", "--to", "hf", "--out", "exported").status == 0
+    for folder in ("home/run/model", "exported"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == template
+        assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == [257, 262]
 
 
 def test_a_file_of_options_is_the_same_as_flags_and_flags_win(cli, base, monkeypatch):
@@ -96,6 +111,7 @@ def test_a_file_of_options_is_the_same_as_flags_and_flags_win(cli, base, monkeyp
     [
         ("steps: 1\nlora_rnk: 8", "line 2: 'lora_rnk' is no option of this command. Is it lora_rank?"),
         ("steps: 1\nlr: 1\nlr: 2", "line 3: lr is given twice"),
+        ("learning_rate: 1", "Is it lr?"),
         ("steps: many", "line 1: steps:"),
         ("steps: [1, 2]", "takes one plain value"),
         ("- steps", "must hold options"),

@@ -52,6 +52,8 @@ FORMS = {
     "parts": {"messages": [t | {"content": [{"type": "text", "text": t["content"]}]} for t in (SYSTEM, *CHAT)]},
     "as text": {"messages": json.dumps([SYSTEM, *CHAT])},
     "sharegpt": {"conversations": SHAREGPT, "system": "Be brief."},
+    "pandas": {"messages": CHAT, "system_prompt": "Be brief.", "tools": float("nan")},
+    "prompt": {"prompt": "Add", "context": "1 2", "response": "3", "history": [["Hi", "Hello"]], "system": "Be brief."},
     "alpaca": {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Hello"]], "system": "Be brief."},
 }
 
@@ -161,3 +163,25 @@ def packed(worker, corpus, families):
 def test_packed_chats_train_as_each_does_alone(on_ranks, read, world_size, families):
     corpus = read([{"messages": chat} for chat in random_chats(random.Random(1), 16)])
     on_ranks(world_size, packed, corpus, families)
+
+
+def test_no_part_of_an_example_is_dropped_in_silence(read):
+    with pytest.warns(UserWarning, match=r"the columns \['chosen', 'label'\] are no part"):
+        read([{"messages": CHAT, "chosen": "a", "label": False, "prompt_id": 1}])
+    with pytest.raises(InputError, match="has no column 'choosen'"):
+        read([{"messages": CHAT, "chosen": CHAT}], text_column="choosen")
+    chosen = read([{"messages": turns("a", "b"), "chosen": CHAT, "system": "Be brief."}], text_column="chosen")
+    assert every_example(chosen) == [by_hand(TOKENIZER, [SYSTEM, *CHAT])]
+    assert read([{"messages": [CHAT[0], CHAT[1] | {"train": False}, *CHAT[2:]]}]).chats.scored == len("3") + 1
+    assert read([{"messages": [{"role": "assistant", "content": "Zap"}]}]).chats.scored == len("Zap") + 1
+
+    call = {"role": "assistant", "content": "I will search.", "tool_calls": [{"name": "search"}]}
+    no_system = byte_tokenizer(template=TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
+    for row, tokenizer, cause in (
+        ({"messages": [CHAT[0], call]}, TOKENIZER, "leaves out the call of 'search'"),
+        ({"messages": CHAT, "tools": [{"name": "search"}]}, TOKENIZER, "leaves out the tools"),
+        ({"messages": [SYSTEM, *CHAT]}, no_system, "leaves out message 1, of the role system"),
+        ({"prompt": "a", "completion": "b", "system": "c"}, byte_tokenizer(template=None), "has no chat template"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            read([row], tokenizer=tokenizer)

@@ -252,6 +252,23 @@ def test_training_never_takes_a_test_split():
         read("saved:dev")
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_files_that_only_look_like_splits_are_never_dropped_or_mixed(packed):
+    def folder(*names):
+        (path := Path("-".join(names))).mkdir()
+        for name in names:
+            write_lines(path / f"{name}.jsonl", ROWS if name == "train" else ROWS[:1])
+        return shutil.make_archive(str(path), "zip", path) if packed else path
+
+    both = folder("train", "test")
+    assert (decoded(both), decoded(both, splits=HELD_OUT)) == (PACKED, f"{DOCUMENTS[0]}\0")
+    for names in (("sales", "training_tips", "dev_ops"), ("train", "extra", "test"), ("chats", "eval")):
+        with pytest.raises(InputError, match="is of none"):
+            read(folder(*names))
+    with pytest.raises(InputError, match="has no split 'validation'"):
+        read(folder("train"), splits=HELD_OUT)
+
+
 def test_a_hub_id_goes_to_datasets(monkeypatch):
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
     hub = {("someone/stories", None): datasets.load_from_disk("saved")}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,15 @@ PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "com
 COLUMNS = (
     *LISTS,
     *dict.fromkeys(name for pair in PAIRS for name in pair),
-    *("input", "context", "history", "system", "tools", "chat_template_kwargs"),
+    *("input", "context", "history", "system", "system_prompt", "tools", "chat_template_kwargs"),
 )
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"},
     **{"observation": "tool", "function": "tool", "ipython": "tool"},
 }
+
+SWITCHES = ("weight", "train", "training")  # A message in which one is 0 or false is not scored.
 
 Turn = dict[str, Any]
 
@@ -34,6 +37,15 @@ def is_chat(row: dict[str, Any]) -> bool:
     return bool(columns & set(LISTS)) or any(columns >= set(pair) for pair in PAIRS)
 
 
+def unused_columns(row: dict[str, Any]) -> list[str]:
+    names = {name.lower() for name in row}
+    forms = [name for pair in PAIRS for name in pair] + ["input", "context", "history"]
+    used = set(COLUMNS) - set(forms if names & set(LISTS) else ())
+    return [
+        name for name in row if name.lower() not in used and not re.fullmatch(r"(?i)(\w+_)?(id|idx|index)|text", name)
+    ]
+
+
 def chat_of(row: dict[str, Any]) -> Chat:
     """Raises ValueError with what is wrong."""
     row, prompt_length, bare = _lowered(row), 0, None
@@ -42,7 +54,7 @@ def chat_of(row: dict[str, Any]) -> Chat:
     elif pair := next((pair for pair in PAIRS if any(map(row.get, pair)) and row.keys() >= set(pair)), None):
         question, answer = row[pair[0]], row[pair[1]]
         if not isinstance(question, list):
-            parts = [pair[0], "input", "context"] if pair[0] == "instruction" else [pair[0]]
+            parts = pair[0], "input", "context"
             question = "\n\n".join(filter(None, (_text(row.get(name), name) for name in parts)))
         if pair[0] == "prompt" and isinstance(question, str) and not isinstance(answer, list):
             bare = question, _text(answer, pair[1])
@@ -51,22 +63,25 @@ def chat_of(row: dict[str, Any]) -> Chat:
         turns += _side(answer, "assistant", pair[1])
     else:
         return Chat([], [])
-    if (system := _text(row.get("system"), "system")) and turns and turns[0]["role"] != "system":
+    system = _text(row.get("system") or row.get("system_prompt"), "system")
+    if system and turns and turns[0]["role"] != "system":
         turns, prompt_length = [{"role": "system", "content": system}, *turns], prompt_length + 1
     options = dict(_parsed(row.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict))
     if tools := _parsed(row.get("tools") or [], "tools", list):
         options["tools"] = [_as_function(tool, "tools") for tool in tools]
     scored = [at for at, turn in enumerate(turns) if at >= prompt_length and _is_scored(turn)]
-    return Chat(turns, scored, options, bare)
+    return Chat(turns, scored, options, bare if len(turns) == 2 and not tools else None)
 
 
 def _is_scored(turn: Turn) -> bool:
     says = turn["content"].strip() or turn.get("tool_calls")
-    return bool(turn["role"] == "assistant" and says and turn.get("weight", 1))
+    return bool(turn["role"] == "assistant" and says and all(turn.get(key, 1) for key in SWITCHES))
 
 
 def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
-    if len(lowered := {name.lower(): value for name, value in fields.items()}) < len(fields):
+    """pandas writes NaN for an empty cell."""
+    lowered = {name.lower(): None if isinstance(v, float) and math.isnan(v) else v for name, v in fields.items()}
+    if len(lowered) < len(fields):
         raise ValueError(f"two of {list(fields)!s:.200} differ only in their case")
     return lowered
 
@@ -83,7 +98,7 @@ def _parsed(value: Any, name: str, kind: type) -> Any:
 
 
 def _text(value: Any, name: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell.
+    if value is None:
         return ""
     if type(value) in (int, float):
         return str(value)
@@ -106,7 +121,8 @@ def _history(row: dict[str, Any]) -> list[Turn]:
 
 
 def _turns(value: Any, name: str) -> list[Turn]:
-    return [_turn(each, f"message {number}") for number, each in enumerate(_parsed(value, name, list), 1)]
+    column = "" if name in LISTS else f" of {name}"
+    return [_turn(each, f"message {number}{column}") for number, each in enumerate(_parsed(value, name, list), 1)]
 
 
 def _turn(given: Any, name: str) -> Turn:

@@ -120,7 +120,10 @@ def _tokenized(sources: Sequence[DataSource], options: DataOptions) -> tuple[Pat
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
 
     paths = [file for source in sources for file in source.files]
-    stamps, kinds = file_stamps(), [(source.kind, source.split, len(source.files)) for source in sources]
+    stamps, kinds = (
+        file_stamps(),
+        [(each.kind, each.split, len(each.files), is_compressed(each.name) and each.usual) for each in sources],
+    )
     reading = options.text_column, options.data_format, options.eos, options.as_released
     entry, facts = cached(
         options.cache, [file_digests(paths), kinds, tokenizer_digests(options.tokenizer), reading], make
@@ -140,9 +143,13 @@ def _packed(name: str, examples: Path, options: DataOptions, held_out: float) ->
     def side(which: str) -> Corpus:
         counts = ChatCounts(*(facts["counts"].get(f"{which} {key}", 0) for key in ChatCounts.__annotations__))
         if not counts.examples:
-            remedy = "Raise --eval-fraction." if which == "held-out" else "Check the roles, and --seq-len."
+            if not counts.without_labels and held_out:
+                raise InputError(
+                    f"{name}: has too few chats for --eval-fraction {held_out:g}: no {which} chat is left."
+                )
             raise InputError(
-                f"{name}: no {which} chat has an answer within its first {options.seq_len} tokens. {remedy}"
+                f"{name}: no {which} chat has an answer within its first {options.seq_len} tokens. "
+                "Check the roles, and --seq-len."
             )
         digest, rows = hashlib.sha256(b"chats"), TokenFile(_visible(entry / f"{which}.bin", options), "<u4")
         file = scanned(rows, name, options.vocabulary, digest, ID_BITS)

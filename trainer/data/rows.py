@@ -79,7 +79,7 @@ def _line_values(path: str, file: TextIO) -> Iterator[tuple[str, Any]]:
             except (ValueError, RecursionError) as error:
                 raise InputError(
                     f"{path}: line {number} is not JSON: {getattr(error, 'msg', error)}. "
-                    "Put one object on each line, or all of them in one list."
+                    "Put one object on each line, or all of them in one list with no object around it."
                 ) from error
 
 

@@ -29,6 +29,7 @@ class DataSource:
     files: tuple[Path, ...]
     dataset: Any = None
     split: str = ""
+    usual: tuple[str, ...] = TRAINING  # For an archive, the splits to take.
 
     @property
     def kind(self) -> str:
@@ -68,11 +69,11 @@ def find_sources(name: str, splits: tuple[str, ...]) -> list[DataSource]:
         path = Path(name).with_suffix(".bin") if name.lower().endswith(".idx") else Path(name)
         if not _is_data(path):
             raise InputError(f"{name}: data is text ({', '.join(TEXT)}) or token ids ({', '.join(IDS)}).")
-        return [DataSource(str(path), (path,))]
+        return [DataSource(str(path), (path,), usual=splits)]
     if os.path.isdir(name):
         return _in_folder(name, None, None, splits)
     if found := sorted(glob.glob(name, recursive=True)):
-        return _among(name, [Path(path) for path in found if os.path.isfile(path)])
+        return _among(name, [Path(path) for path in found if os.path.isfile(path)], splits)
     parts = re.fullmatch(r"([^:]+)(?::([^:\[]+))??(?::([^:\[]+(?:\[.*\])?))?", name)
     if parts and os.path.isdir(parts[1]):
         return _in_folder(parts[1], parts[2], parts[3], splits)
@@ -85,7 +86,7 @@ def _is_data(path: Path) -> bool:
     return kind_of(path.name) in (*TEXT, *IDS) or is_compressed(path.name)
 
 
-def _among(name: str, paths: list[Path]) -> list[DataSource]:
+def _among(name: str, paths: list[Path], usual: tuple[str, ...]) -> list[DataSource]:
     """Beside other data, a text file is taken for a note. Beside token ids, so is any text."""
     usable = list(filter(_is_data, paths))
     ids = [path for path in usable if kind_of(path.name) in IDS]
@@ -97,7 +98,7 @@ def _among(name: str, paths: list[Path]) -> list[DataSource]:
     if left := sorted({path for path in paths if path.suffix != ".idx"} - set(taken)):
         others = f" and {len(left) - 1} more" if left[1:] else ""
         warnings.warn(f"{name}: {left[0].name}{others} will not be read as data.", stacklevel=2)
-    return [DataSource(str(path), (path,)) for path in taken]
+    return [DataSource(str(path), (path,), usual=usual) for path in taken]
 
 
 def _split(name: str, asked: str | None, usual: tuple[str, ...], present: Any) -> str:
@@ -122,14 +123,26 @@ def _in_folder(name: str, subset: str | None, split: str | None, usual: tuple[st
         card = folder / "README.md"
         if subset or (card.exists() and re.search(rb"(?m)^configs:", card.read_bytes())):
             return [_published(name, subset, split, usual)]
-        base = glob.escape(os.path.abspath(name))
+    return _in_split(name, folder, split, usual)
+
+
+def _in_split(name: str, folder: Path, split: str | None, usual: tuple[str, ...]) -> list[DataSource]:
+    """`datasets` takes words such as train, dev and test in the files' paths for their splits."""
+    with library(name) as datasets:
+        base = glob.escape(os.path.abspath(folder))
         patterns = datasets.data_files.get_data_patterns(base)
+        every = sorted(map(Path, datasets.data_files.resolve_pattern("**", base)))
         files = datasets.data_files.DataFilesDict.from_patterns(patterns, base)
-        if split or len(files) > 1:
-            return _among(name, sorted(map(Path, files[_split(name, split, usual, files)])))
-        # Names that only some files have, such as a shard called "test", do not make a split.
-        every = datasets.data_files.resolve_pattern("**", base)
-        return _among(name, sorted(map(Path, every)))
+    if list(patterns.values()) == [["**"]] and not split:
+        return _among(name, every, usual)
+    named = {Path(file): each for each in files for file in files[each]}
+    if not split and (others := [p for p in every if p not in named and _is_data(p) and kind_of(p.name) != ".txt"]):
+        first, its_split = min(named.items())
+        raise InputError(
+            f"{name}: by its name, {first.name} is of the split {its_split}, but {others[0].name} is of none. "
+            "Name the files that you mean, or match them with a glob."
+        )
+    return _among(name, sorted(map(Path, files[_split(name, split, usual, files)])), usual)
 
 
 def _published(name: str, subset: str | None, split: str | None, usual: tuple[str, ...]) -> DataSource:
@@ -154,15 +167,18 @@ def unpacked(source: DataSource, scratch: Path) -> Iterator[DataSource]:
         with library(source.name) as datasets:
             _extract(datasets.utils.extract.Extractor, source.files[0], target)
         if target.is_dir():
-            paths = [path for path in sorted(target.rglob("*")) if path.is_file() and not path.is_symlink()]
-            files = _among(source.name, [path for path in paths if not path.name.startswith(".")])
-            members = {f"{source.name}/{each.files[0].relative_to(target)}": each.files for each in files}
+            for link in filter(Path.is_symlink, list(target.rglob("*"))):
+                link.unlink()
+            files = _in_split(source.name, target, None, source.usual)
+            members = {
+                f"{source.name}/{each.files[0].relative_to(os.path.abspath(target))}": each.files for each in files
+            }
         else:
             members = {os.path.splitext(source.name)[0]: (target,)}
         for name, held in members.items():
             if kind_of(name) not in TEXT:
                 raise InputError(f"{name}: only text ({', '.join(TEXT)}) is read compressed. Unpack token ids first.")
-            yield from unpacked(DataSource(name, held), scratch)
+            yield from unpacked(DataSource(name, held, usual=source.usual), scratch)
 
 
 def _extract(extractor: Any, path: Path, target: Path) -> None:

@@ -8,7 +8,7 @@ with the last end-of-turn token there.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
@@ -31,6 +31,12 @@ class Template:
         self._tokenizer = tokenizer
         self._special = set(tokenizer.get_added_vocab()) | set(tokenizer.all_special_tokens)
         self._endings, self._unwritten = self._find_endings()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens with which answers end."""
+        ends = (self._tokenizer.encode(each, add_special_tokens=False) for each in self._endings or [self._unwritten])
+        return sorted({ids[-1] for ids in ends if ids})
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """Raises ValueError with what is wrong."""
@@ -69,7 +75,9 @@ class Template:
             start = starts[index]
             limit = next((edge for edge in edges if edge > start), len(whole))
             called = [call["function"].get("name", "") for call in messages[index].get("tool_calls", ())]
-            if absent := [name for name in called if name not in whole[start:limit]]:
+            if absent := [
+                n for n in called if whole.count(n, start, limit) <= _shown(messages[index], n, whole[start:limit])
+            ]:
                 raise ValueError(f"it leaves out the call of {absent[0]!r}")
             ends = [at + len(ending) for ending in self._endings if (at := whole.rfind(ending, start, limit)) >= 0]
             if ends:
@@ -80,6 +88,7 @@ class Template:
             else:
                 ended = self._apply(marked[: index + 1], chat.options)
                 spans.append((start, min(_agreement(ended, whole, marks), limit)))
+        self._require_all_shown(messages, chat, text, marks)
         gaps = [span for found in marks.values() for span in found]
 
         def unmarked(at: int) -> int:
@@ -87,12 +96,19 @@ class Template:
 
         return MARK.sub("", whole), [(unmarked(start), unmarked(stop)) for start, stop in spans]
 
+    def _require_all_shown(self, messages: list[Turn], chat: Chat, text: str, marked: Collection[int]) -> None:
+        said = (at for at, turn in enumerate(messages) if turn["role"] != "assistant" and turn["content"].strip())
+        if absent := [f"message {at + 1}, of the role {messages[at]['role']}" for at in said if at not in marked]:
+            raise ValueError(f"it leaves out {absent[0]}")
+        if chat.options.get("tools") and text == self._apply(messages, chat.options | {"tools": None}):
+            raise ValueError("it leaves out the tools")
+
     def _start(
         self, marked: list[Turn], index: int, whole: str, marks: dict[int, list[Span]], options: dict[str, Any]
     ) -> int:
         if index == 0:  # A template renders no prompt for an empty chat.
-            other = self._apply([{**marked[0], "content": "Zq7x", "tool_calls": None}, *marked[1:]], options)
-            return _in_common(other, whole)
+            others = ([{**marked[0], "content": word, "tool_calls": None}, *marked[1:]] for word in ("a", "b"))
+            return min(_in_common(self._apply(other, options), whole) for other in others)
         start = _agreement(self._apply(marked[:index], options, prompt=True), whole, marks)
         # A prompt that opens <think> also agrees with the start of </think>, or of <tool_call>.
         tag = whole.rfind("<", max(start - 32, 0), start)
@@ -131,6 +147,11 @@ class Template:
         known = "|".join(map(re.escape, sorted(filter(str.strip, self._special), key=len, reverse=True)))
         pieces = re.findall(rf"\s*(?:{known})|.", text, re.DOTALL)
         return list(takewhile(lambda piece: piece.strip() in self._special, pieces))
+
+
+def _shown(turn: Turn, word: str, rendered: str) -> int:
+    """How often a word is in what was rendered of the turn's own text."""
+    return int(turn["content"].count(word)) if turn["content"].strip() in rendered else 0
 
 
 @cache

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainer.data.chats import COLUMNS, Chat, chat_of, is_chat
+from trainer.data.chats import COLUMNS, LISTS, Chat, chat_of, is_chat, unused_columns
 from trainer.data.packing import words_of
 from trainer.data.rows import Row, matches, rows_of
 from trainer.data.sources import DataSource, unpacked
@@ -109,9 +109,16 @@ class Tokenizing:
             raise InputError(f"{where} has {len(found)} columns called {self._column!r}. Rename all but one.")
         value = row[found[0]] if found else None
         listed = isinstance(value, list) and value and isinstance(value[0], dict)
+        if not found and self._column != "text":
+            raise InputError(f"{where} has no column {self._column!r}. Its columns are {list(row)!s:.300}.")
         if self._format != "text" and (listed or (is_chat(row) and (self._format or not found))):
+            if listed:
+                row = {name: row[name] for name in row if name.lower() not in LISTS and name != found[0]}
+                row["messages"] = value
+            if self.chats is None and (unused := unused_columns(row)):
+                self.notes["unused"] = f"{where}: the columns {unused!s:.200} are no part of its chat, and are ignored."
             try:
-                return chat_of({"messages": value, "tools": row.get("tools")} if listed else row)
+                return chat_of(row)
             except ValueError as error:
                 raise InputError(f"{where}: {error}.") from error
         if not found or self._format == "chat":
@@ -124,8 +131,8 @@ class Tokenizing:
             raise InputError(f"{where}: {self._column} is {value!r:.60}, which is not text.")
         if self.chats is None and not self._format and self._column == "text" and is_chat(row):
             self.notes["columns"] = (
-                f"{where} has a chat's columns and also 'text'. That text is trained on, all of it. To train on the "
-                "chat's answers, add --data-format chat."
+                f"{where} has a chat's columns and also 'text'. That text is trained on, all of it, and a row with "
+                "none is left out. To train on the chat's answers, add --data-format chat."
             )
         return value if value and not value.isspace() else None
 

@@ -232,7 +232,8 @@ def _require_no_adapter(name: str, folder: Path) -> None:
     if (folder / ADAPTER).exists():
         raise InputError(
             f"{name}: holds an adapter ({ADAPTER}), which would be left out of the training. Merge it into the weights "
-            "with PEFT's merge_and_unload(), or move its files away to train the base model."
+            "with `autotune export --to hf` or PEFT's merge_and_unload(), or move its files away "
+            "to train the base model."
         )
 
 

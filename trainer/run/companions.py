@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,17 @@ def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, n
 def _tokenizer_files(source: ModelSource) -> list[Path]:
     found = {path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)} if source.folder else set()
     return sorted(filter(Path.is_file, found))
+
+
+def stopping_at(source: ModelSource, stop_ids: list[int]) -> ModelSource:
+    """A base model's generation must also stop at the end of a turn, once it has been trained on chats."""
+    own = source.generation.eos_token_id
+    listed = [own] if isinstance(own, int) else list(own or ())
+    if set(stop_ids) <= set(listed):
+        return source
+    (generation := copy.deepcopy(source.generation)).eos_token_id = list(dict.fromkeys([*listed, *stop_ids]))
+    generation._from_model_config = False  # Or transformers may take the config's token instead.
+    return replace(source, generation=generation)
 
 
 def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Companions:

@@ -1,6 +1,7 @@
 """A run's data: how it is opened, how long the run then is, and the batches that its ranks read."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from huggingface_hub import constants
 from trainer.data.batches import Batches, StepRows
 from trainer.data.corpus import Bar, Corpus, DataOptions, is_text, open_data
 from trainer.data.order import Order
-from trainer.data.sources import HELD_OUT, TRAINING, DataSource, find_sources
+from trainer.data.sources import HELD_OUT, TRAINING, DataSource, find_sources, is_compressed
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
@@ -36,7 +37,13 @@ def find_data(settings: Settings) -> DataSources:
     def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
         return [source for name in names for source in find_sources(name, splits)]
 
-    return DataSources(find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT))
+    def files(sources: list[DataSource]) -> set[Path]:
+        return {each.files[0].resolve() for each in sources if each.dataset is None and not is_compressed(each.name)}
+
+    training, held_out = find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT)
+    if both := files(training) & files(held_out):
+        warnings.warn(f"{min(both)} is in both --data and --eval-data, so it is not held out.", stacklevel=2)
+    return DataSources(training, held_out)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any])
 
 
 def _another_run(out: Path, differences: list[str]) -> InputError:
+    merged = f"merge its adapter with `autotune export --checkpoint {out} --to hf`, and give that as --model"
     return InputError(
         f"{out} holds another run: {'; '.join(differences)}. Choose another --out. "
-        f"To start from that run's final weights, add --model {out / 'model'}."
+        f"To start from that run's final weights, "
+        + (f"{merged}." if (out / "adapter").exists() else f"add --model {out / 'model'}.")
     )

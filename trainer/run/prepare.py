@@ -15,19 +15,20 @@ from trainer.checkpoint.format import list_checkpoints, newest_good, read_index,
 from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
 from trainer.data.corpus import Bar, no_bar
+from trainer.data.template import Template
 from trainer.errors import InputError
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
-from trainer.run.companions import Companions, rehearse_save, tokenizer_of
+from trainer.run.companions import Companions, rehearse_save, stopping_at, tokenizer_of
 from trainer.run.data import RunData, find_data, open_run_data
 from trainer.run.example import describe_data
 from trainer.run.identity import model_identity, require_same_config, require_same_run
 from trainer.run.lease import Lease
 from trainer.run.metrics import JsonLines
 from trainer.run.settings import Settings
-from trainer.run.stored_settings import stored_form
+from trainer.run.stored_settings import option, stored_form
 from trainer.units import format_bytes
 
 
@@ -132,7 +133,7 @@ def prepare(
         identity = model_identity(source)
         identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
         saved = list_checkpoints(out / "checkpoints")
-        resumed, step, stored = _earlier_run(out, source, settings)
+        resumed, step, stored = _earlier_run(out, source, settings, plan)
         require_same_run(out, stored, identity)
         _require_space(out, source, resumed, settings.keep_checkpoints)
         data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
@@ -142,11 +143,16 @@ def prepare(
             settings = replace(settings, steps=settings.epochs * data.order.steps_in_epoch)
             _require_ahead(out, step, settings)
         identity |= stored_form(settings, plan)
+        if settings.chat_template:  # For an export, by when the file may have changed.
+            identity["chat_template"] = tokenizer.chat_template
+        if data.training and data.training.chats and tokenizer.chat_template:
+            identity["stop_ids"] = Template(tokenizer).stop_ids
+        source = stopping_at(source, identity.get("stop_ids", []))
         with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
             companions = rehearse_save(source, tokenizer, Path(scratch))
         lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
-            resumed, step, _ = _earlier_run(out, source, settings)
+            resumed, step, _ = _earlier_run(out, source, settings, plan)
         hidden = (".model.*", ".adapter.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
         for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
             shutil.rmtree(leftover, ignore_errors=True)
@@ -156,13 +162,22 @@ def prepare(
         yield TrainingJob(source, plan, *size, settings, data, words, companions, identity, resumed, step, lease)
 
 
-def _earlier_run(out: Path, source: ModelSource, settings: Settings) -> tuple[Path | None, int, dict[str, Any]]:
+def _earlier_run(
+    out: Path, source: ModelSource, settings: Settings, plan: Plan
+) -> tuple[Path | None, int, dict[str, Any]]:
     """The checkpoint to go on from, with its step and the identity of its run."""
     if (resumed := newest_good(out / "checkpoints")) is None:
         if os.path.lexists(out / "model") or os.path.lexists(out / "adapter"):
             raise InputError(f"{out} holds a model, and no checkpoint to go on from. Choose another --out.")
         return None, 0, {}
     index = read_index(resumed)
+    before, now = index.metadata.get("settings", {}), stored_form(settings, plan)["settings"]
+    for name in ("lora_rank", "lora_alpha", "lora_targets", "eval_fraction") if before else ():
+        if before.get(name) != now[name]:
+            raise InputError(
+                f"{out} holds another run: {option(name)} is {before.get(name) or 'unset'} there and "
+                f"{now[name] or 'unset'} here. Choose another --out."
+            )
     require_compatible(resumed, index, source.shape, "AdamW")
     require_same_config(out, index, source)
     _require_ahead(out, index.step, settings)

@@ -17,14 +17,14 @@ from trainer.files import replacing, require_replaceable, require_writable
 from trainer.models.describe import describe
 from trainer.models.identity import LORA_SCALE, config_differences, config_values
 from trainer.models.source import ModelSource, find_model, with_generation_config
-from trainer.run.companions import add_companions, rehearse_save, tokenizer_of
+from trainer.run.companions import add_companions, rehearse_save, stopping_at, tokenizer_of
 
 
 def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, trusted: bool) -> None:
     require_replaceable(out, lambda path: path.is_dir() and not any(path.iterdir()), "an empty folder")
     checkpoint = newest_good(folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder)
     if checkpoint is None:
-        raise InputError(f"{folder} is no checkpoint, and holds none.")
+        raise InputError(f"{folder} is no checkpoint, and holds none. Give the run's folder, which has checkpoints/.")
     index = read_index(checkpoint)
     metadata = decode(index.metadata)
     run = metadata if {"model_fingerprint", "data_fingerprint"} <= metadata.keys() else {}  # Or it is a script's own.
@@ -35,8 +35,10 @@ def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, tr
         source = _matching(checkpoint, index, name, trusted)
     except InputError as error:
         raise InputError(f"{error} --model gives the config and the tokenizer." if not model else str(error)) from error
-    template = settings.get("chat_template")
-    tokenizer = tokenizer_of(source, settings.get("tokenizer"), template and Path(template), needed=False)
+    source = stopping_at(source, run.get("stop_ids", []))
+    tokenizer = tokenizer_of(source, settings.get("tokenizer"), None, needed="chat_template" in run)
+    if "chat_template" in run:
+        tokenizer.chat_template = run["chat_template"]
     config = copy.deepcopy(source.config)
     config.dtype, config.architectures = getattr(torch, dtype), [source.model_class.__name__]
     vars(config).pop("transformers_weights", None)

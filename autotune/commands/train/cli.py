@@ -113,7 +113,7 @@ def train(
         if (source := context.get_parameter_source(field.name.removesuffix("_s").removesuffix("_bytes")))
         and source.name != "DEFAULT"
     }
-    _keep_one_end(context, given)
+    _keep_one_of_each_pair(context, given)
     with launched() as cluster:
         started = time.monotonic()
         loaded = None
@@ -127,12 +127,13 @@ def train(
             raise typer.Exit(128 + stopped_by)
 
 
-def _keep_one_end(context: typer.Context, given: dict[str, Any]) -> None:
-    ends = [name for name in ("steps", "epochs") if name in given]
-    in_file = [name for name in ends if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT_MAP"]
-    if len(ends) == 2 and len(in_file) == 1:
-        del given[in_file[0]]
-    elif len(ends) != 1:
+def _keep_one_of_each_pair(context: typer.Context, given: dict[str, Any]) -> None:
+    """A flag also wins over its alternative in the file of options."""
+    for pair in (("steps", "epochs"), ("eval_data", "eval_fraction")):
+        in_file = [name for name in pair if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT_MAP"]
+        if given.keys() >= set(pair) and len(in_file) == 1:
+            del given[in_file[0]]
+    if len(given.keys() & {"steps", "epochs"}) != 1:
         raise InputError("Say where the run ends, with one of --steps and --epochs.")
 
 

@@ -153,6 +153,8 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 )
     if stopped_by:
         display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
+        if job.result.exists():
+            display.report(f"{job.result} is from an earlier step. `autotune export --to hf` writes this one.")
     else:
         display.report(
             f"Saved the {job.result.name} to {job.result}, and each step's figures to {out / 'metrics.jsonl'}."

@@ -1,5 +1,6 @@
 """`--config F.yaml`: a command's options, by their names."""
 
+import os
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from trainer.errors import InputError, one_line
 
 MAX_BYTES = 2**20
 NULL = "tag:yaml.org,2002:null"
+# What other trainers call some options.
+ELSEWHERE = {"learning_rate": "lr", "num_train_epochs": "epochs", "max_steps": "steps", "output_dir": "out"}
+ELSEWHERE |= {"batch_size": "global_batch", "max_length": "seq_len", "dataset": "data", "base_model": "model"}
 
 
 def read_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -22,7 +26,9 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
     for key, node in _entries(path):
         where, name = f"{path}: line {key.start_mark.line + 1}", str(key.value).lstrip("-").replace("-", "_").lower()
         if name not in options:
-            close = "".join(f" Is it {each}?" for each in get_close_matches(name, list(map(str, options)), 1))
+            close = "".join(
+                f" Is it {each}?" for each in get_close_matches(ELSEWHERE.get(name, name), list(map(str, options)), 1)
+            )
             raise InputError(f"{where}: {key.value!r:.60} is no option of this command.{close}")
         if name in values:
             raise InputError(f"{where}: {name} is given twice. Keep one.")
@@ -30,7 +36,7 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         takes_several = options[name].multiple or name == "lora_targets"
         if not all(isinstance(item, yaml.ScalarNode) for item in items) or (len(items) != 1 and not takes_several):
             raise InputError(f"{where}: {name} takes one plain value{', or a list of them' if takes_several else ''}.")
-        words = [item.value for item in items if item.tag != NULL]
+        words = [os.path.expanduser(item.value) for item in items if item.tag != NULL]
         values[name] = (words if options[name].multiple else ",".join(words)) if words else None
         try:
             options[name].process_value(context, values[name])
