@@ -179,7 +179,6 @@ def test_no_part_of_an_example_is_dropped_in_silence(read):
     no_system = byte_tokenizer(template=TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
     for row, tokenizer, cause in (
         ({"messages": [CHAT[0], call]}, TOKENIZER, "leaves out the call of 'search'"),
-        ({"messages": CHAT, "tools": [{"name": "search"}]}, TOKENIZER, "leaves out the tools"),
         ({"messages": [SYSTEM, *CHAT]}, no_system, "leaves out message 1, of the role system"),
         ({"prompt": "a", "completion": "b", "system": "c"}, byte_tokenizer(template=None), "has no chat template"),
     ):

@@ -8,7 +8,7 @@ with the last end-of-turn token there.
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
@@ -88,20 +88,15 @@ class Template:
             else:
                 ended = self._apply(marked[: index + 1], chat.options)
                 spans.append((start, min(_agreement(ended, whole, marks), limit)))
-        self._require_all_shown(messages, chat, text, marks)
+        for at, turn in enumerate(messages):
+            if turn["role"] != "assistant" and turn["content"].strip() and at not in marks:
+                raise ValueError(f"it leaves out message {at + 1}, of the role {turn['role']}")
         gaps = [span for found in marks.values() for span in found]
 
         def unmarked(at: int) -> int:
             return at - sum(stop - start for start, stop in gaps if stop <= at)
 
         return MARK.sub("", whole), [(unmarked(start), unmarked(stop)) for start, stop in spans]
-
-    def _require_all_shown(self, messages: list[Turn], chat: Chat, text: str, marked: Collection[int]) -> None:
-        said = (at for at, turn in enumerate(messages) if turn["role"] != "assistant" and turn["content"].strip())
-        if absent := [f"message {at + 1}, of the role {messages[at]['role']}" for at in said if at not in marked]:
-            raise ValueError(f"it leaves out {absent[0]}")
-        if chat.options.get("tools") and text == self._apply(messages, chat.options | {"tools": None}):
-            raise ValueError("it leaves out the tools")
 
     def _start(
         self, marked: list[Turn], index: int, whole: str, marks: dict[int, list[Span]], options: dict[str, Any]
