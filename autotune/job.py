@@ -68,7 +68,7 @@ def job_size(
     """A sequence's length and a step's sequences, with their defaults."""
     gpu = device_type == "cuda"
     if seq_len is None:
-        seq_len = min(1024 if gpu else 128, getattr(source.config, "max_position_embeddings", 1024))
+        seq_len = min(1024 if gpu else 128, source.longest or 1024)
     rows = (4 if gpu else 1) * world_size if rows is None else rows
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
     return seq_len, rows

@@ -30,7 +30,7 @@ MUTATIONS = {
         Mutation(
             "a shard lacks the KV head that it shares with the next",
             "trainer/layout/shape.py",
-            "-(-units.stop * self.slots // total_units))",
+            "(units.stop * self.slots + rounding) // total_units)",
             "units.stop * self.slots // total_units)",
             "trainer/test_layout.py",
             "kv_head",

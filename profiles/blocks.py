@@ -7,7 +7,7 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 import torch
@@ -26,7 +26,8 @@ from trainer.parallel.batch import Batch
 from trainer.parallel.clock import Stopwatch
 from trainer.parallel.gradients import Gradients, sum_of_squares
 from trainer.parallel.groups import Pending, ProcessGroups
-from trainer.parallel.model import ShardedModel, unwatched
+from trainer.parallel.layers import unwatched
+from trainer.parallel.model import ShardedModel
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, default_precision, weight_bytes
 from trainer.plan import RECOMPUTATIONS, StepOptions
@@ -47,8 +48,7 @@ class Probe:
 
 def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False) -> list[Probe]:
     """Each degree at a few micro-batch sizes, and again where wide attention groups would cut the tokens otherwise."""
-    layers = {blocks[0].layer for blocks in shape.classes.values()}
-    cut_down = replace(shape, blocks=tuple(block for block in shape.blocks if block.layer in layers))
+    cut_down = shape.with_layers({blocks[0].layer for blocks in shape.classes.values()})
     sizes = [min(rows, sum(hosts) * max(1, MAX_RANK_TOKENS // seq_len))]
     while sizes[0] > 1:
         sizes.insert(0, -(-sizes[0] // 4))

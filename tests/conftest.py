@@ -26,7 +26,7 @@ transformers.logging.disable_progress_bar()  # As the command line does, before 
 with suppress(OSError):  # With more ranks than cores, threads that preempt each other as they wake cost a sixth more.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-MODELS = [f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES]
+MODELS = sorted({f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES})
 Ended = namedtuple("Ended", "status out err")
 
 

@@ -10,7 +10,7 @@ from benchmarks.mutations import MUTATIONS
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in docs/architecture.md. A module imports only from its own line and from those above it here.
 ORDER = [
-    "trainer.errors trainer.units trainer.files trainer.environment trainer.families trainer.plan",
+    "trainer.errors trainer.units trainer.files trainer.environment trainer.tables trainer.families trainer.plan",
     "trainer.layout",
     "trainer.resilience",
     "trainer.models",

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, RunError
-from trainer.families import Attention, Experts, Family, Mlp, register_family
+from trainer.families import register_family
 from trainer.plan import Plan, load_plan
+from trainer.tables import Attention, Experts, Family, Mlp
 
 if TYPE_CHECKING:
     from trainer.step import Trainer

@@ -1,84 +1,38 @@
-"""The model families, each a table that says where its blocks are and how they are cut. See docs/reference/families.md.
+"""The built-in families' tables, and those that users register."""
 
-The defaults describe Llama. A table is plain data, so it travels to the workers with the model's shape.
-"""
-
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import replace
 
 from trainer.errors import InputError
-
-
-class _Table:
-    def __post_init__(self) -> None:
-        for field in fields(self):  # type: ignore[arg-type]
-            if isinstance(field.default, tuple):  # A list, or one name without its comma.
-                value = getattr(self, field.name)
-                object.__setattr__(self, field.name, (value,) if isinstance(value, str) else tuple(value))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention(_Table):
-    """`module` and `norms` are paths from the layer. The other paths start at `module`."""
-
-    module: str = "self_attn"
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # Their outputs and biases are cut.
-    output: str = "o_proj"  # Its input is cut. Its bias is added after the sum.
-    norms: tuple[str, ...] = ("input_layernorm",)  # Modules around the block, which see only a rank's own tokens.
-    shared: tuple[str, ...] = ()  # Modules inside it that every rank holds whole, such as a norm of each head.
-    dropout: str | None = None  # The module or the rate of a dropout on its output, which is moved after the sum.
-    fused: Literal["stacked", "by_head"] | None = None  # One input holds all q, all k, all v; or each head's q, k, v.
-    spanning_norms: tuple[str, ...] = ()  # RMS norms over all heads at once.
-    head_size: str = "head_dim"
-    # Attributes from which its forward reads a size. Each is set to the shard's.
-    heads: str | None = None
-    kv_heads: str | None = None
-    width: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mlp(_Table):
-    module: str = "mlp"
-    inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    output: str = "down_proj"
-    norms: tuple[str, ...] = ("post_attention_layernorm",)
-    shared: tuple[str, ...] = ()
-    dropout: str | None = None
-    fused: Literal["stacked"] | None = None  # One input holds the gate, then the up projection.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts(Mlp):
-    """A mixture of experts. Every rank of a group holds the router, and its channels of every expert."""
-
-    inputs: tuple[str, ...] = ("experts.gate_up_proj",)
-    output: str = "experts.down_proj"
-    fused: Literal["stacked"] | None = "stacked"
-    router: str = "gate"
-    jitter: str | None = None  # The attribute with the size of the noise on its input.
-    stored_as: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # One expert's matrices, in weight files.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family(_Table):
-    attn: Attention = Attention()
-    mlp: Mlp = Mlp()
-    experts: Experts | None = None  # Takes the place of `mlp` in the layers that have a router.
-    layers: str = "model.layers"
-    final_norm: str = "model.norm"
-    positions: str | None = None  # A learned position embedding.
-    logit_divisor: str | None = None  # The config field by which logits are divided.
-    logit_cap: str | None = None  # The config field with the logits' soft cap.
-    stored_as: tuple[tuple[str, str], ...] = ()  # Parts of parameter names, each with its spelling in weight files.
-
+from trainer.tables import Attention, Experts, Family, Mlp, Recurrent
 
 _HEAD_NORMS = ("q_norm", "k_norm")
 _GEMMA_NORMS = ("input_layernorm", "post_attention_layernorm")
 _GEMMA_MLP = Mlp(norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"))
+_OLMO = Family(
+    attn=Attention(norms=("post_attention_layernorm",), spanning_norms=_HEAD_NORMS),
+    mlp=Mlp(norms=("post_feedforward_layernorm",)),
+)
+_QWEN_EXPERTS = Experts(shared_expert="shared_expert", shared=("shared_expert_gate",))
+_SHARED_EXPERTS = Experts(shared_expert="shared_experts", balanced=False)
+LATENT = Attention(
+    inputs=("q_proj?", "q_b_proj?", "kv_b_proj"),
+    shared=("q_a_proj?", "q_a_layernorm?", "kv_a_proj_with_mqa", "kv_a_layernorm"),
+    fused="by_head",
+    head_size="v_head_dim",
+)
+_GEMMA4_NORMS = (
+    "post_feedforward_layernorm",
+    "per_layer_input_gate?",
+    "per_layer_projection?",
+    "post_per_layer_input_norm?",
+)
+_MIXER, _NORM = "mixer", ("norm",)
+_SCANNED = "intermediate_size n_groups*ssm_state_size n_groups*ssm_state_size"
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),
     "mistral": Family(),
+    "ministral3": Family(),
     "qwen2": Family(),
     "smollm3": Family(),
     "granite": Family(logit_divisor="logits_scaling"),
@@ -87,10 +41,8 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": Family(
         attn=Attention(norms=_GEMMA_NORMS, shared=_HEAD_NORMS), mlp=_GEMMA_MLP, logit_cap="final_logit_softcapping"
     ),
-    "olmo2": Family(
-        attn=Attention(norms=("post_attention_layernorm",), spanning_norms=_HEAD_NORMS),
-        mlp=Mlp(norms=("post_feedforward_layernorm",)),
-    ),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "phi3": Family(
         attn=Attention(
             inputs=("qkv_proj",), fused="stacked", heads="config.num_attention_heads", kv_heads="num_key_value_heads"
@@ -126,22 +78,91 @@ FAMILIES: dict[str, Family] = {
         stored_as=((".mlp.", ".block_sparse_moe."),),
     ),
     "qwen3_moe": Family(attn=Attention(shared=_HEAD_NORMS), experts=Experts()),
+    "qwen3_5_text": Family(attn=Attention(shared=_HEAD_NORMS), recurrent=Recurrent()),
+    "qwen3_5_moe_text": Family(attn=Attention(shared=_HEAD_NORMS), recurrent=Recurrent(), experts=_QWEN_EXPERTS),
+    "qwen3_next": Family(
+        attn=Attention(shared=_HEAD_NORMS),
+        recurrent=Recurrent(inputs=("in_proj_qkvz", "in_proj_ba")),
+        experts=_QWEN_EXPERTS,
+    ),
+    "gpt_oss": Family(
+        attn=Attention(per_head=("sinks",)), experts=Experts(router="router", fused="interleaved", returns=2)
+    ),
+    "deepseek_v2": Family(attn=LATENT, experts=_SHARED_EXPERTS),
+    "deepseek_v3": Family(attn=LATENT, experts=_SHARED_EXPERTS),
+    "glm4_moe": Family(attn=Attention(shared=("q_norm?", "k_norm?")), experts=_SHARED_EXPERTS),
+    "gemma4_text": Family(
+        attn=Attention(inputs=("q_proj", "k_proj?", "v_proj?"), norms=_GEMMA_NORMS, shared=("q_norm", "k_norm?")),
+        mlp=Mlp(norms=("pre_feedforward_layernorm", *_GEMMA4_NORMS)),
+        experts=Experts(
+            module="",  # They lie in the layer itself, beside its MLP. parallel/gemma4.py makes one block of the two.
+            router="router",
+            shared_expert="mlp",
+            shared=("pre_feedforward_layernorm", "pre_feedforward_layernorm_2"),
+            norms=("post_feedforward_layernorm_1", "post_feedforward_layernorm_2", *_GEMMA4_NORMS),
+            balanced=False,
+        ),
+        layer_embedding="model.embed_tokens_per_layer?",
+        before=("model.per_layer_model_projection?", "model.per_layer_projection_norm?"),
+        logit_cap="final_logit_softcapping",
+    ),
+    "nemotron_h": Family(
+        attn=Attention(module=_MIXER, norms=_NORM),
+        recurrent=Recurrent(
+            module=_MIXER,
+            norms=_NORM,
+            inputs=("in_proj",),
+            shared=(),
+            per_head=("conv1d.weight", "conv1d.bias?", "dt_bias", "A_log", "D", "norm.weight"),
+            units="n_groups",
+            sizes=("num_heads", "intermediate_size", "conv_dim"),
+            sections=(f"in_proj intermediate_size {_SCANNED} num_heads", f"conv1d {_SCANNED}"),
+            state_size="ssm_state_size",
+        ),
+        mlp=Mlp(module=_MIXER, norms=_NORM, inputs=("up_proj",)),
+        experts=replace(
+            _SHARED_EXPERTS,
+            module=_MIXER,
+            norms=_NORM,
+            inputs=("experts.up_proj",),
+            fused=None,
+            shared=("fc1_latent_proj", "fc2_latent_proj"),
+            once=("fc2_latent_proj.bias?",),
+            stored_as=("up_proj", "down_proj"),
+        ),
+        final_norm="model.norm_f",
+    ),
+}
+
+
+def _multimodal(text: Family, *text_types: str) -> Family:
+    def moved(path: str) -> str:
+        return path.replace("model.", "model.language_model.", 1)
+
+    return replace(
+        text,
+        layers=moved(text.layers),
+        final_norm=text.final_norm and moved(text.final_norm),
+        layer_embedding=text.layer_embedding and moved(text.layer_embedding),
+        before=tuple(map(moved, text.before)),
+        text_types=text_types,
+    )
+
+
+FAMILIES |= {
+    name: _multimodal(FAMILIES[f"{name}_text"], f"{name}_text") for name in ("qwen3_5", "qwen3_5_moe", "gemma4")
+}
+FAMILIES |= {
+    "gemma3": _multimodal(replace(FAMILIES["gemma3_text"], logit_cap=None), "gemma3_text"),  # This class has no cap.
+    "mistral3": _multimodal(Family(), "mistral", "ministral3"),
+    "qwen3_vl": _multimodal(FAMILIES["qwen3"], "qwen3_vl_text"),
 }
 BUILT_IN = dict(FAMILIES)
-POST_NORM = {"olmo2"}  # In the other built-in families, a block's first norm makes its input, and serves nothing else.
+POST_NORM = {"olmo2", "olmo3"}  # In the others, a block's first norm makes its input, and serves nothing else.
 
 
 def register_family(model_type: str, family: Family) -> None:
-    """Makes models whose config has this `model_type` trainable. Check a new family with `autotune verify`."""
+    """Gives the table for models whose config has this `model_type`. Check a new family with `autotune verify`."""
     if not (isinstance(model_type, str) and isinstance(family, Family)):
         raise InputError("register_family takes a config's model_type and a trainer.Family.")
     FAMILIES[model_type] = family
-
-
-def family_of(model_type: object, origin: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(
-            f"{origin}: the model family {model_type!r} is not supported. "
-            f"The supported families are {', '.join(sorted(FAMILIES))}. To add one, see docs/how-to/add-a-family.md."
-        )
-    return FAMILIES[model_type]

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,8 @@ from trainer.layout.shards import resolve
 from trainer.models.describe import describe, require_stock_ends
 from trainer.models.from_peft import from_peft, peft_key
 from trainer.models.identity import config_values
+from trainer.models.kernels import slow_kernel_words
+from trainer.models.parts import stored_tensors
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, weightless_copy
 from trainer.optimizers import (
@@ -44,6 +46,7 @@ from trainer.parallel.pipeline import Pipeline, connect_edges
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
+from trainer.tables import Family
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,9 @@ def fused_adamw(params: list[nn.Parameter], lr: float = 1e-4) -> torch.optim.Opt
     return torch.optim.AdamW(params, lr=lr, weight_decay=0.0, fused=True)
 
 
-def _entries(shown: Any, trained: Any) -> dict[str, str | Tensor]:
-    """The keys of `shown`'s state_dict, each with its parameter's first name in `trained`, or else with its tensor."""
-    names = {tensor: name for name, tensor in trained.named_parameters()}
+def _entries(shown: Any, trained: Any, held: Collection[str]) -> dict[str, str | Tensor]:
+    """The keys of `shown`'s state_dict, each with its name in `trained` if that is `held`, or else with its tensor."""
+    names = {tensor: name for name, tensor in stored_tensors(trained).items() if name in held}
     return {key: names.get(value) or value.detach() for key, value in shown.state_dict(keep_vars=True).items()}
 
 
@@ -80,6 +83,7 @@ class Trainer:
 
     _checks_batches = True
     _transport: Transport | None = None
+    _table: Family | None = None  # For a model object whose table is still to be proved.
 
     def __init__(
         self,
@@ -95,7 +99,9 @@ class Trainer:
         if isinstance(model, str | os.PathLike):
             model = find_model(model, lora=plan.lora)
         given, model = model, from_peft(model)
-        self._layout = layout = resolve(plan, model.shape if isinstance(model, ModelSource) else describe(model))
+        self._layout = layout = resolve(
+            plan, model.shape if isinstance(model, ModelSource) else describe(model, self._table)
+        )
         if isinstance(model, nn.Module):
             require_stock_ends(model)
             if plan.lora and not layout.shape.adapters:
@@ -109,11 +115,16 @@ class Trainer:
         self._agreement = Agreement(device) if self._checks_batches and layout.world_size > 1 else None
         self._max_grad_norm, self._seed, self._steps = max_grad_norm, seed, 0
 
+        self._source = model if isinstance(model, ModelSource) else None
         if isinstance(model, ModelSource):
             skeleton, weights = model.start(seed, device)
+            self._entries = _entries(skeleton, skeleton, {*layout.params, *(each.name for each in layout.shape.towers)})
         else:
-            skeleton, weights = weightless_copy(model), model.named_parameters()
-        self._entries = _entries(skeleton, skeleton) if given is model else _entries(given, model)
+            skeleton, tensors = weightless_copy(model), stored_tensors(model)
+            weights = ((name, tensor) for name, tensor in tensors.items() if name in layout.params)
+            self._entries = _entries(given, model, layout.params)
+        if words := slow_kernel_words(type(skeleton), device.type):
+            warnings.warn(words, stacklevel=2)
         if isinstance(model, ModelSource) and model.lora:
             self._entries = {peft_key(key, layout.shape): entry for key, entry in self._entries.items()}
         buckets = gradient_buckets(layout)
@@ -275,6 +286,7 @@ class Trainer:
         whole = self._state.collect(self._state.masters)
         if self._comm.rank:
             return {}
+        whole |= self._source.tower_weights(self._seed) if self._source else {}
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
     def close(self) -> None:

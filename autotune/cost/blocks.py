@@ -17,9 +17,10 @@ from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
-from trainer.layout.splits import Phase, split_of
+from trainer.layout.splits import Phase, recomputation, split_of
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
 from trainer.plan import BlockOptions
+from trainer.tables import Uncut
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
@@ -161,7 +162,9 @@ class BlockCosts:
 
         (_, tp_forward_s), (backward_traffic_s, tp_backward_s) = traffic_s("forward"), traffic_s("backward")
         again_s = forward_s - output_s if options.recompute else 0.0
-        if options.recompute == "light":  # What it drops is made again by kernels that only wait for memory.
+        if (
+            recomputation(block, options) == "light"
+        ):  # What it drops is made again by kernels that only wait for memory.
             ways = options._replace(recompute=False), options
             kept, light = (lookup.shard_bytes(block.name, way, size, max(widths), tokens)[0] for way in ways)
             again_s = min(max((kept - light) * lookup.copied_byte_s, LEAST_LIGHT * forward_s), again_s)
@@ -174,10 +177,10 @@ class BlockCosts:
 
     def _projection_shares(self, block: Block) -> tuple[float, float]:
         """Of a forward's arithmetic: the input projections', and the output projection's."""
-        if block.layer is None:
+        if block.layer is None or isinstance(block.table, Uncut):
             return 0.0, 0.0
-        output, *inputs = (p.elements(p.whole) for p in block.matrices)
-        scores = self._seq_len * output / self._shape.hidden if block.mixes_sequence else 0
+        output, *inputs = (p.elements(p.whole) * block.share_used(p) for p in block.matrices)
+        scores = (block.state_size or self._seq_len) * output / self._shape.hidden if block.mixes_sequence else 0
         total = output + sum(inputs) + scores
         return sum(inputs) / total, output / total
 
@@ -185,8 +188,9 @@ class BlockCosts:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""
         if block.kind == "embed":
             return 0.0, 0.0
-        layer = self._shape.layers[0]
-        other = self._block(next((b for b in reversed(layer) if b.kind != block.kind), layer[-1]).name)
+        blocks = self._shape.layer_blocks
+        first = self._shape.layers[0][-1] if block.layer is None else blocks[0]
+        other = self._block(next((b for b in (first, *blocks) if b.kind != block.kind), first).name)
         alone = degree_groups((len(cut.owned),), 1)
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s

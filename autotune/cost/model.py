@@ -61,7 +61,8 @@ class CostModel:
         moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
         model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
-        passes = model.passes((own[b.name] for b in blocks if b.mixes_sequence), layout.micro_batches, shares)
+        mixers = [own[block.name] for block in blocks if block.mixes_sequence] or [(range(len(ranks)),)]
+        passes = model.passes(mixers, layout.micro_batches, shares)
         counts = Counter((self._class[b.name], own[b.name], layout.options_of(b.name)) for b in blocks)
         return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
 

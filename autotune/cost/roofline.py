@@ -12,6 +12,7 @@ from trainer.layout.shape import Block
 from trainer.layout.splits import ShardSize, loss_chunks, split_of
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions
+from trainer.tables import Uncut
 
 
 class Fit(NamedTuple):
@@ -25,11 +26,12 @@ class Fit(NamedTuple):
 FITTED = Fit()
 ATTENTION = 0.6  # Assumed: attention's speed over a product's,
 MEMORY = 0.8  # and the share of the memory's bandwidth that a kernel reaches.
+STATE_PRODUCTS = 4  # Assumed: a recurrent mixer's multiplications for a token, for each element of its state.
 
 
 class Arithmetic:
     def __init__(self, source: ModelSource, seq_len: int) -> None:
-        self.shape, self._config, self._seq_len = source.shape, source.config, seq_len
+        self.shape, self._config, self._seq_len = source.shape, source.text_config, seq_len
         self.trained = not source.lora  # Whether the matrices get gradients. The adapters' own products are left out.
         self.blocks = {block.name: block for block in source.shape.blocks}
         self.shard = cache(lambda name, units: self._shard(self.blocks[name], units))
@@ -37,22 +39,19 @@ class Arithmetic:
     def _shard(self, block: Block, units: int) -> ShardSize:
         hidden = self.shape.hidden
         if block.layer is None:
-            return ShardSize(units * hidden, units * hidden if block.kind == "head" else 0, 0, 0, 0, 0)
-        matrices = block.matrices
+            weights = self.shape.vocabulary * units // block.units * (hidden + block.more_out)
+            return ShardSize(weights, weights if block.kind == "head" else 0, 0, 0, 0, 0)
         # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
         firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
-        output, *inputs = (
-            max(p.elements(*p.spans(range(n, n + units), block.units)) for n in firsts) for p in matrices
-        )
-        experts = self._config.num_experts_per_tok if len(matrices[0].shape) == 3 else 0
-        share, weights = experts / matrices[0].shape[0] if experts else 1, output + sum(inputs)
+        held = {p: max(p.elements(*p.spans(range(n, n + units), block.units)) for n in firsts) for p in block.matrices}
+        output, *inputs = [count * block.share_used(param) for param, count in held.items()] or [0]
+        width = hidden if isinstance(block.table, Uncut) else output / hidden
         window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
         reach = min(window or self._seq_len, self._seq_len)
         keys = reach - reach**2 / (2 * self._seq_len)  # That a token sees, on average.
-        scores = 2 * keys * output / hidden if block.mixes_sequence else 0
-        return ShardSize(
-            weights, share * weights, share * sum(inputs) / hidden, share * output / hidden, scores, experts
-        )
+        scores = width * (STATE_PRODUCTS * block.state_size or 2 * keys) if block.mixes_sequence else 0
+        used = output + sum(inputs)
+        return ShardSize(sum(held.values()), used, sum(inputs) / hidden, output / hidden, scores, block.top_k)
 
     @property
     def token_flops(self) -> float:
@@ -82,7 +81,7 @@ class Roofline(HardwareCosts):
             return np.array([6, 16]) * hidden * tokens * self._byte_s
         if block == "head":  # Its gradients come with the loss, a chunk at a time.
             chunks = -(-tokens // loss_chunks(1, hidden)[0].stop)
-            loss_bytes = 6 * units * tokens + 12 * shard.weights * chunks
+            loss_bytes = 6 * shard.weights / hidden * tokens + 12 * shard.weights * chunks
             if frozen:
                 products_s, loss_bytes = products_s * 2 / 3, loss_bytes - 8 * shard.weights * chunks
             return np.array([3 * products_s + (moved + loss_bytes) * self._byte_s, 2 * moved * self._byte_s])

@@ -41,7 +41,7 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
 def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Strategy]:
     """Each fits the limit. Within one, the layers' blocks have one degree, and the vocabulary has one."""
     for stages in sorted({*world_degrees((space.world_size,)), len(space.hosts)}):
-        if 1 < stages <= min(len(space.shape.layers), MOST_STAGES):
+        if 1 < stages <= min(len(space.shape.layers), MOST_STAGES) and space.shape.pipelines:
             for savings in ways(space, stages):
                 yield from islice(filter(None, (with_cut(space, model, w, stages, limit_bytes) for w in savings)), 1)
 

@@ -37,7 +37,7 @@ class Planner:
         self._seq_len, self._limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
         self._world, self._cut = cache(self._folded), cache(self._with_cut)
-        layers, hosts = len(shape.layers), len(topology.hosts)
+        layers, hosts = len(shape.layers) if shape.pipelines else 1, len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
         self._stage_counts = [
             count

@@ -157,7 +157,7 @@ class _Program:
             require(0, math.inf, (peak, 1), (counts, -held[moment]), (largest, -1))
             for variable, kind in zip(largest, ("attn", "mlp"), strict=True):
                 columns = [column for column, (cls, _) in enumerate(self._columns) if cls.kind == kind]
-                least = passing[moment, columns].min()
+                least = min(passing[moment, columns], default=0)
                 for column in columns:
                     require(least, math.inf, (variable, 1), (used[column], least - passing[moment, column]))
 

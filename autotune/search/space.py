@@ -16,7 +16,7 @@ from trainer.layout.ranges import Groups
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import attention_groups
-from trainer.plan import RECOMPUTATIONS, BlockOptions, StepOptions
+from trainer.plan import RECOMPUTATIONS, BlockOptions, Recompute, StepOptions
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class BlockClass:
     kind: Kind
     members: tuple[tuple[str, ...], ...]  # Each member is a block, or the tied embed and head.
     degrees: tuple[int, ...]
+    recomputations: tuple[Recompute, ...] = (False,)
 
     def counter(self, degree: int) -> str:
         return f"{self.name}.layers_at_tp{degree}"
@@ -72,7 +73,11 @@ class Space:
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))
             elif not (shape.tied and first.kind == "head"):
                 name = first.kind if kinds[first.kind] == 1 else f"{first.kind}_like_{first.layer}"
-                self.classes.append(BlockClass(name, first.kind, tuple((block.name,) for block in blocks), options))
+                ways = tuple(way for way in RECOMPUTATIONS if way != "light" or first.keeps_matmuls)
+                members = tuple((block.name,) for block in blocks)
+                self.classes.append(
+                    BlockClass(name, first.kind, members, options, (False,) if first.layer is None else ways)
+                )
         self.micro_batch_options = [1] if degrees_only else micro_batch_counts(world_size, rows)
 
     def has_replicas(self, degree: int, ranks: int) -> bool:
@@ -88,7 +93,7 @@ class Space:
         return [
             BlockStrategy(degree, BlockOptions(recompute=recompute, zero=zero))
             for degree in cls.degrees
-            for recompute in (RECOMPUTATIONS if cls.kind in ("attn", "mlp") else [False])
+            for recompute in cls.recomputations
             for zero in (self.zero_stages if self.has_replicas(degree, self.world_size) and not self.surviving else [0])
         ]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.tiny import SPECIAL, write_config
+from tests.todays import MULTIMODAL, TODAY
 from trainer import Attention, Family, InputError, Mlp, register_family
 from trainer.families import FAMILIES
 from trainer.models.source import find_model
@@ -28,15 +29,15 @@ def _own_registry(monkeypatch, tmp_path):
 
 
 def test_every_family_is_tested_and_documented():
-    assert set(SPECIAL) == set(FAMILIES) and all(f"`{name}`" in PAGE for name in FAMILIES)
+    tested = {*SPECIAL, *MULTIMODAL, *(family for family, _ in TODAY.values())}
+    assert tested == set(FAMILIES) and all(f"`{name}`" in PAGE for name in FAMILIES)
 
 
-def test_the_example_in_the_docs(cli, refused, tmp_path):
+def test_the_example_in_the_docs(cli, tmp_path):
     code = re.search(r"```python\n(.*?)```", HOW_TO, re.DOTALL)[1]
     assert len(code.splitlines()) < 15
     (tmp_path / "my_families.py").write_text(code)
     write_config(tmp_path / "tiny.json", "starcoder2", residual_dropout=0.1)
-    assert "'starcoder2' is not supported. The supported families are gemma2, " in refused(*VERIFY)
     assert cli(*VERIFY, "--families", "my_families.py").status == 0
     register_family("starcoder2", Family(mlp=Mlp(inputs=["c_fc"], output="c_proj")))
     assert "self_attn draws random numbers after its output projection" in cli(*VERIFY).err
@@ -110,11 +111,12 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     ended = cli(*VERIFY)
     assert ended.status == 0 and "warning: " in ended.err and "Using transformers' LlamaForCausalLM" in ended.err
     write_config(tmp_path / "tiny.json", "own", auto_map=auto_map)
-    assert "'own' is not supported" in refused(*VERIFY, "--trust-remote-code")
-    register_family("own", Family())
     assert "add --trust-remote-code" in refused(*VERIFY)
     assert not marker.exists()
 
+    ended = cli(*VERIFY, "--trust-remote-code")
+    assert ended.status == 0 and "has an inferred table" in ended.out, ended.err
+    register_family("own", Family())
     assert cli(*VERIFY, "--trust-remote-code").status == 0 and marker.exists()
     ended = cli("train", *VERIFY[1:], "--steps", 1, "--trust-remote-code", "--out", "out")
     assert ended.status == 0 and "Check the plan with `autotune verify`" in ended.err

@@ -17,7 +17,7 @@ def contents(folder):
     [
         (["--model", "./absent"], "is not a file, a folder or 'demo'"),
         (["--model", "no such model"], "is not a file, a folder or 'demo'"),
-        (["--model", "mamba.json"], "'mamba' is not supported. The supported families are "),
+        (["--model", "vit.json"], "has no causal language model of the type 'vit'"),
         (["--model", "empty.json"], "has no model_type"),
         (["--model", "deep.json"], "The limit is 1024"),
         (["--model", "typo.json"], "cannot build a model"),
@@ -39,7 +39,7 @@ def contents(folder):
     ids=str,
 )
 def test_run(refused, tmp_path, option, cause):
-    files = {"mamba.json": '{"model_type": "mamba"}', "empty.json": "{}", "mine/plan.json": "{}", "junk/study.db": "x"}
+    files = {"vit.json": '{"model_type": "vit"}', "empty.json": "{}", "mine/plan.json": "{}", "junk/study.db": "x"}
     for name, text in {**files, "bare/config.json": ""}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

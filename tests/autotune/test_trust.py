@@ -73,7 +73,7 @@ def test_a_tied_head_is_compared_in_every_row(refused, command):
 
 def test_a_run_keeps_its_settings(cli, refused, command, tmp_path, monkeypatch):
     options = ["--keep-checkpoints", 20, "--checkpoint-every", 1, "--seed", 3, "--max-grad-norm", 0.1, "--no-rebalance"]
-    options += ["--eval-data", "ids.npy", "--eval-every", 2, "--hang-timeout", "5m"]
+    options += ["--eval-data", shutil.copy("ids.npy", "held.npy"), "--eval-every", 2, "--hang-timeout", "5m"]
     assert cli(*command(1, 6, *options, out="unbroken")).status == cli(*command(1, 4, *options)).status == 0
     (tmp_path / "elsewhere").mkdir()
     with monkeypatch.context() as patch:
@@ -129,7 +129,7 @@ def test_no_file_of_a_model_is_passed_over(cli, refused, command):
     assert weights("of-a") == weights("of-b")
 
 
-@pytest.mark.parametrize("words", [["--model", "a", "--model=b"], ["--tokenizer", "a", "--tokenizer", "b"]])
+@pytest.mark.parametrize("words", [["--text-column", "a", "--text-column=b"], ["--families", "a", "--families", "b"]])
 def test_a_repeated_option_is_refused(refused, command, words):
     assert f"{words[0]} is given more than once, as a and b" in refused(*bare(1, 1, *words))
 

@@ -9,6 +9,7 @@ import torch
 
 from trainer import Trainer
 from trainer.layout.order import Collective, step_order
+from trainer.verify.compare import stock_loss
 
 TOLERANCE = 1e-4
 
@@ -23,6 +24,8 @@ def adamw(params):
 
 
 def assert_close(actual, expected, what, floor=0.0):
+    if torch.equal(actual, expected.cpu()):  # A tower's bounds are infinite.
+        return
     error, size = (actual - expected.cpu()).norm().item(), max(expected.norm().item(), floor)
     assert error <= TOLERANCE * size, f"{what}: error {error:.3g} against a norm of {size:.3g}"
 
@@ -61,8 +64,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
         launches = record_launches(trainer._comm)
         for batch in batches:
             reference_optimizer.zero_grad()
-            loss = reference(**{key: value.to(worker.device) for key, value in batch.items()}, use_cache=False).loss
-            loss.backward()
+            (loss := stock_loss(reference, batch, trainer._layout.shape.table, worker.device)).backward()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
             reference_optimizer.step()
 
@@ -87,9 +89,12 @@ def assert_shards_match(trainer, reference, rank):
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
     for name, whole in reference.named_parameters():
+        if name in {tower.name for tower in trainer._layout.shape.towers}:
+            assert whole.grad is None
+            continue
         shard, dim = trainer._state.masters[name], trainer._layout.params[name][1].dim
         owned = [index for span in trainer._layout.owners(name)[rank] for index in span]
         indices = torch.tensor(owned, dtype=torch.long, device=whole.device)
         assert_close(shard.detach().cpu(), whole.detach().index_select(dim, indices), name)
-        if whole.requires_grad:
+        if whole.grad is not None:
             assert_close(shard.grad.cpu(), whole.grad.index_select(dim, indices), f"gradient of {name}", floor)

@@ -149,8 +149,8 @@ class TrainingState:
 
 
 def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimizer: str) -> None:
-    params = {param.name: [list(param.shape), param.dim] for block in shape.blocks for param in block.params}
-    stored = {name: [param.shape, param.dim] for name, param in index.params.items()}
+    params = {param.name: list(param.shape) for block in shape.blocks for param in block.params}
+    stored = {name: param.shape for name, param in index.params.items()}
     if index.model_fingerprint != shape.fingerprint or stored != params:
         raise InputError(f"{checkpoint} is of another model: ({index.model}) there, and ({shape.summary}) here.")
     if index.optimizer != optimizer:
@@ -170,7 +170,14 @@ def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
     def read(name: str, slot: str, target: Tensor) -> None:
         param, spans = state.layout.params[name][1], index.params[name].spans
         parts = tuple(Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in spans)
-        take(StoredTensor(param, parts), target, state.owned[name], param.dim)
+        stored = StoredTensor(replace(param, dim=(dim := index.params[name].dim)), parts)
+        # A model with no table of its own may have been in another tier.
+        take(
+            stored if dim == param.dim else stored.narrow(dim, 0, param.shape[dim]),
+            target,
+            state.owned[name],
+            param.dim,
+        )
 
     contents = {
         name: (

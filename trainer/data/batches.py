@@ -9,6 +9,8 @@ from trainer.data.corpus import Corpus
 from trainer.data.order import Order
 from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS
 
+LENGTH_STEP = 64  # Rows of one example each are cut after the longest, to a multiple of this.
+
 
 @dataclass(frozen=True)
 class StepRows:
@@ -24,6 +26,7 @@ class Batches:
     """With `separator`, a document of plain text ends at that token, and does not attend to the one before."""
 
     def __init__(self, corpus: Corpus, order: Order, separator: int | None = None) -> None:
+        self._packed = corpus.packed
         self._ids, self._chats, self.order, self._separator = corpus.open(), bool(corpus.chats), order, separator
 
     def read(self, step: int, needed: Callable[[int], Sequence[int]] = range, rows: int | None = None) -> StepRows:
@@ -39,7 +42,10 @@ class Batches:
             words[index, : len(found)], padding[index, len(found) :] = found, True
         if self._chats:
             flags = [words & flag != 0 for flag in (SCORED, STARTS, PADDING)]
-            return StepRows(words & ID_BITS, flags[0], _positions(flags[1]), flags[2])
+            if self._packed:
+                return StepRows(words & ID_BITS, flags[0], _positions(flags[1]), flags[2])
+            used = slice(-(-(~flags[2]).sum(1).max() // LENGTH_STEP) * LENGTH_STEP)
+            return StepRows(words[:, used] & ID_BITS, flags[0][:, used], None, flags[2][:, used])
         if self._separator is not None:
             starts = np.pad(words[:, :-1] == self._separator, ((0, 0), (1, 0)))
             return StepRows(words, ~starts & ~padding, _positions(starts), padding)

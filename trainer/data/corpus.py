@@ -38,6 +38,7 @@ class DataOptions:
     as_released: bool = False  # For a run that was begun before headers and special tokens were mended.
     copy_to: Path | None = None  # Where the ranks read what is cached, if they may not see the cache.
     bar: Bar = no_bar
+    packs: bool = True  # If not, each example gets a row of its own.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Corpus:
     span: range  # Of their ids, end to end.
     fingerprint: str  # Of the ids, whatever their format.
     chats: ChatCounts | None = None  # If set, it is rows of packed examples, in packing.py's words.
+    packed: bool = True
 
     def open(self) -> JoinedIds:
         return JoinedIds([file.open() for file in self.files], self.span)
@@ -136,9 +138,9 @@ def _tokenized(sources: Sequence[DataSource], options: DataOptions) -> tuple[Pat
 def _packed(name: str, examples: Path, options: DataOptions, held_out: float) -> tuple[Corpus, Corpus | None]:
     def make(folder: Path) -> dict[str, Any]:
         with (folder / "training.bin").open("wb") as training, (folder / "held-out.bin").open("wb") as others:
-            return {"counts": pack(examples / "ids.bin", options.seq_len, held_out, training, others)}
+            return {"counts": pack(examples / "ids.bin", options.seq_len, held_out, options.packs, training, others)}
 
-    entry, facts = cached(options.cache, [examples.name, options.seq_len, held_out], make)
+    entry, facts = cached(options.cache, [examples.name, options.seq_len, held_out, options.packs], make)
 
     def side(which: str) -> Corpus:
         counts = ChatCounts(*(facts["counts"].get(f"{which} {key}", 0) for key in ChatCounts.__annotations__))
@@ -153,6 +155,6 @@ def _packed(name: str, examples: Path, options: DataOptions, held_out: float) ->
             )
         digest, rows = hashlib.sha256(b"chats"), TokenFile(_visible(entry / f"{which}.bin", options), "<u4")
         file = scanned(rows, name, options.vocabulary, digest, ID_BITS)
-        return Corpus((file,), range(file.count), digest.hexdigest()[:16], counts)
+        return Corpus((file,), range(file.count), digest.hexdigest()[:16], counts, options.packs)
 
     return side("training"), side("held-out") if held_out else None

@@ -21,7 +21,9 @@ def words_of(ids: np.ndarray, scored: np.ndarray) -> np.ndarray:
     return words
 
 
-def pack(examples: Path, seq_len: int, held_out: float, training: BinaryIO, others: BinaryIO) -> Counter[str]:
+def pack(
+    examples: Path, seq_len: int, held_out: float, packs: bool, training: BinaryIO, others: BinaryIO
+) -> Counter[str]:
     """An example is held out by a hash of its tokens, so its copies are too. It returns counts for each side."""
     counts = Counter[str]()
     windows: dict[str, list[np.ndarray]] = {"training": [], "held-out": []}
@@ -36,7 +38,7 @@ def pack(examples: Path, seq_len: int, held_out: float, training: BinaryIO, othe
         counts.update({f"{side} tokens": len(kept), f"{side} scored": int(scored)})
         windows[side].append(kept.copy())
         sizes[side] += len(kept)
-        if sizes[side] >= max(WINDOW_TOKENS, WINDOW_ROWS * seq_len):
+        if not packs or sizes[side] >= max(WINDOW_TOKENS, WINDOW_ROWS * seq_len):
             _write_rows(windows[side], seq_len, files[side])
             windows[side], sizes[side] = [], 0
     for side, window in windows.items():

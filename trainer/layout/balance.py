@@ -23,7 +23,7 @@ class Loads:
         self._per_token = np.zeros((layout.world_size,) * 2)  # By the rank that computes, and the token's owner.
         for block in shape.blocks[1:]:
             weights = sum(param.elements(param.whole) for param in block.params)
-            weights = block.units * shape.hidden if block.kind == "head" else weights
+            weights = shape.vocabulary * shape.hidden if block.kind == "head" else weights
             weights *= 4 if layout.options_of(block.name).recompute is True else 3
             for group in layout.groups[block.name]:
                 widths = np.array(list(map(len, split_of(block).units(block, len(group))))) / block.units

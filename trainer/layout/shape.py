@@ -2,14 +2,16 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal
 
 from trainer.errors import InputError
-from trainer.families import BUILT_IN, Family
+from trainer.families import BUILT_IN
+from trainer.tables import BlockTable, Family, Recurrent
 
 STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
 Kind = Literal["embed", "attn", "mlp", "head"]
@@ -25,14 +27,16 @@ UNIT_NAMES: dict[Kind, str] = {
 class Segment:
     """A stretch of a parameter's cut dimension: `slots` slices of `size` indices, spread evenly over the units.
 
-    A query matrix has a slot for each head. A key matrix has one for each KV head, which several heads share.
+    A query matrix has a slot for each head. A key matrix has one for each KV head, which several heads share. With one
+    slot, every rank holds it all. With more slots than units, each slot has one holder.
     """
 
     slots: int
     size: int
 
     def slots_of(self, units: range, total_units: int) -> range:
-        return range(units.start * self.slots // total_units, -(-units.stop * self.slots // total_units))
+        rounding = total_units - 1 if self.slots < total_units else 0
+        return range(units.start * self.slots // total_units, (units.stop * self.slots + rounding) // total_units)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Param:
     segments: tuple[Segment, ...] = ()  # None: every rank holds the whole parameter.
     trainable: bool = True
     lora_scale: float | None = None  # For an adapter's A and B: the factor on their product.
+    buffer: bool = False  # Stored with the weights and never trained, such as a routing bias.
 
     @property
     def whole(self) -> range:
@@ -50,8 +55,9 @@ class Param:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it is one of a block's large weights, which are cut, and which compute takes in its own precision."""
-        return bool(self.segments) and len(self.shape) > 1 and not self.is_adapter
+        """Whether it is one of a block's large weights, which compute takes in its own precision."""
+        depthwise = len(self.shape) == 3 and self.shape[1] == 1 and self.dim == 0
+        return bool(self.segments) and len(self.shape) > 1 and not (self.is_adapter or depthwise)
 
     @property
     def is_adapter(self) -> bool:
@@ -86,10 +92,18 @@ class Block:
     layer: int | None = None
     variant: str = ""  # What sets its cost apart, other than shapes: a sliding window, say.
     spanning_norms: int = 0  # Norms over all its units. Each costs its group a sum in the forward and in the backward.
+    table: BlockTable | None = None  # Of a layer's block, with only the paths that this layer has.
+    projected: bool = False  # Whether the trainer can run its first and last matmuls, beside the exchanges.
+    keeps_matmuls: bool = True  # If it may overwrite their results, light recomputation has to be full.
+    more_in: int = 0  # What travels with each token besides the hidden vector: to the block,
+    more_out: int = 0  # and from it.
+    top_k: int = 0  # With experts, how many a token takes.
+    state_size: int = 0  # Of each channel of a recurrent mixer.
 
     @property
     def signature(self) -> tuple[object, ...]:
-        return self.kind, self.units, self.variant, tuple(param.shape for param in self.params)
+        shapes = tuple(param.shape for param in self.params)
+        return self.kind, self.units, self.variant, self.more_in, self.more_out, shapes
 
     @property
     def mixes_sequence(self) -> bool:
@@ -100,6 +114,10 @@ class Block:
     def matrices(self) -> list[Param]:
         """In a layer's block, the output projection comes first."""
         return [param for param in self.params if param.is_matrix]
+
+    def share_used(self, matrix: Param) -> float:
+        """Of a matrix, by one token."""
+        return min(self.top_k / matrix.shape[0], 1) if self.top_k and len(matrix.shape) == 3 else 1
 
 
 @dataclass(frozen=True)
@@ -113,10 +131,45 @@ class ModelShape:
     logit_cap: float | None = None
     max_positions: int | None = None  # With learned positions, the longest sequence.
     balanced_experts: int = 0  # The number of experts, if the router's auxiliary loss is on.
+    unpadded: int | None = None  # The logits that a model's own head keeps, if it drops some.
+    towers: tuple[Param, ...] = ()  # The tensors of a multimodal model that text does not reach.
 
     @property
     def vocabulary(self) -> int:
-        return self.blocks[0].units
+        return self.unpadded or self.blocks[0].params[0].shape[0]
+
+    @cached_property
+    def packs(self) -> bool:
+        """Whether packed documents can be kept apart."""
+        recurrent = any(isinstance(block.table, Recurrent) for block in self.blocks)
+        return self.table.found.packs if self.table.found else not recurrent
+
+    @cached_property
+    def pipelines(self) -> bool:
+        """Whether a layer needs nothing from earlier ones but their output."""
+        carries = self.blocks[0].more_out or any(block.more_in for block in self.blocks)
+        return self.table.found.pipelines if self.table.found else not carries
+
+    @property
+    def tier_words(self) -> str:
+        found, limits = self.table.found, []
+        if not found:
+            tier = f"has a {'built-in' if self.built_in else 'registered'} table"
+        elif found.whole:
+            ends = ", and it runs its own head, with the full logits" if found.own_ends else ""
+            tier = f"has no table, so its layers stay whole{ends}. That passed the proof on a shrunken copy"
+            limits.append("tensor parallelism" + ("" if found.own_ends else " in the layers"))
+        else:
+            tier = "has an inferred table, which passed the proof on a shrunken copy"
+            limits += [f"tensor parallelism in {block.module}" for block in found.uncut]
+        limits += ["pipelines"] * (not self.pipelines) + ["packing"] * (not self.packs)
+        return f"The model {tier}." + (f" Ruled out: {', '.join(limits)}." if limits else "")
+
+    def with_layers(self, layers: Collection[int | None]) -> "ModelShape":
+        """Where a layer may need more of earlier ones than their output, those stay too."""
+        last = max(layer or 0 for layer in layers)
+        kept = {None, *(layers if self.pipelines else range(last + 1))}
+        return replace(self, blocks=tuple(block for block in self.blocks if block.layer in kept))
 
     @property
     def built_in(self) -> bool:
@@ -146,7 +199,7 @@ class ModelShape:
 
     @cached_property
     def elements(self) -> int:
-        return sum(param.elements(param.whole) for block in self.blocks for param in block.params)
+        return sum(math.prod(param.shape) for block in self.blocks for param in block.params if not param.buffer)
 
     @cached_property
     def trained_elements(self) -> int:
@@ -177,9 +230,14 @@ class ModelShape:
     def fingerprint(self) -> str:
         """Equal for models that differ only in weights and adapters. It is stored, so it must not change."""
         shapes = [(b.kind, b.units, sorted(p.shape for p in b.params if not p.is_adapter)) for b in self.blocks]
-        return hashlib.sha256(repr((self.family, self.tied, shapes)).encode()).hexdigest()[:16]
+        flat = sorted(shape for _, _, own in shapes for shape in own)  # It is the same in every tier.
+        known = self.family, self.tied, flat if self.table.found else shapes
+        return hashlib.sha256(repr(known).encode()).hexdigest()[:16]
 
     @property
     def summary(self) -> str:
         lora = f", of which LoRA trains {self.trained_elements:,}" if self.adapters else ""
-        return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {self.elements:,} parameters{lora}"
+        size = f"{self.elements:,} parameters{lora}"
+        if towers := sum(math.prod(param.shape) for param in self.towers if not param.buffer):
+            size += f", and {towers:,} in towers that stay as they are"
+        return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {size}"

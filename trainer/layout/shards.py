@@ -192,7 +192,8 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     if tied and (named := chosen.get("embed") or chosen.get("head")):
         chosen = {"embed": named, "head": named} | chosen
 
-    entries = {block.name: chosen.get(block.name, plan.default) for block in shape.blocks}
+    whole = plan.default.model_copy(update={"tp": 1, "groups": None})
+    entries = {b.name: chosen.get(b.name, plan.default if b.units > 1 else whole) for b in shape.blocks}
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
     for name, entry in entries.items():
@@ -208,7 +209,11 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             "Give both the same."
         )
     for block in shape.blocks:
-        if (largest := max(map(len, groups[block.name]))) > block.units:
+        if (largest := max(map(len, groups[block.name]))) > block.units == 1 and shape.table.found:
+            raise InputError(
+                f"{origin}: {block.name} has a group of {largest} ranks, but it cannot be cut. {shape.tier_words}"
+            )
+        if largest > block.units:
             raise InputError(
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {block.units} "
                 f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
@@ -247,6 +252,8 @@ def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
     stages = [(range(stage.ranks[0], stage.ranks[-1] + 1), stage.layers) for stage in plan.stages or ()]
     if stages and (listed := sum(count for _, count in stages)) != layers:
         raise InputError(f"{plan._origin}: its stages have {listed} layers in all, but the model has {layers}.")
+    if stages[1:] and not shape.pipelines:
+        raise InputError(f"{plan._origin}: has stages, but this model cannot be cut between its layers. Use none.")
     return stage_ranks(shape, stages or [(range(plan.world_size), layers)])
 
 

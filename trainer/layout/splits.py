@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from trainer.layout.ranges import Groups, Holdings, partition
 from trainer.layout.shape import Block, ModelShape, Param
-from trainer.plan import BlockOptions
+from trainer.plan import BlockOptions, Recompute
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "send_recv"]
 Phase = Literal["forward", "backward"]
@@ -72,7 +72,7 @@ class TensorParallel(Split):
 
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
         """What this launches must be what _exchanges() lists."""
-        light, keeping_inputs = options.recompute == "light", shard.keeping_inputs
+        light, keeping_inputs = recomputation(block, options) == "light", shard.keeping_inputs
         if not shard.has_projections:
             # Selective checkpointing cannot keep the matmuls of a compiled graph.
             compute = partial(shard.gather_and_compute, fused=not light)
@@ -93,16 +93,17 @@ class TensorParallel(Split):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        tokens, projected = sum(counts), float(shape.built_in and len(block.params[0].shape) == 2)
+        tokens, projected = sum(counts), float(block.projected)
         own = projected * min(counts) / tokens if own_rows_first(min(counts)) else 0.0
-        gather, scatter = (partial(Exchange, op, tokens * shape.hidden) for op in GATHER_AND_SCATTER)
+        entering, leaving = (tokens * (shape.hidden + more) for more in (block.more_in, block.more_out))
+        gather, scatter = partial(Exchange, "all_gather", entering), partial(Exchange, "reduce_scatter", entering)
         norms = [Exchange("all_gather", len(counts) * tokens)] * block.spanning_norms
         if phase == "forward":
-            return [gather(own, 0), *norms, scatter(0, own)]
-        first, last = gather(0, 2 * own), scatter(projected + own, 0)
+            return [gather(own, 0), *norms, Exchange("reduce_scatter", leaving, 0, own)]
+        first, last = Exchange("all_gather", leaving, 0, 2 * own), scatter(projected + own, 0)
         if not block.params[0].trainable:  # No weight's gradient fills the waits.
-            first, last = gather(0, own), scatter(own, 0)
-        if options.recompute == "light":  # Only the input projections' weight gradients need the tokens again.
+            first, last = first._replace(beside_output=own), scatter(own, 0)
+        if options.recompute == "light" and projected:  # Only the input projections' weight gradients need the tokens.
             return [first, *norms, gather(projected - own, 0), last]
         return [first, gather(), *norms, *norms, last] if options.recompute else [first, *norms, last]
 
@@ -121,7 +122,7 @@ class TensorParallel(Split):
             peak = max(saved + inputs, 4 * size.weights + 2 * own) + 3 * copies
         else:
             peak = saved + inputs + 4 * own - (2 * gathered if options.recompute == "light" else 0)
-        return {False: saved, "light": light, True: least}[options.recompute], peak
+        return {False: saved, "light": light, True: least}[recomputation(block, options)], peak
 
 
 class VocabularyParallel(Split):
@@ -133,7 +134,8 @@ class VocabularyParallel(Split):
         tokens = range(sum(counts))
         gather, scatter = (Exchange(op, len(tokens) * shape.hidden) for op in GATHER_AND_SCATTER)
         if block.kind == "embed":  # Every rank has the token ids, and they have no gradient.
-            return [scatter] if phase == "forward" else [gather]
+            one, widths = scatter if phase == "forward" else gather, filter(None, (shape.hidden, block.more_out))
+            return [one._replace(elements=len(tokens) * width) for width in widths]
         # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
         sizes = (len(counts) * len(tokens[chunk]) for chunk in loss_chunks(len(tokens), shape.hidden))
         return [gather, *(Exchange("all_gather", size) for size in sizes), scatter] if phase == "forward" else []
@@ -150,6 +152,10 @@ class VocabularyParallel(Split):
 
 GATHER_AND_SCATTER: tuple[Op, Op] = "all_gather", "reduce_scatter"
 TENSOR_PARALLEL, VOCABULARY_PARALLEL = TensorParallel(), VocabularyParallel()
+
+
+def recomputation(block: Block, options: BlockOptions) -> Recompute:
+    return options.recompute if block.keeps_matmuls else bool(options.recompute)
 
 
 def split_of(block: Block) -> Split:

@@ -21,7 +21,10 @@ class TokenCut:
 
 
 def attention_groups(layout: Layout) -> set[Groups]:
-    return {layout.groups[block.name] for block in layout.shape.blocks if block.mixes_sequence}
+    """A stage with no mixer counts as one group."""
+    found = {layout.groups[block.name] for block in layout.shape.blocks if block.mixes_sequence}
+    mixing = {groups[0].start for groups in found}
+    return found | {(ranks,) for ranks in layout.stages if ranks.start not in mixing}
 
 
 def sequence_owners(attention: Iterable[Groups]) -> list[range]:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from trainer.errors import InputError
-from trainer.families import family_of
 from trainer.layout.shape import ModelShape
+from trainer.models.describe import describe
 from trainer.models.lora import attach, projections
 
 PREFIX = "base_model.model."
@@ -36,7 +36,7 @@ def from_peft(model: Any) -> Any:
     ((name, config),) = configs.items()
     _require_understood(config)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    stock = copy.deepcopy(base, {id(tensor): tensor for tensor in base.parameters()})
+    stock = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
     del stock.peft_config
     wrappers: dict[str, Any] = {
         path: module for path, module in stock.named_modules() if isinstance(module, LoraLayer | ModulesToSaveWrapper)
@@ -51,9 +51,9 @@ def from_peft(model: Any) -> Any:
         stock.set_submodule(path, inner)
     if base is not model and _is_hooked(model):
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
-    possible = projections(stock, family_of(stock.config.model_type, type(stock).__name__))
+    possible, towers = projections(stock, shape := describe(stock)), {param.name for param in shape.towers}
     for path, wrapper in wrappers.items():
-        if isinstance(wrapper, ModulesToSaveWrapper):
+        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text does not reach a tower.
             continue
         if path not in possible or type(wrapper) is not Linear:
             raise InputError(

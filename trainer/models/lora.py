@@ -1,8 +1,8 @@
 """LoRA inside the trainer: the stock model, in which some projections have two more parameters."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
-from trainer.families import Family
 from trainer.layout.shape import ModelShape
+from trainer.models.parts import part_at, pattern_of
 from trainer.models.weights import derive_seed
 from trainer.plan import Lora
+
+ROUTED = re.compile(r"\.(mlp|ffn|feed_forward|\w*moe|\w*experts?)\.")
 
 
 class Adapted(nn.Module):
@@ -55,18 +57,24 @@ def attach(module: Any, a: Any, b: Any, scale: float, dropout: float = 0.0) -> N
     module.lora_A, module.lora_B, module.lora_scale, module.lora_dropout = a, b, scale, dropout
 
 
-def projections(model: Any, family: Family) -> dict[str, Any]:
-    """Those that can have an adapter, by path. In a family with experts, only attention's can."""
-    tables: list[Any] = [family.attn] if family.experts else [family.attn, family.mlp]
-    paths = [f"{table.module}.{name}" for table in tables for name in (*table.inputs, table.output)]
-    layers = enumerate(model.get_submodule(family.layers))
-    found = {f"{family.layers}.{index}.{path}": attrgetter(path)(layer) for index, layer in layers for path in paths}
-    return {path: module for path, module in found.items() if type(module) in ADAPTED}
+def projections(model: Any, shape: ModelShape) -> dict[str, Any]:
+    """Those that can have an adapter, by path. In a model with experts, only the mixers' can."""
+    routed, found = any(block.top_k for block in shape.blocks), {}
+    uncalled = shape.table.found.uncalled if shape.table.found else ()
+    for block in (block for block in shape.layer_blocks if block.mixes_sequence or not routed):
+        for path in (param.name.removesuffix(".weight") for param in block.matrices):
+            parent, module = part_at(model, path.rpartition(".")[0]), part_at(model, path)
+            scanned = hasattr(parent, "D") and not path.endswith("in_proj")  # Mamba's kernel reads the other weights.
+            if type(module) in ADAPTED and not (
+                scanned or pattern_of(path) in uncalled or (routed and ROUTED.search(path))
+            ):
+                found[path] = module
+    return found
 
 
-def completed(lora: Lora, model: Any, family: Family) -> Lora:
+def completed(lora: Lora, model: Any, shape: ModelShape) -> Lora:
     """With its defaults spelled out."""
-    known = sorted({path.rpartition(".")[2] for path in projections(model, family)})
+    known = sorted({path.rpartition(".")[2] for path in projections(model, shape)})
     targets = known if lora.targets in (None, ["all-linear"]) else sorted(set(lora.targets or ()))
     if unknown := [name for name in targets if name not in known]:
         raise InputError(f"LoRA cannot target {unknown[0]!r} in this model. The targets are {', '.join(known)}.")
@@ -75,11 +83,11 @@ def completed(lora: Lora, model: Any, family: Family) -> Lora:
     return Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank, targets=targets)
 
 
-def add_adapters(skeleton: Any, family: Family, lora: Lora) -> Any:
+def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
     """Freezes it, and gives it adapters with no values. `lora` is completed."""
     assert lora.alpha and lora.targets
     skeleton.requires_grad_(False)
-    for path, module in projections(skeleton, family).items():
+    for path, module in projections(skeleton, shape).items():
         if path.rpartition(".")[2] in lora.targets:
             outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.shape[::-1]
             a, b = (torch.empty(size, device="meta") for size in ((lora.rank, inputs), (outputs, lora.rank)))

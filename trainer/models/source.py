@@ -3,12 +3,10 @@
 import copy
 import hashlib
 import importlib.util
-import math
 import os
-import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -18,36 +16,31 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoTokenizer,
-    ByT5Tokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-)
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig
 
 from trainer.errors import InputError, one_line
-from trainer.families import family_of
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
+from trainer.models.configs import open_pretrained, read_model
 from trainer.models.describe import describe
 from trainer.models.lora import add_adapters, completed, new_adapters
-from trainer.models.stored import INDEX, SINGLE, StoredTensor, index_weights, require_all, require_tied, weight_files
+from trainer.models.parts import stored_tensors, text_config
+from trainer.models.quantized import require_known_method, require_right_scales
+from trainer.models.stored import (
+    INDEX,
+    SINGLE,
+    StoredTensor,
+    index_weights,
+    is_sliceable,
+    require_all,
+    require_tied,
+    weight_files,
+)
+from trainer.models.tiers import importable_module
 from trainer.models.weights import Weights, build_skeleton, random_weights
 from trainer.plan import Lora
 
-MAX_LAYERS = 1024
 ADAPTER = "adapter_config.json"
-# transformers builds a model with any number for these, which then fails or turns NaN at its first step.
-RANGES = {
-    r"dropout$|pdrop$|^router_jitter_noise$": (0, 1),
-    r"_eps(ilon)?$|^initializer_range$|^sliding_window$": (0, math.inf),
-    r"^(rope_theta|rotary_emb_base|query_pre_attn_scalar|logits_scaling)$": (sys.float_info.min, math.inf),
-}
-
 DEMO = {
     "model_type": "llama",
     "vocab_size": 16384,
@@ -70,14 +63,15 @@ class ModelSource:
     folder: Path | None  # Where the weights are. None means random weights.
     trusted: bool  # Whether code that comes with the model may run.
     generation: Any  # The generation settings, to save with the trained model.
+    quantization: Any = None  # The quantization_config of the stored weights. `config` has none.
     stored: dict[str, StoredTensor] | None = None  # Where each parameter is, if it can be read by slices.
     lora: Lora | None = None  # With its defaults spelled out.
 
     def with_lora(self, lora: Lora | None) -> "ModelSource":
         if lora is None:
             return self
-        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape.table))
-        return replace(adapted, shape=describe(adapted.skeleton()))
+        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape))
+        return replace(adapted, shape=describe(adapted.skeleton(), self.shape.table))
 
     @property
     def label(self) -> str:
@@ -87,21 +81,26 @@ class ModelSource:
     @property
     def module(self) -> str:
         """The module that defines the model, for workers to import ahead of time."""
-        if "__main__" in (self.model_class.__module__, type(self.config).__module__):
-            raise InputError(
-                f"{self.model_class.__name__} is defined in the running script, which workers cannot import. "
-                "Move it and its config class to a module."
-            )
-        return str(self.model_class.__module__)
+        return importable_module(self.model_class, self.config)
+
+    @property
+    def text_config(self) -> Any:
+        return text_config(self.config)
 
     @property
     def paths(self) -> list[Path]:
         """What a worker reads: the model's code, and its weights."""
         return [Path(importlib.import_module(self.module).__file__ or ""), *filter(None, [self.folder])]
 
+    @property
+    def longest(self) -> int | None:
+        """The sequences that it is made for, if its config says."""
+        length = getattr(self.text_config, "max_position_embeddings", None)
+        return length if length and length > 0 else None
+
     def check_length(self, seq_len: int, origin: str) -> None:
         self.shape.require_length(seq_len, origin)
-        if seq_len > (made_for := getattr(self.config, "max_position_embeddings", seq_len)):
+        if seq_len > (made_for := self.longest or seq_len):
             warnings.warn(
                 f"{origin}: has sequences of {seq_len} tokens, but the model is made for {made_for}.", stacklevel=2
             )
@@ -118,30 +117,46 @@ class ModelSource:
         return hashlib.sha256(weight.narrow(param.dim, 0, 1).detach().numpy().tobytes()).hexdigest()[:16]
 
     def skeleton(self, layers: int | None = None) -> Any:
-        """With `layers`, of only the first so many."""
-        config = self.config
-        if layers:
+        """With `layers`, it may have only the first so many."""
+        config, shape = self.config, self.shape
+        if layers and shape.pipelines and not (shape.table.found or shape.table.layer_embedding or shape.towers):
             config = copy.deepcopy(config)
             config.num_hidden_layers = layers
         skeleton = build_skeleton(self.model_class, config)
-        return add_adapters(skeleton, self.shape.table, self.lora) if self.lora else skeleton
+        return add_adapters(skeleton, shape, self.lora) if self.lora else skeleton
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
         """A skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
-        return skeleton, chain(self._base_weights(skeleton, seed, device, shape), new_adapters(shape, seed))
+        names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
+        return skeleton, chain(self._weights(names, seed, device, skeleton), new_adapters(shape, seed))
 
-    def _base_weights(self, skeleton: Any, seed: int, device: torch.device, shape: ModelShape) -> Weights:
+    def tower_weights(self, seed: int) -> dict[str, torch.Tensor]:
+        if not (names := [param.name for param in self.shape.towers]):
+            return {}
+        weights = self._weights(names, seed, torch.device("cpu"))
+        return {name: each.read() if isinstance(each, StoredTensor) else each.detach() for name, each in weights}
+
+    def _weights(self, names: Sequence[str], seed: int, device: torch.device, skeleton: Any = None) -> Weights:
+        """`skeleton` gets the stored buffers that are not among `names`."""
         if self.folder is None:
             # From a second skeleton: the first is cut into shards before these are drawn.
-            return random_weights(build_skeleton(self.model_class, self.config), shape, seed, device)
-        names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
+            unknown = bool(self.shape.table.found) or skeleton is None
+            fresh = build_skeleton(self.model_class, self.config, unknown)
+            return random_weights(fresh, self.shape.table.layers, set(names), seed, device)
         if self.stored:
             return ((name, self.stored[name]) for name in names)
-        stored, _ = _open_pretrained(self.folder, self.model_class, self.config)
-        for name in dict(skeleton.named_buffers()).keys() & stored.state_dict().keys():
+        stored, _ = open_pretrained(self.folder, self.model_class, self.config, self.quantization)
+        for name in loose_buffers(skeleton, self.shape) if skeleton else ():
             skeleton.get_buffer(name).copy_(stored.get_buffer(name))
-        return ((name, stored.get_parameter(name)) for name in names)
+        tensors = stored_tensors(stored)
+        return ((name, tensors[name].float()) for name in names)
+
+
+def loose_buffers(skeleton: Any, shape: ModelShape) -> set[str]:
+    """Those that are stored with the weights, but are in no checkpoint: integers, and a registered family's."""
+    known = {param.name for params in (shape.towers, *(block.params for block in shape.blocks)) for param in params}
+    return (dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()) - known
 
 
 def find_model(
@@ -171,25 +186,11 @@ def find_model(
         config_file = _download_config(name)
         folder, fields = config_file.parent, read_json(config_file)
 
-    fields = PreTrainedConfig._decode_special_floats(fields)
-    _check_fields(name, fields)
-    for key in ("attn_implementation", "_attn_implementation"):
-        if fields.get(key) not in ("eager", "sdpa"):  # Another kernel of the same function, which may not be installed.
-            fields.pop(key, None)
-    try:
-        model_class, config_class = _classes(name, location, fields, trust_remote_code)
-        config = config_class.from_dict(fields)
-        if getattr(config, "attn_logit_softcapping", None):
-            config._attn_implementation = "eager"  # sdpa drops the cap, and older transformers choose it anyway.
-        with torch.device("meta"):
-            skeleton = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
-    except InputError:
-        raise
-    except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
-        raise InputError(f"{name}: transformers cannot build a model from this config: {one_line(error)}") from error
-    source = ModelSource(
-        name, model_class, config, describe(skeleton), folder, trust_remote_code, skeleton.generation_config
-    )
+    skeleton, config, quantization = read_model(name, location, fields, trust_remote_code)
+    if weights and folder:
+        require_known_method(name, quantization)
+    shape, generation = describe(skeleton), getattr(skeleton, "generation_config", None) or GenerationConfig()
+    source = ModelSource(name, type(skeleton), config, shape, folder, trust_remote_code, generation, quantization)
     adapted = source.with_lora(lora)
     if not (weights and folder):
         return adapted
@@ -210,16 +211,19 @@ def with_generation_config(source: ModelSource) -> ModelSource:
 
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
-    name, table, source = source.name, source.shape.table, with_generation_config(source)
+    name, source = source.name, with_generation_config(source)
+    require_right_scales(name, folder, source.quantization)
     elsewhere = getattr(source.config, "transformers_weights", None)
     if not elsewhere and (folder / SINGLE).exists() and (folder / INDEX).exists():
         warnings.warn(f"{name}: has both {SINGLE} and {INDEX}. Only the first is read.", stacklevel=3)
-    # Only transformers can read other formats, stored buffers, and layouts that the table does not describe.
-    converted = get_checkpoint_conversion_mapping(source.shape.family) and not table.experts
-    buffers = dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()
-    if weight_files(folder) and not (converted or buffers or elsewhere):
-        return replace(source, stored=index_weights(folder, source.shape, skeleton.base_model_prefix))
-    model, report = _open_pretrained(name, source.model_class, source.config)
+    # Only transformers can read other formats, and layouts that the table does not describe.
+    plain = weight_files(folder) and not (source.quantization or elsewhere or loose_buffers(skeleton, source.shape))
+    if plain and is_sliceable(skeleton, source.shape):
+        with suppress(*(InputError,) if source.shape.table.found else ()):
+            return replace(source, stored=index_weights(folder, source.shape, skeleton))
+    if source.quantization:
+        warnings.warn(f"{name}: its quantized weights are dequantized, and the result is not quantized.", stacklevel=3)
+    model, report = open_pretrained(name, source.model_class, source.config, source.quantization)
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     require_all(name, absent, list(report["unexpected_keys"]))
     require_tied(
@@ -260,57 +264,6 @@ def _download_config(name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
     except (OSError, ValueError) as error:
         raise InputError(f"{unknown}, and the Hugging Face Hub did not supply it: {one_line(error)}") from error
-
-
-def _check_fields(name: str, fields: dict[str, Any]) -> None:
-    if "model_type" not in fields:
-        raise InputError(f"{name}: has no model_type, so it is not a transformers config.")
-    family_of(fields["model_type"], name)
-    if fields.get("quantization_config"):
-        raise InputError(f"{name}: has quantized weights, which cannot be trained. Use the unquantized model.")
-    for key in ("num_hidden_layers", "n_layer"):
-        if isinstance(layers := fields.get(key), int) and layers > MAX_LAYERS:
-            raise InputError(f"{name}: has {layers} layers. The limit is {MAX_LAYERS}.")
-    rope = fields.get("rope_parameters")
-    for key, value in (fields | (rope if isinstance(rope, dict) else {})).items():
-        for pattern, (least, most) in RANGES.items():
-            if re.search(pattern, key) and isinstance(value, int | float) and not least <= value <= most:
-                allowed = "above 0" if least else "from 0 to 1" if most == 1 else "from 0 up"
-                raise InputError(f"{name}: {key} is {value}. It must be {allowed}.")
-
-
-def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any]:
-    own_code, model_type = (fields.get("auto_map") or {}).get("AutoModelForCausalLM"), fields["model_type"]
-    if own_code and trusted:
-        model_class: Any = get_class_from_dynamic_module(own_code, location)
-        return model_class, model_class.config_class
-    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        remedy = "To run the code that comes with it, add --trust-remote-code." if own_code else "Check the name."
-        raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[model_type]]
-    if own_code:
-        warnings.warn(
-            f"{name} comes with code of its own ({own_code}), which runs only with --trust-remote-code. "
-            f"Using transformers' {model_class.__name__}.",
-            stacklevel=3,
-        )
-    return model_class, CONFIG_MAPPING[model_type]
-
-
-def _open_pretrained(location: str | Path, model_class: Any, config: Any) -> Any:
-    try:
-        return model_class.from_pretrained(
-            location,
-            config=copy.deepcopy(config),
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except Exception as error:  # Each file format's reader has errors of its own.
-        raise InputError(
-            f"{location}: the weights cannot be loaded: {one_line(error)} "
-            "To start from random weights, give the path of its config.json."
-        ) from error
 
 
 def import_families(path: Path) -> None:

@@ -2,14 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from trainer.errors import InputError, one_line
 from trainer.files import read_json
@@ -48,6 +51,12 @@ class StoredTensor:
                     (place if part.expert is None else place[part.expert]).copy_(values)
         return wanted
 
+    def read(self) -> Tensor:
+        """All of one that is stored in one piece, and may have no dimension."""
+        with safe_open(self.parts[0].file, "pt") as tensors:
+            whole: Tensor = tensors.get_tensor(self.parts[0].key)
+        return whole.float()
+
 
 def stretches(param: Param) -> list[range]:
     """Cuts a parameter into pieces small enough to hold several of."""
@@ -63,24 +72,44 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(map(str, files.values())))
 
 
-def index_weights(folder: Path, shape: ModelShape, prefix: str) -> dict[str, StoredTensor]:
-    """Finds each parameter in the files, from their headers. `prefix` is the base model's, which files may omit."""
-    found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+def is_sliceable(skeleton: Any, shape: ModelShape) -> bool:
+    """Whether transformers only renames what it loads, or else joins experts as the table says."""
+    converts = any(
+        isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton, add_legacy=False)
+    )
+    return not converts or bool(shape.table.experts and not shape.table.found)
+
+
+def _renamer(skeleton: Any, shape: ModelShape) -> Callable[[str], str]:
+    """From a key of the files to the model's own name. A table that has spellings of its own needs none."""
+    own, prefix = skeleton.state_dict(), skeleton.base_model_prefix
+    renamings = [each for each in get_model_conversion_mapping(skeleton) if isinstance(each, WeightRenaming)]
+    return lambda key: (
+        key if key in own or shape.table.stored_as else rename_source_key(key, renamings, [], prefix, own)[0]
+    )
+
+
+def index_weights(folder: Path, shape: ModelShape, skeleton: Any) -> dict[str, StoredTensor]:
+    """Finds each parameter in the files, from their headers."""
+    found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
+    rename, prefix = _renamer(skeleton, shape), skeleton.base_model_prefix  # Files may omit that.
     for file in (folder / name for name in weight_files(folder)):
         try:
             with safe_open(file, "pt") as tensors:
                 headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-                found |= {k: (file, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS}
+                found |= {
+                    rename(k): (file, k, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS
+                }
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
 
     def parts_of(param: Param, name: str) -> tuple[Part, ...]:
         for pieces in _spellings(param, name, shape, prefix):
-            if all(key in found and found[key][1] == size for key, size, _, _ in pieces):
-                return tuple(Part(found.pop(key)[0], key, span, expert) for key, _, span, expert in pieces)
+            if all(key in found and found[key][2] == size for key, size, _, _ in pieces):
+                return tuple(Part(*found.pop(key)[:2], span, expert) for key, _, span, expert in pieces)
         return ()
 
-    params = [param for block in shape.blocks for param in block.params]
+    params = [*(param for block in shape.blocks for param in block.params), *shape.towers]
     stored = {param.name: StoredTensor(param, parts_of(param, param.name)) for param in params}
     if shape.tied and (head := StoredTensor(params[0], parts_of(params[0], "lm_head.weight"))).parts:
         if not stored[params[0].name].parts:
@@ -99,10 +128,10 @@ def _spellings(
     for ours, theirs in shape.table.stored_as:
         renamed = renamed.replace(ours, theirs)
     for key in (name, renamed, name.removeprefix(f"{prefix}.")):
-        yield [(key, param.shape, param.whole, None)]
-    if (experts := shape.table.experts) and param.segments and len(param.shape) == 3:
+        yield [(key, param.shape, param.whole if param.shape else range(0), None)]
+    if (experts := shape.table.experts) and param.is_matrix and len(param.shape) == 3 and param.dim:
         width = param.segments[0].slots
-        matrices = experts.stored_as[2:] if param.dim == 2 else experts.stored_as[:2]
+        matrices = experts.stored_as[-1:] if name.endswith(experts.output) else experts.stored_as[:-1]
         yield [
             (re.sub(r"[^.]+$", f"{expert}.{matrix}.weight", renamed), param.shape_of(span)[1:], span, expert)
             for expert in range(param.shape[0])
@@ -110,11 +139,15 @@ def _spellings(
         ]
 
 
-def as_stored(param: Param, values: Tensor, shape: ModelShape) -> Iterator[tuple[str, Tensor]]:
+def as_stored(tensors: dict[Param, Tensor], shape: ModelShape, skeleton: Any) -> Iterator[tuple[str, Tensor]]:
     """Under the keys of the family's own files, which other programs expect."""
-    spellings = list(_spellings(param, param.name, shape, ""))
-    for key, _, span, expert in spellings[3] if spellings[3:] else spellings[1]:
-        yield key, values if expert is None else values.narrow(param.dim, span.start, len(span))[expert]
+    if not shape.table.stored_as:
+        yield from revert_weight_conversion(skeleton, {param.name: each for param, each in tensors.items()}).items()
+        return
+    for param, values in tensors.items():
+        spellings = list(_spellings(param, param.name, shape, ""))
+        for key, _, span, expert in spellings[3] if spellings[3:] else spellings[1]:
+            yield key, values if expert is None else values.narrow(param.dim, span.start, len(span))[expert]
 
 
 def require_tied(origin: object, equal: bool) -> None:

@@ -2,19 +2,21 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PreTrainedModel
 
 from trainer.errors import InputError
-from trainer.layout.shape import ModelShape
+from trainer.models.parts import part_at, stored_tensors
 from trainer.models.stored import StoredTensor
 
 Weights = Iterator[tuple[str, torch.Tensor | StoredTensor]]
+SMALL_ELEMENTS = 2**20
 
 
 def derive_seed(*parts: object) -> int:
@@ -30,24 +32,26 @@ def _on_meta(tensor: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
 
 
-def build_skeleton(model_class: Any, config: Any) -> Any:
-    """The model in fp32 with its matrices on the meta device. Buffers and vectors keep what its code gives them."""
+def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
+    """The model in fp32 with its matrices on the meta device. Buffers and vectors keep what its code gives them.
+
+    So do the small matrices of an `unknown` model, whose _init_weights may not set them.
+    """
     cpu = torch.device("cpu")
 
     def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
-        return _on_meta(tensor) if tensor.ndim > 1 and not tensor.is_meta else tensor
+        kept = tensor.ndim < 2 or tensor.is_meta or (unknown and tensor.numel() <= SMALL_ELEMENTS)
+        return tensor if kept else _on_meta(tensor)
 
     with register_module_parameter_registration_hook(without_values), fork_rng(cpu):
         seed_device(cpu, 0)
         return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
 
 
-def random_weights(skeleton: Any, shape: ModelShape, seed: int, device: torch.device) -> Weights:
+def random_weights(skeleton: Any, layers: str, wanted: Collection[str], seed: int, device: torch.device) -> Weights:
     """The family's own initialisation, a layer at a time. It depends on the seed and the kind of device alone."""
-    layers = shape.table.layers + "."
-    wanted = {param.name for block in shape.blocks for param in block.params}
-    units: dict[str, list[str]] = {}
-    for name, _ in skeleton.named_parameters():
+    layers, units = f"{layers}.", dict[str, list[str]]()
+    for name in stored_tensors(skeleton):
         if name in wanted:
             layer = layers + name.removeprefix(layers).partition(".")[0]
             units.setdefault(layer if name.startswith(layers) else name.rpartition(".")[0], []).append(name)
@@ -61,15 +65,23 @@ def random_weights(skeleton: Any, shape: ModelShape, seed: int, device: torch.de
         module = copy.deepcopy(module, unset).to(device)
         with fork_rng(device), torch.no_grad():
             seed_device(device, derive_seed(seed, path))
-            module.apply(skeleton._init_weights)
+            module.apply(_owner(skeleton, path)._init_weights)
         for name in names:
-            weight = module.get_parameter(name.removeprefix(path + "."))
+            weight = part_at(module, name.removeprefix(path + "."))
             if weight.detach().sum().isnan():
                 raise InputError(
                     f"{type(skeleton).__name__}._init_weights does not set {name}. Start from stored weights."
                 )
             yield name, weight
         del unset, module, weight
+
+
+def _owner(skeleton: Any, path: str) -> Any:
+    """The innermost model around a module. A tower, or a multimodal model's text model, has rules of its own."""
+    parts = path.split(".")
+    around = (skeleton.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    inner = next(module for module in around if isinstance(module, PreTrainedModel))
+    return skeleton if type(inner.config) is type(skeleton.config) else inner
 
 
 def fork_rng(device: torch.device) -> AbstractContextManager[None]:

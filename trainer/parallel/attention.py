@@ -30,7 +30,8 @@ GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signat
 def can_go_maskless(module: Any) -> bool:
     """Whether this computes what a built-in family's attention module would. Another kernel is the user's choice."""
     config = module.config
-    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"  # Only eager caps the scores.
+    # Only eager caps the scores, or has sinks.
+    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) or hasattr(module, "sinks") else "sdpa"
     return bool(config._attn_implementation == kernel and module.is_causal and getattr(config, "is_causal", True))
 
 
@@ -44,7 +45,9 @@ class Window:
 class Visibility:
     """The keys that each query sees. It is worked out on the host, so that no kernel makes the host wait."""
 
-    def __init__(self, batch: Batch, window: int | None, capped: bool, device: torch.device) -> None:
+    def __init__(
+        self, batch: Batch, window: int | None, capped: bool, device: torch.device, sinks: bool = False
+    ) -> None:
         rows, length = batch.ids.shape
         index_S, self.window = torch.arange(length), window if window and window < length else None
         starts_RS, keys_RS = _documents(batch, capped)
@@ -55,7 +58,7 @@ class Visibility:
             blind_RS = before_RS[:, 1:] == before_RS.gather(1, first_RS)
         if not (blind_RS & (batch.targets != IGNORED)).any():
             blind_RS = torch.zeros_like(blind_RS)
-        self.causal = not (capped or first_RS.any() or blind_RS.any()) and keys_RS is None
+        self.causal = not (capped or sinks or first_RS.any() or blind_RS.any()) and keys_RS is None
         if self.causal:
             return
 
@@ -103,8 +106,15 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """`s_aux` has each head's sink: the score of one more key, whose value is zero."""
+    if (
+        narrower := query_RASD.shape[-1] - value_RASD.shape[-1]
+    ) > 0:  # Latent attention's. The fast kernels need one size.
+        output, _none = attend(module, query_RASD, key_RASD, F.pad(value_RASD, (0, narrower)), seen, dropout, scaling)
+        return output[..., :-narrower], None
     query_RASD, key_RASD = query_RASD.to(value_RASD.dtype), key_RASD.to(value_RASD.dtype)
     if seen is None and query_RASD.is_cuda and query_RASD.dtype == torch.float32:
         # In fp32, the only CUDA kernel that takes grouped heads is the one that keeps every score.
@@ -115,27 +125,35 @@ def attend(
     if seen is None:
         return sdpa_attention_forward(module, query_RASD, key_RASD, value_RASD, None, dropout, scaling)
     scale = query_RASD.shape[-1] ** -0.5 if scaling is None else scaling
-    return _attend_to_some(query_RASD, key_RASD, value_RASD, seen, dropout, scale, softcap), None
+    return _attend_to_some(query_RASD, key_RASD, value_RASD, seen, dropout, scale, softcap, s_aux), None
 
 
 @torch.compiler.disable  # Each batch has other documents, and would get a graph of its own.
 def _attend_to_some(
-    query: Tensor, key: Tensor, value: Tensor, seen: Visibility, dropout: float, scale: float, cap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seen: Visibility,
+    dropout: float,
+    scale: float,
+    cap: float | None,
+    sinks_A: Tensor | None,
 ) -> Tensor:
-    if seen.keys_RS is None and not (dropout or cap) and has_flash(query):
+    plain = seen.keys_RS is None and sinks_A is None and not (dropout or cap) and query.shape[-1] == value.shape[-1]
+    if plain and has_flash(query):
         inputs: list[Any] = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
         inputs += [seen.edges, seen.edges, seen.longest, seen.longest]
         window = ((seen.window or 0) - 1, 0)  # The keys before and after the query's own, or -1 for all.
         flat_output: Any = varlen_attn(*inputs, scale=scale, window_size=window, **GROUPED)
         output_RSAD = flat_output.unflatten(0, (len(query), -1))
-    elif seen.keys_RS is None and not (dropout or cap) and _by_document(query, seen):
+    elif plain and _by_document(query, seen):
         documents = (tensor.transpose(1, 2).flatten(0, 1).split(seen.lengths) for tensor in (query, key, value))
         outputs = [_attend_within(scale, *document) for document in zip(*documents, strict=True)]
         output_RSAD = torch.cat(outputs).unflatten(0, (len(query), -1))
     else:
         outputs = []
         for queries, keys in seen.tiles:
-            tile = partial(_attend_tile, seen, queries, keys, dropout, scale, cap)
+            tile = partial(_attend_tile, seen, queries, keys, dropout, scale, cap, sinks_A)
             if len(seen.tiles) > 1:  # Kept, the tiles' masks would add up to the dense one.
                 tile = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=bool(dropout))
             outputs.append(tile(query[:, :, queries], key[:, :, keys], value[:, :, keys]))
@@ -169,6 +187,7 @@ def _attend_tile(
     dropout: float,
     scale: float,
     cap: float | None,
+    sinks_A: Tensor | None,
     query_RACD: Tensor,
     key: Tensor,
     value: Tensor,
@@ -178,7 +197,11 @@ def _attend_tile(
     mask_RCK = (key_K <= query_C1) & (key_K >= seen.first_RS[:, queries, None])
     if seen.keys_RS is not None:
         mask_RCK &= seen.keys_RS[:, None, keys]
-    if not cap:
+    size = value.shape[-1]
+    if sinks_A is not None:
+        query_RACD, key, value = _with_sinks(query_RACD, key, value, sinks_A / scale)
+        mask_RCK = F.pad(mask_RCK, (0, 1), value=True)
+    elif not cap:
         mask_RCK |= ~mask_RCK.any(2, keepdim=True)  # Some kernels give NaN for a query that sees nothing.
     # The heads that share a KV head go in as more queries, so that it need not be copied.
     groups = query_RACD.shape[1] // key.shape[1]
@@ -189,7 +212,19 @@ def _attend_tile(
         output = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-    return output.reshape(query_RACD.shape).transpose(1, 2)
+    return output.reshape(*query_RACD.shape[:-1], -1)[..., :size].transpose(1, 2)
+
+
+def _with_sinks(query_RACD: Tensor, key: Tensor, value: Tensor, scores_A: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds a key that only reads new columns of the queries, so the kernel need not keep its scores.
+
+    The columns are 8, which keeps the kernel's alignment. Two hold the score, for more digits than bf16 has.
+    """
+    rounded_A = scores_A.to(query_RACD.dtype)
+    columns_AD = F.pad(torch.stack([rounded_A, (scores_A - rounded_A).to(rounded_A.dtype)], 1), (0, 6))
+    query_RACD = torch.cat([query_RACD, columns_AD[:, None].expand(*query_RACD.shape[:-1], -1)], -1)
+    sink = F.pad(key.new_ones(*key.shape[:2], 1, 8), (key.shape[-1], 0))
+    return query_RACD, torch.cat([F.pad(key, (0, 8)), sink], 2), F.pad(value, (0, 8, 0, 1))
 
 
 AttentionInterface.register(MASKLESS, attend)

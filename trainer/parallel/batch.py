@@ -67,6 +67,11 @@ def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
             )
     targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     positions = tensors.get("position_ids")
+    if not shape.packs and positions is not None and mask is None and (positions.diff() != 1).any():
+        raise InputError(
+            "position_ids start again inside a row, but this model cannot keep packed documents apart. "
+            "Give each document a row of its own."
+        )
     last_position = ids.shape[1] - 1 if positions is None else int(positions.max())
     shape.require_length(last_position + 1, "The batch")
     return Batch(ids, targets, last_position, mask, positions)

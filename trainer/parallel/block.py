@@ -2,25 +2,26 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
-from trainer.families import Attention, Experts, Mlp
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import split_of
 from trainer.models.lora import Adapted
+from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
 from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
-from trainer.parallel.heads import keep_heads, span_norm
+from trainer.parallel.heads import keep_heads, keep_states, span_norm
 from trainer.parallel.low_rank import draw_kept
 from trainer.parallel.projections import (
     GatherAndProject,
@@ -34,6 +35,7 @@ from trainer.parallel.projections import (
 from trainer.parallel.recompute import keeping_inputs, keeping_matmuls, norm_function, wrap_norm
 from trainer.parallel.route import Route
 from trainer.plan import BlockOptions
+from trainer.tables import Attention, Experts, Mlp, Recurrent, Uncut
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Pass:
     balance: Balance | None
     counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
     seed: int  # The same on every rank.
+    lent: dict[str, Tensor] = field(default_factory=dict)  # What a block has left for later ones, for own tokens.
 
 
 @dataclass
@@ -57,6 +60,7 @@ class ShardCall:
     stock: Callable[..., Tensor]
     inputs: list[Projection]
     output: Projection | None
+    widening: int  # Of the output over the input.
     entered: bool = False  # A second entry or exit is a recomputation's.
     left: bool = False
     keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
@@ -68,7 +72,7 @@ class ShardCall:
 
     def gather_and_compute(self, own_NH: Tensor, fused: bool) -> Tensor:
         tokens_TH = self.route.gather(self.norm(own_NH))
-        return self.stock(tokens_TH, fused=fused) if self.route.span else tokens_TH
+        return self.stock(tokens_TH, fused=fused) if self.route.span else pad(tokens_TH, (0, self.widening))
 
     def gather_and_project(self, own_NH: Tensor, regather: bool) -> tuple[Tensor, ...]:
         again, self.entered = self.entered, True
@@ -85,12 +89,14 @@ class ShardCall:
 class ShardedBlock:
     """Calls a stock module whose weights are cut. What is not linear in the shards is moved outside the exchange."""
 
-    def __init__(
-        self, block: Block, module: Any, table: Attention | Mlp, current: Callable[[], Pass], fused: bool
-    ) -> None:
-        self._block, self._module, self._table, self._current, self._fused = block, module, table, current, fused
-        # Experts' shapes depend on the data, so only their activation is fused.
-        self._stock = fuse(module.forward) if fused and not isinstance(table, Experts) else module.forward
+    def __init__(self, block: Block, layer: nn.Module, current: Callable[[], Pass], fused: bool) -> None:
+        self._block, self._current, self._fused = block, current, fused
+        table: Any = block.table
+        self._table = table
+        self._module = module = part_at(layer, self._table.module)
+        self.entry = module  # The module whose forward this takes over.
+        # Experts' shapes depend on the data, so only their activation is fused. A recurrence has a loop, or a kernel.
+        self._stock = fuse(module.forward) if fused and type(self._table) in (Attention, Mlp) else module.forward
         self._unfused = module.forward
         self._norm: Callable[[Tensor], Tensor] = lambda own_NH: own_NH
         self._bias: Tensor | None = None
@@ -99,13 +105,15 @@ class ShardedBlock:
         self._inputs: dict[Handover, Projection] = {}
         self._output: Projection | None = None
 
-    def adapt(self, units: range, hidden: int, device: torch.device, dtype: torch.dtype) -> None:
+    def adapt(self, units: range, device: torch.device, dtype: torch.dtype) -> None:
         block, module, table = self._block, self._module, self._table
+        for path, adapted in module.named_modules():
+            if isinstance(adapted, Adapted):
+                adapted.draw_kept = partial(draw_kept, adapted, partial(self._dropout_seed, path))
+        if isinstance(table, Uncut):
+            return
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
             conv.nf = conv.weight.shape[1]
-        for path in (*table.inputs, table.output):
-            if isinstance(adapted := attrgetter(path)(module), Adapted):
-                adapted.draw_kept = partial(draw_kept, adapted, partial(self._dropout_seed, path))
         output = attrgetter(table.output)(module)
         biased = getattr(output, "bias", None) is not None
         if getattr(output, "_forward_hooks", None) and (biased or len(units) < block.units):
@@ -123,10 +131,17 @@ class ShardedBlock:
             self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
             setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
         if isinstance(table, Experts):
-            fit_experts(module, table, hidden, dtype, self._fused)
+            fit_experts(module, block, table, dtype, self._fused)
+            for path, _, name in (path.rpartition(".") for path in table.once) if units.start else ():
+                owner = module.get_submodule(path)
+                vars(owner)[name] = torch.zeros_like(getattr(owner, name))  # It hides the parameter.
             if table.jitter:  # Each rank would draw other noise, and route a token to other experts.
                 self._jitter = getattr(module, table.jitter)
                 setattr(module, table.jitter, 0.0)
+        if getattr(module, "store_full_length_kv", False) and not block.more_out:  # No layer would borrow them.
+            module.store_full_length_kv = False
+        if isinstance(table, Recurrent):
+            keep_states(module, table, len(units))
         if isinstance(table, Attention) and len(units) < block.units:
             keep_heads(module, table, units, device)
             for path in table.spanning_norms:
@@ -137,13 +152,13 @@ class ShardedBlock:
     def _dropout_seed(self, path: str) -> int:
         """The input projections of a group all read the same tokens. Each output projection has inputs of its own."""
         route = (now := self._current()).routes[self._block.name]
-        drawer = route.comm.rank if path == self._table.output else route.group.start
+        drawer = route.comm.rank if path == getattr(self._table, "output", None) else route.group.start
         return derive_seed(now.seed, self._block.name, path, drawer)
 
     def take_projections(self, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
         module, table = self._module, self._table
-        if isinstance(table, Experts) or not is_stock(module):
+        if not is_stock(module):
             return
         found = {path: module.get_submodule(path) for path in (*table.inputs, table.output)}
         if not all(map(is_plain, found.values())):
@@ -187,19 +202,33 @@ class ShardedBlock:
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
         stock = partial(self._run_stock, now.seq_len, args, kwargs)
-        call = ShardCall(route, self._norm, stock, list(self._inputs.values()), self._output)
-        own_NH = split_of(self._block).run(self._block, self._options(), call, own_NH)
+        call = ShardCall(
+            route,
+            self._norm,
+            stock,
+            list(self._inputs.values()),
+            self._output,
+            self._block.more_out - self._block.more_in,
+        )
+        own_NH = self._leave(split_of(self._block).run(self._block, self._options(), call, self._enter(own_NH)))
         if self._bias is not None:
             own_NH = own_NH + self._bias.to(route.dtype)
         if self._dropout and training:
             own_NH = self._dropout(own_NH)
         return own_NH.to(route.dtype).unsqueeze(0)
 
+    def _enter(self, own_NH: Tensor) -> Tensor:
+        """Adds the block's `more_in` columns."""
+        return own_NH
+
+    def _leave(self, own_NH: Tensor) -> Tensor:
+        """Takes away its `more_out` columns."""
+        return own_NH
+
     def _run_stock(
         self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
     ) -> Tensor:
-        attention = self._block.mixes_sequence
-        batch = (-1, seq_len) if attention else (1, -1)
+        batch = (-1, seq_len) if self._block.mixes_sequence else (1, -1)
         for handover, product in zip(self._inputs, products, strict=True):
             handover.product = product.unflatten(0, batch)
         try:
@@ -207,4 +236,4 @@ class ShardedBlock:
         finally:
             for handover in self._inputs:
                 handover.product = None
-        return (output[0] if attention else output).flatten(0, 1)
+        return output_of(output).flatten(0, -2)

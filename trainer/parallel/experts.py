@@ -9,31 +9,53 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainer.families import Experts
+from trainer.layout.shape import Block, Param
 from trainer.parallel.fusion import fuse
 from trainer.parallel.groups import ProcessGroups
+from trainer.tables import Experts
 
 ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
 
 
-def fit_experts(module: Any, table: Experts, hidden: int, dtype: torch.dtype, fused: bool) -> None:
-    path, _, down = table.output.rpartition(".")
-    experts = module.get_submodule(path)
-    if hidden * dtype.itemsize % ALIGNMENT_BYTES:
+def fit_experts(module: Any, block: Block, table: Experts, dtype: torch.dtype, fused: bool) -> None:
+    path = table.output.rpartition(".")[0]
+    experts, down = module.get_submodule(path), block.params[0]
+    if down.shape[3 - down.dim] * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
         experts.config._experts_implementation = "eager"
     elif fused and hasattr(experts, "_apply_gate"):
         experts._apply_gate = fuse(experts._apply_gate)
-    experts.forward = partial(_run_experts, experts, experts.forward, table.inputs[0].rpartition(".")[2], down, dtype)
+    stem = down.name.rpartition(".")[0]
+    cut = {p.name.rpartition(".")[2]: p for p in block.params if p.segments and p.name.rpartition(".")[0] == stem}
+    experts.forward = partial(_run_experts, experts, experts.forward, cut, dtype)
+
+
+def keep_routers_exact(model: Any) -> None:
+    """Routers such as DeepSeek's cast their input to fp32, which autocast would undo."""
+    for module in model.modules():
+        routes = hasattr(module, "routed_scaling_factor") and type(module).__name__.endswith("Router")
+        if routes and all(weight.dtype == torch.float32 for weight in module.parameters()):
+            module.forward = partial(_in_fp32, module.forward)
+
+
+def _in_fp32(stock: Callable[..., Any], tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(tokens.device.type, enabled=False):
+        return stock(tokens.float(), *args, **kwargs)
 
 
 def _run_experts(
-    experts: Any, stock: Callable[..., Tensor], gate_up: str, down: str, dtype: torch.dtype, *args: Any, **kwargs: Any
+    experts: Any, stock: Callable[..., Tensor], cut: dict[str, Param], dtype: torch.dtype, *args: Any, **kwargs: Any
 ) -> Tensor:
-    weights = {name: getattr(experts, name) for name in (gate_up, down)}
-    if extra := -weights[down].shape[-1] % (ALIGNMENT_BYTES // dtype.itemsize):  # Channels of zeros add nothing.
-        weights[gate_up] = pad(weights[gate_up].unflatten(1, (2, -1)), (0, 0, 0, extra)).flatten(1, 2)
-        weights[down] = pad(weights[down], (0, extra))
+    """`cut` starts with the output's matrix."""
+    weights = {name: getattr(experts, name) for name in cut}
+    output, down = next(iter(cut.items()))
+    if extra := -weights[output].shape[down.dim] % (
+        ALIGNMENT_BYTES // dtype.itemsize
+    ):  # Channels of zeros add nothing.
+        for name, param in cut.items():
+            sections = weights[name].unflatten(param.dim, (len(param.segments), -1))
+            widths = (0, 0) * (len(param.shape) - 1 - param.dim) + (0, extra * param.segments[0].size)
+            weights[name] = pad(sections, widths).flatten(param.dim, param.dim + 1)
     vars(experts).update(weights)  # They hide the parameters for this call.
     try:
         return stock(*args, **kwargs)

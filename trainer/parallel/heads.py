@@ -9,11 +9,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from trainer.families import Attention
+from trainer.tables import Attention, Recurrent
 
 UNEVEN_KV = "tp_autotune_uneven_kv"
 
@@ -41,6 +41,15 @@ def keep_heads(attention: Any, table: Attention, heads: range, device: torch.dev
     attention.stock_kernel = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
     attention.stock_config, attention.config = attention.config, copy.copy(attention.config)
     attention.config._attn_implementation = UNEVEN_KV
+
+
+def keep_states(mixer: Any, table: Recurrent, units: int) -> None:
+    """The same for a recurrent mixer, which has so many of its units left."""
+    total = getattr(mixer, table.units)
+    for name in (table.units, *table.sizes):
+        setattr(mixer, name, getattr(mixer, name) // total * units)
+    for convolution in (module for module in mixer.modules() if isinstance(module, nn.Conv1d)):
+        convolution.in_channels = convolution.out_channels = convolution.groups = len(convolution.weight)
 
 
 def _uneven_kv(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -10,24 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.layout.shape import ModelShape
 from trainer.models.weights import fork_rng
 from trainer.parallel.attention import MASKLESS, Visibility, Window
 from trainer.parallel.batch import Batch
 from trainer.parallel.world import upload
+from trainer.tables import Recurrent
 
 LayerInputs = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer: its arguments, less the hidden states.
 
 
+def depends_on_length(module: Any) -> bool:
+    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+
+
 class InputRecorder:
-    def __init__(self, base: Any, hidden: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._base, self._hidden, self._device, self._dtype = base, hidden, device, dtype
+    def __init__(self, base: Any, shape: ModelShape, device: torch.device, dtype: torch.dtype) -> None:
+        self._base, self._device, self._dtype = base, device, dtype
+        self._widths = list(filter(None, (shape.hidden, shape.blocks[0].more_out)))
+        self._recurrent = any(isinstance(block.table, Recurrent) for block in shape.blocks)
+        self._sinks = bool(shape.table.attn and shape.table.attn.per_head)
         self.recording: LayerInputs | None = None  # While it is set, the layers must only fill it in.
         self._plain: dict[tuple[int, int], LayerInputs] = {}
         self._last_position = 0
         self._positions: tuple[Tensor, Tensor]  # On the host, and on the device.
         for module in base.modules():
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            if depends_on_length(module):
                 module.cpu().forward = partial(self._rotate, module.forward)
+
+    def embeddings(self, first: Tensor, second: Tensor | None = None) -> dict[str, Tensor]:
+        """As the model's forward takes them."""
+        by_layer = {} if second is None else {"per_layer_inputs": second.unflatten(-1, (len(self._base.layers), -1))}
+        return {"inputs_embeds": first, **by_layer}
 
     def record(self, batch: Batch, span: range) -> LayerInputs:
         seq_len, device = batch.ids.shape[1], self._device
@@ -36,19 +50,20 @@ class InputRecorder:
         plain = batch.mask is None and batch.positions is None
         if plain and size in self._plain:
             return self._plain[size]
-        if self._base.config._attn_implementation == MASKLESS:
-            # Without a mask, the model would read the positions back from the device, to look for documents.
-            mask: Tensor | None = torch.ones(size, dtype=torch.bool, device=device)
-        else:
-            mask = None if batch.mask is None else upload(batch.mask, device)
+        maskless = self._base.config._attn_implementation == MASKLESS
+        mask: Any = None if batch.mask is None or (maskless and not self._recurrent) else upload(batch.mask, device)
+        if maskless:  # With no mask, the model would read the positions back from the device, to look for documents.
+            by_type = {"full_attention": Window(None), "linear_attention": mask}
+            mask = by_type if self._recurrent else torch.ones(size, dtype=torch.bool, device=device)
         positions = torch.arange(seq_len)[None] if batch.positions is None else batch.positions
         self._positions = positions, upload(positions, device)
-        blank = torch.zeros((), dtype=self._dtype, device=device).expand(*size, self._hidden)
+        zero = torch.zeros((), dtype=self._dtype, device=device)
+        blank = self.embeddings(*(zero.expand(*size, width) for width in self._widths))
         recorded: LayerInputs = {}
         self.recording, self._last_position = recorded, batch.last_position
         try:
             with torch.no_grad(), fork_rng(device):  # The embedding's dropout must not use up random numbers.
-                self._base(inputs_embeds=blank, attention_mask=mask, position_ids=self._positions[1], use_cache=False)
+                self._base(**blank, attention_mask=mask, position_ids=self._positions[1], use_cache=False)
         finally:
             self.recording = None
         inputs = self._with_visibility(recorded, batch)
@@ -62,7 +77,7 @@ class InputRecorder:
 
         @cache
         def seen_through(window: Window) -> Visibility | None:
-            seen = Visibility(batch, window.size, capped, self._device)
+            seen = Visibility(batch, window.size, capped, self._device, self._sinks)
             return None if seen.causal else seen
 
         def filled(value: Any) -> Any:

@@ -69,7 +69,7 @@ class Pipeline:
             loss.add_(flights[part].loss)
             return flights[part].hidden_NH.detach()
 
-        def backward(part: int, arrived_NH: Tensor | None) -> Tensor:
+        def backward(part: int, arrived_NH: Tensor | None) -> Tensor | None:
             return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
 
         self._run(whole, passes, forward, backward)

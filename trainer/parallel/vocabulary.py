@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from trainer.layout.splits import loss_chunks
 from trainer.parallel.fusion import fuse
@@ -31,6 +32,8 @@ class VocabularyShard:
     factor: float = 1.0  # On the embeddings, or on the logits.
     cap: float | None = None  # Logits become cap × tanh(logits / cap).
     fused: bool = False
+    bias: Tensor | None = None
+    padding_id: int | None = None  # An embedding's row that is not trained.
 
     def make_grad(self) -> None:
         """Under ZeRO the gradient exists only from its first use until it is scattered."""
@@ -48,12 +51,12 @@ class VocabularyShard:
         return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None] * self.factor))
 
     @torch.no_grad()
-    def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, route: Route, padding_id: int | None) -> None:
+    def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, route: Route) -> None:
         grad_TH = route.gather(grad_NH)
         if self.weight.grad is not None:
             local_T, here_T = self._locate(ids_T)
-            if padding_id is not None:
-                here_T &= ids_T != padding_id
+            if self.padding_id is not None:
+                here_T &= ids_T != self.padding_id
             self.weight.grad.index_add_(0, local_T, grad_TH * (here_T[:, None] * self.factor))
 
     @torch.no_grad()
@@ -98,7 +101,10 @@ class VocabularyShard:
     ) -> Tensor:
         hidden_CH, (local_C, here_C) = hidden[kept], self._locate(targets[kept])
         weight_VH = self.weight.detach()
-        target_logit_C, normaliser_C, gradient = self._softmax(hidden_CH @ weight_VH.T, local_C, self.factor, self.cap)
+        bias_V = None if self.bias is None else self.bias.to(weight_VH.dtype)
+        target_logit_C, normaliser_C, gradient = self._softmax(
+            linear(hidden_CH, weight_VH, bias_V), local_C, self.factor, self.cap
+        )
         if (size := len(route.group)) > 1:  # A collective's size does not depend on the labels.
             sent = normaliser_C.new_zeros(len(targets))
             sent[kept] = normaliser_C
@@ -112,6 +118,8 @@ class VocabularyShard:
             else:
                 grad.zero_().index_copy_(0, kept, grad_CV @ weight_VH)
             self.weight_grads.add(self.weight, grad_CV.T, hidden_CH)
+            if self.bias is not None and self.bias.grad is not None:
+                self.bias.grad += grad_CV.sum(0, dtype=torch.float32)
         return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
 
 

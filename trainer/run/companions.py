@@ -4,11 +4,14 @@ import copy
 import os
 import shutil
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -18,6 +21,7 @@ from trainer.models.source import ModelSource, find_tokenizer
 
 Companions = dict[str, bytes]  # By path in the model's folder.
 TOKENIZER_FILES = ("tokeniz*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model", "*.tiktoken")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
@@ -43,6 +47,16 @@ def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, n
 def _tokenizer_files(source: ModelSource) -> list[Path]:
     found = {path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)} if source.folder else set()
     return sorted(filter(Path.is_file, found))
+
+
+def _processor_files(source: ModelSource) -> list[Path]:
+    """What prepares images and audio for a multimodal model's towers."""
+    if not (source.folder and source.shape.towers):
+        return []
+    for name in PROCESSOR_FILES if not os.path.exists(source.name) else ():
+        with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
+            hf_hub_download(source.name, name, revision=source.folder.name)
+    return [source.folder / name for name in PROCESSOR_FILES if (source.folder / name).is_file()]
 
 
 def stopping_at(source: ModelSource, stop_ids: list[int]) -> ModelSource:
@@ -76,7 +90,7 @@ def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Compani
             _adapter_config(source).save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        for file in _tokenizer_files(source) if tokenizer is None else ():
+        for file in [*(_tokenizer_files(source) if tokenizer is None else ()), *_processor_files(source)]:
             shutil.copyfile(file, folder / file.name)
     except Exception as error:
         raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error

@@ -84,7 +84,11 @@ def open_run_data(
     cache = settings.data_cache or _default_cache(out)
     copy_to = out / "tokens" if several_hosts and not settings.data_cache else None
     reading = settings.text_column, settings.data_format, settings.token_dtype, as_released
-    options = DataOptions(model.shape.vocabulary, seq_len, cache, tokenizer, eos, *reading, copy_to, bar)
+    options = DataOptions(
+        model.shape.vocabulary, seq_len, cache, tokenizer, eos, *reading, copy_to, bar, model.shape.packs
+    )
+    if settings.separate_documents and not model.shape.packs:
+        raise InputError("--separate-documents is not possible: this model cannot keep the documents of a row apart.")
     training = held_out = order = None
     if settings.data:
         training, held_out = open_data(" ".join(settings.data), sources.training, options, settings.eval_fraction or 0)
@@ -107,7 +111,7 @@ def open_run_data(
 def _end_of_text(model: ModelSource, tokenizer: Any) -> int | None:
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         return int(tokenizer.eos_token_id)
-    ids = getattr(model.config, "eos_token_id", None)
+    ids = getattr(model.text_config, "eos_token_id", None)
     listed = ids if isinstance(ids, list) else [ids]
     return next((token for token in listed if token is not None and 0 <= token < model.shape.vocabulary), None)
 

@@ -19,8 +19,13 @@ def describe_data(data: RunData, tokenizer: Any) -> str:
         lines.append(f"Held out: {_counts(data.held_out)}")
     if data.training.chats and (batches := data.batches()):
         rows = batches.read(0, rows=1)
-        assert rows.positions is not None and rows.scored is not None
-        length = next(iter(np.flatnonzero(rows.positions[0] == 0)[1:]), data.order.seq_len)
+        assert rows.padding is not None and rows.scored is not None
+        starts = np.flatnonzero(() if rows.positions is None else rows.positions[0] == 0)[1:]
+        length = next(iter(starts), np.count_nonzero(~rows.padding[0]))
+        if not data.training.packed:
+            lines.append(
+                "This model cannot keep packed chats apart, so each has a row, and --global-batch counts chats."
+            )
         lines.append("An example, in which only what is between [[ and ]] is scored:")
         example = _marked(rows.ids[0, :length].tolist(), rows.scored[0, :length].tolist(), tokenizer)
         lines += [f"  | {line}" for line in example.split("\n")]

@@ -123,7 +123,7 @@ def prepare(
         if getattr(settings, package) and not find_spec(package):
             raise InputError(f"--{package} needs the package of that name: pip install {package}.")
     source.check_length(plan.seq_len, plan._origin)
-    if not plan.verified and (source.trusted or not source.shape.built_in):
+    if not plan.verified and (source.trusted or not source.shape.built_in) and not source.shape.table.found:
         warnings.warn(
             "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3
         )

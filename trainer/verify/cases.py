@@ -35,10 +35,9 @@ class Case:
         return int((8 * shape.elements + (12 if layout.having("zero") else 8) * shards + 16 * logits) / HEADROOM)
 
     def keeping(self, layers: list[int]) -> "Case":
-        layout = self.layout
-        blocks = tuple(block for block in layout.shape.blocks if block.layer is None or block.layer in layers)
-        groups = {block.name: layout.groups[block.name] for block in blocks}
-        return replace(self, layout=replace(layout, shape=replace(layout.shape, blocks=blocks), groups=groups))
+        shape = self.layout.shape.with_layers(layers)
+        groups = {block.name: self.layout.groups[block.name] for block in shape.blocks}
+        return replace(self, layout=replace(self.layout, shape=shape, groups=groups))
 
 
 def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) -> list[Case]:

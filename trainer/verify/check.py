@@ -36,8 +36,14 @@ class Verification:
         return f"{len(self.layers)} of {self.all_layers} layers, which cover each kind and layout of block"
 
     def require_passed(self) -> None:
-        if self.largest_error <= self.tolerance:
-            return
+        if self.largest_error > self.tolerance:
+            raise RunError(
+                f"This plan does not train the same model as one process. {self.findings} "
+                f"The tolerance is {self.tolerance:.1e}, relative."
+            )
+
+    @property
+    def findings(self) -> str:
         errors, findings, tolerance = self.errors, [], self.tolerance
         if wrong := [path for path, error in errors.outputs.items() if error > tolerance]:
             findings.append(
@@ -49,10 +55,7 @@ class Verification:
                 findings.append(f"The {kind} of {wrong[0]} is off by {found[wrong[0]]:.1e}{others}.")
                 break
         findings += [f"The {name} is off by {error:.1e}." for name, error in errors.totals.items() if error > tolerance]
-        raise RunError(
-            f"This plan does not train the same model as one process. {' '.join(findings)} "
-            f"The tolerance is {tolerance:.1e}, relative."
-        )
+        return " ".join(findings)
 
 
 def _largest(errors: Errors) -> float:
@@ -73,7 +76,7 @@ def check(
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
         # Rounding can tip a router's near tie, and send a token to another expert. A fault shows on every batch.
-        for attempt in range(ROUTED_ATTEMPTS if source.shape.table.experts else 1):
+        for attempt in range(ROUTED_ATTEMPTS if any(block.top_k for block in source.shape.blocks) else 1):
             found = Errors()
             for of_rank in run(compare_rank, source, case, seed + attempt, world_size=case.layout.world_size):
                 found.include(of_rank)
@@ -83,5 +86,5 @@ def check(
             (rounding,) = run(measure_rounding, source, case, seed + attempt, world_size=1)
             tolerance = max(tolerance, min(ROUNDINGS * rounding, MOST_TOLERANCE))
         errors.include(found)
-    layers = [layer for case in cases for layer in case.layers]
+    layers = list(dict.fromkeys(layer for case in cases for layer in case.layers))
     return Verification(errors, layers, len(source.shape.layers), tolerance)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
-from trainer.families import Attention, Experts, Mlp, register_family
 from trainer.layout.tokens import layout_cut, micro_batch_rows
-from trainer.models.describe import mlp_table
+from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
 from trainer.parallel.move import take
 from trainer.parallel.vocabulary import IGNORED
 from trainer.step import Trainer
+from trainer.tables import Attention, Experts, Family, Mlp, Uncut
 from trainer.verify.cases import Case
 from trainer.workers.worker import Worker
 
@@ -57,35 +57,53 @@ def _sgd(params: Any) -> torch.optim.Optimizer:
 
 
 class _Skipped(nn.Module):
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden
+    """The model's forward may read a layer's attributes."""
+
+    def __init__(self, layer: nn.Module, returns: int) -> None:
+        super().__init__()
+        vars(self).update({name: value for name, value in vars(layer).items() if not name.startswith("_")})
+        self._returns = returns
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return as_result(args[0] if args else kwargs["hidden_states"], self._returns)
 
 
 def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> Errors:
-    register_family(source.shape.family, source.shape.table)
-    reference, errors = _reference(source, case, seed, worker.device), Errors()
+    return compare(worker, _reference(source, case, seed, worker.device), case, seed)
+
+
+def compare(worker: Worker, reference: Any, case: Case, seed: int) -> Errors:
+    errors = Errors()
     _require_declared_dropout(reference, case, worker.device)
-    with _Compared(reference, case.plan, _sgd, CLIP, precision="fp32") as trainer:
+    with _Compared(case, reference) as trainer:
         for step, batch in enumerate(_batches(reference, case, seed)):
             with ExitStack() as stack:
                 if step == 0:
-                    stack.enter_context(_OutputCheck(reference, trainer.base, case, worker.rank, errors))
+                    stack.enter_context(_OutputCheck(reference, trainer.stock, case, worker.rank, errors))
                 trainer.compare_step(reference, batch, errors)
             worker.report()
     return errors
+
+
+def stock_loss(model: Any, batch: dict[str, Tensor], table: Family, device: torch.device) -> Tensor:
+    inputs = {key: value.to(device) for key, value in batch.items()}
+    if table.found and not table.found.shifts_labels:
+        inputs["labels"] = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
+    loss: Tensor = model(**inputs, use_cache=False).loss
+    return loss
 
 
 def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int) -> float:
     """How far the stock model's own gradients move, relatively, when each weight changes in its last bit."""
     reference, largest = _reference(source, case, seed, worker.device), 0.0
     for batch in _batches(reference, case, seed):
-        inputs = {key: value.to(worker.device) for key, value in batch.items()}
+        loss = partial(stock_loss, reference, batch, source.shape.table, worker.device)
         reference.zero_grad()
-        reference(**inputs, use_cache=False).loss.backward()
-        sizes = {weight: _norm(weight.grad) for weight in reference.parameters() if weight.requires_grad}
+        loss().backward()
+        sizes = {weight: _norm(weight.grad) for weight in reference.parameters() if weight.grad is not None}
         for weight in sizes:
             weight.data.addcmul_(weight.data, torch.randn_like(weight), value=ROUNDING)
-        reference(**inputs, use_cache=False).loss.neg().backward()  # It leaves the difference, in the same memory.
+        loss().neg().backward()  # It leaves the difference, in the same memory.
         floor = FLOOR * math.hypot(*sizes.values())
         largest = max(largest, *(_norm(weight.grad) / max(size, floor) for weight, size in sizes.items()))
         worker.report()
@@ -97,76 +115,91 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     skeleton, weights = source.start(seed, device, shape)
     layers = skeleton.get_submodule(shape.table.layers)
     for index in set(range(len(layers))) - set(case.layers):
-        layers[index] = _Skipped()
-    filled = {}
+        layers[index] = _Skipped(layers[index], shape.table.found.layer_returns if shape.table.found else 0)
+    filled: dict[int, Tensor] = {
+        id(tensor): stand_in(tensor, device) for tensor in tower_tensors(skeleton).values() if tensor.is_meta
+    }
     for name, stored in weights:
         param = case.layout.params[name][1]
         take(stored, weight := torch.empty(param.shape, device=device), (param.whole,), param.dim)
-        if weight.ndim == 1 or name.endswith(".lora_B"):  # Zeros and ones would hide faults.
+        if weight.ndim == 1 or name.endswith((".lora_B", "_bias")):  # Zeros and ones would hide faults.
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
             weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
-        filled[id(skeleton.get_parameter(name))] = nn.Parameter(weight, param.trainable)
-    if shape.table.experts:
-        routed = any(mlp_table(shape.table, layers[index]) is shape.table.experts for index in case.layers)
-        skeleton.config.output_router_logits = routed and skeleton.config.output_router_logits
-        skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
+        filled[id(part_at(skeleton, name))] = weight if param.buffer else nn.Parameter(weight, param.trainable)
+    if shape.balanced_experts:
+        text_config(skeleton.config).output_router_logits = any(block.top_k for block in shape.blocks)
+    skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
     return copy.deepcopy(skeleton, filled).to(device).eval()
 
 
-def _blocks(reference: Any, case: Case) -> Iterator[tuple[str, Attention | Mlp]]:
-    family = case.layout.shape.table
+def _blocks(case: Case) -> Iterator[tuple[str, Any]]:
+    """Those that are modules of their layers, by path."""
     for block in case.layout.shape.layer_blocks:
-        layer = f"{family.layers}.{block.layer}"
-        table = family.attn if block.kind == "attn" else mlp_table(family, reference.get_submodule(layer))
-        yield f"{layer}.{table.module}", table
+        if block.table and block.table.module:
+            yield f"{case.layout.shape.table.layers}.{block.layer}.{block.table.module}", block.table
 
 
 @torch.no_grad()
 def _require_declared_dropout(reference: Any, case: Case, device: torch.device) -> None:
-    """The comparison runs with dropout off. This finds a dropout of partial sums by the random numbers it draws."""
+    """The comparison runs with dropout off. This finds noise that the ranks would not share, by its random numbers."""
     states: list[Tensor] = []
 
-    def require_no_draw(path: str, *_: object) -> None:
-        if not torch.equal(states.pop(), generator(device).get_state()):
-            raise RunError(f"{path} draws random numbers after its output projection. Name that dropout in its table.")
+    def keep(*_: object) -> None:
+        states[:] = [generator(device).get_state()]
+
+    def require_no_draw(path: str, place: str, *_: object) -> None:
+        if states and not torch.equal(states.pop(), generator(device).get_state()):
+            raise RunError(f"{path} draws random numbers {place}. Name that dropout in its table.")
 
     with ExitStack() as stack:
-        for path, table in _blocks(reference, case):
-            if not table.dropout and not isinstance(table, Experts):
-                output = reference.get_submodule(f"{path}.{table.output}")
-                stack.enter_context(
-                    output.register_forward_hook(lambda *_: states.append(generator(device).get_state()))
-                )
-                stack.enter_context(reference.get_submodule(path).register_forward_hook(partial(require_no_draw, path)))
+        for path, table in _blocks(case):
+            module, routed = reference.get_submodule(path), isinstance(table, Experts)
+            if type(table) in (Attention, Mlp) and not table.dropout:
+                stack.enter_context(module.get_submodule(table.output).register_forward_hook(keep))
+                after = partial(require_no_draw, path, "after its output projection")
+                stack.enter_context(module.register_forward_hook(after))
+            if case.layout.shape.table.found and not (isinstance(table, Uncut) or (routed and table.jitter)):
+                stack.enter_context(module.register_forward_pre_hook(keep, prepend=True))
+                before = partial(require_no_draw, path, "for its input")
+                for watched in [module] if routed else [part_at(module, name) for name in table.inputs]:
+                    stack.enter_context(watched.register_forward_hook(before))
         reference.train()(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
     reference.eval()
 
 
 def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
-    """A plain batch, then one with padded rows and masked labels."""
+    """A plain batch, then one with padded rows and masked labels. A model with no table gets packed rows too."""
     draws, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
     ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
-    ids[0, 0] = model.get_input_embeddings().padding_idx or 0
+    ids[0, 0] = getattr(model.get_input_embeddings(), "padding_idx", None) or 0
     yield {"input_ids": ids, "labels": ids}
     ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
     mask = torch.arange(case.seq_len) < torch.randint(2, case.seq_len + 1, (case.rows, 1), generator=draws)
     labelled = mask & (torch.rand(size, generator=draws) < 0.8)
     labelled[0, 1] = True
     yield {"input_ids": ids, "labels": ids.masked_fill(~labelled, IGNORED), "attention_mask": mask.long()}
+    if case.layout.shape.table.found and case.layout.shape.packs:
+        lengths = torch.randint(2, case.seq_len + 1, (case.rows, 1), generator=draws)
+        yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(case.seq_len) % lengths}
 
 
 class _Compared(Trainer):
+    def __init__(self, case: Case, reference: Any) -> None:
+        self._table = case.layout.shape.table
+        super().__init__(reference, case.plan, _sgd, CLIP, precision="fp32")
+
     @property
-    def base(self) -> nn.Module:
-        return self._model.base
+    def stock(self) -> Any:
+        return self._model.stock
 
     def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
         shards = self._state.masters
-        self.base.eval()  # Dropout off.
-        loss = reference(**{key: value.to(self._device) for key, value in batch.items()}, use_cache=False).loss
-        loss.backward()
-        trained = {name: whole for name, whole in reference.named_parameters() if whole.requires_grad}
-        norm = math.hypot(*(_norm(whole.grad) for whole in trained.values()))
+        self.stock.eval()  # Dropout off.
+        (loss := stock_loss(reference, batch, self._layout.shape.table, self._device)).backward()
+        trained = {name: whole for name, whole in reference.named_parameters() if name in self._trained}
+        for whole in trained.values():
+            whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad  # An expert with no token.
+        norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters() if whole.grad is not None))
         if not 0 < norm < math.inf:
             raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
         nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
@@ -195,7 +228,7 @@ class _Compared(Trainer):
 class _OutputCheck(ExitStack):
     """A wrong forward spoils every gradient. Comparing each block's output says where it starts."""
 
-    def __init__(self, reference: Any, base: nn.Module, case: Case, rank: int, errors: Errors) -> None:
+    def __init__(self, reference: Any, stock: nn.Module, case: Case, rank: int, errors: Errors) -> None:
         super().__init__()
         layout = case.layout
         self._errors = errors
@@ -204,17 +237,17 @@ class _OutputCheck(ExitStack):
         for rows in micro_batch_rows(case.rows, layout.micro_batches):
             span, first = layout_cut(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
             self._owned.append(slice(first + span.start, first + span.stop))
-        for path, _ in _blocks(reference, case):
-            ours = base.get_submodule(path.removeprefix(f"{reference.base_model_prefix}."))
+        for path, _ in _blocks(case):
+            ours = stock.get_submodule(path)
             self.enter_context(reference.get_submodule(path).register_forward_hook(partial(self._keep, path)))
             self.enter_context(ours.register_forward_hook(partial(self._compare, path)))
 
     def _keep(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
-        whole = (output[0] if isinstance(output, tuple) else output).detach().flatten(0, 1)
+        whole = output_of(output).detach().flatten(0, -2)
         self._expected[path] = [whole[owned].clone() for owned in self._owned]
 
     def _compare(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
         if torch.is_grad_enabled():
-            expected, actual = self._expected[path].pop(0), (output[0] if isinstance(output, tuple) else output)[0]
+            expected, actual = self._expected[path].pop(0), output_of(output).flatten(0, -2)
             error = _norm(actual - expected) / max(_norm(expected), 1e-30) if len(expected) else 0.0
             _note(self._errors.outputs, path, error)

@@ -16,7 +16,7 @@ from trainer.errors import InputError
 from trainer.files import replacing, require_replaceable, require_writable
 from trainer.models.describe import describe
 from trainer.models.identity import LORA_SCALE, config_differences, config_values
-from trainer.models.source import ModelSource, find_model, with_generation_config
+from trainer.models.source import ModelSource, find_model, loose_buffers, with_generation_config
 from trainer.run.companions import add_companions, rehearse_save, stopping_at, tokenizer_of
 
 
@@ -41,6 +41,8 @@ def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, tr
         tokenizer.chat_template = run["chat_template"]
     config = copy.deepcopy(source.config)
     config.dtype, config.architectures = getattr(torch, dtype), [source.model_class.__name__]
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part.dtype = config.dtype
     vars(config).pop("transformers_weights", None)
     require_writable((out := Path(os.path.realpath(out))).parent)
     with replacing(out) as made:
@@ -55,15 +57,14 @@ def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, tr
 
 def _matching(checkpoint: Path, index: Index, name: str, trusted: bool) -> ModelSource:
     source = with_generation_config(find_model(name, False, trusted))
-    skeleton = source.skeleton()
-    if dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys():
+    if source.shape.towers or loose_buffers(source.skeleton(), source.shape):
         source = find_model(name, True, trusted)
     stored_config = {key: value for key, value in index.config.items() if not key.startswith(LORA_SCALE)}
     others, adjusted = config_differences(stored_config, config_values(source.config, source.shape))
     if source.shape.tied and "lm_head.weight" in index.params:  # peft's modules_to_save has untied them.
         source = replace(source, config=copy.deepcopy(source.config))
-        source.config.tie_word_embeddings = False
-        source = replace(source, shape=describe(source.skeleton()))
+        source.config.tie_word_embeddings = source.text_config.tie_word_embeddings = False
+        source = replace(source, shape=describe(source.skeleton(), source.shape.table))
     params = {param.name: list(param.shape) for block in source.shape.blocks for param in block.params}
     stored = {key: param.shape for key, param in index.params.items() if not key.endswith((".lora_A", ".lora_B"))}
     if stored != params:

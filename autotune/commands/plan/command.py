@@ -39,7 +39,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
     source, world_size = find_model(request.model, False, request.trusted, lora=request.lora), request.world_size
-    longest = min(SEQ_LEN, getattr(source.config, "max_position_embeddings", SEQ_LEN))
+    longest = min(SEQ_LEN, source.longest or SEQ_LEN)
     seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
     source.check_length(seq_len, "The job")
@@ -70,7 +70,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
-    display.report(f"A predicted plan for {source.name} ({source.shape.summary})")
+    display.report(f"A predicted plan for {source.name} ({source.shape.summary})\n{source.shape.tier_words}")
     display.report(f"on {predicted.hardware},\nat {rows:,} × {seq_len:,} tokens a step. Nothing was run.\n")
     if best[0].strategy.uniform:
         display.report(f"  {best[0].strategy.words}")

@@ -23,7 +23,10 @@ def predict(
     if as_json:
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return
-    lines = [f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run."]
+    lines = [
+        f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run.",
+        source.shape.tier_words,
+    ]
     Display().report(
         "\n".join([*lines, *figure_words(predicted, prediction, cluster.limit_bytes(limit_bytes), tokens)])
     )

@@ -19,6 +19,7 @@ from profiles.measure import measure_profile
 from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
+from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families
 from trainer.parallel.fusion import check_compiler
 from trainer.plan import Plan, Verified, load_plan, lora_of
@@ -113,8 +114,10 @@ def tune(
             display.say(
                 f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
                 f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
-                f"within {format_bytes(job.memory_limit_bytes)} a rank."
+                f"within {format_bytes(job.memory_limit_bytes)} a rank.\n{job.source.shape.tier_words}"
             )
+            if slow := slow_kernel_words(job.source.model_class, job.device_type):
+                display.warn(slow)
             hurry_at = started + PROFILE_SHARE * budget_s
             used = stored or given or profile_job(supervisor, job, folder / "logs" / "profile.log", display, hurry_at)
             if used.hardware_fingerprint != job.hardware.fingerprint:

@@ -19,6 +19,7 @@ from profiles.health import Health
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
+from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import ModelSource
 from trainer.parallel.fusion import check_compiler, is_fused
 from trainer.plan import Plan, lora_of
@@ -131,6 +132,9 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
                 f"{data}, {job.rows} × {job.seq_len} tokens a step."
             )
+            display.say(source.shape.tier_words)
+            if slow := slow_kernel_words(source.model_class, device_type):
+                display.warn(slow)
             if not run.plan:
                 display.say("With no --plan, each rank holds the whole model. `autotune run` may find a faster plan.")
             if job.data_words:

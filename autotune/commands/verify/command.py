@@ -44,7 +44,8 @@ def verify(
     def mark(*found: float) -> str:
         return "  WRONG" if max(found) > result.tolerance else ""
 
-    errors = result.errors
+    errors, steps = result.errors, 3 if source.shape.table.found and source.shape.packs else 2
+    display.report(source.shape.tier_words)
     width = max(map(len, errors.gradients))
     display.report(f"{'Relative error of':<{width}}  gradient   update")
     for name, gradient in errors.gradients.items():
@@ -56,6 +57,6 @@ def verify(
     display.report(
         f"\nThe plan trains the same model as one process: the largest error is {result.largest_error:.1e}, and the "
         f"tolerance {result.tolerance:.1e}.\n"
-        f"Checked on {result.scope}, for 2 steps of 2 micro-batches, in fp32 with dropout off."
+        f"Checked on {result.scope}, for {steps} steps of 2 micro-batches, in fp32 with dropout off."
     )
     return result.largest_error

@@ -1,0 +1,126 @@
+"""From a config's fields to transformers' classes, and what is refused on the way."""
+
+import copy
+import math
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+)
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from trainer.errors import InputError, one_line
+from trainer.models.parts import text_config
+
+MAX_LAYERS = 1024
+# transformers builds a model with any number for these, which then fails or turns NaN at its first step.
+RANGES = {
+    r"dropout$|pdrop$|^router_jitter_noise$": (0, 1),
+    r"_eps(ilon)?$|^initializer_range$|^sliding_window$": (0, math.inf),
+    r"^(rope_theta|rotary_emb_base|query_pre_attn_scalar|logits_scaling)$": (sys.float_info.min, math.inf),
+}
+
+
+def read_model(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any, Any]:
+    """The model on the meta device, its config, and the quantization_config that was taken out of that."""
+    fields = PreTrainedConfig._decode_special_floats(fields)
+    if "model_type" not in fields:
+        raise InputError(f"{name}: has no model_type, so it is not a transformers config.")
+    parts = [fields, *([text] if isinstance(text := fields.get("text_config"), dict) else [])]
+    quantization = next(filter(None, [part.pop("quantization_config", None) for part in parts]), None)
+    for part in parts:
+        _check_fields(name, part)
+        for key in ("attn_implementation", "_attn_implementation"):
+            if part.get(key) not in ("eager", "sdpa"):  # Another kernel of the same function, which may be absent.
+                part.pop(key, None)
+    try:
+        model_class, config_class = _classes(name, location, fields, trusted)
+        config = with_right_kernel(config_class.from_dict(fields))
+        return on_meta(model_class, config), config, quantization
+    except InputError:
+        raise
+    except Exception as error:  # transformers reports a bad field with whatever its arithmetic raises.
+        raise InputError(f"{name}: transformers cannot build a model from this config: {one_line(error)}") from error
+
+
+def with_right_kernel(config: Any) -> Any:
+    if getattr(text_config(config), "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # sdpa drops the cap, and older transformers choose it anyway.
+    return config
+
+
+def on_meta(model_class: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+
+
+def _check_fields(name: str, fields: dict[str, Any]) -> None:
+    for key in ("num_hidden_layers", "n_layer"):
+        if isinstance(layers := fields.get(key), int) and layers > MAX_LAYERS:
+            raise InputError(f"{name}: has {layers} layers. The limit is {MAX_LAYERS}.")
+    rope = fields.get("rope_parameters")
+    for key, value in (fields | (rope if isinstance(rope, dict) else {})).items():
+        for pattern, (least, most) in RANGES.items():
+            if re.search(pattern, key) and isinstance(value, int | float) and not least <= value <= most:
+                allowed = "above 0" if least else "from 0 to 1" if most == 1 else "from 0 up"
+                raise InputError(f"{name}: {key} is {value}. It must be {allowed}.")
+
+
+def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any]:
+    own_code, model_type = (fields.get("auto_map") or {}).get("AutoModelForCausalLM"), fields["model_type"]
+    if own_code and trusted:
+        model_class: Any = get_class_from_dynamic_module(own_code, location)
+        return model_class, model_class.config_class
+    config_class = CONFIG_MAPPING[model_type] if isinstance(model_type, str) and model_type in CONFIG_MAPPING else None
+    # A multimodal checkpoint keeps its own class, and so its towers.
+    mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * ("text_config" in getattr(config_class, "sub_configs", ()))
+    model_class = next(
+        (
+            each[config_class]
+            for each in (*mappings, MODEL_FOR_CAUSAL_LM_MAPPING)
+            if config_class and config_class in each
+        ),
+        None,
+    )
+    if model_class is None:
+        remedy = (
+            "To run the code that comes with it, add --trust-remote-code."
+            if own_code
+            else "Check the name, or update transformers."
+        )
+        raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
+    if own_code:
+        warnings.warn(
+            f"{name} comes with code of its own ({own_code}), which runs only with --trust-remote-code. "
+            f"Using transformers' {model_class.__name__}.",
+            stacklevel=3,
+        )
+    return model_class, config_class
+
+
+def open_pretrained(location: str | Path, model_class: Any, config: Any, quantization: Any) -> Any:
+    """The whole model in fp32, with transformers' report of the loading."""
+    config = copy.deepcopy(config)
+    if quantization:
+        config.quantization_config = quantization | {"dequantize": True}
+    try:
+        return model_class.from_pretrained(
+            location,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except Exception as error:  # Each file format's reader has errors of its own.
+        raise InputError(
+            f"{location}: the weights cannot be loaded: {one_line(error)} "
+            "To start from random weights, give the path of its config.json."
+        ) from error

@@ -1,0 +1,230 @@
+"""Reads each layer's blocks, by the family's table."""
+
+import math
+from dataclasses import fields, replace
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trainer.errors import InputError
+from trainer.families import BUILT_IN
+from trainer.layout.shape import Block, Param, Segment
+from trainer.models.claims import Claims
+from trainer.models.lora import Adapted
+from trainer.models.parts import part_at, text_config
+from trainer.tables import Attention, BlockTable, Experts, Family, Mlp, Recurrent, Uncut
+
+TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def tables_of(family: Family, layer: nn.Module) -> list[BlockTable]:
+    """The layer's mixer and its token-wise block, with only the paths that it has."""
+
+    def fits(table: Any) -> bool:
+        needed = "" if isinstance(table, Uncut) else table.router if isinstance(table, Experts) else table.output
+        return (module := part_at(layer, table.module)) is not None and part_at(module, needed) is not None
+
+    if family.found and family.found.whole:
+        return [Uncut()]
+    known = [family.attn, family.recurrent, family.experts, family.mlp, *(family.found.uncut if family.found else ())]
+    every = [table for table in known if table]
+    if family.recurrent or family.found:
+        chosen = [next((t for t in every if t.mixes == mixes and fits(t)), None) for mixes in (True, False)]
+    else:
+        chosen = [family.attn, family.experts if family.experts and fits(family.experts) else family.mlp]
+    return [_present(table, layer) for table in chosen if table]
+
+
+def _present(table: Any, layer: nn.Module) -> Any:
+    module, paths = layer.get_submodule(table.module), {}
+    for name in {"inputs", "norms", "shared", "spanning_norms", "per_head", "once"} & {f.name for f in fields(table)}:
+        start = layer if name == "norms" else module
+        kept = (path for path in getattr(table, name) if not path.endswith("?") or part_at(start, path) is not None)
+        paths[name] = tuple(path.removesuffix("?") for path in kept)
+    return replace(table, **paths)
+
+
+class LayerReader:
+    def __init__(self, model: Any, family: Family, claims: Claims) -> None:
+        self._family, self._claims, self._config = family, claims, text_config(model.config)
+        self._layers, self._built_in = (
+            model.get_submodule(family.layers),
+            family == BUILT_IN.get(model.config.model_type),
+        )
+        # Gemma 4's types of layer whose keys and values a later layer borrows.
+        attentions = (part_at(layer, family.attn.module if family.attn else None) for layer in self._layers)
+        self._lent = {each.layer_type for each in attentions if self._borrows(each)}
+
+    def _borrows(self, attention: Any) -> bool:
+        return self._built_in and getattr(attention, "is_kv_shared_layer", False)
+
+    def blocks(self) -> list[Block]:
+        # A copy that is cut down in depth has empty layers.
+        return [
+            block
+            for at, layer in enumerate(self._layers)
+            if list(layer.parameters())
+            for block in self._layer(at, layer)
+        ]
+
+    def _layer(self, index: int, layer: nn.Module) -> list[Block]:
+        tables, blocks = tables_of(self._family, layer), []
+        if not tables:
+            raise AttributeError(f"layer {index} has none of its blocks")
+        modules, types = [layer.get_submodule(t.module) for t in tables], getattr(self._config, "layer_types", None)
+        for table, module in zip(tables, modules, strict=True):
+            block = Block(
+                f"layers.{index}.{'attn' if table.mixes else 'mlp'}", "attn" if table.mixes else "mlp", 1, (), index
+            )
+            block = replace(block, table=table, variant=types[index] if types and table.mixes else "")
+            block = self._filled(block, table, module)
+            norms = self._claims.whole(map(layer.get_submodule, table.norms))
+            light = block.keeps_matmuls and not self._family.found
+            blocks.append(replace(block, params=(*block.params, *norms), keeps_matmuls=light))
+        # The first block's backward ends last, so whatever else the layer has is in time there.
+        rest = self._claims.rest_of(layer, modules, bool(self._family.found))
+        return [replace(blocks[0], params=(*blocks[0].params, *rest)), *blocks[1:]]
+
+    def _filled(self, block: Block, table: BlockTable, module: Any) -> Block:
+        if isinstance(table, Uncut):
+            params = self._claims.with_matrices(module)
+            routed = any(len(param.shape) == 3 and param.is_matrix for param in params)
+            return replace(block, params=tuple(params), top_k=self._top_k() if routed else 0)
+        if isinstance(table, Attention):
+            block = self._attention(block, table, module)
+        elif isinstance(table, Recurrent):
+            block = self._recurrent(block, table, module)
+        else:
+            block = (
+                self._experts(block, table, module) if isinstance(table, Experts) else self._mlp(block, table, module)
+            )
+        if table.dropout:
+            getattr(module, table.dropout)
+        shared = [param for path in table.shared for param in self._claims.with_matrices(module.get_submodule(path))]
+        plain = type(table) in (Attention, Mlp) and not any(param.is_matrix for param in shared)
+        projected = self._built_in and plain and not (block.more_in or block.more_out)
+        return replace(block, params=(*block.params, *shared), projected=projected)
+
+    def _attention(self, block: Block, table: Attention, module: Any) -> Block:
+        size = attrgetter(table.head_size)(module)
+        heads = _inputs(module, table.output) // size
+        params = self._output(module, table.output, Segment(heads, size))
+
+        def segment(width: int) -> Segment:
+            if width > 0 and not width % (heads * size):  # It may have a gate beside each query.
+                return Segment(heads, width // heads)
+            if width <= 0 or width % size or heads % (width // size):
+                raise InputError(
+                    f"{self._claims.origin}: layer {block.layer} has {heads} heads, no multiple of its "
+                    f"{width / size:g} KV heads."
+                )
+            return Segment(width // size, size)
+
+        for path in table.inputs:
+            weight, _, dim = _projection(module, path)
+            width = weight.shape[dim]
+            if table.fused == "by_head":
+                segments = [Segment(heads, width // heads)]
+            elif table.fused:
+                segments = [Segment(heads, size), *[segment((width - heads * size) // 2)] * 2]
+            else:
+                segments = [segment(width)]
+            params += self._input(module, path, segments)
+        for weight in (module.get_parameter(f"{path}.weight") for path in table.spanning_norms):
+            params.append(self._claims.take(weight, 0, segment(len(weight))))
+        for weight in map(module.get_parameter, table.per_head):
+            params.append(self._claims.take(weight, 0, Segment(heads, len(weight) // heads)))
+        block = replace(block, units=heads, params=tuple(params), spanning_norms=len(table.spanning_norms))
+        if self._lent and module.layer_type in self._lent:
+            width = 2 * size * heads // module.num_key_value_groups
+            return replace(block, more_in=width * self._borrows(module), more_out=width * module.store_full_length_kv)
+        return block
+
+    def _recurrent(self, block: Block, table: Recurrent, module: Any) -> Block:
+        units, sections = getattr(module, table.units), {line.split()[0]: line.split()[1:] for line in table.sections}
+
+        def segments(path: str, width: int) -> list[Segment]:
+            stacked = sections.get(path.partition(".")[0], ())
+            widths = [math.prod(getattr(module, name) for name in section.split("*")) for section in stacked]
+            return [Segment(units, each // units) for each in widths or [width]]
+
+        params = self._output(module, table.output, *segments("", _inputs(module, table.output)))
+        for path in table.inputs:
+            params += self._input(module, path, segments(path, len(module.get_submodule(path).weight)))
+        for path in table.per_head:
+            weight = module.get_parameter(path)
+            params.append(self._claims.take(weight, 0, *segments(path, len(weight))))
+        return replace(block, units=units, params=tuple(params), state_size=getattr(module, table.state_size))
+
+    def _mlp(self, block: Block, table: Mlp, module: Any) -> Block:
+        channels = _inputs(module, table.output)
+        one, pair = [Segment(channels, 1)], [Segment(channels, 2)]
+        params = self._output(module, table.output, *one)
+        for path in table.inputs:
+            params += self._input(module, path, {None: one, "stacked": one * 2, "interleaved": pair}[table.fused])
+        return replace(block, units=channels, params=tuple(params))
+
+    def _experts(self, block: Block, table: Experts, module: Any) -> Block:
+        block = self._mlp(block, table, module)
+        units, params, once = block.units, list(block.params), [f"{table.output}_bias"]
+        if (shared := part_at(module, table.shared_expert)) is not None and _inputs(shared, "down_proj"):
+            own = self._mlp(block, _present(Mlp(module="", norms=(), inputs=("gate_proj?", "up_proj")), shared), shared)
+            units, params, once = (
+                min(units, own.units),
+                params + list(own.params),
+                [*once, f"{table.shared_expert}.down_proj.bias"],
+            )
+        else:
+            params += self._claims.whole([shared])
+        once = [path for path in once if part_at(module, path) is not None]
+        return replace(
+            block,
+            units=units,
+            params=(*params, *self._claims.whole([module.get_submodule(table.router)])),
+            table=replace(table, once=(*table.once, *once)),
+            top_k=self._top_k(),
+            keeps_matmuls=f"{table.output}_bias" not in once,  # transformers adds those biases in place.
+            more_out=0 if table.module else _outputs(module, table.output),
+        )
+
+    def _top_k(self) -> int:
+        return next((count for name in TOP_K if isinstance(count := getattr(self._config, name, None), int)), 1)
+
+    def _output(self, module: nn.Module, path: str, *segments: Segment) -> list[Param]:
+        weight, bias, out_dim = _projection(module, path)
+        params = [self._claims.take(weight, 2 * weight.ndim - 3 - out_dim, *segments)]
+        params += [] if bias is None else [self._claims.take(bias)]
+        return params + self._adapter(module, path, list(segments), [])
+
+    def _input(self, module: nn.Module, path: str, segments: list[Segment]) -> list[Param]:
+        weight, bias, dim = _projection(module, path)
+        params = [self._claims.take(weight, dim, *segments)]
+        params += [] if bias is None else [self._claims.take(bias, bias.ndim - 1, *segments)]
+        return params + self._adapter(module, path, [], segments)
+
+    def _adapter(self, module: nn.Module, path: str, inputs: list[Segment], outputs: list[Segment]) -> list[Param]:
+        """The matrix on the projection's cut side is cut with it. Every rank holds the other."""
+        if not isinstance(found := attrgetter(path)(module), Adapted):
+            return []
+        return [self._claims.take(found.lora_A, 1, *inputs), self._claims.take(found.lora_B, 0, *outputs)]
+
+
+def _projection(module: nn.Module, path: str) -> tuple[Any, Any, int]:
+    """Its weight, its bias, and the weight's dimension of outputs."""
+    found = attrgetter(path)(module)
+    if isinstance(found, nn.Parameter):  # A matrix for each expert.
+        transposed = getattr(part_at(module, path.rpartition(".")[0]), "is_transposed", False)
+        return found, part_at(module, f"{path}_bias"), found.ndim - (1 if transposed else 2)
+    return found.weight, found.bias, 1 if isinstance(found, Conv1D) else 0
+
+
+def _outputs(module: nn.Module, path: str) -> int:
+    weight, _, dim = _projection(module, path)
+    return int(weight.shape[dim])
+
+
+def _inputs(module: nn.Module, path: str) -> int:
+    weight, _, dim = _projection(module, path)
+    return int(weight.shape[2 * weight.ndim - 3 - dim])

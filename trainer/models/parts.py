@@ -1,0 +1,62 @@
+"""Finding one's way in a stock model, which may be on the meta device."""
+
+import re
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+
+def part_at(module: nn.Module, path: str | None) -> Any:
+    """The module or the tensor, or None."""
+    with suppress(AttributeError):
+        return None if path is None else attrgetter(path.removesuffix("?"))(module) if path else module
+    return None
+
+
+def pattern_of(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def text_config(config: Any) -> Any:
+    return getattr(config, "text_config", None) or config
+
+
+def text_path(model: Any) -> str:
+    """Of a multimodal model, the path to its text model. Of any other, it is empty."""
+    if text_config(model.config) is model.config:
+        return ""
+    embedding = model.get_input_embeddings()
+    owners = (path for path, module in model.named_modules() if isinstance(module, PreTrainedModel))
+    return max((path for path in owners if embedding in set(model.get_submodule(path).modules())), key=len)
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters, and the buffers that are weights too. A tensor that has several names is under its first."""
+    saved = model.state_dict(keep_vars=True)
+    buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
+    return dict(model.named_parameters()) | {n: buffer for n, buffer in buffers if buffer.is_floating_point()}
+
+
+def tower_tensors(model: Any) -> dict[str, Tensor]:
+    """Those of a multimodal model that are neither its text model's nor its head's."""
+    if not (path := text_path(model)):
+        return {}
+    text = {*stored_tensors(model.get_submodule(path)).values(), *model.get_output_embeddings().parameters()}
+    return {name: tensor for name, tensor in stored_tensors(model).items() if tensor not in text}
+
+
+def stand_in(tensor: Tensor, device: torch.device) -> nn.Parameter:
+    """Zeros that take no memory, for a weight that the stock code may read though its result is not used."""
+    return nn.Parameter(torch.zeros((), device=device).expand(tensor.shape), requires_grad=False)
+
+
+def output_of(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def as_result(output: Tensor, returns: int) -> Any:
+    return (output, *[None] * (returns - 1)) if returns else output

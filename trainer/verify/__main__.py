@@ -1,0 +1,17 @@
+"""The proof as a process of its own, for models/tiers.py: a pickled class and config go in, and JSON comes out."""
+
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from trainer.verify.proof import prove
+from trainer.workers.supervisor import Supervisor
+
+torch.set_num_threads(1)  # Its ranks need the cores.
+with Supervisor() as supervisor, tempfile.TemporaryDirectory() as scratch:
+    model_class, config = pickle.load(sys.stdin.buffer)
+    supervisor.preload = [model_class.__module__, prove.__module__]
+    print(f"\n{prove(model_class, config, supervisor, Path(scratch, 'ranks.log')).model_dump_json()}")

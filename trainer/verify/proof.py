@@ -1,0 +1,116 @@
+"""Gives a model with no table the first guess under which a shrunken copy of it passes the check, on CPU ranks."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import InputError, RunError, one_line
+from trainer.layout.ranges import partition
+from trainer.layout.shape import ModelShape
+from trainer.layout.shards import Layout, stage_ranks
+from trainer.models.configs import on_meta
+from trainer.models.describe import describe
+from trainer.models.parts import text_config
+from trainer.models.tiers import Proof
+from trainer.plan import BlockOptions, StepOptions
+from trainer.tables import Family
+from trainer.verify.cases import Case
+from trainer.verify.check import ROUTED_ATTEMPTS, TOLERANCE, Verification
+from trainer.verify.compare import Errors, compare
+from trainer.verify.infer import candidates
+from trainer.verify.shrink import noisy_model, shrunken
+from trainer.verify.trace import Trace
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
+
+RANKS, SEQ_LEN, SILENCE_S = 3, 13, 120
+ALL, UNEVEN, APART = (range(3),), (range(2), range(2, 3)), partition(range(3), 3)
+
+
+def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> Proof:
+    try:
+        small = shrunken(model_class, config)
+        tables = list(candidates(Trace(noisy_model(model_class, small))))
+    except Exception as error:  # Whatever a model's code raises.
+        return Proof(failures=(_words(error),))
+    whole, copy, failures = on_meta(model_class, config), on_meta(model_class, small), []
+
+    def fault(case: Case) -> str:
+        """A router's near tie can go another way by rounding. A fault shows on every batch."""
+        for seed in range(ROUTED_ATTEMPTS if any(block.top_k for block in case.layout.shape.blocks) else 1):
+            errors, where = Errors(), {"world_size": RANKS, "device_type": "cpu", "log": log, "silence_s": SILENCE_S}
+            try:
+                for found in supervisor.call(_compare_rank, model_class, small, case, seed, **where):  # type: ignore[arg-type]
+                    errors.include(found)
+            except RunError as error:
+                return str(getattr(error, "reason", error))
+            if (result := Verification(errors, [], 0)).largest_error <= TOLERANCE:
+                return ""
+        return result.findings
+
+    for table in tables:
+        assert table.found
+        try:
+            describe(whole, table)
+            flat, staged = _cases(describe(copy, table))
+        except InputError as error:
+            failures.append(f"{_tier(table)}: {error}")
+            continue
+        if words := next(filter(None, map(fault, flat)), ""):
+            failures.append(f"{_tier(table)}: {words}")
+            continue
+        pipelines = bool(staged and not fault(staged))
+        return Proof(table=replace(table, found=replace(table.found, pipelines=pipelines)), failures=tuple(failures))
+    if getattr(text_config(config), "output_router_logits", False):
+        failures[-1] += " Its router's auxiliary loss may be the cause: set output_router_logits to false."
+    return Proof(failures=tuple(failures))
+
+
+def _words(error: Exception) -> str:
+    return (
+        str(error)
+        if isinstance(error, InputError)
+        else f"It fails in a trial: {type(error).__name__}: {one_line(error)}"
+    )
+
+
+def _tier(table: Family) -> str:
+    assert table.found
+    return (
+        "Its own head fails too"
+        if table.found.own_ends
+        else "Whole layers fail"
+        if table.found.whole
+        else "An inferred table fails"
+    )
+
+
+def _compare_rank(worker: Worker, model_class: Any, config: Any, case: Case, seed: int) -> Errors:
+    return compare(worker, noisy_model(model_class, config), case, seed)
+
+
+def _cases(shape: ModelShape) -> tuple[list[Case], Case | None]:
+    """In the first, sequences lie across ranks. The second has ZeRO, recomputation, and a rank with no token."""
+
+    def case(rows: int, wanted: dict[str, Any], options: BlockOptions, stages: Any = None) -> Case:
+        ranks = stage_ranks(shape, stages or [(range(RANKS), len(shape.layers))])
+        groups = {}
+        for block in shape.blocks:
+            own = (ranks[block.name],) if stages else wanted[block.kind]
+            fitting = (
+                each
+                for each in (own, UNEVEN)
+                if max(map(len, each)) <= block.units and each[0][0] == own[0][0] and each[-1][-1] == own[-1][-1]
+            )
+            groups[block.name] = next(fitting, partition(ranks[block.name], len(ranks[block.name])))
+        chosen = {b.name: options if b.layer is not None else options._replace(recompute=False) for b in shape.blocks}
+        seq_len = min(SEQ_LEN, shape.max_positions or SEQ_LEN)
+        return Case(Layout(shape, groups, chosen, StepOptions(micro_batches=2)), rows, seq_len)
+
+    flat = [
+        case(7, {"embed": ALL, "attn": ALL, "mlp": UNEVEN, "head": ALL}, BlockOptions()),
+        case(3, {"embed": UNEVEN, "attn": APART, "mlp": UNEVEN, "head": UNEVEN}, BlockOptions(recompute=True, zero=3)),
+    ]
+    half = len(shape.layers) // 2
+    stages = [(range(1), half), (range(1, RANKS), len(shape.layers) - half)]
+    return flat, case(3, {}, BlockOptions(), stages) if shape.pipelines and half else None
