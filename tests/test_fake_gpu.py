@@ -22,6 +22,7 @@ from tests.fake_cuda import in_fake_process
 from tests.fake_cuda.counter import DeviceMismatch
 from tests.fake_cuda.device import fake_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
+from tests.todays import plan_for, write_todays
 from trainer import Plan, Trainer
 from trainer.models.source import find_model
 from trainer.plan import BlockOptions
@@ -70,6 +71,22 @@ def random_steps(folder, families):
 @pytest.mark.parametrize("families", [list(SPECIAL)[::2], list(SPECIAL)[1::2]], ids=["even", "odd"])
 def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, families):
     in_fake_process(random_steps, tmp_path, families)
+
+
+def todays_steps(folder, cases):
+    """Fused on plain rows, and unfused on padded ones."""
+    for case in cases:
+        rng, source = random.Random(case), find_model(write_todays(folder / "tiny.json", case, hidden_size=48))
+        for fused in (True, False):
+            plan = plan_for(rng, 3, source.shape).model_copy(update={"compile": fused})
+            print(f"{case}: {plan.model_dump_json(exclude_none=True)}", flush=True)
+            with fake_gpu(rng.randrange(3), 3) as gpu, Trainer(source, plan) as trainer:
+                assert_one_wait(waits_of_a_step(gpu, trainer, random_batch(rng, 6, 16, padded=not fused)))
+
+
+def test_todays_models_mix_no_devices_and_wait_once_a_step(tmp_path):
+    cases = "qwen3_5_moe", "gpt-oss", "deepseek-v3", "gemma4-moe", "gemma4-sharing", "nemotron-h"
+    in_fake_process(todays_steps, tmp_path, cases)
 
 
 def lora_steps(folder):
