@@ -331,10 +331,10 @@ def slow_for_a_while(worker, job):
     """Compute is a sleep, so that the other processes on this machine do not matter."""
     accumulate = Pipeline.accumulate
 
-    def slowed(pipeline, batch, seed, step):
+    def slowed(pipeline, batch, seed, step, own):
         tokens = len(loop.rows_needed(pipeline._model.layout, worker.number, job.rows, job.seq_len))
         time.sleep(0.06 * tokens * (2.5 if worker.number == 1 and 3 <= step < 16 else 1))
-        return accumulate(pipeline, batch, seed, step)
+        return accumulate(pipeline, batch, seed, step, own)
 
     Pipeline.accumulate = slowed
     loop.work(worker, job)

@@ -17,6 +17,7 @@ from trainer import InputError, Plan, Trainer
 from trainer.layout import order, splits
 from trainer.models import kernels
 from trainer.models.describe import describe
+from trainer.models.identity import config_values
 from trainer.models.source import find_model
 from trainer.parallel import attention
 
@@ -243,3 +244,9 @@ def test_another_quantization_is_refused_by_name_unless_only_the_config_is_neede
     with pytest.raises(InputError, match="quantized by gptq"):
         find_model(tmp_path)
     assert find_model(tmp_path, weights=False).shape.family == "olmo3"
+
+
+def test_how_a_text_model_was_loaded_is_no_part_of_its_config(tmp_path):
+    (model := make_todays("gemma3")).to(torch.bfloat16).save_pretrained(tmp_path)
+    loaded, source = type(model).from_pretrained(tmp_path, dtype=torch.float32), find_model(tmp_path)
+    assert config_values(loaded.config, source.shape) == config_values(source.config, source.shape)

@@ -43,7 +43,8 @@ def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
     if scales := {param.name.rpartition(".")[0]: repr(float(param.lora_scale or 0)) for param in shape.adapters}:
         ((flat[LORA_SCALE], _),) = Counter(scales.values()).most_common(1)
         flat |= {f"{LORA_SCALE}.{path}": scale for path, scale in scales.items() if scale != flat[LORA_SCALE]}
-    return {key: flat[key] for key in sorted(flat) if not IGNORED.search(key)} | {VERSION: transformers.__version__}
+    kept = (key for key in sorted(flat) if not IGNORED.search(re.sub(r"^(\w+_config\.)+", "", key)))
+    return {key: flat[key] for key in kept} | {VERSION: transformers.__version__}
 
 
 def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[list[str], list[str]]:
