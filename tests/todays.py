@@ -94,7 +94,8 @@ QWEN_TOWER = {
 # Each multimodal family's text model, and its vision tower.
 MULTIMODAL = {
     "qwen3_5": (TODAY["qwen3.5"], QWEN_TOWER),
-    "qwen3_5_moe": (TODAY["qwen3.5-moe"], QWEN_TOWER),
+    # In transformers 5.17 this class ignores the config's output_router_logits.
+    "qwen3_5_moe": (("qwen3_5_moe_text", TODAY["qwen3.5-moe"][1] | {"output_router_logits": False}), QWEN_TOWER),
     "qwen3_vl": (("qwen3_vl_text", MROPE), QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "gemma4": (
         TODAY["gemma4-sharing"],

@@ -32,7 +32,8 @@ def random_cases(worker, cases, count):
             assert shape.built_in and min(block.units for block in shape.blocks) >= 4
             plan = plan_for(rng, worker.world_size, shape, 2 if draw == 1 and shape.pipelines else 1)
             print(f"{case}: {plan.model_dump_json(exclude_none=True)}", flush=True)
-            batches = [random_batch(rng, rng.randint(1, 6), rng.randint(5, 13), padded) for padded in (False, True)]
+            # One padded row may have a single label, and the queries' gradient is then nothing but rounding.
+            batches = [random_batch(rng, max(rng.randint(1, 6), 1 + pads), rng.randint(5, 13), pads) for pads in (0, 1)]
             optimizer, clip = rng.choice([sgd, adamw]), rng.choice([None, 0.01, 1.0])
             assert_trains_like_one_process(worker, model, plan, batches, optimizer, clip)
 
