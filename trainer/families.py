@@ -157,8 +157,13 @@ FAMILIES |= {
     "mistral3": _multimodal(Family(), "mistral", "ministral3"),
     "qwen3_vl": _multimodal(FAMILIES["qwen3"], "qwen3_vl_text"),
 }
-BUILT_IN = dict(FAMILIES)
+_BUILT_IN = dict(FAMILIES)
 POST_NORM = {"olmo2", "olmo3"}  # In the others, a block's first norm makes its input, and serves nothing else.
+
+
+def is_built_in(model_type: str, family: Family) -> bool:
+    """Whether this is our own table for the type, and not one that was registered or inferred."""
+    return family == _BUILT_IN.get(model_type)
 
 
 def register_family(model_type: str, family: Family) -> None:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Literal
 
 from trainer.errors import InputError
-from trainer.families import BUILT_IN
+from trainer.families import is_built_in
 from trainer.tables import BlockTable, Family, Recurrent
 
 STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
@@ -173,7 +173,12 @@ class ModelShape:
 
     @property
     def built_in(self) -> bool:
-        return self.table == BUILT_IN.get(self.family)
+        return is_built_in(self.family, self.table)
+
+    @property
+    def routed(self) -> bool:
+        """Whether any block routes its tokens to experts."""
+        return any(block.top_k for block in self.blocks)
 
     @cached_property
     def layer_blocks(self) -> tuple[Block, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
-from trainer.families import BUILT_IN
+from trainer.families import is_built_in
 from trainer.layout.shape import Param, Segment
 from trainer.models.lora import Adapted
 from trainer.models.parts import pattern_of, stored_tensors
@@ -21,7 +21,7 @@ class Claims:
         self.origin, self._family = type(model).__name__, model.config.model_type
         self._unused = family.found.unused if family.found else ()
         # The checkpoints of a registered family have never had its buffers.
-        buffers = family.found or family == BUILT_IN.get(self._family)
+        buffers = family.found or is_built_in(self._family, family)
         tensors = stored_tensors(model) if buffers else dict(model.named_parameters())
         self._left = {
             tensor: name

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
-from trainer.families import BUILT_IN
+from trainer.families import is_built_in
 from trainer.layout.shape import Block, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.lora import Adapted
@@ -49,10 +49,8 @@ def _present(table: Any, layer: nn.Module) -> Any:
 class LayerReader:
     def __init__(self, model: Any, family: Family, claims: Claims) -> None:
         self._family, self._claims, self._config = family, claims, text_config(model.config)
-        self._layers, self._built_in = (
-            model.get_submodule(family.layers),
-            family == BUILT_IN.get(model.config.model_type),
-        )
+        self._layers = model.get_submodule(family.layers)
+        self._built_in = is_built_in(model.config.model_type, family)
         # Gemma 4's types of layer whose keys and values a later layer borrows.
         attentions = (part_at(layer, family.attn.module if family.attn else None) for layer in self._layers)
         self._lent = {each.layer_type for each in attentions if self._borrows(each)}

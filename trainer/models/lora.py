@@ -59,7 +59,7 @@ def attach(module: Any, a: Any, b: Any, scale: float, dropout: float = 0.0) -> N
 
 def projections(model: Any, shape: ModelShape) -> dict[str, Any]:
     """Those that can have an adapter, by path. In a model with experts, only the mixers' can."""
-    routed, found = any(block.top_k for block in shape.blocks), {}
+    routed, found = shape.routed, {}
     uncalled = shape.table.found.uncalled if shape.table.found else ()
     for block in (block for block in shape.layer_blocks if block.mixes_sequence or not routed):
         for path in (param.name.removesuffix(".weight") for param in block.matrices):

@@ -76,7 +76,7 @@ def check(
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
         # Rounding can tip a router's near tie, and send a token to another expert. A fault shows on every batch.
-        for attempt in range(ROUTED_ATTEMPTS if any(block.top_k for block in source.shape.blocks) else 1):
+        for attempt in range(ROUTED_ATTEMPTS if source.shape.routed else 1):
             found = Errors()
             for of_rank in run(compare_rank, source, case, seed + attempt, world_size=case.layout.world_size):
                 found.include(of_rank)

@@ -127,7 +127,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
             weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
         filled[id(part_at(skeleton, name))] = weight if param.buffer else nn.Parameter(weight, param.trainable)
     if shape.balanced_experts:
-        text_config(skeleton.config).output_router_logits = any(block.top_k for block in shape.blocks)
+        text_config(skeleton.config).output_router_logits = shape.routed
     skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
     return copy.deepcopy(skeleton, filled).to(device).eval()
 

@@ -37,7 +37,7 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> P
 
     def fault(case: Case) -> str:
         """A router's near tie can go another way by rounding. A fault shows on every batch."""
-        for seed in range(ROUTED_ATTEMPTS if any(block.top_k for block in case.layout.shape.blocks) else 1):
+        for seed in range(ROUTED_ATTEMPTS if case.layout.shape.routed else 1):
             errors, where = Errors(), {"world_size": RANKS, "device_type": "cpu", "log": log, "silence_s": SILENCE_S}
             try:
                 for found in supervisor.call(_compare_rank, model_class, small, case, seed, **where):  # type: ignore[arg-type]
