@@ -1,6 +1,7 @@
 """The trainers that a plan is raced against. Each trains the stock model with fused AdamW and clipping at 1.
 
-A builder takes the model and returns its step: a function from the global batch to the loss. These are for Llama.
+A builder takes the model and returns its step: a function from the global batch to the loss.
+These are for Llama, Qwen3 MoE and Qwen3.5 MoE.
 """
 
 import os
@@ -16,14 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleInput,
-    RowwiseParallel,
-    loss_parallel,
-    parallelize_module,
-)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from transformers import AttentionInterface
 
+from benchmarks.peer_layers import cut_layer, sum_inputs_once
+from trainer.models.source import ModelSource
 from trainer.step import fused_adamw
 
 Step = Callable[[Tensor], float]
@@ -38,7 +36,7 @@ def _mesh(model: Any) -> DeviceMesh:
 
 
 def _update(optimizer: torch.optim.Optimizer) -> None:
-    """clip_grad_norm_ and fused AdamW each refuse a mix of DTensors and tensors, so those are in separate groups."""
+    """clip_grad_norm_ and fused AdamW each refuse a mix of meshes, or DTensors with tensors, so those are grouped."""
     groups = [group["params"] for group in optimizer.param_groups]
     norms = (nn.utils.get_total_norm([param.grad for param in params], foreach=True) for params in groups)
     norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
@@ -51,9 +49,9 @@ def _update(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _optimizer(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    kinds: dict[bool, Any] = {}
+    kinds: dict[DeviceMesh | None, Any] = {}
     for param in params:
-        kinds.setdefault(isinstance(param, DTensor), []).append(param)
+        kinds.setdefault(param.device_mesh if isinstance(param, DTensor) else None, []).append(param)
     return fused_adamw([{"params": group} for group in kinds.values()])
 
 
@@ -103,38 +101,45 @@ def fsdp2(model: Any, reshard: bool = False, passes: int = 1, hosts: int = 1) ->
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision)
     fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=precision)
+    return _data_parallel(model, device, passes, nullcontext if reshard else partial(_silent, model))
 
-    @contextmanager
-    def silent() -> Iterator[None]:
-        model.set_requires_gradient_sync(False)
-        model.set_reshard_after_backward(False)
-        yield
-        model.set_requires_gradient_sync(True)
-        model.set_reshard_after_backward(True)
 
-    return _data_parallel(model, device, passes, nullcontext if reshard else silent)
+@contextmanager
+def _silent(sharded: Any) -> Iterator[None]:
+    sharded.set_requires_gradient_sync(False)
+    sharded.set_reshard_after_backward(False)
+    yield
+    sharded.set_requires_gradient_sync(True)
+    sharded.set_reshard_after_backward(True)
+
+
+def _backward_by_vocabulary(model: Any, ids: Tensor, mesh: DeviceMesh, passes: int) -> Tensor:
+    """One pass of a model whose logits are cut. Returns its part of the loss."""
+    targets = nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten()
+    with _autocast(ids.device):
+        logits = model(ids, use_cache=False).logits.flatten(0, 1).float()
+    if not isinstance(logits, DTensor):
+        width = model.config.vocab_size
+        logits = DTensor.from_local(
+            logits, mesh, [Shard(1)], shape=torch.Size((len(targets), width)), stride=(width, 1)
+        )
+    with loss_parallel():
+        loss = nn.functional.cross_entropy(logits, targets) / passes
+        del logits
+        loss.backward()
+    return loss.detach().to_local()
 
 
 def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
     """With the vocabulary cut, loss_parallel, and one sum of each block's input gradient.
 
-    DTensor cannot cut heads that do not divide, so such an attention stays whole. With several hosts, each has a
-    replica, and each gradient's sum across them starts as soon as the backward has made it.
+    With several hosts, each has a replica, and each gradient's sum across them starts as soon as the backward has
+    made it.
     """
     both = _by_host(model, hosts) if hosts > 1 else None
     device, mesh, config = model.device, both["inside"] if both else _mesh(model), model.config
-    whole = {"input_layouts": Replicate(), "desired_input_layouts": Replicate()}
-    styles = {"mlp": PrepareModuleInput(**whole), "mlp.down_proj": RowwiseParallel()}
-    styles |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
-    if config.num_key_value_heads % mesh.size() == 0:
-        styles["self_attn"] = PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Replicate()},
-            desired_input_kwarg_layouts={"hidden_states": Replicate()},
-        )
-        styles |= {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
-        styles["self_attn.o_proj"] = RowwiseParallel()
     for layer in model.model.layers:
-        parallelize_module(layer, mesh, styles, src_data_rank=None)
+        cut_layer(layer, mesh, config.num_key_value_heads)
     ends = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
@@ -156,14 +161,7 @@ def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
         ids = ids.chunk(hosts)[both.get_local_rank("across")] if both else ids
         total, parts = 0.0, ids.to(device).chunk(passes)
         for part in parts:
-            targets = nn.functional.pad(part[:, 1:], (0, 1), value=-100)
-            with _autocast(device):
-                logits = model(part, use_cache=False).logits
-            with loss_parallel():
-                loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()) / len(parts)
-                del logits
-                loss.backward()
-            total += loss.detach().to_local()
+            total += _backward_by_vocabulary(model, part, mesh, len(parts))
             while sums:
                 sums.pop().wait()
         _update(optimizer)
@@ -172,32 +170,117 @@ def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
     return step
 
 
-def autotp(model: Any, passes: int = 1) -> Step:
-    """DeepSpeed's AutoTP, at ZeRO stage 0."""
-    device, size = model.device, dist.get_world_size()
-    os.environ.update(
-        DS_ACCELERATOR=device.type, RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE=str(size)
-    )
+def distributed_config(model: Any, passes: int = 1, reshard: bool = False, **fields: Any) -> Step:
+    """transformers' own parallelism, with either `tp_size` or `fsdp_size` among the DistributedConfig's fields.
+
+    It cuts a model only as it loads it. Where the plan leaves the logits cut, the loss is loss_parallel's.
+    """
+    from transformers.distributed import DistributedConfig
+
+    device, recomputes = model.device, model.is_activation_checkpointing
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    config = DistributedConfig(**fields, fsdp_mixed_precision=device.type == "cuda")
+    weights = {name: param.detach() for name, param in model.named_parameters()}  # A tied one once, as it is stored.
+    start = {"config": model.config, "state_dict": weights, "dtype": torch.float32}
+    model = type(model).from_pretrained(None, **start, distributed_config=config).train()
+    for param in model.parameters():  # A shard is loaded as a view, which would keep the whole weight alive.
+        torch.utils.swap_tensors(param, nn.Parameter(param.detach().clone()))
+    if recomputes:
+        model.gradient_checkpointing_enable()
+    if config.fsdp_size > 1:
+        if not reshard:  # An fsdp_plan can say this of the layers, but not of the experts.
+            model.set_reshard_after_forward(False)
+        return _data_parallel(model, device, passes, nullcontext if reshard else partial(_silent, model))
+    optimizer, mesh = _optimizer(model.parameters()), model._mesh_manager.get_mesh("tp")
+    for layer in model.model.layers:
+        sum_inputs_once(layer, mesh)
+
+    def step(ids: Tensor) -> float:
+        total, parts = 0.0, ids.to(device).chunk(passes)
+        for part in parts:
+            if model.tp_plan.get("lm_head") == "colwise":
+                total += _backward_by_vocabulary(model, part, mesh, len(parts))
+                continue
+            with _autocast(device):
+                loss = model(part, labels=part, use_cache=False).loss / len(parts)
+            loss.backward()
+            total += loss.detach()
+        _update(optimizer)
+        return float(total)
+
+    return step
+
+
+def _start_deepspeed(device: torch.device) -> Any:
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(DS_ACCELERATOR=device.type, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
     import deepspeed
 
     deepspeed.init_distributed(dist.get_backend())
-    config = {
+    return deepspeed
+
+
+def _engine(model: Any, passes: int, sections: dict[str, Any], mpu: Any = None) -> Any:
+    """At ZeRO stage 0. DeepSpeed keeps its groups in globals, so a process has only one kind of engine."""
+    config = sections | {
         "train_micro_batch_size_per_gpu": 1,  # It only counts samples with this.
         "gradient_accumulation_steps": passes,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": 0},
-        "tensor_parallel": {"autotp_size": size},
-        "torch_autocast": {"enabled": device.type == "cuda", "dtype": "bfloat16"},
+        "torch_autocast": {"enabled": model.device.type == "cuda", "dtype": "bfloat16"},
     }
-    engine = deepspeed.initialize(model=model, optimizer=fused_adamw, config=config)[0]
+    return _start_deepspeed(model.device).initialize(model=model, optimizer=fused_adamw, config=config, mpu=mpu)[0]
+
+
+def autotp(model: Any, passes: int = 1, vocabulary: bool = False, experts: bool = False, dense: bool = True) -> Step:
+    """DeepSpeed's AutoTP, and its AutoEP for the `experts`. Without `dense`, the rest is data parallel."""
+    device, size, sections = model.device, dist.get_world_size(), dict[str, Any]()
+    if dense:
+        sections["tensor_parallel"] = {"autotp_size": size}
+    if vocabulary:
+        untied = not model.config.tie_word_embeddings
+        sections["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": untied}
+    if experts:
+        sections["expert_parallel"] = {"enabled": True, "autoep_size": size}
+    engine = _engine(model, passes, sections)
 
     def step(ids: Tensor) -> float:
         total = 0.0
-        for part in ids.to(device).chunk(passes):
+        for part in (ids if dense else ids.chunk(size)[dist.get_rank()]).to(device).chunk(passes):
             loss = engine(part, labels=part, use_cache=False).loss
             engine.backward(loss)
             engine.step()
             total += loss.detach() / passes
+        return float(total)
+
+    return step
+
+
+def ulysses(model: Any, passes: int = 1) -> Step:
+    """DeepSpeed's sequence parallelism: each rank has a piece of every sequence, and in attention some of the heads."""
+    device, rank, size = model.device, dist.get_rank(), dist.get_world_size()
+    _start_deepspeed(device)
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+    # It replaces the attention that it is given for the whole process, so it gets sdpa under another name.
+    AttentionInterface.register(name := "sdpa_for_ulysses", AttentionInterface()["sdpa"])
+    model.config._attn_implementation, engine = name, None
+
+    def step(ids: Tensor) -> float:
+        nonlocal engine
+        total, parts = 0.0, ids.to(device).chunk(passes)
+        if engine is None:  # It must be told the rows of a pass.
+            mpu = UlyssesSPAttentionHF.register_with_transformers(model, name, size, len(parts[0]))
+            engine = _engine(model, len(parts), {"sequence_parallel_size": size}, mpu)
+        for part in parts:
+            positions = torch.arange(part.shape[1], device=device).expand_as(part)
+            whole = (part, positions, nn.functional.pad(part[:, 1:], (0, 1), value=-100))
+            mine, positions, targets = (each.chunk(size, 1)[rank].contiguous() for each in whole)
+            labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": part[:, 1:].numel()}
+            loss = engine(mine, position_ids=positions, **labels, use_cache=False).loss
+            engine.backward(loss)  # The engine sums the ranks' gradients.
+            engine.step()
+            total += loss.detach() * size / len(parts)
         return float(total)
 
     return step
@@ -215,17 +298,70 @@ def compiled(build: Callable[..., Step], model: Any) -> Step:
     return build(model)
 
 
-def settings(limited: bool) -> dict[str, dict[str, Callable[[Any], Step]]]:
-    """Each peer's settings, of which it races with its fastest. Under a memory limit there are more."""
+def _distributed_configs(source: ModelSource | None, ranks: int, by_rows: bool) -> dict[str, dict[str, Any]]:
+    """Each setting's fields. transformers' pipelines are left out: they have no backward."""
+    tp_plan, config = {"lm_head": "colwise"}, source.text_config if source else None
+    if config and config.num_key_value_heads % ranks:  # The stock plan would cut through a head.
+        tp_plan |= {f"model.layers.*.self_attn.{name}_proj": "replicate" for name in "qkvo"}
+        tp_plan |= {key: "replicate" for key in source.skeleton().tp_plan if key.endswith(("q_norm", "k_norm"))}
+    tp, fsdp = {"tp_size": ranks, "tp_plan": tp_plan}, {"fsdp_size": ranks}
+    ways = {"tp": tp, "fsdp": fsdp}
+    if _routed(source):
+        experts = "model.layers.*.mlp.experts"
+        by_width = {f"{experts}.gate_up_proj": "packed_colwise", f"{experts}.down_proj": "rowwise"}
+        summing = {"ep_size": ranks, "ep_implementation": "all_reduce"}
+        sending = {"ep_size": ranks, "ep_implementation": "all_to_all"}
+        ways = {
+            "ep by all-to-all, fsdp": fsdp | sending,
+            "ep by all-reduce, tp": tp | summing,
+            "ep by all-to-all, tp": tp | sending,
+            "ep by all-reduce, the rest whole": tp | summing | {"tp_plan": {}},
+            "tp": tp | {"tp_plan": tp_plan | by_width | {experts: "moe_tp_experts"}},
+            "fsdp": fsdp,
+        }
+        # The stock plan cuts only a DeltaNet's projections, and gathers the output of each.
+        if whole := {key: "replicate" for key in source.skeleton().tp_plan if ".linear_attn." in key}:
+            for name in ("ep by all-reduce, tp", "tp"):
+                ways[f"{name}, DeltaNet whole"] = ways[name] | {"tp_plan": ways[name]["tp_plan"] | whole}
+    # Its FSDP silently trains another model if a tied embedding does not divide.
+    shards = by_rows and not (source and source.shape.tied and source.shape.vocabulary % ranks)
+    return {name: fields for name, fields in ways.items() if shards or "fsdp_size" not in fields}
+
+
+def _routed(source: ModelSource | None) -> bool:
+    return bool(source and source.shape.routed)
+
+
+def settings(
+    limited: bool, source: ModelSource | None = None, rows: int | None = None, ranks: int = 2
+) -> dict[str, dict[str, Callable[[Any], Step]]]:
+    """Each peer's settings, of which it races with its fastest. Under a memory limit there are more.
+
+    Data parallelism is left out where the ranks cannot have equal numbers of rows. Ulysses is there instead.
+    """
+    by_rows = rows is None or rows % ranks == 0
+    deepspeed: dict[str, Any] = {"plain": autotp, "vocabulary cut": partial(autotp, vocabulary=True)}
+    if _routed(source):  # AutoTP alone leaves every expert whole on every rank.
+        alone = {"AutoEP alone": partial(autotp, experts=True, dense=False)} if by_rows else {}
+        deepspeed = alone | {"with AutoEP": partial(autotp, experts=True, vocabulary=True), "plain": autotp}
+    elif not by_rows and source and source.text_config.num_key_value_heads % ranks == 0:
+        deepspeed["Ulysses alone"] = ulysses
+    configs = _distributed_configs(source, ranks, by_rows)
     peers: dict[str, dict[str, Any]] = {
         "DTensor TP": {"plain": dtensor},
-        "AutoTP": {"plain": autotp},
+        "AutoTP": deepspeed,
         "DDP": {"25 MiB buckets": ddp, "8 MiB buckets": partial(ddp, bucket_mib=8)},
         "FSDP2": {"no resharding": fsdp2},
+        "DistributedConfig": {name: partial(distributed_config, **fields) for name, fields in configs.items()},
     }
     if limited:
+        native = peers["DistributedConfig"]
+        for name, build in list(native.items()):
+            if "fsdp_size" in configs[name]:
+                native[f"{name}, resharding"] = partial(build, reshard=True)
+            native[f"{name}, recomputing"] = partial(recomputing, build)
         peers["FSDP2"]["resharding"] = partial(fsdp2, reshard=True)
         peers["DDP"]["ZeRO-1"] = partial(ddp, zero=True)
-        for ways, build in zip(peers.values(), (dtensor, autotp, ddp, fsdp2), strict=True):
-            ways["recomputing"] = partial(recomputing, build)
-    return peers
+        for name, build in (("DTensor TP", dtensor), ("AutoTP", autotp), ("DDP", ddp), ("FSDP2", fsdp2)):
+            peers[name]["recomputing"] = partial(recomputing, build)
+    return {name: ways for name, ways in peers.items() if by_rows or name not in ("DDP", "FSDP2")}
