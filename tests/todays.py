@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 
 from tests.tiny import MOE, SIZES, random_groups, random_pipeline, random_recompute
 from trainer import Plan
+from trainer.layout.shards import as_plan, resolve
 from trainer.models.configs import read_model
 from trainer.models.parts import stored_tensors
 
@@ -163,3 +164,10 @@ def plan_for(rng, world_size, shape, stages=1):
     if shape.tied and not staged:
         blocks["head"] = blocks["embed"]
     return Plan(world_size=world_size, micro_batches=rng.choice([1, 2, 3]), blocks=blocks, stages=staged)
+
+
+def with_splits(rng, plan, shape):
+    """Most blocks that can take ep or cp get one, on the groups that they have."""
+    layout = resolve(plan, shape)
+    splits = {block.name: rng.choice([*block.splits, *block.splits[1:] * 2]) for block in shape.blocks}
+    return as_plan(layout.with_option("split", splits))

@@ -20,6 +20,8 @@ Positive = Annotated[float, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
+SplitName = Literal["tp", "ep", "ep_all_to_all", "cp"]  # "ep" gathers and scatters.
+GROUP_KEYS = "tp", "groups", "ep", "cp"
 RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.
 
 
@@ -32,6 +34,7 @@ class BlockOptions(NamedTuple):
 
     recompute: Recompute = False
     zero: int = 0
+    split: SplitName = "tp"  # An entry says it by the key that has its groups, and by its exchange.
 
 
 class StepOptions(NamedTuple):
@@ -46,9 +49,17 @@ def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
     return {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
 
 
+def split_key(split: SplitName) -> str:
+    """Its key in a plan: tp, ep or cp."""
+    return split.partition("_")[0]
+
+
 class BlockPlan(Record):
     tp: Count | None = None
     groups: list[list[int]] | None = None
+    ep: int | list[list[int]] | None = None
+    cp: int | list[list[int]] | None = None
+    exchange: Literal["gather", "all_to_all"] | None = None
     recompute: Recompute | None = None
     zero: ZeroStage | None = None
 
@@ -59,22 +70,60 @@ class BlockPlan(Record):
             raise ValueError(f'is {value!r:.60}. Use true, false or "light".')
         return value
 
+    @field_validator("ep", "cp", mode="before")
+    @classmethod
+    def _degree_or_groups(cls, value: object) -> object:
+        lists = isinstance(value, list) and all(isinstance(group, list) for group in value)
+        listed = lists and all(type(rank) is int for group in value for rank in group)  # type: ignore[attr-defined]
+        if not (value is None or listed or (type(value) is int and value >= 1)):
+            raise ValueError(f"is {value!r:.60}. Use a degree of 1 or more, or groups as in [[0, 1], [2]].")
+        return value
+
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if self.tp is not None and self.groups is not None:
-            raise ValueError("has both tp and groups. Keep one.")
+        if (keys := [key for key in GROUP_KEYS if getattr(self, key) is not None])[1:]:
+            raise ValueError(f"has both {keys[0]} and {keys[1]}. Keep one.")
+        if self.exchange and self.ep is None:
+            raise ValueError("has an exchange, which only ep has. Remove it.")
         return self
+
+    @classmethod
+    def _of(cls, cut: int | list[list[int]], options: BlockOptions) -> Self:
+        """`cut` is a degree, or groups."""
+        fields, key = chosen_options(options._replace(split="tp")), split_key(options.split)
+        if key == "ep":
+            fields["exchange"] = "gather" if options.split == "ep" else "all_to_all"
+        return cls.model_validate(fields | {"groups" if key == "tp" and isinstance(cut, list) else key: cut})
+
+    @property
+    def _key(self) -> str:
+        return next((key for key in GROUP_KEYS if getattr(self, key) is not None), "tp")
+
+    @property
+    def _degree(self) -> int | None:
+        return cut if isinstance(cut := getattr(self, self._key), int) else None
+
+    @property
+    def _groups(self) -> list[list[int]] | None:
+        return cut if isinstance(cut := getattr(self, self._key), list) else None
+
+    @property
+    def _split(self) -> SplitName:
+        if self.ep is not None:
+            return "ep_all_to_all" if self.exchange == "all_to_all" else "ep"
+        return "tp" if self.cp is None else "cp"
 
     def _fault(self, ranks: range, named: str) -> str | None:
         """Why it cannot cut these ranks, a world's or a stage's."""
-        if self.tp is not None and len(ranks) % self.tp:
+        key, degree, groups = self._key, self._degree, self._groups
+        if degree is not None and len(ranks) % degree:
             return (
-                f"has tp {self.tp}, which does not divide {named}. "
-                'Use a divisor, or list groups of unequal sizes, as in "groups": [[0, 1], [2]].'
+                f"has {key} {degree}, which does not divide {named}. Use a divisor, or list groups of unequal sizes, "
+                f'as in "{"groups" if key == "tp" else key}": [[0, 1], [2]].'
             )
-        if self.groups is not None and (not all(self.groups) or list(chain(*self.groups)) != list(ranks)):
+        if groups is not None and (not all(groups) or list(chain(*groups)) != list(ranks)):
             return (
-                f"has the groups {self.groups!s:.80}. They must list the ranks {ranks[0]} to {ranks[-1]} once each "
+                f"has the groups {groups!s:.80}. They must list the ranks {ranks[0]} to {ranks[-1]} once each "
                 "and in order, and no group may be empty."
             )
         return None
@@ -131,6 +180,8 @@ class Predicted(Record):
     mfu: float | None = None
     days: float | None = None
     hardware: str | None = None
+    memory_limit_bytes: int | None = None
+    step_time_at_most_s: float | None = None  # If the collectives have far more ranks than were measured.
 
 
 class Verified(Record):
@@ -213,7 +264,8 @@ class Plan(Record):
     def _options_of(self, entry: BlockPlan) -> BlockOptions:
         """What an entry leaves out comes from the plan's key of that name, if there is one."""
         given = (source.__dict__.items() for source in (self, entry))
-        return BlockOptions(**{k: v for k, v in chain(*given) if k in BlockOptions._fields and v is not None})
+        found = {k: v for k, v in chain(*given) if k in BlockOptions._fields and v is not None}
+        return BlockOptions(**found, split=entry._split)
 
     @property
     def _step_options(self) -> StepOptions:

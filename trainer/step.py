@@ -43,6 +43,7 @@ from trainer.parallel.local_rows import LocalRows
 from trainer.parallel.model import ShardedModel
 from trainer.parallel.own_loss import LossFunction, OwnLoss, log_probs
 from trainer.parallel.pipeline import Pipeline, connect_edges
+from trainer.parallel.route import connect_all_to_all
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
@@ -130,6 +131,7 @@ class Trainer:
         buckets = gradient_buckets(layout)
         self._comm = ProcessGroups(device, *communicators(layout, buckets), self._transport)
         connect_edges(layout, self._comm, device, plan.global_batch or plan.world_size, plan.seq_len or 2)
+        connect_all_to_all(layout, self._comm, device)
         self._closed = False
         try:
             self._model = ShardedModel(skeleton, layout, self._comm, device, dtype)

@@ -1,6 +1,6 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
-from autotune.cost.hardware import PlannedCluster
+from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.roofline import Arithmetic
 from autotune.cost.symmetry import reduce_layout
@@ -26,6 +26,12 @@ def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[Mode
 def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) -> Prediction:
     small, folded = reduce_layout(layout, topology)
     return CostModel(folded, layout.shape, rows, seq_len).predict(small)
+
+
+def formula_peak_bytes(source: ModelSource, layout: Layout, rows: int, seq_len: int) -> int:
+    """On any GPU, with no profile."""
+    topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, seq_len, layout.world_size)
+    return predict_layout(layout, topology, rows, seq_len).peak_memory_bytes
 
 
 def figures(

@@ -48,7 +48,11 @@ def record_launches(comm):
     spy("start_scatter", "reduce_scatter")
     spy("scatter_gradients", "reduce_scatter")
     spy("all_reduce", "all_reduce")
-    swap = comm.swap
+    swap, deal = comm.swap, comm.start_all_to_all
+    comm.start_all_to_all = lambda rows, ranks, *sizes: (
+        launches.append(Collective("all_to_all", tuple(ranks), 0)),
+        deal(rows, ranks, *sizes),
+    )[1]
     comm.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
     return launches
 
@@ -73,7 +77,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             assert result.loss == pytest.approx(loss.item(), rel=TOLERANCE)
             assert result.grad_norm == pytest.approx(norm.item(), rel=TOLERANCE)
             order = step_order(trainer._layout, *batch["input_ids"].shape)
-            order = (replace(each, elements=0) if each.op == "send_recv" else each for each in order)
+            order = (replace(each, elements=0) if each.op in ("send_recv", "all_to_all") else each for each in order)
             assert launches == [collective for collective in order if worker.rank in collective.ranks]
             assert_shards_match(trainer, reference, worker.rank)
 

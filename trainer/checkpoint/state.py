@@ -76,7 +76,8 @@ class TrainingState:
         """Equal for ranks that hold the same shards, in the same places of their optimizers."""
         names = {master: name for name, master in self.masters.items()}
         order = [[names.get(tensor) for tensor in group["params"]] for group in self.optimizer.param_groups]
-        return f"{derive_seed(self.owned, order):x}"
+        by_expert = [name for name, (block, param) in self.layout.params.items() if param not in block.params]
+        return f"{derive_seed(self.owned, order, *by_expert):x}"
 
     def kept(self) -> list[ParamState]:
         """The live tensors, and not copies."""
@@ -170,14 +171,8 @@ def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
     def read(name: str, slot: str, target: Tensor) -> None:
         param, spans = state.layout.params[name][1], index.params[name].spans
         parts = tuple(Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in spans)
-        stored = StoredTensor(replace(param, dim=(dim := index.params[name].dim)), parts)
-        # A model with no table of its own may have been in another tier.
-        take(
-            stored if dim == param.dim else stored.narrow(dim, 0, param.shape[dim]),
-            target,
-            state.owned[name],
-            param.dim,
-        )
+        stored = StoredTensor(replace(param, dim=index.params[name].dim), parts)  # It may have had another split.
+        take(stored, target, state.owned[name], param.dim)
 
     contents = {
         name: (

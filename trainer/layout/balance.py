@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.layout.ranges import Groups
 from trainer.layout.shards import Layout
-from trainer.layout.splits import split_of
+from trainer.layout.splits import CONTEXT_PARALLEL
 from trainer.layout.tokens import attention_groups, cut_tokens, micro_batch_rows, sequence_owners
 
 Shares = tuple[float, ...] | None
@@ -25,9 +25,11 @@ class Loads:
             weights = sum(param.elements(param.whole) for param in block.params)
             weights = shape.vocabulary * shape.hidden if block.kind == "head" else weights
             weights *= 4 if layout.options_of(block.name).recompute is True else 3
+            split = layout.split(block)
             for group in layout.groups[block.name]:
-                widths = np.array(list(map(len, split_of(block).units(block, len(group))))) / block.units
-                self._per_token[group.start : group.stop, group.start : group.stop] += weights * widths[:, None]
+                widths = np.array(list(map(len, split.units(block, len(group))))) / split.total(block)
+                work = np.eye(len(group)) if split is CONTEXT_PARALLEL else widths[:, None]
+                self._per_token[group.start : group.stop, group.start : group.stop] += weights * work
 
     def of(self, shares: Shares) -> np.ndarray:
         cuts = ((cut_tokens(self._attention, rows, self._seq_len, shares), n) for rows, n in self._passes.items())

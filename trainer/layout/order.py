@@ -13,7 +13,7 @@ from trainer.layout.ranges import pieces
 from trainer.layout.schedule import Swap, interleaved
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
-from trainer.layout.splits import Op, Phase, split_of
+from trainer.layout.splits import Op, Phase
 from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
 
 Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.
@@ -88,7 +88,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
 def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucket]:
     """A block's pieces that are under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
     buckets: dict[tuple[int, ...], Bucket] = {}
-    for param in block.params:
+    for param in layout.split(block).params(block):
         if layout.zero_of(param.name) and (param.trainable or not trained_only):
             for span, holders in pieces(layout.holdings(param.name)):
                 bucket = buckets.setdefault(holders, Bucket(holders, block.name))
@@ -130,7 +130,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
         if phase == "forward" or block.layer is not None:
             yield from gather_next()
-        split, options = split_of(block), layout.options_of(block.name)
+        split, options = layout.split(block), layout.options_of(block.name)
         for group in layout.groups[block.name]:
             for exchange in split.exchanges(shape, block, phase, options, cut.counts(group)):
                 yield Collective(exchange.op, tuple(group), exchange.elements)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from trainer.errors import InputError
 from trainer.families import is_built_in
+from trainer.plan import SplitName
 from trainer.tables import BlockTable, Family, Recurrent
 
 STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
@@ -81,6 +82,14 @@ class Param:
         return math.prod(self.shape_of(*spans))
 
 
+class Kernel(NamedTuple):
+    """What an attention's kernel takes, besides a query for each head."""
+
+    kv_heads: int
+    key_size: int  # A query's too.
+    value_size: int  # A head's output's too.
+
+
 @dataclass(frozen=True)
 class Block:
     """One link of the chain. A tied vocabulary matrix is listed under `embed` alone."""
@@ -99,6 +108,23 @@ class Block:
     more_out: int = 0  # and from it.
     top_k: int = 0  # With experts, how many a token takes.
     state_size: int = 0  # Of each channel of a recurrent mixer.
+    experts: int = 0  # Their number, if the trainer can run them itself, and so share them out whole.
+    kernel: Kernel | None = None  # Of an attention that mixes its tokens nowhere else.
+
+    @property
+    def splits(self) -> tuple[SplitName, ...]:
+        """The ways in which a group can share it."""
+        return ("tp", "ep", "ep_all_to_all") if self.experts else ("tp", "cp") if self.kernel else ("tp",)
+
+    def is_routed(self, param: Param) -> bool:
+        """Whether it is a large tensor with a slice for each expert."""
+        home = self.params[0].name.rpartition(".")[0]
+        return bool(self.experts and param.segments) and param.name.rpartition(".")[0] == home
+
+    @property
+    def expert_width(self) -> int:
+        """Of what an expert takes and gives. Latent experts' is not the hidden size."""
+        return self.params[0].shape[3 - self.params[0].dim]
 
     @property
     def signature(self) -> tuple[object, ...]:

@@ -10,12 +10,14 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
-from trainer.layout.shape import STATE_BYTES, UNIT_NAMES, Block, ModelShape, Param
-from trainer.layout.splits import split_of
-from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options
+from trainer.layout.shape import STATE_BYTES, Block, ModelShape, Param
+from trainer.layout.splits import Split, split_of, usual_exchange
+from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options, split_key
 from trainer.units import counted
 
 PLAIN = BlockOptions()
+SPLIT_NEEDS = dict.fromkeys(("ep", "ep_all_to_all"), "ep is for a mixture of experts of a built-in family.")
+SPLIT_NEEDS["cp"] = "cp is for the attention of a built-in family, and not for a recurrent mixer."
 
 
 def zero_stage(param: Param, groups: Groups, asked: int) -> int:
@@ -33,7 +35,16 @@ class Layout:
     shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "options", {name: own for name, own in self.options.items() if own != PLAIN})
+        def settled(name: str, own: BlockOptions) -> BlockOptions:
+            """Groups of one rank split nothing."""
+            groups = self.groups.get(name) if own.split != "tp" else None
+            return own._replace(split="tp") if groups and len(groups) == groups[-1].stop - groups[0].start else own
+
+        options = {name: settled(name, own) for name, own in self.options.items()}
+        object.__setattr__(self, "options", {name: own for name, own in options.items() if own != PLAIN})
+
+    def split(self, block: Block) -> Split:
+        return split_of(block, self.options_of(block.name).split)
 
     def options_of(self, block: str) -> BlockOptions:
         return self.options.get(block, PLAIN)
@@ -95,24 +106,27 @@ class Layout:
 
     @cached_property
     def params(self) -> dict[str, tuple[Block, Param]]:
-        return {param.name: (block, param) for block in self.shape.blocks for param in block.params}
+        return {param.name: (block, param) for block in self.shape.blocks for param in self.split(block).params(block)}
 
     def group(self, block: Block, rank: int) -> range:
         return next(group for group in self.groups[block.name] if rank in group)
 
     def units(self, block: Block, rank: int) -> range:
         group = self.group(block, rank)
-        return split_of(block).units(block, len(group))[rank - group.start]
+        return self.split(block).units(block, len(group))[rank - group.start]
 
     def held(self, name: str, rank: int) -> tuple[range, ...]:
         block = next((user for user in self._users(name) if rank in self.ranks(user)), None)
-        return self.params[name][1].spans(self.units(block, rank), block.units) if block else ()
+        if not block:
+            return ()
+        group = self.group(block, rank)
+        return self.split(block).spans(block, self.params[name][1], len(group), rank - group.start)
 
     def holdings(self, name: str) -> Holdings:
         found: list[tuple[range, ...]] = [()] * self.world_size
         for block in self._users(name):
             ranks = self.ranks(block)
-            found[ranks.start : ranks.stop] = split_of(block).holdings(
+            found[ranks.start : ranks.stop] = self.split(block).holdings(
                 block, self.params[name][1], self.groups[block.name]
             )
         return found
@@ -135,10 +149,12 @@ class Layout:
     def _alike(self) -> Counter[str]:
         """The first of each set of parameters that are cut in the same way, with the size of that set."""
         first: dict[object, str] = {}
-        return Counter(
-            first.setdefault((replace(p, name=""), b.kind, b.units, self.groups[b.name], self.zero_of(name)), name)
-            for name, (b, p) in self.params.items()
-        )
+
+        def cut(block: Block, param: Param) -> object:
+            way = self.groups[block.name], self.split(block), self.zero_of(param.name)
+            return replace(param, name=""), block.kind, block.units, way
+
+        return Counter(first.setdefault(cut(*entry), name) for name, entry in self.params.items())
 
     def fewest_copies(self, ranks: Sequence[int] | None = None) -> int:
         """Of any piece of the weights and the optimizer's state, among `ranks`, or among all."""
@@ -192,12 +208,17 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     if tied and (named := chosen.get("embed") or chosen.get("head")):
         chosen = {"embed": named, "head": named} | chosen
 
-    whole = plan.default.model_copy(update={"tp": 1, "groups": None})
-    entries = {b.name: chosen.get(b.name, plan.default if b.units > 1 else whole) for b in shape.blocks}
+    usual = plan.default._split
+    if usual != "tp" and not any(usual in block.splits for block in shape.blocks):
+        raise InputError(f"{origin}: default has {split_key(usual)}, but no block can take it. {SPLIT_NEEDS[usual]}")
+    whole = BlockPlan._of(1, plan._options_of(plan.default)._replace(split="tp"))
+    entries = {
+        b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
+    }
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
     for name, entry in entries.items():
-        key = stages[name], entry.tp, None if entry.groups is None else tuple(map(tuple, entry.groups))
+        key = stages[name], entry._degree, None if entry._groups is None else tuple(map(tuple, entry._groups))
         if key not in made:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
@@ -213,10 +234,18 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             raise InputError(
                 f"{origin}: {block.name} has a group of {largest} ranks, but it cannot be cut. {shape.tier_words}"
             )
-        if largest > block.units:
+        if (split := options[block.name].split) not in block.splits:
             raise InputError(
-                f"{origin}: {block.name} has a group of {largest} ranks, but the block has {block.units} "
-                f"{UNIT_NAMES[block.kind]}. Use at most {block.units} ranks a group."
+                f"{origin}: {block.name} has {split_key(split)}, which it cannot take. {SPLIT_NEEDS[split]} Give the "
+                "block an entry of its own after that pattern, or use default, which leaves such blocks whole."
+            )
+        if split == "ep" and not entries[block.name].exchange:
+            options[block.name] = options[block.name]._replace(split=usual_exchange(block, largest))
+        most, units = split_of(block, options[block.name].split).limit(block)
+        if largest > most:
+            raise InputError(
+                f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "
+                f"Use at most {most} ranks a group."
             )
     return Layout(shape, groups, options, plan._step_options, tuple(plan.shares) if plan.shares else None)
 
@@ -225,11 +254,8 @@ def as_plan(layout: Layout) -> Plan:
     """The plan that resolves to `layout`. It names every block."""
     blocks = {}
     for name, groups in layout.groups.items():
-        options = chosen_options(layout.options_of(name))
-        if len(set(map(len, groups))) == 1:
-            blocks[name] = BlockPlan(tp=len(groups[0]), **options)
-        else:
-            blocks[name] = BlockPlan(groups=[list(group) for group in groups], **options)
+        cut = len(groups[0]) if len(set(map(len, groups))) == 1 else [list(group) for group in groups]
+        blocks[name] = BlockPlan._of(cut, layout.options_of(name))
     stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
     return Plan(
         world_size=layout.world_size,
@@ -258,10 +284,10 @@ def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
 
 
 def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
-    if entry.groups is not None:  # One entry may serve several stages.
-        entry = BlockPlan(groups=[group for group in entry.groups if any(r in ranks for r in group)] or entry.groups)
+    if (listed := entry._groups) is not None:  # One entry may serve several stages.
+        entry = BlockPlan(groups=[group for group in listed if any(r in ranks for r in group)] or listed)
     if fault := entry._fault(ranks, f"the {counted(len(ranks), 'rank')} of its stage"):
         raise InputError(f"{origin} {fault}")
     if entry.groups is not None:
         return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
-    return partition(ranks, len(ranks) // (entry.tp or 1))
+    return partition(ranks, len(ranks) // (entry._degree or 1))

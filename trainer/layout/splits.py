@@ -3,15 +3,17 @@
 A split has no state and imports no torch. It puts together the operations that parallel/block.py offers it.
 """
 
+import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from trainer.layout.ranges import Groups, Holdings, partition
-from trainer.layout.shape import Block, ModelShape, Param
-from trainer.plan import BlockOptions, Recompute
+from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param, Segment
+from trainer.plan import BlockOptions, Recompute, SplitName
 
-Op = Literal["all_gather", "reduce_scatter", "all_reduce", "send_recv"]
+Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 Phase = Literal["forward", "backward"]
 OVERLAP_ROWS = 64
 
@@ -20,27 +22,56 @@ class Exchange(NamedTuple):
     """One collective inside a group, and the matmuls that run beside it, in forwards of the shard's projections."""
 
     op: Op
-    elements: int  # Of the whole tensor: after a gather, before a scatter.
+    # Of the whole tensor: after a gather, before a scatter. Of an all-to-all, the most that a member sends or gets, its
+    # own part included. Where that depends on the routing, it is what an even one gives.
+    elements: int
     beside_inputs: float = 0.0
     beside_output: float = 0.0
+    read: bool = False  # Whether the host waits for its result.
 
 
 class ShardSize(NamedTuple):
+    """A token is one of the group's. If a rank multiplies only some of those, each counts in part."""
+
     weights: float  # Its matrices' elements.
     used: float  # Those that a token is multiplied by: with experts, not all.
     inputs: float  # The widths of a token's products: from the input projections,
     output: float  # and into the output projection.
     scores: float  # Attention's multiplications for a token.
-    experts: int  # For a token. 0 if the block has none.
+    experts: float  # The rows that a token has in the experts' buffers. 0 if the block has none.
 
 
 class Split(ABC):
+    local = False  # Whether the stock module runs on a rank's own tokens, and exchanges them inside.
+
+    def total(self, block: Block) -> int:
+        """Its units: heads, channels, experts or rows."""
+        return block.units
+
+    def limit(self, block: Block) -> tuple[int, str]:
+        """The most ranks of a group, and what the block has so many of."""
+        return block.units, UNIT_NAMES[block.kind]
+
     def units(self, block: Block, group_size: int) -> tuple[range, ...]:
-        """The heads, channels or rows of each member of a group."""
+        """Those of each member of a group."""
         return _cut_width(block.units, group_size, not block.mixes_sequence)
 
+    def widths(self, block: Block, group_size: int) -> tuple[range, ...]:
+        """The heads, channels or rows that each member holds of all but the routed experts."""
+        whole = (range(block.units),) * group_size
+        return whole if self.local else _cut_width(block.units, group_size, not block.mixes_sequence)
+
+    def params(self, block: Block) -> tuple[Param, ...]:
+        """Each with the dimension along which this cuts it."""
+        return block.params
+
+    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+        """`param` is one of params()."""
+        return param.spans(self.widths(block, group_size)[member], block.units)
+
     def holdings(self, block: Block, param: Param, groups: Groups) -> Holdings:
-        return [param.spans(units, block.units) for group in groups for units in self.units(block, len(group))]
+        by_size = {n: [self.spans(block, param, n, member) for member in range(n)] for n in set(map(len, groups))}
+        return [spans for group in groups for spans in by_size[len(group)]]
 
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
         """Takes a rank's own tokens through a layer's block, with the operations of a parallel.block.ShardCall."""
@@ -75,8 +106,9 @@ class TensorParallel(Split):
         light, keeping_inputs = recomputation(block, options) == "light", shard.keeping_inputs
         if not shard.has_projections:
             # Selective checkpointing cannot keep the matmuls of a compiled graph.
-            compute = partial(shard.gather_and_compute, fused=not light)
-            if not options.recompute:
+            inside = light and shard.has_experts  # They drop their activation themselves.
+            compute = partial(shard.gather_and_compute, fused=inside or not light)
+            if inside or not options.recompute:
                 return shard.route.scatter(compute(own_NH))
             return shard.route.scatter((shard.keeping_matmuls if light else keeping_inputs)(compute, own_NH))
         enter, inner, leave = partial(shard.gather_and_project, regather=light), shard.inner, shard.project_and_scatter
@@ -103,6 +135,8 @@ class TensorParallel(Split):
         first, last = Exchange("all_gather", leaving, 0, 2 * own), scatter(projected + own, 0)
         if not block.params[0].trainable:  # No weight's gradient fills the waits.
             first, last = first._replace(beside_output=own), scatter(own, 0)
+        if recomputation(block, options) == "light" and block.experts:
+            return [first, last]
         if options.recompute == "light" and projected:  # Only the input projections' weight gradients need the tokens.
             return [first, *norms, gather(projected - own, 0), last]
         return [first, gather(), *norms, *norms, last] if options.recompute else [first, *norms, last]
@@ -110,19 +144,115 @@ class TensorParallel(Split):
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int
     ) -> tuple[float, float]:
-        gathered, own = hidden * tokens, hidden * tokens / group_size
+        own = hidden * tokens / group_size
+        gathered = own if self.local else hidden * tokens
         inputs, output = 2 * tokens * size.inputs, 2 * tokens * size.output
-        copies = size.experts * gathered  # Of each token, on the way to its experts and back.
-        saved = 2 * own + 2 * gathered + inputs + output + 6 * copies
-        least = 4 * own if size.experts else 2 * own  # The residual stream and, before experts, the norm's output.
-        light = least + inputs + 2 * copies
+        saved, least = 2 * own + 2 * gathered + inputs + output, 2 * own  # That is the residual stream.
+        light = least + inputs
         if block.mixes_sequence:
-            light, peak = light + output, saved + inputs + output + 2 * gathered + 2 * own
-        elif size.experts:  # Autograd makes their gradient in bf16, and then in fp32.
-            peak = max(saved + inputs, 4 * size.weights + 2 * own) + 3 * copies
+            spread = output if self.local else 0  # The kernel keeps its output, and the projection what comes back.
+            saved, light = saved + spread, light + output + spread
+            peak = saved + inputs + output + 2 * gathered + 2 * own + (inputs if self.local else 0)
+        elif size.experts:
+            # The norm's output is kept, and the rows that have arrived. Each token is copied for its experts.
+            least, copies = 4 * own, 2 * size.experts * tokens * (block.expert_width if block.experts else hidden)
+            saved += 2 * tokens * self._arriving(block, group_size) * block.expert_width if self.local else 0
+            light = saved - output
+            if not block.experts:  # transformers keeps those copies.
+                saved, light = saved + 3 * copies, least + inputs + copies
+            # The weights' gradient is made in bf16, and then added.
+            peak = saved + max(inputs, 4 * size.weights / 3) + copies + 4 * gathered
         else:
             peak = saved + inputs + 4 * own - (2 * gathered if options.recompute == "light" else 0)
         return {False: saved, "light": light, True: least}[recomputation(block, options)], peak
+
+    @staticmethod
+    def _arriving(block: Block, group_size: int) -> float:
+        """The share of a group's tokens that take any expert of its fullest member, if the routing is even."""
+        others = block.experts - -(-block.experts // group_size)
+        return 1 - math.comb(others, block.top_k) / max(math.comb(block.experts, block.top_k), 1)
+
+
+class ExpertParallel(TensorParallel):
+    """Each member holds whole experts, and channels of a shared expert. It exchanges as tensor parallelism does."""
+
+    def total(self, block: Block) -> int:
+        return block.experts
+
+    def limit(self, block: Block) -> tuple[int, str]:
+        experts = block.experts, "experts"
+        return experts if self.local else min(experts, super().limit(block), key=lambda limit: limit[0])
+
+    def units(self, block: Block, group_size: int) -> tuple[range, ...]:
+        return _cut_width(block.experts, group_size, False)
+
+    def params(self, block: Block) -> tuple[Param, ...]:
+        by_expert = (Segment(block.experts, 1),)
+        return tuple(replace(p, dim=0, segments=by_expert) if block.is_routed(p) else p for p in block.params)
+
+    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+        if block.is_routed(param):
+            return (self.units(block, group_size)[member],)
+        return super().spans(block, param, group_size, member)
+
+
+class ExpertAllToAll(ExpertParallel):
+    """Each member routes its own tokens, and sends each of them once to every member that has any of its experts.
+
+    A shared expert is whole, and takes a rank's own tokens.
+    """
+
+    local = True
+
+    def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
+        if shard.route.span and recomputation(block, options) is True:
+            # A recomputation that stopped early would leave out the last exchange in some families alone.
+            return shard.keeping_inputs(partial(shard.gather_and_compute, fused=True), own_NH, early_stop=False)
+        return super().run(block, options, shard, own_NH)
+
+    def _exchanges(
+        self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
+    ) -> list[Exchange]:
+        size = len(counts)
+        rows = round(size * max(counts) * self._arriving(block, size))
+        tokens, routing = (Exchange("all_to_all", rows * width) for width in (block.expert_width, 2 * block.top_k))
+        if phase == "forward":
+            return [Exchange("all_gather", 2 * size * size, read=True), tokens, routing, tokens]
+        again = [tokens, routing, tokens] if recomputation(block, options) is True else []
+        return [*again, tokens, tokens, routing]
+
+
+class ContextParallel(TensorParallel):
+    """DeepSpeed Ulysses: each member holds the whole attention, and projects its own tokens.
+
+    Before the kernel, an all-to-all trades its tokens of all heads for all tokens of its heads. Another trades back.
+    """
+
+    local = True
+
+    def kv_heads(self, block: Block, group_size: int) -> list[range]:
+        """Those that each member's heads read. Neighbours may share one."""
+        assert block.kernel
+        return [Segment(block.kernel.kv_heads, 1).slots_of(own, block.units) for own in self.units(block, group_size)]
+
+    def columns(self, block: Block, group_size: int) -> tuple[list[int], list[int]]:
+        """For each member, the width of a token on the way to its kernel, and on the way back."""
+        assert block.kernel
+        (_, key, value), heads = block.kernel, list(map(len, self.units(block, group_size)))
+        shared = map(len, self.kv_heads(block, group_size))
+        return [n * key + kv * (key + value) for n, kv in zip(heads, shared, strict=True)], [n * value for n in heads]
+
+    def _exchanges(
+        self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
+    ) -> list[Exchange]:
+        there, back = (
+            Exchange("all_to_all", max(max(counts) * sum(widths), sum(counts) * max(widths)))
+            for widths in self.columns(block, len(counts))
+        )
+        if phase == "forward":
+            return [there, back]
+        kept = not options.recompute or (recomputation(block, options) == "light" and block.projected)
+        return [back, there] if kept else [there, back, back, there]
 
 
 class VocabularyParallel(Split):
@@ -151,15 +281,27 @@ class VocabularyParallel(Split):
 
 
 GATHER_AND_SCATTER: tuple[Op, Op] = "all_gather", "reduce_scatter"
-TENSOR_PARALLEL, VOCABULARY_PARALLEL = TensorParallel(), VocabularyParallel()
+VOCABULARY_PARALLEL, CONTEXT_PARALLEL = VocabularyParallel(), ContextParallel()
+SPLITS: dict[SplitName, Split] = {
+    "tp": TensorParallel(),
+    "ep": ExpertParallel(),
+    "ep_all_to_all": ExpertAllToAll(),
+    "cp": CONTEXT_PARALLEL,
+}
 
 
 def recomputation(block: Block, options: BlockOptions) -> Recompute:
     return options.recompute if block.keeps_matmuls else bool(options.recompute)
 
 
-def split_of(block: Block) -> Split:
-    return VOCABULARY_PARALLEL if block.layer is None else TENSOR_PARALLEL
+def split_of(block: Block, name: SplitName = "tp") -> Split:
+    return VOCABULARY_PARALLEL if block.layer is None else SPLITS[name]
+
+
+def usual_exchange(block: Block, group_size: int) -> SplitName:
+    """For an entry that leaves it open. A gather never makes the host wait, but its traffic and its buffers on a GPU
+    grow with the group, and an all-to-all's do not."""
+    return "ep" if group_size <= min(2, block.top_k, block.units) else "ep_all_to_all"
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
 from trainer.families import is_built_in
-from trainer.layout.shape import Block, Param, Segment
+from trainer.layout.shape import Block, Kernel, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.lora import Adapted
 from trainer.models.parts import part_at, text_config
@@ -135,6 +135,9 @@ class LayerReader:
         for weight in map(module.get_parameter, table.per_head):
             params.append(self._claims.take(weight, 0, Segment(heads, len(weight) // heads)))
         block = replace(block, units=heads, params=tuple(params), spanning_norms=len(table.spanning_norms))
+        if self._built_in:
+            kv_heads = heads // getattr(module, "num_key_value_groups", 1)
+            block = replace(block, kernel=Kernel(kv_heads, getattr(module, "qk_head_dim", size), size))
         if self._lent and module.layer_type in self._lent:
             width = 2 * size * heads // module.num_key_value_groups
             return replace(block, more_in=width * self._borrows(module), more_out=width * module.store_full_length_kv)
@@ -183,6 +186,7 @@ class LayerReader:
             params=(*params, *self._claims.whole([module.get_submodule(table.router)])),
             table=replace(table, once=(*table.once, *once)),
             top_k=self._top_k(),
+            experts=params[0].shape[0] if self._built_in else 0,
             keeps_matmuls=f"{table.output}_bias" not in once,  # transformers adds those biases in place.
             more_out=0 if table.module else _outputs(module, table.output),
         )

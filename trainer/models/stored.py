@@ -38,18 +38,28 @@ class StoredTensor:
     parts: tuple[Part, ...]
 
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
-        """As Tensor.narrow, along the cut dimension. The files are unmapped again when it returns."""
-        wanted = torch.empty(self.param.shape_of(range(length)), dtype=torch.float32)
-        needed = [part for part in self.parts if part.span.start < start + length and start < part.span.stop]
-        for file, parts in groupby(needed, lambda part: part.file):
+        """As Tensor.narrow. The files are unmapped again when it returns."""
+        box = [range(start, start + length) if at == dim else range(n) for at, n in enumerate(self.param.shape)]
+        wanted = torch.empty(list(map(len, box)), dtype=torch.float32)
+        needed = [(part, found) for part in self.parts if (found := self._overlap(part, box))]
+        for file, parts in groupby(needed, lambda entry: entry[0].file):
             with safe_open(file, "pt") as tensors:
-                for part in parts:
-                    first, stop = max(start, part.span.start), min(start + length, part.span.stop)
-                    place = wanted.narrow(dim, first - start, stop - first)
-                    before = (slice(None),) * (dim - (part.expert is not None))
-                    values = tensors.get_slice(part.key)[*before, first - part.span.start : stop - part.span.start]
-                    (place if part.expert is None else place[part.expert]).copy_(values)
+                for part, (there, here) in parts:
+                    wanted[here].copy_(tensors.get_slice(part.key)[there if part.expert is None else there[1:]])
         return wanted
+
+    def _overlap(self, part: Part, box: list[range]) -> tuple[tuple[slice, ...], ...] | None:
+        """Where the elements that a part and a box both have lie in each of them."""
+        stored = [part.span if at == self.param.dim else range(n) for at, n in enumerate(self.param.shape)]
+        if part.expert is not None:
+            stored[0] = range(part.expert, part.expert + 1)
+        both = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(stored, box, strict=True)]
+        if not all(both):
+            return None
+        return tuple(
+            tuple(slice(span.start - own.start, span.stop - own.start) for span, own in zip(both, whole, strict=True))
+            for whole in (stored, box)
+        )
 
     def read(self) -> Tensor:
         """All of one that is stored in one piece, and may have no dimension."""

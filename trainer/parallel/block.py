@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
+from trainer.errors import InputError
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
-from trainer.layout.splits import split_of
+from trainer.layout.splits import SPLITS, recomputation
 from trainer.models.lora import Adapted
 from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
-from trainer.parallel.experts import Balance, fit_experts
+from trainer.parallel.context import ContextKernel
+from trainer.parallel.dispatch import Dispatch
+from trainer.parallel.experts import Balance, can_group, fit_experts
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
+from trainer.parallel.grouped import GroupedExperts
 from trainer.parallel.heads import keep_heads, keep_states, span_norm
 from trainer.parallel.low_rank import draw_kept
 from trainer.parallel.projections import (
@@ -52,6 +56,16 @@ class Pass:
 
 
 @dataclass
+class _Visit:
+    """One call of a block, for the exchanges inside its module. A recomputation gets the same one."""
+
+    route: Route  # The group's.
+    seq_len: int
+    light: bool
+    dispatch: Dispatch | None = None
+
+
+@dataclass
 class ShardCall:
     """The operations of which a split makes one call of a block."""
 
@@ -61,6 +75,7 @@ class ShardCall:
     inputs: list[Projection]
     output: Projection | None
     widening: int  # Of the output over the input.
+    has_experts: bool  # Whether they are ours to run.
     entered: bool = False  # A second entry or exit is a recomputation's.
     left: bool = False
     keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
@@ -89,8 +104,14 @@ class ShardCall:
 class ShardedBlock:
     """Calls a stock module whose weights are cut. What is not linear in the shards is moved outside the exchange."""
 
-    def __init__(self, block: Block, layer: nn.Module, current: Callable[[], Pass], fused: bool) -> None:
+    def __init__(
+        self, block: Block, layer: nn.Module, layout: Layout, rank: int, current: Callable[[], Pass], fused: bool
+    ) -> None:
         self._block, self._current, self._fused = block, current, fused
+        group = layout.group(block, rank)
+        self._size, self._member = len(group), rank - group.start
+        self._split = layout.split(block) if group[1:] else SPLITS["tp"]
+        self.widths = self._split.widths(block, self._size)[self._member]
         table: Any = block.table
         self._table = table
         self._module = module = part_at(layer, self._table.module)
@@ -104,9 +125,13 @@ class ShardedBlock:
         self._jitter = 0.0
         self._inputs: dict[Handover, Projection] = {}
         self._output: Projection | None = None
+        self._experts: GroupedExperts | None = None
+        self._holder_E: Tensor
+        self._kernel: ContextKernel | None = None
+        self._visit: _Visit | None = None
 
-    def adapt(self, units: range, device: torch.device, dtype: torch.dtype) -> None:
-        block, module, table = self._block, self._module, self._table
+    def adapt(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
+        block, module, table, units = self._block, self._module, self._table, self.widths
         for path, adapted in module.named_modules():
             if isinstance(adapted, Adapted):
                 adapted.draw_kept = partial(draw_kept, adapted, partial(self._dropout_seed, path))
@@ -131,8 +156,10 @@ class ShardedBlock:
             self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
             setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
         if isinstance(table, Experts):
-            fit_experts(module, block, table, dtype, self._fused)
-            for path, _, name in (path.rpartition(".") for path in table.once) if units.start else ():
+            self._take_experts(weight_grads, device, dtype)
+            # Under ep, an expert's bias is added where the expert is.
+            once = set(table.once) - (set() if self._split is SPLITS["tp"] else {f"{table.output}_bias"})
+            for path, _, name in (path.rpartition(".") for path in once) if units.start else ():
                 owner = module.get_submodule(path)
                 vars(owner)[name] = torch.zeros_like(getattr(owner, name))  # It hides the parameter.
             if table.jitter:  # Each rank would draw other noise, and route a token to other experts.
@@ -142,6 +169,8 @@ class ShardedBlock:
             module.store_full_length_kv = False
         if isinstance(table, Recurrent):
             keep_states(module, table, len(units))
+        if isinstance(table, Attention) and self._split.local:
+            self._kernel = ContextKernel(module, block, self._size, self._member, device)
         if isinstance(table, Attention) and len(units) < block.units:
             keep_heads(module, table, units, device)
             for path in table.spanning_norms:
@@ -149,10 +178,34 @@ class ShardedBlock:
                 width = segment.slots * segment.size
                 span_norm(module.get_submodule(path), width, units, block.units, segment.size, self._total)
 
+    def _take_experts(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
+        block, whole = self._block, self._split is SPLITS["tp"]
+        experts = self._module.get_submodule(self._table.output.rpartition(".")[0])
+        if not (block.experts and can_group(experts)):
+            if not whole:
+                raise InputError(
+                    f"{block.name} has ep, but its experts have a forward or a kernel of their own. Use tp."
+                )
+            return fit_experts(experts, block, dtype, self._fused)
+        shares = [range(block.experts)] * self._size if whole else self._split.units(block, self._size)
+        self._experts = GroupedExperts(experts, shares[self._member], weight_grads, self._fused)
+        if self._split.local:
+            self._holder_E = torch.tensor([member for member, own in enumerate(shares) for _ in own], device=device)
+        experts.forward = self._run_experts
+
+    def _run_experts(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        visit = self._visit
+        assert self._experts and visit
+        if not self._split.local:
+            return self._experts(tokens, chosen, weights, visit.light)
+        visit.dispatch = visit.dispatch or Dispatch(visit.route, self._holder_E, chosen)
+        return visit.dispatch.run(self._experts, tokens, weights, visit.light)
+
     def _dropout_seed(self, path: str) -> int:
         """The input projections of a group all read the same tokens. Each output projection has inputs of its own."""
         route = (now := self._current()).routes[self._block.name]
-        drawer = route.comm.rank if path == getattr(self._table, "output", None) else route.group.start
+        own = self._split.local or path == getattr(self._table, "output", None)
+        drawer = route.comm.rank if own else route.group.start
         return derive_seed(now.seed, self._block.name, path, drawer)
 
     def take_projections(self, weight_grads: WeightGradients) -> None:
@@ -201,16 +254,18 @@ class ShardedBlock:
         if now.balance and now.counted_N is not None and isinstance(self._table, Experts):
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
-        stock = partial(self._run_stock, now.seq_len, args, kwargs)
+        options = self._options()
+        visit = _Visit(route, now.seq_len, recomputation(self._block, options) == "light")
         call = ShardCall(
-            route,
+            route.alone() if self._split.local and route.span else route,
             self._norm,
-            stock,
+            partial(self._run_stock, visit, args, kwargs),
             list(self._inputs.values()),
             self._output,
             self._block.more_out - self._block.more_in,
+            bool(self._experts),
         )
-        own_NH = self._leave(split_of(self._block).run(self._block, self._options(), call, self._enter(own_NH)))
+        own_NH = self._leave(self._split.run(self._block, options, call, self._enter(own_NH)))
         if self._bias is not None:
             own_NH = own_NH + self._bias.to(route.dtype)
         if self._dropout and training:
@@ -226,14 +281,20 @@ class ShardedBlock:
         return own_NH
 
     def _run_stock(
-        self, seq_len: int, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
+        self, visit: _Visit, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
     ) -> Tensor:
-        batch = (-1, seq_len) if self._block.mixes_sequence else (1, -1)
+        batch = (-1, visit.seq_len) if self._block.mixes_sequence and not self._kernel else (1, -1)
+        self._visit = visit
+        if self._kernel:
+            kwargs = self._kernel.begin(visit.route, visit.seq_len, kwargs)
         for handover, product in zip(self._inputs, products, strict=True):
             handover.product = product.unflatten(0, batch)
         try:
             output = (self._stock if fused else self._unfused)(tokens.unflatten(0, batch), *args, **kwargs)
         finally:
+            self._visit = None
             for handover in self._inputs:
                 handover.product = None
+        if self._kernel:
+            self._kernel.require_called()
         return output_of(output).flatten(0, -2)

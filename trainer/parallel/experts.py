@@ -11,15 +11,22 @@ from torch.nn.functional import pad
 
 from trainer.layout.shape import Block, Param
 from trainer.parallel.fusion import fuse
+from trainer.parallel.grouped import ALIGNMENT_BYTES
 from trainer.parallel.groups import ProcessGroups
-from trainer.tables import Experts
+from trainer.parallel.projections import is_stock
 
-ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
+TORCH_KERNELS = None, "auto", "eager", "batched_mm", "grouped_mm"  # Any other is the user's choice.
 
 
-def fit_experts(module: Any, block: Block, table: Experts, dtype: torch.dtype, fused: bool) -> None:
-    path = table.output.rpartition(".")[0]
-    experts, down = module.get_submodule(path), block.params[0]
+def can_group(experts: Any) -> bool:
+    """Whether GroupedExperts computes what a built-in family's module would."""
+    stock = is_stock(experts) and type(experts).__module__.startswith("transformers.")
+    return stock and experts.config._experts_implementation in TORCH_KERNELS
+
+
+def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:
+    """For a module that runs its own forward, on channels of every expert."""
+    down = block.params[0]
     if down.shape[3 - down.dim] * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
         experts.config._experts_implementation = "eager"

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from trainer.layout.shape import Block
 from trainer.parallel.block import ShardedBlock
+from trainer.parallel.gradients import WeightGradients
 from trainer.tables import Attention, Experts
 
 
@@ -25,13 +26,13 @@ class SharingAttention(ShardedBlock):
     They travel with each token, to its owner and on to the borrower's group. So the two may have any groups.
     """
 
-    def adapt(self, units: range, device: torch.device, dtype: torch.dtype) -> None:
-        readers = self._module.num_key_value_groups
+    def adapt(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
+        units, readers = self.widths, self._module.num_key_value_groups
         self._all, self._held = self._block.units // readers, range(units.start // readers, -(-units.stop // readers))
         self._copied = bool(units.start % readers)  # A KV head that several ranks hold is lent by the first.
         self._stock = self._unfused = self._attend
         self._attention = self._module.forward
-        super().adapt(units, device, dtype)
+        super().adapt(weight_grads, device, dtype)
 
     def _enter(self, own_NH: Tensor) -> Tensor:
         if not self._block.more_in:
@@ -68,12 +69,12 @@ class ExpertsBesideMlp(ShardedBlock):
     So the stream is gathered once, and the two sums are scattered side by side. The result stands for the MLP's.
     """
 
-    def adapt(self, units: range, device: torch.device, dtype: torch.dtype) -> None:
+    def adapt(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
         layer = self._module
         self.entry, self._mlp, self._before_mlp = layer.mlp, layer.mlp.forward, layer.pre_feedforward_layernorm.forward
         layer.enable_moe_block, layer.pre_feedforward_layernorm.forward = False, lambda hidden: hidden
         self._stock = self._unfused = self._both
-        super().adapt(units, device, dtype)
+        super().adapt(weight_grads, device, dtype)
 
     def _both(self, tokens: Tensor) -> Tensor:
         layer, tokens_TH = self._module, tokens[0]

@@ -21,16 +21,21 @@ class WeightGradients:
     def add(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         if not weight.requires_grad:
             return
+        grad, first = self.target(weight)
+        if left.dtype == torch.float32:
+            grad.addmm_(left, right, beta=int(not first))
+        elif left.is_cuda:  # cuBLAS adds its fp32 accumulators to the gradient, with no rounding to bf16 between.
+            torch.addmm(grad, left, right, torch.float32, beta=int(not first), out=grad)
+        else:
+            (grad.copy_ if first else grad.add_)(left @ right)
+
+    def target(self, weight: Tensor) -> tuple[Tensor, bool]:
+        """The weight's gradient, and whether the caller must overwrite it."""
         first = weight in self.unwritten
         self.unwritten.discard(weight)
         if weight.grad is None:  # Under ZeRO.
-            weight.grad, first = left.new_empty(weight.shape, dtype=torch.float32), True
-        if left.dtype == torch.float32:
-            weight.grad.addmm_(left, right, beta=int(not first))
-        elif left.is_cuda:  # cuBLAS adds its fp32 accumulators to the gradient, with no rounding to bf16 between.
-            torch.addmm(weight.grad, left, right, torch.float32, beta=int(not first), out=weight.grad)
-        else:
-            (weight.grad.copy_ if first else weight.grad.add_)(left @ right)
+            weight.grad, first = weight.new_empty(weight.shape, dtype=torch.float32), True
+        return weight.grad, first
 
 
 @dataclass

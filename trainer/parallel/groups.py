@@ -137,6 +137,22 @@ class ProcessGroups:
 
         return finish
 
+    def start_all_to_all(
+        self, rows: Tensor, ranks: Sequence[int], sends: list[int], receives: list[int], spare: int = 0
+    ) -> Pending:
+        """Deals out the first rows to the members in order, and joins theirs. `spare` rows of zeros follow those."""
+        sent, arrived = rows[: sum(sends)].contiguous(), rows.new_empty(sum(receives) + spare, *rows.shape[1:])
+        filled, rest = arrived.split([sum(receives), spare])
+        rest.zero_()
+        group = self.token_groups[tuple(ranks)]
+        works = self.transport.launch(dist.all_to_all_single, filled, sent, receives, sends, group=group)
+
+        def finish() -> Tensor:
+            self._wait(works, "tp")
+            return arrived
+
+        return finish
+
     def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
         """Between two stages."""
         self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")

@@ -18,18 +18,33 @@ from trainer.tables import Attention, Recurrent
 UNEVEN_KV = "tp_autotune_uneven_kv"
 
 
+def _kv_heads(attention: Any, heads: range) -> list[int]:
+    return [head // getattr(attention, "num_key_value_groups", 1) for head in heads]
+
+
 def keep_heads(attention: Any, table: Attention, heads: range, device: torch.device) -> None:
     attention.config = copy.copy(attention.config)
-    kv_heads = [head // getattr(attention, "num_key_value_groups", 1) for head in heads]
     sizes = {
         table.heads: len(heads),
-        table.kv_heads: len(set(kv_heads)),
+        table.kv_heads: len(set(_kv_heads(attention, heads))),
         table.width: len(heads) * attrgetter(table.head_size)(attention),
     }
     for path, size in sizes.items():
         if path:
             owner, _, name = path.rpartition(".")
             setattr(attrgetter(owner)(attention) if owner else attention, name, size)
+    group_heads(attention, heads, device)
+
+
+def kernel_of(attention: Any) -> Callable[..., Any]:
+    eager = sys.modules[type(attention).forward.__module__].eager_attention_forward
+    kernel: Callable[..., Any] = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
+    return kernel
+
+
+def group_heads(attention: Any, heads: range, device: torch.device) -> None:
+    """Tells its kernel which of these heads read which KV head."""
+    kv_heads = _kv_heads(attention, heads)
     readers = set(Counter(kv_heads).values())
     if len(readers) == 1:
         attention.num_key_value_groups = readers.pop()
@@ -37,8 +52,7 @@ def keep_heads(attention: Any, table: Attention, heads: range, device: torch.dev
     # The shard's KV heads serve unequal numbers of heads, which no kernel takes: give each head its own copy.
     attention.num_key_value_groups = 1
     attention.kv_of_head = torch.tensor(kv_heads, device=device) - kv_heads[0]
-    eager = sys.modules[type(attention).forward.__module__].eager_attention_forward
-    attention.stock_kernel = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
+    attention.stock_kernel = kernel_of(attention)
     attention.stock_config, attention.config = attention.config, copy.copy(attention.config)
     attention.config._attn_implementation = UNEVEN_KV
 

@@ -151,8 +151,8 @@ class CutLayers(Layers):
         self._go_maskless()
         for block in self._blocks:
             layer = self._modules[block.layer]
-            sharded = block_class(block)(block, layer, lambda: self.now, fused)
-            sharded.adapt(layout.units(block, rank), self._device, dtype)
+            sharded = block_class(block)(block, layer, layout, rank, lambda: self.now, fused)
+            sharded.adapt(grads, self._device, dtype)
             if block.projected:
                 sharded.take_projections(grads)
             sharded.take_norms(layer, shape.built_in and shape.family not in POST_NORM and is_stock(layer))

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.layout.ranges import Holdings, local_offset
+from trainer.layout.ranges import Holdings, local_offset, pieces
 from trainer.layout.transfers import transfers
 from trainer.models.stored import StoredTensor
 from trainer.parallel.groups import Transport, exchange
@@ -29,6 +29,35 @@ def move(transport: Transport, source: Tensor, before: Holdings, target: Tensor,
                 landing.append((place, receives[-1][1]))
         elif transfer.source == rank:
             sends.append((transfer.target, outgoing[span]))
+    exchange(transport, sends, receives)
+    for place, values in landing:
+        place.copy_(values)
+
+
+@torch.no_grad()
+def move_across(
+    transport: Transport, source: Tensor, before: Holdings, target: Tensor, after: Holdings, dims: tuple[int, int]
+) -> None:
+    """The same, between layouts that may cut different dimensions. Then a rank needs a part of every old piece."""
+    (old, new), rank = dims, dist.get_rank()
+    if old == new:
+        return move(transport, source, before, target, after, old)
+    sends, receives, landing = [], [], []
+    for piece, holders in pieces(before):
+        for taker in range(len(after)) if rank in holders else [rank]:
+            giver = taker if taker in holders else holders[taker % len(holders)]
+            for span in after[taker] if rank in (giver, taker) else ():
+                if giver == rank:
+                    values = source.narrow(old, local_offset(before[rank], piece), len(piece))
+                    values = values.narrow(new, span.start, len(span)).to(target).contiguous()
+                if taker != rank:
+                    sends.append((taker, values))
+                    continue
+                place = target.narrow(new, local_offset(after[rank], span), len(span))
+                place = place.narrow(old, piece.start, len(piece))
+                if giver != rank:
+                    receives.append((giver, values := place.new_empty(place.shape)))
+                landing.append((place, values))
     exchange(transport, sends, receives)
     for place, values in landing:
         place.copy_(values)

@@ -22,8 +22,8 @@ MATMULS_AND_ATTENTION = [
 ]
 
 
-def keeping_inputs(function: Callable[..., Any], *inputs: Tensor) -> Any:
-    return checkpoint(function, *inputs, use_reentrant=False)
+def keeping_inputs(function: Callable[..., Any], *inputs: Tensor, early_stop: bool = True) -> Any:
+    return checkpoint(function, *inputs, use_reentrant=False, early_stop=early_stop)
 
 
 def keeping_matmuls(function: Callable[..., Any], *inputs: Tensor) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.layout.shards import Layout
 from trainer.layout.splits import own_rows_first
 from trainer.parallel.groups import Pending, ProcessGroups
 
@@ -31,6 +32,21 @@ class Route:
     def owned(self) -> int:
         return self.counts[self.comm.rank - self.group.start]
 
+    @property
+    def own(self) -> slice:
+        """This rank's rows among the group's."""
+        start = sum(self.counts[: self.comm.rank - self.group.start])
+        return slice(start, start + self.owned)
+
+    def alone(self) -> "Route":
+        """For a block whose module runs on this rank's own tokens, or on its row of zeros."""
+        rank, rows = self.comm.rank, max(self.owned, 1)
+        return Route(self.comm, range(rank, rank + 1), [rows], range(rows), self.dtype)
+
+    def all_to_all(self, sends: list[int], receives: list[int], *tensors: Tensor, spare: int = 0) -> tuple[Tensor, ...]:
+        """Each tensor has `spare` more rows than it sends, and each result as many more than it gets."""
+        return _AllToAll.apply(self, sends, receives, spare, *tensors)
+
     def sendable(self, own_NH: Tensor) -> Tensor:
         return (own_NH if self.owned else own_NH[:0]).to(self.dtype)
 
@@ -51,9 +67,8 @@ class Route:
         """The rows to work on while an exchange runs, and the rest."""
         if len(self.group) == 1 or not own_rows_first(self.owned):
             return None, [slice(None)]
-        start = sum(self.counts[: self.comm.rank - self.group.start])
-        around = slice(0, start), slice(start + self.owned, len(self.span))
-        return slice(start, start + self.owned), [rows for rows in around if rows.start < rows.stop]
+        around = slice(0, self.own.start), slice(self.own.stop, len(self.span))
+        return self.own, [rows for rows in around if rows.start < rows.stop]
 
     def start_gather(self, own_NH: Tensor) -> Pending:
         """Outside autograd."""
@@ -87,6 +102,30 @@ class Route:
     def total(self, partial: Tensor) -> Tensor:
         """The sum of the members' small tensors, on each of them. It is its own backward."""
         return _Total.apply(partial, self)
+
+
+def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device) -> None:
+    """NCCL connects two ranks at their first send, and an all-to-all is sends."""
+    blocks = (block for block in layout.blocks_of(comm.rank) if layout.split(block).local)
+    for group in sorted({tuple(layout.group(block, comm.rank)) for block in blocks}):
+        if len(ones := [1] * len(group)) > 1:
+            comm.start_all_to_all(torch.zeros(len(group), device=device), group, ones, ones)()
+
+
+class _AllToAll(torch.autograd.Function):
+    """Its backward is the same exchange, the other way."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, route: Route, sends: list[int], receives: list[int], spare: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.back = route, receives, sends, spare
+        started = [route.comm.start_all_to_all(each, route.group, sends, receives, spare) for each in tensors]
+        return tuple(finish() for finish in started)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *_AllToAll.apply(*ctx.back, *grads)
 
 
 class _Total(torch.autograd.Function):

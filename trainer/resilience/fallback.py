@@ -10,7 +10,7 @@ from trainer.layout.ranges import Groups, partition
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.layout.traffic import Link, link_elements
-from trainer.plan import Plan
+from trainer.plan import Plan, split_key
 
 Adviser = Callable[[int], Iterable[Plan]]  # The best plans for so many ranks, by a profile.
 WORTH_A_SWITCH = 0.8  # Of the planned traffic on the slow links.
@@ -108,7 +108,9 @@ def degrees_in_words(layout: Layout) -> str:
     by_kind: dict[str, dict[str, None]] = {}
     for block in layout.shape.blocks:
         sizes = [len(group) for group in layout.groups[block.name]]
-        by_kind.setdefault(block.kind, {})["+".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))] = None
+        key = split_key(layout.options_of(block.name).split)
+        degrees = "+".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))
+        by_kind.setdefault(block.kind, {})[degrees if key == "tp" else f"{key} {degrees}"] = None
     words = {kind: " or ".join(degrees) for kind, degrees in by_kind.items()}
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
     if len(layout.stages) > 1:

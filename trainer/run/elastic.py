@@ -13,7 +13,7 @@ from trainer.checkpoint.state import ParamState
 from trainer.layout.shards import Layout
 from trainer.models.weights import Weights
 from trainer.parallel.groups import Transport
-from trainer.parallel.move import move
+from trainer.parallel.move import move_across
 from trainer.step import Trainer
 
 ROOM = 0.8  # Of a GPU, for the old state and the new together.
@@ -71,8 +71,9 @@ class ElasticTrainer(Trainer):
         dist.broadcast_object_list(shared, next(rank for rank, old in enumerate(ranks) if old is not None))
 
         def read(name: str, slot: str, target: Tensor) -> None:
-            source, dim = mine[name].slots[slot] if mine else target, before.params[name][1].dim
-            move(self._comm.transport, source, before.owners_among(name, ranks), target, self._layout.owners(name), dim)
+            source, owners = mine[name].slots[slot] if mine else target, before.owners_among(name, ranks)
+            dims = before.params[name][1].dim, self._layout.params[name][1].dim
+            move_across(self._comm.transport, source, owners, target, self._layout.owners(name), dims)
 
         self._steps = shared[0]
         self._state.fill(shared[1], read)
