@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from trainer.layout.ranges import Groups
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import PLAIN, Layout, stage_ranks
-from trainer.plan import BlockOptions, StepOptions, chosen_options
+from trainer.plan import BlockOptions, SplitName, StepOptions, chosen_options, split_key
 from trainer.units import counted
 
 OPTION_WORDS: dict[tuple[str, Any], str] = {
@@ -29,12 +29,23 @@ def option_words(name: str, value: Any) -> str:
 
 
 class BlockStrategy(NamedTuple):
-    tp: int = 1  # The size of its largest group.
+    tp: int = 1  # The size of its largest group, under any split.
     options: BlockOptions = PLAIN
+
+    @classmethod
+    def of(cls, degree: int, split: SplitName = "tp") -> "BlockStrategy":
+        return cls(degree, BlockOptions(split=split))
+
+    @property
+    def way(self) -> "BlockStrategy":
+        """Its split and degree alone."""
+        return self.of(self.tp, self.options.split)
 
     @property
     def words(self) -> list[str]:
-        return [f"tp {self.tp}", *starmap(option_words, chosen_options(self.options).items())]
+        split, others = self.options.split, chosen_options(self.options._replace(split="tp"))
+        exchange = " by all-to-all" if split == "ep_all_to_all" else ""
+        return [f"{split_key(split)} {self.tp}{exchange}", *starmap(option_words, others.items())]
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,8 @@ class Strategy:
 
     @property
     def uniform(self) -> bool:
-        return len({block.tp for block in self.blocks.values()}) == 1
+        """Whether all blocks have one degree, which is tp's."""
+        return len({(block.tp, block.options.split) for block in self.blocks.values()}) == 1
 
     def having(self, option: str) -> dict[str, Any]:
         """The blocks in which an option is not at its default, each with its value."""
@@ -112,10 +124,10 @@ class Strategy:
 
     @property
     def words(self) -> str:
-        """On one line, as in: embed 2, attn 1, mlp 2 (3 layers) 1 (1 layer), head 2."""
+        """On one line, as in: embed 2, attn cp 2, mlp 2 (3 layers) 1 (1 layer), head 2."""
         words = []
         for kind, blocks in self.by_kind().items():
-            counts = Counter(block.tp for block in blocks.values())
+            counts = Counter(block.words[0].removeprefix("tp ") for block in blocks.values())
             degrees = (f"{tp} ({counted(n, 'layer')})" if len(counts) > 1 else str(tp) for tp, n in counts.items())
             words.append(" ".join([kind, *degrees]))
         if self.uniform:
@@ -137,9 +149,8 @@ class Strategy:
     @property
     def other_words(self) -> list[str]:
         """The options that have no place of their own in a plan's line or picture."""
-        counts = Counter(
-            (o, value) for o in BlockOptions._fields if o != "recompute" for value in self.having(o).values()
-        )
+        others = (option for option in BlockOptions._fields if option not in ("recompute", "split"))
+        counts = Counter((option, value) for option in others for value in self.having(option).values())
         step = chosen_options(self.step._replace(micro_batches=1, compile=None))
         by_block = [f"{option_words(*choice)} on {counted(n, 'block')}" for choice, n in sorted(counts.items())]
         return [*by_block, *starmap(option_words, step.items())]

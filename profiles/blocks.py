@@ -6,8 +6,9 @@ A probe is the model cut down to one layer of each kind, under a real layout, wi
 import gc
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
 
 import torch
@@ -28,9 +29,10 @@ from trainer.parallel.gradients import Gradients, sum_of_squares
 from trainer.parallel.groups import Pending, ProcessGroups
 from trainer.parallel.layers import unwatched
 from trainer.parallel.model import ShardedModel
+from trainer.parallel.move import take
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, default_precision, weight_bytes
-from trainer.plan import RECOMPUTATIONS, StepOptions
+from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
 from trainer.step import fused_adamw
 from trainer.workers.process import is_out_of_memory
 from trainer.workers.worker import Worker
@@ -38,6 +40,7 @@ from trainer.workers.worker import Worker
 MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.
 REPEATS, MOST_REPEATS = 3, 9
 TIMED_S = 1.0  # Passes beyond REPEATS are timed while they have taken less than this.
+PROBED: tuple[tuple[SplitName, ...], ...] = (), ("cp", "ep"), ("ep_all_to_all",)  # A probe's splits, besides tp.
 
 
 @dataclass(frozen=True)
@@ -47,52 +50,75 @@ class Probe:
 
 
 def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False) -> list[Probe]:
-    """Each degree at a few micro-batch sizes, and again where wide attention groups would cut the tokens otherwise."""
+    """Each split and degree at a few micro-batch sizes, and again where wide attention would cut tokens otherwise."""
     cut_down = shape.with_layers({blocks[0].layer for blocks in shape.classes.values()})
     sizes = [min(rows, sum(hosts) * max(1, MAX_RANK_TOKENS // seq_len))]
     while sizes[0] > 1:
         sizes.insert(0, -(-sizes[0] // 4))
 
-    def layout(degree: int, attention: int) -> Layout:
-        groups = {}
+    def layout(degree: int, attention: int, splits: Collection[SplitName]) -> Layout:
+        groups, options = {}, {}
         for block in cut_down.blocks:
             cap = attention if block.mixes_sequence else degree
-            groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts) if d <= cap))
-        return Layout(cut_down, groups, step=StepOptions(compile=fused))
+            able = [way for way in splits if way in block.splits and degree in block_degrees(block, hosts, way)]
+            split: SplitName = able[0] if able else "tp"
+            groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts, split) if d <= cap))
+            options[block.name] = BlockOptions(split=split)
+        return Layout(cut_down, groups, options, StepOptions(compile=fused))
 
     probes = []
-    for degree in world_degrees(hosts):
-        uniform, spanning = layout(degree, degree), layout(degree, sum(hosts))
-        probes.append(Probe(uniform, tuple(sizes)))
+    for degree, splits in product(world_degrees(hosts), PROBED):
+        uniform, spanning = layout(degree, degree, splits), layout(degree, sum(hosts), set(splits) - {"cp"})
+        if uniform.options or not splits:
+            probes.append(Probe(uniform, tuple(sizes)))
         other = [n for n in sizes if layout_cut(spanning, n, seq_len) != layout_cut(uniform, n, seq_len)]
-        if other:
+        if other and (spanning.options or not splits):
             probes.append(Probe(spanning, tuple(other)))
     return probes
 
 
+def _repeated(rows: Tensor, count: int) -> Tensor:
+    """So many rows, made of these again and again."""
+    filled = rows.new_empty(count, *rows.shape[1:]) if len(rows) else rows.new_zeros(count, *rows.shape[1:])
+    for part in filled.split(len(rows)) if len(rows) else ():
+        part.copy_(rows[: len(part)])
+    return filled
+
+
 class MutedGroups(ProcessGroups):
-    """Makes results of the right size, and sends nothing."""
+    """Sends nothing, and answers as if every member had this rank's tokens. So its experts get their real share."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
     def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
-        joined = mine.new_zeros(sum(counts), *mine.shape[1:])
-        joined[: len(mine)] = mine  # A loss's normaliser must not be below this rank's own, or exp overflows.
+        joined = _repeated(mine, sum(counts))
         return lambda: joined
 
     def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
-        received = partial.new_full((counts[ranks.index(self.rank)], *partial.shape[1:]), 1e-3)
-        sent = [partial]  # It stays in memory until the wait.
+        mine = partial.split(counts)[ranks.index(self.rank)]
+        received = mine.clone() if own else torch.zeros_like(mine)
+        return _arriving(received, partial)
 
-        def finish() -> Tensor:
-            sent.clear()
-            return received
-
-        return finish
+    def start_all_to_all(
+        self, rows: Tensor, ranks: Sequence[int], sends: list[int], receives: list[int], spare: int = 0
+    ) -> Pending:
+        arrived = _repeated(rows[: sum(sends)].split(sends)[ranks.index(self.rank)], sum(receives) + spare)
+        arrived[sum(receives) :] = 0
+        return _arriving(arrived, rows)
 
     def all_reduce(self, flat: Tensor, ranks: tuple[int, ...]) -> Pending:
         return lambda: flat
+
+
+def _arriving(received: Tensor, sent: Tensor) -> Pending:
+    held = [sent]  # It stays in memory until the wait.
+
+    def finish() -> Tensor:
+        held.clear()
+        return received
+
+    return finish
 
 
 def measure_probe(
@@ -120,17 +146,30 @@ def _samples(
     model = ShardedModel(skeleton, layout, comm, device, DTYPES[default_precision(device.type)])
     for master in model.zero.masters.values():
         master.detach().uniform_(-0.03, 0.03)
+    # How evenly the routers share out the tokens depends on their weights, and on all that comes before them.
+    for name, whole in source.start(0, device, layout.shape)[1] if layout.shape.routed else ():
+        take(whole, model.zero.masters[name], model.zero.owned[name], layout.params[name][1].dim)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), comm, model.weight_grads)
     model.zero.adopt_gradients()
     if source.lora:
         yield _time_one_tensor(device)
-    else:
+    elif not layout.options:
         yield OptimizerSample(elements=layout.elements(worker.rank), time_s=_time_optimizer(model, gradients))
 
+    model.zero.refresh_copies()
+    # No other rank adds its embeddings, so the tokens are those whose rows this one holds.
+    embed = layout.shape.blocks[0]
+    known = layout.units(embed, worker.rank) if embed.units > 1 else range(source.shape.vocabulary)
     for rows in probe.rows:
-        ids = torch.randint(source.shape.vocabulary, (rows, seq_len))
+        ids = torch.randint(known.start, known.stop, (rows, seq_len))
         for model.layout in map(layout.recomputing, RECOMPUTATIONS):
-            yield from _measure_pass(model, Batch(ids, ids, seq_len - 1), gradients.buffers, limit_bytes, hurry_at)
+            yield from _measure_pass(
+                model,
+                Batch(ids, torch.randint_like(ids, source.shape.vocabulary), seq_len - 1),
+                gradients.buffers,
+                limit_bytes,
+                hurry_at,
+            )
             worker.report()
 
 
@@ -172,7 +211,7 @@ def _measure_pass(
 ) -> Iterator[BlockSample]:
     layout, rank, scale = model.layout, model.comm.rank, 1 / batch.ids.numel()
     memory: dict[tuple[str, str], tuple[int, int]] = {}
-    plain, resident = not layout.options, [*model.params.values(), *model.zero.masters.values()]
+    plain, resident = not layout.having("recompute"), [*model.params.values(), *model.zero.masters.values()]
     if model.fused:  # The compiler's own buffers must not count.
         model.forward_backward(batch, scale, unwatched)
     with meter(model.device, [*resident, *grads], limit_bytes) as bytes_meter:  # This warms up, too.
@@ -193,11 +232,13 @@ def _measure_pass(
         forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
         before, (live, forward_peak) = live, memory[forward]
         recompute = layout.options_of(block.name).recompute
+        split = layout.options_of(block.name).split if group[1:] else "tp"
         if cut.span(group) and (recompute or plain):
             yield BlockSample(
                 block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
+                split=split,
                 degree=len(group),
-                units=len(layout.units(block, rank)),
+                units=len(layout.units(block, rank)) if group[1:] else block.units,
                 tokens=len(cut.span(group)),
                 recompute=recompute,
                 forward_s=None if recompute else median(laps[forward]),

@@ -8,6 +8,8 @@ from operator import attrgetter
 
 from trainer.layout.ranges import Groups, partition
 from trainer.layout.shape import Block
+from trainer.layout.splits import split_of
+from trainer.plan import SplitName
 
 Hosts = tuple[int, ...]  # The number of ranks on each, in the order of the ranks.
 
@@ -68,5 +70,7 @@ def world_degrees(hosts: Hosts) -> list[int]:
     return sorted(degree for degree in found if max(map(len, degree_groups(hosts, degree))) == degree)
 
 
-def block_degrees(block: Block, hosts: Hosts) -> list[int]:
-    return [degree for degree in world_degrees(hosts) if degree <= block.units]
+def block_degrees(block: Block, hosts: Hosts, split: SplitName = "tp") -> list[int]:
+    """Degree 1 counts as tp's."""
+    most, _ = split_of(block, split).limit(block)
+    return [degree for degree in world_degrees(hosts)[0 if split == "tp" else 1 :] if degree <= most]

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
-from trainer.plan import Count, Lora, Positive, Recompute, Seconds
+from trainer.plan import Count, Lora, Positive, Recompute, Seconds, SplitName
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
@@ -69,6 +69,7 @@ class BlockSample(Record):
     """One shard of one block, with its norm and residual, and with no communication."""
 
     block: str  # The first of its class of identical blocks.
+    split: SplitName = "tp"
     degree: Count
     units: Count
     tokens: Count  # The group's.

@@ -17,6 +17,7 @@ from profiles.speeds import measure_speeds
 from trainer.errors import RunError
 from trainer.models.source import ModelSource
 from trainer.parallel.world import default_precision
+from trainer.plan import split_key
 from trainer.units import format_bytes
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
@@ -103,15 +104,27 @@ def _scaled(sample: BlockSample | OptimizerSample, factor: float) -> BlockSample
 
 
 def _merge(samples: list[BlockSample]) -> list[BlockSample]:
-    """Where several ranks or probes measured one point: their mean time, and their most memory."""
+    """Where several ranks or probes measured one point: their mean time, and their most memory.
+
+    Under ep the ranks' loads differ by the routing, and the group waits for the busiest.
+    """
     points = defaultdict(list)
     for sample in samples:
-        points[sample.block, str(sample.recompute), sample.degree, sample.units, sample.tokens].append(sample)
+        points[sample.block, sample.split, str(sample.recompute), sample.degree, sample.units, sample.tokens].append(
+            sample
+        )
+
+    def time_s(same: list[BlockSample], phase: str) -> float | None:
+        if same[0].recompute:
+            return None
+        times_s: list[float] = [getattr(sample, phase) for sample in same]
+        return max(times_s) if split_key(same[0].split) == "ep" else fmean(times_s)
+
     return [
         same[0].model_copy(
             update={
-                "forward_s": None if same[0].recompute else fmean(sample.forward_s or 0 for sample in same),
-                "backward_s": None if same[0].recompute else fmean(sample.backward_s or 0 for sample in same),
+                "forward_s": time_s(same, "forward_s"),
+                "backward_s": time_s(same, "backward_s"),
                 "saved_bytes": max(sample.saved_bytes for sample in same),
                 "peak_bytes": max(sample.peak_bytes for sample in same),
             }

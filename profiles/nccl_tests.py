@@ -26,6 +26,7 @@ FIGURES = re.compile(
 )
 DEBUG = re.compile(r"NCCL (?:INFO|WARN|TRACE)")
 FAILURE = re.compile(r"Test (?:\w+ )?failure.*|Out of bounds values\s*:.*FAILED|Test timeout.*")
+ERROR = re.compile(r"error|fail|fatal|abort|unable|cannot|could not|not found|no such|denied|not enough", re.IGNORECASE)
 
 
 @dataclass
@@ -58,8 +59,10 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _tests(path: Path) -> list[_Test]:
     tests: list[_Test] = []
-    size, test = None, _Test(str(path))
+    size, test, error = None, _Test(str(path)), None
     for number, line in enumerate(_lines(path), 1):
+        if not (tests or error or "NCCL INFO" in line) and ERROR.search(line):  # Such as a launcher's.
+            error = "".join(filter(str.isprintable, line)).strip(" .")[:300]
         if named := NAMED.search(line):
             tests.append(test := _Test(f"{path}, line {number}", named[1]))
         elif SETTINGS.search(line):
@@ -83,7 +86,8 @@ def _tests(path: Path) -> list[_Test]:
                 test.rows.append((size, float(figures[1]), float(figures[2]), float(figures[3])))
                 size = None
     if not tests:
-        cause = f"is of a run that failed: {test.failure}" if test.failure else "has no '# nThread' line of nccl-tests"
+        error = test.failure or error
+        cause = f"is of a run that failed: {error}" if error else "has no '# nThread' line of nccl-tests"
         raise InputError(f"{path}: {cause}. Give the whole standard output of a run, as UTF-8.")
     return tests
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ RINGS = ("all_gather", "reduce_scatter", "all_reduce")
 TREE_RANKS = 128  # Assumed: past this an all-reduce is a tree, whose latency grows with the logarithm of the ranks.
 PRIOR = (5e-6, 2e-6, 2e-6)  # For the times that the samples leave open, as when all of them are large.
 PRIOR_WEIGHT = 0.02
+# Past REACH times the ranks that were measured, a collective may be slower by this power of that ratio. A fit to 32
+# ranks was 2.7 times too fast for an all-gather on 2,000.
+REACH, DOUBT = 2, 0.25
 
 
 class Curve(NamedTuple):
@@ -41,6 +44,8 @@ def bus_factor(op: str, ranks: int) -> float:
 class Network:
     inside: Mapping[str, Curve] = field(default_factory=dict)
     between: Mapping[str, Curve] = field(default_factory=dict)
+    measured_ranks: int = 80  # The most that the curves between hosts were fitted to.
+    doubting: bool = False  # Whether it gives the slow end of the range, far past those.
 
     def time_s(self, op: str, ranks: int, hosts: int, size_bytes: float) -> float:
         """Each GPU has a network card of its own, so a ring with more ranks on a host has more of them."""
@@ -58,7 +63,9 @@ class Network:
         steps: float = 1 if op == "send_recv" else ranks - 1
         if op == "all_reduce":
             steps = 2 * min(steps, TREE_RANKS * (1 + math.log2(max(ranks / TREE_RANKS, 1))))
-        return curve.latency_s + steps * curve.step_s + wire_s + math.sqrt(curve.ramp_s * wire_s)
+        far = self.doubting and hosts > 1 and ranks > REACH * self.measured_ranks
+        slower: float = (ranks / self.measured_ranks) ** DOUBT if far else 1
+        return slower * (curve.latency_s + steps * curve.step_s + wire_s + math.sqrt(curve.ramp_s * wire_s))
 
     def refitted(self, samples: Iterable[CollectiveSample]) -> "Network":
         """The samples' curves take the place of these. A ring that has no samples takes another's that has."""
@@ -70,7 +77,8 @@ class Network:
             }
             rings = {op: _nearest(fitted, op) for op in RINGS if fitted.keys() & set(RINGS)}
             network = Network(**{**vars(network), side: {**getattr(network, side), **rings, **fitted}})
-        return network
+        between = (s.ranks for s in measured if (s.hosts or 1) > 1 and s.op in RINGS)
+        return replace(network, measured_ranks=max(between, default=self.measured_ranks))
 
 
 def _nearest(curves: Mapping[str, Curve], op: str) -> Curve:

@@ -17,9 +17,9 @@ from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
-from trainer.layout.splits import Phase, recomputation, split_of
+from trainer.layout.splits import Exchange, Phase, recomputation, split_of
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
-from trainer.plan import BlockOptions
+from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
@@ -28,6 +28,14 @@ ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-ba
 Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
 LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
+KERNELS = {"attn": 40, "mlp": 30, "experts": 130}  # About so many are launched in a block's forward and backward,
+EXCHANGE_KERNELS = 6  # and for each of its collectives.
+
+
+def split_parts(kind: str, split: SplitName, degree: int) -> tuple[Part, Part]:
+    """Those of a block's compute, and of its exchanges."""
+    own = () if split == "tp" else (split,)
+    return ("compute", kind, str(degree), *own), ("tp", kind, *own)
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,9 @@ class BlockCosts:
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
-        self._sizes = cache(self._pass_sizes)
+        self._sizes, self._passes_s = cache(self._pass_sizes), cache(self._slowest_s)
+        self._group, self._neighbours = cache(self._group_s), cache(self._neighbour_s)
+        self._saved = cache(self._activations)
 
     def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
         groups = set(attention)
@@ -95,8 +105,10 @@ class BlockCosts:
 
     def _block_cost(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero
-        own = self._weights(name, groups, zero)
-        used = self._weights("embed", groups, zero) if block.kind == "head" and self._shape.tied else own
+        own = self._weights(name, groups, zero, options.split)
+        compute, traffic = split_parts(block.kind, options.split, degree)
+        running = options._replace(zero=0)
+        used = self._weights("embed", groups, zero, "tp") if block.kind == "head" and self._shape.tied else own
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
         # With an auxiliary loss, all passes but one have a second forward, with no head.
         forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
@@ -104,16 +116,13 @@ class BlockCosts:
         scatters = used is own and own.elements.held.any()
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
-            distinct = {
-                (self._speed(group), spanned(self._hosts, group), *cut.counts(group)): group for group in groups
-            }.values()
-            forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = max(
-                (self._group_s(block, group, options, cut) for group in distinct), key=lambda times: sum(times[:-1])
+            forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = self._passes_s(
+                name, groups, running, cut
             )
-            parts_s["compute", block.kind, str(degree)] += count * (forwards * forward_s + backward_s)
+            parts_s[compute] += count * (forwards * forward_s + backward_s)
             parts_s["recompute",] += count * again_s
-            parts_s["tp", block.kind] += count * (forwards * tp_forward_s + tp_backward_s)
-            before_s, after_s = self._neighbour_s(block, cut)
+            parts_s[traffic] += count * (forwards * tp_forward_s + tp_backward_s)
+            before_s, after_s = self._neighbours(name, cut)
             if zero == 3:
                 gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
                 parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
@@ -136,40 +145,52 @@ class BlockCosts:
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
-        activations = np.max([self._activations(block, groups, options, cut) for cut, _ in passes], 0)
+        activations = np.max([self._saved(name, groups, running, cut) for cut, _ in passes], 0)
         tied = None if used is own else used.elements
         memory = footprint(block.kind, zero, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
         return BlockCost(
             {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
         )
 
-    def _group_s(self, block: Block, group: range, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
-        """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
-        lookup, split, size, tokens = self._lookup, split_of(block), len(group), len(cut.span(group))
-        widths, hosts = set(map(len, split.units(block, size))), spanned(self._hosts, group)
-        slowest_s = np.max([lookup.shard_s(block.name, size, width, tokens) for width in widths], 0)
-        forward_s, backward_s = slowest_s / self._speed(group)
-        inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
+    def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
+        distinct = {(self._speed(group), spanned(self._hosts, group), tuple(cut.counts(group))) for group in groups}
+        return max((self._group(name, options, *each) for each in distinct), key=lambda times: sum(times[:-1]))
 
-        def traffic_s(phase: Phase) -> np.ndarray:
+    def _group_s(
+        self, name: str, options: BlockOptions, speed: float, hosts: int, counts: tuple[int, ...]
+    ) -> tuple[float, ...]:
+        """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
+        lookup, block, size, tokens = self._lookup, self._block(name), len(counts), sum(counts)
+        options = options if size > 1 else options._replace(split="tp")
+        split = split_of(block, options.split)
+        widths = set(map(len, split.units(block, size)))
+        slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
+        forward_s, backward_s = slowest_s / speed
+        inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
+        phases: tuple[Phase, ...] = "forward", "backward"
+        exchanges = [split.exchanges(self._shape, block, phase, options, list(counts)) for phase in phases]
+        launches_s = lookup.launch_s * KERNELS.get("experts" if block.top_k else block.kind, 0)
+
+        def traffic_s(listed: list[Exchange]) -> np.ndarray:
             """All of it, and what is exposed."""
             total_s = np.zeros(2)
-            for each, count in Counter(split.exchanges(self._shape, block, phase, options, cut.counts(group))).items():
+            for each, count in Counter(listed).items():
                 time_s = lookup.collective_s(each.op, size, 1, each.elements * lookup.token_bytes, hosts)
                 beside_s = each.beside_inputs * inputs_s + each.beside_output * output_s
-                total_s += count * time_s, count * lookup.exposed_s(time_s, beside_s)
+                # When the host has waited, the device has no work queued until the forward's kernels are launched.
+                idle_s = launches_s / 3 if each.read else 0
+                total_s += count * time_s, count * (lookup.exposed_s(time_s, beside_s) + idle_s)
             return total_s
 
-        (_, tp_forward_s), (backward_traffic_s, tp_backward_s) = traffic_s("forward"), traffic_s("backward")
-        again_s = forward_s - output_s if options.recompute else 0.0
-        if (
-            recomputation(block, options) == "light"
-        ):  # What it drops is made again by kernels that only wait for memory.
+        (_, tp_forward_s), (backward_traffic_s, tp_backward_s) = map(traffic_s, exchanges)
+        again_s = forward_s - (0 if block.experts else output_s) if options.recompute else 0.0
+        if recomputation(block, options) == "light":  # What it drops is made again by kernels that wait for memory.
             ways = options._replace(recompute=False), options
-            kept, light = (lookup.shard_bytes(block.name, way, size, max(widths), tokens)[0] for way in ways)
+            kept, light = (lookup.shard_bytes(name, way, size, max(widths), tokens)[0] for way in ways)
             again_s = min(max((kept - light) * lookup.copied_byte_s, LEAST_LIGHT * forward_s), again_s)
-        if block.layer is not None and tokens:  # The host launches the exchanges too, so they wait with the rest.
-            waiting_s = max(lookup.launch_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
+        if block.layer is not None and tokens:  # The device cannot be faster than the host's launches.
+            launches_s += lookup.launch_s * EXCHANGE_KERNELS * sum(map(len, exchanges))
+            waiting_s = max(launches_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
             forward_s, backward_s = forward_s + waiting_s / 3, backward_s + 2 * waiting_s / 3
             again_s += waiting_s / 3 if options.recompute else 0
         idle_s = backward_s + again_s + tp_backward_s - backward_traffic_s
@@ -184,9 +205,9 @@ class BlockCosts:
         total = output + sum(inputs) + scores
         return sum(inputs) / total, output / total
 
-    def _neighbour_s(self, block: Block, cut: TokenCut) -> tuple[float, float]:
+    def _neighbour_s(self, name: str, cut: TokenCut) -> tuple[float, float]:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""
-        if block.kind == "embed":
+        if (block := self._block(name)).kind == "embed":
             return 0.0, 0.0
         blocks = self._shape.layer_blocks
         first = self._shape.layers[0][-1] if block.layer is None else blocks[0]
@@ -195,36 +216,46 @@ class BlockCosts:
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
-    def _activations(self, block: Block, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
-        return np.transpose(
-            [
-                self._lookup.shard_bytes(block.name, options, len(group), len(units), len(cut.span(group)))
-                for group in groups
-                for units in split_of(block).units(block, len(group))
-            ]
-        )
+    def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
+        @cache
+        def by_member(size: int, tokens: int) -> list[np.ndarray]:
+            own = options if size > 1 else options._replace(split="tp")
+            widths = list(map(len, split_of(block, own.split).units(block, size)))
+            found = {width: self._lookup.shard_bytes(name, own, size, width, tokens) for width in set(widths)}
+            return [found[width] for width in widths]
 
-    def _weight_cost(self, name: str, groups: Groups, zero: int) -> _Weights:
+        block = self._block(name)
+        return np.transpose([each for group in groups for each in by_member(len(group), len(cut.span(group)))])
+
+    def _weight_cost(self, name: str, groups: Groups, zero: int, way: SplitName) -> _Weights:
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop
-        by_holders: dict[tuple[tuple[int, ...], bool, bool], int] = defaultdict(int)
+        split, by_holders = (
+            split_of(block, way),
+            defaultdict[tuple[tuple[int, ...], bool, bool], np.ndarray](lambda: np.zeros(2)),
+        )
         times, elements = np.zeros((3, world)), Elements(*np.zeros((7, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
         replicas = groups * 2 if self._topology.mean_copies > 1 else groups  # Only whether there are several matters.
-        for param in block.params:
-            found, cut = pieces(split_of(block).holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
+        for param in split.params(block):
+            found, cut = pieces(split.holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
             alike = held_alike(found)
             for span, holders in found:
-                by_holders[holders, cut, param.trainable] += param.elements(span)
+                owned = len(span) / count_of(holders)
+                if way != "tp" and block.is_routed(
+                    param
+                ):  # ZeRO shares out whole experts, and the fullest owner counts.
+                    owned = math.ceil(owned)
+                by_holders[holders, cut, param.trainable] += param.elements(span), owned * param.elements(range(1))
                 summed = count_of(holders) > 1 and param.trainable and not cut
                 elements.staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
-        for (holders, cut, trained), count in by_holders.items():
-            ranks, share = list(holders), count / count_of(holders)
+        for (holders, cut, trained), (count, share) in by_holders.items():
+            ranks, padded = list(holders), share * count_of(holders)
             if cut:
-                times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * count)
+                times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * padded)
             if cut and trained:
                 elements.held[ranks] += count
                 elements.owned[ranks] += share
-                times[1, ranks] += time_s("reduce_scatter", holders, 4 * count)
+                times[1, ranks] += time_s("reduce_scatter", holders, 4 * padded)
             elif cut:
                 elements.frozen_gathered[ranks] += count
                 elements.frozen_sent[ranks] += share

@@ -1,5 +1,7 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
+import warnings
+
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.roofline import Arithmetic
@@ -8,7 +10,7 @@ from autotune.cost.topology import Topology
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
-from trainer.plan import Plan, Predicted
+from trainer.plan import Plan, Predicted, split_key
 from trainer.run.prepare import model_of
 from trainer.units import SECONDS, format_bytes, format_seconds
 
@@ -35,25 +37,49 @@ def formula_peak_bytes(source: ModelSource, layout: Layout, rows: int, seq_len: 
 
 
 def figures(
-    prediction: Prediction, cluster: PlannedCluster, source: ModelSource, job: tuple[int, int, int], tokens: int | None
-) -> Predicted:
-    """`job` is the ranks, the sequences of a step and their length."""
-    world_size, rows, seq_len = job
+    layout: Layout,
+    cluster: PlannedCluster,
+    source: ModelSource,
+    size: tuple[int, int],
+    limit_bytes: int,
+    tokens: int | None,
+) -> tuple[Predicted, list[str]]:
+    """With their words. `size` is the sequences of a step, and their length."""
+    world_size, (rows, seq_len) = layout.world_size, size
+    prediction, doubted = (
+        predict_layout(layout, cluster.topology(source, seq_len, world_size, doubting), rows, seq_len)
+        for doubting in (False, True)
+    )
+    if far := doubted.step_time_s > prediction.step_time_s:
+        warnings.warn(
+            f"The network's times were measured on at most {cluster.network.measured_ranks} ranks, and this plan has "
+            "collectives on far more, so its step is given as a range. Give --links from the whole cluster.",
+            stacklevel=2,
+        )
     rate = rows * seq_len / prediction.step_time_s
     flops = rate * Arithmetic(source, seq_len).token_flops
-    return Predicted(
+    predicted = Predicted(
         step_time_s=prediction.step_time_s,
         peak_memory_bytes=prediction.peak_memory_bytes,
         tokens_per_s=rate,
         mfu=flops / (cluster.gpu.flops * world_size) if cluster.gpu else None,
         days=tokens / rate / SECONDS["d"] if tokens else None,
         hardware=cluster.words(world_size),
+        memory_limit_bytes=limit_bytes,
+        step_time_at_most_s=doubted.step_time_s if far else None,
     )
+    return predicted, _words(predicted, prediction, limit_bytes, cluster.memory_error, tokens)
 
 
-def figure_words(predicted: Predicted, prediction: Prediction, limit_bytes: int, tokens: int | None) -> list[str]:
+def _words(
+    predicted: Predicted, prediction: Prediction, limit_bytes: int, error: float, tokens: int | None
+) -> list[str]:
     used = f", {predicted.mfu:.1%} MFU" if predicted.mfu else ""
-    over = predicted.peak_memory_bytes > limit_bytes
+    fit = ""
+    if predicted.peak_memory_bytes > limit_bytes:
+        fit = " It would not fit."
+    elif predicted.peak_memory_bytes * (1 + error) > limit_bytes:
+        fit = f" It may not fit, since that figure may be {error:.0%} short."
     shares: dict[str, float] = {}
     for (cause, *_), seconds in prediction.parts_s.items():
         shares[PARTS[cause]] = shares.get(PARTS[cause], 0) + seconds / prediction.step_time_s
@@ -61,9 +87,15 @@ def figure_words(predicted: Predicted, prediction: Prediction, limit_bytes: int,
     lines = [
         f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
         f"Predicted memory: {format_bytes(predicted.peak_memory_bytes)} a rank at the peak, of "
-        f"{format_bytes(limit_bytes)}." + (" It would not fit." if over else ""),
+        f"{format_bytes(limit_bytes)}.{fit}",
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
+    if slow_s := predicted.step_time_at_most_s:
+        lines.insert(
+            1,
+            f"Predicted range: {format_seconds(predicted.step_time_s)} to {format_seconds(slow_s)}, since its "
+            "collectives have more ranks than were measured.",
+        )
     if tokens and predicted.days:
         days = f"{predicted.days:,.1f}" if predicted.days >= 1 else f"{predicted.days:.2g}"
         lines.append(f"Predicted for {tokens:,} tokens: {days} days, with no failure.")
@@ -73,7 +105,7 @@ def figure_words(predicted: Predicted, prediction: Prediction, limit_bytes: int,
 PARTS = {
     "compute": "compute",
     "recompute": "recomputation",
-    "tp": "TP traffic",
+    "tp": "traffic inside groups",
     "zero": "ZeRO traffic",
     "gradient": "gradient traffic",
     "optimizer": "optimizer",
@@ -83,9 +115,11 @@ PARTS = {
 
 
 def mesh_words(layout: Layout) -> str:
-    distinct = {id(groups): groups for groups in layout.groups.values()}.values()
-    degrees = sorted({len(group) for groups in distinct for group in groups})
-    replicas = sorted({len(groups) for groups in layout.groups.values()}, reverse=True)
-    tp, dp = (" or ".join(map(str, counts)) for counts in (degrees, replicas))
+    distinct = {(split_key(layout.options_of(n).split), id(groups)): groups for n, groups in layout.groups.items()}
+    sizes = []
+    for key, word in (("tp", "tensor"), ("cp", "context"), ("ep", "expert")):
+        if degrees := {len(group) for (own, _), groups in distinct.items() if own == key for group in groups}:
+            sizes.append(f"{word} {' or '.join(map(str, sorted(degrees)))}")
+    dp = " or ".join(map(str, sorted({len(groups) for groups in layout.groups.values()}, reverse=True)))
     passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
-    return f"tensor {tp}, data {dp}, pipeline {len(layout.stages)}, in {passes}"
+    return f"{', '.join(sizes)}, data {dp}, pipeline {len(layout.stages)}, in {passes}"

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autotune.cost.lookup import HardwareCosts, Lookup
+from autotune.cost.lookup import Lookup
 from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.topology import Topology
 from profiles.degrees import Hosts, fill_hosts
@@ -77,7 +77,8 @@ class PlannedCluster:
                 raise InputError(f"{given.name}: lists no devices. Make the profile again.")
             self.gpu = gpu_named(self.profile.hardware.devices[0].name)
         measured = max(self.profile.hardware.ranks_by_host) if self.profile else NODE_SIZE
-        self.node_size = given.node_size or measured
+        logged = [math.ceil(s.ranks / s.hosts) for s in links.collectives if s.hosts] if links else []
+        self.node_size = given.node_size or (measured if self.profile else max(logged, default=measured))
         self._inside_refitted = bool(links and any(sample.hosts == 1 for sample in links.collectives))
         if self.profile and self.node_size > measured and not self._inside_refitted:
             raise InputError(
@@ -107,7 +108,7 @@ class PlannedCluster:
         network = Network(inside, between_hosts(gbps)).refitted(samples).refitted(logged)
         between = {sample.op for sample in (*samples, *logged) if sample.between_hosts}
         if self._given.network_gbps:
-            return replace(network, between=between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
+            return Network(network.inside, between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
         if not between.intersection(RINGS):
             return network, f"an assumed {gbps:g} Gbit/s a rank" + (
                 " for all but sends" if "send_recv" in between else ""
@@ -125,11 +126,11 @@ class PlannedCluster:
             self.profile and self.profile.world_size == world_size and self._given == HardwareOptions(self._given.name)
         )
 
-    def topology(self, source: ModelSource, seq_len: int, world_size: int) -> Topology:
-        costs: HardwareCosts
+    def topology(self, source: ModelSource, seq_len: int, world_size: int, doubting: bool = False) -> Topology:
+        network = replace(self.network, doubting=doubting)
         if not (profile := self.profile):
             assert self.gpu
-            costs = Roofline(self.gpu, self.network, Arithmetic(source, seq_len))
+            costs = Roofline(self.gpu, network, Arithmetic(source, seq_len))
             return Topology(costs, self.hosts(world_size))
         lacking = source.shape.classes.keys() - {sample.block for sample in profile.blocks}
         if lacking or (profile.model_fingerprint, profile.seq_len) != (source.shape.fingerprint, seq_len):
@@ -141,7 +142,7 @@ class PlannedCluster:
             raise InputError(f"{self._given.name} was measured with other LoRA options. Make a profile for this job.")
         if self._as_measured(world_size):
             return replace(Topology.of(profile), hosts=self.hosts(world_size))
-        return Topology(_Extended(profile, self.network, self._inside_refitted), self.hosts(world_size))
+        return Topology(_Extended(profile, network, self._inside_refitted), self.hosts(world_size))
 
     def limit_bytes(self, asked: int | None) -> int:
         if self.profile:
@@ -152,6 +153,11 @@ class PlannedCluster:
         if asked and asked > usable / GPU_SHARE:
             warnings.warn(f"--memory-limit is {format_bytes(asked)}, which is more than a rank has.", stacklevel=2)
         return asked or usable
+
+    @property
+    def memory_error(self) -> float:
+        """How far a predicted peak may be short: by a profile's own counts, or by a formula."""
+        return 0.05 if self.profile else 0.1
 
     def words(self, world_size: int) -> str:
         gpu: Gpu | None = None if self.profile else self.gpu

@@ -9,7 +9,8 @@ from statistics import median
 import numpy as np
 
 from profiles.format import BlockSample, CollectiveSample, Profile
-from trainer.plan import BlockOptions, Recompute
+from trainer.errors import InputError
+from trainer.plan import BlockOptions, Recompute, SplitName
 
 OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
 
@@ -18,10 +19,11 @@ class HardwareCosts(ABC):
     overlap: float
     token_bytes: int
     element_s: float  # The optimizer's.
-    launch_s = 0.0  # The least time of a layer's block, in which the host issues its kernels. A measured time has it.
+    splits: set[tuple[str, SplitName]]  # Those besides tp that it can price, each with its class's first block.
+    launch_s = 0.0  # The host's time to issue one kernel. A measured time has that in it, and the host's waits too.
 
     @abstractmethod
-    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
+    def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
         """The forward's and the backward's time."""
 
     @abstractmethod
@@ -46,28 +48,35 @@ class Lookup(HardwareCosts):
         self._profile, self.overlap = profile, profile.overlap
         self.token_bytes = 2 if profile.precision == "bf16" else 4
         self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)
+        self.splits = {(sample.block, sample.split) for sample in profile.blocks if sample.split != "tp"}
         self._curve, self._sweep = cache(self._nearest_curve), cache(self._nearest_sweep)
         self._shard = cache(self._read_shard)
 
-    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
-        return self._shard(block, False, degree, units, tokens, "forward_s", "backward_s")
+    def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
+        return self._shard(block, split, False, degree, units, tokens, "forward_s", "backward_s")
 
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
-        return self._shard(block, options.recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
+        return self._shard(block, options.split, options.recompute, degree, units, tokens, "saved_bytes", "peak_bytes")
 
     def _read_shard(
-        self, block: str, recompute: Recompute, degree: int, units: int, tokens: int, *fields: str
+        self, block: str, split: SplitName, recompute: Recompute, degree: int, units: int, tokens: int, *fields: str
     ) -> np.ndarray:
-        curve = self._curve(block, recompute, degree, units)
+        curve = self._curve(block, split, recompute, degree, units)
         counts = [0, *(sample.tokens for sample in curve)]
         values = [_interpolate(tokens, counts, [0, *(getattr(s, field) for s in curve)]) for field in fields]
         return np.array(values) * units / curve[0].units
 
-    def _nearest_curve(self, block: str, recompute: Recompute, degree: int, units: int) -> list[BlockSample]:
+    def _nearest_curve(
+        self, block: str, split: SplitName, recompute: Recompute, degree: int, units: int
+    ) -> list[BlockSample]:
         def distance(sample: BlockSample) -> tuple[bool, float, int]:
             return sample.recompute != recompute, abs(math.log(sample.units / units)), abs(sample.degree - degree)
 
-        samples = [s for s in self._profile.blocks if s.block == block and s.recompute in (False, recompute)]
+        own = (s for s in self._profile.blocks if (s.block, s.split) == (block, split))
+        if not (samples := [s for s in own if s.recompute in (False, recompute)]):
+            raise InputError(
+                f"The profile has no measurement of {block} under {split}. Make it again, on 2 ranks or more."
+            )
         near = min(samples, key=distance)
         alike = (s for s in samples if (s.recompute, s.units, s.degree) == (near.recompute, near.units, near.degree))
         return sorted(alike, key=lambda sample: sample.tokens)

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes
+from autotune.cost.blocks import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes, split_parts
 from autotune.cost.footprint import whole_bytes
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
@@ -21,6 +21,7 @@ from trainer.layout.ranges import Groups
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
 from trainer.layout.shards import Layout
+from trainer.plan import SplitName
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,18 @@ class CostModel:
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
         on_topology = cache(lambda part: BlockCosts(part, shape, rows, seq_len))
         self.blocks: BlockCosts = on_topology(topology)  # With no pipeline.
-        self._for_ranks = cache(lambda ranks: on_topology(topology.part(ranks)))  # Stages that are alike share theirs.
+        self.of_stage = cache(lambda ranks: on_topology(topology.part(ranks)))  # Stages that are alike share theirs.
+        self.splits = self._lookup.splits
 
-    @staticmethod
-    def parts(degrees: Iterable[int]) -> list[Part]:
+    def parts(self, degrees: Iterable[int]) -> list[Part]:
         """All that a prediction can have."""
         parts: list[Part] = [("recompute",), ("zero",), ("optimizer",), ("bubble",), ("edges",), GRADIENT]
-        parts += [("tp", kind) for kind in UNIT_NAMES]
-        return parts + [("compute", kind, str(degree)) for degree in degrees for kind in UNIT_NAMES]
+        ways: list[tuple[str, SplitName]] = [(kind, "tp") for kind in UNIT_NAMES]
+        ways += sorted({(self._shape.classes[name][0].kind, split) for name, split in self.splits})
+        return [
+            *parts,
+            *dict.fromkeys(part for degree in degrees for way in ways for part in split_parts(*way, degree)),
+        ]
 
     def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
         """Each distinct block of a stage with its count, as if the stage were the whole world."""
@@ -60,7 +65,7 @@ class CostModel:
         distinct = {layout.groups[block.name] for block in blocks}
         moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
-        model, shares = self._for_ranks(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
+        model, shares = self.of_stage(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
         mixers = [own[block.name] for block in blocks if block.mixes_sequence] or [(range(len(ranks)),)]
         passes = model.passes(mixers, layout.micro_batches, shares)
         counts = Counter((self._class[b.name], own[b.name], layout.options_of(b.name)) for b in blocks)
@@ -68,7 +73,7 @@ class CostModel:
 
     def pass_times_s(self, strategy: Strategy, stages: Groups) -> np.ndarray:
         """By stage and block: its time for all micro-batches there."""
-        models = [(self._for_ranks(ranks), len(ranks)) for ranks in stages]
+        models = [(self.of_stage(ranks), len(ranks)) for ranks in stages]
         times_s = {(model, size): model.pass_times_s(strategy, size) for model, size in set(models)}
         return np.array([times_s[stage] for stage in models])
 
@@ -79,7 +84,7 @@ class CostModel:
             return Prediction(stages[0][0], peaks)
         # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
         parts = min(self._rows, layout.micro_batches)
-        crossing_bytes = 4 * self._shape.hidden * self._seq_len * self._rows / parts
+        crossing_bytes = self._lookup.token_bytes * self._shape.hidden * self._seq_len * self._rows / parts
         edges_s = []
         for earlier, later in pairwise(layout.stages):
             senders = min(self._topology.count(earlier), self._topology.count(later))

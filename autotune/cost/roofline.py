@@ -1,32 +1,42 @@
 """A shard's time and memory on a known GPU, from its arithmetic and the bytes that it moves. See docs/prediction.md."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune.cost.lookup import OPTIMIZER_BYTES, HardwareCosts
-from profiles.known import Gpu
+from profiles.known import MATMUL_DEPTHS, SMALLEST_MATMUL, Gpu
 from profiles.network import Network
-from trainer.layout.shape import Block
+from trainer.layout.shape import Block, Param
 from trainer.layout.splits import ShardSize, loss_chunks, split_of
 from trainer.models.source import ModelSource
-from trainer.plan import BlockOptions
+from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
 
+# These are assumed. None is fitted to a step's time.
+ATTENTION = 0.6  # Attention's speed over a large matmul's.
+MEMORY = 0.8  # The share of the memory's bandwidth that a kernel reaches.
+OVERLAP = 0.5  # The share of a collective that compute beside it hides.
+LAUNCH_S = 12e-6  # For one kernel.
+TILE = 128, 64, 128  # A matmul computes whole tiles: of rows, of the inner width, and of the outer.
+STATE_PRODUCTS = 4  # A recurrent mixer's multiplications for a token, for each element of its state.
+LOAD_SPREAD = 0.25  # The standard deviation of an expert's tokens, over their mean.
 
-class Fit(NamedTuple):
-    """The first two are fitted to published runs of a 1B model on H100s, and are taken to hold for every GPU."""
 
-    matmul: float = 0.448  # The share of the peak that a product reaches.
-    launch_s: float = 2.12e-3
-    overlap: float = 0.5  # Assumed. It is a trainer's own, and that of those runs fits to 0.
+class Product(NamedTuple):
+    """A shard's matrix, or one for each of its experts."""
+
+    matrices: int
+    rows: float  # That each takes, for each token of the group.
+    inner: int
+    outer: int
 
 
-FITTED = Fit()
-ATTENTION = 0.6  # Assumed: attention's speed over a product's,
-MEMORY = 0.8  # and the share of the memory's bandwidth that a kernel reaches.
-STATE_PRODUCTS = 4  # Assumed: a recurrent mixer's multiplications for a token, for each element of its state.
+def busiest_load(experts: int, ranks: int) -> float:
+    """Over the mean, if each of these ranks has so many experts."""
+    return 1 + LOAD_SPREAD * math.sqrt(2 * math.log(ranks) / experts)
 
 
 class Arithmetic:
@@ -34,24 +44,48 @@ class Arithmetic:
         self.shape, self._config, self._seq_len = source.shape, source.text_config, seq_len
         self.trained = not source.lora  # Whether the matrices get gradients. The adapters' own products are left out.
         self.blocks = {block.name: block for block in source.shape.blocks}
-        self.shard = cache(lambda name, units: self._shard(self.blocks[name], units))
+        self.shard, self.products = cache(self._shard), cache(self._products)
 
-    def _shard(self, block: Block, units: int) -> ShardSize:
-        hidden = self.shape.hidden
+    def _products(self, name: str, units: int, split: SplitName = "tp", degree: int = 1) -> dict[Param, Product]:
+        block = self.blocks[name]
+        way, found = split_of(block, split), {}
+        width = units if split == "tp" else max(map(len, way.widths(block, degree)))
+        # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
+        firsts = range(block.units - width + 1 if block.kind == "attn" and block.units % width else 1)
+        for param in (p for p in block.matrices if len(p.shape) == 3 or not block.is_routed(p)):
+            *experts, outer, inner = max(param.shape_of(*param.spans(range(n, n + width), block.units)) for n in firsts)
+            rows = block.share_used(param)
+            if split != "tp" and block.is_routed(param):
+                found[param] = Product(units, rows * busiest_load(units, degree), *param.shape[:0:-1])
+            else:
+                found[param] = Product(math.prod(experts), rows / (degree if way.local else 1), inner, outer)
+        return found
+
+    def _shard(self, name: str, units: int, split: SplitName = "tp", degree: int = 1) -> ShardSize:
+        block, hidden = self.blocks[name], self.shape.hidden
         if block.layer is None:
             weights = self.shape.vocabulary * units // block.units * (hidden + block.more_out)
             return ShardSize(weights, weights if block.kind == "head" else 0, 0, 0, 0, 0)
-        # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
-        firsts = range(block.units - units + 1 if block.kind == "attn" and block.units % units else 1)
-        held = {p: max(p.elements(*p.spans(range(n, n + units), block.units)) for n in firsts) for p in block.matrices}
-        output, *inputs = [count * block.share_used(param) for param, count in held.items()] or [0]
-        width = hidden if isinstance(block.table, Uncut) else output / hidden
+        products = self.products(name, units, split, degree)
+        copies: float = block.top_k
+        if split == "ep":  # With no wait for the sizes, its buffers have room for any routing.
+            copies = min(block.top_k, units)
+        elif split == "ep_all_to_all":
+            copies = units * products[block.params[0]].rows
+        output, *inputs = [
+            p.inner
+            * p.outer
+            * (copies / block.expert_width if block.is_routed(param) else p.matrices * p.rows / hidden)
+            for param, p in products.items()
+        ] or [0]
+        width = hidden if isinstance(block.table, Uncut) else output
+        width *= degree * units / block.units if split == "cp" else 1  # Its heads need not be an even share.
         window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
         reach = min(window or self._seq_len, self._seq_len)
         keys = reach - reach**2 / (2 * self._seq_len)  # That a token sees, on average.
         scores = width * (STATE_PRODUCTS * block.state_size or 2 * keys) if block.mixes_sequence else 0
-        used = output + sum(inputs)
-        return ShardSize(sum(held.values()), used, sum(inputs) / hidden, output / hidden, scores, block.top_k)
+        weights = sum(p.matrices * p.inner * p.outer for p in products.values())
+        return ShardSize(weights, sum(map(math.prod, products.values())), sum(inputs), output, scores, copies)
 
     @property
     def token_flops(self) -> float:
@@ -60,38 +94,66 @@ class Arithmetic:
         return 2 * sum((3 if self.trained else 2) * shard.used + 3 * shard.scores for shard in whole)
 
 
-class Roofline(HardwareCosts):
-    token_bytes = 2
+def matmul_s(gpu: Gpu, rows: float, inner: float, outer: float, result_bytes: int = 2) -> float:
+    """At the measured rate. One with more bytes to a FLOP than the smallest measured is slower, as a roofline says."""
+    if not rows * inner * outer:
+        return 0.0
+    rate = 1e12 * float(np.interp(inner, MATMUL_DEPTHS, gpu.matmul_tflops))
 
-    def __init__(self, gpu: Gpu, network: Network, arithmetic: Arithmetic, fit: Fit = FITTED) -> None:
-        self._network, self._arithmetic, self.launch_s, self.overlap = network, arithmetic, fit.launch_s, fit.overlap
-        self._product_s, self._byte_s = 2 / (fit.matmul * gpu.flops), 1 / (MEMORY * gpu.memory_bytes_per_s)
+    def terms_s(m: float, k: float, n: float, result_bytes: int) -> tuple[float, float]:
+        tiled = math.prod(math.ceil(size / tile) * tile for size, tile in zip((m, k, n), TILE, strict=True))
+        return 2 * tiled / rate, (2 * k * (m + n) + result_bytes * m * n) / (MEMORY * gpu.memory_bytes_per_s)
+
+    (arithmetic_s, memory_s), smallest = terms_s(rows, inner, outer, result_bytes), terms_s(*SMALLEST_MATMUL, 2)
+    return max(arithmetic_s, memory_s, (arithmetic_s + memory_s) * smallest[0] / sum(smallest))
+
+
+class Roofline(HardwareCosts):
+    token_bytes, overlap, launch_s = 2, OVERLAP, LAUNCH_S
+
+    def __init__(self, gpu: Gpu, network: Network, arithmetic: Arithmetic) -> None:
+        self._gpu, self._network, self._arithmetic = gpu, network, arithmetic
+        self._score_s = 2e-12 / (ATTENTION * float(np.median(gpu.matmul_tflops)))
+        self._byte_s = 1 / (MEMORY * gpu.memory_bytes_per_s)
         self.element_s = OPTIMIZER_BYTES * self._byte_s
+        self.splits = {
+            (name, way) for name, (block, *_) in arithmetic.shape.classes.items() for way in block.splits[1:]
+        }
+        self._shard_s = cache(self._time_s)
 
     def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
         return self._network.time_s(op, ranks, hosts, size_bytes)
 
-    def shard_s(self, block: str, degree: int, units: int, tokens: int) -> np.ndarray:
-        """Norms, activations and the loss are fused. Each pass reads the weights, and adds to fp32 gradients."""
-        shard, hidden = self._arithmetic.shard(block, units), self._arithmetic.shape.hidden
-        products_s = tokens * (shard.used + shard.scores / ATTENTION) * self._product_s
-        frozen = not self._arithmetic.trained
+    def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
+        return self._shard_s(block, degree, units, tokens, split)
+
+    def _product_s(self, rows: float, inner: int, outer: int) -> np.ndarray:
+        """The forward's and the backward's. A weight's gradient is read and written in fp32."""
+        weight_s = matmul_s(self._gpu, outer, rows, inner, 8) if self._arithmetic.trained else 0
+        return np.array([matmul_s(self._gpu, rows, inner, outer), matmul_s(self._gpu, rows, outer, inner) + weight_s])
+
+    def _time_s(self, name: str, degree: int, units: int, tokens: int, split: SplitName) -> np.ndarray:
+        """Norms, activations and the loss are fused."""
+        shard, hidden = self._arithmetic.shard(name, units, split, degree), self._arithmetic.shape.hidden
         moved = 8 * hidden * tokens / degree
-        if block == "embed":
+        if name == "embed" or not tokens:
             return np.array([6, 16]) * hidden * tokens * self._byte_s
-        if block == "head":  # Its gradients come with the loss, a chunk at a time.
-            chunks = -(-tokens // loss_chunks(1, hidden)[0].stop)
-            loss_bytes = 6 * shard.weights / hidden * tokens + 12 * shard.weights * chunks
-            if frozen:
-                products_s, loss_bytes = products_s * 2 / 3, loss_bytes - 8 * shard.weights * chunks
-            return np.array([3 * products_s + (moved + loss_bytes) * self._byte_s, 2 * moved * self._byte_s])
-        moved += 2 * tokens * (shard.inputs + shard.output + 4 * shard.experts * hidden)
-        weight_bytes = np.array([2, 2 if frozen else 10]) * (shard.weights if tokens else 0)
-        saved_s = np.array([0, tokens * shard.used * self._product_s if frozen else 0])
-        return np.array([1, 2]) * products_s - saved_s + (np.array([1, 2]) * moved + weight_bytes) * self._byte_s
+        if name == "head":  # Its gradients come with the loss, a chunk at a time.
+            rows, chunks = int(shard.weights / hidden), len(loss_chunks(tokens, hidden))
+            products_s = chunks * self._product_s(tokens / chunks, hidden, rows).sum()
+            return np.array([products_s + (moved + 6 * rows * tokens) * self._byte_s, 2 * moved * self._byte_s])
+        block: Block = self._arithmetic.blocks[name]
+        total_s = np.array([1.0, 2.0]) * tokens * shard.scores * self._score_s
+        for param, each in self._arithmetic.products(name, units, split, degree).items():
+            total_s += each.matrices * self._product_s(each.rows * tokens, each.inner, each.outer)
+            if block.is_routed(param) and self._arithmetic.trained:  # Their gradient is made in bf16, and then added.
+                total_s[1] += 4 * each.matrices * each.inner * each.outer * self._byte_s
+        moved += 2 * tokens * (shard.inputs + shard.output + 3 * shard.experts * hidden)
+        copied = {"cp": 4 * shard.inputs + 2 * shard.output, "ep_all_to_all": 3 * min(shard.experts, 1) * hidden}
+        packed = 2 * tokens * copied.get(split, 0)  # For an all-to-all.
+        return total_s + (np.array([1, 2]) * moved + packed) * self._byte_s
 
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
-        own = self._arithmetic.blocks[block]
-        size = self._arithmetic.shard(block, units)
-        hidden = self._arithmetic.shape.hidden
-        return np.array(split_of(own).activation_bytes(own, options, size, hidden, tokens, degree))
+        own, hidden = self._arithmetic.blocks[block], self._arithmetic.shape.hidden
+        size = self._arithmetic.shard(block, units, options.split, degree)
+        return np.array(split_of(own, options.split).activation_bytes(own, options, size, hidden, tokens, degree))

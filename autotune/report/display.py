@@ -20,6 +20,12 @@ from trainer.plan import Goodput, Outlook, Plan
 from trainer.units import format_bytes, format_seconds, format_span
 
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
+LETTERS = {
+    "tp": ("", ""),
+    "ep": ("e", "expert parallel (ep), by gather and scatter"),
+    "ep_all_to_all": ("a", "expert parallel (ep), by all-to-all"),
+    "cp": ("c", "context parallel (cp)"),
+}
 MARKS = {False: "", True: "*", "light": "~"}  # Of recomputation.
 YOUR_DATA = "YOUR_DATA"
 
@@ -225,13 +231,15 @@ def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:
 
 def plan_picture(strategy: Strategy, width: int) -> list[Text]:
     layers, kinds, ways = strategy.layers, strategy.by_kind(), set(strategy.having("recompute").values())
-    cell = max(len(str(layers - 1)), len(str(max(strategy.tp.values()))) + (1 if ways else 0)) + 1
+    splits = set(strategy.having("split").values())
+    marks = (1 if ways else 0) + (1 if splits else 0)
+    cell = max(len(str(layers - 1)), len(str(max(strategy.tp.values()))) + marks) + 1
     per_line = max((width - 8) // cell, 1)
 
     def row(kind: str, shown: range = range(1)) -> Text:
         line = Text(f"  {kind:<6}")
         for block in map(kinds[kind].get, shown):
-            label = f"{MARKS[block.options.recompute]}{block.tp}" if block else ""
+            label = f"{MARKS[block.options.recompute]}{LETTERS[block.options.split][0]}{block.tp}" if block else ""
             line.append(label.rjust(cell), block and COLOURS[min((block.tp - 1).bit_length(), len(COLOURS) - 1)])
         return line
 
@@ -241,4 +249,5 @@ def plan_picture(strategy: Strategy, width: int) -> list[Text]:
         lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
         lines += [row(kind, shown) for kind in kinds if kind not in ("embed", "head")]
     legend = (Text(f"  {MARKS[way]} {option_words('recompute', way)}") for way in (True, "light") if way in ways)
-    return [*lines, row("head"), *legend]
+    letters = (Text(f"  {letter} {words}") for split, (letter, words) in LETTERS.items() if split in splits)
+    return [*lines, row("head"), *letters, *legend]

@@ -100,5 +100,10 @@ def plan_map(strategy: Strategy, title: str = "") -> Figure:
         "uniformtext": {"mode": "hide", "minsize": 9},
         "showlegend": len(cells) > 1,  # A narrow run has no room for its label.
     }
-    caption = "tp is the number of ranks that share a block." + (" Dark lines part the stages." if edges else "")
+    caption = "tp is the number of ranks that share a block."
+    if strategy.having("split"):
+        caption = (
+            "The number is the ranks that share a block: by width under tp, experts under ep, and sequence under cp."
+        )
+    caption += " Dark lines part the stages." if edges else ""
     return Figure("map", title, caption, cells, layout)

@@ -1,15 +1,17 @@
 """The plans with the least predicted time, for a world of any size. It is the search's solver, on a folded world."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import islice, product
 
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.symmetry import SMALL, Tiles, reduced_topology
 from autotune.cost.topology import Topology
-from autotune.search.pipelines import stage_times_s, ways, with_cut
+from autotune.search.pipelines import PipelineSet, pipeline_sets
 from autotune.search.solver import Solver
 from autotune.search.space import Space, micro_batch_counts
 from autotune.strategy import Strategy
@@ -18,17 +20,25 @@ from trainer.layout.shape import ModelShape
 
 MOST_STAGES, WIDEST = 64, 32  # A group may span hosts up to so many ranks.
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would cut the tokens in too many ways.
-TIE = 1.005  # Within this the simpler plan is first: the model cannot tell them apart.
+# A simpler plan comes first, unless the other is predicted to gain this much: for blocks that differ by class, and
+# again for blocks that differ by layer. It is about the cost model's error where that has been measured.
+MIXING = 1.05
+SPANNING = 1.2  # For groups across hosts, whose exchanges wait for a shared network in every block.
 
 
 @dataclass(frozen=True)
 class Found:
     strategy: Strategy
     prediction: Prediction
+    handicap: float
 
     @property
     def time_s(self) -> float:
         return self.prediction.step_time_s
+
+    @property
+    def judged_s(self) -> float:
+        return self.time_s * self.handicap
 
 
 class Planner:
@@ -36,14 +46,17 @@ class Planner:
         self._topology, self._shape, self._rows = topology, shape, rows
         self._seq_len, self._limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
-        self._world, self._cut = cache(self._folded), cache(self._with_cut)
+        self._world = cache(self._folded)
+        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning)))
         layers, hosts = len(shape.layers) if shape.pipelines else 1, len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
-        self._stage_counts = [
+        stage_counts = [
             count
             for count in range(2, min(layers, world_size, MOST_STAGES) + 1)
             if count.bit_count() == 1 or (even(count) and (hosts % count == 0 or count % hosts == 0))
         ]
+        # Each number of stages, with groups inside hosts, and with any groups if a stage has several hosts.
+        self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
 
     def _tiles(self, ranks: range, spanning: bool) -> Tiles:
         """Its first hosts, and one that is not full."""
@@ -56,14 +69,17 @@ class Planner:
         count = max(n for n in (1, 2, 4) if n == 1 or (spanning and len(hosts) % n == 0 and n * hosts[0] <= WIDEST))
         return {range(ranks.start, spans[count - 1].stop): len(hosts) // count}
 
-    def _folded(self, stages: int) -> tuple[Space, CostModel]:
+    def _folded(self, stages: int, spanning: bool) -> tuple[Space, CostModel]:
         ranks = stage_groups(self._topology.hosts, stages)
         alike = len({hosts_of(self._topology.hosts, stage) for stage in ranks}) == 1
-        topology, small = reduced_topology(self._topology, ranks, [self._tiles(stage, alike) for stage in ranks])
+        topology, small = reduced_topology(
+            self._topology, ranks, [self._tiles(stage, alike and spanning) for stage in ranks]
+        )
         own, folded = [hosts_of(self._topology.hosts, stage) for stage in ranks], small if topology.copies else ()
         # The real groups repeat a tile's only if they stay inside hosts, or the tile's hosts are all alike.
         ragged = folded and len({*self._topology.hosts}) > 1
         degrees = world_degrees((max(topology.hosts),) if ragged else hosts_of(topology.hosts, max(small, key=len)))
+        degrees = [degree for degree in degrees if spanning or degree <= max(topology.hosts)]
         if len(degrees) > MOST_DEGREES:
             chain = [1]
             for degree in degrees:
@@ -81,6 +97,7 @@ class Planner:
             hosts=topology.hosts,
             folded=folded,
             degrees=degrees,
+            splits=topology.costs.splits,
         )
         space.micro_batch_options = sorted(
             {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
@@ -97,54 +114,82 @@ class Planner:
     def fits(self) -> bool:
         if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
             return False
-        frugal = (
-            (stages, savings[-1]) for stages in self._stage_counts for savings in ways(self._world(stages)[0], stages)
-        )
-        return any(self._can_fit(*entry) for entry in frugal) or bool(next(self._flat(), None))
+        limit = self._limit_bytes
+        for stages, spanning in self._worlds:
+            if stages == 1 and self._solver(spanning).fastest(limit, {}):
+                return True
+            space, model = self._world(stages, spanning)
+            for each in pipeline_sets(space, model, stages) if stages > 1 else ():
+                if any(each.fitted(way, limit) for _, way in list(each.frontier(limit))[::-1][:2]):
+                    return True
+        return False
 
     def best(self, count: int) -> tuple[list[Found], Found | None]:
-        """The fastest few, and the fastest of one degree."""
-        if not self.fits():
+        """The plan to take and then the fastest others, and the fastest uniform plan."""
+        if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
             return [], None
-        found: dict[Strategy, Found] = {}
+        found = sorted(self._search(self._limit_bytes, count), key=lambda entry: entry.time_s)
+        if not found:
+            return [], None
+        first = min(found, key=lambda entry: entry.judged_s)
+        others = (entry for entry in found if entry is not first)
+        return [first, *others][:count], next((entry for entry in found if entry.strategy.uniform), None)
 
-        def to_beat_s(uniform: bool) -> float:
-            last_s = sorted([*(entry.time_s for entry in found.values()), *[math.inf] * count])[count - 1]
+    def best_uniform(self, limit_bytes: float) -> Found | None:
+        """Under another limit."""
+        return min(self._search(limit_bytes, 0), key=lambda entry: entry.time_s, default=None)
+
+    def _search(self, limit_bytes: float, count: int) -> list[Found]:
+        """All that could be first, among the `count` fastest, or the fastest uniform. With no count, only the last."""
+        found: dict[object, Found] = {}
+
+        def keep(space: Space, model: CostModel, strategy: Strategy) -> None:
+            """Of the plans that split their layers alike, only the best is of interest."""
+            entry, blocks = self._found(space, model, strategy), self._shape.layer_blocks
+            ways = frozenset((block.kind, strategy.blocks[block.name].way) for block in blocks)
+            key = ways, len(strategy.stages), entry.handicap
+            found[key] = min(found.get(key, entry), entry, key=lambda each: each.time_s)
+
+        def to_beat_s(uniform: bool, spanning: bool) -> float:
             uniform_s = min((entry.time_s for entry in found.values() if entry.strategy.uniform), default=math.inf)
-            return max(last_s, uniform_s) if uniform else last_s
+            if not count:
+                return uniform_s if uniform else 0
+            last_s = sorted([*(entry.time_s for entry in found.values()), *[math.inf] * count])[count - 1]
+            first_s = min((entry.judged_s for entry in found.values()), default=math.inf)
+            return max(last_s, first_s / (SPANNING if spanning else 1), uniform_s if uniform else 0)
 
-        for bound_s, stages, way in sorted(self._pipelines(), key=lambda entry: entry[0]):
-            if bound_s <= to_beat_s(way.uniform) and self._can_fit(stages, way) and (entry := self._cut(stages, way)):
-                found[entry.strategy] = entry
-        found = {entry.strategy: entry for entry in self._flat(TIE * to_beat_s(True))} | found
-        ranked = sorted(found.values(), key=lambda entry: entry.time_s * (1 if entry.strategy.uniform else TIE))
-        return ranked[:count], next((entry for entry in ranked if entry.strategy.uniform), None)
+        # A set of pipelines is opened, and then each of its plans is fitted, in the order of a bound on their time.
+        waiting: list[tuple[float, int, bool, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]] = []
+        for stages, spanning in (world for world in self._worlds if world[0] > 1):
+            for each in pipeline_sets(*self._world(stages, spanning), stages):
+                if count or each.uniform:
+                    waiting.append((each.at_least_s(), len(waiting), spanning, each, each.frontier(limit_bytes), None))
+        heapq.heapify(waiting)
+        while waiting:
+            bound_s, number, spanning, each, rest, way = heapq.heappop(waiting)
+            if bound_s > to_beat_s(each.uniform, spanning):
+                continue
+            if way and (strategy := each.fitted(way, limit_bytes)):
+                keep(each.space, each.model, strategy)
+            if following := next(rest, None):
+                heapq.heappush(waiting, (following[0], number, spanning, each, rest, following[1]))
+        for spanning in (wide for stages, wide in self._worlds if stages == 1):
+            (space, model), solver = self._world(1, spanning), self._solver(spanning)
+            wanted: list[Strategy | None] = [*([None] if count else []), *space.uniform()]
+            for ways in wanted:
+                bar_s = to_beat_s(bool(ways and ways.uniform), spanning)
+                if strategy := solver.fastest(limit_bytes, {}, ways, bar_s):
+                    keep(space, model, strategy)
+                    wanted += self._simpler(space, strategy) if ways is None else []
+        return list(found.values())
 
-    def _flat(self, to_beat_s: float = math.inf) -> Iterator[Found]:
-        """With no pipeline: the optimum, and the best of each uniform degree."""
-        space, model = self._world(1)
-        solver = Solver(space, model)
-        for degrees in (None, *space.uniform()):
-            if strategy := solver.fastest(self._limit_bytes, {}, degrees, to_beat_s):
-                yield Found(strategy, model.predict(space.layout(strategy)))
-            elif degrees is None:
-                return
+    def _simpler(self, space: Space, strategy: Strategy) -> list[Strategy]:
+        """Bare ones, in which each class has one of the ways that it has here."""
+        commonest = ([way for way, _ in Counter(ways).most_common(2)] for ways in space.ways(strategy))
+        return [bare for bare in map(space.by_class, islice(product(*commonest), 8)) if bare != space.bare(strategy)]
 
-    def _pipelines(self) -> Iterator[tuple[float, int, Strategy]]:
-        """Each with a lower bound on its time, and its number of stages."""
-        for stages in self._stage_counts:
-            space, model = self._world(stages)
-            for way in (way for savings in ways(space, stages) for way in savings):
-                layer_s, first_s, last_s = stage_times_s(space, model, way, stages)
-                total_s = layer_s.min(0).sum() + first_s + last_s
-                slowest_s = max(total_s / stages, layer_s.min() * math.ceil(layer_s.shape[1] / stages))
-                yield slowest_s + (total_s - slowest_s) / way.step.micro_batches, stages, way
-
-    def _can_fit(self, stages: int, way: Strategy) -> bool:
-        """With the smallest micro-batches."""
-        return bool(self._cut(stages, way.with_step(micro_batches=self._world(stages)[0].micro_batch_options[-1])))
-
-    def _with_cut(self, stages: int, way: Strategy) -> Found | None:
-        space, model = self._world(stages)
-        strategy = with_cut(space, model, way, stages, self._limit_bytes)
-        return Found(strategy, model.predict(space.layout(strategy))) if strategy else None
+    def _found(self, space: Space, model: CostModel, strategy: Strategy) -> Found:
+        by_layer = any(len(set(ways)) > 1 for ways in space.ways(strategy))
+        handicap = 1.0 if strategy.uniform else MIXING**2 if by_layer else MIXING
+        handicap *= SPANNING if max(strategy.tp.values()) > max(self._topology.hosts) else 1
+        return Found(strategy, model.predict(space.layout(strategy)), handicap)

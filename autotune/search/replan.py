@@ -22,7 +22,7 @@ def advise(profile: Profile, plan: Plan, shape: ModelShape, limit_bytes: int, wo
         return
     model, survives = fewer_ranks_model(profile, plan, shape), resolve(plan, shape).survives
     for surviving in (True, False) if survives and world_size > 1 else (False,):
-        space = Space(shape, world_size, plan.global_batch or 1, surviving=surviving)
+        space = Space(shape, world_size, plan.global_batch or 1, surviving=surviving, splits=model.splits)
         if best := Sampler(space, model, limit_bytes, seed=0).optimum():
             yield as_plan(space.layout(best)).model_copy(update={"compile": plan.compile})
             return

@@ -87,7 +87,7 @@ class Sampler:
         best, best_uniform = self._leader(results), self._leader([r for r in results if r.uniform])
         optimum = self._settled(beliefs[0])
         around = {near for c in (optimum, best and best[1]) if c for near in self._space.neighbours(c)}
-        proposed = sorted({*around, *self._tpe_draws(results)} - done, key=self._space.degrees)
+        proposed = sorted({*around, *self._tpe_draws(results)} - done, key=self._space.ways)
         pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in proposed)]
         if best_uniform:  # Its other settings are tuned as well as any mixed plan's.
             pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self._space.uniform()]

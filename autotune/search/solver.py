@@ -35,7 +35,7 @@ class Solver:
     def fastest(
         self, limit_bytes: float, factors: Factors, degrees: Strategy | None = None, to_beat_s: float = math.inf
     ) -> Strategy | None:
-        """None if no plan fits and beats `to_beat_s`. With `degrees`, it keeps the degrees of that strategy."""
+        """None if none fits and beats `to_beat_s`. With `degrees`, it keeps that strategy's splits and degrees."""
         best_s, best = to_beat_s, None
         bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
@@ -67,7 +67,7 @@ def _edges(space: Space, degree: int) -> Edges:
 def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
     """Each cut, with the edges that the attention groups must have between them. None if any will do."""
     mixes: dict[Edges, set[int]] = {}
-    for degree in {degree for cls in space.classes if cls.kind == "attn" for degree in cls.degrees}:
+    for degree in {way.tp for cls in space.classes if cls.kind == "attn" for way in cls.ways}:
         for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
             mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
     cuts = {
@@ -91,6 +91,7 @@ class _Program:
             for choice in space.choices(cls)
             if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
+        self._ways = [choice.way for _, choice in self._columns]
         self._costs = [
             [model.blocks.of(name, degree_groups(space.hosts, c.tp), c.options, passes) for name in cls.members[0]]
             for cls, c in self._columns
@@ -104,14 +105,14 @@ class _Program:
 
     def _counts(self, degrees: Strategy | None) -> Iterator[tuple[np.ndarray, int]]:
         """Sets of choices, each with the number of blocks that take one of them."""
-        wanted = self._space.degrees(degrees) if degrees else []
+        wanted = self._space.ways(degrees) if degrees else []
         for index, cls in enumerate(self._space.classes):
             ours = np.array([other is cls for other, _ in self._columns])
             if degrees is None:
                 yield ours, len(cls.members)
                 continue
-            for degree in cls.degrees:
-                yield ours & [choice.tp == degree for _, choice in self._columns], wanted[index].count(degree)
+            for way in cls.ways:
+                yield ours & [own == way for own in self._ways], wanted[index].count(way)
 
     def at_least_s(self, factors: Factors, degrees: Strategy | None) -> float:
         """With no memory limit, and gradient sums that keep up."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
-from typing import Any
+from typing import Any, get_args
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
@@ -16,7 +16,7 @@ from trainer.layout.ranges import Groups
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import attention_groups
-from trainer.plan import RECOMPUTATIONS, BlockOptions, Recompute, StepOptions
+from trainer.plan import RECOMPUTATIONS, Recompute, SplitName, StepOptions
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,23 @@ class BlockClass:
     name: str
     kind: Kind
     members: tuple[tuple[str, ...], ...]  # Each member is a block, or the tied embed and head.
-    degrees: tuple[int, ...]
+    ways: tuple[
+        BlockStrategy, ...
+    ]  # Its splits and degrees, with no other option. tp's come first, and 1 is the first.
     recomputations: tuple[Recompute, ...] = (False,)
 
-    def counter(self, degree: int) -> str:
-        return f"{self.name}.layers_at_tp{degree}"
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        """tp's."""
+        return tuple(way.tp for way in self.ways if way.options.split == "tp")
+
+    def counter(self, way: BlockStrategy) -> str:
+        return f"{self.name}.layers_at_{way.options.split}{way.tp}"
+
+
+def _next_degree(cls: BlockClass, way: BlockStrategy, step: int) -> BlockStrategy:
+    ladder = [other for other in cls.ways if other.tp == 1 or other.options.split == way.options.split]
+    return ladder[min(max(ladder.index(way) + step, 0), len(ladder) - 1)]
 
 
 def micro_batch_counts(ranks: int, rows: int) -> list[int]:
@@ -51,12 +63,13 @@ class Space:
         degrees: Collection[int] = (),
         compiled: bool = False,
         compiled_by_default: bool = False,
+        splits: Collection[tuple[str, SplitName]] = (),
     ) -> None:
         """With `surviving`, it has only the plans that keep a second copy of all their state.
 
         A world that is `folded` has these stages, and each stands for several copies of itself.
         `degrees` narrows the usual ones. `compiled` is how the profile ran, and `compiled_by_default` is how the
-        device runs a plan that does not say.
+        device runs a plan that does not say. `splits` has those besides tp that are offered, as CostModel.splits does.
         """
         self.compiled, self._compiled_by_default = compiled, compiled_by_default
         self._folded = folded
@@ -66,9 +79,14 @@ class Space:
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
         for blocks in shape.classes.values():
-            first, options = blocks[0], tuple(block_degrees(blocks[0], self.hosts))
-            options = tuple(degree for degree in options if degree < world_size or not surviving)
-            options = tuple(degree for degree in options if degree in degrees or not degrees)
+            first = blocks[0]
+            options = tuple(
+                BlockStrategy.of(degree, split)
+                for split in first.splits
+                for degree in block_degrees(first, self.hosts, split)
+                if split == "tp" or (first.name, split) in splits
+                if (degree < world_size or not surviving) and (degree in degrees or not degrees)
+            )
             if shape.tied and first.kind == "embed":
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))
             elif not (shape.tied and first.kind == "head"):
@@ -89,10 +107,10 @@ class Space:
     def choices(self, cls: BlockClass) -> list[BlockStrategy]:
         """A block with one group has no replicas for ZeRO, and the vocabulary has nothing to recompute."""
         if self._degrees_only:
-            return list(map(BlockStrategy, cls.degrees))
+            return list(cls.ways)
         return [
-            BlockStrategy(degree, BlockOptions(recompute=recompute, zero=zero))
-            for degree in cls.degrees
+            BlockStrategy(degree, options._replace(recompute=recompute, zero=zero))
+            for degree, options in cls.ways
             for recompute in cls.recomputations
             for zero in (self.zero_stages if self.has_replicas(degree, self.world_size) and not self.surviving else [0])
         ]
@@ -104,8 +122,9 @@ class Space:
         compute to hide behind.
         """
 
-        def depth_order(block: BlockStrategy) -> tuple[int, ...]:
-            return block.tp, block.options.recompute is True, block.options.zero, bool(block.options.recompute)
+        def depth_order(block: BlockStrategy) -> tuple[object, ...]:
+            own = block.options
+            return block.tp, own.split, own.recompute is True, own.zero, bool(own.recompute)
 
         found = {
             name: choice
@@ -116,57 +135,63 @@ class Space:
         blocks = {block.name: found[block.name] for block in self.shape.blocks}
         return Strategy(blocks, StepOptions(micro_batches, self.compiled))
 
-    def degrees(self, strategy: Strategy) -> list[list[int]]:
-        """For each class, the degree of each of its members."""
-        return [[strategy.blocks[name].tp for name, *_ in cls.members] for cls in self.classes]
+    def ways(self, strategy: Strategy) -> list[list[BlockStrategy]]:
+        """For each class, the split and degree of each of its members."""
+        return [[strategy.blocks[name].way for name, *_ in cls.members] for cls in self.classes]
 
     def bare(self, strategy: Strategy) -> Strategy:
-        """Its degrees alone, with no stages and every option at its default."""
-        return Strategy(
-            {name: BlockStrategy(tp) for name, tp in strategy.tp.items()}, StepOptions(compile=self.compiled)
-        )
+        """Its splits and degrees alone, with no stages and every other option at its default."""
+        blocks = {name: block.way for name, block in strategy.blocks.items()}
+        return Strategy(blocks, StepOptions(compile=self.compiled))
 
-    def _of_degrees(self, by_class: Iterable[Iterable[int]]) -> Strategy:
-        return self.strategy(map(BlockStrategy, degrees) for degrees in by_class)
+    def by_class(self, ways: Iterable[BlockStrategy], micro_batches: int = 1) -> Strategy:
+        """All members of a class are alike."""
+        alike = ([way] * len(cls.members) for cls, way in zip(self.classes, ways, strict=True))
+        return self.strategy(alike, micro_batches)
 
     def uniform(self) -> list[Strategy]:
         shared = set.intersection(*(set(cls.degrees) for cls in self.classes))
-        return [self._of_degrees([degree] * len(cls.members) for cls in self.classes) for degree in sorted(shared)]
+        return [self.by_class([BlockStrategy(degree)] * len(self.classes)) for degree in sorted(shared)]
 
     def everything(self) -> Iterator[Strategy]:
         """That is bare."""
-        by_class = (combinations_with_replacement(cls.degrees[::-1], len(cls.members)) for cls in self.classes)
-        return map(self._of_degrees, product(*by_class))
+        by_class = (combinations_with_replacement(cls.ways[::-1], len(cls.members)) for cls in self.classes)
+        return map(self.strategy, product(*by_class))
 
     def neighbours(self, strategy: Strategy) -> Iterator[Strategy]:
-        """Bare ones, in which one class takes the next degree up or down, in all its members or in half of them."""
-        degrees = self.degrees(strategy)
-        for index, (cls, current) in enumerate(zip(self.classes, degrees, strict=True)):
-            half = len(current) // 2
+        """Bare ones, in which one class takes another split, or the next degree up or down in all members or half."""
+        ways = self.ways(strategy)
+        for index, (cls, current) in enumerate(zip(self.classes, ways, strict=True)):
+            half, changes = len(current) // 2, []
             for step, moved in ((1, slice(None)), (-1, slice(None)), (1, slice(half, None)), (-1, slice(half or 1))):
-                places = [cls.degrees.index(degree) for degree in current]
-                places[moved] = [min(max(place + step, 0), len(cls.degrees) - 1) for place in places[moved]]
-                yield self._of_degrees([*degrees[:index], [cls.degrees[p] for p in places], *degrees[index + 1 :]])
+                changes.append(changed := list(current))
+                changed[moved] = [_next_degree(cls, way, step) for way in current[moved]]
+            changes += [[way] * len(current) for way in cls.ways if way.tp == current[0].tp and way != current[0]]
+            yield from (self.strategy([*ways[:index], changed, *ways[index + 1 :]]) for changed in changes)
 
     def distributions(self) -> dict[str, BaseDistribution]:
         found: dict[str, BaseDistribution] = {}
         for cls in self.classes:
-            if len(cls.members) == 1:
-                found[f"{cls.name}.tp"] = CategoricalDistribution(cls.degrees)
-            else:
-                found |= {cls.counter(degree): IntDistribution(0, len(cls.members)) for degree in cls.degrees[1:]}
+            if len(cls.members) > 1:
+                found |= {cls.counter(way): IntDistribution(0, len(cls.members)) for way in cls.ways[1:]}
+                continue
+            found[f"{cls.name}.tp"] = CategoricalDistribution(sorted({way.tp for way in cls.ways}))
+            if len(cls.ways) > len(cls.degrees):
+                found[f"{cls.name}.split"] = CategoricalDistribution(get_args(SplitName))
         return found
 
-    def to_params(self, strategy: Strategy) -> dict[str, int]:
-        params = {}
-        for cls, chosen in zip(self.classes, self.degrees(strategy), strict=True):
-            if len(cls.members) == 1:
-                params[f"{cls.name}.tp"] = chosen[0]
-            else:
-                params |= {cls.counter(degree): chosen.count(degree) for degree in cls.degrees[1:]}
+    def to_params(self, strategy: Strategy) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        for cls, chosen in zip(self.classes, self.ways(strategy), strict=True):
+            if len(cls.members) > 1:
+                params |= {cls.counter(way): chosen.count(way) for way in cls.ways[1:]}
+                continue
+            params[f"{cls.name}.tp"] = chosen[0].tp
+            if len(cls.ways) > len(cls.degrees):
+                params[f"{cls.name}.split"] = chosen[0].options.split
         return params
 
-    def as_trial(self, strategy: Strategy) -> tuple[dict[str, int], dict[str, BaseDistribution]]:
+    def as_trial(self, strategy: Strategy) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
         """What the search chooses, in counts, as the study shows it."""
         flat = [strategy.blocks[name].options for cls in self.classes for name, *_ in cls.members]
         blocks, step = len(self.shape.blocks), strategy.step
@@ -187,22 +212,23 @@ class Space:
 
     def from_params(self, params: Mapping[str, Any]) -> Strategy:
         """Blocks that are left over take degree 1. Counts that add up to too many are scaled down."""
-        degrees: list[tuple[int, ...]] = []
+        ways: list[list[BlockStrategy]] = []
         for cls in self.classes:
             size = len(cls.members)
             if size == 1:
-                degrees.append((params[f"{cls.name}.tp"],))
+                wanted = BlockStrategy.of(params[f"{cls.name}.tp"], params.get(f"{cls.name}.split", "tp"))
+                ways.append([wanted if wanted in cls.ways else next(way for way in cls.ways if way.tp == wanted.tp)])
                 continue
-            counts = {degree: params[cls.counter(degree)] for degree in cls.degrees[:0:-1]}
+            counts = {way: params[cls.counter(way)] for way in cls.ways[:0:-1]}
             total = max(sum(counts.values()), size)
-            chosen = [degree for degree, count in counts.items() for _ in range(math.ceil(count * size / total))]
-            degrees.append(tuple([*chosen, *[1] * size][:size]))
-        return self._of_degrees(degrees)
+            chosen = [way for way, count in counts.items() for _ in range(math.ceil(count * size / total))]
+            ways.append([*chosen, *[BlockStrategy()] * size][:size])
+        return self.strategy(ways)
 
     def strategy_for(self, layout: Layout) -> Strategy | None:
         """None if the search cannot reach it. Its shares and its compiling are the search's to choose."""
         found = Strategy.of(layout, self.compiled)
-        known = all(set(own) <= set(cls.degrees) for cls, own in zip(self.classes, self.degrees(found), strict=True))
+        known = all(set(own) <= set(cls.ways) for cls, own in zip(self.classes, self.ways(found), strict=True))
         return found if known and self.layout(found).groups == layout.groups else None
 
     def layout(self, strategy: Strategy) -> Layout:

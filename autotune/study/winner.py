@@ -19,7 +19,7 @@ def winning_trial(
     if passed_over and passed_over.trial not in range(len(trials)):
         return None
     trial = trials[plan.measured.trial or 0]
-    tried, degrees = trial.strategy, {n: b.tp or max(map(len, b.groups or [[0]])) for n, b in plan.blocks.items()}
+    tried, degrees = trial.strategy, {n: b._degree or max(map(len, b._groups or [[0]])) for n, b in plan.blocks.items()}
     # A stage that is smaller, or that spans hosts, may take smaller groups than its trial names.
     if len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts):
         degrees = {name: max(tp, tried.blocks[name].tp) if name in tried.blocks else tp for name, tp in degrees.items()}

@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.cost.figures import figure_words, figures, mesh_words, predict_layout
+from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
-from autotune.search.planner import TIE, Found, Planner
+from autotune.search.planner import MIXING, SPANNING, Found, Planner
 from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import Layout, as_plan
@@ -42,6 +42,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     longest = min(SEQ_LEN, source.longest or SEQ_LEN)
     seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
+    planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
     source.check_length(seq_len, "The job")
 
     def rows_on(ranks: int) -> int:
@@ -49,23 +50,22 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         return request.global_batch or max(min(math.ceil(each * ranks), STEP_TOKENS // seq_len), 1)
 
     def planner_on(ranks: int) -> Planner:
-        return Planner(cluster.topology(source, seq_len, ranks), source.shape, rows_on(ranks), seq_len, limit_bytes)
+        return Planner(cluster.topology(source, seq_len, ranks), source.shape, rows_on(ranks), seq_len, planned_bytes)
 
     job = {"model": source.name, "lora": source.lora, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
     best, uniform = (planner := planner_on(world_size)).best(SHOWN)
     if not best:
-        least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / limit_bytes))
+        least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / planned_bytes))
         enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
         remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
         raise InputError(
             f"{source.name} is predicted not to fit on {cluster.words(world_size)}, at {seq_len} tokens a sequence and "
-            f"{format_bytes(limit_bytes)} a rank. "
+            f"{format_bytes(limit_bytes)} a rank, with {cluster.memory_error:.0%} of headroom. "
             + (remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
         )
     layout = planner.space.layout(best[0].strategy)
-    prediction = predict_layout(layout, cluster.topology(source, seq_len, world_size), rows, seq_len)
-    predicted = figures(prediction, cluster, source, (world_size, rows, seq_len), request.tokens)
+    predicted, words = figures(layout, cluster, source, (rows, seq_len), limit_bytes, request.tokens)
     others = [as_plan(planner.space.layout(found.strategy)) for found in best[1:]] if world_size <= MAX_RANKS else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
@@ -76,20 +76,20 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         display.report(f"  {best[0].strategy.words}")
     else:
         display.picture(best[0].strategy)
-    display.report(
-        "\n".join([f"  {mesh_words(layout)}\n", *figure_words(predicted, prediction, limit_bytes, request.tokens)])
-    )
-    display.report(_gain_words(best[0], uniform))
+    display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
+    display.report(f"It leaves {cluster.memory_error:.0%} of headroom or more, for the error of the predicted memory.")
+    roomier = None if best[0].strategy.uniform else planner.best_uniform(limit_bytes)
+    display.report("\n".join(_choice_words(best, uniform, roomier)))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
         topology = cluster.topology(source, seq_len, world_size - idle)
-        fewer, _ = Planner(topology, source.shape, rows, seq_len, limit_bytes).best(1)
+        fewer, _ = Planner(topology, source.shape, rows, seq_len, planned_bytes).best(1)
         if fewer and fewer[0].time_s < predicted.step_time_s:
             display.report(
                 f"Whole hosts are predicted to be faster: {format_seconds(fewer[0].time_s)} a step at the same batch, "
                 f"with --world-size {world_size - idle}."
             )
     if best[1:]:
-        display.report("\nPredicted to come next:")
+        display.report("\nAlternatives, fastest first:")
     for found in best[1:]:
         display.report(f"  {format_seconds(found.time_s):>10}  {found.strategy.words}")
     if world_size <= MAX_RANKS:
@@ -135,12 +135,25 @@ def _short(layout: Layout) -> Plan:
     return whole.model_copy(update={"blocks": blocks})
 
 
-def _gain_words(best: Found, uniform: Found | None) -> str:
+def _choice_words(best: list[Found], uniform: Found | None, roomier: Found | None) -> Iterator[str]:
+    """`roomier` is the best uniform plan with no headroom."""
+    first, gain = best[0], uniform.time_s / best[0].time_s if uniform else math.inf
     if not uniform:
-        return "No plan with one degree for all blocks is predicted to fit."
-    if best.strategy.uniform:
-        return (
-            f"Predicted gain over the best uniform plan: none. No mixed plan gains {TIE - 1:.1%}, so this is that plan."
+        yield "No plan with one degree for all blocks is predicted to fit."
+    elif first.strategy.uniform:
+        yield "Predicted gain over the best uniform plan: none. This is a uniform plan."
+    else:
+        rival = f"{uniform.strategy.words}; {format_seconds(uniform.time_s)}"
+        yield f"Predicted gain over the best uniform plan: {gain:.3f}× ({rival})."
+    if roomier and gain > 1 and (left := roomier.time_s / first.time_s) - 1 < min((gain - 1) / 2, 0.25):
+        yield (
+            f"That gain comes from a cliff in memory. If {format_bytes(roomier.prediction.peak_memory_bytes)} fits, "
+            f"a uniform plan takes {format_seconds(roomier.time_s)}, and the gain is {left:.3f}× "
+            f"({roomier.strategy.words})."
         )
-    rival = f"{uniform.strategy.words}; {format_seconds(uniform.time_s)}"
-    return f"Predicted gain over the best uniform plan: {uniform.time_s / best.time_s:.3f}× ({rival})."
+    if best[1:] and best[1].time_s < first.time_s:
+        yield (
+            f"The first alternative is predicted to be {first.time_s / best[1].time_s - 1:.1%} faster, which is too "
+            f"little to trust. A more mixed plan must gain {MIXING - 1:.0%}, and one with groups across hosts "
+            f"{SPANNING - 1:.0%} more."
+        )

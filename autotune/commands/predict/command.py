@@ -1,6 +1,6 @@
 """The work of `autotune predict`."""
 
-from autotune.cost.figures import figure_words, figures, mesh_words, model_to_predict, predict_layout
+from autotune.cost.figures import figures, mesh_words, model_to_predict
 from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
 from trainer.layout.shards import resolve
@@ -18,8 +18,7 @@ def predict(
 ) -> None:
     source, (rows, seq_len) = model_to_predict(given, model, trusted)
     layout = resolve(given, source.shape)
-    prediction = predict_layout(layout, cluster.topology(source, seq_len, given.world_size), rows, seq_len)
-    predicted = figures(prediction, cluster, source, (given.world_size, rows, seq_len), tokens)
+    predicted, words = figures(layout, cluster, source, (rows, seq_len), cluster.limit_bytes(limit_bytes), tokens)
     if as_json:
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return
@@ -27,6 +26,4 @@ def predict(
         f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run.",
         source.shape.tier_words,
     ]
-    Display().report(
-        "\n".join([*lines, *figure_words(predicted, prediction, cluster.limit_bytes(limit_bytes), tokens)])
-    )
+    Display().report("\n".join([*lines, *words]))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune.job import make_request, place, profile_job
 from autotune.report.display import Display
+from autotune.strategy import BlockStrategy
 from profiles.format import load_profile
 from trainer.files import require_replaceable, require_writable, write_record
 from trainer.plan import Lora
@@ -45,12 +46,13 @@ def profile(
         speed = f"latency {link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
         print(f"  {link.op:<15} {link.among}: {speed}")
     for block in request.source.shape.classes:
-        for degree in sorted({sample.degree for sample in result.blocks if sample.block == block}):
-            same = (s for s in result.blocks if (s.block, s.degree, s.recompute) == (block, degree, False))
-            if sample := max(same, key=lambda s: (s.tokens, s.units), default=None):
-                print(
-                    f"  {block:<15} degree {degree}, {sample.tokens} tokens: "
-                    f"{format_seconds((sample.forward_s or 0) + (sample.backward_s or 0))}, "
-                    f"keeps {format_bytes(sample.saved_bytes)}"
-                )
+        own = [sample for sample in result.blocks if sample.block == block and not sample.recompute]
+        for degree, split in sorted({(sample.degree, sample.split) for sample in own}):
+            same = (sample for sample in own if (sample.degree, sample.split) == (degree, split))
+            sample = max(same, key=lambda s: (s.tokens, s.units))
+            print(
+                f"  {block:<15} {BlockStrategy.of(degree, split).words[0]}, {sample.tokens} tokens: "
+                f"{format_seconds((sample.forward_s or 0) + (sample.backward_s or 0))}, "
+                f"keeps {format_bytes(sample.saved_bytes)}"
+            )
     print(f"Saved the profile to {out}.")

@@ -123,4 +123,4 @@ def judge(
 
 
 def _complexity(trial: TrialRecord) -> int:
-    return len({(name.rpartition(".")[2], degree) for name, degree in trial.strategy.tp.items()})
+    return len({(name.rpartition(".")[2], block.way) for name, block in trial.strategy.blocks.items()})

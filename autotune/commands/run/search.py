@@ -44,6 +44,7 @@ class Search:
         compiling: bool,
     ) -> None:
         self._supervisor, self._job, self._study, self._out, self._display = supervisor, job, study, out, display
+        self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._make_space = partial(
             Space,
             *(job.source.shape, job.world_size, job.global_batch),
@@ -51,10 +52,10 @@ class Search:
             hosts=job.hardware.ranks_by_host,
             compiled=job.fused,
             compiled_by_default=job.device_type in DEFAULT_ON,
+            splits=model.splits,
         )
         self._space = self._make_space()
         self._profile = profile
-        self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
         self._sampler = Sampler(self._space, model, job.memory_limit_bytes, job.seed, compiling)
         self._element_s, self._compiling = Lookup(profile).element_s, compiling
         self._earlier = 0  # The number of trials before this run.
