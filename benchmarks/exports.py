@@ -31,34 +31,79 @@ ARCHITECTURE = """num_layers hidden_size ffn_hidden_size num_attention_heads num
 layernorm_epsilon gated_linear_unit activation_func add_bias_linear add_qkv_bias qk_layernorm window_size hidden_dropout
 attention_dropout init_method_std num_moe_experts moe_ffn_hidden_size moe_router_topk moe_router_pre_softmax
 position_embedding_type rotary_base rotary_percent rope_scaling share_embeddings_and_output_weights""".split()  # noqa: SIM905
-# Edits of a good export, each of which must be rejected: a wrong key, and a degree that does not divide the heads.
+TP, CP, EP = "ZeRO-1, accumulation", "cp 2, ZeRO-3", "tp 2, ep 8 by all-to-all, ZeRO-3"
+# By target and plan: edits of a good export, each of which must be rejected with these words. {} divides no head count.
 CONTROLS = {
-    "megatron": [("--sequence-parallel", "--sequense-parallel"), ("tensor-model-parallel-size=2", "{}{}")],
-    "nemo": [("sequence_parallel", "sequense_parallel"), ("tensor_model_parallel_size = 2", "{}{}")],
-    "torchtitan": [("shard_degree", "shards_degree"), ("tensor_parallel_degree=2", "{}{}")],
+    ("megatron", TP): [
+        ("--sequence-parallel", "--sequense-parallel", "--sequense-parallel"),
+        ("tensor-model-parallel-size=2", "tensor-model-parallel-size={}", "heads"),
+    ],
+    ("megatron", CP): [("--cp-comm-type", "--cp-com-type", "--cp-com-type"), ("length=768", "length=770", "2 *")],
+    ("megatron", EP): [
+        ("expert-model-parallel-size=8", "expert-model-parallel-size=3", "Number of experts"),
+        ("=alltoall", "=all_to_all", "invalid choice"),
+    ],
+    ("nemo", TP): [
+        ("sequence_parallel", "sequense_parallel", "sequense_parallel"),
+        ("tensor_model_parallel_size = 2", "tensor_model_parallel_size = {}", "heads"),
+    ],
+    ("nemo", CP): [("cp_comm_type", "cp_com_type", "cp_com_type"), ("length = 768", "length = 770", "2 *")],
+    ("nemo", EP): [("expert_tensor_parallel", "experts_tensor_parallel", "experts_tensor_parallel")],
+    ("torchtitan", TP): [
+        ("shard_degree", "shards_degree", "shards_degree"),
+        ("tensor_parallel_degree=2", "tensor_parallel_degree={}", "heads"),
+    ],
+    ("torchtitan", CP): [
+        ("context_parallel_degree=2", "context_parallel_degree={}", "heads"),
+        ("model = ulysses.transform(model)", "", "CPInnerAttention"),
+    ],
+    ("torchtitan", EP): [
+        ("expert_parallel_degree=8", "expert_parallel_degree=3", "num_experts"),
+        ("expert_parallel_degree=8", "expert_parallel_degree=1", "greater than or equal"),
+        ("disable_cuda_graphs=True", "disable_cuda_graphs=False", "CUDA graphs"),
+    ],
 }
 
 
-def plans(layers: int) -> dict[str, dict[str, Any]]:
+def plans(layers: int, routed: bool) -> dict[str, dict[str, Any]]:
     def stages(*counts: int) -> dict[str, Any]:
         size = 24 // len(counts)
         return {"stages": [{"ranks": list(range(i * size, (i + 1) * size)), "layers": n} for i, n in enumerate(counts)]}
 
     tp2, recomputed, half = {"default": {"tp": 2}}, {"tp": 2, "recompute": True}, layers // 2
-    return {
+    pipeline = {**stages(half, layers - half), "micro_batches": 4}
+    dense: dict[str, dict[str, Any]] = {
         "tp 2": tp2,
         "tp 1": {},
         "tp 3": {"default": {"tp": 3}},
         "tp 8": {"default": {"tp": 8}},
-        "ZeRO-1, accumulation": {**tp2, "zero": 1, "micro_batches": 4},
+        TP: {**tp2, "zero": 1, "micro_batches": 4},
         "ZeRO-3, all recomputed": {"default": recomputed, "zero": 3},
         "MLPs recomputed": {**tp2, "blocks": {"*.mlp": recomputed}},
         "first layers recomputed": {**tp2, "blocks": {"layers.[012].*": recomputed}},
-        "even pipeline": {**tp2, **stages(half, layers - half), "micro_batches": 4},
+        "even pipeline": {**tp2, **pipeline},
         "uneven pipeline, ZeRO-1": {**tp2, **stages(2, layers - 3, 1), "micro_batches": 6, "zero": 1},
         "pipeline, ZeRO-3": {**stages(half, layers - half), "micro_batches": 2, "zero": 3},
         "mixed, uneven batch": {"blocks": {"*.mlp": {"tp": 4}, "layers.1.attn": recomputed}, "micro_batches": 5},
+        CP: {"default": {"cp": 2}, "zero": 3},
+        "cp 3": {"default": {"cp": 3}},
+        "cp 8, ZeRO-1, all recomputed": {"default": {"cp": 8, "recompute": True}, "zero": 1},
+        "cp 4, pipeline, ZeRO-3": {"default": {"cp": 4}, **pipeline, "zero": 3},
     }
+
+    def experts(degree: int, exchange: str = "all_to_all") -> dict[str, Any]:
+        return {"blocks": {"*.mlp": {"ep": degree, "exchange": exchange}}}
+
+    sparse = {
+        EP: {**tp2, **experts(8), "zero": 3},
+        "tp 2, ep 2 by all-to-all": {**tp2, **experts(2)},
+        "ep 8 by gather, ZeRO-1": {**experts(8, "gather"), "zero": 1},
+        "ep 6, which divides no experts": experts(6),
+        "cp 2, ep 4, pipeline, ZeRO-3": {"default": {"cp": 2}, **experts(4), **pipeline, "zero": 3},
+        "tp 2, experts at tp 8": {**tp2, "blocks": {"*.mlp": {"tp": 8}}},
+        "tp 2, whole experts": {**tp2, "blocks": {"*.mlp": {"tp": 1}}},
+    }
+    return dense | sparse if routed else dense
 
 
 def cases(configs: list[Path]) -> Iterator[Case]:
@@ -71,7 +116,7 @@ def cases(configs: list[Path]) -> Iterator[Case]:
     for source in (find_model(config, False) for config in configs):
         job, heads = ExportJob(source, 24, 768, 96), source.shape.heads
         for target in TARGETS:
-            for name, fields in plans(len(source.shape.layers)).items():
+            for name, fields in plans(len(source.shape.layers), source.shape.routed).items():
                 plan = Plan.model_validate({"world_size": 24, "seq_len": 768, "global_batch": 96, **fields})
                 case = {"target": target, "model": source.label, "plan": name, "control": False}
                 try:
@@ -80,14 +125,24 @@ def cases(configs: list[Path]) -> Iterator[Case]:
                     print(f"refused: {error}")
                     break
                 case["class"] = source.model_class.__name__
-                expected = {key: getattr(chosen, key) for key in ("tp", "dp", "rows", "micro_batches", "zero")}
                 case |= {"config": source.name, "elements": source.shape.elements, "whole": "--num-layers" in text}
-                case["expected"] = expected | {"stages": list(chosen.stages), "recomputed": len(chosen.recomputed)}
+                case |= {"expected": _expected(chosen), "balanced": bool(source.shape.balanced_experts)}
                 yield case | {"text": text}
-                for old, new in CONTROLS[target] if name == "ZeRO-1, accumulation" and chosen.tp == 2 else ():
-                    cause = "heads" if "{}" in new else new
-                    new = new.format(old[:-1], next(tp for tp in (3, 8, 24) if heads % tp))
+                for old, new, cause in CONTROLS.get((target, name), ()):
+                    if (name == TP and chosen.tp != 2) or (name == CP and chosen.cp != 2):
+                        break
+                    new = new.format(next(degree for degree in (3, 8, 24) if heads % degree))
                     yield case | {"text": text.replace(old, new), "plan": new, "control": True, "cause": cause}
+
+
+def _expected(mesh: Any) -> Case:
+    found = {key: getattr(mesh, key) for key in ("tp", "cp", "ep", "dp", "rows", "micro_batches", "zero")}
+    found |= {"stages": list(mesh.stages), "recomputed": len(mesh.recomputed)}
+    if mesh.cp > 1:
+        found["ulysses"] = mesh.job.source.config.num_key_value_heads % mesh.cp == 0
+    if mesh.expert_blocks:
+        found |= {"etp": mesh.experts.tp, "gathers": mesh.experts.degree > 1 and mesh.experts.split != "ep_all_to_all"}
+    return found
 
 
 class _Anything(type):
@@ -125,6 +180,14 @@ def _read_back(model: Any, dp: int, rows: int, batch: int, zero: int) -> Case:
     most = model.recompute_num_layers if model.recompute_method == "block" else model.num_layers
     recomputed = {None: 0, "selective": model.num_layers, "full": 2 * sum(min(n, most) for n in stages)}
     found = {"tp": model.tensor_model_parallel_size, "dp": dp, "rows": rows, "micro_batches": batch / dp / rows}
+    found |= {"cp": model.context_parallel_size, "ep": model.expert_model_parallel_size}
+    if model.context_parallel_size > 1:
+        found["ulysses"] = {"a2a": True, "p2p": False}[model.cp_comm_type]
+    if model.num_moe_experts:
+        found["etp"] = model.expert_tensor_parallel_size
+        found["gathers"] = {"allgather": True, "alltoall": False}[model.moe_token_dispatcher_type]
+        if not model.moe_grouped_gemm or 24 % (found["etp"] * found["ep"] * len(stages)):
+            raise ValueError("the experts have no grouped GEMM, or their degrees do not divide a stage's ranks")
     return found | {"zero": zero, "stages": stages, "recomputed": recomputed[model.recompute_granularity]}
 
 
@@ -175,6 +238,17 @@ def nemo(path: Path, case: Case) -> Case:
     return _read_back(cfg.model.transformer, cfg.data_parallel_size, *batch, zero)
 
 
+def _check_routers(layers: list[Any], config: Case, balanced: bool) -> None:
+    expected = (
+        config["num_experts_per_tok"],
+        config["norm_topk_prob"],
+        config["router_aux_loss_coef"] if balanced else None,
+    )
+    for router in (layer.feed_forward.router for layer in layers):
+        if (found := (router.top_k, router.route_norm, router.aux_loss and router.aux_loss.coeff)) != expected:
+            raise ValueError(f"a router has {found}, and the config has {expected}")
+
+
 def torchtitan(path: Path, case: Case) -> Case:
     import torch
     from torchtitan.config.loader import ConfigLoader
@@ -191,7 +265,14 @@ def torchtitan(path: Path, case: Case) -> Case:
     parts = cfg.parallelism.pipeline_parallel_module_fqns_per_model_part or [[f"layers.{i}" for i in model.layers]]
     stages = [sum(name.startswith("layers.") for name in part if model.get_submodule(name)) for part in parts]
     dp, tokens = mesh.dp_replicate * mesh.dp_shard, training.num_tokens_per_microbatch_per_dp_rank
-    found = {"tp": mesh.tp, "dp": dp, "rows": tokens / 768, "stages": stages, "zero": 3 * (mesh.dp_shard > 1)}
+    found = {"tp": mesh.tp, "dp": dp, "rows": tokens / 768, "stages": stages, "cp": mesh.cp, "ep": mesh.ep}
+    found["zero"] = 3 if mesh.dp_shard * mesh.cp > 1 else 0  # FSDP shards over the cp ranks too.
+    if mesh.cp > 1:
+        found["ulysses"] = all("Ulysses" in type(at.attention.inner_attention).__name__ for at in model.layers.values())
+    if "etp" in case["expected"]:
+        _check_routers(cfg.model.layers, json.loads(Path(case["config"]).read_text()), case["balanced"])
+        dispatcher = type(cfg.model.layers[0].feed_forward.routed_experts.token_dispatcher).__qualname__
+        found |= {"etp": 1, "gathers": not dispatcher.startswith("AllToAll")}
     recomputed = 2 * sum(stages) * bool(cfg.activation_remat)
     return found | {"micro_batches": training.num_tokens_per_train_step / tokens / dp, "recomputed": recomputed}
 
@@ -206,7 +287,10 @@ def accept(file: Path) -> None:
     os.environ["WORLD_SIZE"], sys.dont_write_bytecode = "24", True
     sys.path.append(str(file.parent))
     found, path = json.loads(file.read_text()), file.with_name("exported.py")
-    with patch("torch.cuda.get_device_properties", return_value=types.SimpleNamespace(major=9, minor=0)):
+    with (
+        patch("torch.cuda.get_device_properties", return_value=types.SimpleNamespace(major=9, minor=0)),
+        patch("torchtitan.distributed.cuda_graph.cuda_graphs_supported", return_value=True),
+    ):
         for case in found:
             path.write_text(case["text"])
             case["version"] = version(PACKAGES[case["target"]])
@@ -214,7 +298,7 @@ def accept(file: Path) -> None:
                 with redirect_stderr(said := io.StringIO()):
                     case["read"] = globals()[case["target"]](path, case)
             except (Exception, SystemExit) as error:
-                case["error"] = repr(error) + said.getvalue()[-100:]
+                case["error"] = repr(error) + said.getvalue()[-200:]
     file.write_text(json.dumps(found))
 
 

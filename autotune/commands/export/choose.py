@@ -2,14 +2,15 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from math import gcd, lcm, log
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean, geometric_mean, median
+from statistics import geometric_mean, median
 
-from autotune.commands.export.mesh import ExportJob, Mesh, Outline, Target, meshes, with_settings
+from autotune.commands.export.memory import MemoryLimit, warned
+from autotune.commands.export.mesh import Cut, ExportJob, Mesh, Target, expressible
+from autotune.commands.export.nearest import Neighbours
+from autotune.commands.export.outline import Outline, outline
 from autotune.cost.model import CostModel
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord, holds_a_study
@@ -18,7 +19,7 @@ from autotune.study.winner import winning_trial
 from profiles.format import Profile, load_profile
 from trainer.errors import InputError
 from trainer.layout.shards import resolve
-from trainer.plan import Plan, Stage
+from trainer.plan import Plan
 from trainer.units import format_bytes, format_seconds
 
 Chosen = tuple[Mesh, list[str]]  # With what is known of its time.
@@ -27,7 +28,7 @@ UNTIMED = "Neither measured nor predicted"
 
 def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = None) -> Chosen:
     own = outline(plan, job)
-    same = own.uniform()
+    same = own.as_mesh()
     fault = same and target.why_not(same)
     study, profile = _beside(plan, storage)
     records = study.outcomes() if study else []
@@ -35,38 +36,35 @@ def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = Non
     if study and not winner:  # It was edited, so its figures are another plan's.
         plan, profile, records = plan.model_copy(update={"measured": None, "predicted": None}), None, []
     if same and not fault:
-        return same, [_own_time(plan, bool(winner)), "It is the plan's own layout, so nothing of that is given up."]
+        lines = [_own_time(plan, bool(winner)), "It is the plan's own layout, so nothing of that is given up."]
+        return same, lines + ([limit.verdict(same)] if (limit := MemoryLimit.of(plan)) and limit.recorded else [])
+    if profile and not _priced(CostModel(profile, job.source.shape, job.global_batch, job.seq_len), job, own.cuts):
+        profile = None
     trials = _trials(job, plan, records, profile) if records else []
-    tried = [(t, found) for t, o in trials if (found := o.uniform()) and not target.why_not(found)]
+    tried = [(t, found) for t, o in trials if (found := o.as_mesh()) and not target.why_not(found)]
     ran = [(t, found) for t, found in tried if t.state == "complete"]
     unfit = {found.words for t, found in tried if t.state == "oom" or (t.state == "failed" and t.step_time_s)}
-    chosen, lines = (
-        (_measured(plan, study, winner, ran) if study and winner and ran else None)
-        or (_predicted(plan, own, target, profile, unfit, records) if profile else None)
-        or _nearest(plan, own, target)
-    )
-    if profile and lines[0].startswith(UNTIMED):
-        lines.append(f"No plan that {target.name} can express is expected to fit the memory limit.")
-    lost = [*own.features, f"the plan's own layout, since {fault}"] if fault else [*own.features]
-    if len(own.stages) not in (1, chosen.pp):
-        lost.append(f"its pipeline of {len(own.stages)} stages")
+
+    def timed(most_dropped: int) -> Chosen | None:
+        """Among the meshes that lack at most so many of the plan's cp and ep."""
+        if study and winner and (kept := [entry for entry in ran if len(own.dropped_by(entry[1])) <= most_dropped]):
+            return _measured(plan, study, winner, kept)
+        allowed = (
+            way
+            for way in expressible(job, target, own.stages if own.even else None)
+            if len(own.dropped_by(way)) <= most_dropped and way.words not in unfit
+        )
+        why = f"no trial that {target.name} can express completed" + (" with the plan's cp or ep" if ran else "")
+        return _predicted(plan, job, profile, allowed, records, why) if profile else None
+
+    attempts = range(1 + (own.dense.cp > 1) + (own.experts.ep > 1))
+    best = next(filter(None, map(timed, attempts)), None)
+    chosen, lines = best or _nearest(plan, own, target)
+    if profile and plan.tuned_on and not best:
+        limit_words = f"the memory limit of {format_bytes(plan.tuned_on.memory_limit_bytes)}"
+        lines.append(warned(f"No plan that {target.name} can express is expected to fit {limit_words}."))
+    lost = [*own.features, *([f"the plan's own layout, since {fault}"] if fault else []), *own.changed_by(chosen)]
     return chosen, [*lines, f"Given up: {'; '.join(lost)}."]
-
-
-def outline(plan: Plan, job: ExportJob) -> Outline:
-    """Listing every group of a large world is slow, so each stage keeps only as many ranks as its degrees need."""
-    entries, shape = [plan.default, *plan.blocks.values()], job.source.shape
-    stages = plan.stages or [Stage(ranks=list(range(plan.world_size)), layers=len(shape.layers))]
-    period, small, first = lcm(*(entry.tp or 1 for entry in entries)), [], 0
-    for stage in stages:
-        size = gcd(len(stage.ranks), 2 * period)
-        small.append(Stage(ranks=list(range(first, first := first + size)), layers=stage.layers))
-    if not any(entry.groups for entry in entries):
-        with suppress(InputError):  # The plan itself is then refused, with its own numbers.
-            return Outline(
-                job, resolve(plan.model_copy(update={"stages": small}), shape), [len(s.ranks) for s in stages]
-            )
-    return Outline(job, resolve(plan, shape))
 
 
 def _beside(plan: Plan, storage: str | None) -> tuple[Study | None, Profile | None]:
@@ -139,15 +137,21 @@ def _measured(plan: Plan, study: Study, winner: TrialRecord, ran: list[tuple[Tri
     )
 
 
+def _priced(model: CostModel, job: ExportJob, cuts: dict[str, Cut]) -> bool:
+    """Whether the profile has measured the splits of these blocks."""
+    classes = job.source.shape.classes.items()
+    splits = {(first, cuts[block.name].split) for first, blocks in classes for block in blocks if block.name in cuts}
+    return all(split == "tp" or (first, split) in model.splits for first, split in splits)
+
+
 def _predicted(
-    plan: Plan, own: Outline, target: Target, profile: Profile, unfit: set[str], trials: list[TrialRecord]
+    plan: Plan, job: ExportJob, profile: Profile, ways: Iterable[Mesh], trials: list[TrialRecord], why: str
 ) -> Chosen | None:
     assert plan.tuned_on
-    job, limit_bytes = own.job, plan.tuned_on.memory_limit_bytes
+    limit_bytes, firsts = plan.tuned_on.memory_limit_bytes, [blocks[0] for blocks in job.source.shape.classes.values()]
     speeds = profile.speeds and [min(profile.speeds)] * job.world_size  # With even shares, the slowest sets the pace.
     model = CostModel(profile.model_copy(update={"speeds": speeds}), job.source.shape, job.global_batch, job.seq_len)
-    ways = (w for mesh in meshes(job, own) for bare in with_settings(mesh) for w in bare.recomputing(()))
-    found = [(model.predict(w.layout()), w) for w in ways if not target.why_not(w) and w.words not in unfit]
+    found = [(model.predict(w.layout()), w) for w in ways if _priced(model, job, {b.name: w.cut_of(b) for b in firsts})]
     if not (fitting := [entry for entry in found if entry[0].peak_memory_bytes <= limit_bytes]):
         return None
     best, chosen = min(fitting, key=lambda entry: entry[0].step_time_s)
@@ -160,7 +164,7 @@ def _predicted(
         ["The search never ran this plan, so that is no proven gain."] if best.step_time_s < plan_s.step_time_s else []
     )
     return chosen, [
-        f"Predicted, since no trial that {target.name} can express completed: "
+        f"Predicted, since {why}: "
         f"{_against(best.step_time_s, plan_s.step_time_s)}, both by the cost model,{_where(plan)}.",
         *doubts,
         f"Its predicted peak is {format_bytes(best.peak_memory_bytes)} a rank, of {format_bytes(limit_bytes)}.",
@@ -168,30 +172,17 @@ def _predicted(
 
 
 def _nearest(plan: Plan, own: Outline, target: Target) -> Chosen:
-    """Of those that need no more memory, or else the least more: by stages, then degree, ZeRO and micro-batches."""
-    best_tp = plan.measured and plan.measured.best_uniform_tp
-    degree = log(best_tp) if best_tp else fmean(log(tp) for tp, _, _ in own.blocks.values())
-    own_bytes, pp = own.state_bytes(), len(own.stages)
-    state_bytes = cache(lambda *key: Mesh.of(own.job, key[0], key[1], 1, key[2]).state_bytes())
-
-    def distance(way: Mesh) -> tuple[float, ...]:
-        waiting = min(way.pp / way.micro_batches, 1) / min(pp / own.micro_batches, 1)  # Activations, over the plan's.
-        excess = round(max(state_bytes(way.tp, way.stages, way.zero) / own_bytes, 1) * max(waiting, 1), 6)
-        far = abs(log(way.pp / pp)), round(abs(log(way.tp) - degree), 6), abs(way.zero - min(own.zeros))
-        return excess, *far, way.stages != own.stages, abs(log(way.micro_batches / own.micro_batches)), -way.tp
-
-    ranked = sorted((way for mesh in meshes(own.job, own) for way in with_settings(mesh)), key=distance)
-    allowed = (w for bare in ranked if not target.why_not(bare) for w in bare.recomputing(own.recomputed))
-    if not (chosen := next((way for way in allowed if not target.why_not(way)), None)):
-        causes = list(dict.fromkeys(filter(None, map(target.why_not, ranked))))[:3] or ["no degree divides them"]
-        raise InputError(
-            f"{plan._origin}: {target.name} can express no plan of this job on {plan.world_size} ranks: "
-            f"{'; '.join(causes)}. Use a global_batch that is a multiple of the ranks, or other ranks."
-        )
-    lines = [f"{UNTIMED}: it is the nearest plan that {target.name} can express."]
+    neighbours, limit = Neighbours(plan, own, target), MemoryLimit.of(plan)
+    chosen = (limit and neighbours.nearest_within(limit)) or neighbours.nearest()
+    untimed = "Its time is neither measured nor predicted" if limit else UNTIMED
+    lines = [f"{untimed}: it is the nearest plan that {target.name} can express."]
     if plan.measured and (uniform_s := plan.measured.best_uniform_step_time_s):
         lines.append(
-            f"The search's best uniform plan had tp {best_tp} and took {_against(uniform_s, plan.measured.step_time_s)}"
-            f"{_where(plan)}. Its other settings may differ from these."
+            f"The search's best uniform plan had tp {plan.measured.best_uniform_tp} and took "
+            f"{_against(uniform_s, plan.measured.step_time_s)}{_where(plan)}. Its other settings may differ from these."
         )
-    return chosen, lines + (["It may need more memory than the plan."] if distance(chosen)[0] > 1 else [])
+    if limit:
+        lines.append(limit.verdict(chosen))
+    elif neighbours.memory.excess(chosen) > 1:
+        lines.append("It may need more memory than the plan.")
+    return chosen, lines

@@ -17,7 +17,21 @@ def fault(plan: Mesh) -> str | None:
     kv = kv_heads(source)
     if kv % tp and (tp % kv or (source.shape.heads + 2 * kv) * head_size(source.config) % tp):
         return f"tp {tp} does not evenly cut {kv} KV heads"
-    return f"tp {tp} does not divide seq_len {plan.job.seq_len}" if plan.job.seq_len % tp else None
+    if (seq_len := plan.job.seq_len) % tp:
+        return f"tp {tp} does not divide seq_len {seq_len}"
+    if plan.cp > 1 and seq_len % (2 * plan.cp):
+        return f"2 × cp {plan.cp} does not divide seq_len {seq_len}"
+    if _ring(plan) and getattr(source.text_config, "sliding_window", None):
+        return f"cp {plan.cp} does not divide {kv} KV heads, and ring attention has no sliding window"
+    biases = (param for block in plan.expert_blocks for param in block.params if param.name.endswith("bias"))
+    if plan.experts.tp > 1 and any(len(param.shape) > 1 for param in biases):
+        return "experts with biases cannot be cut by channel"
+    return None
+
+
+def _ring(plan: Mesh) -> bool:
+    """Transformer Engine's all-to-all gives each rank whole KV heads. Its ring keeps the same tokens on each rank."""
+    return kv_heads(plan.job.source) % plan.cp > 0
 
 
 def lacking(source: ModelSource, families: Collection[str]) -> str | None:
@@ -33,6 +47,16 @@ def parallelism(plan: Mesh) -> dict[str, Any]:
         "pipeline_model_parallel_size": plan.pp,
         "sequence_parallel": plan.tp > 1,
     }
+    if plan.cp > 1:
+        found |= {"context_parallel_size": plan.cp, "cp_comm_type": "p2p" if _ring(plan) else "a2a"}
+    if plan.expert_blocks:
+        gathers = plan.experts.degree > 1 and plan.experts.split != "ep_all_to_all"
+        found |= {
+            "expert_model_parallel_size": plan.ep,
+            "expert_tensor_parallel_size": plan.experts.tp,  # Left out, it would be the dense blocks' degree.
+            "moe_token_dispatcher_type": "allgather" if gathers else "alltoall",
+            "moe_grouped_gemm": True,
+        }
     if len(set(plan.stages)) > 1:
         found["pipeline_model_parallel_layout"] = f"E{'|'.join(f't*{layers}' for layers in plan.stages)},L"
     if plan.mlps:
@@ -45,6 +69,20 @@ def parallelism(plan: Mesh) -> dict[str, Any]:
         method, layers = ("uniform", 1) if plan.whole == max(plan.stages) else ("block", plan.whole)
         found |= {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": layers}
     return found
+
+
+def differences(plan: Mesh) -> list[str]:
+    """Where Megatron runs the mesh in another way than our trainer does."""
+    notes = []
+    if _ring(plan):
+        notes.append(
+            f"Attention passes keys and values around a ring, since the all-to-all needs cp {plan.cp} to divide the "
+            f"{kv_heads(plan.job.source)} KV heads."
+        )
+    shared = any(len(matrix.shape) == 2 for block in plan.expert_blocks for matrix in block.matrices)
+    if shared and plan.tp != (1 if plan.experts.split == "ep_all_to_all" else plan.experts.degree):
+        notes.append(f"Shared experts are at the dense blocks' tp {plan.tp}, whatever the routed ones have.")
+    return notes
 
 
 def vocabulary(plan: Mesh) -> tuple[int, list[str]]:
@@ -107,7 +145,7 @@ def write(plan: Mesh) -> tuple[list[str], str]:
         "global_batch_size": job.global_batch,
         "micro_batch_size": plan.rows,
         "bf16": True,
-        "overlap_grad_reduce": plan.dp > 1,
+        "overlap_grad_reduce": plan.replicated,
         "use_distributed_optimizer": plan.zero > 0,
         "overlap_param_gather": plan.zero > 0,
     }
@@ -118,6 +156,7 @@ def write(plan: Mesh) -> tuple[list[str], str]:
         notes = [f"This is the parallelism alone: the export cannot state {missing}. Add the model's arguments."]
     else:
         found |= _architecture(job.source) | tokenizer(job.source) | {"padded_vocab_size": rows}
+    notes += differences(plan)
     notes.append(f"Run it on {job.world_size} ranks: sh THIS_FILE torchrun ... pretrain_gpt.py YOUR_DATA_AND_SCHEDULE")
     lines = ['exec "$@"']
     for key, value in found.items():

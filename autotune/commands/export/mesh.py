@@ -1,19 +1,19 @@
-"""The plans that other trainers can express, and how any other plan differs from those."""
+"""The plans that other trainers can express."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, pairwise, product
-from math import isqrt, prod
+from itertools import accumulate, product
+from math import isqrt
 from typing import NamedTuple
 
 from autotune.strategy import BlockStrategy, Strategy
 from trainer.layout.ranges import partition
-from trainer.layout.shape import STATE_BYTES, Block
+from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
-from trainer.plan import BlockOptions, StepOptions, chosen_options
+from trainer.plan import BlockOptions, SplitName, StepOptions
 
-KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero"  # An export says that it gives up any other.
+EXCHANGES: dict[SplitName, str] = {"ep": "gather", "ep_all_to_all": "all-to-all"}
 
 
 class ExportJob(NamedTuple):
@@ -23,68 +23,82 @@ class ExportJob(NamedTuple):
     global_batch: int
 
 
+class Cut(NamedTuple):
+    """How many ranks share a block, and in which way. One rank always has the split tp."""
+
+    degree: int = 1
+    split: SplitName = "tp"
+
+    @property
+    def tp(self) -> int:
+        return self.degree if self.split == "tp" else 1
+
+    @property
+    def cp(self) -> int:
+        return self.degree if self.split == "cp" else 1
+
+    @property
+    def ep(self) -> int:
+        return self.degree if self.split in EXCHANGES else 1
+
+    @property
+    def shards(self) -> int:
+        """Of the weights."""
+        return self.degree // self.cp
+
+    @property
+    def words(self) -> str:
+        return f"ep {self.ep} by {EXCHANGES[self.split]}" if self.ep > 1 else f"{self.split} {self.degree}"
+
+
 @dataclass(frozen=True)
 class Mesh:
-    """A uniform strategy on stages of equal numbers of ranks, read in the terms of other trainers."""
+    """One cut for the dense blocks and one for the expert blocks, on stages of equal numbers of ranks."""
 
     job: ExportJob
-    strategy: Strategy
+    dense: Cut  # With cp it is the attention's, and the other dense blocks are whole.
+    experts: Cut  # One rank, if the model has none.
+    stages: tuple[int, ...]
+    micro_batches: int = 1
+    zero: int = 0
+    recomputed: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, job: ExportJob, tp: int, stages: tuple[int, ...], micro_batches: int = 1, zero: int = 0) -> "Mesh":
-        blocks = dict.fromkeys(
-            (block.name for block in job.source.shape.blocks), BlockStrategy(tp, BlockOptions(zero=zero))
-        )
-        return cls(job, Strategy(blocks, StepOptions(micro_batches, False), stages))
+        """With every block at one tensor-parallel degree."""
+        return cls(job, Cut(tp), Cut(tp if job.source.shape.routed else 1), stages, micro_batches, zero)
+
+    def cut_of(self, block: Block) -> Cut:
+        if block.top_k:
+            return self.experts
+        return self.dense if block.mixes_sequence else Cut(self.tp)
 
     def recomputing(self, blocks: Collection[str]) -> Iterator["Mesh"]:
         """From the fewest blocks to all, the ways to recompute at least these: first layers, every MLP, or all."""
-        first = self._first_layers(self._depth(blocks))
-        for way in sorted([first, self._mlps, self._first_layers(max(self.stages))], key=len):
+        ways = self._first_layers(self._depth(blocks)), self._mlps, self._first_layers(max(self.stages))
+        for way in sorted(dict.fromkeys(ways), key=len):
             if way.issuperset(blocks):
-                full = self._embed._replace(options=self._embed.options._replace(recompute=True))
-                yield replace(
-                    self, strategy=replace(self.strategy, blocks=self.strategy.blocks | dict.fromkeys(way, full))
-                )
+                yield replace(self, recomputed=way)
 
     def _depth(self, blocks: Collection[str]) -> int:
         layers = self.job.source.shape.layers
         depths = (
             n for stage in self.layers for n, i in enumerate(stage, 1) if any(b.name in blocks for b in layers[i])
         )
-        return max(depths, default=0)
+        return max(depths, default=0) if blocks else 0
 
-    def _first_layers(self, count: int) -> set[str]:
-        return {block.name for stage in self.layers for i in stage[:count] for block in self.job.source.shape.layers[i]}
-
-    @property
-    def _mlps(self) -> set[str]:
-        return {block.name for block in self.job.source.shape.blocks if block.kind == "mlp"}
+    def _first_layers(self, count: int) -> frozenset[str]:
+        layers = self.job.source.shape.layers
+        return frozenset(block.name for stage in self.layers for i in stage[:count] for block in layers[i])
 
     @property
-    def _embed(self) -> BlockStrategy:
-        return self.strategy.blocks["embed"]
-
-    @property
-    def tp(self) -> int:
-        return self._embed.tp
-
-    @property
-    def zero(self) -> int:
-        return self._embed.options.zero
-
-    @property
-    def stages(self) -> tuple[int, ...]:
-        return self.strategy.stages
-
-    @property
-    def micro_batches(self) -> int:
-        return self.strategy.step.micro_batches
+    def _mlps(self) -> frozenset[str]:
+        return frozenset(block.name for block in self.job.source.shape.blocks if block.kind == "mlp")
 
     @property
     def mlps(self) -> bool:
         """Whether it recomputes every MLP, and nothing else."""
-        return self.recomputed == self._mlps
+        return bool(self.recomputed) and self.recomputed == self._mlps
 
     @property
     def whole(self) -> int:
@@ -92,12 +106,34 @@ class Mesh:
         return 0 if self.mlps else self._depth(self.recomputed)
 
     @property
+    def expert_blocks(self) -> list[Block]:
+        """One of each class."""
+        return [block for block, *_ in self.job.source.shape.classes.values() if block.top_k]
+
+    @property
+    def tp(self) -> int:
+        return self.dense.tp
+
+    @property
+    def cp(self) -> int:
+        return self.dense.cp
+
+    @property
+    def ep(self) -> int:
+        return self.experts.ep
+
+    @property
     def pp(self) -> int:
         return len(self.stages)
 
     @property
+    def stage_size(self) -> int:
+        return self.job.world_size // self.pp
+
+    @property
     def dp(self) -> int:
-        return self.job.world_size // self.tp // self.pp
+        """The groups of ranks that read different sequences."""
+        return self.stage_size // self.dense.degree
 
     @property
     def rows(self) -> int:
@@ -109,23 +145,32 @@ class Mesh:
         return [range(stop - n, stop) for n, stop in zip(self.stages, accumulate(self.stages), strict=True)]
 
     @property
-    def recomputed(self) -> frozenset[str]:
-        return frozenset(self.strategy.having("recompute"))
+    def replicated(self) -> bool:
+        """Whether any weights have a second holder, for ZeRO to share them with."""
+        return self.tp < self.stage_size or bool(self.experts.degree < self.stage_size and self.expert_blocks)
 
     @property
     def words(self) -> str:
+        cp = f" × cp {self.cp}" if self.cp > 1 else ""
+        experts = f"experts at {self.experts.words}, " if self.expert_blocks else ""
         stages = f"stages of {' + '.join(map(str, self.stages))} layers, " if self.pp > 1 else ""
         return (
-            f"tp {self.tp} × pp {self.pp} × dp {self.dp}, {stages}{self.micro_batches} × {self.rows} sequences a "
-            f"replica, ZeRO-{self.zero}, {len(self.recomputed)} blocks recomputed"
+            f"tp {self.tp}{cp} × pp {self.pp} × dp {self.dp}, {experts}{stages}{self.micro_batches} × {self.rows} "
+            f"sequences a replica, ZeRO-{self.zero}, {len(self.recomputed)} blocks recomputed"
         )
+
+    @property
+    def strategy(self) -> Strategy:
+        blocks = {}
+        for block in self.job.source.shape.blocks:
+            degree, split = self.cut_of(block)
+            options = BlockOptions(recompute=block.name in self.recomputed, zero=self.zero, split=split)
+            blocks[block.name] = BlockStrategy(degree, options)
+        return Strategy(blocks, StepOptions(self.micro_batches, False), self.stages)
 
     def layout(self) -> Layout:
         stages = partition(range(self.job.world_size), self.pp)
-        return self.strategy.layout(self.job.source.shape, stages, lambda ranks, _: partition(ranks, self.dp))
-
-    def state_bytes(self) -> float:
-        return _state_bytes(self.job, self.stages, lambda _: (self.tp, self.dp, self.zero))
+        return self.strategy.layout(self.job.source.shape, stages, lambda ranks, n: partition(ranks, len(ranks) // n))
 
 
 class Target(NamedTuple):
@@ -137,92 +182,51 @@ class Target(NamedTuple):
         if (rows := plan.job.global_batch) % (plan.dp * plan.micro_batches):
             return f"global_batch {rows} does not divide into {plan.dp} replicas × {plan.micro_batches} micro-batches"
         for block, *_ in plan.job.source.shape.classes.values():
-            if block.layer is not None and block.units % plan.tp:
-                return f"tp {plan.tp} does not divide {block.units} {'heads' if block.kind == 'attn' else 'channels'}"
+            cut = plan.cut_of(block)
+            if block.layer is not None and block.units % cut.tp:
+                return f"tp {cut.tp} does not divide {block.units} {'heads' if block.kind == 'attn' else 'channels'}"
+            if block.experts % cut.ep:
+                return f"ep {cut.ep} does not divide {block.experts} experts"
         return self.fault(plan)
-
-
-class Outline:
-    """How a layout compares with the meshes."""
-
-    def __init__(self, job: ExportJob, layout: Layout, stage_sizes: list[int] | None = None) -> None:
-        """With `stage_sizes`, the layout is a smaller copy of one whose stages have so many ranks."""
-        self.job, self.micro_batches = job, layout.micro_batches
-        # Light recomputation counts as full, since only that is sure to need no more memory.
-        self.recomputed = frozenset(layout.having("recompute"))
-        blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
-        self.stages = layout.stage_layers
-        self.even = len(set(sizes)) == 1
-        size = dict(zip(layout.stages, sizes, strict=True))
-        degrees = {n: set(map(len, g)) for n, g in layout.groups.items()}
-        self.blocks = {}  # Each block's lowest degree, its replicas and its ZeRO stage.
-        for block in blocks:
-            replicas = len(layout.groups[block.name]) * size[layout.ranks(block)] // len(layout.ranks(block))
-            applies = replicas > 1 and not (block.layer is None and layout.shape.tied and sizes[1:])
-            zero = layout.options_of(block.name).zero if applies else 0
-            self.blocks[block.name] = min(degrees[block.name]), replicas, zero
-        alike = layout.shape.layer_blocks if layout.shape.tied and sizes[1:] else blocks
-        self.zeros = {zero for _, replicas, zero in (self.blocks[b.name] for b in alike) if replicas > 1} or {0}
-        shares = layout.shares or ()
-        features = {
-            "a degree for each block": len({max(found) for found in degrees.values()}) > 1,
-            "groups of unequal sizes": any(len(found) > 1 for found in degrees.values()),
-            "stages of unequal numbers of ranks": not self.even,
-            "unequal shares of the tokens": any(
-                len(set(shares[stop - n : stop])) > 1 for n, stop in zip(sizes, accumulate(sizes), strict=True)
-            ),
-            "a ZeRO stage for each block": len(self.zeros) > 1,
-            "light recomputation": "light" in layout.having("recompute").values(),
-            "recomputation of chosen blocks": self.recomputed not in (u.recomputed for u in self._ways()),
-        }
-        chosen = chain(chosen_options(layout.step), *map(chosen_options, layout.options.values()))
-        features |= {f'the option "{name}"': True for name in chosen if name not in KNOWN_OPTIONS}
-        self.features = [name for name, present in features.items() if present]
-
-    def _ways(self) -> Iterator[Mesh]:
-        bare = Mesh.of(self.job, self.blocks["embed"][0], self.stages, self.micro_batches, max(self.zeros))
-        return bare.recomputing(self.recomputed)
-
-    def uniform(self) -> Mesh | None:
-        """The same plan, if it has that form."""
-        return None if self.features else next(self._ways())
-
-    def state_bytes(self) -> float:
-        return _state_bytes(self.job, self.stages, lambda block: self.blocks[block.name])
-
-
-def _state_bytes(job: ExportJob, stages: tuple[int, ...], cut: Callable[[Block], tuple[int, int, int]]) -> float:
-    """Of the fullest rank, roughly."""
-
-    def of(block: Block) -> float:
-        degree, replicas, zero = cut(block)
-        kept = {0: STATE_BYTES, 1: STATE_BYTES / 2, 3: 0}[zero]
-        held = job.source.shape.blocks[0] if block.kind == "head" and job.source.shape.tied and stages[1:] else block
-        return sum(prod(p.shape) for p in held.params) / degree * (kept + (STATE_BYTES - kept) / replicas)
-
-    blocks, layers = job.source.shape.blocks, job.source.shape.layers
-    edges = [0, *(1 + sum(map(len, layers[:stop])) for stop in accumulate(stages[:-1])), len(blocks)]
-    return max(sum(map(of, blocks[a:b])) for a, b in pairwise(edges))
 
 
 def divisors(number: int) -> list[int]:
     return sorted({d for low in range(1, isqrt(number) + 1) if number % low == 0 for d in (low, number // low)})
 
 
-def meshes(job: ExportJob, near: Outline) -> Iterator[Mesh]:
-    """Every degree and number of stages, with the layers cut evenly or as in `near`."""
-    layers, heads = sum(near.stages), job.source.shape.heads
-    for tp, pp in product(divisors(job.world_size), repeat=2):
-        if tp <= heads and pp <= layers and job.world_size % (tp * pp) == 0:
-            own = [near.stages] if near.even and pp == len(near.stages) else []
-            for stages in dict.fromkeys([*own, tuple(map(len, partition(range(layers), pp)))]):
-                yield Mesh.of(job, tp, stages)
+def meshes(job: ExportJob, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
+    """Every pair of cuts and number of stages, with the layers cut evenly or as in `stages`, and no other setting."""
+    shape = job.source.shape
+    mixers = [block for block, *_ in shape.classes.values() if block.mixes_sequence]
+    routed = [block for block, *_ in shape.classes.values() if block.top_k]
+    most: dict[SplitName, int] = {"tp": shape.heads, "cp": min(b.units if "cp" in b.splits else 1 for b in mixers)}
+    most_routed: dict[SplitName, int] = {"tp": min((b.units for b in routed), default=1)}
+    most_routed |= {way: min((b.experts if way in b.splits else 1 for b in routed), default=1) for way in EXCHANGES}
+    for pp in divisors(job.world_size):
+        if pp > (len(shape.layers) if shape.pipelines else 1):
+            break
+        even = tuple(map(len, partition(range(len(shape.layers)), pp)))
+        listed = dict.fromkeys([stages, even] if stages and len(stages) == pp else [even])
+        size = job.world_size // pp
+        for dense, experts, layers in product(_cuts(size, most), _cuts(size, most_routed), listed):
+            yield Mesh(job, dense, experts, layers)
+
+
+def _cuts(ranks: int, most: dict[SplitName, int]) -> list[Cut]:
+    """`most` has each split's highest degree."""
+    return [Cut(), *(Cut(n, split) for split in most for n in divisors(ranks) if 1 < n <= most[split])]
 
 
 def with_settings(mesh: Mesh) -> Iterator[Mesh]:
+    """At each ZeRO stage and number of micro-batches."""
     counts = divisors(max(mesh.job.global_batch // mesh.dp, 1))
-    return (
-        Mesh.of(mesh.job, mesh.tp, mesh.stages, n, zero)
-        for zero in ((0, 1, 3) if mesh.dp > 1 else (0,))
-        for n in counts
-    )
+    zeros = (0, 1, 3) if mesh.replicated else (0,)
+    return (Mesh(mesh.job, mesh.dense, mesh.experts, mesh.stages, n, zero) for zero in zeros for n in counts)
+
+
+def expressible(job: ExportJob, target: Target, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
+    """Every mesh that a target takes, in every setting, recomputing nothing, every MLP or everything."""
+    for mesh in meshes(job, stages):
+        ways = [way.recomputed for way in mesh.recomputing(())]
+        found = (replace(bare, recomputed=way) for bare in with_settings(mesh) for way in ways)
+        yield from (way for way in found if not target.why_not(way))

@@ -62,6 +62,7 @@ def write(plan: Mesh) -> tuple[list[str], str]:
     }
     settings = "\n".join(f"    cfg.{part}.{key} = {value!a}" for part in found for key, value in found[part].items())
     model = json.dumps(source.config.to_diff_dict() | {"architectures": [source.model_class.__name__]})
+    notes += megatron.differences(plan)
     notes.append(
         f"Run it on {job.world_size} ranks: torchrun ... THIS_FILE. It has mock data until you set cfg.dataset."
     )

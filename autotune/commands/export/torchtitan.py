@@ -8,7 +8,8 @@ from autotune.commands.export.mesh import Mesh, Target
 
 # Each family's package and rotary embedding, and a flavor with untied and with tied embeddings to start from.
 LLAMA = "llama3", "ComplexRoPE", ("8B", "1B")
-FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "qwen3": ("qwen3", "CosSinRoPE", ("8B", "0.6B"))}
+QWEN = "qwen3", "CosSinRoPE", ("8B", "0.6B")
+FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "qwen3": QWEN, "qwen3_moe": QWEN}
 ROPE_KEYS = "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 RECIPE = """\
 from dataclasses import replace
@@ -24,14 +25,14 @@ from torchtitan.models.common import RMSNorm, {rotary}
 from torchtitan.models.{package} import flavors
 from torchtitan.trainer import Trainer
 from torchtitan_recipes.data import c4_document_capacity
-
+{imports}
 
 def config() -> Trainer.Config:
     parallelism = ParallelismConfig({parallelism}
     )
     rope = {rotary}.Config({rope}
     )
-    layers = flavors._build_{package}_layers({layers}
+    layers = flavors._build_{builder}_layers({layers}
         rope=rope,
     )
     like = flavors.build_model_config({flavor!a}, parallelism=parallelism)
@@ -47,14 +48,14 @@ def config() -> Trainer.Config:
     )
     for _, norm, _, _ in model.traverse(RMSNorm.Config):
         norm.eps = {eps!a}
-    return Trainer.Config(
+{edits}    return Trainer.Config(
         model=model,
         parallelism=parallelism,
         activation_remat={remat},
         training=TrainingConfig(
             max_context_length={seq_len},
             num_tokens_per_microbatch_per_dp_rank={tokens},
-            num_tokens_per_train_step={step_tokens},
+            num_tokens_per_train_step={step_tokens},{graphs}
         ),
         loss=ChunkedLossWrapper.Config(
             num_chunks={chunks}, loss_fn=CrossEntropyLoss.Config(global_vocab_size={vocabulary})
@@ -68,6 +69,21 @@ def config() -> Trainer.Config:
         optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=3e-4)])),
     )
 """
+ULYSSES_IMPORTS = """\
+from torchtitan.config.transform import ContextParallelTransform
+from torchtitan.models.common.attention import VarlenInnerAttention
+from torchtitan.models.common.attention.cp_attention import UlyssesVarlenInnerAttention
+"""
+ULYSSES = """\
+    ulysses = ContextParallelTransform(inner_attention_map={VarlenInnerAttention: UlyssesVarlenInnerAttention})
+    model = ulysses.transform(model)
+"""
+ROUTERS = """\
+    for layer in layers:
+        layer.feed_forward.router.route_norm = {normalized}
+        layer.feed_forward.router.{auxiliary}
+"""
+NO_GRAPHS = "\n            disable_cuda_graphs=True,  # The experts' all-to-all waits for the CPU."
 
 
 def fault(plan: Mesh) -> str | None:
@@ -76,10 +92,19 @@ def fault(plan: Mesh) -> str | None:
     for name, size in (sizes | {"tokens of a micro-batch": plan.rows * plan.job.seq_len}).items():
         if size % tp:
             return f"tp {tp} does not divide {size} {name}"
+    if sizes["KV heads"] % plan.cp:  # It then divides the heads too.
+        return f"cp {plan.cp} does not divide {sizes['KV heads']} KV heads"
+    if (tokens := plan.rows * plan.job.seq_len) % plan.cp:
+        return f"cp {plan.cp} does not divide {tokens} tokens of a micro-batch"
     rules = {
+        "torchtitan does not cut experts by channel": plan.experts.tp > 1,
+        "torchtitan exchanges the experts' tokens only by all-to-all": plan.experts.split == "ep",
+        "torchtitan needs an ep of at least tp": plan.expert_blocks and plan.ep < tp,
         "a pipeline cannot tie the embeddings": plan.pp > 1 and source.shape.tied,
         "a pipeline needs as many micro-batches as stages": plan.micro_batches < plan.pp,
         "torchtitan has no ZeRO-1": plan.zero == 1,
+        "torchtitan has cp only with ZeRO-3": plan.cp > 1 and not plan.zero,
+        "torchtitan has an ep above tp only with ZeRO-3": plan.ep > tp and not plan.zero,
         "torchtitan recomputes every layer alike": plan.mlps or 0 < plan.whole < max(plan.stages),
     }
     return next((rule for rule, broken in rules.items() if broken), None)
@@ -89,9 +114,20 @@ def _keywords(**values: object) -> str:
     return "".join(f"\n        {key}={value!a}," for key, value in values.items())
 
 
+def _feed_forward(plan: Mesh) -> tuple[str, str]:
+    """The keywords for the layers' builder, and the edits that set what it takes no keyword for."""
+    config = plan.job.source.config
+    if not plan.expert_blocks:
+        return _keywords(hidden_dim=config.intermediate_size), ""
+    (block, *_), balanced = plan.expert_blocks, plan.job.source.shape.balanced_experts and config.router_aux_loss_coef
+    sizes = _keywords(moe_hidden_dim=block.units, num_experts=block.experts, top_k=block.top_k, enable_ep=plan.ep > 1)
+    auxiliary = f"aux_loss.coeff = {balanced!a}" if balanced else "aux_loss = None"
+    return sizes, ROUTERS.format(normalized=bool(config.norm_topk_prob), auxiliary=auxiliary)
+
+
 def write(plan: Mesh) -> tuple[list[str], str]:
     job, source, config = plan.job, plan.job.source, plan.job.source.config
-    qwen, dim, heads = source.shape.family == "qwen3", source.shape.hidden, source.shape.heads
+    qwen, dim, heads = source.shape.family.startswith("qwen3"), source.shape.hidden, source.shape.heads
     limits = {key: getattr(config, key, None) for key in ("sliding_window", "attention_dropout")}
     odd = not qwen and head_size(config) * heads != dim
     require_stated(source, TORCHTITAN.name, unstated(source, FAMILIES, head_dim=odd, **limits))
@@ -110,8 +146,13 @@ def write(plan: Mesh) -> tuple[list[str], str]:
         pipeline_parallel_module_fqns_per_model_part=parts,
     )
     shards, tokens = plan.dp if plan.zero else 1, plan.rows * job.seq_len
+    feed_forward, routers = _feed_forward(plan)
     text = RECIPE.format(
         package=package,
+        builder=f"{package}_moe" if plan.expert_blocks else package,
+        imports=ULYSSES_IMPORTS if plan.cp > 1 else "",
+        edits=routers + (ULYSSES if plan.cp > 1 else ""),
+        graphs=NO_GRAPHS if plan.ep > 1 else "",
         rotary=rotary,
         flavor=flavors[source.shape.tied],
         parallelism=_keywords(
@@ -120,11 +161,14 @@ def write(plan: Mesh) -> tuple[list[str], str]:
             data_parallel_shard_degree=shards,
             fsdp_reshard_after_forward="always" if plan.zero else "default",
         )
+        + (_keywords(context_parallel_degree=plan.cp) if plan.cp > 1 else "")
+        + (_keywords(expert_parallel_degree=plan.ep) if plan.ep > 1 else "")
         + (pipeline if plan.pp > 1 else ""),
         rope=_keywords(dim=head_size(config), max_context_length=job.seq_len, theta=rope["rope_theta"], **scaling),
         layers=_keywords(n_layers=sum(plan.stages), dim=dim, n_heads=heads, n_kv_heads=kv_heads(source))
         + (_keywords(head_dim=head_size(config)) if qwen else "")
-        + _keywords(hidden_dim=config.intermediate_size, attn_backend="varlen", enable_sp=True),
+        + feed_forward
+        + _keywords(attn_backend="varlen", enable_sp=True),
         head_init="" if qwen else f", param_init=flavors._output_linear_init({dim})",
         dim=dim,
         vocabulary=source.shape.vocabulary,
@@ -133,7 +177,7 @@ def write(plan: Mesh) -> tuple[list[str], str]:
         seq_len=job.seq_len,
         tokens=tokens,
         step_tokens=job.global_batch * job.seq_len,
-        chunks=gcd(8, tokens // plan.tp),
+        chunks=gcd(8, tokens // plan.dense.degree),
         assets=source.name if os.path.isdir(source.name) else f"./assets/hf/{source.label}",
     )
     run = "torchrun ... -m torchtitan.train --module THIS_MODULE --config config"
