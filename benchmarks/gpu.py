@@ -15,6 +15,7 @@ import torch
 LIMIT_S, GRACE_S = 440, 20
 PARITY = "tests/trainer/test_parity.py"
 MODELS = "tests/trainer/test_todays_models.py"
+SPLITS = "tests/trainer/test_splits.py"
 FIRST_PLANS = "2-llama or 3-llama or 4-qwen3 or 2-mixtral or 2-gemma2"
 KILL = "four_ranks_go_down"
 
@@ -39,9 +40,10 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "commands": benchmark("commands"),
         "nvml": ["-m", "tests.profiles.nvml_tape", str(out / "nvml.json")],
         "step": tests("test", *step),
-        "state": tests("test", "tests/trainer", *(f"--ignore={path}" for path in (PARITY, MODELS, *step))),
+        "state": tests("test", "tests/trainer", *(f"--ignore={path}" for path in (PARITY, MODELS, SPLITS, *step))),
         "families": tests("random_plans and 2-", PARITY),
         "models": tests("test", MODELS),
+        "splits": tests("test", SPLITS),
         "plans": tests("not random_plans", PARITY),
         "recovery": tests(f"not {KILL}", "tests/autotune/test_recovery.py"),
         "profile": tests("test", "tests/profiles", "tests/test_end_to_end.py"),

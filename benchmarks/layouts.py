@@ -5,12 +5,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from scipy.optimize import least_squares
 
 from autotune.cost.model import CostModel
-from autotune.cost.roofline import FITTED, Arithmetic, Fit, Roofline
+from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
 from autotune.search.pipelines import best_cut
@@ -50,8 +48,8 @@ def measured(path: Path, name: str) -> pd.DataFrame:
     return pd.read_csv(path).query("model == @name and status == 'ok'")
 
 
-def predicted(rows: pd.DataFrame, fit: Fit = FITTED) -> pd.DataFrame:
-    costs, found = Roofline(GPU, GPU.network, Arithmetic(model(rows["model"].iloc[0]), SEQ_LEN), fit), []
+def predicted(rows: pd.DataFrame) -> pd.DataFrame:
+    costs, found = Roofline(GPU, GPU.network, Arithmetic(model(rows["model"].iloc[0]), SEQ_LEN)), []
     for row in rows.to_dict("records"):
         layout = _layout(row["model"], row["dp"], row["tp"], row["pp"], row["zero"], row["grad_acc"])
         batch, (small, topology) = (
@@ -81,15 +79,3 @@ def by_case(rows: pd.DataFrame) -> pd.DataFrame:
         )
 
     return rows.groupby(["model", "nodes"]).apply(figures)
-
-
-def fit_to_1b(path: Path) -> Fit:
-    """To the rows in which the GPU decides: no pipeline, groups inside a node, and at most 4 nodes."""
-    rows = measured(path, "1B").query("pp == 1 and tp <= 8 and nodes <= 4")
-
-    def errors(values: np.ndarray) -> np.ndarray:
-        found = predicted(rows, Fit(values[0], values[1] / 1000, values[2]))
-        return np.log(found["predicted_tok_s"] / found["tok_s"]).to_numpy()
-
-    best = least_squares(errors, [0.7, 2, 0.5], bounds=(0, [1, 10, 1]), loss="soft_l1", f_scale=0.1, diff_step=1e-3).x
-    return Fit(best[0], best[1] / 1000, best[2])

@@ -62,6 +62,24 @@ MUTATIONS = {
             "unequal_label_counts",
         ),
     ],
+    "splits": [
+        Mutation(
+            "an all-to-all sends a token to a rank once for each of its experts there",
+            "trainer/parallel/dispatch.py",
+            "holders_NK.masked_fill(repeated_NK, size)",
+            "holders_NK",
+            "trainer/test_splits.py",
+            "no_token_for",
+        ),
+        Mutation(
+            "under cp, every rank takes the first heads' sinks",
+            "trainer/parallel/context.py",
+            "sinks_A[heads.start : heads.stop]",
+            "sinks_A[: len(heads)]",
+            "trainer/test_splits.py",
+            "every_kind_of_row",
+        ),
+    ],
     "checkpoints": [
         Mutation(
             "the optimizer's step count is not loaded",
@@ -84,8 +102,8 @@ MUTATIONS = {
         Mutation(
             "survivors hand over the weights without the optimizer's moments",
             "trainer/run/elastic.py",
-            "source, dim = mine[name].slots[slot] if mine else target,",
-            'source, dim = mine[name].slots[slot] * (slot == "weight") if mine else target,',
+            "source, owners = mine[name].slots[slot] if mine else target,",
+            'source, owners = mine[name].slots[slot] * (slot == "weight") if mine else target,',
             "autotune/test_recovery.py",
             "four_ranks",
         ),

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from autotune.cost.roofline import FITTED
+from autotune.cost.roofline import matmul_s
 from benchmarks import layouts
 from benchmarks.goodput import FAILURES, PERIOD_S, REPAIR_S, under_failures
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
@@ -24,6 +24,7 @@ from profiles.known import KNOWN
 from profiles.nccl_tests import parse_op, read_logs
 from profiles.network import Network
 from tests.public import DATA
+from trainer import load_plan
 from trainer.run.ledger import load_account
 
 PAPER = ["--gpus", 32768, "--tp", 32, "--replica-gpus", 256]
@@ -82,7 +83,6 @@ def collectives(out: Path) -> Figures:
 
 def ranking(out: Path) -> Figures:
     path = DATA / "layouts/ultrascale.csv"
-    print(f"The 1B rows give {layouts.fit_to_1b(path)}. In use is {FITTED}.")
     cases = layouts.by_case(pd.concat(layouts.predicted(layouts.measured(path, name)) for name in layouts.SIZES))
     print(cases.to_string(float_format="{:.2f}".format))
     small = cases.query("nodes <= 16")
@@ -168,6 +168,35 @@ def size(out: Path) -> Figures:
     yield "a world past the limit is refused, s", taken_s, "under 1", taken_s < 1
 
 
+def published(out: Path) -> Figures:
+    """Meta gives 430 TFLOP/s a GPU. At 6 FLOPs a parameter and token, with causal attention, that is 12.1 s."""
+    jobs = {
+        "Llama 8B": (MODELS / "llama-8b.json", 8, ["--seq-len", 8192, "--global-batch", 128], 12.9),
+        "Llama 405B": (MODELS / "llama-405b.json", 8192, ["--seq-len", 8192, "--global-batch", 2048], 12.1),
+        "Qwen3-30B-A3B": (DATA / "configs/qwen3-30b-a3b.json", 8, [], None),
+        "DeepSeek-V3": (DATA / "configs/deepseek-v3.json", 2048, [], None),
+    }
+    for name, (model, ranks, options, published_s) in jobs.items():
+        job = ["--model", model, "--hardware", "h100-sxm", "--world-size", ranks, *options]
+        taken_s, _ = _timed("plan", *job, "--out", path := out / f"{name}.json")
+        plan = load_plan(path)
+        yield f"{name}: planned in, s", taken_s, "under 60", taken_s < 60
+        widest = max(entry.tp or 1 for entry in plan.blocks.values())
+        yield f"{name}: its widest tp", widest, "8 at most", widest <= 8
+        if published_s:
+            ratio = plan.predicted.step_time_s / published_s
+            yield f"{name}: predicted step over the published", ratio, "0.8 to 1.3", 0.8 <= ratio <= 1.3
+        else:
+            yield f"{name}: blocks with ep", (n := sum(bool(e.ep) for e in plan.blocks.values())), "some", n > 0
+
+
+def matmuls(out: Path) -> Figures:
+    for name, rows in pd.read_csv(DATA / "matmul/gemm_bf16.csv").groupby("hardware"):
+        errors = [abs(1000 * matmul_s(KNOWN[name], r.m, r.k, r.n) / r.latency_ms - 1) for r in rows.itertuples()]
+        yield f"{name}: median error", median(errors), "", True
+        yield f"{name}: largest error", max(errors), "", True
+
+
 def examples(out: Path) -> Figures:
     for model, hardware, world_size in [
         ("8b", "h100-sxm", 8),
@@ -186,4 +215,4 @@ def examples(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({case.__name__: case for case in (collectives, ranking, paper, ledger, size, examples)})
+    report({case.__name__: case for case in (collectives, matmuls, ranking, published, paper, ledger, size, examples)})

@@ -62,7 +62,7 @@ def _tests(path: Path) -> list[_Test]:
     size, test, error = None, _Test(str(path)), None
     for number, line in enumerate(_lines(path), 1):
         if not (tests or error or "NCCL INFO" in line) and ERROR.search(line):  # Such as a launcher's.
-            error = "".join(filter(str.isprintable, line)).strip(" .")[:300]
+            error = "".join(filter(str.isprintable, line)).strip().rstrip(".")[:300]
         if named := NAMED.search(line):
             tests.append(test := _Test(f"{path}, line {number}", named[1]))
         elif SETTINGS.search(line):

@@ -24,6 +24,7 @@ from tests.fake_cuda.device import fake_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
 from tests.todays import plan_for, write_todays
 from trainer import Plan, Trainer
+from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
 from trainer.plan import BlockOptions
 
@@ -87,6 +88,37 @@ def todays_steps(folder, cases):
 def test_todays_models_mix_no_devices_and_wait_once_a_step(tmp_path):
     cases = "qwen3_5_moe", "gpt-oss", "deepseek-v3", "gemma4-moe", "gemma4-sharing", "nemotron-h"
     in_fake_process(todays_steps, tmp_path, cases)
+
+
+def split_steps(folder):
+    for case, fused, recompute in (("qwen3.5-moe", True, "light"), ("gpt-oss", False, True), ("glm4-moe", True, True)):
+        source = find_model(write_todays(folder / "tiny.json", case, hidden_size=44))
+        for split in ("ep", "ep_all_to_all"):
+            layout = resolve(Plan(world_size=3, compile=fused, default={"tp": 3, "recompute": recompute}), source.shape)
+            ways = {block.name: split if block.experts else block.splits[-1] for block in source.shape.blocks}
+            with fake_gpu(1, 3) as gpu, Trainer(source, as_plan(layout.with_option("split", ways))) as trainer:
+                waits = waits_of_a_step(gpu, trainer, random_batch(random.Random(0), 4, 16, padded=not fused))
+                # The auxiliary loss needs no more forwards in a step of one micro-batch.
+                sizes = sum(waits.pop(line) for line in list(waits) if line.startswith("dispatch.py"))
+                assert sizes == list(ways.values()).count("ep_all_to_all") and gpu.kernels["_grouped_mm"]
+                assert_one_wait(waits)
+
+
+def test_only_an_all_to_all_of_experts_adds_a_wait_and_one_a_pass(tmp_path):
+    in_fake_process(split_steps, tmp_path)
+
+
+def test_the_memory_formula_follows_the_count_for_experts_and_cp(tmp_path):
+    """The fake GPU reads an all-to-all's sizes as 0, so that exchange is left out."""
+    fields = json.loads((MODELS / "small-moe.json").read_text())
+    (path := tmp_path / "moe.json").write_text(json.dumps(fields | {"hidden_size": 2048, "moe_intermediate_size": 768}))
+    samples = [s for s in in_fake_process(measured_blocks, path, 2, 2048, True) if "layers" in s.block]
+    costs = PlannedCluster(HardwareOptions("h100-sxm")).topology(find_model(path), 2048, 2).costs
+    assert {sample.split for sample in samples} == {"tp", "cp", "ep", "ep_all_to_all"}
+    for s in (sample for sample in samples if sample.split != "ep_all_to_all"):
+        predicted = costs.shard_bytes(s.block, BlockOptions(s.recompute, 0, s.split), s.degree, s.units, s.tokens)
+        assert predicted[0] == pytest.approx(s.saved_bytes, rel=0.1), s
+        assert predicted[1] == pytest.approx(s.peak_bytes, rel=0.25), s
 
 
 def lora_steps(folder):
@@ -156,9 +188,10 @@ def test_a_profile_and_a_trial_run_and_a_trial_is_judged_by_what_the_gpu_has_fre
     in_fake_process(profile_and_trial, tmp_path)
 
 
-def measured_blocks(path, world_size, seq_len):
+def measured_blocks(path, world_size, seq_len, splits=False):
     source = find_model(path)
     probes = [Probe(p.layout, (4,)) for p in plan_probes(source.shape, (world_size,), 4, seq_len, True) if p.rows[1:]]
+    probes = [probe for probe in probes if splits or not probe.layout.options]
     with fake_gpu(0, world_size):
         measure = partial(measure_probe, worker_of(0, world_size), source)
         found = [sample for probe in probes for sample in measure(probe, seq_len, 70 * GIB, 0)]

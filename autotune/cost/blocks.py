@@ -235,9 +235,9 @@ class BlockCosts:
         )
         times, elements = np.zeros((3, world)), Elements(*np.zeros((7, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
-        replicas = groups * 2 if self._topology.mean_copies > 1 else groups  # Only whether there are several matters.
         for param in split.params(block):
-            found, cut = pieces(split.holdings(block, param, groups)), bool(zero_stage(param, replicas, zero))
+            copies = math.ceil(split.copies(block, param, groups) * self._topology.mean_copies)
+            found, cut = pieces(split.holdings(block, param, groups)), bool(zero_stage(param, copies, zero))
             alike = held_alike(found)
             for span, holders in found:
                 owned = len(span) / count_of(holders)

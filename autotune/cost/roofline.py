@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -72,12 +73,16 @@ class Arithmetic:
             copies = min(block.top_k, units)
         elif split == "ep_all_to_all":
             copies = units * products[block.params[0]].rows
-        output, *inputs = [
-            p.inner
-            * p.outer
-            * (copies / block.expert_width if block.is_routed(param) else p.matrices * p.rows / hidden)
-            for param, p in products.items()
-        ] or [0]
+
+        def columns(param: Param, each: Product) -> float:
+            """A token's, on the side of the matrix that is cut."""
+            if block.is_routed(param):
+                return copies * each.inner * each.outer / block.expert_width
+            if len(param.shape) == 2 and not isinstance(block.table, Uncut):
+                return each.rows * (each.outer, each.inner)[param.dim]
+            return math.prod(each) / hidden
+
+        output, *inputs = list(starmap(columns, products.items())) or [0]
         width = hidden if isinstance(block.table, Uncut) else output
         width *= degree * units / block.units if split == "cp" else 1  # Its heads need not be an even share.
         window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None

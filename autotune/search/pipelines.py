@@ -123,7 +123,7 @@ class PipelineSet:
         space, ranks, columns = self.space, min(map(len, self.space.stage_ranks(self._stages))), []
         for cls, ways in zip(space.classes, self._ways, strict=True):
             own = (c for c in space.choices(cls) if c.way in ways and c.options.zero != 3)
-            own = (c for c in own if not c.options.zero or space.has_replicas(c.tp, ranks))
+            own = (c for c in own if not c.options.zero or space.has_replicas(cls, c, ranks))
             own = (c for c in own if not (c.options.zero and cls.members[0][1:]))  # ZeRO leaves out a tied matrix.
             columns.append([self._column(cls, choice) for choice in own])
         chosen = [min(own, key=attrgetter("time_s")) for own in columns]

@@ -15,6 +15,7 @@ from trainer.layout.balance import shares_by_speed
 from trainer.layout.ranges import Groups
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
+from trainer.layout.splits import split_of
 from trainer.layout.tokens import attention_groups
 from trainer.plan import RECOMPUTATIONS, Recompute, SplitName, StepOptions
 
@@ -98,21 +99,25 @@ class Space:
                 )
         self.micro_batch_options = [1] if degrees_only else micro_batch_counts(world_size, rows)
 
-    def has_replicas(self, degree: int, ranks: int) -> bool:
-        return degree < ranks or bool(self._folded)
+    def has_replicas(self, cls: BlockClass, way: BlockStrategy, ranks: int) -> bool:
+        """Of any of its matrices, on so many ranks."""
+        block = self.shape.classes[cls.members[0][0]][0]
+        split, one = split_of(block, way.options.split), (range(ranks),)
+        return way.tp < ranks or bool(self._folded) or any(split.copies(block, p, one) > 1 for p in block.matrices)
 
     def stage_ranks(self, stages: int) -> Groups:
         return self._folded or stage_groups(self.hosts, stages)
 
     def choices(self, cls: BlockClass) -> list[BlockStrategy]:
-        """A block with one group has no replicas for ZeRO, and the vocabulary has nothing to recompute."""
+        """ZeRO needs replicas, and the vocabulary has nothing to recompute."""
         if self._degrees_only:
             return list(cls.ways)
+        stages = (0,) if self.surviving else self.zero_stages
         return [
-            BlockStrategy(degree, options._replace(recompute=recompute, zero=zero))
-            for degree, options in cls.ways
+            way._replace(options=way.options._replace(recompute=recompute, zero=zero))
+            for way in cls.ways
             for recompute in cls.recomputations
-            for zero in (self.zero_stages if self.has_replicas(degree, self.world_size) and not self.surviving else [0])
+            for zero in (stages if self.has_replicas(cls, way, self.world_size) else [0])
         ]
 
     def strategy(self, by_class: Iterable[Iterable[BlockStrategy]], micro_batches: int = 1) -> Strategy:

@@ -9,7 +9,7 @@ from trainer.layout.splits import split_of
 BYTES_PER_S = 1e7
 
 
-def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", True), **changes):
+def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", True), splits=False, **changes):
     """Compute that is linear in units and tokens, over links with no latency, and no overlap.
 
     A seed makes each figure up to twice or half that.
@@ -22,21 +22,23 @@ def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", 
     blocks = [
         BlockSample(
             block=name,
+            split=split,
             degree=degree,
             units=len(units),
             tokens=1,
             recompute=recompute,
-            forward_s=noisy(1e-5 * len(units) / block.units),
-            backward_s=noisy(2e-5 * len(units) / block.units),
+            forward_s=noisy(1e-5 * len(units) / split_of(block, split).total(block)),
+            backward_s=noisy(2e-5 * len(units) / split_of(block, split).total(block)),
             saved_bytes=int(noisy({True: 100, "light": 900 // degree, False: 2000 // degree}[recompute])),
             peak_bytes=2000 // degree,
         )
         for name, (block, *_) in shape.classes.items()
-        for degree in block_degrees(block, (world_size,))
-        for units in split_of(block).units(block, degree)
+        for split in block.splits[: None if splits else 1]
+        for degree in block_degrees(block, (world_size,), split)
+        for units in split_of(block, split).units(block, degree)
         for recompute in recomputations
     ]
-    ops = ("all_gather", "reduce_scatter", "all_reduce")
+    ops = ("all_gather", "reduce_scatter", "all_reduce", *(["all_to_all"] if splits else []))
     fields = {
         "precision": "fp32",
         "hardware": Hardware(device_type="cpu", devices=[]),

@@ -98,6 +98,17 @@ def test_adapters_and_frozen_weights_move_to_the_survivors(train):
     train.assert_undisturbed("--lora-rank", 2)
 
 
+def test_experts_and_sequences_move_to_the_survivors(train):
+    """The fallback for 2 ranks cuts the experts by channel, so their state changes its dimension on the way."""
+    write_config(Path("tiny.json"), "mixtral")
+    blocks = {"*.attn": {"cp": 2}, "*.0.mlp": {"ep": 2}, "*.1.mlp": {"ep": 2, "exchange": "all_to_all"}}
+    plan = {"world_size": 4, "blocks": blocks, "fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
+    ended = train(plan, 7, faults=[Fault(3, "backward", 0), Fault(5, "forward", 2)])
+    assert ended.status == 0 and "attn cp 1+2, mlp ep 1+2" in ended.err and world_sizes()[-1] == 2, ended.err
+    assert not events("went_back")
+    train.assert_undisturbed()
+
+
 def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):
     plan = {
         "world_size": 4,

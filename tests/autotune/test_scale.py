@@ -77,7 +77,7 @@ def test_what_is_assumed_of_the_network_is_said(tmp_path):
     links["collectives"] = [sample | {"op": "send_recv"} for sample in links["collectives"]]
     (path := tmp_path / "sends.json").write_text(json.dumps(links))
     with pytest.warns(UserWarning, match="now stand for b200's"):
-        words = PlannedCluster(HardwareOptions("b200", links=path)).words(17)
+        words = PlannedCluster(HardwareOptions("b200", 8, links=path)).words(17)
     assert "2 hosts of 8 and 1 host of 1, over an assumed 400 Gbit/s a rank for all but sends" in words
 
 

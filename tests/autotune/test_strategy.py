@@ -9,7 +9,7 @@ from autotune.report.display import plan_picture
 from autotune.report.plan_map import layer_runs
 from autotune.strategy import Strategy
 from tests.tiny import write_config
-from trainer.plan import BlockOptions, BlockPlan, Plan, StepOptions
+from trainer.plan import GROUP_KEYS, BlockOptions, BlockPlan, Plan, StepOptions
 
 ROOT = Path(__file__).parents[2]
 DECLARED = {
@@ -52,7 +52,7 @@ assert 'Given up: the option "chunks"; the option "offload".' in render(plan, "m
 
 
 def test_every_option_is_a_key_of_the_file():
-    assert set(BlockOptions._fields) == BlockPlan.model_fields.keys() - {"tp", "groups"}
+    assert set(BlockOptions._fields) - {"split"} == BlockPlan.model_fields.keys() - {*GROUP_KEYS, "exchange"}
     assert StepOptions._field_defaults == {name: Plan.model_fields[name].default for name in StepOptions._fields}
 
 

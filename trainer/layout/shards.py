@@ -20,9 +20,9 @@ SPLIT_NEEDS = dict.fromkeys(("ep", "ep_all_to_all"), "ep is for a mixture of exp
 SPLIT_NEEDS["cp"] = "cp is for the attention of a built-in family, and not for a recurrent mixer."
 
 
-def zero_stage(param: Param, groups: Groups, asked: int) -> int:
+def zero_stage(param: Param, copies: int, asked: int) -> int:
     """ZeRO cuts a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
-    applies = len(groups) > 1 and param.is_matrix and (param.trainable or asked == 3)
+    applies = copies > 1 and param.is_matrix and (param.trainable or asked == 3)
     return asked if applies else 0
 
 
@@ -134,7 +134,7 @@ class Layout:
     def zero_of(self, name: str) -> int:
         block, param = self.params[name]
         asked = 0 if self._users(name)[1:] else self.options_of(block.name).zero
-        return zero_stage(param, self.groups[block.name], asked)
+        return zero_stage(param, self.split(block).copies(block, param, self.groups[block.name]), asked)
 
     def owners(self, name: str) -> Holdings:
         """The spans that each rank updates, and keeps optimizer state for."""

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from trainer.layout.ranges import Groups, Holdings, partition
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param, Segment
 from trainer.plan import BlockOptions, Recompute, SplitName
+from trainer.tables import Attention, Experts, Recurrent
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 Phase = Literal["forward", "backward"]
@@ -68,6 +69,10 @@ class Split(ABC):
     def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
         """`param` is one of params()."""
         return param.spans(self.widths(block, group_size)[member], block.units)
+
+    def copies(self, block: Block, param: Param, groups: Groups) -> int:
+        """The replicas of a matrix."""
+        return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
 
     def holdings(self, block: Block, param: Param, groups: Groups) -> Holdings:
         by_size = {n: [self.spans(block, param, n, member) for member in range(n)] for n in set(map(len, groups))}
@@ -151,12 +156,16 @@ class TensorParallel(Split):
         light = least + inputs
         if block.mixes_sequence:
             spread = output if self.local else 0  # The kernel keeps its output, and the projection what comes back.
-            saved, light = saved + spread, light + output + spread
+            norms = isinstance(block.table, Attention | Recurrent) and (block.table.shared or block.spanning_norms)
+            normed = inputs if norms else 0  # What goes into a norm of the heads is kept, and what comes out.
+            saved, light = saved + spread + normed, light + output + spread + normed
             peak = saved + inputs + output + 2 * gathered + 2 * own + (inputs if self.local else 0)
         elif size.experts:
             # The norm's output is kept, and the rows that have arrived. Each token is copied for its experts.
             least, copies = 4 * own, 2 * size.experts * tokens * (block.expert_width if block.experts else hidden)
             saved += 2 * tokens * self._arriving(block, group_size) * block.expert_width if self.local else 0
+            if isinstance(block.table, Experts) and block.table.shared_expert:  # Such a block's router reads fp32.
+                saved += 4 * gathered
             light = saved - output
             if not block.experts:  # transformers keeps those copies.
                 saved, light = saved + 3 * copies, least + inputs + copies

@@ -44,9 +44,11 @@ class ContextKernel:
         def own(table: Any) -> Any:
             if not isinstance(table, Tensor):
                 return table and tuple(map(own, table))
-            rows = route.own if route.owned else slice(1)
-            return table.expand(len(route.span) // seq_len, *table.shape[1:]).flatten(0, 1)[None, rows]
+            rows = table.expand(len(route.span) // seq_len, *table.shape[1:])[first : -(-tokens.stop // seq_len)]
+            return rows.flatten(0, 1)[None, tokens.start - first * seq_len : tokens.stop - first * seq_len]
 
+        tokens = route.own if route.owned else slice(0, 1)
+        first = tokens.start // seq_len
         self._call = route, seq_len, kwargs.get("position_ids")
         return {name: own(value) if name in POSITIONS else value for name, value in kwargs.items()}
 

@@ -44,8 +44,9 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     if layout.survives and halved != groups:  # It keeps its second copy while that fits.
         yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
     frugal = plain.recomputing(True).with_micro_batches(-(-rows // max(map(len, groups.values()))))
+    copied = {block.name for block in layout.shape.blocks if groups[block.name][1:] or plain.split(block).local}
     for base, least in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
-        zero = {name: max(least, layout.options_of(name).zero) if len(own) > 1 else 0 for name, own in groups.items()}
+        zero = {name: max(least, layout.options_of(name).zero) if name in copied else 0 for name in groups}
         yield base.with_option("zero", zero)
 
 

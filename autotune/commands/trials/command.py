@@ -31,9 +31,10 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
         degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
+        splits = pd.DataFrame(frame.pop("split").map(lambda own: own or {}).tolist()).add_prefix("split.").fillna("tp")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
-        return frame.assign(**lists).join([degrees, laps]).to_csv(index=False).rstrip("\n")
+        return frame.assign(**lists).join([degrees, laps, splits]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(
