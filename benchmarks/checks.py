@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
-from benchmarks.speed import JOBS, RANKS
+from benchmarks.speed import JOBS
 from trainer import Plan, Trainer
 from trainer.data.batches import Batches
 from trainer.data.corpus import Corpus, DataOptions, open_data
@@ -20,6 +20,8 @@ from trainer.models.source import find_model
 from trainer.run.identity import model_identity
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
+
+RANKS = 2
 
 
 def _timed(action: Callable[[], object]) -> float:

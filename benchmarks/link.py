@@ -10,6 +10,9 @@ from typing import Any
 
 SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
 LINKS = {"loopback": [], "1gbit": ["unshare", "--net", "sh", "-c", f'{SHAPING} && exec "$@"', "capped"]}
+# glibc then keeps freed memory, as torch's CUDA allocator does. Otherwise every tensor of over 32 MiB gets fresh pages,
+# which costs most where experts are cut by channel, and in the peers.
+CACHING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def over(link: str, function: str, *args: Any) -> Any:

@@ -1,9 +1,11 @@
 """The cost model and the search against measurements: python -m benchmarks.prediction [CASE...]"""
 
 import json
+import os
 import random
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -25,7 +27,7 @@ from autotune.search.space import Space
 from autotune.strategy import Strategy
 from autotune.study.record import Study, TrialRecord
 from benchmarks import race
-from benchmarks.link import over
+from benchmarks.link import CACHING, LINKS, over
 from benchmarks.report import MODELS, Figures, report
 from profiles.format import Profile, load_profile
 from trainer import Plan
@@ -41,12 +43,12 @@ Table = dict[Strategy, list[float]]
 NARROW = {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192}
 
 
-def _job(supervisor: Supervisor, model: Path, rows: int, seq_len: int) -> Job:
-    return place(supervisor, make_request(None, model, 2, seq_len, rows, 0, True, False))
+def _job(supervisor: Supervisor, model: Path, rows: int, seq_len: int, ranks: int = 2) -> Job:
+    return place(supervisor, make_request(None, model, ranks, seq_len, rows, 0, True, False))
 
 
-def _variant(out: Path, **changes: int) -> Path:
-    (path := out / "model.json").write_text(json.dumps(json.loads(SMALL_LLAMA.read_text()) | changes))
+def _variant(out: Path, model: Path = SMALL_LLAMA, **changes: int) -> Path:
+    (path := out / "model.json").write_text(json.dumps(json.loads(model.read_text()) | changes))
     return path
 
 
@@ -60,32 +62,53 @@ def random_candidate(space: Space, rng: random.Random) -> Strategy:
     return space.strategy([rng.choices(two, k=count) for two, count in picks], rng.choice(space.micro_batch_options))
 
 
-def measure_errors(out: Path, seed: int = 77) -> list[tuple[float, ...]]:
-    """For plans that a search did not try: predicted, corrected and measured time, and predicted and measured peak."""
-    rows, seq_len = 4, 64
-    tune(SMALL_LLAMA, nproc=2, seq_len=seq_len, global_batch=rows, out=out, quiet=True)
+def random_split(space: Space, model: CostModel, rng: random.Random, staged: bool) -> Strategy:
+    """One with ep or cp. A pipeline has two stages, and those splits only if a stage has ranks to share a block."""
+    layers = len(space.shape.layers)
+    if staged:
+        inner = Space(space.shape, space.world_size // 2, 1, splits=model.splits)
+        first, parts = (
+            rng.randint(1, layers - 1),
+            rng.choice([count for count in space.micro_batch_options if count > 1]),
+        )
+        return replace(random_candidate(inner, rng), stages=(first, layers - first)).with_step(micro_batches=parts)
+    return next(found for found in iter(partial(random_candidate, space, rng), None) if found.having("split"))
+
+
+def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[tuple[float, ...]]:
+    """For plans that a search did not try: predicted, corrected and measured time, predicted and measured peak, and
+    whether it is a pipeline. With `splits`, the model has experts, and every third plan is one."""
+    os.environ.update(CACHING if splits else {})
+    rows, seq_len = (4, 128) if splits else (4, 64)
+    path = _variant(out, MODELS / "small-moe.json", num_experts=32, num_experts_per_tok=4) if splits else SMALL_LLAMA
+    tune(path, nproc=ranks, seq_len=seq_len, global_batch=rows, out=(out := out / "search"), quiet=True)
     with Supervisor() as supervisor:
-        job = _job(supervisor, SMALL_LLAMA, rows, seq_len)
-        space, rng, found = Space(job.source.shape, 2, rows), random.Random(seed), []
+        job, rng, found = _job(supervisor, path, rows, seq_len, ranks), random.Random(seed), []
         model = CostModel(load_profile(out / "profile.json"), job.source.shape, rows, seq_len)
+        space = Space(job.source.shape, ranks, rows, splits=model.splits)
         sampler = Sampler(space, model, job.memory_limit_bytes, 0)
         seen = {trial.strategy for trial in sampler.learn(Study(out).trials())}
         while len(found) < PLANS:
-            if (candidate := random_candidate(space, rng)) not in seen:
+            staged = splits and len(found) % 3 == 2
+            candidate = random_split(space, model, rng, staged) if splits else random_candidate(space, rng)
+            if candidate not in seen:
                 seen.add(candidate)
                 guess = sampler.predict(candidate)
                 predicted = Predicted(step_time_s=guess.step_time_s, peak_memory_bytes=guess.peak_memory_bytes)
                 plan = _plan(space, candidate).model_copy(update={"predicted": predicted})
                 real = run_trial(supervisor, job, plan, out / "logs/others.log", Terms())
                 times_s = guess.step_time_s, sampler.time_s(candidate), real.step_time_s
-                found.append((*times_s, guess.peak_memory_bytes, real.peak_memory_bytes))
+                found.append((*times_s, guess.peak_memory_bytes, real.peak_memory_bytes, staged))
+                print(*(f"{value:.4g}" for value in found[-1]), candidate.words, flush=True)
     return found
 
 
-def errors(link: str, out: Path) -> Figures:
-    plain_s, corrected_s, real_s, peak, real_peak = np.transpose(
-        over(link, "benchmarks.prediction.measure_errors", out)
-    )
+def errors(link: str, splits: bool, ranks: int, out: Path) -> Figures:
+    found = over(link, "benchmarks.prediction.measure_errors", out, splits, ranks)
+    plain_s, corrected_s, real_s, peak, real_peak, staged = np.transpose(found)
+    if splits:
+        yield "pipelines' median error of time", np.median(abs(corrected_s / real_s - 1)[staged > 0]), "", True
+        yield "pipelines' median error of memory", np.median(abs(peak / real_peak - 1)[staged > 0]), "", True
     yield "median error of time, from the profile alone", np.median(abs(plain_s / real_s - 1)), "", True
     yield "median error of time", (x := np.median(abs(corrected_s / real_s - 1))), "0.08 or less", x <= 0.08
     yield "rank correlation of time", (x := spearmanr(corrected_s, real_s).statistic), "0.9 or more", x >= 0.9
@@ -205,7 +228,8 @@ def depth(out: Path) -> Figures:
     yield "profile of 126 layers, over that", (x := profile_s[126] / profile_s[4]), "1.2 or less", x <= 1.2
     for world_size in (2, 8, 64):  # The larger worlds stretch this profile, which is enough to time the solver.
         start, shape, rows = time.perf_counter(), job.source.shape, 8 * world_size
-        space, model = Space(shape, world_size, rows), CostModel(profile, shape, rows, job.seq_len)
+        model = CostModel(profile, shape, rows, job.seq_len)
+        space = Space(shape, world_size, rows, splits=model.splits)
         solver = Solver(space, model)
         fastest = solver.fastest(np.inf, {})
         ends = fastest, solver.smallest(fastest)
@@ -218,5 +242,6 @@ def depth(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    cases = {f"errors-{link}": partial(errors, link) for link in ("loopback", "1gbit")}
+    kinds = {"errors": (False, 2), "splits": (True, 2), "splits-4": (True, 4)}
+    cases = {f"{name}-{link}": partial(errors, link, *kind) for name, kind in kinds.items() for link in LINKS}
     report(cases | {"exhaustive": exhaustive, "depth": depth})

@@ -1,4 +1,4 @@
-"""Tuned plans against other trainers, on 2 ranks: python -m benchmarks.speed [PATTERN...]
+"""Tuned plans against other trainers: python -m benchmarks.speed [PATTERN...]
 
 A pattern picks cases by name, as in '*1gbit*'. Each case's figures are kept in runs/speed/.
 """
@@ -23,8 +23,8 @@ from autotune import tune
 from autotune.commands.run.confirm import leaders
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
-from benchmarks import peers, race
-from benchmarks.link import LINKS, over
+from benchmarks import peers, race, splits
+from benchmarks.link import CACHING, LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures
 from trainer import Plan
 from trainer.layout.shards import as_plan
@@ -38,9 +38,11 @@ JOBS = {
     "smollm2": (SMOLLM, (2, 64), (2, 256)),
     "large-vocabulary": (str(MODELS / "large-vocabulary.json"), (2, 128), (4, 256)),
 }
-RANKS = 2
+# Those in which blocks can take other splits, each with its batch and its ranks.
+SPLIT_JOBS = {"small-moe": ((8, 256), 2), "small-hybrid": ((8, 256), 2), "long-llama": ((1, 4096), 4)}
 HOPELESS, CONTENDING = 2.0, 1.25  # Times the best peer's step: to be timed at all, and to be in the race.
-RACED_PEERS = 3  # More copies of SmolLM2 do not fit in 24 GiB.
+RACED_PEERS, RACED_PEERS_WITH_EXPERTS = 3, 2  # More copies do not fit in 24 GiB.
+GAIN = "{:.2f} ({:.2f} to {:.2f})"
 OURS = ("tuned", "uniform", "floor")
 
 
@@ -53,7 +55,15 @@ class Case:
 
     @property
     def size(self) -> tuple[int, int]:
-        return JOBS[self.model][1 + self.large]
+        return JOBS[self.model][1 + self.large] if self.model in JOBS else SPLIT_JOBS[self.model][0]
+
+    @property
+    def ranks(self) -> int:
+        return 2 if self.model in JOBS else SPLIT_JOBS[self.model][1]
+
+    @property
+    def source(self) -> str:
+        return JOBS[self.model][0] if self.model in JOBS else str(MODELS / f"{self.model}.json")
 
     @property
     def name(self) -> str:
@@ -62,42 +72,47 @@ class Case:
 
 CASES = [Case(model, large, link) for link in LINKS for model in JOBS for large in (False, True)]
 CASES.append(Case("small-llama", True, "1gbit", limited=True))
+CASES += [Case(model, True, link) for link in reversed(LINKS) for model in SPLIT_JOBS]
 
 
-def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]:
-    source, (_, device_type) = find_model(model), local_world(RANKS)
-    os.environ["DS_ACCELERATOR"] = device_type
+def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixing: bool) -> dict[str, Any]:
+    source, (_, device_type) = find_model(model), local_world(ranks)
+    os.environ.update(CACHING if mixing else {}, DS_ACCELERATOR=device_type)
     with tempfile.TemporaryDirectory() as scratch, Supervisor() as supervisor:
         supervisor.preload = [source.module, "benchmarks.race"]
         out, result = Path(scratch) / "search", {}
 
         def launch(function: Any, *args: Any) -> list[Any]:
             log = Path("runs/speed/ranks.log")
-            found = supervisor.call(function, source, size, *args, world_size=RANKS, device_type=device_type, log=log)
+            found = supervisor.call(function, source, size, *args, world_size=ranks, device_type=device_type, log=log)
             supervisor.dismiss()  # A peer leaves its process groups and its own state in the ranks.
             return found
 
         limit = None
         if limited:
-            peaks = [max(launch(race.peak_bytes, Plan(world_size=RANKS, default={"tp": tp}))) for tp in (1, RANKS)]
+            peaks = [max(launch(race.peak_bytes, Plan(world_size=ranks, default={"tp": tp}))) for tp in (1, ranks)]
             result |= {"uniform_peaks_bytes": peaks, "limit_bytes": (limit := sum(peaks) // 2)}
-        plan = tune(model, nproc=RANKS, global_batch=size[0], seq_len=size[1], memory_limit=limit, out=out)
+        plan = tune(model, nproc=ranks, global_batch=size[0], seq_len=size[1], memory_limit=limit, out=out)
         study = Study(out)
         trials, confirmation = study.trials(), study.get("confirmation")
         uniform = leaders([trials[number] for number in confirmation["trials"]], confirmation["step_times_s"])[0]
         winner = trials[plan.measured.trial]
-        contenders = {"tuned": plan, "floor": race.Floor()}
-        if uniform != winner:
-            contenders["uniform"] = _plan_of(uniform, source, size[0])
+        contenders = {"tuned": plan} | ({"floor": race.Floor()} if size[0] >= ranks else {})
+        ours = {"uniform": _plan_of(uniform, source, ranks, size[0])} if uniform != winner else {}
+        if mixing:  # They have a race of their own, since all would not fit in memory at once.
+            result |= _against_rivals(launch, source, plan, ours | splits.rivals(launch, source, out))
+        else:
+            contenders |= ours
         if limited:
             result["peak_bytes"] = max(launch(race.peak_bytes, plan))
 
-        if not (uniform.uniform and (screened := _screen(launch, limit))):
+        settings = peers.settings(limited, source, size[0], ranks)
+        if not (uniform.uniform and (screened := _screen(launch, settings, limit))):
             raise RuntimeError("No uniform plan or no peer ran, so there is nothing to compare with.")
-        fastest = sorted(screened, key=lambda name: screened[name]["step_time_s"])[:RACED_PEERS]
-        for name in fastest:
+        fastest = sorted(screened, key=lambda name: screened[name]["step_time_s"])
+        for name in fastest[: RACED_PEERS_WITH_EXPERTS if source.shape.routed else RACED_PEERS]:
             if screened[name]["step_time_s"] <= CONTENDING * screened[fastest[0]]["step_time_s"]:
-                build = peers.settings(limited)[name][screened[name]["setting"]]
+                build = settings[name][screened[name]["setting"]]
                 contenders[name] = partial(build, passes=screened[name]["passes"])
         timings = launch(race.race, contenders, 5 if plan.measured.step_time_s > 1 else 12)[0]
     for name, timing in timings.items():
@@ -109,26 +124,35 @@ def run_case(model: str, size: tuple[int, int], limited: bool) -> dict[str, Any]
         "trials": len(trials),
         "breakdown_s": winner.breakdown_s,
         "uniform_breakdown_s": uniform.breakdown_s,
-        "layers_differ": len({(k.rpartition(".")[2], *v.model_dump().values()) for k, v in plan.blocks.items()}) > 4,
+        "layers_differ": len({(k.rpartition(".")[2], v.model_dump_json()) for k, v in plan.blocks.items()}) > 4,
         "screened": screened,
         "times_s": {name: timing.times_s[race.WARM_UP :] for name, timing in timings.items()},
         "sent_bytes": {name: timing.sent_bytes for name, timing in timings.items()},
     }
 
 
-def _plan_of(trial: TrialRecord, source: ModelSource, rows: int) -> Plan:
-    space = Space(source.shape, RANKS, rows)
+def _against_rivals(launch: Any, source: ModelSource, plan: Plan, rivals: dict[str, Plan]) -> dict[str, Any]:
+    """Rivals that are one plan are timed once."""
+    words = {name: splits.words(each, source) for name, each in ({"tuned": plan} | rivals).items()}
+    timings = launch(race.race, {words[name]: each for name, each in (rivals | {"tuned": plan}).items()}, 8)[0]
+    times_s = {name: timings[own].times_s[race.WARM_UP :] for name, own in words.items()}
+    sent = {} if source.shape.routed else {"attention_bytes": splits.attention_bytes(launch, plan.world_size)}
+    return {"rival_plans": words, "rival_times_s": times_s, **sent}
+
+
+def _plan_of(trial: TrialRecord, source: ModelSource, ranks: int, rows: int) -> Plan:
+    space = Space(source.shape, ranks, rows)
     return as_plan(space.layout(trial.strategy))
 
 
-def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:
+def _screen(launch: Any, every: dict[str, dict[str, Any]], limit_bytes: int | None) -> dict[str, dict[str, Any]]:
     """Each peer's fastest setting, from short runs alone. Under a limit, each takes the fewest passes that fit."""
     best: dict[str, dict[str, Any]] = {}
 
     def fits(contender: race.Contender) -> bool:
         return not limit_bytes or max(launch(race.peak_bytes, contender)) <= limit_bytes
 
-    for name, settings in peers.settings(bool(limit_bytes)).items():
+    for name, settings in every.items():
         for setting, build in settings.items():
             if not (passes := next((count for count in (1, 2, 4) if fits(partial(build, passes=count))), None)):
                 print(f"{name}, {setting}: over the limit", flush=True)
@@ -138,7 +162,7 @@ def _screen(launch: Any, limit_bytes: int | None) -> dict[str, dict[str, Any]]:
             print(f"{name}, {setting}, {passes} passes: {(time_s := min(timing.times_s[1:])):.3f} s", flush=True)
             if name not in best or time_s < best[name]["step_time_s"]:
                 best[name] = {"setting": setting, "passes": passes, "step_time_s": time_s}
-            if time_s > hopeless_s and not limit_bytes:  # Its other bucket size sends the same bytes.
+            if time_s > hopeless_s and name == "DDP" and not limit_bytes:  # Its other bucket size sends the same bytes.
                 break
     return best
 
@@ -160,15 +184,40 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
     for case, result in results.items():
         times_s, row = result["times_s"], {"case": case.name}
         row |= {name: f"({found['step_time_s']:.2f})" for name, found in result["screened"].items()}
-        row |= {name: f"{median(times_s.get(name, times_s['tuned'])):.2f}" for name in (*times_s, "uniform")}
-        for title, name in (("over best peer", best_peer(result)), ("over uniform", "uniform")):
-            row[title] = "{:.2f} ({:.2f} to {:.2f})".format(*gain(times_s, name))
+        row |= {name: f"{median(times_s.get(name, times_s['tuned'])):.2f}" for name in times_s}
+        rivals_s = result.get("rival_times_s", times_s)
+        row["uniform"] = f"{median(rivals_s.get('uniform', rivals_s['tuned'])):.2f}"
+        row["over best peer"] = GAIN.format(*gain(times_s, best_peer(result)))
+        row["over uniform"] = GAIN.format(*gain(rivals_s, "uniform"))
         rows.append(row | {"plan": result["plan"], "uniform plan": result["uniform_plan"]})
     columns = ["case", *peers.settings(False), *OURS[::-1], "over best peer", "over uniform", "plan", "uniform plan"]
-    return pd.DataFrame(rows, columns=columns).fillna("over the limit").to_string(index=False)
+    lines = [pd.DataFrame(rows, columns=columns).fillna("-").to_string(index=False)]  # It cannot run, or does not fit.
+    for case, result in results.items():
+        for name, times_s in result.get("rival_times_s", {}).items():
+            figures = f"{median(times_s):.2f} s, {GAIN.format(*gain(result['rival_times_s'], name))}"
+            lines.append(f"{case.name}, {name}: {figures}: {result['rival_plans'][name]}")
+    return "\n".join(lines)
+
+
+def split_targets(results: dict[Case, dict[str, Any]]) -> Figures:
+    for case, result in results.items():
+        rivals_s = result["rival_times_s"]
+        if (case.model, case.link) == ("small-moe", "1gbit"):
+            yield f"{case.name}: gain over no ep", (x := gain(rivals_s, "no ep")[0]), "1.2 or more", x >= 1.2
+            x = gain(result["times_s"], best_peer(result))[0]
+            yield f"{case.name}: gain over the best peer", x, "1.4 or more", x >= 1.4
+        if sent := result.get("attention_bytes"):
+            yield f"{case.name}: attention's bytes, cp over tp", (x := sent["cp"] / sent["tp"]), "under 0.5", x < 0.5
+            x = min(gain(rivals_s, f"attention {key}")[2] for key in sent)
+            yield f"{case.name}: top of its interval over the faster of those", x, "1 or more", x >= 1
+    if results:
+        most = max(gain(result["rival_times_s"], "uniform")[0] for result in results.values())
+        yield "splits: largest gain over the best uniform plan", most, "1.25 or more", most >= 1.25
 
 
 def targets(results: dict[Case, dict[str, Any]]) -> Figures:
+    yield from split_targets({case: result for case, result in results.items() if case.model in SPLIT_JOBS})
+    results = {case: result for case, result in results.items() if case.model in JOBS}
     over_peer = {case: gain(result["times_s"], best_peer(result)) for case, result in results.items()}
 
     def over_ours(name: str, case: Case) -> float:
@@ -201,9 +250,9 @@ def main() -> None:
     (folder := Path("runs/speed")).mkdir(parents=True, exist_ok=True)
     results = {}
     for case in chosen:
-        source = find_model(JOBS[case.model][0])  # The capped link reaches no model hub.
-        model = str(source.folder or JOBS[case.model][0])
-        results[case] = over(case.link, "benchmarks.speed.run_case", model, case.size, case.limited)
+        source = find_model(case.source)  # The capped link reaches no model hub.
+        job = str(source.folder or case.source), case.size, case.ranks, case.limited, case.model in SPLIT_JOBS
+        results[case] = over(case.link, "benchmarks.speed.run_case", *job)
         (folder / f"{case.name}.json").write_text(json.dumps(results[case], indent=1))
         print(table({case: results[case]}), flush=True)
     print(table(results))

@@ -96,7 +96,8 @@ def other_kernels(worker):
     """With a patched module the model's own kernel runs, and with a hook its own projections."""
     batches = [random_batch(random.Random(step), 2, 9, padded) for step, padded in enumerate((False, True))]
     for case, recompute in (("llama", False), ("gpt2", True), ("gpt-oss", False), ("olmo2", True)):
-        (model := build(case)).set_attn_implementation("eager")
+        # transformers records no router's logits in a subclass, so the reference would have no auxiliary loss.
+        (model := build(case, output_router_logits=False)).set_attn_implementation("eager")
         model.base_model.__class__ = type("Own", (type(model.base_model),), {"forward": own_forward})
         for name, module in model.named_modules():
             if name.endswith(("q_proj", "c_attn")):
