@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -78,7 +79,9 @@ CASES += [Case(model, True, link) for link in reversed(LINKS) for model in SPLIT
 def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixing: bool) -> dict[str, Any]:
     source, (_, device_type) = find_model(model), local_world(ranks)
     os.environ.update(CACHING if mixing else {}, DS_ACCELERATOR=device_type)
-    with tempfile.TemporaryDirectory() as scratch, Supervisor() as supervisor:
+    # The race compares the losses. A search's own check would add minutes to each case.
+    unchecked = patch("autotune.commands.run.command._verified", lambda _, __, found, *___: found)
+    with tempfile.TemporaryDirectory() as scratch, Supervisor() as supervisor, unchecked:
         supervisor.preload = [source.module, "benchmarks.race"]
         out, result = Path(scratch) / "search", {}
 
@@ -97,12 +100,14 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
         trials, confirmation = study.trials(), study.get("confirmation")
         uniform = leaders([trials[number] for number in confirmation["trials"]], confirmation["step_times_s"])[0]
         winner = trials[plan.measured.trial]
-        contenders = {"tuned": plan} | ({"floor": race.Floor()} if size[0] >= ranks else {})
+        contenders = {"tuned": plan}
         ours = {"uniform": _plan_of(uniform, source, ranks, size[0])} if uniform != winner else {}
         if mixing:  # They have a race of their own, since all would not fit in memory at once.
-            result |= _against_rivals(launch, source, plan, ours | splits.rivals(launch, source, out))
+            result |= _against_rivals(
+                launch, source, plan, ours | splits.rivals(launch, source, out, ours.get("uniform", plan))
+            )
         else:
-            contenders |= ours
+            contenders |= ours | {"floor": race.Floor()}
         if limited:
             result["peak_bytes"] = max(launch(race.peak_bytes, plan))
 
@@ -134,7 +139,10 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
 def _against_rivals(launch: Any, source: ModelSource, plan: Plan, rivals: dict[str, Plan]) -> dict[str, Any]:
     """Rivals that are one plan are timed once."""
     words = {name: splits.words(each, source) for name, each in ({"tuned": plan} | rivals).items()}
-    timings = launch(race.race, {words[name]: each for name, each in (rivals | {"tuned": plan}).items()}, 8)[0]
+    contenders: dict[str, race.Contender] = {words[name]: each for name, each in (rivals | {"tuned": plan}).items()}
+    if plan.global_batch >= plan.world_size:
+        contenders[words.setdefault("floor", "no communication")] = race.Floor()
+    timings = launch(race.race, contenders, 6)[0]
     times_s = {name: timings[own].times_s[race.WARM_UP :] for name, own in words.items()}
     sent = {} if source.shape.routed else {"attention_bytes": splits.attention_bytes(launch, plan.world_size)}
     return {"rival_plans": words, "rival_times_s": times_s, **sent}
@@ -191,7 +199,9 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
         row["over uniform"] = GAIN.format(*gain(rivals_s, "uniform"))
         rows.append(row | {"plan": result["plan"], "uniform plan": result["uniform_plan"]})
     columns = ["case", *peers.settings(False), *OURS[::-1], "over best peer", "over uniform", "plan", "uniform plan"]
-    lines = [pd.DataFrame(rows, columns=columns).fillna("-").to_string(index=False)]  # It cannot run, or does not fit.
+    lines = [
+        pd.DataFrame(rows, columns=columns).fillna("-").to_string(index=False)
+    ]  # A dash cannot run, or does not fit.
     for case, result in results.items():
         for name, times_s in result.get("rival_times_s", {}).items():
             figures = f"{median(times_s):.2f} s, {GAIN.format(*gain(result['rival_times_s'], name))}"

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 from autotune import tune
 from autotune.commands.export.command import TARGETS
 from autotune.commands.export.mesh import ExportJob, expressible
+from autotune.commands.export.outline import outline
 from autotune.cost.model import CostModel
 from autotune.strategy import Strategy
 from benchmarks import race
@@ -28,10 +28,11 @@ def words(plan: Plan, source: ModelSource) -> str:
     return Strategy.of(resolve(plan, source.shape)).words
 
 
-def rivals(launch: Callable[..., Any], source: ModelSource, search: Path) -> dict[str, Plan]:
-    """`search` is the folder of the search that has every choice."""
+def rivals(launch: Callable[..., Any], source: ModelSource, search: Path, uniform: Plan) -> dict[str, Plan]:
+    """`search` is the folder of the search that has every choice, and `uniform` its best uniform plan."""
     plan, key = load_plan(search / "plan.json"), "ep" if source.shape.routed else "cp"
-    found = {f"no {key}": _searched_without(key, plan, search), "Megatron": _best_mesh(launch, source, plan, search)}
+    found = {f"no {key}": _searched_without(key, plan, search)}
+    found["Megatron"] = _best_mesh(launch, source, plan, search, uniform)
     if key == "cp":  # The tuned plan, with each split for its attention.
         for split in ("cp", "tp"):
             blocks = plan.model_dump(exclude_none=True)["blocks"] | {"layers.*.attn": {split: plan.world_size}}
@@ -44,11 +45,10 @@ def _searched_without(key: str, plan: Plan, search: Path) -> Plan:
     profile, path = load_profile(search / "profile.json"), search.with_name("narrower.json")
     write_record(path, profile.model_copy(update={"blocks": [s for s in profile.blocks if split_key(s.split) != key]}))
     job = {"nproc": plan.world_size, "global_batch": plan.global_batch, "seq_len": plan.seq_len}
-    with patch("autotune.commands.run.command._verified", lambda _, __, found, *___: found):  # It is only timed.
-        return tune(plan.model, **job, profile=path, out=search.with_name("narrower"))
+    return tune(plan.model, **job, profile=path, out=search.with_name("narrower"))
 
 
-def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, search: Path) -> Plan:
+def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, search: Path, uniform: Plan) -> Plan:
     job = ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
     model = CostModel(load_profile(search / "profile.json"), source.shape, job.global_batch, job.seq_len)
     layouts = (mesh.layout() for mesh in expressible(job, TARGETS["megatron"]))
@@ -59,6 +59,8 @@ def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, sear
         )
     (least_s, _), *_ = close = list(best.values())[:MESHES]
     plans = {words(each, source): each for time_s, each in close if time_s < 1.5 * least_s}
+    if (mesh := outline(uniform, job).uniform()) and not TARGETS["megatron"].why_not(mesh):
+        plans[words(uniform, source)] = uniform
     timings = launch(race.race, plans, 3)[0]
     times_s = {name: median(timing.times_s[race.WARM_UP :]) for name, timing in timings.items()}
     print(*(f"Megatron's {name}: {time_s:.3f} s" for name, time_s in times_s.items()), sep="\n", flush=True)

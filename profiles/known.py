@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     network_gbps: float  # Each GPU's own card.
     all_gather: Curve  # Inside a host. It serves every other collective but the next.
     all_reduce: Curve
+    groups_matmuls: bool = True  # Whether torch has a kernel for all experts at once, or launches one for each.
 
     @property
     def network(self) -> Network:
@@ -32,7 +33,7 @@ def _fitted(latency_us: float, step_us: float, ramp_us: float, gb_per_s: float, 
 # fmt: off
 KNOWN = {gpu.name: gpu for gpu in [
     Gpu("a100-sxm", "A100.SXM", 80, 312e12, (245, 247, 255, 253), 2039e9, 200,
-        _fitted(8.16, 0.924, 30.1, 178, 0.201), _fitted(8.03, 0.926, 25.0, 216, 0.0855)),
+        _fitted(8.16, 0.924, 30.1, 178, 0.201), _fitted(8.03, 0.926, 25.0, 216, 0.0855), groups_matmuls=False),
     Gpu("h100-sxm", "H100 80GB HBM3|H100.SXM", 80, 989e12, (746, 776, 754, 737), 3350e9, 400,
         _fitted(4.24, 0.896, 13.3, 289, 0.207), _fitted(4.23, 0.829, 12.1, 337, 0.205)),
     Gpu("h200-sxm", "H200$", 141, 989e12, (746, 776, 754, 737), 4800e9, 400,
@@ -40,7 +41,7 @@ KNOWN = {gpu.name: gpu for gpu in [
     Gpu("b200", r"\bB200", 180, 2250e12, (1484, 1532, 1472, 1539), 8000e9, 400,
         _fitted(7.35, 1.37, 16.5, 580, 0.183), _fitted(7.23, 1.29, 14.3, 654, 0.0789)),
     Gpu("l40s", "L40S", 45, 362e12, (220, 217, 212, 200), 864e9, 200,
-        _fitted(5.13, 0.871, 2.87, 20.1, -2.03), _fitted(3.74, 1.07, 2.83, 20.2, -1.89)),
+        _fitted(5.13, 0.871, 2.87, 20.1, -2.03), _fitted(3.74, 1.07, 2.83, 20.2, -1.89), groups_matmuls=False),
 ]}
 # fmt: on
 

@@ -30,7 +30,7 @@ LoraTargets = Annotated[
 ]
 HARDWARE_HELP = "a100-sxm, h100-sxm, h200-sxm, b200, l40s, or a file from `autotune profile`."
 HardwareName = Annotated[str, Option(metavar="NAME_OR_PROFILE", help=HARDWARE_HELP)]
-NodeSize = Annotated[int | None, Option(help="GPUs in a host. Default: 8, or the profile's.")]
+NodeSize = Annotated[int | None, Option(help="GPUs in a host. Default: the profile's or the logs', or else 8.")]
 NetworkGbps = Annotated[float | None, Option(help="Gbit/s for each GPU, between hosts. Default: the hardware's.")]
 Links = Annotated[Path | None, Option(help="Collectives, from `autotune profile --from-nccl-tests`.")]
 Limit = Annotated[str | None, Option(help="For each rank, such as 70GiB. Default: most of its memory.")]

@@ -233,7 +233,7 @@ class BlockCosts:
             split_of(block, way),
             defaultdict[tuple[tuple[int, ...], bool, bool], np.ndarray](lambda: np.zeros(2)),
         )
-        times, elements = np.zeros((3, world)), Elements(*np.zeros((7, world)))
+        times, elements = np.zeros((3, world)), Elements(*np.zeros((8, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
         for param in split.params(block):
             copies = math.ceil(split.copies(block, param, groups) * self._topology.mean_copies)
@@ -251,6 +251,7 @@ class BlockCosts:
         for (holders, cut, trained), (count, share) in by_holders.items():
             ranks, padded = list(holders), share * count_of(holders)
             if cut:
+                elements.padding[ranks] += padded - count if lookup.token_bytes < 4 else 0  # bf16 is a GPU's.
                 times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * padded)
             if cut and trained:
                 elements.held[ranks] += count

@@ -26,6 +26,7 @@ class Elements:
     frozen: np.ndarray  # Those that it keeps: outside ZeRO, or as their owner.
     frozen_gathered: np.ndarray  # Under ZeRO, those that it holds,
     frozen_sent: np.ndarray  # and those of them that it owns.
+    padding: np.ndarray  # What NCCL's buffers have besides, where owners have unequal numbers of experts.
 
     @property
     def gathered(self) -> np.ndarray:
@@ -63,8 +64,8 @@ def footprint(
 
     cut = tied or own
     weights = token_bytes * cut.gathered if third else 0
-    arriving = token_bytes * (cut.gathered + cut.owned + cut.frozen_sent) if third else 0
-    gradient, scattering = (4 * cut.held if third or not accumulating else 0), 8 * own.held
+    arriving = token_bytes * (cut.gathered + cut.padding + cut.owned + cut.frozen_sent) if third else 0
+    gradient, scattering = (4 * cut.held if third or not accumulating else 0), 8 * (own.held + own.padding)
     if kind == "embed":
         held[:END] += saved
         held[EMBED] += np.maximum(peak - saved + gradient, weights + arriving)

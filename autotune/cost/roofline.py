@@ -150,7 +150,9 @@ class Roofline(HardwareCosts):
         block: Block = self._arithmetic.blocks[name]
         total_s = np.array([1.0, 2.0]) * tokens * shard.scores * self._score_s
         for param, each in self._arithmetic.products(name, units, split, degree).items():
-            total_s += each.matrices * self._product_s(each.rows * tokens, each.inner, each.outer)
+            looped = each.matrices > 1 and not self._gpu.groups_matmuls
+            product_s = self._product_s(each.rows * tokens, each.inner, each.outer)
+            total_s += each.matrices * np.maximum(product_s, np.array([1, 2]) * (LAUNCH_S if looped else 0))
             if block.is_routed(param) and self._arithmetic.trained:  # Their gradient is made in bf16, and then added.
                 total_s[1] += 4 * each.matrices * each.inner * each.outer * self._byte_s
         moved += 2 * tokens * (shard.inputs + shard.output + 3 * shard.experts * hidden)

@@ -64,7 +64,7 @@ def pipeline_sets(space: Space, model: CostModel, stages: int) -> Iterator["Pipe
         sizes = {way: {max(map(len, degree_groups(hosts, way.tp))) for hosts in own_hosts} for way in cls.ways}
         known = {way.tp for way in cls.ways}
         ways = [way for way, found in sizes.items() if way.tp in found and found <= known]
-        offered.append([way for way in ways if way.tp < smallest or not space.surviving])
+        offered.append([way for way in ways if way.tp < smallest or way.options.split == "cp" or not space.surviving])
     mixing = [cls.kind == "attn" for cls in space.classes]
     degrees = sorted({way.tp for ways, mixes in zip(offered, mixing, strict=True) if mixes for way in ways})
     for micro_batches, degree in product(space.micro_batch_options, degrees):

@@ -19,11 +19,14 @@ def winning_trial(
     if passed_over and passed_over.trial not in range(len(trials)):
         return None
     trial = trials[plan.measured.trial or 0]
-    tried, degrees = trial.strategy, {n: b._degree or max(map(len, b._groups or [[0]])) for n, b in plan.blocks.items()}
+    tried, blocks = trial.strategy, {}
     # A stage that is smaller, or that spans hosts, may take smaller groups than its trial names.
-    if len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts):
-        degrees = {name: max(tp, tried.blocks[name].tp) if name in tried.blocks else tp for name, tp in degrees.items()}
-    blocks = {name: BlockStrategy(tp, plan._options_of(plan.blocks[name])) for name, tp in degrees.items()}
+    uneven = len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts)
+    for name, entry in plan.blocks.items():
+        degree, options = entry._degree or max(map(len, entry._groups or [[0]])), plan._options_of(entry)
+        if uneven and (named := tried.blocks.get(name)) and named.tp > degree:
+            degree, options = named.tp, options._replace(split=named.options.split) if degree == 1 else options
+        blocks[name] = BlockStrategy(degree, options)
     step = plan._step_options
     if step.compile is None:  # A plan for GPUs that leaves it open may be from before they compiled by default.
         step = step._replace(compile=tried.step.compile and job.get("precision") == "bf16")

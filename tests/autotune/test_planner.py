@@ -8,7 +8,7 @@ from statistics import median
 import pandas as pd
 import pytest
 
-from autotune.cost.figures import predict_layout
+from autotune.cost.figures import formula_peak_bytes, predict_layout
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.roofline import matmul_s
 from autotune.search.planner import MIXING, SPANNING, Planner
@@ -142,3 +142,14 @@ def test_a_fit_far_outside_its_data_gets_a_warning_and_a_range(cli):
     assert 1.5 < found["step_time_at_most_s"] / found["step_time_s"] < 2.7
     measured = max(sample["ranks"] for sample in json.loads(LINKS.read_text())["collectives"])
     assert f"at most {measured} ranks" in cli("predict", "--plan", "p.json", "--hardware", LINKS).err
+
+
+def test_zero_on_fewer_experts_than_replicas_counts_nccls_padding(tmp_path):
+    (path := tmp_path / "mixtral.json").write_text('{"model_type": "mixtral", "num_hidden_layers": 1}')
+    source, expert_bytes = find_model(path), 4 * 3 * 4096 * 14336
+
+    def peak_bytes(world_size):
+        layout = resolve(Plan(world_size=world_size, zero=3, default={"ep": 2}), source.shape)
+        return formula_peak_bytes(source, layout, world_size, 128)
+
+    assert peak_bytes(64) > 32 * expert_bytes > peak_bytes(8)

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from autotune.search.pipelines import pipelines
 from autotune.search.solver import Solver
 from autotune.search.space import Space
 from autotune.strategy import Strategy
+from autotune.study.record import TrialRecord
+from autotune.study.winner import winning_trial
 from profiles.blocks import measure_probe, plan_probes
 from profiles.format import load_profile
 from profiles.measure import _merge
@@ -29,6 +32,7 @@ from trainer.layout.order import step_order
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.describe import describe
 from trainer.models.source import find_model
+from trainer.plan import Measured
 
 SHAPE = describe(make_model("qwen3_moe", num_hidden_layers=4, num_experts=6, output_router_logits=False))
 WHOLE_AND_NOT = "self_attn.q_proj.weight", "mlp.shared_expert.up_proj.weight", "mlp.experts.down_proj"
@@ -176,3 +180,20 @@ def test_a_search_tries_the_splits_and_every_command_takes_them(cli, monkeypatch
     assert "ep 2 by all-to-all" in Path("out/report.html").read_text()
     assert cli("verify", "--plan", "start.json").status == 0
     assert "context 2, expert 2" in cli("predict", "--plan", "start.json", "--hardware", "out/profile.json").out
+
+
+def test_a_winner_is_known_though_a_stage_of_one_rank_has_no_split():
+    space, _ = space_and_model(3, 4)
+    ways = [next((way for way in cls.ways if way.options.split == "cp"), cls.ways[0]) for cls in space.classes]
+    trial = TrialRecord(0, "complete", replace(space.by_class(ways, 2), stages=(2, 2)))
+    job = {"seq_len": 16, "global_batch": 4}
+    plan = as_plan(space.layout(trial.strategy)).model_copy(update=job | {"measured": Measured(step_time_s=1, trial=0)})
+    assert {entry.cp for entry in plan.blocks.values()} == {None, 2}
+    assert winning_trial(plan, job | {"nproc": 3}, [trial], None) == trial
+
+
+def test_a_search_says_when_its_profile_has_no_splits(cli, searched):
+    profile = json.loads((searched.folder / "profile.json").read_text())
+    Path("old.json").write_text(json.dumps(profile | {"blocks": [s for s in profile["blocks"] if s["split"] == "tp"]}))
+    ended = cli("run", *searched.job, "--profile", "old.json", "--trials", 1, "--out", "out")
+    assert ended.status == 0 and "no measurement of ep or cp" in ended.err

@@ -16,6 +16,7 @@ from tests.trainer.test_own_loop import descend, one_process, stock_log_probs
 from trainer import InputError, Plan, RunError, Trainer
 from trainer.layout import order, splits
 from trainer.layout.shards import as_plan, resolve
+from trainer.layout.traffic import link_elements
 from trainer.models.describe import describe
 from trainer.models.source import find_model
 from trainer.parallel import attention, grouped
@@ -326,3 +327,37 @@ def test_a_default_leaves_other_blocks_whole_and_an_open_exchange_goes_by_the_gr
         assert layout.having("split") == ({"layers.1.mlp": split} if split else {})
         assert [len(layout.groups[block.name][0]) for block in shape.blocks] == [1, 1, 1, 1, degree, 1]
         assert len(layout.having("recompute")) == 4 and resolve(as_plan(layout), shape) == layout
+
+
+def bias_gradients(worker):
+    model, found = make_todays("gpt-oss", num_hidden_layers=1, num_local_experts=3), []
+    ids = torch.full((64, 64), 5)  # Every row adds the same to the sum.
+    for precision in ("fp32", "bf16"):
+        with Trainer(model, Plan(world_size=1), sgd, None, precision=precision) as trainer:
+            trainer.step({"input_ids": ids})
+            found.append(trainer._state.masters["model.layers.0.mlp.experts.gate_up_proj_bias"].grad.norm().item())
+    assert found[1] == pytest.approx(found[0], rel=0.05)
+
+
+def test_an_experts_bias_sums_thousands_of_rows_in_fp32(on_ranks):
+    on_ranks(1, bias_gradients)
+
+
+def test_garbage_from_an_aborted_exchange_reads_no_row_out_of_range():
+    selection = grouped.Selection(torch.zeros(6, 2, dtype=torch.long), limit=3, rows=4)
+    assert selection.collect(torch.ones(5, 1)).flatten().tolist() == [2, 2, 0, 0, 0, 0]
+
+
+def test_a_whole_block_keeps_the_defaults_own_zero():
+    layout = resolve(Plan(world_size=4, zero=3, default={"ep": 2, "zero": 0}), describe(build("mixtral")))
+    assert not layout.having("zero")
+
+
+def test_an_all_to_all_uses_every_link_of_its_group():
+    carried = link_elements(resolve(Plan(world_size=4, default={"cp": 4}), describe(build("llama"))), 4, 4096)
+    assert len(carried) == 6 and 0 < carried[0, 2] == carried[1, 3] < carried[0, 1]
+
+
+def test_experts_on_a_kernel_of_the_users_choice_are_not_offered_ep():
+    (model := build("mixtral")).config._experts_implementation_internal = "sonicmoe"
+    assert {split for block in describe(model).blocks for split in block.splits} == {"tp", "cp"}

@@ -12,11 +12,21 @@ from trainer.errors import InputError
 from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
 from trainer.layout.shape import STATE_BYTES, Block, ModelShape, Param
 from trainer.layout.splits import Split, split_of, usual_exchange
-from trainer.plan import BlockOptions, BlockPlan, Plan, Recompute, Stage, StepOptions, chosen_options, split_key
+from trainer.plan import (
+    GROUP_KEYS,
+    BlockOptions,
+    BlockPlan,
+    Plan,
+    Recompute,
+    Stage,
+    StepOptions,
+    chosen_options,
+    split_key,
+)
 from trainer.units import counted
 
 PLAIN = BlockOptions()
-SPLIT_NEEDS = dict.fromkeys(("ep", "ep_all_to_all"), "ep is for a mixture of experts of a built-in family.")
+SPLIT_NEEDS = dict.fromkeys(("ep", "ep_all_to_all"), "ep is for the stock experts of a built-in family.")
 SPLIT_NEEDS["cp"] = "cp is for the attention of a built-in family, and not for a recurrent mixer."
 
 
@@ -211,7 +221,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     usual = plan.default._split
     if usual != "tp" and not any(usual in block.splits for block in shape.blocks):
         raise InputError(f"{origin}: default has {split_key(usual)}, but no block can take it. {SPLIT_NEEDS[usual]}")
-    whole = BlockPlan._of(1, plan._options_of(plan.default)._replace(split="tp"))
+    whole = plan.default.model_copy(update=dict.fromkeys((*GROUP_KEYS, "exchange")))
     entries = {
         b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
     }

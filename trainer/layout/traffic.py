@@ -1,6 +1,7 @@
-"""How much of a step's traffic each link carries, if every collective runs as a ring."""
+"""How much of a step's traffic each link carries, if every collective but an all-to-all runs as a ring."""
 
 from collections import Counter
+from itertools import combinations
 
 from trainer.layout.order import step_order
 from trainer.layout.shards import Layout
@@ -9,14 +10,18 @@ Link = tuple[int, int]  # Two ranks, the lower first.
 
 
 def link_elements(layout: Layout, rows: int, seq_len: int) -> Counter[Link]:
-    rings = Counter[tuple[int, ...]]()
+    rings, meshes = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
     for collective in step_order(layout, rows, seq_len):
         if collective.op == "send_recv":  # It is put down to the link between the two stages' neighbouring ranks.
             meeting = layout.stages[layout.stage_of(collective.ranks[0])].stop
             rings[meeting - 1, meeting] += collective.elements
-            continue
-        rings[collective.ranks] += collective.elements * (2 if collective.op == "all_reduce" else 1)
+        elif collective.op == "all_to_all":
+            meshes[collective.ranks] += collective.elements
+        else:
+            rings[collective.ranks] += collective.elements * (2 if collective.op == "all_reduce" else 1)
     carried = Counter[Link]()
+    for ranks, elements in meshes.items():
+        carried.update(dict.fromkeys(combinations(ranks, 2), 2 * elements // len(ranks)))
     for ranks, elements in rings.items():
         for a, b in zip(ranks, (*ranks[1:], ranks[0]), strict=True):
             if a != b:

@@ -180,13 +180,14 @@ class LayerReader:
         else:
             params += self._claims.whole([shared])
         once = [path for path in once if part_at(module, path) is not None]
+        experts = part_at(module, table.output.rpartition(".")[0])
         return replace(
             block,
             units=units,
             params=(*params, *self._claims.whole([module.get_submodule(table.router)])),
             table=replace(table, once=(*table.once, *once)),
             top_k=self._top_k(),
-            experts=params[0].shape[0] if self._built_in else 0,
+            experts=params[0].shape[0] if self._built_in and _plain(experts) else 0,
             keeps_matmuls=f"{table.output}_bias" not in once,  # transformers adds those biases in place.
             more_out=0 if table.module else _outputs(module, table.output),
         )
@@ -211,6 +212,12 @@ class LayerReader:
         if not isinstance(found := attrgetter(path)(module), Adapted):
             return []
         return [self._claims.take(found.lora_A, 1, *inputs), self._claims.take(found.lora_B, 0, *outputs)]
+
+
+def _plain(experts: Any) -> bool:
+    """Whether these experts are transformers' own, on one of torch's kernels. Any other is the user's choice."""
+    kernels = None, "auto", "eager", "batched_mm", "grouped_mm"
+    return type(experts).__module__.startswith("transformers.") and experts.config._experts_implementation in kernels
 
 
 def _projection(module: nn.Module, path: str) -> tuple[Any, Any, int]:

@@ -21,7 +21,7 @@ from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
 from trainer.parallel.context import ContextKernel
 from trainer.parallel.dispatch import Dispatch
-from trainer.parallel.experts import Balance, can_group, fit_experts
+from trainer.parallel.experts import Balance, fit_experts
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.grouped import GroupedExperts
@@ -181,11 +181,9 @@ class ShardedBlock:
     def _take_experts(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
         block, whole = self._block, self._split is SPLITS["tp"]
         experts = self._module.get_submodule(self._table.output.rpartition(".")[0])
-        if not (block.experts and can_group(experts)):
+        if not (block.experts and is_stock(experts)):
             if not whole:
-                raise InputError(
-                    f"{block.name} has ep, but its experts have a forward or a kernel of their own. Use tp."
-                )
+                raise InputError(f"{block.name} has ep, but its experts have a forward of their own. Use tp.")
             return fit_experts(experts, block, dtype, self._fused)
         shares = [range(block.experts)] * self._size if whole else self._split.units(block, self._size)
         self._experts = GroupedExperts(experts, shares[self._member], weight_grads, self._fused)

@@ -13,15 +13,6 @@ from trainer.layout.shape import Block, Param
 from trainer.parallel.fusion import fuse
 from trainer.parallel.grouped import ALIGNMENT_BYTES
 from trainer.parallel.groups import ProcessGroups
-from trainer.parallel.projections import is_stock
-
-TORCH_KERNELS = None, "auto", "eager", "batched_mm", "grouped_mm"  # Any other is the user's choice.
-
-
-def can_group(experts: Any) -> bool:
-    """Whether GroupedExperts computes what a built-in family's module would."""
-    stock = is_stock(experts) and type(experts).__module__.startswith("transformers.")
-    return stock and experts.config._experts_implementation in TORCH_KERNELS
 
 
 def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:

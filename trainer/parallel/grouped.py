@@ -32,7 +32,8 @@ class Selection:
         self.keys_P, self.pairs_P = pad(keys[:rows], (0, 1), value=limit), pad(order[:rows], (0, 1))
         self._tokens_P, self._spare = self.pairs_P // keys_TK.shape[1], rows
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        self._places_TK = places.view_as(keys_TK).masked_fill(keys_TK == limit, rows)
+        # An aborted all-to-all leaves garbage, with any number of keys. An index out of range would end CUDA's context.
+        self._places_TK = places.view_as(keys_TK).masked_fill(keys_TK == limit, rows).clamp_(max=rows)
 
     def spread(self, values_TH: Tensor) -> Tensor:
         return _Spread.apply(values_TH, self, True)
@@ -160,8 +161,8 @@ class GroupedExperts:
         weights_P = torch.where(pairs.keys_P < len(held), weights_TK.flatten().index_select(0, pairs.pairs_P), 0)
         products_PW = _Enter.apply(tokens_TH.to(dtype), self._first, pairs, ends_E)
         if experts.has_bias:
-            biases = pad(getattr(experts, f"{self._name}_bias"), (0, 0, 0, 1)).to(dtype)
-            products_PW = products_PW + biases.index_select(0, pairs.keys_P)
+            biases = pad(getattr(experts, f"{self._name}_bias"), (0, 0, 0, 1)).float()  # So is their gradient's sum.
+            products_PW = products_PW + biases.index_select(0, pairs.keys_P).to(dtype)
         done: list[bool] = []
 
         def leave(products_PW: Tensor, weights_P: Tensor) -> Tensor:

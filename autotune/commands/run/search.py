@@ -63,11 +63,16 @@ class Search:
 
     def run(self, trials: int, deadline: float, mtbf_s: float | None = None, seeds: Sequence[Layout] = ()) -> Plan:
         """`trials` counts the study's, over all resumes. `deadline` is on time.monotonic()'s clock."""
+        if not self._model.splits and self._job.world_size > 1 and any(b.splits[1:] for b in self._space.shape.blocks):
+            self._display.warn(
+                "The profile has no measurement of ep or cp, so neither is searched. For those, make a new profile, "
+                "or give another --out."
+            )
         self._first = [found for found in map(self._space.strategy_for, seeds) if found]
         if unreached := len(seeds) - len(self._first):
             self._display.warn(
-                f"{unreached} of the {len(seeds)} plans of --start-from have groups or stages that the search does not "
-                "make on these hosts, and are not tried."
+                f"{unreached} of the {len(seeds)} plans of --start-from have splits, groups or stages that the search "
+                "does not make on these hosts, and are not tried."
             )
         self._study.end_stranded_trials()
         self._study.set("dropped", {})
