@@ -88,6 +88,8 @@ def _repeated(rows: Tensor, count: int) -> Tensor:
 class MutedGroups(ProcessGroups):
     """Sends nothing, and answers as if every member had this rank's tokens. So its experts get their real share."""
 
+    overlaps = False  # A rank's own tokens must reach start_all_to_all(), to stand for the others'.
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
 

@@ -165,7 +165,9 @@ class BlockCosts:
         split = split_of(block, options.split)
         widths = set(map(len, split.units(block, size)))
         slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
-        forward_s, backward_s = slowest_s / speed
+        # A pass reads the weights in each phase, and reads and writes their fp32 gradient.
+        reread_s = split.reread(block, list(counts)) * lookup.copied_byte_s / 2
+        forward_s, backward_s = (slowest_s + reread_s * (lookup.token_bytes + np.array([0, 8]))) / speed
         inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
         phases: tuple[Phase, ...] = "forward", "backward"
         exchanges = [split.exchanges(self._shape, block, phase, options, list(counts)) for phase in phases]

@@ -135,6 +135,33 @@ def test_a_rank_that_gets_no_token_for_its_experts_takes_part(on_ranks):
     on_ranks(5, starved)
 
 
+def overlapped(worker):
+    """The waits and the experts' matmuls of a step, in order."""
+    splits.OVERLAP_ROWS, events = 4, []
+    for on_a_gpu, recompute, case in [(False, False, "mixtral"), (True, "light", "mixtral"), (True, True, "gpt-oss")]:
+        as_on_a_gpu(on_a_gpu)
+        batches = [random_batch(random.Random(step), 3, 9) for step in range(2)]
+        assert_trains_like_one_process(worker, build(case), split_plan(2, recompute=recompute), batches)
+    with Trainer(
+        make_model("mixtral", num_hidden_layers=1), Plan(world_size=2, default={"ep": 2, "exchange": "all_to_all"})
+    ) as trainer:
+        deal, times = trainer._comm.start_all_to_all, grouped._Matrices.times
+
+        def noted(rows, *more):
+            finish = deal(rows, *more)
+            events.extend("(" * (rows.shape[1] == 36))
+            return lambda: (events.extend(")" * (rows.shape[1] == 36)), finish())[1]
+
+        trainer._comm.start_all_to_all = noted
+        grouped._Matrices.times = lambda *args, **options: (events.append("x"), times(*args, **options))[1]
+        trainer.step(batches[0])
+    return "".join(events)
+
+
+def test_in_a_pair_every_all_to_all_of_tokens_has_a_matmul_beside_it(on_ranks):
+    assert on_ranks(2, overlapped) == ["(x)xx(x)" * 2] * 2
+
+
 def sent_elements(worker, plan):
     """In a step's all-to-alls: what this rank deals out, and what is listed."""
     sent = []

@@ -70,6 +70,10 @@ class Split(ABC):
         """`param` is one of params()."""
         return param.spans(self.widths(block, group_size)[member], block.units)
 
+    def reread(self, block: Block, counts: list[int]) -> int:
+        """The weights that a member goes through a second time to hide an exchange, which a profile does not time."""
+        return 0
+
     def copies(self, block: Block, param: Param, groups: Groups) -> int:
         """The replicas of a matrix."""
         return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
@@ -225,10 +229,17 @@ class ExpertAllToAll(ExpertParallel):
         size = len(counts)
         rows = round(size * max(counts) * self._arriving(block, size))
         tokens, routing = (Exchange("all_to_all", rows * width) for width in (block.expert_width, 2 * block.top_k))
+        own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
+        forward = [tokens._replace(beside_inputs=own), routing, tokens._replace(beside_output=own)]
         if phase == "forward":
-            return [Exchange("all_gather", 2 * size * size, read=True), tokens, routing, tokens]
-        again = [tokens, routing, tokens] if recomputation(block, options) is True else []
-        return [*again, tokens, tokens, routing]
+            return [Exchange("all_gather", 2 * size * size, read=True), *forward]
+        own *= 2 if block.params[0].trainable else 1
+        backward = [tokens._replace(beside_output=own), tokens._replace(beside_inputs=own), routing]
+        return [*forward, *backward] if recomputation(block, options) is True else backward
+
+    def reread(self, block: Block, counts: list[int]) -> int:
+        routed = sum(param.elements(param.whole) for param in block.matrices if block.is_routed(param))
+        return routed // len(counts) if own_pairs_first(counts) else 0
 
 
 class ContextParallel(TensorParallel):
@@ -323,6 +334,11 @@ def _cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
 def own_rows_first(owned: int) -> bool:
     """Whether a rank multiplies its own tokens apart, beside an exchange. Each product reads the whole weight."""
     return owned >= OVERLAP_ROWS
+
+
+def own_pairs_first(counts: list[int]) -> bool:
+    """The same for experts, beside an all-to-all. In a larger group, too little of a rank's work is its own tokens'."""
+    return len(counts) == 2 and own_rows_first(min(counts))
 
 
 def loss_chunks(tokens: int, hidden: int) -> list[slice]:

@@ -195,7 +195,7 @@ class ShardedBlock:
         visit = self._visit
         assert self._experts and visit
         if not self._split.local:
-            return self._experts(tokens, chosen, weights, visit.light)
+            return self._experts.start(tokens, chosen, weights, visit.light)()
         visit.dispatch = visit.dispatch or Dispatch(visit.route, self._holder_E, chosen)
         return visit.dispatch.run(self._experts, tokens, weights, visit.light)
 

@@ -143,10 +143,10 @@ class GroupedExperts:
         self._activation = experts._apply_gate if experts.has_gate else experts.act_fn
         self._activate = fuse(_activate) if fused else _activate
 
-    def __call__(
+    def start(
         self, tokens_TH: Tensor, chosen_TK: Tensor, weights_TK: Tensor, light: bool, count: int | None = None
-    ) -> Tensor:
-        """`count` is how many of the pairs are of the experts held, if the host knows."""
+    ) -> Callable[[], Tensor]:
+        """Runs the input projections, and returns the rest. `count` is the pairs of the experts held, if known."""
         experts, held, dtype = self._experts, self.held, self._experts.down_proj.dtype
         here_TK = (chosen_TK >= held.start) & (chosen_TK < held.stop)
         keys_TK = torch.where(here_TK, chosen_TK - held.start, len(held))
@@ -170,8 +170,11 @@ class GroupedExperts:
             inner_PW = self._activate(self._activation, products_PW, weights_P)
             return _Leave.apply(inner_PW, self._last, pairs, ends_E, again)
 
-        sum_TH = keeping_inputs(leave, products_PW, weights_P) if light else leave(products_PW, weights_P)
-        if not experts.has_bias:
-            return sum_TH
-        shares_TE = weights_TK.new_zeros(len(keys_TK), len(held) + 1).scatter_add(1, keys_TK, weights_TK)[:, :-1]
-        return sum_TH + shares_TE.to(dtype) @ experts.down_proj_bias[held.start : held.stop].to(dtype)
+        def finish() -> Tensor:
+            sum_TH: Tensor = keeping_inputs(leave, products_PW, weights_P) if light else leave(products_PW, weights_P)
+            if not experts.has_bias:
+                return sum_TH
+            shares_TE = weights_TK.new_zeros(len(keys_TK), len(held) + 1).scatter_add(1, keys_TK, weights_TK)[:, :-1]
+            return sum_TH + shares_TE.to(dtype) @ experts.down_proj_bias[held.start : held.stop].to(dtype)
+
+        return finish

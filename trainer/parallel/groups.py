@@ -40,6 +40,7 @@ class ProcessGroups:
     """Tokens get communicators of their own, so that a block never queues behind weights or a gradient bucket."""
 
     watch: Stopwatch | None = None  # While it is set, it gets a lap for each wait.
+    overlaps = True  # Whether an all-to-all takes time that is worth hiding.
 
     def __init__(
         self,

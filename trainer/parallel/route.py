@@ -43,9 +43,16 @@ class Route:
         rank, rows = self.comm.rank, max(self.owned, 1)
         return Route(self.comm, range(rank, rank + 1), [rows], range(rows), self.dtype)
 
-    def all_to_all(self, sends: list[int], receives: list[int], *tensors: Tensor, spare: int = 0) -> tuple[Tensor, ...]:
-        """Each tensor has `spare` more rows than it sends, and each result as many more than it gets."""
-        return _AllToAll.apply(self, sends, receives, spare, *tensors)
+    def start_all_to_all(
+        self, sends: list[int], receives: list[int], *tensors: Tensor, spare: int = 0
+    ) -> Callable[[], tuple[Tensor, ...]]:
+        """Each tensor has `spare` more rows than it sends, and each result as many more than it gets.
+
+        Its backward is the same exchange, the other way. What runs before the wait runs beside it there too.
+        """
+        flight = _Flight(self, sends, receives, spare)
+        ticket = _Depart.apply(flight, *tensors)
+        return lambda: _Arrive.apply(flight, ticket)
 
     def sendable(self, own_NH: Tensor) -> Tensor:
         return (own_NH if self.owned else own_NH[:0]).to(self.dtype)
@@ -112,20 +119,44 @@ def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device
             comm.start_all_to_all(torch.zeros(len(group), device=device), group, ones, ones)()
 
 
-class _AllToAll(torch.autograd.Function):
-    """Its backward is the same exchange, the other way."""
+class _Flight:
+    """An all-to-all, and then its backward."""
+
+    def __init__(self, route: Route, sends: list[int], receives: list[int], spare: int) -> None:
+        self._route, self._sizes, self._spare = route, (sends, receives), spare
+        self._pending: list[Pending] = []
+
+    def start(self, tensors: tuple[Tensor, ...], backward: bool) -> Tensor:
+        """Returns an empty tensor, by which autograd knows the order."""
+        route, (sends, receives) = self._route, self._sizes[:: -1 if backward else 1]
+        self._pending = [route.comm.start_all_to_all(t, route.group, sends, receives, self._spare) for t in tensors]
+        return torch.empty(0, device=tensors[0].device)
+
+    def finish(self) -> tuple[Tensor, ...]:
+        pending, self._pending = self._pending, []
+        return tuple(finish() for finish in pending)
+
+
+class _Depart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flight: _Flight, *tensors: Tensor) -> Tensor:
+        ctx.flight = flight
+        return flight.start(tensors, backward=False)
 
     @staticmethod
-    def forward(
-        ctx: Any, route: Route, sends: list[int], receives: list[int], spare: int, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.back = route, receives, sends, spare
-        started = [route.comm.start_all_to_all(each, route.group, sends, receives, spare) for each in tensors]
-        return tuple(finish() for finish in started)
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.flight.finish()
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flight: _Flight, _: Tensor) -> tuple[Tensor, ...]:
+        ctx.flight = flight
+        return flight.finish()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, None, *_AllToAll.apply(*ctx.back, *grads)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.flight.start(grads, backward=True)
 
 
 class _Total(torch.autograd.Function):
