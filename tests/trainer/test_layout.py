@@ -14,7 +14,7 @@ from trainer.layout import order
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shape import Block, Param, Segment
 from trainer.layout.shards import resolve
-from trainer.layout.splits import TENSOR_PARALLEL
+from trainer.layout.splits import SPLITS
 from trainer.layout.tokens import cut_tokens, micro_batch_rows, micro_batch_sizes, rows_needed
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.describe import describe
@@ -40,7 +40,7 @@ def test_split_covers_evenly(start, length, parts):
 
 @pytest.mark.parametrize(("units", "parts", "align"), [(14336, 3, 128), (128256, 7, 128), (1536, 5, 8), (53, 5, 1)])
 def test_wide_blocks_are_cut_at_round_widths(units, parts, align):
-    shards = TENSOR_PARALLEL.units(Block("mlp", "mlp", units, ()), parts)
+    shards = SPLITS["tp"].units(Block("mlp", "mlp", units, ()), parts)
     assert indices(shards) == list(range(units))
     assert all(shard.start % align == 0 for shard in shards)
     assert max(map(len, shards)) <= units / parts * 17 / 16 + 1
