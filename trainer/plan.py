@@ -82,7 +82,7 @@ class BlockPlan(Record):
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         if (keys := [key for key in GROUP_KEYS if getattr(self, key) is not None])[1:]:
-            raise ValueError(f"has both {keys[0]} and {keys[1]}. Keep one.")
+            raise ValueError(f"has both {keys[0]} and {keys[1]}, but a block is split in one way. Keep one.")
         if self.exchange and self.ep is None:
             raise ValueError("has an exchange, which only ep has. Remove it.")
         return self

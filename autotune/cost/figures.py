@@ -12,7 +12,7 @@ from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
 from trainer.plan import Plan, Predicted, split_key
 from trainer.run.prepare import model_of
-from trainer.units import SECONDS, format_bytes, format_seconds
+from trainer.units import SECONDS, counted, format_bytes, format_seconds
 
 
 def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
@@ -30,10 +30,10 @@ def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) 
     return CostModel(folded, layout.shape, rows, seq_len).predict(small)
 
 
-def formula_peak_bytes(source: ModelSource, layout: Layout, rows: int, seq_len: int) -> int:
-    """On any GPU, with no profile."""
+def by_formula(source: ModelSource, layout: Layout, rows: int, seq_len: int) -> Prediction:
+    """On H100s in hosts of 8. Its memory holds for any GPU."""
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, seq_len, layout.world_size)
-    return predict_layout(layout, topology, rows, seq_len).peak_memory_bytes
+    return predict_layout(layout, topology, rows, seq_len)
 
 
 def figures(
@@ -115,11 +115,13 @@ PARTS = {
 
 
 def mesh_words(layout: Layout) -> str:
-    distinct = {(split_key(layout.options_of(n).split), id(groups)): groups for n, groups in layout.groups.items()}
-    sizes = []
-    for key, word in (("tp", "tensor"), ("cp", "context"), ("ep", "expert")):
-        if degrees := {len(group) for (own, _), groups in distinct.items() if own == key for group in groups}:
-            sizes.append(f"{word} {' or '.join(map(str, sorted(degrees)))}")
-    dp = " or ".join(map(str, sorted({len(groups) for groups in layout.groups.values()}, reverse=True)))
+    """As in: attn: cp 8 × dp 8; mlp: dp 64; 2 stages; 4 micro-batches."""
+    by_kind: dict[str, dict[str, None]] = {}
+    for block in layout.shape.blocks:
+        groups, key = layout.groups[block.name], split_key(layout.options_of(block.name).split)
+        degree = max(map(len, groups))
+        by_kind.setdefault(block.kind, {})[f"{f'{key} {degree} × ' if degree > 1 else ''}dp {len(groups)}"] = None
+    meshes = {kind: " or ".join(found) for kind, found in by_kind.items()}
+    parts = [f"{kind}: {mesh}" for kind, mesh in meshes.items()] if len(set(meshes.values())) > 1 else [meshes["embed"]]
     passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
-    return f"{', '.join(sizes)}, data {dp}, pipeline {len(layout.stages)}, in {passes}"
+    return "; ".join([*parts, counted(len(layout.stages), "stage"), passes])

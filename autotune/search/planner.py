@@ -175,7 +175,9 @@ class Planner:
                 heapq.heappush(waiting, (following[0], number, spanning, each, rest, following[1]))
         for spanning in (wide for stages, wide in self._worlds if stages == 1):
             (space, model), solver = self._world(1, spanning), self._solver(spanning)
-            wanted: list[Strategy | None] = [*([None] if count else []), *space.uniform()]
+            wanted: list[Strategy | None] = (
+                [None, *space.uniform(), *space.one_split()] if count else [*space.uniform()]
+            )
             for ways in wanted:
                 bar_s = to_beat_s(bool(ways and ways.uniform), spanning)
                 if strategy := solver.fastest(limit_bytes, {}, ways, bar_s):
@@ -190,6 +192,7 @@ class Planner:
 
     def _found(self, space: Space, model: CostModel, strategy: Strategy) -> Found:
         by_layer = any(len(set(ways)) > 1 for ways in space.ways(strategy))
-        handicap = 1.0 if strategy.uniform else MIXING**2 if by_layer else MIXING
+        simple = strategy.uniform or space.bare(strategy) in space.one_split()
+        handicap = 1.0 if simple else MIXING**2 if by_layer else MIXING
         handicap *= SPANNING if max(strategy.tp.values()) > max(self._topology.hosts) else 1
         return Found(strategy, model.predict(space.layout(strategy)), handicap)

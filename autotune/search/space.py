@@ -158,6 +158,11 @@ class Space:
         shared = set.intersection(*(set(cls.degrees) for cls in self.classes))
         return [self.by_class([BlockStrategy(degree)] * len(self.classes)) for degree in sorted(shared)]
 
+    def one_split(self) -> list[Strategy]:
+        """Those with ep or cp at one degree in every block that can take it, and all other blocks whole."""
+        ways = sorted({way for cls in self.classes for way in cls.ways if way.options.split != "tp"})
+        return [self.by_class(way if way in cls.ways else cls.ways[0] for cls in self.classes) for way in ways]
+
     def everything(self) -> Iterator[Strategy]:
         """That is bare."""
         by_class = (combinations_with_replacement(cls.ways[::-1], len(cls.members)) for cls in self.classes)

@@ -14,7 +14,7 @@ from autotune.commands.export.choose import choose
 from autotune.commands.export.command import TARGETS, render
 from autotune.commands.export.mesh import Cut, ExportJob, Mesh, expressible
 from autotune.commands.export.outline import Outline, outline
-from autotune.cost.figures import formula_peak_bytes
+from autotune.cost.figures import by_formula
 from autotune.search.space import Space
 from autotune.strategy import BlockStrategy
 from autotune.study.record import Study
@@ -232,7 +232,11 @@ def predicted(source, fields, peak_bytes=1, **limit):
     )
     job = ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
     chosen, lines = choose(plan, job, TARGETS["megatron"])
-    return chosen, formula_peak_bytes(source, chosen.layout(), job.global_batch, job.seq_len), "\n".join(lines)
+    return (
+        chosen,
+        by_formula(source, chosen.layout(), job.global_batch, job.seq_len).peak_memory_bytes,
+        "\n".join(lines),
+    )
 
 
 @pytest.mark.filterwarnings("error")

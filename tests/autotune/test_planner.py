@@ -8,7 +8,7 @@ from statistics import median
 import pandas as pd
 import pytest
 
-from autotune.cost.figures import formula_peak_bytes, predict_layout
+from autotune.cost.figures import by_formula, predict_layout
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.roofline import matmul_s
 from autotune.search.planner import MIXING, SPANNING, Planner
@@ -103,9 +103,17 @@ def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, world_size)
     (first, *others), uniform = Planner(topology, source.shape, rows, 4096, gib * GIB).best(50)
     assert others[0].time_s < first.time_s and others[0].handicap > first.handicap, "the faster is an alternative"
-    assert first.strategy.uniform or MIXING * first.time_s <= uniform.time_s * uniform.handicap
+    assert first.handicap in (1, SPANNING) or MIXING * first.time_s <= uniform.time_s * uniform.handicap
     inside_s = min(each.time_s for each in (first, *others) if max(each.strategy.tp.values()) <= 8)
     assert max(first.strategy.tp.values()) <= 8 or SPANNING * first.time_s <= MIXING**2 * inside_s
+
+
+def test_one_degree_of_cp_is_as_simple_as_one_of_tp():
+    source = find_model(MODELS / "llama-8b.json")
+    topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 131072, 8)
+    (first,), uniform = Planner(topology, source.shape, 2, 131072, 65 * GIB).best(1)
+    assert {block.way.words[0] for block in first.strategy.blocks.values()} <= {"tp 1", "cp 4", "cp 8"}
+    assert first.handicap == 1 and first.time_s < uniform.time_s < MIXING * first.time_s
 
 
 def test_a_logs_hosts_are_the_plans(tmp_path):
@@ -150,6 +158,6 @@ def test_zero_on_fewer_experts_than_replicas_counts_nccls_padding(tmp_path):
 
     def peak_bytes(world_size):
         layout = resolve(Plan(world_size=world_size, zero=3, default={"ep": 2}), source.shape)
-        return formula_peak_bytes(source, layout, world_size, 128)
+        return by_formula(source, layout, world_size, 128).peak_memory_bytes
 
     assert peak_bytes(64) > 32 * expert_bytes > peak_bytes(8)

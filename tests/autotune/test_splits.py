@@ -179,7 +179,10 @@ def test_a_search_tries_the_splits_and_every_command_takes_them(cli, monkeypatch
     assert "split.layers.0.attn" in cli("trials", "out", "--format", "csv").out
     assert "ep 2 by all-to-all" in Path("out/report.html").read_text()
     assert cli("verify", "--plan", "start.json").status == 0
-    assert "context 2, expert 2" in cli("predict", "--plan", "start.json", "--hardware", "out/profile.json").out
+    assert (
+        "attn: cp 2 × dp 1; mlp: dp 2 or ep 2 × dp 1"
+        in cli("predict", "--plan", "start.json", "--hardware", "out/profile.json").out
+    )
 
 
 def test_a_winner_is_known_though_a_stage_of_one_rank_has_no_split():

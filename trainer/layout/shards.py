@@ -18,16 +18,16 @@ from trainer.plan import (
     BlockPlan,
     Plan,
     Recompute,
+    SplitName,
     Stage,
     StepOptions,
     chosen_options,
     split_key,
 )
+from trainer.tables import Attention, Uncut
 from trainer.units import counted
 
 PLAIN = BlockOptions()
-SPLIT_NEEDS = dict.fromkeys(("ep", "ep_all_to_all"), "ep is for the stock experts of a built-in family.")
-SPLIT_NEEDS["cp"] = "cp is for the attention of a built-in family, and not for a recurrent mixer."
 
 
 def zero_stage(param: Param, copies: int, asked: int) -> int:
@@ -220,7 +220,9 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
 
     usual = plan.default._split
     if usual != "tp" and not any(usual in block.splits for block in shape.blocks):
-        raise InputError(f"{origin}: default has {split_key(usual)}, but no block can take it. {SPLIT_NEEDS[usual]}")
+        raise InputError(
+            f"{origin}: default has {split_key(usual)}, which the model cannot take: {_lacking(shape.blocks, usual)}."
+        )
     whole = plan.default.model_copy(update=dict.fromkeys((*GROUP_KEYS, "exchange")))
     entries = {
         b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
@@ -246,8 +248,8 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             )
         if (split := options[block.name].split) not in block.splits:
             raise InputError(
-                f"{origin}: {block.name} has {split_key(split)}, which it cannot take. {SPLIT_NEEDS[split]} Give the "
-                "block an entry of its own after that pattern, or use default, which leaves such blocks whole."
+                f"{origin}: {block.name} has {split_key(split)}, which it cannot take: {_lacking([block], split)}. "
+                "Give the block an entry of its own after that pattern, or use default, which leaves such blocks whole."
             )
         if split == "ep" and not entries[block.name].exchange:
             options[block.name] = options[block.name]._replace(split=usual_exchange(block, largest))
@@ -258,6 +260,17 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"Use at most {most} ranks a group."
             )
     return Layout(shape, groups, options, plan._step_options, tuple(plan.shares) if plan.shares else None)
+
+
+def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
+    if split == "cp":
+        has, part = (
+            any(isinstance(block.table, Attention | Uncut) and block.mixes_sequence for block in blocks),
+            "attention",
+        )
+    else:
+        has, part = any(block.top_k for block in blocks), "experts"
+    return f"{split_key(split)} needs the stock {part} of a built-in family" if has else f"it has no {part}"
 
 
 def as_plan(layout: Layout) -> Plan:

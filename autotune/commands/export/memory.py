@@ -7,7 +7,8 @@ from math import prod
 
 from autotune.commands.export.mesh import Mesh
 from autotune.commands.export.outline import Outline
-from autotune.cost.figures import formula_peak_bytes
+from autotune.cost.figures import by_formula
+from autotune.cost.model import Prediction
 from trainer.layout.shape import STATE_BYTES, ModelShape
 from trainer.plan import Plan
 from trainer.units import format_bytes
@@ -61,7 +62,7 @@ class MemoryLimit:
 
     def __init__(self, limit_bytes: int, recorded: bool) -> None:
         self.limit_bytes, self.recorded = limit_bytes, recorded
-        self._peaks_bytes: dict[object, int] = {}
+        self._predictions: dict[object, Prediction] = {}
 
     @classmethod
     def of(cls, plan: Plan) -> "MemoryLimit | None":
@@ -71,11 +72,14 @@ class MemoryLimit:
         limit_bytes = plan.predicted.memory_limit_bytes
         return cls(limit_bytes or plan.predicted.peak_memory_bytes, recorded=bool(limit_bytes))
 
-    def peak_bytes(self, mesh: Mesh) -> int:
-        if (key := (mesh.words, mesh.recomputed)) not in self._peaks_bytes:
+    def predict(self, mesh: Mesh) -> Prediction:
+        if (key := (mesh.words, mesh.recomputed)) not in self._predictions:
             job = mesh.job
-            self._peaks_bytes[key] = formula_peak_bytes(job.source, mesh.layout(), job.global_batch, job.seq_len)
-        return self._peaks_bytes[key]
+            self._predictions[key] = by_formula(job.source, mesh.layout(), job.global_batch, job.seq_len)
+        return self._predictions[key]
+
+    def peak_bytes(self, mesh: Mesh) -> int:
+        return self.predict(mesh).peak_memory_bytes
 
     def fits(self, mesh: Mesh) -> bool:
         return self.peak_bytes(mesh) <= self.limit_bytes

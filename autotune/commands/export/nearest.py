@@ -69,7 +69,7 @@ class Neighbours:
         )
 
     def nearest_within(self, limit: MemoryLimit) -> Mesh | None:
-        """The nearest cuts that fit in any setting, with the least recomputation and then the nearest setting."""
+        """The nearest cuts that fit in any setting, in the fastest setting that fits."""
         near = sorted(self._meshes, key=lambda mesh: (self._cut_distance(mesh), self._setting_distance(mesh)))
         fine = sorted(near, key=lambda mesh: (-mesh.dense.degree, -mesh.experts.ep))
         for settings in chain(*(islice(filter(None, map(self._settings, o)), MESHES_PREDICTED) for o in (near, fine))):
@@ -84,10 +84,14 @@ class Neighbours:
     def _fitting(self, settings: list[Mesh], limit: MemoryLimit) -> Mesh | None:
         """Predictions are slow, so a setting is passed over if it would not fit even with the most micro-batches."""
         leanest = max(settings, key=lambda way: (way.zero, way.micro_batches))
-        ways = list(self._allowed(leanest))
+        own = (way for way in leanest.recomputing(()) if not self._target.why_not(way))
+        ways = sorted([*own, *self._allowed(leanest)], key=lambda way: len(way.recomputed))
         if not limit.fits(ways[-1]):
             return None
         found = (replace(bare, recomputed=way.recomputed) for way in ways for bare in settings)
-        return next(
+        fitting = [
             way for way in found if limit.fits(replace(way, micro_batches=leanest.micro_batches)) and limit.fits(way)
-        )
+        ]
+        # Of those within 1% of the fastest, it is the one with the least recomputation and the nearest setting.
+        least_s = min(limit.predict(way).step_time_s for way in fitting)
+        return next(way for way in fitting if limit.predict(way).step_time_s <= 1.01 * least_s)

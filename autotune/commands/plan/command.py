@@ -77,7 +77,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     else:
         display.picture(best[0].strategy)
     display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
-    display.report(f"It leaves {cluster.memory_error:.0%} of headroom or more, for the error of the predicted memory.")
+    display.report(f"It fits even if that memory is {cluster.memory_error:.0%} short, which is about its error.")
     roomier = None if best[0].strategy.uniform else planner.best_uniform(limit_bytes)
     display.report("\n".join(_choice_words(best, uniform, roomier)))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
@@ -144,7 +144,7 @@ def _choice_words(best: list[Found], uniform: Found | None, roomier: Found | Non
         yield "Predicted gain over the best uniform plan: none. This is a uniform plan."
     else:
         rival = f"{uniform.strategy.words}; {format_seconds(uniform.time_s)}"
-        yield f"Predicted gain over the best uniform plan: {gain:.3f}× ({rival})."
+        yield f"Predicted gain over the best uniform plan, which has tp alone: {gain:.3f}× ({rival})."
     if roomier and gain > 1 and (left := roomier.time_s / first.time_s) - 1 < min((gain - 1) / 2, 0.25):
         yield (
             f"That gain comes from a cliff in memory. If {format_bytes(roomier.prediction.peak_memory_bytes)} fits, "
