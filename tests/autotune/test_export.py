@@ -253,6 +253,11 @@ def test_a_predicted_plan_exports_the_nearest_mesh_that_fits(moe):
     assert "peak" not in predicted(moe(), experts(2))[2]  # An older plan that exports as itself.
 
 
+def test_a_predicted_plans_light_recomputation_does_not_become_full_where_none_fits(moe):
+    fields = {"seq_len": 4096, "default": {"tp": 2, "recompute": "light"}}
+    assert not predicted(moe(), fields, memory_limit_bytes=2**40)[0].recomputed
+
+
 @pytest.mark.parametrize(
     ("fields", "limit", "words"),
     [

@@ -163,7 +163,8 @@ class TensorParallel(Split):
             norms = isinstance(block.table, Attention | Recurrent) and (block.table.shared or block.spanning_norms)
             normed = inputs if norms else 0  # What goes into a norm of the heads is kept, and what comes out.
             saved, light = saved + spread + normed, light + output + spread + normed
-            peak = saved + inputs + output + 2 * gathered + 2 * own + (inputs if self.local else 0)
+            peak = saved + inputs + output + 2 * gathered + 2 * own
+            peak += inputs if self.local and options.recompute is True else 0  # They are made again, and exchanged.
         elif size.experts:
             # The norm's output is kept, and the rows that have arrived. Each token is copied for its experts.
             least, copies = 4 * own, 2 * size.experts * tokens * (block.expert_width if block.experts else hidden)
