@@ -74,7 +74,8 @@ def test_each_form_of_a_log_gives_the_same_times(tmp_path, form):
         (log().replace("61.25", "6125"), [], "is not the 17.12 GB/s of its row"),
         (log(hosts="a"), [], "lists 1 ranks"),
         (log() + log(gpu="NVIDIA L40S"), [], "different GPUs"),
-        ("srun: error: no nodes", [], "has no '# nThread' line"),
+        ("srun: error: no nodes", [], "is of a run that failed: srun: error: no nodes"),
+        ("Hello", [], "has no '# nThread' line"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
