@@ -59,7 +59,7 @@ def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, sear
         )
     (least_s, _), *_ = close = list(best.values())[:MESHES]
     plans = {words(each, source): each for time_s, each in close if time_s < 1.5 * least_s}
-    if (mesh := outline(uniform, job).uniform()) and not TARGETS["megatron"].why_not(mesh):
+    if (mesh := outline(uniform, job).as_mesh()) and not TARGETS["megatron"].why_not(mesh):
         plans[words(uniform, source)] = uniform
     timings = launch(race.race, plans, 3)[0]
     times_s = {name: median(timing.times_s[race.WARM_UP :]) for name, timing in timings.items()}
