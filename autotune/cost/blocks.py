@@ -231,10 +231,8 @@ class BlockCosts:
 
     def _weight_cost(self, name: str, groups: Groups, zero: int, way: SplitName) -> _Weights:
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop
-        split, by_holders = (
-            split_of(block, way),
-            defaultdict[tuple[tuple[int, ...], bool, bool], np.ndarray](lambda: np.zeros(2)),
-        )
+        split = split_of(block, way)
+        by_holders: dict[tuple[tuple[int, ...], bool, bool], np.ndarray] = defaultdict(lambda: np.zeros(2))
         times, elements = np.zeros((3, world)), Elements(*np.zeros((8, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
         for param in split.params(block):
@@ -243,10 +241,8 @@ class BlockCosts:
             alike = held_alike(found)
             for span, holders in found:
                 owned = len(span) / count_of(holders)
-                if way != "tp" and block.is_routed(
-                    param
-                ):  # ZeRO shares out whole experts, and the fullest owner counts.
-                    owned = math.ceil(owned)
+                if way != "tp" and block.is_routed(param):
+                    owned = math.ceil(owned)  # ZeRO shares out whole experts, and the fullest owner counts.
                 by_holders[holders, cut, param.trainable] += param.elements(span), owned * param.elements(range(1))
                 summed = count_of(holders) > 1 and param.trainable and not cut
                 elements.staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0

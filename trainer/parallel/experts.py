@@ -18,7 +18,7 @@ from trainer.parallel.groups import ProcessGroups
 def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:
     """For a module that runs its own forward, on channels of every expert."""
     down = block.params[0]
-    if down.shape[3 - down.dim] * dtype.itemsize % ALIGNMENT_BYTES:
+    if block.expert_width * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
         experts.config._experts_implementation = "eager"
     elif fused and hasattr(experts, "_apply_gate"):
