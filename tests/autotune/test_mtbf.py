@@ -1,7 +1,7 @@
 """Tuning for goodput, and for ranks of unequal speed."""
 
 import math
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,14 +104,19 @@ def test_a_slow_device_gets_fewer_tokens_from_the_start():
 
 
 def slowed_speeds(worker):
-    speeds.have_own_devices, speeds.LAPS = lambda *_: True, 2
-    found = []
-    for slowness in (1, 1 + worker.rank):
-        speeds.synchronize = lambda device, slowness=slowness: time.sleep(0.02 * slowness)
+    """Only the devices' work moves the clock. A script has the last rank's slowness before a pause, and after it."""
+    now_s, found = [0.0], []
+
+    def work(_):
+        now_s[0] += 0.004 * (slowness[0] if worker.rank else 1)
+
+    speeds.have_own_devices, speeds.synchronize = lambda *_: True, work
+    speeds.time = SimpleNamespace(perf_counter=lambda: now_s[0], sleep=lambda _: slowness.pop(0))
+    for script in ((1, 1), (1.1, 1.1), (2, 2), (2, 1), (4, 2)):
+        slowness = list(script)
         found.append(speeds.measure_speeds(worker))
     return found
 
 
-@pytest.mark.alone
-def test_the_profiler_finds_unequal_devices(on_ranks):
-    assert on_ranks(2, slowed_speeds) == [[None, [1, pytest.approx(0.5, abs=0.1)]]] * 2
+def test_the_profiler_finds_unequal_devices_but_no_passing_disturbance(on_ranks):
+    assert on_ranks(2, slowed_speeds) == [[None, None, [1, 0.5], None, [1, 0.5]]] * 2
