@@ -37,7 +37,7 @@ MUTATIONS = {
         ),
         Mutation(
             "the listed order of collectives lacks a recomputation's gather",
-            "trainer/layout/splits.py",
+            "trainer/layout/splits/tensor.py",
             "[first, gather(), *norms, *norms, last]",
             "[first, *norms, *norms, last]",
             "trainer/test_parity.py",

@@ -55,6 +55,14 @@ def _optimizer(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return fused_adamw([{"params": group} for group in kinds.values()])
 
 
+def _backward(wrapped: Any, ids: Tensor, passes: int) -> Tensor:
+    """One pass. Returns its part of the loss."""
+    with _autocast(ids.device):
+        loss = wrapped(ids, labels=ids, use_cache=False).loss / passes
+    loss.backward()
+    return loss.detach()
+
+
 def _data_parallel(
     wrapped: Any, device: torch.device, passes: int = 1, accumulating: Any = nullcontext, optimizer: Any = None
 ) -> Step:
@@ -65,10 +73,7 @@ def _data_parallel(
         parts = ids.chunk(dist.get_world_size())[dist.get_rank()].to(device).chunk(passes)
         for part in parts:
             with accumulating() if part is not parts[-1] else nullcontext():
-                with _autocast(device):
-                    loss = wrapped(part, labels=part, use_cache=False).loss / len(parts)
-                loss.backward()
-            total += loss.detach()
+                total += _backward(wrapped, part, len(parts))
         _update(optimizer)
         return float(total)
 
@@ -195,16 +200,11 @@ def distributed_config(model: Any, passes: int = 1, reshard: bool = False, **fie
     for layer in model.model.layers:
         sum_inputs_once(layer, mesh)
 
+    backward = partial(_backward_by_vocabulary, mesh=mesh) if model.tp_plan.get("lm_head") == "colwise" else _backward
+
     def step(ids: Tensor) -> float:
-        total, parts = 0.0, ids.to(device).chunk(passes)
-        for part in parts:
-            if model.tp_plan.get("lm_head") == "colwise":
-                total += _backward_by_vocabulary(model, part, mesh, len(parts))
-                continue
-            with _autocast(device):
-                loss = model(part, labels=part, use_cache=False).loss / len(parts)
-            loss.backward()
-            total += loss.detach()
+        parts = ids.to(device).chunk(passes)
+        total = sum(backward(model, part, passes=len(parts)) for part in parts)
         _update(optimizer)
         return float(total)
 

@@ -233,18 +233,17 @@ def _measure_pass(
     for block in layout.shape.blocks:
         forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
         before, (live, forward_peak) = live, memory[forward]
-        recompute = layout.options_of(block.name).recompute
-        split = layout.options_of(block.name).split if group[1:] else "tp"
-        if cut.span(group) and (recompute or plain):
+        options = layout.options_of(block.name).in_group_of(len(group))
+        if cut.span(group) and (options.recompute or plain):
             yield BlockSample(
                 block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
-                split=split,
+                split=options.split,
                 degree=len(group),
                 units=len(layout.units(block, rank)) if group[1:] else block.units,
                 tokens=len(cut.span(group)),
-                recompute=recompute,
-                forward_s=None if recompute else median(laps[forward]),
-                backward_s=None if recompute else median(laps[backward]),
+                recompute=options.recompute,
+                forward_s=None if options.recompute else median(laps[forward]),
+                backward_s=None if options.recompute else median(laps[backward]),
                 saved_bytes=live - before,
                 peak_bytes=max(forward_peak, memory[backward][1]) - before,
             )

@@ -36,6 +36,10 @@ class BlockOptions(NamedTuple):
     zero: int = 0
     split: SplitName = "tp"  # An entry says it by the key that has its groups, and by its exchange.
 
+    def in_group_of(self, size: int) -> "BlockOptions":
+        """A rank that is a group by itself has the whole block and exchanges nothing, as under tp."""
+        return self if size > 1 else self._replace(split="tp")
+
 
 class StepOptions(NamedTuple):
     """The keys of a plan that hold for the whole step."""

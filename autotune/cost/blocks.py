@@ -17,7 +17,8 @@ from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
-from trainer.layout.splits import Exchange, Phase, recomputation, split_of
+from trainer.layout.splits import split_of
+from trainer.layout.splits.base import Exchange, Phase, recomputation
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
@@ -161,7 +162,7 @@ class BlockCosts:
     ) -> tuple[float, ...]:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
         lookup, block, size, tokens = self._lookup, self._block(name), len(counts), sum(counts)
-        options = options if size > 1 else options._replace(split="tp")
+        options = options.in_group_of(size)
         split = split_of(block, options.split)
         widths = set(map(len, split.units(block, size)))
         slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
@@ -221,7 +222,7 @@ class BlockCosts:
     def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
         @cache
         def by_member(size: int, tokens: int) -> list[np.ndarray]:
-            own = options if size > 1 else options._replace(split="tp")
+            own = options.in_group_of(size)
             widths = list(map(len, split_of(block, own.split).units(block, size)))
             found = {width: self._lookup.shard_bytes(name, own, size, width, tokens) for width in set(widths)}
             return [found[width] for width in widths]

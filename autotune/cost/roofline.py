@@ -11,7 +11,9 @@ from autotune.cost.lookup import OPTIMIZER_BYTES, HardwareCosts
 from profiles.known import MATMUL_DEPTHS, SMALLEST_MATMUL, Gpu
 from profiles.network import Network
 from trainer.layout.shape import Block, Param
-from trainer.layout.splits import ShardSize, loss_chunks, split_of
+from trainer.layout.splits import split_of
+from trainer.layout.splits.base import ShardSize
+from trainer.layout.splits.vocabulary import loss_chunks
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut

@@ -41,6 +41,40 @@ class Found:
         return self.time_s * self.handicap
 
 
+class _Shortlist:
+    """All plans that could be first, among the `count` fastest, or the fastest uniform."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._found = count, dict[object, Found]()
+
+    def wants(self, uniform: bool) -> bool:
+        return True
+
+    def fastest(self) -> list[Found]:
+        return sorted(self._found.values(), key=lambda entry: entry.time_s)
+
+    def keep(self, entry: Found, shape: ModelShape) -> None:
+        """Of the plans that split their layers alike, only the best is of interest."""
+        ways = frozenset((block.kind, entry.strategy.blocks[block.name].way) for block in shape.layer_blocks)
+        key = ways, len(entry.strategy.stages), entry.handicap
+        self._found[key] = min(self._found.get(key, entry), entry, key=lambda each: each.time_s)
+
+    def to_beat_s(self, uniform: bool, spanning: bool) -> float:
+        found = self.fastest()
+        uniform_s = next((entry.time_s for entry in found if entry.strategy.uniform), math.inf)
+        last_s = found[self._count - 1].time_s if len(found) >= self._count else math.inf
+        first_s = min((entry.judged_s for entry in found), default=math.inf)
+        return max(last_s, first_s / (SPANNING if spanning else 1), uniform_s if uniform else 0)
+
+
+class _UniformOnly(_Shortlist):
+    def wants(self, uniform: bool) -> bool:
+        return uniform
+
+    def to_beat_s(self, uniform: bool, spanning: bool) -> float:
+        return next((entry.time_s for entry in self.fastest() if entry.strategy.uniform), math.inf)
+
+
 class Planner:
     def __init__(self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int) -> None:
         self._topology, self._shape, self._rows = topology, shape, rows
@@ -128,7 +162,7 @@ class Planner:
         """The plan to take and then the fastest others, and the fastest uniform plan."""
         if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
             return [], None
-        found = sorted(self._search(self._limit_bytes, count), key=lambda entry: entry.time_s)
+        found = self._search(self._limit_bytes, _Shortlist(count))
         if not found:
             return [], None
         first = min(found, key=lambda entry: entry.judged_s)
@@ -137,53 +171,41 @@ class Planner:
 
     def best_uniform(self, limit_bytes: float) -> Found | None:
         """Under another limit."""
-        return min(self._search(limit_bytes, 0), key=lambda entry: entry.time_s, default=None)
+        return next(iter(self._search(limit_bytes, _UniformOnly(1))), None)
 
-    def _search(self, limit_bytes: float, count: int) -> list[Found]:
-        """All that could be first, among the `count` fastest, or the fastest uniform. With no count, only the last."""
-        found: dict[object, Found] = {}
+    def _search(self, limit_bytes: float, shortlist: _Shortlist) -> list[Found]:
+        """The fastest come first."""
+        self._add_pipelines(limit_bytes, shortlist)
+        self._add_flat_plans(limit_bytes, shortlist)
+        return shortlist.fastest()
 
-        def keep(space: Space, model: CostModel, strategy: Strategy) -> None:
-            """Of the plans that split their layers alike, only the best is of interest."""
-            entry, blocks = self._found(space, model, strategy), self._shape.layer_blocks
-            ways = frozenset((block.kind, strategy.blocks[block.name].way) for block in blocks)
-            key = ways, len(strategy.stages), entry.handicap
-            found[key] = min(found.get(key, entry), entry, key=lambda each: each.time_s)
-
-        def to_beat_s(uniform: bool, spanning: bool) -> float:
-            uniform_s = min((entry.time_s for entry in found.values() if entry.strategy.uniform), default=math.inf)
-            if not count:
-                return uniform_s if uniform else 0
-            last_s = sorted([*(entry.time_s for entry in found.values()), *[math.inf] * count])[count - 1]
-            first_s = min((entry.judged_s for entry in found.values()), default=math.inf)
-            return max(last_s, first_s / (SPANNING if spanning else 1), uniform_s if uniform else 0)
-
-        # A set of pipelines is opened, and then each of its plans is fitted, in the order of a bound on their time.
+    def _add_pipelines(self, limit_bytes: float, shortlist: _Shortlist) -> None:
+        """A set of them is opened, and then each of its plans is fitted, in the order of a bound on their time."""
         waiting: list[tuple[float, int, bool, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]] = []
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
             for each in pipeline_sets(*self._world(stages, spanning), stages):
-                if count or each.uniform:
+                if shortlist.wants(each.uniform):
                     waiting.append((each.at_least_s(), len(waiting), spanning, each, each.frontier(limit_bytes), None))
         heapq.heapify(waiting)
         while waiting:
             bound_s, number, spanning, each, rest, way = heapq.heappop(waiting)
-            if bound_s > to_beat_s(each.uniform, spanning):
+            if bound_s > shortlist.to_beat_s(each.uniform, spanning):
                 continue
             if way and (strategy := each.fitted(way, limit_bytes)):
-                keep(each.space, each.model, strategy)
+                shortlist.keep(self._found(each.space, each.model, strategy), self._shape)
             if following := next(rest, None):
                 heapq.heappush(waiting, (following[0], number, spanning, each, rest, following[1]))
+
+    def _add_flat_plans(self, limit_bytes: float, shortlist: _Shortlist) -> None:
         for spanning in (wide for stages, wide in self._worlds if stages == 1):
             (space, model), solver = self._world(1, spanning), self._solver(spanning)
-            wanted: list[Strategy | None] = (
-                [None, *space.uniform(), *space.one_split()] if count else [*space.uniform()]
-            )
+            wanted: list[Strategy | None] = [None, *space.uniform(), *space.one_split]
             for ways in wanted:
-                bar_s = to_beat_s(bool(ways and ways.uniform), spanning)
-                if strategy := solver.fastest(limit_bytes, {}, ways, bar_s):
-                    keep(space, model, strategy)
+                if not shortlist.wants(uniform := bool(ways and ways.uniform)):
+                    continue
+                if strategy := solver.fastest(limit_bytes, {}, ways, shortlist.to_beat_s(uniform, spanning)):
+                    shortlist.keep(self._found(space, model, strategy), self._shape)
                     wanted += self._simpler(space, strategy) if ways is None else []
-        return list(found.values())
 
     def _simpler(self, space: Space, strategy: Strategy) -> list[Strategy]:
         """Bare ones, in which each class has one of the ways that it has here."""
@@ -192,7 +214,7 @@ class Planner:
 
     def _found(self, space: Space, model: CostModel, strategy: Strategy) -> Found:
         by_layer = any(len(set(ways)) > 1 for ways in space.ways(strategy))
-        simple = strategy.uniform or space.bare(strategy) in space.one_split()
+        simple = strategy.uniform or space.bare(strategy) in space.one_split
         handicap = 1.0 if simple else MIXING**2 if by_layer else MIXING
         handicap *= SPANNING if max(strategy.tp.values()) > max(self._topology.hosts) else 1
         return Found(strategy, model.predict(space.layout(strategy)), handicap)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations_with_replacement, product
 from typing import Any, get_args
 
@@ -158,6 +159,7 @@ class Space:
         shared = set.intersection(*(set(cls.degrees) for cls in self.classes))
         return [self.by_class([BlockStrategy(degree)] * len(self.classes)) for degree in sorted(shared)]
 
+    @cached_property
     def one_split(self) -> list[Strategy]:
         """Those with ep or cp at one degree in every block that can take it, and all other blocks whole."""
         ways = sorted({way for cls in self.classes for way in cls.ways if way.options.split != "tp"})

@@ -9,14 +9,15 @@ import torch
 from tests.tiny import SPECIAL, make_model, random_batch, random_plan
 from tests.trainer.reference import adamw, assert_trains_like_one_process, sgd
 from trainer import Plan
-from trainer.layout import order, splits
+from trainer.layout import order
+from trainer.layout.splits import base
 
 
 def random_cases(worker, family, first):
     order.BUCKET_ELEMENTS = 2000  # So that a tiny model has several buckets.
     size = worker.world_size
     for case in range(first, 6, 2)[: size + 1]:
-        splits.OVERLAP_ROWS = 1000 if case == 4 else 4  # So that some ranks of a group overlap, and some do not.
+        base.OVERLAP_ROWS = 1000 if case == 4 else 4  # So that some ranks of a group overlap, and some do not.
         rng = random.Random(f"{family} {worker.world_size} {case}")
         tied, spanning = rng.random() < 0.5, case < 2
         plan = random_plan(rng, worker.world_size, tied=tied, spanning=spanning)

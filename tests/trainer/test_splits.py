@@ -14,8 +14,9 @@ from tests.trainer.reference import adamw, assert_close, assert_shards_match, as
 from tests.trainer.test_attention import batches_of_each_kind
 from tests.trainer.test_own_loop import descend, one_process, stock_log_probs
 from trainer import InputError, Plan, RunError, Trainer
-from trainer.layout import order, splits
+from trainer.layout import order
 from trainer.layout.shards import as_plan, resolve
+from trainer.layout.splits import base
 from trainer.layout.traffic import link_elements
 from trainer.models.describe import describe
 from trainer.models.source import find_model
@@ -44,7 +45,7 @@ def as_on_a_gpu(on):
 
 
 def random_cases(worker, cases, count):
-    order.BUCKET_ELEMENTS, splits.OVERLAP_ROWS, used = 2000, 4, set()
+    order.BUCKET_ELEMENTS, base.OVERLAP_ROWS, used = 2000, 4, set()
     for case in cases:
         for draw in range(count):
             rng = random.Random(f"splits {case} {worker.world_size} {draw}")
@@ -137,7 +138,7 @@ def test_a_rank_that_gets_no_token_for_its_experts_takes_part(on_ranks):
 
 def overlapped(worker):
     """The waits and the experts' matmuls of a step, in order."""
-    splits.OVERLAP_ROWS, events = 4, []
+    base.OVERLAP_ROWS, events = 4, []
     for on_a_gpu, recompute, case in [(False, False, "mixtral"), (True, "light", "mixtral"), (True, True, "gpt-oss")]:
         as_on_a_gpu(on_a_gpu)
         batches = [random_batch(random.Random(step), 3, 9) for step in range(2)]

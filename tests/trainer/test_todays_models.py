@@ -14,7 +14,8 @@ from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_
 from tests.trainer.test_attention import Squares, batches_of_each_kind
 from tests.trainer.test_own_loop import descend, one_process
 from trainer import InputError, Plan, Trainer
-from trainer.layout import order, splits
+from trainer.layout import order
+from trainer.layout.splits import base
 from trainer.models import kernels
 from trainer.models.describe import describe
 from trainer.models.identity import config_values
@@ -23,7 +24,7 @@ from trainer.parallel import attention
 
 
 def random_cases(worker, cases, count):
-    order.BUCKET_ELEMENTS, splits.OVERLAP_ROWS = 2000, 4
+    order.BUCKET_ELEMENTS, base.OVERLAP_ROWS = 2000, 4
     for case in cases:
         for draw in range(count):
             rng = random.Random(f"{case} {worker.world_size} {draw}")

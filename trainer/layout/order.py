@@ -13,7 +13,7 @@ from trainer.layout.ranges import pieces
 from trainer.layout.schedule import Swap, interleaved
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
-from trainer.layout.splits import Op, Phase
+from trainer.layout.splits.base import Op, Phase
 from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
 
 Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.

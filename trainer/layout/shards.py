@@ -11,7 +11,8 @@ from typing import Any
 from trainer.errors import InputError
 from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
 from trainer.layout.shape import STATE_BYTES, Block, ModelShape, Param
-from trainer.layout.splits import Split, split_of, usual_exchange
+from trainer.layout.splits import split_of, usual_exchange
+from trainer.layout.splits.base import Split
 from trainer.plan import (
     GROUP_KEYS,
     BlockOptions,

@@ -1,4 +1,4 @@
-"""One rank's shard of an attention or an MLP. Its split, in layout/splits.py, decides what is exchanged and when."""
+"""One rank's shard of an attention or an MLP. Its split, in layout/splits/, decides what is exchanged and when."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from trainer.errors import InputError
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
-from trainer.layout.splits import SPLITS, recomputation
+from trainer.layout.splits import SPLITS
+from trainer.layout.splits.base import recomputation
 from trainer.models.lora import Adapted
 from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
@@ -110,7 +111,7 @@ class ShardedBlock:
         self._block, self._current, self._fused = block, current, fused
         group = layout.group(block, rank)
         self._size, self._member = len(group), rank - group.start
-        self._split = layout.split(block) if group[1:] else SPLITS["tp"]
+        self._split = SPLITS[layout.options_of(block.name).in_group_of(self._size).split]
         self.widths = self._split.widths(block, self._size)[self._member]
         table: Any = block.table
         self._table = table

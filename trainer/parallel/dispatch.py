@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainer.layout.splits import own_pairs_first
+from trainer.layout.splits.experts import own_pairs_first
 from trainer.parallel.grouped import GroupedExperts, Selection
 from trainer.parallel.route import Route
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.families import POST_NORM
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
-from trainer.layout.splits import Phase
+from trainer.layout.splits.base import Phase
 from trainer.models.parts import as_result, output_of, part_at, text_path
 from trainer.parallel.attention import MASKLESS, can_go_maskless
 from trainer.parallel.batch import Batch

@@ -10,11 +10,28 @@ from trainer.models.stored import StoredTensor
 from trainer.parallel.groups import Transport, exchange
 
 
+class _Delivery:
+    """One rank's sends and receives, which all run at once."""
+
+    def __init__(self) -> None:
+        self.sends: list[tuple[int, Tensor]] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []  # Each place in the target, with its values.
+        self._receives: list[tuple[int, Tensor]] = []
+
+    def receive(self, giver: int, place: Tensor) -> None:
+        self._receives.append((giver, values := place.new_empty(place.shape)))
+        self.copies.append((place, values))
+
+    def run(self, transport: Transport) -> None:
+        exchange(transport, self.sends, self._receives)
+        for place, values in self.copies:
+            place.copy_(values)
+
+
 @torch.no_grad()
 def move(transport: Transport, source: Tensor, before: Holdings, target: Tensor, after: Holdings, dim: int) -> None:
     """Fills `target`, this rank's part of the layout `after`, from the ranks' parts of `before`."""
-    rank = dist.get_rank()
-    sends, receives, landing = [], [], []
+    rank, delivery = dist.get_rank(), _Delivery()
     outgoing: dict[range, Tensor] = {}
     for transfer in transfers(before, after):
         span = transfer.span
@@ -23,15 +40,12 @@ def move(transport: Transport, source: Tensor, before: Holdings, target: Tensor,
         if transfer.target == rank:
             place = target.narrow(dim, local_offset(after[rank], span), len(span))
             if transfer.source == rank:
-                landing.append((place, outgoing[span]))
+                delivery.copies.append((place, outgoing[span]))
             else:
-                receives.append((transfer.source, place.new_empty(place.shape)))
-                landing.append((place, receives[-1][1]))
+                delivery.receive(transfer.source, place)
         elif transfer.source == rank:
-            sends.append((transfer.target, outgoing[span]))
-    exchange(transport, sends, receives)
-    for place, values in landing:
-        place.copy_(values)
+            delivery.sends.append((transfer.target, outgoing[span]))
+    delivery.run(transport)
 
 
 @torch.no_grad()
@@ -39,10 +53,9 @@ def move_across(
     transport: Transport, source: Tensor, before: Holdings, target: Tensor, after: Holdings, dims: tuple[int, int]
 ) -> None:
     """The same, between layouts that may cut different dimensions. Then a rank needs a part of every old piece."""
-    (old, new), rank = dims, dist.get_rank()
+    (old, new), rank, delivery = dims, dist.get_rank(), _Delivery()
     if old == new:
         return move(transport, source, before, target, after, old)
-    sends, receives, landing = [], [], []
     for piece, holders in pieces(before):
         for taker in range(len(after)) if rank in holders else [rank]:
             giver = taker if taker in holders else holders[taker % len(holders)]
@@ -51,16 +64,15 @@ def move_across(
                     values = source.narrow(old, local_offset(before[rank], piece), len(piece))
                     values = values.narrow(new, span.start, len(span)).to(target).contiguous()
                 if taker != rank:
-                    sends.append((taker, values))
+                    delivery.sends.append((taker, values))
                     continue
                 place = target.narrow(new, local_offset(after[rank], span), len(span))
                 place = place.narrow(old, piece.start, len(piece))
-                if giver != rank:
-                    receives.append((giver, values := place.new_empty(place.shape)))
-                landing.append((place, values))
-    exchange(transport, sends, receives)
-    for place, values in landing:
-        place.copy_(values)
+                if giver == rank:
+                    delivery.copies.append((place, values))
+                else:
+                    delivery.receive(giver, place)
+    delivery.run(transport)
 
 
 @torch.no_grad()

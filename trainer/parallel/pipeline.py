@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.layout.order import counted_first
 from trainer.layout.schedule import Compute, Swap, program
 from trainer.layout.shards import Layout
-from trainer.layout.splits import Phase
+from trainer.layout.splits.base import Phase
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
 from trainer.models.weights import derive_seed, seed_device
 from trainer.parallel.batch import Batch

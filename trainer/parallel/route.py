@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.layout.shards import Layout
-from trainer.layout.splits import own_rows_first
+from trainer.layout.splits.base import own_rows_first
 from trainer.parallel.groups import Pending, ProcessGroups
 
 RowWork = Callable[[slice, Tensor], None]  # Gets some of the group's rows, and a tensor that has those rows.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trainer.layout.splits import loss_chunks
+from trainer.layout.splits.vocabulary import loss_chunks
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.route import Route

@@ -1,0 +1,117 @@
+"""What every split must say of a block, with the answers that most of them give."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from trainer.layout.ranges import Groups, Holdings, partition
+from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
+from trainer.plan import BlockOptions, Recompute
+
+Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
+Phase = Literal["forward", "backward"]
+OVERLAP_ROWS = 64
+
+
+class Exchange(NamedTuple):
+    """One collective inside a group, and the matmuls that run beside it, in forwards of the shard's projections."""
+
+    op: Op
+    # Of the whole tensor: after a gather, before a scatter. Of an all-to-all, the most that a member sends or gets, its
+    # own part included. Where that depends on the routing, it is what an even one gives.
+    elements: int
+    beside_inputs: float = 0.0
+    beside_output: float = 0.0
+    read: bool = False  # Whether the host waits for its result.
+
+
+class ShardSize(NamedTuple):
+    """A token is one of the group's. If a rank multiplies only some of those, each counts in part."""
+
+    weights: float  # Its matrices' elements.
+    used: float  # Those that a token is multiplied by: with experts, not all.
+    inputs: float  # The widths of a token's products: from the input projections,
+    output: float  # and into the output projection.
+    scores: float  # Attention's multiplications for a token.
+    experts: float  # The rows that a token has in the experts' buffers. 0 if the block has none.
+
+
+class Split(ABC):
+    local = False  # Whether the stock module runs on a rank's own tokens, and exchanges them inside.
+
+    def total(self, block: Block) -> int:
+        """Its units: heads, channels, experts or rows."""
+        return block.units
+
+    def limit(self, block: Block) -> tuple[int, str]:
+        """The most ranks of a group, and what the block has so many of."""
+        return block.units, UNIT_NAMES[block.kind]
+
+    def units(self, block: Block, group_size: int) -> tuple[range, ...]:
+        """Those of each member of a group."""
+        return cut_width(block.units, group_size, not block.mixes_sequence)
+
+    def widths(self, block: Block, group_size: int) -> tuple[range, ...]:
+        """The heads, channels or rows that each member holds of all but the routed experts."""
+        whole = (range(block.units),) * group_size
+        return whole if self.local else cut_width(block.units, group_size, not block.mixes_sequence)
+
+    def params(self, block: Block) -> tuple[Param, ...]:
+        """Each with the dimension along which this cuts it."""
+        return block.params
+
+    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+        """`param` is one of params()."""
+        return param.spans(self.widths(block, group_size)[member], block.units)
+
+    def reread(self, block: Block, counts: list[int]) -> int:
+        """The weights that a member goes through a second time to hide an exchange, which a profile does not time."""
+        return 0
+
+    def copies(self, block: Block, param: Param, groups: Groups) -> int:
+        """The replicas of a matrix."""
+        return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
+
+    def holdings(self, block: Block, param: Param, groups: Groups) -> Holdings:
+        by_size = {n: [self.spans(block, param, n, member) for member in range(n)] for n in set(map(len, groups))}
+        return [spans for group in groups for spans in by_size[len(group)]]
+
+    def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
+        """Takes a rank's own tokens through a layer's block, with the operations of a parallel.block.ShardCall."""
+        raise NotImplementedError
+
+    def exchanges(
+        self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
+    ) -> list[Exchange]:
+        """The collectives of one group, in order. Its members own `counts` tokens."""
+        return self._exchanges(shape, block, phase, options, counts) if len(counts) > 1 and any(counts) else []
+
+    @abstractmethod
+    def _exchanges(
+        self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
+    ) -> list[Exchange]: ...
+
+    @abstractmethod
+    def activation_bytes(
+        self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int
+    ) -> tuple[float, float]:
+        """What a shard saves for its backward, and its peak, fused and in bf16. It serves where there is no profile.
+
+        The tests compare it with the trainer's own count on a fake GPU.
+        """
+
+
+def recomputation(block: Block, options: BlockOptions) -> Recompute:
+    return options.recompute if block.keeps_matmuls else bool(options.recompute)
+
+
+@lru_cache(maxsize=1024)
+def cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
+    # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
+    align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
+    return partition(range(units), parts, align)
+
+
+def own_rows_first(owned: int) -> bool:
+    """Whether a rank multiplies its own tokens apart, beside an exchange. Each product reads the whole weight."""
+    return owned >= OVERLAP_ROWS

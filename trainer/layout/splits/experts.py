@@ -1,0 +1,84 @@
+"""A block cut by expert: each member of a group holds some of its routed experts, whole."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trainer.layout.shape import Block, ModelShape, Param, Segment
+from trainer.layout.splits.base import Exchange, Phase, ShardSize, cut_width, own_rows_first, recomputation
+from trainer.layout.splits.tensor import TensorParallel
+from trainer.plan import BlockOptions
+
+
+class ExpertParallel(TensorParallel):
+    """Each member holds whole experts, and channels of a shared expert. It exchanges as tensor parallelism does."""
+
+    def total(self, block: Block) -> int:
+        return block.experts
+
+    def limit(self, block: Block) -> tuple[int, str]:
+        experts = block.experts, "experts"
+        return experts if self.local else min(experts, super().limit(block), key=lambda limit: limit[0])
+
+    def units(self, block: Block, group_size: int) -> tuple[range, ...]:
+        return cut_width(block.experts, group_size, False)
+
+    def params(self, block: Block) -> tuple[Param, ...]:
+        by_expert = (Segment(block.experts, 1),)
+        return tuple(replace(p, dim=0, segments=by_expert) if block.is_routed(p) else p for p in block.params)
+
+    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+        if block.is_routed(param):
+            return (self.units(block, group_size)[member],)
+        return super().spans(block, param, group_size, member)
+
+
+class ExpertAllToAll(ExpertParallel):
+    """Each member routes its own tokens, and sends each of them once to every member that has any of its experts.
+
+    A shared expert is whole, and takes a rank's own tokens.
+    """
+
+    local = True
+
+    def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
+        if shard.route.span and recomputation(block, options) is True:
+            # A recomputation that stopped early would leave out the last exchange in some families alone.
+            return shard.keeping_inputs(partial(shard.gather_and_compute, fused=True), own_NH, early_stop=False)
+        return super().run(block, options, shard, own_NH)
+
+    def _exchanges(
+        self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
+    ) -> list[Exchange]:
+        size = len(counts)
+        rows = round(size * max(counts) * self._arriving(block, size))
+        tokens, routing = (Exchange("all_to_all", rows * width) for width in (block.expert_width, 2 * block.top_k))
+        own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
+        forward = [tokens._replace(beside_inputs=own), routing, tokens._replace(beside_output=own)]
+        if phase == "forward":
+            return [Exchange("all_gather", 2 * size * size, read=True), *forward]
+        own *= 2 if block.params[0].trainable else 1
+        backward = [tokens._replace(beside_output=own), tokens._replace(beside_inputs=own), routing]
+        return [*forward, *backward] if recomputation(block, options) is True else backward
+
+    def reread(self, block: Block, counts: list[int]) -> int:
+        routed = sum(param.elements(param.whole) for param in block.matrices if block.is_routed(param))
+        return routed // len(counts) if own_pairs_first(counts) else 0
+
+    def _exchanged_bytes(
+        self, block: Block, options: BlockOptions, size: ShardSize, tokens: int, group_size: int
+    ) -> tuple[float, float]:
+        """The rows that have arrived are kept."""
+        return 2 * tokens * self._arriving(block, group_size) * block.expert_width, 0
+
+    @staticmethod
+    def _arriving(block: Block, group_size: int) -> float:
+        """The share of a group's tokens that take any expert of its fullest member, if the routing is even."""
+        others = block.experts - -(-block.experts // group_size)
+        return 1 - math.comb(others, block.top_k) / max(math.comb(block.experts, block.top_k), 1)
+
+
+def own_pairs_first(counts: list[int]) -> bool:
+    """The same for experts, beside an all-to-all. In a larger group, too little of a rank's work is its own tokens'."""
+    return len(counts) == 2 and own_rows_first(min(counts))
