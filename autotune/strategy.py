@@ -25,6 +25,8 @@ UNCOMPILED = StepOptions(compile=False)
 
 
 def option_words(name: str, value: Any) -> str:
+    if name == "chunks":
+        return f"{value} chunks"
     return OPTION_WORDS.get((name, value), name if value is True else f"{name} {value}")
 
 

@@ -38,8 +38,8 @@ MUTATIONS = {
         Mutation(
             "the listed order of collectives lacks a recomputation's gather",
             "trainer/layout/splits/tensor.py",
-            "[first, gather(), *norms, *norms, last]",
-            "[first, *norms, *norms, last]",
+            "[*first, *gathers(shared_out(0, later, chunks)), *norms, *norms, *last]",
+            "[*first, *norms, *norms, *last]",
             "trainer/test_parity.py",
             "random_plans",
         ),

@@ -200,7 +200,7 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
         rows.append(row | {"plan": result["plan"], "uniform plan": result["uniform_plan"]})
     columns = ["case", *peers.settings(False), *OURS[::-1], "over best peer", "over uniform", "plan", "uniform plan"]
     lines = [
-        pd.DataFrame(rows, columns=columns).fillna("-").to_string(index=False)
+        pd.DataFrame(rows, columns=columns, dtype=object).fillna("-").to_string(index=False)
     ]  # A dash cannot run, or does not fit.
     for case, result in results.items():
         for name, times_s in result.get("rival_times_s", {}).items():

@@ -17,7 +17,7 @@ from benchmarks.peers import Step
 from profiles.format import load_profile
 from trainer import Plan, Trainer, load_plan
 from trainer.files import write_record
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.models.source import ModelSource
 from trainer.plan import split_key
 
@@ -32,11 +32,13 @@ def rivals(launch: Callable[..., Any], source: ModelSource, search: Path, unifor
     """`search` is the folder of the search that has every choice, and `uniform` its best uniform plan."""
     plan, key = load_plan(search / "plan.json"), "ep" if source.shape.routed else "cp"
     found = {f"no {key}": _searched_without(key, plan, search)}
-    found["Megatron"] = _best_mesh(launch, source, plan, search, uniform)
+    model = CostModel(load_profile(search / "profile.json"), source.shape, plan.global_batch, plan.seq_len)
+    found["Megatron"] = _best_mesh(launch, source, plan, model, uniform)
     if key == "cp":  # The tuned plan, with each split for its attention.
         for split in ("cp", "tp"):
             blocks = plan.model_dump(exclude_none=True)["blocks"] | {"layers.*.attn": {split: plan.world_size}}
-            found[f"attention {split}"] = Plan(world_size=plan.world_size, blocks=blocks)
+            layout = resolve(Plan(world_size=plan.world_size, blocks=blocks), source.shape)
+            found[f"attention {split}"] = as_plan(_chunked(model, layout))
     return found
 
 
@@ -48,10 +50,13 @@ def _searched_without(key: str, plan: Plan, search: Path) -> Plan:
     return tune(plan.model, **job, profile=path, out=search.with_name("narrower"))
 
 
-def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, search: Path, uniform: Plan) -> Plan:
+def _chunked(model: CostModel, layout: Layout) -> Layout:
+    return layout.with_option("chunks", model.fastest_chunks(layout))
+
+
+def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, model: CostModel, uniform: Plan) -> Plan:
     job = ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
-    model = CostModel(load_profile(search / "profile.json"), source.shape, job.global_batch, job.seq_len)
-    layouts = (mesh.layout() for mesh in expressible(job, TARGETS["megatron"]))
+    layouts = (_chunked(model, mesh.layout()) for mesh in expressible(job, TARGETS["megatron"]))
     best: dict[object, tuple[float, Plan]] = {}
     for time_s, layout in sorted(((model.predict(each).step_time_s, each) for each in layouts), key=lambda e: e[0]):
         best.setdefault(

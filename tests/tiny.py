@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from itertools import pairwise
 
 import numpy as np
@@ -105,6 +106,13 @@ def random_recompute(rng):
     return draw < 0.3 or ("light" if draw > 0.65 else False)
 
 
+def add_chunks(blocks):
+    """Half of the entries get some. Their draws leave a caller's random numbers as they are."""
+    rng = random.Random(repr(blocks))
+    for entry in blocks.values():
+        entry["chunks"] = rng.choice([1, 1, 1, 2, 3, 5])
+
+
 def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
     """With `spanning`, every attention takes all the ranks, so a sequence may lie across them."""
     names = ["embed", "head", *(f"layers.{i}.{kind}" for i in range(layers) for kind in ("attn", "mlp"))]
@@ -115,6 +123,7 @@ def random_plan(rng, world_size, layers=2, tied=False, spanning=False):
         blocks["head"] = blocks["embed"]
     if spanning:
         blocks["layers.*.attn"] = {"tp": world_size}
+    add_chunks(blocks)
     fields = {"world_size": world_size, "micro_batches": rng.choice([1, 1, 2, 3]), "blocks": blocks}
     shares = [1 + len(blocks["head"]["groups"]) * rank % 3 for rank in range(world_size)]
     return Plan.model_validate({**fields, "shares": shares if blocks["head"]["recompute"] else None})

@@ -7,7 +7,7 @@ import re
 import torch
 from transformers import CONFIG_MAPPING
 
-from tests.tiny import MOE, SIZES, random_groups, random_pipeline, random_recompute
+from tests.tiny import MOE, SIZES, add_chunks, random_groups, random_pipeline, random_recompute
 from trainer import Plan
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.configs import read_model
@@ -161,6 +161,7 @@ def plan_for(rng, world_size, shape, stages=1):
             for start in range(0, len(own), block.units)
         ]
         blocks[block.name] = {"groups": groups, "recompute": random_recompute(rng), "zero": rng.choice([0, 1, 3])}
+    add_chunks(blocks)
     if shape.tied and not staged:
         blocks["head"] = blocks["embed"]
     return Plan(world_size=world_size, micro_batches=rng.choice([1, 2, 3]), blocks=blocks, stages=staged)

@@ -14,6 +14,7 @@ MAX_WORLD_SIZE = 2**17
 MAX_STEP_TOKENS = 2**28
 MAX_FALLBACKS = 64
 MAX_LORA_RANK = 4096
+MAX_CHUNKS = 64
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -35,10 +36,11 @@ class BlockOptions(NamedTuple):
     recompute: Recompute = False
     zero: int = 0
     split: SplitName = "tp"  # An entry says it by the key that has its groups, and by its exchange.
+    chunks: int = 1
 
     def in_group_of(self, size: int) -> "BlockOptions":
         """A rank that is a group by itself has the whole block and exchanges nothing, as under tp."""
-        return self if size > 1 else self._replace(split="tp")
+        return self if size > 1 else self._replace(split="tp", chunks=1)
 
 
 class StepOptions(NamedTuple):
@@ -66,6 +68,7 @@ class BlockPlan(Record):
     exchange: Literal["gather", "all_to_all"] | None = None
     recompute: Recompute | None = None
     zero: ZeroStage | None = None
+    chunks: Annotated[int, Field(ge=1, le=MAX_CHUNKS)] | None = None
 
     @field_validator("recompute", mode="before")
     @classmethod

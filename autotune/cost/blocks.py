@@ -18,7 +18,7 @@ from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
 from trainer.layout.splits import split_of
-from trainer.layout.splits.base import Exchange, Phase, recomputation
+from trainer.layout.splits.base import Exchange, Phase, own_rows_first, recomputation
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
@@ -31,6 +31,8 @@ ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes 
 LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
 KERNELS = {"attn": 40, "mlp": 30, "experts": 130}  # About so many are launched in a block's forward and backward,
 EXCHANGE_KERNELS = 6  # and for each of its collectives.
+MOST_CHUNKS = 16
+WORTH_CHUNKS = 0.01  # Twice the chunks must save this share of a block's time.
 
 
 def split_parts(kind: str, split: SplitName, degree: int) -> tuple[Part, Part]:
@@ -69,7 +71,7 @@ class BlockCosts:
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
         self._sizes, self._passes_s = cache(self._pass_sizes), cache(self._slowest_s)
         self._group, self._neighbours = cache(self._group_s), cache(self._neighbour_s)
-        self._saved = cache(self._activations)
+        self._saved, self._chunks = cache(self._activations), cache(self._fastest_chunks)
 
     def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
         groups = set(attention)
@@ -88,6 +90,31 @@ class BlockCosts:
 
     def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, options, passes)
+
+    def fastest_chunks(self, block: str, groups: Groups, split: SplitName, passes: Passes) -> int:
+        """They change no other block's cost and no memory, so each block's can be chosen alone."""
+        return self._chunks(self._class[block], groups, split, passes)
+
+    def _fastest_chunks(self, name: str, groups: Groups, split: SplitName, passes: Passes) -> int:
+        def times_s(chunks: int) -> tuple[float, float]:
+            """All of it, and the waits."""
+            options = BlockOptions(split=split, chunks=chunks)
+            found_s = np.dot(
+                [n for _, n in passes], [self._passes_s(name, groups, options, cut)[:-1] for cut, _ in passes]
+            )
+            return found_s.sum(), found_s[-2:].sum()
+
+        block, chunks = self._block(name), 1
+        if len(groups) == groups[-1].stop or not split_of(block, split).takes_chunks(block):
+            return chunks
+        owned = max(len(span) for cut, _ in passes for span in cut.owned)
+        best_s, waits_s = times_s(chunks)
+        while chunks < MOST_CHUNKS and own_rows_first(owned // (2 * chunks)) and waits_s > WORTH_CHUNKS * best_s:
+            more_s, waits_s = times_s(2 * chunks)
+            if more_s > (1 - WORTH_CHUNKS) * best_s:
+                break
+            chunks, best_s = 2 * chunks, more_s
+        return chunks
 
     def pass_times_s(self, strategy: Strategy, ranks: int) -> list[float]:
         """By block, without ZeRO's traffic."""
@@ -146,7 +173,7 @@ class BlockCosts:
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
-        activations = np.max([self._saved(name, groups, running, cut) for cut, _ in passes], 0)
+        activations = np.max([self._saved(name, groups, running._replace(chunks=1), cut) for cut, _ in passes], 0)
         tied = None if used is own else used.elements
         memory = footprint(block.kind, zero, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
         return BlockCost(
@@ -166,9 +193,9 @@ class BlockCosts:
         split = split_of(block, options.split)
         widths = set(map(len, split.units(block, size)))
         slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
-        # A pass reads the weights in each phase, and reads and writes their fp32 gradient.
-        reread_s = split.reread(block, list(counts)) * lookup.copied_byte_s / 2
-        forward_s, backward_s = (slowest_s + reread_s * (lookup.token_bytes + np.array([0, 8]))) / speed
+        if repeats := split.repeats(self._shape, block, options, list(counts)):
+            slowest_s = slowest_s + repeats * self._call_s(name, options.split, size, max(widths))
+        forward_s, backward_s = slowest_s / speed
         inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
         phases: tuple[Phase, ...] = "forward", "backward"
         exchanges = [split.exchanges(self._shape, block, phase, options, list(counts)) for phase in phases]
@@ -192,17 +219,29 @@ class BlockCosts:
             kept, light = (lookup.shard_bytes(name, way, size, max(widths), tokens)[0] for way in ways)
             again_s = min(max((kept - light) * lookup.copied_byte_s, LEAST_LIGHT * forward_s), again_s)
         if block.layer is not None and tokens:  # The device cannot be faster than the host's launches.
-            launches_s += lookup.launch_s * EXCHANGE_KERNELS * sum(map(len, exchanges))
+            launches_s += repeats * launches_s + lookup.launch_s * EXCHANGE_KERNELS * sum(map(len, exchanges))
             waiting_s = max(launches_s - forward_s - backward_s - tp_forward_s - tp_backward_s, 0)
             forward_s, backward_s = forward_s + waiting_s / 3, backward_s + 2 * waiting_s / 3
             again_s += waiting_s / 3 if options.recompute else 0
         idle_s = backward_s + again_s + tp_backward_s - backward_traffic_s
         return forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s
 
+    def _call_s(self, name: str, split: SplitName, size: int, width: int) -> np.ndarray:
+        """What one more call of a shard adds to each phase, for the same tokens.
+
+        It is two calls of one sequence, less one call of two. At least, a call reads the weights in each phase, and
+        reads and writes their fp32 gradient.
+        """
+        lookup, weights = self._lookup, sum(param.elements(param.whole) for param in self._block(name).matrices) / size
+        one_s, two_s = (lookup.shard_s(name, size, width, rows * self._seq_len, split) for rows in (1, 2))
+        return np.maximum(
+            2 * one_s - two_s, weights * lookup.copied_byte_s / 2 * (lookup.token_bytes + np.array([0, 8]))
+        )
+
     def _projection_shares(self, block: Block) -> tuple[float, float]:
         """Of a forward's arithmetic: the input projections', and the output projection's."""
         if block.layer is None or isinstance(block.table, Uncut):
-            return 0.0, 0.0
+            return float(block.kind == "head"), 0.0
         output, *inputs = (p.elements(p.whole) * block.share_used(p) for p in block.matrices)
         scores = (block.state_size or self._seq_len) * output / self._shape.hidden if block.mixes_sequence else 0
         total = output + sum(inputs) + scores

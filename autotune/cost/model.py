@@ -59,17 +59,31 @@ class CostModel:
             *dict.fromkeys(part for degree in degrees for way in ways for part in split_parts(*way, degree)),
         ]
 
-    def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
-        """Each distinct block of a stage with its count, as if the stage were the whole world."""
+    def _stage_groups(self, layout: Layout, ranks: range) -> tuple[dict[str, Groups], Passes]:
+        """By block, as if the stage were the whole world."""
         blocks = layout.blocks_of(ranks[0])
         distinct = {layout.groups[block.name] for block in blocks}
         moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
         own = {block.name: moved[layout.groups[block.name]] for block in blocks}
-        model, shares = self.of_stage(ranks), layout.shares and layout.shares[ranks.start : ranks.stop]
+        shares = layout.shares and layout.shares[ranks.start : ranks.stop]
         mixers = [own[block.name] for block in blocks if block.mixes_sequence] or [(range(len(ranks)),)]
-        passes = model.passes(mixers, layout.micro_batches, shares)
-        counts = Counter((self._class[b.name], own[b.name], layout.options_of(b.name)) for b in blocks)
+        return own, self.of_stage(ranks).passes(mixers, layout.micro_batches, shares)
+
+    def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
+        """Each distinct block of a stage, with its count."""
+        model, (own, passes) = self.of_stage(ranks), self._stage_groups(layout, ranks)
+        counts = Counter((self._class[name], groups, layout.options_of(name)) for name, groups in own.items())
         return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
+
+    def fastest_chunks(self, layout: Layout) -> dict[str, int]:
+        """By block."""
+        found: dict[str, int] = {}
+        for ranks in layout.stages:
+            model, (own, passes) = self.of_stage(ranks), self._stage_groups(layout, ranks)
+            found |= {
+                n: model.fastest_chunks(n, groups, layout.options_of(n).split, passes) for n, groups in own.items()
+            }
+        return found
 
     def pass_times_s(self, strategy: Strategy, stages: Groups) -> np.ndarray:
         """By stage and block: its time for all micro-batches there."""

@@ -13,6 +13,7 @@ import numpy as np
 from autotune.cost.blocks import ONCE
 from autotune.cost.footprint import LOSS
 from autotune.cost.model import CostModel, Prediction
+from autotune.search.chunks import chunked, chunked_cost
 from autotune.search.space import BlockClass, Space
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups, hosts_of, world_degrees
@@ -102,7 +103,9 @@ class PipelineSet:
     def _column(self, cls: BlockClass, choice: BlockStrategy) -> "_Column":
         """What a class adds to the mean stage, if the layers could be cut at will."""
         groups, stages, parts = degree_groups(self._hosts, choice.tp), self._stages, self._micro_batches
-        costs = [self._costs.of(name, groups, choice.options, self._passes) for name in cls.members[0]]
+        costs = [
+            chunked_cost(self.space, self._costs, name, groups, choice.options, self._passes) for name in cls.members[0]
+        ]
         waiting = fmean(in_flight(stage, stages, parts) - 1 for stage in range(stages))
         passes_s = sum(s for cost in costs for part, s in cost.parts_s.items() if part not in ONCE)
         once_s = sum(cost.backlog_s.max() + sum(cost.parts_s[part] for part in ONCE) for cost in costs)
@@ -146,7 +149,7 @@ class PipelineSet:
     def fitted(self, way: Strategy, limit_bytes: float) -> Strategy | None:
         """With its layers cut, and no more recomputation in each stage than its memory needs."""
         cut = with_cut(self.space, self.model, way, self._stages, limit_bytes)
-        return cut and relaxed(self.space, self.model, cut, limit_bytes)
+        return cut and relaxed(self.space, self.model, chunked(self.space, self.model, cut), limit_bytes)
 
 
 class _Column(NamedTuple):

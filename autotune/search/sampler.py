@@ -8,6 +8,7 @@ import optuna
 
 from autotune.cost.correction import Correction
 from autotune.cost.model import CostModel
+from autotune.search.chunks import chunked
 from autotune.search.pipelines import pipelines
 from autotune.search.solver import Factors, Solver
 from autotune.search.space import Space
@@ -30,6 +31,7 @@ class Sampler:
         self._space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
         self._solver = Solver(space, model)
         self.predict = cache(lambda strategy: model.predict(space.layout(strategy)))
+        self._plain = cache(lambda strategy: chunked(space, model, space.bare(strategy)))
         self._pipelines = cache(lambda limit_bytes: list(pipelines(space, model, limit_bytes)))
         self._parts = model.parts(world_degrees(space.hosts))
         self.learn([])
@@ -126,14 +128,14 @@ class Sampler:
     def _first_way(self, degrees: Strategy) -> Strategy:
         """Degrees that fit with no help are tried that way first, so that a wrong prediction cannot handicap them."""
         if self._fits(degrees):
-            return degrees
+            return self._plain(degrees)
         return self._settled(self._correction.factors, degrees) or self._solver.smallest(degrees)
 
     def _settled(self, factors: Factors, degrees: Strategy | None = None) -> Strategy | None:
         if not (found := self._solver.fastest(self._ceiling_bytes, factors, degrees)):
             return None
-        bare = self._space.bare(found)
-        return bare if self._fits(bare) and self.time_s(found) > WORTH_IT * self.time_s(bare) else found
+        plain = self._plain(found)
+        return plain if self._fits(plain) and self.time_s(found) > WORTH_IT * self.time_s(plain) else found
 
     def _tpe_draws(self, results: Results) -> list[Strategy]:
         """TPE goes by the measurements alone. It repeats itself in small spaces, so it draws in a scratch study."""

@@ -8,13 +8,14 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from autotune.cost.blocks import GRADIENT, Part, Passes
 from autotune.cost.model import CostModel
+from autotune.search.chunks import chunked, chunked_cost
 from autotune.search.space import Space
 from autotune.strategy import Strategy
 from profiles.degrees import degree_groups
@@ -26,6 +27,7 @@ MARGIN = 1e-6  # Of the limit. HiGHS meets a constraint only to a tolerance.
 
 class Solver:
     def __init__(self, space: Space, model: CostModel) -> None:
+        self._chunked = partial(chunked, space, model)
         self._programs = [
             _Program(space, model, count, passes, edges)
             for count in space.micro_batch_options
@@ -42,11 +44,11 @@ class Solver:
             found = program.solve(limit_bytes, factors, degrees, to_beat_s) if bound_s < best_s else None
             if found and found[0] < best_s:
                 best_s, best = found
-        return best
+        return best and self._chunked(best)
 
     def smallest(self, degrees: Strategy) -> Strategy:
         solved = (program.solve(math.inf, None, degrees) for program in self._programs)
-        return min(filter(None, solved), key=lambda found: found[0])[1]
+        return self._chunked(min(filter(None, solved), key=lambda found: found[0])[1])
 
 
 @contextmanager
@@ -92,8 +94,9 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
         self._ways = [choice.way for _, choice in self._columns]
+        cost = partial(chunked_cost, space, model.blocks)
         self._costs = [
-            [model.blocks.of(name, degree_groups(space.hosts, c.tp), c.options, passes) for name in cls.members[0]]
+            [cost(name, degree_groups(space.hosts, c.tp), c.options, passes) for name in cls.members[0]]
             for cls, c in self._columns
         ]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])

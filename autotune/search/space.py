@@ -76,7 +76,7 @@ class Space:
         self.compiled, self._compiled_by_default = compiled, compiled_by_default
         self._folded = folded
         self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
-        self.shape, self.world_size, self._degrees_only = shape, world_size, degrees_only
+        self.shape, self.world_size, self.degrees_only = shape, world_size, degrees_only
         self.zero_stages = (0, 3) if shape.adapters else (0, 1, 3)  # Stage 1 cuts only what frozen weights lack.
         kinds = Counter(blocks[0].kind for blocks in shape.classes.values())
         self.classes = []
@@ -111,7 +111,7 @@ class Space:
 
     def choices(self, cls: BlockClass) -> list[BlockStrategy]:
         """ZeRO needs replicas, and the vocabulary has nothing to recompute."""
-        if self._degrees_only:
+        if self.degrees_only:
             return list(cls.ways)
         stages = (0,) if self.surviving else self.zero_stages
         return [

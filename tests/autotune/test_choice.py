@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.optimize import milp
 
 from autotune.cost.model import CostModel
+from autotune.search.chunks import chunked
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
 from autotune.search.space import Space
@@ -78,6 +79,7 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
     model = CostModel(ideal_profile(shape, world_size, seed=world_size), shape, rows, 64)
     options = (combinations_with_replacement(space.choices(c)[::-1], len(c.members)) for c in space.classes)
     every = [space.strategy(*fields) for fields in product(product(*options), space.micro_batch_options)]
+    every = [chunked(space, model, candidate) for candidate in every]
     predicted, solver = {candidate: model.predict(space.layout(candidate)) for candidate in every}, Solver(space, model)
     peaks = sorted({prediction.peak_memory_bytes for prediction in predicted.values()})
     assert solver.fastest(0.99 * peaks[0], {}) is None

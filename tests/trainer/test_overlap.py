@@ -35,10 +35,10 @@ class Log(TorchDispatchMode):
         return result
 
 
-def products_beside(worker, plan, method):
+def products_beside(worker, plan, method, family="mistral"):
     """For each collective of one method: how many matrix products ran between its start and its wait."""
-    log, counts = Log({aten.mm, aten.addmm, aten.addmm_}), []
-    with Trainer(make_model("mistral"), plan, precision="fp32") as trainer:
+    log, counts = Log({aten.mm, aten.addmm, aten.addmm_, aten._grouped_mm}), []
+    with Trainer(make_model(family), plan, precision="fp32") as trainer:
         start = getattr(trainer._comm, method)
 
         def spied(*args, **options):

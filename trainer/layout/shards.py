@@ -48,8 +48,8 @@ class Layout:
     def __post_init__(self) -> None:
         def settled(name: str, own: BlockOptions) -> BlockOptions:
             """Groups of one rank split nothing."""
-            groups = self.groups.get(name) if own.split != "tp" else None
-            return own._replace(split="tp") if groups and len(groups) == groups[-1].stop - groups[0].start else own
+            groups = self.groups.get(name) if own != own.in_group_of(1) else None
+            return own.in_group_of(1) if groups and len(groups) == groups[-1].stop - groups[0].start else own
 
         options = {name: settled(name, own) for name, own in self.options.items()}
         object.__setattr__(self, "options", {name: own for name, own in options.items() if own != PLAIN})
@@ -237,7 +237,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
         groups[name] = made[key]
     options = {name: plan._options_of(entry) for name, entry in entries.items()}
     options |= {name: options[name]._replace(recompute=False) for name in ("embed", "head")}  # Nothing to make again.
-    if tied and (groups["embed"], options["embed"]) != (groups["head"], options["head"]):
+    if tied and (groups["embed"], options["embed"].zero) != (groups["head"], options["head"].zero):
         raise InputError(
             f"{origin}: embed and head have different groups or zero, but this model ties their weights. "
             "Give both the same."
@@ -254,7 +254,9 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             )
         if split == "ep" and not entries[block.name].exchange:
             options[block.name] = options[block.name]._replace(split=usual_exchange(block, largest))
-        most, units = split_of(block, options[block.name].split).limit(block)
+        if not (way := split_of(block, options[block.name].split)).takes_chunks(block):
+            options[block.name] = options[block.name]._replace(chunks=1)
+        most, units = way.limit(block)
         if largest > most:
             raise InputError(
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "

@@ -1,7 +1,7 @@
 """One rank's shard of an attention or an MLP. Its split, in layout/splits/, decides what is exchanged and when."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -20,6 +20,7 @@ from trainer.layout.splits.base import recomputation
 from trainer.models.lora import Adapted
 from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
+from trainer.parallel.chunks import Chunks
 from trainer.parallel.context import ContextKernel
 from trainer.parallel.dispatch import Dispatch
 from trainer.parallel.experts import Balance, fit_experts
@@ -64,6 +65,7 @@ class _Visit:
     seq_len: int
     light: bool
     dispatch: Dispatch | None = None
+    chunk: int = 0  # The one that the module is running on.
 
 
 @dataclass
@@ -77,6 +79,7 @@ class ShardCall:
     output: Projection | None
     widening: int  # Of the output over the input.
     has_experts: bool  # Whether they are ours to run.
+    mixes_sequence: bool
     entered: bool = False  # A second entry or exit is a recomputation's.
     left: bool = False
     keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
@@ -86,9 +89,20 @@ class ShardCall:
         """Whether the first and last matmuls are ours to run, beside the exchanges."""
         return bool(self.output and self.route.span)
 
-    def gather_and_compute(self, own_NH: Tensor, fused: bool) -> Tensor:
-        tokens_TH = self.route.gather(self.norm(own_NH))
-        return self.stock(tokens_TH, fused=fused) if self.route.span else pad(tokens_TH, (0, self.widening))
+    def whole_module(self, own_NH: Tensor, fused: bool) -> Tensor:
+        """Gathers, runs the stock module, and scatters."""
+        again, self.left = self.left, True
+        chunks = Chunks(self.route)
+
+        def compute(arriving: Iterator[Tensor]) -> Iterator[Tensor]:
+            if not self.route.span:
+                yield pad(next(arriving), (0, self.widening))
+            elif self.mixes_sequence:
+                yield from chunks.dealt(self.stock(chunks.joined(list(arriving)), fused=fused))
+            else:
+                yield from (self.stock(tokens, fused=fused, chunk=number) for number, tokens in enumerate(arriving))
+
+        return chunks.through(compute, self.norm(own_NH), again)
 
     def gather_and_project(self, own_NH: Tensor, regather: bool) -> tuple[Tensor, ...]:
         again, self.entered = self.entered, True
@@ -205,7 +219,8 @@ class ShardedBlock:
         route = (now := self._current()).routes[self._block.name]
         own = self._split.local or path == getattr(self._table, "output", None)
         drawer = route.comm.rank if own else route.group.start
-        return derive_seed(now.seed, self._block.name, path, drawer)
+        later = [self._visit.chunk] if self._visit and self._visit.chunk else []
+        return derive_seed(now.seed, self._block.name, path, drawer, *later)
 
     def take_projections(self, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
@@ -263,6 +278,7 @@ class ShardedBlock:
             self._output,
             self._block.more_out - self._block.more_in,
             bool(self._experts),
+            self._block.mixes_sequence,
         )
         own_NH = self._leave(self._split.run(self._block, options, call, self._enter(own_NH)))
         if self._bias is not None:
@@ -280,10 +296,17 @@ class ShardedBlock:
         return own_NH
 
     def _run_stock(
-        self, visit: _Visit, args: Any, kwargs: Any, tokens: Tensor, products: Any = (), fused: bool = True
+        self,
+        visit: _Visit,
+        args: Any,
+        kwargs: Any,
+        tokens: Tensor,
+        products: Any = (),
+        fused: bool = True,
+        chunk: int = 0,
     ) -> Tensor:
         batch = (-1, visit.seq_len) if self._block.mixes_sequence and not self._kernel else (1, -1)
-        self._visit = visit
+        self._visit, visit.chunk = visit, chunk
         if self._kernel:
             kwargs = self._kernel.begin(visit.route, visit.seq_len, kwargs)
         for handover, product in zip(self._inputs, products, strict=True):

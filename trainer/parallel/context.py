@@ -62,7 +62,7 @@ class ContextKernel:
         (route, seq_len, positions), self._call, member = self._call, None, self._member
         heads, owned, (_, key_size, value_size) = self._heads[member], route.owned, self._sizes
         sends, receives = [owned * n for n in self._there], [n * self._there[member] for n in route.counts]
-        (arrived,) = route.start_all_to_all(sends, receives, self._packed(query, key, value, route))()
+        (arrived,) = route.launch_all_to_all(sends, receives, self._packed(query, key, value, route))()
         kv_heads = len(self._kv_heads[member])
         parts = arrived.view(-1, seq_len, self._there[member]).split(
             [len(heads) * key_size, kv_heads * key_size, kv_heads * value_size], 2
@@ -79,7 +79,7 @@ class ContextKernel:
         output, _ = self._kernel(self._seen, *inputs, *args, **kwargs)
         vars(self._seen).pop("sinks", None)
         sends, receives = [n * self._back[member] for n in route.counts], [owned * n for n in self._back]
-        (arrived,) = route.start_all_to_all(sends, receives, output.to(route.dtype).flatten())()
+        (arrived,) = route.launch_all_to_all(sends, receives, output.to(route.dtype).flatten())()
         own = torch.cat([part.view(owned, n) for part, n in zip(arrived.split(receives), self._back, strict=True)], 1)
         return route.padded(own).unflatten(1, (-1, value_size))[None], None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -188,8 +188,10 @@ class ShardedModel:
         rows, seq_len = batch.ids.shape
         cut = layout_cut(self.layout, rows, seq_len)
         owned = cut.owned[self.comm.rank]
-        by_group = {g: Route(self.comm, g, cut.counts(g), cut.span(g), self.dtype) for g in set(self._groups.values())}
-        routes = {name: by_group[group] for name, group in self._groups.items()}
+        route = cache(
+            lambda group, chunks: Route(self.comm, group, cut.counts(group), cut.span(group), self.dtype, chunks)
+        )
+        routes = {name: route(group, self.layout.options_of(name).chunks) for name, group in self._groups.items()}
         counted_N = None
         if balance:
             unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask

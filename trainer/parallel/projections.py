@@ -1,7 +1,7 @@
 """A block's first and last matrix products, which run beside its exchanges (W is a shard's width).
 
-A rank multiplies its own tokens while the others' are on their way in, and again while their results are on their way
-out. In the backward, the weights' gradients fill those waits too, and are written straight into their buckets.
+A rank multiplies the tokens that it has while the rest are on their way in, and again while the first results are on
+their way out. In the backward, the weights' gradients fill those waits too, and go straight into their buckets.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.models.lora import ADAPTED, Adapted
+from trainer.parallel.chunks import Chunks
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.low_rank import LowRank
 from trainer.parallel.route import Route
@@ -97,14 +98,15 @@ class GatherAndProject(torch.autograd.Function):
                 if adapter:
                     adapter.forward(rows, tokens, output[rows])
 
-        tokens_TH = route.gather_into(project, own_NH)
+        tokens_TH = Chunks(route).gather_into(project, own_NH, keep=not regather)
         ctx.save_for_backward(own_NH if regather else tokens_TH)
         return tuple(outputs_TW)
 
     @staticmethod
     def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None, None, None]:
         (kept,) = ctx.saved_tensors
-        arriving = ctx.route.start_gather(kept) if ctx.regather else lambda: kept  # Beside the input's gradient.
+        chunks = Chunks(ctx.route)
+        arriving = chunks.start_gather(kept) if ctx.regather else [(slice(None), kept)]  # Beside the input's gradient.
         matrices_HW = [projection.matrix for projection in ctx.projections]
         adapters = [projection.low_rank(ctx.route) for projection in ctx.projections]
 
@@ -114,12 +116,12 @@ class GatherAndProject(torch.autograd.Function):
                 if adapter:
                     adapter.backward(rows, grad[rows], out)
 
-        finish = ctx.route.scatter_from(project_back, kept.shape[1], kept.device)
-        tokens_TH = arriving()
-        for projection, adapter, grad in zip(ctx.projections, adapters, grads_TW, strict=True):
-            projection.accumulate(tokens_TH, grad)
-            if adapter:
-                adapter.accumulate(slice(None), tokens_TH, grad)
+        finish = chunks.scatter_from(project_back, kept.shape[1], kept.device, backward=True)
+        for rows, tokens in arriving:
+            for projection, adapter, grad in zip(ctx.projections, adapters, grads_TW, strict=True):
+                projection.accumulate(tokens, grad[rows])
+                if adapter:
+                    adapter.accumulate(rows, tokens, grad[rows])
         return finish(), None, None, None, None
 
 
@@ -138,7 +140,7 @@ class ProjectAndScatter(torch.autograd.Function):
             if adapter:
                 adapter.forward(rows, inner_TW[rows], out)
 
-        return route.scatter_from(project, matrix_WH.shape[1], inner_TW.device)()
+        return Chunks(route).scatter_from(project, matrix_WH.shape[1], inner_TW.device)()
 
     @staticmethod
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
@@ -154,5 +156,5 @@ class ProjectAndScatter(torch.autograd.Function):
                 adapter.backward(rows, grads, grad_TW[rows])
                 adapter.accumulate(rows, inner_TW[rows], grads)
 
-        ctx.route.gather_into(project_back, grad_NH)
+        Chunks(ctx.route).gather_into(project_back, grad_NH, backward=True)
         return grad_TW, None, None, None

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.layout.shards import Layout
-from trainer.layout.splits.base import own_rows_first
 from trainer.parallel.groups import Pending, ProcessGroups
 
-RowWork = Callable[[slice, Tensor], None]  # Gets some of the group's rows, and a tensor that has those rows.
+Launch = Callable[[Tensor], Pending]
 
 
 @dataclass(frozen=True)
 class Route:
-    """Gathering and scattering are each other's backward.
+    """The launch methods and total() run under autograd, where gathering and scattering are each other's backward.
 
     Stock modules cannot take an empty tensor, so a rank that owns no token carries one row of zeros between blocks.
     That row is never gathered, so it reaches no loss and adds nothing to any gradient.
@@ -27,6 +27,11 @@ class Route:
     counts: list[int]
     span: range  # The group's tokens in the micro-batch.
     dtype: torch.dtype  # The precision of compute, in which tokens travel.
+    chunks: int = 1  # For those who run an exchange in chunks. The methods here send all tokens at once.
+
+    @property
+    def exchanges(self) -> bool:
+        return len(self.group) > 1 and bool(self.span)
 
     @property
     def owned(self) -> int:
@@ -43,16 +48,21 @@ class Route:
         rank, rows = self.comm.rank, max(self.owned, 1)
         return Route(self.comm, range(rank, rank + 1), [rows], range(rows), self.dtype)
 
-    def start_all_to_all(
-        self, sends: list[int], receives: list[int], *tensors: Tensor, spare: int = 0
+    def launch_all_to_all(
+        self, sends: list[int], receives: list[int], *tensors: Tensor, spares: tuple[int, int] = (0, 0)
     ) -> Callable[[], tuple[Tensor, ...]]:
-        """Each tensor has `spare` more rows than it sends, and each result as many more than it gets.
+        """`spares` counts the rows that each tensor has past those it sends, and each result past those it gets."""
+        return _launch(
+            lambda rows: self.comm.start_all_to_all(rows, self.group, sends, receives, spares[1]),
+            lambda rows: self.comm.start_all_to_all(rows, self.group, receives, sends, spares[0]),
+            *tensors,
+        )
 
-        Its backward is the same exchange, the other way. What runs before the wait runs beside it there too.
-        """
-        flight = _Flight(self, sends, receives, spare)
-        ticket = _Depart.apply(flight, *tensors)
-        return lambda: _Arrive.apply(flight, ticket)
+    def launch_gather(self, own_NH: Tensor) -> Pending:
+        return partial(_only, _launch(self.start_gather, self.start_scatter, own_NH))
+
+    def launch_scatter(self, partial_TH: Tensor) -> Pending:
+        return partial(_only, _launch(self.start_scatter, self.start_gather, partial_TH))
 
     def sendable(self, own_NH: Tensor) -> Tensor:
         return (own_NH if self.owned else own_NH[:0]).to(self.dtype)
@@ -61,54 +71,22 @@ class Route:
         return own_NH if self.owned else torch.nn.functional.pad(own_NH, (0, 0, 0, 1))
 
     def gather(self, own_NH: Tensor) -> Tensor:
-        own_NH = self.sendable(own_NH)
-        return _Exchange.apply(own_NH, self, True) if len(self.group) > 1 and self.span else own_NH
+        return self.start_gather(self.sendable(own_NH))()
 
     def scatter(self, partial_TH: Tensor) -> Tensor:
-        own_NH = partial_TH
-        if len(self.group) > 1 and self.span:
-            own_NH = _Exchange.apply(partial_TH.to(self.dtype), self, False)
-        return self.padded(own_NH)
-
-    def _parts(self) -> tuple[slice | None, list[slice]]:
-        """The rows to work on while an exchange runs, and the rest."""
-        if len(self.group) == 1 or not own_rows_first(self.owned):
-            return None, [slice(None)]
-        around = slice(0, self.own.start), slice(self.own.stop, len(self.span))
-        return self.own, [rows for rows in around if rows.start < rows.stop]
+        return self.padded(self.start_scatter(partial_TH.to(self.dtype) if self.exchanges else partial_TH)())
 
     def start_gather(self, own_NH: Tensor) -> Pending:
-        """Outside autograd."""
-        return self.comm.start_gather(own_NH, self.group, self.counts) if len(self.group) > 1 else lambda: own_NH
+        return self.comm.start_gather(own_NH, self.group, self.counts) if self.exchanges else lambda: own_NH
 
-    def gather_into(self, use: RowWork, own_NH: Tensor) -> Tensor:
-        """A gather outside autograd, which gives each row to `use` once."""
-        own, rest = self._parts()
-        finish = self.start_gather(own_NH)
-        if own:
-            use(own, own_NH)
-        tokens_TH = finish()
-        for rows in rest:
-            use(rows, tokens_TH[rows])
-        return tokens_TH
-
-    def scatter_from(self, fill: RowWork, hidden: int, device: torch.device) -> Pending:
-        """A scatter outside autograd, of the rows that `fill` writes."""
-        own, rest = self._parts()
-        partial_TH = torch.empty(len(self.span), hidden, dtype=self.dtype, device=device)
-        for rows in rest:
-            fill(rows, partial_TH[rows])
-        if len(self.group) == 1:
+    def start_scatter(self, partial_TH: Tensor, own: bool = True) -> Pending:
+        if not self.exchanges:
             return lambda: partial_TH
-        finish = self.comm.start_scatter(partial_TH, self.group, self.counts, own=not own)
-        if not own:
-            return finish
-        fill(own, own_NH := partial_TH.new_empty(self.owned, hidden))
-        return lambda: own_NH.add_(finish())
+        return self.comm.start_scatter(partial_TH, self.group, self.counts, own=own)
 
-    def total(self, partial: Tensor) -> Tensor:
+    def total(self, values: Tensor) -> Tensor:
         """The sum of the members' small tensors, on each of them. It is its own backward."""
-        return _Total.apply(partial, self)
+        return _Total.apply(values, self)
 
 
 def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device) -> None:
@@ -119,17 +97,25 @@ def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device
             comm.start_all_to_all(torch.zeros(len(group), device=device), group, ones, ones)()
 
 
-class _Flight:
-    """An all-to-all, and then its backward."""
+def _launch(there: Launch, back: Launch, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """An exchange whose backward is `back`. What runs between its launch and its wait runs beside `back` too."""
+    flight = _Flight(there, back)
+    ticket = _Depart.apply(flight, *tensors)
+    return lambda: _Arrive.apply(flight, ticket)
 
-    def __init__(self, route: Route, sends: list[int], receives: list[int], spare: int) -> None:
-        self._route, self._sizes, self._spare = route, (sends, receives), spare
+
+def _only(finish: Callable[[], tuple[Tensor, ...]]) -> Tensor:
+    return finish()[0]
+
+
+class _Flight:
+    def __init__(self, there: Launch, back: Launch) -> None:
+        self._there, self._back = there, back
         self._pending: list[Pending] = []
 
     def start(self, tensors: tuple[Tensor, ...], backward: bool) -> Tensor:
         """Returns an empty tensor, by which autograd knows the order."""
-        route, (sends, receives) = self._route, self._sizes[:: -1 if backward else 1]
-        self._pending = [route.comm.start_all_to_all(t, route.group, sends, receives, self._spare) for t in tensors]
+        self._pending = list(map(self._back if backward else self._there, tensors))
         return torch.empty(0, device=tensors[0].device)
 
     def finish(self) -> tuple[Tensor, ...]:
@@ -161,25 +147,11 @@ class _Arrive(torch.autograd.Function):
 
 class _Total(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, route: Route) -> Tensor:
+    def forward(ctx: Any, values: Tensor, route: Route) -> Tensor:
         ctx.route = route
-        parts = route.comm.all_gather(partial.reshape(1, -1), route.group, [1] * len(route.group))
-        return parts.sum(0).view_as(partial)
+        parts = route.comm.all_gather(values.reshape(1, -1), route.group, [1] * len(route.group))
+        return parts.sum(0).view_as(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.route.total(grad), None
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, route: Route, gather: bool) -> Tensor:
-        ctx.route, ctx.gather = route, gather
-        start = route.comm.start_gather if gather else route.comm.start_scatter
-        return start(rows, route.group, route.counts)()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        route = ctx.route
-        start = route.comm.start_scatter if ctx.gather else route.comm.start_gather
-        return start(grad, route.group, route.counts)(), None, None

@@ -4,7 +4,7 @@ Both write their weight's gradient in place, outside autograd, so neither the fu
 vocabulary-sized gradient ever exists.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from trainer.layout.splits.vocabulary import loss_chunks
+from trainer.parallel.chunks import Chunks
 from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.route import Route
@@ -65,10 +66,16 @@ class VocabularyShard:
 
         `targets_T` is on the host. `scale` is a token's weight in that sum: one for all, or one for each.
         """
-        hidden_TH = route.gather(hidden_NH)
-        scale_T = upload(targets_T != IGNORED, hidden_TH.device) * (scale * self.factor)
-        grad_TH = torch.empty_like(hidden_TH)
-        return self._losses(hidden_TH, targets_T, route, (scale_T, grad_TH)), route.scatter(grad_TH)
+        chunks, losses = Chunks(route), []
+        scale_T = upload(targets_T != IGNORED, hidden_NH.device) * (scale * self.factor)
+
+        def score(arriving: Iterator[Tensor]) -> Iterator[Tensor]:
+            for hidden, targets, scales in zip(arriving, chunks.dealt(targets_T), chunks.dealt(scale_T), strict=True):
+                losses.append(self._losses(hidden, targets, route, (scales, grad := torch.empty_like(hidden))))
+                yield grad
+
+        grad_NH = chunks.through(score, hidden_NH)
+        return chunks.joined(losses), grad_NH
 
     @torch.no_grad()
     def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:

@@ -11,7 +11,8 @@ from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
 from trainer.plan import Plan, Stage, chosen_options
 
-KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split"  # An export says that it gives up any other.
+# An export says that it gives up any other. Chunks change when tokens travel, and nothing that a rank holds.
+KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split", "chunks"
 
 
 class Outline:

@@ -29,7 +29,9 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         return frame.to_json(orient="records", indent=2, double_precision=15)
     if form == "csv":
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
-        degrees = degrees.join(pd.DataFrame(frame.pop("zero").tolist()).add_prefix("zero.").fillna(0).astype(int))
+        for name in ("zero", "chunks"):
+            by_block = pd.DataFrame(frame.pop(name).map(lambda own: own or {}).tolist()).add_prefix(f"{name}.")
+            degrees = degrees.join(by_block.fillna(BlockOptions._field_defaults[name]).astype(int))
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
         splits = pd.DataFrame(frame.pop("split").map(lambda own: own or {}).tolist()).add_prefix("split.").fillna("tp")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}

@@ -64,8 +64,12 @@ class Split(ABC):
         """`param` is one of params()."""
         return param.spans(self.widths(block, group_size)[member], block.units)
 
-    def reread(self, block: Block, counts: list[int]) -> int:
-        """The weights that a member goes through a second time to hide an exchange, which a profile does not time."""
+    def takes_chunks(self, block: Block) -> bool:
+        """Whether the block has work that can run beside its exchanges, if those are cut into chunks."""
+        return block.kind != "embed" and (block.projected or not block.mixes_sequence)
+
+    def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        """The calls that a member makes of its shard to hide an exchange, past the one that a profile times."""
         return 0
 
     def copies(self, block: Block, param: Param, groups: Groups) -> int:

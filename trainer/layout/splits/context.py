@@ -14,6 +14,9 @@ class ContextParallel(TensorParallel):
 
     local = True
 
+    def takes_chunks(self, block: Block) -> bool:
+        return False
+
     def kv_heads(self, block: Block, group_size: int) -> list[range]:
         """Those that each member's heads read. Neighbours may share one."""
         assert block.kernel

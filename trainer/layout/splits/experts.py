@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trainer.layout.chunks import chunk_counts, shared_out
 from trainer.layout.shape import Block, ModelShape, Param, Segment
 from trainer.layout.splits.base import Exchange, Phase, ShardSize, cut_width, own_rows_first, recomputation
 from trainer.layout.splits.tensor import TensorParallel
@@ -45,26 +46,35 @@ class ExpertAllToAll(ExpertParallel):
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
         if shard.route.span and recomputation(block, options) is True:
             # A recomputation that stopped early would leave out the last exchange in some families alone.
-            return shard.keeping_inputs(partial(shard.gather_and_compute, fused=True), own_NH, early_stop=False)
+            return shard.keeping_inputs(partial(shard.whole_module, fused=True), own_NH, early_stop=False)
         return super().run(block, options, shard, own_NH)
 
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        size = len(counts)
-        rows = round(size * max(counts) * self._arriving(block, size))
-        tokens, routing = (Exchange("all_to_all", rows * width) for width in (block.expert_width, 2 * block.top_k))
+        size, cuts = len(counts), chunk_counts(counts, options.chunks)
+        rows = [round(size * max(cut) * self._arriving(block, size)) for cut in cuts]
         own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
-        forward = [tokens._replace(beside_inputs=own), routing, tokens._replace(beside_output=own)]
+        # Of the rest of the work, half runs beside the later chunks' way there, and half beside the earlier ones' back.
+        shares = list(zip(shared_out(own, 0, len(cuts)), shared_out(0, (1 - own) / 2, len(cuts)), strict=True))
+
+        def listed(there: bool, order: int, work: int) -> list[Exchange]:
+            found = []
+            for count, (apart, both) in zip(rows[::order], shares[:: order if there else -order], strict=True):
+                inputs, output = (both + apart, both) if there else (both, both + apart)
+                found.append(Exchange("all_to_all", count * block.expert_width, work * inputs, work * output))
+                found += [Exchange("all_to_all", count * 2 * block.top_k)] if there else []
+            return found
+
+        forward = [*listed(True, 1, 1), *listed(False, 1, 1)]
         if phase == "forward":
-            return [Exchange("all_gather", 2 * size * size, read=True), *forward]
-        own *= 2 if block.params[0].trainable else 1
-        backward = [tokens._replace(beside_output=own), tokens._replace(beside_inputs=own), routing]
+            return [Exchange("all_gather", 2 * len(cuts) * size * size, read=True), *forward]
+        work = 2 if block.params[0].trainable else 1
+        backward = [*listed(False, -1, work), *listed(True, -1, work)]
         return [*forward, *backward] if recomputation(block, options) is True else backward
 
-    def reread(self, block: Block, counts: list[int]) -> int:
-        routed = sum(param.elements(param.whole) for param in block.matrices if block.is_routed(param))
-        return routed // len(counts) if own_pairs_first(counts) else 0
+    def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        return super().repeats(shape, block, options, counts) + (1 if own_pairs_first(counts) else 0)
 
     def _exchanged_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, tokens: int, group_size: int

@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
+from trainer.layout.chunks import chunk_counts, shared_out
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.splits.base import Exchange, Phase, ShardSize, Split, own_rows_first, recomputation
+from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split, own_rows_first, recomputation
 from trainer.plan import BlockOptions
 from trainer.tables import Attention, Experts, Recurrent
 
@@ -18,10 +19,10 @@ class TensorParallel(Split):
         if not shard.has_projections:
             # Selective checkpointing cannot keep the matmuls of a compiled graph.
             inside = light and shard.has_experts  # They drop their activation themselves.
-            compute = partial(shard.gather_and_compute, fused=inside or not light)
+            compute = partial(shard.whole_module, fused=inside or not light)
             if inside or not options.recompute:
-                return shard.route.scatter(compute(own_NH))
-            return shard.route.scatter((shard.keeping_matmuls if light else keeping_inputs)(compute, own_NH))
+                return compute(own_NH)
+            return (shard.keeping_matmuls if light else keeping_inputs)(compute, own_NH)
         enter, inner, leave = partial(shard.gather_and_project, regather=light), shard.inner, shard.project_and_scatter
         if light and block.mixes_sequence:
             result = leave(inner(*keeping_inputs(enter, own_NH)))
@@ -36,21 +37,39 @@ class TensorParallel(Split):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        tokens, projected = sum(counts), float(block.projected)
+        tokens, sizes = sum(counts), list(map(sum, chunk_counts(counts, options.chunks)))
+        chunks, projected = len(sizes), float(block.projected)
         own = projected * min(counts) / tokens if own_rows_first(min(counts)) else 0.0
-        entering, leaving = (tokens * (shape.hidden + more) for more in (block.more_in, block.more_out))
-        gather, scatter = partial(Exchange, "all_gather", entering), partial(Exchange, "reduce_scatter", entering)
+        # A gather runs beside the matmuls that read it, and a scatter beside those that make it. A module that runs
+        # whole has half of its work for each.
+        later = (1 - own) * (1 - 1 / chunks) if projected else 0.5
+        inputs, output = (1.0, 1 - projected), (1 - projected, 1.0)
+        entering, leaving = (shape.hidden + more for more in (block.more_in, block.more_out))
+
+        def listed(op: Op, width: int, order: int, beside: tuple[float, float], shares: list[float]) -> list[Exchange]:
+            pairs = zip(sizes[::order], shares[:: 1 if op == "all_gather" else -1], strict=True)
+            return [Exchange(op, size * width, share * beside[0], share * beside[1]) for size, share in pairs]
+
+        gathers = partial(listed, "all_gather", entering, 1, inputs)
         norms = [Exchange("all_gather", len(counts) * tokens)] * block.spanning_norms
         if phase == "forward":
-            return [gather(own, 0), *norms, Exchange("reduce_scatter", leaving, 0, own)]
-        first, last = Exchange("all_gather", leaving, 0, 2 * own), scatter(projected + own, 0)
-        if not block.params[0].trainable:  # No weight's gradient fills the waits.
-            first, last = first._replace(beside_output=own), scatter(own, 0)
-        if recomputation(block, options) == "light" and block.experts:
-            return [first, last]
+            shares = shared_out(own, later, chunks)
+            return [*gathers(shares), *norms, *listed("reduce_scatter", leaving, 1, output, shares)]
+        work = 2 if block.params[0].trainable else 1  # The weights' gradients fill the waits too.
+        first = listed("all_gather", leaving, -1, output, shared_out(work * own, work * later, chunks))
+        scatters, own_work = partial(listed, "reduce_scatter", entering, -1, inputs), own + (work - 1) * projected
         if options.recompute == "light" and projected:  # Only the input projections' weight gradients need the tokens.
-            return [first, *norms, gather(projected - own, 0), last]
-        return [first, gather(), *norms, *norms, last] if options.recompute else [first, *norms, last]
+            return [*first, *norms, *gathers([(1 - own) / chunks] * chunks), *scatters(shared_out(own_work, 0, chunks))]
+        last = scatters(shared_out(own_work, later if projected else work * later, chunks))
+        if not options.recompute or (recomputation(block, options) == "light" and block.experts):
+            return [*first, *norms, *last]
+        return [*first, *gathers(shared_out(0, later, chunks)), *norms, *norms, *last]
+
+    def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        chunks = len(chunk_counts(counts, options.chunks))
+        if chunks == 1 or not block.projected:
+            return chunks - 1
+        return (chunks * (len(counts) - 1) - 1) / 2  # Each member's part is a matmul. A profile's call has about two.
 
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int

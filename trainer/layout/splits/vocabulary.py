@@ -1,10 +1,9 @@
 """The embedding and the head, cut by rows of the vocabulary."""
 
+from trainer.layout.chunks import chunk_counts, shared_out
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split
 from trainer.plan import BlockOptions
-
-GATHER_AND_SCATTER: tuple[Op, Op] = "all_gather", "reduce_scatter"
 
 
 class VocabularyParallel(Split):
@@ -13,14 +12,30 @@ class VocabularyParallel(Split):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        tokens = range(sum(counts))
-        gather, scatter = (Exchange(op, len(tokens) * shape.hidden) for op in GATHER_AND_SCATTER)
         if block.kind == "embed":  # Every rank has the token ids, and they have no gradient.
-            one, widths = scatter if phase == "forward" else gather, filter(None, (shape.hidden, block.more_out))
-            return [one._replace(elements=len(tokens) * width) for width in widths]
-        # The loss makes its gradients as it goes, and shares a normaliser for each chunk.
-        sizes = (len(counts) * len(tokens[chunk]) for chunk in loss_chunks(len(tokens), shape.hidden))
-        return [gather, *(Exchange("all_gather", size) for size in sizes), scatter] if phase == "forward" else []
+            op: Op = "reduce_scatter" if phase == "forward" else "all_gather"
+            return [Exchange(op, sum(counts) * width) for width in (shape.hidden, block.more_out) if width]
+        if phase == "backward":  # The loss makes its gradients as it goes.
+            return []
+        by_chunk = self._loss_sizes(shape, options, counts)
+        # A normaliser is shared after each product of the logits, and waits for all that was launched before it.
+        logits, chunks = 1 / 3 / sum(map(len, by_chunk)), len(by_chunk)
+        besides = zip(by_chunk, shared_out(0, logits, chunks), strict=True)
+        found = [Exchange("all_gather", sum(sizes) * shape.hidden, beside) for sizes, beside in besides]
+        for number, sizes in enumerate(by_chunk, 1):
+            found += [Exchange("all_gather", len(counts) * size) for size in sizes]
+            found.append(Exchange("reduce_scatter", sum(sizes) * shape.hidden, logits if number < chunks else 0))
+        return found
+
+    def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        whole = len(loss_chunks(sum(counts), shape.hidden))
+        return sum(map(len, self._loss_sizes(shape, options, counts))) - whole if options.chunks > 1 else 0
+
+    @staticmethod
+    def _loss_sizes(shape: ModelShape, options: BlockOptions, counts: list[int]) -> list[list[int]]:
+        """For each chunk of the exchange, the tokens of each product of the logits."""
+        spans = (range(sum(cut)) for cut in chunk_counts(counts, options.chunks))
+        return [[len(span[rows]) for rows in loss_chunks(len(span), shape.hidden)] for span in spans]
 
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int

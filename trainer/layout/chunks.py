@@ -1,0 +1,31 @@
+"""How a group's exchange is cut into chunks, so that one travels while another is computed."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from trainer.layout.ranges import partition
+
+
+@lru_cache(maxsize=4096)
+def chunk_sizes(tokens: int, chunks: int) -> tuple[int, ...]:
+    return tuple(map(len, partition(range(tokens), chunks)))
+
+
+def chunk_counts(counts: Sequence[int], chunks: int) -> list[list[int]]:
+    """For each chunk, the tokens that each member has in it. None is empty, so there may be fewer than `chunks`.
+
+    Every member has a part of every chunk, so a chunk loads all links as evenly as the whole exchange does.
+    """
+    chunks = max(min(chunks, max(counts)), 1)
+    return list(map(list, zip(*(chunk_sizes(count, chunks) for count in counts), strict=True)))
+
+
+def shared_out(first: float, later: float, chunks: int) -> list[float]:
+    """The work beside each chunk's gather: `first` can begin at once, and `later` needs a chunk to have arrived.
+
+    A scatter is the same, backwards.
+    """
+    if chunks == 1:
+        return [first]
+    early = min(first, (first + later) / chunks)
+    return [early, *[(first + later - early) / (chunks - 1)] * (chunks - 1)]
