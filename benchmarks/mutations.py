@@ -66,8 +66,8 @@ MUTATIONS = {
         Mutation(
             "an all-to-all sends a token to a rank once for each of its experts there",
             "trainer/parallel/dispatch.py",
-            "holders_NK.masked_fill(repeated_NK, size)",
-            "holders_NK",
+            "places_NK.masked_fill(repeated_NK, nowhere)",
+            "places_NK",
             "trainer/test_splits.py",
             "no_token_for",
         ),
