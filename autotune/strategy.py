@@ -77,6 +77,13 @@ class Strategy:
     def with_step(self, **changes: Any) -> "Strategy":
         return replace(self, step=self.step._replace(**changes))
 
+    def with_chunks(self, counts: Mapping[str, int]) -> "Strategy":
+        """`counts` has every block's."""
+        blocks = {
+            name: own._replace(options=own.options._replace(chunks=counts[name])) for name, own in self.blocks.items()
+        }
+        return replace(self, blocks=blocks)
+
     @property
     def tp(self) -> dict[str, int]:
         return {name: block.tp for name, block in self.blocks.items()}

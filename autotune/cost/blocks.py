@@ -91,21 +91,23 @@ class BlockCosts:
     def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, options, passes)
 
-    def fastest_chunks(self, block: str, groups: Groups, split: SplitName, passes: Passes) -> int:
-        """They change no other block's cost and no memory, so each block's can be chosen alone."""
-        return self._chunks(self._class[block], groups, split, passes)
+    def with_fastest_chunks(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockOptions:
+        """By the block's own passes, so that each block's can be chosen alone."""
+        return options._replace(
+            chunks=self._chunks(self._class[block], groups, options._replace(zero=0, chunks=1), passes)
+        )
 
-    def _fastest_chunks(self, name: str, groups: Groups, split: SplitName, passes: Passes) -> int:
+    def _fastest_chunks(self, name: str, groups: Groups, whole: BlockOptions, passes: Passes) -> int:
         def times_s(chunks: int) -> tuple[float, float]:
             """All of it, and the waits."""
-            options = BlockOptions(split=split, chunks=chunks)
+            options = whole._replace(chunks=chunks)
             found_s = np.dot(
                 [n for _, n in passes], [self._passes_s(name, groups, options, cut)[:-1] for cut, _ in passes]
             )
             return found_s.sum(), found_s[-2:].sum()
 
         block, chunks = self._block(name), 1
-        if len(groups) == groups[-1].stop or not split_of(block, split).takes_chunks(block):
+        if len(groups) == groups[-1].stop or not split_of(block, whole.split).takes_chunks(block):
             return chunks
         owned = max(len(span) for cut, _ in passes for span in cut.owned)
         best_s, waits_s = times_s(chunks)
@@ -174,6 +176,10 @@ class BlockCosts:
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
         activations = np.max([self._saved(name, groups, running._replace(chunks=1), cut) for cut, _ in passes], 0)
+        if options.chunks > 1 and layer and not block.projected and options.split != "ep_all_to_all":
+            # Autograd holds the gradients of a stock module's matrices from its last chunk's backward to its first's.
+            stock = (p for p in block.matrices if p.trainable and not (block.experts and block.is_routed(p)))
+            activations[1] += lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
         tied = None if used is own else used.elements
         memory = footprint(block.kind, zero, elements, tied, activations, micro_batches > 1, lookup.token_bytes)
         return BlockCost(
@@ -232,7 +238,9 @@ class BlockCosts:
         It is two calls of one sequence, less one call of two. At least, a call reads the weights in each phase, and
         reads and writes their fp32 gradient.
         """
-        lookup, weights = self._lookup, sum(param.elements(param.whole) for param in self._block(name).matrices) / size
+        lookup, block = self._lookup, self._block(name)
+        matrices = (self._block("embed") if block.kind == "head" and self._shape.tied else block).matrices
+        weights = sum(param.elements(param.whole) for param in matrices) / size
         one_s, two_s = (lookup.shard_s(name, size, width, rows * self._seq_len, split) for rows in (1, 2))
         return np.maximum(
             2 * one_s - two_s, weights * lookup.copied_byte_s / 2 * (lookup.token_bytes + np.array([0, 8]))

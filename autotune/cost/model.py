@@ -81,7 +81,8 @@ class CostModel:
         for ranks in layout.stages:
             model, (own, passes) = self.of_stage(ranks), self._stage_groups(layout, ranks)
             found |= {
-                n: model.fastest_chunks(n, groups, layout.options_of(n).split, passes) for n, groups in own.items()
+                n: model.with_fastest_chunks(n, groups, layout.options_of(n), passes).chunks
+                for n, groups in own.items()
             }
         return found
 

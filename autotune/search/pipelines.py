@@ -13,12 +13,12 @@ import numpy as np
 from autotune.cost.blocks import ONCE
 from autotune.cost.footprint import LOSS
 from autotune.cost.model import CostModel, Prediction
-from autotune.search.chunks import chunked, chunked_cost
+from autotune.search.chunks import chunked_options
 from autotune.search.space import BlockClass, Space
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups, hosts_of, world_degrees
 from trainer.layout.schedule import in_flight
-from trainer.plan import Recompute
+from trainer.plan import BlockOptions, Recompute
 
 MOST_STAGES = 16
 WORTH_MIXING = 0.99  # Blocks of one class recompute in different ways only for so much less time.
@@ -100,12 +100,15 @@ class PipelineSet:
         self._costs, self._hosts = model.of_stage(ranks), hosts_of(space.hosts, ranks)
         self._passes = self._costs.passes([degree_groups(self._hosts, degree)], micro_batches)
 
+    def _options(self, block: str, choice: BlockStrategy) -> BlockOptions:
+        """With the chunks that suit the largest stage."""
+        groups = degree_groups(self._hosts, choice.tp)
+        return chunked_options(self.space, self._costs, block, groups, choice.options, self._passes)
+
     def _column(self, cls: BlockClass, choice: BlockStrategy) -> "_Column":
         """What a class adds to the mean stage, if the layers could be cut at will."""
         groups, stages, parts = degree_groups(self._hosts, choice.tp), self._stages, self._micro_batches
-        costs = [
-            chunked_cost(self.space, self._costs, name, groups, choice.options, self._passes) for name in cls.members[0]
-        ]
+        costs = [self._costs.of(name, groups, self._options(name, choice), self._passes) for name in cls.members[0]]
         waiting = fmean(in_flight(stage, stages, parts) - 1 for stage in range(stages))
         passes_s = sum(s for cost in costs for part, s in cost.parts_s.items() if part not in ONCE)
         once_s = sum(cost.backlog_s.max() + sum(cost.parts_s[part] for part in ONCE) for cost in costs)
@@ -148,8 +151,9 @@ class PipelineSet:
 
     def fitted(self, way: Strategy, limit_bytes: float) -> Strategy | None:
         """With its layers cut, and no more recomputation in each stage than its memory needs."""
+        way = way.with_chunks({name: self._options(name, own).chunks for name, own in way.blocks.items()})
         cut = with_cut(self.space, self.model, way, self._stages, limit_bytes)
-        return cut and relaxed(self.space, self.model, chunked(self.space, self.model, cut), limit_bytes)
+        return cut and relaxed(self.space, self.model, cut, limit_bytes)
 
 
 class _Column(NamedTuple):

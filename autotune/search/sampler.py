@@ -127,8 +127,8 @@ class Sampler:
 
     def _first_way(self, degrees: Strategy) -> Strategy:
         """Degrees that fit with no help are tried that way first, so that a wrong prediction cannot handicap them."""
-        if self._fits(degrees):
-            return self._plain(degrees)
+        if self._fits(plain := self._plain(degrees)):
+            return plain
         return self._settled(self._correction.factors, degrees) or self._solver.smallest(degrees)
 
     def _settled(self, factors: Factors, degrees: Strategy | None = None) -> Strategy | None:

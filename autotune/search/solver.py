@@ -13,11 +13,11 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from autotune.cost.blocks import GRADIENT, Part, Passes
+from autotune.cost.blocks import GRADIENT, BlockCost, Part, Passes
 from autotune.cost.model import CostModel
-from autotune.search.chunks import chunked, chunked_cost
+from autotune.search.chunks import chunked, chunked_options
 from autotune.search.space import Space
-from autotune.strategy import Strategy
+from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups
 
 Factors = Mapping[Part, float]  # On the parts of the predicted time. One that is absent is 1.
@@ -94,11 +94,13 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
         self._ways = [choice.way for _, choice in self._columns]
-        cost = partial(chunked_cost, space, model.blocks)
-        self._costs = [
-            [cost(name, degree_groups(space.hosts, c.tp), c.options, passes) for name in cls.members[0]]
-            for cls, c in self._columns
-        ]
+
+        def cost(name: str, choice: BlockStrategy) -> BlockCost:
+            groups = degree_groups(space.hosts, choice.tp)
+            options = chunked_options(space, model.blocks, name, groups, choice.options, passes)
+            return model.blocks.of(name, groups, options, passes)
+
+        self._costs = [[cost(name, choice) for name in cls.members[0]] for cls, choice in self._columns]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
         self._backlog_s = np.transpose([sum(cost.backlog_s for cost in costs) for costs in self._costs])
 

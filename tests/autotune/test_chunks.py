@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from autotune.commands.export.command import render
 from autotune.cost.model import CostModel
 from autotune.search.chunks import chunked
 from autotune.search.pipelines import pipelines
@@ -12,11 +13,15 @@ from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
 from autotune.search.space import Space
 from autotune.strategy import BlockStrategy
-from profiles.format import CollectiveSample
+from profiles.format import CollectiveSample, OptimizerSample
 from tests.autotune.ideal import ideal_profile
-from tests.tiny import make_model
+from tests.tiny import make_model, write_config
+from tests.todays import make_todays
+from trainer import Plan
 from trainer.layout.order import step_order
 from trainer.models.describe import describe
+from trainer.models.source import find_model
+from trainer.plan import BlockOptions
 
 ROWS, SEQ_LEN = 8, 256
 SHAPE = describe(make_model("qwen3_moe", vocab_size=2000))  # One layer has an MLP, and the other experts.
@@ -93,3 +98,26 @@ def test_every_proposal_has_its_fastest_chunks():
     assert all(chunked(space, model, each) == each for each in proposed)
     assert any(each.stages and each.having("chunks") for each in proposed)
     assert not chunked(space, model, space.by_class([BlockStrategy()] * len(space.classes))).having("chunks")
+
+
+def test_a_tied_heads_extra_calls_are_not_free():
+    shape = describe(make_model(vocab_size=2000, tie_word_embeddings=True))
+    model = CostModel(ideal_profile(shape, 2, optimizer=[OptimizerSample(elements=1, time_s=1e-8)]), shape, 2, 32)
+    layout = (space := Space(shape, 2, 2)).layout(space.uniform()[-1])
+    one, eight = (model.predict(layout.with_option("chunks", {"head": chunks})) for chunks in (1, 8))
+    assert eight.parts_s["compute", "head", "2"] > 1.1 * one.parts_s["compute", "head", "2"]
+
+
+def test_the_gradients_that_autograd_holds_across_chunks_are_counted():
+    shape, groups = describe(make_todays("qwen3.5-moe")), (range(2),)
+    costs = CostModel(ideal_profile(shape, 2), shape, 2, 32).blocks
+    one, two = (costs.of("layers.0.mlp", groups, BlockOptions(chunks=n), costs.passes([groups], 1)) for n in (1, 2))
+    shared = sum(p.elements(p.whole) for p in shape.classes["layers.0.mlp"][0].matrices if "shared" in p.name)
+    assert (two.passing_bytes - one.passing_bytes).max() == 4 * shared / 2 > 0
+
+
+def test_an_export_says_that_it_leaves_chunks_out(tmp_path):
+    source = find_model(write_config(tmp_path / "tiny.json"))
+    plans = (Plan(world_size=2, seq_len=8, global_batch=2, default={"tp": 2, "chunks": n}) for n in (1, 4))
+    whole, in_chunks = (" ".join(render(plan, "megatron", source)[0]) for plan in plans)
+    assert "chunks" not in whole and "in chunks, which are not exported" in in_chunks

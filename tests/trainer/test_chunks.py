@@ -19,7 +19,6 @@ from trainer.layout.chunks import chunk_counts, shared_out
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.splits import base
 from trainer.models.describe import describe
-from trainer.parallel import block
 from trainer.plan import MAX_CHUNKS, RECOMPUTATIONS
 
 WAYS = [
@@ -104,22 +103,23 @@ def test_chunks_change_no_dropout_mask(on_ranks):
     on_ranks(2, with_dropout)
 
 
-def adapter_masks(worker):
-    """The hook makes the module run whole."""
-    model = make_model(num_hidden_layers=1)
-    model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda *_: None)
-    config = LoraConfig(r=2, target_modules=["up_proj"], lora_dropout=0.5)
-    masks, draw = [], block.draw_kept
-    block.draw_kept = lambda *args: (masks.append(kept := draw(*args)), kept)[1]
-    plan = Plan(world_size=2, blocks={"*.mlp": {"tp": 2, "chunks": 3, "recompute": True}})
-    with Trainer(get_peft_model(model, config), plan, precision="fp32") as trainer:
-        trainer.step(random_batch(random.Random(0), 2, 9))
-    return [tuple(mask.flatten().tolist()) for mask in masks]
+def with_adapter_dropout(worker):
+    """A hook makes a module run whole, a chunk at a time."""
+    base.OVERLAP_ROWS, batch, found = 4, random_batch(random.Random(0), 3, 9), []
+    for chunks, hooked, recompute in [(1, (), False), (3, (), "light"), (3, (0, 1), True), (4, (1,), False)]:
+        model = make_model(num_hidden_layers=1)
+        if worker.rank in hooked:
+            model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda *_: None)
+        config = LoraConfig(r=2, target_modules=["up_proj", "down_proj"], lora_dropout=0.5, init_lora_weights=False)
+        plan = Plan(world_size=2, blocks={"*.mlp": {"tp": 2, "chunks": chunks, "recompute": recompute}})
+        with Trainer(get_peft_model(model, config), plan, sgd, precision="fp32") as trainer:
+            result = trainer.step(batch)
+            found.append((result.loss, result.grad_norm))
+    assert found == [pytest.approx(found[0], rel=1e-5)] * 4
 
 
-def test_each_chunk_has_its_own_adapter_mask_on_every_rank_and_in_a_recomputation(on_ranks):
-    ours, theirs = on_ranks(2, adapter_masks)
-    assert ours == theirs and ours[:3] == ours[3:] and len(set(ours)) == 3
+def test_nor_an_adapters(on_ranks):
+    on_ranks(2, with_adapter_dropout)
 
 
 def overlaps(worker):
@@ -128,7 +128,7 @@ def overlaps(worker):
 
     mlp, head = ({name: {"tp": 2, "chunks": 3}} for name in ("layers.0.mlp", "head"))
     assert beside("mistral", mlp, "start_gather") == [2, 4, 6, 2, 4, 6]
-    assert beside("mistral", mlp, "start_scatter") == [3, 2, 1, 8, 6, 4]
+    assert beside("mistral", mlp, "start_scatter") == [3, 2, 1, 18, 16, 14]  # 12 are the weights' gradients.
     for family, blocks, phases in (("mixtral", mlp, 2), ("mistral", head, 1)):
         gathers, scatters = (beside(family, blocks, method) for method in ("start_gather", "start_scatter"))
         # Only the first chunk's gather and the last one's scatter have nothing beside them.

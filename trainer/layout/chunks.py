@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from trainer.layout.ranges import partition
+
+T = TypeVar("T")
 
 
 @lru_cache(maxsize=4096)
@@ -18,6 +21,11 @@ def chunk_counts(counts: Sequence[int], chunks: int) -> list[list[int]]:
     """
     chunks = max(min(chunks, max(counts)), 1)
     return list(map(list, zip(*(chunk_sizes(count, chunks) for count in counts), strict=True)))
+
+
+def ordered(by_chunk: Sequence[T], backward: bool) -> Sequence[T]:
+    """A backward takes the chunks from the last to the first, as autograd does."""
+    return by_chunk[::-1] if backward else by_chunk
 
 
 def shared_out(first: float, later: float, chunks: int) -> list[float]:

@@ -149,7 +149,7 @@ class ShardedBlock:
         block, module, table, units = self._block, self._module, self._table, self.widths
         for path, adapted in module.named_modules():
             if isinstance(adapted, Adapted):
-                adapted.draw_kept = partial(draw_kept, adapted, partial(self._dropout_seed, path))
+                adapted.draw_kept = partial(self._draw_kept, adapted, path)
         if isinstance(table, Uncut):
             return
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
@@ -214,13 +214,20 @@ class ShardedBlock:
         visit.dispatch = visit.dispatch or Dispatch(visit.route, self._holder_E, chosen)
         return visit.dispatch.run(self._experts, tokens, weights, visit.light)
 
+    @torch.compiler.disable
+    def _draw_kept(self, adapted: Adapted, path: str, tokens: int) -> Tensor:
+        """A module that runs on one chunk gets that chunk's part of the group's mask."""
+        draw, visit = partial(draw_kept, adapted, partial(self._dropout_seed, path)), self._visit
+        if not visit or self._split.local or tokens == len(visit.route.span):
+            return draw(tokens)
+        return Chunks(visit.route).dealt(draw(len(visit.route.span)))[visit.chunk]
+
     def _dropout_seed(self, path: str) -> int:
         """The input projections of a group all read the same tokens. Each output projection has inputs of its own."""
         route = (now := self._current()).routes[self._block.name]
         own = self._split.local or path == getattr(self._table, "output", None)
         drawer = route.comm.rank if own else route.group.start
-        later = [self._visit.chunk] if self._visit and self._visit.chunk else []
-        return derive_seed(now.seed, self._block.name, path, drawer, *later)
+        return derive_seed(now.seed, self._block.name, path, drawer)
 
     def take_projections(self, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""

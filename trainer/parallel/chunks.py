@@ -1,19 +1,18 @@
 """Runs a block's work beside its exchanges, a chunk of the group's tokens at a time.
 
-Every gather is launched at once, and each chunk's scatter as soon as its rows are made. A backward takes the chunks
-from the last to the first, as autograd does. So a block launches its chunks in one order whether or not it runs its
-projections itself, and ranks may differ in that.
+Every gather is launched at once, and each chunk's scatter as soon as its rows are made. A block launches its chunks
+in one order whether or not it runs its projections itself, since ranks may differ in that.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
-from trainer.layout.chunks import chunk_counts
+from trainer.layout.chunks import chunk_counts, ordered
 from trainer.layout.splits.base import own_rows_first
 from trainer.parallel.groups import Pending
 from trainer.parallel.route import Route
@@ -92,43 +91,42 @@ class Chunks:
         leaving = [chunk.route.launch_scatter(partial.to(route.dtype)) for chunk, partial in sums if not again]
         return own_NH.new_empty(0) if again else route.padded(concatenated([finish() for finish in leaving]))
 
-    def _launched(self, own_NH: Tensor, order: int) -> Iterator[tuple[Chunk, Tensor]]:
-        """Launches every gather, outside autograd. Each step of the result waits for one."""
+    def start_gather(self, own_NH: Tensor, backward: bool = False) -> Iterator[Tensor]:
+        """Launches every chunk's gather, outside autograd. Each step of the result waits for one."""
         parts = list(zip(self._all, parts_of(own_NH, self._owned), strict=True))
-        pending = deque((chunk, chunk.route.start_gather(part)) for chunk, part in parts[::order])
-        return ((chunk, finish()) for chunk, finish in (pending.popleft() for _ in parts))
+        pending = deque(chunk.route.start_gather(part) for chunk, part in ordered(parts, backward))
+        return (pending.popleft()() for _ in parts)
 
-    def start_gather(self, own_NH: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The group's rows in runs, as they arrive. To join them would take twice their memory."""
-        arriving = self._launched(own_NH, 1)
-        return ((there, tokens[here]) for chunk, tokens in arriving for there, here in chunk.runs(own=True))
+    def runs(self, gathered: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """The group's rows, from each chunk's tokens. To join those would take a copy of them all."""
+        for chunk, tokens in zip(self._all, gathered, strict=True):
+            yield from ((there, tokens[here]) for there, here in chunk.runs(own=True))
 
-    def gather_into(self, use: RowWork, own_NH: Tensor, backward: bool = False, keep: bool = False) -> Tensor | None:
-        """Gives each of the group's rows to `use` once, and this rank's own first. With `keep`, it returns them all."""
-        order, kept = -1 if backward else 1, []
-        arriving = self._launched(own_NH, order)
+    def gather_into(self, use: RowWork, own_NH: Tensor, backward: bool = False, keep: bool = False) -> list[Tensor]:
+        """Gives each of the group's rows to `use` once, this rank's own first. With `keep`, it returns the chunks."""
+        arriving, kept = self.start_gather(own_NH, backward), []
         if self._own_apart:
             use(self._route.own, own_NH)
-        for chunk, tokens in arriving:
+        for chunk, tokens in zip(ordered(self._all, backward), arriving, strict=True):
             for there, here in chunk.runs(not self._own_apart):
                 use(there, tokens[here])
             kept += [tokens] if keep else []
-        return self.joined(kept[::order]) if keep else None
+        return kept
 
     def scatter_from(self, fill: RowWork, hidden: int, device: torch.device, backward: bool = False) -> Pending:
         """Scatters the rows that `fill` writes. It writes this rank's own last."""
-        route, order, pending = self._route, -1 if backward else 1, []
-        for chunk in self._all[::order]:
+        route, pending = self._route, []
+        for chunk in ordered(self._all, backward):
             partial = torch.empty(len(chunk.route.span), hidden, dtype=route.dtype, device=device)
             for there, here in chunk.runs(not self._own_apart):
                 fill(there, partial[here])
             pending.append(chunk.route.start_scatter(partial, own=not self._own_apart))
         if not self._own_apart:
-            return lambda: concatenated([finish() for finish in pending][::order])
+            return lambda: concatenated(ordered([finish() for finish in pending], backward))
         fill(route.own, own_NH := partial.new_empty(route.owned, hidden))
 
         def add_others() -> Tensor:
-            for place, finish in zip(own_NH.split(self._owned)[::order], pending, strict=True):
+            for place, finish in zip(ordered(own_NH.split(self._owned), backward), pending, strict=True):
                 place.add_(finish())
             return own_NH
 

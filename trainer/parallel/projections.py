@@ -98,15 +98,14 @@ class GatherAndProject(torch.autograd.Function):
                 if adapter:
                     adapter.forward(rows, tokens, output[rows])
 
-        tokens_TH = Chunks(route).gather_into(project, own_NH, keep=not regather)
-        ctx.save_for_backward(own_NH if regather else tokens_TH)
+        gathered = Chunks(route).gather_into(project, own_NH, keep=not regather)
+        ctx.save_for_backward(*([own_NH] if regather else gathered))
         return tuple(outputs_TW)
 
     @staticmethod
     def backward(ctx: Any, *grads_TW: Tensor) -> tuple[Tensor, None, None, None, None]:
-        (kept,) = ctx.saved_tensors
-        chunks = Chunks(ctx.route)
-        arriving = chunks.start_gather(kept) if ctx.regather else [(slice(None), kept)]  # Beside the input's gradient.
+        kept, chunks = ctx.saved_tensors, Chunks(ctx.route)
+        gathered = chunks.start_gather(kept[0]) if ctx.regather else kept  # Beside the input's gradient.
         matrices_HW = [projection.matrix for projection in ctx.projections]
         adapters = [projection.low_rank(ctx.route) for projection in ctx.projections]
 
@@ -116,8 +115,8 @@ class GatherAndProject(torch.autograd.Function):
                 if adapter:
                     adapter.backward(rows, grad[rows], out)
 
-        finish = chunks.scatter_from(project_back, kept.shape[1], kept.device, backward=True)
-        for rows, tokens in arriving:
+        finish = chunks.scatter_from(project_back, kept[0].shape[1], kept[0].device, backward=True)
+        for rows, tokens in chunks.runs(gathered):
             for projection, adapter, grad in zip(ctx.projections, adapters, grads_TW, strict=True):
                 projection.accumulate(tokens, grad[rows])
                 if adapter:

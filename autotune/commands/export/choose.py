@@ -24,10 +24,15 @@ from trainer.units import format_bytes, format_seconds
 
 Chosen = tuple[Mesh, list[str]]  # With what is known of its time.
 UNTIMED = "Neither measured nor predicted"
+UNCHUNKED = "The plan hides some of its traffic in chunks, which are not exported. Its time counts on them."
 
 
 def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = None) -> Chosen:
-    own = outline(plan, job)
+    mesh, lines = _choose(plan, own := outline(plan, job), job, target, storage)
+    return mesh, [*lines, UNCHUNKED] if own.chunked else lines
+
+
+def _choose(plan: Plan, own: Outline, job: ExportJob, target: Target, storage: str | None) -> Chosen:
     same = own.as_mesh()
     fault = same and target.why_not(same)
     study, profile = _beside(plan, storage)

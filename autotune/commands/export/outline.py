@@ -11,7 +11,7 @@ from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
 from trainer.plan import Plan, Stage, chosen_options
 
-# An export says that it gives up any other. Chunks change when tokens travel, and nothing that a rank holds.
+# An export says that it gives up any other. Chunks are no part of a layout, and get a line of their own.
 KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split", "chunks"
 
 
@@ -24,7 +24,7 @@ class Outline:
         # Light recomputation counts as full, since only that is sure to need no more memory.
         self.recomputed = frozenset(layout.having("recompute"))
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
-        self.stages = layout.stage_layers
+        self.stages, self.chunked = layout.stage_layers, bool(layout.having("chunks"))
         self.even = len(set(sizes)) == 1
         size = dict(zip(layout.stages, sizes, strict=True))
         degrees = {n: set(map(len, g)) for n, g in layout.groups.items()}

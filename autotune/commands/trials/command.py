@@ -18,6 +18,12 @@ energy_per_token_j throttled light""".split()  # noqa: SIM905
 LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
+def _by_block(frame: pd.DataFrame, option: str) -> pd.DataFrame:
+    """Takes an option out of the frame, as a column for each block that has it in any trial."""
+    values, default = frame.pop(option).map(lambda own: own or {}).tolist(), BlockOptions._field_defaults[option]
+    return pd.DataFrame(values).add_prefix(f"{option}.").fillna(default).astype(type(default))
+
+
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     study = Study(folder, given=Database(storage) if storage else None)
     trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
@@ -29,14 +35,11 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         return frame.to_json(orient="records", indent=2, double_precision=15)
     if form == "csv":
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
-        for name in ("zero", "chunks"):
-            by_block = pd.DataFrame(frame.pop(name).map(lambda own: own or {}).tolist()).add_prefix(f"{name}.")
-            degrees = degrees.join(by_block.fillna(BlockOptions._field_defaults[name]).astype(int))
+        zero, splits, chunks = (_by_block(frame, option) for option in ("zero", "split", "chunks"))
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
-        splits = pd.DataFrame(frame.pop("split").map(lambda own: own or {}).tolist()).add_prefix("split.").fillna("tp")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
-        return frame.assign(**lists).join([degrees, laps, splits]).to_csv(index=False).rstrip("\n")
+        return frame.assign(**lists).join([degrees, zero, laps, splits, chunks]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(

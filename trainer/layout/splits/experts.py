@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainer.layout.chunks import chunk_counts, shared_out
+from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape, Param, Segment
 from trainer.layout.splits.base import Exchange, Phase, ShardSize, cut_width, own_rows_first, recomputation
 from trainer.layout.splits.tensor import TensorParallel
@@ -57,20 +57,27 @@ class ExpertAllToAll(ExpertParallel):
         own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
         # Of the rest of the work, half runs beside the later chunks' way there, and half beside the earlier ones' back.
         shares = list(zip(shared_out(own, 0, len(cuts)), shared_out(0, (1 - own) / 2, len(cuts)), strict=True))
+        used = [
+            (block.is_routed(param), param.elements(param.whole) * block.share_used(param)) for param in block.matrices
+        ]
+        routed = sum(n for is_routed, n in used if is_routed) / sum(
+            n for _, n in used
+        )  # A shared expert hides nothing.
 
-        def listed(there: bool, order: int, work: int) -> list[Exchange]:
-            found = []
-            for count, (apart, both) in zip(rows[::order], shares[:: order if there else -order], strict=True):
-                inputs, output = (both + apart, both) if there else (both, both + apart)
+        def listed(*, at_input: bool, backward: bool) -> list[Exchange]:
+            """Those at the experts' input, which carry the routing too, or at their output."""
+            found, work = [], routed * (2 if backward and block.params[0].trainable else 1)
+            arriving = at_input != backward
+            for count, (apart, both) in zip(ordered(rows, backward), shares if arriving else shares[::-1], strict=True):
+                inputs, output = (both + apart, both) if at_input else (both, both + apart)
                 found.append(Exchange("all_to_all", count * block.expert_width, work * inputs, work * output))
-                found += [Exchange("all_to_all", count * 2 * block.top_k)] if there else []
+                found += [Exchange("all_to_all", count * 2 * block.top_k)] if at_input else []
             return found
 
-        forward = [*listed(True, 1, 1), *listed(False, 1, 1)]
+        forward = [*listed(at_input=True, backward=False), *listed(at_input=False, backward=False)]
         if phase == "forward":
             return [Exchange("all_gather", 2 * len(cuts) * size * size, read=True), *forward]
-        work = 2 if block.params[0].trainable else 1
-        backward = [*listed(False, -1, work), *listed(True, -1, work)]
+        backward = [*listed(at_input=False, backward=True), *listed(at_input=True, backward=True)]
         return [*forward, *backward] if recomputation(block, options) is True else backward
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from trainer.layout.chunks import chunk_counts, shared_out
+from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split, own_rows_first, recomputation
 from trainer.plan import BlockOptions
@@ -43,21 +43,23 @@ class TensorParallel(Split):
         # A gather runs beside the matmuls that read it, and a scatter beside those that make it. A module that runs
         # whole has half of its work for each.
         later = (1 - own) * (1 - 1 / chunks) if projected else 0.5
-        inputs, output = (1.0, 1 - projected), (1 - projected, 1.0)
         entering, leaving = (shape.hidden + more for more in (block.more_in, block.more_out))
 
-        def listed(op: Op, width: int, order: int, beside: tuple[float, float], shares: list[float]) -> list[Exchange]:
-            pairs = zip(sizes[::order], shares[:: 1 if op == "all_gather" else -1], strict=True)
-            return [Exchange(op, size * width, share * beside[0], share * beside[1]) for size, share in pairs]
+        def listed(op: Op, shares: list[float], *, at_input: bool, backward: bool) -> list[Exchange]:
+            """Those at the block's input, or at its output."""
+            width, inputs, output = (entering, 1, 1 - projected) if at_input else (leaving, 1 - projected, 1)
+            pairs = zip(ordered(sizes, backward), shares if op == "all_gather" else shares[::-1], strict=True)
+            return [Exchange(op, size * width, share * inputs, share * output) for size, share in pairs]
 
-        gathers = partial(listed, "all_gather", entering, 1, inputs)
+        gathers = partial(listed, "all_gather", at_input=True, backward=False)
         norms = [Exchange("all_gather", len(counts) * tokens)] * block.spanning_norms
         if phase == "forward":
             shares = shared_out(own, later, chunks)
-            return [*gathers(shares), *norms, *listed("reduce_scatter", leaving, 1, output, shares)]
+            return [*gathers(shares), *norms, *listed("reduce_scatter", shares, at_input=False, backward=False)]
         work = 2 if block.params[0].trainable else 1  # The weights' gradients fill the waits too.
-        first = listed("all_gather", leaving, -1, output, shared_out(work * own, work * later, chunks))
-        scatters, own_work = partial(listed, "reduce_scatter", entering, -1, inputs), own + (work - 1) * projected
+        first = listed("all_gather", shared_out(work * own, work * later, chunks), at_input=False, backward=True)
+        scatters = partial(listed, "reduce_scatter", at_input=True, backward=True)
+        own_work = own + (work - 1) * projected
         if options.recompute == "light" and projected:  # Only the input projections' weight gradients need the tokens.
             return [*first, *norms, *gathers([(1 - own) / chunks] * chunks), *scatters(shared_out(own_work, 0, chunks))]
         last = scatters(shared_out(own_work, later if projected else work * later, chunks))
