@@ -20,7 +20,6 @@ from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place, profile_job
 from autotune.report.display import Display
-from autotune.search.chunks import chunked
 from autotune.search.pipelines import pipelines
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
@@ -78,8 +77,7 @@ def random_split(space: Space, model: CostModel, rng: random.Random, staged: boo
 
 def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[tuple[float, ...]]:
     """For plans that a search did not try: predicted, corrected and measured time, predicted and measured peak, and
-    whether it is a pipeline. With `splits`, the model has experts, and every third plan is one. About half have the
-    chunks that a search would give them."""
+    whether it is a pipeline. With `splits`, the model has experts, and every third plan is one."""
     os.environ.update(CACHING if splits else {})
     rows, seq_len = (4, 128) if splits else (4, 64)
     path = _variant(out, MODELS / "small-moe.json", num_experts=32, num_experts_per_tok=4) if splits else SMALL_LLAMA
@@ -93,8 +91,6 @@ def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[
         while len(found) < PLANS:
             staged = splits and len(found) % 3 == 2
             candidate = random_split(space, model, rng, staged) if splits else random_candidate(space, rng)
-            if rng.random() < 0.5:
-                candidate = chunked(space, model, candidate)
             if candidate not in seen:
                 seen.add(candidate)
                 guess = sampler.predict(candidate)

@@ -18,20 +18,21 @@ from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
 from trainer.layout.splits import split_of
-from trainer.layout.splits.base import Exchange, Phase, own_rows_first, recomputation
+from trainer.layout.splits.base import Exchange, Phase, recomputation
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
+PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
 LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
 KERNELS = {"attn": 40, "mlp": 30, "experts": 130}  # About so many are launched in a block's forward and backward,
 EXCHANGE_KERNELS = 6  # and for each of its collectives.
-MOST_CHUNKS = 16
+MOST_CHUNKS, LEAST_CHUNK = 16, 256  # Chunks with fewer of a rank's tokens were measured to gain nothing.
 WORTH_CHUNKS = 0.01  # Twice the chunks must save this share of a block's time.
 
 
@@ -111,7 +112,7 @@ class BlockCosts:
             return chunks
         owned = max(len(span) for cut, _ in passes for span in cut.owned)
         best_s, waits_s = times_s(chunks)
-        while chunks < MOST_CHUNKS and own_rows_first(owned // (2 * chunks)) and waits_s > WORTH_CHUNKS * best_s:
+        while chunks < MOST_CHUNKS and owned >= 2 * chunks * LEAST_CHUNK and waits_s > WORTH_CHUNKS * best_s:
             more_s, waits_s = times_s(2 * chunks)
             if more_s > (1 - WORTH_CHUNKS) * best_s:
                 break
@@ -155,12 +156,13 @@ class BlockCosts:
             before_s, after_s = self._neighbours(name, cut)
             if zero == 3:
                 gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
-                parts_s["zero",] += count * forwards * (lookup.exposed_s(gather_s, before_s) + copy_s)
+                parts_s["zero",] += count * forwards * lookup.exposed_s(gather_s, before_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
-                parts_s["zero",] += count * copy_s * [layer, scatters].count(True)
+                parts_s[PACKING] += count * copy_s * (forwards + [layer, scatters].count(True))
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
-            parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s) + 3 * copy_s
+            parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s)
+            parts_s[PACKING] += 3 * copy_s
         elements = own.elements
         parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()

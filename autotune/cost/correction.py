@@ -14,19 +14,27 @@ from autotune.cost.model import Prediction
 
 # Standard deviations, relative.
 SHARED_ERROR = 0.3
-ERRORS = {"compute": 0.08, "recompute": 0.3, "tp": 0.4, "gradient": 0.4, "zero": 0.6, "optimizer": 0.25}
-ERRORS |= {"bubble": 0.25, "edges": 0.4}
+ERRORS = {"compute": 0.08, "recompute": 0.3, "tp": 0.4, "gradient": 0.15, "zero": 0.15, "optimizer": 0.25}
+ERRORS |= {"packing": 0.6, "bubble": 0.25, "edges": 0.4}
+# Gradient sums and ZeRO use the same links, so most of their error is shared. Otherwise one noisy trial with a little
+# ZeRO would set the price of plans that do little else.
+REPLICAS, REPLICAS_ERROR = ("gradient", "zero"), 0.37
 TRIAL_NOISE = 0.04
+PRUNED_NOISE = 0.1  # Such a trial has a step or two, and was cut because those were slow.
 LEAST_FACTOR = 0.05
 
 
 class Correction:
-    def __init__(self, parts: Iterable[Part], measured: Sequence[tuple[Prediction, float]]) -> None:
+    def __init__(self, parts: Iterable[Part], measured: Sequence[tuple[Prediction, float, bool]]) -> None:
+        """Each measurement has its prediction, its time, and whether it was pruned."""
         self._parts = sorted(parts)
-        scale = median(time_s / prediction.step_time_s for prediction, time_s in measured) if measured else 1.0
-        prior = scale**2 * (SHARED_ERROR**2 + np.diag([ERRORS[part[0]] ** 2 for part in self._parts]))
-        shares = np.reshape([self._vector(p) / time_s for p, time_s in measured], (-1, len(self._parts)))
-        gain = prior @ shares.T @ np.linalg.inv(shares @ prior @ shares.T + TRIAL_NOISE**2 * np.eye(len(shares)))
+        scale = median(time_s / prediction.step_time_s for prediction, time_s, _ in measured) if measured else 1.0
+        replicas = np.array([REPLICAS_ERROR if part[0] in REPLICAS else 0.0 for part in self._parts])
+        own = np.diag([ERRORS[part[0]] ** 2 for part in self._parts])
+        prior = scale**2 * (SHARED_ERROR**2 + np.outer(replicas, replicas) + own)
+        shares = np.reshape([self._vector(p) / time_s for p, time_s, _ in measured], (-1, len(self._parts)))
+        noise = np.diag([(PRUNED_NOISE if pruned else TRIAL_NOISE) ** 2 for *_, pruned in measured])
+        gain = prior @ shares.T @ np.linalg.inv(shares @ prior @ shares.T + noise)
         self._least = LEAST_FACTOR * scale
         self._mean = np.maximum(scale + gain @ (1 - scale * shares.sum(1)), self._least)
         self._covariance = prior - gain @ shares @ prior

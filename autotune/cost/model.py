@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, ONCE, BlockCost, BlockCosts, Part, Passes, split_parts
+from autotune.cost.blocks import GRADIENT, ONCE, PACKING, BlockCost, BlockCosts, Part, Passes, split_parts
 from autotune.cost.footprint import whole_bytes
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
@@ -51,7 +51,7 @@ class CostModel:
 
     def parts(self, degrees: Iterable[int]) -> list[Part]:
         """All that a prediction can have."""
-        parts: list[Part] = [("recompute",), ("zero",), ("optimizer",), ("bubble",), ("edges",), GRADIENT]
+        parts: list[Part] = [("recompute",), ("zero",), ("optimizer",), ("bubble",), ("edges",), GRADIENT, PACKING]
         ways: list[tuple[str, SplitName]] = [(kind, "tp") for kind in UNIT_NAMES]
         ways += sorted({(self._shape.classes[name][0].kind, split) for name, split in self.splits})
         return [

@@ -40,7 +40,7 @@ class Sampler:
         """Corrects the time, and the memory that a plan may be predicted to need."""
         results = [trial for trial in trials if not trial.interrupted]
         usual = [(self.predict(trial.strategy), trial) for trial in results if self._as_profiled(trial.strategy)]
-        self._correction = Correction(self._parts, [(p, t.timed_s) for p, t in usual if t.timed_s])
+        self._correction = Correction(self._parts, [(p, t.timed_s, t.state == "pruned") for p, t in usual if t.timed_s])
         excess = [t.peak_memory_bytes / p.peak_memory_bytes for p, t in usual if t.peak_memory_bytes]
         too_large = [0.98 * p.peak_memory_bytes for p, t in usual if t.state == "oom"]
         self._ceiling_bytes = min([self._limit_bytes / max(excess, default=1), *too_large])

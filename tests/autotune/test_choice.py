@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import milp
 
-from autotune.cost.model import CostModel
+from autotune.cost.correction import Correction
+from autotune.cost.model import CostModel, Prediction
 from autotune.search.chunks import chunked
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
@@ -149,6 +150,16 @@ def test_the_search_corrects_a_wrong_model_and_stops_when_nothing_can_win(limit_
     assert len(history) <= 14
     assert min(trial.step_time_s or math.inf for trial in history) <= 1.03 * best_s
     assert min(trial.step_time_s or math.inf for trial in history if trial.uniform) <= 1.05 * best_uniform_s
+
+
+def test_one_slow_trial_with_a_little_zero_does_not_set_its_price():
+    def predicted(**times_s):
+        return Prediction({(name,): time_s for name, time_s in times_s.items()}, [0])
+
+    usual = [(predicted(compute=0.5), 0.5, False)] * 3 + [(predicted(compute=0.5, gradient=3), 3.5, True)]
+    unlucky = predicted(compute=0.5, zero=0.1), 0.8, True
+    correction = Correction([("compute",), ("gradient",), ("zero",)], [*usual, unlucky])
+    assert correction.time_s(predicted(compute=0.5, zero=15)) == pytest.approx(15.5, rel=0.15)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from trainer.models.describe import describe
 from trainer.models.source import find_model
 from trainer.plan import BlockOptions
 
-ROWS, SEQ_LEN = 8, 256
+ROWS, SEQ_LEN = 8, 2048
 SHAPE = describe(make_model("qwen3_moe", vocab_size=2000))  # One layer has an MLP, and the other experts.
 
 
@@ -81,7 +81,7 @@ def test_no_more_traffic_is_hidden_than_there_is_compute():
             assert 0 <= waits_s[1] - waits_s[0] <= compute_s * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("against", [{"overlap": 0.0}, {"latency_s": 0.05}, {"call_s": 0.05}, {"bytes_per_s": 1e13}])
+@pytest.mark.parametrize("against", [{"overlap": 0.0}, {"latency_s": 0.5}, {"call_s": 0.5}, {"bytes_per_s": 1e13}])
 def test_one_chunk_wins_where_more_would_hide_nothing_or_cost_more(against):
     space = Space(SHAPE, 4, ROWS)
     assert chunked(space, model_of(), space.uniform()[-1]).having("chunks").keys() >= {"layers.0.mlp", "layers.1.mlp"}
@@ -121,3 +121,8 @@ def test_an_export_says_that_it_leaves_chunks_out(tmp_path):
     plans = (Plan(world_size=2, seq_len=8, global_batch=2, default={"tp": 2, "chunks": n}) for n in (1, 4))
     whole, in_chunks = (" ".join(render(plan, "megatron", source)[0]) for plan in plans)
     assert "chunks" not in whole and "in chunks, which are not exported" in in_chunks
+
+
+def test_a_small_batch_gets_no_chunks():
+    space, model = Space(SHAPE, 4, 4), CostModel(ideal_profile(SHAPE, 4, overlap=1.0), SHAPE, 4, 511)
+    assert not chunked(space, model, space.uniform()[-1]).having("chunks")
