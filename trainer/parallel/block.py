@@ -218,7 +218,7 @@ class ShardedBlock:
     def _draw_kept(self, adapted: Adapted, path: str, tokens: int) -> Tensor:
         """A module that runs on one chunk gets that chunk's part of the group's mask."""
         draw, visit = partial(draw_kept, adapted, partial(self._dropout_seed, path)), self._visit
-        if not visit or self._split.local or tokens == len(visit.route.span):
+        if not visit or self._split.local or visit.route.chunks == 1 or tokens == len(visit.route.span):
             return draw(tokens)
         return Chunks(visit.route).dealt(draw(len(visit.route.span)))[visit.chunk]
 
