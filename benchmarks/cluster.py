@@ -49,7 +49,8 @@ def _race(out: Path) -> None:
     (out / "race.json").write_text(json.dumps({name: t.times_s[race.WARM_UP :] for name, t in timings.items()}))
 
 
-def tuned(model: str, size: tuple[int, int], pipelined: bool, out: Path) -> Figures:
+def tuned(model: str, size: tuple[int, int], pipelined: bool | None, out: Path) -> Figures:
+    """`pipelined` says whether the winner should have stages, if that is known."""
     with TwoHosts("1gbit") as hosts:
         job = ["--model", MODELS / f"{model}.json", "--global-batch", size[0], "--seq-len", size[1], "--out", out]
         _on_both(hosts, out, "-m", "autotune", "run", *job, "--trials", 8)
@@ -60,7 +61,7 @@ def tuned(model: str, size: tuple[int, int], pipelined: bool, out: Path) -> Figu
             where = "between hosts" if link.between_hosts else "inside a host"
             yield f"MB/s for each pair, {where}", link.bandwidth_bytes_per_s / 1e6, "", True
     stages = len(load_plan(out / "plan.json").stages or [None])
-    yield "stages", stages, "several" if pipelined else "1", (stages > 1) == pipelined
+    yield "stages", stages, {True: "several", False: "1", None: ""}[pipelined], pipelined in (stages > 1, None)
     times_s = json.loads((out / "race.json").read_text())
     yield from ((f"{name}, s a step", median(found), "", True) for name, found in times_s.items())
     over, low, high = gain(times_s, best_peer({"times_s": times_s}))
@@ -135,6 +136,7 @@ if __name__ == "__main__":
             {
                 "deep": partial(tuned, "deep-llama", (16, 48), True),
                 "vocabulary": partial(tuned, "large-vocabulary", (4, 64), False),
+                "experts": partial(tuned, "few-experts", (4, 128), None),
                 "faults": faults,
             }
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
+CAP_BYTES_PER_S = 1e9 / 8
 LINKS = {"loopback": [], "1gbit": ["unshare", "--net", "sh", "-c", f'{SHAPING} && exec "$@"', "capped"]}
 # glibc then keeps freed memory, as torch's CUDA allocator does. Otherwise every tensor of over 32 MiB gets fresh pages,
 # which costs most where experts are cut by channel, and in the peers.

@@ -20,6 +20,7 @@ from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place, profile_job
 from autotune.report.display import Display
+from autotune.search.chunks import chunked
 from autotune.search.pipelines import pipelines
 from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
@@ -36,6 +37,13 @@ from trainer.plan import Predicted
 from trainer.workers.supervisor import Supervisor
 
 SMALL_LLAMA = MODELS / "small-llama.json"
+# The accuracy cases, each with its model, its batch and its ranks. Only the last is large enough for chunks.
+KINDS = {
+    "errors": (SMALL_LLAMA, 4, 64, 2),
+    "splits": (MODELS / "few-experts.json", 4, 128, 2),
+    "splits-4": (MODELS / "few-experts.json", 4, 128, 4),
+    "chunks": (SMALL_LLAMA, 8, 256, 2),
+}
 PLANS, TRIALS, SEEDS = 32, 12, 50
 ROUNDS, CLOSE_ROUNDS = 9, 40
 Table = dict[Strategy, list[float]]
@@ -47,8 +55,8 @@ def _job(supervisor: Supervisor, model: Path, rows: int, seq_len: int, ranks: in
     return place(supervisor, make_request(None, model, ranks, seq_len, rows, 0, True, False))
 
 
-def _variant(out: Path, model: Path = SMALL_LLAMA, **changes: int) -> Path:
-    (path := out / "model.json").write_text(json.dumps(json.loads(model.read_text()) | changes))
+def _variant(out: Path, **changes: int) -> Path:
+    (path := out / "model.json").write_text(json.dumps(json.loads(SMALL_LLAMA.read_text()) | changes))
     return path
 
 
@@ -75,12 +83,11 @@ def random_split(space: Space, model: CostModel, rng: random.Random, staged: boo
     return next(found for found in iter(partial(random_candidate, space, rng), None) if found.having("split"))
 
 
-def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[tuple[float, ...]]:
+def measure_errors(out: Path, kind: str, seed: int = 77) -> list[tuple[float, ...]]:
     """For plans that a search did not try: predicted, corrected and measured time, predicted and measured peak, and
-    whether it is a pipeline. With `splits`, the model has experts, and every third plan is one."""
+    whether it is a pipeline. If the model has experts, every third plan is one."""
+    (path, rows, seq_len, ranks), splits = KINDS[kind], kind.startswith("splits")
     os.environ.update(CACHING if splits else {})
-    rows, seq_len = (4, 128) if splits else (4, 64)
-    path = _variant(out, MODELS / "small-moe.json", num_experts=32, num_experts_per_tok=4) if splits else SMALL_LLAMA
     tune(path, nproc=ranks, seq_len=seq_len, global_batch=rows, out=(out := out / "search"), quiet=True)
     with Supervisor() as supervisor:
         job, rng, found = _job(supervisor, path, rows, seq_len, ranks), random.Random(seed), []
@@ -90,8 +97,10 @@ def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[
         seen = {trial.strategy for trial in sampler.learn(Study(out).trials())}
         while len(found) < PLANS:
             staged = splits and len(found) % 3 == 2
-            candidate = random_split(space, model, rng, staged) if splits else random_candidate(space, rng)
-            if candidate not in seen:
+            drawn = random_split(space, model, rng, staged) if splits else random_candidate(space, rng)
+            if kind == "chunks":  # With accumulation, a pass would be too small for any.
+                drawn = drawn.with_step(micro_batches=1)
+            if (candidate := chunked(space, model, drawn)) not in seen:
                 seen.add(candidate)
                 guess = sampler.predict(candidate)
                 predicted = Predicted(step_time_s=guess.step_time_s, peak_memory_bytes=guess.peak_memory_bytes)
@@ -103,10 +112,10 @@ def measure_errors(out: Path, splits: bool, ranks: int, seed: int = 77) -> list[
     return found
 
 
-def errors(link: str, splits: bool, ranks: int, out: Path) -> Figures:
-    found = over(link, "benchmarks.prediction.measure_errors", out, splits, ranks)
+def errors(link: str, kind: str, out: Path) -> Figures:
+    found = over(link, "benchmarks.prediction.measure_errors", out, kind)
     plain_s, corrected_s, real_s, peak, real_peak, staged = np.transpose(found)
-    if splits:
+    if staged.any():
         yield "pipelines' median error of time", np.median(abs(corrected_s / real_s - 1)[staged > 0]), "", True
         yield "pipelines' median error of memory", np.median(abs(peak / real_peak - 1)[staged > 0]), "", True
     yield "median error of time, from the profile alone", np.median(abs(plain_s / real_s - 1)), "", True
@@ -242,6 +251,5 @@ def depth(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    kinds = {"errors": (False, 2), "splits": (True, 2), "splits-4": (True, 4)}
-    cases = {f"{name}-{link}": partial(errors, link, *kind) for name, kind in kinds.items() for link in LINKS}
+    cases = {f"{kind}-{link}": partial(errors, link, kind) for kind in KINDS for link in LINKS}
     report(cases | {"exhaustive": exhaustive, "depth": depth})

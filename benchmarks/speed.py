@@ -25,7 +25,7 @@ from autotune.commands.run.confirm import leaders
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
 from benchmarks import peers, race, splits
-from benchmarks.link import CACHING, LINKS, over
+from benchmarks.link import CACHING, CAP_BYTES_PER_S, LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures
 from trainer import Plan
 from trainer.layout.shards import as_plan
@@ -186,8 +186,23 @@ def best_peer(result: dict[str, Any]) -> str:
     return min(result["times_s"].keys() - set(OURS), key=lambda name: geometric_mean(result["times_s"][name]))
 
 
+def over_floor(result: dict[str, Any]) -> float | None:
+    """The tuned plan's time over the floor's. With fewer sequences than ranks there is none."""
+    times_s = result.get("rival_times_s", result["times_s"])
+    return 1 / gain(times_s, "floor")[0] if "floor" in times_s else None
+
+
+def waiting(breakdown_s: dict[str, dict[str, float]]) -> float:
+    """The share of a trial's step that is spent waiting for other ranks."""
+    by_cause_s = pd.DataFrame(breakdown_s).sum(axis=1)
+    return float(1 - by_cause_s[["compute", "optimizer"]].sum() / by_cause_s.sum())
+
+
 def table(results: dict[Case, dict[str, Any]]) -> str:
-    """Median seconds a step. A peer in brackets was too slow to be raced, and has its screening time."""
+    """Median seconds a step. A peer in brackets was too slow to be raced, and has its screening time.
+
+    The wire is the time that the capped link needs for the tuned plan's bytes, which no overlap can shorten.
+    """
     rows = []
     for case, result in results.items():
         times_s, row = result["times_s"], {"case": case.name}
@@ -197,8 +212,11 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
         row["uniform"] = f"{median(rivals_s.get('uniform', rivals_s['tuned'])):.2f}"
         row["over best peer"] = GAIN.format(*gain(times_s, best_peer(result)))
         row["over uniform"] = GAIN.format(*gain(rivals_s, "uniform"))
+        row |= {"over floor": f"{x:.2f}"} if (x := over_floor(result)) else {}
+        row |= {"wire": f"{result['sent_bytes']['tuned'] / CAP_BYTES_PER_S:.2f}"} if case.link == "1gbit" else {}
         rows.append(row | {"plan": result["plan"], "uniform plan": result["uniform_plan"]})
-    columns = ["case", *peers.settings(False), *OURS[::-1], "over best peer", "over uniform", "plan", "uniform plan"]
+    ratios = "over best peer", "over uniform", "over floor"
+    columns = ["case", *peers.settings(False), "wire", *OURS[::-1], *ratios, "plan", "uniform plan"]
     lines = [
         pd.DataFrame(rows, columns=columns, dtype=object).fillna("-").to_string(index=False)
     ]  # A dash cannot run, or does not fit.
@@ -227,6 +245,14 @@ def split_targets(results: dict[Case, dict[str, Any]]) -> Figures:
 
 def targets(results: dict[Case, dict[str, Any]]) -> Figures:
     yield from split_targets({case: result for case, result in results.items() if case.model in SPLIT_JOBS})
+    floors = {case: x for case, result in results.items() if (x := over_floor(result))}
+    if on_cap := [x for case, x in floors.items() if case.link == "1gbit"]:
+        yield "1gbit: mean time over the floor", (x := geometric_mean(on_cap)), "1.05 or less", x <= 1.05
+    for case in (case for case in floors if case.large and case.link == "loopback"):
+        yield f"{case.name}: time over the floor", floors[case], "1.03 or less", floors[case] <= 1.03
+    if result := results.get(case := Case("small-llama", True, "1gbit")):
+        for name, key, most in (("tuned", "breakdown_s", 0.03), ("uniform", "uniform_breakdown_s", 0.08)):
+            yield f"{case.name}: {name}'s share of waiting", (x := waiting(result[key])), f"{most} or less", x <= most
     results = {case: result for case, result in results.items() if case.model in JOBS}
     over_peer = {case: gain(result["times_s"], best_peer(result)) for case, result in results.items()}
 
@@ -235,7 +261,7 @@ def targets(results: dict[Case, dict[str, Any]]) -> Figures:
 
     if capped := [case for case in results if case.link == "1gbit"]:
         mean = geometric_mean(over_peer[case][0] for case in capped)
-        yield "1gbit: mean gain over the best peer", mean, "1.4 or more", mean >= 1.4
+        yield "1gbit: mean gain over the best peer", mean, "1.42 or more", mean >= 1.42
         most = max(over_ours("uniform", case) for case in capped)
         yield "1gbit: largest gain over the best uniform plan", most, "1.2 or more", most >= 1.2
     if free := [case for case in results if case.link == "loopback"]:
@@ -244,8 +270,6 @@ def targets(results: dict[Case, dict[str, Any]]) -> Figures:
         mean = geometric_mean(over_peer[case][0] for case in free)
         yield "loopback: mean gain over the best peer", mean, "1.15 or more", mean >= 1.15
     for case, result in results.items():
-        if case.large and case.link == "loopback":
-            yield f"{case.name}: time over the floor", (x := 1 / over_ours("floor", case)), "1.1 or less", x <= 1.1
         if case.limited:
             share = result["peak_bytes"] / result["limit_bytes"]
             yield f"{case.name}: peak over the limit", share, "1 or less", share <= 1

@@ -160,6 +160,17 @@ FAMILIES |= {
 _BUILT_IN = dict(FAMILIES)
 POST_NORM = {"olmo2", "olmo3"}  # In the others, a block's first norm makes its input, and serves nothing else.
 
+FUSED_MIXERS = {"nemotron_h"}  # On a GPU, one kernel runs its recurrence and its output projection.
+
+
+def first_projections(table: Attention | Recurrent | Mlp) -> tuple[str, ...]:
+    """Of a layer's table in a built-in family: the modules that read the block's input, which nothing else does."""
+    if "kv_b_proj" not in table.inputs:
+        return table.inputs
+    return tuple(
+        path for path in (*table.inputs, *table.shared) if path in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa")
+    )
+
 
 def is_built_in(model_type: str, family: Family) -> bool:
     """Whether this is our own table for the type, and not one that was registered or inferred."""

@@ -12,6 +12,7 @@ from autotune.cost.footprint import Elements, footprint
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import degree_groups, spanned
+from trainer.families import first_projections
 from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
@@ -178,7 +179,7 @@ class BlockCosts:
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
         activations = np.max([self._saved(name, groups, running._replace(chunks=1), cut) for cut, _ in passes], 0)
-        if options.chunks > 1 and layer and not block.projected and options.split != "ep_all_to_all":
+        if options.chunks > 1 and layer and not (block.projected or split_of(block, options.split).local):
             # Autograd holds the gradients of a stock module's matrices from its last chunk's backward to its first's.
             stock = (p for p in block.matrices if p.trainable and not (block.experts and block.is_routed(p)))
             activations[1] += lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
@@ -199,12 +200,13 @@ class BlockCosts:
         lookup, block, size, tokens = self._lookup, self._block(name), len(counts), sum(counts)
         options = options.in_group_of(size)
         split = split_of(block, options.split)
+        options = split.fitted(block, options, list(counts), self._seq_len)
         widths = set(map(len, split.units(block, size)))
         slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
         if repeats := split.repeats(self._shape, block, options, list(counts)):
             slowest_s = slowest_s + repeats * self._call_s(name, options.split, size, max(widths))
         forward_s, backward_s = slowest_s / speed
-        inputs_s, output_s = (forward_s * share for share in self._projection_shares(block))
+        inputs_s, output_s, inner_s = (forward_s * share for share in self._shares(block))
         phases: tuple[Phase, ...] = "forward", "backward"
         exchanges = [split.exchanges(self._shape, block, phase, options, list(counts)) for phase in phases]
         launches_s = lookup.launch_s * KERNELS.get("experts" if block.top_k else block.kind, 0)
@@ -214,7 +216,7 @@ class BlockCosts:
             total_s = np.zeros(2)
             for each, count in Counter(listed).items():
                 time_s = lookup.collective_s(each.op, size, 1, each.elements * lookup.token_bytes, hosts)
-                beside_s = each.beside_inputs * inputs_s + each.beside_output * output_s
+                beside_s = each.beside_inputs * inputs_s + each.beside_output * output_s + each.beside_inner * inner_s
                 # When the host has waited, the device has no work queued until the forward's kernels are launched.
                 idle_s = launches_s / 3 if each.read else 0
                 total_s += count * time_s, count * (lookup.exposed_s(time_s, beside_s) + idle_s)
@@ -248,14 +250,18 @@ class BlockCosts:
             2 * one_s - two_s, weights * lookup.copied_byte_s / 2 * (lookup.token_bytes + np.array([0, 8]))
         )
 
-    def _projection_shares(self, block: Block) -> tuple[float, float]:
-        """Of a forward's arithmetic: the input projections', and the output projection's."""
-        if block.layer is None or isinstance(block.table, Uncut):
-            return float(block.kind == "head"), 0.0
-        output, *inputs = (p.elements(p.whole) * block.share_used(p) for p in block.matrices)
+    def _shares(self, block: Block) -> tuple[float, float, float]:
+        """Of a forward's arithmetic: that of the projections of its input, of its output's, and of the mixing."""
+        if block.layer is None or block.table is None or isinstance(block.table, Uncut):
+            return float(block.kind == "head"), 0.0, float(block.kind == "embed")
+        used = {p.name: p.elements(p.whole) * block.share_used(p) for p in block.matrices}
+        output, *inputs = used.values()
         scores = (block.state_size or self._seq_len) * output / self._shape.hidden if block.mixes_sequence else 0
         total = output + sum(inputs) + scores
-        return sum(inputs) / total, output / total
+        if block.projected:  # Latent attention's second projections run beside nothing.
+            first = [f".{path}." for path in first_projections(block.table)]
+            inputs = [size for name, size in used.items() if any(path in name for path in first)]
+        return sum(inputs) / total, output / total, scores / total
 
     def _neighbour_s(self, name: str, cut: TokenCut) -> tuple[float, float]:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""

@@ -1,6 +1,7 @@
 """An exchange in chunks trains the same model, runs beside compute, and takes no more memory."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -11,14 +12,18 @@ from peft import LoraConfig, get_peft_model
 
 from profiles.memory import meter
 from tests.tiny import make_model, random_batch
-from tests.todays import make_todays
+from tests.todays import TODAY, make_todays
 from tests.trainer.reference import assert_close, assert_trains_like_one_process, sgd
-from tests.trainer.test_overlap import products_beside
-from trainer import Plan, Trainer
-from trainer.layout.chunks import chunk_counts, shared_out
+from tests.trainer.test_overlap import aten, products_beside
+from trainer import Attention, Family, Plan, Trainer, register_family
+from trainer.families import FAMILIES
+from trainer.layout.chunks import chunk_counts, of_whole_sequences, shared_out
+from trainer.layout.shape import Block, Kernel
 from trainer.layout.shards import as_plan, resolve
-from trainer.layout.splits import base
+from trainer.layout.splits import CONTEXT_PARALLEL, base
 from trainer.models.describe import describe
+from trainer.parallel import attention
+from trainer.parallel.inputs import for_part
 from trainer.plan import MAX_CHUNKS, RECOMPUTATIONS
 
 WAYS = [
@@ -27,6 +32,7 @@ WAYS = [
     ("mixtral", {"tp": None}),
     ("mixtral", {"ep": None, "exchange": "gather"}),
     ("mixtral", {"ep": None, "exchange": "all_to_all"}),
+    ("llama", {"cp": None}),
 ]
 
 
@@ -67,6 +73,73 @@ def test_every_split_trains_like_one_process_at_any_count(on_ranks, world_size):
     on_ranks(world_size, every_count)
 
 
+def registered(family="llama", **changes):
+    """With a table that is not the built-in one, its modules run whole. So do those of any later model of the type."""
+    register_family(family, Family(attn=Attention(inputs=("v_proj", "k_proj", "q_proj"))))
+    return make_model(family, **changes)
+
+
+def rows_of_each_kind(rows):
+    rng = random.Random(rows)
+    packed = torch.tensor([[*range(first := rng.randint(1, 9)), *range(9 - first)] for _ in range(rows)])
+    plain, padded = (random_batch(rng, rows, 9, pads) for pads in (False, True))
+    padded["attention_mask"][:: rows // 2] = 1  # So that one chunk needs no mask.
+    return [plain, padded, plain | {"position_ids": packed}]
+
+
+def every_mixer(worker):
+    base.OVERLAP_ROWS, size = 4, worker.world_size
+    cases = "qwen3.5", "qwen3-next", "deepseek-v2", "deepseek-v3", "gemma4-sharing", "nemotron-h", "mistral"
+    for case, (recompute, chunks) in product(cases, zip(RECOMPUTATIONS, (4, 2, 3), strict=True)):
+        model = make_todays(case) if case in TODAY else registered(case, sliding_window=4)
+        plan = Plan(world_size=size, blocks={"*.attn": {"tp": size, "recompute": recompute, "chunks": chunks}})
+        batches = rows_of_each_kind(4 * size)[: 2 + describe(model).packs]
+        for batch in (*batches, random_batch(random.Random(0), 1, 2)):
+            print(case, recompute, list(batch), flush=True)
+            assert_trains_like_one_process(worker, model, plan, [batch])
+
+
+def test_every_mixer_trains_like_one_process_in_chunks(on_ranks):
+    on_ranks(3, every_mixer)
+
+
+def by_heads(worker):
+    attention.TILE[worker.device.type], heads = 6, {"num_attention_heads": 12, "head_dim": 8}
+    models = [make_model(**heads, num_key_value_heads=count) for count in (1, 3, 4, 12)]
+    for model, chunks in product([*models, *map(make_todays, ("gpt-oss", "deepseek-v3", "gemma4-sharing"))], (2, 4)):
+        for batch, recompute in zip(rows_of_each_kind(2), RECOMPUTATIONS, strict=True):
+            plan = Plan(world_size=2, default={"cp": 2, "chunks": chunks, "recompute": recompute})
+            assert_trains_like_one_process(worker, model, plan, [batch])
+
+
+def test_cp_takes_its_heads_in_chunks_however_they_share_their_kv(on_ranks):
+    on_ranks(2, by_heads)
+
+
+@given(st.integers(1, 8), st.integers(1, 7), st.integers(2, 8), st.integers(1, 9))
+def test_cp_sends_each_head_once_at_any_count(kv_heads, readers, size, chunks):
+    block = Block("attn", "attn", max(kv_heads * readers, size * kv_heads), (), kernel=Kernel(kv_heads, 4, 2))
+    (whole,), parts = (CONTEXT_PARALLEL.heads(block, size, count) for count in (1, chunks))
+    for one, own in zip(whole, zip(*parts, strict=True), strict=True):
+        assert [head for part in own for head in part.queries] == list(one.queries) and all(p.queries for p in own)
+        assert [head for part in own for head in part.sent] == list(one.read)
+
+
+def test_a_whole_mixer_has_only_chunks_of_whole_sequences():
+    cases = ([40, 40], 4), ([40, 20, 0], 4), ([60, 60], 4), ([15, 15], 3), ([30, 40], 2)
+    assert [of_whole_sequences(counts, chunks, 10) for counts, chunks in cases] == [4, 2, 3, 1, 1]
+
+
+def test_a_mixer_gets_its_chunks_arguments_only_if_the_layer_has_passed_on_its_own():
+    cos, sin, mask, own_cos, own_sin = (torch.zeros(1) for _ in range(5))
+    whole, part = ((mask,), {"table": (cos, sin), "on": True}), ((None,), {"table": (own_cos, own_sin), "on": True})
+    args, kwargs = for_part(((sin,), {"mask": mask, "window": 3}), whole, part)
+    assert args[0] is own_sin and kwargs == {"mask": None, "window": 3}
+    assert [for_part(((made,), {}), whole, part) for made in (mask + 0, [mask], {})] == [None] * 3
+    assert for_part(((), {}), whole, ((None,), part[1] | {"on": False})) is None
+    assert for_part(((None,), {}), part, whole) is None
+
+
 def hooked_on_one_rank(worker):
     """That rank runs the whole modules, and its peer the projections."""
     base.OVERLAP_ROWS, model = 4, make_model()
@@ -88,7 +161,7 @@ def with_dropout(worker):
         "mixtral": {"attention_dropout": 0.5, "router_jitter_noise": 0.5},
     }
     base.OVERLAP_ROWS, batch = 4, random_batch(random.Random(0), 3, 9)
-    for family, way in [("gpt2", {"tp": 2}), *WAYS[2:]]:
+    for family, way in [("gpt2", {"tp": 2}), *WAYS[2:5]]:
         model, found = make_model(family, **noisy[family]), []
         for chunks, recompute in ((1, False), (3, False), (2, "light"), (4, True)):
             with Trainer(model, plan_of(2, way, chunks=chunks, recompute=recompute), sgd, precision="fp32") as trainer:
@@ -101,6 +174,23 @@ def with_dropout(worker):
 
 def test_chunks_change_no_dropout_mask(on_ranks):
     on_ranks(2, with_dropout)
+
+
+def masks_made_again(worker):
+    """Chunks of heads or of sequences draw other masks than one call does, but a recomputation draws the same."""
+    batch = random_batch(random.Random(0), 4, 9)
+    for make, way in ((make_model, {"cp": 2}), (registered, {"tp": 2})):
+        model, found = make(attention_dropout=0.5), []
+        for recompute in RECOMPUTATIONS:
+            with Trainer(model, plan_of(2, way, chunks=2, recompute=recompute), sgd, precision="fp32") as trainer:
+                trainer.step(batch)
+                found.append(trainer.full_state_dict())
+        for weights, name in product(found[1:], found[0]):
+            assert_close(weights[name], found[0][name], name)
+
+
+def test_a_mixer_in_chunks_is_recomputed_with_its_own_dropout_masks(on_ranks):
+    on_ranks(2, masks_made_again)
 
 
 def with_adapter_dropout(worker):
@@ -123,12 +213,25 @@ def test_nor_an_adapters(on_ranks):
 
 
 def overlaps(worker):
-    def beside(family, blocks, method):
-        return products_beside(worker, Plan(world_size=2, blocks=blocks), method, family)
+    def beside(family, blocks, method, *more):
+        return products_beside(worker, Plan(world_size=2, blocks=blocks), method, family, more)
 
     mlp, head = ({name: {"tp": 2, "chunks": 3}} for name in ("layers.0.mlp", "head"))
     assert beside("mistral", mlp, "start_gather") == [2, 4, 6, 2, 4, 6]
     assert beside("mistral", mlp, "start_scatter") == [3, 2, 1, 18, 16, 14]  # 12 are the weights' gradients.
+    names = product(("flash_attention_for_cpu", "efficient_attention"), ("", "_backward"))
+    kernels = [getattr(aten, f"_scaled_dot_product_{name}{phase}") for name, phase in names]
+    by_heads = beside("llama", {"layers.0.attn": {"cp": 2, "chunks": 3}}, "start_all_to_all", *kernels)
+    assert by_heads == [0, 1, 2, 2, 1, 0] * 2
+    embed, mixer = ({name: {"tp": 2, "chunks": 2}} for name in ("embed", "layers.0.attn"))
+    assert beside("mistral", embed, "start_scatter", aten.index_select) == [2, 1]
+    assert beside("mistral", embed, "start_gather", aten.index_add_) == [1, 2]
+    for case in ("qwen3.5", "deepseek-v3"):
+        assert all(beside(case, mixer, "start_gather")) and all(beside(case, mixer, "start_scatter"))
+    registered()
+    for case in ("llama", "nemotron-h", "gemma4-sharing"):
+        gathers, scatters = (beside(case, mixer, method) for method in ("start_gather", "start_scatter"))
+        assert list(map(bool, gathers + scatters)) == [False, True] * 2 + [True, False] * 2, (case, gathers, scatters)
     for family, blocks, phases in (("mixtral", mlp, 2), ("mistral", head, 1)):
         gathers, scatters = (beside(family, blocks, method) for method in ("start_gather", "start_scatter"))
         # Only the first chunk's gather and the last one's scatter have nothing beside them.
@@ -161,13 +264,18 @@ def test_the_peak_does_not_rise(on_ranks):
         )
 
 
-def test_only_blocks_with_work_to_hide_an_exchange_behind_keep_their_chunks():
+def test_a_plan_keeps_its_chunks():
     shape = describe(make_todays("qwen3.5-moe", tie_word_embeddings=True))
     layout = resolve(Plan(world_size=2, default={"tp": 2, "chunks": 4}, blocks={"*.0.mlp": {"chunks": 4}}), shape)
-    able = [b.name for b in shape.layer_blocks if (b.projected or b.kind == "mlp") and b.name != "layers.0.mlp"]
-    assert layout.having("chunks") == dict.fromkeys([*able, "head"], 4) and "layers.0.attn" not in able
+    assert layout.having("chunks") == {block.name: 4 for block in shape.blocks if block.name != "layers.0.mlp"}
     assert resolve(as_plan(layout), shape) == layout
-    assert not resolve(Plan(world_size=2, default={"cp": 2, "chunks": 4}), describe(make_model())).having("chunks")
+
+
+def test_a_whole_mixer_with_a_norm_over_all_heads_has_none(monkeypatch):
+    table = FAMILIES["olmo2"]
+    monkeypatch.setitem(FAMILIES, "olmo2", replace(table, attn=replace(table.attn, inputs=table.attn.inputs[::-1])))
+    layout = resolve(Plan(world_size=2, default={"tp": 2, "chunks": 4}), describe(make_model("olmo2")))
+    assert {name.rpartition(".")[2] for name in layout.having("chunks")} == {"embed", "mlp", "head"}
 
 
 @pytest.mark.parametrize("chunks", [0, MAX_CHUNKS + 1, 2.5, "4", True])

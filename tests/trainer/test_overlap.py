@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from autotune.commands.run.breakdown import split_by_kind
 from tests.tiny import SPECIAL, make_model, random_batch
+from tests.todays import TODAY, make_todays
 from tests.trainer.reference import assert_trains_like_one_process
 from trainer import Plan, Trainer
 from trainer.layout import order
@@ -35,10 +36,10 @@ class Log(TorchDispatchMode):
         return result
 
 
-def products_beside(worker, plan, method, family="mistral"):
+def products_beside(worker, plan, method, family="mistral", more=()):
     """For each collective of one method: how many matrix products ran between its start and its wait."""
-    log, counts = Log({aten.mm, aten.addmm, aten.addmm_, aten._grouped_mm}), []
-    with Trainer(make_model(family), plan, precision="fp32") as trainer:
+    log, counts = Log({aten.mm, aten.addmm, aten.addmm_, aten._grouped_mm, *more}), []
+    with Trainer((make_todays if family in TODAY else make_model)(family), plan, precision="fp32") as trainer:
         start = getattr(trainer._comm, method)
 
         def spied(*args, **options):

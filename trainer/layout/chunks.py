@@ -1,5 +1,6 @@
 """How a group's exchange is cut into chunks, so that one travels while another is computed."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeVar
@@ -21,6 +22,12 @@ def chunk_counts(counts: Sequence[int], chunks: int) -> list[list[int]]:
     """
     chunks = max(min(chunks, max(counts)), 1)
     return list(map(list, zip(*(chunk_sizes(count, chunks) for count in counts), strict=True)))
+
+
+def of_whole_sequences(counts: Sequence[int], chunks: int, seq_len: int) -> int:
+    """The most chunks, up to `chunks`, that leave every member's part of each a number of whole sequences."""
+    rows, rest = divmod(math.gcd(*counts), seq_len)
+    return 1 if rest else max(count for count in range(1, chunks + 1) if not rows % count)
 
 
 def ordered(by_chunk: Sequence[T], backward: bool) -> Sequence[T]:

@@ -132,7 +132,8 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             yield from gather_next()
         split, options = layout.split(block), layout.options_of(block.name)
         for group in layout.groups[block.name]:
-            for exchange in split.exchanges(shape, block, phase, options, cut.counts(group)):
+            fitted = split.fitted(block, options, counts := cut.counts(group), seq_len)
+            for exchange in split.exchanges(shape, block, phase, fitted, counts):
                 yield Collective(exchange.op, tuple(group), exchange.elements)
 
     def run(parts: Sequence[range], counting: bool) -> Iterator[Collective]:

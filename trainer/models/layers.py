@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
-from trainer.families import is_built_in
+from trainer.families import FUSED_MIXERS, is_built_in
 from trainer.layout.shape import Block, Kernel, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.lora import Adapted
@@ -101,8 +101,8 @@ class LayerReader:
         if table.dropout:
             getattr(module, table.dropout)
         shared = [param for path in table.shared for param in self._claims.with_matrices(module.get_submodule(path))]
-        plain = type(table) in (Attention, Mlp) and not any(param.is_matrix for param in shared)
-        projected = self._built_in and plain and not (block.more_in or block.more_out)
+        whole = isinstance(table, Experts) or (isinstance(table, Recurrent) and self._config.model_type in FUSED_MIXERS)
+        projected = self._built_in and not (whole or block.more_in or block.more_out)
         return replace(block, params=(*block.params, *shared), projected=projected)
 
     def _attention(self, block: Block, table: Attention, module: Any) -> Block:

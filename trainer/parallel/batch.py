@@ -33,8 +33,8 @@ class Batch:
     def tokens(self) -> int:
         return self.ids.numel() - (0 if self.padding is None else int(self.padding.sum()))
 
-    def rows(self, rows: range) -> "Batch":
-        part = slice(rows.start, rows.stop)
+    def rows(self, rows: range | tuple[int, ...]) -> "Batch":
+        part = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
         optional = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions, self.padding))
         return Batch(self.ids[part], self.targets[part], self.last_position, *optional)
 

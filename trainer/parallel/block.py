@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
+from trainer.families import first_projections
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import SPLITS
@@ -28,6 +29,7 @@ from trainer.parallel.fusion import fuse
 from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.grouped import GroupedExperts
 from trainer.parallel.heads import keep_heads, keep_states, span_norm
+from trainer.parallel.inputs import Arguments
 from trainer.parallel.low_rank import draw_kept
 from trainer.parallel.projections import (
     GatherAndProject,
@@ -79,7 +81,7 @@ class ShardCall:
     output: Projection | None
     widening: int  # Of the output over the input.
     has_experts: bool  # Whether they are ours to run.
-    mixes_sequence: bool
+    joins_chunks: bool  # Whether the whole module must have all of them at once.
     entered: bool = False  # A second entry or exit is a recomputation's.
     left: bool = False
     keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
@@ -97,7 +99,7 @@ class ShardCall:
         def compute(arriving: Iterator[Tensor]) -> Iterator[Tensor]:
             if not self.route.span:
                 yield pad(next(arriving), (0, self.widening))
-            elif self.mixes_sequence:
+            elif self.joins_chunks:
                 yield from chunks.dealt(self.stock(chunks.joined(list(arriving)), fused=fused))
             else:
                 yield from (self.stock(tokens, fused=fused, chunk=number) for number, tokens in enumerate(arriving))
@@ -125,7 +127,8 @@ class ShardedBlock:
         self._block, self._current, self._fused = block, current, fused
         group = layout.group(block, rank)
         self._size, self._member = len(group), rank - group.start
-        self._split = SPLITS[layout.options_of(block.name).in_group_of(self._size).split]
+        options = layout.options_of(block.name).in_group_of(self._size)
+        self._split, self._chunks = SPLITS[options.split], options.chunks
         self.widths = self._split.widths(block, self._size)[self._member]
         table: Any = block.table
         self._table = table
@@ -185,7 +188,7 @@ class ShardedBlock:
         if isinstance(table, Recurrent):
             keep_states(module, table, len(units))
         if isinstance(table, Attention) and self._split.local:
-            self._kernel = ContextKernel(module, block, self._size, self._member, device)
+            self._kernel = ContextKernel(module, block, self._size, self._member, self._chunks, device)
         if isinstance(table, Attention) and len(units) < block.units:
             keep_heads(module, table, units, device)
             for path in table.spanning_norms:
@@ -234,7 +237,7 @@ class ShardedBlock:
         module, table = self._module, self._table
         if not is_stock(module):
             return
-        found = {path: module.get_submodule(path) for path in (*table.inputs, table.output)}
+        found = {path: module.get_submodule(path) for path in (*first_projections(table), table.output)}
         if not all(map(is_plain, found.values())):
             return
         weight_grads.weights.update(projection.weight for projection in found.values())
@@ -254,9 +257,11 @@ class ShardedBlock:
             norms.pop(0).forward = lambda hidden: hidden
         for norm in norms:
             wrap_norm(norm, self._fused, lambda: bool(self._options().recompute))
-        if self._output and not self._fused:  # A fused norm keeps only its input as it is.
-            for path in self._table.shared:
-                wrap_norm(self._module.get_submodule(path), False, lambda: self._options().recompute == "light")
+        # A fused norm keeps only its input as it is, and a recurrence's is made again along with that.
+        if self._output and not (self._fused or isinstance(self._table, Recurrent)):
+            for part in map(self._module.get_submodule, self._table.shared):
+                if part not in self._inputs:
+                    wrap_norm(part, False, lambda: self._options().recompute == "light")
 
     def _options(self) -> BlockOptions:
         """With no backward to come, nothing is recomputed."""
@@ -267,7 +272,8 @@ class ShardedBlock:
     def _total(self, partial_T: Tensor) -> Tensor:
         return self._current().routes[self._block.name].total(partial_T)
 
-    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, hidden: Tensor, given: Arguments, by_chunk: list[Arguments]) -> Tensor:
+        """A mixer that has `by_chunk` runs on each chunk's sequences, with those arguments in place of `given`."""
         now, training = self._current(), self._module.training
         own_NH, route = hidden.squeeze(0), now.routes[self._block.name]
         if self._jitter and training:
@@ -279,13 +285,13 @@ class ShardedBlock:
         visit = _Visit(route, now.seq_len, recomputation(self._block, options) == "light")
         call = ShardCall(
             route.alone() if self._split.local and route.span else route,
-            self._norm,
-            partial(self._run_stock, visit, args, kwargs),
+            partial(self._prepared, route, given[1].get("attention_mask")),
+            partial(self._run_stock, visit, given, by_chunk),
             list(self._inputs.values()),
             self._output,
             self._block.more_out - self._block.more_in,
             bool(self._experts),
-            self._block.mixes_sequence,
+            self._block.mixes_sequence and not by_chunk,
         )
         own_NH = self._leave(self._split.run(self._block, options, call, self._enter(own_NH)))
         if self._bias is not None:
@@ -293,6 +299,13 @@ class ShardedBlock:
         if self._dropout and training:
             own_NH = self._dropout(own_NH)
         return own_NH.to(route.dtype).unsqueeze(0)
+
+    def _prepared(self, route: Route, mask_RS: Any, own_NH: Tensor) -> Tensor:
+        """A stock recurrent mixer clears its input at the padding. That must come before the products that we make."""
+        own_NH = self._norm(own_NH)
+        if mask_RS is None or not (self._output and isinstance(self._table, Recurrent)):
+            return own_NH
+        return (own_NH * mask_RS.flatten()[route.own, None]).to(own_NH.dtype)
 
     def _enter(self, own_NH: Tensor) -> Tensor:
         """Adds the block's `more_in` columns."""
@@ -305,15 +318,15 @@ class ShardedBlock:
     def _run_stock(
         self,
         visit: _Visit,
-        args: Any,
-        kwargs: Any,
+        given: Arguments,
+        by_chunk: list[Arguments],
         tokens: Tensor,
         products: Any = (),
         fused: bool = True,
         chunk: int = 0,
     ) -> Tensor:
         batch = (-1, visit.seq_len) if self._block.mixes_sequence and not self._kernel else (1, -1)
-        self._visit, visit.chunk = visit, chunk
+        self._visit, visit.chunk, (args, kwargs) = visit, chunk, by_chunk[chunk] if by_chunk else given
         if self._kernel:
             kwargs = self._kernel.begin(visit.route, visit.seq_len, kwargs)
         for handover, product in zip(self._inputs, products, strict=True):

@@ -60,6 +60,18 @@ class Chunks:
         self._owned = [chunk.route.owned for chunk in self._all]
         self._own_apart = route.exchanges and own_rows_first(route.owned)
 
+    def sequences(self, seq_len: int) -> list[tuple[int, ...]]:
+        """Each chunk's rows of the micro-batch, if it has whole ones."""
+        first = self._route.span.start
+        return [
+            tuple(
+                at // seq_len
+                for run, _ in chunk.runs(own=True)
+                for at in range(first + run.start, first + run.stop, seq_len)
+            )
+            for chunk in self._all
+        ]
+
     def dealt(self, values_T: Tensor) -> list[Tensor]:
         """Each chunk's rows of a tensor that has all of the group's."""
         if (count := len(self._all)) == 1:

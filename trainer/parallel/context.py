@@ -4,6 +4,8 @@ N counts own tokens, T the group's, A heads, and D a head's size.
 """
 
 import copy
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,22 +20,25 @@ from trainer.parallel.route import Route
 
 BY_SEQUENCE = "tp_autotune_by_sequence"
 POSITIONS = "position_embeddings", "position_ids"
+Arrival = Callable[[], tuple[Tensor, ...]]
 
 
 class ContextKernel:
     """Takes the place of an attention's kernel. Queries, keys and values reach it rotated already."""
 
-    def __init__(self, module: Any, block: Block, group_size: int, member: int, device: torch.device) -> None:
+    def __init__(
+        self, module: Any, block: Block, group_size: int, member: int, chunks: int, device: torch.device
+    ) -> None:
         assert block.kernel
-        self._name, self._sizes, self._member = block.name, block.kernel, member
-        self._heads = CONTEXT_PARALLEL.units(block, group_size)
-        self._kv_heads = CONTEXT_PARALLEL.kv_heads(block, group_size)
-        self._there, self._back = CONTEXT_PARALLEL.columns(block, group_size)
-        self._kv_index = torch.tensor([head for own in self._kv_heads for head in own], device=device)
-        # The real kernel sees a stand-in for the module, which has this rank's heads.
-        self._module, self._seen = module, copy.copy(module)
-        group_heads(self._seen, self._heads[member], device)
-        self._kernel = kernel_of(self._seen)
+        self._name, self._sizes, self._member, self._module = block.name, block.kernel, member, module
+        self._chunks = CONTEXT_PARALLEL.heads(block, group_size, chunks)
+        self._by_member = list(chain(*zip(*self._chunks, strict=True)))
+        self._kv_index = torch.tensor([head for own in self._by_member for head in own.sent], device=device)
+        # For each chunk, the real kernel sees a stand-in for the module, which has this rank's heads.
+        self._seen = [copy.copy(module) for _ in self._chunks]
+        for seen, chunk in zip(self._seen, self._chunks, strict=True):
+            group_heads(seen, chunk[member].queries, device)
+        self._kernels = list(map(kernel_of, self._seen))
         module.config, module.context_kernel = copy.copy(module.config), self
         module.config._attn_implementation = BY_SEQUENCE
         self._call: tuple[Route, int, Tensor | None] | None = None
@@ -60,39 +65,57 @@ class ContextKernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         assert self._call
         (route, seq_len, positions), self._call, member = self._call, None, self._member
-        heads, owned, (_, key_size, value_size) = self._heads[member], route.owned, self._sizes
-        sends, receives = [owned * n for n in self._there], [n * self._there[member] for n in route.counts]
-        (arrived,) = route.launch_all_to_all(sends, receives, self._packed(query, key, value, route))()
-        kv_heads = len(self._kv_heads[member])
-        parts = arrived.view(-1, seq_len, self._there[member]).split(
-            [len(heads) * key_size, kv_heads * key_size, kv_heads * value_size], 2
-        )
-        inputs = (
-            part.unflatten(2, (n, -1)).transpose(1, 2)
-            for part, n in zip(parts, (len(heads), kv_heads, kv_heads), strict=True)
-        )
-        self._seen.training = self._module.training
         if "position_ids" in kwargs:  # Flash attention finds the documents by them.
             kwargs["position_ids"] = positions
-        if (sinks_A := kwargs.get("s_aux")) is not None:
-            kwargs["s_aux"] = vars(self._seen)["sinks"] = sinks_A[heads.start : heads.stop]
-        output, _ = self._kernel(self._seen, *inputs, *args, **kwargs)
-        vars(self._seen).pop("sinks", None)
-        sends, receives = [n * self._back[member] for n in route.counts], [owned * n for n in self._back]
-        (arrived,) = route.launch_all_to_all(sends, receives, output.to(route.dtype).flatten())()
-        own = torch.cat([part.view(owned, n) for part, n in zip(arrived.split(receives), self._back, strict=True)], 1)
-        return route.padded(own).unflatten(1, (-1, value_size))[None], None
+        arriving, returning = self._send(query, key, value, route), []
+        for number, inputs in enumerate(self._inputs(arriving, seq_len)):
+            output, widths = self._attend(number, (*inputs, *args), kwargs), [own.back for own in self._chunks[number]]
+            sends, receives = [n * widths[member] for n in route.counts], [route.owned * n for n in widths]
+            returning.append(route.launch_all_to_all(sends, receives, output.to(route.dtype).flatten()))
+        by_chunk = [
+            arrive()[0].split([route.owned * own.back for own in chunk])
+            for arrive, chunk in zip(returning, self._chunks, strict=True)
+        ]
+        parts = zip(chain(*zip(*by_chunk, strict=True)), self._by_member, strict=True)
+        own = torch.cat([part.view(route.owned, heads.back) for part, heads in parts], 1)
+        return route.padded(own).unflatten(1, (-1, self._sizes.value_size))[None], None
 
-    def _packed(self, query: Tensor, key: Tensor, value: Tensor, route: Route) -> Tensor:
-        """For each member in turn, each own token's queries, keys and values of that member's heads."""
+    def _send(self, query: Tensor, key: Tensor, value: Tensor, route: Route) -> list[Arrival]:
+        """A chunk has, for each member in turn, each own token's queries, keys and values of that member's heads."""
         query_NAD, *shared = (route.sendable(each[0].transpose(0, 1)) for each in (query, key, value))
         if len(self._kv_index) > self._sizes.kv_heads:
             shared = [each.index_select(1, self._kv_index) for each in shared]
-        parts = [query_NAD.split(list(map(len, self._heads)), 1)]
-        parts += [each.split(list(map(len, self._kv_heads)), 1) for each in shared]
-        return torch.cat(
-            [torch.cat([each.flatten(1) for each in own], 1).flatten() for own in zip(*parts, strict=True)]
-        )
+        parts = [query_NAD.split([len(own.queries) for own in self._by_member], 1)]
+        parts += [each.split([len(own.sent) for own in self._by_member], 1) for each in shared]
+        by_member, count, arriving = list(zip(*parts, strict=True)), len(self._chunks), []
+        for number, chunk in enumerate(self._chunks):
+            packed = [torch.cat([each.flatten(1) for each in own], 1).flatten() for own in by_member[number::count]]
+            sends, receives = list(map(len, packed)), [n * chunk[self._member].there for n in route.counts]
+            arriving.append(route.launch_all_to_all(sends, receives, torch.cat(packed)))
+        return arriving
+
+    def _inputs(self, arriving: list[Arrival], seq_len: int) -> Iterator[list[Tensor]]:
+        """Each chunk's queries, keys and values. Its first KV head may be the last one of the chunk before."""
+        (_, key_size, value_size), shared = self._sizes, list[Tensor]()
+        for arrive, own in zip(arriving, (chunk[self._member] for chunk in self._chunks), strict=True):
+            sizes = (len(own.queries), key_size), (len(own.sent), key_size), (len(own.sent), value_size)
+            parts = arrive()[0].view(-1, seq_len, own.there).split([heads * size for heads, size in sizes], 2)
+            query, *new = (part.unflatten(2, size) for part, size in zip(parts, sizes, strict=True))
+            if own.read != own.sent:
+                last = [each[:, :, -1:] for each in shared]
+                new = [torch.cat(pair, 2) for pair in zip(last, new, strict=True)] if own.sent else last
+            shared = new
+            yield [each.transpose(1, 2) for each in (query, *shared)]
+
+    def _attend(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        seen, heads = self._seen[number], self._chunks[number][self._member].queries
+        seen.training = self._module.training
+        if (sinks_A := kwargs.get("s_aux")) is not None:
+            kwargs = kwargs | {"s_aux": sinks_A[heads.start : heads.stop]}
+            vars(seen)["sinks"] = kwargs["s_aux"]
+        output: Tensor = self._kernels[number](seen, *args, **kwargs)[0]
+        vars(seen).pop("sinks", None)
+        return output
 
 
 AttentionInterface.register(BY_SEQUENCE, lambda module, *args, **kwargs: module.context_kernel(*args, **kwargs))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trainer.layout.shape import ModelShape
 from trainer.models.weights import fork_rng
@@ -17,7 +18,36 @@ from trainer.parallel.batch import Batch
 from trainer.parallel.world import upload
 from trainer.tables import Recurrent
 
-LayerInputs = dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # By layer: its arguments, less the hidden states.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Less the hidden states.
+LayerInputs = dict[int, Arguments]  # By layer.
+Rows = range | tuple[int, ...]
+Scalar = bool | int | float | str | None
+
+
+def rows_of(span: range, seq_len: int) -> range:
+    """A group with no token gets some row's inputs, which it does not use."""
+    return range(span.start // seq_len, span.stop // seq_len) or range(1)
+
+
+def for_part(given: Arguments, whole: Arguments, part: Arguments) -> Arguments | None:
+    """A layer that was called with `whole` has `given` these to its mixer. This is what it would give for `part`.
+
+    That is unknown, and None, if it has made a tensor of its own or passes an object that may hold one.
+    """
+
+    def flat(arguments: Arguments) -> Any:
+        return tree_flatten((arguments[0], tuple(arguments[1].values())), lambda each: not isinstance(each, tuple))
+
+    (passed, tree), (of_whole, whole_tree), (of_part, part_tree) = map(flat, (given, whole, part))
+    if whole_tree != part_tree:
+        return None
+    pairs = list(zip(of_whole, of_part, strict=True))
+    twins = {id(own): twin for own, twin in pairs if isinstance(own, Tensor | Visibility)}
+    settled = all(isinstance(twin, Scalar) and own == twin for own, twin in pairs if isinstance(own, Scalar))
+    if not (settled and all(isinstance(each, Scalar) or id(each) in twins for each in passed)):
+        return None
+    args, values = tree_unflatten([twins.get(id(each), each) for each in passed], tree)
+    return args, dict(zip(given[1], values, strict=True))
 
 
 def depends_on_length(module: Any) -> bool:
@@ -43,9 +73,8 @@ class InputRecorder:
         by_layer = {} if second is None else {"per_layer_inputs": second.unflatten(-1, (len(self._base.layers), -1))}
         return {"inputs_embeds": first, **by_layer}
 
-    def record(self, batch: Batch, span: range) -> LayerInputs:
+    def record(self, batch: Batch, rows: Rows) -> LayerInputs:
         seq_len, device = batch.ids.shape[1], self._device
-        rows = range(span.start // seq_len, span.stop // seq_len) or range(1)
         batch, size = batch.rows(rows), (len(rows), seq_len)
         plain = batch.mask is None and batch.positions is None
         if plain and size in self._plain:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from trainer.models.parts import as_result, output_of, part_at, text_path
 from trainer.parallel.attention import MASKLESS, can_go_maskless
 from trainer.parallel.batch import Batch
 from trainer.parallel.block import Pass, ShardedBlock
+from trainer.parallel.chunks import Chunks
 from trainer.parallel.gemma4 import block_class
 from trainer.parallel.gradients import WeightGradients
-from trainer.parallel.inputs import InputRecorder, LayerInputs
+from trainer.parallel.inputs import Arguments, InputRecorder, LayerInputs, Rows, for_part, rows_of
 from trainer.parallel.projections import is_stock
 from trainer.parallel.recompute import wrap_norm
 from trainer.parallel.world import upload
@@ -139,14 +140,15 @@ class CutLayers(Layers):
         shape, path = layout.shape, text_path(skeleton)
         self.base = skeleton.get_submodule(path) if path else skeleton.base_model
         self._recorder = InputRecorder(self.base, shape, self._device, dtype)
-        self._inputs: dict[range, LayerInputs] = {}
+        self._inputs: dict[Rows, LayerInputs] = {}
+        self._rows: dict[int | None, list[Rows]] = {}  # By layer: its mixer's, and then those of each of its chunks.
         if shape.table.experts:
             self.base.config.output_router_logits = False  # Balance takes the place of the stock auxiliary loss.
         if shape.table.layer_embedding:
             self.base.first_kv_shared_layer_idx = -1  # There it would slice its masks, to save time in generation.
         if self._has_head and shape.table.final_norm:
             wrap_norm(skeleton.get_submodule(shape.table.final_norm), fused, lambda: False)
-        self._mixers = {block.layer: block.name for block in self._blocks if block.mixes_sequence}
+        self._mixers = [block for block in self._blocks if block.mixes_sequence]
         self._following = {a.name: b.name for own in self._own.values() for a, b in pairwise(own)}
         self._go_maskless()
         for block in self._blocks:
@@ -173,8 +175,8 @@ class CutLayers(Layers):
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
         rows, seq_len = batch.ids.shape
         positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions
-        span, spans = owned or range(1), {self.now.routes[name].span for name in self._mixers.values()}
-        self._inputs = {each: self._recorder.record(batch, each) for each in spans}
+        span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}
+        self._inputs = {own: self._recorder.record(batch, own) for own in dict.fromkeys(chain(*self._rows.values()))}
         try:
             output = self.base(
                 **self._recorder.embeddings(*(tensor[None] for tensor in embedded)),
@@ -186,6 +188,21 @@ class CutLayers(Layers):
             self._inputs = {}
         return output_of(output)
 
+    def _rows_of(self, mixer: Block) -> list[Rows]:
+        route, seq_len = self.now.routes[mixer.name], self.now.seq_len
+        apart = route.exchanges and route.chunks > 1 and self.now.layout.split(mixer).by_sequence(mixer)
+        return [rows_of(route.span, seq_len), *(Chunks(route).sequences(seq_len) if apart else ())]
+
+    def _by_chunk(self, block: Block, given: Arguments) -> list[Arguments]:
+        """For a mixer that runs on some sequences at a time. With none, it waits for all chunks, and runs once."""
+        if not (block.mixes_sequence and block.layer is not None):
+            return []
+        whole, *parts = (self._inputs[rows][block.layer] for rows in self._rows[block.layer])
+        if block.more_in or block.more_out:  # These travel with the tokens.
+            given = given[0], given[1] | {"shared_kv_states": None}
+        found = [own for part in parts if (own := for_part(given, whole, part))]
+        return found if len(found) == len(parts) else []
+
     def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
         if (recording := self._recorder.recording) is not None:
             recording[index] = args, kwargs
@@ -193,14 +210,15 @@ class CutLayers(Layers):
 
     def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any:
         self._tell_on_backward(hidden, self._own[index][0].name)
-        if mixer := self._mixers.get(index):
-            recorded, kwargs = self._inputs[self.now.routes[mixer].span][index]
+        if rows := self._rows.get(index):
+            recorded, kwargs = self._inputs[rows[0]][index]
             args = args if self._shape.table.layer_embedding else recorded  # Its part of that is for its own tokens.
         return stock(hidden, *args, **kwargs)
 
     def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:
+        hidden, given = args[0] if args else kwargs.pop("hidden_states"), (args[1:], kwargs)
         with self._zero.fetched(block.name):
-            hidden = sharded(*(args or [kwargs.pop("hidden_states")]), **kwargs)
+            hidden = sharded(hidden, given, self._by_chunk(block, given))
         if self._shape.table.found:  # Its layer may add to this in place, which would drop a view's hooks.
             hidden = hidden.clone()
         if following := self._following.get(block.name):  # The layer's last block ends with the layer.

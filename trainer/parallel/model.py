@@ -191,7 +191,11 @@ class ShardedModel:
         route = cache(
             lambda group, chunks: Route(self.comm, group, cut.counts(group), cut.span(group), self.dtype, chunks)
         )
-        routes = {name: route(group, self.layout.options_of(name).chunks) for name, group in self._groups.items()}
+        routes = {}
+        for block in self._blocks:
+            group, options = self._groups[block.name], self.layout.options_of(block.name)
+            fitted = self.layout.split(block).fitted(block, options, cut.counts(group), seq_len)
+            routes[block.name] = route(group, fitted.chunks)
         counted_N = None
         if balance:
             unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask

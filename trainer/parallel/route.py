@@ -73,9 +73,6 @@ class Route:
     def gather(self, own_NH: Tensor) -> Tensor:
         return self.start_gather(self.sendable(own_NH))()
 
-    def scatter(self, partial_TH: Tensor) -> Tensor:
-        return self.padded(self.start_scatter(partial_TH.to(self.dtype) if self.exchanges else partial_TH)())
-
     def start_gather(self, own_NH: Tensor) -> Pending:
         return self.comm.start_gather(own_NH, self.group, self.counts) if self.exchanges else lambda: own_NH
 

@@ -49,16 +49,25 @@ class VocabularyShard:
     @torch.no_grad()
     def embed(self, ids_T: Tensor, route: Route) -> Tensor:
         local_T, here_T = self._locate(ids_T)
-        return route.scatter(self.weight.index_select(0, local_T).mul_(here_T[:, None] * self.factor))
+        factor_T1 = here_T[:, None] * self.factor
+
+        def look_up(rows: slice, out: Tensor) -> None:
+            torch.index_select(self.weight, 0, local_T[rows], out=out).mul_(factor_T1[rows])
+
+        return route.padded(Chunks(route).scatter_from(look_up, self.weight.shape[1], self.weight.device)())
 
     @torch.no_grad()
     def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, route: Route) -> None:
-        grad_TH = route.gather(grad_NH)
-        if self.weight.grad is not None:
-            local_T, here_T = self._locate(ids_T)
-            if self.padding_id is not None:
-                here_T &= ids_T != self.padding_id
-            self.weight.grad.index_add_(0, local_T, grad_TH * (here_T[:, None] * self.factor))
+        local_T, here_T = self._locate(ids_T)
+        if self.padding_id is not None:
+            here_T &= ids_T != self.padding_id
+        factor_T1 = here_T[:, None] * self.factor
+
+        def add(rows: slice, grads: Tensor) -> None:
+            if self.weight.grad is not None:
+                self.weight.grad.index_add_(0, local_T[rows], grads * factor_T1[rows])
+
+        Chunks(route).gather_into(add, route.sendable(grad_NH), backward=True)
 
     @torch.no_grad()
     def loss(self, hidden_NH: Tensor, targets_T: Tensor, route: Route, scale: float | Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from trainer.layout.chunks import of_whole_sequences
 from trainer.layout.ranges import Groups, Holdings, partition
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
 from trainer.plan import BlockOptions, Recompute
@@ -14,7 +15,7 @@ OVERLAP_ROWS = 64
 
 
 class Exchange(NamedTuple):
-    """One collective inside a group, and the matmuls that run beside it, in forwards of the shard's projections."""
+    """One collective inside a group, and the work that runs beside it, in forwards of each part of the shard."""
 
     op: Op
     # Of the whole tensor: after a gather, before a scatter. Of an all-to-all, the most that a member sends or gets, its
@@ -22,6 +23,7 @@ class Exchange(NamedTuple):
     elements: int
     beside_inputs: float = 0.0
     beside_output: float = 0.0
+    beside_inner: float = 0.0  # Attention's kernel, or the embedding's lookup.
     read: bool = False  # Whether the host waits for its result.
 
 
@@ -64,9 +66,19 @@ class Split(ABC):
         """`param` is one of params()."""
         return param.spans(self.widths(block, group_size)[member], block.units)
 
+    def by_sequence(self, block: Block) -> bool:
+        """Whether a chunk must have whole sequences, since the stock module of a mixer runs on it."""
+        return block.mixes_sequence and not (block.projected or self.local)
+
     def takes_chunks(self, block: Block) -> bool:
-        """Whether the block has work that can run beside its exchanges, if those are cut into chunks."""
-        return block.kind != "embed" and (block.projected or not block.mixes_sequence)
+        """A norm over all heads would put a collective of its own between the chunks of a whole module."""
+        return not (self.by_sequence(block) and block.spanning_norms)
+
+    def fitted(self, block: Block, options: BlockOptions, counts: list[int], seq_len: int) -> BlockOptions:
+        """With no more chunks than this group can make. Its members own `counts` tokens."""
+        if options.chunks > 1 and self.by_sequence(block):
+            return options._replace(chunks=of_whole_sequences(counts, options.chunks, seq_len))
+        return options
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
         """The calls that a member makes of its shard to hide an exchange, past the one that a profile times."""
@@ -87,7 +99,7 @@ class Split(ABC):
     def exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        """The collectives of one group, in order. Its members own `counts` tokens."""
+        """The collectives of one group, in order. `options` must be fitted() to it."""
         return self._exchanges(shape, block, phase, options, counts) if len(counts) > 1 and any(counts) else []
 
     @abstractmethod

@@ -1,45 +1,78 @@
 """A block cut by sequence: each member of a group holds all of it, and takes a part of each sequence."""
 
+from itertools import accumulate
+from typing import NamedTuple
+
+from trainer.layout.chunks import ordered, shared_out
+from trainer.layout.ranges import partition
 from trainer.layout.shape import Block, ModelShape, Segment
 from trainer.layout.splits.base import Exchange, Phase, ShardSize, recomputation
 from trainer.layout.splits.tensor import TensorParallel
 from trainer.plan import BlockOptions
 
 
+class Heads(NamedTuple):
+    """One member's part of a chunk."""
+
+    queries: range
+    read: range  # Their KV heads. Neighbours may share one.
+    sent: range  # Those of them that no earlier chunk has brought to this member.
+    there: int  # The width of a token on the way to the kernel,
+    back: int  # and on the way back.
+
+
 class ContextParallel(TensorParallel):
     """DeepSpeed Ulysses: each member holds the whole attention, and projects its own tokens.
 
     Before the kernel, an all-to-all trades its tokens of all heads for all tokens of its heads. Another trades back.
+    A chunk has all tokens, and some of each member's heads.
     """
 
     local = True
 
-    def takes_chunks(self, block: Block) -> bool:
-        return False
-
-    def kv_heads(self, block: Block, group_size: int) -> list[range]:
-        """Those that each member's heads read. Neighbours may share one."""
+    def heads(self, block: Block, group_size: int, chunks: int) -> list[tuple[Heads, ...]]:
+        """By chunk, and then by member. Each has a head in every chunk, so there may be fewer than `chunks`."""
         assert block.kernel
-        return [Segment(block.kernel.kv_heads, 1).slots_of(own, block.units) for own in self.units(block, group_size)]
+        (kv_heads, key, value), members = block.kernel, self.units(block, group_size)
+        chunks = min(chunks, *map(len, members)) if group_size > 1 else 1
 
-    def columns(self, block: Block, group_size: int) -> tuple[list[int], list[int]]:
-        """For each member, the width of a token on the way to its kernel, and on the way back."""
-        assert block.kernel
-        (_, key, value), heads = block.kernel, list(map(len, self.units(block, group_size)))
-        shared = map(len, self.kv_heads(block, group_size))
-        return [n * key + kv * (key + value) for n, kv in zip(heads, shared, strict=True)], [n * value for n in heads]
+        def of_member(own: range) -> list[Heads]:
+            queries = partition(own, chunks)
+            read = [Segment(kv_heads, 1).slots_of(part, block.units) for part in queries]
+            sent = accumulate(read, lambda before, needed: range(before.stop, needed.stop))
+            return [
+                Heads(part, needed, new, len(part) * key + len(new) * (key + value), len(part) * value)
+                for part, needed, new in zip(queries, read, sent, strict=True)
+            ]
+
+        return list(zip(*map(of_member, members), strict=True))
 
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
+        chunks = self.heads(block, len(counts), options.chunks)
         there, back = (
-            Exchange("all_to_all", max(max(counts) * sum(widths), sum(counts) * max(widths)))
-            for widths in self.columns(block, len(counts))
+            [max(max(counts) * sum(widths), sum(counts) * max(widths)) for widths in way]
+            for way in (
+                [[own.there for own in each] for each in chunks],
+                [[own.back for own in each] for each in chunks],
+            )
         )
-        if phase == "forward":
-            return [there, back]
+
+        def listed(arriving: list[int], leaving: list[int], backward: bool) -> list[Exchange]:
+            """Half of the kernels run beside the later chunks' arrival, and half beside the earlier ones' return."""
+            shares = shared_out(0, (1 + backward) * (1 - 1 / len(chunks)) / 2, len(chunks))
+            sizes = *ordered(arriving, backward), *ordered(leaving, backward)
+            pairs = zip(sizes, (*shares, *shares[::-1]), strict=True)
+            return [Exchange("all_to_all", size, beside_inner=share) for size, share in pairs]
+
+        forward, backward = listed(there, back, False), listed(back, there, True)
         kept = not options.recompute or (recomputation(block, options) == "light" and block.projected)
-        return [back, there] if kept else [there, back, back, there]
+        return forward if phase == "forward" else backward if kept else [*forward, *backward]
+
+    def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        """Only the kernel is called again, and it has no weights."""
+        return 0
 
     def _exchanged_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, tokens: int, group_size: int

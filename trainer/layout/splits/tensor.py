@@ -24,7 +24,7 @@ class TensorParallel(Split):
                 return compute(own_NH)
             return (shard.keeping_matmuls if light else keeping_inputs)(compute, own_NH)
         enter, inner, leave = partial(shard.gather_and_project, regather=light), shard.inner, shard.project_and_scatter
-        if light and block.mixes_sequence:
+        if light and block.mixes_sequence and not block.state_size:  # A recurrence keeps too much to be left out.
             result = leave(inner(*keeping_inputs(enter, own_NH)))
         elif light:
             result = keeping_inputs(lambda *products: leave(inner(*products)), *keeping_inputs(enter, own_NH))

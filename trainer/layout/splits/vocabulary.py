@@ -1,8 +1,8 @@
 """The embedding and the head, cut by rows of the vocabulary."""
 
-from trainer.layout.chunks import chunk_counts, shared_out
+from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split
+from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split, own_rows_first
 from trainer.plan import BlockOptions
 
 
@@ -12,9 +12,8 @@ class VocabularyParallel(Split):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        if block.kind == "embed":  # Every rank has the token ids, and they have no gradient.
-            op: Op = "reduce_scatter" if phase == "forward" else "all_gather"
-            return [Exchange(op, sum(counts) * width) for width in (shape.hidden, block.more_out) if width]
+        if block.kind == "embed":
+            return self._of_embedding(shape, block, phase == "backward", options.chunks, counts)
         if phase == "backward":  # The loss makes its gradients as it goes.
             return []
         by_chunk = self._loss_sizes(shape, options, counts)
@@ -27,9 +26,27 @@ class VocabularyParallel(Split):
             found.append(Exchange("reduce_scatter", sum(sizes) * shape.hidden, logits if number < chunks else 0))
         return found
 
+    @staticmethod
+    def _of_embedding(
+        shape: ModelShape, block: Block, backward: bool, chunks: int, counts: list[int]
+    ) -> list[Exchange]:
+        """Every rank has the token ids, and they have no gradient."""
+        sizes = ordered(list(map(sum, chunk_counts(counts, chunks))), backward)
+        own = min(counts) / sum(counts) if own_rows_first(min(counts)) else 0.0
+        shares = ordered(shared_out(own, (1 - own) * (1 - 1 / len(sizes)), len(sizes)), not backward)
+        op: Op = "all_gather" if backward else "reduce_scatter"
+        widths = list(filter(None, (shape.hidden, block.more_out)))
+        return [
+            Exchange(op, size * width, beside_inner=share * width / sum(widths))
+            for width in widths
+            for size, share in zip(sizes, shares, strict=True)
+        ]
+
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
+        if block.kind == "embed" or options.chunks == 1:  # A lookup reads only its own rows of the weight.
+            return 0
         whole = len(loss_chunks(sum(counts), shape.hidden))
-        return sum(map(len, self._loss_sizes(shape, options, counts))) - whole if options.chunks > 1 else 0
+        return sum(map(len, self._loss_sizes(shape, options, counts))) - whole
 
     @staticmethod
     def _loss_sizes(shape: ModelShape, options: BlockOptions, counts: list[int]) -> list[list[int]]:
