@@ -163,13 +163,16 @@ POST_NORM = {"olmo2", "olmo3"}  # In the others, a block's first norm makes its 
 FUSED_MIXERS = {"nemotron_h"}  # On a GPU, one kernel runs its recurrence and its output projection.
 
 
+def is_latent(table: object) -> bool:
+    return isinstance(table, Attention) and "kv_b_proj" in table.inputs
+
+
 def first_projections(table: Attention | Recurrent | Mlp) -> tuple[str, ...]:
     """Of a layer's table in a built-in family: the modules that read the block's input, which nothing else does."""
-    if "kv_b_proj" not in table.inputs:
+    if not is_latent(table):
         return table.inputs
-    return tuple(
-        path for path in (*table.inputs, *table.shared) if path in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa")
-    )
+    first = "q_proj", "q_a_proj", "kv_a_proj_with_mqa"
+    return tuple(path for path in (*table.inputs, *table.shared) if path in first)
 
 
 def is_built_in(model_type: str, family: Family) -> bool:

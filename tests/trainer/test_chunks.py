@@ -1,6 +1,7 @@
 """An exchange in chunks trains the same model, runs beside compute, and takes no more memory."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from itertools import product
 
@@ -123,6 +124,8 @@ def test_cp_sends_each_head_once_at_any_count(kv_heads, readers, size, chunks):
     for one, own in zip(whole, zip(*parts, strict=True), strict=True):
         assert [head for part in own for head in part.queries] == list(one.queries) and all(p.queries for p in own)
         assert [head for part in own for head in part.sent] == list(one.read)
+        held = Counter(head // (block.units // kv_heads) for head in one.queries)
+        assert all(len(part.read) == 1 or len(part.queries) == sum(map(held.get, part.read)) for part in own)
 
 
 def test_a_whole_mixer_has_only_chunks_of_whole_sequences():
@@ -149,6 +152,30 @@ def hooked_on_one_rank(worker):
     for recompute in RECOMPUTATIONS:
         plan = plan_of(2, {"tp": 2}, chunks=3, recompute=recompute)
         assert_trains_like_one_process(worker, model, plan, [random_batch(random.Random(0), 3, 7)])
+    padded = random_batch(random.Random(0), 4, 9, padded=True)
+    assert not padded["attention_mask"][3, 0]
+    for case, path, way in (("qwen3.5", "linear_attn.in_proj_z", "tp"), ("deepseek-v3", "self_attn.q_a_proj", "cp")):
+        model = make_todays(case)
+        if worker.rank:
+            model.model.layers[0].get_submodule(path).register_forward_hook(lambda *_: None)
+        plan = Plan(world_size=2, default={way: 2, "chunks": 2, "recompute": "light"})
+        assert_trains_like_one_process(worker, model, plan, [padded])
+
+
+def by_position(layer, hidden, attention_mask=None, **_):
+    hidden = hidden + layer.linear_attn(layer.input_layernorm(hidden), None, attention_mask)
+    return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+
+
+def with_a_layer_of_its_own(worker):
+    first = (model := make_todays("qwen3.5")).model.layers[0]
+    first.__class__ = type("Own", (type(first),), {"forward": by_position})
+    batch = random_batch(random.Random(0), 4, 9, padded=True)
+    assert_trains_like_one_process(worker, model, Plan(world_size=2, default={"tp": 2}), [batch])
+
+
+def test_padding_is_cleared_however_a_layer_passes_the_mask(on_ranks):
+    on_ranks(2, with_a_layer_of_its_own)
 
 
 def test_ranks_may_differ_in_their_hooks(on_ranks):

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
-from trainer.families import first_projections
+from trainer.families import first_projections, is_latent
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import SPLITS
@@ -110,8 +110,9 @@ class ShardCall:
         again, self.entered = self.entered, True
         return GatherAndProject.apply(self.route.sendable(self.norm(own_NH)), self.route, self.inputs, regather, again)
 
-    def inner(self, *products: Tensor) -> Tensor:
-        return self.stock(products[0], products)  # The module takes nothing but the batch's shape from its input.
+    def inner(self, *products: Tensor, fused: bool = True) -> Tensor:
+        """The module takes nothing but the batch's shape from its input."""
+        return self.stock(products[0], products, fused)
 
     def project_and_scatter(self, inner_TW: Tensor) -> Tensor:
         again, self.left = self.left, True
@@ -140,7 +141,7 @@ class ShardedBlock:
         self._norm: Callable[[Tensor], Tensor] = lambda own_NH: own_NH
         self._bias: Tensor | None = None
         self._dropout: nn.Module | None = None
-        self._jitter = 0.0
+        self._jitter, self._clears_padding = 0.0, False
         self._inputs: dict[Handover, Projection] = {}
         self._output: Projection | None = None
         self._experts: GroupedExperts | None = None
@@ -232,11 +233,13 @@ class ShardedBlock:
         drawer = route.comm.rank if own else route.group.start
         return derive_seed(now.seed, self._block.name, path, drawer)
 
-    def take_projections(self, weight_grads: WeightGradients) -> None:
+    def take_projections(self, layer: nn.Module, weight_grads: WeightGradients) -> None:
         """Only for a module that is known to use its input in its projections alone, and to end with the last."""
         module, table = self._module, self._table
-        if not is_stock(module):
+        recurrent = isinstance(table, Recurrent)  # Only a stock layer is known to give it its mask by name.
+        if not is_stock(module) or (recurrent and not is_stock(layer)):
             return
+        self._clears_padding = recurrent  # With hooks too, since a peer that has none projects this rank's tokens.
         found = {path: module.get_submodule(path) for path in (*first_projections(table), table.output)}
         if not all(map(is_plain, found.values())):
             return
@@ -257,11 +260,10 @@ class ShardedBlock:
             norms.pop(0).forward = lambda hidden: hidden
         for norm in norms:
             wrap_norm(norm, self._fused, lambda: bool(self._options().recompute))
-        # A fused norm keeps only its input as it is, and a recurrence's is made again along with that.
-        if self._output and not (self._fused or isinstance(self._table, Recurrent)):
-            for part in map(self._module.get_submodule, self._table.shared):
-                if part not in self._inputs:
-                    wrap_norm(part, False, lambda: self._options().recompute == "light")
+        # A fused norm keeps only its input as it is. In the other two, all between the projections is made again.
+        if self._output and not (self._fused or isinstance(self._table, Recurrent) or is_latent(self._table)):
+            for path in self._table.shared:
+                wrap_norm(self._module.get_submodule(path), False, lambda: self._options().recompute == "light")
 
     def _options(self) -> BlockOptions:
         """With no backward to come, nothing is recomputed."""
@@ -283,10 +285,13 @@ class ShardedBlock:
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
         options = self._options()
         visit = _Visit(route, now.seq_len, recomputation(self._block, options) == "light")
+        mask_RS = given[1].get("attention_mask") if self._clears_padding else None
+        if mask_RS is not None:
+            given = given[0], given[1] | {"attention_mask": None}
         call = ShardCall(
             route.alone() if self._split.local and route.span else route,
-            partial(self._prepared, route, given[1].get("attention_mask")),
-            partial(self._run_stock, visit, given, by_chunk),
+            self._norm if mask_RS is None else partial(self._cleared, mask_RS.flatten()[route.own, None]),
+            partial(self._run_stock, visit, by_chunk or [given]),
             list(self._inputs.values()),
             self._output,
             self._block.more_out - self._block.more_in,
@@ -300,12 +305,10 @@ class ShardedBlock:
             own_NH = self._dropout(own_NH)
         return own_NH.to(route.dtype).unsqueeze(0)
 
-    def _prepared(self, route: Route, mask_RS: Any, own_NH: Tensor) -> Tensor:
+    def _cleared(self, mask_N1: Tensor, own_NH: Tensor) -> Tensor:
         """A stock recurrent mixer clears its input at the padding. That must come before the products that we make."""
         own_NH = self._norm(own_NH)
-        if mask_RS is None or not (self._output and isinstance(self._table, Recurrent)):
-            return own_NH
-        return (own_NH * mask_RS.flatten()[route.own, None]).to(own_NH.dtype)
+        return (own_NH * mask_N1).to(own_NH.dtype)
 
     def _enter(self, own_NH: Tensor) -> Tensor:
         """Adds the block's `more_in` columns."""
@@ -318,15 +321,14 @@ class ShardedBlock:
     def _run_stock(
         self,
         visit: _Visit,
-        given: Arguments,
-        by_chunk: list[Arguments],
+        arguments: list[Arguments],
         tokens: Tensor,
         products: Any = (),
         fused: bool = True,
         chunk: int = 0,
     ) -> Tensor:
         batch = (-1, visit.seq_len) if self._block.mixes_sequence and not self._kernel else (1, -1)
-        self._visit, visit.chunk, (args, kwargs) = visit, chunk, by_chunk[chunk] if by_chunk else given
+        self._visit, visit.chunk, (args, kwargs) = visit, chunk, arguments[chunk if arguments[1:] else 0]
         if self._kernel:
             kwargs = self._kernel.begin(visit.route, visit.seq_len, kwargs)
         for handover, product in zip(self._inputs, products, strict=True):

@@ -95,16 +95,13 @@ class ContextKernel:
         return arriving
 
     def _inputs(self, arriving: list[Arrival], seq_len: int) -> Iterator[list[Tensor]]:
-        """Each chunk's queries, keys and values. Its first KV head may be the last one of the chunk before."""
+        """Each chunk's queries, keys and values. Those last two may be the ones of the chunk before."""
         (_, key_size, value_size), shared = self._sizes, list[Tensor]()
         for arrive, own in zip(arriving, (chunk[self._member] for chunk in self._chunks), strict=True):
             sizes = (len(own.queries), key_size), (len(own.sent), key_size), (len(own.sent), value_size)
             parts = arrive()[0].view(-1, seq_len, own.there).split([heads * size for heads, size in sizes], 2)
             query, *new = (part.unflatten(2, size) for part, size in zip(parts, sizes, strict=True))
-            if own.read != own.sent:
-                last = [each[:, :, -1:] for each in shared]
-                new = [torch.cat(pair, 2) for pair in zip(last, new, strict=True)] if own.sent else last
-            shared = new
+            shared = new if own.sent else shared
             yield [each.transpose(1, 2) for each in (query, *shared)]
 
     def _attend(self, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -156,7 +156,7 @@ class CutLayers(Layers):
             sharded = block_class(block)(block, layer, layout, rank, lambda: self.now, fused)
             sharded.adapt(grads, self._device, dtype)
             if block.projected:
-                sharded.take_projections(grads)
+                sharded.take_projections(layer, grads)
             sharded.take_norms(layer, shape.built_in and shape.family not in POST_NORM and is_stock(layer))
             sharded.entry.forward = partial(self._run_block, block, sharded)
         self._wrap_layers()

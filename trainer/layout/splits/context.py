@@ -1,7 +1,7 @@
 """A block cut by sequence: each member of a group holds all of it, and takes a part of each sequence."""
 
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
 
 from trainer.layout.chunks import ordered, shared_out
 from trainer.layout.ranges import partition
@@ -16,7 +16,7 @@ class Heads(NamedTuple):
 
     queries: range
     read: range  # Their KV heads. Neighbours may share one.
-    sent: range  # Those of them that no earlier chunk has brought to this member.
+    sent: range  # The same, or none if the chunk before has brought them to this member.
     there: int  # The width of a token on the way to the kernel,
     back: int  # and on the way back.
 
@@ -30,6 +30,11 @@ class ContextParallel(TensorParallel):
 
     local = True
 
+    def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
+        if block.projected and not shard.has_projections and recomputation(block, options) == "light":
+            options = options._replace(recompute=False)  # It would repeat exchanges that a peer with no hooks does not.
+        return super().run(block, options, shard, own_NH)
+
     def heads(self, block: Block, group_size: int, chunks: int) -> list[tuple[Heads, ...]]:
         """By chunk, and then by member. Each has a head in every chunk, so there may be fewer than `chunks`."""
         assert block.kernel
@@ -37,7 +42,7 @@ class ContextParallel(TensorParallel):
         chunks = min(chunks, *map(len, members)) if group_size > 1 else 1
 
         def of_member(own: range) -> list[Heads]:
-            queries = partition(own, chunks)
+            queries = _cut_heads(own, block.units // kv_heads, chunks)
             read = [Segment(kv_heads, 1).slots_of(part, block.units) for part in queries]
             sent = accumulate(read, lambda before, needed: range(before.stop, needed.stop))
             return [
@@ -79,3 +84,15 @@ class ContextParallel(TensorParallel):
     ) -> tuple[float, float]:
         """The kernel keeps its output, and the projection what comes back. A recomputation trades the inputs again."""
         return 2 * tokens * size.output, 2 * tokens * size.inputs if options.recompute is True else 0
+
+
+def _cut_heads(heads: range, readers: int, chunks: int) -> list[range]:
+    """A part has all readers of its KV heads, or some of one's. Otherwise a kernel would need copies of them."""
+    edges = [heads.start, *(head for head in heads[1:] if not head % readers), heads.stop]
+    runs = [range(*pair) for pair in pairwise(edges)]
+    if chunks <= len(runs):
+        return [range(runs[own[0]].start, runs[own[-1]].stop) for own in partition(range(len(runs)), chunks)]
+    parts = dict.fromkeys(runs, 1)
+    for _ in range(chunks - len(runs)):
+        parts[max(runs, key=lambda run: len(run) / parts[run])] += 1
+    return list(chain(*map(partition, runs, parts.values())))

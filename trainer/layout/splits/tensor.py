@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from trainer.families import is_latent
 from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split, own_rows_first, recomputation
@@ -24,7 +25,9 @@ class TensorParallel(Split):
                 return compute(own_NH)
             return (shard.keeping_matmuls if light else keeping_inputs)(compute, own_NH)
         enter, inner, leave = partial(shard.gather_and_project, regather=light), shard.inner, shard.project_and_scatter
-        if light and block.mixes_sequence and not block.state_size:  # A recurrence keeps too much to be left out.
+        if light and is_latent(block.table) and not self.local:  # Its keys and values are copies of products.
+            result = leave(shard.keeping_matmuls(partial(inner, fused=False), *keeping_inputs(enter, own_NH)))
+        elif light and block.mixes_sequence and not block.state_size:  # A recurrence keeps too much to be left out.
             result = leave(inner(*keeping_inputs(enter, own_NH)))
         elif light:
             result = keeping_inputs(lambda *products: leave(inner(*products)), *keeping_inputs(enter, own_NH))
