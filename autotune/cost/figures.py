@@ -107,6 +107,7 @@ PARTS = {
     "recompute": "recomputation",
     "tp": "traffic inside groups",
     "zero": "ZeRO traffic",
+    "packing": "ZeRO traffic",
     "gradient": "gradient traffic",
     "optimizer": "optimizer",
     "bubble": "pipeline bubble",
