@@ -18,7 +18,7 @@ from tests.trainer.reference import assert_trains_like_one_process
 from trainer import Plan, Trainer
 from trainer.layout import order
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.projections import Handover
+from trainer.parallel.projections import Handover, is_stock
 
 BATCH = random_batch(random.Random(0), 4, 32)
 aten = torch.ops.aten
@@ -75,6 +75,13 @@ def blocks_that_overlap(worker):
         with Trainer(make_model(family), Plan(world_size=1)) as trainer:
             paths = (path for path, module in trainer._model.base.named_modules() if isinstance(module, Handover))
             found[family] = len({path.rpartition(".")[0] for path in paths})
+    for case in TODAY:
+        with Trainer(make_todays(case), Plan(world_size=1)) as trainer:
+            base, blocks = trainer._model.base, trainer._layout.shape.layer_blocks
+            modules = (
+                base.layers[block.layer].get_submodule(block.table.module) for block in blocks if block.projected
+            )
+            assert is_stock(base) and all(any(isinstance(p, Handover) for p in own.children()) for own in modules), case
     return found
 
 
@@ -172,6 +179,21 @@ def hooked(worker):
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="a hook on down_proj sees this rank's partial sum"):
         Trainer(model, plan).close()
+
+
+def side_by_side(layer, hidden, **kwargs):
+    normed = layer.input_layernorm(hidden)
+    return hidden + layer.self_attn(normed, **kwargs)[0] + layer.mlp(layer.post_attention_layernorm(normed))
+
+
+def subclassed(worker):
+    for layer in (model := make_model()).model.layers:
+        layer.__class__ = type("Own", (type(layer),), {"forward": side_by_side})
+    assert_trains_like_one_process(worker, model, Plan(world_size=2, default={"tp": 2}), [BATCH])
+
+
+def test_a_layers_subclass_may_use_its_first_norm_twice(on_ranks):
+    on_ranks(2, subclassed)
 
 
 def interrupted(worker):

@@ -21,10 +21,14 @@ from trainer.parallel.route import Route
 
 def is_stock(module: nn.Module) -> bool:
     """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
-    home = getattr(module.forward, "__globals__", {}).get("__name__", "")
-    if home.startswith("kernels."):  # That package's decorator hides the forward, so its class must be stock.
-        home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
-    return home.startswith(("torch.nn.", "transformers.")) and "forward" not in vars(module)
+    homes, function = [], module.forward
+    while function:  # transformers wraps the forward of a layer's subclass in a function of its own.
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home.startswith("kernels."):  # That package's decorator hides the forward, so its class must be stock.
+            home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
+        homes.append(home)
+        function = getattr(function, "__wrapped__", None)
+    return all(home.startswith(("torch.nn.", "transformers.")) for home in homes) and "forward" not in vars(module)
 
 
 def is_untouched(module: nn.Module) -> bool:
