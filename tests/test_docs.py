@@ -36,7 +36,7 @@ def test_the_tables_of_keys_are_the_codes(title, record):
 def test_every_nested_key_is_explained_and_every_example_is_a_plan():
     records = plan.Stage, plan.Measured, plan.Predicted, plan.Verified, plan.TunedOn, plan.Goodput, plan.Outlook
     assert [key for record in records for key in record.model_fields if f"`{key}`" not in PLAN_PAGE] == []
-    assert [plan.Plan(**json.loads(text)).world_size for text in blocks(PLAN_PAGE, "json")] == [5, 8, 3, 4]
+    assert [plan.Plan(**json.loads(text)).world_size for text in blocks(PLAN_PAGE, "json")] == [5, 8, 8, 3, 4]
 
 
 def test_every_command_in_the_manual_has_real_flags():

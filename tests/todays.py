@@ -17,6 +17,9 @@ LINEAR = {
     **{"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 6, "linear_value_head_dim": 4},
     **{"layer_types": ["linear_attention", "full_attention"], "attention_bias": True},
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+    # A head this small often has an output near zero. With the default, its norm magnifies the stock model's own
+    # rounding to 1e-4 of a gradient.
+    "rms_norm_eps": 1e-3,
 }
 MROPE = {"rope_parameters": {**LINEAR["rope_parameters"], "mrope_section": [2, 1, 1]}}
 QWEN_MOE = {**MOE, "num_experts": 5, "moe_intermediate_size": 29, "shared_expert_intermediate_size": 41}
