@@ -21,7 +21,8 @@ from trainer.parallel.route import Route
 
 def is_stock(module: nn.Module) -> bool:
     """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
-    homes, function = [], module.forward
+    homes = []
+    function: object = module.forward
     while function:  # transformers wraps the forward of a layer's subclass in a function of its own.
         home = getattr(function, "__globals__", {}).get("__name__", "")
         if home.startswith("kernels."):  # That package's decorator hides the forward, so its class must be stock.
