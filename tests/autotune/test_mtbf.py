@@ -54,20 +54,19 @@ def test_a_second_copy_pays_when_failures_are_frequent():
 def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, monkeypatch):
     """The times are planted, so that degree 2, with no second copy, is 5% faster than any other plan."""
 
+    def is_tp2(trial):
+        return trial.strategy.uniform and trial.strategy.tp["embed"] == 2
+
     def only_degree_2(study, *args):
         (trial,) = (
             t
             for t in study.trials()
-            if set(t.strategy.tp.values()) == {2}
-            and t.strategy.step.micro_batches == 1
-            and not t.strategy.having("recompute")
+            if is_tp2(t) and t.strategy.step.micro_batches == 1 and not t.strategy.having("recompute")
         )
         return confirm.Verdict(trial, 0.1, 3, trial, 0.1)
 
     monkeypatch.setattr(search, "confirm", only_degree_2)
-    monkeypatch.setattr(
-        search.Search, "_measure_again", lambda _, trial: 0.1 if set(trial.strategy.tp.values()) == {2} else 0.105
-    )
+    monkeypatch.setattr(search.Search, "_measure_again", lambda _, trial: 0.1 if is_tp2(trial) else 0.105)
     plans = {}
     for mtbf in ("30d", "1s"):
         ended = cli("run", *searched.job, "--trials", 1, "--out", copied, "--mtbf", mtbf)
@@ -82,7 +81,9 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
     rare, frequent = plans["30d"].goodput.chosen, plans["1s"].goodput.chosen
     assert (rare.survives, frequent.survives) == (False, True) and plans["1s"].measured.trial == frequent.trial
     assert rare.checkpoint_interval_s == pytest.approx(math.sqrt(2 * rare.checkpoint_stall_s * 30 * 86400), rel=0.01)
-    assert {block.tp for block in plans["1s"].blocks.values()} == {1} and not list(copied.glob(".drill*"))
+    # Under cp too, each rank has all of a block's weights.
+    assert all(block.tp == 1 or block.cp for block in plans["1s"].blocks.values())
+    assert not list(copied.glob(".drill*"))
     assert all(plan.fallbacks[0].world_size == 1 and plan.fallbacks[0].measured.step_time_s for plan in plans.values())
 
 

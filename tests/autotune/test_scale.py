@@ -173,7 +173,7 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
     ):
         assert cli("run", *searched.profiled, "--start-from", "p.json", "--trials", 4, "--out", "out").status == 0
     first, second, *_ = Study(tmp_path / "out").trials()
-    assert first.strategy.tp == {name: block.tp for name, block in plan.blocks.items()}
+    assert first.strategy.tp == {name: block.tp or block.cp for name, block in plan.blocks.items()}
     assert second.strategy == Strategy.of(resolve(odd, find_model(searched.model).shape))
 
 

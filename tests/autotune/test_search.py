@@ -37,7 +37,7 @@ def test_the_plan_is_the_confirmed_winner(searched):
     trials, confirmation = study.trials(), study.get("confirmation")
     assert plan == searched.plan
     assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
-    assert {name: block.tp for name, block in plan.blocks.items()} == trials[plan.measured.trial].strategy.tp
+    assert {name: b.tp or b.cp for name, b in plan.blocks.items()} == trials[plan.measured.trial].strategy.tp
     fresh = pd.Series([row[str(plan.measured.trial)] for row in confirmation["step_times_s"]])
     assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
     assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
