@@ -117,6 +117,7 @@ class Traits(_Table):
     uncalled: tuple[str, ...] = ()  # Linear modules whose weights are read directly, so an adapter would do nothing.
     packs: bool = True  # Whether position_ids keep packed documents apart.
     pipelines: bool = True  # Whether a layer needs nothing from earlier ones but their output.
+    chunks: bool = True  # Whether a block's module may run on one chunk at a time.
     shifts_labels: bool = True  # Some decoders expect labels that have been shifted.
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -180,6 +181,24 @@ def test_the_cases_for_a_large_model_fit_a_gpu(tmp_path):
     assert case.layers == [0, 70] and case.plan.micro_batches == 2
     with pytest.raises(ValueError, match="Even with one layer"):
         plan_cases(plan, resolve(plan, shape), 2**33, 2**33)
+
+
+@pytest.mark.parametrize(
+    ("fields", "rows"),
+    [
+        ({"global_batch": 64}, 7),  # The other pass has one more.
+        ({}, 7),
+        ({"global_batch": 64, "micro_batches": 16}, 4),  # Training takes one chunk too.
+        ({"global_batch": 64, "default": {"tp": 4}}, 4),
+        ({"global_batch": 60, "shares": [2, 1, 1, 1]}, 9),
+    ],
+)
+def test_the_check_has_enough_sequences_for_a_mixers_chunks(tmp_path, fields, rows):
+    shape = find_model(write_config(tmp_path / "tiny.json")).shape
+    plan = Plan(**{"world_size": 4, "default": {"tp": 4, "chunks": 4}} | fields)
+    whole = replace(shape, blocks=tuple(replace(block, projected=False) for block in shape.blocks))
+    (case,), (built_in,) = (plan_cases(plan, resolve(plan, each), 2**33, 2**33) for each in (whole, shape))
+    assert (case.rows, built_in.rows) == (2 * rows + 1, 9)
 
 
 def test_stored_weights_from_python(sharing, monkeypatch, tmp_path):

@@ -44,9 +44,25 @@ class Planted(LlamaForCausalLM):
                 layer.mlp.register_forward_pre_hook(lambda mlp, args: nn.functional.dropout(args[0], 0.1, mlp.training))
             if config.trap == "a mean over the batch":
                 layer.register_forward_hook(lambda _, __, output: output - output.mean(0))
+            if config.trap == "values from the first layer":
+                layer.self_attn.v_proj.register_forward_hook(self._with_first_values)
+            if config.trap == "queries cached for a layer's call":
+                layer.register_forward_pre_hook(lambda own, _: setattr(own.self_attn.q_proj, "cached", None))
+                layer.self_attn.q_proj.register_forward_hook(cached_queries)
             if config.trap == "a step counter":
                 layer.register_buffer("seen", torch.zeros(1))
                 layer.register_forward_hook(lambda own, _, output: output + 0 * own.seen.add_(own.training))
+
+    def _with_first_values(self, projection, _, values):
+        if projection is self.model.layers[0].self_attn.v_proj:
+            self.first_values = values.detach()
+        return values + self.first_values
+
+
+def cached_queries(projection, _, queries):
+    if projection.cached is None:
+        projection.cached = queries.detach()
+    return queries - queries.detach() + projection.cached
 
 
 def across_heads(_, args):
@@ -73,8 +89,23 @@ def trains_right(worker, model_class, config, table):
 def test_a_trap_that_inference_misses_falls_to_the_next_tier(supervisor, on_ranks, tmp_path, trap, whole, failures):
     proof = prove(Planted, config := planted(trap), supervisor, tmp_path / "log")
     assert proof.table.found.whole == whole and proof.table.found.pipelines and not proof.table.found.own_ends
+    assert proof.table.found.chunks
     assert all(words in failure for words, failure in zip(failures, proof.failures, strict=True))
     on_ranks(4, trains_right, Planted, config, proof.table)
+
+
+def test_a_layer_that_needs_an_earlier_ones_values_stays_whole(supervisor, on_ranks, tmp_path):
+    proof = prove(Planted, config := planted("values from the first layer"), supervisor, tmp_path / "log")
+    assert proof.table.found.whole and not proof.table.found.pipelines and not proof.failures
+    on_ranks(4, trains_right, Planted, config, proof.table)
+
+
+def test_a_mixer_that_cannot_run_on_some_sequences_gets_no_chunks(supervisor, tmp_path):
+    proof = prove(Planted, config := planted("queries cached for a layer's call"), supervisor, tmp_path / "log")
+    shape = describe(on_meta(Planted, config), proof.table)
+    assert "inferred" in shape.tier_words and shape.tier_words.endswith("chunks in the layers.")
+    layout = resolve(Plan(world_size=2, default={"tp": 2, "chunks": 2}), shape)
+    assert layout.having("chunks") == {"embed": 2, "head": 2}
 
 
 def test_noise_that_ranks_would_not_share_keeps_layers_whole(supervisor, tmp_path):

@@ -104,6 +104,7 @@ class Block:
     table: BlockTable | None = None  # Of a layer's block, with only the paths that this layer has.
     projected: bool = False  # Whether the trainer can run its first and last matmuls, beside the exchanges.
     keeps_matmuls: bool = True  # If it may overwrite their results, light recomputation has to be full.
+    chunkable: bool = True  # Not if the proof has ruled that out.
     more_in: int = 0  # What travels with each token besides the hidden vector: to the block,
     more_out: int = 0  # and from it.
     top_k: int = 0  # With experts, how many a token takes.
@@ -189,6 +190,7 @@ class ModelShape:
             tier = "has an inferred table, which passed the proof on a shrunken copy"
             limits += [f"tensor parallelism in {block.module}" for block in found.uncut]
         limits += ["pipelines"] * (not self.pipelines) + ["packing"] * (not self.packs)
+        limits += ["chunks in the layers"] * bool(found and not found.chunks)
         return f"The model {tier}." + (f" Ruled out: {', '.join(limits)}." if limits else "")
 
     def with_layers(self, layers: Collection[int | None]) -> "ModelShape":

@@ -79,8 +79,9 @@ class LayerReader:
             block = replace(block, table=table, variant=types[index] if types and table.mixes else "")
             block = self._filled(block, table, module)
             norms = self._claims.whole(map(layer.get_submodule, table.norms))
-            light = block.keeps_matmuls and not self._family.found
-            blocks.append(replace(block, params=(*block.params, *norms), keeps_matmuls=light))
+            if found := self._family.found:
+                block = replace(block, keeps_matmuls=False, chunkable=found.chunks)
+            blocks.append(replace(block, params=(*block.params, *norms)))
         # The first block's backward ends last, so whatever else the layer has is in time there.
         rest = self._claims.rest_of(layer, modules, bool(self._family.found))
         return [replace(blocks[0], params=(*blocks[0].params, *rest)), *blocks[1:]]

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from trainer.errors import InputError
+from trainer.layout.chunks import of_whole_sequences
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout, as_plan
+from trainer.layout.tokens import layout_cut
 from trainer.plan import Plan
 from trainer.units import format_bytes
 
@@ -40,16 +42,31 @@ class Case:
         return replace(self, layout=replace(self.layout, shape=shape, groups=groups))
 
 
+def _rows_of_a_pass(plan: Plan, layout: Layout, seq_len: int) -> int:
+    """Of the smaller of two micro-batches. It cuts the tokens as the plan's own do, or gives every rank a row.
+
+    A mixer whose chunks are whole sequences may need more, or it would be checked with one chunk.
+    """
+    world, asked = layout.world_size, layout.having("chunks")
+    own = plan.global_batch // plan.micro_batches if plan.global_batch else 2 * world
+    mixers = (b for b in layout.shape.layer_blocks if b.name in asked and layout.split(b).by_sequence(b))
+    groups = {(group, asked[block.name]) for block in mixers for group in layout.groups[block.name] if len(group) > 1}
+
+    def in_chunks(rows: int) -> set[tuple[range, int]]:
+        cuts = [layout_cut(layout, count, seq_len) for count in (rows, rows + 1) if count]
+        return {(g, most) for g, most in groups for cut in cuts if of_whole_sequences(cut.counts(g), most, seq_len) > 1}
+
+    trained = in_chunks(own)
+    return next(rows for rows in range(min(own, world), own + 1) if in_chunks(rows) >= trained)
+
+
 def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) -> list[Case]:
     """The whole model if it fits in `limit_bytes`. If not, one layer of each kind and layout, as many at a time as fit.
 
     A single layer may take up to `most_bytes`.
     """
-    world = layout.world_size
-    # Two unequal micro-batches, of which one cuts the tokens as the plan's own do or gives every rank a row.
-    per_pass = min((plan.global_batch or world * plan.micro_batches) // plan.micro_batches, world)
     seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
-    whole = Case(layout.with_micro_batches(2), 2 * per_pass + 1, seq_len)
+    whole = Case(layout.with_micro_batches(2), 2 * _rows_of_a_pass(plan, layout, seq_len) + 1, seq_len)
     if whole.needed_bytes <= limit_bytes:
         return [whole]
 

@@ -32,7 +32,7 @@ class Verification:
     @property
     def scope(self) -> str:
         if len(self.layers) == self.all_layers:
-            return f"all {self.all_layers} layers"
+            return f"all {self.all_layers} layers" if self.all_layers > 1 else "the only layer"
         return f"{len(self.layers)} of {self.all_layers} layers, which cover each kind and layout of block"
 
     def require_passed(self) -> None:

@@ -23,7 +23,9 @@ def candidates(trace: Trace) -> Iterator[Family]:
     bare = Family(attn=None, mlp=None, layers=trace.path, final_norm=None)
     if head is not None:
         known: Any = head
-        if inferred := _inferred(trace, replace(bare, **known), found):
+        # What one layer left for another would be cut for the first one's groups, and a plan may give each its own.
+        carries = len(trace.layers) > 1 and not found.pipelines
+        if not carries and (inferred := _inferred(trace, replace(bare, **known), found)):
             yield inferred
             if inferred.attn and inferred.attn.fused == "stacked":
                 yield replace(inferred, attn=replace(inferred.attn, fused="by_head"))

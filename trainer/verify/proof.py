@@ -52,15 +52,16 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> P
         assert table.found
         try:
             describe(whole, table)
-            flat, staged = _cases(describe(copy, table))
+            flat, staged, chunked = _cases(describe(copy, table))
         except InputError as error:
             failures.append(f"{_tier(table)}: {error}")
             continue
         if words := next(filter(None, map(fault, flat)), ""):
             failures.append(f"{_tier(table)}: {words}")
             continue
-        pipelines = bool(staged and not fault(staged))
-        return Proof(table=replace(table, found=replace(table.found, pipelines=pipelines)), failures=tuple(failures))
+        pipelines, chunks = bool(staged and not fault(staged)), table.found.whole or not fault(chunked)
+        found = replace(table.found, pipelines=pipelines, chunks=chunks)
+        return Proof(table=replace(table, found=found), failures=tuple(failures))
     if getattr(text_config(config), "output_router_logits", False):
         failures[-1] += " Its router's auxiliary loss may be the cause: set output_router_logits to false."
     return Proof(failures=tuple(failures))
@@ -89,8 +90,11 @@ def _compare_rank(worker: Worker, model_class: Any, config: Any, case: Case, see
     return compare(worker, noisy_model(model_class, config), case, seed)
 
 
-def _cases(shape: ModelShape) -> tuple[list[Case], Case | None]:
-    """In the first, sequences lie across ranks. The second has ZeRO, recomputation, and a rank with no token."""
+def _cases(shape: ModelShape) -> tuple[list[Case], Case | None, Case]:
+    """Those that must pass, a pipeline, and one with chunks, in which a rank has two sequences of each pass.
+
+    In the first, sequences lie across ranks. The second has ZeRO, recomputation, and a rank with no token.
+    """
 
     def case(rows: int, wanted: dict[str, Any], options: BlockOptions, stages: Any = None) -> Case:
         ranks = stage_ranks(shape, stages or [(range(RANKS), len(shape.layers))])
@@ -107,10 +111,12 @@ def _cases(shape: ModelShape) -> tuple[list[Case], Case | None]:
         seq_len = min(SEQ_LEN, shape.max_positions or SEQ_LEN)
         return Case(Layout(shape, groups, chosen, StepOptions(micro_batches=2)), rows, seq_len)
 
+    wide = {"embed": ALL, "attn": ALL, "mlp": UNEVEN, "head": ALL}
     flat = [
-        case(7, {"embed": ALL, "attn": ALL, "mlp": UNEVEN, "head": ALL}, BlockOptions()),
+        case(7, wide, BlockOptions()),
         case(3, {"embed": UNEVEN, "attn": APART, "mlp": UNEVEN, "head": UNEVEN}, BlockOptions(recompute=True, zero=3)),
     ]
     half = len(shape.layers) // 2
     stages = [(range(1), half), (range(1, RANKS), len(shape.layers) - half)]
-    return flat, case(3, {}, BlockOptions(), stages) if shape.pipelines and half else None
+    staged = case(3, {}, BlockOptions(), stages) if shape.pipelines and half else None
+    return flat, staged, case(4 * RANKS, wide, BlockOptions(chunks=2))

@@ -72,7 +72,7 @@ class Split(ABC):
 
     def takes_chunks(self, block: Block) -> bool:
         """A norm over all heads would put a collective of its own between the chunks of a whole module."""
-        return not (self.by_sequence(block) and block.spanning_norms)
+        return block.chunkable and not (self.by_sequence(block) and block.spanning_norms)
 
     def fitted(self, block: Block, options: BlockOptions, counts: list[int], seq_len: int) -> BlockOptions:
         """With no more chunks than this group can make. Its members own `counts` tokens."""
