@@ -1,6 +1,7 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
 import warnings
+from collections import Counter
 
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
@@ -125,4 +126,6 @@ def mesh_words(layout: Layout) -> str:
     meshes = {kind: " or ".join(found) for kind, found in by_kind.items()}
     parts = [f"{kind}: {mesh}" for kind, mesh in meshes.items()] if len(set(meshes.values())) > 1 else [meshes["embed"]]
     passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
-    return "; ".join([*parts, counted(len(layout.stages), "stage"), passes])
+    counts = Counter(layout.having("chunks").values())
+    chunks = [f"{count} chunks on {counted(blocks, 'block')}" for count, blocks in sorted(counts.items())]
+    return "; ".join([*parts, counted(len(layout.stages), "stage"), passes, *chunks])

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from autotune.commands.export.command import render
+from autotune.cost.figures import mesh_words
 from autotune.cost.model import CostModel
 from autotune.search.chunks import chunked
 from autotune.search.pipelines import pipelines
@@ -121,6 +122,12 @@ def test_an_export_says_that_it_leaves_chunks_out(tmp_path):
     plans = (Plan(world_size=2, seq_len=8, global_batch=2, default={"tp": 2, "chunks": n}) for n in (1, 4))
     whole, in_chunks = (" ".join(render(plan, "megatron", source)[0]) for plan in plans)
     assert "chunks" not in whole and "in chunks, which are not exported" in in_chunks
+
+
+def test_a_prediction_names_the_chunks():
+    layout = (space := Space(SHAPE, 4, 4)).layout(space.uniform()[-1])
+    words = mesh_words(layout.with_option("chunks", {"embed": 2, "head": 2, "layers.0.mlp": 4}))
+    assert words == f"{mesh_words(layout)}; 2 chunks on 2 blocks; 4 chunks on 1 block"
 
 
 def test_a_small_batch_gets_no_chunks():

@@ -24,7 +24,7 @@ from trainer.units import format_bytes, format_seconds
 
 Chosen = tuple[Mesh, list[str]]  # With what is known of its time.
 UNTIMED = "Neither measured nor predicted"
-UNCHUNKED = "The plan hides some of its traffic in chunks, which are not exported. Its time counts on them."
+UNCHUNKED = "The plan hides some of its traffic in chunks, which are not exported, so the export may be slower."
 
 
 def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = None) -> Chosen:
