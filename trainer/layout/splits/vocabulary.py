@@ -59,7 +59,8 @@ class VocabularyParallel(Split):
     ) -> tuple[float, float]:
         gathered, own = hidden * tokens, hidden * tokens / group_size
         if block.kind == "embed":
-            return 2 * own, 6 * gathered + 7 * own
+            # The gathered gradient, and its fp32 copy. That is made for the rank's own rows, and then for the others.
+            return 2 * own, 2 * gathered * (group_size > 1) + 4 * max(gathered - own, own) + 8 * own
         logits = 4 * size.weights / hidden * min(tokens, loss_chunks(1, hidden)[0].stop)  # A chunk's, and its gradient.
         return 4 * own, logits + 4 * gathered + 2 * own
 
