@@ -112,3 +112,17 @@ def listening_addresses(worker):
 
 def test_ranks_listen_on_loopback_only(on_ranks):
     assert {ip for ips in on_ranks(2, listening_addresses) for ip in ips} == {"127.0.0.1"}
+
+
+def sum_in_threads(worker):
+    torch.set_num_threads(2)
+    return torch.ones(2**20).sum().item()
+
+
+def test_a_module_that_computes_when_it_is_imported_does_not_hang_the_ranks(tmp_path, monkeypatch):
+    (tmp_path / "computing.py").write_text("import torch\nTABLE = torch.ones(2**20).cumsum(0).sin()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Supervisor() as supervisor:
+        supervisor.preload = ["computing"]
+        found = supervisor.call(sum_in_threads, world_size=1, device_type="cpu", log=tmp_path / "log", silence_s=30)
+    assert found == [2**20]

@@ -1,4 +1,4 @@
-"""The process that forks and watches the ranks. It never computes and never touches CUDA, so forking it is safe."""
+"""The process that forks and watches the ranks. It has no compute threads and never touches CUDA, so a fork is safe."""
 
 import gc
 import importlib
@@ -18,6 +18,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any, NoReturn
 
 import psutil
+import torch
 
 from trainer.workers.cluster import Endpoint
 from trainer.workers.group import TICK_S
@@ -65,6 +66,7 @@ def _receive(supervisor: Connection) -> Any:
 
 
 def preload(modules: Sequence[str]) -> None:
+    torch.set_num_threads(1)  # If an import's arithmetic started OpenMP's threads, a fork would wait for them forever.
     gc.disable()  # It would take a fifth of the time, and find little.
     try:
         for module in modules:
