@@ -137,13 +137,17 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
 
 
 def _against_rivals(launch: Any, source: ModelSource, plan: Plan, rivals: dict[str, Plan]) -> dict[str, Any]:
-    """Rivals that are one plan are timed once."""
-    words = {name: splits.words(each, source) for name, each in ({"tuned": plan} | rivals).items()}
+    """Rivals that are one plan are timed once. Any of them may turn out to be the best uniform plan."""
+    strategies = {name: splits.strategy(each, source) for name, each in ({"tuned": plan} | rivals).items()}
+    words = {name: strategy.words for name, strategy in strategies.items()}
     contenders: dict[str, race.Contender] = {words[name]: each for name, each in (rivals | {"tuned": plan}).items()}
     if plan.global_batch >= plan.world_size:
         contenders[words.setdefault("floor", "no communication")] = race.Floor()
     timings = launch(race.race, contenders, 6)[0]
-    times_s = {name: timings[own].times_s[race.WARM_UP :] for name, own in words.items()}
+    by_words_s = {own: timing.times_s[race.WARM_UP :] for own, timing in timings.items()}
+    if uniform := [strategy.words for strategy in strategies.values() if strategy.uniform]:
+        words["uniform"] = min(uniform, key=lambda own: geometric_mean(by_words_s[own]))
+    times_s = {name: by_words_s[own] for name, own in words.items()}
     sent = {} if source.shape.routed else {"attention_bytes": splits.attention_bytes(launch, plan.world_size)}
     return {"rival_plans": words, "rival_times_s": times_s, **sent}
 
@@ -214,7 +218,8 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
         row["over uniform"] = GAIN.format(*gain(rivals_s, "uniform"))
         row |= {"over floor": f"{x:.2f}"} if (x := over_floor(result)) else {}
         row |= {"wire": f"{result['sent_bytes']['tuned'] / CAP_BYTES_PER_S:.2f}"} if case.link == "1gbit" else {}
-        rows.append(row | {"plan": result["plan"], "uniform plan": result["uniform_plan"]})
+        uniform = result.get("rival_plans", {}).get("uniform", result["uniform_plan"])
+        rows.append(row | {"plan": result["plan"], "uniform plan": uniform})
     ratios = "over best peer", "over uniform", "over floor"
     columns = ["case", *peers.settings(False), "wire", *OURS[::-1], *ratios, "plan", "uniform plan"]
     lines = [

@@ -24,8 +24,8 @@ from trainer.plan import split_key
 MESHES = 5  # Of those that Megatron can express, the best predicted of so many layouts are timed.
 
 
-def words(plan: Plan, source: ModelSource) -> str:
-    return Strategy.of(resolve(plan, source.shape)).words
+def strategy(plan: Plan, source: ModelSource) -> Strategy:
+    return Strategy.of(resolve(plan, source.shape))
 
 
 def rivals(launch: Callable[..., Any], source: ModelSource, search: Path, uniform: Plan) -> dict[str, Plan]:
@@ -63,9 +63,9 @@ def _best_mesh(launch: Callable[..., Any], source: ModelSource, plan: Plan, mode
             tuple(block.way for block in Strategy.of(layout).blocks.values()) + layout.stages, (time_s, as_plan(layout))
         )
     (least_s, _), *_ = close = list(best.values())[:MESHES]
-    plans = {words(each, source): each for time_s, each in close if time_s < 1.5 * least_s}
+    plans = {strategy(each, source).words: each for time_s, each in close if time_s < 1.5 * least_s}
     if (mesh := outline(uniform, job).as_mesh()) and not TARGETS["megatron"].why_not(mesh):
-        plans[words(uniform, source)] = uniform
+        plans[strategy(uniform, source).words] = uniform
     timings = launch(race.race, plans, 3)[0]
     times_s = {name: median(timing.times_s[race.WARM_UP :]) for name, timing in timings.items()}
     print(*(f"Megatron's {name}: {time_s:.3f} s" for name, time_s in times_s.items()), sep="\n", flush=True)
