@@ -30,6 +30,12 @@ def option_words(name: str, value: Any) -> str:
     return OPTION_WORDS.get((name, value), name if value is True else f"{name} {value}")
 
 
+def on_blocks(option: str, by_block: Mapping[str, Any]) -> list[str]:
+    """For each value that the option has, as in: 2 chunks on 4 blocks."""
+    counts = sorted(Counter(by_block.values()).items())
+    return [f"{option_words(option, value)} on {counted(blocks, 'block')}" for value, blocks in counts]
+
+
 class BlockStrategy(NamedTuple):
     tp: int = 1  # The size of its largest group, under any split.
     options: BlockOptions = PLAIN
@@ -158,8 +164,7 @@ class Strategy:
     @property
     def other_words(self) -> list[str]:
         """The options that have no place of their own in a plan's line or picture."""
-        others = (option for option in BlockOptions._fields if option not in ("recompute", "split"))
-        counts = Counter((option, value) for option in others for value in self.having(option).values())
+        others = sorted(option for option in BlockOptions._fields if option not in ("recompute", "split"))
         step = chosen_options(self.step._replace(micro_batches=1, compile=None))
-        by_block = [f"{option_words(*choice)} on {counted(n, 'block')}" for choice, n in sorted(counts.items())]
+        by_block = [words for option in others for words in on_blocks(option, self.having(option))]
         return [*by_block, *starmap(option_words, step.items())]

@@ -1,13 +1,13 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
 import warnings
-from collections import Counter
 
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.roofline import Arithmetic
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
+from autotune.strategy import on_blocks
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
@@ -126,6 +126,5 @@ def mesh_words(layout: Layout) -> str:
     meshes = {kind: " or ".join(found) for kind, found in by_kind.items()}
     parts = [f"{kind}: {mesh}" for kind, mesh in meshes.items()] if len(set(meshes.values())) > 1 else [meshes["embed"]]
     passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
-    counts = Counter(layout.having("chunks").values())
-    chunks = [f"{count} chunks on {counted(blocks, 'block')}" for count, blocks in sorted(counts.items())]
+    chunks = on_blocks("chunks", layout.having("chunks"))
     return "; ".join([*parts, counted(len(layout.stages), "stage"), passes, *chunks])
