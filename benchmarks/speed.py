@@ -24,7 +24,7 @@ from autotune import tune
 from autotune.commands.run.confirm import leaders
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
-from benchmarks import peers, race, splits
+from benchmarks import peer_settings, race, splits
 from benchmarks.link import CACHING, CAP_BYTES_PER_S, LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures
 from trainer import Plan
@@ -111,7 +111,7 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
         if limited:
             result["peak_bytes"] = max(launch(race.peak_bytes, plan))
 
-        settings = peers.settings(limited, source, size[0], ranks)
+        settings = peer_settings.settings(limited, source, size[0], ranks)
         if not (uniform.uniform and (screened := _screen(launch, settings, limit))):
             raise RuntimeError("No uniform plan or no peer ran, so there is nothing to compare with.")
         fastest = sorted(screened, key=lambda name: screened[name]["step_time_s"])
@@ -221,7 +221,7 @@ def table(results: dict[Case, dict[str, Any]]) -> str:
         uniform = result.get("rival_plans", {}).get("uniform", result["uniform_plan"])
         rows.append(row | {"plan": result["plan"], "uniform plan": uniform})
     ratios = "over best peer", "over uniform", "over floor"
-    columns = ["case", *peers.settings(False), "wire", *OURS[::-1], *ratios, "plan", "uniform plan"]
+    columns = ["case", *peer_settings.settings(False), "wire", *OURS[::-1], *ratios, "plan", "uniform plan"]
     lines = [
         pd.DataFrame(rows, columns=columns, dtype=object).fillna("-").to_string(index=False)
     ]  # A dash cannot run, or does not fit.
