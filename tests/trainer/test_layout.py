@@ -146,6 +146,21 @@ def test_data_parallelism_exchanges_no_tokens():
     assert [(c.op, c.elements) for c in collectives] == [("all_reduce", SHAPES[False].elements), ("all_reduce", 4)]
 
 
+@pytest.mark.parametrize(
+    ("cut", "expected"),
+    [
+        ({"tp": 2}, "gs" + "gRs" + "gR" + "R"),
+        ({"tp": 2, "chunks": 2}, "ggss" + "ggRss" + "ggR" + "R"),
+    ],
+)
+def test_a_gradient_bucket_lets_the_next_blocks_tokens_go_first(monkeypatch, cut, expected):
+    """In the backward: g gathers, s scatters, and R sums one attention's gradients, or ends the step."""
+    monkeypatch.setattr(order, "BUCKET_ELEMENTS", 16 * 500)  # Both attentions would fit in one.
+    layout = resolve(Plan(world_size=2, default=cut, blocks={"*.attn": {"tp": 1}}), SHAPES[False])
+    letters = {"all_gather": "g", "reduce_scatter": "s", "all_reduce": "R"}
+    assert "".join(letters[each.op] for each in order.step_order(layout, 8, 16)).endswith(expected)
+
+
 def degrees(tied=False, **fields):
     layout = resolve(Plan(world_size=4, **fields), SHAPES[tied])
     return {name: [len(group) for group in groups] for name, groups in layout.groups.items()}, set(

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from autotune.commands.run.breakdown import split_by_kind
 from tests.tiny import SPECIAL, make_model, random_batch
 from tests.todays import TODAY, make_todays
-from tests.trainer.reference import assert_trains_like_one_process
+from tests.trainer.reference import assert_trains_like_one_process, record_launches
 from trainer import Plan, Trainer
 from trainer.layout import order
 from trainer.parallel.clock import Stopwatch
@@ -217,6 +217,28 @@ def interrupted(worker):
 
 def test_sums_that_an_error_left_in_flight_do_not_reach_the_next_step(on_ranks):
     on_ranks(2, interrupted)
+
+
+def interrupted_while_held(worker):
+    order.BUCKET_ELEMENTS = 2000
+    plan = Plan(world_size=2, default={"tp": 2}, blocks={"*.attn": {"tp": 1}})
+    with (
+        Trainer(make_model(), plan, precision="fp32") as whole,
+        Trainer(make_model(), plan, precision="fp32") as broken,
+    ):
+        comm, gather = broken._comm, broken._comm.start_gather
+        comm.start_gather = lambda *args: 1 / 0 if comm.on_tokens else gather(*args)
+        with pytest.raises(ZeroDivisionError):
+            broken.step(BATCH)
+        del comm.start_gather
+        launches = [record_launches(trainer._comm) for trainer in (broken, whole)]
+        assert broken.evaluate(BATCH) == whole.evaluate(BATCH)
+        assert broken.step(BATCH).grad_norm == pytest.approx(whole.step(BATCH).grad_norm, rel=1e-6)
+        assert launches[0] == launches[1]
+
+
+def test_a_sum_that_an_error_left_waiting_for_its_turn_is_never_launched(on_ranks):
+    on_ranks(2, interrupted_while_held)
 
 
 def test_hooks_and_patches_still_run(on_ranks):

@@ -1,12 +1,13 @@
 """The one global order of a step's collectives. Each rank issues those that it is in, in this order.
 
 NCCL can deadlock when two ranks launch on two communicators in different orders. So a gradient bucket is
-launched at a fixed place, the end of one block's backward, and not when it happens to be ready.
+launched at a fixed place, at the end of one block's backward or early in the next, and not when it happens to be ready.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 from trainer.layout.ranges import pieces
@@ -15,6 +16,7 @@ from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Op, Phase
 from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
+from trainer.plan import BlockOptions
 
 Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.
 
@@ -50,12 +52,33 @@ def held_alike(found: Sequence[tuple[range, tuple[int, ...]]]) -> set[tuple[int,
     return {holders for holders in distinct if all(sets[rank] == 1 for rank in holders)}
 
 
+def first_in_line(layout: Layout) -> dict[str, int]:
+    """For each block whose gradient buckets let the next block's first collectives go ahead, the number of those.
+
+    That block can do little until its tokens have come, while a bucket has the rest of the backward.
+    """
+
+    def count(options: BlockOptions) -> int:
+        # A group may take fewer chunks, and its next collectives may then be inside a selective recomputation. torch
+        # refuses any operation there that the forward did not have.
+        return 1 if options.recompute == "light" else options.chunks
+
+    return {
+        block.name: count(layout.options_of(following.name))
+        for ranks in layout.stages
+        for following, block in pairwise(layout.blocks_of(ranks[0]))
+        if min(map(len, layout.groups[following.name])) > 1
+        and not (following.mixes_sequence and layout.split(following).local)  # It begins with a projection.
+    }
+
+
 def gradient_buckets(layout: Layout) -> list[Bucket]:
     """Every piece of every trained parameter that is not under ZeRO, once, in launch order.
 
-    Buckets shrink towards the first layer, since less and less of the backward is left to hide them.
+    Buckets shrink towards the first layer, since less and less of the backward is left to hide them. They are also
+    small where tokens share the link, so that each is through before the next tokens leave.
     """
-    backward = layout.shape.blocks[::-1]
+    backward, yielding = layout.shape.blocks[::-1], first_in_line(layout)
     entries: dict[str, list[tuple[BucketKey, Param, range]]] = {b.name: [] for b in backward}
     left = Counter[BucketKey]()
     for name, (block, param) in layout.params.items():
@@ -76,11 +99,8 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
             bucket.elements += param.elements(span)
             bucket.after = block.name
             left[key] -= param.elements(span)
-        filling = {
-            key: bucket
-            for key, bucket in filling.items()
-            if bucket.elements < min(max(left[key], BUCKET_ELEMENTS // 16), BUCKET_ELEMENTS)
-        }
+        least, most = BUCKET_ELEMENTS // 16, 0 if block.name in yielding else BUCKET_ELEMENTS
+        filling = {key: own for key, own in filling.items() if own.elements < max(min(left[key], most), least)}
     position = {block.name: index for index, block in enumerate(backward)}
     return sorted(buckets, key=lambda bucket: position[bucket.after])
 
@@ -115,6 +135,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     by_stage = [layout.blocks_of(ranks[0]) for ranks in layout.stages]
     passes, experts = micro_batch_rows(rows, layout.micro_batches), shape.balanced_experts
     buckets = [bucket for bucket in gradient_buckets(layout) if len(bucket.holders) > 1]
+    ahead = first_in_line(layout)
     uses: Iterator[str] = iter(())
 
     def under_zero(op: Op, block: Block, *zero: int) -> Iterator[Collective]:
@@ -127,14 +148,20 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             yield from under_zero("all_gather", named[name], *((3,) if name in gathered else (1, 3)))
             gathered.add(name)
 
-    def exchanges(block: Block, phase: Phase, cut: TokenCut) -> Iterator[Collective]:
+    def exchanges(
+        block: Block, phase: Phase, cut: TokenCut, first: int = 0, held: Sequence[Collective] = ()
+    ) -> Iterator[Collective]:
+        """The `held` collectives follow each group's `first`."""
         if phase == "forward" or block.layer is not None:
             yield from gather_next()
-        split, options = layout.split(block), layout.options_of(block.name)
+        split, options, rest = layout.split(block), layout.options_of(block.name), list(held)
         for group in layout.groups[block.name]:
             fitted = split.fitted(block, options, counts := cut.counts(group), seq_len)
-            for exchange in split.exchanges(shape, block, phase, fitted, counts):
-                yield Collective(exchange.op, tuple(group), exchange.elements)
+            listed = split.exchanges(shape, block, phase, fitted, counts)
+            own = [Collective(exchange.op, tuple(group), exchange.elements) for exchange in listed]
+            yield from own[:first]
+            rest += own[first:]
+        yield from rest
 
     def run(parts: Sequence[range], counting: bool) -> Iterator[Collective]:
         nonlocal uses
@@ -153,11 +180,14 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
                 if experts and not counting and action.part == 0 and stages == 1 and len(world) > 1:
                     yield Collective("all_reduce", world, experts)
                 continue
-            last = action.part == len(parts) - 1
+            last, first, held = action.part == len(parts) - 1, 0, list[Collective]()
             for block in reversed(blocks):
-                yield from exchanges(block, "backward", cut)
+                yield from exchanges(block, "backward", cut, first, held)
                 due = (bucket for bucket in buckets if last and bucket.after == block.name)
-                yield from (Collective("all_reduce", bucket.holders, bucket.elements) for bucket in due)
+                sums = [Collective("all_reduce", bucket.holders, bucket.elements) for bucket in due]
+                first = ahead.get(block.name, 0)
+                held = sums if first else []
+                yield from () if first else sums
                 yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
 
     if experts:

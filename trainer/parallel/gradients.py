@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from trainer.layout.order import Bucket
+from trainer.layout.order import Bucket, first_in_line
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shards import Layout
 from trainer.parallel.groups import Pending, ProcessGroups
@@ -60,6 +60,8 @@ class Gradients:
         self._comm, self._params, self._weight_grads = comm, params, weight_grads
         self._due: dict[str, list[_LocalBucket]] = {}
         self._launched: list[_LocalBucket] = []
+        self._held: list[_LocalBucket] = []  # These wait for `_before` more of the tokens' collectives.
+        self._ahead, self._before = first_in_line(layout), 0
         self.buffers: list[Tensor] = []
         for bucket in buckets:
             if comm.rank in bucket.holders:
@@ -90,7 +92,7 @@ class Gradients:
         for local in self._launched:
             if local.pending:  # From a step that an error ended. It would write into this one's gradients.
                 local.pending()
-        self._launched = []
+        self._launched, self._held = [], []
         self._weight_grads.unwritten = self._weight_grads.weights & self._grads.keys()
         if others := [grad for shard, grad in self._grads.items() if shard not in self._weight_grads.weights]:
             torch._foreach_zero_(others)
@@ -101,6 +103,7 @@ class Gradients:
 
     def launch(self, block: str) -> None:
         """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
+        self._release()  # If this rank's group had fewer collectives than were to go ahead.
         for local in self._due.get(block, ()):
             for shard in self._weight_grads.unwritten.intersection(
                 self._params[name] for name, _ in local.bucket.pieces
@@ -109,12 +112,27 @@ class Gradients:
             if len(local.bucket.holders) > 1:
                 if local.staged:
                     local.flat = torch.cat([part.reshape(-1) for part in local.staged])
-                assert local.flat is not None
-                local.pending = self._comm.all_reduce(local.flat, local.bucket.holders)
+                self._held.append(local)
             self._launched.append(local)
+        if self._held and block in self._ahead:
+            self._before, self._comm.on_tokens = self._ahead[block], self._count_down
+        else:
+            self._release()
+
+    def _count_down(self) -> None:
+        self._before -= 1
+        if not self._before:
+            self._release()
+
+    def _release(self) -> None:
+        held, self._held, self._comm.on_tokens = self._held, [], None
+        for local in held:
+            assert local.flat is not None
+            local.pending = self._comm.all_reduce(local.flat, local.bucket.holders)
 
     def finish(self, loss: Tensor) -> Tensor:
         """Waits for the sums, and returns this rank's share of the squared gradient norm, and of the loss."""
+        assert not self._held, "A stage's first block holds no bucket back."
         squares = [torch.zeros_like(loss)]
         for local in self._launched:
             if local.pending:

@@ -41,6 +41,7 @@ class ProcessGroups:
 
     watch: Stopwatch | None = None  # While it is set, it gets a lap for each wait.
     overlaps = True  # Whether an all-to-all takes time that is worth hiding.
+    on_tokens: Callable[[], None] | None = None  # While it is set, it is called after each launch inside a group.
 
     def __init__(
         self,
@@ -84,6 +85,10 @@ class ProcessGroups:
         if self.watch:
             self.watch.mark(*label)
 
+    def _launched_tokens(self) -> None:
+        if self.on_tokens:
+            self.on_tokens()
+
     def _wait(self, works: list[Any], cause: str) -> None:
         self.mark("work")
         self.transport.wait(works)
@@ -104,6 +109,8 @@ class ProcessGroups:
             own = parts.pop(self.rank)
             works = start_exchange(self.transport, [(peer, mine) for peer in parts], parts.items(), group)
             own.copy_(mine)
+        if not weights:
+            self._launched_tokens()
 
         def finish() -> Tensor:
             self._wait(works, "gradient" if weights else "tp")
@@ -131,6 +138,7 @@ class ProcessGroups:
             terms = [torch.empty_like(mine) for _ in parts]
             works = start_exchange(self.transport, parts.items(), zip(parts, terms, strict=True), group)
             terms += [mine] if own else []
+        self._launched_tokens()
 
         def finish() -> Tensor:
             self._wait(works, "tp")
@@ -147,6 +155,7 @@ class ProcessGroups:
         rest.zero_()
         group = self.token_groups[tuple(ranks)]
         works = self.transport.launch(dist.all_to_all_single, filled, sent, receives, sends, group=group)
+        self._launched_tokens()
 
         def finish() -> Tensor:
             self._wait(works, "tp")

@@ -72,7 +72,10 @@ class Pipeline:
         def backward(part: int, arrived_NH: Tensor | None) -> Tensor | None:
             return model.backward(flights.pop(part), arrived_NH, partial(self._launch, part == len(passes) - 1))
 
-        self._run(whole, passes, forward, backward)
+        try:
+            self._run(whole, passes, forward, backward)
+        finally:
+            self._comm.on_tokens = None  # After an error, an evaluation's tokens must not launch this step's buckets.
         if self._comm.rank not in stages[0]:
             self._gradients.launch("embed")  # The last stage's copy of a tied matrix.
         return loss + own.share if own else loss
