@@ -1,9 +1,9 @@
 """Where a plan loses time against the floor, on 2 ranks of the capped link: python -m benchmarks.waits [PLAN...]
 
-The floor, the plan with its collectives left out, and the plan itself take steps in turn. A wait is *skew* until the
-other rank has launched the same collective, and *wire* from then on. More overlap can hide only the second.
+The floor, the plan with its collectives left out, and the plan itself take steps in turn. docs/performance.md says what
+each part of the difference is. It needs root.
 
-A plan needs a model and a batch, and has no stages or ZeRO. With none, it takes Small Llama at 8 × 256. It needs root.
+A plan needs a model and a batch. With none, it takes Small Llama at 8 × 256.
 """
 
 import random
@@ -114,11 +114,8 @@ def _steps(worker: Worker, source: ModelSource, plan: Plan) -> tuple[pd.DataFram
 
 def measure(plan: Plan) -> pd.Series:
     """Milliseconds a step, as the mean over the ranks and the steps."""
-    if not (plan.model and plan.global_batch and plan.seq_len and plan.world_size == 2):
-        sys.exit("The plan must be for 2 ranks, and have a model, a global_batch and a seq_len.")
+    assert plan.model
     source, log = find_model(plan.model), Path("runs/waits.log")
-    if (layout := resolve(plan, source.shape)).stages[1:] or layout.having("zero"):
-        sys.exit("The plan has stages or ZeRO, whose traffic this cannot leave out.")
     with Supervisor() as supervisor:
         supervisor.preload = [source.module, "benchmarks.waits"]
         steps, traces = zip(
@@ -139,8 +136,18 @@ def measure(plan: Plan) -> pd.Series:
     return 1000 * pd.Series(parts_s)
 
 
+def _require_fit(name: str, plan: Plan) -> None:
+    if not (plan.model and plan.global_batch and plan.seq_len and plan.world_size == 2):
+        sys.exit(f"{name} must be for 2 ranks, and have a model, a global_batch and a seq_len.")
+    layout = resolve(plan, find_model(plan.model).shape)
+    if layout.stages[1:] or layout.having("zero") or layout.shape.routed:
+        sys.exit(f"{name} has stages, ZeRO or experts. Their work cannot be done without their traffic.")
+
+
 if __name__ == "__main__":
     chosen = {path: load_plan(path) for path in sys.argv[1:]} or {name: Plan(**own) for name, own in PLANS.items()}
+    for name, plan in chosen.items():
+        _require_fit(name, plan)
     Path("runs").mkdir(exist_ok=True)
     columns = [over("1gbit", "benchmarks.waits.measure", plan).rename(name) for name, plan in chosen.items()]
-    print(pd.concat(columns, axis=1).to_string(float_format="{:.0f}".format, na_rep="-"))
+    print(pd.concat(columns, axis=1).rename_axis(columns="ms").to_string(float_format="{:.0f}".format, na_rep="-"))

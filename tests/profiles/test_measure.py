@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from profiles.blocks import plan_probes
+from profiles.blocks import measure_probe, plan_probes
 from profiles.devices import find_hardware
 from profiles.measure import measure_profile
 from profiles.memory import meter
 from tests.tiny import write_config
+from trainer.layout import order
 from trainer.models.source import find_model
 
 
@@ -45,3 +46,14 @@ def test_the_cpu_meter_counts_live_storage_once():
         assert memory.read() == (8000, 8000)
         with pytest.raises(MemoryError, match="the limit is"):
             torch.zeros(4000)
+
+
+def probed_with_small_buckets(worker, path):
+    order.BUCKET_ELEMENTS, source = 2000, find_model(path)
+    probe = next(own for own in plan_probes(source.shape, (4,), 1, 8) if len(own.layout.groups["head"]) == 2)
+    return [type(sample).__name__ for sample in measure_probe(worker, source, probe, 8, 2**40, float("inf"))]
+
+
+def test_the_update_is_timed_where_cut_blocks_have_replicas(on_ranks, tmp_path):
+    for kinds in on_ranks(4, probed_with_small_buckets, write_config(tmp_path / "tiny.json", "llama")):
+        assert kinds[0] == "OptimizerSample" and "BlockSample" in kinds

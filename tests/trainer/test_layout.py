@@ -151,6 +151,7 @@ def test_data_parallelism_exchanges_no_tokens():
     [
         ({"tp": 2}, "gs" + "gRs" + "gR" + "R"),
         ({"tp": 2, "chunks": 2}, "ggss" + "ggRss" + "ggR" + "R"),
+        ({"tp": 2, "chunks": 8}, "ggggssss" + "ggggRssss" + "ggggR" + "R"),  # A rank has only 4 tokens.
     ],
 )
 def test_a_gradient_bucket_lets_the_next_blocks_tokens_go_first(monkeypatch, cut, expected):
@@ -158,7 +159,7 @@ def test_a_gradient_bucket_lets_the_next_blocks_tokens_go_first(monkeypatch, cut
     monkeypatch.setattr(order, "BUCKET_ELEMENTS", 16 * 500)  # Both attentions would fit in one.
     layout = resolve(Plan(world_size=2, default=cut, blocks={"*.attn": {"tp": 1}}), SHAPES[False])
     letters = {"all_gather": "g", "reduce_scatter": "s", "all_reduce": "R"}
-    assert "".join(letters[each.op] for each in order.step_order(layout, 8, 16)).endswith(expected)
+    assert "".join(letters[each.op] for each in order.step_order(layout, 2, 4)).endswith(expected)
 
 
 def degrees(tied=False, **fields):

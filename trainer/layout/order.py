@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from trainer.layout.chunks import chunk_counts
 from trainer.layout.ranges import pieces
 from trainer.layout.schedule import Swap, interleaved
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Op, Phase
 from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
-from trainer.plan import BlockOptions
 
 Reach = Literal["layers", "head", "backward", "only backward"]  # Where a pass ends.
 
@@ -52,19 +52,14 @@ def held_alike(found: Sequence[tuple[range, tuple[int, ...]]]) -> set[tuple[int,
     return {holders for holders in distinct if all(sets[rank] == 1 for rank in holders)}
 
 
-def first_in_line(layout: Layout) -> dict[str, int]:
-    """For each block whose gradient buckets let the next block's first collectives go ahead, the number of those.
+def first_in_line(layout: Layout) -> dict[str, str]:
+    """For each block whose gradient buckets let the backward's next block go first, that block.
 
-    That block can do little until its tokens have come, while a bucket has the rest of the backward.
+    It can do little until its tokens have come, while a bucket has the rest of the backward. So a bucket waits for one
+    of its collectives for each chunk that its group takes.
     """
-
-    def count(options: BlockOptions) -> int:
-        # A group may take fewer chunks, and its next collectives may then be inside a selective recomputation. torch
-        # refuses any operation there that the forward did not have.
-        return 1 if options.recompute == "light" else options.chunks
-
     return {
-        block.name: count(layout.options_of(following.name))
+        block.name: following.name
         for ranks in layout.stages
         for following, block in pairwise(layout.blocks_of(ranks[0]))
         if min(map(len, layout.groups[following.name])) > 1
@@ -76,7 +71,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
     """Every piece of every trained parameter that is not under ZeRO, once, in launch order.
 
     Buckets shrink towards the first layer, since less and less of the backward is left to hide them. They are also
-    small where tokens share the link, so that each is through before the next tokens leave.
+    small where tokens share the link, so that less of one is left when the next tokens leave.
     """
     backward, yielding = layout.shape.blocks[::-1], first_in_line(layout)
     entries: dict[str, list[tuple[BucketKey, Param, range]]] = {b.name: [] for b in backward}
@@ -135,7 +130,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
     by_stage = [layout.blocks_of(ranks[0]) for ranks in layout.stages]
     passes, experts = micro_batch_rows(rows, layout.micro_batches), shape.balanced_experts
     buckets = [bucket for bucket in gradient_buckets(layout) if len(bucket.holders) > 1]
-    ahead = first_in_line(layout)
+    yielding = first_in_line(layout)
     uses: Iterator[str] = iter(())
 
     def under_zero(op: Op, block: Block, *zero: int) -> Iterator[Collective]:
@@ -148,10 +143,8 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             yield from under_zero("all_gather", named[name], *((3,) if name in gathered else (1, 3)))
             gathered.add(name)
 
-    def exchanges(
-        block: Block, phase: Phase, cut: TokenCut, first: int = 0, held: Sequence[Collective] = ()
-    ) -> Iterator[Collective]:
-        """The `held` collectives follow each group's `first`."""
+    def exchanges(block: Block, phase: Phase, cut: TokenCut, held: Sequence[Collective] = ()) -> Iterator[Collective]:
+        """The `held` collectives follow each group's first ones."""
         if phase == "forward" or block.layer is not None:
             yield from gather_next()
         split, options, rest = layout.split(block), layout.options_of(block.name), list(held)
@@ -159,6 +152,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             fitted = split.fitted(block, options, counts := cut.counts(group), seq_len)
             listed = split.exchanges(shape, block, phase, fitted, counts)
             own = [Collective(exchange.op, tuple(group), exchange.elements) for exchange in listed]
+            first = len(chunk_counts(counts, fitted.chunks))
             yield from own[:first]
             rest += own[first:]
         yield from rest
@@ -180,14 +174,13 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
                 if experts and not counting and action.part == 0 and stages == 1 and len(world) > 1:
                     yield Collective("all_reduce", world, experts)
                 continue
-            last, first, held = action.part == len(parts) - 1, 0, list[Collective]()
+            last, held = action.part == len(parts) - 1, list[Collective]()
             for block in reversed(blocks):
-                yield from exchanges(block, "backward", cut, first, held)
+                yield from exchanges(block, "backward", cut, held)
                 due = (bucket for bucket in buckets if last and bucket.after == block.name)
                 sums = [Collective("all_reduce", bucket.holders, bucket.elements) for bucket in due]
-                first = ahead.get(block.name, 0)
-                held = sums if first else []
-                yield from () if first else sums
+                held, now = (sums, []) if block.name in yielding else ([], sums)
+                yield from now
                 yield from under_zero("reduce_scatter", block, *((1, 3) if last else (3,)))
 
     if experts:

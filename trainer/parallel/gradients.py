@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from trainer.layout.order import Bucket, first_in_line
+from trainer.layout.order import Bucket
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shards import Layout
 from trainer.parallel.groups import Pending, ProcessGroups
@@ -61,7 +61,7 @@ class Gradients:
         self._due: dict[str, list[_LocalBucket]] = {}
         self._launched: list[_LocalBucket] = []
         self._held: list[_LocalBucket] = []  # These wait for `_before` more of the tokens' collectives.
-        self._ahead, self._before = first_in_line(layout), 0
+        self._before = 0
         self.buffers: list[Tensor] = []
         for bucket in buckets:
             if comm.rank in bucket.holders:
@@ -101,9 +101,12 @@ class Gradients:
         if self.buffers:
             torch._foreach_mul_(self.buffers, factor)
 
-    def launch(self, block: str) -> None:
-        """Starts the sums that this block's backward has completed. They run beside the rest of the backward."""
-        self._release()  # If this rank's group had fewer collectives than were to go ahead.
+    def launch(self, block: str, ahead: int = 0) -> None:
+        """Starts the sums that this block's backward has completed. They run beside the rest of the backward.
+
+        They wait for `ahead` of the tokens' collectives, but no longer than for the next call.
+        """
+        self._release()
         for local in self._due.get(block, ()):
             for shard in self._weight_grads.unwritten.intersection(
                 self._params[name] for name, _ in local.bucket.pieces
@@ -114,8 +117,8 @@ class Gradients:
                     local.flat = torch.cat([part.reshape(-1) for part in local.staged])
                 self._held.append(local)
             self._launched.append(local)
-        if self._held and block in self._ahead:
-            self._before, self._comm.on_tokens = self._ahead[block], self._count_down
+        if self._held and ahead:
+            self._before, self._comm.on_tokens = ahead, self._count_down
         else:
             self._release()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import RunError
+from trainer.layout.chunks import chunk_counts
 from trainer.layout.order import Reach, training_reach, weight_uses
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
@@ -109,6 +110,11 @@ class ShardedModel:
         # Otherwise the gradient would be lost, but only at sizes where a bucket happens to end at this block.
         if block in self._layers.finished:
             raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
+
+    def chunks_of(self, block: str) -> int:
+        """Those that this rank's group takes in the pass that is under way."""
+        route = self._layers.now.routes[block]
+        return len(chunk_counts(route.counts, route.chunks))
 
     def new_balance(self) -> Balance | None:
         if experts := self.layout.shape.balanced_experts:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainer.layout.order import counted_first
+from trainer.layout.order import counted_first, first_in_line
 from trainer.layout.schedule import Compute, Swap, program
 from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Phase
@@ -39,6 +39,7 @@ class Pipeline:
 
     def __init__(self, model: ShardedModel, gradients: Gradients) -> None:
         self._model, self._gradients, self._comm = model, gradients, model.comm
+        self._first_in_line = first_in_line(model.layout)
 
     def accumulate(self, whole: Batch, seed: int, step: int, own: OwnLoss | None = None) -> Tensor:
         """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
@@ -106,7 +107,8 @@ class Pipeline:
         self._comm.mark("work", block)
         if phase == "backward":
             if last_pass:
-                self._gradients.launch(block)
+                following = self._first_in_line.get(block)
+                self._gradients.launch(block, self._model.chunks_of(following) if following else 0)
             self._model.zero.launch(block, last_pass)
 
     def _run(self, whole: Batch, passes: Sequence[range], forward: Work, backward: Work | None = None) -> None:
