@@ -50,7 +50,7 @@ def test_the_cpu_meter_counts_live_storage_once():
 
 def probed_with_small_buckets(worker, path):
     order.BUCKET_ELEMENTS, source = 2000, find_model(path)
-    probe = next(own for own in plan_probes(source.shape, (4,), 1, 8) if len(own.layout.groups["head"]) == 2)
+    probe = next(own for own in plan_probes(source.shape, (4,), 4, 8) if len(own.layout.groups["head"]) == 2)
     return [type(sample).__name__ for sample in measure_probe(worker, source, probe, 8, 2**40, float("inf"))]
 
 
