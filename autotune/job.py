@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.cost.model import CostModel, Prediction
 from autotune.report.display import Display
+from autotune.search.space import Space
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
 from profiles.measure import measure_profile
 from trainer.capacity import most_rank_bytes, require_room
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
+from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
-from trainer.parallel.fusion import is_fused
+from trainer.parallel.fusion import DEFAULT_ON, is_fused
 from trainer.parallel.world import default_precision
-from trainer.plan import Lora, Plan
+from trainer.plan import Lora, Plan, Predicted, TunedOn
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
@@ -56,6 +59,35 @@ class Job(JobRequest):
     memory_limit_bytes: int
     trial_timeout_s: float | None
     fused: bool = False  # Whether the profile and the trials are compiled. The best plans also try the other way.
+
+    def space(self, model: CostModel, surviving: bool = False) -> Space:
+        """On the ranks that the cost model is for."""
+        hosts = model.topology.hosts or self.hosts
+        return Space(
+            *(self.source.shape, sum(hosts), self.global_batch),
+            surviving=surviving,
+            speeds=model.topology.speeds,
+            hosts=hosts,
+            compiled=self.fused,
+            compiled_by_default=self.device_type in DEFAULT_ON,
+            splits=model.splits,
+        )
+
+    def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:
+        predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
+        fields = {"model": self.source.name, "seq_len": self.seq_len, "global_batch": self.global_batch}
+        return as_plan(layout).model_copy(update=fields | {"lora": self.source.lora, "predicted": predicted})
+
+    @property
+    def tuned_on(self) -> TunedOn:
+        return TunedOn(
+            model=self.source.shape.summary,
+            model_fingerprint=self.source.shape.fingerprint,
+            hardware=self.hardware.summary,
+            hardware_fingerprint=self.hardware.fingerprint,
+            precision=default_precision(self.device_type),
+            memory_limit_bytes=self.memory_limit_bytes,
+        )
 
 
 def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:

@@ -75,7 +75,7 @@ def job(out: Path) -> Figures:
         ["export", "--checkpoint", "run", "--to", "hf", "--out", "merged"],
     ):
         subprocess.run([*AUTOTUNE, *words], cwd=out, check=True)
-    untrained = [*options.split(), "--steps", "1", "--lr", "0", "--out", "untrained"]
+    untrained = [*options.split(), "--steps", "1", "--lr", "0", "--no-tune", "--out", "untrained"]
     subprocess.run([*AUTOTUNE, "train", "--model", SMOLLM, "--data", chats(out), *untrained], cwd=out, check=True)
     before, after = (
         json.loads((out / run / "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]

@@ -146,10 +146,10 @@ MUTATIONS = {
         Mutation(
             "a mixed plan wins by its mean alone",
             "autotune/commands/run/confirm.py",
-            "if low > 1 or (expected and speedup > 1)",
-            "if speedup > 1",
+            "speedup > 1 and standings.time_s(first.number) > MIXED * standings.time_s(mixed.number)",
+            "speedup > 1",
             "autotune/test_confirm.py",
-            "noise_alone",
+            "unproven_gain",
         ),
     ],
 }

@@ -1,21 +1,18 @@
-"""The cost model and the search against measurements: python -m benchmarks.prediction [CASE...]"""
+"""The cost model against measurements: python -m benchmarks.prediction [CASE...]"""
 
 import json
 import os
 import random
 import time
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import numpy as np
-import optuna
 from scipy.stats import spearmanr
 
 from autotune import tune
-from autotune.commands.run.confirm import confirm
 from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place, profile_job
@@ -26,11 +23,10 @@ from autotune.search.sampler import Sampler
 from autotune.search.solver import Solver
 from autotune.search.space import Space
 from autotune.strategy import Strategy
-from autotune.study.record import Study, TrialRecord
-from benchmarks import race
+from autotune.study.record import Study
 from benchmarks.link import CACHING, LINKS, over
 from benchmarks.report import MODELS, Figures, report
-from profiles.format import Profile, load_profile
+from profiles.format import load_profile
 from trainer import Plan
 from trainer.layout.shards import as_plan
 from trainer.plan import Predicted
@@ -44,11 +40,7 @@ KINDS = {
     "splits-4": (MODELS / "few-experts.json", 4, 128, 4),
     "chunks": (SMALL_LLAMA, 8, 256, 2),
 }
-PLANS, TRIALS, SEEDS = 32, 12, 50
-ROUNDS, CLOSE_ROUNDS = 9, 40
-Table = dict[Strategy, list[float]]
-# Five layers make 72 plans. It is narrow, so that they all fit in memory at once.
-NARROW = {"num_hidden_layers": 5, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8192}
+PLANS = 32
 
 
 def _job(supervisor: Supervisor, model: Path, rows: int, seq_len: int, ranks: int = 2) -> Job:
@@ -126,105 +118,6 @@ def errors(link: str, kind: str, out: Path) -> Figures:
     yield "rank correlation of memory", (x := spearmanr(peak, real_peak).statistic), "0.9 or more", x >= 0.9
 
 
-def measure_table(out: Path) -> tuple[Job, list[Profile], Table]:
-    """Every choice of degrees, a step each in turn. Several profiles, since their noise steers a search too."""
-    with Supervisor() as supervisor:
-        job = _job(supervisor, _variant(out, **NARROW), 2, 192)
-        profiles = [profile_job(supervisor, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
-        table = _time_all(supervisor, job, Space(job.source.shape, 2, job.global_batch).everything(), ROUNDS, out)
-        return job, profiles, sharpened(supervisor, job, table, out)
-
-
-def sharpened(supervisor: Supervisor, job: Job, table: Table, out: Path) -> Table:
-    """A few steps cannot tell the best plan to 3%, so all that are within 30% of it get many more."""
-    best_s = min(map(median, table.values()))
-    close = [degrees for degrees, times_s in table.items() if median(times_s) <= 1.3 * best_s]
-    return table | _time_all(supervisor, job, close, CLOSE_ROUNDS, out)
-
-
-def _time_all(supervisor: Supervisor, job: Job, every: Iterable[Strategy], rounds: int, out: Path) -> Table:
-    space, size = Space(job.source.shape, 2, job.global_batch), (job.global_batch, job.seq_len)
-    plans = {degrees: _plan(space, degrees) for degrees in every}
-    where = {"world_size": 2, "device_type": job.device_type, "log": out / "table.log"}
-    timings = supervisor.call(race.race, job.source, size, plans, rounds, **where)[0]
-    return {degrees: timing.times_s[race.WARM_UP :] for degrees, timing in timings.items()}
-
-
-class _Notes(dict):
-    """As much of a Study as the confirmation needs."""
-
-    set = dict.__setitem__
-
-    def trials(self) -> list[TrialRecord]:
-        return self["trials"]
-
-
-Proposer = Callable[[list[TrialRecord]], Strategy | None]
-
-
-def _sampled(space: Space, sampler: optuna.samplers.BaseSampler) -> Proposer:
-    study = optuna.create_study(sampler=sampler)
-
-    def propose(history: list[TrialRecord]) -> Strategy:
-        if history:
-            study.tell(len(history) - 1, history[-1].step_time_s)
-        return space.from_params(study.ask(space.distributions()).params)
-
-    return propose
-
-
-def _replay(space: Space, table: Table, search: Sampler | Proposer, seed: int) -> tuple[Strategy, int]:
-    """A trial, and each run of the confirmation, is one step drawn from the table: noisier than a real one."""
-    rng, history = random.Random(seed), list[TrialRecord]()
-    steered = isinstance(search, Sampler)
-    propose = search.propose if steered else search
-    while len(history) < TRIALS and (candidate := propose(history)):
-        time_s = rng.choice(table[candidate])
-        history.append(TrialRecord(len(history), "complete", candidate, step_time_s=time_s))
-
-    def again_s(trial: TrialRecord) -> float:
-        return rng.choice(table[trial.strategy])
-
-    def expected_s(trial: TrialRecord) -> float:
-        """A sampler has no model, and goes by its trials."""
-        return search.time_s(trial.strategy) if steered else trial.step_time_s
-
-    if steered:
-        search.learn(history)
-    verdict = confirm(_Notes(trials=history), again_s, lambda *_: True, lambda _: None, expected_s)
-    return verdict.winner.strategy, len(history)
-
-
-def replay(job: Job, profiles: list[Profile], table: Table) -> Figures:
-    shape, rows = job.source.shape, job.global_batch
-    space, true_s = Space(shape, 2, rows, degrees_only=True), {d: median(times_s) for d, times_s in table.items()}
-    best_s = min(true_s.values())
-    yield "plans", len(table), "60 or more", len(table) >= 60
-    yield "plans within 3% of the best", sum(s <= 1.03 * best_s for s in true_s.values()), "", True
-    yield "best uniform plan over the best", min(true_s[d] for d in space.uniform()) / best_s, "", True
-    yield "spread of a step, relative", median(np.std(s, ddof=1) / np.mean(s) for s in table.values()), "", True
-
-    def ours(seed: int) -> Sampler:
-        model = CostModel(profiles[seed % len(profiles)], shape, rows, job.seq_len)
-        return Sampler(space, model, job.memory_limit_bytes, seed)
-
-    searches = {
-        "ours": ours,
-        "TPE": lambda seed: _sampled(space, optuna.samplers.TPESampler(n_startup_trials=4, seed=seed)),
-        "random": lambda seed: _sampled(space, optuna.samplers.RandomSampler(seed)),
-    }
-    for name, search in searches.items():
-        ends = [_replay(space, table, search(seed), seed) for seed in range(SEEDS)]
-        share, target = fmean(true_s[end] <= 1.03 * best_s for end, _ in ends), name == "ours"
-        yield f"{name}: share of seeds within 3%", share, "0.9 or more" * target, share >= 0.9 or not target
-        yield f"{name}: mean time over the best", fmean(true_s[end] / best_s for end, _ in ends), "", True
-        yield f"{name}: mean trials", fmean(count for _, count in ends), "", True
-
-
-def exhaustive(out: Path) -> Figures:
-    yield from replay(*over("1gbit", "benchmarks.prediction.measure_table", out))
-
-
 def depth(out: Path) -> Figures:
     profile_s = {}
     with Supervisor() as supervisor:
@@ -252,4 +145,4 @@ def depth(out: Path) -> Figures:
 
 if __name__ == "__main__":
     cases = {f"{kind}-{link}": partial(errors, link, kind) for kind in KINDS for link in LINKS}
-    report(cases | {"exhaustive": exhaustive, "depth": depth})
+    report(cases | {"depth": depth})

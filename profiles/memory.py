@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.run.probe import PROBE_BYTES
+from trainer.step import Trainer
 from trainer.units import format_bytes
 
 # What a training run takes beyond its trial: the buffers of a link's probe, and NCCL's for sends between any two ranks.
@@ -107,3 +108,27 @@ def meter(device: torch.device, resident: Iterable[Tensor], limit_bytes: int) ->
     else:
         with (cpu := CpuMeter(resident, limit_bytes)):
             yield cpu
+
+
+def step_peak_bytes(limit_bytes: int, trainer: Trainer, step: Callable[[], None]) -> int:
+    if (device := trainer._device).type == "cuda":
+        return peak_reserved_bytes(device, step, limit_bytes)
+    state = trainer.optimizer.state
+    resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
+    resident += [*trainer._model.params.values(), *trainer._state.masters.values(), *(g for _, g in trainer._grads)]
+    with meter(device, [tensor for tensor in resident if tensor is not None], limit_bytes) as memory:
+        step()
+        return memory.read()[1]
+
+
+def backward_peak_bytes(limit_bytes: int, trainer: Trainer, passes: Callable[[], None]) -> int:
+    """Before a run's first update, stand-ins take the room of AdamW's moments."""
+    state = trainer.optimizer.state
+    stand_ins = [] if state else [master for master in trainer._trained.values() for _ in range(2)]
+
+    def with_stand_ins() -> None:
+        held = [torch.empty_like(master) for master in stand_ins]
+        passes()
+        del held
+
+    return step_peak_bytes(limit_bytes, trainer, with_stand_ins)

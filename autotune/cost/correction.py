@@ -21,7 +21,21 @@ ERRORS |= {"packing": 0.6, "bubble": 0.25, "edges": 0.4}
 REPLICAS, REPLICAS_ERROR = ("gradient", "zero"), 0.37
 TRIAL_NOISE = 0.04
 PRUNED_NOISE = 0.1  # Such a trial has a step or two, and was cut because those were slow.
+OWN_ERROR = 0.03  # Of each plan, beyond what any factor explains.
 LEAST_FACTOR = 0.05
+
+
+def _factor_errors(parts: Sequence[Part]) -> np.ndarray:
+    """Their covariance, without the error that all share."""
+    replicas = np.array([REPLICAS_ERROR if part[0] in REPLICAS else 0.0 for part in parts])
+    return np.outer(replicas, replicas) + np.diag([ERRORS[part[0]] ** 2 for part in parts])
+
+
+def relative_errors(predictions: Sequence[Prediction]) -> np.ndarray:
+    """Their covariance before any trial. Plans that spend their time alike are wrong alike."""
+    parts = sorted({part for prediction in predictions for part in prediction.parts_s})
+    shares = np.array([[p.parts_s.get(part, 0) / p.step_time_s for part in parts] for p in predictions], ndmin=2)
+    return shares @ _factor_errors(parts) @ shares.T + OWN_ERROR**2 * np.eye(len(predictions))
 
 
 class Correction:
@@ -29,9 +43,7 @@ class Correction:
         """Each measurement has its prediction, its time, and whether it was pruned."""
         self._parts = sorted(parts)
         scale = median(time_s / prediction.step_time_s for prediction, time_s, _ in measured) if measured else 1.0
-        replicas = np.array([REPLICAS_ERROR if part[0] in REPLICAS else 0.0 for part in self._parts])
-        own = np.diag([ERRORS[part[0]] ** 2 for part in self._parts])
-        prior = scale**2 * (SHARED_ERROR**2 + np.outer(replicas, replicas) + own)
+        prior = scale**2 * (SHARED_ERROR**2 + _factor_errors(self._parts))
         shares = np.reshape([self._vector(p) / time_s for p, time_s, _ in measured], (-1, len(self._parts)))
         noise = np.diag([(PRUNED_NOISE if pruned else TRIAL_NOISE) ** 2 for *_, pruned in measured])
         gain = prior @ shares.T @ np.linalg.inv(shares @ prior @ shares.T + noise)

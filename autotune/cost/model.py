@@ -40,7 +40,7 @@ class Prediction:
 
 class CostModel:
     def __init__(self, on: Profile | Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
-        self._topology = topology = on if isinstance(on, Topology) else Topology.of(on)
+        self.topology = topology = on if isinstance(on, Topology) else Topology.of(on)
         self._lookup, self._hosts, self._shape = topology.costs, topology.hosts, shape
         self._rows, self._seq_len = rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
@@ -58,6 +58,11 @@ class CostModel:
             *parts,
             *dict.fromkeys(part for degree in degrees for way in ways for part in split_parts(*way, degree)),
         ]
+
+    def swap_s(self, size_bytes: float) -> float:
+        """For two ranks to send each other so much, between hosts if there are several."""
+        ranks = min(sum(self._hosts) or 2, 2)
+        return self._lookup.collective_s("send_recv", ranks, 1, size_bytes, min(len(self._hosts), 2))
 
     def _stage_groups(self, layout: Layout, ranks: range) -> tuple[dict[str, Groups], Passes]:
         """By block, as if the stage were the whole world."""
@@ -102,7 +107,7 @@ class CostModel:
         crossing_bytes = self._lookup.token_bytes * self._shape.hidden * self._seq_len * self._rows / parts
         edges_s = []
         for earlier, later in pairwise(layout.stages):
-            senders = min(self._topology.count(earlier), self._topology.count(later))
+            senders = min(self.topology.count(earlier), self.topology.count(later))
             hosts = spanned(self._hosts, (earlier[0], later[-1]))
             edges_s.append(self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts))
         swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
@@ -117,7 +122,7 @@ class CostModel:
         if self._shape.tied and self._shape.blocks[0].params[0].trainable:
             groups = [*layout.groups["embed"], *layout.groups["head"]]
             shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
-            parts_s[GRADIENT] += self._topology.replicas_s(
+            parts_s[GRADIENT] += self.topology.replicas_s(
                 "all_reduce", tuple(group[0] for group in groups), shard_bytes
             )
         return Prediction(parts_s, peaks)

@@ -178,22 +178,27 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     uniform = f"tp {measured.best_uniform_tp}"
     won = trials[measured.trial].strategy
     whole = f"{uniform} for every block" + (f", in a pipeline with {won.stage_words}" if won.stages else "")
-    if all(trial.uniform for trial in trials if trial.timed_s):
+    if all(trial.uniform for trial in trials if trial.timed_s and not trial.situation):
         return f"The plan is uniform: {whole}. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
         if False in failed:
             return f"The plan is uniform: {whole}. The best mixed plan failed in the confirmation."
         return f"The uniform plan wins: {whole}. No mixed plan came close."
     low, high = measured.mixed_speedup_interval
-    gain = f"{measured.mixed_speedup:.2f}× as fast"
-    interval = f"95% interval {low:.2f} to {high:.2f}, over {measured.rounds} interleaved rounds"
-    if trials[measured.trial].uniform:
-        meaning = "slower" if high < 1 else "no proven gain"
-        return f"The uniform plan wins: {whole}.\nThe best mixed plan is {gain}, which is {meaning} ({interval})."
-    return (
-        f"{gain} as the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)}); {interval}."
-        + ("\nThat is no proven gain, but the cost model expects one too." if low <= 1 else "")
+    found = comparison_words(low, measured.mixed_speedup or 1, high)
+    narrower = (
+        "" if low > 1 or high < 1 or trials[measured.trial].timed_steps else " A larger --budget buys a narrower one."
     )
+    if trials[measured.trial].uniform:
+        return f"The uniform plan wins: {whole}.\nAgainst it, the best mixed plan is {found}.{narrower}"
+    rival = f"the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)})"
+    likelier = "\nIt is taken as the likelier to be faster." if low <= 1 else ""
+    return f"Against {rival}, it is {found}.{narrower}{likelier}"
+
+
+def comparison_words(low: float, speedup: float, high: float) -> str:
+    meaning = "a proven gain" if low > 1 else "a proven loss" if high < 1 else "no difference found"
+    return f"{speedup:.2f}× as fast: {meaning}, with a 95% interval of {low:.2f} to {high:.2f}"
 
 
 def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -> str:

@@ -26,7 +26,7 @@ class Findings:
     def __init__(self, folder: Path, study: Study, ended: bool = False) -> None:
         """`ended` is for the search itself, which still has its claim on the folder."""
         self.folder, self.job, self._problems = folder, study.get("job"), list[str]()
-        self.running = not ended and is_claimed(folder)
+        self.running, self.in_training = not ended and is_claimed(folder), study.in_training
         self.plan = self._read("plan.json", load_plan)  # Before the trials, which then include its own.
         self.trials = [self._stranded(trial) for trial in study.outcomes()]
         self.profile = self._read("profile.json", load_profile)
@@ -38,12 +38,14 @@ class Findings:
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
         self.command = train_command(self.plan, folder, study.get("train_flags", [])) if self.plan else None
 
-        ranked = sorted((t for t in self.trials if t.state == "complete"), key=lambda t: t.step_time_s or 0)
+        complete = (trial for trial in self.trials if trial.state == "complete" and not trial.situation)
+        ranked = sorted(complete, key=lambda t: t.step_time_s or 0)
         measured = self.plan and self.plan.measured
         self.leader = self.trials[measured.trial or 0] if measured else next(iter(ranked), None)
         rounds = study.get("confirmation", {}).get("step_times_s", [{}])
         last_round, self._fastest = rounds[-1] if self.plan else {}, next(iter(ranked), None)
-        self.confirmed_s = {int(n): geometric_mean(times[n] for times in rounds if n in times) for n in rounds[0]}
+        timed = {number for times_s in rounds for number in times_s}
+        self.confirmed_s = {int(n): geometric_mean(times[n] for times in rounds if n in times) for n in timed}
         if measured:
             self.confirmed_s[measured.trial or 0] = measured.step_time_s
         # The best of the other kind, uniform or mixed, if there is one: by the confirmation, or else by its trial.
@@ -78,7 +80,8 @@ class Findings:
         """Each with its weight, as in result_words()."""
         problems, yet = [(problem, "warning") for problem in self._problems], " yet" if self.running else ""
         if self.plan:
-            going = [("The search is running again, and may find another plan.", "warning")] if self.running else []
+            state = "The run is still training" if self.in_training else "The search is running again"
+            going = [(f"{state}, and may find another plan.", "warning")] if self.running else []
             return [*self._winner(), *result_words(self.plan, self.trials), *self._why(), *going, *problems]
         if self.leader:
             fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(self.leader.step_time_s or 0)}"
@@ -94,13 +97,13 @@ class Findings:
         words = [
             (f"Trial {winner.number} wins, at a confirmed {confirmed} a step: {winner.strategy.words}.", "verdict")
         ]
-        if fastest and fastest is not winner:
+        if fastest and fastest is not winner and not self.in_training:
             again_s = self.confirmed_s.get(fastest.number)
             why = "it was not confirmed"
             if again_s:
                 why = f"it took {format_seconds(again_s)} when the finalists were timed again, in turns"
                 if again_s < self.confirmed_s[winner.number]:
-                    why += ", and expects less goodput" if self.plan.goodput else ", which is no proven gain"
+                    why += ", and expects less goodput" if self.plan.goodput else ", which is too close to call"
             lead = f"Trial {fastest.number} had the fastest single trial, at {format_seconds(fastest.step_time_s or 0)}"
             words.append((f"{lead}, but {why}.", "fact"))
         return words

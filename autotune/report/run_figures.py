@@ -7,6 +7,7 @@ import pandas as pd
 
 from autotune.report.figure import (
     BLUE,
+    BROWN,
     GREEN,
     GREY,
     INK,
@@ -29,6 +30,7 @@ from trainer.units import SECONDS, format_span
 CAUSES = {
     "productive": GREEN,
     "start_up": GREY,
+    "tuning": BROWN,
     "data_waits": INK,
     "checkpoint_stalls": BLUE,
     "evaluation": SKY,
@@ -39,6 +41,7 @@ CAUSES = {
 }
 LANES = {  # Above the timeline, from the lowest.
     "checkpoint": (("checkpoint",), BLUE, "triangle-down"),
+    "tuning": (("tuning", "tuned", "trial_failed"), BROWN, "star"),
     "regrouping": (("regrouped", "rebalanced"), INK, "diamond"),
     "slowdown": (("slow_rank", "slow_link"), ORANGE, "circle"),
     "failure": (("lost", "hang", "error", "save_failed"), RED, "x"),

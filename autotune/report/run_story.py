@@ -24,6 +24,7 @@ TROUBLES = {
     "slow_link": "found a slow link",
 }
 COSTS: tuple[Cause, ...] = ("recovery", "repeated_work", "lost_capacity")
+MOST_DECISIONS = 6
 
 
 def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
@@ -49,6 +50,9 @@ def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
         words.append(f"{'That' if befell else 'Being cut short'} cost {total}{_listed(parts)}.")
     if words or not (ending and ending.how != "finished" and not log.running):
         yield " ".join(words) or "No fault befell it.", "strong"
+    decisions = [event for event in log.events if event["event"] in ("tuning", "tuned")]
+    for event in decisions[-MOST_DECISIONS:]:
+        yield f"After step {event.get('step')}: {event['message']}", "fact"
 
 
 def _times(count: int) -> str:

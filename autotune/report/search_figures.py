@@ -59,7 +59,7 @@ class _Trials:
     def _text(trial: TrialRecord) -> str:
         figures = [format_seconds(trial.timed_s)] if trial.timed_s else [trial.state]
         figures += [format_bytes(trial.peak_memory_bytes)] if trial.peak_memory_bytes else []
-        return hover(f"Trial {trial.number}: {', '.join(figures)}", trial.strategy.words, trial.reason or "")
+        return hover(f"Trial {trial.number}: {', '.join(figures)}", trial.words, trial.reason or "")
 
     def _rows(self, trials: list[TrialRecord], x: Reading, y: Reading) -> list[tuple[float, float, str]]:
         return [(a, b, self._texts[t.number]) for t in trials if (a := x(t)) is not None and (b := y(t)) is not None]
@@ -91,6 +91,7 @@ class _Trials:
             "showlegend": True,
         }
         caption = "Each trial is one short run. The winner comes from running the finalists again, in turns."
+        caption = "Each trial is a plan's turns on the run's own steps." if self._found.in_training else caption
         return Figure("history", "Trial history", caption, traces if self._timed else [], layout)
 
     def prediction(self) -> Figure | None:

@@ -28,8 +28,8 @@ Results = list[TrialRecord]
 
 class Sampler:
     def __init__(self, space: Space, model: CostModel, limit_bytes: int, seed: int, compiling: bool = False) -> None:
-        self._space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
-        self._solver = Solver(space, model)
+        self.space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
+        self.model, self._solver = model, Solver(space, model)
         self.predict = cache(lambda strategy: model.predict(space.layout(strategy)))
         self._plain = cache(lambda strategy: chunked(space, model, space.bare(strategy)))
         self._pipelines = cache(lambda limit_bytes: list(pipelines(space, model, limit_bytes)))
@@ -47,7 +47,7 @@ class Sampler:
         return results
 
     def _as_profiled(self, strategy: Strategy) -> bool:
-        return strategy.step.compile == self._space.compiled
+        return strategy.step.compile == self.space.compiled
 
     def time_s(self, strategy: Strategy) -> float:
         return self._correction.time_s(self.predict(strategy))
@@ -69,34 +69,47 @@ class Sampler:
             return trials[-1].strategy
         results = self.learn(trials)
         tried = {trial.strategy for trial in results}
-        done = {self._space.bare(t.strategy) for t in results if t.state != "oom" and not t.strategy.stages}
+        done = {self.space.bare(t.strategy) for t in results if t.state != "oom" and not t.strategy.stages}
         # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
-        uniform = [self._first_way(degrees) for degrees in self._space.uniform() if degrees not in done]
+        uniform = [self._first_way(degrees) for degrees in self.space.uniform() if degrees not in done]
         uniform = [strategy for strategy in uniform if strategy not in tried]
         if (given := [strategy for strategy in first if strategy not in tried]) and (left > len(uniform) or not tried):
             return given[0]
         if uniform:
             return min(uniform, key=lambda strategy: (not self._fits(strategy), self.time_s(strategy)))
         switched = [c for c in self._switched(results) if c not in tried]
-        if len(switched) == left and (self._space.world_size == 1 or not all(c.uniform for c in tried)):
+        if len(switched) == left and (self.space.world_size == 1 or not all(c.uniform for c in tried)):
             return switched[0]
         # Both are switched or neither, or the comparison would be one-sided.
         return self._challenger(results, tried, done) or (switched[0] if 0 < len(switched) <= left else None)
 
-    def _challenger(self, results: Results, tried: set[Strategy], done: set[Strategy]) -> Strategy | None:
+    def candidates(self, trials: Sequence[TrialRecord]) -> list[Strategy]:
+        """All the untried plans that it would choose among and expects to fit, or else the smallest."""
+        results = self.learn(trials)
+        tried, uniform = {trial.strategy for trial in results}, list(map(self._first_way, self.space.uniform()))
+        untried = [c for c in dict.fromkeys([*uniform, *self._pool(results, set())]) if c not in tried]
+        if (fitting := list(filter(self._fits, untried))) or any(trial.timed_s for trial in results):
+            return fitting
+        return sorted(untried, key=lambda strategy: self.predict(strategy).peak_memory_bytes)[:1]
+
+    def _pool(self, results: Results, done: set[Strategy]) -> list[Strategy]:
+        """From the solver, from the leaders' neighbours, from TPE and from the pipelines."""
         rng = np.random.default_rng([self._seed, len(results)])
         beliefs = [self._correction.factors, *(self._correction.draw(rng) for _ in range(DRAWS))]
         best, best_uniform = self._leader(results), self._leader([r for r in results if r.uniform])
         optimum = self._settled(beliefs[0])
-        around = {near for c in (optimum, best and best[1]) if c for near in self._space.neighbours(c)}
-        proposed = sorted({*around, *self._tpe_draws(results)} - done, key=self._space.ways)
+        centres = optimum, best and best[1], best_uniform and best_uniform[1]
+        around = {near for centre in centres if centre for near in self.space.neighbours(centre)}
+        proposed = sorted({*around, *self._tpe_draws(results)} - done, key=self.space.ways)
         pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in proposed)]
         if best_uniform:  # Its other settings are tuned as well as any mixed plan's.
-            pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self._space.uniform()]
-        pool += self._fastest_pipelines()
-        untried = [strategy for strategy in dict.fromkeys(pool) if strategy and strategy not in tried]
+            pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self.space.uniform()]
+        return [strategy for strategy in dict.fromkeys([*pool, *self._fastest_pipelines()]) if strategy]
 
-        mixed = [c for c in untried if not c.uniform and not c.stages and self._space.bare(c) not in done]
+    def _challenger(self, results: Results, tried: set[Strategy], done: set[Strategy]) -> Strategy | None:
+        best, best_uniform = self._leader(results), self._leader([r for r in results if r.uniform])
+        untried = [strategy for strategy in self._pool(results, done) if strategy not in tried]
+        mixed = [c for c in untried if not c.uniform and not c.stages and self.space.bare(c) not in done]
         if mixed and sum(not bare.uniform for bare in done) < FEWEST_MIXED:
             return min(mixed, key=self.time_s)
         if not best:
@@ -120,7 +133,7 @@ class Sampler:
         """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan try it both ways."""
         for uniform in (True, False) if self._compiling else ():
             if leader := self._leader([trial for trial in results if trial.uniform == uniform]):
-                yield leader[1].with_step(compile=not self._space.compiled)
+                yield leader[1].with_step(compile=not self.space.compiled)
 
     def _fits(self, strategy: Strategy) -> bool:
         return bool(self.predict(strategy).peak_memory_bytes <= self._ceiling_bytes)
@@ -139,14 +152,14 @@ class Sampler:
 
     def _tpe_draws(self, results: Results) -> list[Strategy]:
         """TPE goes by the measurements alone. It repeats itself in small spaces, so it draws in a scratch study."""
-        distributions = self._space.distributions()
+        distributions = self.space.distributions()
         sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self._seed + len(results)) % 2**32)
         scratch = optuna.create_study(sampler=sampler)
         scratch.add_trials(
             optuna.trial.create_trial(
-                params=self._space.to_params(trial.strategy), distributions=distributions, value=trial.timed_s
+                params=self.space.to_params(trial.strategy), distributions=distributions, value=trial.timed_s
             )
             for trial in results
             if trial.timed_s and not trial.strategy.stages
         )
-        return [self._space.from_params(scratch.ask(distributions).params) for _ in range(DRAWS)]
+        return [self.space.from_params(scratch.ask(distributions).params) for _ in range(DRAWS)]

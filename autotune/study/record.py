@@ -1,6 +1,7 @@
 """A search as it is stored: an Optuna study. See docs/reference/files.md for its attributes."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -44,6 +45,8 @@ class TrialRecord:
     breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
     energy_per_token_j: float | None = None
     throttled: list[str] | None = None
+    situation: str | None = None  # In a run that tunes: the ranks that were lost or the links that were slow, if any.
+    timed_steps: int | None = None  # There, over all its turns.
     stored_strategy: dict[str, Any] = field(default_factory=dict)  # Its fields as they are stored, in their order.
 
     @property
@@ -53,6 +56,10 @@ class TrialRecord:
     @property
     def uniform(self) -> bool:
         return self.strategy.uniform
+
+    @property
+    def words(self) -> str:
+        return self.strategy.words + (f" ({self.situation})" if self.situation else "")
 
     @property
     def interrupted(self) -> bool:
@@ -70,7 +77,7 @@ class Study:
         if database:
             path = f"The study {name} in {database.public}"
         elif not (folder / "study.db").is_file():
-            raise InputError(f"{folder} holds no study.db. Give the --out folder of an `autotune run`.")
+            raise InputError(f"{folder} holds no study.db. Give the --out folder of a search, or of a run that tunes.")
         self._folder, self._name, self._file = folder, name, None if database else StudyFile(folder / "study.db")
         self.key = self._file.status.st_ino if self._file else name
         try:
@@ -109,6 +116,11 @@ class Study:
             return self._file.in_place
         return (pointer := find_pointer(self._folder, None)) is not None and pointer[1] == self._name
 
+    @property
+    def in_training(self) -> bool:
+        """Whether its trials are a training run's own steps."""
+        return bool(self.get("job", {}).get("in_training"))
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._study.user_attrs.get(key, default)
 
@@ -119,14 +131,22 @@ class Study:
         return [_record(trial) for trial in self._study.get_trials(deepcopy=False)]
 
     def outcomes(self) -> list[TrialRecord]:
-        """The trials as they are shown: a finalist that failed in the confirmation has failed."""
-        dropped = self.get("dropped", {})
-        return [
-            replace(trial, state="failed", reason=reason, log=f"logs/confirm-{trial.number}.log")
-            if (reason := dropped.get(str(trial.number))) is not None
-            else trial
-            for trial in self.trials()
-        ]
+        """The trials as they are shown: one that failed later has failed, and a run's have the time of all turns."""
+        attrs, in_training, steps = self._study.user_attrs, self.in_training, Counter[int]()
+        for turn in attrs.get("turns", ()):
+            steps[turn["trial"]] += len(turn["times_s"])
+        estimates_s = attrs.get("confirmation", {}).get("step_times_s", [{}])[0] if in_training else {}
+
+        def shown(trial: TrialRecord) -> TrialRecord:
+            if (time_s := estimates_s.get(str(trial.number))) and trial.step_time_s:
+                rate = (trial.tokens_per_s or 0) * trial.step_time_s / time_s
+                trial = replace(trial, step_time_s=time_s, tokens_per_s=rate, timed_steps=steps[trial.number])
+            if (reason := attrs.get("dropped", {}).get(str(trial.number))) is None:
+                return trial
+            log = trial.log if in_training else f"logs/confirm-{trial.number}.log"
+            return replace(trial, state="failed", reason=reason, log=log)
+
+        return list(map(shown, self.trials()))
 
     def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
         """One transaction, so a kill never leaves half a trial."""

@@ -34,11 +34,11 @@ def history(cli, folder="out"):
 
 def test_the_plan_is_the_confirmed_winner(searched):
     plan, study = load_plan(searched.folder / "plan.json"), Study(searched.folder)
-    trials, confirmation = study.trials(), study.get("confirmation")
+    trials, rounds = study.trials(), study.get("confirmation")["step_times_s"]
     assert plan == searched.plan
     assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
     assert {name: b.tp or b.cp for name, b in plan.blocks.items()} == trials[plan.measured.trial].strategy.tp
-    fresh = pd.Series([row[str(plan.measured.trial)] for row in confirmation["step_times_s"]])
+    fresh = pd.Series([row[str(plan.measured.trial)] for row in rounds if str(plan.measured.trial) in row])
     assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
     assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
 
@@ -85,7 +85,7 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     assert [row["tokens_per_s"] for row in trials] == [640] * 4
     assert "The uniform plan wins" in ended.out
     measured = load_plan("out/plan.json").measured
-    assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 6
+    assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 3
 
 
 def with_its_pid(worker, *args):

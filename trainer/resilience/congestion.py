@@ -19,6 +19,7 @@ class Congestion:
     def __init__(self) -> None:
         self.best_s: dict[Link, float] = {}
         self.slow: dict[Link, float] = {}
+        self.unwatched = False  # Whether a link may have changed while the waits had no usual value to show it by.
         self._next_probe = 0.0
         self.new_world()
 
@@ -36,10 +37,12 @@ class Congestion:
 
     @property
     def probe_due(self) -> bool:
-        return bool(self.best_s and (self.slow or self._streak >= WINDOW)) and time.monotonic() >= self._next_probe
+        suspected = self.slow or self.unwatched or self._streak >= WINDOW
+        return bool(self.best_s and suspected) and time.monotonic() >= self._next_probe
 
     def judge(self, times_s: Mapping[Link, float], probe_s: float) -> tuple[list[Link], list[Link]]:
         """Returns the links that have become slow, and those that have recovered."""
+        self.unwatched = False
         if self.best_s:
             self._next_probe = time.monotonic() + max(RECHECK_S, probe_s / PROBE_SHARE)
         self.best_s |= {link: min(time_s, self.best_s.get(link, time_s)) for link, time_s in times_s.items()}

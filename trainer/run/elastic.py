@@ -29,8 +29,11 @@ class SurvivingState:
     def make_room(self, new_bytes: int, device: torch.device) -> None:
         """Moves it to host memory if the device has no room for the new state too."""
         if device.type == "cuda" and torch.cuda.memory_allocated() + new_bytes > ROOM * torch.cuda.mem_get_info()[1]:
-            for kept in self.state:
-                kept.slots.update({slot: tensor.cpu() for slot, tensor in kept.slots.items()})
+            self.to_host()
+
+    def to_host(self) -> None:
+        for kept in self.state:
+            kept.slots.update({slot: tensor.cpu() for slot, tensor in kept.slots.items()})
 
 
 class ElasticTrainer(Trainer):

@@ -34,6 +34,7 @@ class Journal:
         self.missing: list[int] = []
         self.steps = job.first_step
         self.last: StepReport | None = None
+        self.trial: int | None = None  # In a run that tunes: that of the plan in use.
         self.unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
         self._written_at = 0.0
         self._trackers = Trackers(job, self.steps, lambda message: listen("warning", message))
@@ -50,6 +51,8 @@ class Journal:
         line = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
         line |= {"lr": job.settings.lr_at(report.step), "step_time_s": report.step_time_s}
         line |= {"tokens_per_s": report.tokens / report.step_time_s, "world_size": world_size}
+        if self.trial is not None:
+            line["trial"] = self.trial
         if job.data.training and job.data.training.chats:
             line["scored_tokens"] = report.labels
         if job.settings.evaluates_at(report.step):

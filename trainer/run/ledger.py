@@ -18,6 +18,7 @@ FILE, EVENTS, TIMELINE = "goodput.json", "events.jsonl", "timeline.jsonl"
 Cause = Literal[
     "productive",
     "start_up",
+    "tuning",
     "data_waits",
     "checkpoint_stalls",
     "evaluation",

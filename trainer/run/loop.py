@@ -20,7 +20,7 @@ from trainer.layout.shards import resolve
 from trainer.layout.tokens import rows_needed
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.clock import Stopwatch
-from trainer.parallel.world import weight_bytes
+from trainer.parallel.world import synchronize, weight_bytes
 from trainer.run.companions import Companions
 from trainer.run.data import as_batch
 from trainer.run.elastic import ElasticTrainer, SurvivingState
@@ -28,6 +28,7 @@ from trainer.run.export import save_model
 from trainer.run.prepare import TrainingJob
 from trainer.run.probe import probe_links
 from trainer.run.protocol import (
+    Call,
     Done,
     Evaluated,
     Finish,
@@ -36,16 +37,19 @@ from trainer.run.protocol import (
     LinkTimes,
     ModelFiles,
     Paused,
+    PeakMeter,
     Ready,
     Saved,
     Saving,
     Settle,
     Source,
     StepReport,
+    StepTried,
     TimeLinks,
+    TryStep,
 )
-from trainer.step import StepResult
-from trainer.workers.messages import Failed, FaultKind, Hello, Standing
+from trainer.step import Commit, StepResult
+from trainer.workers.messages import Failed, FaultKind, Hello, Result, Standing
 from trainer.workers.process import is_out_of_memory, log_error
 from trainer.workers.worker import Halted, Worker
 
@@ -92,6 +96,14 @@ class _Loop:
                 case Join():
                     worker.report(busy=True)
                     self._join(order)
+                case Call(function, args):
+                    worker.report(busy=True)
+                    value = function(worker, *args)
+                    worker.require_unfenced()
+                    worker.send(Result(value))
+                case TryStep(meter):
+                    assert self._incoming
+                    worker.send(self._try_step(self._incoming, meter))
                 case Go():
                     self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
                     assert self._trainer
@@ -139,6 +151,8 @@ class _Loop:
         worker, job, source = self._worker, self._job, order.source
         self._rank, shape, settings = order.workers.index(worker.number), job.source.shape, job.settings
         held = self._take_state(order)
+        if isinstance(source, Source) and source.plan != order.plan and worker.device.type == "cuda":
+            torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
         gc.collect()
         if held and order.plan:
             new_bytes = resolve(order.plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank]
@@ -175,6 +189,31 @@ class _Loop:
         header = held.header | {"metadata": encode(job.identity)}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
+    def _try_step(self, trainer: ElasticTrainer, meter: PeakMeter) -> StepTried:
+        worker, commits = self._worker, list[Commit]()
+        worker.report(busy=trainer._model.fused)
+        if self._held:
+            self._held.to_host()
+        start, watch = time.monotonic(), Stopwatch(worker.device)
+        batch = self._begin_step(trainer, watch)
+        peak_bytes = meter(trainer, lambda: commits.append(trainer._commit(batch, lambda: [False, False])))
+        trainer._comm.watch, result = None, commits[0].result
+        worker.require_unfenced()
+        trainer._apply(result)
+        synchronize(worker.device)
+        worker.require_unfenced()
+        timed = time.monotonic() - start, _by_cause(watch)
+        report = StepReport(trainer.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
+        return StepTried(report, peak_bytes)
+
+    def _begin_step(self, trainer: ElasticTrainer, watch: Stopwatch) -> Batch:
+        batch = self._next_batch(trainer)
+        watch.mark("data")
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = self._job.settings.lr_at(trainer.steps + 1)
+        trainer._comm.watch = watch
+        return batch
+
     def _train(self, trainer: ElasticTrainer, order: Go) -> None:
         worker, job, settings = self._worker, self._job, self._job.settings
         trainer.reshare(order.shares)
@@ -183,17 +222,16 @@ class _Loop:
         pausing, watch = False, Stopwatch(worker.device)
         if order.evaluate:
             self._evaluate(trainer, watch)
+        if order.save:
+            self._save(trainer)
+            watch.mark("checkpoint")
         committed = time.monotonic()
 
         def votes() -> list[bool]:
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
-        while trainer.steps < settings.steps and not pausing:
-            step, batch = trainer.steps + 1, self._next_batch(trainer)
-            watch.mark("data")
-            for group in trainer.optimizer.param_groups:
-                group["lr"] = settings.lr_at(step)
-            trainer._comm.watch = watch
+        while trainer.steps < min(settings.steps, order.until or settings.steps) and not pausing:
+            step, batch = trainer.steps + 1, self._begin_step(trainer, watch)
             commit = trainer._commit(batch, votes)
             trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             worker.require_unfenced()

@@ -34,6 +34,7 @@ class RunMonitor(Monitor):
         self.signals: list[int] = []  # Those that have asked the run to stop.
         self._stopping = False
         self.timing: StepTiming | None = None
+        self.on_step: Callable[[StepReport], None] = lambda _: None  # Told of rank 0's.
         self.save_wanted = False  # A save is asked for, or has begun and not ended.
         self.save_due = False  # A fault has cut one short.
         self.congestion = Congestion()
@@ -111,6 +112,8 @@ class RunMonitor(Monitor):
                 usual_s = max(LEAST_TIMEOUT_S, TIMEOUT_STEPS * max(self._step_times_s))
                 self.timeout_s = self._job.settings.hang_timeout_s or usual_s
                 journal.step(message, len(world))
+                if worker == world[0]:
+                    self.on_step(message)
                 self.timing.take(world.index(worker), message, time.monotonic())
             case StepReport():  # The last words of a worker whose world has been halted.
                 pass

@@ -1,12 +1,18 @@
 """A training run's orders and answers, beyond those of workers/messages.py."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.run.companions import Companions
+from trainer.step import Trainer
 from trainer.workers.messages import Answer, Message
+
+# Runs a step's forward and backward, which it is given, and returns the peak memory. It raises past the limit.
+PeakMeter = Callable[[Trainer, Callable[[], None]], int]
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,34 @@ class Ready(Answer):
     pass
 
 
+class Call(Message):
+    """Answered by Result, with function(worker, *args)."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class TryStep(Message):
+    """After Ready: it makes the next step under the new plan, and still keeps its old part. Answered by StepTried.
+
+    The step counts only once all have answered. Until then a fault leaves the state as it was before the Join.
+    """
+
+    meter: PeakMeter
+
+
+class StepTried(Answer):
+    report: "StepReport"
+    peak_bytes: int
+
+
 class Go(Message):
     """It drops the old part, sends a StepReport for each step, and ends with Paused."""
 
     shares: tuple[float, ...] | None
-    evaluate: bool  # First: the last step's evaluation was cut short.
+    evaluate: bool  # First: the last step was a TryStep, or its evaluation was cut short.
+    save: bool = False  # Then: the last step was a TryStep, and is one to save.
+    until: int | None = None  # The step after which to pause.
 
 
 class StepReport(Message):

@@ -24,6 +24,8 @@ from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import Done, Finish, Go, Join, ModelFiles, Paused, Ready, Settle, Source
 from trainer.run.timing import StepTiming
+from trainer.run.tuner import Tuner
+from trainer.run.turns import Turns
 from trainer.units import counted, format_bytes
 from trainer.workers.devices import have_own_devices
 from trainer.workers.messages import Hello, Request, Task
@@ -43,6 +45,7 @@ class Resources:
     advise: Adviser = lambda world_size: ()
     diagnose: Callable[[int], str] = lambda worker: ""  # What the driver has to say of a worker's device.
     hosts: int = 1
+    tuner: Tuner | None = None
 
 
 def train_elastically(
@@ -93,6 +96,8 @@ class ElasticRun:
         )
         self._congestion, self._rebalancing, self._catching = self._monitor.congestion, settings.rebalance, False
         self.signals = self._monitor.signals
+        self._turns = Turns(resources.tuner, job, resources.device_type, supervisor, self._monitor, journal)
+        stack.callback(self._turns.close)
         self._generation, self._plan, self._pausing = 0, job.plan, False
         # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
         self._holders: dict[int, int] = {}
@@ -126,13 +131,14 @@ class ElasticRun:
         self._plan, world, held = plan, self._members.world, bool(self._holders)
         self._supervisor.ask(self._order(plan), Ready)
         self._monitor.write_workers()
-        if self._generation > 1 or len(world) < self._job.plan.world_size:
+        if journal.doing != "tuning" and (self._generation > 1 or len(world) < self._job.plan.world_size):
             source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
             count, words = counted(len(world), "rank"), degrees_in_words(resolve(plan, self._shape))
             message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
             journal.event("regrouped", message, world_size=len(world))
         if not self._congestion.best_s and len(world) == self._job.plan.world_size:
             self._monitor.probe(self._fallbacks.links)
+        self._turns.try_out()
         return True
 
     def _order(self, plan: Plan | None) -> Join:
@@ -164,6 +170,9 @@ class ElasticRun:
                 lost = journal.steps - step
                 journal.event("went_back", f"No rank is left with some of the state, so {lost} steps are repeated.")
             journal.go_back(step)
+        elif journal.steps and self._resources.tuner:  # The user did not choose a plan with no second copy.
+            journal.event("went_back", f"No checkpoint is saved yet, so all {journal.steps} steps are repeated.")
+            journal.go_back(0)
         elif journal.steps:
             has_copies = resolve(self._job.plan, self._shape).survives
             safer = "" if has_copies else ", or tune with --mtbf for a plan with a second copy"
@@ -193,7 +202,8 @@ class ElasticRun:
 
     def _best_plan(self) -> Plan | None:
         slow = self._congestion.slow if self._job.settings.rebalance else ()
-        return self._fallbacks.choose(self._members.world, slow)
+        held_as = self._held_as if self._holders else None
+        return self._turns.plan(held_as) or self._fallbacks.choose(self._members.world, slow)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
@@ -249,15 +259,17 @@ class ElasticRun:
         every = job.settings.checkpoint_every
         missed = bool(every and journal.steps // every * every > self._newest_saved())
         monitor.save_wanted, monitor.save_due = False, monitor.save_wanted or monitor.save_due or missed
+        warm = self._turns.commit_tried()
+        save = warm and job.settings.saves_at(journal.steps) and journal.steps < job.settings.steps
         while True:
             journal.turn_to("repeated_work")
             self._pausing = False
             self._group.tell(world[:1], Request("pause", wanted=False))
-            stops = self._supervisor.ask(
-                Go(timing.stragglers.shares, bool(journal.unevaluated)), Paused, self._send_requests
-            )
+            order = Go(timing.stragglers.shares, bool(journal.unevaluated), save, self._turns.go(warm))
+            warm, save = True, False
+            stops = self._supervisor.ask(order, Paused, self._send_requests)
             timing.take_last(stops[world[0]].laps_s)
-            journal.doing = "straggler_waits"
+            journal.doing = "tuning" if self._resources.tuner else "straggler_waits"
             if not self.signals and (asked := [worker for worker, paused in stops.items() if paused.signalled]):
                 journal.event(
                     "signal", f"{self._members.name(asked[0])} got a signal to stop, so the run saves and stops."
@@ -266,8 +278,8 @@ class ElasticRun:
             if self.signals or journal.steps == job.settings.steps:
                 self._finish()
                 return True
-            if self._members.waiting or (self._congestion.probe_due and self._check_links()):
-                journal.turn_to("recovery")
+            if self._members.waiting or self._wants_another_plan():
+                journal.turn_to("tuning" if self._resources.tuner and not self._members.waiting else "recovery")
                 self._supervisor.ask(Settle(), Done)
                 return False
             if self._rebalancing and timing.unbalanced:
@@ -278,6 +290,7 @@ class ElasticRun:
         job, monitor, first = self._job, self._monitor, self._members.world[:1]
         assert monitor.timing
         slowed = (self._rebalancing and monitor.timing.unbalanced) or self._congestion.probe_due
+        slowed = slowed and not self._turns.in_a_turn  # That can wait for the turn's end.
         if not self._pausing and (self.signals or self._members.waiting or slowed):
             self._pausing = True
             self._group.tell(first, Request("pause"))
@@ -287,10 +300,10 @@ class ElasticRun:
             monitor.save_wanted, monitor.save_due = True, False
             self._group.tell(first, Request("save"))
 
-    def _check_links(self) -> bool:
-        """Returns whether another plan suits them better."""
-        self._monitor.probe(list(self._congestion.best_s))
-        return self._best_plan() != self._plan
+    def _wants_another_plan(self) -> bool:
+        if probing := self._congestion.probe_due:
+            self._monitor.probe(list(self._congestion.best_s))
+        return (probing or bool(self._resources.tuner)) and self._best_plan() != self._plan
 
     def _finish(self) -> None:
         self._journal.turn_to("checkpoint_stalls")
@@ -311,14 +324,17 @@ class ElasticRun:
             monitor.timing.flush()
         if training:  # Up to a step of the time since the last commit was work. The rest went to noticing the fault.
             journal.ledger.book("recovery", None, {"repeated_work": journal.last.step_time_s if journal.last else 0})
-        journal.turn_to("recovery")
         timing, monitor.timing, faults = monitor.timing, None, self._supervisor.take_faults()
+        journal.turn_to("tuning" if journal.doing == "tuning" and not faults else "recovery")
         if journal.steps > self._furthest:
             self._furthest, self._setbacks = journal.steps, []
         if faults:
             self._judge(main_cause(faults), timing)
 
     def _judge(self, fault: Fault, timing: StepTiming | None) -> None:
+        rebalanced = timing and timing.stragglers.shares != resolve(self._plan, self._shape).shares
+        if not (fault.kind == "oom" and rebalanced) and self._turns.blame(fault, bool(self._holders)):
+            return
         self._setbacks.append(fault)
         newcomers = set(self._members.alive) - self._holders.keys() if self._holders and not timing else set()
         if fault.kind == "diverged":
@@ -328,7 +344,7 @@ class ElasticRun:
         if fault.kind == "stop":
             self._give_up("")
         if fault.kind == "oom":
-            if timing and timing.stragglers.shares != resolve(self._plan, self._shape).shares:
+            if rebalanced:
                 self._rebalancing = False
             elif self._plan != self._job.plan:
                 self._fallbacks.rule_out(self._plan)

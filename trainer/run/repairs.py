@@ -43,6 +43,10 @@ class Repairs:
         self.missing[worker] = time.monotonic() + delay_s
         _request(self._folder, worker).unlink(missing_ok=True)
 
+    def start_now(self, worker: int) -> None:
+        if worker in self.missing and worker in self._group.startable:
+            self.missing[worker] = 0.0
+
     def start_repaired(self) -> bool:
         due = [w for w, at in self.missing.items() if at <= time.monotonic() or _request(self._folder, w).exists()]
         for worker in due:

@@ -39,6 +39,7 @@ class Settings:
     hang_timeout_s: float | None = None
     rejoin_after_s: float | None = None
     rebalance: bool = True
+    tune: bool = True  # If no plan is given.
     memory_limit_bytes: int | None = None
     profile: Path | None = None
     # Where the plan's are left out, or are not the ones to use.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from trainer.errors import RunError
 from trainer.models.source import ModelSource
@@ -72,6 +73,17 @@ def check(
     on_progress: Callable[[float], None],
 ) -> Verification:
     run = partial(supervisor.call, device_type=device_type, log=log, silence_s=SILENCE_S)
+    return check_by(run, source, cases, seed, on_progress)
+
+
+def check_by(
+    run: Callable[..., list[Any]],
+    source: ModelSource,
+    cases: Sequence[Case],
+    seed: int,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> Verification:
+    """run(function, *args, world_size=n) returns function(worker, *args) from each of at least n ranks."""
     errors, tolerance = Errors(), TOLERANCE
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
@@ -83,7 +95,7 @@ def check(
             if _largest(found) <= tolerance:
                 break
         if tolerance < _largest(found) <= MOST_TOLERANCE:
-            (rounding,) = run(measure_rounding, source, case, seed + attempt, world_size=1)
+            rounding, *_ = run(measure_rounding, source, case, seed + attempt, world_size=1)
             tolerance = max(tolerance, min(ROUNDINGS * rounding, MOST_TOLERANCE))
         errors.include(found)
     layers = list(dict.fromkeys(layer for case in cases for layer in case.layers))

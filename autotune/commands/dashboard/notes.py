@@ -30,7 +30,7 @@ def trial_note(found: Findings, trial: TrialRecord) -> str:
     if trial.peak_memory_bytes:
         figures.append(f"{format_bytes(trial.peak_memory_bytes)} a rank")
     parts = [
-        f"**{trial.strategy.words}**: {', '.join(figures)}.",
+        f"**{trial.words}**: {', '.join(figures)}.",
         "\n".join(f"- {run.name}: {run.words}" for run in layer_runs(trial.strategy)),
     ]
     if trial.reason:

@@ -45,6 +45,7 @@ def _choose(plan: Plan, own: Outline, job: ExportJob, target: Target, storage: s
         return same, lines + ([limit.verdict(same)] if (limit := MemoryLimit.of(plan)) and limit.recorded else [])
     if profile and not _priced(CostModel(profile, job.source.shape, job.global_batch, job.seq_len), job, own.cuts):
         profile = None
+    records = [trial for trial in records if not trial.situation]
     trials = _trials(job, plan, records, profile) if records else []
     tried = [(t, found) for t, o in trials if (found := o.as_mesh()) and not target.why_not(found)]
     ran = [(t, found) for t, found in tried if t.state == "complete"]

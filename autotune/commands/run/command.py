@@ -186,6 +186,8 @@ def _open_folder(
     study = None
     if holds_a_study(folder):
         study = Study(folder, True, database)
+        if study.in_training:
+            raise InputError(f"{folder} holds the study of a training run. {ELSEWHERE}")
         identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
         require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)
     elif os.path.lexists(folder / "plan.json"):

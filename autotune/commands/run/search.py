@@ -17,14 +17,12 @@ from autotune.cost.model import CostModel
 from autotune.job import Job
 from autotune.report.display import Display
 from autotune.search.sampler import Sampler
-from autotune.search.space import Space
 from autotune.strategy import Strategy
 from autotune.study.record import INTERRUPTED, Study, TrialRecord
 from profiles.format import Profile
 from trainer.errors import RunError
-from trainer.layout.shards import Layout, as_plan
-from trainer.parallel.fusion import DEFAULT_ON
-from trainer.plan import Measured, Plan, Predicted, TunedOn
+from trainer.layout.shards import Layout
+from trainer.plan import Measured, Plan
 from trainer.units import counted, format_bytes, format_seconds
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
@@ -45,16 +43,7 @@ class Search:
     ) -> None:
         self._supervisor, self._job, self._study, self._out, self._display = supervisor, job, study, out, display
         self._model = model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
-        self._make_space = partial(
-            Space,
-            *(job.source.shape, job.world_size, job.global_batch),
-            speeds=profile.speeds,
-            hosts=job.hardware.ranks_by_host,
-            compiled=job.fused,
-            compiled_by_default=job.device_type in DEFAULT_ON,
-            splits=model.splits,
-        )
-        self._space = self._make_space()
+        self._space = job.space(model)
         self._profile = profile
         self._sampler = Sampler(self._space, model, job.memory_limit_bytes, job.seed, compiling)
         self._element_s, self._compiling = Lookup(profile).element_s, compiling
@@ -97,7 +86,9 @@ class Search:
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
         self._sampler.learn(self._standing())
         with self._display.bar("Confirming") as advance:
-            verdict = confirm(self._study, self._measure_again, budget.allows_rounds, advance, self._expected_s)
+            verdict = confirm(
+                self._study, self._measure_again, budget.allows_rounds, advance, self._expected_s, deadline < math.inf
+            )
         if verdict is None:
             raise RunError(self._why_none())
         goodput, fallback = None, None
@@ -113,7 +104,7 @@ class Search:
         job, history = self._job, self._standing()
         if not has_room and any(t.timed_s and self._space.layout(t.strategy).survives for t in history):
             return
-        sampler = Sampler(self._make_space(surviving=True), self._model, job.memory_limit_bytes, job.seed)
+        sampler = Sampler(job.space(self._model, surviving=True), self._model, job.memory_limit_bytes, job.seed)
         tried = {trial.strategy for trial in sampler.learn(history)}
         if not (strategy := sampler.optimum()) or strategy in tried:
             return
@@ -156,11 +147,7 @@ class Search:
         return sorted({bare.tp["embed"] for bare in self._space.uniform()} - {t.strategy.tp["embed"] for t in known})
 
     def _plan(self, strategy: Strategy) -> Plan:
-        job, prediction = self._job, self._sampler.predict(strategy)
-        predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
-        fields = {"model": job.source.name, "seq_len": job.seq_len, "global_batch": job.global_batch}
-        fields |= {"lora": job.source.lora}
-        return as_plan(self._space.layout(strategy)).model_copy(update=fields | {"predicted": predicted})
+        return self._job.plan_of(self._space.layout(strategy), self._sampler.predict(strategy))
 
     def _plan_of(self, trial: TrialRecord) -> Plan:
         return self._plan(trial.strategy)
@@ -196,8 +183,8 @@ class Search:
     def _rate(self, step_time_s: float) -> float:
         return self._job.global_batch * self._job.seq_len / step_time_s
 
-    def _expected_s(self, trial: TrialRecord) -> float:
-        return self._sampler.time_s(trial.strategy)
+    def _expected_s(self, trial: TrialRecord) -> float | None:
+        return self._sampler.time_s(trial.strategy) if trial.strategy.step.compile == self._job.fused else None
 
     def _measure_again(self, trial: TrialRecord) -> float:
         plan, log = self._plan_of(trial), self._out / f"logs/confirm-{trial.number}.log"
@@ -234,13 +221,5 @@ class Search:
             energy_per_token_j=verdict.winner.energy_per_token_j,
             throttled=verdict.winner.throttled,
         )
-        tuned_on = TunedOn(
-            model=job.source.shape.summary,
-            model_fingerprint=job.source.shape.fingerprint,
-            hardware=job.hardware.summary,
-            hardware_fingerprint=job.hardware.fingerprint,
-            precision=job.identity()["precision"],
-            memory_limit_bytes=job.memory_limit_bytes,
-        )
         plan = self._plan_of(verdict.winner)
-        return plan.model_copy(update={"measured": measured, "tuned_on": tuned_on})
+        return plan.model_copy(update={"measured": measured, "tuned_on": job.tuned_on})

@@ -3,18 +3,16 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from autotune.commands.run.breakdown import Breakdown, split_by_kind
 from autotune.job import Job
-from profiles.memory import meter, peak_reserved_bytes, require_within
+from profiles.memory import require_within, step_peak_bytes
 from profiles.sensors import Sensors, abnormal
 from trainer.data.order import random_batches
 from trainer.layout.shards import resolve
@@ -126,7 +124,9 @@ def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankRe
         synchronize(device)
         worker.report()
 
-    peak = _peak_bytes(trainer, device, job.memory_limit_bytes, step) if terms.detailed else 0
+    if terms.detailed and device.type == "cuda":
+        step()  # The compiler's own buffers must not count.
+    peak = step_peak_bytes(job.memory_limit_bytes, trainer, step) if terms.detailed else 0
     uncompiled = trainer._model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
     if not terms.detailed:  # No step has warmed it up.
         step()
@@ -146,15 +146,3 @@ def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankRe
             sensors.sample()
             trainer._comm.mark("gradient", "")
         return RankResult(times_s, peak, watch.by_block_s() if watch else {}, sensors.energy_j(), sensors.throttled)
-
-
-def _peak_bytes(trainer: Trainer, device: torch.device, limit_bytes: int, step: Callable[[], None]) -> int:
-    if device.type == "cuda":
-        step()  # The compiler's own buffers must not count.
-        return peak_reserved_bytes(device, step, limit_bytes)
-    state = trainer.optimizer.state
-    resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
-    resident += [*trainer._model.params.values(), *trainer._state.masters.values()]
-    with meter(device, resident, limit_bytes) as memory:
-        step()
-        return memory.read()[1]

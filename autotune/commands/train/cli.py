@@ -40,7 +40,8 @@ class TokenType(StrEnum):
 
 def train(
     context: typer.Context,
-    plan: Annotated[Path | None, Option(help="The plan file. Default: data parallelism over --nproc ranks.")] = None,
+    plan: Annotated[Path | None, Option(help="The plan file. Default: tune on the run's own steps.")] = None,
+    tune: Annotated[bool, Option(help="With no --plan. --no-tune keeps the whole model on each rank.")] = True,
     steps: Annotated[int | None, Option(min=1, help="The step to end at.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="The epoch to end with, in place of --steps.")] = None,
     config: Annotated[
@@ -78,13 +79,14 @@ def train(
     ] = None,
     rebalance: Annotated[bool, Option(help="Move tokens off a slow rank, and change the plan for a slow link.")] = True,
     memory_limit: Annotated[
-        str | None, Option(help="For each rank, when ranks are lost. Default: the plan's, or most of its memory.")
+        str | None,
+        Option(help="For each rank, in trials and after a loss. Default: the plan's, or most of it."),
     ] = None,
     profile: Annotated[
-        Path | None, Option(help="To choose a plan when ranks are lost. Default: the profile.json beside the plan.")
+        Path | None, Option(help="To tune by, or to replan after a loss. Default: the profile.json beside the plan.")
     ] = None,
-    seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
-    global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
+    seq_len: Annotated[int | None, Option(help="Default: the plan's, or as for `run`.")] = None,
+    global_batch: Annotated[int | None, Option(help="Default: the plan's, or as for `run`.")] = None,
     nproc: Annotated[
         int | None, Option(help="Ranks. A plan must be for this many. Default: the plan's, or as for `run`.")
     ] = None,
@@ -99,7 +101,7 @@ def train(
     families: Families = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Train under a plan, and save the model. The same command again resumes, under any plan.
+    """Train, under a plan or tuning as it goes, and save the model. The same command again resumes, under any plan.
 
     A run that resumes keeps each of its settings that the command does not give.
     """
@@ -114,6 +116,8 @@ def train(
         and source.name != "DEFAULT"
     }
     _keep_one_of_each_pair(context, given)
+    if plan and given.get("tune"):
+        raise InputError("--plan means that plan and no other, so it cannot go with --tune. Leave out one of the two.")
     with launched() as cluster:
         started = time.monotonic()
         loaded = None

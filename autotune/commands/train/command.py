@@ -9,13 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.job import JobRequest, check_profile, inspect_hardware, job_size, size_check
+from autotune.commands.train.search_files import require_no_search
+from autotune.commands.train.tuning import start_tuning
+from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.search.replan import advise
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
+from profiles.measure import measure_profile
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
@@ -35,7 +38,7 @@ from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
 
-WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed")
+WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed", "trial_failed")
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) ->
 
 def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> int:
     display, settings = Display(), Settings(**stored.values)
-    size = settings.seq_len, settings.global_batch
+    size, tunes = (settings.seq_len, settings.global_batch), settings.tune and not run.plan
+    if tunes:
+        require_no_search(out)
     if not run.plan:
         source = model_of(plan, settings.model, run.trusted, weights=False)
         size = job_size(source, plan.world_size, local_world(run.nproc, run.cluster)[1], *size)
@@ -103,7 +108,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             plan, settings.model, run.trusted, size_check(hosts, device_type, settings.memory_limit_bytes)
         )
         plan = plan.model_copy(update={"lora": source.lora})
-        modules = [source.module, "trainer.run.loop"]
+        modules = [source.module, "trainer.run.loop", *([measure_profile.__module__] if tunes else [])]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.
@@ -135,8 +140,6 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             display.say(source.shape.tier_words)
             if slow := slow_kernel_words(source.model_class, device_type):
                 display.warn(slow)
-            if not run.plan:
-                display.say("With no --plan, each rank holds the whole model. `autotune run` may find a faster plan.")
             if job.data_words:
                 display.say(job.data_words)
             if stored.taken:
@@ -145,12 +148,18 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 display.warn(change)
             if source.folder and not settings.data:
                 display.warn("With no --data, the pretrained weights train on random tokens, which only ruins them.")
+            tuner = None
+            if tunes and job.first_step < job.settings.steps:
+                request = source, plan.world_size, device_type, job.seq_len, job.rows, settings.seed, hosts
+                placed = Job(*request, hardware, limit_bytes, None, is_fused(None, device_type))
+                tuner = start_tuning(supervisor, placed, job, profile if settings.profile else None, display)
             with (
                 reporting(lambda: job.out if job.lease.held else None, display),
                 Health(hardware.devices) as health,
                 display.bar("Training") as advance,
             ):
-                resources = Resources(device_type, limit_bytes, adviser, health.describe, len(hardware.ranks_by_host))
+                host_count = len(hardware.ranks_by_host)
+                resources = Resources(device_type, limit_bytes, adviser, health.describe, host_count, tuner)
                 listen = _listener(job, display, advance)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"

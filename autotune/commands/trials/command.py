@@ -39,7 +39,8 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
-        return frame.assign(**lists).join([degrees, zero, laps, splits, chunks]).to_csv(index=False).rstrip("\n")
+        last = pd.DataFrame({name: frame.pop(name) for name in ("situation", "timed_steps")})
+        return frame.assign(**lists).join([degrees, zero, laps, splits, chunks, last]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(
@@ -54,5 +55,5 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     header, *rows = table.to_string(index=False).splitlines()
     lines = [f"{header}  plan"]
     for row, trial in zip(rows, trials, strict=True):
-        lines.append(f"{row}  {trial.strategy.words}" + (f"\n       {trial.reason}" if trial.reason else ""))
+        lines.append(f"{row}  {trial.words}" + (f"\n       {trial.reason}" if trial.reason else ""))
     return "\n".join(lines)

@@ -1,0 +1,62 @@
+"""The study, the profile and the plan.json in the folder of a run that tunes as it trains."""
+
+import os
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from autotune.job import Job, check_profile
+from autotune.report.display import Display
+from autotune.report.run_log import holds_a_run
+from autotune.study.record import Study, holds_a_study
+from autotune.study.storage import storage_errors
+from profiles.format import Profile, load_profile
+from trainer.errors import InputError
+from trainer.files import set_aside
+
+
+def require_no_search(out: Path) -> None:
+    """The run would write over a plan.json or a study that is not its own."""
+    ours = not os.path.lexists(out / "plan.json")
+    if holds_a_study(out):
+        try:
+            ours = not os.path.lexists(out / "study.json") and Study(out).in_training
+        except InputError:
+            ours = holds_a_run(out)
+    if not ours:
+        raise InputError(
+            f"{out} holds a plan.json or a study that is not from a run's own tuning, and would be lost. To train "
+            f"under that plan, give --plan {out / 'plan.json'}. To tune again, choose another --out."
+        )
+
+
+def open_study(out: Path, anchor: Path, job: Job, display: Display) -> Study:
+    """An earlier start's, if its times still hold. `anchor` is a path of the folder that follows it if it moves."""
+    identity = job.identity() | {"memory_limit_bytes": job.memory_limit_bytes, "release": version("tp-autotune")}
+    identity |= {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
+    with storage_errors(out, None):
+        if os.path.lexists(out / "study.db"):
+            try:
+                stored = Study(out).get("job")
+                changed = [key for key in identity if stored.get(key) != identity[key] and key != "model"]
+                why = changed and f"Since the run's last start, {changed[0].removesuffix('_bytes')} has changed."
+            except InputError as error:
+                why = f"{error}."
+            if not why:
+                return Study(anchor, writable=True)
+            with suppress(FileNotFoundError):
+                set_aside(out / "plan.json", "plan.{}.json")
+            display.say(f"{why} The study is now {set_aside(out / 'study.db', 'study.{}.db')}, and a new one begins.")
+        return Study.create(anchor, identity | {"in_training": True})
+
+
+def stored_profile(out: Path, job: Job) -> Profile | None:
+    """One of another job or other hardware is set aside."""
+    if not os.path.lexists(path := out / "profile.json"):
+        return None
+    with suppress(InputError):
+        check_profile(profile := load_profile(path), path, job)
+        if profile.hardware_fingerprint == job.hardware.fingerprint:
+            return profile
+    set_aside(path, "profile.{}.json")
+    return None

@@ -1,0 +1,163 @@
+"""Gives the tuner's plans their turns on a run's own steps, so that none of them can harm it. See docs/tuning.md."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from trainer.errors import RunError
+from trainer.layout.shards import resolve
+from trainer.plan import Plan
+from trainer.run.journal import Journal
+from trainer.run.monitor import RunMonitor
+from trainer.run.prepare import TrainingJob
+from trainer.run.probe import PROBE_BYTES
+from trainer.run.protocol import Call, StepReport, StepTried, TryStep
+from trainer.run.tuner import Assignment, Situation, Tuner
+from trainer.verify.cuts import CutChecks
+from trainer.workers.messages import Result
+from trainer.workers.supervisor import Fault, Faulted, Supervisor
+
+STRIKES = 2  # Crashes or hangs that rule out a plan that has made steps. One may have another cause.
+
+
+class Turns:
+    """With no tuner, it has no plan and does nothing."""
+
+    def __init__(
+        self,
+        tuner: Tuner | None,
+        job: TrainingJob,
+        device_type: str,
+        supervisor: Supervisor,
+        monitor: RunMonitor,
+        journal: Journal,
+    ) -> None:
+        self._tuner, self._job, self._device_type = tuner, job, device_type
+        self._supervisor, self._monitor, self._journal = supervisor, monitor, journal
+        self._checks = CutChecks(job.source, lambda message: journal.listen("warning", message))
+        self._assigned: Assignment | None = None
+        self._situation: Situation | None = None
+        self._sound: set[int] = set()  # The trials that have made a whole step in this start of the run.
+        self._strikes = Counter[int]()
+        self._tried: dict[int, StepTried] = {}
+        self._reports: list[StepReport] = []  # The timed steps of this turn.
+        self._warming, self._checking = False, False
+        self._switched_at: float | None = None
+        self._lead_s: float | None = None
+        if tuner:
+            monitor.on_step, monitor.congestion.best_s = self._take, dict(tuner.links_s)
+            monitor.congestion.unwatched = bool(tuner.links_s)
+            journal.ledger.book("start_up", None, {"tuning": tuner.profiling_s})
+
+    @property
+    def in_a_turn(self) -> bool:
+        return bool(self._assigned and self._assigned.steps)
+
+    def plan(self, held_as: Plan | None) -> Plan | None:
+        """For the world as it is now. A turn that is over is handed in, and another begins."""
+        if not (tuner := self._tuner):
+            return None
+        situation, before, journal = self._find_situation(), self._assigned, self._journal
+        if before and situation == self._situation:
+            if before.steps is None or len(self._reports) < before.steps:
+                return before.plan
+            tuner.timed(self._reports, self._lead_s)
+        paused_at, tuner.links_s = time.monotonic(), dict(self._monitor.congestion.best_s)
+        # A world that is about to grow again is not worth a search.
+        steps_left = 0 if self._monitor.repairing else self._job.settings.steps - journal.steps
+        self._assigned = assigned = tuner.assign(situation, steps_left, held_as, self._tell)
+        self._situation, self._reports, self._lead_s = situation, [], None
+        self._switched_at = paused_at if assigned and before and assigned.trial != before.trial else None
+        if self._switched_at:
+            self._monitor.congestion.unwatched = True
+        if not self.in_a_turn:
+            journal.ledger.move(tuner.take_excess_s(), "tuning")
+        journal.trial = assigned.trial if assigned else None
+        return assigned.plan if assigned else None
+
+    def _find_situation(self) -> Situation:
+        workers, congestion = tuple(self._supervisor.members.world), self._monitor.congestion
+        slow = congestion.slow if self._job.settings.rebalance else {}
+        times_s = {link: ratio * congestion.best_s[link] for link, ratio in slow.items() if set(link) <= set(workers)}
+        byte_s = max(times_s.values(), default=0) / PROBE_BYTES[self._device_type]
+        return Situation(workers, tuple(sorted(times_s)), byte_s)
+
+    def _tell(self, kind: str, message: str) -> None:
+        self._journal.event(kind, message)
+
+    def try_out(self) -> None:
+        """In a new world, which still keeps its old state. A plan that is new is checked, and then makes one step."""
+        assigned, job, journal = self._assigned, self._job, self._journal
+        if not (assigned and self._tuner) or assigned.trial in self._sound or journal.steps == job.settings.steps:
+            return
+        journal.turn_to("tuning")
+        start, self._checking = time.monotonic(), True
+        try:
+            self._checks.require_sound(resolve(assigned.plan, job.source.shape), self._call, job.settings.seed)
+        except RunError as error:
+            if type(error) is not RunError:
+                raise
+            self._supervisor.fail(Fault("crash", str(error)))
+            raise Faulted from None
+        self._checking, self._switched_at = False, self._switched_at and self._switched_at + time.monotonic() - start
+        journal.turn_to("tuning")
+        self._tried = self._supervisor.ask(TryStep(self._tuner.meter), StepTried)
+
+    def _call(self, function: Callable[..., Any], *args: Any, world_size: int) -> list[Any]:
+        return [result.value for result in self._supervisor.ask(Call(function, args), Result).values()]
+
+    def commit_tried(self) -> bool:
+        """Makes that step count, if there is one. The next order must be Go."""
+        tried, self._tried = self._tried, {}
+        if tried and self._assigned and self._tuner:
+            self._warming = True
+            for worker, answer in tried.items():
+                self._monitor.take(worker, answer.report)
+            self._sound.add(self._assigned.trial)
+            self._tuner.measured(max(answer.peak_bytes for answer in tried.values()))
+        return bool(tried)
+
+    def go(self, warm: bool) -> int | None:
+        """The step at which the turn ends. The first step in a new world makes its buffers, and is not timed."""
+        self._warming = not warm
+        if not (self._assigned and self._assigned.steps):
+            return None
+        return self._journal.steps + max(self._assigned.steps - len(self._reports), 1) + self._warming
+
+    def _take(self, report: StepReport) -> None:
+        if not self._warming and self.in_a_turn:
+            self._reports.append(report)
+        elif self._switched_at:
+            self._lead_s, self._switched_at = time.monotonic() - self._switched_at, None
+        self._warming = False
+
+    def blame(self, fault: Fault, held: bool) -> bool:
+        """Returns whether the fault is put down to the plan, which is then ruled out."""
+        checking, self._checking, self._switched_at = self._checking, False, None
+        if not (self._tuner and (assigned := self._assigned)) or fault.kind == "stop":
+            return False
+        if assigned.trial not in self._sound:  # The run's own faults show again under the plan that it goes back to.
+            guilty = held or checking or fault.kind not in ("diverged", "fatal")
+        else:
+            self._strikes[assigned.trial] += fault.kind in ("crash", "hang")
+            guilty = fault.kind == "oom" or (
+                fault.kind in ("crash", "hang") and self._strikes[assigned.trial] >= STRIKES
+            )
+        if guilty:
+            self._tuner.failed(fault.kind == "oom", fault.message)
+            self._tell("trial_failed", f"Trial {assigned.trial} is ruled out: {fault.message}")
+            self._assigned = None
+            if fault.kind == "lost":  # The plan may have killed it.
+                self._monitor.repairs.start_now(fault.worker)
+            else:
+                self._journal.doing = "tuning"
+        return guilty
+
+    def close(self) -> None:
+        if self._tuner and self._job.lease.held:
+            if self._assigned and self._reports:
+                self._tuner.timed(self._reports, self._lead_s)
+            self._tuner.links_s = dict(self._monitor.congestion.best_s)
+            self._journal.ledger.move(self._tuner.take_excess_s(), "tuning")
+            self._tuner.close(self._tell)
