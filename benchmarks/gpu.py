@@ -45,7 +45,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "models": tests("test", MODELS),
         "splits": tests("test", SPLITS),
         "plans": tests("not random_plans", PARITY),
-        "recovery": tests(f"not {KILL}", "tests/autotune/test_recovery.py"),
+        "recovery": tests(f"not {KILL}", "tests/autotune/test_recovery.py", "tests/autotune/test_tuning.py"),
         "profile": tests("test", "tests/profiles", "tests/test_end_to_end.py"),
     }
 

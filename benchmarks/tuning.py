@@ -1,5 +1,6 @@
 """Whole runs that tune as they train, on the capped link: python -m benchmarks.tuning [CASE...]"""
 
+import json
 import subprocess
 import time
 from pathlib import Path
@@ -9,12 +10,12 @@ from benchmarks.goodput import events, loss_error, steps
 from benchmarks.link import LINKS, over
 from benchmarks.long_run import wait_for
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
+from benchmarks.tables import JOBS
 from trainer.run.ledger import load_account
 
 MODEL = ["--model", str(MODELS / "small-llama.json")]
 JOB, STEPS = [*MODEL, "--global-batch", "8", "--seq-len", "256"], 300
-SMALL_JOB, CAPPED_STEPS = ["--model", "demo", "--global-batch", "8", "--seq-len", "64"], 400
-CAP = "tc qdisc change dev lo root tbf rate 100mbit burst 256kb latency 100ms"
+CAPPED_STEPS, CAP = 300, "tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 100ms"
 
 
 def timed_s(*words: object) -> float:
@@ -44,14 +45,18 @@ def whole_run(out: Path) -> Figures:
 
 
 def _cap_halfway(out: Path) -> int:
-    with subprocess.Popen([*AUTOTUNE, "train", *SMALL_JOB, "--steps", str(CAPPED_STEPS), "--out", out]) as run:
+    changes, rows, seq_len = JOBS["second"]
+    (model := out / "small.json").write_text(json.dumps(json.loads(Path(MODEL[1]).read_text()) | changes))
+    job = f"--global-batch {rows} --seq-len {seq_len} --steps {CAPPED_STEPS}".split()
+    subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
+    with subprocess.Popen([*AUTOTUNE, "train", "--model", model, *job, "--out", out]) as run:
         wait_for(run, lambda: len(steps(out)) >= CAPPED_STEPS // 2, 0.05)
         subprocess.run(CAP.split(), check=True)
         return len(steps(out))
 
 
 def capped(out: Path) -> Figures:
-    """The link falls from 1 Gbit/s to 100 Mbit/s."""
+    """The model of the second table, on a loopback that falls to 200 Mbit/s."""
     capped_at = over("1gbit", "benchmarks.tuning._cap_halfway", out)
     (reopened,), lines, settled = events(out, "tuning"), steps(out), events(out, "tuned")[-1]
     yield "steps until the search reopens", reopened["step"] - capped_at, "", True

@@ -18,6 +18,7 @@ from profiles.blocks import Probe, measure_probe, plan_probes
 from profiles.collectives import plan_sweeps
 from profiles.devices import own_device
 from profiles.measure import _measure_rank
+from profiles.memory import backward_peak_bytes
 from tests.fake_cuda import in_fake_process
 from tests.fake_cuda.counter import DeviceMismatch
 from tests.fake_cuda.device import fake_gpu
@@ -182,6 +183,14 @@ def profile_and_trial(folder):
         run(result.peak_memory_bytes - 1)
     with pytest.raises(MemoryError, match="other programs leave 512 MiB"):
         run(free_bytes=GIB // 2)
+
+    ids = {"input_ids": torch.zeros(4, 16, dtype=torch.long)}
+    with fake_gpu(1, 2), Trainer(source, Plan(world_size=2, compile=False)) as trainer:
+        passes, peaks = partial(trainer._commit, trainer._read(ids)[0], lambda: [False, False]), []
+        for _ in range(2):
+            peaks.append(backward_peak_bytes(GIB, trainer, passes))
+            trainer.step(ids)
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.05), "a run's first step counts the moments that are to come"
 
 
 def test_a_profile_and_a_trial_run_and_a_trial_is_judged_by_what_the_gpu_has_free(tmp_path):

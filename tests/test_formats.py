@@ -9,6 +9,7 @@ import pytest
 
 from autotune.study.record import Study
 from autotune.study.storage import find_pointer
+from autotune.study.turns import RunStudy
 from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
 from trainer.models.source import find_model
@@ -49,6 +50,17 @@ def test_a_study_opens_and_a_newer_one_is_refused(cli, tmp_path):
     Study(tmp_path, writable=True).set("version", 99)
     with pytest.raises(InputError, match="format version 99"):
         Study(tmp_path)
+
+
+def test_the_study_of_a_run_that_tuned_opens(cli, tmp_path):
+    """Its link was capped after step 200."""
+    shutil.copytree(FIXTURES / "tuned", tmp_path / "out")
+    listed = json.loads(cli("trials", "out", "--format", "json").out)
+    assert [row["step_time_s"] for row in listed] == pytest.approx([0.2075, 0.2002, 0.6507, 0.7235], abs=1e-4)
+    assert [(row["timed_steps"], bool(row["situation"])) for row in listed] == [(3, False)] * 2 + [(3, True)] * 2
+    study = RunStudy(Study(tmp_path / "out", writable=True), tmp_path / "out", pytest.fail)
+    assert [turn["step"] for turn in study.turns] == [4, 8, 218, 222] and list(study.links_s) == [(0, 1)]
+    assert cli("report", "out").status == 0 and "Trial 1 wins" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_folder_finds_its_study_in_a_database():

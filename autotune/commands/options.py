@@ -19,7 +19,7 @@ Families = Annotated[Path | None, Option(help="A Python file that calls trainer.
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
 PlanFile = Annotated[Path, Option(help="The plan file.")]
 PlanModel = Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")]
-Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search, or of a run that tunes.")]
 Storage = Annotated[
     str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
 ]

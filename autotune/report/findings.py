@@ -88,15 +88,15 @@ class Findings:
             doubt = f"{fastest} a step. The best of many single trials looks better than it is."
             return [(f"No plan is confirmed{yet}.", "verdict"), (doubt, "fact"), *problems]
         failed = [(f"Trial {t.number}: {t.reason}", "warning") for t in self.trials if t.reason]
-        return [(f"No trial has completed{yet}.", "verdict"), *failed[:1], *problems]
+        among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
+        return [(f"No trial{among} has completed{yet}.", "verdict"), *failed[:1], *problems]
 
     def _winner(self) -> list[tuple[str, str]]:
         assert self.leader and self.plan
         winner, fastest = self.leader, self._fastest
         confirmed = format_seconds(self.confirmed_s[winner.number])
-        words = [
-            (f"Trial {winner.number} wins, at a confirmed {confirmed} a step: {winner.strategy.words}.", "verdict")
-        ]
+        confirmed = confirmed if self.in_training else f"a confirmed {confirmed}"
+        words = [(f"Trial {winner.number} wins, at {confirmed} a step: {winner.strategy.words}.", "verdict")]
         if fastest and fastest is not winner and not self.in_training:
             again_s = self.confirmed_s.get(fastest.number)
             why = "it was not confirmed"

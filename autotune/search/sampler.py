@@ -19,6 +19,7 @@ from profiles.degrees import world_degrees
 FEWEST_MIXED = 3  # Mixed degrees that get a trial whatever the model says, since it may be wrong in kind.
 DRAWS = 4  # Of the correction's factors, and of TPE.
 PIPELINES = 2
+MOST_TOO_LARGE = 2  # When so many have run out of memory and none has run, the smallest plan is next.
 OPTIMISM = 2.0  # A plan can win if it would with an error of this many standard deviations in its favour,
 WORTH_A_TRIAL = 0.98  # and by this much.
 WORTH_IT = 0.95  # With memory to spare, ZeRO or more passes must be predicted to save more than the profile's noise.
@@ -88,9 +89,11 @@ class Sampler:
         results = self.learn(trials)
         tried, uniform = {trial.strategy for trial in results}, list(map(self._first_way, self.space.uniform()))
         untried = [c for c in dict.fromkeys([*uniform, *self._pool(results, set())]) if c not in tried]
-        if (fitting := list(filter(self._fits, untried))) or any(trial.timed_s for trial in results):
+        fitting, too_large = list(filter(self._fits, untried)), sum(trial.state == "oom" for trial in results)
+        if any(trial.timed_s for trial in results) or (fitting and too_large < MOST_TOO_LARGE):
             return fitting
-        return sorted(untried, key=lambda strategy: self.predict(strategy).peak_memory_bytes)[:1]
+        smallest = [c for c in (*map(self._solver.smallest, self.space.uniform()), *untried) if c not in tried]
+        return sorted(smallest, key=lambda strategy: self.predict(strategy).peak_memory_bytes)[:1]
 
     def _pool(self, results: Results, done: set[Strategy]) -> list[Strategy]:
         """From the solver, from the leaders' neighbours, from TPE and from the pipelines."""

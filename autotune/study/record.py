@@ -144,7 +144,8 @@ class Study:
             if (reason := attrs.get("dropped", {}).get(str(trial.number))) is None:
                 return trial
             log = trial.log if in_training else f"logs/confirm-{trial.number}.log"
-            return replace(trial, state="failed", reason=reason, log=log)
+            state: TrialOutcome = "oom" if trial.number in attrs.get("dropped_oom", ()) else "failed"
+            return replace(trial, state=state, reason=reason, log=log)
 
         return list(map(shown, self.trials()))
 

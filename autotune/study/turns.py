@@ -21,12 +21,12 @@ class RunStudy:
         self._study: Study | None = study
         self._folder, self._warn = folder, warn
         study.end_stranded_trials()
-        self.trials = study.trials()
+        self.trials = study.outcomes()
         self.turns: list[dict[str, Any]] = study.get("turns", [])
         self.links_s = {(a, b): time_s for a, b, time_s in study.get("links", [])}
         self._estimates_s: dict[str, float] = study.get("confirmation", {}).get("step_times_s", [{}])[0]
-        self._dropped: dict[str, str] = {}
-        self.set(dropped={})
+        self._dropped: dict[str, str] = study.get("dropped", {})
+        self._dropped_oom: list[int] = study.get("dropped_oom", [])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -56,7 +56,8 @@ class RunStudy:
         """Optuna's trials end once, so one that fails after that is listed as dropped."""
         if self.trials[number].state != "running":
             self._dropped[str(number)] = attrs["reason"]
-            return self.set(dropped=self._dropped)
+            self._dropped_oom += [number] if state == "oom" else []
+            return self.set(dropped_oom=self._dropped_oom, dropped=self._dropped)
         self.trials[number] = replace(self.trials[number], state=state, **attrs)
         with self._writing():
             if self._study:

@@ -1,6 +1,8 @@
 """`autotune train` with no plan. Whatever its trials do, a run must equal one process."""
 
 import json
+import os
+import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -59,7 +61,7 @@ def train(cli, monkeypatch, tmp_path):
         assert ended.status == 0, ended.err
         return ended
 
-    def assert_as_one_process(*options):
+    def assert_as_one_process(*options, tolerance=1e-4):
         monkeypatch.setattr(recovery, "work", loop.work)
         lines = read_lines(OUT / "metrics.jsonl")
         assert (
@@ -68,9 +70,9 @@ def train(cli, monkeypatch, tmp_path):
         assert not Path("one/study.db").exists()
         for ours, theirs in zip(lines, read_lines(Path("one/metrics.jsonl")), strict=True):
             compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
-            assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=1e-4)
+            assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
         ours, theirs = (load_file(next(Path(out).glob("[am]*/*model.safetensors"))) for out in ("out", "one"))
-        assert all((ours[name] - weight).norm() <= 1e-4 * weight.norm() for name, weight in theirs.items())
+        assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())
         account = load_account(OUT)
         assert sum(account.seconds.values()) == pytest.approx(account.wall_s, rel=1e-3)
 
@@ -159,6 +161,15 @@ def test_plans_take_turns_on_the_runs_own_steps_and_every_command_reads_its_fold
     assert trials_by_step()[28:] == [None] * 8 and Study(OUT).get("turns") == before
 
 
+def test_a_tentative_step_is_undone_on_each_device(train, script, device_type, monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2 if device_type == "cuda" else 0)  # Ranks may share one.
+    monkeypatch.setattr("autotune.commands.train.command.is_fused", lambda *_: False)
+    script(whole, cut, mlps_cut)
+    train(9, work=Saboteur([Fault(5, "optimizer", 1, "raise")], tmp_path))
+    assert states() == ["complete", "failed", "complete"] and not events("went_back")
+    train.assert_as_one_process(tolerance=1e-4 if device_type == "cpu" else 8e-3)  # In bf16.
+
+
 def test_a_short_run_stays_on_the_predicted_best_and_a_long_one_looks_further(train, monkeypatch):
     train(8, "--lora-rank", 2)
     assert trials_by_step() == [0] * 8
@@ -208,6 +219,39 @@ def test_a_rank_that_dies_in_a_switch_is_started_again(train, script, tmp_path, 
     assert states()[:2] == ["complete", "failed"] and len(events("went_back")) == 1
     assert read_lines(OUT / "metrics.jsonl")[-1]["world_size"] == 2
     train.assert_as_one_process()
+
+
+def deadly(worker, job):
+    """Cut MLPs kill every rank, and uniform tp 2 runs out of memory at its sixth step."""
+    commit = ElasticTrainer._commit
+
+    def dying(trainer, *args):
+        degrees = {len(groups[0]) for groups in trainer._layout.groups.values()}
+        if degrees == {1, 2}:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if degrees == {2} and trainer.steps >= 5:
+            raise MemoryError("planted")
+        time.sleep(2 if trainer._layout.world_size == 1 else 0)  # Until the other is back.
+        return commit(trainer, *args)
+
+    ElasticTrainer._commit = dying
+    loop.work(worker, job)
+
+
+def test_a_plan_that_kills_every_rank_loses_no_saved_step_and_a_late_oom_is_remembered(train, script, monkeypatch):
+    monkeypatch.setattr("trainer.run.turns.UNSAVED_S", 0)
+    script(cut, mlps_cut, cut, whole)
+    train(9, work=deadly)
+    assert len(events("lost")) == 2 and not events("went_back") and trials_by_step()[:5] == [0] * 5
+    train(12)
+    assert states()[:2] == ["oom", "failed"] and 0 not in trials_by_step()[5:]
+    train.assert_as_one_process()
+
+
+def test_a_limit_that_no_plan_meets_ends_the_run(train, cli):
+    ended = cli("train", *JOB, "--steps", 3, "--memory-limit", "10KiB", "--out", OUT)
+    assert ended.status == 1 and "does not fit on 2 ranks" in ended.err and set(states()) == {"oom"}, ended.err
+    assert not trials_by_step() and not (OUT / "plan.json").exists()
 
 
 def test_a_plan_that_crashes_twice_is_given_up_and_a_lost_rank_reopens_the_search(train, script, tmp_path):

@@ -65,7 +65,7 @@ class Go(Message):
 
     shares: tuple[float, ...] | None
     evaluate: bool  # First: the last step was a TryStep, or its evaluation was cut short.
-    save: bool = False  # Then: the last step was a TryStep, and is one to save.
+    save: bool = False  # Then: the last step is to be saved.
     until: int | None = None  # The step after which to pause.
 
 

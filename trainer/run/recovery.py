@@ -203,7 +203,9 @@ class ElasticRun:
     def _best_plan(self) -> Plan | None:
         slow = self._congestion.slow if self._job.settings.rebalance else ()
         held_as = self._held_as if self._holders else None
-        return self._turns.plan(held_as) or self._fallbacks.choose(self._members.world, slow)
+        if (plan := self._turns.plan(held_as)) or self._turns.nothing_fits:
+            return plan
+        return self._fallbacks.choose(self._members.world, slow)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
@@ -215,7 +217,8 @@ class ElasticRun:
         limit = self._fallbacks.limit_bytes
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
         why = why if least > limit else "every plan ran out of memory"
-        return f"The model no longer fits on {counted(count, 'rank')}: {why}."
+        fits = "no longer fits" if count < self._job.plan.world_size else "does not fit"
+        return f"The model {fits} on {counted(count, 'rank')}: {why}."
 
     def _newest_saved(self) -> int:
         return max(list_checkpoints(self._job.checkpoints), default=0)
@@ -280,6 +283,8 @@ class ElasticRun:
                 return True
             if self._members.waiting or self._wants_another_plan():
                 journal.turn_to("tuning" if self._resources.tuner and not self._members.waiting else "recovery")
+                if self._turns.wants_a_save and journal.steps > self._newest_saved():
+                    self._supervisor.ask(Go(timing.stragglers.shares, False, True, journal.steps), Paused)
                 self._supervisor.ask(Settle(), Done)
                 return False
             if self._rebalancing and timing.unbalanced:
@@ -290,7 +295,7 @@ class ElasticRun:
         job, monitor, first = self._job, self._monitor, self._members.world[:1]
         assert monitor.timing
         slowed = (self._rebalancing and monitor.timing.unbalanced) or self._congestion.probe_due
-        slowed = slowed and not self._turns.in_a_turn  # That can wait for the turn's end.
+        slowed = (slowed or self._turns.outdated) and not self._turns.in_a_turn  # That can wait for the turn's end.
         if not self._pausing and (self.signals or self._members.waiting or slowed):
             self._pausing = True
             self._group.tell(first, Request("pause"))

@@ -32,6 +32,10 @@ class Tuner(Protocol):
     profiling_s: float  # What it has taken before the run began.
     links_s: dict[Link, float]  # Each link's best probe, over all starts of the run.
 
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether any plan has run out of memory in this situation."""
+
     def assign(self, situation: Situation, steps_left: int, held_as: Plan | None, tell: Tell) -> Assignment | None:
         """What runs next. None leaves that to the run. The state is under `held_as`, or else stored."""
 

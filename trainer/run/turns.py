@@ -18,6 +18,7 @@ from trainer.verify.cuts import CutChecks
 from trainer.workers.messages import Result
 from trainer.workers.supervisor import Fault, Faulted, Supervisor
 
+UNSAVED_S = 60.0  # A new plan may kill its workers, so more work than this is saved before it is tried.
 STRIKES = 2  # Crashes or hangs that rule out a plan that has made steps. One may have another cause.
 
 
@@ -42,7 +43,7 @@ class Turns:
         self._strikes = Counter[int]()
         self._tried: dict[int, StepTried] = {}
         self._reports: list[StepReport] = []  # The timed steps of this turn.
-        self._warming, self._checking = False, False
+        self._warming, self._checking, self._repairing = False, False, False
         self._switched_at: float | None = None
         self._lead_s: float | None = None
         if tuner:
@@ -54,18 +55,36 @@ class Turns:
     def in_a_turn(self) -> bool:
         return bool(self._assigned and self._assigned.steps)
 
+    @property
+    def outdated(self) -> bool:
+        """Whether it has put off a search for a repair that is no longer coming."""
+        return self._repairing and not self._monitor.repairing
+
+    @property
+    def nothing_fits(self) -> bool:
+        """Whether the tuner has no plan left for all the ranks, for lack of memory."""
+        whole = len(self._supervisor.members.world) == self._job.plan.world_size
+        return bool(self._tuner and whole and self._tuner.out_of_memory)
+
+    @property
+    def wants_a_save(self) -> bool:
+        is_new = self._assigned and self._assigned.trial not in self._sound
+        return bool(is_new) and time.monotonic() - self._monitor.saved_at > UNSAVED_S
+
     def plan(self, held_as: Plan | None) -> Plan | None:
         """For the world as it is now. A turn that is over is handed in, and another begins."""
-        if not (tuner := self._tuner):
+        if not (tuner := self._tuner) or not self._supervisor.members.world:
             return None
         situation, before, journal = self._find_situation(), self._assigned, self._journal
         if before and situation == self._situation:
-            if before.steps is None or len(self._reports) < before.steps:
+            if len(self._reports) < before.steps if before.steps else not self.outdated:
                 return before.plan
-            tuner.timed(self._reports, self._lead_s)
+            if self._reports:
+                tuner.timed(self._reports, self._lead_s)
         paused_at, tuner.links_s = time.monotonic(), dict(self._monitor.congestion.best_s)
         # A world that is about to grow again is not worth a search.
-        steps_left = 0 if self._monitor.repairing else self._job.settings.steps - journal.steps
+        self._repairing = self._monitor.repairing
+        steps_left = 0 if self._repairing else self._job.settings.steps - journal.steps
         self._assigned = assigned = tuner.assign(situation, steps_left, held_as, self._tell)
         self._situation, self._reports, self._lead_s = situation, [], None
         self._switched_at = paused_at if assigned and before and assigned.trial != before.trial else None
@@ -148,9 +167,9 @@ class Turns:
             self._tuner.failed(fault.kind == "oom", fault.message)
             self._tell("trial_failed", f"Trial {assigned.trial} is ruled out: {fault.message}")
             self._assigned = None
-            if fault.kind == "lost":  # The plan may have killed it.
-                self._monitor.repairs.start_now(fault.worker)
-            else:
+            for worker in set(self._supervisor.members.world) - set(self._supervisor.members.alive):
+                self._monitor.repairs.start_now(worker)  # The plan may have killed it.
+            if fault.kind != "lost":
                 self._journal.doing = "tuning"
         return guilty
 

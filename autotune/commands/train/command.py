@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.commands.train.search_files import require_no_search
-from autotune.commands.train.tuning import start_tuning
+from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting

@@ -1,21 +1,18 @@
 """The tuner of `autotune train`: a contest for each situation that the run meets. See docs/tuning.md."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from autotune.commands.train.search_files import open_study, stored_profile
-from autotune.job import Job, profile_job
-from autotune.report.display import Display, comparison_words
+from autotune.job import Job
+from autotune.report.display import comparison_words
 from autotune.search.contest import FEWEST_STEPS, Choice, Contest
 from autotune.search.replan import model_in
 from autotune.search.sampler import Sampler
 from autotune.search.standings import Turn, compare
 from autotune.strategy import Strategy
-from autotune.study.record import INTERRUPTED
 from autotune.study.turns import RunStudy
 from profiles.format import Profile
 from profiles.memory import backward_peak_bytes
@@ -24,35 +21,13 @@ from trainer.files import write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.parallel.world import weight_bytes
 from trainer.plan import Measured, Plan
-from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import PeakMeter, StepReport
 from trainer.run.tuner import Assignment, Situation, Tell
 from trainer.units import counted, format_seconds
-from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 REGROUP_S = {"cpu": 0.5, "cuda": 30.0}  # A guess at a switch, besides the state that moves, until one is timed.
 MOVED_BYTES = 6  # For each trained element: half of its weight and its moments.
 HOST_SHARE = 0.8  # Of a host's memory.
-LONG_RUN = 1000  # For fewer steps, the profile times each block only once.
-
-
-def start_tuning(
-    supervisor: Supervisor, job: Job, run: TrainingJob, given: Profile | None, display: Display
-) -> "LiveSearch | None":
-    """None if the job cannot be profiled. That must not stop the training."""
-    started, study = time.monotonic(), open_study(run.out, run.lease.anchor, job, display)
-    stored = stored_profile(run.out, job)
-    hurry_at = started if run.settings.steps - run.first_step < LONG_RUN else float("inf")
-    try:
-        profile = given or stored or profile_job(supervisor, job, run.out / "logs" / "profile.log", display, hurry_at)
-    except WorkerFailure as failure:
-        display.warn(f"The profile failed, so the run is not tuned, and each rank holds the whole model. {failure}")
-        return None
-    if profile != stored:
-        write_record(run.out / "profile.json", profile)
-    return LiveSearch(
-        job, profile, RunStudy(study, run.out, display.warn), run.lease.anchor, time.monotonic() - started
-    )
 
 
 class LiveSearch:
@@ -60,6 +35,7 @@ class LiveSearch:
         self._job, self._profile, self._study, self._folder = job, profile, study, folder
         self.meter: PeakMeter = partial(backward_peak_bytes, job.memory_limit_bytes)
         self.profiling_s, self.links_s = profiling_s, study.links_s
+        study.set(memory_limit_bytes=job.memory_limit_bytes)
         # A situation is known by its words. The job as it was launched has None.
         self._contests: dict[str | None, Contest] = {}
         self._numbers: dict[tuple[str | None, Strategy], int] = {}
@@ -76,6 +52,10 @@ class LiveSearch:
     def _contest(self) -> Contest:
         return self._contests[self._words]
 
+    @property
+    def out_of_memory(self) -> bool:
+        return "oom" in self._contest.ruled_out.values()
+
     def assign(self, situation: Situation, steps_left: int, held_as: Plan | None, tell: Tell) -> Assignment | None:
         self._report_trials(tell)
         if situation != self._situation:
@@ -88,7 +68,7 @@ class LiveSearch:
         self._running = choice.strategy if choice else None
         if not choice:
             if not self._settled:
-                tell("tuned", "No plan of the search is left that can run, so the run goes on with data parallelism.")
+                tell("tuned", "No plan of the search is left that can run.")
             self._settled = True
             return None
         if choice.steps is None and not self._settled:
@@ -111,7 +91,9 @@ class LiveSearch:
             Sampler(job.space(model), model, job.memory_limit_bytes, job.seed)
         )
         # What failed in an earlier start is tried again: its cause may have been mended.
-        earlier = {t.number: t for t in self._study.trials if t.situation == self._words and t.state != "failed"}
+        earlier = {
+            t.number: t for t in self._study.trials if t.situation == self._words and t.state in ("complete", "oom")
+        }
         for trial in earlier.values():
             self._numbers[self._words, trial.strategy] = trial.number
             if trial.state == "oom":
@@ -188,9 +170,11 @@ class LiveSearch:
             self._switches_s.append(max(lead_s - median(times_s), 0))
         if self._study.trials[number].state == "running":
             time_s, peak = median(times_s), contest.peaks_bytes.get(strategy)
-            rate = sum(report.tokens for report in reports) / sum(times_s)
+            rate = median(report.tokens for report in reports) / time_s
             self._study.end(number, "complete", step_time_s=time_s, tokens_per_s=rate, peak_memory_bytes=peak)
-            self._unsaid.append(f"Trial {number} takes {format_seconds(time_s)} a step: {strategy.words}.")
+            self._unsaid.append(
+                f"Trial {number} takes {format_seconds(time_s)} a step in its first turn: {strategy.words}."
+            )
         self._study.add_turn(trial=number, step=reports[-1].step, **turn)
         self._study.estimate({self._number(plan): standings.time_s(plan) for plan in contest.timed})
         self._write_plan()
@@ -223,7 +207,7 @@ class LiveSearch:
 
     def _interrupt(self) -> None:
         if self._running and self._study.trials[number := self._number(self._running)].state == "running":
-            self._study.end(number, "failed", reason=INTERRUPTED)
+            self._study.end(number, "pruned", reason="the run ended or its world changed before a step was timed")
             del self._numbers[self._words, self._running]
 
     def _verdict(self, verb: str) -> str:
@@ -240,7 +224,11 @@ class LiveSearch:
     def _write_plan(self) -> None:
         """The best so far for the job as it was launched."""
         job, contest = self._job, self._contest
-        if self._words or not (leader := contest.leader()):
+        if self._words:
+            return
+        if not (leader := contest.leader()):
+            with suppress(OSError):
+                (self._folder / "plan.json").unlink()
             return
         standings, (uniform, found) = contest.standings(), contest.against_uniform()
         measured = Measured(

@@ -1,18 +1,25 @@
-"""The study, the profile and the plan.json in the folder of a run that tunes as it trains."""
+"""Gives a run that tunes its study and its profile: those of its last start, or new ones."""
 
 import os
+import time
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from autotune.job import Job, check_profile
+from autotune.commands.train.tuning import LiveSearch
+from autotune.job import Job, check_profile, profile_job
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import storage_errors
+from autotune.study.turns import RunStudy
 from profiles.format import Profile, load_profile
 from trainer.errors import InputError
-from trainer.files import set_aside
+from trainer.files import set_aside, write_record
+from trainer.run.prepare import TrainingJob
+from trainer.workers.supervisor import Supervisor, WorkerFailure
+
+LONG_RUN = 1000  # For fewer steps, the profile times each block only once.
 
 
 def require_no_search(out: Path) -> None:
@@ -26,13 +33,33 @@ def require_no_search(out: Path) -> None:
     if not ours:
         raise InputError(
             f"{out} holds a plan.json or a study that is not from a run's own tuning, and would be lost. To train "
-            f"under that plan, give --plan {out / 'plan.json'}. To tune again, choose another --out."
+            f"under that plan, give --plan {out / 'plan.json'}. Otherwise give --no-tune, or another --out."
         )
 
 
-def open_study(out: Path, anchor: Path, job: Job, display: Display) -> Study:
+def start_tuning(
+    supervisor: Supervisor, job: Job, run: TrainingJob, given: Profile | None, display: Display
+) -> LiveSearch | None:
+    """None if the job cannot be profiled. That must not stop the training."""
+    started = time.monotonic()
+    study = _open_study(run.out, run.lease.anchor, job, run.settings.memory_limit_bytes, display)
+    stored = _stored_profile(run.out, job)
+    hurry_at = started if run.settings.steps - run.first_step < LONG_RUN else float("inf")
+    try:
+        profile = given or stored or profile_job(supervisor, job, run.out / "logs" / "profile.log", display, hurry_at)
+    except WorkerFailure as failure:
+        display.warn(f"The profile failed, so the run is not tuned, and each rank holds the whole model. {failure}")
+        return None
+    if profile != stored:
+        write_record(run.out / "profile.json", profile)
+    return LiveSearch(
+        job, profile, RunStudy(study, run.out, display.warn), run.lease.anchor, time.monotonic() - started
+    )
+
+
+def _open_study(out: Path, anchor: Path, job: Job, given_limit_bytes: int | None, display: Display) -> Study:
     """An earlier start's, if its times still hold. `anchor` is a path of the folder that follows it if it moves."""
-    identity = job.identity() | {"memory_limit_bytes": job.memory_limit_bytes, "release": version("tp-autotune")}
+    identity = job.identity() | {"memory_limit_bytes": given_limit_bytes, "release": version("tp-autotune")}
     identity |= {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
     with storage_errors(out, None):
         if os.path.lexists(out / "study.db"):
@@ -50,7 +77,7 @@ def open_study(out: Path, anchor: Path, job: Job, display: Display) -> Study:
         return Study.create(anchor, identity | {"in_training": True})
 
 
-def stored_profile(out: Path, job: Job) -> Profile | None:
+def _stored_profile(out: Path, job: Job) -> Profile | None:
     """One of another job or other hardware is set aside."""
     if not os.path.lexists(path := out / "profile.json"):
         return None
