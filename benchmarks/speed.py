@@ -21,7 +21,7 @@ import pandas as pd
 from scipy import stats
 
 from autotune import tune
-from autotune.commands.run.confirm import leaders
+from autotune.commands.run.confirm import judge
 from autotune.search.space import Space
 from autotune.study.record import Study, TrialRecord
 from benchmarks import peer_settings, race, splits
@@ -98,7 +98,7 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
         plan = tune(model, nproc=ranks, global_batch=size[0], seq_len=size[1], memory_limit=limit, out=out)
         study = Study(out)
         trials, confirmation = study.trials(), study.get("confirmation")
-        uniform = leaders([trials[number] for number in confirmation["trials"]], confirmation["step_times_s"])[0]
+        uniform = judge([t for t in trials if t.state == "complete"], confirmation["step_times_s"]).uniform
         winner = trials[plan.measured.trial]
         contenders = {"tuned": plan}
         ours = {"uniform": _plan_of(uniform, source, ranks, size[0])} if uniform != winner else {}
