@@ -79,7 +79,7 @@ def test_the_report_of_a_real_search(browser, cli, searched, hostile):
         verdict = page.locator("#verdict")
         assert verdict.bounding_box()["y"] + verdict.bounding_box()["height"] < 800
         if interval := measured.mixed_speedup_interval:
-            expect(verdict).to_contain_text(f"95% interval {interval[0]:.2f} to {interval[1]:.2f}")
+            expect(verdict).to_contain_text(f"95% interval of {interval[0]:.2f} to {interval[1]:.2f}")
         command = shlex.split(page.locator("#command").text_content())
         assert command == ["autotune", "train", "--plan", str(hostile / "plan.json"), "--steps", "100"]
         assert rows(page, "trials")[measured.trial][1] == "complete, winner"
