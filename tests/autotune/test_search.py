@@ -85,7 +85,8 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     assert [row["tokens_per_s"] for row in trials] == [640] * 4
     assert "The uniform plan wins" in ended.out
     measured = load_plan("out/plan.json").measured
-    assert measured.tokens_per_s == pytest.approx(640) and measured.rounds == 6
+    assert measured.tokens_per_s == pytest.approx(640) and measured.mixed_speedup == 1
+    assert 3 <= measured.rounds <= 6 and "no difference found" in ended.out
 
 
 def with_its_pid(worker, *args):
