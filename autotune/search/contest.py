@@ -59,9 +59,9 @@ class Contest:
 
     def excess_s(self) -> float:
         """What the turns have lost against the leader."""
-        if not (leader := self.leader()):
+        if not self.timed:
             return 0.0
-        standings = self.standings()
+        leader = _best(standings := self.standings(), self.timed)
         lost_s = ((len(t.times_s), standings.time_s(t.plan) - standings.time_s(leader)) for t in self.turns)
         return sum(steps * max(step_s, 0) for steps, step_s in lost_s)
 

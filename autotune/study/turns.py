@@ -67,6 +67,11 @@ class RunStudy:
         self.turns.append(turn)
         self.set(turns=self.turns)
 
+    def keep_links(self, links_s: dict[tuple[int, int], float]) -> None:
+        if links_s != self.links_s:
+            self.links_s = links_s
+            self.set(links=[[*link, time_s] for link, time_s in links_s.items()])
+
     def estimate(self, times_s: dict[int, float]) -> None:
         """By trial, from all turns. They have no drift in them, so they are stored as one round of a confirmation."""
         self._estimates_s |= {str(number): time_s for number, time_s in times_s.items()}

@@ -42,7 +42,7 @@ class Tuner(Protocol):
     def measured(self, peak_bytes: int) -> None:
         """The assigned plan has made its first step."""
 
-    def timed(self, reports: Sequence[StepReport], lead_s: float | None) -> None:
+    def timed(self, reports: Sequence[StepReport], lead_s: float | None, tell: Tell) -> None:
         """Its turn has ended. If it began with a switch, `lead_s` is the time from there until its first step ended."""
 
     def failed(self, oom: bool, reason: str) -> None:

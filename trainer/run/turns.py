@@ -77,15 +77,16 @@ class Turns:
             return None
         situation, before, journal = self._find_situation(), self._assigned, self._journal
         if before and situation == self._situation:
-            if len(self._reports) < before.steps if before.steps else not self.outdated:
+            over = len(self._reports) >= before.steps if before.steps else self.outdated
+            if not over:
                 return before.plan
             if self._reports:
-                tuner.timed(self._reports, self._lead_s)
+                tuner.timed(self._reports, self._lead_s, journal.event)
         paused_at, tuner.links_s = time.monotonic(), dict(self._monitor.congestion.best_s)
         # A world that is about to grow again is not worth a search.
         self._repairing = self._monitor.repairing
         steps_left = 0 if self._repairing else self._job.settings.steps - journal.steps
-        self._assigned = assigned = tuner.assign(situation, steps_left, held_as, self._tell)
+        self._assigned = assigned = tuner.assign(situation, steps_left, held_as, journal.event)
         self._situation, self._reports, self._lead_s = situation, [], None
         self._switched_at = paused_at if assigned and before and assigned.trial != before.trial else None
         if self._switched_at:
@@ -101,9 +102,6 @@ class Turns:
         times_s = {link: ratio * congestion.best_s[link] for link, ratio in slow.items() if set(link) <= set(workers)}
         byte_s = max(times_s.values(), default=0) / PROBE_BYTES[self._device_type]
         return Situation(workers, tuple(sorted(times_s)), byte_s)
-
-    def _tell(self, kind: str, message: str) -> None:
-        self._journal.event(kind, message)
 
     def try_out(self) -> None:
         """In a new world, which still keeps its old state. A plan that is new is checked, and then makes one step."""
@@ -165,7 +163,7 @@ class Turns:
             )
         if guilty:
             self._tuner.failed(fault.kind == "oom", fault.message)
-            self._tell("trial_failed", f"Trial {assigned.trial} is ruled out: {fault.message}")
+            self._journal.event("trial_failed", f"Trial {assigned.trial} is ruled out: {fault.message}")
             self._assigned = None
             for worker in set(self._supervisor.members.world) - set(self._supervisor.members.alive):
                 self._monitor.repairs.start_now(worker)  # The plan may have killed it.
@@ -176,7 +174,7 @@ class Turns:
     def close(self) -> None:
         if self._tuner and self._job.lease.held:
             if self._assigned and self._reports:
-                self._tuner.timed(self._reports, self._lead_s)
+                self._tuner.timed(self._reports, self._lead_s, self._journal.event)
             self._tuner.links_s = dict(self._monitor.congestion.best_s)
             self._journal.ledger.move(self._tuner.take_excess_s(), "tuning")
-            self._tuner.close(self._tell)
+            self._tuner.close(self._journal.event)

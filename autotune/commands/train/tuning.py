@@ -46,7 +46,6 @@ class LiveSearch:
         self._running: Strategy | None = None
         self._incumbent: Strategy | None = None  # The plan that the run had when its links changed.
         self._settled, self._after_a_break = False, True
-        self._unsaid: list[str] = []
 
     @property
     def _contest(self) -> Contest:
@@ -57,7 +56,7 @@ class LiveSearch:
         return "oom" in self._contest.ruled_out.values()
 
     def assign(self, situation: Situation, steps_left: int, held_as: Plan | None, tell: Tell) -> Assignment | None:
-        self._report_trials(tell)
+        self._study.keep_links(self.links_s)
         if situation != self._situation:
             self._enter(situation, tell)
         contest, choice = self._contest, None
@@ -155,7 +154,7 @@ class LiveSearch:
         assert self._running
         self._contest.peaks_bytes[self._running] = peak_bytes
 
-    def timed(self, reports: Sequence[StepReport], lead_s: float | None) -> None:
+    def timed(self, reports: Sequence[StepReport], lead_s: float | None, tell: Tell) -> None:
         strategy = self._running
         assert strategy
         contest, number, times_s = self._contest, self._number(strategy), _own_times_s(reports)
@@ -168,16 +167,16 @@ class LiveSearch:
         self._after_a_break, standings = False, contest.standings()
         if lead_s is not None:
             self._switches_s.append(max(lead_s - median(times_s), 0))
-        if self._study.trials[number].state == "running":
-            time_s, peak = median(times_s), contest.peaks_bytes.get(strategy)
+        time_s = median(times_s)
+        if first := self._study.trials[number].state == "running":
+            peak = contest.peaks_bytes.get(strategy)
             rate = median(report.tokens for report in reports) / time_s
             self._study.end(number, "complete", step_time_s=time_s, tokens_per_s=rate, peak_memory_bytes=peak)
-            self._unsaid.append(
-                f"Trial {number} takes {format_seconds(time_s)} a step in its first turn: {strategy.words}."
-            )
         self._study.add_turn(trial=number, step=reports[-1].step, **turn)
         self._study.estimate({self._number(plan): standings.time_s(plan) for plan in contest.timed})
         self._write_plan()
+        if first:
+            tell("trial", f"Trial {number} takes {format_seconds(time_s)} a step in its first turn: {strategy.words}.")
 
     def failed(self, oom: bool, reason: str) -> None:
         strategy = self._running
@@ -193,17 +192,10 @@ class LiveSearch:
         return sum(self._booked_s.values()) - booked_s
 
     def close(self, tell: Tell) -> None:
-        self._report_trials(tell)
+        self._study.keep_links(self.links_s)
         if self._situation and not self._settled and self._contest.timed:
             tell("tuned", self._verdict("ends with the search still open, and the leader is"))
         self._interrupt()
-
-    def _report_trials(self, tell: Tell) -> None:
-        while self._unsaid:
-            tell("trial", self._unsaid.pop(0))
-        if self.links_s != self._study.links_s:
-            self._study.links_s = self.links_s
-            self._study.set(links=[[*link, time_s] for link, time_s in self.links_s.items()])
 
     def _interrupt(self) -> None:
         if self._running and self._study.trials[number := self._number(self._running)].state == "running":
