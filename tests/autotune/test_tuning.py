@@ -231,7 +231,6 @@ def deadly(worker, job):
             os.kill(os.getpid(), signal.SIGKILL)
         if degrees == {2} and trainer.steps >= 5:
             raise MemoryError("planted")
-        time.sleep(2 if trainer._layout.world_size == 1 else 0)  # Until the other is back.
         return commit(trainer, *args)
 
     ElasticTrainer._commit = dying
@@ -240,11 +239,16 @@ def deadly(worker, job):
 
 def test_a_plan_that_kills_every_rank_loses_no_saved_step_and_a_late_oom_is_remembered(train, script, monkeypatch):
     monkeypatch.setattr("trainer.run.turns.UNSAVED_S", 0)
+    best_plan = recovery.ElasticRun._best_plan  # Whichever worker is back first waits for the other.
+    monkeypatch.setattr(
+        recovery.ElasticRun, "_best_plan", lambda r: best_plan(r) if len(r._members.world) != 1 else None
+    )
     script(cut, mlps_cut, cut, whole)
     train(9, work=deadly)
     assert len(events("lost")) == 2 and not events("went_back") and trials_by_step()[:5] == [0] * 5
     train(12)
     assert states()[:2] == ["oom", "failed"] and 0 not in trials_by_step()[5:]
+    monkeypatch.setattr(recovery.ElasticRun, "_best_plan", best_plan)
     train.assert_as_one_process()
 
 
