@@ -40,6 +40,10 @@ class JobRequest:
     seed: int
     hosts: tuple[int, ...]  # The number of ranks on each.
 
+    @property
+    def rank_hosts(self) -> list[int]:
+        return [host for host, count in enumerate(self.hosts) for _ in range(count)]
+
     def identity(self) -> dict[str, Any]:
         return {
             "model": self.source.name,
@@ -71,6 +75,7 @@ class Job(JobRequest):
             compiled=self.fused,
             compiled_by_default=self.device_type in DEFAULT_ON,
             splits=model.splits,
+            copies=model.copies,
         )
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:

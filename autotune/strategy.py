@@ -25,8 +25,8 @@ UNCOMPILED = StepOptions(compile=False)
 
 
 def option_words(name: str, value: Any) -> str:
-    if name == "chunks":
-        return f"{value} chunks"
+    if name in ("chunks", "copies"):
+        return f"{value} {name}"
     return OPTION_WORDS.get((name, value), name if value is True else f"{name} {value}")
 
 

@@ -28,7 +28,8 @@ def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: o
         )
     if plan.compile:
         check_compiler(device.type, 'remove "compile" from the plan')
-    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares)} | arguments
+    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares, layout.widths)}
+    mine |= arguments
     for name, same in zip(mine, alike([repr(value) for value in mine.values()], device), strict=True):
         if not same:
             raise InputError(f"The ranks were given different {name.replace('_', ' ')}. Give every rank the same.")

@@ -1,6 +1,7 @@
 """The plan file: which ranks share each block. See docs/reference/plan.md."""
 
 import os
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -19,6 +20,7 @@ MAX_CHUNKS = 64
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
+ByRank = list[Annotated[float, Field(ge=1e-6, le=1e9)]]  # In any unit.
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
 SplitName = Literal["tp", "ep", "ep_all_to_all", "cp"]  # "ep" gathers and scatters.
@@ -48,6 +50,7 @@ class StepOptions(NamedTuple):
 
     micro_batches: int = 1
     compile: bool | None = None  # None leaves it to the device.
+    copies: int = 1
 
 
 def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
@@ -234,7 +237,9 @@ class Plan(Record):
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
-    shares: list[Annotated[float, Field(ge=1e-6, le=1e9)]] | None = None  # Of the tokens, by rank, in any unit.
+    copies: Annotated[int, Field(ge=1, le=2)] = 1  # With 2, all state has a second owner.
+    shares: ByRank | None = None  # Of the tokens.
+    widths: ByRank | None = None  # Of its groups' heads, channels, experts and rows.
     stages: list[Stage] | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
@@ -246,6 +251,7 @@ class Plan(Record):
     fallbacks: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # For lost ranks and slow links.
     alternatives: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # Predicted to come next.
     _origin: str = PrivateAttr("plan")  # How messages name this plan.
+    _hosts: tuple[int, ...] | None = PrivateAttr(None)  # Each rank's, once it is known where it runs.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -253,8 +259,9 @@ class Plan(Record):
             raise ValueError(f"micro_batches is {self.micro_batches}, more than global_batch ({self.global_batch}).")
         if (tokens := (self.seq_len or 1) * (self.global_batch or 1)) > MAX_STEP_TOKENS:
             raise ValueError(f"seq_len × global_batch is {tokens:,} tokens a step. The limit is {MAX_STEP_TOKENS:,}.")
-        if self.shares is not None and len(self.shares) != self.world_size:
-            raise ValueError(f"has {len(self.shares)} shares for {self.world_size} ranks. Give one for each rank.")
+        for key in ("shares", "widths"):
+            if (given := getattr(self, key)) is not None and len(given) != self.world_size:
+                raise ValueError(f"has {len(given)} {key} for {self.world_size} ranks. Give one for each rank.")
         lists = ("fallbacks", "alternatives")
         for name, index, other in ((n, i, plan) for n in lists for i, plan in enumerate(getattr(self, n) or ())):
             for key in ("model", "seq_len", "global_batch", "lora", *lists):
@@ -263,7 +270,8 @@ class Plan(Record):
         staged = [rank for stage in self.stages or () for rank in stage.ranks]
         if self.stages is not None and staged != list(range(self.world_size)):
             raise ValueError(f"stages must list the ranks 0 to {self.world_size - 1} once each and in order.")
-        for name, block in [("default", self.default), *self.blocks.items()]:
+        distinct = {id(block): (name, block) for name, block in [*self.blocks.items()][::-1]}
+        for name, block in [("default", self.default), *reversed(distinct.values())]:
             if self.stages is None and (fault := block._fault(range(self.world_size), f"world_size {self.world_size}")):
                 raise ValueError(f"{name} {fault}")
         return self
@@ -290,8 +298,14 @@ class Plan(Record):
         plan._origin = self._origin
         return plan
 
+    def _placed(self, hosts: Sequence[int], **changes: Any) -> "Plan":
+        plan = self.model_copy(update=changes)
+        plan._hosts = tuple(hosts)
+        return plan
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.model_dump_json() == other.model_dump_json()  # Whatever the origin.
+        """Whatever the origin and the hosts. The order of the blocks counts."""
+        return isinstance(other, Plan) and vars(self) == vars(other) and list(self.blocks) == list(other.blocks)
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:

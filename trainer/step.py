@@ -44,6 +44,7 @@ from trainer.parallel.model import ShardedModel
 from trainer.parallel.own_loss import LossFunction, OwnLoss, log_probs
 from trainer.parallel.pipeline import Pipeline, connect_edges
 from trainer.parallel.route import connect_all_to_all
+from trainer.parallel.second_copy import SecondCopy
 from trainer.parallel.update import update
 from trainer.parallel.world import DTYPES, Precision, default_precision, join_world
 from trainer.plan import Plan
@@ -83,6 +84,7 @@ class Trainer:
     """
 
     _checks_batches = True
+    _keeps_copies = False  # Only `autotune train` can recover from a second copy, and its trials time that.
     _transport: Transport | None = None
     _table: Family | None = None  # For a model object whose table is still to be proved.
 
@@ -109,6 +111,8 @@ class Trainer:
                 raise InputError(f"{plan._origin}: is for LoRA, but the model has no adapter. Pass a peft model.")
         if not any(param.trainable for _, param in layout.params.values()):
             raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
+        if plan.copies > 1 and not self._keeps_copies:
+            warnings.warn('"copies" is for `autotune train`. Trainer keeps no second copy.', stacklevel=2)
         self._device = device = self._find_device()
         config, dtype = config_values(model.config, layout.shape), DTYPES[precision or default_precision(device.type)]
         limit = max_grad_norm and float(max_grad_norm)
@@ -145,6 +149,8 @@ class Trainer:
         except InputError:  # Every rank raises it, so they all get here.
             self._comm.close()
             raise
+        keeps = self._keeps_copies and min(plan.copies, plan.world_size) > 1
+        self._second = SecondCopy(layout, zero.masters, self.optimizer, self._comm) if keeps else None
         self._grads = [(master, master.grad) for master in zero.masters.values()]
         self._pipeline = Pipeline(self._model, self._gradients)
         self._local_rows = LocalRows(layout.shape, device)
@@ -209,11 +215,15 @@ class Trainer:
         for master, grad in self._grads:
             master.grad = grad  # In case the caller's optimizer.zero_grad() has dropped it.
         self._gradients.zero()
+        if self._second:
+            self._second.drop_gradients()
         with zero.stepping(), fork_rng(self._device), torch.enable_grad():
             loss = self._pipeline.accumulate(whole, self._seed, self._steps, own)
         totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
         if squares := zero.finish():
             totals[0] += torch.stack(squares).sum()
+        if self._second:
+            self._second.take_gradients()
         # The commit point, and the one wait for the device.
         squared_norm, mean_loss, *counted = self._comm.total(totals).tolist()
         return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted])
@@ -303,6 +313,7 @@ class Trainer:
         if not self._closed:
             self._closed = True
             del self._model, self._gradients, self._grads, self._state, self._checkpoints, self._trained, self._pipeline
+            self._second = None
             gc.collect()  # The wrapped modules refer back to the model.
 
     def _require_open(self) -> None:

@@ -19,7 +19,7 @@ from trainer.layout.ranges import Groups, pieces
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
 from trainer.layout.splits import split_of
-from trainer.layout.splits.base import Exchange, Phase, recomputation
+from trainer.layout.splits.base import Exchange, Members, Phase, members_of, recomputation, size_of
 from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
@@ -64,7 +64,18 @@ class _Weights:
 
 
 class BlockCosts:
-    def __init__(self, topology: Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        shape: ModelShape,
+        rows: int,
+        seq_len: int,
+        widths: Shares = None,
+        seconded: bool = False,
+        several_hosts: bool = False,
+    ) -> None:
+        """If the state is `seconded`, it has a second copy, which is on another of the world's `several_hosts`."""
+        self._widths, self._seconded, self._several_hosts = widths, seconded, several_hosts
         self._topology, self._lookup = topology, topology.costs
         self._hosts, self._speeds = topology.hosts, topology.speeds
         self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.layers)
@@ -76,8 +87,7 @@ class BlockCosts:
         self._saved, self._chunks = cache(self._activations), cache(self._fastest_chunks)
 
     def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
-        groups = set(attention)
-        shares = shares or shares_by_speed(groups, self._speeds)
+        groups, shares = set(attention), shares or shares_by_speed(self._speeds)
         return tuple((cut_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
 
     def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
@@ -87,8 +97,9 @@ class BlockCosts:
             counts[math.ceil(rows / copies)] += count
         return list(counts.items())
 
-    def _speed(self, group: range) -> float:
-        return min(self._speeds[group.start : group.stop]) if self._speeds else 1.0
+    def _members(self, group: range) -> tuple[Members, tuple[float, ...]]:
+        """How it is cut, and its ranks' speeds."""
+        return members_of(group, self._widths), self._speeds[group.start : group.stop] if self._speeds else ()
 
     def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, options, passes)
@@ -165,8 +176,11 @@ class BlockCosts:
             parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s)
             parts_s[PACKING] += 3 * copy_s
         elements = own.elements
-        parts_s["optimizer",] = ((elements.whole + elements.owned) / (self._speeds or 1)).max() * lookup.element_s
+        updated = elements.whole + elements.owned + elements.seconded
+        parts_s["optimizer",] = (updated / (self._speeds or 1)).max() * lookup.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
+        if sent_bytes := 4 * elements.seconded.max():  # After the backward, so nothing hides it.
+            parts_s[GRADIENT] += lookup.collective_s("send_recv", 2, 1, sent_bytes, 1 + self._several_hosts)
         if block.kind == "embed":
             parts_s[GRADIENT] += self._topology.replicas_s(
                 "all_reduce", tuple(range(groups[-1].stop)), 8 * COMMIT_ELEMENTS
@@ -190,22 +204,29 @@ class BlockCosts:
         )
 
     def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
-        distinct = {(self._speed(group), spanned(self._hosts, group), tuple(cut.counts(group))) for group in groups}
+        distinct = {(*self._members(group), spanned(self._hosts, group), tuple(cut.counts(group))) for group in groups}
         return max((self._group(name, options, *each) for each in distinct), key=lambda times: sum(times[:-1]))
 
     def _group_s(
-        self, name: str, options: BlockOptions, speed: float, hosts: int, counts: tuple[int, ...]
+        self,
+        name: str,
+        options: BlockOptions,
+        members: Members,
+        speeds: tuple[float, ...],
+        hosts: int,
+        counts: tuple[int, ...],
     ) -> tuple[float, ...]:
         """Forward, backward and recomputation; what exchanges add to each phase; the backward's idle link time."""
         lookup, block, size, tokens = self._lookup, self._block(name), len(counts), sum(counts)
         options = options.in_group_of(size)
         split = split_of(block, options.split)
         options = split.fitted(block, options, list(counts), self._seq_len)
-        widths = set(map(len, split.units(block, size)))
-        slowest_s = np.max([lookup.shard_s(name, size, width, tokens, options.split) for width in widths], 0)
+        widths = list(map(len, split.units(block, members)))
+        shards = set(zip(widths, speeds or [1.0] * size, strict=True))
+        slowest_s = np.max([lookup.shard_s(name, size, n, tokens, options.split) / speed for n, speed in shards], 0)
         if repeats := split.repeats(self._shape, block, options, list(counts)):
-            slowest_s = slowest_s + repeats * self._call_s(name, options.split, size, max(widths))
-        forward_s, backward_s = slowest_s / speed
+            slowest_s += repeats * self._call_s(name, options.split, size, max(widths)) / min(speeds, default=1)
+        forward_s, backward_s = slowest_s
         inputs_s, output_s, inner_s = (forward_s * share for share in self._shares(block))
         phases: tuple[Phase, ...] = "forward", "backward"
         exchanges = [split.exchanges(self._shape, block, phase, options, list(counts)) for phase in phases]
@@ -276,24 +297,28 @@ class BlockCosts:
 
     def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
         @cache
-        def by_member(size: int, tokens: int) -> list[np.ndarray]:
-            own = options.in_group_of(size)
-            widths = list(map(len, split_of(block, own.split).units(block, size)))
+        def by_member(members: Members, tokens: int) -> list[np.ndarray]:
+            own = options.in_group_of(size := size_of(members))
+            widths = list(map(len, split_of(block, own.split).units(block, members)))
             found = {width: self._lookup.shard_bytes(name, own, size, width, tokens) for width in set(widths)}
             return [found[width] for width in widths]
 
         block = self._block(name)
-        return np.transpose([each for group in groups for each in by_member(len(group), len(cut.span(group)))])
+        found = (by_member(members_of(group, self._widths), len(cut.span(group))) for group in groups)
+        return np.transpose([each for own in found for each in own])
 
     def _weight_cost(self, name: str, groups: Groups, zero: int, way: SplitName) -> _Weights:
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop
         split = split_of(block, way)
         by_holders: dict[tuple[tuple[int, ...], bool, bool], np.ndarray] = defaultdict(lambda: np.zeros(2))
-        times, elements = np.zeros((3, world)), Elements(*np.zeros((8, world)))
+        times, elements = np.zeros((3, world)), Elements(*np.zeros((10, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
         for param in split.params(block):
             copies = math.ceil(split.copies(block, param, groups) * self._topology.mean_copies)
-            found, cut = pieces(split.holdings(block, param, groups)), bool(zero_stage(param, copies, zero))
+            found, cut = (
+                pieces(split.holdings(block, param, groups, self._widths)),
+                bool(zero_stage(param, copies, zero)),
+            )
             alike = held_alike(found)
             for span, holders in found:
                 owned = len(span) / count_of(holders)
@@ -304,6 +329,9 @@ class BlockCosts:
                 elements.staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
         for (holders, cut, trained), (count, share) in by_holders.items():
             ranks, padded = list(holders), share * count_of(holders)
+            # Its partner is taken to be a rank like it, so it keeps as much for another as it sends.
+            if self._seconded and (cut or self._exposed(holders)):
+                (elements.seconded if trained else elements.frozen_seconded)[ranks] += share
             if cut:
                 elements.padding[ranks] += padded - count if lookup.token_bytes < 4 else 0  # bf16 is a GPU's.
                 times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * padded)
@@ -322,3 +350,9 @@ class BlockCosts:
             else:
                 elements.frozen[ranks] += count
         return _Weights(elements, *times.max(1))
+
+    def _exposed(self, holders: tuple[int, ...]) -> bool:
+        """Whether one loss could take them all."""
+        if not self._several_hosts:
+            return len(holders) == 1
+        return self._topology.count(holders) == len(holders) and spanned(self._hosts, holders) == 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.layout.shape import STATE_BYTES, Kind
+from trainer.layout.shape import SECOND_BYTES, STATE_BYTES, Kind
 
 # The loss; the backward of the last MLP and attention, and of the first; the embedding's; the end of the step.
 MOMENTS = LOSS, LAST_MLP, LAST_ATTN, FIRST_MLP, FIRST_ATTN, EMBED, END = range(7)
@@ -27,6 +27,8 @@ class Elements:
     frozen_gathered: np.ndarray  # Under ZeRO, those that it holds,
     frozen_sent: np.ndarray  # and those of them that it owns.
     padding: np.ndarray  # What NCCL's buffers have besides, where owners have unequal numbers of experts.
+    seconded: np.ndarray  # Other ranks' that it keeps a second copy of: trained ones,
+    frozen_seconded: np.ndarray  # and frozen ones.
 
     @property
     def gathered(self) -> np.ndarray:
@@ -51,7 +53,8 @@ def footprint(
     (saved, peak), first, third = activations, zero == 1, zero == 3
     kept = 4 * own.held if first and accumulating else 0  # Stage 1's gradients, between passes.
     lent = 4 if token_bytes == 4 else 0  # At stage 1 an fp32 shard repeats its master, which has no memory in a step.
-    lasting = whole_bytes(token_bytes) * own.whole + token_bytes * own.frozen
+    lasting = whole_bytes(token_bytes) * own.whole + token_bytes * (own.frozen + own.frozen_seconded)
+    lasting = lasting + SECOND_BYTES * own.seconded
     landed = 4 * own.staged  # The change at the end of its last backward.
     if third:
         lasting = lasting + STATE_BYTES * own.owned
@@ -60,7 +63,7 @@ def footprint(
         landed = (4 + lent) * own.owned - kept + landed
     held, passing = np.zeros((2, len(MOMENTS), len(saved)))
     held += lasting
-    held[END] += landed
+    held[END] += landed + 4 * own.seconded
 
     cut = tied or own
     weights = token_bytes * cut.gathered if third else 0

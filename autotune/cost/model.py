@@ -17,6 +17,7 @@ from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import spanned
 from profiles.format import Profile
+from trainer.layout.balance import shares_by_speed
 from trainer.layout.ranges import Groups
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
@@ -39,15 +40,22 @@ class Prediction:
 
 
 class CostModel:
-    def __init__(self, on: Profile | Topology, shape: ModelShape, rows: int, seq_len: int) -> None:
+    def __init__(self, on: Profile | Topology, shape: ModelShape, rows: int, seq_len: int, copies: int = 1) -> None:
+        """The solver's plans have `copies`, and widths by the ranks' speeds. A layout is predicted with its own."""
         self.topology = topology = on if isinstance(on, Topology) else Topology.of(on)
         self._lookup, self._hosts, self._shape = topology.costs, topology.hosts, shape
         self._rows, self._seq_len = rows, seq_len
         self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
-        on_topology = cache(lambda part: BlockCosts(part, shape, rows, seq_len))
-        self.blocks: BlockCosts = on_topology(topology)  # With no pipeline.
-        self.of_stage = cache(lambda ranks: on_topology(topology.part(ranks)))  # Stages that are alike share theirs.
-        self.splits = self._lookup.splits
+        apart = len(topology.hosts) > 1 or topology.mean_copies > 1
+        # Stages that are alike share theirs.
+        self._costs = cache(lambda part, widths, n: BlockCosts(part, shape, rows, seq_len, widths, n > 1, apart))
+        self._part, self.splits, self.copies = cache(topology.part), self._lookup.splits, copies
+        self.blocks: BlockCosts = self._costs(topology, shares_by_speed(topology.speeds), copies)  # With no pipeline.
+
+    def of_stage(self, ranks: range, layout: Layout | None = None) -> BlockCosts:
+        widths = layout.widths if layout else shares_by_speed(self.topology.speeds)
+        copies = min(layout.step.copies, self.topology.count(range(layout.world_size))) if layout else self.copies
+        return self._costs(self._part(ranks), widths and widths[ranks.start : ranks.stop], copies)
 
     def parts(self, degrees: Iterable[int]) -> list[Part]:
         """All that a prediction can have."""
@@ -76,7 +84,7 @@ class CostModel:
 
     def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
         """Each distinct block of a stage, with its count."""
-        model, (own, passes) = self.of_stage(ranks), self._stage_groups(layout, ranks)
+        model, (own, passes) = self.of_stage(ranks, layout), self._stage_groups(layout, ranks)
         counts = Counter((self._class[name], groups, layout.options_of(name)) for name, groups in own.items())
         return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
 
@@ -84,7 +92,7 @@ class CostModel:
         """By block."""
         found: dict[str, int] = {}
         for ranks in layout.stages:
-            model, (own, passes) = self.of_stage(ranks), self._stage_groups(layout, ranks)
+            model, (own, passes) = self.of_stage(ranks, layout), self._stage_groups(layout, ranks)
             found |= {
                 n: model.with_fastest_chunks(n, groups, layout.options_of(n), passes).chunks
                 for n, groups in own.items()

@@ -36,7 +36,7 @@ def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]
         host_ends = {ranks.start + host.stop for host in host_ranks(hosts_of(topology.hosts, ranks))}
         stops = [[group.stop for group in groups] for groups in cuts]
         ends = sorted(host_ends.intersection(*stops))
-        whole = len(ranks) <= SMALL or topology.speeds or layout.shares
+        whole = len(ranks) <= SMALL or topology.speeds or layout.shares or layout.widths
         kinds: dict[tuple[tuple[int, ...], ...], range] = {}
         tiles = Counter[range]()
         for start, stop in pairwise([ranks.start, *([ranks.stop] if whole else ends)]):
@@ -47,7 +47,7 @@ def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]
         if (size := sum(map(len, tiles))) > MOST_RANKS:
             raise InputError(
                 f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
-                "for a prediction. Leave out its shares, or let its groups end where hosts do."
+                "for a prediction. Leave out its shares and widths, or let its groups end where hosts do."
             )
         for index, groups in enumerate(cuts):
             sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]

@@ -148,6 +148,8 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
     yield f"{speed}, {format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak.", "fact"
     if plan.shares:
         yield f"The ranks' shares of the tokens are {' : '.join(f'{s:g}' for s in plan.shares)}.", "fact"
+    if plan.widths:
+        yield "Inside a group, their heads, channels and experts go by the same shares.", "fact"
     if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
         yield verdict_words(plan, trials), "verdict"
     if plan.goodput:

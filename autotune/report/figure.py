@@ -14,7 +14,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (  # Okabe and Ito's, which colo
     "#56b4e9",
     "#f0e442",
 )
-GREY, INK, BROWN = "#8b949e", "#1f2328", "#8c6d31"
+GREY, INK, BROWN, TEAL = "#8b949e", "#1f2328", "#8c6d31", "#0b525b"
 Trace = dict[str, Any]
 
 

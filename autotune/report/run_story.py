@@ -17,6 +17,7 @@ TROUBLES = {
     "lost": "lost a rank",
     "hang": "hung",
     "error": "had an error in a rank",
+    "corruption": "found silent corruption",
     "went_back": "went back to a checkpoint",
     "waiting": "waited for a repair",
     "save_failed": "failed to save",

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from autotune.cost.lookup import Lookup
 from autotune.cost.model import CostModel
 from autotune.cost.topology import Topology
 from autotune.search.sampler import Sampler
 from autotune.search.space import Space
+from autotune.strategy import Strategy
+from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import as_plan, resolve
@@ -31,18 +34,35 @@ def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: in
     return CostModel(Topology(costs, hosts, speeds), shape, rows, seq_len)
 
 
-def fewer_ranks_model(profile: Profile, plan: Plan, shape: ModelShape) -> CostModel:
-    assert plan.global_batch and plan.seq_len
-    return CostModel(profile.model_copy(update={"speeds": None}), shape, plan.global_batch, plan.seq_len)
+class Advice:
+    """The solver's plan for the ranks that are left. A plan that has a second copy keeps one, if that fits."""
 
+    def __init__(self, profile: Profile, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
+        self._costs, self._plan, self._shape, self._limit_bytes = Lookup(profile), plan, shape, limit_bytes
+        self._solved = cache(self._solve)
 
-def advise(profile: Profile, plan: Plan, shape: ModelShape, limit_bytes: int, world_size: int) -> Iterator[Plan]:
-    """A plan that has a second copy of its state keeps one, if that fits."""
-    if profile.hardware.hosts:  # The count alone does not say which ranks share a host.
-        return
-    model, survives = fewer_ranks_model(profile, plan, shape), resolve(plan, shape).survives
-    for surviving in (True, False) if survives and world_size > 1 else (False,):
-        space = Space(shape, world_size, plan.global_batch or 1, surviving=surviving, splits=model.splits)
-        if best := Sampler(space, model, limit_bytes, seed=0).optimum():
-            yield as_plan(space.layout(best)).model_copy(update={"compile": plan.compile})
-            return
+    def model(self, hosts: Hosts, copies: int = 1) -> CostModel:
+        """It takes the ranks to be equally fast. The run finds those that are not."""
+        assert self._plan.global_batch and self._plan.seq_len
+        return CostModel(Topology(self._costs, hosts), self._shape, self._plan.global_batch, self._plan.seq_len, copies)
+
+    def _space(self, hosts: Hosts, copies: int, surviving: bool = False) -> Space:
+        rows, splits = self._plan.global_batch or 1, self._costs.splits
+        return Space(self._shape, sum(hosts), rows, surviving=surviving, hosts=hosts, splits=splits, copies=copies)
+
+    def _solve(self, hosts: Hosts) -> Strategy | None:
+        has_replicas = self._plan.copies == 1 and sum(hosts) > 1 and resolve(self._plan, self._shape).survives
+        for copies, surviving in dict.fromkeys([(self._plan.copies, has_replicas), (self._plan.copies, False)]):
+            space = self._space(hosts, copies, surviving)
+            if best := Sampler(space, self.model(hosts, copies), self._limit_bytes, seed=0).optimum():
+                return best
+        return None
+
+    def __call__(self, hosts: Hosts) -> Iterator[Plan]:
+        """With no stages, it does not matter which host has lost the rank. So one solution serves for all."""
+        best = self._solved(tuple(sorted(hosts, reverse=True)))
+        if best and best.stages:
+            best = self._solved(hosts)
+        if best:
+            layout = self._space(hosts, best.step.copies).layout(best)
+            yield as_plan(layout).model_copy(update={"compile": self._plan.compile})

@@ -17,7 +17,7 @@ from trainer.layout.ranges import Groups
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.splits import split_of
-from trainer.layout.tokens import attention_groups
+from trainer.layout.splits.base import members_of
 from trainer.plan import RECOMPUTATIONS, Recompute, SplitName, StepOptions
 
 
@@ -66,15 +66,16 @@ class Space:
         compiled: bool = False,
         compiled_by_default: bool = False,
         splits: Collection[tuple[str, SplitName]] = (),
+        copies: int = 1,
     ) -> None:
-        """With `surviving`, it has only the plans that keep a second copy of all their state.
+        """With `surviving`, it has only the plans whose replicas hold all state twice. All plans have `copies`.
 
         A world that is `folded` has these stages, and each stands for several copies of itself.
         `degrees` narrows the usual ones. `compiled` is how the profile ran, and `compiled_by_default` is how the
         device runs a plan that does not say. `splits` has those besides tp that are offered, as CostModel.splits does.
         """
         self.compiled, self._compiled_by_default = compiled, compiled_by_default
-        self._folded = folded
+        self._folded, self._copies = folded, copies
         self.surviving, self._speeds, self.hosts = surviving, speeds, hosts or (world_size,)
         self.shape, self.world_size, self.degrees_only = shape, world_size, degrees_only
         self.zero_stages = (0, 3) if shape.adapters else (0, 1, 3)  # Stage 1 cuts only what frozen weights lack.
@@ -139,7 +140,7 @@ class Space:
             for name in member
         }
         blocks = {block.name: found[block.name] for block in self.shape.blocks}
-        return Strategy(blocks, StepOptions(micro_batches, self.compiled))
+        return Strategy(blocks, StepOptions(micro_batches, self.compiled, self._copies))
 
     def ways(self, strategy: Strategy) -> list[list[BlockStrategy]]:
         """For each class, the split and degree of each of its members."""
@@ -148,7 +149,7 @@ class Space:
     def bare(self, strategy: Strategy) -> Strategy:
         """Its splits and degrees alone, with no stages and every other option at its default."""
         blocks = {name: block.way for name, block in strategy.blocks.items()}
-        return Strategy(blocks, StepOptions(compile=self.compiled))
+        return Strategy(blocks, StepOptions(compile=self.compiled, copies=self._copies))
 
     def by_class(self, ways: Iterable[BlockStrategy], micro_batches: int = 1) -> Strategy:
         """All members of a class are alike."""
@@ -250,6 +251,7 @@ class Space:
         layout = strategy.layout(
             self.shape, stages, lambda own, tp: degree_groups(hosts_of(self.hosts, own), tp, own[0])
         )
-        return (
-            replace(layout, shares=shares_by_speed(attention_groups(layout), self._speeds)) if self._speeds else layout
-        )
+        if not (shares := shares_by_speed(self._speeds)):
+            return layout
+        unequal = any(members_of(group, shares) != len(group) for own in set(layout.groups.values()) for group in own)
+        return replace(layout, shares=shares, widths=shares if unequal else None)

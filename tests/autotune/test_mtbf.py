@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from autotune.commands.run import confirm, search
 from autotune.cost.failures import best_interval_s, outlook, useful_share
 from autotune.cost.model import CostModel
-from autotune.search.replan import advise
+from autotune.search.replan import Advice
 from autotune.search.solver import Solver
 from autotune.search.space import Space
 from autotune.study.record import Study
@@ -89,9 +89,9 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
 
 def test_the_profile_advises_a_second_copy_while_one_fits():
     plan, profile = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}), ideal_profile(SHAPE, 4)
-    (roomy,), (tight,) = (list(advise(profile, plan, SHAPE, limit, 3)) for limit in (2**30, 13 * SHAPE.elements))
+    (roomy,), (tight,) = (list(Advice(profile, plan, SHAPE, limit)((3,))) for limit in (2**30, 13 * SHAPE.elements))
     assert resolve(roomy, SHAPE).survives and not resolve(tight, SHAPE).survives
-    assert not list(advise(profile, plan, SHAPE, 1000, 3))
+    assert not list(Advice(profile, plan, SHAPE, 1000)((3,)))
 
 
 def test_a_slow_device_gets_fewer_tokens_from_the_start():

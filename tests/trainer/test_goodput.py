@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from itertools import combinations, product
 
 import numpy as np
@@ -91,17 +92,18 @@ def test_balanced_shares_are_the_best_there_are(degree, rows):
     assert (loads.of(loads.balanced(speeds)) / speeds).max() == pytest.approx(least)
 
 
-def simulate(layout, slowness, steps, fixed=0.0, seed=0):
+def simulate(layout, slowness, steps, fixed=0.0, seed=0, recuts=True):
     """slowness(step) is the last rank's. A step has 8% of noise, and now and then a rank stalls."""
-    rng, watcher, loads, moves = np.random.default_rng(seed), Stragglers(layout, 12, 8), Loads(layout, 12, 8), []
+    rng, watcher, moves = np.random.default_rng(seed), Stragglers(layout, 12, 8, recuts), []
     for step in range(steps):
-        work_s = fixed + 0.2 * loads.of(watcher.shares) / loads.of(None).max()
+        loads = Loads(replace(layout, widths=watcher.now.widths), 12, 8).of(watcher.now.shares)
+        work_s = fixed + 0.2 * loads / Loads(layout, 12, 8).of(None).max()
         work_s *= rng.lognormal(0, 0.08, len(work_s)) * np.where(rng.random(len(work_s)) < 0.03, 3, 1)
         work_s[-1] *= slowness(step)
         watcher.observe(work_s)
-        if watcher.wanted != watcher.shares:
+        if watcher.wanted != watcher.now:
             watcher.use(watcher.wanted)
-            moves.append((step, watcher.shares))
+            moves.append((step, watcher.now.shares))
     return moves, watcher
 
 
@@ -123,8 +125,18 @@ def test_a_rank_that_flaps_is_trusted_less_each_time():
     assert len(simulate(layout_of(2), lambda step: 1 + step // 15 % 2, 600)[0]) <= 6
 
 
-def test_inside_one_group_a_slow_rank_is_named_and_nothing_moves():
-    moves, watcher = simulate(layout_of(2, default={"tp": 2}), lambda step: 2, 30)
+@pytest.mark.parametrize("fixed", [0, 0.1])
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_inside_a_group_a_slow_rank_gets_a_narrower_range_and_gets_it_back(world_size, fixed):
+    layout = layout_of(world_size, default={"tp": 2})
+    moves, watcher = simulate(layout, lambda step: 2, 200, fixed)
+    assert moves[0][0] < 10 and len(moves) <= 2 and watcher.now.widths[-1] == pytest.approx(0.5, abs=0.12)
+    moves, watcher = simulate(layout, lambda step: 2 if step < 100 else 1, 200, fixed)
+    assert 100 < moves[-1][0] < 130 and watcher.now == (None, None)
+
+
+def test_with_fixed_widths_a_slow_rank_of_the_only_group_is_only_named():
+    moves, watcher = simulate(layout_of(2, default={"tp": 2}), lambda step: 2, 30, recuts=False)
     assert not moves and list(watcher.slow) == [1]
 
 
@@ -170,6 +182,10 @@ def test_a_ledger_that_cannot_go_on_is_kept_aside(tmp_path, content):
     ("fields", "cause"),
     [
         ('"shares": [1]', "has 1 shares for 2 ranks"),
+        ('"widths": [1, 2, 3]', "has 3 widths for 2 ranks"),
+        ('"widths": [1, 0]', "widths.1 is 0"),
+        ('"copies": 3', "copies is 3"),
+        ('"copies": true', "copies is"),
         ('"shares": [1, 0]', "shares.1 is 0"),
         ('"fallbacks": [{"world_size": 1, "seq_len": 9}]', "fallbacks.0 has its own seq_len"),
         ('"fallbacks": [{"world_size": 1, "default": {"tp": 2}}]', "fallbacks.0 default has tp 2"),

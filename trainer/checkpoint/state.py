@@ -79,10 +79,10 @@ class TrainingState:
         by_expert = [name for name, (block, param) in self.layout.params.items() if param not in block.params]
         return f"{derive_seed(self.owned, order, *by_expert):x}"
 
-    def kept(self) -> list[ParamState]:
-        """The live tensors, and not copies."""
+    def kept(self, tensors: Mapping[str, Tensor] | None = None) -> list[ParamState]:
+        """The live tensors, and not copies: of the masters, or of other `tensors` that the optimizer updates."""
         found = []
-        for name, master in self.masters.items():
+        for name, master in (self.masters if tensors is None else tensors).items():
             found.append(
                 kept := ParamState(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {})
             )

@@ -1,13 +1,16 @@
 """Each rank's arithmetic under a cut of the tokens, and the shares that suit ranks of unequal speed."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from trainer.layout.ranges import Groups
+from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import CONTEXT_PARALLEL
+from trainer.layout.splits.base import Members, Split, members_of
 from trainer.layout.tokens import attention_groups, cut_tokens, micro_batch_rows, sequence_owners
 
 Shares = tuple[float, ...] | None
@@ -18,51 +21,80 @@ class Loads:
 
     def __init__(self, layout: Layout, rows: int, seq_len: int) -> None:
         self._attention, self._seq_len, shape = attention_groups(layout), seq_len, layout.shape
-        self._stages = layout.stages
+        self._stages, self._planned = layout.stages, layout.shares
         self._passes = Counter(len(part) for part in micro_batch_rows(rows, layout.micro_batches))
-        self._per_token = np.zeros((layout.world_size,) * 2)  # By the rank that computes, and the token's owner.
-        for block in shape.blocks[1:]:
-            weights = sum(param.elements(param.whole) for param in block.params)
-            weights = shape.vocabulary * shape.hidden if block.kind == "head" else weights
-            weights *= 4 if layout.options_of(block.name).recompute is True else 3
-            split = layout.split(block)
-            for group in layout.groups[block.name]:
-                widths = np.array(list(map(len, split.units(block, len(group))))) / split.total(block)
-                work = np.eye(len(group)) if split is CONTEXT_PARALLEL else widths[:, None]
-                self._per_token[group.start : group.stop, group.start : group.stop] += weights * work
+        totals = Counter[tuple[str, Split, Groups]]()
+        for first, blocks in shape.classes.items():
+            for block in blocks if blocks[0].kind != "embed" else ():
+                weights = sum(param.elements(param.whole) for param in block.params)
+                weights = shape.vocabulary * shape.hidden if block.kind == "head" else weights
+                weights *= 4 if layout.options_of(block.name).recompute is True else 3
+                totals[first, layout.split(block), layout.groups[block.name]] += weights
+        # Each has some ranks, the first and the end of those whose tokens each of them computes, and its load for one.
+        self._terms: list[tuple[slice, np.ndarray, np.ndarray]] = []
+        for (first, split, groups), weights in totals.items():
+            ranks = np.arange(groups[0].start, groups[-1].stop)
+            ends, parts = np.array([ranks, ranks + 1]), np.ones(len(ranks))
+            if split is not CONTEXT_PARALLEL:
+                ends = np.repeat([(group.start, group.stop) for group in groups], list(map(len, groups)), 0).T
+                parts = _parts(split, shape.classes[first][0], groups, layout.widths)
+            self._terms.append((slice(groups[0].start, groups[-1].stop), ends, weights * parts))
 
     def of(self, shares: Shares) -> np.ndarray:
         cuts = ((cut_tokens(self._attention, rows, self._seq_len, shares), n) for rows, n in self._passes.items())
-        return self._per_token @ np.sum([[n * len(part) for part in cut.owned] for cut, n in cuts], 0)
+        return self._for(np.sum([n * np.array(list(map(len, cut.owned))) for cut, n in cuts], 0))
+
+    def _for(self, tokens: np.ndarray, runs: np.ndarray | None = None) -> np.ndarray:
+        """Each rank owns `tokens`. With `runs`, which has each rank's, groups that leave their run are left out."""
+        loads, before = np.zeros(len(tokens)), np.append(0, np.cumsum(tokens))
+        for ranks, (first, stop), weights in self._terms:
+            loads[ranks] += weights * (before[stop] - before[first]) * (runs is None or runs[first] == runs[stop - 1])
+        return loads
 
     def balanced(self, speeds: np.ndarray) -> Shares:
         """Every rank keeps some work, or its recovery could not be seen. None if there are too few sequences."""
-        runs, rows = sequence_owners(self._attention), max(self._passes)
-        by_stage = [[run for run in runs if run[0] in ranks] for ranks in self._stages]
-        if rows < max(map(len, by_stage)):
+        found, rows = sequence_owners(self._attention), max(self._passes)
+        firsts, runs = [run.start for run in found], np.repeat(range(len(found)), list(map(len, found)))
+        stages = [slice(runs[ranks[0]], runs[ranks[-1]] + 1) for ranks in self._stages]
+        if rows < max(stage.stop - stage.start for stage in stages):
             return None
-        return tuple(map(float, np.sum([self._within_stage(own, rows, speeds) for own in by_stage], 0)))
-
-    def _within_stage(self, runs: list[range], rows: int, speeds: np.ndarray) -> np.ndarray:
-        spread = np.zeros((len(speeds), len(runs)))  # Of a sequence, among the ranks that own it.
-        for index, run in enumerate(runs):
-            spread[run, index] = speeds[run] / speeds[run].sum()
-        row_time = self._per_token @ spread / speeds[:, None]
-        row_time /= row_time.max() * rows
-        counts = np.ones(len(runs))
-        while left := rows - counts.sum():
-            more = max(left // 64 // len(runs), 1)
-            # A high power stands for the maximum, and also tells apart choices that leave the maximum as it is.
-            counts[np.argmin((((row_time @ counts)[:, None] + more * row_time) ** 16).sum(0))] += more
-        return spread @ counts
+        spread = speeds / np.add.reduceat(speeds, firsts)[runs]  # Of a sequence, among the ranks that own it.
+        # A group that spans runs is taken to keep its tokens, as one that spans its stage does.
+        planned = np.array(list(map(len, cut_tokens(self._attention, rows, 2**20, self._planned).owned))) / 2**20
+        fixed = (self._for(planned) - self._for(planned, runs)) / speeds
+        each = self._for(spread, runs) / speeds + 1e-6 * self._for(spread) / speeds
+        counts = np.ones(len(found))
+        for stage in stages:
+            counts[stage] = _fill(rows, fixed, each, firsts, stage)
+        return tuple((spread * counts[runs]).tolist())
 
 
-def shares_by_speed(attention: Iterable[Groups], speeds: Sequence[float] | None) -> Shares:
-    """Shares that depend on the attention groups alone, as the solver needs. A group has its slowest rank's speed."""
-    if not speeds:
-        return None
-    shares: list[float] = []
-    for run in sequence_owners(attention):
-        own = speeds[run.start : run.stop]
-        shares += [round(len(run) * min(own) * speed / sum(own), 4) for speed in own]
-    return tuple(shares)
+def _parts(split: Split, block: Block, groups: Groups, widths: Shares) -> np.ndarray:
+    """Each rank's part of the block."""
+
+    @cache
+    def of(members: Members) -> list[int]:
+        return list(map(len, split.units(block, members)))
+
+    return np.array([units for group in groups for units in of(members_of(group, widths))]) / split.total(block)
+
+
+def _fill(rows: int, fixed: np.ndarray, each: np.ndarray, firsts: list[int], stage: slice) -> np.ndarray:
+    """The rows of a stage's runs that end soonest, if a rank takes `fixed`, and `each` for a row of its run."""
+
+    def within(time: float) -> np.ndarray:
+        return np.maximum(np.minimum.reduceat((time - fixed) // each, firsts)[stage], 1)
+
+    low, high = 0.0, float((fixed + each * (rows + 1)).max())
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (low, middle) if within(middle).sum() >= rows else (middle, high)
+    counts = within(low)
+    tied = np.flatnonzero(within(high) > counts)
+    counts[tied[: max(rows - int(counts.sum()), 0)]] += 1
+    return counts
+
+
+def shares_by_speed(speeds: Sequence[float] | None) -> Shares:
+    """Of the tokens and of the widths alike."""
+    return tuple(round(speed, 4) for speed in speeds) if speeds else None

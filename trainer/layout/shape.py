@@ -15,6 +15,7 @@ from trainer.plan import SplitName
 from trainer.tables import BlockTable, Family, Recurrent
 
 STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
+SECOND_BYTES = 12  # The same for a second copy, which has a gradient only from the end of the backward on.
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
     "embed": "vocabulary rows",

@@ -1,18 +1,21 @@
 """The layout: which range of which parameter each rank holds under a plan."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from trainer.errors import InputError
-from trainer.layout.ranges import Groups, Holdings, deal_out, partition, pieces
-from trainer.layout.shape import STATE_BYTES, Block, ModelShape, Param
+from trainer.layout.copies import Custody
+from trainer.layout.ranges import Groups, Holdings, partition
+from trainer.layout.shape import SECOND_BYTES, STATE_BYTES, Block, ModelShape, Param
 from trainer.layout.splits import split_of, usual_exchange
-from trainer.layout.splits.base import Split
+from trainer.layout.splits.base import Split, members_of
 from trainer.plan import (
     GROUP_KEYS,
     BlockOptions,
@@ -44,6 +47,8 @@ class Layout:
     options: dict[str, BlockOptions] = field(default_factory=dict)  # Of the blocks that are not at the defaults.
     step: StepOptions = field(default_factory=StepOptions)
     shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
+    widths: tuple[float, ...] | None = None  # Of its groups' units, by rank. None is even.
+    hosts: tuple[int, ...] | None = field(default=None, compare=False)  # By rank. None is one host.
 
     def __post_init__(self) -> None:
         def settled(name: str, own: BlockOptions) -> BlockOptions:
@@ -124,21 +129,21 @@ class Layout:
 
     def units(self, block: Block, rank: int) -> range:
         group = self.group(block, rank)
-        return self.split(block).units(block, len(group))[rank - group.start]
+        return self.split(block).units(block, members_of(group, self.widths))[rank - group.start]
 
     def held(self, name: str, rank: int) -> tuple[range, ...]:
         block = next((user for user in self._users(name) if rank in self.ranks(user)), None)
         if not block:
             return ()
         group = self.group(block, rank)
-        return self.split(block).spans(block, self.params[name][1], len(group), rank - group.start)
+        return self.split(block).spans(block, self.params[name][1], members_of(group, self.widths), rank - group.start)
 
     def holdings(self, name: str) -> Holdings:
         found: list[tuple[range, ...]] = [()] * self.world_size
         for block in self._users(name):
             ranks = self.ranks(block)
             found[ranks.start : ranks.stop] = self.split(block).holdings(
-                block, self.params[name][1], self.groups[block.name]
+                block, self.params[name][1], self.groups[block.name], self.widths
             )
         return found
 
@@ -147,31 +152,43 @@ class Layout:
         asked = 0 if self._users(name)[1:] else self.options_of(block.name).zero
         return zero_stage(param, self.split(block).copies(block, param, self.groups[block.name]), asked)
 
-    def owners(self, name: str) -> Holdings:
-        """The spans that each rank updates, and keeps optimizer state for."""
-        return deal_out(self.holdings(name)) if self.zero_of(name) else self.holdings(name)
-
-    def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
-        """The same, for the ranks of another world, given by their ranks in this one. None is a newcomer."""
-        owners = self.owners(name)
-        return [() if rank is None else owners[rank] for rank in ranks]
-
     @cached_property
-    def _alike(self) -> Counter[str]:
-        """The first of each set of parameters that are cut in the same way, with the size of that set."""
+    def first_alike(self) -> dict[str, str]:
+        """For each parameter, the first one whose cut dimension is shared out in the same way."""
         first: dict[object, str] = {}
+        distinct: dict[Groups, int] = {}
+        numbers = {name: distinct.setdefault(groups, len(distinct)) for name, groups in self.groups.items()}
 
         def cut(block: Block, param: Param) -> object:
-            way = self.groups[block.name], self.split(block), self.zero_of(param.name)
-            return replace(param, name=""), block.kind, block.units, way
+            ways = [(numbers[b.name], self.split(b), b.mixes_sequence, b.units) for b in self._users(param.name)]
+            return param.whole, param.segments, block.is_routed(param), self.zero_of(param.name), *ways
 
-        return Counter(first.setdefault(cut(*entry), name) for name, entry in self.params.items())
+        return {name: first.setdefault(cut(*entry), name) for name, entry in self.params.items()}
+
+    @cached_property
+    def _custodies(self) -> dict[str, Custody]:
+        return {}
+
+    def custody(self, name: str) -> Custody:
+        if (name := self.first_alike[name]) not in self._custodies:
+            hosts = self.hosts or (0,) if self.step.copies > 1 else None
+            self._custodies[name] = Custody(self.holdings(name), bool(self.zero_of(name)), hosts)
+        return self._custodies[name]
+
+    def owners(self, name: str) -> Holdings:
+        """The spans that each rank updates for the compute, and keeps optimizer state for."""
+        return self.custody(name).owners
+
+    def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
+        """Those and the second copies, for the ranks of another world, by their ranks here. None is a newcomer."""
+        keepers = self.custody(name).keepers
+        return [() if rank is None else keepers[rank] for rank in ranks]
 
     def fewest_copies(self, ranks: Sequence[int] | None = None) -> int:
         """Of any piece of the weights and the optimizer's state, among `ranks`, or among all."""
-        among = range(self.world_size) if ranks is None else ranks
-        cut = (pieces(self.owners_among(n, among), (0, self.params[n][1].whole.stop)) for n in self._alike)
-        return min(len(holders) for found in cut for _, holders in found)
+        present = np.zeros(self.world_size, int)
+        present[slice(None) if ranks is None else list(ranks)] = 1
+        return min(self.custody(name).fewest(present) for name in set(self.first_alike.values()))
 
     @property
     def survives(self) -> bool:
@@ -180,17 +197,15 @@ class Layout:
 
     def state_bytes(self, weight_bytes: int = 4) -> list[int]:
         """What each rank keeps between steps, if it computes with weights of `weight_bytes`."""
-        totals = [0] * self.world_size
-        for name, count in self._alike.items():
-            param = self.params[name][1]
+        weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))  # For an index held, owned and seconded.
+        for name, (_, param) in self.params.items():
             copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
             each = STATE_BYTES if param.trainable else 4
             if not self.shape.has_master(param):
                 each, copied = weight_bytes, False
-            for rank, (held, owned) in enumerate(zip(self.holdings(name), self.owners(name), strict=True)):
-                copy = param.elements(*held) if copied else 0
-                totals[rank] += count * (each * param.elements(*owned) + weight_bytes * copy)
-        return totals
+            sizes = weight_bytes * copied, each, SECOND_BYTES if param.trainable else each
+            weights[self.first_alike[name]] += param.elements(range(1)) * np.array(sizes)
+        return list(map(int, np.sum([sizes @ self.custody(name).counts for name, sizes in weights.items()], 0)))
 
     def elements(self, rank: int) -> int:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
@@ -206,8 +221,9 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
         )
     shape.require_length(plan.seq_len or 0, origin)
     chosen: dict[str, BlockPlan] = {}
+    known = [block.name for block in shape.blocks]
     for pattern, entry in plan.blocks.items():
-        names = [block.name for block in shape.blocks if fnmatchcase(block.name, pattern)]
+        names = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
         if not names:
             raise InputError(
                 f"{origin}: the pattern {pattern!r} matches no block. The blocks are embed, layers.I.attn, "
@@ -230,8 +246,11 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     }
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
+    listings = {id(entry): entry._groups for entry in entries.values()}
+    numbers: dict[object, int] = {}
+    cuts = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
     for name, entry in entries.items():
-        key = stages[name], entry._degree, None if entry._groups is None else tuple(map(tuple, entry._groups))
+        key = stages[name], entry._degree, entry._groups is None, cuts[id(entry)]
         if key not in made:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
@@ -262,7 +281,8 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "
                 f"Use at most {most} ranks a group."
             )
-    return Layout(shape, groups, options, plan._step_options, tuple(plan.shares) if plan.shares else None)
+    shares, widths = (tuple(given) if given else None for given in (plan.shares, plan.widths))
+    return Layout(shape, groups, options, plan._step_options, shares, widths, plan._hosts)
 
 
 def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
@@ -278,18 +298,23 @@ def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
 
 def as_plan(layout: Layout) -> Plan:
     """The plan that resolves to `layout`. It names every block."""
-    blocks = {}
-    for name, groups in layout.groups.items():
-        cut = len(groups[0]) if len(set(map(len, groups))) == 1 else [list(group) for group in groups]
-        blocks[name] = BlockPlan._of(cut, layout.options_of(name))
+
+    @cache
+    def entry(groups: Groups, options: BlockOptions) -> BlockPlan:
+        return BlockPlan._of(len(groups[0]) if len(set(map(len, groups))) == 1 else list(map(list, groups)), options)
+
+    blocks = {name: entry(groups, layout.options_of(name)) for name, groups in layout.groups.items()}
     stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
-    return Plan(
+    plan = Plan(
         world_size=layout.world_size,
+        widths=list(layout.widths) if layout.widths else None,
         shares=list(layout.shares) if layout.shares else None,
         stages=stages if len(stages) > 1 else None,
         blocks=blocks,
         **layout.step._asdict(),
     )
+    plan._hosts = layout.hosts
+    return plan
 
 
 def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from trainer.layout.shape import ModelShape, Param
+from trainer.models.parts import text_config
 from trainer.models.source import ModelSource
 from trainer.models.stored import StoredTensor, stretches
 
@@ -45,6 +46,14 @@ def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
         flat |= {f"{LORA_SCALE}.{path}": scale for path, scale in scales.items() if scale != flat[LORA_SCALE]}
     kept = (key for key in sorted(flat) if not IGNORED.search(re.sub(r"^(\w+_config\.)+", "", key)))
     return {key: flat[key] for key in kept} | {VERSION: transformers.__version__}
+
+
+def noise_settings(config: Any, shape: ModelShape) -> list[str]:
+    """Those of the text model that make a training step draw random numbers."""
+    values = config_values(text_config(config), shape).items()
+    unused = "summary_", "classifier_"  # For heads that a language model lacks.
+    rates = (key for key, value in values if re.search("drop|jitter", key) and value not in ("0", "null", "false"))
+    return [key for key in rates if not key.startswith(unused)]
 
 
 def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[list[str], list[str]]:

@@ -17,7 +17,7 @@ from trainer.families import first_projections, is_latent
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import SPLITS
-from trainer.layout.splits.base import recomputation
+from trainer.layout.splits.base import members_of, recomputation
 from trainer.models.lora import Adapted
 from trainer.models.parts import output_of, part_at
 from trainer.models.weights import derive_seed
@@ -128,9 +128,10 @@ class ShardedBlock:
         self._block, self._current, self._fused = block, current, fused
         group = layout.group(block, rank)
         self._size, self._member = len(group), rank - group.start
+        self._members = members_of(group, layout.widths)
         options = layout.options_of(block.name).in_group_of(self._size)
         self._split, self._chunks = SPLITS[options.split], options.chunks
-        self.widths = self._split.widths(block, self._size)[self._member]
+        self.widths = self._split.widths(block, self._members)[self._member]
         table: Any = block.table
         self._table = table
         self._module = module = part_at(layer, self._table.module)
@@ -204,7 +205,7 @@ class ShardedBlock:
             if not whole:
                 raise InputError(f"{block.name} has ep, but its experts have a forward of their own. Use tp.")
             return fit_experts(experts, block, dtype, self._fused)
-        shares = [range(block.experts)] * self._size if whole else self._split.units(block, self._size)
+        shares = [range(block.experts)] * self._size if whole else self._split.units(block, self._members)
         self._experts = GroupedExperts(experts, shares[self._member], weight_grads, self._fused)
         if self._split.local:
             self._holder_E = torch.tensor([member for member, own in enumerate(shares) for _ in own], device=device)

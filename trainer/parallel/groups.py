@@ -1,6 +1,7 @@
 """A rank's process groups, and the collectives that a step is made of."""
 
 import functools
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
@@ -167,6 +168,11 @@ class ProcessGroups:
         """Between two stages."""
         self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")
 
+    def send_state(self, sends: "Messages", receives: "Messages") -> None:
+        """Between any ranks, for their second copies."""
+        everyone = self._gradients[tuple(range(dist.get_world_size()))]
+        self._wait(start_exchange(self.transport, sends, receives, everyone), "gradient")
+
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
         works = self.transport.launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
@@ -235,3 +241,13 @@ def start_exchange(transport: Transport, sends: Messages, receives: Messages, gr
 def exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> None:
     """Sends and receives, all at once."""
     transport.wait(start_exchange(transport, sends, receives, group))
+
+
+def relay(transport: Transport, value: Any, device: torch.device) -> Any:
+    """Rank 0's value, on every rank. Unlike torch's broadcast of objects, it ends when the world is halted."""
+    pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(device)
+    size = torch.tensor([len(pickled)], device=device)
+    transport.wait(transport.launch(dist.broadcast, size, 0, group=None))
+    arrived = pickled.new_empty(int(size)) if dist.get_rank() else pickled
+    transport.wait(transport.launch(dist.broadcast, arrived, 0, group=None))
+    return pickle.loads(arrived.cpu().numpy().data)

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import groupby
 
 from trainer.layout.ranges import Groups, partition
 from trainer.layout.shape import ModelShape
@@ -12,7 +13,8 @@ from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan, split_key
 
-Adviser = Callable[[int], Iterable[Plan]]  # The best plans for so many ranks, by a profile.
+Adviser = Callable[[tuple[int, ...]], Iterable[Plan]]  # By a profile, the best plans for so many ranks on each host.
+MOST_WATCHED = 512  # In a larger world, timing the links one at a time would take too long.
 WORTH_A_SWITCH = 0.8  # Of the planned traffic on the slow links.
 
 
@@ -23,7 +25,8 @@ def _without_the_lost(layout: Layout, workers: Sequence[int]) -> dict[str, Group
         return range(bisect_left(workers, group.start), bisect_left(workers, group.stop))
 
     if all(map(survivors, layout.stages)):
-        return {name: tuple(filter(None, map(survivors, groups))) for name, groups in layout.groups.items()}
+        left = cache(lambda groups: tuple(filter(None, map(survivors, groups))))
+        return {name: left(groups) for name, groups in layout.groups.items()}
     # A whole stage is gone, so the ranks are shared out again: among the same stages, if there are enough.
     parts = partition(range(len(workers)), len(layout.stages)) if len(workers) >= len(layout.stages) else None
     found = {}
@@ -39,9 +42,13 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     if layout.shape.tied and groups["head"][0].start == 0:
         groups["head"] = groups["embed"]
         layout = layout.with_option("zero", {"head": layout.options_of("embed").zero})
-    plain = replace(layout, groups=groups, shares=None)
+    # Unequal widths are for unequal devices, and those keep their shares too.
+    shares, widths = (
+        own and layout.widths and tuple(own[w] for w in workers) for own in (layout.shares, layout.widths)
+    )
+    plain = replace(layout, groups=groups, shares=shares, widths=widths, hosts=None)
     halved = {name: partition(own[0], 2) if len(own) == 1 and own[0][1:] else own for name, own in groups.items()}
-    if layout.survives and halved != groups:  # It keeps its second copy while that fits.
+    if halved != groups and layout.step.copies == 1 and layout.survives:  # It keeps its second copy while that fits.
         yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
     frugal = plain.recomputing(True).with_micro_batches(-(-rows // max(map(len, groups.values()))))
     copied = {block.name for block in layout.shape.blocks if groups[block.name][1:] or plain.split(block).local}
@@ -58,24 +65,27 @@ class Fallbacks:
         size: tuple[int, int],
         limit_bytes: int,
         advise: Adviser,
-        hosts: int = 1,
         weight_bytes: int = 4,
     ) -> None:
-        self._hosts, self._weight_bytes = hosts, weight_bytes
+        self._weight_bytes, self._layout = weight_bytes, resolve(plan, shape)
         self._plan, self._shape, self._size, self.limit_bytes = plan, shape, size, limit_bytes
-        self._advise = cache(lambda world_size: list(advise(world_size)))
+        self._advise = lru_cache(16)(lambda hosts: list(advise(hosts)))
         self._too_large: list[Plan] = []
 
     def _stored(self, world_size: int) -> list[Plan]:
         return [plan for plan in self._plan.fallbacks or () if plan.world_size == world_size]
 
-    def candidates(self, workers: Sequence[int]) -> Iterator[Plan]:
-        """For fewer workers than the plan's, best first."""
+    def candidates(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
+        """For fewer workers than the plan's, best first. The second copy is the last thing to be given up."""
+        for copies in range(self._plan.copies, 0, -1):
+            yield from (plan._placed(hosts, copies=copies) for plan in self._ways(workers, hosts))
+
+    def _ways(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
         # A search measures its fallback with the last rank lost. With another, its groups might straddle hosts.
-        placed = self._hosts == 1 or workers[-1] < len(workers)
+        placed = min(hosts) == max(hosts) or workers[-1] < len(workers)
         yield from (plan for plan in self._stored(len(workers)) if placed or not plan.measured)
-        yield from self._advise(len(workers))
-        yield from map(as_plan, shrunk(resolve(self._plan, self._shape), workers, self._size[0]))
+        yield from self._advise(tuple(len(list(own)) for _, own in groupby(hosts)))
+        yield from map(as_plan, shrunk(self._layout, workers, self._size[0]))
 
     def fits(self, plan: Plan) -> bool:
         """By its state alone. Its activations are tried, and rule_out() is told if they do not fit."""
@@ -87,10 +97,17 @@ class Fallbacks:
     def rule_out(self, plan: Plan) -> None:
         self._too_large.append(plan)
 
-    def choose(self, workers: Sequence[int], slow: Collection[Link]) -> Plan | None:
+    def choose(self, workers: Sequence[int], slow: Collection[Link], hosts: Sequence[int] = ()) -> Plan | None:
+        """`workers` are the ranks of the full plan that are left, and `hosts` has the host of each."""
+        hosts = hosts or [0] * len(workers)
         if len(workers) < self._plan.world_size:
-            return next(filter(self.fits, self.candidates(workers)), None) if workers else None
-        needs = [(sum(carried[link] for link in slow), plan) for plan, carried in self._traffic]
+            return next(filter(self.fits, self.candidates(workers, hosts)), None) if workers else None
+        if not slow:
+            return self._plan._placed(hosts)
+        needs = [
+            (sum(carried[link] for link in slow), plan._placed(hosts, copies=self._plan.copies))
+            for plan, carried in self._traffic
+        ]
         better = [(need, plan) for need, plan in needs if need < WORTH_A_SWITCH * needs[0][0] and self.fits(plan)]
         return min(better, key=lambda entry: entry[0], default=needs[0])[1]
 
@@ -101,16 +118,23 @@ class Fallbacks:
 
     @property
     def links(self) -> list[Link]:
-        return sorted({link for _, carried in self._traffic for link in carried})
+        watched = self._traffic if self._plan.world_size <= MOST_WATCHED else ()
+        return sorted({link for _, carried in watched for link in carried})
 
 
 def degrees_in_words(layout: Layout) -> str:
     """As in: attn 2+1, mlp 1."""
     by_kind: dict[str, dict[str, None]] = {}
+
+    @cache
+    def sizes_in_words(groups: Groups) -> str:
+        counts = Counter(sizes := list(map(len, groups)))
+        if len(counts) > 1 and len(sizes) > 8:
+            return " + ".join(f"{count}×{size}" for size, count in counts.most_common())
+        return "+".join(map(str, sizes if len(counts) > 1 else sizes[:1]))
+
     for block in layout.shape.blocks:
-        sizes = [len(group) for group in layout.groups[block.name]]
-        key = split_key(layout.options_of(block.name).split)
-        degrees = "+".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1]))
+        key, degrees = split_key(layout.options_of(block.name).split), sizes_in_words(layout.groups[block.name])
         by_kind.setdefault(block.kind, {})[degrees if key == "tp" else f"{key} {degrees}"] = None
     words = {kind: " or ".join(degrees) for kind, degrees in by_kind.items()}
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
@@ -118,4 +142,5 @@ def degrees_in_words(layout: Layout) -> str:
         shown.append(f"{len(layout.stages)} stages")
     if zero := layout.having("zero"):
         shown.append(f"ZeRO-{max(zero.values())}")
-    return ", ".join([*shown, "recomputation"] if layout.having("recompute") else shown)
+    shown += ["recomputation"] * bool(layout.having("recompute"))
+    return ", ".join(shown + ["2 copies"] * (min(layout.step.copies, layout.world_size) > 1))

@@ -1,9 +1,11 @@
-"""Finds the ranks that stay slow, from their compute times alone, and the shares of the tokens that suit them.
+"""Finds the ranks that stay slow, from their compute times alone, and the division of the work that suits them.
 
 A rank's *slowness* is its time for a unit of arithmetic, over the median rank's.
 """
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +15,14 @@ from trainer.layout.shards import Layout
 SLOW, WELL = 1.3, 1.15  # The slowness at which a rank is named, and below which it has recovered.
 WINDOW, LONGEST_WINDOW = 5, 320  # Steps in a row. Each relapse doubles those that a recovery takes.
 LEAST_LOSS_S = 0.1  # Over a window. Less is a scheduler's noise.
-WORTH_IT = 0.95
+WORTH_IT, WORTH_NEW_WIDTHS = 0.95, 0.92  # Of the predicted time. New widths take a new world.
+
+
+class Division(NamedTuple):
+    """As in a plan."""
+
+    shares: Shares
+    widths: Shares
 
 
 def _typical(values: np.ndarray) -> np.ndarray:
@@ -22,18 +31,23 @@ def _typical(values: np.ndarray) -> np.ndarray:
 
 
 class Stragglers:
-    def __init__(self, layout: Layout, rows: int, seq_len: int) -> None:
-        self._loads, self._planned = Loads(layout, rows, seq_len), layout.shares
-        self._planned_load = self._loads.of(layout.shares).max()
+    def __init__(self, layout: Layout, rows: int, seq_len: int, recuts: bool = True) -> None:
+        """Unless it `recuts`, only tokens move."""
+        self._loads = lru_cache(4)(lambda widths: Loads(replace(layout, widths=widths), rows, seq_len))
+        self.planned = self.wanted = self.now = Division(layout.shares, layout.widths)
+        self.recuts, self._load = recuts, self._load_of(self.planned)
+        self._planned_load = self._load.max()
         self.slow: dict[int, float] = {}  # By rank.
-        self.wanted: Shares = layout.shares
         self._patience: dict[int, int] = {}
         self._named_at: dict[int, float] = {}  # Its slowness then.
-        self.use(layout.shares)
+        self.use(self.planned)
 
-    def use(self, shares: Shares) -> None:
-        """From the next step on, the tokens are cut by these."""
-        self.shares, self._load = shares, self._loads.of(shares)
+    def _load_of(self, division: Division) -> np.ndarray:
+        return self._loads(division.widths).of(division.shares)
+
+    def use(self, division: Division) -> None:
+        """From the next step on."""
+        self.now, self._load = division, self._load if division == self.now else self._load_of(division)
         self._work_s: list[np.ndarray] = []
         self._settled: dict[int, float] = {}
 
@@ -43,14 +57,14 @@ class Stragglers:
         slowness[..., working] = paces / _typical(paces)
         return slowness
 
-    def lost_s(self, work_s: Sequence[float], update_s: Sequence[float]) -> float:
+    def lost_s(self, work_s: np.ndarray, update_s: np.ndarray) -> float:
         """How much sooner a step would have ended if every rank had the typical speed. Usual jitter is not counted."""
         working = self._load > 0
-        even_s = _typical(np.array(work_s)[working] / self._load[working]) * self._planned_load
-        even_s, slowest_s = (even_s + _typical(np.array(update_s))).item(), float(np.add(work_s, update_s).max())
+        even_s = _typical(work_s[working] / self._load[working]) * self._planned_load
+        even_s, slowest_s = (even_s + _typical(update_s)).item(), float((work_s + update_s).max())
         return max(slowest_s - even_s, 0) if self.slow or slowest_s > SLOW * even_s else 0.0
 
-    def observe(self, work_s: Sequence[float]) -> tuple[list[int], list[int]]:
+    def observe(self, work_s: np.ndarray) -> tuple[list[int], list[int]]:
         """Takes a step's compute times. Returns the ranks that have become slow, and those that have recovered."""
         self._work_s = [*self._work_s[1 - LONGEST_WINDOW :], np.array(work_s)]
         if len(self._work_s) < WINDOW:
@@ -70,19 +84,25 @@ class Stragglers:
         recovered = [rank for rank in self.slow if rank not in worse and self._has_recovered(rank)]
         self.slow = {r: v for r, v in self.slow.items() if r not in recovered} | {r: float(usual[r]) for r in worse}
         if worse or recovered:
-            self.wanted = self._best(usual, recovered) if self.slow else self._planned
+            self.wanted = self._best(usual, recovered) if self.slow else self.planned
         return named, recovered
 
     def _has_recovered(self, rank: int) -> bool:
         if len(self._work_s) < self._patience[rank]:
             return False
         # Fixed costs weigh more on its fewer tokens, so it is also compared with itself just after the move.
-        bar = max(WELL, self._settled[rank] / self._named_at[rank] * WELL if self.shares != self._planned else 0)
+        # Both of those times are noisy, so it need only have come most of the way back.
+        near = max(WELL, self._named_at[rank] ** 0.4)
+        bar = max(WELL, self._settled[rank] / self._named_at[rank] * near if self.now != self.planned else 0)
         return bool(np.quantile(self._slowness(np.array(self._work_s[-self._patience[rank] :]))[:, rank], 0.8) <= bar)
 
-    def _best(self, slowness: np.ndarray, recovered: list[int]) -> Shares:
+    def _best(self, slowness: np.ndarray, recovered: list[int]) -> Division:
         speeds = 1 / np.where(np.maximum(slowness, 1 / slowness) > WELL, slowness, 1)
         speeds[recovered] = 1
-        balanced = self._loads.balanced(speeds)
-        gains = (self._loads.of(balanced) / speeds).max() < WORTH_IT * (self._load / speeds).max()
-        return balanced if balanced and gains else self.shares
+        best, best_time = self.now, (self._load / speeds).max()
+        ways = [(self.now.widths, WORTH_IT), (tuple(speeds.round(3).clip(1e-3).tolist()), WORTH_NEW_WIDTHS)]
+        for widths, worth in ways[: 1 + self.recuts]:
+            division = Division(self._loads(widths).balanced(speeds) or self.now.shares, widths)
+            if (time := (self._load_of(division) / speeds).max()) < worth * best_time:
+                best, best_time = division, time
+        return best

@@ -10,18 +10,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.checkpoint.state import ParamState
+from trainer.layout.ranges import local_offset
 from trainer.layout.shards import Layout
 from trainer.models.weights import Weights
 from trainer.parallel.groups import Transport
 from trainer.parallel.move import move_across
-from trainer.step import Trainer
+from trainer.run.adamw import equal_tails
+from trainer.run.integrity import Part
+from trainer.step import StepResult, Trainer
 
 ROOM = 0.8  # Of a GPU, for the old state and the new together.
 
 
 @dataclass(frozen=True)
 class SurvivingState:
-    """One rank's weights and optimizer state, from a world that has ended."""
+    """One rank's weights and optimizer state, second copies included, from a world that has ended."""
 
     state: list[ParamState]
     header: dict[str, Any]
@@ -39,6 +42,7 @@ class SurvivingState:
 class ElasticTrainer(Trainer):
     """It starts with no weights: call start_fresh(), restore() or take_over()."""
 
+    _keeps_copies = True
     _checks_batches = False  # Each rank reads only the rows that it needs, of data that is checked as it is read.
 
     def __init__(self, transport: Transport, *args: Any, **options: Any) -> None:
@@ -94,13 +98,43 @@ class ElasticTrainer(Trainer):
 
     def filled(self) -> None:
         del self._start_weights
+        if self._second:
+            self._second.fill()
+
+    def _apply(self, result: StepResult) -> None:
+        with equal_tails(self.optimizer):
+            super()._apply(result)
+
+    def parts(self) -> list[Part]:
+        """Its own state, and then its second copies."""
+        rank, custody, seconds = self._comm.rank, self._layout.custody, self._second.tensors if self._second else {}
+        own = [(kept, kept.owners[rank]) for kept in self._state.kept()]
+        return own + [(kept, custody(kept.param.name).seconds[rank]) for kept in self._state.kept(seconds)]
 
     def into_held(self) -> SurvivingState:
         """Frees all else. The process groups are gone by now."""
-        held = SurvivingState(self._state.kept(), self._checkpoints.header(self._steps, self._seed))
+        parts, header = self.parts(), self._checkpoints.header(self._steps, self._seed)
         self._release()
         del self._comm
-        return held
+        own: dict[str, Part] = {}
+        while parts:
+            name = (part := parts.pop(0))[0].param.name
+            if own.setdefault(name, part) is not part:
+                _add_copy(own[name], part)
+        return SurvivingState([kept for kept, _ in own.values()], header)
+
+
+def _add_copy(own: Part, second: Part) -> None:
+    """Joins their tensors in the first, with the spans in order."""
+    dim = own[0].param.dim
+    for slot in own[0].slots:
+        views = {
+            span.start: kept.slots[slot].narrow(dim, local_offset(spans, span), len(span))
+            for kept, spans in (own, second)
+            for span in spans
+            if span
+        }
+        own[0].slots[slot] = torch.cat([views[start] for start in sorted(views)], dim)
 
 
 def _on_host(others: dict[str, Any]) -> dict[str, Any]:

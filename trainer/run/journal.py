@@ -29,7 +29,7 @@ class Journal:
         self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started, folder)
         self.ending = Ending(how="running", steps=job.settings.steps)
         self.ledger.go_back(job.first_step)
-        self.timeline = Timeline(folder, self.ledger, job.plan.world_size)
+        self.timeline = Timeline(folder, self.ledger, job.workers)
         self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
         self.missing: list[int] = []
         self.steps = job.first_step

@@ -22,6 +22,7 @@ Cause = Literal[
     "data_waits",
     "checkpoint_stalls",
     "evaluation",
+    "checks",
     "straggler_waits",
     "lost_capacity",
     "recovery",

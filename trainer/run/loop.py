@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -20,14 +21,18 @@ from trainer.layout.shards import resolve
 from trainer.layout.tokens import rows_needed
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.clock import Stopwatch
+from trainer.parallel.groups import relay
 from trainer.parallel.world import synchronize, weight_bytes
+from trainer.run.adamw import make_adamw
 from trainer.run.companions import Companions
 from trainer.run.data import as_batch
 from trainer.run.elastic import ElasticTrainer, SurvivingState
 from trainer.run.export import save_model
+from trainer.run.guard import Guard
 from trainer.run.prepare import TrainingJob
 from trainer.run.probe import probe_links
 from trainer.run.protocol import (
+    Briefing,
     Call,
     Done,
     Evaluated,
@@ -39,6 +44,7 @@ from trainer.run.protocol import (
     Paused,
     PeakMeter,
     Ready,
+    Reshare,
     Saved,
     Saving,
     Settle,
@@ -87,6 +93,7 @@ class _Loop:
         self._incoming: ElasticTrainer | None = None
         self._companions: Companions = {}
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
+        self._guard = Guard(worker, job)
         self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
 
     def follow_orders(self) -> None:
@@ -104,6 +111,10 @@ class _Loop:
                 case TryStep(meter):
                     assert self._incoming
                     worker.send(self._try_step(self._incoming, meter))
+                case Reshare(shares):
+                    assert self._trainer
+                    self._trainer.reshare(relay(worker.transport, shares, worker.device))
+                    worker.send(Done())
                 case Go():
                     self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
                     assert self._trainer
@@ -139,39 +150,44 @@ class _Loop:
         self._trainer = trainer
 
     def _take_state(self, order: Join) -> SurvivingState | None:
-        if not (isinstance(order.source, Source) and order.source.ranks[self._rank] is not None):
+        if not order.holds:
             self._trainer = self._held = None
-        if self._trainer:
-            if order.last and self._trainer.steps < order.last.step:
-                self._update(StepResult(order.last.loss, order.last.grad_norm))
-            self._held, self._trainer = self._trainer.into_held(), None
+        if trainer := self._trainer:
+            if order.last and trainer.steps < order.last[0]:
+                self._update(StepResult(*order.last[1:]))
+            self._trainer = None  # If this fails, the state may be half taken apart.
+            self._held = trainer.into_held()
         return self._held
 
     def _join(self, order: Join) -> None:
-        worker, job, source = self._worker, self._job, order.source
-        self._rank, shape, settings = order.workers.index(worker.number), job.source.shape, job.settings
-        held = self._take_state(order)
-        if isinstance(source, Source) and source.plan != order.plan and worker.device.type == "cuda":
-            torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
+        worker, job, self._rank = self._worker, self._job, order.rank
+        shape, settings, held = job.source.shape, job.settings, self._take_state(order)
         gc.collect()
-        if held and order.plan:
-            new_bytes = resolve(order.plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank]
-            held.make_room(new_bytes, worker.device)
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
-        worker.enter_world(order.generation, self._rank, len(order.workers), order.connect_s)
-        if not order.plan:
+        worker.enter_world(order.generation, self._rank, order.world_size, order.connect_s)
+        briefing: Briefing = relay(worker.transport, order.briefing, worker.device)
+        plan, source = briefing.plan, briefing.source
+        if not plan:
             assert held and isinstance(source, Source)
-            worker.send(Done(self._rescue(held, source, order.checkpoints)))
+            worker.send(Done(self._rescue(held, source, briefing.checkpoints)))
             return
-        optimizer = partial(_adamw, weight_decay=settings.weight_decay)
+        if isinstance(source, Source) and source.plan != plan and worker.device.type == "cuda":
+            torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
+        if held:
+            held.make_room(
+                resolve(plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank], worker.device
+            )
+            torch.cuda.empty_cache()
+        optimizer = partial(make_adamw, weight_decay=settings.weight_decay)
         trainer = ElasticTrainer(
-            worker.transport, job.source, order.plan, optimizer, settings.max_grad_norm or None, seed=settings.seed
+            worker.transport, job.source, plan, optimizer, settings.max_grad_norm or None, seed=settings.seed
         )
         trainer._checkpoints.connect()
         trainer._checkpoints.guard = job.lease.require_in_place
         worker.connected()
         if isinstance(source, Source):
-            trainer.take_over(held, resolve(source.plan, shape), source.ranks)
+            self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
+            trainer.take_over(held, before, source.ranks)
         elif source:
             trainer.restore(source)
         else:
@@ -185,6 +201,7 @@ class _Loop:
         job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._worker.device)
         saver.connect()
         self._worker.connected()
+        self._guard.compare_held(held, before, source.ranks)
         state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
         header = held.header | {"metadata": encode(job.identity)}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
@@ -216,51 +233,65 @@ class _Loop:
 
     def _train(self, trainer: ElasticTrainer, order: Go) -> None:
         worker, job, settings = self._worker, self._job, self._job.settings
-        trainer.reshare(order.shares)
         if trainer._model.fused:
             worker.report(busy=True)
         pausing, watch = False, Stopwatch(worker.device)
         if order.evaluate:
             self._evaluate(trainer, watch)
         if order.save:
-            self._save(trainer)
-            watch.mark("checkpoint")
+            self._checked_save(trainer, watch)
         committed = time.monotonic()
 
         def votes() -> list[bool]:
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
         while trainer.steps < min(settings.steps, order.until or settings.steps) and not pausing:
-            step, batch = trainer.steps + 1, self._begin_step(trainer, watch)
-            commit = trainer._commit(batch, votes)
+            step, sketch = trainer.steps + 1, None
+            if settings.audits_at(step):
+                sketch = self._guard.rehearse(trainer, self._next_batch)
+                watch.mark("checks")
+            commit = trainer._commit(batch := self._begin_step(trainer, watch), votes)
             trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             worker.require_unfenced()
+            if sketch is not None:
+                self._guard.audit(trainer, sketch)
+                watch.mark("checks")
+            if not math.isfinite(result.loss + result.grad_norm):  # That may be a flipped bit's doing.
+                self._guard.compare(trainer)
             trainer._require_finite(result)
             if self._unproven and self._rank == 0:
                 trainer._checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
             counts = batch.tokens, batch.labels
-            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts))
+            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts).packed())
             self._update(result)
             watch.mark("update")
             committed = now
             if settings.evaluates_at(step):
                 committed += self._evaluate(trainer, watch)
             if (overdue or settings.saves_at(step)) and step < settings.steps:
-                self._save(trainer)
-                watch.mark("checkpoint")
+                self._checked_save(trainer, watch)
+            elif settings.compares_at(step):
+                self._guard.compare(trainer)
+                watch.mark("checks")
         worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
 
-    def _next_batch(self, trainer: ElasticTrainer) -> Batch:
+    def _next_batch(self, trainer: ElasticTrainer, needed: Callable[[int], list[int]] | None = None) -> Batch:
         job, shape = self._job, self._job.source.shape
         if self._batches:
-            return as_batch(self._batches.read(trainer.steps, partial(self._needed, trainer)), shape)
+            return as_batch(self._batches.read(trainer.steps, needed or partial(self._needed, trainer)), shape)
         ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, trainer.steps))
         return read_batch({"input_ids": ids}, shape)
 
     def _needed(self, trainer: ElasticTrainer, rows: int) -> list[int]:
         return rows_needed(trainer._layout, self._rank, rows, self._job.seq_len)
+
+    def _checked_save(self, trainer: ElasticTrainer, watch: Stopwatch) -> None:
+        self._guard.before_saving(trainer, self._next_batch)
+        watch.mark("checks")
+        self._save(trainer)
+        watch.mark("checkpoint")
 
     def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
         worker, job = self._worker, self._job
@@ -318,6 +349,8 @@ class _Loop:
         trainer = self._trainer
         assert trainer
         trainer._checkpoints.wait()
+        self._guard.before_saving(trainer, self._next_batch)
+        self._worker.report(busy=True)
         if trainer.steps == self._job.settings.steps:
             self._require_sound(trainer)
         saving = self._save(trainer, last=True) if save else None
@@ -345,12 +378,3 @@ def _by_cause(watch: Stopwatch) -> dict[str, float]:
     for (cause, *_), lap_s in watch.laps_s():
         seconds["wait" if cause in ("tp", "gradient", "pipeline") else cause] += lap_s
     return dict(seconds)
-
-
-def _adamw(params: list[torch.nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
-    """Matrices decay. Norms and biases do not."""
-    groups = [
-        {"params": [param for param in params if param.ndim > 1], "weight_decay": weight_decay},
-        {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, fused=True)

@@ -19,6 +19,7 @@ from trainer.data.template import Template
 from trainer.errors import InputError
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
+from trainer.models.identity import noise_settings
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
 from trainer.run.companions import Companions, rehearse_save, stopping_at, tokenizer_of
@@ -50,6 +51,10 @@ class TrainingJob:
     @property
     def out(self) -> Path:
         return self.lease.folder
+
+    @property
+    def workers(self) -> int:
+        return self.plan.world_size + self.settings.spares
 
     @property
     def result(self) -> Path:
@@ -123,6 +128,10 @@ def prepare(
         if getattr(settings, package) and not find_spec(package):
             raise InputError(f"--{package} needs the package of that name: pip install {package}.")
     source.check_length(plan.seq_len, plan._origin)
+    if settings.audit_every and (noisy := noise_settings(source.config, source.shape)):
+        raise InputError(
+            f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
+        )
     if not plan.verified and (source.trusted or not source.shape.built_in) and not source.shape.table.found:
         warnings.warn(
             "This model has a table or code of its own. Check the plan with `autotune verify` first.", stacklevel=3

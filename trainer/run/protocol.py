@@ -5,12 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.run.companions import Companions
+from trainer.run.integrity import Finding
 from trainer.step import Trainer
 from trainer.workers.messages import Answer, Message
 
+# "work" is the forward and the backward, and "wait" is for collectives.
+LAPS = "work", "wait", "update", "data", "checkpoint", "evaluation", "checks"
+REPORT = np.dtype(
+    [
+        *[("zero", "<i8"), ("step", "<i8"), ("loss", "<f8"), ("grad_norm", "<f8"), ("step_time_s", "<f8")],
+        *[("laps_s", "<f8", len(LAPS)), ("tokens", "<i8"), ("labels", "<i8")],
+    ]
+)
 # Runs a step's forward and backward, which it is given, and returns the peak memory. It raises past the limit.
 PeakMeter = Callable[[Trainer, Callable[[], None]], int]
 
@@ -23,16 +34,23 @@ class Source:
     ranks: list[int | None]  # Each member's rank under that plan. None for one that holds nothing.
 
 
+@dataclass(frozen=True)
+class Briefing:
+    plan: Plan | None  # None: only save the state that is held, and answer Done.
+    source: Source | Path | None  # The peers, a checkpoint, or the start weights.
+    checkpoints: Path  # For a save with no plan: the run's folder may have moved.
+
+
 class Join(Message):
     """Answered by Ready: it is in the new world, has its part of the state, and still keeps its old part."""
 
     generation: int
-    workers: list[int]  # By rank.
+    rank: int
+    world_size: int
     connect_s: float
-    plan: Plan | None  # None: only save the state that is held, and answer Done.
-    source: Source | Path | None  # The peers, a checkpoint, or the start weights.
-    last: "StepReport | None"  # A member that has this step's gradient and has not applied it does so first.
-    checkpoints: Path  # For a save with no plan: the run's folder may have moved.
+    holds: bool  # Whether its old part is wanted.
+    last: tuple[int, float, float] | None  # A step, its loss and its norm. One that has not applied it does so first.
+    briefing: Briefing | None  # It grows with the world, so only rank 0 gets it, and relays it.
 
 
 class Ready(Answer):
@@ -60,10 +78,15 @@ class StepTried(Answer):
     peak_bytes: int
 
 
+class Reshare(Message):
+    """Answered by Done. Only rank 0 gets the shares, and relays them."""
+
+    shares: tuple[float, ...] | None
+
+
 class Go(Message):
     """It drops the old part, sends a StepReport for each step, and ends with Paused."""
 
-    shares: tuple[float, ...] | None
     evaluate: bool  # First: the last step was a TryStep, or its evaluation was cut short.
     save: bool = False  # Then: the last step is to be saved.
     until: int | None = None  # The step after which to pause.
@@ -76,11 +99,27 @@ class StepReport(Message):
     loss: float
     grad_norm: float
     step_time_s: float
-    # The device's time since the commit before: "work" is forward and backward, "wait" is for collectives, and the
-    # rest are "update", "data", "checkpoint" and "evaluation".
-    laps_s: dict[str, float]
+    laps_s: dict[str, float]  # Those of LAPS that it had since the commit before, in the device's time.
     tokens: int  # Without padding.
     labels: int
+
+    def packed(self) -> bytes:
+        """As it travels: one of the supervisor's Readings."""
+        laps_s = [self.laps_s.get(lap, 0.0) for lap in LAPS]
+        row = 0, self.step, self.loss, self.grad_norm, self.step_time_s, laps_s, self.tokens, self.labels
+        return np.array(row, REPORT).tobytes()
+
+    @classmethod
+    def unpacked(cls, row: np.void) -> "StepReport":
+        _, step, loss, grad_norm, step_time_s, _, tokens, labels = row.item()
+        laps = {lap: lap_s for lap, lap_s in zip(LAPS, row["laps_s"].tolist(), strict=True) if lap_s}
+        return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels)
+
+
+class Mismatch(Message):
+    """From rank 0. Every rank has found it, and waits to be halted, unless it is only that the devices are UNALIKE."""
+
+    finding: Finding
 
 
 class Evaluated(Message):

@@ -9,30 +9,34 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from trainer.checkpoint.format import list_checkpoints, newest_good, read_index, set_aside_after
+from trainer.checkpoint.format import list_checkpoints, set_aside_after
 from trainer.errors import InputError, NotFinite, RunError, one_line
 from trainer.layout.shards import resolve
 from trainer.parallel.world import weight_bytes
 from trainer.plan import Plan
 from trainer.resilience.fallback import Adviser, Fallbacks, degrees_in_words
+from trainer.resilience.seating import Seating, domains_of
 from trainer.run.journal import Journal, Listener
 from trainer.run.loop import work
 from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
-from trainer.run.protocol import Done, Finish, Go, Join, ModelFiles, Paused, Ready, Settle, Source
+from trainer.run.protocol import Briefing, Done, Finish, Go, Join, ModelFiles, Paused, Ready, Reshare, Settle
+from trainer.run.rebalancing import Rebalancing
 from trainer.run.timing import StepTiming
 from trainer.run.tuner import Tuner
 from trainer.run.turns import Turns
+from trainer.run.whereabouts import Whereabouts
 from trainer.units import counted, format_bytes
 from trainer.workers.devices import have_own_devices
 from trainer.workers.messages import Hello, Request, Task
 from trainer.workers.supervisor import Fault, Faulted, Supervisor, main_cause
 
 CHECKPOINT_INTERVAL_S = 600.0  # Unless --checkpoint-every or the plan says.
-CONNECT_S = {"cpu": 3.0, "cuda": 120.0}  # And a second for each 50M parameters. It doubles with each failure.
+CONNECT_S = {"cpu": 3.0, "cuda": 120.0}  # And 1 s for each 50M parameters and 100 ranks. Each failure doubles it.
 MOST_ERRORS, MOST_FAULTS = 3, 10  # With no new step in between: faults that lose no worker, and all faults.
 
 
@@ -42,9 +46,9 @@ class Resources:
 
     device_type: str
     memory_limit_bytes: int
-    advise: Adviser = lambda world_size: ()
+    advise: Adviser = lambda hosts: ()
     diagnose: Callable[[int], str] = lambda worker: ""  # What the driver has to say of a worker's device.
-    hosts: int = 1
+    hosts: tuple[int, ...] = ()  # The number of workers on each. May be empty for one host.
     tuner: Tuner | None = None
 
 
@@ -59,7 +63,7 @@ def train_elastically(
         try:
             stack.callback(supervisor.dismiss)
             stack.enter_context(supervisor.guarding())
-            supervisor.start(task, job.plan.world_size, resources.device_type)
+            supervisor.start(task, job.workers, resources.device_type)
             (run := ElasticRun(job, resources, supervisor, journal, stack, log)).run()
         except KeyboardInterrupt:
             journal.end("stopped", "A signal ended it at once, with no save.")
@@ -86,29 +90,36 @@ class ElasticRun:
         log: Path,
     ) -> None:
         self._job, self._resources, self._supervisor, self._journal = job, resources, supervisor, journal
-        settings, self._shape, self._log, self._stack = job.settings, job.source.shape, log, stack
+        self._shape, self._log, self._stack = job.source.shape, log, stack
         self._group, self._members = supervisor.group, supervisor.members
         supervisor.monitor = self._monitor = RunMonitor(supervisor, job, journal, resources.diagnose)
         stack.callback(lambda: self._monitor.write_workers(ended=True) if job.lease.held else None)
         size, element_bytes = (job.rows, job.seq_len), weight_bytes(resources.device_type)
         self._fallbacks = Fallbacks(
-            job.plan, self._shape, size, resources.memory_limit_bytes, resources.advise, resources.hosts, element_bytes
+            job.plan, self._shape, size, resources.memory_limit_bytes, resources.advise, element_bytes
         )
-        self._congestion, self._rebalancing, self._catching = self._monitor.congestion, settings.rebalance, False
-        self.signals = self._monitor.signals
+        self._congestion, self.signals, self._catching = self._monitor.congestion, self._monitor.signals, False
         self._turns = Turns(resources.tuner, job, resources.device_type, supervisor, self._monitor, journal)
         stack.callback(self._turns.close)
-        self._generation, self._plan, self._pausing = 0, job.plan, False
-        # Where the state is: in these workers, as their ranks under that plan. Until a world has run, in `_stored`.
-        self._holders: dict[int, int] = {}
-        self._held_as = job.plan
-        self._stored: Path | None = job.resumed
+        self._state, self._rebalancing = Whereabouts(job, journal), Rebalancing(job, journal, self._fallbacks.fits)
+        self._hosts = [host for host, count in enumerate(resources.hosts) for _ in range(count)]
+        self._hosts += [len(resources.hosts)] * (job.workers - len(self._hosts))
+        # A tuner's groups may be as wide as a host.
+        seats = [tuple(range(*ends) for ends in pairwise(self._host_ends()))] if resources.tuner else None
+        self._seating = Seating(seats or domains_of(self._state.layout), self._hosts)
+        self._generation, self._pausing = 0, False
+        self._chosen = self._plan = job.plan  # The second has the slow ranks' shares and widths.
         self._setbacks: list[Fault] = []  # Since the furthest step was reached.
         self._furthest, self._waited_at = job.first_step, -1
 
+    def _host_ends(self) -> list[int]:
+        size = self._job.plan.world_size
+        return sorted({size, *(end for end in accumulate(self._resources.hosts, initial=0) if end < size)})
+
     def run(self) -> None:
         self._monitor.write_workers()
-        self._fallbacks.choose(self._members.world[:-1], ())  # So that a loss need not wait for the solver.
+        seats = self._members.world[: self._job.plan.world_size][:-1]
+        self._fallbacks.choose(seats, (), self._hosts[: len(seats)])  # So that a loss need not wait for the solver.
         self._supervisor.call_roll(None, Hello)
         self._setbacks = self._supervisor.take_faults()
         for fault in self._setbacks:
@@ -122,72 +133,62 @@ class ElasticRun:
 
     def _form(self) -> bool:
         """Returns False if the run has stopped for a signal instead."""
-        journal = self._journal
+        journal, job = self._journal, self._job
         if self._supervisor.faults:
             raise Faulted
         self._find_state()
-        if not (plan := self._await_plan()):
+        if not (chosen := self._await_plan()):
             return False
-        self._plan, world, held = plan, self._members.world, bool(self._holders)
-        self._supervisor.ask(self._order(plan), Ready)
+        world, start = self._members.world, time.monotonic()
+        self._chosen, self._plan = chosen, self._rebalancing.adjusted(chosen, world)
+        self._supervisor.ask(self._order(self._plan), Ready)
+        self._rebalancing.forming_s, self._layout = time.monotonic() - start, resolve(self._plan, self._shape)
         self._monitor.write_workers()
-        if journal.doing != "tuning" and (self._generation > 1 or len(world) < self._job.plan.world_size):
-            source = "the survivors' state" if held else self._stored.name if self._stored else "the start weights"
-            count, words = counted(len(world), "rank"), degrees_in_words(resolve(plan, self._shape))
-            message = f"Going on after step {journal.steps} with {count} ({words}), from {source}."
+        if journal.doing != "tuning" and (self._generation > 1 or len(world) < job.plan.world_size):
+            count, words = counted(len(world), "rank"), degrees_in_words(self._layout)
+            message = f"Going on after step {journal.steps} with {count} ({words}), from {self._state.words}."
+            message += " A second copy no longer fits." if self._plan.copies < job.plan.copies else ""
             journal.event("regrouped", message, world_size=len(world))
-        if not self._congestion.best_s and len(world) == self._job.plan.world_size:
-            self._monitor.probe(self._fallbacks.links)
+        if not self._congestion.best_s and len(world) == job.plan.world_size and self._fallbacks.links:
+            self._monitor.probe([(world[a], world[b]) for a, b in self._fallbacks.links])
         self._turns.try_out()
         return True
 
-    def _order(self, plan: Plan | None) -> Join:
-        world = self._members.world
-        held = Source(self._held_as, [self._holders.get(worker) for worker in world]) if self._holders else None
-        connect_s = CONNECT_S[self._resources.device_type] + self._shape.elements / 50e6
+    def _order(self, plan: Plan | None) -> Callable[[int], Join]:
+        world, holders, last = self._members.world, self._state.holders, self._journal.last
+        connect_s = CONNECT_S[self._resources.device_type] + self._shape.elements / 50e6 + len(world) // 100
         connect_s *= 2 ** sum(fault.kind == "crash" for fault in self._setbacks)
         self._generation += 1
-        return Join(
-            self._generation, world, connect_s, plan, held or self._stored, self._journal.last, self._job.checkpoints
+        briefing = Briefing(plan, self._state.source(world), self._job.checkpoints)
+        step = (last.step, last.loss, last.grad_norm) if last else None
+        return lambda rank: Join(
+            self._generation, rank, len(world), connect_s, world[rank] in holders, step, None if rank else briefing
         )
 
-    @property
-    def _all_held(self) -> bool:
-        return bool(self._holders and resolve(self._held_as, self._shape).fewest_copies(list(self._holders.values())))
-
     def _find_state(self) -> None:
-        """Goes back to a checkpoint if some piece of the state has no holder."""
-        journal = self._journal
-        if self._stored or self._all_held:
-            return
-        self._holders = {}
+        if not (self._state.stored or self._state.all_held):
+            # With a tuner, the user did not choose a plan with no second copy.
+            self._go_back("No rank is left with some of the state", bool(self._resources.tuner))
+
+    def _go_back(self, why: str, may_start_again: bool) -> None:
         try:
-            self._stored = newest_good(self._job.checkpoints) if journal.steps else None
+            if self._state.go_back(why, may_start_again):
+                return
         except InputError as error:
-            raise RunError(f"{self._cause()} No other rank has a copy of what it held. {error}") from None
-        if self._stored:
-            if (step := read_index(self._stored).step) < journal.steps:
-                lost = journal.steps - step
-                journal.event("went_back", f"No rank is left with some of the state, so {lost} steps are repeated.")
-            journal.go_back(step)
-        elif journal.steps and self._resources.tuner:  # The user did not choose a plan with no second copy.
-            journal.event("went_back", f"No checkpoint is saved yet, so all {journal.steps} steps are repeated.")
-            journal.go_back(0)
-        elif journal.steps:
-            has_copies = resolve(self._job.plan, self._shape).survives
-            safer = "" if has_copies else ", or tune with --mtbf for a plan with a second copy"
-            raise RunError(
-                f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
-                f"sooner with --checkpoint-every{safer}. (log: {self._log})"
-            )
+            raise RunError(f"{self._cause()} {why}. {error}") from None
+        safer = "" if resolve(self._job.plan, self._shape).survives else ', or give the plan "copies": 2'
+        raise RunError(
+            f"{self._cause()} No other rank has a copy of what it held, and there is no checkpoint yet. Save "
+            f"sooner with --checkpoint-every{safer}. (log: {self._log})"
+        )
 
     def _await_plan(self) -> Plan | None:
         """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
         while True:
-            self._members.regroup()
+            self._members.regroup(self._seating.arrange(self._members.present, self._state.suffice))
             if plan := self._best_plan():
                 return plan
-            if self.signals and self._journal.steps == self._newest_saved() < self._job.settings.steps:
+            if self.signals and self._journal.steps == self._state.newest_saved < self._job.settings.steps:
                 return None
             if self.signals or not self._monitor.repairing:
                 self._give_up(self._why_no_plan())
@@ -200,12 +201,25 @@ class ElasticRun:
             if self._supervisor.faults:
                 raise Faulted
 
+    @property
+    def _world_hosts(self) -> list[int]:
+        return [self._hosts[worker] for worker in self._members.world]
+
+    @property
+    def _growing(self) -> bool:
+        """Whether there is a seat for a worker that has come. If not, it stands by."""
+        members = self._members
+        if members.waiting and not self._seating.has_room(
+            members.world, members.waiting | members.spares, self._state.suffice
+        ):
+            members.stand_by()
+            self._monitor.write_workers()
+        return bool(members.waiting)
+
     def _best_plan(self) -> Plan | None:
-        slow = self._congestion.slow if self._job.settings.rebalance else ()
-        held_as = self._held_as if self._holders else None
-        if (plan := self._turns.plan(held_as)) or self._turns.nothing_fits:
+        if (plan := self._turns.plan(self._state.plan if self._state.holders else None)) or self._turns.nothing_fits:
             return plan
-        return self._fallbacks.choose(self._members.world, slow)
+        return self._fallbacks.choose(list(self._members.seats.values()), self._monitor.slow_links(), self._world_hosts)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
@@ -213,26 +227,24 @@ class ElasticRun:
     def _why_no_plan(self) -> str:
         if not (count := len(self._members.world)):
             return "No rank is left."
-        least = min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(self._members.world)))
+        ways = self._fallbacks.candidates(list(self._members.seats.values()), self._world_hosts)
+        least = min(map(self._fallbacks.state_bytes, ways))
         limit = self._fallbacks.limit_bytes
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
         why = why if least > limit else "every plan ran out of memory"
         fits = "no longer fits" if count < self._job.plan.world_size else "does not fit"
         return f"The model {fits} on {counted(count, 'rank')}: {why}."
 
-    def _newest_saved(self) -> int:
-        return max(list_checkpoints(self._job.checkpoints), default=0)
-
     def _rescue(self) -> str:
         """Saves what the survivors hold, if that is all of the state. Returns what is saved."""
-        if self._journal.steps > self._newest_saved() and self._all_held:
+        if self._journal.steps > self._state.newest_saved and self._state.all_held:
             self._journal.turn_to("checkpoint_stalls")
             self._journal.saving()
-            self._members.regroup(self._holders)
+            self._members.regroup({worker: rank for rank, worker in enumerate(self._state.holders)})
             with suppress(Faulted):
                 if problem := self._supervisor.ask(self._order(None), Done)[self._members.world[0]].problem:
                     return problem
-        return f"Step {saved} is saved." if (saved := self._newest_saved()) else "No step is saved."
+        return f"Step {saved} is saved." if (saved := self._state.newest_saved) else "No step is saved."
 
     def _give_up(self, why: str) -> NoReturn:
         in_place = self._log.is_relative_to(self._job.out)  # Or it has left with its folder.
@@ -247,7 +259,7 @@ class ElasticRun:
         if step == self._job.first_step:  # It may be sound, and this start at fault.
             return f" Those are the weights of {saved[step]}. To go on from before them, move that away."
         set_aside_after(self._job.checkpoints, step - 1, "diverged")
-        return f" Step {step}'s checkpoint is set aside, so the run resumes after step {self._newest_saved()}."
+        return f" Step {step}'s checkpoint is set aside, so the run resumes after step {self._state.newest_saved}."
 
     def _train(self) -> bool:
         """Returns whether the run has ended, or else that a new world is wanted."""
@@ -255,12 +267,11 @@ class ElasticRun:
         self._catch_signals()
         own_cores = have_own_devices(len(world), self._resources.device_type)
         describe = (lambda rank, what: self._supervisor.describe(world[rank], what)) if own_cores else None
-        monitor.timing = timing = StepTiming(
-            job, resolve(self._plan, self._shape), world, journal, self._congestion, describe
-        )
-        self._holders, self._held_as, self._stored = {w: r for r, w in enumerate(world)}, self._plan, None
+        rebalancing = self._rebalancing
+        monitor.timing = timing = StepTiming(job, world, journal, rebalancing.stragglers, self._congestion, describe)
+        self._state.taken_by(world, self._plan, self._layout)
         every = job.settings.checkpoint_every
-        missed = bool(every and journal.steps // every * every > self._newest_saved())
+        missed = bool(every and journal.steps // every * every > self._state.newest_saved)
         monitor.save_wanted, monitor.save_due = False, monitor.save_wanted or monitor.save_due or missed
         warm = self._turns.commit_tried()
         save = warm and job.settings.saves_at(journal.steps) and journal.steps < job.settings.steps
@@ -268,11 +279,11 @@ class ElasticRun:
             journal.turn_to("repeated_work")
             self._pausing = False
             self._group.tell(world[:1], Request("pause", wanted=False))
-            order = Go(timing.stragglers.shares, bool(journal.unevaluated), save, self._turns.go(warm))
+            order = Go(bool(journal.unevaluated), save, self._turns.go(warm))
             warm, save = True, False
             stops = self._supervisor.ask(order, Paused, self._send_requests)
             timing.take_last(stops[world[0]].laps_s)
-            journal.doing = "tuning" if self._resources.tuner else "straggler_waits"
+            journal.doing = self._turns.cause or "straggler_waits"
             if not self.signals and (asked := [worker for worker, paused in stops.items() if paused.signalled]):
                 journal.event(
                     "signal", f"{self._members.name(asked[0])} got a signal to stop, so the run saves and stops."
@@ -281,22 +292,23 @@ class ElasticRun:
             if self.signals or journal.steps == job.settings.steps:
                 self._finish()
                 return True
-            if self._members.waiting or self._wants_another_plan():
-                journal.turn_to("tuning" if self._resources.tuner and not self._members.waiting else "recovery")
-                if self._turns.wants_a_save and journal.steps > self._newest_saved():
-                    self._supervisor.ask(Go(timing.stragglers.shares, False, True, journal.steps), Paused)
+            if (growing := self._growing) or self._wants_another_plan():
+                journal.turn_to("recovery" if growing else self._turns.cause or "recovery")
+                if self._turns.wants_a_save and journal.steps > self._state.newest_saved:
+                    self._supervisor.ask(Go(False, True, journal.steps), Paused)
                 self._supervisor.ask(Settle(), Done)
                 return False
-            if self._rebalancing and timing.unbalanced:
-                timing.rebalance()
+            if rebalancing.tokens_due:
+                rebalancing.move()
+                shares = rebalancing.stragglers.now.shares
+                self._supervisor.ask(lambda rank, shares=shares: Reshare(None if rank else shares), Done)  # type: ignore[misc]
 
     def _send_requests(self) -> None:
         """While the world trains. Rank 0's votes reach the others with the step's loss."""
         job, monitor, first = self._job, self._monitor, self._members.world[:1]
-        assert monitor.timing
-        slowed = (self._rebalancing and monitor.timing.unbalanced) or self._congestion.probe_due
+        slowed = self._rebalancing.tokens_due or self._rebalancing.widths_due or self._congestion.probe_due
         slowed = (slowed or self._turns.outdated) and not self._turns.in_a_turn  # That can wait for the turn's end.
-        if not self._pausing and (self.signals or self._members.waiting or slowed):
+        if not self._pausing and (self.signals or self._growing or slowed):
             self._pausing = True
             self._group.tell(first, Request("pause"))
         interval_s = job.plan.goodput.chosen.checkpoint_interval_s if job.plan.goodput else CHECKPOINT_INTERVAL_S
@@ -308,11 +320,13 @@ class ElasticRun:
     def _wants_another_plan(self) -> bool:
         if probing := self._congestion.probe_due:
             self._monitor.probe(list(self._congestion.best_s))
-        return (probing or bool(self._resources.tuner)) and self._best_plan() != self._plan
+        if (probing or self._turns.cause) and self._best_plan() != self._chosen:
+            return True
+        return self._rebalancing.widths_due and not self._turns.in_a_turn
 
     def _finish(self) -> None:
         self._journal.turn_to("checkpoint_stalls")
-        save = self._journal.steps > self._newest_saved()
+        save = self._journal.steps > self._state.newest_saved
         self._group.tell(self._members.world[:1], ModelFiles(self._job.companions))
         if problem := self._supervisor.ask(Finish(save), Done)[self._members.world[0]].problem:
             raise RunError(problem)
@@ -322,9 +336,8 @@ class ElasticRun:
         journal, monitor, training = self._journal, self._monitor, isinstance(self._supervisor.order, Go)
         journal.doing = "recovery" if training else journal.doing
         standing = self._supervisor.halt(CONNECT_S[self._resources.device_type])
-        self._holders = {
-            w: r for w, r in self._holders.items() if w in self._members.alive and standing[w].step is not None
-        }
+        holders, alive = self._state.holders.items(), self._members.alive
+        self._state.holders = {w: rank for w, rank in holders if w in alive and standing[w].step is not None}
         if monitor.timing:
             monitor.timing.flush()
         if training:  # Up to a step of the time since the last commit was work. The rest went to noticing the fault.
@@ -333,15 +346,17 @@ class ElasticRun:
         journal.turn_to("tuning" if journal.doing == "tuning" and not faults else "recovery")
         if journal.steps > self._furthest:
             self._furthest, self._setbacks = journal.steps, []
+        if any(fault.kind == "corrupt" for fault in faults):  # Its gradients have reached every rank.
+            self._go_back("The state since the last checkpoint cannot be trusted", may_start_again=True)
         if faults:
             self._judge(main_cause(faults), timing)
 
     def _judge(self, fault: Fault, timing: StepTiming | None) -> None:
-        rebalanced = timing and timing.stragglers.shares != resolve(self._plan, self._shape).shares
-        if not (fault.kind == "oom" and rebalanced) and self._turns.blame(fault, bool(self._holders)):
+        rebalanced, holders = self._rebalancing.moved, self._state.holders
+        if not (fault.kind == "oom" and rebalanced) and self._turns.blame(fault, bool(holders)):
             return
         self._setbacks.append(fault)
-        newcomers = set(self._members.alive) - self._holders.keys() if self._holders and not timing else set()
+        newcomers = self._members.alive.keys() - holders.keys() if holders and not timing else set()
         if fault.kind == "diverged":
             raise NotFinite(f"{fault.message}{self._pass_over_diverged()} (log: {self._log})")
         if fault.kind == "fatal":
@@ -350,16 +365,16 @@ class ElasticRun:
             self._give_up("")
         if fault.kind == "oom":
             if rebalanced:
-                self._rebalancing = False
-            elif self._plan != self._job.plan:
-                self._fallbacks.rule_out(self._plan)
+                self._rebalancing.undo()
+            elif self._chosen != self._job.plan:
+                self._fallbacks.rule_out(self._chosen)
             elif newcomers:
                 for worker in newcomers:  # The next world learns of it as of any loss.
                     self._group.end(worker, "was sent away: there was no memory to hand it its state")
                 self._supervisor.listen()
             else:
                 self._give_up("")
-        errors = sum(setback.kind in ("crash", "hang") for setback in self._setbacks)
+        errors = sum(setback.kind in ("crash", "hang", "corrupt") for setback in self._setbacks)
         if errors >= MOST_ERRORS or len(self._setbacks) >= MOST_FAULTS:
             self._give_up(f"That makes {len(self._setbacks)} faults with no step past {self._furthest}.")
         if fault.kind in ("crash", "oom"):

@@ -31,7 +31,8 @@ def ask_to_rejoin(folder: Path, workers: list[int] | None) -> list[int]:
 class Repairs:
     def __init__(self, group: WorkerGroup, folder: Path, size: int, rejoin_after_s: float | None) -> None:
         self._group, self._folder, self._rejoin_after_s = group, folder, rejoin_after_s
-        self.missing = dict.fromkeys(set(range(size)) - group.startable, math.inf)  # When each is started again.
+        self.missing = dict.fromkeys(range(size) - group.startable, math.inf)  # When each is started again.
+        self.started: set[int] = set()  # Again.
         self._failed_starts = dict.fromkeys(range(size), 0)
 
     def lose(self, worker: int, had_joined: bool) -> None:
@@ -53,4 +54,5 @@ class Repairs:
             del self.missing[worker]
             _request(self._folder, worker).unlink(missing_ok=True)
             self._group.start(worker)
+            self.started.add(worker)
         return bool(due)

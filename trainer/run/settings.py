@@ -39,6 +39,9 @@ class Settings:
     hang_timeout_s: float | None = None
     rejoin_after_s: float | None = None
     rebalance: bool = True
+    spares: int = 0
+    compare_every: int = 50  # 0: never.
+    audit_every: int | None = None
     tune: bool = True  # If no plan is given.
     memory_limit_bytes: int | None = None
     profile: Path | None = None
@@ -80,6 +83,12 @@ class Settings:
 
     def saves_at(self, step: int) -> bool:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0
+
+    def compares_at(self, step: int) -> bool:
+        return bool(self.compare_every) and step % self.compare_every == 0
+
+    def audits_at(self, step: int) -> bool:
+        return self.audit_every is not None and step % self.audit_every == 0
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. It does not depend on `steps`, so a finished run can be extended."""

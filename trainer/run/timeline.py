@@ -1,6 +1,5 @@
 """timeline.jsonl: the ledger and each worker's times, sampled as a run goes. See docs/reference/files.md."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -35,15 +34,16 @@ class Timeline:
         self._lines, self._ledger = JsonLines(folder / TIMELINE), ledger
         self._sums, self._sampled_s = np.zeros((3, workers)), sum(ledger.seconds.values())
 
-    def add_step(self, workers: Sequence[int], work_s: Sequence[float], wait_s: Sequence[float]) -> None:
-        self._sums[:, workers] += np.maximum([work_s, wait_s, [1] * len(workers)], 0)
+    def add_step(self, workers: np.ndarray, work_s: np.ndarray, wait_s: np.ndarray) -> None:
+        self._sums[:, workers] += np.maximum([work_s, wait_s, np.ones(len(workers))], 0)
 
     def sample(self, step: int, now: bool = False) -> None:
         booked_s = sum(self._ledger.seconds.values())
         if booked_s - self._sampled_s <= (0 if now else max(LEAST_GAP_S, booked_s / RESOLUTION)):
             return
-        *totals, steps = self._sums.tolist()
-        work_s, wait_s = ([round(s / n, 6) if n else None for s, n in zip(row, steps, strict=True)] for row in totals)
+        means_s = (self._sums[:2] / self._sums[2].clip(1)).round(6).astype(object)
+        means_s[:, self._sums[2] == 0] = None
+        work_s, wait_s = means_s.tolist()
         seconds = {cause: round(value, 6) for cause, value in self._ledger.seconds.items() if value}
         self._lines.append(Sample(step=step, seconds=seconds, work_s=work_s, wait_s=wait_s).model_dump())
         self._sums[:], self._sampled_s = 0, booked_s

@@ -15,7 +15,7 @@ Tell = Callable[[str, str], None]  # Records an event: its kind, and its message
 class Situation:
     """All that decides which plan is best."""
 
-    workers: tuple[int, ...]
+    workers: tuple[int, ...]  # A spare counts as the worker whose seat it has.
     slow_links: tuple[Link, ...]  # Between workers.
     byte_s: float = field(default=0.0, compare=False)  # The time for a byte on the slowest of those.
 

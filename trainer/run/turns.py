@@ -9,13 +9,14 @@ from trainer.errors import RunError
 from trainer.layout.shards import resolve
 from trainer.plan import Plan
 from trainer.run.journal import Journal
+from trainer.run.ledger import Cause
 from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
 from trainer.run.probe import PROBE_BYTES
 from trainer.run.protocol import Call, StepReport, StepTried, TryStep
 from trainer.run.tuner import Assignment, Situation, Tuner
 from trainer.verify.cuts import CutChecks
-from trainer.workers.messages import Result
+from trainer.workers.messages import Readings, Result
 from trainer.workers.supervisor import Fault, Faulted, Supervisor
 
 UNSAVED_S = 60.0  # A new plan may kill its workers, so more work than this is saved before it is tried.
@@ -54,6 +55,11 @@ class Turns:
     @property
     def in_a_turn(self) -> bool:
         return bool(self._assigned and self._assigned.steps)
+
+    @property
+    def cause(self) -> Cause | None:
+        """For the time between two turns."""
+        return "tuning" if self._tuner else None
 
     @property
     def outdated(self) -> bool:
@@ -97,9 +103,7 @@ class Turns:
         return assigned.plan if assigned else None
 
     def _find_situation(self) -> Situation:
-        workers, congestion = tuple(self._supervisor.members.world), self._monitor.congestion
-        slow = congestion.slow if self._job.settings.rebalance else {}
-        times_s = {link: ratio * congestion.best_s[link] for link, ratio in slow.items() if set(link) <= set(workers)}
+        workers, times_s = tuple(self._supervisor.members.seats.values()), self._monitor.slow_links()
         byte_s = max(times_s.values(), default=0) / PROBE_BYTES[self._device_type]
         return Situation(workers, tuple(sorted(times_s)), byte_s)
 
@@ -129,8 +133,7 @@ class Turns:
         tried, self._tried = self._tried, {}
         if tried and self._assigned and self._tuner:
             self._warming = True
-            for worker, answer in tried.items():
-                self._monitor.take(worker, answer.report)
+            self._monitor.take(0, Readings(list(tried), [answer.report.packed() for answer in tried.values()]))
             self._sound.add(self._assigned.trial)
             self._tuner.measured(max(answer.peak_bytes for answer in tried.values()))
         return bool(tried)
@@ -152,7 +155,7 @@ class Turns:
     def blame(self, fault: Fault, held: bool) -> bool:
         """Returns whether the fault is put down to the plan, which is then ruled out."""
         checking, self._checking, self._switched_at = self._checking, False, None
-        if not (self._tuner and (assigned := self._assigned)) or fault.kind == "stop":
+        if not (self._tuner and (assigned := self._assigned)) or fault.kind in ("stop", "corrupt"):
             return False
         if assigned.trial not in self._sound:  # The run's own faults show again under the plan that it goes back to.
             guilty = held or checking or fault.kind not in ("diverged", "fatal")

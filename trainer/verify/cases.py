@@ -66,7 +66,8 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
     A single layer may take up to `most_bytes`.
     """
     seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
-    whole = Case(layout.with_micro_batches(2), 2 * _rows_of_a_pass(plan, layout, seq_len) + 1, seq_len)
+    checked = replace(layout, step=layout.step._replace(micro_batches=2, copies=1))
+    whole = Case(checked, 2 * _rows_of_a_pass(plan, layout, seq_len) + 1, seq_len)
     if whole.needed_bytes <= limit_bytes:
         return [whole]
 

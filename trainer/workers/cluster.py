@@ -17,7 +17,8 @@ from typing import Any
 
 from trainer.errors import RunError
 
-MAX_RANKS = 512  # The lead has three connections for each.
+MAX_RANKS = 16_384
+LEADS_FILES = 4  # For each rank: the lines to its agent and its worker, and its connections to two stores.
 JOIN_S = 900  # Hosts may start minutes apart.
 HOST_TIMEOUT_S = 15  # A host whose kernel has not answered for this long is lost.
 KEY = "tp-autotune/lead"

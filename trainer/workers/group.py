@@ -1,27 +1,29 @@
-"""The supervisor's lines to its workers, which come and go. A worker's number is its rank in the full world."""
+"""The supervisor's lines to its workers, which come and go. A worker's number is its place in the launch."""
 
 import os
+import pickle
+import select
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
 from trainer.workers.cluster import Cluster
 from trainer.workers.launcher import Launcher
-from trainer.workers.messages import End, Fork, Launch, LogStack, Lost, Message, Progress, Release
+from trainer.workers.messages import End, Fork, Launch, LogStack, Lost, Message, Progress, Readings, Release
 
 TICK_S = 0.1
 ANSWER_S = 15.0  # A server may take 10 s to reap a worker.
 PATIENT_S = 1800.0  # For a worker that has said that it is busy.
 
 
-@dataclass
+@dataclass(slots=True)
 class _Line:
     pid: int
     pipe: Connection
@@ -34,6 +36,7 @@ class WorkerGroup:
         self._launcher, self._cluster, self._lasting = launcher, cluster, launch.task.lasting
         self._servers = launcher.serve(launch)  # By worker, while they answer.
         self._lines: dict[int, _Line] = {}
+        self._epoll, self._workers = select.epoll(), dict[int, int]()  # The second is by descriptor.
         self._lost: list[tuple[int, Message]] = []
         self._now = 0.0  # A clock that stands while this process does, as when a job is suspended.
 
@@ -42,8 +45,11 @@ class WorkerGroup:
         return {worker: line.pid for worker, line in self._lines.items()}
 
     @property
-    def startable(self) -> set[int]:
-        return set(self._servers)
+    def startable(self) -> KeysView[int]:
+        return self._servers.keys()
+
+    def runs(self, worker: int) -> bool:
+        return worker in self._lines
 
     def is_remote(self, worker: int) -> bool:
         """Whether its server is an agent."""
@@ -70,6 +76,8 @@ class WorkerGroup:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # A worker may freeze in the middle of a message.
                 same.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 30, 0))
         self._lines[worker] = _Line(pid, pipe, self._now, busy=self._lasting)
+        self._workers[pipe.fileno()] = worker
+        self._epoll.register(pipe, select.EPOLLIN)
 
     def log_stacks(self, workers: Iterable[int]) -> None:
         """Before any of them is ended, since those that wait for it then stop waiting."""
@@ -83,7 +91,8 @@ class WorkerGroup:
 
     def end(self, worker: int, reason: str | None = None) -> None:
         """Kills it, if it still lives. listen() then gives its loss."""
-        with self._lines.pop(worker).pipe:
+        with self._lines.pop(worker).pipe as pipe:
+            self._epoll.unregister(pipe)
             try:
                 (server := self._servers[worker]).send(End(worker))
                 how = _answer(server, ANSWER_S)
@@ -92,31 +101,34 @@ class WorkerGroup:
         self._lost.append((worker, Lost(reason or how)))
 
     def _lose_server(self, worker: int) -> str:
-        if server := self._servers.get(worker):
-            self._servers = {other: pipe for other, pipe in self._servers.items() if pipe is not server}
+        server = self._servers.pop(worker, None)
         if not (self._cluster and self.is_remote(worker)):
+            self._servers = {other: pipe for other, pipe in self._servers.items() if pipe is not server}
             self._launcher.close()  # The next launch starts another.
             return "is lost: the process that starts the ranks died, or froze"
         self._cluster.agents[worker].close()  # If it was only frozen, it then ends its worker and itself.
         return f"is lost with its host, {self.hostname(worker)}, or with the link to that"
 
     def close(self) -> None:
-        for server in (servers := set(self._servers.values())):
+        for server in (servers := {server: worker for worker, server in self._servers.items()}):
             with suppress(OSError):
                 server.send(Release())
-        for server in servers:
+        for server, worker in servers.items():
             try:
                 _answer(server, ANSWER_S)
             except (EOFError, OSError):
-                self._lose_server(next(worker for worker, pipe in self._servers.items() if pipe is server))
+                self._lose_server(worker)
         while self._lines:
             self._lines.popitem()[1].pipe.close()
+        self._epoll.close()
 
     def tell(self, workers: Iterable[int], message: Message) -> None:
-        for worker in self._lines.keys() & set(workers):
+        pickled = pickle.dumps(message)
+        for worker in workers:
             try:
-                self._lines[worker].pipe.send(message)
-                self._lines[worker].heard_at = self._now
+                if line := self._lines.get(worker):
+                    line.pipe.send_bytes(pickled)
+                    line.heard_at = self._now
             except BlockingIOError:
                 self.end(worker, "stopped answering")
             except OSError:  # It has died. Its last messages are still to be read.
@@ -131,23 +143,30 @@ class WorkerGroup:
         ]
 
     def listen(self, wait_s: float = TICK_S) -> list[tuple[int, Message]]:
-        start, messages = time.monotonic(), []
-        ready = wait([line.pipe for line in self._lines.values()], 0 if self._lost else wait_s)
+        """At most one message from each worker. Its time goes with their number, and not with that of the workers."""
+        start, messages, readings = time.monotonic(), list[tuple[int, Message]](), Readings([], [])
+        ready = self._epoll.poll(0 if self._lost else wait_s, len(self._lines) + 1)
         self._now += min(time.monotonic() - start, 2 * TICK_S)
-        for worker, line in list(self._lines.items()):
-            if line.pipe not in ready:
-                continue
+        for worker in sorted(self._workers[descriptor] for descriptor, _ in ready):
+            line = self._lines[worker]
             try:
-                message = line.pipe.recv()
+                record = line.pipe.recv_bytes()
             except (EOFError, OSError) as error:
-                message = Lost("stopped answering" if isinstance(error, BlockingIOError) else "")
-            if isinstance(message, Lost):
+                self.end(worker, "stopped answering" if isinstance(error, BlockingIOError) else "")
+                continue
+            if not record[0]:
+                line.heard_at, line.busy = self._now, False
+                readings.workers.append(worker)
+                readings.records.append(record)
+                continue
+            if isinstance(message := pickle.loads(record), Lost):
                 self.end(worker, message.what)
                 continue
             if not message.from_thread:
                 line.heard_at, line.busy = self._now, isinstance(message, Progress) and message.busy
             messages.append((worker, message))
-        messages, self._lost = messages + self._lost, []
+        first = [(readings.workers[0], readings)] if readings.workers else []
+        messages, self._lost = [*first, *messages, *self._lost], []
         return messages
 
 

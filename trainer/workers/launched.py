@@ -17,7 +17,17 @@ from typing import Any
 
 from trainer.environment import for_workers
 from trainer.errors import InputError, RunError, one_line
-from trainer.workers.cluster import JOIN_S, KEY, MAX_RANKS, Cluster, Endpoint, Placement, host_store, is_launched
+from trainer.workers.cluster import (
+    JOIN_S,
+    KEY,
+    LEADS_FILES,
+    MAX_RANKS,
+    Cluster,
+    Endpoint,
+    Placement,
+    host_store,
+    is_launched,
+)
 
 
 def _read_environment() -> tuple[Placement, int, str, int, bool]:
@@ -68,9 +78,15 @@ def launched() -> Iterator[Cluster | None]:
     except (KeyError, ValueError, OSError, subprocess.SubprocessError) as error:
         raise InputError(f"The variables of torchrun or Slurm cannot be read: {error!r}.") from error
     if size > MAX_RANKS:
-        raise InputError(f"{size} ranks were launched. The limit is {MAX_RANKS}.")
+        raise InputError(f"{size} ranks were launched. The limit is {MAX_RANKS:,}.")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if placement.rank == 0 and most_files < (needed := LEADS_FILES * size + 256):
+        raise InputError(
+            f"For {size} ranks the first process needs {needed} open files, and its hard limit is {most_files}. "
+            "Raise `ulimit -Hn` on its host."
+        )
     os.environ.update(for_workers(loopback=one_host))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     agents_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if placement.rank == 0 and agents_store and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         warnings.warn(

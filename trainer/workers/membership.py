@@ -1,29 +1,37 @@
-"""Which workers are in the world, and which wait to join the next."""
+"""Which workers are in the world, which wait to join the next, and which stand by."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 
 
 class Membership:
-    def __init__(self, world: list[int]) -> None:
-        self.world = world  # The workers that get the orders, by rank. Some may have been lost since it was formed.
+    def __init__(self, world: Iterable[int]) -> None:
+        self.alive: dict[int, int] = {}  # The world's workers that have not been lost, each with its rank.
         self.waiting: set[int] = set()  # Those that have started, and can join the next world.
-        self._lost: set[int] = set()
+        self.spares: set[int] = set()  # Those for which it has no seat.
+        self.regroup({worker: worker for worker in world})
 
     @property
-    def alive(self) -> list[int]:
-        return [worker for worker in self.world if worker not in self._lost]
+    def present(self) -> set[int]:
+        return {*self.alive, *self.waiting, *self.spares}
+
+    def is_present(self, worker: int) -> bool:
+        return worker in self.alive or worker in self.waiting or worker in self.spares
 
     def name(self, worker: int) -> str:
-        if worker not in self.alive:
+        if (rank := self.alive.get(worker)) is None:
             return f"worker {worker}"
-        return f"rank {worker}" if (rank := self.world.index(worker)) == worker else f"rank {rank} (worker {worker})"
+        return f"rank {worker}" if rank == worker else f"rank {rank} (worker {worker})"
 
     def lose(self, worker: int) -> None:
-        self._lost.add(worker)
+        self.alive.pop(worker, None)
         self.waiting.discard(worker)
+        self.spares.discard(worker)
 
-    def regroup(self, only: Collection[int] | None = None) -> None:
-        """The next world is of all that live, or of `only` these while the others wait."""
-        present = {*self.alive, *self.waiting}
-        self.world = sorted(present if only is None else only)
-        self.waiting, self._lost = present - set(self.world), set()
+    def regroup(self, seats: Mapping[int, int]) -> None:
+        """`seats` has the next world's workers in order, each with the rank of the full plan that it stands for."""
+        self.waiting, self.spares = set(), self.present - seats.keys()
+        self.seats, self.world = seats, list(seats)  # Those that get the orders, by rank. Some may be lost by now.
+        self.alive = {worker: rank for rank, worker in enumerate(seats)}
+
+    def stand_by(self) -> None:
+        self.spares, self.waiting = self.spares | self.waiting, set()

@@ -9,7 +9,7 @@ from trainer.workers.cluster import Placement
 
 # After "diverged" and "fatal" a run ends with no save, since the weights may be the cause. After "stop" it saves.
 # Of several faults at once, the earliest here is the best explanation: a lost worker makes its healthy peers raise.
-FaultKind = Literal["diverged", "fatal", "stop", "lost", "oom", "crash", "hang"]
+FaultKind = Literal["diverged", "fatal", "stop", "corrupt", "lost", "oom", "crash", "hang"]
 
 
 @dataclass_transform()
@@ -67,6 +67,14 @@ class Standing(Answer):
 class Progress(Message):
     value: Any = None
     busy: bool = False  # Its next message may take long: it loads, compiles, or waits for the disk.
+
+
+class Readings(Message):
+    """What the supervisor makes of one round's messages that are plain bytes. Every rank sends one in every step, and
+    those would take too long to unpickle. Each begins with a zero byte, which no pickle does."""
+
+    workers: list[int]
+    records: list[bytes]
 
 
 class Failed(Message):

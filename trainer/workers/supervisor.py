@@ -4,7 +4,6 @@ import math
 import os
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +35,8 @@ from trainer.workers.messages import (
 
 A = TypeVar("A", bound=Answer)
 STOPPED_S = 5.0
+SILENCES_PER_S = 10_000  # The most workers that are looked at for silence.
+Order = Message | Callable[[int], Message] | None  # For all, or made for each rank.
 BLAME_S = 0.3  # After an error, the death that caused it may still be on its way.
 
 
@@ -105,7 +106,10 @@ class Supervisor(ExitStack):
         self.order: Message | None = None
         self.preload: Sequence[str] = ()  # Modules that the workers would otherwise each import.
         self._launcher = self.enter_context(Launcher(cluster))
-        self._answers: dict[type, dict[int, Any]] = defaultdict(dict)
+        self._answer: type = Answer  # What the last order asks for, those that have come, and who still owes one.
+        self._answers: dict[int, Any] = {}
+        self._awaited: set[int] = set()
+        self._counted_at = 0.0
         self._started_for: object = None
         self.callback(self.dismiss)
 
@@ -189,13 +193,13 @@ class Supervisor(ExitStack):
         faults, self.faults, self.state, self.order = self.faults, [], State.IDLE, None
         return faults
 
-    def ask(self, order: Message | None, answer: type[A], meanwhile: Callable[[], None] = lambda: None) -> dict[int, A]:
+    def ask(self, order: Order, answer: type[A], meanwhile: Callable[[], None] = lambda: None) -> dict[int, A]:
         """Gives the world an order, and returns each worker's answer. Raises Faulted at the first fault."""
         if self.state is State.IDLE:
-            self.state, self.order = State.WORKING, order
+            self.state, self.order = State.WORKING, order(0) if callable(order) else order
             self._tell_all(order, answer)
-        while self.state is State.WORKING and (awaited := self._awaited(answer)):
-            if self.group.silent(awaited, self.monitor.timeout_s) == awaited:
+        while self.state is State.WORKING and self._awaited:
+            if len(self._silent(self.monitor.timeout_s)) == len(self._awaited):
                 self.fail(hang := Fault("hang", f"no rank made progress for {self.monitor.timeout_s:.4g} s."))
                 self.monitor.note(hang)
             else:
@@ -204,7 +208,8 @@ class Supervisor(ExitStack):
         if self.state is not State.WORKING:
             raise Faulted
         self.state, self.order = State.IDLE, None
-        return self._answers.pop(answer)
+        answers, self._answers = self._answers, {}
+        return answers
 
     def call_roll(self, order: Message | None, answer: type[A], least_s: float = 0) -> dict[int, A]:
         """The same, but it goes on through faults, and ends the workers that do not answer.
@@ -213,25 +218,32 @@ class Supervisor(ExitStack):
         """
         self._tell_all(order, answer)
         timeout_s = max(self.monitor.timeout_s, least_s)
-        while awaited := self._awaited(answer):
-            self.group.log_stacks(hung := self.group.silent(awaited, timeout_s))
+        while self._awaited:
+            self.group.log_stacks(hung := self._silent(timeout_s))
             for worker in hung:
                 self.group.end(worker, f"hung: it did not answer for {timeout_s:.4g} s")
             self.listen()
-        return self._answers[answer]
+        return self._answers
 
     def halt(self, least_s: float) -> dict[int, Standing]:
         """Ends the world of a lasting task, and keeps its workers. worker.py says why that takes two phases."""
         self.call_roll(Fence(), Fenced)
         return self.call_roll(Break(), Standing, least_s)
 
-    def _tell_all(self, order: Message | None, answer: type) -> None:
-        self._answers[answer] = {}
-        if order:
+    def _tell_all(self, order: Order, answer: type) -> None:
+        self._answer, self._answers, self._awaited = answer, {}, set(self.members.alive)
+        if callable(order):
+            for worker, rank in self.members.alive.items():
+                self.group.tell([worker], order(rank))
+        elif order:
             self.group.tell(self.members.alive, order)
 
-    def _awaited(self, answer: type) -> list[int]:
-        return [worker for worker in self.members.alive if worker not in self._answers[answer]]
+    def _silent(self, timeout_s: float) -> list[int]:
+        """It looks at every awaited worker, so it does that only now and then."""
+        if time.monotonic() - self._counted_at < max(TICK_S, len(self._awaited) / SILENCES_PER_S):
+            return []
+        self._counted_at = time.monotonic()
+        return self.group.silent(self._awaited, timeout_s)
 
     def describe(self, worker: int, what: str) -> str:
         return self.monitor.describe(worker, self.members.name(worker), what)
@@ -246,13 +258,16 @@ class Supervisor(ExitStack):
                     if had_joined := worker in self.members.alive:
                         self.fail(fault)
                     self.members.lose(worker)
+                    self._awaited.discard(worker)
                     self.monitor.note(fault, had_joined)
                 case Failed(kind, what):
                     self.fail(Fault(kind, self.describe(worker, what), worker))
                 case Hello() if worker not in self.members.alive:
                     self.members.waiting.add(worker)
                 case Answer():
-                    self._answers[type(message)][worker] = message
+                    if type(message) is self._answer:  # Any other is to an order that a fault has cut short.
+                        self._answers[worker] = message
+                        self._awaited.discard(worker)
                 case _:
                     self.monitor.take(worker, message)
         self.monitor.tick()

@@ -78,9 +78,10 @@ class Worker:
             signal.signal(signal_number, lambda *_: self.asked.add("stop"))
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message | bytes) -> None:
+        """Bytes arrive among the supervisor's Readings."""
         with self._sending:
-            self._pipe.send(message)
+            self._pipe.send_bytes(message) if isinstance(message, bytes) else self._pipe.send(message)
 
     def report(self, value: Any = None, busy: bool = False) -> None:
         """Shows that this rank is making progress, and hands `value`, if there is one, to the supervisor."""

@@ -54,6 +54,7 @@ class Outline:
             "unequal shares of the tokens": any(
                 len(set(shares[stop - n : stop])) > 1 for n, stop in zip(sizes, accumulate(sizes), strict=True)
             ),
+            "unequal widths": len(set(layout.widths or ())) > 1,
             "a ZeRO stage for each block": len(self.zeros) > 1,
             "light recomputation": "light" in layout.having("recompute").values(),
             "recomputation of chosen blocks": self.recomputed not in (u.recomputed for u in self._ways()),
@@ -96,7 +97,7 @@ def outline(plan: Plan, job: ExportJob) -> Outline:
     for stage in stages:
         size = gcd(len(stage.ranks), 2 * period)
         small.append(Stage(ranks=list(range(first, first := first + size)), layers=stage.layers))
-    if not any(entry._groups for entry in entries):
+    if not (plan.widths or any(entry._groups for entry in entries)):
         with suppress(InputError):  # The plan itself is then refused, with its own numbers.
             return Outline(
                 job, resolve(plan.model_copy(update={"stages": small}), shape), [len(s.ranks) for s in stages]

@@ -72,7 +72,7 @@ def goodput(
     from autotune.commands.goodput.simulate import SimulatedJob
     from autotune.cost.failures import WHOLE_JOB
 
-    about, step_s, survives, speed = "", 0.0, True, lambda lost: 1 - lost / (tp or 1)
+    about, step_s, survives, speed = "", 0.0, None, lambda lost: 1 - lost / (tp or 1)
     if plan:
         if not hardware:
             raise InputError(f"--plan needs --hardware: {HARDWARE_HELP}")
@@ -97,7 +97,7 @@ def goodput(
         raise InputError("Give --gpus and --tp, or a --plan.")
     replica_gpus = tp if replica_gpus is None else replica_gpus
     if rollback_share is None:
-        rollback_share = WHOLE_JOB if survives and gpus > replica_gpus else 1
+        rollback_share = WHOLE_JOB if (gpus > replica_gpus if survives is None else survives) else 1
     job = SimulatedJob(
         *(gpus, tp, replica_gpus, speed, replica_batch, pack, spares, power_boost, straggler_slowdown, step_s),
         regroup_s=_pause_s(regroup, "--regroup"),

@@ -25,14 +25,15 @@ class Replica:
         self._degrees = {name: len(groups[0]) for name, groups in layout.groups.items()}
         self.tp, ranks = max(self._degrees.values()), len(layout.stages[0])
         even = all(len(g) * len(g[0]) == ranks and self.tp % len(g[0]) == 0 for g in layout.groups.values())
-        if not even or any(len(stage) != ranks for stage in layout.stages) or layout.shares:
+        if not even or any(len(stage) != ranks for stage in layout.stages) or layout.shares or layout.widths:
             raise InputError(
-                f"{origin}: has groups, stages or shares of unequal sizes, so its replicas differ. Give an even plan."
+                f"{origin}: has unequal groups, stages, shares or widths, so its replicas differ. Give an even plan."
             )
         self.gpus, self._count = self.tp * len(layout.stages), ranks // self.tp
         self.batch = -(-size[0] // self._count)
-        # With ZeRO, or with one replica, some state has a single holder.
-        self.survives = all(len(g) > 1 and not layout.options_of(name).zero for name, g in layout.groups.items())
+        # With ZeRO, or with one replica, some state has a single holder, unless the plan has a second copy.
+        replicated = all(len(g) > 1 and not layout.options_of(name).zero for name, g in layout.groups.items())
+        self.survives = (replicated and self._count > 1) or layout.step.copies > 1
         whole = predict_layout(layout, topology, *size)
         if whole.peak_memory_bytes > limit_bytes:
             raise InputError(

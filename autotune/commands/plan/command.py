@@ -18,6 +18,8 @@ from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import MAX_RANKS
 
+MOST_LISTED = 512  # For more ranks, the file has no alternatives, and is kept short.
+
 SEQ_LEN, STEP_TOKENS = 4096, 2**24  # By default, and by default at most.
 SHOWN = 4
 
@@ -66,7 +68,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         )
     layout = planner.space.layout(best[0].strategy)
     predicted, words = figures(layout, cluster, source, (rows, seq_len), limit_bytes, request.tokens)
-    others = [as_plan(planner.space.layout(found.strategy)) for found in best[1:]] if world_size <= MAX_RANKS else []
+    others = [as_plan(planner.space.layout(found.strategy)) for found in best[1:]] if world_size <= MOST_LISTED else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
@@ -92,10 +94,12 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         display.report("\nAlternatives, fastest first:")
     for found in best[1:]:
         display.report(f"  {format_seconds(found.time_s):>10}  {found.strategy.words}")
-    if world_size <= MAX_RANKS:
+    if world_size <= MOST_LISTED:
         display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")
+    elif world_size <= MAX_RANKS:
+        display.report(f"\nSaved to {out}. `autotune train --plan` and `autotune export` take it.")
     else:
-        display.report(f"\nSaved to {out}. Our trainer launches at most {MAX_RANKS} ranks: see `autotune export`.")
+        display.report(f"\nSaved to {out}. Our trainer launches at most {MAX_RANKS:,} ranks: see `autotune export`.")
 
 
 def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:
@@ -120,7 +124,7 @@ def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> i
 def _short(layout: Layout) -> Plan:
     """A list of thousands of groups stands once for up to ten layers, or the file would pass its limit."""
     whole = as_plan(layout)
-    if layout.world_size <= MAX_RANKS:
+    if layout.world_size <= MOST_LISTED:
         return whole
     blocks: dict[str, BlockPlan] = {}
     alike = defaultdict(list)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,8 +13,9 @@ from autotune.commands.run.confirm import FEWEST_ROUNDS, Verdict
 from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.failures import outlook
 from autotune.job import Job
-from autotune.search.replan import advise, fewer_ranks_model
+from autotune.search.replan import Advice
 from autotune.study.record import Study, TrialRecord
+from profiles.degrees import hosts_of
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
 from trainer.layout.shards import Layout, as_plan, resolve
@@ -94,7 +94,7 @@ class RecoveryTrials:
                 self._supervisor,
                 plan,
                 job.source,
-                Resources(job.device_type, job.memory_limit_bytes, hosts=len(job.hardware.ranks_by_host)),
+                Resources(job.device_type, job.memory_limit_bytes, hosts=job.hosts),
                 self._out,
             )
         except (InputError, RunError) as error:
@@ -105,12 +105,11 @@ class RecoveryTrials:
         """The faster of the first plans for one rank fewer that run within the limit."""
         job = replace(self._job, world_size=self._job.world_size - 1)
         shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
-        adviser = partial(advise, self._profile, plan, shape, limit_bytes)
-        model = fewer_ranks_model(self._profile, plan, shape)
-        size = job.global_batch, job.seq_len
+        adviser, hosts = Advice(self._profile, plan, shape, limit_bytes), self._job.rank_hosts[:-1]
+        model, size = adviser.model(hosts_of(job.hosts, range(job.world_size))), (job.global_batch, job.seq_len)
         ways = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):
-            if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(range(job.world_size), ())):
+            if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(range(job.world_size), (), hosts)):
                 break
             ways.rule_out(way)
             expected = model.predict(layout := resolve(way, shape))

@@ -104,11 +104,16 @@ class Search:
         job, history = self._job, self._standing()
         if not has_room and any(t.timed_s and self._space.layout(t.strategy).survives for t in history):
             return
-        sampler = Sampler(job.space(self._model, surviving=True), self._model, job.memory_limit_bytes, job.seed)
-        tried = {trial.strategy for trial in sampler.learn(history)}
-        if not (strategy := sampler.optimum()) or strategy in tried:
+        found = []
+        for copies in (1, 2):  # By its replicas, or by second owners.
+            model = CostModel(self._profile, job.source.shape, job.global_batch, job.seq_len, copies)
+            sampler = Sampler(job.space(model, surviving=copies == 1), model, job.memory_limit_bytes, job.seed)
+            tried = {trial.strategy for trial in sampler.learn(history)}
+            found += [(sampler.time_s(best), best)] if (best := sampler.optimum()) else []
+        time_s, strategy = min(found, key=lambda entry: entry[0], default=(0, None))
+        if not strategy or strategy in tried:
             return
-        if deadline := budget.trial_deadline(history, sampler.time_s(strategy), False):
+        if deadline := budget.trial_deadline(history, time_s, False):
             self._try(strategy, Terms(deadline=deadline))
             self._display.trial(self._study.trials()[-1])
 

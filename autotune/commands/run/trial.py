@@ -58,6 +58,10 @@ class Measurement:
     hopeless: bool
 
 
+class _TrialTrainer(Trainer):
+    _keeps_copies = True
+
+
 def timed_steps(step_time_s: float) -> int:
     return next(count for count in range(1, MOST_STEPS + 1) if _enough([step_time_s] * count, Terms()))
 
@@ -80,7 +84,7 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
     launched, ready = time.monotonic(), []
     results: list[RankResult] = supervisor.call(
         _train_briefly,
-        *(job, plan, terms),
+        *(job, plan._placed(job.rank_hosts[: plan.world_size]), terms),
         world_size=job.world_size,
         device_type=job.hardware.device_type,
         log=log,
@@ -109,7 +113,7 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
     require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
-    with Trainer(job.source, plan, seed=job.seed) as trainer:
+    with _TrialTrainer(job.source, plan, seed=job.seed) as trainer:
         return _measure(worker, trainer, job, terms)
 
 
@@ -117,6 +121,8 @@ def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankRe
     device = worker.device
     batches = random_batches(job.source.shape.vocabulary, job.global_batch, job.seq_len, job.seed)
     trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
+    if trainer._second:
+        trainer._second.fill()
     worker.report("ready")
 
     def step() -> None:

@@ -77,7 +77,14 @@ def train(
     rejoin_after: Annotated[
         str | None, Option(help="Start a lost worker again after this long, such as 5m. Default: on `autotune rejoin`.")
     ] = None,
-    rebalance: Annotated[bool, Option(help="Move tokens off a slow rank, and change the plan for a slow link.")] = True,
+    rebalance: Annotated[bool, Option(help="Move work off a slow rank, and change the plan for a slow link.")] = True,
+    spares: Annotated[int, Option(min=0, help="Workers that stand by, besides the ranks, to replace lost ones.")] = 0,
+    compare_every: Annotated[
+        int, Option(min=0, help="Steps between comparisons of the state's copies, for flipped bits. 0 turns them off.")
+    ] = 50,
+    audit_every: Annotated[
+        int | None, Option(min=1, help="Make every so many steps twice, on other ranks, and compare. Default: none.")
+    ] = None,
     memory_limit: Annotated[
         str | None,
         Option(help="For each rank, in trials and after a loss. Default: the plan's, or most of it."),

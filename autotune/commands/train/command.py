@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting
-from autotune.search.replan import advise
+from autotune.search.replan import Advice
+from profiles.degrees import hosts_of
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
@@ -37,7 +37,7 @@ from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
 
-WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed", "trial_failed")
+WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed", "trial_failed", "corruption", "unchecked")
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,18 @@ def train(run: TrainRequest) -> int:
     if index and not stored.before:
         stored = _without_stored_settings(stored, index, out)
     try:
-        return _train(run, plan, stored, out)
+        return _train(run, run.plan or _data_parallel(run, stored.values.get("spares", 0)), stored, out)
     except InputError as error:
         raise InputError(f"{error} {stored.taken_words}".strip()) from error
 
 
-def _data_parallel(run: TrainRequest) -> Plan:
-    plan = parse_record(Plan, {"world_size": sum(local_world(run.nproc, run.cluster)[0])}, "The job")
+def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
+    workers = sum(local_world(None, run.cluster)[0]) if run.nproc is None else run.nproc + spares
+    if spares >= workers > 0:
+        raise InputError(f"--spares is {spares}, which leaves none of the {workers} workers to train. Use fewer.")
+    if not run.cluster:
+        local_world(workers, None, "--nproc with --spares" if spares else "--nproc")
+    plan = parse_record(Plan, {"world_size": workers - spares}, "The job")
     plan._origin = "The job"
     return plan
 
@@ -91,14 +96,17 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         require_no_search(out)
     if not run.plan:
         source = model_of(plan, settings.model, run.trusted, weights=False)
-        size = job_size(source, plan.world_size, local_world(run.nproc, run.cluster)[1], *size)
+        size = job_size(source, plan.world_size, local_world(None, run.cluster)[1], *size)
     plan = plan._completed(seq_len=size[0], global_batch=size[1])
     lora = lora_of(settings.lora_rank, settings.lora_alpha, settings.lora_targets, plan.lora)
     if lora and not plan.lora and (plan.measured or plan.predicted):
         display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
     plan = plan.model_copy(update={"lora": lora})
-    ranks = min(len(run.cluster.placements), plan.world_size) if run.cluster else plan.world_size
-    hosts, device_type = local_world(ranks, run.cluster, f"{plan._origin}: world_size")
+    wanted, asked_by = plan.world_size + settings.spares, f"{plan._origin}: world_size" if run.plan else "--nproc"
+    asked_by += " with --spares" if settings.spares else ""
+    workers = min(len(run.cluster.placements), wanted) if run.cluster and run.plan else wanted
+    all_hosts, device_type = local_world(workers, run.cluster, asked_by)
+    hosts = hosts_of(all_hosts, range(ranks := min(workers, plan.world_size)))
     if any(each.compile for each in (plan, *(plan.fallbacks or ()))):
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
@@ -111,8 +119,8 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.
-            local_world(plan.world_size, run.cluster, f"{plan._origin}: world_size")
-        with prepare(plan, source, settings, out, len(hosts) > 1, display.bar) as job:
+            local_world(wanted, run.cluster, asked_by)
+        with prepare(plan, source, settings, out, len(all_hosts) > 1, display.bar) as job:
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
@@ -129,7 +137,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             elif plan.tuned_on:
                 limit_bytes = plan.tuned_on.memory_limit_bytes
             limit_bytes = settings.memory_limit_bytes or limit_bytes
-            adviser = partial(advise, profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
+            adviser = Advice(profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
             start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
             data = " and ".join(settings.data) or "random tokens (no --data)"
             display.say(
@@ -157,8 +165,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 Health(hardware.devices) as health,
                 display.bar("Training") as advance,
             ):
-                host_count = len(hardware.ranks_by_host)
-                resources = Resources(device_type, limit_bytes, adviser, health.describe, host_count, tuner)
+                resources = Resources(device_type, limit_bytes, adviser, health.describe, all_hosts, tuner)
                 listen = _listener(job, display, advance)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"

@@ -1,7 +1,9 @@
 """What every split must say of a block, with the answers that most of them give."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 from trainer.layout.chunks import of_whole_sequences
@@ -11,6 +13,7 @@ from trainer.plan import BlockOptions, Recompute
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 Phase = Literal["forward", "backward"]
+Members = int | tuple[float, ...]  # A group: its size if it is cut evenly, or else each member's share of the width.
 OVERLAP_ROWS = 64
 
 
@@ -49,22 +52,22 @@ class Split(ABC):
         """The most ranks of a group, and what the block has so many of."""
         return block.units, UNIT_NAMES[block.kind]
 
-    def units(self, block: Block, group_size: int) -> tuple[range, ...]:
+    def units(self, block: Block, members: Members) -> tuple[range, ...]:
         """Those of each member of a group."""
-        return cut_width(block.units, group_size, not block.mixes_sequence)
+        return cut_width(block.units, size_of(members) if self.local else members, not block.mixes_sequence)
 
-    def widths(self, block: Block, group_size: int) -> tuple[range, ...]:
+    def widths(self, block: Block, members: Members) -> tuple[range, ...]:
         """The heads, channels or rows that each member holds of all but the routed experts."""
-        whole = (range(block.units),) * group_size
-        return whole if self.local else cut_width(block.units, group_size, not block.mixes_sequence)
+        whole = (range(block.units),) * size_of(members)
+        return whole if self.local else cut_width(block.units, members, not block.mixes_sequence)
 
     def params(self, block: Block) -> tuple[Param, ...]:
         """Each with the dimension along which this cuts it."""
         return block.params
 
-    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+    def spans(self, block: Block, param: Param, members: Members, member: int) -> tuple[range, ...]:
         """`param` is one of params()."""
-        return param.spans(self.widths(block, group_size)[member], block.units)
+        return param.spans(self.widths(block, members)[member], block.units)
 
     def by_sequence(self, block: Block) -> bool:
         """Whether a chunk must have whole sequences, since the stock module of a mixer runs on it."""
@@ -88,9 +91,10 @@ class Split(ABC):
         """The replicas of a matrix."""
         return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
 
-    def holdings(self, block: Block, param: Param, groups: Groups) -> Holdings:
-        by_size = {n: [self.spans(block, param, n, member) for member in range(n)] for n in set(map(len, groups))}
-        return [spans for group in groups for spans in by_size[len(group)]]
+    def holdings(self, block: Block, param: Param, groups: Groups, widths: Sequence[float] | None = None) -> Holdings:
+        cuts = [members_of(group, widths) for group in groups]
+        found = {cut: [self.spans(block, param, cut, member) for member in range(size_of(cut))] for cut in set(cuts)}
+        return [spans for cut in cuts for spans in found[cut]]
 
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
         """Takes a rank's own tokens through a layer's block, with the operations of a parallel.block.ShardCall."""
@@ -121,11 +125,29 @@ def recomputation(block: Block, options: BlockOptions) -> Recompute:
     return options.recompute if block.keeps_matmuls else bool(options.recompute)
 
 
+def members_of(group: range, widths: Sequence[float] | None) -> Members:
+    """`widths` is by rank."""
+    own = tuple(widths[group.start : group.stop]) if widths else ()
+    return own if len(set(own)) > 1 else len(group)
+
+
+def size_of(members: Members) -> int:
+    return members if isinstance(members, int) else len(members)
+
+
 @lru_cache(maxsize=1024)
-def cut_width(units: int, parts: int, aligned: bool) -> tuple[range, ...]:
+def cut_width(units: int, members: Members, aligned: bool) -> tuple[range, ...]:
     # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
+    parts = size_of(members)
     align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
-    return partition(range(units), parts, align)
+    if isinstance(members, int):
+        return partition(range(units), parts, align)
+    # Each member has one unit at least, and the group ends with its last, so the rest go where they end soonest.
+    whole, total = -(-units // align), sum(members)
+    counts = [max(int((whole - parts) * share / total), 1) for share in members]
+    for _ in range(whole - sum(counts)):
+        counts[min(range(parts), key=lambda member: (counts[member] + 1) / members[member])] += 1
+    return tuple(range(a, min(b, units)) for a, b in pairwise(align * edge for edge in accumulate(counts, initial=0)))
 
 
 def own_rows_first(owned: int) -> bool:

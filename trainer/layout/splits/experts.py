@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape, Param, Segment
-from trainer.layout.splits.base import Exchange, Phase, ShardSize, cut_width, own_rows_first, recomputation
+from trainer.layout.splits.base import Exchange, Members, Phase, ShardSize, cut_width, own_rows_first, recomputation
 from trainer.layout.splits.tensor import TensorParallel
 from trainer.plan import BlockOptions
 
@@ -22,17 +22,17 @@ class ExpertParallel(TensorParallel):
         experts = block.experts, "experts"
         return experts if self.local else min(experts, super().limit(block), key=lambda limit: limit[0])
 
-    def units(self, block: Block, group_size: int) -> tuple[range, ...]:
-        return cut_width(block.experts, group_size, False)
+    def units(self, block: Block, members: Members) -> tuple[range, ...]:
+        return cut_width(block.experts, members, False)
 
     def params(self, block: Block) -> tuple[Param, ...]:
         by_expert = (Segment(block.experts, 1),)
         return tuple(replace(p, dim=0, segments=by_expert) if block.is_routed(p) else p for p in block.params)
 
-    def spans(self, block: Block, param: Param, group_size: int, member: int) -> tuple[range, ...]:
+    def spans(self, block: Block, param: Param, members: Members, member: int) -> tuple[range, ...]:
         if block.is_routed(param):
-            return (self.units(block, group_size)[member],)
-        return super().spans(block, param, group_size, member)
+            return (self.units(block, members)[member],)
+        return super().spans(block, param, members, member)
 
 
 class ExpertAllToAll(ExpertParallel):

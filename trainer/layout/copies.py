@@ -1,0 +1,72 @@
+"""Which ranks keep the state of each piece of a parameter. See "A second copy" in docs/recovery.md."""
+
+from collections import Counter
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from trainer.layout.ranges import Holdings, deal_out, partition, pieces
+from trainer.layout.transfers import Transfer
+
+
+@lru_cache(maxsize=16)
+def partners(places: tuple[int, ...]) -> list[int]:
+    """For each rank, one in another place. No rank is the partner of two, unless a place has over half of the ranks."""
+    sizes = Counter(places)
+    position = {place: index for index, (place, _) in enumerate(sizes.most_common())}
+    order, largest = sorted(range(len(places)), key=lambda rank: position[places[rank]]), max(sizes.values())
+    first, others = order[:largest], order[largest:]
+    shifted = others + first if largest <= len(others) else [others[n % len(others)] for n in range(largest)] + first
+    return [partner for _, partner in sorted(zip(order, shifted, strict=False))]
+
+
+class Custody:
+    """Of one parameter, by rank. `hosts` has each rank's host, or just one for all. It is None for no second copy."""
+
+    def __init__(self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None) -> None:
+        self._held, self._hosts = held, hosts
+        self.owners = deal_out(held) if zero else held
+
+    @cached_property
+    def routes(self) -> list[Transfer]:
+        """Each piece whose owners could all be lost together goes from them, in shares, to their partners."""
+        if not self._hosts or len(self.owners) == 1:
+            return []
+        places = self._hosts if min(self._hosts) < max(self._hosts) else tuple(range(len(self.owners)))
+        partner = partners(places)
+        return [
+            Transfer(rank, partner[rank], share)
+            for span, holders in pieces(self.owners)
+            if all(places[rank] == places[holders[0]] for rank in holders)
+            for rank, share in zip(holders, partition(span, len(holders)) if holders[1:] else (span,), strict=True)
+            if share
+        ]
+
+    @cached_property
+    def seconds(self) -> Holdings:
+        """The spans of which a rank keeps the second copy."""
+        found: list[tuple[range, ...]] = [()] * len(self.owners)
+        for route in self.routes:
+            found[route.target] += (route.span,)
+        return found
+
+    @cached_property
+    def keepers(self) -> Holdings:
+        """Those and its own, in order."""
+        both = zip(self.owners, self.seconds, strict=True)
+        return [tuple(sorted(own + more, key=lambda span: span.start)) if more else own for own, more in both]
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The indices that each rank holds, that it owns, and that it keeps the second copy of."""
+        return np.array([[sum(map(len, spans)) for spans in each] for each in (self._held, self.owners, self.seconds)])
+
+    @cached_property
+    def _spans(self) -> np.ndarray:
+        return np.array([(rank, span.start, span.stop) for rank, own in enumerate(self.keepers) for span in own]).T
+
+    def fewest(self, present: np.ndarray) -> int:
+        """The copies of the index that has the fewest. `present` has 1 for each rank that counts, and else 0."""
+        ranks, starts, stops = self._spans
+        begun, ended = (np.bincount(edges, present[ranks], stops.max() + 1) for edges in (starts, stops))
+        return int((begun - ended).cumsum()[:-1].min())

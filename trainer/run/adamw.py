@@ -1,0 +1,71 @@
+"""A run's optimizer, whose copies of one element must come out equal in every bit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.optim.adamw import adamw
+
+LANES = 16  # The floats in a CPU's widest vector.
+MOMENTS = "exp_avg", "exp_avg_sq"
+
+
+def make_adamw(params: list[nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
+    """Matrices decay. Norms and biases do not."""
+    groups = [
+        {"params": [param for param in params if param.ndim > 1], "weight_decay": weight_decay},
+        {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def _update(values: Tensor, grad: Tensor, done: Tensor, group: dict[str, Any]) -> None:
+    """`values` has rows of weights and of their two moments, which have had `done` updates."""
+    settings: dict[str, Any] = {key: group[key] for key in ("lr", "weight_decay", "eps")}
+    settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+    adamw([values[0]], [grad], [values[1]], [values[2]], [], [done], fused=True, **settings)
+
+
+@contextmanager
+def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Around its step. On the CPU, the fused kernel rounds in another way where a tensor's end fills no whole vector.
+
+    A copy in another shard may have those elements anywhere. So they are updated again, as part of whole vectors.
+    """
+
+    def tail(tensor: Tensor) -> Tensor:
+        return tensor.detach().view(-1)[-(tensor.numel() % LANES) :]
+
+    def joined(tensors: list[Tensor]) -> Tensor:
+        flat = torch.cat(list(map(tail, tensors)))
+        return pad(flat, (0, -len(flat) % LANES))
+
+    def rows(tensors: list[Tensor]) -> list[list[Tensor]]:
+        state = optimizer.state
+        return [
+            tensors,
+            *([state[t][key] if state.get(t) else torch.zeros_like(t) for t in tensors] for key in MOMENTS),
+        ]
+
+    before = [
+        (group, odd, torch.stack(list(map(joined, rows(odd)))))
+        for group in optimizer.param_groups
+        if (odd := [tensor for tensor in group["params"] if tensor.is_cpu and tensor.numel() % LANES])
+    ]
+    yield
+    for group, odd, values in before:  # The step has left the gradients clipped.
+        _update(values, joined([tensor.grad for tensor in odd]), optimizer.state[odd[0]]["step"] - 1, group)
+        for tensors, row in zip(rows(odd), values, strict=True):
+            sizes = [len(tail(tensor)) for tensor in tensors]
+            torch._foreach_copy_(list(map(tail, tensors)), row[: sum(sizes)].split(sizes))
+
+
+def sample_update(device: torch.device) -> Tensor:
+    """The same on devices that round alike."""
+    values = torch.rand(4, 4096, generator=torch.Generator().manual_seed(0)).to(device)
+    group = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-8, "betas": (0.9, 0.999)}
+    _update(values[:3], values[3], torch.full((), 3.0, device=device), group)
+    return values
