@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from trainer.checkpoint import save
 from trainer.parallel.gradients import Gradients
 from trainer.parallel.pipeline import Pipeline
+from trainer.parallel.second_copy import SecondCopy
 from trainer.run import elastic, loop
 from trainer.run.prepare import TrainingJob
 from trainer.step import Trainer
@@ -23,6 +25,20 @@ from trainer.workers.worker import Worker
 
 IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")
 IN_A_RECOVERY = ("connecting", "transfer")
+FOUR = {"world_size": 4, "copies": 2}
+SECONDED: dict[str, Callable[[int], dict[str, Any]]] = {  # Plans that need their second copy, for so many layers.
+    "ZeRO-3": lambda layers: FOUR | {"zero": 3},
+    "tp 4": lambda layers: FOUR | {"default": {"tp": 4}},
+    "ep": lambda layers: FOUR | {"default": {"ep": 4}, "zero": 1},
+    "2 stages": lambda layers: (
+        FOUR
+        | {
+            "default": {"tp": 2},
+            "micro_batches": 2,
+            "stages": [{"ranks": [r, r + 1], "layers": layers // 2} for r in (0, 2)],
+        }
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -30,20 +46,20 @@ class Fault:
     step: int  # It strikes at the first chance from this step on, once the one before it has.
     point: str
     rank: int  # Modulo the world's size.
-    how: str = "kill"  # Or "stop", "hang", "raise", or the seconds of a delay.
+    how: str = "kill"  # Or "stop", "hang", "raise", the seconds of a delay, or as in "flip exp_avg 31".
 
 
-def random_faults(seed: int, count: int, first_step: int, gap: int) -> list[Fault]:
+def random_faults(seed: int, count: int, first_step: int, gap: int, seconded: bool = False) -> list[Fault]:
     """Each point comes in turn. Some faults have a second on their heels, in the same step or in the recovery."""
     rng, faults, points = random.Random(seed), [], []
     step = first_step
     while len(faults) < count:
-        points = points or rng.sample(IN_A_STEP, len(IN_A_STEP))
+        points = points or rng.sample([*IN_A_STEP, *["second copy"] * seconded], len(IN_A_STEP) + seconded)
         how = rng.choices(["kill", "stop", "hang", "raise"], [11, 5, 1, 3])[0]
         point = points.pop()  # A save that hangs gets half an hour.
         faults.append(Fault(step, point, rng.randrange(12), "kill" if (point, how) == ("save", "hang") else how))
         if rng.random() < 0.45:
-            point = rng.choice([*IN_A_RECOVERY, *IN_A_RECOVERY, "forward", "backward"])
+            point = rng.choice([*IN_A_RECOVERY, *IN_A_RECOVERY, "forward", "backward", *["copying"] * seconded])
             faults.append(Fault(step, point, rng.randrange(12), rng.choice(["kill", "kill", "stop"])))
         step += gap
     return faults
@@ -64,15 +80,25 @@ class Saboteur:
         if (index := self.struck) == len(self.faults) or not dist.is_initialized():
             return
         fault = self.faults[index]
-        due = point in IN_A_RECOVERY or self._step >= fault.step
+        due = point in (*IN_A_RECOVERY, "copying") or self._step >= fault.step
         if not (due and fault.point == point and fault.rank % dist.get_world_size() == dist.get_rank()):
             return
         (self.folder / f"fault-{index}").write_text(str(time.monotonic()))
+        if fault.how.startswith("flip"):
+            return self._flip(*fault.how.split()[1:])
         if fault.how == "raise":
             raise RuntimeError("planted")
         if fault.how in ("kill", "stop"):
             os.kill(os.getpid(), signal.SIGKILL if fault.how == "kill" else signal.SIGSTOP)
         time.sleep(3600 if fault.how.isalpha() else float(fault.how))
+
+    def _flip(self, slot: str, bit: str) -> None:
+        """Of a random element of the last MLP's matrix that this rank owns some of."""
+        state = [
+            kept for kept in self._trainer()._state.kept() if ".mlp." in kept.param.name and kept.slots[slot].numel()
+        ]
+        bits = state[-1].slots[slot].view(-1).view(torch.int32)
+        bits[random.Random(self._step).randrange(len(bits))] ^= torch.tensor(1 << int(bit)).int()
 
     def _before(self, owner: Any, name: str, point: str | Callable[..., str]) -> None:
         original = getattr(owner, name)
@@ -87,12 +113,17 @@ class Saboteur:
         self._step = 0
 
         def begin(trainer: Trainer, *_: Any) -> str:
-            self._step = trainer.steps + 1
+            self._step, self._trainer = trainer.steps + 1, weakref.ref(trainer)
             return ""
 
+        def in_last_mixer(pipeline: Pipeline, last_pass: bool, phase: str, block: str) -> str:
+            return phase if block == [b.name for b in pipeline._model._blocks if b.mixes_sequence][-1] else ""
+
         self._before(Trainer, "_commit", begin)
-        self._before(Pipeline, "_launch", lambda _, last, phase, block: phase if block == "layers.1.attn" else "")
+        self._before(Pipeline, "_launch", in_last_mixer)
         self._before(Gradients, "finish", "gradient sync")
+        self._before(SecondCopy, "take_gradients", "second copy")
+        self._before(SecondCopy, "fill", "copying")
         self._before(loop, "_by_cause", "commit")  # Past the commit point, and before the report of it.
         self._before(torch.optim.AdamW, "step", "optimizer")
         self._before(save, "save_file", "save")

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -20,11 +21,12 @@ from safetensors.torch import load_file
 
 from autotune.commands.train import command
 from autotune.cost.failures import best_interval_s
-from benchmarks.chaos import Saboteur, random_faults, read_lines
+from benchmarks.chaos import SECONDED, Saboteur, random_faults, read_lines
 from benchmarks.link import over
 from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, report
 from trainer import Plan
+from trainer.models.source import DEMO
 from trainer.run.ledger import load_account
 
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 32}
@@ -62,6 +64,15 @@ def loss_error(folder: Path, reference: Path) -> float:
     return max(abs(a["loss"] / b["loss"] - 1) if a["step"] == b["step"] else np.inf for a, b in pairs)
 
 
+def model_for(plan: str | None, out: Path) -> str:
+    """`demo`, with 8 experts for the plan that needs some."""
+    if plan != "ep":
+        return "demo"
+    experts = {"model_type": "mixtral", "num_local_experts": 8, "intermediate_size": 96}
+    (out / "experts.json").write_text(json.dumps(DEMO | experts))
+    return str(out / "experts.json")
+
+
 def kills(out: Path) -> Figures:
     """Each rank in turn, with no checkpoint. The cost is the wall time of the next 4 steps, over their usual time."""
     folder, costs_s = out / "killed", []
@@ -85,21 +96,30 @@ def kills(out: Path) -> Figures:
     yield f"largest relative error of {len(steps(folder))} losses", error, "under 1e-4", error < 1e-4
 
 
-def chaos(out: Path) -> Figures:
-    faults = random_faults(int(os.environ.get("SEED", 0)), 60, first_step=10, gap=12)
+def chaos(out: Path, plan: str | None = None) -> Figures:
+    """`plan` names one with a second copy. Otherwise it is two replicas of degree 2."""
+    faults = random_faults(int(os.environ.get("SEED", 0)), 20 if plan else 60, 10, gap=12, seconded=bool(plan))
     np.save(data := out / "ids.npy", np.random.default_rng(0).integers(300, size=4000))
-    options = {"data": data, "eval_data": data, "eval_every": 4, "eval_batches": 1, "checkpoint_every": 4}
+    options = {
+        "data": (str(data),),
+        "eval_data": (str(data),),
+        "eval_every": 4,
+        "eval_batches": 1,
+        "checkpoint_every": 4,
+    }
     settings = options | {"steps": faults[-1].step + 60, "hang_timeout_s": 3.0, "rejoin_after_s": 0.3}
     saboteur, before = Saboteur(faults, out), set(psutil.pids())
-    for name, fields in [("unbroken", {"world_size": 1}), ("chaos", {"world_size": 4, "default": {"tp": 2}})]:
-        plan = Plan(model="demo", seq_len=8, global_batch=5, **fields)
+    chaotic = SECONDED[plan](4) if plan else {"world_size": 4, "default": {"tp": 2}}
+    for name, fields in [("unbroken", {"world_size": 1}), ("chaos", chaotic)]:
+        job = Plan(model=model_for(plan, out), seq_len=8, global_batch=5, **fields)
         work = saboteur if name == "chaos" else Saboteur([], out)
-        with patch("trainer.run.recovery.work", work), patch("trainer.workers.group.STOPPED_S", 1.0):
-            command.train(command.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
+        with patch("trainer.run.recovery.work", work), patch("trainer.workers.supervisor.STOPPED_S", 1.0):
+            command.train(command.TrainRequest(job, settings, [], out / name, False, time.monotonic()))
     folder = out / "chaos"
-    yield "faults that struck", saboteur.struck, "50 or more", saboteur.struck >= 50
+    yield f"faults that struck, of {len(faults)}", saboteur.struck, "5 in 6", saboteur.struck >= len(faults) * 5 / 6
     yield "worlds formed", len(formed := events(folder, "regrouped")), "", True
     yield "of those, from a checkpoint", sum("step-" in event["message"] for event in formed), "", True
+    yield "alarms of corruption", (alarms := len(events(folder, "corruption"))), "0", not alarms
     error = loss_error(folder, out / "unbroken")
     yield f"largest relative error of {settings['steps']} losses", error, "under 1e-4", error < 1e-4
     ours, theirs = (load_file(out / name / "model/model.safetensors") for name in ("chaos", "unbroken"))
@@ -247,4 +267,5 @@ def busy(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({"kills": kills, "chaos": chaos, "failures": failures, "straggler": straggler, "link": link, "busy": busy})
+    cases = {"kills": kills, "chaos": chaos} | {f"chaos {plan}": partial(chaos, plan=plan) for plan in SECONDED}
+    report(cases | {"failures": failures, "straggler": straggler, "link": link, "busy": busy})

@@ -1,10 +1,19 @@
+import json
 import shutil
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import psutil
 import pytest
+from safetensors.torch import load_file
 
 from autotune import tune
+from benchmarks.chaos import Saboteur, read_lines
 from tests.tiny import write_config
+from trainer.run import loop, recovery
+from trainer.run.ledger import load_account
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +42,48 @@ def _cpu_ranks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.cuda.device_count", lambda: 0)
         yield
+
+
+@pytest.fixture
+def train(cli, device_type, monkeypatch, tmp_path):
+    """Runs a plan with faults, and checks that they all struck and that no process is left."""
+    gpus = 8 if device_type == "cuda" else 0  # Where there are fewer, the ranks share them.
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("trainer.workers.supervisor.STOPPED_S", 0.5)
+    monkeypatch.setitem(recovery.CONNECT_S, "cpu", 1.5)
+    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
+    write_config(tmp_path / "tiny.json", "mistral")
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
+
+    def words(fields, steps, *options, out="out"):
+        (tmp_path / "plan.json").write_text(json.dumps({"seq_len": 8, "global_batch": 6, "compile": False, **fields}))
+        files = ["--plan", "plan.json", "--model", "tiny.json", "--data", "ids.npy", "--out", out]
+        return ["train", *files, "--lr", 1e-3, "--warmup-steps", 5, "--steps", steps, *options]
+
+    def run(fields, steps, *options, faults=(), work=None, out="out"):
+        (marks := tmp_path / f"marks-{time.monotonic()}").mkdir()
+        saboteur, before = Saboteur(list(faults), marks), len(psutil.Process().children(recursive=True))
+        monkeypatch.setattr(recovery, "work", work or (saboteur if faults else loop.work))
+        ended = cli(*words(fields, steps, *options, out=out))
+        assert saboteur.struck == len(faults), ended.err
+        assert len(psutil.Process().children(recursive=True)) <= max(before, 1)
+        return ended
+
+    def assert_undisturbed(*options):
+        lines, tolerance = (
+            read_lines(Path("out/metrics.jsonl")),
+            1e-4 if device_type == "cpu" else 3e-2,
+        )  # fp32, or bf16.
+        assert run({"world_size": 1}, len(lines), *options, out="unbroken").status == 0
+        for ours, theirs in zip(lines, read_lines(Path("unbroken/metrics.jsonl")), strict=True):
+            compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
+            assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
+        ours, theirs = (load_file(next(Path(out).glob("[am]*/*model.safetensors"))) for out in ("out", "unbroken"))
+        if len(lines) < 10:  # In so few steps bf16 rounds by 0.003, and a lost update would show as 0.02.
+            tolerance = min(tolerance, 8e-3)
+        assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())
+        account = load_account(Path("out"))
+        assert sum(account.seconds.values()) == pytest.approx(account.wall_s, rel=1e-3)
+
+    run.words, run.assert_undisturbed = words, assert_undisturbed
+    return run

@@ -54,12 +54,17 @@ class Seating:
             return [worker for worker in seats[domain.start : domain.stop] if worker is not None]
 
         def fill(domain: range, workers: list[int]) -> None:
-            for seat in sorted(domain, key=lambda seat: seat not in workers):  # A worker that returns has its own.
+            for seat in domain:
                 if seats[seat] is None and workers:
-                    seats[seat] = workers.pop(workers.index(seat) if seat in workers else 0)
+                    seats[seat] = workers.pop(0)
 
         damaged = [domain for domain in self._domains if free and len(seated(domain)) < len(domain)]
-        damaged.sort(key=lambda domain: not any(worker in domain for own in free.values() for worker in own))
+        for domain in damaged:
+            for seat in domain:  # Its first worker may be back.
+                host = self._hosts[seat]
+                if seats[seat] is None and seat in free[host] and all(self._hosts[w] == host for w in seated(domain)):
+                    free[host].remove(seat)
+                    seats[seat] = seat
         for domain in filter(seated, damaged):
             fill(domain, free[self._hosts[seated(domain)[0]]])
         for domain in sorted(damaged, key=lambda domain: len(seated(domain))):

@@ -1,0 +1,159 @@
+"""Uneven widths and degrees, on ranks that each have a fixed share of a core: python -m benchmarks.uneven [CASE...]
+
+It needs root, and the cpu controller of cgroup v1.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.goodput import endless, events, loss_error, steps
+from benchmarks.long_run import train, workers
+from benchmarks.report import AUTOTUNE, MODELS, Figures, report
+from trainer.run.ledger import load_account
+
+PERIOD_US = 10_000
+FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 128}
+SHARE = 0.4  # Of a core, for each of those.
+RUN_S, FAULTS = 150, ((1, 20, 65), (2, 85, 130))  # Each has a worker, and the times of its loss and its repair.
+
+
+@contextmanager
+def quotas() -> Iterator[Callable[[int, float], None]]:
+    """Yields a function that holds a process to a share of a core."""
+    made: set[Path] = set()
+
+    def hold(pid: int, share: float) -> None:
+        made.add(group := Path(f"/sys/fs/cgroup/cpu/tp-autotune-{pid}"))
+        group.mkdir(exist_ok=True)
+        for name, value in (
+            ("cpu.cfs_period_us", PERIOD_US),
+            ("cpu.cfs_quota_us", share * PERIOD_US),
+            ("cgroup.procs", pid),
+        ):
+            (group / name).write_text(str(int(value)))
+
+    try:
+        yield hold
+    finally:
+        time.sleep(1)
+        for group in made:
+            with suppress(OSError):
+                group.rmdir()
+
+
+def _step_s(folder: Path, wait: Callable[..., None], count: int) -> float:
+    wait(count + 1)
+    return median(line["step_time_s"] for line in steps(folder)[-count:])
+
+
+def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
+    """Two ranks at degree 2 have 0.9 of a core each, and then one has 0.45. Even widths run before and after."""
+    fields = {"model": model, "world_size": 2, "default": {"tp": 2}, "global_batch": size[0], "seq_len": size[1]}
+    times_s: dict[str, list[float]] = {"--no-rebalance": [], "--rebalance": []}
+    for run, option in enumerate(("--no-rebalance", "--rebalance", "--no-rebalance")):
+        folder = out / str(run)
+        with quotas() as hold, endless(out, folder.name, fields, option) as wait:
+            for pid, share in zip(workers(folder), (0.9, 0.45), strict=True):
+                hold(pid, share)
+            slowed_at = len(steps(folder))
+            wait(lambda folder=folder: events(folder, "regrouped") if folder.name == "1" else True)
+            times_s[option].append(_step_s(folder, wait, 20))
+            if option == "--rebalance":
+                cut, freed_at = events(folder, "rebalanced")[-1], len(steps(folder))
+                hold(workers(folder)[1], 0.9)
+                wait(30)
+    yield "steps until the widths are cut anew", cut["step"] - slowed_at, "", True
+    yield "the slow rank's width, over the other's", cut["widths"][1] / cut["widths"][0], "", True
+    for before, even_s in zip(("before", "after"), times_s["--no-rebalance"], strict=True):
+        gain = even_s / times_s["--rebalance"][0]
+        yield f"throughput over that of even widths {before} ({even_s:.2f} s a step)", gain, "1.3 or more", gain >= 1.3
+    back = [event["step"] - freed_at for event in events(out / "1", "rebalanced") if event.get("widths") == [1, 1]]
+    yield "steps until they are even again", min(back, default=float("inf")), "", bool(back)
+    if train(out, "unbroken", fields | {"world_size": 1, "default": {}}, "--steps", len(steps(out / "1"))).wait():
+        raise RuntimeError("The unbroken run failed.")
+    yield (
+        "largest relative error of a loss",
+        (error := loss_error(out / "1", out / "unbroken")),
+        "under 1e-4",
+        error < 1e-4,
+    )
+
+
+def _under_faults(out: Path, name: str, lost: Callable[[int], set[int]]) -> dict[str, float]:
+    """The ledger's shares of RUN_S seconds."""
+    folder, fields = out / name, FOUR | {"fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
+    with quotas() as hold, endless(out, name, fields) as wait:
+        held: set[int] = set()
+
+        def until(at_s: float) -> None:
+            """A worker that returns is held from its first step on."""
+            while time.monotonic() < start + at_s:
+                for pid in set(workers(folder)) - held:
+                    hold(pid, SHARE)
+                    held.add(pid)
+                time.sleep(0.05)
+
+        start = time.monotonic()
+        until(1)
+        wait(4)
+        first, start = load_account(folder), time.monotonic()
+        for worker, lost_s, repaired_s in FAULTS:
+            until(lost_s)
+            for pid in [workers(folder)[each] for each in lost(worker)]:
+                os.kill(pid, signal.SIGKILL)
+            until(repaired_s)
+            for each in lost(worker):
+                (folder / f".rejoin-{each}").touch()
+        until(RUN_S)
+        last = load_account(folder)
+    return {cause: (s - first.seconds[cause]) / (last.wall_s - first.wall_s) for cause, s in last.seconds.items()}
+
+
+def _simulated(out: Path, regroup_s: float) -> dict[str, dict[str, float]]:
+    listed = [
+        {"node_id": node, "event_time": at_s / 86400, "event_type": kind}
+        for node, *times_s in (*FAULTS, (3, RUN_S, RUN_S))  # The last has no length, and marks the end.
+        for kind, at_s in zip(("fault_start", "fault_end"), times_s, strict=True)
+    ]
+    (trace := out / "trace.json").write_text(json.dumps(listed))
+    options = ["--trace", trace, "--node-size", 1, "--regroup", f"{regroup_s}s", "--rollback-share", 0, "--json"]
+    ended = subprocess.run(
+        list(map(str, [*AUTOTUNE, "goodput", "--gpus", 4, "--tp", 2, *options])), capture_output=True, check=True
+    )
+    return {policy: found["shares"] for policy, found in json.loads(ended.stdout)["policies"].items()}
+
+
+def degrees(out: Path) -> Figures:
+    """Twice, a rank of 2 + 2 is lost for 45 s. The simulation gets that schedule, and a fixed second to regroup."""
+    policies = {"ntp": lambda worker: {worker}, "drop-replica": lambda worker: {worker, worker ^ 1}}
+    measured = {name: _under_faults(out, name, lost) for name, lost in policies.items()}
+    simulated, rates = _simulated(out, 1.0), {}
+    for name, ranks in zip(policies, (3, 2), strict=True):
+        lines = steps(out / name)[8:]
+        full, rates[name] = (median(x["tokens_per_s"] for x in lines if x["world_size"] == n) for n in (4, ranks))
+        yield f"{name}: tokens a second on {ranks} ranks", rates[name], "", True
+        yield f"{name}: those, over its own on 4 ranks", rates[name] / full, "", True
+        yield f"{name}: the ledger's goodput", measured[name]["productive"], "", True
+        gap = simulated[name]["productive"] - measured[name]["productive"]
+        yield f"{name}: the simulated goodput", simulated[name]["productive"], "within 0.03", abs(gap) <= 0.03
+        for cause in ("lost_capacity", "recovery", "repeated_work", "straggler_waits"):
+            yield (
+                f"{name}: the ledger's {cause} (simulated: {simulated[name][cause]:.3f})",
+                measured[name][cause],
+                "",
+                True,
+            )
+    yield "2 + 1 over dropping the replica", (gain := rates["ntp"] / rates["drop-replica"]), "1.3 or more", gain >= 1.3
+
+
+if __name__ == "__main__":
+    smol = partial(widths, str(MODELS / "small-llama.json"), (4, 128))
+    report({"widths": partial(widths, "demo", (12, 128)), "widths-llama": smol, "degrees": degrees})
