@@ -64,7 +64,7 @@ def losses(plan: str, out: Path) -> Figures:
     folders.append(folder := out / "host")
     with TwoHosts("10gbit") as hosts:
         runs = hosts.torchrun((2, 2), out, "-m", "autotune", "train", "--plan", file, "--steps", 10**6, "--out", folder)
-        wait = partial(wait_for, runs[0])
+        wait = partial(wait_for, runs[0], poll_s=0.02)
         wait(lambda: len(steps(folder)) >= 5)
         host_s = _strike(folder, wait, rng, partial(kill_tree, runs[1]))
         time.sleep(2.5)  # For the ledger to be written.

@@ -44,7 +44,7 @@ class Simulated:
     steps_s: list[float] = field(default_factory=list)
     plan_s: float = 0.0  # From the loss's event until every survivor has been sent its Join.
     plan_wall_s: float = 0.0
-    rebalancing_s: float = 0.0
+    rebalanced: bool = False
     worlds: list[int] = field(default_factory=list)
     regrouped: str = ""
     most_bytes: int = 0  # Of a message to any rank but the first.
@@ -192,8 +192,7 @@ def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False,
         Supervisor() as supervisor,
     ):
         recovery.train_elastically(TrainingJob(*run), supervisor, resources, listen, time.monotonic(), out / "log")
-    if "rebalanced" in at:
-        found.rebalancing_s = at["regrouped"][1] - at["slow_rank"][1]
+    found.rebalanced = "rebalanced" in at
     return found
 
 
@@ -208,7 +207,7 @@ def scaling(out: Path) -> Figures:
         yield f"{name}: the longest step, s", max(found.steps_s), "", True
         yield f"{name}: from a loss until all have their orders, s", found.plan_wall_s, "under 2", found.plan_wall_s < 2
         yield f"{name}: of that, the supervisor's own, s", found.plan_s, "", True
-        yield f"{name}: from naming a slow rank to its new widths, s", found.rebalancing_s, "", found.rebalancing_s > 0
+        yield f"{name}: whether a slow rank got new widths", found.rebalanced, "1", found.rebalanced
         yield f"{name}: the longest message to a rank but the first, bytes", found.most_bytes, "", True
 
 

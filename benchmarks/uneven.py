@@ -14,12 +14,20 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+import torch.distributed as dist
+
 from benchmarks.goodput import endless, events, loss_error, steps
 from benchmarks.long_run import train, workers
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
+from trainer import Plan, Trainer
+from trainer.data.order import random_batches
 from trainer.run.ledger import load_account
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 PERIOD_US = 10_000
+SLOWED, ROUNDS = (0.9, 0.45), 20
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 128}
 SHARE = 0.4  # Of a core, for each of those.
 RUN_S, FAULTS = 150, ((1, 20, 65), (2, 85, 130))  # Each has a worker, and the times of its loss and its repair.
@@ -49,39 +57,59 @@ def quotas() -> Iterator[Callable[[int, float], None]]:
                 group.rmdir()
 
 
-def _step_s(folder: Path, wait: Callable[..., None], count: int) -> float:
-    wait(count + 1)
-    return median(line["step_time_s"] for line in steps(folder)[-count:])
+def _race(worker: Worker, plans: list[Plan]) -> list[list[float]]:
+    """The plans' steps take turns, since the machine's speed drifts between runs."""
+    trainers, times_s = [Trainer(plan.model, plan) for plan in plans], [[] for _ in plans]
+    batches = random_batches(16384, plans[0].global_batch, plans[0].seq_len, 0)
+    for _, ids in zip(range(ROUNDS + 1), batches, strict=False):
+        for trainer, own_s in zip(trainers, times_s, strict=True):
+            dist.barrier()
+            start = time.perf_counter()
+            trainer.step({"input_ids": ids})
+            dist.barrier()
+            own_s.append(time.perf_counter() - start)
+    return [own_s[1:] for own_s in times_s]
+
+
+def _pid(worker: Worker) -> int:
+    return os.getpid()
 
 
 def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
-    """Two ranks at degree 2 have 0.9 of a core each, and then one has 0.45. Even widths run before and after."""
+    """Two ranks at degree 2 have 0.9 of a core each, and then one has 0.45. The run finds the widths."""
+    from benchmarks import uneven  # Workers cannot import the running script.
+
     fields = {"model": model, "world_size": 2, "default": {"tp": 2}, "global_batch": size[0], "seq_len": size[1]}
-    times_s: dict[str, list[float]] = {"--no-rebalance": [], "--rebalance": []}
-    for run, option in enumerate(("--no-rebalance", "--rebalance", "--no-rebalance")):
-        folder = out / str(run)
-        with quotas() as hold, endless(out, folder.name, fields, option) as wait:
-            for pid, share in zip(workers(folder), (0.9, 0.45), strict=True):
-                hold(pid, share)
-            slowed_at = len(steps(folder))
-            wait(lambda folder=folder: events(folder, "regrouped") if folder.name == "1" else True)
-            times_s[option].append(_step_s(folder, wait, 20))
-            if option == "--rebalance":
-                cut, freed_at = events(folder, "rebalanced")[-1], len(steps(folder))
-                hold(workers(folder)[1], 0.9)
-                wait(30)
+    folder = out / "slowed"
+    with quotas() as hold, endless(out, folder.name, fields) as wait:
+        for pid, share in zip(workers(folder), SLOWED, strict=True):
+            hold(pid, share)
+        slowed_at = len(steps(folder))
+        wait(lambda: events(folder, "regrouped"))
+        wait(20)
+        cut, freed_at = events(folder, "rebalanced")[-1], len(steps(folder))
+        hold(workers(folder)[1], SLOWED[0])
+        wait(30)
     yield "steps until the widths are cut anew", cut["step"] - slowed_at, "", True
     yield "the slow rank's width, over the other's", cut["widths"][1] / cut["widths"][0], "", True
-    for before, even_s in zip(("before", "after"), times_s["--no-rebalance"], strict=True):
-        gain = even_s / times_s["--rebalance"][0]
-        yield f"throughput over that of even widths {before} ({even_s:.2f} s a step)", gain, "1.3 or more", gain >= 1.3
-    back = [event["step"] - freed_at for event in events(out / "1", "rebalanced") if event.get("widths") == [1, 1]]
+    times_s = [line["step_time_s"] for line in steps(folder)]
+    gain = median(times_s[slowed_at + 1 : cut["step"]]) / median(times_s[cut["step"] + 1 : freed_at])
+    yield "the run's throughput after that, over that before", gain, "", True
+    plans = [Plan(**fields), Plan(**fields, widths=cut["widths"], shares=cut["tokens"])]
+    with quotas() as hold, Supervisor() as supervisor:
+        call = partial(supervisor.call, world_size=2, device_type="cpu", log=out / "race.log")
+        for pid, share in zip(call(uneven._pid), SLOWED, strict=True):
+            hold(pid, share)
+        ratios = np.log(np.divide(*call(uneven._race, plans)[0]))
+    gain, error = np.exp(ratios.mean()), ratios.std(ddof=1) / ROUNDS**0.5
+    yield f"throughput over that of even widths, in turns (± {gain * error:.2f})", gain, "1.3 or more", gain >= 1.3
+    back = [event["step"] - freed_at for event in events(folder, "rebalanced") if event.get("widths") == [1, 1]]
     yield "steps until they are even again", min(back, default=float("inf")), "", bool(back)
-    if train(out, "unbroken", fields | {"world_size": 1, "default": {}}, "--steps", len(steps(out / "1"))).wait():
+    if train(out, "unbroken", fields | {"world_size": 1, "default": {}}, "--steps", len(steps(folder))).wait():
         raise RuntimeError("The unbroken run failed.")
     yield (
         "largest relative error of a loss",
-        (error := loss_error(out / "1", out / "unbroken")),
+        (error := loss_error(folder, out / "unbroken")),
         "under 1e-4",
         error < 1e-4,
     )

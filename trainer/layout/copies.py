@@ -1,16 +1,16 @@
 """Which ranks keep the state of each piece of a parameter. See "A second copy" in docs/recovery.md."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from trainer.layout.ranges import Holdings, deal_out, partition, pieces
+from trainer.layout.ranges import Holdings, deal_out, each_span, partition, pieces
 from trainer.layout.transfers import Transfer
 
 
-@lru_cache(maxsize=16)
-def partners(places: tuple[int, ...]) -> list[int]:
+def partners(places: Sequence[int]) -> list[int]:
     """For each rank, one in another place. No rank is the partner of two, unless a place has over half of the ranks."""
     sizes = Counter(places)
     position = {place: index for index, (place, _) in enumerate(sizes.most_common())}
@@ -20,11 +20,18 @@ def partners(places: tuple[int, ...]) -> list[int]:
     return [partner for _, partner in sorted(zip(order, shifted, strict=False))]
 
 
+@lru_cache(maxsize=16)
+def _pairing(hosts: tuple[int, ...], world_size: int) -> tuple[Sequence[int], list[int]]:
+    """Each rank's place, which is lost as a whole, and its partner. On a single host, a place is one rank."""
+    places = hosts if min(hosts) < max(hosts) else range(world_size)
+    return places, partners(places)
+
+
 class Custody:
     """Of one parameter, by rank. `hosts` has each rank's host, or just one for all. It is None for no second copy."""
 
     def __init__(self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None) -> None:
-        self._held, self._hosts = held, hosts
+        self._held, self._zero, self._hosts = held, zero, hosts
         self.owners = deal_out(held) if zero else held
 
     @cached_property
@@ -32,8 +39,10 @@ class Custody:
         """Each piece whose owners could all be lost together goes from them, in shares, to their partners."""
         if not self._hosts or len(self.owners) == 1:
             return []
-        places = self._hosts if min(self._hosts) < max(self._hosts) else tuple(range(len(self.owners)))
-        partner = partners(places)
+        places, partner = _pairing(self._hosts, len(self.owners))
+        if self._zero:  # Each span has one owner. There are many, so they are not cut into pieces again.
+            owned = sorted(each_span(self.owners), key=lambda entry: entry[1].start)
+            return [Transfer(rank, partner[rank], span) for rank, span in owned]
         return [
             Transfer(rank, partner[rank], share)
             for span, holders in pieces(self.owners)
@@ -59,14 +68,20 @@ class Custody:
     @cached_property
     def counts(self) -> np.ndarray:
         """The indices that each rank holds, that it owns, and that it keeps the second copy of."""
-        return np.array([[sum(map(len, spans)) for spans in each] for each in (self._held, self.owners, self.seconds)])
+        listed = _table(each_span(self._held)), *self._tables
+        return np.array([np.bincount(ranks, stops - starts, len(self._held)) for ranks, starts, stops in listed], int)
 
     @cached_property
-    def _spans(self) -> np.ndarray:
-        return np.array([(rank, span.start, span.stop) for rank, own in enumerate(self.keepers) for span in own]).T
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        return _table(each_span(self.owners)), _table([(route.target, route.span) for route in self.routes])
 
     def fewest(self, present: np.ndarray) -> int:
         """The copies of the index that has the fewest. `present` has 1 for each rank that counts, and else 0."""
-        ranks, starts, stops = self._spans
+        ranks, starts, stops = np.hstack(self._tables)
         begun, ended = (np.bincount(edges, present[ranks], stops.max() + 1) for edges in (starts, stops))
         return int((begun - ended).cumsum()[:-1].min())
+
+
+def _table(spans: list[tuple[int, range]]) -> np.ndarray:
+    """Rows of their ranks, starts and stops."""
+    return np.array([[rank for rank, _ in spans], [s.start for _, s in spans], [s.stop for _, s in spans]], int)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, count, pairwise
 
 Groups = tuple[range, ...]
 Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parameter that it holds.
@@ -23,24 +23,30 @@ def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
     return tuple(range(a, b) for a, b in pairwise([span.start, *edges, span.stop]))
 
 
+def each_span(held: Holdings) -> list[tuple[int, range]]:
+    """With its rank. It is quick to pass over the ranks of other stages, which have none."""
+    return [(rank, span) for rank in compress(count(), held) for span in held[rank]]
+
+
 def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, tuple[int, ...]]]:
     """Cuts a parameter at every edge, and gives each piece with the ranks that hold it."""
-    edges = sorted({edge for spans in held for span in spans for edge in (span.start, span.stop)}.union(more_edges))
+    listed = each_span(held)
+    edges = sorted({edge for _, span in listed for edge in (span.start, span.stop)}.union(more_edges))
     holders: list[list[int]] = [[] for _ in edges[1:]]
-    for rank, spans in enumerate(held):
-        for span in spans:
-            for index in range(bisect_left(edges, span.start), bisect_left(edges, span.stop)):
-                holders[index].append(rank)
+    for rank, span in listed:
+        for index in range(bisect_left(edges, span.start), bisect_left(edges, span.stop)):
+            holders[index].append(rank)
     return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
 
 
 def deal_out(held: Holdings) -> Holdings:
     """Gives each index to just one of its holders, evenly."""
-    owned: list[list[range]] = [[] for _ in held]
+    owned: list[tuple[range, ...]] = [()] * len(held)
     for span, holders in pieces(held):
         for rank, share in zip(holders, partition(span, len(holders)), strict=True):
-            owned[rank] += [share] if share else []
-    return [tuple(spans) for spans in owned]
+            if share:
+                owned[rank] += (share,)
+    return owned
 
 
 def local_offset(held: tuple[range, ...], span: range) -> int:

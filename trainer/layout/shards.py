@@ -190,7 +190,7 @@ class Layout:
         present[slice(None) if ranks is None else list(ranks)] = 1
         return min(self.custody(name).fewest(present) for name in set(self.first_alike.values()))
 
-    @property
+    @cached_property
     def survives(self) -> bool:
         """Whether the loss of any one rank leaves all of the state."""
         return self.fewest_copies() > 1

@@ -1,12 +1,11 @@
 """Transfers: who sends which range to whom, to get a parameter from one layout to another."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainer.layout.ranges import Holdings, pieces
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     source: int
     target: int  # Equal to `source` for a copy inside a rank.
     span: range

@@ -70,6 +70,7 @@ class Fallbacks:
         self._weight_bytes, self._layout = weight_bytes, resolve(plan, shape)
         self._plan, self._shape, self._size, self.limit_bytes = plan, shape, size, limit_bytes
         self._advise = lru_cache(16)(lambda hosts: list(advise(hosts)))
+        self._last = plan, self._layout
         self._too_large: list[Plan] = []
 
     def _stored(self, world_size: int) -> list[Plan]:
@@ -92,7 +93,13 @@ class Fallbacks:
         return plan not in self._too_large and self.state_bytes(plan) <= self.limit_bytes
 
     def state_bytes(self, plan: Plan) -> int:
-        return max(resolve(plan, self._shape).state_bytes(self._weight_bytes))
+        return max(self.layout_of(plan).state_bytes(self._weight_bytes))
+
+    def layout_of(self, plan: Plan) -> Layout:
+        """The last one is kept, with what has been worked out from it. In a large world that takes a while."""
+        if (plan, plan._hosts) != (self._last[0], self._last[1].hosts):
+            self._last = plan, resolve(plan, self._shape)
+        return self._last[1]
 
     def rule_out(self, plan: Plan) -> None:
         self._too_large.append(plan)

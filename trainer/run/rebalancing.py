@@ -14,18 +14,26 @@ from trainer.run.prepare import TrainingJob
 
 
 class Rebalancing:
-    stragglers: Stragglers  # It lasts while the workers and their plan stay the same.
-
     def __init__(self, job: TrainingJob, journal: Journal, fits: Callable[[Plan], bool]) -> None:
         self._job, self._journal, self._fits = job, journal, fits
         self._moves_tokens = self._moves_widths = job.settings.rebalance
         self._for: tuple[Plan, list[int]] | None = None
+        self._stragglers: Stragglers | None = None
         self._wanted_at = math.inf
         self.forming_s = 0.0  # What the last world took to form. New widths must have been wanted for as long.
 
     @property
+    def stragglers(self) -> Stragglers:
+        """It lasts while the workers and their plan stay the same."""
+        if not self._stragglers:
+            assert self._for
+            self._layout = resolve(self._for[0], self._job.source.shape)
+            self._stragglers = Stragglers(self._layout, self._job.rows, self._job.seq_len, self._moves_widths)
+        return self._stragglers
+
+    @property
     def moved(self) -> bool:
-        return bool(self._for) and self.stragglers.now != self.stragglers.planned
+        return bool(self._stragglers) and self.stragglers.now != self.stragglers.planned
 
     @property
     def tokens_due(self) -> bool:
@@ -40,11 +48,9 @@ class Rebalancing:
 
     def adjusted(self, plan: Plan, workers: Sequence[int]) -> Plan:
         """For a new world. It has the division that these workers were last seen to need under that plan."""
-        job = self._job
         if self._for != (plan, list(workers)):
-            self._for, self._layout = (plan, list(workers)), resolve(plan, job.source.shape)
-            self.stragglers = Stragglers(self._layout, job.rows, job.seq_len, self._moves_widths)
-        if not self._moves_tokens:
+            self._for, self._stragglers = (plan, list(workers)), None
+        if not (self._stragglers and self._moves_tokens):
             return plan
         if self.stragglers.wanted.widths != self._layout.widths and not self._fits(self._wanted(plan)):
             self.undo()
@@ -72,8 +78,7 @@ class Rebalancing:
         """For good, since the division needs too much memory. If it has new widths, tokens may still move."""
         stragglers = self.stragglers
         self._moves_tokens = {stragglers.now.widths, stragglers.wanted.widths} != {self._layout.widths}
-        self._moves_widths = False
-        self.stragglers = Stragglers(self._layout, self._job.rows, self._job.seq_len, recuts=False)
+        self._moves_widths, self._stragglers = False, None
 
 
 def _widths_in_words(layout: Layout) -> str:

@@ -3,6 +3,7 @@
 See docs/recovery.md, and protocol.py for what it has the supervisor tell the workers.
 """
 
+import gc
 import math
 import signal
 import time
@@ -57,6 +58,9 @@ def train_elastically(
 ) -> tuple[int, int]:
     """Returns the last step, and the signal that ended the run early, or 0. `started` is by time.monotonic()."""
     with ExitStack() as stack:
+        if not gc.get_freeze_count():  # Or a large world's messages would keep the collector walking all imports.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         journal = Journal(job, listen, started)
         stack.callback(journal.close)
         task = Task(work, (replace(job, companions={}),), log, lasting=True)
@@ -141,8 +145,9 @@ class ElasticRun:
             return False
         world, start = self._members.world, time.monotonic()
         self._chosen, self._plan = chosen, self._rebalancing.adjusted(chosen, world)
-        self._supervisor.ask(self._order(self._plan), Ready)
-        self._rebalancing.forming_s, self._layout = time.monotonic() - start, resolve(self._plan, self._shape)
+        self._layout = self._fallbacks.layout_of(self._plan)
+        self._supervisor.ask(self._order(self._plan), Ready, self._prepare_for_a_loss)
+        self._rebalancing.forming_s = time.monotonic() - start
         self._monitor.write_workers()
         if journal.doing != "tuning" and (self._generation > 1 or len(world) < job.plan.world_size):
             count, words = counted(len(world), "rank"), degrees_in_words(self._layout)
@@ -153,6 +158,10 @@ class ElasticRun:
             self._monitor.probe([(world[a], world[b]) for a, b in self._fallbacks.links])
         self._turns.try_out()
         return True
+
+    def _prepare_for_a_loss(self) -> None:
+        """While the workers connect. The layout keeps its list of who has what, which a loss would wait for."""
+        self._layout.survives  # noqa: B018
 
     def _order(self, plan: Plan | None) -> Callable[[int], Join]:
         world, holders, last = self._members.world, self._state.holders, self._journal.last
