@@ -31,7 +31,7 @@ docs: .venv/installed
 
 bench: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
-	missed=0; for name in speed waits fine_tune every_model prediction replay tuning one_card fake_gpu search parity long_run checks goodput cluster pages scale; do \
+	missed=0; for name in speed waits fine_tune every_model prediction replay tuning one_card fake_gpu search parity long_run checks goodput copies uneven corruption many_workers cluster pages scale; do \
 	  $(BIN)/python -m benchmarks.$$name || missed=1; \
 	done; exit $$missed
 

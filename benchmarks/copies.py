@@ -29,7 +29,7 @@ from trainer.workers.worker import Worker
 
 SIZE = {"global_batch": 12, "seq_len": 32}
 LARGE = 64, 256
-ROUNDS = 8
+ROUNDS = 12
 
 
 def _strike(folder: Path, wait: Callable[..., None], rng: random.Random, fail: Callable[[], None]) -> float:
@@ -106,7 +106,8 @@ def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[f
         batch = {"input_ids": next(batches)}
         for name, trainer in [("plain", plain), ("copied", seconded)][:: (-1) ** turn]:
             timed(name, partial(trainer.step, batch))
-        timed("saving", lambda: plain.save_checkpoint(out / "checkpoints").result())
+    for turn in range(5):  # Only now: more updates would give the two trainers different routing.
+        timed("saving", lambda turn=turn: plain.save_checkpoint(out / f"saved-{turn}").result())
         timed("sending", lambda: (send(), seconded.optimizer.step()))
     return {name: times_s[1:] for name, times_s in found.items()}
 

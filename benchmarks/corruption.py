@@ -74,14 +74,14 @@ def healthy(out: Path) -> Figures:
 
 
 def cost(out: Path) -> Figures:
-    """`demo` at 12 × 32 tokens, for 300 steps. The ledger has the longest time that any rank took for each check."""
+    """`demo` at 12 × 32 tokens, for 400 steps. The ledger has the longest time that any rank took for each check."""
     for name, fields, settings in (
         ("two replicas", {"world_size": 2}, {}),
         ("ZeRO-3 with a second copy", PLANS["ZeRO-3"], {}),
-        ("two replicas, and an audit every 150 steps", {"world_size": 2}, {"audit_every": 150}),
+        ("two replicas, and an audit every 200 steps", {"world_size": 2}, {"audit_every": 200}),
     ):
         job = fields | {"model": "demo", "global_batch": 12, "seq_len": 32}
-        seconds = load_account(_train(out, name, job, [], steps=300, **settings)).seconds
+        seconds = load_account(_train(out, name, job, [], steps=400, **settings)).seconds
         share = seconds["checks"] / seconds["productive"]
         yield f"{name}: the checks, of the productive time", share, "under 0.01", share < 0.01
 

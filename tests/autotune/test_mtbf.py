@@ -1,6 +1,7 @@
 """Tuning for goodput, and for ranks of unequal speed."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,10 @@ from scipy.optimize import minimize_scalar
 
 from autotune.commands.run import confirm, search
 from autotune.cost.failures import best_interval_s, outlook, useful_share
+from autotune.cost.lookup import Lookup
 from autotune.cost.model import CostModel
+from autotune.cost.topology import Topology
+from autotune.job import Job
 from autotune.search.replan import Advice
 from autotune.search.solver import Solver
 from autotune.search.space import Space
@@ -82,7 +86,7 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
     assert (rare.survives, frequent.survives) == (False, True) and plans["1s"].measured.trial == frequent.trial
     assert rare.checkpoint_interval_s == pytest.approx(math.sqrt(2 * rare.checkpoint_stall_s * 30 * 86400), rel=0.01)
     # Under cp too, each rank has all of a block's weights.
-    assert all(block.tp == 1 or block.cp for block in plans["1s"].blocks.values())
+    assert plans["1s"].copies == 2 or all(block.tp == 1 or block.cp for block in plans["1s"].blocks.values())
     assert not list(copied.glob(".drill*"))
     assert all(plan.fallbacks[0].world_size == 1 and plan.fallbacks[0].measured.step_time_s for plan in plans.values())
 
@@ -102,6 +106,50 @@ def test_a_slow_device_gets_fewer_tokens_from_the_start():
 
     (even, even_s), (uneven, uneven_s) = best(None), best([1, 0.5])
     assert (even, uneven) == ([24, 24], [32, 16]) and uneven_s / even_s == pytest.approx(4 / 3, rel=0.1)
+
+
+def test_inside_a_group_a_slow_device_gets_a_narrower_range_from_the_start():
+    model = CostModel(ideal_profile(SHAPE, 2, speeds=[1, 0.5]), SHAPE, 48, 64)
+    layout = (space := Space(SHAPE, 2, 48, speeds=[1, 0.5])).layout(space.uniform()[1])
+    assert [len(layout.units(SHAPE.blocks[1], rank)) for rank in (0, 1)] == [6, 3]
+
+    def compute_s(layout):
+        return sum(seconds for part, seconds in model.predict(layout).parts_s.items() if part[0] == "compute")
+
+    assert compute_s(replace(layout, widths=None)) / compute_s(layout) == pytest.approx(1.5, rel=0.1)
+
+
+@pytest.mark.parametrize("hosts", [(4,), (2, 2)])
+@pytest.mark.parametrize("fields", [{"zero": 3}, {"default": {"tp": 4}}, {"default": {"tp": 2}}, {}])
+def test_the_cost_model_counts_the_second_copy_that_the_trainer_makes(fields, hosts):
+    model = CostModel(Topology(Lookup(ideal_profile(SHAPE, 4)), hosts), SHAPE, 4, 2)
+    by_rank = [host for host, count in enumerate(hosts) for _ in range(count)]
+    layouts = [resolve(Plan(world_size=4, **fields)._placed(by_rank, copies=copies), SHAPE) for copies in (1, 2)]
+    (one, two), more_bytes = map(model.predict, layouts), np.subtract(*(x.state_bytes() for x in layouts[::-1])).max()
+    assert 0.9 * more_bytes <= two.peak_memory_bytes - one.peak_memory_bytes <= 1.1 * more_bytes * 16 / 12
+    assert [two.parts_s[part,] > one.parts_s[part,] for part in ("optimizer", "gradient")] == [more_bytes > 0] * 2
+
+
+def test_mtbf_tries_second_owners_where_replicas_do_not_fit():
+    def tried(limit_bytes):
+        job = Job(SimpleNamespace(shape=SHAPE), 4, "cpu", 8, 4, 0, (4,), None, limit_bytes, None)
+        study, found = SimpleNamespace(trials=lambda: found), []
+        display = SimpleNamespace(trial=lambda _: None)
+        each = search.Search(None, job, ideal_profile(SHAPE, 4), study, None, display, False)
+        each._standing, each._try = list, lambda strategy, _: found.append(strategy)
+        each._try_surviving(SimpleNamespace(trial_deadline=lambda *_: 1), True)
+        return [(strategy.step.copies, each._space.layout(strategy).survives) for strategy in found]
+
+    assert tried(2**30) == [(1, True)] and tried(1000) == []
+    assert (2, True) in [found for share in (8.5, 9, 9.5, 10) for found in tried(int(share * SHAPE.elements))]
+
+
+def test_across_hosts_the_solver_keeps_each_group_on_its_host_and_keeps_the_copy():
+    plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}, copies=2)
+    for hosts in ((2, 1), (1, 2)):
+        (found,) = Advice(ideal_profile(SHAPE, 4), plan, SHAPE, 2**30)(hosts)
+        groups = {group for own in resolve(found, SHAPE).groups.values() for group in own}
+        assert found.copies == 2 and all(len(group) == 3 or hosts[0] not in group[1:] for group in groups)
 
 
 def slowed_speeds(worker):
