@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,11 +13,17 @@ from safetensors.torch import load_file
 
 from autotune.commands.train import command
 from benchmarks.chaos import Fault, Saboteur
-from benchmarks.goodput import events, loss_error
+from benchmarks.goodput import events, loss_error, model_for
 from benchmarks.report import Figures, report
-from trainer import Plan
+from trainer import Plan, Trainer
+from trainer.data.order import random_batches
 from trainer.models.source import DEMO
+from trainer.parallel.batch import read_batch
+from trainer.parallel.world import DTYPES, Precision
+from trainer.run.integrity import AUDIT_TOLERANCES, sketch_gradient, turned_rows
 from trainer.run.ledger import load_account
+from trainer.workers.supervisor import Supervisor
+from trainer.workers.worker import Worker
 
 # Its shards' sizes are no multiples of a vector's, which is where copies could differ by rounding.
 ODD = DEMO | {
@@ -73,6 +80,33 @@ def healthy(out: Path) -> Figures:
     yield "comparisons and audits, of the productive time", seconds["checks"] / seconds["productive"], "", True
 
 
+def _audit_error(worker: Worker, model: str, precision: Precision) -> float:
+    plan = Plan(world_size=3, default={"groups": [[0, 1], [2]]})
+    with Trainer(model, plan, precision=precision) as trainer:
+        errors = []
+        for _, ids in zip(range(10), random_batches(16384, 8, 32, 0), strict=False):
+            batch, sketches = read_batch({"input_ids": ids}, trainer._layout.shape), []
+            for rows in (turned_rows(trainer._layout, 8), range(8)):
+                result = trainer._commit(batch.rows(rows), list).result
+                sketches.append(sketch_gradient(trainer))
+            squares = torch.stack([(sketches[0] - sketches[1]).square().sum(), sketches[1].square().sum()])
+            errors.append(float(torch.div(*trainer._comm.total(squares)).sqrt()))
+            trainer._apply(result)
+        return max(errors)
+
+
+def rounding(out: Path) -> Figures:
+    """What an audit finds on healthy groups of 2 + 1, which round in different ways, in 10 steps."""
+    from benchmarks import corruption  # Workers cannot import the running script.
+
+    with Supervisor() as supervisor:
+        for name, precision in product(("dense", "ep"), DTYPES):
+            call = corruption._audit_error, model_for(name, out), precision
+            error = supervisor.call(*call, world_size=3, device_type="cpu", log=out / "ranks.log")[0]
+            tolerance, kind = AUDIT_TOLERANCES[DTYPES[precision]], "experts" if name == "ep" else name
+            yield f"{kind}, {precision}: the largest difference", error, f"under {tolerance}", error < tolerance
+
+
 def cost(out: Path) -> Figures:
     """`demo` at 12 × 32 tokens, for 400 steps. The ledger has the longest time that any rank took for each check."""
     for name, fields, settings in (
@@ -87,4 +121,4 @@ def cost(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({"flips": flips, "healthy": healthy, "cost": cost})
+    report({"flips": flips, "healthy": healthy, "rounding": rounding, "cost": cost})

@@ -45,7 +45,9 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "models": tests("test", MODELS),
         "splits": tests("test", SPLITS),
         "plans": tests("not random_plans", PARITY),
-        "recovery": tests(f"not {KILL}", "tests/autotune/test_recovery.py", "tests/autotune/test_tuning.py"),
+        "recovery": tests(
+            f"not {KILL}", *(f"tests/autotune/test_{name}.py" for name in ("recovery", "copies", "tuning"))
+        ),
         "profile": tests("test", "tests/profiles", "tests/test_end_to_end.py"),
     }
 

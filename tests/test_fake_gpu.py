@@ -27,7 +27,11 @@ from tests.todays import plan_for, write_todays
 from trainer import Plan, Trainer
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
+from trainer.parallel.groups import Transport
 from trainer.plan import BlockOptions
+from trainer.run.adamw import make_adamw
+from trainer.run.elastic import ElasticTrainer
+from trainer.run.integrity import compare_copies, compare_gradients, sketch_gradient
 
 MODELS = Path(__file__).parents[1] / "benchmarks/models"
 GIB = 2**30
@@ -73,6 +77,26 @@ def random_steps(folder, families):
 @pytest.mark.parametrize("families", [list(SPECIAL)[::2], list(SPECIAL)[1::2]], ids=["even", "odd"])
 def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, families):
     in_fake_process(random_steps, tmp_path, families)
+
+
+def seconded_steps(folder):
+    source = find_model(write_config(folder / "tiny.json", "mixtral"))
+    for fields in ({"zero": 3}, {"zero": 1}, {"default": {"tp": 3}, "widths": [1, 2, 1]}, {"default": {"cp": 3}}):
+        plan = Plan(world_size=3, compile=False, **fields)._placed([0, 0, 0], copies=2)
+        with fake_gpu(1, 3) as gpu:
+            trainer = ElasticTrainer(Transport(), source, plan, partial(make_adamw, weight_decay=0.1))
+            trainer.start_fresh()
+            trainer.filled()
+            assert_one_wait(waits_of_a_step(gpu, trainer, random_batch(random.Random(0), 6, 16)))
+            trainer._second.fill()
+            compare_copies(trainer.parts(), trainer._layout, range(3), Transport(), trainer._device)
+            compare_gradients(trainer, sketch_gradient(trainer), 1.0)
+            held = trainer.into_held()
+            assert all(slot.is_cuda for kept in held.state for slot in kept.slots.values())
+
+
+def test_a_second_copy_adds_no_wait_and_the_checks_mix_no_devices(tmp_path):
+    in_fake_process(seconded_steps, tmp_path)
 
 
 def todays_steps(folder, cases):

@@ -52,7 +52,9 @@ class Advice:
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
         has_replicas = self._plan.copies == 1 and sum(hosts) > 1 and resolve(self._plan, self._shape).survives
-        for copies, surviving in dict.fromkeys([(self._plan.copies, has_replicas), (self._plan.copies, False)]):
+        for copies, surviving in dict.fromkeys(
+            [(self._plan.copies, has_replicas), (self._plan.copies, False), (1, False)]
+        ):
             space = self._space(hosts, copies, surviving)
             if best := Sampler(space, self.model(hosts, copies), self._limit_bytes, seed=0).optimum():
                 return best

@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from autotune.commands.train import command
-from benchmarks.chaos import SECONDED, Fault
+from benchmarks.chaos import SECONDED, Fault, read_lines
 from benchmarks.many_workers import simulate
+from tests.autotune.test_interruptions import until
 from tests.autotune.test_recovery import OUT, before_each_step, events, world_sizes
 from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints
@@ -180,7 +182,7 @@ def miscomputes(worker, job, steps):
 
     def wrong(gradients, block, *args):
         if worker.rank and step[0] in steps and block == "layers.0.mlp" and (steps[0] == 0 or not events("corruption")):
-            gradients._params["model.layers.0.mlp.up_proj.weight"].grad.mul_(2)
+            gradients._params["model.layers.0.mlp.up_proj.weight"].grad.mul_(2 if worker.device.type == "cpu" else 50)
         launch(gradients, block, *args)
 
     Gradients.launch = wrong
@@ -195,6 +197,32 @@ def test_an_audit_finds_wrong_arithmetic_before_it_is_saved(train):
     train.assert_undisturbed()
     ended = train({"world_size": 2}, 12, *options, work=partial(miscomputes, steps=range(99)), out="broken")
     assert ended.status == 1 and "3 faults" in ended.err and "No step is saved" in ended.err, ended
+
+
+def test_a_model_that_has_learned_its_data_by_heart_raises_no_alarm(train):
+    np.save("ids.npy", np.arange(400) % 11 + 3)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    Path("tiny.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}))
+    ended = train({"world_size": 3, "default": {"groups": [[0, 1], [2]]}}, 120, "--lr", 0.05, "--audit-every", 5)
+    assert ended.status == 0 and not events("corruption") and read_lines(OUT / "metrics.jsonl")[-1]["loss"] < 1e-3
+
+
+def signals_the_spare(worker, job):
+    def act(trainer):
+        if trainer.steps == 2 and worker.number == 0:
+            spare = json.loads((job.out / "workers.json").read_text())[-1]
+            assert spare["rank"] is None
+            os.kill(spare["pid"], signal.SIGTERM)
+            until(lambda: events("lost"))
+
+    before_each_step(act)
+    loop.work(worker, job)
+
+
+def test_a_spare_that_gets_a_signal_leaves_and_the_run_goes_on(train):
+    ended = train({"world_size": 2}, 5, "--spares", 1, work=signals_the_spare)
+    assert ended.status == 0 and "2 ranks and 1 spare" in ended.err and "worker 2 exited" in ended.err, ended
+    assert world_sizes() == [2] * 5 and not events("regrouped")
 
 
 def test_with_no_comparisons_the_flipped_bit_stays(train):

@@ -20,7 +20,7 @@ from trainer.layout.splits.base import cut_width
 from trainer.models.describe import describe
 from trainer.parallel.batch import read_batch
 from trainer.run import integrity
-from trainer.run.adamw import equal_tails, make_adamw
+from trainer.run.adamw import equal_tails, make_adamw, sample_update
 from trainer.run.elastic import ElasticTrainer
 from trainer.run.integrity import compare_copies, find_suspects, turned_rows
 
@@ -151,11 +151,11 @@ def flipped_bits(worker):
                 tensor.view(-1).view(torch.int32)[place] ^= mask * (worker.rank == guilty)
         worker.report()
     with stepped(worker, make_model(), Plan(world_size=3), rng) as trainer:
-        integrity._rounding = lambda _: worker.rank
-        assert (
-            compare_copies(trainer.parts(), trainer._layout, ranks, worker.transport, worker.device)
-            == integrity.UNALIKE
-        )
+        compare = partial(compare_copies, trainer.parts(), trainer._layout, ranks, worker.transport, worker.device)
+        integrity.sample_update = lambda device: sample_update(device) + (worker.rank == 2)
+        assert compare().suspects == (2,)
+        integrity._kind = lambda _: str(worker.rank == 2)
+        assert compare() == integrity.UNALIKE
 
 
 def test_copies_are_equal_and_any_flipped_bit_is_found(on_ranks):

@@ -26,8 +26,11 @@ Reader = Callable[[ElasticTrainer, Callable[[int], list[int]] | None], Batch]
 
 
 class Guard:
+    """For one world."""
+
     def __init__(self, worker: Worker, job: TrainingJob) -> None:
         self._worker, self._settings, self._seq_len = worker, job.settings, job.seq_len
+        self._audited: int | None = None  # The last step that was.
 
     def compare(self, trainer: ElasticTrainer) -> None:
         self._compare(trainer.parts(), trainer._layout, range(self._worker.world_size))
@@ -55,17 +58,18 @@ class Guard:
         self._worker.report(busy=trainer._model.fused)
         return sketch_gradient(trainer)
 
-    def audit(self, trainer: ElasticTrainer, rehearsed: Tensor) -> None:
+    def audit(self, trainer: ElasticTrainer, rehearsed: Tensor, loss: float) -> None:
         """Once the step's own gradient is made."""
-        self._settle(compare_gradients(trainer, rehearsed))
+        self._settle(compare_gradients(trainer, rehearsed, loss))
+        self._audited = trainer.steps + 1
 
     def before_saving(self, trainer: ElasticTrainer, read: Reader) -> None:
         """So the newest checkpoint is always from before the fault that a later check finds."""
         self.compare(trainer)
-        if self._settings.audit_every and not self._settings.audits_at(trainer.steps):
+        if self._settings.audit_every and self._audited != trainer.steps:
             rehearsed = self.rehearse(trainer, read)
-            trainer._commit(read(trainer, None), lambda: [False, False])
-            self.audit(trainer, rehearsed)
+            loss = trainer._commit(read(trainer, None), lambda: [False, False]).result.loss
+            self._settle(compare_gradients(trainer, rehearsed, loss))
 
     def _settle(self, finding: Finding | None) -> None:
         self._worker.require_unfenced()  # Or it may have come from an aborted collective.

@@ -27,6 +27,7 @@ ROUNDING = ""  # Stands for a parameter that every rank has.
 MOST_TRACED = 8  # Of the parameters that differ.
 SKETCHED = 1024  # Elements of a gradient for each number that an audit keeps.
 AUDIT_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # Of the gradient's norm.
+SOFTMAX_ROUNDING = 1e-4  # Over the loss, it adds to those: near a loss of 0, a gradient is 1 less a probability near 1.
 
 Part = tuple[ParamState, tuple[range, ...]]  # With the spans that its tensors have.
 
@@ -46,9 +47,14 @@ def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.view(bits).sum(dtype=bits).to(device, torch.int64)
 
 
-@cache
-def _rounding(device: torch.device) -> int:
-    return int(_checksum(sample_update(device), device))
+def _kind(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+
+
+def _judge_samples(digest: int, device: torch.device) -> Finding:
+    """For when the sample updates differ. Only devices of different kinds have an excuse."""
+    suspects = find_suspects(gathered({(_kind(device), range(1)): digest}))
+    return Finding("devices of one kind made different sample updates", suspects) if suspects else UNALIKE
 
 
 def compare_copies(
@@ -62,7 +68,7 @@ def compare_copies(
         found = pieces(layout.owners_among(first, ranks))
         return [(span, holders) for span, holders in found if holders[1:] and rank in holders]
 
-    places, sums = [(ROUNDING, range(1), tuple(range(len(ranks))))], [torch.tensor([_rounding(device)], device=device)]
+    places, sums = [(ROUNDING, range(1), tuple(range(len(ranks))))], [_checksum(sample_update(device), device)[None]]
     for kept, spans in parts:
         for span, holders in shared(layout.first_alike[name := kept.param.name]):
             if any(span.start in own for own in spans):
@@ -83,7 +89,7 @@ def compare_copies(
     transport.wait(transport.launch(dist.all_reduce, totals, group=None))
     differing = [name for name, total in zip(terms, totals.tolist(), strict=True) if total % PRIME]
     if not differing or differing[0] == ROUNDING:
-        return UNALIKE if differing else None
+        return _judge_samples(digests[places[0]], device) if differing else None
     traced = {place[:2]: digest for place, digest in digests.items() if place[0] in differing[:MOST_TRACED]}
     more = f" and of {counted(len(differing) - 1, 'more parameter')}" if differing[1:] else ""
     return Finding(f"the copies of the state of {differing[0]}{more} differ", find_suspects(gathered(traced)))
@@ -119,12 +125,13 @@ def sketch_gradient(trainer: Trainer) -> Tensor:
     return torch.cat(sums).double()
 
 
-def compare_gradients(trainer: Trainer, before: Tensor) -> Finding | None:
+def compare_gradients(trainer: Trainer, before: Tensor, loss: float) -> Finding | None:
     """`before` is the sketch of the same step, with its rows turned. If neither is finite, the run has diverged."""
     now = sketch_gradient(trainer)
     squares = torch.stack([each.square().sum() for each in (now - before, now, before)])
     error, *sizes = map(math.sqrt, trainer._comm.total(squares).tolist())
-    if not any(map(math.isfinite, sizes)) or error <= AUDIT_TOLERANCES[trainer._model.dtype] * min(sizes):
+    tolerance = AUDIT_TOLERANCES[trainer._model.dtype] + SOFTMAX_ROUNDING / (abs(loss) + 1e-12)
+    if not any(map(math.isfinite, sizes)) or error <= tolerance * max(sizes) < math.inf:
         return None
     share = f"by {error / min(sizes):.2%} of its norm" if math.isfinite(error) and min(sizes) else "wholly"
     return Finding(f"the gradient of step {trainer.steps + 1} differed {share} when its rows were on other ranks")

@@ -162,6 +162,8 @@ class _Loop:
     def _join(self, order: Join) -> None:
         worker, job, self._rank = self._worker, self._job, order.rank
         shape, settings, held = job.source.shape, job.settings, self._take_state(order)
+        self._guard = Guard(worker, job)
+        worker.asked.discard("stand by")
         gc.collect()
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
         worker.enter_world(order.generation, self._rank, order.world_size, order.connect_s)
@@ -254,7 +256,7 @@ class _Loop:
             trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             worker.require_unfenced()
             if sketch is not None:
-                self._guard.audit(trainer, sketch)
+                self._guard.audit(trainer, sketch, result.loss)
                 watch.mark("checks")
             if not math.isfinite(result.loss + result.grad_norm):  # That may be a flipped bit's doing.
                 self._guard.compare(trainer)

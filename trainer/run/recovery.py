@@ -146,6 +146,7 @@ class ElasticRun:
         world, start = self._members.world, time.monotonic()
         self._chosen, self._plan = chosen, self._rebalancing.adjusted(chosen, world)
         self._layout = self._fallbacks.layout_of(self._plan)
+        self._group.tell(self._members.spares, Request("stand by"))
         self._supervisor.ask(self._order(self._plan), Ready, self._prepare_for_a_loss)
         self._rebalancing.forming_s = time.monotonic() - start
         self._monitor.write_workers()
@@ -153,6 +154,7 @@ class ElasticRun:
             count, words = counted(len(world), "rank"), degrees_in_words(self._layout)
             message = f"Going on after step {journal.steps} with {count} ({words}), from {self._state.words}."
             message += " A second copy no longer fits." if self._plan.copies < job.plan.copies else ""
+            message += f" Spares left: {len(self._members.spares)}." if job.settings.spares else ""
             journal.event("regrouped", message, world_size=len(world))
         if not self._congestion.best_s and len(world) == job.plan.world_size and self._fallbacks.links:
             self._monitor.probe([(world[a], world[b]) for a, b in self._fallbacks.links])
@@ -221,6 +223,7 @@ class ElasticRun:
         if members.waiting and not self._seating.has_room(
             members.world, members.waiting | members.spares, self._state.suffice
         ):
+            self._group.tell(members.waiting, Request("stand by"))
             members.stand_by()
             self._monitor.write_workers()
         return bool(members.waiting)

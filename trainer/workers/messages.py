@@ -44,7 +44,7 @@ class Hello(Answer):
 class Request(Message):
     """Changes Worker.asked, without waiting for the order in progress."""
 
-    wish: Literal["pause", "save"]
+    wish: Literal["pause", "save", "stand by"]
     wanted: bool = True
 
 

@@ -75,8 +75,13 @@ class Worker:
         self._sending, self._unwound, self._broken = threading.Lock(), threading.Event(), threading.Event()
         self._retired: list[Any] = []  # The process groups of worlds that have ended.
         for signal_number in (signal.SIGTERM, signal.SIGINT) if launch.task.lasting else ():
-            signal.signal(signal_number, lambda *_: self.asked.add("stop"))
+            signal.signal(signal_number, self._take_signal)
         threading.Thread(target=self._listen, daemon=True).start()
+
+    def _take_signal(self, *_: object) -> None:
+        if "stand by" in self.asked:  # A spare has nothing to save, and the run can do without it.
+            os._exit(0)
+        self.asked.add("stop")
 
     def send(self, message: Message | bytes) -> None:
         """Bytes arrive among the supervisor's Readings."""

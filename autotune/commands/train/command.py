@@ -31,7 +31,7 @@ from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
 from trainer.run.recovery import Resources, train_elastically
 from trainer.run.settings import Settings
 from trainer.run.stored_settings import StoredSettings, take_over
-from trainer.units import format_span
+from trainer.units import counted, format_span
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
@@ -144,6 +144,8 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
                 f"{data}, {job.rows} × {job.seq_len} tokens a step."
             )
+            if settings.spares:
+                display.say(f"It has {counted(ranks, 'rank')} and {counted(workers - ranks, 'spare')}.")
             display.say(source.shape.tier_words)
             if slow := slow_kernel_words(source.model_class, device_type):
                 display.warn(slow)
