@@ -8,11 +8,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from autotune.commands.train import command
-from benchmarks.chaos import SECONDED, Fault, read_lines
+from benchmarks.chaos import SECONDED, Fault
 from benchmarks.many_workers import simulate
 from tests.autotune.test_interruptions import until
 from tests.autotune.test_recovery import OUT, before_each_step, events, world_sizes
@@ -197,14 +196,6 @@ def test_an_audit_finds_wrong_arithmetic_before_it_is_saved(train):
     train.assert_undisturbed()
     ended = train({"world_size": 2}, 12, *options, work=partial(miscomputes, steps=range(99)), out="broken")
     assert ended.status == 1 and "3 faults" in ended.err and "No step is saved" in ended.err, ended
-
-
-def test_a_model_that_has_learned_its_data_by_heart_raises_no_alarm(train):
-    np.save("ids.npy", np.arange(400) % 11 + 3)
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
-    Path("tiny.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}))
-    ended = train({"world_size": 3, "default": {"groups": [[0, 1], [2]]}}, 120, "--lr", 0.05, "--audit-every", 5)
-    assert ended.status == 0 and not events("corruption") and read_lines(OUT / "metrics.jsonl")[-1]["loss"] < 1e-3
 
 
 def signals_the_spare(worker, job):

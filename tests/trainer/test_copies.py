@@ -175,6 +175,24 @@ def test_an_audit_gives_each_row_to_another_replica():
     assert turned_rows(layout, 8) == (2, 3, 0, 1, 6, 7, 4, 5)
 
 
+def learned_by_heart(worker):
+    """Returns whether any step would have failed on the tolerance alone."""
+    plan, failed = Plan(world_size=3, default={"groups": [[0, 1], [2]]}), False
+    with Trainer(make_model(), plan, partial(torch.optim.Adam, lr=0.01, betas=(0.5, 0.5)), precision="fp32") as trainer:
+        batch = read_batch({"input_ids": torch.arange(4, 28).view(6, 4)}, trainer._layout.shape)
+        for _ in range(45):
+            trainer._commit(batch.rows(turned_rows(trainer._layout, 6)), list)
+            before, result = integrity.sketch_gradient(trainer), trainer._commit(batch, list).result
+            assert integrity.compare_gradients(trainer, before, result.loss) is None
+            failed |= bool(integrity.compare_gradients(trainer, before, 1.0))
+            trainer._apply(result)
+    return failed
+
+
+def test_a_model_that_has_learned_its_data_by_heart_passes_its_audits(on_ranks):
+    assert all(on_ranks(3, learned_by_heart))
+
+
 def own_script(worker):
     with pytest.warns(UserWarning, match="keeps no second copy"):
         trainer = Trainer(make_model(), Plan(world_size=2, default={"tp": 2}, copies=2))
