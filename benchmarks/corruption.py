@@ -43,6 +43,7 @@ def _train(out: Path, name: str, fields: dict[str, Any], faults: list[Fault], **
     (model := out / "odd.json").write_text(json.dumps(ODD))
     (marks := out / f"{name}-faults").mkdir()
     plan = Plan(**{"model": str(model), "seq_len": 16, "global_batch": 6} | fields)
+    settings["rebalance"] = False  # Moved tokens would change the rounding.
     with patch("trainer.run.recovery.work", Saboteur(faults, marks)):
         command.train(command.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
     return out / name

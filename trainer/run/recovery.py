@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +19,6 @@ from trainer.layout.shards import resolve
 from trainer.parallel.world import weight_bytes
 from trainer.plan import Plan
 from trainer.resilience.fallback import Adviser, Fallbacks, degrees_in_words
-from trainer.resilience.seating import Seating, domains_of
 from trainer.run.journal import Journal, Listener
 from trainer.run.loop import work
 from trainer.run.monitor import RunMonitor
@@ -30,6 +28,7 @@ from trainer.run.rebalancing import Rebalancing
 from trainer.run.timing import StepTiming
 from trainer.run.tuner import Tuner
 from trainer.run.turns import Turns
+from trainer.run.usher import Usher
 from trainer.run.whereabouts import Whereabouts
 from trainer.units import counted, format_bytes
 from trainer.workers.devices import have_own_devices
@@ -106,24 +105,16 @@ class ElasticRun:
         self._turns = Turns(resources.tuner, job, resources.device_type, supervisor, self._monitor, journal)
         stack.callback(self._turns.close)
         self._state, self._rebalancing = Whereabouts(job, journal), Rebalancing(job, journal, self._fallbacks.fits)
-        self._hosts = [host for host, count in enumerate(resources.hosts) for _ in range(count)]
-        self._hosts += [len(resources.hosts)] * (job.workers - len(self._hosts))
-        # A tuner's groups may be as wide as a host.
-        seats = [tuple(range(*ends) for ends in pairwise(self._host_ends()))] if resources.tuner else None
-        self._seating = Seating(seats or domains_of(self._state.layout), self._hosts)
+        self._usher = Usher(job, resources.hosts, bool(resources.tuner), supervisor, self._state)
         self._generation, self._pausing = 0, False
         self._chosen = self._plan = job.plan  # The second has the slow ranks' shares and widths.
         self._setbacks: list[Fault] = []  # Since the furthest step was reached.
         self._furthest, self._waited_at = job.first_step, -1
 
-    def _host_ends(self) -> list[int]:
-        size = self._job.plan.world_size
-        return sorted({size, *(end for end in accumulate(self._resources.hosts, initial=0) if end < size)})
-
     def run(self) -> None:
         self._monitor.write_workers()
         seats = self._members.world[: self._job.plan.world_size][:-1]
-        self._fallbacks.choose(seats, (), self._hosts[: len(seats)])  # So that a loss need not wait for the solver.
+        self._fallbacks.choose(seats, (), self._usher.hosts[: len(seats)])  # So a loss need not wait for the solver.
         self._supervisor.call_roll(None, Hello)
         self._setbacks = self._supervisor.take_faults()
         for fault in self._setbacks:
@@ -146,7 +137,6 @@ class ElasticRun:
         world, start = self._members.world, time.monotonic()
         self._chosen, self._plan = chosen, self._rebalancing.adjusted(chosen, world)
         self._layout = self._fallbacks.layout_of(self._plan)
-        self._group.tell(self._members.spares, Request("stand by"))
         self._supervisor.ask(self._order(self._plan), Ready, self._prepare_for_a_loss)
         self._rebalancing.forming_s = time.monotonic() - start
         self._monitor.write_workers()
@@ -196,7 +186,7 @@ class ElasticRun:
     def _await_plan(self) -> Plan | None:
         """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
         while True:
-            self._members.regroup(self._seating.arrange(self._members.present, self._state.suffice))
+            self._usher.regroup()
             if plan := self._best_plan():
                 return plan
             if self.signals and self._journal.steps == self._state.newest_saved < self._job.settings.steps:
@@ -213,25 +203,17 @@ class ElasticRun:
                 raise Faulted
 
     @property
-    def _world_hosts(self) -> list[int]:
-        return [self._hosts[worker] for worker in self._members.world]
-
-    @property
     def _growing(self) -> bool:
-        """Whether there is a seat for a worker that has come. If not, it stands by."""
-        members = self._members
-        if members.waiting and not self._seating.has_room(
-            members.world, members.waiting | members.spares, self._state.suffice
-        ):
-            self._group.tell(members.waiting, Request("stand by"))
-            members.stand_by()
+        """Whether there is a seat for a worker that has come."""
+        if self._usher.turn_away():
             self._monitor.write_workers()
-        return bool(members.waiting)
+        return bool(self._members.waiting)
 
     def _best_plan(self) -> Plan | None:
         if (plan := self._turns.plan(self._state.plan if self._state.holders else None)) or self._turns.nothing_fits:
             return plan
-        return self._fallbacks.choose(list(self._members.seats.values()), self._monitor.slow_links(), self._world_hosts)
+        seats, hosts = self._usher.world
+        return self._fallbacks.choose(seats, self._monitor.slow_links(), hosts)
 
     def _cause(self) -> str:
         return next((fault.message for fault in self._setbacks[::-1]), "")
@@ -239,8 +221,7 @@ class ElasticRun:
     def _why_no_plan(self) -> str:
         if not (count := len(self._members.world)):
             return "No rank is left."
-        ways = self._fallbacks.candidates(list(self._members.seats.values()), self._world_hosts)
-        least = min(map(self._fallbacks.state_bytes, ways))
+        least = min(map(self._fallbacks.state_bytes, self._fallbacks.candidates(*self._usher.world)))
         limit = self._fallbacks.limit_bytes
         why = f"its state alone takes {format_bytes(least)} a rank, of {format_bytes(limit)}"
         why = why if least > limit else "every plan ran out of memory"
