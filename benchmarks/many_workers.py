@@ -22,9 +22,12 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+from autotune.cost.hardware import HardwareOptions, PlannedCluster
+from autotune.search.replan import Advice
 from benchmarks.report import MODELS, Figures, report
 from trainer import Plan
-from trainer.models.source import find_model
+from trainer.layout.ranges import partition
+from trainer.models.source import ModelSource, find_model
 from trainer.run import protocol, recovery
 from trainer.run.data import RunData
 from trainer.run.identity import FIXED
@@ -35,6 +38,7 @@ from trainer.workers import messages
 from trainer.workers.supervisor import Supervisor
 
 HOST, LOST, SLOW = 8, 21, 42  # The ranks on a host, the worker that is lost, and the one that then slows down.
+LIMIT_BYTES = 72 * 2**30
 
 
 @dataclass
@@ -148,17 +152,31 @@ def _crowd(steps: int, slows: bool, found: Simulated) -> Iterator[Any]:
         found.most_bytes = int(crowd.stdout.read() or 0)
 
 
-def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False, **fields: Any) -> Simulated:
-    """At tp 8 with ZeRO-1 and two copies. A worker is lost after half of the steps."""
+def plan_for(source: ModelSource, ranks: int, count: int) -> Plan:
+    """At tp 8 with ZeRO-1 and two copies, in so many stages."""
+    cuts = zip(partition(range(ranks), count), partition(range(len(source.shape.layers)), count), strict=True)
+    stages = [{"ranks": list(own), "layers": len(layers)} for own, layers in cuts]
+    size = {"global_batch": min(2 * ranks, 4096), "seq_len": 4096, "micro_batches": count}
+    return Plan(world_size=ranks, default={"tp": HOST}, zero=1, copies=2, stages=stages, **size)
+
+
+def advice_for(source: ModelSource, plan: Plan) -> Advice:
+    """The H100's specifications stand in for a profile."""
+    costs = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, plan.world_size).costs
+    return Advice(costs, plan, source.shape, LIMIT_BYTES)
+
+
+def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False, stages: int = 1) -> Simulated:
+    """A worker is lost after half of the steps."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    size = {"global_batch": ranks, "seq_len": 4096}
-    plan = Plan(world_size=ranks, default={"tp": HOST}, zero=1, copies=2, **size, **fields)
     source, found, at = find_model(MODELS / f"{model}.json", weights=False), Simulated(), {}
+    plan = plan_for(source, ranks, stages)
     out.mkdir(exist_ok=True)
     run = (
         source,
         plan,
-        *size.values(),
+        plan.global_batch,
+        plan.seq_len,
         Settings(steps=steps),
         RunData(None, None, None, None, {}),
         "",
@@ -185,7 +203,8 @@ def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False,
         if answer is protocol.Ready and "lost" in at and not found.plan_s:
             found.plan_s, found.plan_wall_s = time.process_time() - at["lost"][0], time.monotonic() - at["lost"][1]
 
-    resources, told = recovery.Resources("cuda", 2**40, hosts=(HOST,) * (ranks // HOST)), Supervisor._tell_all
+    resources = recovery.Resources("cuda", LIMIT_BYTES, advice_for(source, plan), hosts=(HOST,) * (ranks // HOST))
+    told = Supervisor._tell_all
     with (
         patch("trainer.workers.supervisor.Launcher", lambda _: _crowd(steps, slows, found)),
         patch.object(Supervisor, "_tell_all", tell_all),
@@ -199,9 +218,7 @@ def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False,
 def scaling(out: Path) -> Figures:
     """Llama 3 405B, with no stages and with 8."""
     for ranks, count in ((1024, 1), (4096, 1), (16_384, 1), (16_384, 8)):
-        size, layers = ranks // count, [16, 16, 16, 16, 16, 16, 15, 15] if count > 1 else [126]
-        stages = [{"ranks": list(range(n * size, (n + 1) * size)), "layers": own} for n, own in enumerate(layers)]
-        found = simulate(out / f"{ranks}-{count}", ranks, "llama-405b", 60, True, stages=stages, micro_batches=count)
+        found = simulate(out / f"{ranks}-{count}", ranks, "llama-405b", 60, True, count)
         name, step_s = f"{ranks:,} ranks in {count} stages", median(found.steps_s)
         yield f"{name}: a step, s", step_s, "under 0.2", step_s < 0.2
         yield f"{name}: the longest step, s", max(found.steps_s), "", True
@@ -211,7 +228,18 @@ def scaling(out: Path) -> Figures:
         yield f"{name}: the longest message to a rank but the first, bytes", found.most_bytes, "", True
 
 
+def solving(out: Path) -> Figures:
+    """The solver alone, with nothing solved beforehand. Where it finds no plan, a run shrinks its own."""
+    source = find_model(MODELS / "llama-405b.json", weights=False)
+    for count in (1, 8):
+        for name, damaged in {"a rank": (7,), "a host": (), "ranks of three hosts": (7, 7, 6)}.items():
+            advice, start = advice_for(source, plan_for(source, 16_384, count)), time.monotonic()
+            found = list(advice(damaged + (HOST,) * (16_384 // HOST - max(len(damaged), 1))))
+            taken_s = time.monotonic() - start
+            yield f"{count} stages without {name}: {len(found)} plan, s", taken_s, "under 2", taken_s < 2
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--crowd"]:
         Crowd(Connection(int(sys.argv[2])), int(sys.argv[3]), sys.argv[4] == "1").run()
-    report({"scaling": scaling})
+    report({"scaling": scaling, "solving": solving})

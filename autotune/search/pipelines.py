@@ -59,7 +59,7 @@ def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[St
 
 def pipeline_sets(space: Space, model: CostModel, stages: int) -> Iterator["PipelineSet"]:
     own_hosts = {hosts_of(space.hosts, ranks) for ranks in space.stage_ranks(stages)}
-    smallest, offered = min(map(sum, own_hosts)), []
+    smallest, offered = min(model.topology.count(ranks) for ranks in space.stage_ranks(stages)), []
     for cls in space.classes:
         # A smaller stage takes smaller groups, which the profile and the correction must know too.
         sizes = {way: {max(map(len, degree_groups(hosts, way.tp))) for hosts in own_hosts} for way in cls.ways}

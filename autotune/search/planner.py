@@ -2,11 +2,12 @@
 
 import heapq
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import islice, product
+from itertools import islice, product, takewhile
 
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.symmetry import SMALL, Tiles, reduced_topology
@@ -39,6 +40,19 @@ class Found:
     @property
     def judged_s(self) -> float:
         return self.time_s * self.handicap
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a run that is under way asks of its next plan."""
+
+    copies: int = 1
+    surviving: bool = False  # As in Space.
+    like: Strategy | None = None  # Only its number of stages, its splits, and degrees near its own or 1 are offered.
+    deadline: float = math.inf  # By time.monotonic(). The best plan so far is then taken.
+
+
+ANY = Terms()
 
 
 class _Shortlist:
@@ -76,12 +90,14 @@ class _UniformOnly(_Shortlist):
 
 
 class Planner:
-    def __init__(self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int) -> None:
-        self._topology, self._shape, self._rows = topology, shape, rows
+    def __init__(
+        self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int, terms: Terms = ANY
+    ) -> None:
+        self._topology, self._shape, self._rows, self._terms = topology, shape, rows, terms
         self._seq_len, self._limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
         self._world = cache(self._folded)
-        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning)))
+        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning), terms.deadline))
         layers, hosts = len(shape.layers) if shape.pipelines else 1, len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
         stage_counts = [
@@ -91,6 +107,11 @@ class Planner:
         ]
         # Each number of stages, with groups inside hosts, and with any groups if a stage has several hosts.
         self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
+        if like := terms.like:
+            self._worlds = [(min(len(like.stages) or 1, world_size), max(like.tp.values()) > max(topology.hosts))]
+
+    def _in_time(self, _: object = None) -> bool:
+        return time.monotonic() < self._terms.deadline
 
     def _tiles(self, ranks: range, spanning: bool) -> Tiles:
         """Its first hosts, and one that is not full."""
@@ -120,6 +141,10 @@ class Planner:
                 if degree > chain[-1] and not degree % chain[-1] and not degrees[-1] % degree:
                     chain.append(degree)
             degrees = chain
+        splits = topology.costs.splits
+        if like := self._terms.like:
+            degrees = sorted({max(d for d in degrees if d <= own) for own in {1, *like.tp.values()}})
+            splits = {entry for entry in splits if entry[1] in like.having("split").values()}
         sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
         # With more micro-batches, a tile would have no sequence.
         most = math.ceil(self._rows / min(topology.part(stage).mean_copies for stage in small))
@@ -131,12 +156,14 @@ class Planner:
             hosts=topology.hosts,
             folded=folded,
             degrees=degrees,
-            splits=topology.costs.splits,
+            splits=splits,
+            surviving=self._terms.surviving,
+            copies=self._terms.copies,
         )
         space.micro_batch_options = sorted(
             {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
         )
-        return space, CostModel(topology, self._shape, self._rows, self._seq_len)
+        return space, CostModel(topology, self._shape, self._rows, self._seq_len, self._terms.copies)
 
     @cached_property
     def space(self) -> Space:
@@ -183,11 +210,11 @@ class Planner:
         """A set of them is opened, and then each of its plans is fitted, in the order of a bound on their time."""
         waiting: list[tuple[float, int, bool, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]] = []
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
-            for each in pipeline_sets(*self._world(stages, spanning), stages):
+            for each in takewhile(self._in_time, pipeline_sets(*self._world(stages, spanning), stages)):
                 if shortlist.wants(each.uniform):
                     waiting.append((each.at_least_s(), len(waiting), spanning, each, each.frontier(limit_bytes), None))
         heapq.heapify(waiting)
-        while waiting:
+        while waiting and self._in_time():
             bound_s, number, spanning, each, rest, way = heapq.heappop(waiting)
             if bound_s > shortlist.to_beat_s(each.uniform, spanning):
                 continue
@@ -199,8 +226,8 @@ class Planner:
     def _add_flat_plans(self, limit_bytes: float, shortlist: _Shortlist) -> None:
         for spanning in (wide for stages, wide in self._worlds if stages == 1):
             (space, model), solver = self._world(1, spanning), self._solver(spanning)
-            wanted: list[Strategy | None] = [None, *space.uniform(), *space.one_split]
-            for ways in wanted:
+            wanted: list[Strategy | None] = [*space.uniform(), *space.one_split, None]  # The last is the slowest.
+            for ways in takewhile(self._in_time, wanted):
                 if not shortlist.wants(uniform := bool(ways and ways.uniform)):
                     continue
                 if strategy := solver.fastest(limit_bytes, {}, ways, shortlist.to_beat_s(uniform, spanning)):

@@ -1,14 +1,13 @@
 """What a profile says of a world that has changed since: fewer ranks, or slower links."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 
-from autotune.cost.lookup import Lookup
+from autotune.cost.lookup import HardwareCosts, Lookup
 from autotune.cost.model import CostModel
 from autotune.cost.topology import Topology
-from autotune.search.sampler import Sampler
-from autotune.search.space import Space
+from autotune.search.planner import ANY, Planner, Terms
 from autotune.strategy import Strategy
 from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
@@ -16,6 +15,9 @@ from trainer.layout.shape import ModelShape
 from trainer.layout.shards import as_plan, resolve
 from trainer.plan import Plan
 from trainer.run.tuner import Situation
+
+MOST_FREE = 8  # More ranks stay near the tuned plan, which is far quicker to solve and moves less state.
+MOST_S = 5.0  # The survivors wait for the solver.
 
 
 def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> CostModel:
@@ -37,34 +39,30 @@ def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: in
 class Advice:
     """The solver's plan for the ranks that are left. A plan that has a second copy keeps one, if that fits."""
 
-    def __init__(self, profile: Profile, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
-        self._costs, self._plan, self._shape, self._limit_bytes = Lookup(profile), plan, shape, limit_bytes
-        self._solved = cache(self._solve)
+    def __init__(self, costs: HardwareCosts, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
+        assert plan.global_batch and plan.seq_len
+        self._costs, self._plan, self._shape, self._limit_bytes = costs, plan, shape, limit_bytes
+        self._size, self._layout = (plan.global_batch, plan.seq_len), resolve(plan, shape)
+        self._flat: dict[Hosts, Strategy] = {}  # With no stages, it does not matter which host has lost the rank.
 
-    def model(self, hosts: Hosts, copies: int = 1) -> CostModel:
+    def model(self, hosts: Hosts) -> CostModel:
         """It takes the ranks to be equally fast. The run finds those that are not."""
-        assert self._plan.global_batch and self._plan.seq_len
-        return CostModel(Topology(self._costs, hosts), self._shape, self._plan.global_batch, self._plan.seq_len, copies)
+        return CostModel(Topology(self._costs, hosts), self._shape, *self._size)
 
-    def _space(self, hosts: Hosts, copies: int, surviving: bool = False) -> Space:
-        rows, splits = self._plan.global_batch or 1, self._costs.splits
-        return Space(self._shape, sum(hosts), rows, surviving=surviving, hosts=hosts, splits=splits, copies=copies)
+    def _planner(self, hosts: Hosts, terms: Terms = ANY) -> Planner:
+        return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, terms)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
-        has_replicas = self._plan.copies == 1 and sum(hosts) > 1 and resolve(self._plan, self._shape).survives
-        for copies, surviving in dict.fromkeys(
-            [(self._plan.copies, has_replicas), (self._plan.copies, False), (1, False)]
-        ):
-            space = self._space(hosts, copies, surviving)
-            if best := Sampler(space, self.model(hosts, copies), self._limit_bytes, seed=0).optimum():
-                return best
+        own, deadline = self._plan.copies, time.monotonic() + MOST_S
+        has_replicas = own == 1 and sum(hosts) > 1 and self._layout.survives
+        like = Strategy.of(self._layout) if sum(hosts) > MOST_FREE else None
+        for copies, surviving in dict.fromkeys([(own, has_replicas), (own, False), (1, False)]):
+            if found := self._planner(hosts, Terms(copies, surviving, like, deadline)).best(1)[0]:
+                return found[0].strategy
         return None
 
     def __call__(self, hosts: Hosts) -> Iterator[Plan]:
-        """With no stages, it does not matter which host has lost the rank. So one solution serves for all."""
-        best = self._solved(tuple(sorted(hosts, reverse=True)))
-        if best and best.stages:
-            best = self._solved(hosts)
-        if best:
-            layout = self._space(hosts, best.step.copies).layout(best)
-            yield as_plan(layout).model_copy(update={"compile": self._plan.compile})
+        if best := self._flat.get(sizes := tuple(sorted(hosts))) or self._solve(hosts):
+            if not best.stages:
+                self._flat[sizes] = best
+            yield as_plan(self._planner(hosts).space.layout(best)).model_copy(update={"compile": self._plan.compile})

@@ -6,9 +6,11 @@ block's cost, so each pair of them is a program of its own.
 
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import takewhile
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -26,13 +28,15 @@ MARGIN = 1e-6  # Of the limit. HiGHS meets a constraint only to a tolerance.
 
 
 class Solver:
-    def __init__(self, space: Space, model: CostModel) -> None:
-        self._chunked = partial(chunked, space, model)
-        self._programs = [
-            _Program(space, model, count, passes, edges)
-            for count in space.micro_batch_options
-            for passes, edges in _cuts(space, model, count)
-        ]
+    def __init__(self, space: Space, model: CostModel, deadline: float = math.inf) -> None:
+        """At the `deadline`, by time.monotonic(), it settles for the best that it has found."""
+        self._chunked, self._deadline = partial(chunked, space, model), deadline
+        cuts = ((count, *cut) for count in space.micro_batch_options for cut in _cuts(space, model, count))
+        self._programs = [_Program(space, model, *cut) for cut in takewhile(lambda _: self._left_s > 0, cuts)]
+
+    @property
+    def _left_s(self) -> float:
+        return self._deadline - time.monotonic()
 
     def fastest(
         self, limit_bytes: float, factors: Factors, degrees: Strategy | None = None, to_beat_s: float = math.inf
@@ -41,7 +45,9 @@ class Solver:
         best_s, best = to_beat_s, None
         bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
-            found = program.solve(limit_bytes, factors, degrees, to_beat_s) if bound_s < best_s else None
+            if bound_s >= best_s or (left_s := self._left_s) <= 0:
+                break
+            found = program.solve(limit_bytes, factors, degrees, to_beat_s, left_s)
             if found and found[0] < best_s:
                 best_s, best = found
         return best and self._chunked(best)
@@ -134,7 +140,12 @@ class _Program:
         return held, passing, unit
 
     def solve(
-        self, limit_bytes: float, factors: Factors | None, degrees: Strategy | None, to_beat_s: float = math.inf
+        self,
+        limit_bytes: float,
+        factors: Factors | None,
+        degrees: Strategy | None,
+        to_beat_s: float = math.inf,
+        within_s: float = math.inf,
     ) -> tuple[float, Strategy] | None:
         """The least time and its plan, or with no `factors` the least memory."""
         if self.at_least_s({}, degrees) == math.inf:  # These degrees cannot make this cut.
@@ -186,9 +197,9 @@ class _Program:
                 constraints=LinearConstraint(np.array(rows), *zip(*limits, strict=True)),
                 integrality=np.arange(width) < 2 * size,
                 bounds=Bounds(lower, upper),
-                options={"mip_rel_gap": 1e-6},
+                options={"mip_rel_gap": 1e-6, "time_limit": within_s},
             )
-        return (result.fun * scale, self._strategy(result.x)) if result.success else None
+        return (result.fun * scale, self._strategy(result.x)) if result.x is not None else None
 
     def _strategy(self, solution: np.ndarray) -> Strategy:
         taken = [column for column, count in zip(self._columns, solution, strict=False) for _ in range(round(count))]

@@ -88,7 +88,8 @@ class Space:
                 for split in first.splits
                 for degree in block_degrees(first, self.hosts, split)
                 if split == "tp" or (first.name, split) in splits
-                if (degree < world_size or split == "cp" or not surviving) and (degree in degrees or not degrees)
+                if degree < world_size or split == "cp" or folded or not surviving
+                if degree in degrees or not degrees
             )
             if shape.tied and first.kind == "embed":
                 self.classes.append(BlockClass("vocabulary", "embed", (("embed", "head"),), options))

@@ -92,10 +92,10 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
 
 
 def test_the_profile_advises_a_second_copy_while_one_fits():
-    plan, profile = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}), ideal_profile(SHAPE, 4)
-    (roomy,), (tight,) = (list(Advice(profile, plan, SHAPE, limit)((3,))) for limit in (2**30, 13 * SHAPE.elements))
+    plan, costs = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}), Lookup(ideal_profile(SHAPE, 4))
+    (roomy,), (tight,) = (list(Advice(costs, plan, SHAPE, limit)((3,))) for limit in (2**30, 13 * SHAPE.elements))
     assert resolve(roomy, SHAPE).survives and not resolve(tight, SHAPE).survives
-    assert not list(Advice(profile, plan, SHAPE, 1000)((3,)))
+    assert not list(Advice(costs, plan, SHAPE, 1000)((3,)))
 
 
 def test_a_slow_device_gets_fewer_tokens_from_the_start():
@@ -147,7 +147,7 @@ def test_mtbf_tries_second_owners_where_replicas_do_not_fit():
 def test_across_hosts_the_solver_keeps_each_group_on_its_host_and_keeps_the_copy():
     plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}, copies=2)
     for hosts in ((2, 1), (1, 2)):
-        (found,) = Advice(ideal_profile(SHAPE, 4), plan, SHAPE, 2**30)(hosts)
+        (found,) = Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)(hosts)
         groups = {group for own in resolve(found, SHAPE).groups.values() for group in own}
         assert found.copies == 2 and all(len(group) == 3 or hosts[0] not in group[1:] for group in groups)
 

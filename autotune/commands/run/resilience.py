@@ -12,6 +12,7 @@ from typing import Any
 from autotune.commands.run.confirm import FEWEST_ROUNDS, Verdict
 from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.failures import outlook
+from autotune.cost.lookup import Lookup
 from autotune.job import Job
 from autotune.search.replan import Advice
 from autotune.study.record import Study, TrialRecord
@@ -105,7 +106,7 @@ class RecoveryTrials:
         """The faster of the first plans for one rank fewer that run within the limit."""
         job = replace(self._job, world_size=self._job.world_size - 1)
         shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
-        adviser, hosts = Advice(self._profile, plan, shape, limit_bytes), self._job.rank_hosts[:-1]
+        adviser, hosts = Advice(Lookup(self._profile), plan, shape, limit_bytes), self._job.rank_hosts[:-1]
         model, size = adviser.model(hosts_of(job.hosts, range(job.world_size))), (job.global_batch, job.seq_len)
         ways = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):

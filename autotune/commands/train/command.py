@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.commands.train.search_setup import require_no_search, start_tuning
+from autotune.cost.lookup import Lookup
 from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting
@@ -137,7 +138,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             elif plan.tuned_on:
                 limit_bytes = plan.tuned_on.memory_limit_bytes
             limit_bytes = settings.memory_limit_bytes or limit_bytes
-            adviser = Advice(profile, plan, source.shape, limit_bytes) if profile else lambda _: ()
+            adviser = Advice(Lookup(profile), plan, source.shape, limit_bytes) if profile else lambda _: ()
             start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
             data = " and ".join(settings.data) or "random tokens (no --data)"
             display.say(
