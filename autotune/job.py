@@ -27,6 +27,8 @@ from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
+MAX_SEARCHED = 512  # Ranks. The search prices each one, in every plan that it considers.
+
 
 @dataclass(frozen=True)
 class JobRequest:
@@ -97,6 +99,14 @@ class Job(JobRequest):
 
 def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
     return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
+
+
+def require_searchable(world_size: int) -> None:
+    if world_size > MAX_SEARCHED:
+        raise InputError(
+            f"The job has {world_size:,} ranks, and a search takes at most {MAX_SEARCHED}. "
+            "Make a plan with `autotune plan`, and give it to `autotune train --plan`."
+        )
 
 
 def job_size(

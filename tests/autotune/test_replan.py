@@ -11,7 +11,7 @@ from autotune.search import replan, solver
 from benchmarks.many_workers import LIMIT_BYTES, advice_for, plan_for
 from benchmarks.report import MODELS
 from tests.autotune.ideal import ideal_profile
-from tests.tiny import make_model
+from tests.tiny import make_model, write_config
 from trainer import Plan
 from trainer.layout.shards import resolve
 from trainer.models.describe import describe
@@ -69,3 +69,11 @@ def test_no_program_may_outlast_the_deadline(monkeypatch):
     plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2})
     assert list(replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)((3,)))
     assert limits_s and max(limits_s) < replan.MOST_S
+
+
+@pytest.mark.parametrize("words", [["run"], ["train", "--steps", 1]])
+def test_a_world_too_large_to_search_is_refused_at_once(cli, monkeypatch, tmp_path, words):
+    monkeypatch.setattr("autotune.job.MAX_SEARCHED", 1)
+    ended = cli(*words, "--model", write_config(tmp_path / "tiny.json"), "--nproc", 2, "--out", tmp_path / "out")
+    assert ended.status == 2 and "has 2 ranks, and a search takes at most 1" in ended.err, ended
+    assert not (tmp_path / "out").exists()

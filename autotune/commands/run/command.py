@@ -8,7 +8,16 @@ from pathlib import Path
 
 from autotune.commands.run.search import Search
 from autotune.commands.run.trial import run_trial
-from autotune.job import Job, JobRequest, check_profile, make_request, place, profile_job, require_same
+from autotune.job import (
+    Job,
+    JobRequest,
+    check_profile,
+    make_request,
+    place,
+    profile_job,
+    require_same,
+    require_searchable,
+)
 from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.study.record import Study, holds_a_study
@@ -92,6 +101,7 @@ def tune(
         request = make_request(
             _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
         )
+        require_searchable(request.world_size)
         seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")

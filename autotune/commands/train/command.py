@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.cost.lookup import Lookup
-from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, size_check
+from autotune.job import Job, JobRequest, check_profile, inspect_hardware, job_size, require_searchable, size_check
 from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.search.replan import Advice
@@ -94,6 +94,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
     display, settings = Display(), Settings(**stored.values)
     size, tunes = (settings.seq_len, settings.global_batch), settings.tune and not run.plan
     if tunes:
+        require_searchable(plan.world_size)
         require_no_search(out)
     if not run.plan:
         source = model_of(plan, settings.model, run.trusted, weights=False)
