@@ -17,7 +17,7 @@ from trainer.plan import Plan
 from trainer.run.tuner import Situation
 
 MOST_FREE = 8  # More ranks stay near the tuned plan, which is far quicker to solve and moves less state.
-MOST_S = 5.0  # The survivors wait for the solver.
+MOST_S = 5.0  # The survivors wait so long for a plan with a second copy, and as long again for one without.
 
 
 def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> CostModel:
@@ -53,11 +53,12 @@ class Advice:
         return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, terms)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
-        own, deadline = self._plan.copies, time.monotonic() + MOST_S
+        own = self._plan.copies
         has_replicas = own == 1 and sum(hosts) > 1 and self._layout.survives
         like = Strategy.of(self._layout) if sum(hosts) > MOST_FREE else None
         for copies, surviving in dict.fromkeys([(own, has_replicas), (own, False), (1, False)]):
-            if found := self._planner(hosts, Terms(copies, surviving, like, deadline)).best(1)[0]:
+            terms = Terms(copies, surviving, like, time.monotonic() + MOST_S)
+            if found := self._planner(hosts, terms).best(1)[0]:
                 return found[0].strategy
         return None
 

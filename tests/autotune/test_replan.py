@@ -1,6 +1,7 @@
 """The solver's plan after a loss, in worlds too large to be solved whole."""
 
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,3 +78,18 @@ def test_a_world_too_large_to_search_is_refused_at_once(cli, monkeypatch, tmp_pa
     ended = cli(*words, "--model", write_config(tmp_path / "tiny.json"), "--nproc", 2, "--out", tmp_path / "out")
     assert ended.status == 2 and "has 2 ranks, and a search takes at most 1" in ended.err, ended
     assert not (tmp_path / "out").exists()
+
+
+def test_a_vain_search_for_a_plan_with_a_copy_leaves_time_for_one_without(monkeypatch):
+    now_s, best = [0.0], replan.Planner.best
+
+    def slow_with_a_copy(planner, count):
+        now_s[0] += replan.MOST_S * (planner._terms.copies == 2)
+        return best(planner, count)
+
+    for module in ("replan", "planner", "solver"):
+        monkeypatch.setattr(f"autotune.search.{module}.time", SimpleNamespace(monotonic=lambda: now_s[0]))
+    monkeypatch.setattr(replan.Planner, "best", slow_with_a_copy)
+    plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}, copies=2)
+    (found,) = replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)((3,))
+    assert found.copies == 1
