@@ -29,6 +29,7 @@ from trainer.workers.worker import Worker
 PERIOD_US = 10_000
 SLOWED, ROUNDS = (0.9, 0.45), 20
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 128}
+FOUR |= {"fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
 SHARE = 0.4  # Of a core, for each of those.
 RUN_S, FAULTS = 150, ((1, 20, 65), (2, 85, 130))  # Each has a worker, and the times of its loss and its repair.
 
@@ -117,8 +118,8 @@ def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
 
 def _under_faults(out: Path, name: str, lost: Callable[[int], set[int]]) -> dict[str, float]:
     """The ledger's shares of RUN_S seconds."""
-    folder, fields = out / name, FOUR | {"fallbacks": [{"world_size": 2, "default": {"tp": 2}}]}
-    with quotas() as hold, endless(out, name, fields) as wait:
+    folder = out / name
+    with quotas() as hold, endless(out, name, FOUR) as wait:
         held: set[int] = set()
 
         def until(at_s: float) -> None:
@@ -179,9 +180,35 @@ def degrees(out: Path) -> Figures:
                 "",
                 True,
             )
-    yield "2 + 1 over dropping the replica", (gain := rates["ntp"] / rates["drop-replica"]), "1.3 or more", gain >= 1.3
+    yield "2 + 1 over dropping the replica, in those two runs", rates["ntp"] / rates["drop-replica"], "", True
+
+
+def in_turns(out: Path) -> Figures:
+    """Rank 3 is lost, and rank 2 then leaves and returns in each round. Two runs' speeds can differ by a fifth."""
+    folder = out / "turns"
+    with quotas() as hold, endless(out, folder.name, FOUR) as wait:
+
+        def rate(ranks: int) -> float:
+            wait(lambda: steps(folder)[-1]["world_size"] == ranks)
+            for pid in workers(folder)[:ranks]:
+                hold(pid, SHARE)
+            wait(7)
+            return median(line["tokens_per_s"] for line in steps(folder)[-5:])
+
+        os.kill(workers(folder)[3], signal.SIGKILL)
+        rates = []
+        for _ in range(ROUNDS):
+            uneven = rate(3)
+            os.kill(workers(folder)[2], signal.SIGKILL)
+            rates.append((uneven, rate(2)))
+            (folder / ".rejoin-2").touch()
+    ratios = np.log(np.divide(*np.transpose(rates)))
+    gain, error = np.exp(ratios.mean()), ratios.std(ddof=1) / ROUNDS**0.5
+    for name, each in zip(("2 + 1", "one replica"), np.median(rates, axis=0), strict=True):
+        yield f"{name}: tokens a second", each, "", True
+    yield f"2 + 1 over dropping the replica (± {gain * error:.2f})", gain, "1.3 or more", gain >= 1.3
 
 
 if __name__ == "__main__":
     smol = partial(widths, str(MODELS / "small-llama.json"), (4, 128))
-    report({"widths": partial(widths, "demo", (12, 128)), "widths-llama": smol, "degrees": degrees})
+    report({"widths": partial(widths, "demo", (12, 128)), "widths-llama": smol, "degrees": degrees, "turns": in_turns})
