@@ -43,7 +43,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Terms:
+class Constraints:
     """What a run that is under way asks of its next plan."""
 
     copies: int = 1
@@ -52,7 +52,7 @@ class Terms:
     deadline: float = math.inf  # By time.monotonic(). The best plan so far is then taken.
 
 
-ANY = Terms()
+ANY = Constraints()
 
 
 class _Shortlist:
@@ -91,13 +91,13 @@ class _UniformOnly(_Shortlist):
 
 class Planner:
     def __init__(
-        self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int, terms: Terms = ANY
+        self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int, asked: Constraints = ANY
     ) -> None:
-        self._topology, self._shape, self._rows, self._terms = topology, shape, rows, terms
+        self._topology, self._shape, self._rows, self._asked = topology, shape, rows, asked
         self._seq_len, self._limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
         self._world = cache(self._folded)
-        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning), terms.deadline))
+        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning), asked.deadline))
         layers, hosts = len(shape.layers) if shape.pipelines else 1, len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
         stage_counts = [
@@ -107,11 +107,11 @@ class Planner:
         ]
         # Each number of stages, with groups inside hosts, and with any groups if a stage has several hosts.
         self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
-        if like := terms.like:
+        if like := asked.like:
             self._worlds = [(min(len(like.stages) or 1, world_size), max(like.tp.values()) > max(topology.hosts))]
 
     def _in_time(self, _: object = None) -> bool:
-        return time.monotonic() < self._terms.deadline
+        return time.monotonic() < self._asked.deadline
 
     def _tiles(self, ranks: range, spanning: bool) -> Tiles:
         """Its first hosts, and one that is not full."""
@@ -142,7 +142,7 @@ class Planner:
                     chain.append(degree)
             degrees = chain
         splits = topology.costs.splits
-        if like := self._terms.like:
+        if like := self._asked.like:
             degrees = sorted({max(d for d in degrees if d <= own) for own in {1, *like.tp.values()}})
             splits = {entry for entry in splits if entry[1] in like.having("split").values()}
         sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
@@ -157,13 +157,13 @@ class Planner:
             folded=folded,
             degrees=degrees,
             splits=splits,
-            surviving=self._terms.surviving,
-            copies=self._terms.copies,
+            surviving=self._asked.surviving,
+            copies=self._asked.copies,
         )
         space.micro_batch_options = sorted(
             {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
         )
-        return space, CostModel(topology, self._shape, self._rows, self._seq_len, self._terms.copies)
+        return space, CostModel(topology, self._shape, self._rows, self._seq_len, self._asked.copies)
 
     @cached_property
     def space(self) -> Space:

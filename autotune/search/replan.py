@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autotune.cost.lookup import HardwareCosts, Lookup
 from autotune.cost.model import CostModel
 from autotune.cost.topology import Topology
-from autotune.search.planner import ANY, Planner, Terms
+from autotune.search.planner import ANY, Constraints, Planner
 from autotune.strategy import Strategy
 from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
@@ -49,16 +49,16 @@ class Advice:
         """It takes the ranks to be equally fast. The run finds those that are not."""
         return CostModel(Topology(self._costs, hosts), self._shape, *self._size)
 
-    def _planner(self, hosts: Hosts, terms: Terms = ANY) -> Planner:
-        return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, terms)
+    def _planner(self, hosts: Hosts, asked: Constraints = ANY) -> Planner:
+        return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, asked)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
         own = self._plan.copies
         has_replicas = own == 1 and sum(hosts) > 1 and self._layout.survives
         like = Strategy.of(self._layout) if sum(hosts) > MOST_FREE else None
         for copies, surviving in dict.fromkeys([(own, has_replicas), (own, False), (1, False)]):
-            terms = Terms(copies, surviving, like, time.monotonic() + MOST_S)
-            if found := self._planner(hosts, terms).best(1)[0]:
+            asked = Constraints(copies, surviving, like, time.monotonic() + MOST_S)
+            if found := self._planner(hosts, asked).best(1)[0]:
                 return found[0].strategy
         return None
 

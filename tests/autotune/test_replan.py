@@ -84,7 +84,7 @@ def test_a_vain_search_for_a_plan_with_a_copy_leaves_time_for_one_without(monkey
     now_s, best = [0.0], replan.Planner.best
 
     def slow_with_a_copy(planner, count):
-        now_s[0] += replan.MOST_S * (planner._terms.copies == 2)
+        now_s[0] += replan.MOST_S * (planner._asked.copies == 2)
         return best(planner, count)
 
     for module in ("replan", "planner", "solver"):
