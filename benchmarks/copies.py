@@ -20,7 +20,7 @@ from benchmarks.goodput import endless, events, loss_error, model_for, steps
 from benchmarks.hosts import TwoHosts, kill_tree
 from benchmarks.link import LINKS, over
 from benchmarks.long_run import train, wait_for, workers
-from benchmarks.report import Figures, report
+from benchmarks.report import Figures, paired_ratio, report
 from trainer import Plan
 from trainer.data.order import random_batches
 from trainer.run.ledger import load_account
@@ -127,8 +127,8 @@ def cost(link: str, out: Path) -> Figures:
         found = {
             name: np.array(times_s) for name, times_s in over(link, "benchmarks.copies._cost", plan, folder).items()
         }
-        step_s, ratios = np.median(found["plain"]), np.log(found["copied"] / found["plain"])
-        extra, error = np.expm1(ratios.mean()), ratios.std(ddof=1) / ROUNDS**0.5
+        ratio, error = paired_ratio(found["copied"], found["plain"])
+        step_s, extra = np.median(found["plain"]), ratio - 1
         bound, target = np.median(found["sending"]) / step_s, "0.05 at most" if link == "loopback" else ""
         yield f"{plan}: a step, s", step_s, "", True
         yield f"{plan}: the copy, in steps (± {error:.3f})", extra, target, extra <= 0.05 or not target

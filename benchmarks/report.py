@@ -5,13 +5,21 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 AUTOTUNE = [sys.executable, "-m", "autotune"]
 MODELS = Path(__file__).parent / "models"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Figures = Iterator[tuple[str, float, str, bool]]  # What was measured, its value, its target, and whether that is met.
+
+
+def paired_ratio(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
+    """The geometric mean of each round's ratio, and its relative standard error."""
+    logs = np.log(np.divide(first, second))
+    return np.exp(logs.mean()), logs.std(ddof=1) / len(logs) ** 0.5
 
 
 def report(cases: dict[str, Callable[[Path], Figures]]) -> None:

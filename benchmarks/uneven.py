@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from benchmarks.goodput import endless, events, loss_error, steps
 from benchmarks.long_run import train, workers
-from benchmarks.report import AUTOTUNE, MODELS, Figures, report
+from benchmarks.report import AUTOTUNE, MODELS, Figures, paired_ratio, report
 from trainer import Plan, Trainer
 from trainer.data.order import random_batches
 from trainer.run.ledger import load_account
@@ -101,8 +101,7 @@ def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
         call = partial(supervisor.call, world_size=2, device_type="cpu", log=out / "race.log")
         for pid, share in zip(call(uneven._pid), SLOWED, strict=True):
             hold(pid, share)
-        ratios = np.log(np.divide(*call(uneven._race, plans)[0]))
-    gain, error = np.exp(ratios.mean()), ratios.std(ddof=1) / ROUNDS**0.5
+        gain, error = paired_ratio(*call(uneven._race, plans)[0])
     yield f"throughput over that of even widths, in turns (± {gain * error:.2f})", gain, "1.3 or more", gain >= 1.3
     back = [event["step"] - freed_at for event in events(folder, "rebalanced") if event.get("widths") == [1, 1]]
     yield "steps until they are even again", min(back, default=float("inf")), "", bool(back)
@@ -202,8 +201,7 @@ def in_turns(out: Path) -> Figures:
             os.kill(workers(folder)[2], signal.SIGKILL)
             rates.append((uneven, rate(2)))
             (folder / ".rejoin-2").touch()
-    ratios = np.log(np.divide(*np.transpose(rates)))
-    gain, error = np.exp(ratios.mean()), ratios.std(ddof=1) / ROUNDS**0.5
+    gain, error = paired_ratio(*np.transpose(rates))
     for name, each in zip(("2 + 1", "one replica"), np.median(rates, axis=0), strict=True):
         yield f"{name}: tokens a second", each, "", True
     yield f"2 + 1 over dropping the replica (± {gain * error:.2f})", gain, "1.3 or more", gain >= 1.3
