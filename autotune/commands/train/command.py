@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autotune.commands.train.check import check_plan
 from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.cost.lookup import Lookup
 from autotune.job import (
@@ -169,6 +170,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 display.warn(change)
             if source.folder and not settings.data:
                 display.warn("With no --data, the pretrained weights train on random tokens, which only ruins them.")
+            check_plan(supervisor, job, ranks, device_type, display)
             tuner = None
             if tunes and job.first_step < job.settings.steps:
                 request = source, plan.world_size, device_type, job.seq_len, job.rows, settings.seed, hosts
