@@ -11,12 +11,14 @@ from typing import Any
 
 from autotune.cost.model import CostModel, Prediction
 from autotune.report.display import Display
+from autotune.search.length import fitted_length, fitted_rows, memory_holds
 from autotune.search.space import Space
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
 from trainer.capacity import most_rank_bytes, require_room
+from trainer.data.corpus import Bar
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
 from trainer.layout.shards import Layout, as_plan
@@ -25,10 +27,12 @@ from trainer.parallel.fusion import DEFAULT_ON, is_fused
 from trainer.parallel.world import default_precision
 from trainer.plan import Lora, Plan, Predicted, TunedOn
 from trainer.run.data import RunData, other_data_words
+from trainer.run.settings import Settings
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
+USABLE_SHARE = 0.8  # Of a rank's memory, before a worker has measured it.
 MAX_SEARCHED = 512  # Ranks. The search prices each one, in every plan that it considers.
 
 
@@ -110,6 +114,16 @@ class Job(JobRequest):
         )
 
 
+@dataclass(frozen=True)
+class JobData:
+    """The default length fits this data."""
+
+    settings: Settings
+    out: Path  # It takes the token ids if no cache can.
+    bar: Bar
+    limit_bytes: int | None = None
+
+
 def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
     return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
 
@@ -123,13 +137,24 @@ def require_searchable(world_size: int) -> None:
 
 
 def job_size(
-    source: ModelSource, world_size: int, device_type: str, seq_len: int | None, rows: int | None
+    source: ModelSource,
+    hosts: tuple[int, ...],
+    device_type: str,
+    seq_len: int | None,
+    rows: int | None,
+    data: JobData | None = None,
 ) -> tuple[int, int]:
-    """A sequence's length and a step's sequences, with their defaults."""
-    gpu = device_type == "cuda"
+    """Returns a sequence's length and a step's sequences, with their defaults."""
+    gpu, world_size = device_type == "cuda", sum(hosts)
+    usual_rows = (4 if gpu else 1) * world_size
     if seq_len is None:
-        seq_len = min(1024 if gpu else 128, source.longest or 1024)
-    rows = (4 if gpu else 1) * world_size if rows is None else rows
+        seq_len = usual = min(1024 if gpu else 128, source.longest or 1024)
+        if data:
+            usable = USABLE_SHARE * min(most_rank_bytes(device_type, hosts[0]), 2**50)
+            holds = memory_holds(source, hosts, device_type, data.limit_bytes or int(usable))
+            seq_len = fitted_length(usual, source, data.settings, data.out, holds, data.bar)
+            usual_rows = fitted_rows(usual_rows, usual, seq_len, source)
+    rows = usual_rows if rows is None else rows
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
     return seq_len, rows
 
@@ -145,12 +170,13 @@ def make_request(
     trust_remote_code: bool,
     limit_bytes: int | None = None,
     lora: Lora | None = None,
+    data: JobData | None = None,
 ) -> JobRequest:
     hosts, device_type = local_world(nproc, cluster)
     world_size = sum(hosts)
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch}, "The job")
     source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora)
-    seq_len, rows = job_size(source, world_size, device_type, seq_len, global_batch)
+    seq_len, rows = job_size(source, hosts, device_type, seq_len, global_batch, data)
     source.check_length(seq_len, "The job")
     return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts)
 

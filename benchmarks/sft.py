@@ -20,9 +20,10 @@ from trainer import Plan, Trainer
 from trainer.data.batches import Batches
 from trainer.data.chats import COLUMNS, chat_of
 from trainer.data.corpus import Corpus, DataOptions, open_data
+from trainer.data.folders import Choice
 from trainer.data.order import Order
 from trainer.data.rows import rows_of
-from trainer.data.sources import TRAINING, find_sources
+from trainer.data.sources import find_sources
 from trainer.models.source import ModelSource, find_model
 from trainer.parallel.world import synchronize
 from trainer.plan import Lora
@@ -55,8 +56,8 @@ def made_up_chats(path: Path, count: int, longest: int) -> Path:
 def chat_job(
     model: str | Path, lora: Lora | None, tokenizer: Any, data: Path, size: tuple[int, int], cache: Path
 ) -> ChatJob:
-    base, sources = find_model(model), find_sources(str(data), TRAINING)
-    options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id)
+    base, sources = find_model(model), find_sources(str(data), Choice())
+    options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id, overlong="cut")
     chats = [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
     corpus, _ = open_data(str(data), sources, options)
     return ChatJob(base, find_model(model, lora=lora), tokenizer, chats, corpus, *size)

@@ -113,4 +113,4 @@ def _timed_steps(batches: Batches) -> range:
 
 def _surveyed(batches: Batches, row_length: int) -> StepRows:
     wanted = min(max(SURVEYED_TOKENS // batches.order.seq_len, FEWEST_SURVEYED), MOST_SURVEYED)
-    return batches.read(0, rows=min(wanted, batches.order.full_rows)).widened(row_length)
+    return batches.read(0, rows=min(wanted, batches.order.full_rows or 1)).widened(row_length)

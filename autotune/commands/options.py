@@ -8,13 +8,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 from trainer.errors import InputError
-from trainer.run.settings import DataFormat, TokenType
+from trainer.run.settings import DataFormat, Overlong, TokenType, Unusable
 
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Nproc = Annotated[int | None, Option(help="Ranks. Default: those launched, or the visible GPUs, or 2 on the CPU.")]
-SeqLen = Annotated[int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU.")]
-GlobalBatch = Annotated[int | None, Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank.")]
+SeqLen = Annotated[
+    int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU, or the longest chat's.")
+]
+GlobalBatch = Annotated[
+    int | None,
+    Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank, and fewer if they are longer."),
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]
 Families = Annotated[Path | None, Option(help="A Python file that calls trainer.register_family.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
@@ -39,6 +44,12 @@ TextColumn = Annotated[str, Option(help="The column that holds the documents.")]
 Tokenizer = Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")]
 ChatTemplate = Annotated[Path | None, Option(help="A Jinja file. Default: the tokenizer's template.")]
 TokenDtype = Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")]
+IfOverlong = Annotated[
+    Overlong | None, Option(help="For a chat that is longer than a row or the model. Default: refuse. Text is split.")
+]
+IfUnusable = Annotated[
+    Unusable | None, Option(help="For rows and files that cannot be trained as they are. Default: refuse.")
+]
 EvalFraction = Annotated[float | None, Option(help="Hold out this part of --data, such as 0.05.")]
 HARDWARE_HELP = "a100-sxm, h100-sxm, h200-sxm, b200, l40s, or a file from `autotune profile`."
 HardwareName = Annotated[str, Option(metavar="NAME_OR_PROFILE", help=HARDWARE_HELP)]

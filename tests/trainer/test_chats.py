@@ -2,13 +2,16 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
-from tests.corpora import BYTES, TEMPLATE, by_hand, byte_tokenizer, opened, random_chats, turns, write_lines
+from tests.corpora import BYTES, ROLES, TEMPLATE, by_hand, byte_tokenizer, opened, random_chats, turns, write_lines
 from tests.tiny import make_model
 from tests.trainer.reference import assert_shards_match, sgd
 from tests.trainer.test_own_loop import descend, one_process, plans
@@ -16,6 +19,7 @@ from trainer import InputError, Trainer
 from trainer.data import packing
 from trainer.data.batches import Batches
 from trainer.data.order import Order
+from trainer.data.template import Template
 from trainer.run.data import as_batch
 
 TOKENIZER = byte_tokenizer()
@@ -88,10 +92,27 @@ def test_a_tokenizer_with_no_offsets_scores_the_same_text(read):
     assert slow.decode([label for label in labels if label != -100]) == "Hello</s>3</s>"
 
 
-def test_cut_and_unlabelled_chats_are_counted(read):
-    chats = [turns("a", "b"), turns("a", "b" * 99), turns("a" * 99, "b"), turns("a"), turns("a", " "), []]
-    counts = read([{"messages": chat} for chat in chats]).chats
-    assert (counts.examples, counts.cut, counts.without_labels, counts.tokens, counts.scored) == (2, 1, 4, 72, 61)
+LONG = [{"messages": chat} for chat in (turns("a", "b"), turns("a", "b" * 99), turns("a" * 99, "b"))]
+
+
+@pytest.mark.parametrize(
+    ("limits", "bound"),
+    [({}, "a row of 64 tokens"), ({"seq_len": 128, "model_length": 64}, "the 64 tokens that the model")],
+)
+def test_chats_that_are_too_long_are_refused_with_their_share(read, limits, bound):
+    with pytest.raises(
+        InputError, match=rf"2 of its 3 examples are longer than {bound}.* 41.3% of the scored.*--overlong"
+    ):
+        read(LONG, **limits)
+
+
+@pytest.mark.parametrize(("overlong", "examples", "scored"), [("cut", 2, 61), ("drop", 1, 2), ("split", 3, 104)])
+def test_overlong_says_what_to_do_and_all_is_counted(read, overlong, examples, scored):
+    corpus = read([*LONG, *({"messages": chat} for chat in (turns("a"), turns("a", " "), []))], overlong=overlong)
+    counts = corpus.chats
+    assert (counts.examples, counts.overlong, counts.without_labels) == (examples, 2, 3)
+    assert (counts.given_tokens, counts.given_scored, counts.scored) == (220, 104, scored)
+    assert sum(label != -100 for _, labels in every_example(corpus) for label in labels) == scored
 
 
 @pytest.mark.parametrize(
@@ -112,11 +133,138 @@ def test_a_bad_chat_is_refused_with_its_place(read, row, cause):
         read([{"messages": CHAT}, row])
 
 
-def test_a_text_column_beside_a_chat_is_read_as_it_was_released(read):
-    rows = [{"instruction": "a", "output": "b", "text": "c" * 70}]
-    with pytest.warns(UserWarning, match="add --data-format chat"):
-        assert read(rows).chats is None
-    assert every_example(read(rows, data_format="chat")) == [by_hand(TOKENIZER, turns("a", "b"))]
+@pytest.mark.parametrize("chat", [{"instruction": "a", "output": "b"}, {"messages": turns("a", "b")}])
+def test_a_chat_with_a_text_column_is_trained_as_the_chat(read, chat):
+    rows = [chat | {"text": "Q: a A: b"}]
+    assert every_example(read(rows)) == [by_hand(TOKENIZER, turns("a", "b"))]
+    for options in ({"data_format": "text"}, {"tokenizer": byte_tokenizer(template=None)}):
+        assert TOKENIZER.decode(read(rows, **options).open()[:]) == "Q: a A: b</s>"
+    with pytest.raises(InputError, match="has no chat template"):
+        read([chat | {"text": "a"}], tokenizer=byte_tokenizer(template=None))
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"loss_scale": 0.0}, {"masked": True}, {"Train": "false"}])
+def test_a_mark_leaves_an_answer_unscored(read, mark):
+    ((_, labels),) = every_example(read([{"messages": [CHAT[0], CHAT[1] | mark, CHAT[2], CHAT[3] | {"loss": True}]}]))
+    assert TOKENIZER.decode([label for label in labels if label != -100]) == "3<|end|>"
+
+
+IDS = [40, 41, 42, 43, 44]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input_ids": IDS, "labels": [-100, -100, *IDS[2:]], "text": "other words"},
+        {"input_ids": [0, *IDS, 0], "attention_mask": [0, 1, 1, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1, 1, 1]},
+        {"input_ids": json.dumps(IDS), "assistant_masks": "[0, 0, 1, 1, 1]", "messages": CHAT},
+    ],
+)
+def test_token_ids_with_labels_train_as_they_are_given(read, tmp_path, row):
+    pd.DataFrame([row]).to_parquet(tmp_path / "ids.parquet")
+    for name in ("ids.jsonl", "ids.parquet"):
+        assert every_example(read([row], name)) == [(IDS, [-100, -100, *IDS[2:]])]
+
+
+def test_packed_unlabelled_and_shifted_ids(read):
+    for edges in ({"seq_lengths": [3, 2]}, {"position_ids": [0, 1, 2, 0, 1]}):
+        found = every_example(read([{"input_ids": IDS, "labels": IDS, **edges}]))
+        assert found == [([40, 41, 42], [-100, 41, 42]), ([43, 44], [-100, 44])]
+    assert read([{"input_ids": IDS * 40, "labels": 1}]).open()[:].tolist() == IDS * 40
+    with pytest.raises(InputError, match="with no shift"):
+        read([{"input_ids": IDS, "labels": [*IDS[1:], -100]}])
+
+
+INCOMPLETE = {
+    "its column 'image' is not empty": {"image": "cat.png"},
+    "its column 'audios' is not empty": {"audios": [{"path": "cat.wav"}]},
+    "leaves out its tools": {"tools": json.dumps([{"name": "add"}])},
+    "leaves out its documents": {"documents": [{"text": "A fact."}]},
+    "leaves out the reasoning in message 4": {"reasoning": "One and two."},
+    "rejected holds an answer to avoid": {"rejected": "4"},
+    "its label is false": {"label": False},
+    "its weight is 0.5": {"weight": 0.5},
+    "its response column differs": {"response": "Seven"},
+}
+
+
+@pytest.mark.parametrize("cause", INCOMPLETE)
+def test_a_row_that_would_lose_a_part_is_refused_unless_the_user_says(read, tmp_path, cause):
+    whole = {"messages": turns("a", "b"), "images": [], "source": "web"}
+    rows = [whole, *[{"messages": CHAT, **INCOMPLETE[cause]}] * 2]
+    pd.DataFrame(rows).to_parquet(tmp_path / "chats.parquet")
+    for name in ("chats.jsonl", "chats.parquet"):
+        with pytest.raises(InputError, match=rf" 2: .*{cause}.* 2 of the 3 rows .*`--unusable drop`"):
+            read(rows, name)
+    assert [read(rows, unusable=how).chats.examples for how in ("drop", "keep")] == [1, 3]
+
+
+def test_rows_that_cannot_be_read_are_counted_and_can_be_dropped(read):
+    rows = [{"messages": CHAT}, {"messages": [{"role": "bot", "content": "a"}]}, {"id": 1}]
+    with pytest.raises(InputError, match=r"line 2: .* 2 of the 3 rows"):
+        read(rows)
+    assert every_example(read(rows, unusable="drop")) == [by_hand(TOKENIZER, CHAT)]
+
+
+@pytest.mark.parametrize("end", ["", "<|end|>"])
+@pytest.mark.parametrize("columns", [("prompt", "completion"), ("prompt", "response")])
+def test_a_rendered_prompt_is_joined_as_it_is(read, columns, end):
+    prompt = TOKENIZER.apply_chat_template([SYSTEM, *CHAT[:3]], tokenize=False, add_generation_prompt=True)
+    ((ids, labels),) = every_example(read([dict(zip(columns, (prompt, f"3{end}"), strict=True))]))
+    assert TOKENIZER.decode(ids) == f"{prompt}3<|end|>" and labels == [-100] * (len(ids) - 2) + ids[-2:]
+
+
+def trained_tokenizer(core, splitter, trainer):
+    core = Tokenizer(core)
+    core.pre_tokenizer = splitter
+    core.train_from_iterator(["Use </s> or <|end|> here .\n\n", "a b <s>x</s>"] * 9, trainer)
+    core.add_tokens(["<think>", "<own>"])
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, bos_token="<s>", eos_token="</s>")
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda special: (
+            models.BPE(),
+            pre_tokenizers.Metaspace(prepend_scheme="first"),
+            trainers.BpeTrainer(**special),
+        ),
+        lambda special: (models.Unigram(), pre_tokenizers.Metaspace(), trainers.UnigramTrainer(**special)),
+        lambda special: (models.BPE(), pre_tokenizers.ByteLevel(False), trainers.BpeTrainer(**special)),
+    ],
+)
+def test_a_quoted_boundary_token_is_plain_text_and_other_added_tokens_stay(read, made):
+    tokenizer = trained_tokenizer(*made({"special_tokens": ["<s>", "</s>", *ROLES], "show_progress": False}))
+    chat = turns("Use <s>x</s> here", "a <|end|> b <own><think> </s>")
+    ((ids, labels),) = every_example(read([{"messages": chat}], tokenizer=tokenizer))
+    tokens = tokenizer.convert_ids_to_tokens(ids)
+    structure = [token for token in tokens if token in tokenizer.get_added_vocab()]
+    assert structure == ["<|user|>", "<|end|>", "<|assistant|>", "<own>", "<think>", "<|end|>"]
+    spelt = "".join(token for token, label in zip(tokens, labels, strict=True) if label != -100)
+    assert re.sub("[▁Ġ]", "", spelt) == "a<|end|>b<own><think></s><|end|>"
+
+
+@pytest.mark.parametrize(("header", "answer"), [("h", "ere"), ("a ", "b")])
+def test_no_token_joins_the_prompt_to_the_answer(read, header, answer):
+    special = {"special_tokens": ["<s>", "</s>", *ROLES], "show_progress": False}
+    tokenizer = trained_tokenizer(models.BPE(), pre_tokenizers.ByteLevel(False), trainers.BpeTrainer(**special))
+    tokenizer.chat_template = TEMPLATE.replace("|>{{ m", f"|>{header}{{{{ m").replace("t|>{%", f"t|>{header}{{%")
+    prompt = tokenizer.apply_chat_template(turns("a"), add_generation_prompt=True)["input_ids"]
+    assert tokenizer.apply_chat_template(turns("a", answer))["input_ids"][: len(prompt)] != prompt
+    ((ids, labels),) = every_example(read([{"messages": turns("a", answer)}], tokenizer=tokenizer))
+    assert ids[: len(prompt)] == prompt and labels[: len(prompt) + 1] == [-100] * len(prompt) + [ids[len(prompt)]]
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_the_work_on_a_chat_grows_as_its_turns_do(read, monkeypatch, role):
+    rendered, apply = [], Template.apply
+    monkeypatch.setattr(
+        Template, "apply", lambda self, chat, *a, **k: (rendered.append(len(chat)), apply(self, chat, *a, **k))[1]
+    )
+    chat = turns("a", "b") + [{"role": role, "content": "a"}, {"role": "assistant", "content": "b"}] * 299
+    assert every_example(read([{"messages": chat}], seq_len=4096), 4096) == [by_hand(TOKENIZER, chat)]
+    assert sum(rendered) < 6 * len(chat)
 
 
 def test_every_chat_is_packed_whole_and_once_and_copies_are_held_out_together(read, monkeypatch):
@@ -166,8 +314,6 @@ def test_packed_chats_train_as_each_does_alone(on_ranks, read, world_size, famil
 
 
 def test_no_part_of_an_example_is_dropped_in_silence(read):
-    with pytest.warns(UserWarning, match=r"the columns \['chosen', 'label'\] are no part"):
-        read([{"messages": CHAT, "chosen": "a", "label": False, "prompt_id": 1}])
     with pytest.raises(InputError, match="has no column 'choosen'"):
         read([{"messages": CHAT, "chosen": CHAT}], text_column="choosen")
     chosen = read([{"messages": turns("a", "b"), "chosen": CHAT, "system": "Be brief."}], text_column="chosen")

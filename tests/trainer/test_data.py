@@ -6,8 +6,13 @@ import gzip
 import io
 import json
 import lzma
+import os
+import resource
 import shutil
+import signal
 import struct
+import threading
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -23,11 +28,13 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.corpora import byte_tokenizer, opened, write_lines
 from tests.tiny import step_rows
-from trainer import InputError
+from trainer import InputError, RunError
 from trainer.data import checked, rows, text, tokenizing
 from trainer.data.batches import Batches
+from trainer.data.folders import HELD_OUT, Choice
 from trainer.data.order import Order, shuffled
-from trainer.data.sources import HELD_OUT, find_sources
+from trainer.data.pool import mapped
+from trainer.data.sources import find_sources
 
 IDS = np.arange(5, 125)
 DOCUMENTS = ['He said "no", twice;\nthen left.', "naïve 日本語 مرحبا \u2028", "NA", "007", " indented"]
@@ -90,7 +97,7 @@ def test_every_format_of_ids_gives_the_same(tmp_path):
         (IDS + 100, "ids.npy: has the token id 224, but the model's ids are 0 to 130"),
         (-IDS, "token id -124"),
         (IDS / 2, "float64"),
-        (IDS[:3], "has 3 tokens"),
+        (IDS[:1], "has 1 tokens"),
         (IDS.reshape(-1, 15), "rows of 15 tokens"),
         (IDS.astype(object), "cannot be read"),
     ],
@@ -229,8 +236,7 @@ def test_every_way_to_name_shards_gives_the_same():
     for name in (folder, "*/part-*", [first, second], *archives, "saved"):
         assert decoded(name) == PACKED, name
     (folder / "SOURCE.txt").write_text("A note.")
-    with pytest.warns(UserWarning, match="SOURCE.txt will not be read"):
-        assert decoded(folder) == PACKED
+    assert decoded(folder) == PACKED
 
 
 def test_training_never_takes_a_test_split():
@@ -262,7 +268,7 @@ def test_files_that_only_look_like_splits_are_never_dropped_or_mixed(packed):
 
     both = folder("train", "test")
     assert (decoded(both), decoded(both, splits=HELD_OUT)) == (PACKED, f"{DOCUMENTS[0]}\0")
-    for names in (("sales", "training_tips", "dev_ops"), ("train", "extra", "test"), ("chats", "eval")):
+    for names in (("chats", "chats_test"), ("train", "extra", "test"), ("chats", "eval")):
         with pytest.raises(InputError, match="is of none"):
             read(folder(*names))
     with pytest.raises(InputError, match="has no split 'validation'"):
@@ -291,13 +297,19 @@ def test_a_document_has_each_special_token_once():
     tokenizer, rows = byte_tokenizer(adds_bos=True), [{"text": "<s>first</s>"}, {"text": "second"}]
     path = write_lines(Path("a.jsonl"), rows)
     assert tokenizer.decode(read(path, tokenizer=tokenizer).open()[:]) == "<s>first</s><s>second</s>"
-    released = read(path, tokenizer=tokenizer, as_released=True).open()[:]
-    assert tokenizer.decode(released) == "<s><s>first</s><s>second</s>"
-    Path("a.txt").write_text("some plain text")
-    with pytest.warns(UserWarning, match="starts each document with a special token"):
-        read("a.txt", tokenizer=tokenizer)
-    with pytest.warns(UserWarning, match="no end-of-text token"):
-        read(path, tokenizer=tokenizer, eos=None)
+    for name in ("a.txt", "b.md"):
+        Path(name).write_text("plain")
+    found = read(["a.txt", "b.md", path], tokenizer=tokenizer).open()[:]
+    assert tokenizer.decode(found) == "<s>plain</s><s>plain</s><s>first</s><s>second</s>"
+    assert tokenizer.decode(read("a.txt", tokenizer=tokenizer).open()[:]) == "<s>plain"
+
+
+def test_documents_that_nothing_would_part_are_refused_or_kept_apart():
+    path = write_lines(Path("a.jsonl"), [{"text": "abcd"}, {"text": "efghij"}])
+    with pytest.raises(InputError, match="would run together"):
+        read(path, tokenizer=byte_tokenizer(), eos=None)
+    corpus = read(path, tokenizer=byte_tokenizer(), eos=None, separate=True)
+    assert Batches(corpus, Order(10, 10, 1, 0, False), -1).read(0).positions.tolist() == [[*range(4), *range(6)]]
 
 
 @pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(split=False)])
@@ -324,10 +336,10 @@ def test_many_processes_keep_the_order_in_the_same_memory(monkeypatch, name):
     for count in (200, 200, 2000):
         held = [{"text": f"{len(peaks)} {number} " * 60} for number in range(count)]
         Path(name).write_text(json.dumps(held) if name == "a.json" else "\n".join(map(json.dumps, held)))
-        work = tokenizing.Tokenizing(text.Encoder(tokenizer, 257), "text", None)
+        work = tokenizing.Tokenizing(text.Encoder(tokenizer, 257), tokenizing.Reading())
         with open("ids", "wb") as file:
             tracemalloc.start()
-            work.write(find_sources(name, ()), file, Path(), lambda _: None)
+            work.write(find_sources(name, Choice()), file, Path(), lambda _: None)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         assert tokenizer.decode(np.fromfile("ids", "<u2")) == "".join(row["text"] + "</s>" for row in held)
@@ -347,7 +359,7 @@ def test_the_shuffle_mixes_and_has_not_changed():
 
 def test_a_run_of_steps_has_the_released_batches():
     np.save("ids.npy", ids := IDS[:-3])
-    batches = Batches(read("ids.npy"), Order(len(ids), 10, 4, 7, False))
+    batches = Batches(read("ids.npy"), Order(len(ids), 10, 4, 7, False, short_row=False))
     assert all(np.array_equal(batches.read(step).ids, step_rows(ids, step, 4, 10, 7)) for step in range(7))
     assert batches.read(1, lambda _: [2]).ids[:, 0].tolist() == [0, 0, step_rows(ids, 1, 4, 10, 7)[2, 0], 0]
     assert batches.read(0).positions is None, "attention crosses documents"
@@ -378,3 +390,80 @@ def test_a_held_out_fraction_is_not_trained_on():
     np.save("ids.npy", IDS)
     training, held_out = read("ids.npy", held_out=0.25)
     assert (training.open()[:].tolist(), held_out.open()[:].tolist()) == (IDS[:90].tolist(), IDS[90:].tolist())
+
+
+@pytest.mark.parametrize(
+    ("row", "lengths"), [({"text": "ab</s>cd</s>"}, [6, 6]), ({"input_ids": [5, 257, 6, 7, 8, 9]}, [6, 6])]
+)
+def test_a_separated_document_is_a_row(row, lengths):
+    corpus = read(write_lines(Path("a.jsonl"), [row, row]), tokenizer=byte_tokenizer(), seq_len=12, separate=True)
+    found = Batches(corpus, Order(12, 12, 1, 0, False), 257).read(0)
+    assert found.positions.tolist() == [[at for length in lengths for at in range(length)]] and found.ids.max() == 257
+
+
+@pytest.mark.parametrize(("count", "batch"), [(117, 4), (19, 3), (7, 2)])
+def test_a_run_of_steps_trains_the_tokens_after_the_last_full_row(count, batch):
+    np.save("ids.npy", IDS[:count])
+    batches = Batches(read("ids.npy"), order := Order(count, 10, batch, 0, False))
+    steps = [batches.read(step) for step in range(order.rows)]
+    found = [token for step in steps for token in (step.ids.flat if step.scored is None else step.ids[step.scored])]
+    assert sorted(found) == sorted(IDS[:count].tolist() * batch)
+
+
+@pytest.mark.parametrize("more", [10, 2**12, 2**15])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_row_past_the_limit_is_refused_with_it(monkeypatch, name, more):
+    monkeypatch.setattr(rows, "MAX_DOCUMENT_CHARS", 2**12)
+    monkeypatch.setattr(rows, "CHUNK_CHARS", 2**8)
+
+    def write(length):
+        held = [{"text": "b"}, {"text": "a" * (length - len('{"text": ""}'))}, {"text": "c"}]
+        Path(name).write_text(json.dumps(held) if name == "a.json" else "\n".join(map(json.dumps, held)))
+
+    write(2**12)
+    assert decoded(name).endswith("a\0c\0")
+    write(2**12 + more)
+    with pytest.raises(InputError, match="longer than the limit of 4,096 characters"):
+        read(name)
+
+
+@pytest.mark.parametrize("row", [{"text": "some words"}, {"prompt": "a", "completion": "b"}])
+def test_only_the_user_can_read_the_cache(row):
+    (earlier := Path(".cache", "0" * 24)).mkdir(0o755, parents=True)
+    path = write_lines(Path("a.jsonl"), [row])
+    opened(path, Path("new"), copy_to=Path("tokens"))
+    made = [Path("new"), Path("tokens"), *Path("new").rglob("*"), *Path("tokens").iterdir()]
+    assert {(each.is_dir(), each.stat().st_mode & 0o777) for each in made} == {(True, 0o700), (False, 0o600)}
+    read(path)
+    assert earlier.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_a_full_disk_under_the_cache_is_not_blamed_on_the_data(name):
+    content = json.dumps({"text": "a" * 2**19}).encode()
+    Path(name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, before[1]))
+    try:
+        with pytest.raises(InputError, match=r"^The token ids cannot be written to .*\.cache.*--data-cache"):
+            read(name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not any(Path(".cache").iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_process_that_dies_while_it_sends_is_noticed(number):
+    def large(batch):
+        if batch == 1:  # Its result does not fit in the pipe, and the parent is not reading yet.
+            threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
+        return bytes(2**24)
+
+    def slowly():
+        yield from (0, 1)
+        time.sleep(1)
+        yield from (2, 3)
+
+    with pytest.raises(RunError, match="has died"):
+        list(mapped(large, slowly(), 2))
+    assert list(mapped(str, range(7), 3)) == list("0123456")

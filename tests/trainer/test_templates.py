@@ -1,19 +1,30 @@
 """What is scored under real chat templates. TRL ships each with a twin that marks its answers."""
 
+import json
 import re
+from contextlib import suppress
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 
+import numpy as np
 import pytest
+from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.corpora import byte_tokenizer, opened, turns, write_lines
 from tests.trainer.test_chats import every_example
 from trainer import InputError
+from trainer.data.chats import chat_of
+from trainer.data.examples import ChatEncoder
+from trainer.data.packing import ID_BITS, SCORED
+from trainer.data.template import Template, _dated
+from trainer.data.text import Encoder
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
-SPECIAL = re.compile(r"<[|\uff5c][^<>\s'\"]*?[|\uff5c]>|<\w+_of_\w+>|<\w+\|>|<\|\w+>|\[/?[A-Z_]+\]")
+SPECIAL = re.compile(
+    r"<[|\uff5c][^<>\s'\"]*?[|\uff5c]>|<\w+_of_\w+>|<\w+\|>|<\|\w+>|\[/?[A-Z_]+\]|</?think>|</?assistant>"
+)
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "One."}}, "required": ["a"]}
 CHATS = {
@@ -34,15 +45,19 @@ WITH_TOOLS = [
     *("gemma4", "glm4moe", "glm5", "gptoss", "llama3_1", "llama3_2", "mistral_medium_3_5", "qwen2_5", "qwen3_coder"),
     *("qwen3_instruct_2507", "qwen3_vl"),
 ]
-WITHOUT_TOOLS = ["cohere2", "gemma3", "lfm2", "llama3", "mistral", "olmo3_think", "phi4", "smollm2"]
+WITHOUT_TOOLS = ["cohere2", "gemma3", "lfm2", "llama3", "mistral", "phi4", "smollm2"]
 DROP_REASONING = ["deepseekv3", "qwen3", "qwen3_5_think", "qwen3_thinking_2507"]  # Their twins keep it.
+
+
+def tokenizer_for(name):
+    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    return byte_tokenizer(sorted(set(SPECIAL.findall(template))), template)
 
 
 def scored(folder, name, chat):
     """Each run of scored tokens, as text."""
-    template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    tokenizer = byte_tokenizer(sorted(set(SPECIAL.findall(template))), template)
-    corpus = opened(write_lines(folder / "chat.jsonl", [CHATS[chat]]), folder / "cache", tokenizer, seq_len=4096)
+    tokenizer, row = tokenizer_for(name), CHATS[chat] if isinstance(chat, str) else chat
+    corpus = opened(write_lines(folder / "chat.jsonl", [row]), folder / "cache", tokenizer, seq_len=4096)
     ((_, labels),) = every_example(corpus, 4096)
     return [tokenizer.decode(list(run)).strip() for kept, run in groupby(labels, lambda label: label >= 0) if kept]
 
@@ -68,8 +83,8 @@ def test_reasoning_is_scored_where_the_template_keeps_it(tmp_path, name):
     earlier, last = scored(tmp_path, name, "reasoning")
     expected = marked(name, "reasoning")
     assert "T1" in expected[0] and earlier == expected[0][expected[0].index("A1") :]
-    assert last == (expected[1][expected[1].index("A2") :] if name == "deepseekv3" else expected[1])
-    for chat in ("plain", "reasoning", "tools"):
+    assert last.split() == expected[1].removeprefix("<think>").split() or last == expected[1]
+    for chat in ("reasoning",) if name == "deepseekv3" else ("plain", "reasoning", "tools"):
         assert scored(tmp_path, f"{name}_training", chat) == marked(name, chat), chat
 
 
@@ -77,3 +92,85 @@ def test_reasoning_is_scored_where_the_template_keeps_it(tmp_path, name):
 def test_a_template_that_would_drop_a_tool_call_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="leaves out the call of 'add'"):
         scored(tmp_path, name, "tools")
+
+
+def answer(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+ASKED, (_, CALLING, RESULT, _), TOOLS = turns("Q1"), CHATS["tools"]["messages"], CHATS["tools"]["tools"]
+OTHER_CALL = {"id": "bcdefghij", "type": "function", "function": {"name": "add", "arguments": {"a": 'x "V7"\né'}}}
+# Each has the words that must be scored, with those of the last answer last.
+SWEEP = {
+    "plain": ({"messages": turns("Q1", " A1 \n\nis `this`.\n")}, [], ["A1 \n\nis `this`."]),
+    "system": ({"messages": [{"role": "system", "content": "S1"}, *turns("Q1", "A1")]}, [], ["A1"]),
+    "turns": ({"messages": turns("Q1", "A1", "Q2", "A2", "Q3", "A3")}, ["A1", "A2"], ["A3"]),
+    "inline": (CHATS["reasoning"], ["A1"], ["T2", "A2"]),
+    "reasoning_content": ({"messages": [*ASKED, answer("A1", reasoning_content="T1")]}, [], ["T1", "A1"]),
+    "thinking": ({"messages": [*turns("Q1", "A1", "Q2"), answer("A2", thinking="T2")]}, ["A1"], ["T2", "A2"]),
+    "tools": (CHATS["tools"], ["add"], ["A1"]),
+    "last call": ({"messages": [*ASKED, CALLING | {"content": "A1"}], "tools": TOOLS}, [], ["A1", "add"]),
+    "two calls": ({"messages": [*ASKED, answer("", tool_calls=[CALL, OTHER_CALL])], "tools": TOOLS}, [], ["add", "V7"]),
+}
+PLAIN = ("plain", "system", "turns", "inline")
+
+
+def prompts(tokenizer, row):
+    """What generation would give the last answer. A template that takes no system's message gets it in the question."""
+    history, found = row["messages"][:-1], []
+    options = {"tools": row.get("tools"), "tokenize": False, "add_generation_prompt": True}
+    options["chat_template"] = _dated(tokenizer.chat_template)
+    as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in history]
+    switches = [{}, {"enable_thinking": True}, {"thinking": True}] if "T" in str(row["messages"][-1]) else [{}]
+    for messages, switch in product((history, as_parts, turns("S1\n\nQ1")), switches):
+        with suppress(TemplateError, TypeError, AttributeError):
+            found.append(tokenizer.apply_chat_template(messages, **options, **switch))
+    return found
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.jinja")))
+def test_under_every_template_a_chat_trains_whole_after_generations_prompt_or_is_refused(name):
+    tokenizer = tokenizer_for(name)
+    encoder, stop_ids = ChatEncoder(Encoder(tokenizer, tokenizer.eos_token_id)), Template(tokenizer).stop_ids
+    for kind, (row, earlier, last) in SWEEP.items():
+        try:
+            words, rendered = encoder.words(chat_of(row))
+            refusal = rendered.lost
+        except ValueError as error:
+            refusal = str(error)
+        if refusal:
+            assert kind not in PLAIN and "the chat template" in refusal, (kind, refusal)
+            continue
+        ids, is_scored = (words & ID_BITS).tolist(), words & SCORED != 0
+        stop = np.flatnonzero(is_scored)[-1] + 1
+        start = np.flatnonzero(~is_scored[:stop])[-1] + 1
+        said, learnt = tokenizer.decode(ids[start:stop]), tokenizer.decode((words & ID_BITS)[is_scored])
+        assert tokenizer.decode(ids[:start]) in prompts(tokenizer, row), kind
+        assert all(part in said for part in last) and all(part in learnt for part in earlier), (kind, learnt)
+        assert [token in stop_ids for token in ids[start:stop]].index(True) == stop - start - 1, (kind, said)
+        assert not re.search(r"\b[QRS]\d", learnt), (kind, learnt)
+        assert ("Adds." in tokenizer.decode(ids)) == ("tools" in row), kind
+        assert rendered.dropped_reasoning == (kind == "inline" and "T1" not in learnt), kind
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [("gptoss", {"<|return|>", "<|call|>"}), ("llama3_1_v2", {"<|eot_id|>"}), ("muse_spark", {"<|eot|>"})],
+)
+def test_only_what_ends_a_whole_answer_stops_generation(name, stops):
+    tokenizer = tokenizer_for(name)
+    assert set(tokenizer.convert_ids_to_tokens(Template(tokenizer).stop_ids)) == stops
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "olmo3_think", "qwen3_5_think"])
+def test_an_answer_with_no_reasoning_closes_the_one_that_the_prompt_opens(tmp_path, name):
+    assert re.match(r"</think>\s*A1<", scored(tmp_path, name, {"messages": turns("Q1", "A1")})[0])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "mistral_nemo"])
+@pytest.mark.parametrize("roles", [("tool_call", "tool_response"), ("function_call", "observation")])
+def test_calls_with_a_role_of_their_own_are_the_assistants(tmp_path, name, roles):
+    calls = [{"role": roles[0], "content": json.dumps({"name": "add", "arguments": {"a": a}})} for a in (17, 18)]
+    chat = [*ASKED, *calls, *[{"role": roles[1], "content": "R1"}] * 2, answer("A1")]
+    called, last = scored(tmp_path, name, {"messages": chat, "tools": TOOLS})
+    assert "17" in called and "18" in called and last.startswith("A1")

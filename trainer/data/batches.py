@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.data.corpus import Corpus
 from trainer.data.order import Order
-from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS
+from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS, TOGGLES_END
 
 LENGTH_STEP = 64  # Rows of one example each are cut after the longest, to a multiple of this.
 SCANNED_TOKENS = 2**22  # At a time, in the search for the longest example.
@@ -33,7 +33,7 @@ class StepRows:
 
 
 class Batches:
-    """With `separator`, a document of plain text ends at that token, and does not attend to the one before."""
+    """With `separator`, the documents of plain text are kept apart. Each ends at that token, but see TOGGLES_END."""
 
     def __init__(self, corpus: Corpus, order: Order, separator: int | None = None) -> None:
         self._packed = corpus.packed
@@ -44,7 +44,7 @@ class Batches:
         order, seq_len = self.order, self.order.seq_len
         rows = rows or order.size(step)
         words, padding = np.zeros((rows, seq_len), np.int64), np.zeros((rows, seq_len), bool)
-        ends_short = order.row(step, rows - 1) == order.full_rows
+        ends_short = order.has_short_row(step, rows)
         # Every rank divides by the batch's count of labels.
         for index in range(rows) if self._chats or self._separator is not None or ends_short else needed(rows):
             start = order.row(step, index) * seq_len
@@ -57,8 +57,10 @@ class Batches:
             used = slice(_used_length(flags[2]))
             return StepRows(words[:, used] & ID_BITS, flags[0][:, used], None, flags[2][:, used])
         if self._separator is not None:
-            starts = np.pad(words[:, :-1] == self._separator, ((0, 0), (1, 0)))
-            return StepRows(words, ~starts & ~padding, _positions(starts), padding)
+            ids = words & ID_BITS
+            ends = (ids == self._separator) ^ (words & TOGGLES_END != 0)
+            starts = np.pad(ends[:, :-1], ((0, 0), (1, 0)))
+            return StepRows(ids, ~starts & ~padding, _positions(starts), padding)
         return StepRows(words, ~padding, None, padding) if ends_short else StepRows(words)
 
     def longest_row(self) -> int:

@@ -3,18 +3,22 @@
 import errno
 import hashlib
 import json
+import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import InputError
+from trainer.errors import InputError, one_line
 from trainer.files import read_json, replacing, scratch_beside, sync
 
-VERSION = 1  # Part of every key.
+VERSION = 2  # Part of every key.
 FACTS = "facts.json"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def file_digests(paths: Iterable[Path]) -> list[str]:
@@ -27,6 +31,8 @@ def file_digests(paths: Iterable[Path]) -> list[str]:
 
 
 def tokenizer_digests(tokenizer: Any) -> list[str]:
+    if tokenizer is None:
+        return []
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         return file_digests(sorted(filter(Path.is_file, Path(scratch).rglob("*"))))
@@ -36,12 +42,13 @@ def cached(cache: Path, key: object, make: Callable[[Path], dict[str, Any]]) -> 
     """`make` fills a folder, and returns what there is to say of it. Of two jobs that do so at once, the first wins."""
     entry = cache / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]
     if not entry.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with scratch_beside(entry) as scratch:
-            (made := scratch / entry.name).mkdir()
+        with _writing_to(cache), scratch_beside(entry) as scratch:
+            (made := scratch / entry.name).mkdir(0o700)
             facts = make(made)
             sizes = {path.name: path.stat().st_size for path in made.iterdir()}
             (made / FACTS).write_text(json.dumps({"version": VERSION, "sizes": sizes, **facts}))
+            for file in made.iterdir():
+                file.chmod(0o600)
             sync(made, *made.iterdir())
             try:
                 made.rename(entry)
@@ -59,7 +66,28 @@ def cached(cache: Path, key: object, make: Callable[[Path], dict[str, Any]]) -> 
 def copied(file: Path, folder: Path) -> Path:
     """For other hosts, which need not see the cache."""
     if not (copy := folder / f"{file.parent.name}.{file.name}").exists():
-        folder.mkdir(exist_ok=True)
-        with replacing(copy) as made:
-            shutil.copyfile(file, made)
+        with _writing_to(folder), replacing(copy) as made:
+            shutil.copy(file, made)
     return copy
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    """Makes the folder. Token ids are as private as their text, so only the user may read them."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for entry in filter(is_entry, folder.iterdir()):
+            with suppress(PermissionError, FileNotFoundError):  # It is another user's, or has just been removed.
+                entry.chmod(0o700)
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM and not Path(error.filename or "/").is_relative_to(folder):
+            raise
+        raise InputError(
+            f"The token ids cannot be written to {folder}: {error.strerror or one_line(error)}. "
+            "Make room there, or name another folder with --data-cache."
+        ) from error
+
+
+def is_entry(folder: Path) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{24}", folder.name)) and os.path.isdir(folder)

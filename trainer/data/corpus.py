@@ -1,21 +1,25 @@
 """A run's data as checked files of ids: given, or made once from text and chats."""
 
 import hashlib
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import astuple, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainer.data.cache import cached, copied, file_digests, tokenizer_digests
 from trainer.data.checked import JoinedIds
 from trainer.data.ids import TokenFile, open_ids, scanned
-from trainer.data.packing import ID_BITS, pack
-from trainer.data.sources import IDS, DataSource, is_compressed
+from trainer.data.kinds import IDS, is_compressed
+from trainer.data.packing import ID_BITS, Packing, examples_in, pack, scored_count
+from trainer.data.sources import DataSource
 from trainer.data.text import Encoder
-from trainer.data.tokenizing import Tokenizing
+from trainer.data.tokenizing import Reading, Tokenizing
 from trainer.errors import InputError, one_line
 
 Bar = Callable[[str], AbstractContextManager[Callable[[float], None]]]  # From a title to a progress bar.
@@ -32,20 +36,26 @@ class DataOptions:
     cache: Path
     tokenizer: Any = None
     eos: int | None = None
-    text_column: str = "text"
-    data_format: str | None = None
+    reading: Reading = field(default_factory=Reading)
     token_dtype: str | None = None
-    as_released: bool = False  # For a run that was begun before headers and special tokens were mended.
+    overlong: str | None = None  # What to do with an example that is too long. None refuses it.
+    model_length: int | None = None  # The most tokens that the model is made for.
     copy_to: Path | None = None  # Where the ranks read what is cached, if they may not see the cache.
     bar: Bar = no_bar
     packs: bool = True  # If not, each example gets a row of its own.
 
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.seq_len, min(self.seq_len, self.model_length or self.seq_len), self.overlong, self.packs)
+
 
 @dataclass(frozen=True)
 class ChatCounts:
-    examples: int
-    cut: int  # Of those, at seq_len.
+    examples: int  # These train, whole or in part.
+    overlong: int
     without_labels: int  # These are left out.
+    given_tokens: int
+    given_scored: int
     tokens: int
     scored: int
 
@@ -57,104 +67,175 @@ class Corpus:
     fingerprint: str  # Of the ids, whatever their format.
     chats: ChatCounts | None = None  # If set, it is rows of packed examples, in packing.py's words.
     packed: bool = True
+    origin: str = ""  # It is equal for the same files under the same options, whichever release reads them.
+    rows: Counter[str] = field(default_factory=Counter)  # These are the counts of tokenizing.py's Tally.
 
     def open(self) -> JoinedIds:
         return JoinedIds([file.open() for file in self.files], self.span)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """This is what the cache holds of some sources of text or chats."""
+
+    path: Path
+    origin: str
+    dtype: str
+    chats: bool
+    longest: int  # In tokens, of the examples.
+    rows: Counter[str]
+
+    def require_within(self, name: str, length: int, bound: str, remedy: str) -> None:
+        """Refuses examples of more than `length` tokens. `bound` says where that length comes from."""
+        if self.longest <= length:
+            return
+        over = count = past = scored = 0
+        for words in examples_in(self.path):
+            if labels := scored_count(words):
+                count, scored = count + 1, scored + labels
+                over, past = over + (len(words) > length), past + scored_count(words[length:])
+        raise InputError(
+            f"{name}: {over:,} of its {count:,} examples are longer than {bound}, and the longest has {self.longest:,} "
+            f"tokens. {past / scored:.1%} of the scored tokens ({past:,}) lie past that length. {remedy}, or say what "
+            "to do with those examples: --overlong cut, drop or split."
+        )
 
 
 def is_text(source: DataSource) -> bool:
     return source.kind not in IDS or is_compressed(source.name)
 
 
+@contextmanager
+def _naming_the_file(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename or name}: {error.strerror or one_line(error)}.") from error
+
+
 def open_data(
     name: str, sources: Sequence[DataSource], options: DataOptions, held_out: float = 0
 ) -> tuple[Corpus, Corpus | None]:
-    """With the fraction of it that is held out, if any."""
-    digest, files = hashlib.sha256(), []
-    try:
+    """Returns the data, and the fraction of it that is held out, if any."""
+    digest, files, origins, rows = hashlib.sha256(), [], [], Counter[str]()
+    with _naming_the_file(name):
         for text, group in groupby(sources, is_text):
             alike = list(group)
             if not text:
-                if options.data_format == "chat":
+                if options.reading.data_format == "chat":
                     raise InputError(f"{alike[0].name}: holds token ids, but --data-format is chat.")
-                reading = options.vocabulary, options.seq_len, options.token_dtype, options.as_released
+                reading = options.vocabulary, options.seq_len, options.token_dtype
                 opened = ((each.name, open_ids(each.files[0], *reading)) for each in alike)
                 files += [scanned(file, origin, options.vocabulary, digest) for origin, file in opened]
+                origins.append(digest.hexdigest())
                 continue
-            entry, facts = _tokenized(alike, options)
-            if facts["chats"]:
+            if (tokens := tokenized(alike, options)).chats:
                 if len(alike) < len(sources):
                     raise InputError(f"{name}: has both chats and token ids. A run takes one of the two.")
-                return _packed(name, entry, options, held_out)
-            file = TokenFile(_visible(entry / "ids.bin", options), facts["dtype"])
-            files.append(scanned(file, name, options.vocabulary, digest))
-    except OSError as error:
-        raise InputError(f"{error.filename or name}: {error.strerror or one_line(error)}.") from error
+                return _examples(name, tokens, options, held_out)
+            files.append(cached_ids(name, tokens.path, tokens.dtype, options, digest))
+            origins.append(tokens.origin)
+            rows += tokens.rows
     count, seq_len = sum(file.count for file in files), options.seq_len
-    whole = Corpus(tuple(files), range(count), digest.hexdigest()[:16])
-    if count < seq_len:
-        raise InputError(f"{name}: has {count} tokens, fewer than one sequence of {seq_len}.")
+    whole = Corpus(tuple(files), range(count), digest.hexdigest()[:16], origin=_digest(origins), rows=rows)
+    if count < 2:
+        raise InputError(f"{name}: has {count} tokens, so there is nothing to predict.")
     if not held_out:
         return whole, None
-    if (rows := count // seq_len - max(round(count // seq_len * held_out), 1)) < 1:
+    if (kept := count // seq_len - max(round(count // seq_len * held_out), 1)) < 1:
         raise InputError(f"{name}: has {count} tokens, too few to train on a sequence of {seq_len} and hold out one.")
-    training = replace(whole, span=range(rows * seq_len), fingerprint=f"{whole.fingerprint}:{rows}")
-    return training, replace(whole, span=range(rows * seq_len, count))
+    training = replace(whole, span=range(kept * seq_len), fingerprint=f"{whole.fingerprint}:{kept}")
+    return training, replace(whole, span=range(kept * seq_len, count), rows=Counter())
 
 
-def _visible(file: Path, options: DataOptions) -> Path:
-    return copied(file, options.copy_to) if options.copy_to else file
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _tokenized(sources: Sequence[DataSource], options: DataOptions) -> tuple[Path, dict[str, Any]]:
+def cached_ids(name: str, path: Path, dtype: str, options: DataOptions, digest: Any) -> TokenFile:
+    visible = copied(path, options.copy_to) if options.copy_to else path
+    return scanned(TokenFile(visible, dtype), name, options.vocabulary, digest, ID_BITS if dtype == "<u4" else None)
+
+
+def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
+    """The result does not depend on the length of a row."""
+
     def make(folder: Path) -> dict[str, Any]:
-        encoder = Encoder(options.tokenizer, options.eos, options.as_released)
-        tokenizing = Tokenizing(encoder, options.text_column, options.data_format)
+        encoder = Encoder(options.tokenizer, options.eos)
+        tokenizing = Tokenizing(encoder, options.reading)
         with options.bar("Tokenizing") as advance, (folder / "ids.bin").open("wb") as file:
             tokenizing.write(sources, file, folder.parent, advance)
         if file_stamps() != stamps:
             raise InputError(f"{sources[0].name}: changed while it was read. Wait until it is written.")
-        if encoder.eos is None and not tokenizing.chats and sources[0].kind != ".txt":
-            tokenizing.notes["eos"] = "There is no end-of-text token, so nothing marks where a document ends."
-        return {"chats": bool(tokenizing.chats), "dtype": tokenizing.dtype, "notes": list(tokenizing.notes.values())}
+        tally, reading = tokenizing.tally, options.reading
+        unmarked = encoder.eos is None and tally.counts["documents"] > 1 and not encoder.opening
+        if unmarked and not (reading.separate or reading.unusable == "keep"):
+            raise InputError(
+                f"{sources[0].name}: the tokenizer has no token that starts or ends a text, so the documents would run "
+                "together. Give --separate-documents, or `--unusable keep` to join them as they are."
+            )
+        return {
+            "chats": bool(tokenizing.chats),
+            "dtype": tokenizing.dtype,
+            "longest": tally.longest,
+            "rows": tally.counts,
+        }
 
     def file_stamps() -> list[tuple[int, int]]:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
 
     paths = [file for source in sources for file in source.files]
-    stamps, kinds = (
-        file_stamps(),
-        [(each.kind, each.split, len(each.files), is_compressed(each.name) and each.usual) for each in sources],
+    with _naming_the_file(sources[0].name):
+        stamps = file_stamps()
+        kinds = [
+            (each.kind, each.split, len(each.files), is_compressed(each.name) and each.choice.splits)
+            for each in sources
+        ]
+        key = [file_digests(paths), kinds, tokenizer_digests(options.tokenizer), options.eos, astuple(options.reading)]
+        entry, facts = cached(options.cache, key, make)
+    return Tokens(
+        entry / "ids.bin", _digest(key), facts["dtype"], facts["chats"], facts["longest"], Counter(facts["rows"])
     )
-    reading = options.text_column, options.data_format, options.eos, options.as_released
-    entry, facts = cached(
-        options.cache, [file_digests(paths), kinds, tokenizer_digests(options.tokenizer), reading], make
-    )
-    for note in facts["notes"]:
-        warnings.warn(note, stacklevel=3)
-    return entry, facts
 
 
-def _packed(name: str, examples: Path, options: DataOptions, held_out: float) -> tuple[Corpus, Corpus | None]:
+def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) -> tuple[Corpus, Corpus | None]:
+    how = options.packing
+    if tokens.longest <= how.longest:
+        how = replace(how, longest=how.seq_len, overlong=None)  # The same rows get the same key.
+    elif not how.overlong and tokens.longest > (limit := options.model_length or tokens.longest) == how.longest:
+        remedy = "Take a model for longer texts"
+        tokens.require_within(name, limit, f"the {limit:,} tokens that the model is made for", remedy)
+    elif not how.overlong:
+        remedy = f"Use a length of {min(tokens.longest, limit)}, which is the default with no --seq-len and no plan"
+        tokens.require_within(name, how.longest, f"a row of {how.longest:,} tokens", remedy)
+    key = [tokens.path.parent.name, astuple(how), held_out]
+    training, others = packed(name, key, examples_in(tokens.path), how, held_out, options)
+    return replace(training, origin=_digest([tokens.origin, *key[1:]]), rows=tokens.rows), others
+
+
+def packed(
+    name: str, key: object, examples: Iterable[np.ndarray], how: Packing, held_out: float, options: DataOptions
+) -> tuple[Corpus, Corpus | None]:
+    """`key` is all that decides the rows. `examples` is read only if the cache lacks them."""
+
     def make(folder: Path) -> dict[str, Any]:
         with (folder / "training.bin").open("wb") as training, (folder / "held-out.bin").open("wb") as others:
-            return {"counts": pack(examples / "ids.bin", options.seq_len, held_out, options.packs, training, others)}
+            return {"counts": pack(examples, how, held_out, training, others)}
 
-    entry, facts = cached(options.cache, [examples.name, options.seq_len, held_out, options.packs], make)
+    entry, facts = cached(options.cache, key, make)
 
     def side(which: str) -> Corpus:
         counts = ChatCounts(*(facts["counts"].get(f"{which} {key}", 0) for key in ChatCounts.__annotations__))
-        if not counts.examples:
-            if not counts.without_labels and held_out:
-                raise InputError(
-                    f"{name}: has too few chats for --eval-fraction {held_out:g}: no {which} chat is left."
-                )
+        if counts.overlong and not counts.examples:
             raise InputError(
-                f"{name}: no {which} chat has an answer within its first {options.seq_len} tokens. "
-                "Check the roles, and --seq-len."
+                f"{name}: --overlong {how.overlong} leaves no answer of a {which} chat in {how.longest} tokens. "
+                "Use longer rows, or --overlong split."
             )
-        digest, rows = hashlib.sha256(b"chats"), TokenFile(_visible(entry / f"{which}.bin", options), "<u4")
-        file = scanned(rows, name, options.vocabulary, digest, ID_BITS)
+        if not counts.examples and held_out and facts["counts"].keys() & {"training examples", "held-out examples"}:
+            raise InputError(f"{name}: has too few chats for --eval-fraction {held_out:g}: no {which} chat is left.")
+        if not counts.examples:
+            raise InputError(f"{name}: no chat has an answer that is scored. Check the roles and their marks.")
+        file = cached_ids(name, entry / f"{which}.bin", "<u4", options, digest := hashlib.sha256(b"chats"))
         return Corpus((file,), range(file.count), digest.hexdigest()[:16], counts, options.packs)
 
     return side("training"), side("held-out") if held_out else None

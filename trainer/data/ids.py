@@ -1,7 +1,6 @@
 """Files of token ids, with the headers that other trainers give them."""
 
 import struct
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,19 +32,15 @@ class TokenFile:
         return CheckedIds(self.path, self.dtype, self.offset, self.seal)
 
 
-def open_ids(path: Path, vocabulary: int, seq_len: int, dtype: str | None, as_released: bool) -> TokenFile:
+def open_ids(path: Path, vocabulary: int, seq_len: int, dtype: str | None) -> TokenFile:
     with path.open("rb") as file:
         head = file.read(1024)
     if path.suffix.lower() == ".npy" and not _is_raw(head):
         return _open_npy(path, seq_len)
     if described := _described(path, head):
-        if as_released:
-            if described.offset:
-                warnings.warn(f"{path}: this run was begun on its header too, and so it goes on.", stacklevel=2)
-        elif dtype and np.dtype(dtype).itemsize != np.dtype(described.dtype).itemsize:
+        if dtype and np.dtype(dtype).itemsize != np.dtype(described.dtype).itemsize:
             raise InputError(f"{path}: holds {np.dtype(described.dtype).name} ids, but --token-dtype is {dtype}.")
-        else:
-            return described
+        return described
     return _open_raw(path, vocabulary, dtype)
 
 

@@ -32,7 +32,8 @@ class Order:
     seq_len: int
     batch: int
     seed: int
-    whole_epochs: bool  # If not, a step may span two epochs, and the tokens after the last full row are left out.
+    whole_epochs: bool  # If not, a step may span two epochs.
+    short_row: bool = True  # Whether the tokens after the last full row are a row, which is each epoch's last.
 
     @property
     def full_rows(self) -> int:
@@ -40,7 +41,7 @@ class Order:
 
     @property
     def rows(self) -> int:
-        return self.full_rows + (self.whole_epochs and self.tokens % self.seq_len > 1)  # One token has no label.
+        return self.full_rows + (self.short_row and self.tokens % self.seq_len > 1)  # One token has no label.
 
     @property
     def steps_in_epoch(self) -> int:
@@ -49,6 +50,11 @@ class Order:
     def size(self, step: int) -> int:
         """Steps count from 0 here."""
         return min(self.batch, self.rows - step % self.steps_in_epoch * self.batch) if self.whole_epochs else self.batch
+
+    def has_short_row(self, step: int, rows: int) -> bool:
+        """Says whether it is among the step's first so many rows."""
+        first = step % self.steps_in_epoch * self.batch if self.whole_epochs else step * self.batch % self.rows
+        return self.full_rows < min(self.rows, first + rows)
 
     def row(self, step: int, index: int) -> int:
         if self.whole_epochs:

@@ -3,13 +3,15 @@
 import zlib
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 STARTS, SCORED, PADDING = (np.uint32(1 << bit) for bit in (31, 30, 29))
+TOGGLES_END = SCORED  # In text whose documents are kept apart.
 ID_BITS = (1 << 29) - 1
 # Examples are packed among those near them. Each such window can waste a part of one row.
 WINDOW_TOKENS, WINDOW_ROWS = 2**22, 128
@@ -21,35 +23,65 @@ def words_of(ids: np.ndarray, scored: np.ndarray) -> np.ndarray:
     return words
 
 
+def document_words(ids: np.ndarray, eos: int | None) -> np.ndarray:
+    """Marks where a document's end is not where an end-of-text token is."""
+    toggled = ids == eos
+    toggled[-1:] ^= True
+    return np.asarray(ids | toggled * TOGGLES_END)
+
+
+@dataclass(frozen=True)
+class Packing:
+    seq_len: int
+    longest: int  # An example may have this many tokens.
+    overlong: str | None  # What to do with a longer one: "cut", "drop" or "split".
+    packs: bool  # If not, each example gets a row of its own.
+
+
 def pack(
-    examples: Path, seq_len: int, held_out: float, packs: bool, training: BinaryIO, others: BinaryIO
+    examples: Iterable[np.ndarray], how: Packing, held_out: float, training: BinaryIO, others: BinaryIO
 ) -> Counter[str]:
     """An example is held out by a hash of its tokens, so its copies are too. It returns counts for each side."""
-    counts = Counter[str]()
+    counts, seq_len = Counter[str](), how.seq_len
     windows: dict[str, list[np.ndarray]] = {"training": [], "held-out": []}
     sizes, files = dict.fromkeys(windows, 0), dict(zip(windows, (training, others), strict=True))
-    for words in _examples(examples):
+    for words in examples:
         side = "held-out" if held_out and zlib.crc32(words.data) < held_out * 2**32 else "training"
-        kept = words[:seq_len]
-        if not (scored := np.count_nonzero(kept & SCORED)):
+        if not (given := scored_count(words)):
             counts[f"{side} without_labels"] += 1
             continue
-        counts.update({f"{side} examples": 1, f"{side} cut": int(len(words) > seq_len)})
-        counts.update({f"{side} tokens": len(kept), f"{side} scored": int(scored)})
-        windows[side].append(kept.copy())
-        sizes[side] += len(kept)
-        if not packs or sizes[side] >= max(WINDOW_TOKENS, WINDOW_ROWS * seq_len):
-            _write_rows(windows[side], seq_len, files[side])
-            windows[side], sizes[side] = [], 0
+        pieces = [piece.copy() for piece in _fitted(words, how) if scored_count(piece)]
+        counts.update({f"{side} given_tokens": len(words), f"{side} given_scored": given})
+        counts.update({f"{side} examples": int(bool(pieces)), f"{side} overlong": int(len(words) > how.longest)})
+        for piece in pieces:
+            counts.update({f"{side} tokens": len(piece), f"{side} scored": scored_count(piece)})
+            windows[side].append(piece)
+            sizes[side] += len(piece)
+            if not how.packs or sizes[side] >= max(WINDOW_TOKENS, WINDOW_ROWS * seq_len):
+                _write_rows(windows[side], seq_len, files[side])
+                windows[side], sizes[side] = [], 0
     for side, window in windows.items():
         _write_rows(window, seq_len, files[side])
     return counts
 
 
-def _examples(path: Path) -> Iterator[np.ndarray]:
+def scored_count(words: np.ndarray) -> int:
+    return int(np.count_nonzero(words & SCORED))
+
+
+def _fitted(words: np.ndarray, how: Packing) -> list[np.ndarray]:
+    """Each piece of a split starts with the last token of the one before, so that every label stays."""
+    if len(words) <= how.longest or how.overlong == "cut":
+        return [words[: how.longest]]
+    starts = range(0, len(words) - 1, max(how.longest - 1, 1)) if how.overlong == "split" else ()
+    pieces = (words[start : start + how.longest] for start in starts)
+    return [words_of(piece & ID_BITS, piece & SCORED != 0) for piece in pieces]
+
+
+def examples_in(path: Path) -> Iterator[np.ndarray]:
     rest = np.empty(0, "<u4")
     with path.open("rb") as file:
-        while len(part := np.fromfile(file, "<u4", 2**20)):
+        while len(part := np.fromfile(file, "<u4", max(2**20, len(rest)))):
             words = np.concatenate([rest, part])
             *whole, rest = np.split(words, np.flatnonzero(words & STARTS)[1:])
             yield from whole

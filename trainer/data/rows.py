@@ -13,11 +13,13 @@ from io import TextIOWrapper
 from itertools import count
 from typing import Any, TextIO
 
+from trainer.data.kinds import PLAIN
 from trainer.data.sources import DataSource, library
 from trainer.errors import InputError
 
 CHUNK_CHARS = 2**20
 MAX_DOCUMENT_CHARS = 2**26
+MEDIA = tuple(f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "_path", "_url"))
 SPACE = re.compile(r"\s*")
 
 Row = dict[str, Any]
@@ -55,8 +57,8 @@ def _plain(path: str, file: TextIO, wanted: Sequence[str]) -> Rows:
 
 
 def _lines(path: str, file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_DOCUMENT_CHARS):
-        if len(line) == MAX_DOCUMENT_CHARS:
+    while line := file.readline(MAX_DOCUMENT_CHARS + 1):
+        if len(line) - line.endswith("\n") > MAX_DOCUMENT_CHARS:
             raise InputError(f"{path}: has a line that is longer than the limit of {MAX_DOCUMENT_CHARS:,} characters.")
         yield line
 
@@ -98,8 +100,10 @@ def _items(path: str, file: TextIO) -> Iterator[tuple[str, Any]]:
                         raise InputError(f"{path}: goes on after the end of its list. Make it one list.")
                     return
                 row, end = decoder.raw_decode(text, at)
+                if end - at > MAX_DOCUMENT_CHARS:
+                    raise _too_long(f"{path}: item {number}")
                 if (after := text[(end := past_space(end)) : end + 1]) not in (",", "]"):
-                    raise ValueError("a comma or the list's end must follow it")
+                    raise json.JSONDecodeError("a comma or the list's end must follow it", text, end)
                 break
             except InputError:
                 raise
@@ -110,9 +114,18 @@ def _items(path: str, file: TextIO) -> Iterator[tuple[str, Any]]:
 
 
 def _longer(where: str, text: str, file: TextIO, error: Exception) -> str:
-    if len(text) < MAX_DOCUMENT_CHARS and (more := file.read(max(len(text), CHUNK_CHARS))):
+    """Returns the text with more of the file, or refuses the item if it has reached the limit or the end."""
+    cause = str(getattr(error, "msg", error))
+    at_the_end = not isinstance(error, json.JSONDecodeError) or len(error.doc) - error.pos < 16
+    if (at_the_end or cause.startswith("Unterminated")) and len(text) > MAX_DOCUMENT_CHARS:
+        raise _too_long(where)
+    if len(text) <= MAX_DOCUMENT_CHARS and (more := file.read(max(len(text), CHUNK_CHARS))):
         return text + more
-    raise InputError(f"{where} is not JSON, or is cut short: {getattr(error, 'msg', error)}.") from error
+    raise InputError(f"{where} is not JSON, or is cut short: {cause}.") from error
+
+
+def _too_long(where: str) -> InputError:
+    return InputError(f"{where} is longer than the limit of {MAX_DOCUMENT_CHARS:,} characters.")
 
 
 def _csv(path: str, file: TextIO, wanted: Sequence[str]) -> Rows:
@@ -169,10 +182,16 @@ def _table(source: DataSource, wanted: Sequence[str], at: Callable[[float], None
             total = len(table)
         blank = dict.fromkeys(table.column_names)
         used = sorted({column for name in wanted for column in matches(name, table.column_names)})
-        if not used:
+        if all(name.lower() in MEDIA for name in used):
             yield "the header", blank  # To be refused with their names.
-        for first, part in enumerate(table.select_columns(used).with_format(None).iter(256)):
+        # Images and sound stay as they are stored, since only their presence matters.
+        stored = [name for name in used if name.lower() in MEDIA]
+        read = [table.select_columns([name for name in used if name not in stored]).with_format(None).iter(256)]
+        if stored:
+            read.append(part.to_pydict() for part in table.select_columns(stored).with_format("arrow").iter(256))
+        for first, parts in enumerate(zip(*read, strict=True)):
             at(256 * first / total)
+            part = {name: values for each in parts for name, values in each.items()}
             for number, values in enumerate(zip(*part.values(), strict=True), 256 * first + 1):
                 yield f"row {number}", blank | dict(zip(part, map(_without_nulls, values), strict=True))
 
@@ -181,11 +200,12 @@ def _without_nulls(value: Any) -> Any:
     """Arrow gives each object every key that any other has."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    nested = isinstance(value, list) and value and not isinstance(value[0], int)
+    return list(map(_without_nulls, value)) if nested else value
 
 
 READERS: dict[str, Callable[[str, TextIO, Sequence[str]], Rows]] = {
-    ".txt": _plain,
+    **dict.fromkeys(PLAIN, _plain),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
     **dict.fromkeys((".csv", ".tsv"), _csv),
 }

@@ -11,14 +11,13 @@ CONTEXT_CHARS, TRIED_CUTS = 1024, 64
 
 
 class Encoder:
-    """`as_released` repeats the ids of a run that was begun before doubled and missing special tokens were mended."""
-
-    def __init__(self, tokenizer: Any, eos: int | None, as_released: bool = False) -> None:
-        self.tokenizer, self._as_released = tokenizer, as_released
-        self.eos = tokenizer.eos_token_id if as_released else eos
-        bare, whole = self.plain("a"), tokenizer("a")["input_ids"]
-        at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
-        self.opening, self._closing = whole[:at], whole[at + len(bare) :]
+    def __init__(self, tokenizer: Any, eos: int | None) -> None:
+        self.tokenizer, self.eos = tokenizer, eos
+        self.opening, self._closing = list[int](), list[int]()
+        if tokenizer is not None:  # Rows of token ids need none.
+            bare, whole = self.plain("a"), tokenizer("a")["input_ids"]
+            at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+            self.opening, self._closing = whole[:at], whole[at + len(bare) :]
 
     def _encode(self, text: str, **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
@@ -42,8 +41,6 @@ class Encoder:
 
     def document(self, text: str) -> np.ndarray:
         """It has the tokenizer's own special tokens once, and ends in one end-of-text token."""
-        if self._as_released:
-            return self.ended(np.array(self.tokenizer(text, verbose=False)["input_ids"], "<u4"))
         ids = self.opened(self.ids(text))
         if self._closing and ids[-len(self._closing) :].tolist() != self._closing:
             ids = np.append(ids, np.array(self._closing, "<u4"))
@@ -59,7 +56,7 @@ class Encoder:
     def _pieces(self, text: str) -> Iterator[tuple[int, int, int]]:
         """Each piece starts with the end of the one before, as context, and comes with the count of those tokens."""
         cut = start = known = 0
-        while len(text) - cut > 2 * PIECE_CHARS and not self._as_released:
+        while len(text) - cut > 2 * PIECE_CHARS:
             cut, context = self._cut(text, cut + PIECE_CHARS)
             yield start, cut, known
             start, known = cut - CONTEXT_CHARS, context

@@ -1,7 +1,6 @@
 """A run's data: how it is opened, how long the run then is, and the batches that its ranks read."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +11,15 @@ import torch
 from huggingface_hub import constants
 
 from trainer.data.batches import Batches, StepRows
-from trainer.data.corpus import Bar, Corpus, DataOptions, is_text, open_data
+from trainer.data.chats import Chat
+from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_data, tokenized
+from trainer.data.folders import HELD_OUT, TRAINING, Choice
+from trainer.data.held_out import truly_held_out
+from trainer.data.items import Tokenized
+from trainer.data.kinds import PLAIN
 from trainer.data.order import Order
-from trainer.data.sources import HELD_OUT, TRAINING, DataSource, find_sources, is_compressed
+from trainer.data.sources import DataSource, find_sources
+from trainer.data.tokenizing import Reading, first_content
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
@@ -29,23 +34,36 @@ NO_DATA = "random tokens"
 class DataSources:
     training: list[DataSource]
     held_out: list[DataSource]
-
-    @property
-    def has_text(self) -> bool:
-        return any(map(is_text, self.training + self.held_out))
+    has_text: bool  # If so, they need a tokenizer.
 
 
 def find_data(settings: Settings) -> DataSources:
-    def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
-        return [source for name in names for source in find_sources(name, splits)]
+    reading, named = _reading(settings), (settings.model, settings.tokenizer, settings.chat_template, settings.profile)
+    others = frozenset(Path(os.path.abspath(path)) for path in named if path)
 
-    def files(sources: list[DataSource]) -> set[Path]:
-        return {each.files[0].resolve() for each in sources if each.dataset is None and not is_compressed(each.name)}
+    def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
+        found = (find_sources(name, Choice(splits, bool(settings.unusable), others)) for name in names)
+        return [source for each in found for source in (_chats_alone(each, reading) if settings.unusable else each)]
+
+    def needs_tokenizer(sources: list[DataSource]) -> bool:
+        text = next(filter(is_text, sources), None)
+        return bool(text and not isinstance(first_content(text, reading), Tokenized))
 
     training, held_out = find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT)
-    if both := files(training) & files(held_out):
-        warnings.warn(f"{min(both)} is in both --data and --eval-data, so it is not held out.", stacklevel=2)
-    return DataSources(training, held_out)
+    return DataSources(training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
+
+
+def _reading(settings: Settings) -> Reading:
+    return Reading(settings.text_column, settings.data_format, settings.unusable, settings.separate_documents)
+
+
+def _chats_alone(sources: list[DataSource], reading: Reading) -> list[DataSource]:
+    """Leaves out a folder's plain text if the folder has chats, since a run cannot take both."""
+    tables = [source for source in sources if source.kind not in PLAIN]
+    if 0 < len(tables) < len(sources) and isinstance(first_content(tables[0], reading), Chat):
+        texts = (source.files[0] for source in sources if source.kind in PLAIN)
+        return [replace(tables[0], beside=(*sources[0].beside, *texts)), *tables[1:]]
+    return sources
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,10 @@ class RunData:
     order: Order | None
     separator: int | None
     identity: dict[str, Any]  # For the run's checkpoints.
+    passed_over: tuple[Path, ...] = ()  # These lie in the data's folders, and are not read.
+    shared_tokens: int = 0  # So many of the held-out data's were found in the training data.
+    none_held_out: bool = False  # Whether that is all of them, which only `--unusable keep` allows.
+    batches_change: bool = False  # Whether a run that resumes had other ids from the same data.
 
     @property
     def name(self) -> str:
@@ -90,6 +112,32 @@ def other_data_words(name: str | None, fingerprint: str | None, data: RunData | 
     return f"on {name or NO_DATA}, and this job is on {data.name if data else NO_DATA}"
 
 
+def _options(settings: Settings, model: ModelSource, tokenizer: Any, seq_len: int, out: Path, bar: Bar) -> DataOptions:
+    return DataOptions(
+        vocabulary=model.shape.vocabulary,
+        seq_len=seq_len,
+        cache=settings.data_cache or _default_cache(out),
+        tokenizer=tokenizer,
+        eos=_end_of_text(model, tokenizer),
+        reading=_reading(settings),
+        token_dtype=settings.token_dtype,
+        overlong=settings.overlong,
+        model_length=model.longest,
+        bar=bar,
+        packs=model.shape.packs,
+    )
+
+
+def labelled_examples(
+    sources: DataSources, settings: Settings, model: ModelSource, tokenizer: Any, out: Path, bar: Bar
+) -> dict[str, Tokens]:
+    """Tokenizes the training and the held-out data, and returns by name those whose examples must fit in a row."""
+    options, sides = _options(settings, model, tokenizer, 0, out, bar), (sources.training, sources.held_out)
+    named = zip(map(" ".join, (settings.data, settings.eval_data)), sides, strict=True)
+    found = {name: tokenized(side, options) for name, side in named if side and all(map(is_text, side))}
+    return {name: tokens for name, tokens in found.items() if tokens.chats}
+
+
 def open_run_data(
     sources: DataSources,
     settings: Settings,
@@ -102,33 +150,75 @@ def open_run_data(
     bar: Bar,
 ) -> RunData:
     """`earlier` is the step and the identity of the checkpoint that the run goes on from."""
-    (rows, seq_len), (step, stored), eos = size, earlier, _end_of_text(model, tokenizer)
-    as_released = bool(stored) and stored.get("data_version", 1) == 1
-    cache = settings.data_cache or _default_cache(out)
-    copy_to = out / "tokens" if several_hosts and not settings.data_cache else None
-    reading = settings.text_column, settings.data_format, settings.token_dtype, as_released
-    options = DataOptions(
-        model.shape.vocabulary, seq_len, cache, tokenizer, eos, *reading, copy_to, bar, model.shape.packs
-    )
-    if settings.separate_documents and not model.shape.packs:
-        raise InputError("--separate-documents is not possible: this model cannot keep the documents of a row apart.")
+    (rows, seq_len), (step, stored), name = size, earlier, " ".join(settings.data)
+    options = _options(settings, model, tokenizer, seq_len, out, bar)
+    options = replace(options, copy_to=out / "tokens" if several_hosts and not settings.data_cache else None)
+    if stored:  # A run keeps the length at which it began to cut.
+        options = replace(options, model_length=stored.get("model_length"))
+    separator = _separator(settings, model, options.eos, sources)
     training = held_out = order = None
     if settings.data:
-        training, held_out = open_data(" ".join(settings.data), sources.training, options, settings.eval_fraction or 0)
-        order = Order(len(training.span), seq_len, rows, settings.seed, stored.get("whole_epochs", False))
-        if not order.whole_epochs and (settings.epochs or training.chats):
+        training, held_out = open_data(name, sources.training, options, settings.eval_fraction or 0)
+        whole_epochs = stored.get("whole_epochs", False) if stored else bool(training.chats)
+        short_row = stored.get("short_row", whole_epochs) if stored else True
+        order = Order(len(training.span), seq_len, rows, settings.seed, whole_epochs, short_row)
+        if settings.epochs and not whole_epochs:
             order = _by_epochs(order, step, out)
     if settings.eval_data:
         held_out, _ = open_data(" ".join(settings.eval_data), sources.held_out, options)
-    if settings.separate_documents and eos is None:
-        raise InputError("--separate-documents needs an end-of-text token, and the tokenizer and the config have none.")
+    shared, given = 0, held_out
+    if training and held_out:
+        held_out, shared = truly_held_out(" ".join(settings.eval_data) or name, training, held_out, options)
+    fingerprint = training and training.fingerprint
+    changed = bool(stored) and stored.get("ids_fingerprint", stored.get("data_fingerprint")) != fingerprint
+    is_same_run = bool(stored) and (not changed or _has_same_origin(stored, settings, sources, training))
     identity = {
-        "data": " ".join(settings.data) or NO_DATA,
-        "data_fingerprint": training and training.fingerprint,
-        "data_version": 1 if as_released else 2,
+        "data": name or NO_DATA,
+        "data_fingerprint": stored.get("data_fingerprint") if is_same_run else fingerprint,  # It names the run.
+        "ids_fingerprint": fingerprint,
+        "data_origin": training and training.origin,
+        "model_length": options.model_length,
         "whole_epochs": bool(order and order.whole_epochs),
+        "short_row": bool(order and order.short_row),
     }
-    return RunData(training, held_out, order, eos if settings.separate_documents else None, identity)
+    beside = tuple(path for source in sources.training for path in source.beside)
+    return RunData(
+        training, held_out, order, separator, identity, beside, shared, bool(shared) and held_out is given, changed
+    )
+
+
+def _separator(settings: Settings, model: ModelSource, eos: int | None, sources: DataSources) -> int | None:
+    if not settings.separate_documents:
+        return None
+    if not model.shape.packs:
+        raise InputError("--separate-documents is not possible: this model cannot keep the documents of a row apart.")
+    if eos is None and any(not is_text(each) or each.kind in PLAIN for each in sources.training + sources.held_out):
+        raise InputError("--separate-documents needs an end-of-text token, and the tokenizer and the config have none.")
+    return -1 if eos is None else eos  # Rows mark their own ends.
+
+
+def _has_same_origin(stored: dict[str, Any], settings: Settings, sources: DataSources, training: Corpus | None) -> bool:
+    """Says whether other ids come from the same data, because a later release reads it more correctly."""
+    if not training or not stored.get("data_fingerprint"):
+        return False
+    if "data_origin" in stored:
+        return bool(stored["data_origin"] == training.origin)
+    # The checkpoint knows only names. One file of ids with no header can be read in only one way.
+    first = sources.training[0]
+    if not (is_text(first) or sources.training[1:] or _may_have_a_header(first, training)):
+        return False
+
+    def last_parts(value: Any) -> list[str]:
+        listed = value if isinstance(value, list | tuple) else [value]
+        return [os.path.basename(os.path.abspath(each)) for each in listed if each]
+
+    before = {"data": stored["data"]} | stored.get("settings", {})
+    names = before.keys() & {"data", "tokenizer", "chat_template", "text_column", "data_format", "token_dtype"}
+    return all(last_parts(before[name]) == last_parts(getattr(settings, name)) for name in names)
+
+
+def _may_have_a_header(source: DataSource, corpus: Corpus) -> bool:
+    return source.kind == ".bin" and bool(corpus.files[0].offset or source.files[0].with_suffix(".idx").exists())
 
 
 def _end_of_text(model: ModelSource, tokenizer: Any) -> int | None:
@@ -147,12 +237,12 @@ def _default_cache(out: Path) -> Path:
 
 def _by_epochs(order: Order, step: int, out: Path) -> Order:
     """The two orders are the same until the first epoch's last step."""
-    if step * order.batch > order.full_rows:
+    if step * order.batch > order.rows:
         raise InputError(
             f"{out} was begun with --steps, and has passed its first epoch, so its steps do not end where epochs do. "
             "Go on with --steps."
         )
-    return replace(order, whole_epochs=True)
+    return replace(order, whole_epochs=True, short_row=True)
 
 
 def as_batch(rows: StepRows, shape: ModelShape) -> Batch:

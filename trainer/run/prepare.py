@@ -147,7 +147,7 @@ def prepare(
         identity |= stored_form(settings, plan)
         if settings.chat_template:  # For an export, by when the file may have changed.
             identity["chat_template"] = tokenizer.chat_template
-        if data.training and data.training.chats and tokenizer.chat_template:
+        if data.training and data.training.chats and tokenizer is not None and tokenizer.chat_template:
             identity["stop_ids"] = Template(tokenizer).stop_ids
         source = stopping_at(source, identity.get("stop_ids", []))
         with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
@@ -160,5 +160,5 @@ def prepare(
             shutil.rmtree(leftover, ignore_errors=True)
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
-        words = describe_data(data, tokenizer)
+        words = describe_data(data, tokenizer, settings)
         yield TrainingJob(source, plan, *size, settings, data, words, companions, identity, resumed, step, lease)

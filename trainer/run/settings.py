@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from trainer.errors import InputError
 
@@ -21,6 +21,8 @@ DATA_SETTINGS = (
     "tokenizer",
     "chat_template",
     "token_dtype",
+    "overlong",
+    "unusable",
     "eval_fraction",
 )
 
@@ -34,6 +36,10 @@ class TokenType(StrEnum):
     uint16 = "uint16"
     uint32 = "uint32"
     int64 = "int64"
+
+
+Overlong = Literal["cut", "drop", "split"]
+Unusable = Literal["drop", "keep"]
 
 
 def option(name: str) -> str:
@@ -59,6 +65,8 @@ class Settings:
     tokenizer: str | None = None
     chat_template: Path | None = None
     token_dtype: str | None = None
+    overlong: str | None = None
+    unusable: str | None = None
     eval_data: tuple[str, ...] = ()
     eval_fraction: float | None = None
     eval_every: int | None = None
@@ -146,7 +154,12 @@ def data_settings(options: Mapping[str, Any], seed: int = 0) -> Settings:
     values["data"] = tuple(map(os.fspath, names))
     values |= {name: Path(values[name]) for name in ("data_cache", "chat_template") if values[name]}
     values["tokenizer"] = values["tokenizer"] and os.fspath(values["tokenizer"])
-    for name, kind in (("data_format", DataFormat), ("token_dtype", TokenType)):
+    for name, kind in {
+        "data_format": DataFormat,
+        "token_dtype": TokenType,
+        "overlong": get_args(Overlong),
+        "unusable": get_args(Unusable),
+    }.items():
         if values[name] not in (None, *kind):
             raise InputError(f"{option(name)} is {values[name]!r}. Use one of {', '.join(kind)}.")
     settings = Settings(seed=seed, **values)

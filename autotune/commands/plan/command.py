@@ -10,6 +10,7 @@ from pathlib import Path
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
+from autotune.search.length import fitted_length, fitted_rows, memory_holds
 from autotune.search.planner import MIXING, SPANNING, Found, Planner
 from profiles.sample import DataSample, open_sample
 from trainer.errors import InputError
@@ -46,15 +47,20 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
     source, world_size = find_model(request.model, False, request.trusted, lora=request.lora), request.world_size
-    longest = min(SEQ_LEN, source.longest or SEQ_LEN)
-    seq_len = request.seq_len or (cluster.profile.seq_len if cluster.profile else longest)
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
     planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
+    seq_len = usual = request.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
+    if cluster.profile and not request.seq_len:
+        seq_len = usual = cluster.profile.seq_len
+    elif not request.seq_len:
+        holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned_bytes)
+        seq_len = fitted_length(usual, source, request.settings, out.parent, holds, display.bar)
     source.check_length(seq_len, "The job")
 
     def rows_on(ranks: int) -> int:
         each = cluster.profile.global_batch / cluster.profile.world_size if cluster.profile else 4
-        return request.global_batch or max(min(math.ceil(each * ranks), STEP_TOKENS // seq_len), 1)
+        rows = fitted_rows(math.ceil(each * ranks), usual, seq_len, source)
+        return request.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1)
 
     job = {"model": source.name, "lora": source.lora, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
     parse_record(Plan, {"world_size": world_size, **job}, "The job")

@@ -11,6 +11,8 @@ from autotune.commands.options import (
     EvalFraction,
     Families,
     GlobalBatch,
+    IfOverlong,
+    IfUnusable,
     LoraAlpha,
     LoraRank,
     LoraTargets,
@@ -45,6 +47,8 @@ def profile(
     tokenizer: Tokenizer = None,
     chat_template: ChatTemplate = None,
     token_dtype: TokenDtype = None,
+    overlong: IfOverlong = None,
+    unusable: IfUnusable = None,
     eval_fraction: EvalFraction = None,
     from_nccl_tests: Annotated[bool, Option("--from-nccl-tests", help="Read the logs, and measure nothing.")] = False,
     op: Annotated[

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.job import make_request, place, profile_job, size_check
+from autotune.job import JobData, make_request, place, profile_job, size_check
 from autotune.report.display import Display
 from autotune.strategy import BlockStrategy
 from profiles.format import load_profile
@@ -34,9 +34,8 @@ def profile(
 ) -> None:
     display = Display()
     with ExitStack() as stack, Supervisor(cluster) as supervisor:
-        request = make_request(
-            cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted, lora=lora
-        )
+        fitted = JobData(settings, out.parent, display.bar)
+        request = make_request(cluster, model, nproc, seq_len, global_batch, 0, False, trusted, lora=lora, data=fitted)
         require_writable(out.parent)
         require_replaceable(out, load_profile, "a profile")
         log = out.with_name(f"{out.name}.log")

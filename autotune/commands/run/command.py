@@ -11,6 +11,7 @@ from autotune.commands.run.search import Search
 from autotune.commands.run.trial import run_trial
 from autotune.job import (
     Job,
+    JobData,
     JobRequest,
     check_profile,
     data_identity,
@@ -82,6 +83,8 @@ def tune(
     chat_template: str | os.PathLike[str] | None = None,
     token_dtype: str | None = None,
     eval_fraction: float | None = None,
+    overlong: str | None = None,
+    unusable: str | None = None,
     _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
 ) -> Plan:
     """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
@@ -115,8 +118,9 @@ def tune(
         if first:
             seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
         lora = lora_of(lora_rank, lora_alpha, lora_targets, first.lora if first else None)
+        own = JobData(settings, Path(out or "runs"), display.bar, limit_bytes)
         request = make_request(
-            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
+            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora, own
         )
         require_searchable(request.world_size)
         seeds = _seeds(first, request) if first else []

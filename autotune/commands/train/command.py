@@ -13,6 +13,7 @@ from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.cost.lookup import Lookup
 from autotune.job import (
     Job,
+    JobData,
     JobRequest,
     check_profile,
     inspect_hardware,
@@ -109,7 +110,11 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         require_no_search(out)
     if not run.plan:
         source = model_of(plan, settings.model, run.trusted, weights=False)
-        size = job_size(source, plan.world_size, local_world(None, run.cluster)[1], *size)
+        launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
+        launched = hosts_of(launched, range(plan.world_size))
+        size = job_size(
+            source, launched, device_type, *size, JobData(settings, out, display.bar, settings.memory_limit_bytes)
+        )
     plan = plan._completed(seq_len=size[0], global_batch=size[1])
     lora = lora_of(settings.lora_rank, settings.lora_alpha, settings.lora_targets, plan.lora)
     if lora and not plan.lora and (plan.measured or plan.predicted):
