@@ -46,7 +46,7 @@ class Agreement:
         mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}
         try:
             whole = read_batch(batch, shape)
-            mine |= {"size": list(whole.ids.shape), "digest": _digest(whole), "last": whole.last_position}
+            mine |= {"size": list(whole.ids.shape), "digest": _digest(whole)}
         except InputError as error:
             mine["fault"] = str(error)
         first = json.loads(self._store.compare_set(self._key, "", json.dumps(mine)))
@@ -56,7 +56,7 @@ class Agreement:
             return whole, False
         self._store.set(f"{self._key}/differs", difference)
         blank = torch.zeros(first["size"], dtype=torch.long)
-        return Batch(blank, blank, first["last"]), True
+        return Batch(blank, blank), True
 
     def settle(self, voted: bool) -> None:
         """After the sum, when every rank has read the digest."""

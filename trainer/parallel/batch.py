@@ -1,11 +1,12 @@
 """A step's batch: checked on the host, with its labels shifted, and cut into micro-batches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
@@ -20,7 +21,7 @@ class Batch:
 
     ids: Tensor
     targets: Tensor
-    last_position: int  # The furthest in the whole step's batch.
+    _: KW_ONLY
     mask: Tensor | None = None
     positions: Tensor | None = None
     padding: Tensor | None = None  # What was added to fill the rows.
@@ -33,10 +34,27 @@ class Batch:
     def tokens(self) -> int:
         return self.ids.numel() - (0 if self.padding is None else int(self.padding.sum()))
 
+    @property
+    def position_ids(self) -> Tensor:
+        """Each token's position, also where the batch gives none."""
+        return torch.arange(self.ids.shape[1]).expand_as(self.ids) if self.positions is None else self.positions
+
+    @property
+    def real(self) -> Tensor:
+        """True for the tokens that are neither masked nor padding."""
+        unmasked = torch.ones_like(self.ids, dtype=torch.bool) if self.mask is None else self.mask != 0
+        return unmasked if self.padding is None else unmasked & ~self.padding
+
+    @property
+    def starts(self) -> Tensor:
+        """True for the first token of each example."""
+        if self.mask is None:
+            return pad(self.position_ids.diff() != 1, (1, 0), value=True)
+        return self.real & (self.real.cumsum(1) == 1)
+
     def rows(self, rows: range | tuple[int, ...]) -> "Batch":
         part = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
-        optional = (None if tensor is None else tensor[part] for tensor in (self.mask, self.positions, self.padding))
-        return Batch(self.ids[part], self.targets[part], self.last_position, *optional)
+        return replace(self, **{name: tensor[part] for name, tensor in vars(self).items() if tensor is not None})
 
 
 def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
@@ -65,13 +83,12 @@ def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
             raise InputError(
                 f"{key} holds the token id {int(outside[0])}, but the model's ids are 0 to {shape.vocabulary - 1}."
             )
-    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
     positions = tensors.get("position_ids")
     if not shape.packs and positions is not None and mask is None and (positions.diff() != 1).any():
         raise InputError(
             "position_ids start again inside a row, but this model cannot keep packed documents apart. "
             "Give each document a row of its own."
         )
-    last_position = ids.shape[1] - 1 if positions is None else int(positions.max())
-    shape.require_length(last_position + 1, "The batch")
-    return Batch(ids, targets, last_position, mask, positions)
+    shape.require_length(ids.shape[1] if positions is None else int(positions.max()) + 1, "The batch")
+    return Batch(ids, targets, mask=mask, positions=positions)

@@ -3,9 +3,8 @@
 They are recorded in a pass of the stock model over those sequences, with its layers stubbed out.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from trainer.layout.shape import ModelShape
 from trainer.models.weights import fork_rng
 from trainer.parallel.attention import MASKLESS
 from trainer.parallel.batch import Batch
+from trainer.parallel.rotary import ExampleRotary
 from trainer.parallel.visibility import Visibility, Window
 from trainer.parallel.world import upload
 from trainer.tables import Recurrent
@@ -63,10 +63,6 @@ def for_part(given: Arguments, whole: Arguments, part: Arguments) -> Arguments |
     return args, dict(zip(given[1], values, strict=True))
 
 
-def depends_on_length(module: Any) -> bool:
-    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
-
-
 class InputRecorder:
     def __init__(self, base: Any, shape: ModelShape, device: torch.device, dtype: torch.dtype, fused: bool) -> None:
         self._base, self._device, self._dtype, self._fused = base, device, dtype, fused
@@ -77,11 +73,7 @@ class InputRecorder:
         self._plain: dict[tuple[int, int], LayerInputs] = {}
         self._shapes: set[tuple[int, ...]] = set()
         self._varied = False  # Once it is set, plain rows go the way of packed ones, so that one graph serves both.
-        self._last_position = 0
-        self._positions: tuple[Tensor, Tensor]  # On the host, and on the device.
-        for module in base.modules():
-            if depends_on_length(module):
-                module.cpu().forward = partial(self._rotate, module.forward)
+        self._rotary = ExampleRotary(base)
 
     def embeddings(self, first: Tensor, second: Tensor | None = None) -> dict[str, Tensor]:
         """As the model's forward takes them."""
@@ -91,7 +83,7 @@ class InputRecorder:
     def record(self, batch: Batch, rows: Rows) -> LayerInputs:
         seq_len, device = batch.ids.shape[1], self._device
         batch, size = batch.rows(rows), (len(rows), seq_len)
-        plain = batch.mask is None and batch.positions is None
+        plain = batch.mask is None and batch.positions is None and (batch.padding is None or not self._rotary.modules)
         if plain and size in self._plain:
             return self._plain[size]
         maskless = self._base.config._attn_implementation == MASKLESS
@@ -99,18 +91,17 @@ class InputRecorder:
         if maskless:  # With no mask, the model would read the positions back from the device, to look for documents.
             by_type = {"full_attention": Window(None), "linear_attention": mask}
             mask = by_type if self._recurrent else torch.ones(size, dtype=torch.bool, device=device)
-        positions = torch.arange(seq_len)[None] if batch.positions is None else batch.positions
-        self._positions = positions, upload(positions, device)
+        positions = upload(torch.arange(seq_len)[None] if batch.positions is None else batch.positions, device)
         zero = torch.zeros((), dtype=self._dtype, device=device)
         blank = self.embeddings(*(zero.expand(*size, width) for width in self._widths))
         recorded: LayerInputs = {}
-        self.recording, self._last_position = recorded, batch.last_position
+        self.recording, self._rotary.shown = recorded, (batch, positions)
         try:
             # The embedding's dropout must not use up random numbers.
             with torch.no_grad(), fork_rng(device), suppress(Recorded):
-                self._base(**blank, attention_mask=mask, position_ids=self._positions[1], use_cache=False)
+                self._base(**blank, attention_mask=mask, position_ids=positions, use_cache=False)
         finally:
-            self.recording = None
+            self.recording = self._rotary.shown = None
         inputs = self._with_visibility(recorded, batch)
         if plain:  # Keep one length's only, or batches of many lengths would grow this without bound.
             self._plain = {key: kept for key, kept in self._plain.items() if key[1] == seq_len}
@@ -147,17 +138,3 @@ class InputRecorder:
             if is_one_row(own):
                 own[1].update({name: end_to_end(kwargs[name]) for name in POSITIONS if name in kwargs})
         return inputs
-
-    def _rotate(
-        self, stock: Callable[..., Any], states: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        """These frequencies depend on the furthest position in the whole batch, so the module is shown that too.
-
-        It reads that position, and so runs on the host.
-        """
-        if self.recording is None:
-            return None
-        on_host = self._positions[0] if position_ids is self._positions[1] else position_ids.cpu()
-        positions = torch.nn.functional.pad(on_host, (0, 1), value=self._last_position)
-        tables = stock(torch.empty(0, dtype=states.dtype), positions, *args, **kwargs)
-        return tuple(upload(table[:, :-1], self._device) for table in tables)

@@ -172,14 +172,12 @@ class CutLayers(Layers):
                 module.config._attn_implementation = MASKLESS
 
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
-        rows, seq_len = batch.ids.shape
-        positions = torch.arange(seq_len).expand(rows, -1) if batch.positions is None else batch.positions
         span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}
         self._inputs = {own: self._recorder.record(batch, own) for own in dict.fromkeys(chain(*self._rows.values()))}
         try:
             output = self.base(
                 **self._recorder.embeddings(*(tensor[None] for tensor in embedded)),
-                position_ids=upload(positions.reshape(-1)[span.start : span.stop], self._device)[None],
+                position_ids=upload(batch.position_ids.flatten()[span.start : span.stop], self._device)[None],
                 attention_mask=embedded[0].new_zeros(1, 1, 1, 1),  # Unused. A 4-D mask stops the model building one.
                 use_cache=False,
             )

@@ -65,8 +65,7 @@ def _stacked(parts: list[Batch]) -> Batch:
     return Batch(
         stack([part.ids for part in parts]),
         stack([part.targets for part in parts], IGNORED),
-        max(part.last_position for part in parts),
-        stack([part.mask for part in parts]),
-        stack([part.positions for part in parts]),
-        padding if padding.any() else None,
+        mask=stack([part.mask for part in parts]),
+        positions=stack([part.positions for part in parts]),
+        padding=padding if padding.any() else None,
     )

@@ -197,11 +197,7 @@ class ShardedModel:
         self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
         rows, seq_len = batch.ids.shape
         owned, chunks = self._cut(rows, seq_len)
-        counted_N = None
-        if balance:
-            unmasked = torch.ones_like(batch.ids) if batch.mask is None else batch.mask
-            unmasked = unmasked if batch.padding is None else unmasked.masked_fill(batch.padding, 0)
-            counted_N = self._to_device(unmasked, owned or range(1)).float() * bool(owned)
+        counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
         self._layers.begin(now := Pass(chunks, seq_len, self.layout, balance, counted_N, self.seed), watch)
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]

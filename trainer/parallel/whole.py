@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
 from trainer.layout.shards import Layout
 from trainer.models.lora import Adapted
@@ -14,10 +14,10 @@ from trainer.models.parts import output_of
 from trainer.models.weights import derive_seed
 from trainer.parallel.batch import Batch
 from trainer.parallel.chunks import Chunks
-from trainer.parallel.inputs import depends_on_length
 from trainer.parallel.layers import Layers, Reached
 from trainer.parallel.low_rank import draw_kept
 from trainer.parallel.recompute import keeping_inputs
+from trainer.parallel.rotary import ExampleRotary
 from trainer.parallel.route import Route
 from trainer.parallel.world import upload
 from trainer.parallel.zero import Zero
@@ -26,7 +26,7 @@ from trainer.parallel.zero import Zero
 class WholeLayers(Layers):
     def __init__(self, skeleton: Any, layout: Layout, rank: int, zero: Zero, dtype: torch.dtype) -> None:
         super().__init__(skeleton, layout, rank, zero, dtype)
-        self.base, self._embedded, self._last_position = skeleton, torch.empty(0), 0
+        self.base, self._embedded, self._rotary = skeleton, torch.empty(0), ExampleRotary(skeleton)
         assert layout.shape.table.found
         if not layout.shape.table.found.own_ends:
             skeleton.get_input_embeddings().forward = lambda *_, **__: self._embedded.clone()
@@ -34,44 +34,41 @@ class WholeLayers(Layers):
         for path, module in skeleton.named_modules():
             if isinstance(module, Adapted):
                 module.draw_kept = partial(draw_kept, module, lambda path=path: derive_seed(self.now.seed, path, rank))
-            if depends_on_length(module):
-                module.forward = partial(self._rotate, module.forward)
         self._wrap_layers()
 
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
         """A rank with no sequence runs the batch's first, whose result gets no gradient."""
-        seq_len, self._last_position = batch.ids.shape[1], batch.last_position
+        seq_len = batch.ids.shape[1]
         own = batch.rows(range(owned.start // seq_len, owned.stop // seq_len) or range(1))
-        given = {"input_ids": own.ids, "attention_mask": own.mask, "position_ids": own.positions}
+        positions = own.position_ids if self._rotary.modules else own.positions
+        given = {"input_ids": own.ids, "attention_mask": own.mask, "position_ids": positions}
         for start_NH in embedded:
             filled_NH = start_NH if owned else start_NH + torch.rand(seq_len, start_NH.shape[1], device=self._device)
             self._embedded = filled_NH.unflatten(0, own.ids.shape)
         try:
             inputs = {key: upload(value, self._device) for key, value in given.items() if value is not None}
+            self._rotary.shown = (own, inputs["position_ids"]) if self._rotary.modules else None
             return output_of(self.base(**inputs, use_cache=False, return_dict=True).logits)
         finally:
             self._embedded = torch.empty(0)
 
     def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any:
-        name, training = self._own[index][0].name, torch.is_grad_enabled()
+        def run(kept: Tensor) -> Any:
+            self._rotary.shown = shown  # In a pipeline, other micro-batches run before this one is recomputed.
+            return stock(kept.clone(), *args, **kwargs)
+
+        name, training, shown = self._own[index][0].name, torch.is_grad_enabled(), self._rotary.shown
         # Each hook needs a tensor of its own, to keep their order.
         self._tell_on_backward(hidden := hidden.clone().requires_grad_(training), name)
         with self._zero.fetched(name):
             if training and self.now.layout.options_of(name).recompute:
-                result = keeping_inputs(lambda kept: stock(kept.clone(), *args, **kwargs), hidden)
+                result = keeping_inputs(run, hidden)
             else:
                 result = stock(hidden, *args, **kwargs)
         self._fetch_on_backward(output := output_of(result), name)
         if index != self._last:
             return result
         return output.clone() if isinstance(result, Tensor) else (output.clone(), *result[1:])
-
-    def _rotate(
-        self, stock: Callable[..., Any], states: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        """These frequencies depend on the furthest position in the whole batch, so the module is shown that too."""
-        tables = stock(states, pad(position_ids, (0, 1), value=self._last_position), *args, **kwargs)
-        return tables[:, :-1] if isinstance(tables, Tensor) else tuple(table[:, :-1] for table in tables)
 
 
 def _reach(hidden: Tensor, *_: Any, **__: Any) -> None:
