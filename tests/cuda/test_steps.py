@@ -82,6 +82,17 @@ def test_only_an_all_to_all_of_experts_adds_a_wait_and_one_a_pass(tmp_path, case
         assert_one_wait(type(calls)(call for call in calls if call not in sizes))
 
 
+@pytest.mark.parametrize("case", ["llama", "qwen3_vl"])
+def test_a_rope_that_depends_on_each_examples_length_adds_no_wait(tmp_path, case):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    rope |= {"mrope_section": [2, 1, 1]} if case == "qwen3_vl" else {}
+    config = write_todays(tmp_path / "tiny.json", case, rope_parameters=rope, max_position_embeddings=6, hidden_size=48)
+    rng, plan = random.Random(0), Plan(world_size=2, compile=False, blocks={"*.0.attn": {"cp": 2}})
+    with null_gpu(1, 2), Trainer(config, plan) as trainer:
+        for batch in (packed_batch(rng, 4, 16), random_batch(rng, 4, 16, padded=True)):
+            assert_one_wait(calls_of_a_step(trainer, batch))
+
+
 def test_lora_under_random_plans_waits_once(tmp_path):
     batch, lora = packed_batch(rng := random.Random(0), 6, 16), Plan(world_size=1, lora={"rank": 4}).lora
     source = find_model(write_config(tmp_path / "tiny.json", hidden_size=72), lora=lora)

@@ -82,7 +82,7 @@ def awkward_batches(worker):
         {"input_ids": ids, "labels": ids, "position_ids": packed},
         {"input_ids": ids[:3, :7], "labels": ids[:3, :7]},
     ]
-    for family in ("llama", "phi3", "gpt2", "mixtral"):  # Phi-3's frequencies depend on the batch's longest row.
+    for family in ("llama", "phi3", "gpt2", "mixtral"):  # Phi-3's frequencies depend on each example's length.
         model = make_model(family, tie_word_embeddings=True)
         assert_trains_like_one_process(worker, model, plan, batches, max_grad_norm=0.01)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
-from trainer.parallel.batch import Batch, read_batch
+from trainer.parallel.batch import Batch, read_rows
 from trainer.parallel.vocabulary import IGNORED
 from trainer.parallel.world import gathered, world_timeout
 
@@ -34,7 +34,11 @@ class LocalRows:
         if len({(part.mask is None, part.positions is None) for part in parts}) > 1:
             raise InputError("Only some ranks' rows have attention_mask or position_ids. Give all the same keys.")
         if parts[1:] and all(torch.equal(part.ids, parts[0].ids) for part in parts):
-            warnings.warn("With local=True each rank passes its own rows, but all passed the same.", stacklevel=4)
+            warnings.warn(
+                "With local=True each rank passes its own rows, but all passed the same. The batch has each of them "
+                "once for each rank, which takes longer and gives the same mean loss.",
+                stacklevel=4,
+            )
         return _stacked(parts)
 
     def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | str | None:
@@ -42,7 +46,7 @@ class LocalRows:
         try:
             if isinstance(batch, Mapping) and torch.as_tensor(batch.get("input_ids", 0)).shape[:1] == (0,):
                 return None
-            own = read_batch(batch, self._shape)
+            own = read_rows(batch, self._shape)
         except (TypeError, ValueError) as error:
             return str(error)
         return _stacked([own])  # A copy: the pickle of a slice would hold the whole data set.
