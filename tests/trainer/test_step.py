@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from tests.tiny import SPECIAL, make_model, random_batch, write_config
 from tests.trainer.reference import sgd, stock_copy
 from trainer import InputError, Plan, RunError, Trainer
+from trainer.parallel.world import join_world
 
 TP = Plan(world_size=2, default={"tp": 2})
 BATCH = random_batch(random.Random(0), 3, 12)
@@ -230,3 +231,11 @@ def test_each_family_loads_from_bf16_files_and_exports_in_the_stock_order(on_ran
             tmp_path / family
         )
     on_ranks(2, stored_models, tmp_path)
+
+
+def test_a_scripts_own_nccl_group_that_could_deadlock_is_refused(monkeypatch):
+    monkeypatch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
+    for name, value in (("is_initialized", True), ("get_backend_config", "cuda:nccl"), ("get_world_size", 2)):
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with pytest.raises(InputError, match="Set NCCL_LAUNCH_ORDER_IMPLICIT=1 before init_process_group"):
+        join_world()

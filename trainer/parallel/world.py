@@ -1,7 +1,6 @@
 """This process's place in the world: its device, its default process group and its precision."""
 
 import os
-import warnings
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.environment import NCCL
+from trainer.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -59,10 +59,10 @@ def join_world() -> torch.device:
         if "nccl" not in dist.get_backend_config():
             return torch.device("cpu")
         if "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ and dist.get_world_size() > 1:
-            warnings.warn(
-                "The trainer uses several NCCL communicators at once, which can deadlock. Set "
-                "NCCL_LAUNCH_ORDER_IMPLICIT=1 before init_process_group, or leave that call to Trainer.",
-                stacklevel=1,
+            raise InputError(
+                "The trainer uses several NCCL communicators at once, which can deadlock unless NCCL keeps the order "
+                "of their launches. Set NCCL_LAUNCH_ORDER_IMPLICIT=1 before init_process_group, or leave that call "
+                "to Trainer."
             )
         if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0 and torch.cuda.device_count() > 1:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # The script has left every rank on GPU 0.
