@@ -20,6 +20,7 @@ from trainer.checks import agreed_dtype, check_arguments, check_world
 from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import resolve
+from trainer.models.balancing import unbalanced_refusal
 from trainer.models.describe import describe, require_stock_ends
 from trainer.models.from_peft import from_peft, peft_key
 from trainer.models.identity import config_values
@@ -99,8 +100,10 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         check_arguments(plan, max_grad_norm, precision)
+        self._unbalanced: str | None = None  # It refuses the first step, and so lets a checkpoint's run go on.
         if isinstance(model, str | os.PathLike):
             model = find_model(model, lora=plan.lora)
+            self._unbalanced = None if model.folder else unbalanced_refusal(model.config, model.shape)
         given, model = model, from_peft(model)
         self._layout = layout = resolve(
             plan, model.shape if isinstance(model, ModelSource) else describe(model, self._table)
@@ -193,6 +196,8 @@ class Trainer:
         """
         if not (loss is None or callable(loss)):
             raise InputError(f"loss is a {type(loss).__name__}. Pass a function of the log-probabilities.")
+        if self._unbalanced and not self._steps:
+            raise InputError(self._unbalanced)
         whole, differs = self._read(batch, local)
         own = None if loss is None else OwnLoss(loss, whole, self._comm, derive_seed(self._seed, self._steps))
         commit = self._commit(whole, lambda: [differs, bool(own and own.differs)], own)
