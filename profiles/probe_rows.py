@@ -19,7 +19,7 @@ class RandomRows:
 
     def first(self, count: int) -> Batch:
         ids = torch.randint(self._held.start, self._held.stop, (count, self._seq_len))
-        return Batch(ids, torch.randint_like(ids, self._vocabulary), self._seq_len - 1)
+        return Batch(ids, torch.randint_like(ids, self._vocabulary))
 
 
 class OwnRows:

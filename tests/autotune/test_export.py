@@ -189,7 +189,7 @@ def test_torchtitan_recipe_with_cp_and_ep(moe):
     assert [word for word in expected if word not in text] == []
     text = exported(moe(output_router_logits=True, router_aux_loss_coef=0.25), "torchtitan")
     assert "aux_loss.coeff = 0.25" in text and "enable_ep=False" in text and "lysses" not in text
-    assert "aux_loss = None" in exported(moe(output_router_logits=False), "torchtitan")
+    assert "aux_loss = None" in exported(moe(output_router_logits=False, router_aux_loss_coef=0.0), "torchtitan")
 
 
 def test_torchtitan_recipe_with_llama_3s_rotary_scaling(tmp_path):

@@ -10,16 +10,20 @@ import torch
 from torch.nn.functional import cross_entropy, logsigmoid, pad
 
 from tests.tiny import make_model, random_batch, random_pipeline, random_plan
-from tests.trainer.reference import TOLERANCE, adamw, assert_close, assert_shards_match, sgd, stock_copy
+from tests.trainer.reference import TOLERANCE, adamw, assert_close, assert_shards_match, sgd, stock_copy, stock_inputs
 from trainer import InputError, Plan, Trainer
+from trainer.models.describe import describe
+from trainer.parallel.rotary import rotating_each_example
 
 PAGE = Path(__file__).parents[2] / "docs/how-to/own-script.md"
 
 
 def stock_log_probs(model, batch):
     """With the router's auxiliary loss."""
-    batch = {key: value.to(model.device) for key, value in batch.items()}
-    output = model(**batch, use_cache=False)
+    given = stock_inputs(batch, describe(model))
+    batch = {key: value.to(model.device) for key, value in given.items()}
+    with rotating_each_example(model, given):
+        output = model(**batch, use_cache=False)
     found = -cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none")
     auxiliary = getattr(output, "aux_loss", None)
     return found, 0 if auxiliary is None else model.config.router_aux_loss_coef * auxiliary
@@ -102,7 +106,7 @@ def test_the_dpo_example_in_the_docs(supervisor, tmp_path):
 
 def own_rows(worker):
     rng, sizes = random.Random(0), [(3, 7), (1, 12), (2, 9)]
-    for family in ("phi3", "mixtral"):  # Each depends on the whole batch: on its longest row, and on its routing.
+    for family in ("phi3", "mixtral"):  # One depends on each row's length, and one on the whole batch's routing.
         model = make_model(family)
         for plan, padded in zip(plans(rng, 3, False), (False, True, False), strict=True):
             reference = one_process(model, worker.device)

@@ -21,6 +21,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig
 from trainer.errors import InputError, one_line
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
+from trainer.models.balancing import with_balancing
 from trainer.models.configs import open_pretrained, read_model
 from trainer.models.describe import describe
 from trainer.models.lora import add_adapters, completed, new_adapters
@@ -190,6 +191,8 @@ def find_model(
     if weights and folder:
         require_known_method(name, quantization)
     shape, generation = describe(skeleton), getattr(skeleton, "generation_config", None) or GenerationConfig()
+    if not (folder or lora):
+        shape = with_balancing(type(skeleton), config, shape)
     source = ModelSource(name, type(skeleton), config, shape, folder, trust_remote_code, generation, quantization)
     adapted = source.with_lora(lora)
     if not (weights and folder):

@@ -16,6 +16,7 @@ from trainer.data.template import Template
 from trainer.errors import InputError
 from trainer.files import claim_folder
 from trainer.layout.shards import resolve
+from trainer.models.balancing import unbalanced_refusal
 from trainer.models.identity import noise_settings
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
@@ -137,6 +138,8 @@ def prepare(
         saved = list_checkpoints(out / "checkpoints")
         resumed, step, stored = earlier_run(out, source, settings, plan)
         require_same_run(out, stored, identity)
+        if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
+            raise InputError(refusal)
         require_space(out, source, resumed, settings.keep_checkpoints)
         data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
         identity |= data.identity

@@ -17,6 +17,7 @@ from trainer.models.parts import as_result, output_of, part_at, stand_in, text_c
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
 from trainer.parallel.move import take
+from trainer.parallel.rotary import rotating_each_example
 from trainer.parallel.vocabulary import IGNORED
 from trainer.step import Trainer
 from trainer.tables import Attention, Experts, Family, Mlp, Uncut
@@ -89,7 +90,8 @@ def stock_loss(model: Any, batch: dict[str, Tensor], table: Family, device: torc
     inputs = {key: value.to(device) for key, value in batch.items()}
     if table.found and not table.found.shifts_labels:
         inputs["labels"] = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
-    loss: Tensor = model(**inputs, use_cache=False).loss
+    with rotating_each_example(model, batch):
+        loss: Tensor = model(**inputs, use_cache=False).loss
     return loss
 
 

@@ -13,6 +13,7 @@ from trainer.layout.shards import PLAIN, Layout, stage_ranks
 from trainer.layout.splits import split_of
 from trainer.models.configs import on_meta
 from trainer.models.describe import describe
+from trainer.models.parts import text_config
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions, StepOptions
 from trainer.verify.cases import Case
@@ -47,6 +48,8 @@ class CutChecks:
         source = self._source
         try:
             config = shrunken(source.model_class, source.config)
+            if source.shape.balanced_experts:
+                text_config(config).output_router_logits = True
             shape = describe(on_meta(source.model_class, config), source.shape.table)
             plain = replace(source, config=config, shape=shape, folder=None, stored=None, quantization=None, lora=None)
             return plain.with_lora(source.lora)

@@ -34,6 +34,7 @@ from profiles.sample import DataSample
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
+from trainer.models.balancing import balancing_words
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import ModelSource
 from trainer.parallel.fusion import check_compiler, is_fused
@@ -165,6 +166,8 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             if settings.spares:
                 display.say(f"It has {counted(ranks, 'rank')} and {counted(workers - ranks, 'spare')}.")
             display.say(source.shape.tier_words)
+            if balancing := balancing_words(source.config, source.shape):
+                display.say(balancing)
             if slow := slow_kernel_words(source.model_class, device_type):
                 display.warn(slow)
             if job.data_words:
