@@ -38,6 +38,12 @@ SHAPE = describe(make_model(num_hidden_layers=4))
 needs_root = pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root, ip and tc")
 
 
+@pytest.fixture(autouse=True)
+def own_home(monkeypatch, tmp_path_factory):
+    """A launched command leaves a key there."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+
+
 @pytest.mark.parametrize("hosts", [(8, 8), (3, 2), (1, 4, 6), (7,)])
 def test_groups_and_stages_keep_to_their_hosts(hosts):
     ends = {sum(hosts[: n + 1]) for n in range(len(hosts))}
@@ -193,6 +199,56 @@ def test_a_slurm_step_of_several_nodes_meets_at_its_first(monkeypatch, tmp_path)
         4,
         [6, "n07", 20019, False],
     )
+
+
+ON_TWO_NODES = """
+import sys
+from pathlib import Path
+from trainer import InputError
+from trainer.workers.launched import launched
+from trainer.workers.supervisor import Supervisor
+
+try:
+    with launched(*map(Path, sys.argv[1:])) as cluster, Supervisor(cluster) as supervisor:
+        from tests.trainer.strangers import gather_ranks
+
+        print(supervisor.call(gather_ranks, world_size=2, device_type="cpu", log=Path("ranks.log").absolute()))
+except InputError as error:
+    sys.exit(f"refused: {error}")
+"""
+
+
+def on_two_nodes(folder, *arguments):
+    """Runs a Slurm step of two nodes that have a home folder each. Returns their statuses and what they printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0}
+    step |= {"SLURM_LOCALID": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    step |= {"PYTHONPATH": Path(__file__).parents[2], "CUDA_VISIBLE_DEVICES": ""}
+    command, nodes = [sys.executable, "-c", ON_TWO_NODES, *arguments], []
+    with ExitStack() as stack:
+        for node in range(2):
+            own = step | {"SLURM_PROCID": node, "SLURM_NODEID": node, "HOME": folder / f"home-{node}"}
+            environment = os.environ | {name: str(value) for name, value in own.items()}
+            options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            nodes.append(stack.enter_context(subprocess.Popen(command, env=environment, cwd=folder, **options)))
+            stack.callback(nodes[-1].kill)
+        said = [node.communicate(timeout=300)[0] for node in nodes]
+    return [node.returncode for node in nodes], said
+
+
+@pytest.mark.slow
+def test_nodes_that_share_nothing_are_each_told_how_to_copy_the_key(tmp_path):
+    statuses, said = on_two_nodes(tmp_path)
+    assert statuses == [1, 1] and all("refused: The ranks [1] have no key" in text for text in said), said
+    assert all("scp -p ~/.config/tp-autotune/key HOST:.config/tp-autotune/key" in text for text in said)
+
+
+@pytest.mark.slow
+def test_nodes_that_share_only_the_output_folder_need_no_step(tmp_path):
+    statuses, said = on_two_nodes(tmp_path, "runs/out")
+    assert statuses == [0, 0] and "[[0, 1], [0, 1]]" in said[0], said
+    assert not (tmp_path / "runs").exists(), "neither the key nor the folders that were made for it are left"
 
 
 @pytest.fixture

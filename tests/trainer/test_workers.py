@@ -1,8 +1,10 @@
 """A launch that goes wrong ends at once, names its cause, and leaves no process."""
 
 import os
+import pickle
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,7 +13,9 @@ import torch.distributed as dist
 
 from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model
+from tests.trainer.strangers import Trace
 from trainer import Plan, Trainer
+from trainer.parallel.world import gathered
 from trainer.workers.messages import Release
 from trainer.workers.supervisor import State, Supervisor, WorkerFailure
 
@@ -112,6 +116,22 @@ def listening_addresses(worker):
 
 def test_ranks_listen_on_loopback_only(on_ranks):
     assert {ip for ips in on_ranks(2, listening_addresses) for ip in ips} == {"127.0.0.1"}
+
+
+def poses_as_a_rank(worker, collective, trace):
+    """Rank 0 takes part as a stranger would: in the same collectives, but with pickles that it cannot sign."""
+    if worker.rank == 0:
+        dist.distributed_c10d._pickler = pickle.Pickler
+        dist.distributed_c10d._unpickler = lambda _: SimpleNamespace(load=lambda: None)
+    own = Trace(trace) if worker.rank == 0 else None
+    gathered(own) if collective == "gather" else dist.broadcast_object_list([own], 0)
+
+
+@pytest.mark.parametrize("collective", ["gather", "broadcast"])
+def test_a_worker_unpickles_no_object_that_is_not_signed(on_ranks, collective, tmp_path):
+    with pytest.raises(WorkerFailure, match="rank 1 failed: An object from another rank was not signed"):
+        on_ranks(2, poses_as_a_rank, collective, tmp_path / "decoded")
+    assert not (tmp_path / "decoded").exists()
 
 
 def sum_in_threads(worker):

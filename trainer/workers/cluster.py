@@ -2,26 +2,37 @@
 
 The first process is the *lead*, which does all that the command does on one machine. Each of the others is an *agent*:
 it connects to the lead, and is the server that forks its own rank's workers.
+
+Anyone on the network can read and write torch's store. So it holds no secret, and only hints at the lead's port.
 """
 
 import json
+import math
 import os
+import re
 import secrets
 import socket
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from trainer.errors import RunError
+from trainer.errors import InputError, RunError
+from trainer.workers.handshake import HOST_TIMEOUT_S, Denied, Entrance, connect
+from trainer.workers.keys import KEY_BYTES, TICKET, Keyring, find_keys, how_to_share, offer_keys
+from trainer.workers.signed import SignedConnection, sign
 
 MAX_RANKS = 16_384
 LEADS_FILES = 4  # For each rank: the lines to its agent and its worker, and its connections to two stores.
 JOIN_S = 900  # Hosts may start minutes apart.
-HOST_TIMEOUT_S = 15  # A host whose kernel has not answered for this long is lost.
-KEY = "tp-autotune/lead"
+KEY_S = 10.0  # For how long an agent that is turned away looks for a key, since shared storage may lag.
+LATE_S = 60.0  # For how long the lead then waits for the ranks that it has not heard from, to tell them too.
+RETRY_S = 0.2
+HINT = "tp-autotune/lead"  # Its name in the launcher's store.
 
 
 @dataclass(frozen=True)
@@ -37,27 +48,30 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Meeting:
+    """What every process of a job knows from its own launcher and command, and so can trust."""
+
+    size: int
+    address: str  # The lead's.
+    port: int  # That of the launcher's store, which no other job on the lead's host has.
+    one_host: bool
+    folders: Sequence[Path] = ()  # Where the lead leaves keys, besides the home folder.
+
+    def keys(self, ring: Keyring) -> list[bytes]:
+        """Returns keys for this job alone, so that a rank cannot be led into another job of the same user."""
+        return [sign(key, b"job", str(self.port).encode()) for key in ring.keys]
+
+
+@dataclass(frozen=True)
 class Endpoint:
-    """Where the lead takes connections."""
+    """Where the lead takes its workers' connections."""
 
     address: str
     port: int
-    token: str
+    key: bytes = field(repr=False)  # The same on all ranks, and new for each start. No file holds it.
 
-    def connect(self, greeting: dict[str, Any]) -> Connection:
-        pipe = _connection(socket.create_connection((self.address, self.port), HOST_TIMEOUT_S))
-        pipe.send_bytes(json.dumps({**greeting, "token": self.token}).encode())
-        return pipe
-
-
-def _connection(plain: socket.socket) -> Connection:
-    """The kernel keeps it alive, so that a process that is only busy does not look lost."""
-    plain.settimeout(None)
-    plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1}
-    for option, value in (options | {socket.TCP_USER_TIMEOUT: 1000 * HOST_TIMEOUT_S}).items():
-        plain.setsockopt(socket.IPPROTO_TCP, option, value)
-    return Connection(plain.detach())
+    def connect(self, worker: int) -> Connection:
+        return connect(self.address, self.port, self.key, worker)
 
 
 def _listener(address: str, port: int, one_host: bool) -> socket.socket:
@@ -80,47 +94,117 @@ def host_store(address: str, port: int, one_host: bool) -> Any:
 class Cluster:
     """The lead's side. A worker's number is its place in `placements`, which keeps each host's together."""
 
-    def __init__(self, placement: Placement, size: int, address: str, one_host: bool, launchers_store: Any) -> None:
-        self.store, self.address = host_store(address, 0, one_host), address
-        self._workers_listener = _listener(address, 0, one_host)
-        self.endpoint = Endpoint(address, self._workers_listener.getsockname()[1], secrets.token_hex(16))
-        pipes: dict[Placement, Connection] = {}
-        with _listener(address, 0, one_host) as entrance:  # It closes, so that a later attempt's agents stay out.
-            launchers_store.set(KEY, json.dumps([address, entrance.getsockname()[1], self.endpoint.token]))
-            deadline = time.monotonic() + JOIN_S
-            while len(pipes) < size - 1:
-                if not (joined := self._accept(entrance, deadline)):
-                    absent = sorted(set(range(1, size)) - {other.rank for other in pipes})
-                    raise RunError(f"The ranks {absent!s:.80} did not reach {address} within {JOIN_S} s.")
-                pipes[Placement(**joined[1])] = joined[0]
-                joined[0].send(self.endpoint)
+    def __init__(self, placement: Placement, meeting: Meeting, launchers_store: Any) -> None:
+        self.address, self.key = meeting.address, secrets.token_bytes(KEY_BYTES)
+        self.store = host_store(self.address, 0, meeting.one_host)
+        self._workers_listener = _listener(self.address, 0, meeting.one_host)
+        pipes = _admit_agents(meeting, launchers_store)
+        for pipe in pipes.values():
+            with suppress(OSError):  # An agent that is gone shows at its first answer.
+                pipe.send(Endpoint(self.address, self._workers_listener.getsockname()[1], pipe.mask(self.key)))
         self.placements = sorted(
             [placement, *pipes], key=lambda other: (other.host != placement.host, other.host, other.rank)
         )
-        self.agents = {worker: pipes[other] for worker, other in enumerate(self.placements) if worker}
+        self.agents: dict[int, Connection] = {
+            worker: pipes[other] for worker, other in enumerate(self.placements) if worker
+        }
         self.hosts = tuple(Counter(other.host for other in self.placements).values())
 
-    def _accept(self, listener: socket.socket, deadline: float) -> tuple[Connection, dict[str, Any]] | None:
-        """Whatever lacks the token, such as a port scan, is passed over."""
-        while (left_s := deadline - time.monotonic()) > 0:
-            listener.settimeout(left_s)
-            with suppress(OSError, EOFError, ValueError, TypeError, AttributeError):
-                pipe = _connection(listener.accept()[0])
-                greeting = json.loads(pipe.recv_bytes(4096)) if pipe.poll(5) else {}
-                if greeting.pop("token", None) == self.endpoint.token:
-                    return pipe, greeting
-        return None
-
-    def accept_worker(self, worker: int) -> Connection:
-        while joined := self._accept(self._workers_listener, time.monotonic() + HOST_TIMEOUT_S):
-            if joined[1] == {"worker": worker}:
-                return joined[0]
+    def accept_worker(self, worker: int, timeout_s: float) -> Connection:
+        """Raises EOFError if its agent is lost meanwhile."""
+        deadline = time.monotonic() + timeout_s
+        with Entrance(self._workers_listener, [self.key]) as entrance:
+            entrance.watch(self.agents[worker])
+            while arrival := entrance.wait(deadline):
+                if arrival.pipe and arrival.number == worker:
+                    return arrival.pipe
         raise TimeoutError
 
     def dismiss(self, status: int) -> None:
         for pipe in self.agents.values():
             with suppress(OSError), pipe:
                 pipe.send(status)
+
+
+def _admit_agents(meeting: Meeting, store: Any) -> dict[Placement, SignedConnection]:
+    """Returns a pipe to each agent. If some are missing, it tells the others why before it raises."""
+    joined: dict[int, tuple[Placement, SignedConnection]] = {}
+    denied: dict[int, float] = {}  # The ranks that have come with no key so far, and when each first came.
+    ranks, deadline = range(1, meeting.size), time.monotonic() + JOIN_S
+    with (
+        offer_keys(meeting.folders) as (ring, ticket),
+        _listener(meeting.address, 0, meeting.one_host) as listener,  # It closes, so a later attempt's agents stay out.
+        Entrance(listener, meeting.keys(ring), len(ranks)) as entrance,
+    ):
+        store.set(HINT, f"{listener.getsockname()[1]} {ticket}")
+        while len(joined) < len(ranks):
+            patience_s = KEY_S if len(joined) + len(denied) == len(ranks) else LATE_S
+            last_denial = next(reversed(denied.values()), math.inf)
+            if not (arrival := entrance.wait(min(deadline, last_denial + patience_s))):
+                break
+            if arrival.pipe and arrival.number in ranks:
+                joined[arrival.number] = Placement(**json.loads(arrival.note)), arrival.pipe
+                denied.pop(arrival.number, None)
+            elif arrival.number in ranks and arrival.number not in joined:
+                denied.setdefault(arrival.number, time.monotonic())
+    if not (absent := [rank for rank in ranks if rank not in joined]):
+        return dict(joined.values())
+    error: Exception = RunError(f"The ranks {absent!s:.80} did not reach {meeting.address} within {JOIN_S} s.")
+    if denied:
+        error = _no_common_key(sorted(denied), meeting, ring)
+    for _, pipe in joined.values():
+        with suppress(OSError), pipe:
+            pipe.send(error)
+    raise error
+
+
+def _no_common_key(ranks: list[int], meeting: Meeting, ring: Keyring) -> InputError:
+    return InputError(
+        f"The ranks {ranks!s:.80} have no key in common with the first host, {meeting.address}, so they cannot prove "
+        f"that they belong to its job. {how_to_share(ring.faults)}"
+    )
+
+
+def join_lead(placement: Placement, meeting: Meeting, store: Any) -> tuple[Connection, Endpoint]:
+    """The agent's side. It returns once every rank has joined."""
+    pipe = _reach_lead(placement, meeting, store)
+    try:
+        answer = pipe.recv()
+    except (EOFError, OSError) as error:
+        raise RunError(f"Rank {placement.rank} has lost the first, at {meeting.address}: {error!r}") from error
+    if isinstance(answer, Exception):
+        raise answer
+    return pipe, replace(answer, key=pipe.mask(answer.key))
+
+
+def _reach_lead(placement: Placement, meeting: Meeting, store: Any) -> SignedConnection:
+    """It keeps trying, since the store may still name the lead of an attempt that has ended."""
+    from torch.distributed import DistError
+
+    deadline, ring, denied_at = time.monotonic() + JOIN_S, Keyring(), math.inf
+    while True:
+        try:
+            if not (hint := re.fullmatch(rf"(\d{{1,5}}) ({TICKET})".encode(), store.get(HINT))):
+                raise ConnectionError("the launcher's store does not name the lead's port")
+            ring = find_keys(meeting.folders, hint[2].decode())
+            return _try_keys(placement, meeting, int(hint[1]), ring)
+        except (OSError, DistError) as error:
+            now, is_gone = time.monotonic(), isinstance(error, ConnectionRefusedError | DistError)
+            denied_at = min(denied_at, now) if isinstance(error, Denied) else denied_at
+            if now >= denied_at + (0 if is_gone else KEY_S):  # Once the lead has given up, so does this.
+                raise _no_common_key([placement.rank], meeting, ring) from None
+            if now > deadline or isinstance(error, DistError):
+                raise
+        time.sleep(RETRY_S)
+
+
+def _try_keys(placement: Placement, meeting: Meeting, port: int, ring: Keyring) -> SignedConnection:
+    """With no key it still greets the lead, which can then say what is wrong."""
+    note = json.dumps(asdict(placement)).encode()
+    for key in meeting.keys(ring) or [secrets.token_bytes(KEY_BYTES)]:
+        with suppress(Denied):
+            return connect(meeting.address, port, key, placement.rank, note, HOST_TIMEOUT_S)
+    raise Denied
 
 
 def is_launched() -> bool:

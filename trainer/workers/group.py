@@ -63,12 +63,12 @@ class WorkerGroup:
         try:
             (server := self._servers[worker]).send(Fork(worker))
             if self._cluster and self.is_remote(worker):
-                pid, pipe = _answer(server, PATIENT_S), self._cluster.accept_worker(worker)
+                pipe = self._cluster.accept_worker(worker, PATIENT_S)
             else:
                 pipe, theirs = Pipe()
                 with theirs:
                     send_handle(server, theirs.fileno(), 0)
-                pid = _answer(server, PATIENT_S)
+            pid = _answer(server, PATIENT_S)
         except (KeyError, EOFError, OSError):
             self._lost.append((worker, Lost(self._lose_server(worker))))
             return

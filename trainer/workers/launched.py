@@ -1,33 +1,33 @@
 """How a process that torchrun or srun has started becomes the lead or an agent. See cluster.py."""
 
-import json
 import os
 import resource
 import signal
 import socket
 import subprocess
-import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection
-from typing import Any
+from itertools import takewhile
+from pathlib import Path
 
 from trainer.environment import for_workers
 from trainer.errors import InputError, RunError, one_line
 from trainer.workers.cluster import (
     JOIN_S,
-    KEY,
     LEADS_FILES,
     MAX_RANKS,
     Cluster,
-    Endpoint,
+    Meeting,
     Placement,
     host_store,
     is_launched,
+    join_lead,
 )
+
+LOOPBACK = "127.0.0.1"
+IN_MEMORY = Path("/dev/shm")  # The ranks of one host share it, even if they have no home folder to write to.
 
 
 def _read_environment() -> tuple[Placement, int, str, int, bool]:
@@ -44,32 +44,31 @@ def _read_environment() -> tuple[Placement, int, str, int, bool]:
         for name in ("PROCID", "NODEID", "LOCALID", "STEP_NUM_TASKS", "STEP_NUM_NODES", "JOB_ID", "STEP_ID")
     )
     placement = Placement(rank, host, local_rank, hostname, int(env.get("SLURM_CPUS_PER_TASK", 1)), bound=True)
-    address = "127.0.0.1" if hosts == 1 else env.get("MASTER_ADDR")
+    address = LOOPBACK if hosts == 1 else env.get("MASTER_ADDR")
     if not address:
         listing = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
         address = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()[0]
     return placement, size, address, int(env.get("MASTER_PORT", 20000 + (16 * job + step) % 10000)), hosts == 1
 
 
-def _find_lead(store: Any, placement: Placement) -> tuple[Connection, Endpoint]:
-    """The store may still name the lead of an attempt that has ended."""
-    deadline = time.monotonic() + JOIN_S
-    while True:
-        endpoint = Endpoint(*json.loads(store.get(KEY)))
-        try:
-            pipe = endpoint.connect(asdict(placement))
-            return pipe, pipe.recv()
-        except (OSError, EOFError) as error:
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"Rank {placement.rank} cannot reach {endpoint.address}, port {endpoint.port}: {error}"
-                ) from error
-            time.sleep(0.2)
+@contextmanager
+def _leaving_no_empty(folder: Path | None) -> Iterator[None]:
+    """The lead makes `folder` for a key, before the command has looked at its input and perhaps refused it."""
+    new = list(takewhile(lambda path: not os.path.lexists(path), [folder, *folder.parents] if folder else []))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in new:
+                path.rmdir()
 
 
 @contextmanager
-def launched() -> Iterator[Cluster | None]:
-    """Around a command. In an agent it never returns, and exits with the lead's status."""
+def launched(out: Path | None = None) -> Iterator[Cluster | None]:
+    """Around a command. In an agent it never returns, and exits with the lead's status.
+
+    `out` is a folder that the command writes to. Hosts that share it need no key in their home folders.
+    """
     if not is_launched():
         yield None
         return
@@ -93,6 +92,9 @@ def launched() -> Iterator[Cluster | None]:
             "torchrun may fail when a host joins or leaves, unless TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 is set for it.",
             stacklevel=1,
         )
+    folders = [path for path in (out, IN_MEMORY if one_host else None) if path]
+    meeting = Meeting(size, LOOPBACK if one_host else address, port, one_host, folders)
+    address = address if agents_store else meeting.address  # torchrun's own store is where it says.
     from torch.distributed import DistError, TCPStore
 
     if placement.rank:  # First: a message that waits unread for long makes this host look lost.
@@ -105,7 +107,7 @@ def launched() -> Iterator[Cluster | None]:
             store = host_store(address, port, one_host)
         else:
             store = TCPStore(address, port, timeout=timedelta(seconds=JOIN_S))
-        lead = _find_lead(store, placement) if placement.rank else None
+        lead = join_lead(placement, meeting, store) if placement.rank else None
     except (DistError, OSError) as error:
         raise RunError(
             f"Rank {placement.rank} cannot meet the others at {address}, port {port}: {one_line(error)}"
@@ -114,13 +116,14 @@ def launched() -> Iterator[Cluster | None]:
         del store
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The lead decides when to stop.
         server.serve(*lead)
-    cluster, status = Cluster(placement, size, "127.0.0.1" if one_host else address, one_host, store), 1
-    try:
-        yield cluster
-        status = 0
-    except BaseException as error:
-        status = 2 if isinstance(error, InputError) else 130 if isinstance(error, KeyboardInterrupt) else 1
-        status = getattr(error, "exit_code", status)  # typer's.
-        raise
-    finally:
-        cluster.dismiss(status)
+    with _leaving_no_empty(out):
+        cluster, status = Cluster(placement, meeting, store), 1
+        try:
+            yield cluster
+            status = 0
+        except BaseException as error:
+            status = 2 if isinstance(error, InputError) else 130 if isinstance(error, KeyboardInterrupt) else 1
+            status = getattr(error, "exit_code", status)  # typer's.
+            raise
+        finally:
+            cluster.dismiss(status)

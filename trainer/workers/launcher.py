@@ -5,6 +5,7 @@ multiprocessing's own forkserver would run the caller's script again in each wor
 """
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from uuid import uuid4
 
 from trainer.environment import for_workers
 from trainer.workers.cluster import Cluster
+from trainer.workers.keys import KEY_BYTES
 from trainer.workers.messages import Launch
 
 # Our packages come from where this one is, even if the caller's path has a trainer.py or a profiles/ of its own.
@@ -62,6 +64,8 @@ class Launcher:
             placed = dict(enumerate(cluster.placements[: launch.world_size]))
             servers = {worker: cluster.agents.get(worker, self._pipe) for worker in placed}
             parts = {servers[worker]: replace(launch, placement=own, store=store) for worker, own in placed.items()}
+        key = cluster.key if cluster else secrets.token_bytes(KEY_BYTES)
+        parts[self._pipe] = replace(parts[self._pipe], key=key)
         for pipe, part in parts.items():
             with suppress(OSError):  # A server that is gone shows at its answer.
                 pipe.send((os.getcwd(), sys.path))  # The launch's imports need these.

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, dataclass_transform
 
@@ -113,6 +113,7 @@ class Launch(Message):
     stopped_s: float  # A worker that a signal has stopped for this long is lost.
     placement: Placement | None = None  # In a cluster, that of its one worker.
     store: tuple[str, int, str] | str = ""  # Where the workers meet: an address, a port and a prefix, or a file.
+    key: bytes = field(default=b"", repr=False)  # For their collectives. It is never sent to an agent, which has it.
 
 
 class Fork(Message):

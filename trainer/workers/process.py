@@ -16,6 +16,7 @@ import torch.distributed.nn
 
 from trainer.environment import RECOVERY
 from trainer.errors import InputError, RunError, one_line
+from trainer.parallel.pickles import sign_objects
 from trainer.workers.messages import Launch
 
 # torch's watchdog would end the survivors of a failed collective. The supervisor decides that instead.
@@ -42,6 +43,7 @@ def set_up_process(launch: Launch, worker: int) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    sign_objects(launch.key)
     os.environ.update(NCCL_REQUIRED)
     if launch.task.lasting and launch.world_size > 1:
         os.environ.update(RECOVERY | dict(os.environ))

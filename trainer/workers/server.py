@@ -31,7 +31,7 @@ REAP_S = 10  # A process that is stuck in a dead GPU's driver never ends.
 class _Restart:
     """What a server hands to the program that takes its place."""
 
-    supervisor: int  # The descriptor of its pipe.
+    supervisor: Connection  # Its pickle holds the descriptor, and what a signed connection has counted.
     endpoint: Endpoint | None
     launch: Launch
     unsafe: tuple[str, ...]  # The modules that start CUDA, which it leaves to its workers.
@@ -45,8 +45,8 @@ def resume(descriptor: str) -> NoReturn:
     """This is main() for a server that has started again."""
     with open(int(descriptor), "rb") as file:
         restart: _Restart = pickle.load(file)
-    os.set_inheritable(restart.supervisor, False)
-    serve(Connection(restart.supervisor), restart.endpoint, restart)
+    os.set_inheritable(restart.supervisor.fileno(), False)
+    serve(restart.supervisor, restart.endpoint, restart)
 
 
 def serve(supervisor: Connection, endpoint: Endpoint | None, restart: _Restart | None = None) -> NoReturn:
@@ -62,7 +62,8 @@ def serve(supervisor: Connection, endpoint: Endpoint | None, restart: _Restart |
             # On one machine the ranks meet in a file in memory, which needs no port, disk space or temporary folder.
             with _file_in_memory() as memory:
                 store = launch.store or f"/proc/self/fd/{memory.fileno()}"
-                _serve_workers(replace(launch, store=store), supervisor, endpoint)
+                key = endpoint.key if endpoint else launch.key
+                _serve_workers(replace(launch, store=store, key=key), supervisor, endpoint)
             supervisor.send(None)
             launch = None
     except SystemExit as dismissal:
@@ -99,7 +100,7 @@ def _prepare(launch: Launch, supervisor: Connection, endpoint: Endpoint | None, 
             task = task.unsealed()
         culprit = "a task" if has_started_cuda() else None
     if culprit:
-        _start_again(_Restart(supervisor.fileno(), endpoint, launch, (*unsafe, culprit)))
+        _start_again(_Restart(supervisor, endpoint, launch, (*unsafe, culprit)))
     return replace(launch, task=task, preload=tuple(module for module in modules if module in unsafe))
 
 
@@ -107,7 +108,7 @@ def _start_again(restart: _Restart) -> NoReturn:
     """Only a new program undoes CUDA's start. It keeps the pid and the pipe, so whoever watches it just waits."""
     pickle.dump(restart, file := _file_in_memory())
     file.seek(0)
-    for descriptor in (file.fileno(), restart.supervisor):
+    for descriptor in (file.fileno(), restart.supervisor.fileno()):
         os.set_inheritable(descriptor, True)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # It has no ranks, and will be busy importing.
     os.execv(sys.executable, server_command(resume.__name__, file.fileno()))
@@ -127,7 +128,7 @@ def _serve_workers(launch: Launch, supervisor: Connection, endpoint: Endpoint | 
                         process.kill()
             match _receive(supervisor):
                 case Fork(number):
-                    pipe = endpoint.connect({"worker": number}) if endpoint else Connection(recv_handle(supervisor))
+                    pipe = endpoint.connect(number) if endpoint else Connection(recv_handle(supervisor))
                     with pipe:
                         workers[number] = context.Process(target=run_worker, args=(launch, number, pipe))
                         workers[number].start()
