@@ -212,6 +212,7 @@ try:
     with launched(*map(Path, sys.argv[1:])) as cluster, Supervisor(cluster) as supervisor:
         from tests.trainer.strangers import gather_ranks
 
+        supervisor.preload = ["starts_cuda"]  # So the agent starts again, and must keep its signed connection.
         print(supervisor.call(gather_ranks, world_size=2, device_type="cpu", log=Path("ranks.log").absolute()))
 except InputError as error:
     sys.exit(f"refused: {error}")
@@ -220,6 +221,7 @@ except InputError as error:
 
 def on_two_nodes(folder, *arguments):
     """Runs a Slurm step of two nodes that have a home folder each. Returns their statuses and what they printed."""
+    (folder / "starts_cuda.py").write_text("import trainer.workers.preload as p\np.has_started_cuda = lambda: True")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0}

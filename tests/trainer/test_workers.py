@@ -15,7 +15,6 @@ from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model
 from tests.trainer.strangers import Trace
 from trainer import Plan, Trainer
-from trainer.parallel.world import gathered
 from trainer.workers.messages import Release
 from trainer.workers.supervisor import State, Supervisor, WorkerFailure
 
@@ -124,7 +123,7 @@ def poses_as_a_rank(worker, collective, trace):
         dist.distributed_c10d._pickler = pickle.Pickler
         dist.distributed_c10d._unpickler = lambda _: SimpleNamespace(load=lambda: None)
     own = Trace(trace) if worker.rank == 0 else None
-    gathered(own) if collective == "gather" else dist.broadcast_object_list([own], 0)
+    dist.all_gather_object([None] * 2, own) if collective == "gather" else dist.broadcast_object_list([own], 0)
 
 
 @pytest.mark.parametrize("collective", ["gather", "broadcast"])
