@@ -201,6 +201,18 @@ def test_a_slurm_step_of_several_nodes_meets_at_its_first(monkeypatch, tmp_path)
     )
 
 
+def test_a_job_of_one_host_listens_on_loopback_whatever_its_name_resolves_to(monkeypatch):
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+    monkeypatch.setattr(os, "environ", os.environ | {"TORCHELASTIC_RUN_ID": "1", "MASTER_ADDR": "127.0.0.2"})
+    os.environ |= dict.fromkeys(("RANK", "GROUP_RANK", "LOCAL_RANK", "MASTER_PORT"), "0")
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1")
+    before = listening()
+    with launched.launched():
+        assert [address.ip for address in listening() - before] == ["127.0.0.1"] * 3
+
+
 ON_TWO_NODES = """
 import sys
 from pathlib import Path
