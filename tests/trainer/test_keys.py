@@ -1,6 +1,5 @@
 """The job's key: a peer without it gets nothing decoded, in either direction. Every socket is the test's own."""
 
-import io
 import os
 import pickle
 import socket
@@ -20,7 +19,8 @@ import torch.distributed as dist
 from tests.trainer.strangers import Trace
 from trainer.errors import InputError, RunError
 from trainer.parallel.batch import Batch
-from trainer.parallel.pickles import dump_object, guarded_objects, load_object
+from trainer.parallel.pickles import dump_object, load_object
+from trainer.parallel.world import gathered, join_world
 from trainer.workers import cluster, handshake, keys
 from trainer.workers.cluster import HINT, Cluster, Meeting, Placement, join_lead
 from trainer.workers.handshake import GREETING, MAGIC, NONCE_BYTES, STRANGERS, Denied, Entrance, connect
@@ -374,7 +374,11 @@ def test_with_no_key_only_plain_values_are_read(trap):
         load_object(pickle.dumps(Nested(trap)))
 
 
-def test_a_scripts_own_collectives_still_take_any_object(trap):
-    with guarded_objects(), pytest.raises(RunError, match="no plain value"):
-        dist.distributed_c10d._unpickler(io.BytesIO(trap)).load()
-    assert dist.distributed_c10d._unpickler(io.BytesIO(pickle.dumps(Nested))).load() is Nested
+def test_in_a_script_the_trainers_collectives_are_guarded_and_the_scripts_own_are_not(stack, trap, tmp_path):
+    if not dist.is_initialized():
+        stack.callback(dist.destroy_process_group)
+    join_world()
+    with pytest.raises(RunError, match="no plain value"):
+        gathered(Trace(tmp_path / "decoded"))
+    dist.all_gather_object(found := [None], Nested)
+    assert found == [Nested]

@@ -15,6 +15,7 @@ from tests.autotune.test_interruptions import alive, until
 from tests.tiny import make_model
 from tests.trainer.strangers import Trace
 from trainer import Plan, Trainer
+from trainer.parallel import groups
 from trainer.workers.messages import Release
 from trainer.workers.supervisor import State, Supervisor, WorkerFailure
 
@@ -123,10 +124,14 @@ def poses_as_a_rank(worker, collective, trace):
         dist.distributed_c10d._pickler = pickle.Pickler
         dist.distributed_c10d._unpickler = lambda _: SimpleNamespace(load=lambda: None)
     own = Trace(trace) if worker.rank == 0 else None
+    if collective == "relay":
+        if worker.rank == 0:
+            groups.dump_object, groups.load_object = pickle.dumps, len
+        return groups.relay(worker.transport, own, worker.device)
     dist.all_gather_object([None] * 2, own) if collective == "gather" else dist.broadcast_object_list([own], 0)
 
 
-@pytest.mark.parametrize("collective", ["gather", "broadcast"])
+@pytest.mark.parametrize("collective", ["gather", "broadcast", "relay"])
 def test_a_worker_unpickles_no_object_that_is_not_signed(on_ranks, collective, tmp_path):
     with pytest.raises(WorkerFailure, match="rank 1 failed: An object from another rank was not signed"):
         on_ranks(2, poses_as_a_rank, collective, tmp_path / "decoded")

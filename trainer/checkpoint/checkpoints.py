@@ -17,6 +17,7 @@ from trainer.checkpoint.state import TrainingState, fill_from
 from trainer.checkpoint.values import encode
 from trainer.errors import InputError
 from trainer.models.identity import config_differences
+from trainer.parallel.pickles import guarded_objects
 
 
 class Checkpoints(Saver):
@@ -62,7 +63,8 @@ class Checkpoints(Saver):
                 found = [newest_good(folder)]
             except InputError as error:
                 found = [error]
-        dist.broadcast_object_list(found, 0)
+        with guarded_objects():
+            dist.broadcast_object_list(found, 0)
         if isinstance(found[0], InputError):
             raise found[0]
         if found[0] is None:

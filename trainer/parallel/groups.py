@@ -1,7 +1,6 @@
 """A rank's process groups, and the collectives that a step is made of."""
 
 import functools
-import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from trainer.layout.ranges import disjoint_families
 from trainer.parallel.clock import Stopwatch
+from trainer.parallel.pickles import dump_object, load_object
 from trainer.parallel.world import synchronize, world_timeout
 
 # The groups' own methods, which spare the host torch's wrappers in each call. torch 2.13 renamed these two.
@@ -268,9 +268,9 @@ def exchange(transport: Transport, sends: Messages, receives: Messages, group: A
 
 def relay(transport: Transport, value: Any, device: torch.device) -> Any:
     """Rank 0's value, on every rank. Unlike torch's broadcast of objects, it ends when the world is halted."""
-    pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(device)
+    pickled = torch.frombuffer(bytearray(dump_object(value)), dtype=torch.uint8).to(device)
     size = torch.tensor([len(pickled)], device=device)
     transport.wait(transport.launch(dist.broadcast, size, 0, group=None))
     arrived = pickled.new_empty(int(size)) if dist.get_rank() else pickled
     transport.wait(transport.launch(dist.broadcast, arrived, 0, group=None))
-    return pickle.loads(arrived.cpu().numpy().data)
+    return load_object(arrived.cpu().numpy().tobytes())

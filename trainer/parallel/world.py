@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from trainer.environment import NCCL
 from trainer.errors import InputError
+from trainer.parallel.pickles import guarded_objects
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -83,7 +84,8 @@ def world_timeout(device: torch.device) -> timedelta:
 def gathered(value: Any, group: Any = None) -> list[Any]:
     """Every rank's, on each of them."""
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group)
+    with guarded_objects():
+        dist.all_gather_object(values, value, group)
     return values
 
 

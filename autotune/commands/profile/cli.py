@@ -73,7 +73,7 @@ def profile(
         return import_logs(logs, op or (), skip_failed, out)
     if reading or model is None:
         raise InputError("Give --model and its options, or --from-nccl-tests with at least one log, and not both.")
-    with launched() as cluster:
+    with launched(out.parent) as cluster:
         from autotune.commands.profile import command
 
         register(families)

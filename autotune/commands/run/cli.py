@@ -74,7 +74,7 @@ def run(
 ) -> None:
     """Profile, search and confirm, and write the best-measured plan. The same command again resumes."""
     options = dict(locals())  # They are tune()'s.
-    with launched() as cluster:
+    with launched(out or Path("runs")) as cluster:
         started = time.monotonic()
         from autotune.commands.run.command import tune
 

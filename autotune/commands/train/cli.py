@@ -124,7 +124,7 @@ def train(
     _keep_one_of_each_pair(context, given)
     if plan and given.get("tune"):
         raise InputError("--plan means that plan and no other, so it cannot go with --tune. Leave out one of the two.")
-    with launched() as cluster:
+    with launched(out or Path("runs")) as cluster:
         started = time.monotonic()
         loaded = None
         if plan:
