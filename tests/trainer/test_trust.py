@@ -288,13 +288,13 @@ def scripts_as_people_write_them(worker, folder):
             trainer.step(BATCHES[0])
             trainer.load_checkpoint(trainer.save_checkpoint(folder / str(case)).result())
         kept.clear()
-    with Trainer(make_model(), DP, adamw) as trainer:
-        trainer.optimizer.param_groups[0]["lr"] = 0.0
+    with Trainer(make_model(), DP, partial(torch.optim.AdamW, lr=0.01)) as trainer:
+        trainer.optimizer.param_groups[0].update(lr=0.0, weight_decay=0.5)
         trainer.save_checkpoint(folder / "by hand")
-    with Trainer(make_model(), DP, adamw) as trainer, warnings.catch_warnings(record=True, action="always") as caught:
-        trainer.load_checkpoint(folder / "by hand")
-        assert trainer.optimizer.param_groups[0]["lr"] == 0.01
-        assert worker.rank or "had set lr to 0.0 when it saved" in str(caught[0].message)
+    for first, resumed in [(0.01, (0.0, 0.5)), (0.02, (0.02, 0.5))]:  # A script that starts at a new rate keeps it.
+        with Trainer(make_model(), DP, partial(torch.optim.AdamW, lr=first)) as trainer:
+            trainer.load_checkpoint(folder / "by hand")
+            assert tuple(trainer.optimizer.param_groups[0][key] for key in ("lr", "weight_decay")) == resumed
 
 
 def test_the_checks_leave_right_scripts_alone(on_ranks, tmp_path):
@@ -350,15 +350,55 @@ def scheduled(worker, folder):
         unbroken = go_on(name, folder / "unbroken" / name, 8)
         assert go_on(name, folder / name, 3) + go_on(name, folder / name, 8) == unbroken, name
         assert len({rate for rate, _ in unbroken}) > 1
-    with Trainer(make_model(num_hidden_layers=1, hidden_act="gelu"), Plan(world_size=1), adamw) as trainer:
-        with pytest.warns(UserWarning) as caught:
-            trainer.load_checkpoint(folder / "StepLR")
-        assert "Make the scheduler before" in str(caught[0].message)
-        assert 'hidden_act is "silu" there and "gelu" here' in str(caught[1].message)
 
 
 def test_each_of_torchs_schedulers_resumes_with_the_unbroken_rates(on_ranks, tmp_path):
     on_ranks(1, scheduled, tmp_path)
+
+
+def late_schedulers(worker, folder):
+    for name in ("StepLR", "LinearLR"):
+        with Trainer(make_model(num_hidden_layers=1), Plan(world_size=1), adamw) as trainer:
+            scheduler = SCHEDULERS[name](trainer.optimizer)
+            for batch in BATCHES[:2]:
+                trainer.step(batch)
+                scheduler.step()
+            trainer.save_checkpoint(folder / name, metadata=scheduler.state_dict())
+        with Trainer(make_model(num_hidden_layers=1), Plan(world_size=1), adamw) as trainer:
+            state, before = trainer.load_checkpoint(folder / name), trainer.full_state_dict()
+            SCHEDULERS[name](trainer.optimizer).load_state_dict(state)
+            with pytest.raises(InputError, match="Make the scheduler before load_checkpoint"):
+                trainer.step(BATCHES[2])
+            assert_same(trainer.full_state_dict(), before)
+        with Trainer(make_model(num_hidden_layers=1), Plan(world_size=1), adamw) as trainer:
+            trainer.load_checkpoint(folder / name)
+            trainer.step(BATCHES[2])
+            assert (trainer.steps, trainer.optimizer.param_groups[0]["lr"]) == (3, 0.01)
+
+
+def test_a_scheduler_that_is_made_after_the_load_is_refused_and_none_at_all_is_not(on_ranks, tmp_path):
+    on_ranks(1, late_schedulers, tmp_path)
+
+
+def other_configs(worker, folder):
+    with Trainer(make_model(), Plan(world_size=1), adamw) as trainer:
+        trainer.step(BATCHES[0])
+        trainer.save_checkpoint(folder)
+    for change in ({"hidden_act": "gelu"}, {"rope_theta": 5e5}):
+        with Trainer(make_model(**change), Plan(world_size=1), adamw) as trainer:
+            before = trainer.full_state_dict()
+            with pytest.raises(InputError, match=f"another config: .*{next(iter(change))} is"):
+                trainer.load_checkpoint(folder)
+            assert trainer.steps == 0
+            assert_same(trainer.full_state_dict(), before)
+    with Trainer(make_model(attention_dropout=0.1, max_position_embeddings=99), Plan(world_size=1), adamw) as trainer:
+        with pytest.warns(UserWarning, match="attention_dropout is 0 there and 0.1 here"):
+            trainer.load_checkpoint(folder)
+        assert trainer.steps == 1
+
+
+def test_a_checkpoint_is_refused_under_a_config_that_gives_other_logits(on_ranks, tmp_path):
+    on_ranks(1, other_configs, tmp_path / "checkpoints")
 
 
 KEYS = (

@@ -3,20 +3,19 @@
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from trainer.checkpoint.configs import compare_configs
 from trainer.checkpoint.format import Index, newest_good, read_index, set_aside_after
 from trainer.checkpoint.optimizer import changes, resume_settings
 from trainer.checkpoint.save import Saver
-from trainer.checkpoint.state import TrainingState, fill_from
+from trainer.checkpoint.state import TrainingState, fill_from, require_compatible
 from trainer.checkpoint.values import encode
 from trainer.errors import InputError
-from trainer.models.identity import config_differences
 
 
 class Checkpoints(Saver):
@@ -67,13 +66,19 @@ class Checkpoints(Saver):
             raise found[0]
         if found[0] is None:
             return None
-        index = self.restore(found[0])
-        doubts = list(dict.fromkeys(resume_settings(self._state.optimizer, index)))
-        if differences := list(chain(*config_differences(index.config, self._config))):
-            doubts.append(f"{found[0]} has another config: {'; '.join(differences)}.")
+        index, optimizer = read_index(found[0]), self._state.optimizer
+        require_compatible(found[0], index, self._state.layout.shape, type(optimizer).__name__)
+        others, adjusted = compare_configs(index.config, self._config)
+        if others:
+            raise InputError(
+                f"{found[0]} is of a model with another config: {'; '.join(others)}. Build the model as it was. To "
+                "start another model from these weights, export them with `autotune export --to hf`."
+            )
+        self.restore(found[0])
+        resume_settings(optimizer, index)
         if dist.get_rank() == 0:
-            for doubt in doubts:
-                warnings.warn(doubt, stacklevel=3)
+            if adjusted:
+                warnings.warn(f"Since {found[0]}, {'; '.join(adjusted)}. The training uses the latter.", stacklevel=3)
             set_aside_after(folder, index.step)
         return index
 

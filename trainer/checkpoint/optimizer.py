@@ -1,9 +1,8 @@
 """What a checkpoint holds of an optimizer beyond its tensors for each element: its settings, and any odd state."""
 
 import io
-import json
+import math
 import pickle
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
@@ -18,7 +17,6 @@ from trainer.errors import InputError, one_line
 
 GroupSettings = list[dict[str, Any]]
 ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-SCRIPTS_OWN = ("lr", "betas", "momentum", "weight_decay", "eps")  # Settings that a script may change by hand.
 
 
 def is_stock(optimizer: Optimizer) -> bool:
@@ -79,27 +77,46 @@ def changes(optimizer: Optimizer, first: GroupSettings) -> GroupSettings:
     ]
 
 
-def resume_settings(optimizer: Optimizer, index: Index) -> Iterator[str]:
-    """Restores the settings that a scheduler or the optimizer itself changes. Yields a warning for any other."""
-    on_plateau = '"num_bad_epochs"' in json.dumps(index.metadata)  # ReduceLROnPlateau leaves no mark in the groups.
+def resume_settings(optimizer: Optimizer, index: Index) -> None:
+    """Restores the settings that had changed by the save, unless the script now starts them at other values."""
+    unscheduled: list[tuple[int, float]] = []
     stored_groups = zip_longest(index.changed_settings, index.learning_rates or ())
-    for group, now, (stored, rate) in zip(optimizer.param_groups, settings(optimizer), stored_groups, strict=False):
+    groups = zip(optimizer.param_groups, settings(optimizer), stored_groups, strict=False)
+    for number, (group, now, (stored, rate)) in enumerate(groups):
         scheduled, stored = "initial_lr" in group, stored or {}
         if "initial_lr" in stored and not scheduled:
-            yield (
-                "The checkpoint's optimizer had a scheduler, and this one has none yet, so its rate is not restored. "
-                "Make the scheduler before load_checkpoint."
-            )
+            unscheduled.append((number, rate))
             continue
         values = {"lr": rate} if scheduled else {}  # Most schedulers compute each rate from the one before.
         for key, (first, value) in stored.items():
-            unchanged = now.get(key) == first
-            if (scheduled and first is not None) or (unchanged and (on_plateau or key not in SCRIPTS_OWN)):
+            if (scheduled and first is not None) or now.get(key) == first:
                 values[key] = decode(value)
-            elif unchanged:
-                yield f"The script had set {key} to {decode(value)} when it saved. It stays {group.get(key)} here."
         for key, value in values.items():
             if isinstance(group.get(key), Tensor):
                 group[key].copy_(torch.as_tensor(value))
             else:
                 group[key] = value
+    if unscheduled:
+        _refuse_a_late_scheduler(optimizer, unscheduled)
+
+
+def _refuse_a_late_scheduler(optimizer: Optimizer, stored_rates: list[tuple[int, float]]) -> None:
+    """A scheduler that is made after the load starts its rates again, even if it is then given its old state.
+
+    Only the next update can tell such a script from one that goes on with no scheduler.
+    """
+    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper that skips Optimizer.__init__ has no hooks.
+        raise InputError("The checkpoint's optimizer had a scheduler. Make the scheduler before load_checkpoint.")
+    pending = list(stored_rates)
+
+    def check(*_: object) -> None:
+        for number, rate in pending:
+            group = optimizer.param_groups[number]
+            if "initial_lr" in group and not math.isclose(now := float(group["lr"]), rate, rel_tol=1e-6):
+                raise InputError(
+                    f"The scheduler was made after load_checkpoint, so the learning rate is {now:g}, where the "
+                    f"checkpoint's scheduler had reached {rate:g}. Make the scheduler before load_checkpoint."
+                )
+        pending.clear()  # A hook cannot remove itself while torch goes through the hooks.
+
+    optimizer.register_step_pre_hook(check)

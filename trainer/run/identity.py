@@ -1,12 +1,12 @@
 """What a run's checkpoints say of it, and the check that a later start is of the same run."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint.configs import compare_configs
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
-from trainer.models.identity import config_differences, config_values, weight_digests
+from trainer.models.identity import config_values, weight_digests
 from trainer.models.source import ModelSource
 
 # The ledger is tied to a run by these, in this order. Files may move, so their names are not among them.
@@ -22,12 +22,12 @@ def model_identity(source: ModelSource) -> dict[str, Any]:
     }
 
 
-def require_same_config(out: Path, index: Index, source: ModelSource) -> None:
-    others, adjusted = config_differences(index.config, config_values(source.config, source.shape))
+def require_same_config(out: Path, index: Index, source: ModelSource) -> list[str]:
+    """Returns the changes to the config's training settings, such as dropout, which a run may make as it goes."""
+    others, adjusted = compare_configs(index.config, config_values(source.config, source.shape))
     if others:
         raise _another_run(out, [f"in the model's config, {'; '.join(others)}"])
-    if adjusted:
-        warnings.warn(f"The model's config has changed since {out} was saved: {'; '.join(adjusted)}.", stacklevel=2)
+    return [f"In the model's config, {change}" for change in adjusted]
 
 
 def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
@@ -47,7 +47,8 @@ def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any])
         names = [name for name, digest in here.items() if stored["start_weights"].get(name) != digest]
         differences.append(f"the start weights differ in {len(names)} of {len(here)} tensors, {names[0]} among them")
     if differs("own_code"):
-        differences.append(f"it was begun {'with' if stored['own_code'] else 'without'} --trust-remote-code")
+        begun, remedy = ("with", "Give that again") if stored["own_code"] else ("without", "Leave that out")
+        raise InputError(f"{out} was begun {begun} --trust-remote-code. {remedy}, or choose another --out.")
     if differences:
         raise _another_run(out, differences)
 
