@@ -1,13 +1,10 @@
 """Saving: the training waits only for a copy of its state in host memory. A thread writes and commits that."""
 
-import errno
 import functools
 import json
-import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint import format as form
+from trainer.checkpoint.room import discard, give_way, is_disk_full
 from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
 from trainer.errors import NotFinite, RunError, one_line
@@ -59,7 +57,7 @@ class Saver:
     def _prune(self, folder: Path, keep: int) -> None:
         self.guard()
         for old in list(form.list_checkpoints(folder).values())[:-keep]:
-            _discard(old)
+            discard(old)
 
     def wait(self) -> None:
         if self.pending:
@@ -81,7 +79,7 @@ class Saver:
             if later := [step for step in form.list_checkpoints(folder) if step >= header["step"]]:
                 raise FileExistsError(f"{form.folder_name(later[-1])} is there already. Load it, or use another folder")
             for stale in folder.glob(".step-*"):
-                _discard(stale)
+                discard(stale)
             partial.mkdir(parents=True)
             index = form.Index(**header, params={kept.param.name: _entry(kept) for kept in outlines})
             (partial / form.INDEX).write_text(json.dumps(index.model_dump()), encoding="utf-8")
@@ -108,12 +106,8 @@ class Saver:
                 self.guard()
             except OSError:
                 return False
-            _discard(partial)
-            older = list(form.list_checkpoints(folder).values())[:-1]
-            if not (older and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))):
-                return False
-            _discard(older[0])
-            return not os.path.lexists(older[0])
+            discard(partial)
+            return is_disk_full(error) and give_way(folder, folder)
 
         def failure(kind: type[RunError], cause: object) -> RunError:
             tensors.clear()
@@ -196,12 +190,3 @@ def _entry(kept: ParamState) -> form.StoredParam:
         scalars={key: float(value) for key, value in kept.others.items() if isinstance(value, Tensor)},
         dtypes={slot: dtype_name(values) for slot, values in kept.slots.items() if values.dtype != torch.float32},
     )
-
-
-def _discard(path: Path) -> None:
-    """Hides it first, so that a kill leaves no half of a checkpoint. What cannot be removed must not stop a save."""
-    with suppress(OSError):
-        if path.is_symlink():
-            path.unlink()
-        else:
-            shutil.rmtree(path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.old")))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from trainer.checkpoint.room import give_way, is_disk_full
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.values import encode
 from trainer.data.checked import DataChanged
@@ -48,6 +49,7 @@ from trainer.run.protocol import (
     Saved,
     Saving,
     Settle,
+    Signalled,
     Source,
     StepReport,
     StepTried,
@@ -76,6 +78,8 @@ def work(worker: Worker, job: TrainingJob) -> None:
         worker.await_break()
         steps = loop.stand_down()
         worker.leave_world()
+        if "stop" in worker.asked:
+            worker.send(Signalled())
         worker.send(Standing(steps))
 
 
@@ -247,7 +251,8 @@ class _Loop:
         def votes() -> list[bool]:
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
-        while trainer.steps < min(settings.steps, order.until or settings.steps) and not pausing:
+        until = settings.steps if order.until is None else min(settings.steps, order.until)
+        while trainer.steps < until and not pausing:
             step, sketch = trainer.steps + 1, None
             if settings.audits_at(step):
                 sketch = self._guard.rehearse(trainer, self._next_batch)
@@ -359,12 +364,23 @@ class _Loop:
         self._worker.report(busy=True)
         if saving and isinstance(overflow := saving.exception(), NotFinite):
             raise overflow
-        problems = [_problem(saving)] if saving else []
+        unsaved = _problem(saving) if saving else None
         weights = trainer.result() if trainer.steps == self._job.settings.steps else {}
         self._worker.require_unfenced()
-        if weights:
-            problems.append(save_model(self._job, weights, self._companions))
-        return " ".join(filter(None, problems)) or None
+        if not weights:
+            return unsaved
+        if problem := self._save_result(weights):
+            return f"{unsaved or f'Step {trainer.steps} is saved, and the same command tries again.'} {problem}"
+        return unsaved and f"The {self._job.result.name} is saved in {self._job.result}. {unsaved}"
+
+    def _save_result(self, weights: dict[str, torch.Tensor]) -> str | None:
+        """Saves the model or the adapter, to which old checkpoints give way. Returns what went wrong, if anything."""
+        job = self._job
+        while (problem := save_model(job, weights, self._companions)) and is_disk_full(problem):
+            if not (job.lease.held and give_way(job.checkpoints, job.out)):
+                break
+            self._worker.report(busy=True)
+        return problem
 
 
 def _problem(saving: Future[Path]) -> str | None:

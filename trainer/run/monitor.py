@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from trainer.resilience.congestion import Congestion
 from trainer.run.integrity import UNALIKE, Finding
 from trainer.run.journal import Journal
 from trainer.run.prepare import TrainingJob
-from trainer.run.protocol import REPORT, Evaluated, LinkTimes, Mismatch, Saved, Saving, StepReport, TimeLinks
+from trainer.run.protocol import REPORT, Evaluated, LinkTimes, Mismatch, Saved, Saving, Signalled, StepReport, TimeLinks
 from trainer.run.repairs import Repairs
 from trainer.run.timing import StepTiming
 from trainer.workers.group import PATIENT_S
@@ -92,6 +93,13 @@ class RunMonitor(Monitor):
         found = [(sorted(seats.get(end, -1) for end in link), ratio * best_s[link]) for link, ratio in slow]
         return {(a, b): time_s for (a, b), time_s in found if a >= 0}
 
+    def take_signal(self, worker: int) -> None:
+        """A signal to any rank stops the run, as one to the supervisor does."""
+        if not self.signals:
+            message = f"{self._members.name(worker)} got a signal to stop, so the run saves and stops."
+            self._journal.event("signal", message)
+            self.signals.append(signal.SIGTERM)
+
     def check(self) -> None:
         if displaced := self._job.lease.follow():
             self._supervisor.fail(Fault("stop", displaced))
@@ -131,6 +139,8 @@ class RunMonitor(Monitor):
                 if not self._unalike:
                     journal.event("unchecked", f"The copies of the state cannot be compared: {finding.what}.")
                 self._unalike = True
+            case Signalled():
+                self.take_signal(worker)
             case Evaluated(step, loss):
                 journal.evaluated(step, loss)
             case Saving():

@@ -144,6 +144,10 @@ class Paused(Answer):
     laps_s: dict[str, float]  # Since the last commit.
 
 
+class Signalled(Message):
+    """From a worker that has had a signal to stop, and whose world was halted before it could say so with Paused."""
+
+
 class TimeLinks(Message):
     best_s: dict[Link, float | None]
 

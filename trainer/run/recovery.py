@@ -67,7 +67,7 @@ def train_elastically(
             stack.callback(supervisor.dismiss)
             stack.enter_context(supervisor.guarding())
             supervisor.start(task, job.workers, resources.device_type)
-            (run := ElasticRun(job, resources, supervisor, journal, stack, log)).run()
+            finished = (run := ElasticRun(job, resources, supervisor, journal, stack, log)).run()
         except KeyboardInterrupt:
             journal.end("stopped", "A signal ended it at once, with no save.")
             raise
@@ -75,10 +75,11 @@ def train_elastically(
             message = str(error) if isinstance(error, RunError) else one_line(error)
             journal.end("diverged" if isinstance(error, NotFinite) else "failed", message)
             raise
-        if journal.steps == job.settings.steps:
+        if finished:
             journal.end("finished")
             return journal.steps, 0
-        journal.end("stopped", f"It got {signal.Signals(run.signals[0]).name}, and saved its last step.")
+        saved = "saved its last step" if journal.steps else "had no step to save"
+        journal.end("stopped", f"It got {signal.Signals(run.signals[0]).name}, and {saved}.")
         return journal.steps, run.signals[0]
 
 
@@ -111,7 +112,8 @@ class ElasticRun:
         self._setbacks: list[Fault] = []  # Since the furthest step was reached.
         self._furthest, self._waited_at = job.first_step, -1
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether the run has finished, with its model saved. Otherwise a signal has stopped it."""
         self._monitor.write_workers()
         seats = self._members.world[: self._job.plan.world_size][:-1]
         self._fallbacks.choose(seats, (), self._usher.hosts[: len(seats)])  # So a loss need not wait for the solver.
@@ -122,8 +124,10 @@ class ElasticRun:
                 self._supervisor.fail(fault)
         while True:
             with suppress(Faulted):
-                if not self._form() or self._train():
-                    return
+                if not self._form():
+                    return False
+                if self._train():
+                    return self._journal.steps == self._job.settings.steps
             self._halt()
 
     def _form(self) -> bool:
@@ -133,6 +137,7 @@ class ElasticRun:
             raise Faulted
         self._find_state()
         if not (chosen := self._await_plan()):
+            self._save_what_is_held()
             return False
         world, start = self._members.world, time.monotonic()
         self._chosen, self._plan = chosen, self._rebalancing.adjusted(chosen, world)
@@ -146,6 +151,8 @@ class ElasticRun:
             message += " A second copy no longer fits." if self._plan.copies < job.plan.copies else ""
             message += f" Spares left: {len(self._members.spares)}." if job.settings.spares else ""
             journal.event("regrouped", message, world_size=len(world))
+        if self.signals:
+            return True
         if not self._congestion.best_s and len(world) == job.plan.world_size and self._fallbacks.links:
             self._monitor.probe([(world[a], world[b]) for a, b in self._fallbacks.links])
         self._turns.try_out()
@@ -184,14 +191,18 @@ class ElasticRun:
         )
 
     def _await_plan(self) -> Plan | None:
-        """If the workers at hand are too few, it saves, and waits for those that are being repaired."""
-        while True:
+        """If the workers at hand are too few, it saves, and waits for those that are being repaired.
+
+        Returns None once a signal has come: a scheduler leaves no time to look for a plan that would make no step.
+        """
+        while not self.signals:
             self._usher.regroup()
-            if plan := self._best_plan():
+            plan = self._best_plan()
+            if self.signals:
+                break
+            if plan:
                 return plan
-            if self.signals and self._journal.steps == self._state.newest_saved < self._job.settings.steps:
-                return None
-            if self.signals or not self._monitor.repairing:
+            if not self._monitor.repairing:
                 self._give_up(self._why_no_plan())
             if self._waited_at != self._journal.steps:
                 self._waited_at = self._journal.steps
@@ -201,6 +212,15 @@ class ElasticRun:
                 self._supervisor.listen()
             if self._supervisor.faults:
                 raise Faulted
+        return None
+
+    def _save_what_is_held(self) -> None:
+        """For a run that a signal stops between two worlds."""
+        outcome = self._rescue()
+        if self._journal.steps > self._state.newest_saved:
+            if self._supervisor.faults:  # The others may still hold all of the state.
+                raise Faulted
+            raise RunError(outcome)
 
     @property
     def _growing(self) -> bool:
@@ -272,16 +292,13 @@ class ElasticRun:
             journal.turn_to("repeated_work")
             self._pausing = False
             self._group.tell(world[:1], Request("pause", wanted=False))
-            order = Go(bool(journal.unevaluated), save, self._turns.go(warm))
+            order = Go(bool(journal.unevaluated), save, journal.steps if self.signals else self._turns.go(warm))
             warm, save = True, False
             stops = self._supervisor.ask(order, Paused, self._send_requests)
             timing.take_last(stops[world[0]].laps_s)
             journal.doing = self._turns.cause or "straggler_waits"
-            if not self.signals and (asked := [worker for worker, paused in stops.items() if paused.signalled]):
-                journal.event(
-                    "signal", f"{self._members.name(asked[0])} got a signal to stop, so the run saves and stops."
-                )
-                self.signals.append(signal.SIGTERM)
+            if asked := [worker for worker, paused in stops.items() if paused.signalled]:
+                monitor.take_signal(asked[0])
             if self.signals or journal.steps == job.settings.steps:
                 self._finish()
                 return True
