@@ -64,7 +64,7 @@ def step(out: Path) -> Figures:
 def resume(out: Path) -> Figures:
     """The whole command, for one more step of SmolLM2."""
     (out / "plan.json").write_text('{"world_size": 2, "default": {"tp": 2}, "seq_len": 64, "global_batch": 2}')
-    command = [*AUTOTUNE, "train", "--plan", "plan.json", "--model", SMOLLM, "--steps"]
+    command = [*AUTOTUNE, "train", "--plan", "plan.json", "--model", SMOLLM, "--random-tokens", "--steps"]
     times_s = [
         _timed(lambda n=n: subprocess.run([*command, n], cwd=out, check=True, capture_output=True)) for n in "1234"
     ]

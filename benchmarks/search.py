@@ -36,7 +36,7 @@ def smollm(out: Path) -> Figures:
     wall_s = search(out, ["--model", SMOLLM, "--nproc", "2", "--seq-len", "64", "--global-batch", "2", "--trials", "6"])
     yield "search, s", wall_s, "under 480", wall_s < 480
     (text := out / "text.txt").write_text(topics["specialnames"][:20_000], encoding="utf-8")
-    training = ["--plan", out / "plan.json", "--data", text, "--steps", "30", "--out", out / "train"]
+    training = ["--plan", out / "plan.json", "--data", text, "--steps", "30", "--lr", "1e-4", "--out", out / "train"]
     subprocess.run([*AUTOTUNE, "train", *training], check=True)
     ids = torch.tensor(AutoTokenizer.from_pretrained(SMOLLM)(text.read_text(encoding="utf-8"))["input_ids"])
     ids = ids[: len(ids) // 64 * 64].view(-1, 64)

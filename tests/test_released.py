@@ -16,6 +16,7 @@ from tests.tiny import write_config
 
 FIXTURES = Path(__file__).parent / "fixtures/v1"
 RELEASED = json.loads((FIXTURES / "interface.json").read_text())
+NEW_DEFAULTS = {("train", "--lr"): "None"}  # CHANGELOG.md gives the step for each.
 
 
 @pytest.mark.parametrize("name", RELEASED["names"])
@@ -31,6 +32,7 @@ def test_a_public_name_takes_the_same_arguments(name):
 def test_a_command_takes_the_same_flags(name):
     before, now = RELEASED["commands"][name], interface.commands()[name]
     for flag, was in before.items():
+        was = [*was[:2], NEW_DEFAULTS.get((name, flag), was[2])]
         assert now[flag] in (was, [False, *was[1:]]), flag  # A required one may become optional.
     assert not any(required for flag, (required, *_) in now.items() if flag not in before)
 

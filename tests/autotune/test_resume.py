@@ -50,9 +50,10 @@ def losses(folder):
 
 def test_a_run_moves_from_three_ranks_to_two_to_one(cli, command):
     assert cli(*command(1, 9, out="unbroken")).status == 0
-    for ranks, steps in [(3, 3), (2, 6), (1, 9), (2, 9)]:
+    for ranks, steps in [(3, 3), (2, 6), (1, 9)]:
         ended = cli(*command(ranks, steps))
         assert ended.status == 0 and ("Resuming" in ended.err) == (ranks < 3)
+    assert "is complete" in cli(*command(2, 9)).out
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
     assert [line["world_size"] for line in metrics(Path("out"))] == [3] * 3 + [2] * 3 + [1] * 3
 

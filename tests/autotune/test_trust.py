@@ -63,6 +63,16 @@ def test_a_model_that_differs_anywhere_is_another_run(cli, refused, command):
     assert ended.status == 0 and "Resuming" in ended.err and "attention_dropout is 0 there and 0.1 here" in ended.err
 
 
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "dynamic"}, {"rope_type": "yarn", "original_max_position_embeddings": 4}]
+)
+def test_a_longest_position_that_the_rotary_table_depends_on_must_stay(cli, refused, command, rope):
+    write_config(Path("tiny.json"), rope_parameters=rope | {"factor": 2.0}, max_position_embeddings=8)
+    assert cli(*command(1, 1)).status == 0
+    write_config(Path("tiny.json"), rope_parameters=rope | {"factor": 2.0}, max_position_embeddings=16)
+    assert "max_position_embeddings is 8 there and 16 here" in refused(*command(1, 2))
+
+
 def test_a_tied_head_is_compared_in_every_row(refused, command):
     make_model(vocab_size=2000, tie_word_embeddings=True).save_pretrained("a")
     tensors = load_file("a/model.safetensors")
@@ -116,11 +126,10 @@ def test_no_file_of_a_model_is_passed_over(cli, refused, command):
     Path("a/tokenizer.model").write_bytes(b"pieces")
     Path("a/generation_config.json").write_text("{")
     Path("a/model.safetensors.index.json").write_text("{}")
-    ended = cli(*bare(1, 1, "--model", "a"))
+    ended = cli(*bare(1, 1, "--model", "a", "--random-tokens"))
     assert ended.status == 0 and Path("out/model/tokenizer.model").read_bytes() == b"pieces"
     for words in ("tokenizer.model will be copied", "generation_config.json is left out", "Only the first is read"):
         assert words in ended.err
-    assert "pretrained weights train on random tokens" in ended.err
 
     make_model(seed=1).save_pretrained("b")
     shutil.copy("b/model.safetensors", "a/other.safetensors")

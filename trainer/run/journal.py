@@ -4,11 +4,14 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
+from trainer.checkpoint.room import give_way, is_disk_full
 from trainer.run.identity import FIXED
-from trainer.run.ledger import EVENTS, Account, Cause, Ending, Ledger
+from trainer.run.ledger import EVENTS, FILE, TIMELINE, Cause, Ending, Ledger
 from trainer.run.metrics import JsonLines
 from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import StepReport
@@ -21,12 +24,17 @@ Listener = Callable[[str, Any], None]
 WRITE_EVERY_S = 2.0
 
 
+def run_fingerprint(job: TrainingJob) -> str:
+    """Ties a ledger to its run."""
+    return hashlib.sha256(json.dumps({key: job.identity[key] for key in FIXED}).encode()).hexdigest()[:16]
+
+
 class Journal:
     def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
         self._job, self.listen, self.lease = job, listen, job.lease
-        folder, known = job.lease.anchor, {key: job.identity[key] for key in FIXED}
+        folder = job.lease.anchor
         self._metrics, self._events = JsonLines(folder / "metrics.jsonl"), JsonLines(folder / EVENTS)
-        self.ledger = Ledger(job.out, hashlib.sha256(json.dumps(known).encode()).hexdigest()[:16], started, folder)
+        self.ledger = Ledger(job.out, run_fingerprint(job), started, folder)
         self.ending = Ending(how="running", steps=job.settings.steps)
         self.ledger.go_back(job.first_step)
         self.timeline = Timeline(folder, self.ledger, job.workers)
@@ -93,10 +101,10 @@ class Journal:
         if time.monotonic() - self._written_at > WRITE_EVERY_S:
             self.write()
 
-    def write(self) -> Account:
-        self.ledger.write(account := self.ledger.account(self.doing, self.missing, self.ending))
+    def write(self) -> None:
+        with suppress(OSError):  # On a full disk, the training goes on.
+            self.ledger.write(self.ledger.account(self.doing, self.missing, self.ending))
         self._written_at = time.monotonic()
-        return account
 
     def end(self, how: str, message: str = "") -> None:
         text = message.encode(errors="replace").decode()  # A file's name need not be UTF-8.
@@ -109,4 +117,18 @@ class Journal:
             self._append(self.unevaluated)
         self._trackers.close()
         self.timeline.sample(self.steps, now=True)
-        self.listen("account", self.write())
+        account = self.ledger.account(self.doing, self.missing, self.ending)
+        self._write_last("metrics.jsonl", self._metrics.write)
+        self._write_last(EVENTS, self._events.write)
+        self._write_last(TIMELINE, self.timeline.lines.write)
+        self._write_last(FILE, partial(self.ledger.write, account))
+        self.listen("account", account)
+
+    def _write_last(self, name: str, write: Callable[[], None]) -> None:
+        """What is not written now is lost, so old checkpoints give way to it."""
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if not (is_disk_full(error) and give_way(self._job.checkpoints, self._job.out)):
+                    return self.listen("warning", f"{self._job.out / name} is not up to date: {error.strerror}.")

@@ -20,14 +20,17 @@ class LeaseLost(RunError):
 
 class Lease:
     def __init__(self, out: Path) -> None:
-        (folder := out / "generations").mkdir(exist_ok=True)
-        self._number = 1 + max((int(path.name) for path in folder.iterdir() if path.name.isdecimal()), default=0)
+        numbers = (int(path.name) for path in out.glob("generations/*") if path.name.isdecimal())
+        self._number = 1 + max(numbers, default=0)
         self.folder, self._token, self._displaced = out, secrets.token_hex(8), False
         try:
+            self._file(out).parent.mkdir(exist_ok=True)
             with self._file(out).open("x") as file:
                 file.write(self._token)
         except FileExistsError:
             raise InputError(f"{out} is in use by a running job. Wait for it, or choose another --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Choose another --out.") from error
         self._descriptor = os.open(out, os.O_PATH)
         weakref.finalize(self, os.close, self._descriptor)
         self._absolute = out.absolute()

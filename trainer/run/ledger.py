@@ -141,5 +141,4 @@ class Ledger:
         )
 
     def write(self, account: Account) -> None:
-        with suppress(OSError):  # On a full disk, the training goes on.
-            write_record(self._path, account)
+        write_record(self._path, account)

@@ -22,9 +22,15 @@ class JsonLines:
         self.flush()
 
     def flush(self) -> None:
-        with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            while self._unwritten:
-                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+        with suppress(OSError):
+            self.write()
+
+    def write(self) -> None:
+        """Writes the lines that wait, or raises OSError."""
+        if self._unwritten:
+            with self._path.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
     def rewind(self, step: int) -> None:
         """Drops the steps after a checkpoint, and needs no disk space. With no checkpoint, sets the file aside."""
@@ -40,8 +46,7 @@ class JsonLines:
             os.truncate(path, kept_bytes)
         waiting = (unended + self._unwritten).splitlines()
         self._unwritten = b"".join(line + b"\n" for line in waiting if _step_of(line) <= step)
-        if self._unwritten:
-            self.flush()
+        self.flush()
 
 
 def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:

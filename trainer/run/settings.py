@@ -11,6 +11,8 @@ from typing import Any
 from trainer.errors import InputError
 
 EVAL_EVERY = 100
+FROM_RANDOM, FULL, LORA = "training from random weights", "a full fine-tune", "LoRA"
+DEFAULT_RATES = {FROM_RANDOM: 3e-4, FULL: 1e-5, LORA: 1e-4}  # By the kind of job.
 # These decide what a step's rows are. `run`, `profile` and `plan` take them too, to time or price the same rows.
 DATA_SETTINGS = (
     "data",
@@ -44,13 +46,14 @@ def option(name: str) -> str:
 class Settings:
     steps: int = 0  # With `epochs`, it is set once the data has been read.
     epochs: int | None = None
-    lr: float = 1e-4
+    lr: float | None = None  # The default is set once the kind of job is known.
     warmup_steps: int = 0
     decay_steps: int | None = None
     min_lr: float | None = None
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     seed: int = 0
+    random_tokens: bool = False
     data: tuple[str, ...] = ()
     data_format: str | None = None
     data_cache: Path | None = None
@@ -74,6 +77,9 @@ class Settings:
     compare_every: int = 50  # 0: never.
     audit_every: int | None = None
     tune: bool = True  # If no plan is given.
+    plan: Path | None = None
+    nproc: int | None = None
+    families: Path | None = None  # A checkpoint records it, but only a command can have it run.
     memory_limit_bytes: int | None = None
     profile: Path | None = None
     # Where the plan's are left out, or are not the ones to use.
@@ -93,8 +99,12 @@ class Settings:
                 f"--decay-steps is {self.decay_steps}. It is the step at which the decay ends, so it must be after the "
                 f"warm-up's {self.warmup_steps}."
             )
-        if self.min_lr is not None and (self.decay_steps is None or self.min_lr > self.lr):
-            raise InputError("--min-lr is where the decay ends. It needs --decay-steps, and must not be above --lr.")
+        if self.min_lr is not None and self.decay_steps is None:
+            raise InputError("--min-lr is where the decay ends, so it needs --decay-steps.")
+        if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
+            raise InputError(f"--min-lr is where the decay ends, so it must not be above --lr, which is {self.lr:g}.")
+        if self.random_tokens and self.data:
+            raise InputError("--random-tokens takes the place of --data. Leave out one of the two.")
         if self.eval_every and not self.evaluates:
             raise InputError("--eval-every needs --eval-data or --eval-fraction.")
         if self.eval_fraction is not None and not 0 < self.eval_fraction < 1:
@@ -128,13 +138,14 @@ class Settings:
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. It does not depend on `steps`, so a finished run can be extended."""
+        peak = DEFAULT_RATES[FROM_RANDOM] if self.lr is None else self.lr
         if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
+            return peak * step / self.warmup_steps
         if self.decay_steps is None:
-            return self.lr
-        floor = self.lr / 10 if self.min_lr is None else self.min_lr
+            return peak
+        floor = peak / 10 if self.min_lr is None else self.min_lr
         done = min((step - self.warmup_steps) / (self.decay_steps - self.warmup_steps), 1)
-        return floor + (self.lr - floor) * (1 + math.cos(math.pi * done)) / 2
+        return floor + (peak - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
 def data_settings(options: Mapping[str, Any], seed: int = 0) -> Settings:

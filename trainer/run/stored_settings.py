@@ -15,16 +15,18 @@ from trainer.run.settings import Settings, option
 from trainer.units import format_bytes
 
 DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name not in ("steps", "epochs")}
-PATHS, PATHS_OR_NAMES = ("data_cache", "chat_template", "profile"), ("model", "tokenizer")
+PATHS, PATHS_OR_NAMES = ("data_cache", "chat_template", "profile", "plan", "families"), ("model", "tokenizer")
 LISTS = ("data", "eval_data")  # A single value is stored as itself, and none as null.
 # The second means nothing without the first.
-GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every"}
+GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every", "nproc": "plan"}
 
 
 def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
     """Paths are absolute, so that the run resumes from any folder."""
     values = {name: value for name, value in asdict(settings).items() if name in DEFAULTS}
     values |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
+    if settings.plan:
+        values["nproc"] = plan.world_size
     if lora := plan.lora:
         values |= {
             "lora_rank": lora.rank,
@@ -43,8 +45,11 @@ def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
 def _absolute(name: str) -> str:
     """Of a file, a glob, a Megatron prefix or a folder with its split. A dataset of the Hub keeps its name."""
     path = os.path.expanduser(name)
-    is_local = glob.glob(path, recursive=True) or any(map(os.path.exists, (path, f"{path}.idx", path.split(":")[0])))
-    return os.path.abspath(path) if is_local else name
+    return os.path.abspath(path) if _is_local(path) else name
+
+
+def _is_local(path: str) -> bool:
+    return bool(glob.glob(path, recursive=True)) or any(map(os.path.exists, (path, f"{path}.idx", path.split(":")[0])))
 
 
 def _setting(name: str, stored: Any) -> Any:
@@ -58,20 +63,28 @@ class StoredSettings:
     values: dict[str, Any]  # For Settings.
     taken: dict[str, Any] = field(default_factory=dict)  # Those that are stored, and neither given nor the default.
     before: dict[str, Any] = field(default_factory=dict)  # The stored ones.
-    note: str = ""
+    notes: tuple[str, ...] = ()  # Why something is not taken over.
 
     @property
     def taken_words(self) -> str:
         taken = " ".join(_flag(name, value) for name, value in self.taken.items())
-        return taken and f"Taken over from the checkpoint: {taken}. --unset NAME goes back to a default."
+        words = taken and f"Taken over from the checkpoint: {taken}. --unset NAME goes back to a default."
+        return " ".join(filter(None, [words, *self.notes]))
 
-    def changes(self, settings: Settings, plan: Plan) -> list[str]:
+    def changes(self, settings: Settings, plan: Plan) -> dict[str, str]:
+        """Says how each setting differs from the stored one, by its name."""
         now = stored_form(settings, plan)["settings"]
-        return ([self.note] if self.note else []) + [
-            f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}."
+        return {
+            name: f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}"
             for name, old in self.before.items()
             if now[name] != old and name not in ("seq_len", "global_batch", "model")
-        ]
+        }
+
+    def has_moved(self, name: str) -> bool:
+        """Whether the setting names a file that is no longer where the checkpoint saw it."""
+        stored = self.before[name]
+        names = stored if isinstance(stored, list) else [stored]
+        return any(isinstance(each, str) and os.path.isabs(each) and not _is_local(each) for each in names)
 
 
 def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None, plan: Plan) -> StoredSettings:
@@ -80,8 +93,16 @@ def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None
     dropped |= {name for name in ("seq_len", "global_batch") if getattr(plan, name)}
     if index and plan.model not in (None, index.metadata.get("plans")):  # A plan for another model names it anew.
         dropped.add("model")
+    if "plan" in given:
+        dropped.add("nproc")
+    if "tune" in given:
+        dropped.add("plan")
     taken = {k: v for k, v in before.items() if k not in given and k not in dropped and _setting(k, v) != DEFAULTS[k]}
-    return StoredSettings({k: _setting(k, v) for k, v in taken.items()} | given, taken, before)
+    if index and not plan.model and "model" not in {*given, *taken, *dropped} and index.metadata.get("plans"):
+        taken["model"] = index.metadata["plans"]  # Only the earlier plan named it.
+    families = taken.pop("families", None)
+    notes = (f"--families runs code, so it is not taken over. The run had {families}.",) if families else ()
+    return StoredSettings({k: _setting(k, v) for k, v in taken.items()} | given, taken, before, notes)
 
 
 def _named(unset: Collection[str], given: dict[str, Any]) -> set[str]:

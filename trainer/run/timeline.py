@@ -31,7 +31,7 @@ class Sample(Record):
 
 class Timeline:
     def __init__(self, folder: Path, ledger: Ledger, workers: int) -> None:
-        self._lines, self._ledger = JsonLines(folder / TIMELINE), ledger
+        self.lines, self._ledger = JsonLines(folder / TIMELINE), ledger
         self._sums, self._sampled_s = np.zeros((3, workers)), sum(ledger.seconds.values())
 
     def add_step(self, workers: np.ndarray, work_s: np.ndarray, wait_s: np.ndarray) -> None:
@@ -45,5 +45,5 @@ class Timeline:
         means_s[:, self._sums[2] == 0] = None
         work_s, wait_s = means_s.tolist()
         seconds = {cause: round(value, 6) for cause, value in self._ledger.seconds.items() if value}
-        self._lines.append(Sample(step=step, seconds=seconds, work_s=work_s, wait_s=wait_s).model_dump())
+        self.lines.append(Sample(step=step, seconds=seconds, work_s=work_s, wait_s=wait_s).model_dump())
         self._sums[:], self._sampled_s = 0, booked_s

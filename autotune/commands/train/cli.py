@@ -28,9 +28,11 @@ from autotune.commands.options import (
 from autotune.commands.train.config import read_config
 from trainer.errors import InputError
 from trainer.plan import load_plan
-from trainer.run.settings import Settings
+from trainer.run.settings import DEFAULT_RATES, Settings
 from trainer.units import parse_bytes, parse_seconds
 from trainer.workers.launched import launched
+
+RATES_HELP = ", ".join(f"{rate:g} for {kind}" for kind, rate in DEFAULT_RATES.items())
 
 
 def train(
@@ -51,7 +53,7 @@ def train(
     tokenizer: Tokenizer = None,
     chat_template: ChatTemplate = None,
     token_dtype: TokenDtype = None,
-    lr: Annotated[float, Option(help="AdamW's learning rate.")] = 1e-4,
+    lr: Annotated[float | None, Option(help=f"AdamW's learning rate. Default: {RATES_HELP}.")] = None,
     warmup_steps: Annotated[int, Option(min=0, help="Steps over which the rate rises from 0.")] = 0,
     decay_steps: Annotated[int | None, Option(min=1, help="The step at which a cosine decay ends.")] = None,
     min_lr: Annotated[float | None, Option(help="The rate after the decay. Default: a tenth of --lr.")] = None,
@@ -93,6 +95,9 @@ def train(
         int | None, Option(help="Ranks. A plan must be for this many. Default: the plan's, or as for `run`.")
     ] = None,
     seed: Seed = 0,
+    random_tokens: Annotated[
+        bool, Option("--random-tokens", help="Train pretrained weights with no --data, for timing. It ruins them.")
+    ] = False,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/train-MODEL.")] = None,
     unset: Annotated[
         list[str] | None, Option(metavar="NAME", help="An option not to take over from the checkpoint, or 'all'.")
@@ -126,9 +131,10 @@ def train(
         if plan:
             loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
         from autotune.commands.train import command
+        from autotune.commands.train.request import TrainRequest
 
         register(families)
-        request = command.TrainRequest(loaded, given, unset or [], out, trust_remote_code, started, cluster, nproc)
+        request = TrainRequest(loaded, given, unset or [], out, trust_remote_code, started, cluster, nproc)
         if stopped_by := command.train(request):
             raise typer.Exit(128 + stopped_by)
 

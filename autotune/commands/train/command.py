@@ -4,11 +4,13 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.commands.train.check import check_plan
+from autotune.commands.train.request import TrainRequest
+from autotune.commands.train.resume import resumed_request
 from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.cost.lookup import Lookup
 from autotune.job import (
@@ -30,21 +32,23 @@ from profiles.format import Profile, load_profile
 from profiles.health import Health
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
-from trainer.checkpoint.format import Index, list_checkpoints, newest_index
+from trainer.checkpoint.format import list_checkpoints, newest_index, read_index
 from trainer.errors import InputError
 from trainer.files import parse_record
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import ModelSource
 from trainer.parallel.fusion import check_compiler, is_fused
 from trainer.plan import Plan, lora_of
+from trainer.run.complete import has_result, require_same_training
+from trainer.run.earlier import require_space
+from trainer.run.identity import require_same_config
 from trainer.run.journal import Listener
 from trainer.run.ledger import Account
 from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
 from trainer.run.recovery import Resources, train_elastically
-from trainer.run.settings import Settings
-from trainer.run.stored_settings import StoredSettings, take_over
+from trainer.run.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, Settings
+from trainer.run.stored_settings import StoredSettings
 from trainer.units import counted, format_span
-from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
@@ -52,26 +56,11 @@ from trainer.workers.supervisor import Supervisor
 WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed", "trial_failed", "corruption", "unchecked")
 
 
-@dataclass(frozen=True)
-class TrainRequest:
-    plan: Plan | None
-    given: dict[str, Any]  # The fields of Settings that the command gives.
-    unset: list[str]
-    out: Path | None
-    trusted: bool
-    started: float  # On time.monotonic()'s clock.
-    cluster: Cluster | None = None
-    nproc: int | None = None
-
-
 def train(run: TrainRequest) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
     plan = run.plan or _data_parallel(run)
     out = run.out or Path(f"runs/train-{model_of(plan, run.given.get('model'), run.trusted, False).label}")
-    index = newest_index(out / "checkpoints")
-    stored = take_over(run.given, run.unset, index, plan)
-    if index and not stored.before:
-        stored = _without_stored_settings(stored, index, out)
+    run, stored = resumed_request(run, plan, out)
     try:
         return _train(run, run.plan or _data_parallel(run, stored.values.get("spares", 0)), stored, out)
     except InputError as error:
@@ -87,18 +76,6 @@ def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
     plan = parse_record(Plan, {"world_size": workers - spares}, "The job")
     plan._origin = "The job"
     return plan
-
-
-def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) -> StoredSettings:
-    """A checkpoint of version 1 has none, but the folder tells how many checkpoints were kept."""
-    rate = f" Its last learning rate was {index.learning_rates[0]:g}." if index.learning_rates else ""
-    kept = {"keep_checkpoints": max(len(list_checkpoints(out / "checkpoints")), Settings.keep_checkpoints)}
-    values = kept | stored.values
-    note = (
-        f"The checkpoint stores no settings, so the run goes on with this command's, and stores those.{rate} "
-        f"It will keep {values['keep_checkpoints']} checkpoints."
-    )
-    return replace(stored, values=values, note=note)
 
 
 def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> int:
@@ -124,9 +101,15 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
     with Supervisor(run.cluster) as supervisor:
-        source = model_for(
-            plan, settings.model, run.trusted, size_check(hosts, device_type, settings.memory_limit_bytes)
-        )
+        check_size = size_check(hosts, device_type, settings.memory_limit_bytes)
+
+        def before_download(source: ModelSource) -> None:
+            check_size(source)
+            _require_data(source, settings, out)
+
+        source = model_for(plan, settings.model, run.trusted, before_download)
+        _require_data(source, settings, out)
+        settings, rate_words = _with_rate(settings, source)
         plan = plan.model_copy(update={"lora": source.lora})
         modules = [source.module, "trainer.run.loop", *([measure_profile.__module__] if tunes else [])]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
@@ -134,6 +117,14 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             # Only a run that has begun may shrink.
             local_world(wanted, run.cluster, asked_by)
         with prepare(plan, source, settings, out, len(all_hosts) > 1, display.bar) as job:
+            changes = stored.changes(settings, plan)
+            in_config = require_same_config(out, read_index(job.resumed), job.source) if job.resumed else []
+            if complete := job.first_step == job.settings.steps:
+                require_same_training(job, stored, changes, in_config)
+                if has_result(job):
+                    return _report_complete(job, display)
+            elif job.resumed:
+                require_space(out, job.source, job.resumed, settings.keep_checkpoints, steps_left=True)
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
@@ -157,22 +148,20 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
                 f"{data}, {job.rows} × {job.seq_len} tokens a step."
             )
-            if settings.spares:
-                display.say(f"It has {counted(ranks, 'rank')} and {counted(workers - ranks, 'spare')}.")
+            spares = f" and {counted(workers - ranks, 'spare')}" if settings.spares else ""
+            display.say(f"It has {counted(ranks, 'rank')}{spares}. {rate_words}")
             display.say(source.shape.tier_words)
             if slow := slow_kernel_words(source.model_class, device_type):
                 display.warn(slow)
             if job.data_words:
                 display.say(job.data_words)
-            if stored.taken:
+            if stored.taken_words:
                 display.say(stored.taken_words)
-            for change in stored.changes(settings, plan):
-                display.warn(change)
-            if source.folder and not settings.data:
-                display.warn("With no --data, the pretrained weights train on random tokens, which only ruins them.")
+            for change in (*changes.values(), *in_config):
+                display.say(f"{change}.")
             check_plan(supervisor, job, ranks, device_type, display)
             tuner = None
-            if tunes and job.first_step < job.settings.steps:
+            if tunes and not complete:
                 request = source, plan.world_size, device_type, job.seq_len, job.rows, settings.seed, hosts
                 sample = DataSample.of(job.data, settings, source.shape)
                 placed = Job(*request, hardware, limit_bytes, None, is_fused(None, device_type), sample)
@@ -189,15 +178,52 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
                 )
-    if stopped_by:
+    if stopped_by and not last:
+        display.report("Stopped with no step saved. The same command starts again.")
+    elif stopped_by:
         display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
         if job.result.exists():
             display.report(f"{job.result} is from an earlier step. `autotune export --to hf` writes this one.")
+    elif complete:
+        display.report(f"{_complete_words(job)} Its {job.result.name} is now written to {job.result}.")
     else:
         display.report(
             f"Saved the {job.result.name} to {job.result}, and each step's figures to {out / 'metrics.jsonl'}."
         )
     return stopped_by
+
+
+def _require_data(source: ModelSource, settings: Settings, out: Path) -> None:
+    """A run that has begun is held to its own data instead."""
+    if not source.folder or settings.data or settings.random_tokens:
+        return
+    if not ((index := newest_index(out / "checkpoints")) and "data" in index.metadata):
+        raise InputError(
+            f"With no --data, the pretrained weights of {source.name} would train on random tokens, which ruins them. "
+            "Give --data, or add --random-tokens if the run is only for timing."
+        )
+
+
+def _with_rate(settings: Settings, source: ModelSource) -> tuple[Settings, str]:
+    """Gives the settings a learning rate if they have none, and says what the rate is."""
+    if settings.lr is not None:
+        return settings, f"The learning rate is {settings.lr:g}."
+    rate = DEFAULT_RATES[kind := LORA if source.lora else FULL if source.folder else FROM_RANDOM]
+    return replace(settings, lr=rate), f"The learning rate is {rate:g}, the default for {kind}. --lr sets another."
+
+
+def _complete_words(job: TrainingJob) -> str:
+    return f"The run in {job.out} is complete at step {job.first_step}, so no step was made."
+
+
+def _report_complete(job: TrainingJob, display: Display) -> int:
+    """Ends a run that has its result already. It starts no worker."""
+    if not (job.out / "report.html").exists():
+        with reporting(lambda: job.out, display):
+            pass
+    end = "--epochs" if job.settings.epochs else "--steps"
+    display.report(f"{_complete_words(job)} Its {job.result.name} is in {job.result}. A higher {end} trains on.")
+    return 0
 
 
 def _find_profile(
