@@ -10,7 +10,7 @@ import math
 import re
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,12 @@ WIDE, NARROW = 288, 72  # The sides of the first stand-in of each shape, and of 
 USUALLY_WHOLE = re.compile(r"muon|adafactor|shampoo|soap|lamb(?!da)|lars|novograd|galore", re.IGNORECASE)
 TOLERANCE = 1e-4
 QUANTIZED_TOLERANCE = 0.15  # A cut moves the edges of the blocks that share a scale, and so changes the rounding.
+SAMPLED = 16  # The elements of a stand-in's update that the ranks compare.
+REMEDY = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
+SAME_DRAWS = (
+    "Turn its noise off, or let it draw from a generator of its own that has the same fixed seed on every rank, under "
+    "a plan with tp 1, no ZeRO and one stage."
+)
 
 
 def named(tensor: nn.Parameter, name: str) -> nn.Parameter:
@@ -64,15 +70,25 @@ def check_optimizer(
     """Every rank raises, or none."""
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
-    fault = _foreign(optimizer, shards)
+    fault, samples = _foreign(optimizer, shards), {}
     if not fault and _needs_trial(optimizer):
-        fault = _trial(optimizer, factory, shards, layout)
-    if fault := next(filter(None, gathered(fault)), None) or _unlike(optimizer, shards):
+        try:
+            samples = _trial(optimizer, factory, shards, layout)
+        except InputError as error:
+            fault = str(error)
+    faults, sampled = zip(*gathered((fault, samples)), strict=True)
+    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards) or _drifting(optimizer, sampled):
         raise InputError(fault)
 
 
 def same_settings(optimizer: Optimizer) -> OptimizerFactory:
-    """A factory for the trial of an optimizer that came without one."""
+    """A factory for the trial of an optimizer that came without one.
+
+    An argument of its class is taken from the default or the attribute of that name, where that is a plain value.
+    """
+    known = vars(optimizer) | getattr(optimizer, "defaults", {})
+    accepted = list(inspect.signature(type(optimizer)).parameters)[1:]
+    arguments = {name: known[name] for name in accepted if isinstance(known.get(name), int | float | str | tuple)}
 
     def factory(params: list[nn.Parameter]) -> Optimizer:
         by_name = {vars(param)["param_name"]: param for param in params}
@@ -80,7 +96,7 @@ def same_settings(optimizer: Optimizer) -> OptimizerFactory:
             group | {"params": [by_name[vars(p)["param_name"]] for p in group["params"] if "param_name" in vars(p)]}
             for group in optimizer.param_groups
         ]
-        return type(optimizer)(groups)  # type: ignore[call-arg]
+        return type(optimizer)(groups, **arguments)  # type: ignore[arg-type]
 
     return factory
 
@@ -119,62 +135,89 @@ def _unlike(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None
     return None
 
 
-def _trial(real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout) -> str | None:
+def _drifting(optimizer: Optimizer, sampled: Sequence[dict[str, list[float]]]) -> str | None:
+    """An optimizer may repeat itself on each rank and still differ between them, as one that seeds by rank does."""
+    first: dict[str, list[float]] = {}
+    for name, values in (entry for samples in sampled for entry in samples.items()):
+        if math.dist(first.setdefault(name, values), values) > TOLERANCE * math.hypot(*values) + 1e-8:
+            return (
+                f"{type(optimizer).__name__} gave the ranks different updates of {name} from the same gradients, so "
+                f"their copies of it would drift apart. {SAME_DRAWS}"
+            )
+    return None
+
+
+def _trial(
+    real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
+) -> dict[str, list[float]]:
+    """Raises InputError if it fails. Returns samples of its updates, for the ranks to compare."""
     kind, device = type(real).__name__, next(iter(shards.values())).device
     closure = inspect.signature(type(real).step).parameters.get("closure")
     if closure and closure.default is closure.empty:
-        return f"{kind} needs a closure that repeats the step, and the trainer has none. Use another optimizer."
+        raise InputError(
+            f"{kind} needs a closure that repeats the step, and the trainer has none. Use another optimizer."
+        )
     params = [layout.params[name][1] for name in shards]
     held = [shard.shape[param.dim] / len(param.whole) for shard, param in zip(shards.values(), params, strict=True)]
     try:
         whole, optimizer = _updates(factory, params, [1.0] * len(params), device)
         again, _ = _updates(factory, params, [1.0] * len(params), device)
     except Exception as error:
-        warnings.warn(
-            f"{kind} could not be tried on small stand-ins for the parameters: {one_line(error)} Unless it updates "
-            "each element on its own, its result depends on the plan.",
-            stacklevel=2,
-        )
-        return None
+        if layout.world_size == 1:  # It gets what it would get with no trainer.
+            return {}
+        raise InputError(
+            f"{kind} could not be tried on small stand-ins for the parameters, so its result may depend on the plan. "
+            f"The cause: {one_line(error)} Pass Trainer a function that builds it from any list of tensors, by their "
+            "param_name and ndim, and that keeps no reference to it. A scheduler can take trainer.optimizer."
+        ) from error
     values = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
-    try:
-        if not all(value is None or type(value) is Tensor or isinstance(value, int | float) for value in values):
-            pack(optimizer)
-    except InputError as error:
-        return str(error)
-    remedy = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
+    if not all(value is None or type(value) is Tensor or isinstance(value, int | float) for value in values):
+        pack(optimizer)
     try:
         cut, _ = _updates(factory, params, held, device)
     except Exception as error:
-        return f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {remedy}"
+        raise InputError(
+            f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {REMEDY}"
+        ) from error
     stored = (value for value in values if isinstance(value, Tensor))
     quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
-    if not all(map(torch.equal, whole, again)) and layout.world_size > 1:
-        warnings.warn(
-            f"{kind} draws random numbers. The ranks' copies of a weight drift apart unless they all draw the same.",
-            stacklevel=2,
-        )
-    for param, *updates, part in zip(params, whole, again, cut, strict=True):
-        distinct_rows = sum(len(span) for spans in set(layout.owners(param.name)) for span in spans)
-        if quantized and distinct_rows > len(param.whole):
-            return (
-                f"{kind} quantizes its state by blocks, and this plan has rows of {param.name} in two different "
-                "shards, whose copies would drift apart. Use degrees that divide the KV heads."
-            )
-        expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in updates)
+    samples: dict[tuple[int, ...], tuple[str, list[float]]] = {}  # One for each shape.
+    for param, first, second, part in zip(params, whole, again, cut, strict=True):
+        _require_equal_copies(kind, param, layout, not torch.equal(first, second), quantized)
+        expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in (first, second))
         allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
         if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.
-            return (
+            raise InputError(
                 f"{kind} does not update each element on its own: in a trial, its update of {param.name} changed when "
-                f"the model was cut as this plan cuts it. {remedy}"
+                f"the model was cut as this plan cuts it. {REMEDY}"
             )
+        if part.numel() and param.shape not in samples and _updated_rows(layout.owners(param.name)) > len(param.whole):
+            samples[param.shape] = param.name, first.flatten()[:SAMPLED].tolist()
     if any(0 < share < 1 for share in held) and USUALLY_WHOLE.search(kind):
-        warnings.warn(
-            f"{kind} passed a short trial on small matrices, but optimizers of that name usually need whole ones. If "
-            f"this one does, its result depends on the plan. {remedy}",
-            stacklevel=2,
+        raise InputError(
+            f"{kind} is named after a method that needs whole matrices, and a short trial on small ones cannot show "
+            f"that this one does not. {REMEDY} If it does update each element on its own, give its class another name."
         )
-    return None
+    return dict(samples.values())
+
+
+def _require_equal_copies(kind: str, param: Param, layout: Layout, noisy: bool, quantized: bool) -> None:
+    """The ranks that update the same element must all come to the same value."""
+    owners, rows = layout.owners(param.name), len(param.whole)
+    if noisy and _updated_rows(owners) > rows:
+        raise InputError(
+            f"{kind} draws random numbers, and under this plan several ranks update {param.name}, whose copies would "
+            f"drift apart. {SAME_DRAWS}"
+        )
+    if quantized and _updated_rows(set(owners)) > rows:
+        raise InputError(
+            f"{kind} quantizes its state by blocks, and this plan has rows of {param.name} in two different "
+            "shards, whose copies would drift apart. Use degrees that divide the KV heads."
+        )
+
+
+def _updated_rows(owners: Iterable[Sequence[range]]) -> int:
+    return sum(len(span) for spans in owners for span in spans)
 
 
 @torch.no_grad()
