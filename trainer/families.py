@@ -181,7 +181,7 @@ def is_built_in(model_type: str, family: Family) -> bool:
 
 
 def register_family(model_type: str, family: Family) -> None:
-    """Gives the table for models whose config has this `model_type`. Check a new family with `autotune verify`."""
+    """Gives the table for models whose config has this `model_type`. It is checked before it trains."""
     if not (isinstance(model_type, str) and isinstance(family, Family)):
         raise InputError("register_family takes a config's model_type and a trainer.Family.")
     FAMILIES[model_type] = family

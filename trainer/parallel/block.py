@@ -1,6 +1,5 @@
 """One rank's shard of an attention or an MLP. Its split, in layout/splits/, decides what is exchanged and when."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,6 +44,13 @@ from trainer.parallel.recompute import keeping_inputs, keeping_matmuls, norm_fun
 from trainer.parallel.route import Route, cast
 from trainer.plan import BlockOptions
 from trainer.tables import Attention, Experts, Mlp, Recurrent, Uncut
+
+
+def sees_output(module: nn.Module) -> bool:
+    """Whether a user's code gets its output: a hook on it or on all modules, or a projection's patched forward."""
+    patched = isinstance(module, nn.Linear | Conv1D) and "forward" in vars(module)
+    patched &= not hasattr(module, "_hf_hook")  # accelerate's forward only moves tensors.
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks or patched)
 
 
 @dataclass(frozen=True)
@@ -166,14 +172,8 @@ class ShardedBlock:
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
             conv.nf = conv.weight.shape[1]
         output = attrgetter(table.output)(module)
-        biased = getattr(output, "bias", None) is not None
-        if getattr(output, "_forward_hooks", None) and (biased or len(units) < block.units):
-            warnings.warn(
-                f"{block.name}: a hook on {table.output} sees this rank's partial sum, without the bias. "
-                f"If it changes that, another model is trained. Hook {table.module} instead.",
-                stacklevel=1,
-            )
-        if biased:
+        # The bias is added after the sum, unless a hook sees a sum that is whole already.
+        if getattr(output, "bias", None) is not None and not (len(units) == block.units and sees_output(output)):
             self._bias = output.bias
             del output.bias
             output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.

@@ -1,4 +1,7 @@
-"""Gives a model with no table the first guess under which a shrunken copy of it passes the check, on CPU ranks."""
+"""Gives a model with no table the first guess under which a shrunken copy of it passes the check, on CPU ranks.
+
+A registered table is proved in the same way.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +16,7 @@ from trainer.models.describe import describe
 from trainer.models.parts import text_config
 from trainer.models.tiers import Proof
 from trainer.plan import BlockOptions, StepOptions
-from trainer.tables import Family
+from trainer.tables import Family, Traits
 from trainer.verify.cases import Case
 from trainer.verify.check import ROUTED_ATTEMPTS, TOLERANCE, Verification
 from trainer.verify.compare import Errors, compare
@@ -27,10 +30,12 @@ RANKS, SEQ_LEN, SILENCE_S = 3, 13, 120
 ALL, UNEVEN, APART = (range(3),), (range(2), range(2, 3)), partition(range(3), 3)
 
 
-def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> Proof:
+def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path, given: Family | None = None) -> Proof:
+    """With a `given` table, only that is tried. If it passes, it comes back with what was found of it."""
     try:
         small = shrunken(model_class, config)
-        tables = list(candidates(Trace(noisy_model(model_class, small))))
+        trace = Trace(noisy_model(model_class, small))
+        tables = [given] if given else list(candidates(trace))
     except Exception as error:  # Whatever a model's code raises.
         return Proof(failures=(_words(error),))
     whole, copy, failures = on_meta(model_class, config), on_meta(model_class, small), []
@@ -49,9 +54,10 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> P
         return result.findings
 
     for table in tables:
-        assert table.found
         try:
             describe(whole, table)
+            if given:
+                _require_same_head(copy, given, trace)
             flat, staged, chunked = _cases(describe(copy, table))
         except InputError as error:
             failures.append(f"{_tier(table)}: {error}")
@@ -59,12 +65,24 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path) -> P
         if words := next(filter(None, map(fault, flat)), ""):
             failures.append(f"{_tier(table)}: {words}")
             continue
-        pipelines, chunks = bool(staged and not fault(staged)), table.found.whole or not fault(chunked)
-        found = replace(table.found, pipelines=pipelines, chunks=chunks)
+        found = table.found or Traits()
+        pipelines, chunks = bool(staged and not fault(staged)), found.whole or not fault(chunked)
+        found = replace(found, pipelines=pipelines, chunks=chunks)
         return Proof(table=replace(table, found=found), failures=tuple(failures))
-    if getattr(text_config(config), "output_router_logits", False):
+    if not given and getattr(text_config(config), "output_router_logits", False):
         failures[-1] += " Its router's auxiliary loss may be the cause: set output_router_logits to false."
     return Proof(failures=tuple(failures))
+
+
+def _require_same_head(model: Any, table: Family, trace: Trace) -> None:
+    """A small copy's logits are too small to meet a cap, so the comparison could miss one that the table lacks."""
+    fields: Any = trace.head()
+    if fields is None:
+        raise InputError("Its forward changes the logits in a way that no table describes.")
+    stated = describe(model, table)
+    shown = describe(model, replace(table, **dict.fromkeys(("logit_divisor", "logit_factor", "logit_cap")) | fields))
+    if (stated.logit_scale, stated.logit_cap) != (shown.logit_scale, shown.logit_cap):
+        raise InputError(f"Its forward has {fields or 'no scale or cap'} for the logits, which the table does not say.")
 
 
 def _words(error: Exception) -> str:
@@ -76,7 +94,8 @@ def _words(error: Exception) -> str:
 
 
 def _tier(table: Family) -> str:
-    assert table.found
+    if not table.found:
+        return "It fails on a shrunken copy"
     return (
         "Its own head fails too"
         if table.found.own_ends
