@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from profiles.sample import DataSample
+from trainer.run.data import as_batch
 from trainer.run.probe import PROBE_BYTES
 from trainer.step import Trainer
 from trainer.units import format_bytes
@@ -132,3 +134,22 @@ def backward_peak_bytes(limit_bytes: int, trainer: Trainer, passes: Callable[[],
         del held
 
     return step_peak_bytes(limit_bytes, trainer, with_stand_ins)
+
+
+def heaviest_peak_bytes(
+    limit_bytes: int, sample: DataSample | None, trainer: Trainer, passes: Callable[[], None]
+) -> int:
+    """The step at hand may be short, or have few labels. Then the heaviest batch is measured, and makes no update."""
+    if not (sample and (batches := sample.data.batches())):
+        return backward_peak_bytes(limit_bytes, trainer, passes)
+    shape = trainer._layout.shape
+    at_hand, heaviest = as_batch(batches.read(trainer.steps), shape), sample.largest_batch(shape)
+    if at_hand.labels >= heaviest.ids[:, 1:].numel():
+        return backward_peak_bytes(limit_bytes, trainer, passes)
+
+    def rehearse() -> None:
+        trainer._commit(heaviest, lambda: [False, False])
+
+    peak_bytes = backward_peak_bytes(limit_bytes, trainer, rehearse)
+    passes()
+    return peak_bytes

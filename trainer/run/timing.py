@@ -11,6 +11,7 @@ from trainer.run.journal import Journal
 from trainer.run.ledger import Cause
 from trainer.run.prepare import TrainingJob
 from trainer.run.protocol import LAPS
+from trainer.run.typical import is_short
 
 STALLS: dict[str, Cause] = {
     "checkpoint": "checkpoint_stalls",
@@ -37,7 +38,7 @@ class StepTiming:
         self._size, self._missing = len(workers), 1 - len(workers) / job.plan.world_size
         self._reports: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # By step: ranks and rows.
         self._counts = Counter[int]()
-        self._reported_at = 0.0
+        self._reported_at, self._order = 0.0, job.data.order
         self._productive_s = deque[float](maxlen=2)
         self._workers, self._stragglers, self.steps = np.array(workers), stragglers, 0
         self._ranks = np.zeros(max(workers) + 1, int)
@@ -72,8 +73,8 @@ class StepTiming:
         parts = {cause: float(laps_s[lap].max()) for lap, cause in STALLS.items()}
         exposed_s = float(laps_s["wait"].min())
         self.steps += 1
-        # A world's first step makes its buffers, or compiles.
-        if self._counts.pop(step) == self._size and self.steps > 1:
+        # A world's first step makes its buffers, or compiles. In a short one, some ranks have less work than others.
+        if self._counts.pop(step) == self._size and self.steps > 1 and not is_short(self._order, step - 1):
             parts["straggler_waits"] = self._stragglers.lost_s(laps_s["work"], laps_s["update"])
             parts["straggler_waits"] += self._congestion.observe(exposed_s, float(reports["step_time_s"][0]))
             self._watch(laps_s["work"])

@@ -3,8 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from trainer.capacity import most_rank_bytes
+from trainer.checks import MEND_TABLE, is_unproved
 from trainer.errors import RunError
 from trainer.layout.shards import resolve
 from trainer.plan import Plan
@@ -15,16 +18,18 @@ from trainer.run.prepare import TrainingJob
 from trainer.run.probe import PROBE_BYTES
 from trainer.run.protocol import Call, StepReport, StepTried, TryStep
 from trainer.run.tuner import Assignment, Situation, Tuner
+from trainer.run.typical import TypicalSteps
 from trainer.verify.cuts import CutChecks
-from trainer.workers.messages import Readings, Result
+from trainer.workers.messages import FaultKind, Readings, Result
 from trainer.workers.supervisor import Fault, Faulted, Supervisor
 
 UNSAVED_S = 60.0  # A new plan may kill its workers, so more work than this is saved before it is tried.
 STRIKES = 2  # Crashes or hangs that rule out a plan that has made steps. One may have another cause.
+TABLE_CHECKED = "table_checked"  # A key of a run's identity: its table is held to the check against one process.
 
 
 class Turns:
-    """With no tuner, it has no plan and does nothing."""
+    """With no tuner, it has no plan, and only checks those that a recovery takes."""
 
     def __init__(
         self,
@@ -37,7 +42,10 @@ class Turns:
     ) -> None:
         self._tuner, self._job, self._device_type = tuner, job, device_type
         self._supervisor, self._monitor, self._journal = supervisor, monitor, journal
-        self._checks = CutChecks(job.source, lambda message: journal.listen("warning", message))
+        self._checks = CutChecks(job.source, partial(most_rank_bytes, device_type, job.workers))
+        # The plan that was checked before the run began, which took all of its ranks.
+        self._checked = job.plan if len(supervisor.members.world) >= job.plan.world_size else None
+        self._typical = TypicalSteps(batches) if tuner and (batches := job.data.batches()) else None
         self._assigned: Assignment | None = None
         self._situation: Situation | None = None
         self._sound: set[int] = set()  # The trials that have made a whole step in this start of the run.
@@ -114,16 +122,29 @@ class Turns:
             return
         journal.turn_to("tuning")
         start, self._checking = time.monotonic(), True
-        try:
-            self._checks.require_sound(resolve(assigned.plan, job.source.shape), self._call, job.settings.seed)
-        except RunError as error:
-            if type(error) is not RunError:
-                raise
-            self._supervisor.fail(Fault("crash", str(error)))
-            raise Faulted from None
+        self._check(assigned.plan, "crash")
         self._checking, self._switched_at = False, self._switched_at and self._switched_at + time.monotonic() - start
         journal.turn_to("tuning")
         self._tried = self._supervisor.ask(TryStep(self._tuner.meter), StepTried)
+
+    def check_fallback(self, plan: Plan) -> None:
+        """In a new world, of a plan that is not the tuner's. If a user's table fails under it, the run saves and ends.
+
+        A built-in or an inferred table is proved already, so its recovery does not wait for a check.
+        """
+        job = self._job
+        unproved = is_unproved(job.source.model_class, job.source.shape) and job.identity.get(TABLE_CHECKED)
+        if unproved and not self._assigned and plan != self._checked:
+            self._check(plan, "stop", f"The model's own table or code fails under the plan that is left. {MEND_TABLE} ")
+
+    def _check(self, plan: Plan, kind: FaultKind, preface: str = "") -> None:
+        try:
+            self._checks.require_sound(resolve(plan, self._job.source.shape), self._call, self._job.settings.seed)
+        except RunError as error:
+            if type(error) is not RunError:
+                raise
+            self._supervisor.fail(Fault(kind, f"{preface}{error}"))
+            raise Faulted from None
 
     def _call(self, function: Callable[..., Any], *args: Any, world_size: int) -> list[Any]:
         return [result.value for result in self._supervisor.ask(Call(function, args), Result).values()]
@@ -146,11 +167,13 @@ class Turns:
         return self._journal.steps + max(self._assigned.steps - len(self._reports), 1) + self._warming
 
     def _take(self, report: StepReport) -> None:
-        if not self._warming and self.in_a_turn:
+        """A step that is not typical neither warms a plan up nor is timed, so the turn goes on for one more."""
+        typical = self.in_a_turn and (not self._typical or report.step - 1 in self._typical)
+        if typical and not self._warming:
             self._reports.append(report)
         elif self._switched_at:
             self._lead_s, self._switched_at = time.monotonic() - self._switched_at, None
-        self._warming = False
+        self._warming &= not typical
 
     def blame(self, fault: Fault, held: bool) -> bool:
         """Returns whether the fault is put down to the plan, which is then ruled out."""

@@ -25,6 +25,7 @@ class Verification:
     layers: list[int]
     all_layers: int
     tolerance: float = TOLERANCE
+    shrunken: bool = False  # Whether it was of a shrunken copy, and not of the model's own layers.
 
     @property
     def largest_error(self) -> float:
@@ -32,6 +33,8 @@ class Verification:
 
     @property
     def scope(self) -> str:
+        if self.shrunken:
+            return "a shrunken copy"
         if len(self.layers) == self.all_layers:
             return f"all {self.all_layers} layers" if self.all_layers > 1 else "the only layer"
         return f"{len(self.layers)} of {self.all_layers} layers, which cover each kind and layout of block"

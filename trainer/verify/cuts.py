@@ -1,25 +1,29 @@
 """Checks each way of cutting a kind of block once, on a shrunken copy, so it fits beside a run's own state."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.layout.ranges import partition
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.shards import PLAIN, Layout, stage_ranks
+from trainer.layout.shards import PLAIN, Layout, as_plan, resolve, stage_ranks
 from trainer.layout.splits import split_of
 from trainer.models.configs import on_meta
 from trainer.models.describe import describe
 from trainer.models.source import ModelSource
-from trainer.plan import BlockOptions, StepOptions
-from trainer.verify.cases import Case
-from trainer.verify.check import check_by
+from trainer.plan import BlockOptions, Plan, StepOptions
+from trainer.verify.cases import Case, plan_cases
+from trainer.verify.check import Verification, check, check_by
 from trainer.verify.shrink import shrunken
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 SEQ_LEN = 13
+UNCHECKED = "The plan cannot be checked against one process."
 
 
 class Way(NamedTuple):
@@ -37,32 +41,85 @@ def _way(layout: Layout, block: Block) -> Way:
     return Way(max(sizes), len(sizes) == 1, options._replace(chunks=min(options.chunks, 2)), len(layout.stages) > 1)
 
 
+def _ways(layout: Layout) -> dict[str, list[Way]]:
+    """Returns those of each class of blocks."""
+    return {first: list(dict.fromkeys(_way(layout, b) for b in own)) for first, own in layout.shape.classes.items()}
+
+
+def _shrunken_copy(source: ModelSource) -> ModelSource:
+    config = shrunken(source.model_class, source.config)
+    shape = describe(on_meta(source.model_class, config), source.shape.table)
+    plain = replace(source, config=config, shape=shape, folder=None, stored=None, quantization=None, lora=None)
+    return plain.with_lora(source.lora)
+
+
+def _cases(copy: ModelSource, layout: Layout, new: dict[str, list[Way]]) -> list[Case]:
+    """Each case gives one way to all blocks of a class. One with nothing new repeats a way of the plan."""
+    ways, count = _ways(layout), max(map(len, new.values()))
+    chosen = [{first: (new[first][index:] or own)[0] for first, own in ways.items()} for index in range(count)]
+    return [_case(copy.shape, layout, each) for each in chosen]
+
+
+def check_within(
+    supervisor: Supervisor,
+    source: ModelSource,
+    plan: Plan,
+    memory: tuple[int, int],
+    device_type: str,
+    seed: int,
+    log: Path,
+    on_progress: Callable[[float], None],
+) -> Verification:
+    """Checks a plan on the model's own layers, or on a shrunken copy if those do not fit. Raises RunError if it cannot.
+
+    `memory` has the two sizes that plan_cases() takes.
+    """
+    layout, where = resolve(plan, source.shape), (device_type, seed, log, on_progress)
+    try:
+        return check(supervisor, source, plan_cases(plan, layout, *memory), *where)
+    except (InputError, WorkerFailure) as error:
+        if isinstance(error, WorkerFailure) and error.cause != "oom":
+            raise
+        too_large = error
+    try:
+        copy = _shrunken_copy(source)
+    except InputError as error:
+        raise RunError(f"{UNCHECKED} {error} {too_large}") from error
+    return replace(check(supervisor, copy, _cases(copy, layout, _ways(layout)), *where), shrunken=True)
+
+
 class CutChecks:
-    def __init__(self, source: ModelSource, warn: Callable[[str], None]) -> None:
-        self._source, self._warn = source, warn
+    """With no shrunken copy, it checks a few of the model's own layers, if a rank's `rank_bytes` have room for that."""
+
+    def __init__(self, source: ModelSource, rank_bytes: Callable[[], float]) -> None:
+        self._source, self._rank_bytes = source, rank_bytes
         self._passed = {(first, WHOLE) for first in source.shape.classes}
 
     @cached_property
-    def _copy(self) -> ModelSource | None:
-        source = self._source
+    def _copy(self) -> ModelSource | InputError:
         try:
-            config = shrunken(source.model_class, source.config)
-            shape = describe(on_meta(source.model_class, config), source.shape.table)
-            plain = replace(source, config=config, shape=shape, folder=None, stored=None, quantization=None, lora=None)
-            return plain.with_lora(source.lora)
+            return _shrunken_copy(self._source)
         except InputError as error:
-            self._warn(f"The run's plans are not checked against one process. {error} `autotune verify` checks one.")
-            return None
+            return error
 
     def require_sound(self, layout: Layout, run: Callable[..., list[Any]], seed: int) -> None:
-        """Raises RunError if a way that is new to it trains another model. `run` is as for check_by()."""
-        ways = {first: list(dict.fromkeys(_way(layout, b) for b in own)) for first, own in layout.shape.classes.items()}
-        new = {first: [way for way in own if (first, way) not in self._passed] for first, own in ways.items()}
-        if not (count := max(map(len, new.values()))) or not (copy := self._copy):
+        """Raises RunError if a way that is new to it trains another model, or cannot be checked.
+
+        `run` is as for check_by().
+        """
+        new = {first: [w for w in own if (first, w) not in self._passed] for first, own in _ways(layout).items()}
+        if not any(new.values()):
             return
-        # Each case gives one way to all blocks of a class. One with nothing new repeats a way of the plan.
-        chosen = [{first: (new[first][index:] or own)[0] for first, own in ways.items()} for index in range(count)]
-        check_by(run, copy, [_case(copy.shape, layout, each) for each in chosen], seed).require_passed()
+        if isinstance(copy := self._copy, ModelSource):
+            check_by(run, copy, _cases(copy, layout, new), seed).require_passed()
+        else:
+            # The ranks hold the state of the old plan and of the new one.
+            room_bytes = max(min(self._rank_bytes(), sys.maxsize) - 2 * max(layout.state_bytes(4)), 0)
+            try:
+                cases = plan_cases(as_plan(layout), layout, 0, int(room_bytes))
+            except InputError as error:
+                raise RunError(f"{UNCHECKED} {copy} {error}") from error
+            check_by(run, self._source, cases, seed).require_passed()
         self._passed |= {(first, way) for first, own in new.items() for way in own}
 
 

@@ -23,6 +23,7 @@ from autotune.job import (
 )
 from autotune.report.display import Display
 from autotune.report.write import reporting
+from autotune.study.full_disk import naming_a_full_disk
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import Database, storage_errors
 from profiles.devices import usable_memory_bytes
@@ -39,8 +40,7 @@ from trainer.plan import Plan, Verified, load_plan, lora_of
 from trainer.run.data import RunData, find_data, other_data_words
 from trainer.run.settings import Settings, data_settings, option
 from trainer.units import counted, format_bytes, format_seconds, parse_bytes, parse_seconds
-from trainer.verify.cases import plan_cases
-from trainer.verify.check import check
+from trainer.verify.cuts import check_within
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
@@ -125,7 +125,7 @@ def tune(
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
         sources, size = find_data(settings), (request.global_batch, request.seq_len)
-        with claim_folder(folder), storage_errors(folder, database):
+        with naming_a_full_disk(folder), claim_folder(folder), storage_errors(folder, database):
             study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
@@ -133,7 +133,7 @@ def tune(
             opened = sample.data if sample else None
             if study:
                 _require_same_data(study, folder, opened)
-            supervisor.preload = [f.__module__ for f in (measure_profile, run_trial, check)]
+            supervisor.preload = [f.__module__ for f in (measure_profile, run_trial, check_within)]
             require_shared(supervisor, [*request.source.paths, *(opened.paths if opened else ())], folder)
             job = place(supervisor, request, limit_bytes, timeout_s, compile is not False, sample)
             hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
@@ -148,7 +148,7 @@ def tune(
                 f"within {format_bytes(job.memory_limit_bytes)} a rank.\n{job.source.shape.tier_words}"
             )
             if sample:
-                display.say(f"Every trial times the first {counted(sample.timed_count, 'step')} on {sample.words}.")
+                display.say(f"Every trial times {counted(sample.timed_count, 'typical step')} on {sample.words}.")
             if slow := slow_kernel_words(job.source.model_class, job.device_type):
                 display.warn(slow)
             hurry_at = started + PROFILE_SHARE * budget_s
@@ -207,20 +207,18 @@ def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
 
 def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
     usable = usable_memory_bytes(job.hardware)
-    try:
-        cases = plan_cases(plan, resolve(plan, job.source.shape), min(job.memory_limit_bytes, usable), usable)
-    except InputError as error:
-        display.warn(f"The winner was not checked against one process. {error}")
-        return plan
+    memory = min(job.memory_limit_bytes, usable), usable
     log, unverified = folder / "logs" / "verify.log", folder / "plan.unverified.json"
     try:
         with display.bar("Verifying") as advance:
-            result = check(supervisor, job.source, cases, job.device_type, job.seed, log, advance)
+            result = check_within(supervisor, job.source, plan, memory, job.device_type, job.seed, log, advance)
         result.require_passed()
     except RunError as error:
         write_record(unverified, plan)
         raise RunError(f"{error} The search's winner is kept in {unverified}.") from error
     unverified.unlink(missing_ok=True)
+    if result.shrunken:
+        display.say("The check of the model's own layers does not fit in a rank, so it ran on a shrunken copy.")
     return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
 
 

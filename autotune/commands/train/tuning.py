@@ -15,7 +15,7 @@ from autotune.search.standings import Turn, compare
 from autotune.strategy import Strategy
 from autotune.study.turns import RunStudy
 from profiles.format import Profile
-from profiles.memory import backward_peak_bytes
+from profiles.memory import heaviest_peak_bytes
 from trainer.capacity import most_rank_bytes
 from trainer.files import write_record
 from trainer.layout.shards import Layout, resolve
@@ -33,7 +33,7 @@ HOST_SHARE = 0.8  # Of a host's memory.
 class LiveSearch:
     def __init__(self, job: Job, profile: Profile, study: RunStudy, folder: Path, profiling_s: float) -> None:
         self._job, self._profile, self._study, self._folder = job, profile, study, folder
-        self.meter: PeakMeter = partial(backward_peak_bytes, job.memory_limit_bytes)
+        self.meter: PeakMeter = partial(heaviest_peak_bytes, job.memory_limit_bytes, job.data)
         self.profiling_s, self.links_s = profiling_s, study.links_s
         study.set(memory_limit_bytes=job.memory_limit_bytes)
         # A situation is known by its words. The job as it was launched has None.
