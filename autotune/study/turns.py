@@ -17,16 +17,20 @@ from trainer.errors import RunError
 class RunStudy:
     """It keeps all in memory too. So when the file cannot be written, the training and its tuning go on."""
 
-    def __init__(self, study: Study, folder: Path, warn: Callable[[str], None]) -> None:
-        self._study: Study | None = study
-        self._folder, self._warn = folder, warn
-        study.end_stranded_trials()
-        self.trials = study.outcomes()
-        self.turns: list[dict[str, Any]] = study.get("turns", [])
-        self.links_s = {(a, b): time_s for a, b, time_s in study.get("links", [])}
-        self._estimates_s: dict[str, float] = study.get("confirmation", {}).get("step_times_s", [{}])[0]
-        self._dropped: dict[str, str] = study.get("dropped", {})
-        self._dropped_oom: list[int] = study.get("dropped_oom", [])
+    def __init__(self, study: Study | None, folder: Path, warn: Callable[[str], None]) -> None:
+        """With no `study`, it is only in memory."""
+        self._study, self._folder, self._warn = study, folder, warn
+        self.trials: list[TrialRecord] = []
+        with self._writing():
+            if study:
+                study.end_stranded_trials()
+                self.trials = study.outcomes()
+        get: Any = self._study.get if self._study else {}.get
+        self.turns: list[dict[str, Any]] = get("turns", [])
+        self.links_s = {(a, b): time_s for a, b, time_s in get("links", [])}
+        self._estimates_s: dict[str, float] = get("confirmation", {}).get("step_times_s", [{}])[0]
+        self._dropped: dict[str, str] = get("dropped", {})
+        self._dropped_oom: list[int] = get("dropped_oom", [])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

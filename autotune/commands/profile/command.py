@@ -8,6 +8,7 @@ from pathlib import Path
 from autotune.job import make_request, place, profile_job, size_check
 from autotune.report.display import Display
 from autotune.strategy import BlockStrategy
+from autotune.study.full_disk import naming_a_full_disk
 from profiles.format import load_profile
 from profiles.sample import open_sample
 from trainer.files import require_replaceable, require_writable, write_record
@@ -33,7 +34,7 @@ def profile(
     settings: Settings,
 ) -> None:
     display = Display()
-    with ExitStack() as stack, Supervisor(cluster) as supervisor:
+    with naming_a_full_disk(out.parent), ExitStack() as stack, Supervisor(cluster) as supervisor:
         request = make_request(
             cluster, model, nproc, seq_len, global_batch, seed=0, weights=False, trust_remote_code=trusted, lora=lora
         )
@@ -52,7 +53,7 @@ def profile(
         request = replace(request, source=source)
         require_shared(supervisor, [*source.paths, *(data.data.paths if data else ())], None)
         result = profile_job(supervisor, place(supervisor, request, data=data), log, display)
-    write_record(out, result)
+        write_record(out, result)
     if not kept:
         with suppress(OSError):
             log.unlink()

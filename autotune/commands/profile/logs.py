@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
+from autotune.study.full_disk import naming_a_full_disk
 from profiles.format import LinkProfile, load_any_profile
 from profiles.nccl_tests import read_logs
 from profiles.network import Network, bus_factor
@@ -16,7 +17,8 @@ def import_logs(logs: Sequence[Path], ops: Sequence[str], skip_failed: bool, out
     require_replaceable(out, lambda path: isinstance(load_any_profile(path), LinkProfile), "a profile from nccl-tests")
     profile, sweeps = read_logs(logs, ops, skip_failed), defaultdict(list)
     require_writable(out.parent)
-    write_record(out, profile)
+    with naming_a_full_disk(out.parent):
+        write_record(out, profile)
     for sample in profile.collectives:
         sweeps[sample.op, sample.ranks, sample.hosts or 1].append(sample)
     network = Network().refitted(profile.collectives)

@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from autotune.commands.train.tuning import LiveSearch
 from autotune.job import Job, check_profile, data_identity, profile_data_words, profile_job
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
+from autotune.study.full_disk import naming_a_full_disk
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import storage_errors
 from autotune.study.turns import RunStudy
 from profiles.format import Profile, load_profile
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.files import set_aside, write_record
 from trainer.run.prepare import TrainingJob
 from trainer.workers.supervisor import Supervisor, WorkerFailure
@@ -40,10 +42,11 @@ def require_no_search(out: Path) -> None:
 def start_tuning(
     supervisor: Supervisor, job: Job, run: TrainingJob, given: Profile | None, display: Display
 ) -> LiveSearch | None:
-    """None if the job cannot be profiled. That must not stop the training."""
-    started = time.monotonic()
-    study = _open_study(run, job, display)
-    stored = _stored_profile(run.out, job, bool(study.trials()))
+    """Returns None if the job cannot be profiled. Neither that nor a full disk may stop the training."""
+    started, study, stored = time.monotonic(), None, None
+    with _doing_without("a study", run.out, display):
+        study = _open_study(run, job, display)
+        stored = _stored_profile(run.out, job, bool(study.trials()))
     if job.data and not (given or stored):
         display.say(f"The profile runs on {job.data.words}.")
     hurry_at = started if run.settings.steps - run.first_step < LONG_RUN else float("inf")
@@ -55,10 +58,20 @@ def start_tuning(
     if other := profile_data_words(profile, run.data):
         display.warn(other)
     if profile != stored:
-        write_record(run.out / "profile.json", profile)
+        with _doing_without("profile.json", run.out, display):
+            write_record(run.out / "profile.json", profile)
     return LiveSearch(
         job, profile, RunStudy(study, run.out, display.warn), run.lease.anchor, time.monotonic() - started
     )
+
+
+@contextmanager
+def _doing_without(what: str, out: Path, display: Display) -> Iterator[None]:
+    try:
+        with naming_a_full_disk(out):
+            yield
+    except RunError as error:
+        display.warn(f"{error} The run and its tuning go on without {what}.")
 
 
 def _open_study(run: TrainingJob, job: Job, display: Display) -> Study:
