@@ -96,7 +96,7 @@ def same_settings(optimizer: Optimizer) -> OptimizerFactory:
             group | {"params": [by_name[vars(p)["param_name"]] for p in group["params"] if "param_name" in vars(p)]}
             for group in optimizer.param_groups
         ]
-        return type(optimizer)(groups, **arguments)  # type: ignore[arg-type]
+        return type(optimizer)(groups, **arguments)
 
     return factory
 

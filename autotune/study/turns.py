@@ -20,6 +20,7 @@ class RunStudy:
     def __init__(self, study: Study | None, folder: Path, warn: Callable[[str], None]) -> None:
         """With no `study`, it is only in memory."""
         self._study, self._folder, self._warn = study, folder, warn
+        self.has_a_file = study is not None
         self.trials: list[TrialRecord] = []
         with self._writing():
             if study:

@@ -44,6 +44,7 @@ def test_a_training_run_goes_on_with_its_tuning(cli, searched, no_room, name, co
     assert ended.status == 0 and "Errno" not in ended.err and f"out: {os.strerror(code)}" in ended.err, ended.err
     assert [line["trial"] for line in read_lines(Path("out/metrics.jsonl"))] == [0] * 5
     assert Path("out/model/model.safetensors").exists() and not Path("out", name).exists()
+    assert (ended := cli("train", *searched.job, "--steps", 6, "--out", "out")).status == 0, ended.err
 
 
 @pytest.mark.parametrize(

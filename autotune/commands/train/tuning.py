@@ -216,7 +216,7 @@ class LiveSearch:
     def _write_plan(self) -> None:
         """The best so far for the job as it was launched."""
         job, contest = self._job, self._contest
-        if self._words:
+        if self._words or not self._study.has_a_file:  # A later start knows its own plan.json only by the study.
             return
         if not (leader := contest.leader()):
             with suppress(OSError):
