@@ -15,6 +15,7 @@ from trainer.parallel.batch import Batch
 from trainer.run.companions import tokenizer_of
 from trainer.run.data import DataSources, RunData, as_batch, open_run_data
 from trainer.run.settings import Settings
+from trainer.run.typical import TypicalSteps
 
 TIMED_BATCHES = 3
 # The survey takes the rows that training begins with: about this many tokens, within these numbers of rows.
@@ -64,7 +65,7 @@ class DataSample:
         return len(_timed_steps(self._open()))
 
     def timed_batches(self, shape: ModelShape) -> list[Batch]:
-        """Returns the batches of the run's first steps, exactly as the training gets them."""
+        """Returns the batches of the run's first typical steps, exactly as the training gets them."""
         batches = self._open()
         return [as_batch(batches.read(step), shape) for step in _timed_steps(batches)]
 
@@ -106,9 +107,9 @@ def fully_scored(batch: Batch) -> Batch:
     return replace(batch, targets=torch.roll(batch.ids, -1, 1))
 
 
-def _timed_steps(batches: Batches) -> range:
-    """An epoch's last step may be short, so it is timed only if it is the only one."""
-    return range(min(max(batches.order.full_rows // batches.order.batch, 1), TIMED_BATCHES))
+def _timed_steps(batches: Batches) -> list[int]:
+    """Returns the first typical steps, and no more than an epoch has full ones."""
+    return TypicalSteps(batches).first[: min(max(batches.order.full_rows // batches.order.batch, 1), TIMED_BATCHES)]
 
 
 def _surveyed(batches: Batches, row_length: int) -> StepRows:

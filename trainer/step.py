@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from trainer.checkpoint.checkpoints import Checkpoints
 from trainer.checkpoint.state import TrainingState
 from trainer.checkpoint.values import decode
-from trainer.checks import agreed_dtype, check_arguments, check_world
+from trainer.checks import agreed_dtype, check_arguments, check_world, require_proved, require_whole_sums
 from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import resolve
@@ -101,6 +101,7 @@ class Trainer:
     ) -> None:
         check_arguments(plan, max_grad_norm, precision)
         self._unbalanced: str | None = None  # It refuses the first step, and so lets a checkpoint's run go on.
+        checked = isinstance(model, ModelSource) or self._table  # A command checks its own plans.
         if isinstance(model, str | os.PathLike):
             model = find_model(model, lora=plan.lora)
             self._unbalanced = None if model.folder else unbalanced_refusal(model.config, model.shape)
@@ -131,6 +132,9 @@ class Trainer:
         self._closed = False
         try:
             skeleton, weights = self._start(given, model, seed)
+            if not checked:
+                require_whole_sums(skeleton, layout)
+                require_proved(skeleton, layout)
             self._model = ShardedModel(skeleton, layout, self._comm, device, dtype)
             zero = self._model.zero
             self._state = TrainingState(layout, zero, self._comm.transport)

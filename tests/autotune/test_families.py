@@ -119,7 +119,7 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     register_family("own", Family())
     assert cli(*VERIFY, "--trust-remote-code").status == 0 and marker.exists()
     ended = cli("train", *VERIFY[1:], "--steps", 1, "--trust-remote-code", "--out", "out")
-    assert ended.status == 0 and "Check the plan with `autotune verify`" in ended.err
+    assert ended.status == 0 and "The plan matches one process" in ended.err
     assert cli(*VERIFY[:3], "--model", "out/model", "--trust-remote-code").status == 0
 
 

@@ -34,6 +34,18 @@ def _files(tmp_path, monkeypatch):
     write_model()
 
 
+@pytest.fixture
+def refused(cli):
+    """The data may have been tokenized before the refusal."""
+
+    def run(*args):
+        ended = cli(*args)
+        assert ended.status == 2 and "tokens a step" not in ended.err, ended
+        return ended.err
+
+    return run
+
+
 def write_chats(name, lengths):
     write_lines(Path(name), [{"messages": turns(f"{name} {at}", "a" * length)} for at, length in enumerate(lengths)])
 
@@ -44,11 +56,9 @@ def write_chats(name, lengths):
 def test_the_default_length_fits_the_longest_chat(cli, longest, options, size):
     write_chats("a.jsonl", lengths := [9] * 20 + [longest])
     ended = cli(*TRAIN, "--data", "a.jsonl", "--epochs", 1, *options)
-    assert ended.status == 0 and f"{size} tokens a step" in ended.out, ended
+    assert ended.status == 0 and f"{size} tokens a step" in ended.err, ended
     assert sum(line["scored_tokens"] for line in read_lines(Path("run/metrics.jsonl"))) == sum(lengths) + len(lengths)
-    assert re.search(
-        r"(\d+) tokens came in.* scored tokens of \1,", ended.out.replace(",", "", 1).replace("of 1,", "of 1")
-    )
+    assert re.search(r"([\d,]+) tokens came in.* scored tokens of \1, in rows", ended.err)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +80,12 @@ def test_a_chat_past_a_limit_is_refused_before_a_step(refused, command, fields, 
 
 def test_a_plan_is_predicted_for_the_longest_chat(cli):
     write_chats("a.jsonl", [9, 8000])
-    assert cli("plan", *MODEL, "--data", "a.jsonl", "--hardware", "h100-sxm", "--world-size", 2).status == 0
+    assert (
+        cli(
+            "plan", *MODEL, "--data", "a.jsonl", "--hardware", "h100-sxm", "--world-size", 2, "--out", "plan.json"
+        ).status
+        == 0
+    )
     plan = json.loads(Path("plan.json").read_text())
     assert (plan["seq_len"], plan["global_batch"]) == (8064, 4)
 
@@ -114,7 +129,7 @@ def test_a_stored_run_is_refused_by_no_new_rule_and_says_that_its_batches_change
     assert "holds another run" in refused(*TRAIN, "--data", "others.jsonl", "--unset", "eval-data", "--steps", 4)
     for steps in (4, 5):
         ended = cli(*TRAIN, *STORED[name], "--steps", steps)
-        assert ended.status == 0 and ("batches change" in ended.out) == (steps == 4), ended
+        assert ended.status == 0 and ("batches change" in ended.err) == (steps == 4), ended
     assert [(line["step"], line["lr"]) for line in read_lines(Path("run/metrics.jsonl"))] == [(4, 1e-4), (5, 1e-4)]
     write_lines(Path("chats.jsonl" if name == "chats" else "texts/a.jsonl"), [{"messages": turns("a", "b")}])
     assert "has changed" in refused(*TRAIN, *STORED[name], "--steps", 6)

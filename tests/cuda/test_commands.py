@@ -81,5 +81,5 @@ def test_run_finds_a_plan_that_train_takes(cli, model):
     assert [trial.state for trial in Study(Path("search")).trials()] == ["complete"] * 2
     plan = load_plan("search/plan.json")
     assert plan.tuned_on.precision == "bf16" and plan.measured.peak_memory_bytes and plan.verified
-    succeeds(cli("train", "--plan", "search/plan.json", "--steps", 2, "--out", "out"))
+    succeeds(cli("train", "--plan", "search/plan.json", "--random-tokens", "--steps", 2, "--out", "out"))
     assert column("metrics", "step") == [1, 2]

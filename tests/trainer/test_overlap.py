@@ -176,10 +176,6 @@ def hooked(worker):
     LlamaMLP.forward = functools.wraps(stock)(lambda self, x: stock(self, 2 * x))
     assert_trains_like_one_process(worker, model, plan, batches)
 
-    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="a hook on down_proj sees this rank's partial sum"):
-        Trainer(model, plan).close()
-
 
 def side_by_side(layer, hidden, **kwargs):
     normed = layer.input_layernorm(hidden)

@@ -232,9 +232,9 @@ def judged_optimizers(worker):
                 Trainer(make_model("mistral"), plan, optimizer).close()
     with pytest.raises(InputError, match=r"k_proj\.weight in two different shards"):
         Trainer(model, TP, EightBit)
-    for optimizer, doubt in [(Noisy, "draws random numbers"), (LateShampoo, "usually need whole ones")]:
-        with pytest.warns(UserWarning, match=doubt):
-            Trainer(model, TP, optimizer).close()
+    for optimizer, cause in [(Noisy, "draws random numbers"), (LateShampoo, "needs whole matrices")]:
+        with pytest.raises(InputError, match=cause):
+            Trainer(model, TP, optimizer)
 
 
 def test_an_optimizer_is_judged_by_what_it_does(on_ranks):

@@ -206,7 +206,7 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
         remedy = "Take a model for longer texts"
         tokens.require_within(name, limit, f"the {limit:,} tokens that the model is made for", remedy)
     elif not how.overlong:
-        remedy = f"Use a length of {min(tokens.longest, limit)}, which is the default with no --seq-len and no plan"
+        remedy = f"Use rows of at least {min(tokens.longest, limit)}, as a job with no --seq-len and no plan does"
         tokens.require_within(name, how.longest, f"a row of {how.longest:,} tokens", remedy)
     key = [tokens.path.parent.name, astuple(how), held_out]
     training, others = packed(name, key, examples_in(tokens.path), how, held_out, options)

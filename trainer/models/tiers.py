@@ -61,8 +61,9 @@ def importable_module(model_class: Any, config: Any) -> str:
     return str(model_class.__module__)
 
 
-def proof_of(model_class: Any, config: Any) -> Proof:
-    if (key := _key(model_class, config)) in _KNOWN:
+def proof_of(model_class: Any, config: Any, table: Family | None = None) -> Proof:
+    """Proves `table`, or else finds one."""
+    if (key := _key(model_class, config, table)) in _KNOWN:
         return _KNOWN[key]
     path = Path(constants.HF_ASSETS_CACHE, "tp-autotune", "proofs", f"{key}.json")
     with ExitStack() as stack:
@@ -71,14 +72,14 @@ def proof_of(model_class: Any, config: Any) -> Proof:
             fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
         with suppress(OSError, ValueError):
             return _KNOWN.setdefault(key, Proof.model_validate_json(path.read_bytes()))
-        proof = _prove(model_class, config)
+        proof = _prove(model_class, config, table)
         if proof.table:  # A refusal may have been the machine's fault.
             with suppress(OSError, InputError):
                 write_text(path, proof.model_dump_json())
     return _KNOWN.setdefault(key, proof)
 
 
-def _key(model_class: Any, config: Any) -> str:
+def _key(model_class: Any, config: Any, table: Family | None) -> str:
     """Of all that a proof depends on: the config, and the code of the model, of its libraries and of the trainer."""
     fields = {
         k: v for k, v in config.to_dict().items() if not k.startswith("_") and k not in ("dtype", "architectures")
@@ -87,6 +88,7 @@ def _key(model_class: Any, config: Any) -> str:
     code = folder.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [folder]
     known = [
         model_class.__qualname__,
+        repr(table),
         _digest(*sorted(code)),
         _own_digest(),
         torch.__version__,
@@ -104,11 +106,13 @@ def _own_digest() -> str:
     return _digest(*sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
-def _prove(model_class: Any, config: Any) -> Proof:
-    print(f"{config.model_type} has no table. Proving one on a shrunken copy, which is remembered.", file=sys.stderr)
+def _prove(model_class: Any, config: Any, table: Family | None) -> Proof:
+    what = "has a table or code of its own. Proving that" if table else "has no table. Proving one"
+    print(f"{config.model_type} {what} on a shrunken copy, which is remembered.", file=sys.stderr)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHERS)}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command, given = [sys.executable, "-P", "-m", "trainer.verify"], pickle.dumps((model_class, copy.deepcopy(config)))
+    command = [sys.executable, "-P", "-m", "trainer.verify"]
+    given = pickle.dumps((model_class, copy.deepcopy(config), table))
     try:
         ended = subprocess.run(command, input=given, env=environment, capture_output=True, timeout=LIMIT_S)
     except subprocess.TimeoutExpired as error:

@@ -38,7 +38,15 @@ class DataSources:
 
 
 def find_data(settings: Settings) -> DataSources:
-    reading, named = _reading(settings), (settings.model, settings.tokenizer, settings.chat_template, settings.profile)
+    reading = _reading(settings)
+    named = (
+        settings.model,
+        settings.tokenizer,
+        settings.chat_template,
+        settings.profile,
+        settings.plan,
+        settings.families,
+    )
     others = frozenset(Path(os.path.abspath(path)) for path in named if path)
 
     def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
@@ -151,6 +159,7 @@ def open_run_data(
 ) -> RunData:
     """`earlier` is the step and the identity of the checkpoint that the run goes on from."""
     (rows, seq_len), (step, stored), name = size, earlier, " ".join(settings.data)
+    stored = stored if "data_fingerprint" in stored else {}  # A script's checkpoint knows nothing of the data.
     options = _options(settings, model, tokenizer, seq_len, out, bar)
     options = replace(options, copy_to=out / "tokens" if several_hosts and not settings.data_cache else None)
     if stored:  # A run keeps the length at which it began to cut.

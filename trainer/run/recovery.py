@@ -155,6 +155,7 @@ class ElasticRun:
             return True
         if not self._congestion.best_s and len(world) == job.plan.world_size and self._fallbacks.links:
             self._monitor.probe([(world[a], world[b]) for a, b in self._fallbacks.links])
+        self._turns.check_fallback(chosen)
         self._turns.try_out()
         return True
 

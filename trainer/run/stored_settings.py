@@ -17,6 +17,8 @@ from trainer.units import format_bytes
 DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name not in ("steps", "epochs")}
 PATHS, PATHS_OR_NAMES = ("data_cache", "chat_template", "profile", "plan", "families"), ("model", "tokenizer")
 LISTS = ("data", "eval_data")  # A single value is stored as itself, and none as null.
+# A run whose checkpoint lacks these began when its data was not refused for them, and must not be now.
+UNSTORED = {"overlong": "cut", "unusable": "keep"}
 # The second means nothing without the first.
 GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every", "nproc": "plan"}
 
@@ -100,6 +102,8 @@ def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None
     taken = {k: v for k, v in before.items() if k not in given and k not in dropped and _setting(k, v) != DEFAULTS[k]}
     if index and not plan.model and "model" not in {*given, *taken, *dropped} and index.metadata.get("plans"):
         taken["model"] = index.metadata["plans"]  # Only the earlier plan named it.
+    if index and index.metadata.get("data_fingerprint"):
+        taken |= {k: v for k, v in UNSTORED.items() if k not in before and k not in given}
     families = taken.pop("families", None)
     notes = (f"--families runs code, so it is not taken over. The run had {families}.",) if families else ()
     return StoredSettings({k: _setting(k, v) for k, v in taken.items()} | given, taken, before, notes)
