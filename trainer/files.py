@@ -115,7 +115,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with scratch_beside(path) as scratch:
         made = scratch / path.name
         yield made
-        sync(made, *made.rglob("*"))
+        sync(made, *(each for each in made.rglob("*") if not each.is_symlink() and (each.is_file() or each.is_dir())))
         if made.is_dir() and path.is_dir():
             path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
         made.replace(path)

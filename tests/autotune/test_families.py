@@ -108,8 +108,9 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     (tmp_path / "own_model.py").write_text(OWN_CODE.format(marker=str(marker := tmp_path / "ran")))
     auto_map = {"AutoModelForCausalLM": "own_model.OwnModel"}
     write_config(tmp_path / "tiny.json", auto_map=auto_map)
-    ended = cli(*VERIFY)
-    assert ended.status == 0 and "warning: " in ended.err and "Using transformers' LlamaForCausalLM" in ended.err
+    assert "may compute something else than transformers' LlamaForCausalLM" in refused(*VERIFY)
+    write_config(tmp_path / "tiny.json", "phi3", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    assert "remove auto_map from the config" in refused(*VERIFY)
     write_config(tmp_path / "tiny.json", "own", auto_map=auto_map)
     assert "add --trust-remote-code" in refused(*VERIFY)
     assert not marker.exists()
@@ -121,6 +122,11 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     ended = cli("train", *VERIFY[1:], "--steps", 1, "--trust-remote-code", "--out", "out")
     assert ended.status == 0 and "Check the plan with `autotune verify`" in ended.err
     assert cli(*VERIFY[:3], "--model", "out/model", "--trust-remote-code").status == 0
+    (tmp_path / "own_model.py").unlink()
+    export = ["export", "--checkpoint", "out", "--to", "hf", "--out", "exported"]
+    assert "add --trust-remote-code" in refused(*export)
+    assert cli(*export, "--trust-remote-code").status == 0
+    assert find_model("exported", trust_remote_code=True).model_class.__name__ == "OwnModel"
 
 
 def test_sequences_past_the_learned_positions_are_refused(refused, tmp_path):

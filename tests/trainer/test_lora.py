@@ -7,7 +7,7 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 
 from tests.tiny import SPECIAL, make_model, random_batch
-from tests.trainer.reference import assert_close, assert_shards_match, sgd
+from tests.trainer.reference import adamw, assert_close, assert_shards_match, sgd
 from tests.trainer.test_own_loop import descend, one_process, plans
 from trainer import InputError, Plan, Trainer
 from trainer.models.from_peft import from_peft
@@ -37,15 +37,15 @@ def adapted(family, tied=False, **options):
     return model
 
 
-def like_peft(worker, families):
+def like_peft(worker, families, cases=CASES, make_optimizer=sgd):
     for family in families:
-        (tied, options), rng = CASES.get(family, (False, {})), random.Random(f"{family} {worker.world_size}")
+        (tied, options), rng = cases.get(family, (False, {})), random.Random(f"{family} {worker.world_size}")
         model = adapted(family, tied, **options)
         for plan in plans(rng, worker.world_size, tied):
             print(f"{family}: {plan.model_dump_json(exclude_none=True)}", flush=True)
             reference = one_process(model, worker.device)
-            optimizer = sgd([param for param in reference.parameters() if param.requires_grad])
-            with Trainer(model, plan, sgd, precision="fp32") as trainer:
+            optimizer = make_optimizer([param for param in reference.parameters() if param.requires_grad])
+            with Trainer(model, plan, make_optimizer, precision="fp32") as trainer:
                 for padded in (False, True):
                     batch = random_batch(rng, 5, 11, padded)
                     loss = reference(**{k: v.to(worker.device) for k, v in batch.items()}, use_cache=False).loss
@@ -65,6 +65,38 @@ def like_peft(worker, families):
 )
 def test_random_plans_train_as_peft_does(on_ranks, world_size, families):
     on_ranks(world_size, like_peft, families)
+
+
+TOKENS = [130, 0, 70, *range(3, 131, 9)]  # 70 is the padding, whose embedding gets no gradient.
+TOKEN_ROWS = {
+    "llama": (True, {"trainable_token_indices": TOKENS}),
+    "gemma2": (True, {"trainable_token_indices": TOKENS[:3]}),  # Some shards have none of these.
+    "granite": (False, {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[1:]}}),
+    "gpt2": (False, {"trainable_token_indices": {"lm_head": TOKENS}, "fan_in_fan_out": True}),
+}
+
+
+@pytest.mark.parametrize(("world_size", "optimizer"), [(3, sgd), (4, adamw)])
+def test_rows_of_tokens_train_as_peft_does(on_ranks, world_size, optimizer):
+    on_ranks(world_size, like_peft, list(TOKEN_ROWS), TOKEN_ROWS, optimizer)
+
+
+def rows_leave_the_frozen_weights_alone(worker, source, frozen):
+    rng, losses = random.Random(0), []
+    batches = [random_batch(rng, 4, 9) for _ in range(3)]
+    for plan in (Plan(world_size=2), Plan(world_size=2, default={"tp": 2}), Plan(world_size=2, zero=3)):
+        with Trainer(source, plan, adamw, precision="bf16") as trainer:
+            losses.append([trainer.step(batch).loss for batch in batches] + [trainer.evaluate(batches[0])])
+            if weights := trainer.full_state_dict():
+                assert torch.equal(weights["base_model.model.lm_head.weight"], frozen)
+                assert not torch.equal(weights["base_model.model.lm_head.token_rows"], frozen[TOKENS])
+        assert losses[-1] == pytest.approx(losses[0], rel=5e-3)
+
+
+def test_rows_of_tokens_train_in_bf16(on_ranks, tmp_path):
+    (base := make_model(tie_word_embeddings=True).bfloat16()).save_pretrained(tmp_path)
+    source = find_model(tmp_path, lora=Plan(world_size=1, lora={"rank": 2}).lora).with_token_rows(tuple(TOKENS))
+    on_ranks(2, rows_leave_the_frozen_weights_alone, source, base.lm_head.weight.detach().float())
 
 
 def with_dropout(worker):
@@ -117,7 +149,7 @@ def refusals(worker):
         with pytest.raises(InputError, match=cause):
             Trainer(model, Plan(world_size=1, **fields))
 
-    for option in ({"use_dora": True}, {"lora_bias": True}, {"trainable_token_indices": [3]}):
+    for option in ({"use_dora": True}, {"lora_bias": True}, {"trainable_token_indices": [3, 3]}):
         refused(adapted("llama", **option), next(iter(option)))
     refused(adapted("llama", target_modules=["lm_head"]), "target_modules has lm_head")
     refused(adapted("llama", target_modules=["embed_tokens"]), "target_modules has model.embed_tokens")

@@ -40,10 +40,19 @@ def test_files_that_disagree_with_their_config(tmp_path, form):
     assert all(torch.equal(weights[key], value.float()) for key, value in mixed.items()), "fp32 norms are not rounded"
     with pytest.raises(InputError, match="hold different weights"):
         find_model(store(tmp_path, mixed, form, tie_word_embeddings=True))
-    with pytest.warns(UserWarning, match=r"no place for 16 stored tensors, model\.layers\.1\."):
+    with pytest.raises(InputError, match=r"no place for 16 stored tensors, model\.layers\.1\."):
         find_model(store(tmp_path, mixed, form, num_hidden_layers=1))
+    with pytest.raises(InputError, match=r"no place for 6 stored tensors, model\.layers\.0\.mlp\.down_proj\.bias"):
+        find_model(store(tmp_path, mixed, form, mlp_bias=False))
     with pytest.raises(InputError, match="lack 10 tensors in the shapes"):
         find_model(store(tmp_path, mixed, form, intermediate_size=54))
+
+
+def test_two_sets_of_weights_are_refused(tmp_path):
+    make_model().save_pretrained(tmp_path, max_shard_size="40KB")
+    store(tmp_path, make_model(seed=1).state_dict(), "model.safetensors")
+    with pytest.raises(InputError, match="two sets of weights"):
+        find_model(tmp_path)
 
 
 def test_a_cut_off_file_is_named(tmp_path):

@@ -20,6 +20,7 @@ from trainer.models import kernels
 from trainer.models.describe import describe
 from trainer.models.identity import config_values
 from trainer.models.source import find_model
+from trainer.models.unplaced import read_unplaced
 from trainer.parallel import visibility
 
 
@@ -149,7 +150,7 @@ def test_a_checkpoint_reshards_and_is_exported_as_the_original_class(on_ranks, c
         assert ended.status == 0, (case, ended.err)
         before, after = (load_file(tmp_path / name / "model.safetensors") for name in (case, f"{case}.hf"))
         assert before.keys() == after.keys(), case
-        assert (tmp_path / f"{case}.hf/preprocessor_config.json").exists() == (case in MULTIMODAL)
+        assert (tmp_path / f"{case}.hf/preprocessor_config.json").exists()
         model, problems = type(make_todays(case)).from_pretrained(f"{case}.hf", output_loading_info=True)
         assert not any(problems.values()) and type(model).__name__.endswith("Generation") == (case in MULTIMODAL)
         for name, tensor in model.state_dict().items():
@@ -197,7 +198,7 @@ def requantized(folder, method, change):
     quantize(folder, method, change)
     with pytest.warns(UserWarning, match="dequantized"):
         source = find_model(folder)
-    assert not hasattr(source.config, "quantization_config")
+    assert not hasattr(source.config, "quantization_config") and not source.unplaced
     return dict(source.start(0, torch.device("cpu"))[1])
 
 
@@ -213,6 +214,21 @@ def test_fp8_weights_are_dequantized(tmp_path):
     for name, weight in model.named_parameters():
         expected = (weight * 4).to(torch.float8_e4m3fn).float() / 4 if name.endswith("_proj.weight") else weight
         assert torch.equal(weights[name], expected), name
+
+
+def test_an_unused_fp8_weight_is_carried_without_its_scales(tmp_path):
+    def with_head(name, weight):
+        head = [("mtp.fc.weight", torch.ones(4, 8).to(torch.float8_e4m3fn)), ("mtp.fc.weight_scale_inv", scales)]
+        quantized = [(name, weight.to(torch.float8_e4m3fn)), (f"{name}_scale_inv", torch.ones(13, 9))]
+        return quantized + head if name.endswith("0.mlp.up_proj.weight") else [(name, weight)]
+
+    scales = torch.tensor([[2.0, 3.0]])
+    make_todays("ministral3", intermediate_size=52).save_pretrained(tmp_path)
+    quantize(tmp_path, {"quant_method": "fp8", "weight_block_size": [4, 4]}, with_head)
+    with pytest.warns(UserWarning, match="dequantized"):
+        source = find_model(tmp_path)
+    carried = {key: values.tolist() for key, values in read_unplaced(source.unplaced, source.quantization)}
+    assert carried == {"mtp.fc.weight": [[2] * 4 + [3] * 4] * 4}
 
 
 @pytest.mark.parametrize(

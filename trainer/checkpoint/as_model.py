@@ -1,9 +1,11 @@
-"""A checkpoint's weights as transformers stores a model's, with any adapter merged. One file is in memory at a time."""
+"""Trained weights as transformers stores a model's, with any adapter merged. One file is in memory at a time."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -13,70 +15,110 @@ from transformers.pytorch_utils import Conv1D
 from trainer.checkpoint.format import WEIGHT, Index, rank_file, tensor_key
 from trainer.errors import InputError
 from trainer.layout.shape import Param
-from trainer.models.identity import LORA_SCALE
+from trainer.models.identity import LORA_SCALE, stored_token_ids
 from trainer.models.source import ModelSource, loose_buffers
 from trainer.models.stored import INDEX, SINGLE, Part, StoredTensor, as_stored
+from trainer.models.token_rows import weight_name
 
 FILE_BYTES = 2**30
+Tensors = Iterable[tuple[str, Tensor]]  # Under their keys in a model's files.
 
 
-def write_weights(checkpoint: Path, index: Index, source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
-    """`source` is the model without adapters."""
-    files: list[list[str]] = []
-    waiting: dict[str, Tensor] = {}
-    size = total = 0
+class Carried(NamedTuple):
+    """The tensors that go from the start to the result, and are in no checkpoint."""
+
+    frozen: Tensors  # A multimodal model's towers, and some buffers.
+    unplaced: Tensors  # The model does not use these, so they keep their type too.
+
+
+def write_weights(
+    source: ModelSource, read: Callable[[str], Tensor], carried: Carried, dtype: torch.dtype, folder: Path
+) -> None:
+    """`source` is the model without adapters, and `read` gives each of its parameters by name."""
+    skeleton, shape = source.skeleton(), source.shape
     in_fp32 = source.model_class._keep_in_fp32_modules_strict or ()  # Such as a routing bias.
 
-    def flush() -> None:
-        save_file(waiting, folder / str(len(files)), {"format": "pt"})
-        files.append(list(waiting))
-        waiting.clear()
-
-    for key, values in _tensors(checkpoint, index, source):
-        exact = not values.is_floating_point() or any(re.search(pattern, key) for pattern in in_fp32)
-        kept = values.to(values.dtype if exact else dtype, copy=values._is_view()).contiguous()
+    def converted(key: str, values: Tensor) -> tuple[str, Tensor]:
+        if not values.is_floating_point():
+            return key, values
+        kept = values.to(torch.float32 if any(re.search(pattern, key) for pattern in in_fp32) else dtype)
         if kept.numel() and _is_finite(values) and not _is_finite(kept):
             raise InputError(f"{key} has values that {dtype} cannot hold. Choose a wider --dtype.")
-        if waiting and size + kept.nbytes > FILE_BYTES:
+        return key, kept
+
+    trained = (as_stored({p: read(p.name) for p in block.params}, shape, skeleton) for block in shape.blocks)
+    own = (converted(key, values) for key, values in chain(chain.from_iterable(trained), carried.frozen))
+    write_tensors(chain(own, carried.unplaced), folder)
+
+
+def write_tensors(tensors: Tensors, folder: Path) -> None:
+    """Writes one file, or several and their index. Of tensors with one key, it takes the first."""
+    numbers: dict[str, int] = {}
+    waiting: dict[str, Tensor] = {}
+    files = size = total = 0
+
+    def flush() -> None:
+        nonlocal files, size
+        save_file(waiting, folder / f".{files}.part", {"format": "pt"})
+        waiting.clear()
+        files, size = files + 1, 0
+
+    for key, values in tensors:
+        if key in numbers:
+            continue
+        if waiting and size + values.nbytes > FILE_BYTES:
             flush()
-            size = 0
-        waiting[key], size, total = kept, size + kept.nbytes, total + kept.nbytes
-    flush()
-    names = (
-        [f"model-{n:05}-of-{len(files):05}.safetensors" for n in range(1, len(files) + 1)] if files[1:] else [SINGLE]
-    )
+        waiting[key] = (values.clone() if values._is_view() else values).contiguous()
+        numbers[key], size, total = files, size + values.nbytes, total + values.nbytes
+    if waiting:
+        flush()
+    names = [f"model-{n + 1:05}-of-{files:05}.safetensors" if files > 1 else SINGLE for n in range(files)]
     for number, name in enumerate(names):
-        (folder / str(number)).rename(folder / name)
-    if files[1:]:
-        places = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
+        (folder / f".{number}.part").rename(folder / name)
+    share_weights(folder)
+    if files > 1:
+        places = {key: names[number] for key, number in numbers.items()}
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
+
+
+def share_weights(folder: Path) -> None:
+    """safetensors makes its files private. This lets those read them who may read their folder."""
+    for file in folder.glob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def _tensors(checkpoint: Path, index: Index, source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(checkpoint: Path, index: Index, source: ModelSource) -> Callable[[str], Tensor]:
+    """Returns a reader of a checkpoint's parameters, with what their adapters have learnt."""
+    skeleton = source.skeleton()
+    rows = {weight_name(name): (name, ids) for name, ids in stored_token_ids(index.config).items()}
+
     def read(name: str) -> Tensor:
         stored = index.params[name]
         parts = (Part(checkpoint / rank_file(r), tensor_key(name, WEIGHT, a), range(a, b)) for r, a, b in stored.spans)
         whole = StoredTensor(Param(name, tuple(stored.shape), stored.dim), tuple(parts))
         return whole.narrow(stored.dim, 0, stored.shape[stored.dim])
 
-    def merged(param: Param) -> Tensor:
-        values, path = read(param.name), param.name.removesuffix(".weight")
+    def merged(name: str) -> Tensor:
+        values, path = read(name), name.removesuffix(".weight")
         if f"{path}.lora_A" in index.params:
             scale = float(index.config.get(f"{LORA_SCALE}.{path}", index.config[LORA_SCALE]))
             outputs_first = values.T if isinstance(skeleton.get_submodule(path), Conv1D) else values
             outputs_first.addmm_(read(f"{path}.lora_B"), read(f"{path}.lora_A"), alpha=scale)
+        if name in rows:
+            values[list(rows[name][1])] = read(rows[name][0])
         return values
 
-    skeleton, shape = source.skeleton(), source.shape
-    for block in shape.blocks:
-        yield from as_stored({param: merged(param) for param in block.params}, shape, skeleton)
-    # No checkpoint has the rest, since it does not train.
-    towers = source.tower_weights(index.seed)
+    return merged
+
+
+def frozen_tensors(source: ModelSource, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Yields the model's own tensors that no checkpoint has, since they do not train."""
+    skeleton, shape, towers = source.skeleton(), source.shape, source.tower_weights(seed)
     yield from as_stored({param: towers[param.name] for param in shape.towers}, shape, skeleton)
     if buffers := loose_buffers(skeleton, shape):
-        started, _ = source.start(index.seed, torch.device("cpu"))
+        started, _ = source.start(seed, torch.device("cpu"))
         yield from ((name, started.get_buffer(name)) for name in sorted(buffers))

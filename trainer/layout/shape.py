@@ -50,6 +50,7 @@ class Param:
     trainable: bool = True
     lora_scale: float | None = None  # For an adapter's A and B: the factor on their product.
     buffer: bool = False  # Stored with the weights and never trained, such as a routing bias.
+    token_ids: tuple[int, ...] = ()  # For rows that train in the place of a frozen embedding's or head's.
 
     @property
     def whole(self) -> range:
@@ -63,7 +64,7 @@ class Param:
 
     @property
     def is_adapter(self) -> bool:
-        return self.lora_scale is not None
+        return self.lora_scale is not None or bool(self.token_ids)
 
     def spans(self, units: range, total_units: int) -> tuple[range, ...]:
         """The indices along `dim` that these units need. A shard stores its spans end to end."""

@@ -115,9 +115,10 @@ class Layout:
         return [block for block in self.shape.blocks if rank in self.ranks(block)]
 
     def _users(self, name: str) -> list[Block]:
-        """A tied matrix is held in the first stage and in the last."""
+        """A tied matrix is held in the first stage and in the last, and so are its trained rows."""
         block, param = self.params[name]
-        spans = block.kind == "embed" and param.segments and self.shape.tied and len(self.stages) > 1
+        shared = self.shape.tied and (param.segments or param.token_ids)
+        spans = block.kind == "embed" and shared and len(self.stages) > 1
         return [block, self.shape.blocks[-1]] if spans else [block]
 
     @cached_property

@@ -4,7 +4,6 @@ import copy
 import math
 import re
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,18 @@ RANGES = {
     r"_eps(ilon)?$|^initializer_range$|^sliding_window$": (0, math.inf),
     r"^(rope_theta|rotary_emb_base|query_pre_attn_scalar|logits_scaling)$": (sys.float_info.min, math.inf),
 }
+# These publishers' repositories on the Hub still hold the code from which transformers' own class was ported.
+PORTED_FROM = {
+    "deepseek-ai": ("deepseek_v2", "deepseek_v3"),
+    "microsoft": ("phi", "phi3", "phimoe"),
+    "nvidia": ("nemotron_h",),
+    "tiiuae": ("falcon",),
+}
 
 
-def read_model(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any, Any]:
+def read_model(
+    name: str, location: str, fields: dict[str, Any], trusted: bool, revision: str | None = None
+) -> tuple[Any, Any, Any]:
     """The model on the meta device, its config, and the quantization_config that was taken out of that."""
     fields = PreTrainedConfig._decode_special_floats(fields)
     if "model_type" not in fields:
@@ -42,7 +50,7 @@ def read_model(name: str, location: str, fields: dict[str, Any], trusted: bool) 
             if part.get(key) not in ("eager", "sdpa"):  # Another kernel of the same function, which may be absent.
                 part.pop(key, None)
     try:
-        model_class, config_class = _classes(name, location, fields, trusted)
+        model_class, config_class = _classes(name, location, fields, trusted, revision)
         config = with_right_kernel(config_class.from_dict(fields))
         return on_meta(model_class, config), config, quantization
     except InputError:
@@ -74,10 +82,33 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
                 raise InputError(f"{name}: {key} is {value}. It must be {allowed}.")
 
 
-def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) -> tuple[Any, Any]:
-    own_code, model_type = (fields.get("auto_map") or {}).get("AutoModelForCausalLM"), fields["model_type"]
+def own_class(auto_map: dict[str, str] | None) -> str | None:
+    """Returns the language model that a config's auto_map names in the code that comes with it, if any."""
+    return (auto_map or {}).get("AutoModelForCausalLM") or (auto_map or {}).get("AutoModelForImageTextToText")
+
+
+def is_own_code(model_class: Any) -> bool:
+    return bool(model_class.__module__.startswith("transformers_modules."))
+
+
+def require_meant_class(name: str, model_class: Any, config: Any) -> None:
+    """Refuses to put transformers' class in the place of code that it cannot be compared with."""
+    own_code = own_class(getattr(config, "auto_map", None))
+    if not own_code or is_own_code(model_class):
+        return
+    if config.model_type in PORTED_FROM.get(name.partition("/")[0], ()) and own_code.endswith(model_class.__name__):
+        return
+    raise InputError(
+        f"{name} comes with code of its own ({own_code}), which may compute something else than transformers' "
+        f"{model_class.__name__}. To run that code, add --trust-remote-code. To use transformers' class, remove "
+        "auto_map from the config, in a local copy if the model is on the Hub."
+    )
+
+
+def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool, revision: str | None) -> tuple[Any, Any]:
+    own_code, model_type = own_class(fields.get("auto_map")), fields["model_type"]
     if own_code and trusted:
-        model_class: Any = get_class_from_dynamic_module(own_code, location)
+        model_class: Any = get_class_from_dynamic_module(own_code, location, revision=revision)
         return model_class, model_class.config_class
     config_class = CONFIG_MAPPING[model_type] if isinstance(model_type, str) and model_type in CONFIG_MAPPING else None
     # A multimodal checkpoint keeps its own class, and so its towers.
@@ -97,16 +128,12 @@ def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool) ->
             else "Check the name, or update transformers."
         )
         raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
-    if own_code:
-        warnings.warn(
-            f"{name} comes with code of its own ({own_code}), which runs only with --trust-remote-code. "
-            f"Using transformers' {model_class.__name__}.",
-            stacklevel=3,
-        )
     return model_class, config_class
 
 
-def open_pretrained(location: str | Path, model_class: Any, config: Any, quantization: Any) -> Any:
+def open_pretrained(
+    location: str | Path, model_class: Any, config: Any, quantization: Any, revision: str | None = None
+) -> Any:
     """The whole model in fp32, with transformers' report of the loading."""
     config = copy.deepcopy(config)
     if quantization:
@@ -115,6 +142,7 @@ def open_pretrained(location: str | Path, model_class: Any, config: Any, quantiz
         return model_class.from_pretrained(
             location,
             config=config,
+            revision=revision or "main",
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,

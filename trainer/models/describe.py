@@ -1,5 +1,6 @@
 """Reads a model's shape from its built modules. Config fields can disagree with those, so they are not used."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from trainer.models.claims import Claims
 from trainer.models.layers import LayerReader
 from trainer.models.parts import part_at, pattern_of, text_config, tower_tensors
 from trainer.models.tiers import table_of
+from trainer.models.token_rows import WithTokenRows
 from trainer.tables import Experts, Family
 
 
@@ -58,6 +60,10 @@ def _shape(model: Any, family: Family) -> ModelShape:
     own = [] if tied else [head.weight]
     own += [head.bias] if found and getattr(head, "bias", None) is not None else []
     last = [claims.take(tensor, 0, *rows) for tensor in own] + claims.whole([_optional(model, family.final_norm)])
+    if isinstance(embedding, WithTokenRows):
+        first.append(replace(claims.take(embedding.token_rows), token_ids=embedding.token_ids))
+    if isinstance(head, WithTokenRows) and head.token_rows is not getattr(embedding, "token_rows", None):
+        last.append(replace(claims.take(head.token_rows), token_ids=head.token_ids))
     if found:
         last += claims.rest(lambda name: pattern_of(name) in found.after)
         first += claims.rest(lambda name: not name.startswith(f"{family.layers}.") or name in claims.reused)

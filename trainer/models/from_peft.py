@@ -10,6 +10,7 @@ from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
 from trainer.models.lora import attach, projections
+from trainer.models.token_rows import attach_rows
 
 PREFIX = "base_model.model."
 # The options that only decide where the adapters are, their scale and dropout, their start, and what else is trained.
@@ -18,7 +19,7 @@ UNDERSTOOD = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "lora_ga_config"),
-    *("bias", "modules_to_save", "ensure_weight_tying"),
+    *("bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "runtime_config"),
 }
@@ -29,7 +30,7 @@ def from_peft(model: Any) -> Any:
     if not (configs := getattr(model, "peft_config", None)):
         return model
     from peft.tuners.lora import Linear, LoraLayer
-    from peft.utils.other import ModulesToSaveWrapper
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
     if len(configs) > 1:
         raise InputError(f"The model has the adapters {list(configs)}, and the trainer takes one. Delete the others.")
@@ -38,6 +39,9 @@ def from_peft(model: Any) -> Any:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     stock = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
     del stock.peft_config
+    for path, module in list(stock.named_modules()):
+        if isinstance(module, TrainableTokensWrapper):
+            _unwrap_token_rows(stock, path, module, name)
     wrappers: dict[str, Any] = {
         path: module for path, module in stock.named_modules() if isinstance(module, LoraLayer | ModulesToSaveWrapper)
     }
@@ -66,6 +70,23 @@ def from_peft(model: Any) -> Any:
             raise InputError("lora_dropout is 1, so the adapters would not train. Use less.")
         attach(possible[path], wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name], dropout)
     return stock
+
+
+def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
+    adapter = wrapper.token_adapter
+    inner, ids = adapter.base_layer, adapter.token_indices[name]
+    stock.set_submodule(path, inner)
+    if adapter.disable_adapters or adapter.merged_adapters:
+        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
+    if _is_hooked(wrapper) or _is_hooked(adapter):
+        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+    is_end = inner in (stock.get_input_embeddings(), stock.get_output_embeddings())
+    if not is_end or inner.weight.requires_grad or not 0 < len(ids) == len(set(ids)) or min(ids) < 0:
+        raise InputError(
+            f"The trainer cannot train the trainable_token_indices of {path}. Give distinct ids, for the input "
+            "embedding or the head, and leave the rest of that matrix frozen."
+        )
+    attach_rows(inner, adapter.trainable_tokens_delta[name], ids)
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from trainer.models.parts import text_config
 from trainer.models.source import ModelSource
 from trainer.models.stored import StoredTensor, stretches
 
-VERSION, LORA_SCALE = "transformers_version", "lora_scale"
+VERSION, LORA_SCALE, LORA_TOKENS = "transformers_version", "lora_scale", "lora_tokens"
 # These say where a config came from, or how to run the model. They do not change what it computes.
 IGNORED = re.compile(
     r"^_|^(torch_)?dtype$|^(architectures|auto_map|use_cache|id2label|label2id|return_dict|initializer_range)\b"
@@ -27,7 +27,10 @@ ADJUSTABLE = re.compile(r"drop|jitter|aux_loss|output_router_logits|_token_id$|^
 
 
 def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
-    """Flat, with the defaults filled in, and each value as JSON. It has the adapters' usual scale, and any other."""
+    """Flat, with the defaults filled in, and each value as JSON.
+
+    It also has the adapters' usual scale and any other, and the ids of the tokens whose rows train.
+    """
 
     def flatten(fields: dict[str, Any], prefix: str) -> dict[str, str]:
         flat = dict[str, str]()
@@ -41,11 +44,19 @@ def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
         return flat
 
     flat = flatten(json.loads(json.dumps(config.to_dict(), default=str)), "")
-    if scales := {param.name.rpartition(".")[0]: repr(float(param.lora_scale or 0)) for param in shape.adapters}:
+    flat |= {f"{LORA_TOKENS}.{param.name}": json.dumps(param.token_ids) for param in shape.adapters if param.token_ids}
+    low_rank = (param for param in shape.adapters if not param.token_ids)
+    if scales := {param.name.rpartition(".")[0]: repr(float(param.lora_scale or 0)) for param in low_rank}:
         ((flat[LORA_SCALE], _),) = Counter(scales.values()).most_common(1)
         flat |= {f"{LORA_SCALE}.{path}": scale for path, scale in scales.items() if scale != flat[LORA_SCALE]}
     kept = (key for key in sorted(flat) if not IGNORED.search(re.sub(r"^(\w+_config\.)+", "", key)))
     return {key: flat[key] for key in kept} | {VERSION: transformers.__version__}
+
+
+def stored_token_ids(values: dict[str, str]) -> dict[str, tuple[int, ...]]:
+    """Reads the ids of the trained rows back from config_values(), by the name of their parameter."""
+    rows = {key: ids for key, ids in values.items() if key.startswith(f"{LORA_TOKENS}.")}
+    return {key.partition(".")[2]: tuple(json.loads(ids)) for key, ids in rows.items()}
 
 
 def noise_settings(config: Any, shape: ModelShape) -> list[str]:

@@ -97,7 +97,7 @@ def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
 
 def new_adapters(shape: ModelShape, seed: int) -> Iterator[tuple[str, Tensor]]:
     """As peft starts them: A as nn.Linear draws it, and B at zero."""
-    for param in shape.adapters:
+    for param in (param for param in shape.adapters if not param.token_ids):
         values, bound = torch.zeros(param.shape), 1 / math.sqrt(param.shape[1])
         if param.name.endswith(".lora_A"):
             values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, param.name)))

@@ -8,21 +8,20 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from transformers import AutoTokenizer, ByT5Tokenizer, GenerationConfig
 
 from trainer.errors import InputError, one_line
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
-from trainer.models.configs import open_pretrained, read_model
+from trainer.models.configs import open_pretrained, read_model, require_meant_class
 from trainer.models.describe import describe
+from trainer.models.hub import ADAPTER, download_config, download_weights
 from trainer.models.lora import add_adapters, completed, new_adapters
 from trainer.models.parts import stored_tensors, text_config
 from trainer.models.quantized import require_known_method, require_right_scales
@@ -37,10 +36,11 @@ from trainer.models.stored import (
     weight_files,
 )
 from trainer.models.tiers import importable_module
-from trainer.models.weights import Weights, build_skeleton, random_weights
+from trainer.models.token_rows import add_token_rows, weight_name
+from trainer.models.unplaced import Unplaced, require_no_lost_part, unread_by_transformers
+from trainer.models.weights import CPU, Weights, build_skeleton, random_weights
 from trainer.plan import Lora
 
-ADAPTER = "adapter_config.json"
 DEMO = {
     "model_type": "llama",
     "vocab_size": 16384,
@@ -62,15 +62,24 @@ class ModelSource:
     shape: ModelShape
     folder: Path | None  # Where the weights are. None means random weights.
     trusted: bool  # Whether code that comes with the model may run.
-    generation: Any  # The generation settings, to save with the trained model.
+    generation: Any  # The generation settings that follow from the config.
     quantization: Any = None  # The quantization_config of the stored weights. `config` has none.
     stored: dict[str, StoredTensor] | None = None  # Where each parameter is, if it can be read by slices.
     lora: Lora | None = None  # With its defaults spelled out.
+    token_ids: tuple[int, ...] = ()  # Under LoRA, the tokens whose rows of the embedding and the head train too.
+    revision: str | None = None  # The commit of a model of the Hub.
+    unplaced: Unplaced = field(default_factory=dict)  # Stored tensors that the model does not use.
 
     def with_lora(self, lora: Lora | None) -> "ModelSource":
         if lora is None:
             return self
-        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape))
+        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape), token_ids=())
+        return replace(adapted, shape=describe(adapted.skeleton(), self.shape.table))
+
+    def with_token_rows(self, token_ids: tuple[int, ...]) -> "ModelSource":
+        if token_ids == self.token_ids:
+            return self
+        adapted = replace(self, token_ids=token_ids)
         return replace(adapted, shape=describe(adapted.skeleton(), self.shape.table))
 
     @property
@@ -123,22 +132,28 @@ class ModelSource:
             config = copy.deepcopy(config)
             config.num_hidden_layers = layers
         skeleton = build_skeleton(self.model_class, config)
-        return add_adapters(skeleton, shape, self.lora) if self.lora else skeleton
+        if self.lora:
+            add_adapters(skeleton, shape, self.lora)
+            if self.token_ids:
+                add_token_rows(skeleton, self.token_ids)
+        return skeleton
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
         """A skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
         names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
-        return skeleton, chain(self._weights(names, seed, device, skeleton), new_adapters(shape, seed))
+        return skeleton, chain(
+            _with_rows(self.weights(names, seed, device, skeleton), shape), new_adapters(shape, seed)
+        )
 
     def tower_weights(self, seed: int) -> dict[str, torch.Tensor]:
         if not (names := [param.name for param in self.shape.towers]):
             return {}
-        weights = self._weights(names, seed, torch.device("cpu"))
+        weights = self.weights(names, seed)
         return {name: each.read() if isinstance(each, StoredTensor) else each.detach() for name, each in weights}
 
-    def _weights(self, names: Sequence[str], seed: int, device: torch.device, skeleton: Any = None) -> Weights:
-        """`skeleton` gets the stored buffers that are not among `names`."""
+    def weights(self, names: Sequence[str], seed: int = 0, device: torch.device = CPU, skeleton: Any = None) -> Weights:
+        """Returns these start weights. `skeleton` gets the stored buffers that are not among `names`."""
         if self.folder is None:
             # From a second skeleton: the first is cut into shards before these are drawn.
             unknown = bool(self.shape.table.found) or skeleton is None
@@ -153,6 +168,16 @@ class ModelSource:
         return ((name, tensors[name].float()) for name in names)
 
 
+def _with_rows(weights: Weights, shape: ModelShape) -> Weights:
+    """Follows a matrix with the start of its trained rows, which is what it has there."""
+    rows = {weight_name(param.name): param for param in shape.adapters if param.token_ids}
+    for name, weight in weights:
+        yield name, weight
+        if param := rows.get(name):
+            yield param.name, torch.cat([weight.narrow(0, token, 1).detach() for token in param.token_ids])
+        del weight  # Before the next is made.
+
+
 def loose_buffers(skeleton: Any, shape: ModelShape) -> set[str]:
     """Those that are stored with the weights, but are in no checkpoint: integers, and a registered family's."""
     known = {param.name for params in (shape.towers, *(block.params for block in shape.blocks)) for param in params}
@@ -165,14 +190,18 @@ def find_model(
     trust_remote_code: bool = False,
     before_download: Callable[[ModelSource], None] = lambda _: None,
     lora: Lora | None = None,
+    revision: str | None = None,
+    begun: bool = False,
 ) -> ModelSource:
     """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights.
 
-    `before_download` can refuse a model of the Hub by its config.
+    `before_download` can refuse a model of the Hub by its config. If a run has `begun` on the model, it is read as it
+    was then, even where its files leave a doubt about which model they mean.
     """
     name = location = os.fspath(model)
     path = Path(name).expanduser()
     folder: Path | None = None
+    commit: str | None = None
     if name == "demo":
         fields: dict[str, Any] = dict(DEMO)
     elif name and os.path.exists(path):
@@ -183,53 +212,58 @@ def find_model(
             _require_no_adapter(name, folder)
         fields = read_json(path / "config.json" if folder else path)
     else:
-        config_file = _download_config(name)
-        folder, fields = config_file.parent, read_json(config_file)
+        config_file = download_config(name, revision)
+        folder, commit, fields = config_file.parent, config_file.parent.name, read_json(config_file)
 
-    skeleton, config, quantization = read_model(name, location, fields, trust_remote_code)
+    skeleton, config, quantization = read_model(name, location, fields, trust_remote_code, commit)
+    if weights and not begun:
+        require_meant_class(name, type(skeleton), config)
     if weights and folder:
         require_known_method(name, quantization)
     shape, generation = describe(skeleton), getattr(skeleton, "generation_config", None) or GenerationConfig()
     source = ModelSource(name, type(skeleton), config, shape, folder, trust_remote_code, generation, quantization)
+    source = replace(source, revision=commit)
     adapted = source.with_lora(lora)
     if not (weights and folder):
         return adapted
     if not os.path.exists(name):
         before_download(adapted)
-        _download_weights(name, folder)
+        download_weights(name, folder)
         _require_no_adapter(name, folder)
-    return replace(_with_weights(source, folder, skeleton), lora=adapted.lora, shape=adapted.shape)
+    return replace(_with_weights(source, folder, skeleton, begun), lora=adapted.lora, shape=adapted.shape)
 
 
-def with_generation_config(source: ModelSource) -> ModelSource:
-    try:
-        return replace(source, generation=GenerationConfig.from_pretrained(source.name)) if source.folder else source
-    except (OSError, ValueError, TypeError) as error:
-        if source.folder and (source.folder / "generation_config.json").exists():
-            warnings.warn(f"{source.name}: generation_config.json is left out: {one_line(error)}", stacklevel=4)
-        return source
-
-
-def _with_weights(source: ModelSource, folder: Path, skeleton: Any) -> ModelSource:
-    name, source = source.name, with_generation_config(source)
+def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool) -> ModelSource:
+    name, shape, stored = source.name, source.shape, None
     require_right_scales(name, folder, source.quantization)
     elsewhere = getattr(source.config, "transformers_weights", None)
-    if not elsewhere and (folder / SINGLE).exists() and (folder / INDEX).exists():
-        warnings.warn(f"{name}: has both {SINGLE} and {INDEX}. Only the first is read.", stacklevel=3)
+    if not (elsewhere or begun) and all(any(folder.glob(each)) for each in (SINGLE, INDEX, "model-*-of-*.safetensors")):
+        raise InputError(f"{name}: has two sets of weights, {SINGLE} and the files of {INDEX}. Move the older away.")
     # Only transformers can read other formats, and layouts that the table does not describe.
-    plain = weight_files(folder) and not (source.quantization or elsewhere or loose_buffers(skeleton, source.shape))
-    if plain and is_sliceable(skeleton, source.shape):
-        with suppress(*(InputError,) if source.shape.table.found else ()):
-            return replace(source, stored=index_weights(folder, source.shape, skeleton))
+    plain = weight_files(folder) and not (source.quantization or elsewhere or loose_buffers(skeleton, shape))
+    if plain and is_sliceable(skeleton, shape):
+        with suppress(*(InputError,) if shape.table.found else ()):
+            stored, left = index_weights(folder, shape, skeleton)
+            unused, unplaced = list(left), {key: file for file, key in left.values()}
+    if stored is None:
+        unused = _unused_by_transformers(source)
+        unplaced = unread_by_transformers(folder, skeleton, bool(source.quantization))
+    if not begun:
+        require_no_lost_part(name, unused, skeleton, shape.table.layers)
+    return replace(source, stored=stored, unplaced=unplaced)
+
+
+def _unused_by_transformers(source: ModelSource) -> list[str]:
+    """Loads the model once, to check its files. Returns the tensors that transformers did not expect."""
+    name = source.name
     if source.quantization:
-        warnings.warn(f"{name}: its quantized weights are dequantized, and the result is not quantized.", stacklevel=3)
-    model, report = open_pretrained(name, source.model_class, source.config, source.quantization)
-    absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    require_all(name, absent, list(report["unexpected_keys"]))
+        warnings.warn(f"{name}: its quantized weights are dequantized, and the result is not quantized.", stacklevel=4)
+    model, report = open_pretrained(name, source.model_class, source.config, source.quantization, source.revision)
+    require_all(name, [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
     require_tied(
         name, source.shape.tied == (model.get_output_embeddings().weight is model.get_input_embeddings().weight)
     )
-    return source
+    return [key for key in report["unexpected_keys"] if not (source.quantization and "scale" in key)]
 
 
 def _require_no_adapter(name: str, folder: Path) -> None:
@@ -239,31 +273,6 @@ def _require_no_adapter(name: str, folder: Path) -> None:
             "with `autotune export --to hf` or PEFT's merge_and_unload(), or move its files away "
             "to train the base model."
         )
-
-
-def _download_weights(name: str, folder: Path) -> None:
-    """Into the snapshot that holds the config."""
-    try:
-        with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
-            huggingface_hub.hf_hub_download(name, ADAPTER, revision=folder.name)
-        for first in (SINGLE, INDEX):
-            with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, first, revision=folder.name)
-                break
-        for file in weight_files(folder):
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
-    except OSError as error:
-        raise InputError(f"{name}: the weights cannot be downloaded: {one_line(error)}") from error
-
-
-def _download_config(name: str) -> Path:
-    unknown = f"The model {name!r} is not a file, a folder or 'demo'"
-    if name.endswith(".json") or name.startswith((".", "/", "~")):
-        raise InputError(f"{unknown}. Check the path.")
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{unknown}, and the Hugging Face Hub did not supply it: {one_line(error)}") from error
 
 
 def import_families(path: Path) -> None:
@@ -279,11 +288,11 @@ def import_families(path: Path) -> None:
         raise InputError(f"{path}: another module is called {path.stem} already. Rename the file.")
 
 
-def find_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def find_tokenizer(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     if name == "demo":
         return ByT5Tokenizer()  # A token for each byte, so it needs no files.
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     except Exception as error:
         absent = [each for each in ("sentencepiece", "tiktoken") if not importlib.util.find_spec(each)]
         needs = absent and os.path.exists(f"{name}/tokenizer.model") and f"pip install {' '.join(absent)} protobuf"

@@ -1,7 +1,6 @@
 """Weights in safetensors files, read a slice at a time, so that a rank never holds more than its shards."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -99,14 +98,21 @@ def _renamer(skeleton: Any, shape: ModelShape) -> Callable[[str], str]:
     )
 
 
-def index_weights(folder: Path, shape: ModelShape, skeleton: Any) -> dict[str, StoredTensor]:
-    """Finds each parameter in the files, from their headers."""
+def index_weights(
+    folder: Path, shape: ModelShape, skeleton: Any
+) -> tuple[dict[str, StoredTensor], dict[str, tuple[Path, str]]]:
+    """Finds each parameter in the files, from their headers.
+
+    It also returns the file and the key of each tensor that is left over, under the name that the model would give it.
+    """
+    every: dict[str, tuple[Path, str]] = {}
     found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
     rename, prefix = _renamer(skeleton, shape), skeleton.base_model_prefix  # Files may omit that.
     for file in (folder / name for name in weight_files(folder)):
         try:
             with safe_open(file, "pt") as tensors:
                 headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
+                every |= {rename(key): (file, key) for key in headers}
                 found |= {
                     rename(k): (file, k, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS
                 }
@@ -116,7 +122,7 @@ def index_weights(folder: Path, shape: ModelShape, skeleton: Any) -> dict[str, S
     def parts_of(param: Param, name: str) -> tuple[Part, ...]:
         for pieces in _spellings(param, name, shape, prefix):
             if all(key in found and found[key][2] == size for key, size, _, _ in pieces):
-                return tuple(Part(*found.pop(key)[:2], span, expert) for key, _, span, expert in pieces)
+                return tuple(Part(*every.pop(key), span, expert) for key, _, span, expert in pieces)
         return ()
 
     params = [*(param for block in shape.blocks for param in block.params), *shape.towers]
@@ -126,8 +132,9 @@ def index_weights(folder: Path, shape: ModelShape, skeleton: Any) -> dict[str, S
             stored[params[0].name] = head
         rows = ((0, span.start, len(span)) for span in stretches(params[0]))
         require_tied(folder, all(torch.equal(head.narrow(*at), stored[params[0].name].narrow(*at)) for at in rows))
-    require_all(folder, [name for name, tensor in stored.items() if not tensor.parts], list(found))
-    return stored
+    require_all(folder, [name for name, tensor in stored.items() if not tensor.parts])
+    own = skeleton.state_dict()  # It has the other names of tied weights too.
+    return stored, {name: place for name, place in every.items() if not (name in own or name.endswith(OLD_BUFFERS))}
 
 
 def _spellings(
@@ -168,15 +175,9 @@ def require_tied(origin: object, equal: bool) -> None:
         )
 
 
-def require_all(origin: object, absent: list[str], unused: list[str]) -> None:
+def require_all(origin: object, absent: list[str]) -> None:
     if absent:
         raise InputError(
             f"{origin}: the weight files lack {len(absent)} tensors in the shapes that config.json gives, "
             f"{min(absent)} among them."
-        )
-    if unused := [key for key in unused if not key.endswith(OLD_BUFFERS)]:
-        warnings.warn(
-            f"{origin}: the model of config.json has no place for {len(unused)} stored tensors, {min(unused)} among "
-            "them. They are left out.",
-            stacklevel=2,
         )

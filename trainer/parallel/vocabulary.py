@@ -5,24 +5,65 @@ vocabulary-sized gradient ever exists.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.layout.splits.vocabulary import loss_chunks
+from trainer.models.token_rows import WithTokenRows
 from trainer.parallel.aligned_head import AlignedHead
 from trainer.parallel.chunks import Chunks
 from trainer.parallel.fusion import fuse
-from trainer.parallel.gradients import WeightGradients
+from trainer.parallel.gradients import WeightGradients, add_product
 from trainer.parallel.route import Route
 from trainer.parallel.world import upload
 
 IGNORED = -100  # transformers' label for a token with no loss.
 # Softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
 Gradient = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class TrainedRows:
+    """Those of a frozen matrix's trained rows that lie in a shard.
+
+    Every rank holds all of the trained rows. It adds only to the gradients of those in its shard, so the sum over the
+    holders counts each token once.
+    """
+
+    def __init__(self, module: WithTokenRows, rows: range) -> None:
+        self._weight, self._values = module.weight, module.token_rows
+        here = [(place, token - rows.start) for place, token in enumerate(module.token_ids) if token in rows]
+        self._places, self._local = torch.tensor(here, device=self._values.device).unbind(1)
+
+    @classmethod
+    def of(cls, module: nn.Module, rows: range) -> "TrainedRows | None":
+        has_some = isinstance(module, WithTokenRows) and any(token in rows for token in module.token_ids)
+        return cls(module, rows) if has_some else None  # type: ignore[arg-type]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Puts them into the shard for a while. Checkpoints and copies of the state see only its frozen values."""
+        frozen = self._weight.index_select(0, self._local)
+        self._weight.index_copy_(0, self._local, self._values.index_select(0, self._places).to(frozen.dtype))
+        try:
+            yield
+        finally:
+            self._weight.index_copy_(0, self._local, frozen)
+
+    def add_lookups(self, local_C: Tensor, grad_CH: Tensor) -> None:
+        self._add((self._local[:, None] == local_C).to(grad_CH.dtype), grad_CH)
+
+    def add_logits(self, hidden_CH: Tensor, grad_CV: Tensor) -> None:
+        self._add(grad_CV.index_select(1, self._local).T, hidden_CH)
+
+    def _add(self, left: Tensor, right: Tensor) -> None:
+        if (grad := self._values.grad) is not None:
+            add_product(own := grad.new_empty(len(left), grad.shape[1]), left, right, overwrite=True)
+            grad.index_add_(0, self._places, own)
 
 
 @dataclass(frozen=True)
@@ -35,6 +76,10 @@ class VocabularyShard:
     fused: bool = False
     bias: Tensor | None = None
     padding_id: int | None = None  # An embedding's row that is not trained.
+    trained: TrainedRows | None = None
+
+    def _with_trained_rows(self) -> AbstractContextManager[None]:
+        return self.trained.in_place() if self.trained else nullcontext()
 
     def make_grad(self) -> None:
         """Under ZeRO the gradient exists only from its first use until it is scattered."""
@@ -54,7 +99,8 @@ class VocabularyShard:
         def look_up(rows: slice, out: Tensor) -> None:
             torch.index_select(self.weight, 0, local_T[rows], out=out).mul_(factor_T1[rows])
 
-        return chunks.route.padded(chunks.scatter_from(look_up, self.weight.shape[1])())
+        with self._with_trained_rows():
+            return chunks.route.padded(chunks.scatter_from(look_up, self.weight.shape[1])())
 
     @torch.no_grad()
     def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, chunks: Chunks) -> None:
@@ -66,6 +112,8 @@ class VocabularyShard:
         def add(rows: slice, grads: Tensor) -> None:
             if self.weight.grad is not None:
                 self.weight.grad.index_add_(0, local_T[rows], grads * factor_T1[rows])
+            elif self.trained:
+                self.trained.add_lookups(local_T[rows], grads * factor_T1[rows])
 
         chunks.gather_into(add, chunks.route.sendable(grad_NH), backward=True)
 
@@ -85,13 +133,15 @@ class VocabularyShard:
                 losses.append(self._losses(hidden, targets, route, (scales, grad := torch.empty_like(hidden))))
                 yield grad
 
-        grad_NH = chunks.through(score, hidden_NH)
+        with self._with_trained_rows():
+            grad_NH = chunks.through(score, hidden_NH)
         return chunks.joined(losses), grad_NH
 
     @torch.no_grad()
     def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
         """This rank's share of each token's cross-entropy, with no gradients."""
-        return self._losses(route.gather(hidden_NH), targets_T, route, None)
+        with self._with_trained_rows():
+            return self._losses(route.gather(hidden_NH), targets_T, route, None)
 
     def _losses(
         self, hidden_TH: Tensor, on_host_T: Tensor, route: Route, backward: tuple[Tensor, Tensor] | None
@@ -136,6 +186,8 @@ class VocabularyShard:
             else:
                 grad.zero_().index_copy_(0, kept, head.project_back(grad_CV, torch.empty_like(hidden_CH)))
             head.accumulate(self.weight_grads, hidden_CH, grad_CV)
+            if self.trained:
+                self.trained.add_logits(hidden_CH, grad_CV)
         return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
 
 

@@ -1,40 +1,36 @@
-"""The files that go with the trained weights: the tokenizer, the generation settings and the model's own code."""
+"""The files that go with the trained weights. They are the start's own, byte for byte, unless the run changes them."""
 
 import copy
-import os
+import hashlib
+import json
 import shutil
-import warnings
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
-from safetensors.torch import load_file, save_file
 from transformers.dynamic_module_utils import custom_object_save
 
+from trainer.data.template import Template
 from trainer.errors import InputError, one_line
-from trainer.models.lora import AdaptedConv1D
+from trainer.files import read_json
+from trainer.models.adapter import adapter_config
+from trainer.models.configs import is_own_code, own_class
+from trainer.models.hub import tokenizer_snapshot
 from trainer.models.source import ModelSource, find_tokenizer
+from trainer.models.start_files import is_tokenizer_file, start_files
 
-Companions = dict[str, bytes]  # By path in the model's folder.
-TOKENIZER_FILES = ("tokeniz*", "vocab.*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model", "*.tiktoken")
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+Companions = dict[str, Path]  # The file to copy to each path in a result's folder.
+CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
 
 
 def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
     """Only text needs one. Otherwise it is just saved with the model, if there is one."""
     try:
-        tokenizer = find_tokenizer(name or source.name, source.trusted)
-    except InputError as error:
+        tokenizer = find_tokenizer(name or source.name, source.trusted, None if name else source.revision)
+    except InputError:
         if name or template or needed:
             raise
-        if files := _tokenizer_files(source):
-            warnings.warn(f"{error} {', '.join(f.name for f in files)} will be copied unchanged.", stacklevel=2)
-        elif source.folder and not os.path.exists(source.name):
-            warnings.warn(f"{error} The trained model will have none.", stacklevel=2)
         return None
     if template:
         try:
@@ -44,77 +40,152 @@ def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, n
     return tokenizer
 
 
-def _tokenizer_files(source: ModelSource) -> list[Path]:
-    found = {path for pattern in TOKENIZER_FILES for path in source.folder.glob(pattern)} if source.folder else set()
-    return sorted(filter(Path.is_file, found))
+def tokenizer_fingerprint(tokenizer: Any) -> str | None:
+    """It is equal for tokenizers that give the same ids for a text or a chat, wherever their files are."""
+    if tokenizer is None:
+        return None
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    rules |= {"padding": None, "truncation": None}  # A call leaves its own there.
+    known = rules, tokenizer.get_vocab(), tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template
+    return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _processor_files(source: ModelSource) -> list[Path]:
-    """What prepares images and audio for a multimodal model's towers."""
-    if not (source.folder and source.shape.towers):
-        return []
-    for name in PROCESSOR_FILES if not os.path.exists(source.name) else ():
-        with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
-            hf_hub_download(source.name, name, revision=source.folder.name)
-    return [source.folder / name for name in PROCESSOR_FILES if (source.folder / name).is_file()]
+def stop_ids_of(tokenizer: Any, chats: bool) -> list[int]:
+    """Returns the tokens with which a run's answers end, or else its documents."""
+    if chats and tokenizer.chat_template:
+        return Template(tokenizer).stop_ids
+    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def stopping_at(source: ModelSource, stop_ids: list[int]) -> ModelSource:
-    """A base model's generation must also stop at the end of a turn, once it has been trained on chats."""
-    own = source.generation.eos_token_id
-    listed = [own] if isinstance(own, int) else list(own or ())
-    if set(stop_ids) <= set(listed):
-        return source
-    (generation := copy.deepcopy(source.generation)).eos_token_id = list(dict.fromkeys([*listed, *stop_ids]))
-    generation._from_model_config = False  # Or transformers may take the config's token instead.
-    return replace(source, generation=generation)
-
-
-def rehearse_save(source: ModelSource, tokenizer: Any, scratch: Path) -> Companions:
-    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
-    (folder := scratch / "companions").mkdir()
+def write_companions(
+    source: ModelSource, tokenizer: Any, stop_ids: Sequence[int], folder: Path, left_out: Collection[Path] = ()
+) -> None:
+    """Fills a new folder with all of a model but its weights. No file under `left_out` is the model's."""
+    folder.mkdir()
     try:
-        save_file({"weight": torch.zeros(1)}, scratch / "model.safetensors")
-        load_file(scratch / "model.safetensors")
-    except Exception as error:  # It reads only paths that are UTF-8.
-        raise InputError(
-            f"{scratch.parent}: cannot take checkpoints: {one_line(error)}. Choose another --out."
-        ) from error
-    try:
-        copy.deepcopy(source.config).save_pretrained(scratch)  # That drops the name of the weights' file.
-        source.generation.to_json_file(folder / "generation_config.json")
-        for own in (source.model_class, type(source.config)):
-            if own.__module__.startswith("transformers_modules."):  # Code that came with the model goes with it.
-                custom_object_save(own, folder)
-        if source.lora:
-            _adapter_config(source).save_pretrained(folder)
+        files, origin = start_files(source, left_out), _tokenizer_folder(source, tokenizer)
+        if tokenizer is not None and origin != source.folder:
+            files = {name: path for name, path in files.items() if not is_tokenizer_file(name)}
+            files |= _tokenizer_files(origin)
+        copy_files(files, folder)
+        _write_config(source, folder)
+        _write_generation_config(source, stop_ids, folder)
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        for file in [*(_tokenizer_files(source) if tokenizer is None else ()), *_processor_files(source)]:
-            shutil.copyfile(file, folder / file.name)
+            _write_tokenizer(tokenizer, source.trusted, folder)
+    except (OSError, InputError):
+        raise
     except Exception as error:
         raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def _adapter_config(source: ModelSource) -> Any:
-    from peft import LoraConfig
-
-    assert source.lora
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=source.name if source.folder else None,
-        r=source.lora.rank,
-        lora_alpha=source.lora.alpha,  # type: ignore[arg-type]
-        target_modules=source.lora.targets,
-        fan_in_fan_out=any(isinstance(module, AdaptedConv1D) for module in source.skeleton(1).modules()),
-        inference_mode=True,
-    )
+def write_adapter_companions(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
+    """With a config.json there, transformers would take the adapter's folder for a whole model's."""
+    shutil.copytree(of_model, folder)
+    (folder / CONFIG).unlink()
+    adapter_config(source).save_pretrained(folder)
+    if tokenizer is not None:  # That config may have chosen the tokenizer's class.
+        _write_tokenizer(tokenizer, source.trusted, folder)
 
 
-def add_companions(folder: Path, companions: Companions) -> None:
-    for name, content in companions.items():
+def copy_files(files: Companions, folder: Path) -> None:
+    for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    for weights_file in folder.glob("*.safetensors"):  # safetensors makes its files private.
-        shutil.copymode(folder / "generation_config.json", weights_file)
+        shutil.copyfile(path, folder / name)
+
+
+def files_in(folder: Path) -> Companions:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def edit_config(folder: Path, dtype: str | None = None, dropped: Collection[str] = (), **changes: Any) -> None:
+    """Edits the fields as they were written, since older readers do not know those that transformers would write now.
+
+    `changes` and `dropped` also apply to the config of the text model, where it has such a field.
+    """
+    before = read_json(folder / CONFIG)
+    fields = copy.deepcopy(before) | changes
+    for part in (fields, *(value for value in fields.values() if isinstance(value, dict))):
+        spelled = part.keys() & {"dtype", "torch_dtype"} or ({"dtype"} if part is fields else set())
+        part |= dict.fromkeys(spelled if dtype else (), dtype)
+        if part is fields or part is fields.get("text_config"):
+            part |= {key: value for key, value in changes.items() if key in part}
+            for key in dropped:
+                part.pop(key, None)
+    if fields != before:
+        _write_json(folder / CONFIG, fields)
+
+
+def _write_json(path: Path, fields: dict[str, Any]) -> None:
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_config(source: ModelSource, folder: Path) -> None:
+    dropped = ["quantization_config", "transformers_weights"]
+    if not source.folder:
+        copy.deepcopy(source.config).save_pretrained(folder)
+    if is_own_code(source.model_class):  # Some of that code may have come from another folder.
+        for own in filter(is_own_code, (source.model_class, type(source.config))):
+            custom_object_save(own, folder)
+    elif own_class(getattr(source.config, "auto_map", None)) or not source.folder:
+        dropped.append("auto_map")  # That code is not what was trained.
+    edit_config(folder, None, dropped, architectures=[source.model_class.__name__])
+
+
+def require_generation_config(source: ModelSource) -> None:
+    if source.folder and (source.folder / GENERATION).exists():
+        try:
+            read_json(source.folder / GENERATION)
+        except InputError as error:
+            raise InputError(f"{error} It says where the trained model stops. Correct it, or remove it.") from error
+
+
+def _write_generation_config(source: ModelSource, stop_ids: Sequence[int], folder: Path) -> None:
+    """A base model's generation must also stop at the end of a turn, once it has been trained on chats."""
+    try:
+        fields = read_json(folder / GENERATION)
+    except InputError:
+        source.generation.to_json_file(folder / GENERATION)
+        fields = read_json(folder / GENERATION)
+    own = fields.get("eos_token_id")
+    listed = [own] if isinstance(own, int) else list(own or ())
+    if not set(stop_ids) <= set(listed):
+        fields.pop("_from_model_config", None)  # Or transformers may take the config's token instead.
+        _write_json(folder / GENERATION, fields | {"eos_token_id": list(dict.fromkeys([*listed, *stop_ids]))})
+
+
+def _tokenizer_folder(source: ModelSource, tokenizer: Any) -> Path | None:
+    if tokenizer is None or tokenizer.name_or_path == source.name:
+        return source.folder
+    if not tokenizer.name_or_path:  # The demo's has no files.
+        return None
+    return path if (path := Path(tokenizer.name_or_path)).is_dir() else tokenizer_snapshot(tokenizer.name_or_path)
+
+
+def _tokenizer_files(folder: Path | None) -> Companions:
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder else []
+    named = {path.relative_to(folder or "").as_posix(): path for path in paths if path.is_file()}
+    return {name: path for name, path in named.items() if is_tokenizer_file(name)}
+
+
+def _write_tokenizer(tokenizer: Any, trusted: bool, folder: Path) -> None:
+    """Changes the files that were copied only as far as is needed for them to load as `tokenizer`."""
+
+    def loaded() -> Any:
+        with suppress(InputError):
+            return find_tokenizer(str(folder), trusted)
+
+    found, template = loaded(), tokenizer.chat_template
+    if found is not None and found.chat_template != template and isinstance(template, str):
+        _write_template(template, folder)
+        found = loaded()
+    if tokenizer_fingerprint(found) != tokenizer_fingerprint(tokenizer):
+        tokenizer.save_pretrained(folder)
+
+
+def _write_template(template: str, folder: Path) -> None:
+    """It replaces every copy of the old one, since programs differ in which they read."""
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for path in (folder / name for name in (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")):
+        if path.exists() and "chat_template" in (fields := read_json(path)):
+            _write_json(path, fields | {"chat_template": template})

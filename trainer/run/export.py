@@ -1,18 +1,27 @@
 """A run's final weights, as from_pretrained of transformers or of peft loads them."""
 
+import filecmp
+import os
+import re
+import shutil
+from collections.abc import Collection
+from itertools import count
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
+from trainer.checkpoint.as_model import share_weights, write_weights
 from trainer.errors import one_line
 from trainer.files import replacing
-from trainer.models.from_peft import PREFIX
-from trainer.models.source import ModelSource
-from trainer.run.companions import Companions, add_companions
+from trainer.models.adapter import write_adapter
+from trainer.models.start_files import is_tokenizer_file
+from trainer.run.assets import ASSETS, carried_by
+from trainer.run.companions import Companions, copy_files, edit_config
 from trainer.run.prepare import TrainingJob
+
+WEIGHTS = re.compile(r"(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?")
 
 
 def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Companions) -> str | None:
@@ -20,23 +29,44 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Compani
     try:
         job.lease.require_in_place()
         with replacing(job.result) as folder:
-            (_write_adapter if job.source.lora else _write_model)(job.source, weights, folder)
-            add_companions(folder, companions)
+            folder.mkdir()
+            copy_files(companions, folder)
+            if job.source.lora:
+                write_adapter(weights, folder)
+                share_weights(folder)
+            else:
+                edit_config(folder, "float32")
+                write_weights(job.source, weights.__getitem__, carried_by(job.out), torch.float32, folder)
+            keep_users_files(job.result, folder, list((job.out / ASSETS).glob(f"*/{job.result.name}")))
     except (OSError, SafetensorError) as error:
         return f"The model could not be saved to {job.result}: {one_line(error)}."
     return None
 
 
-def _write_model(source: ModelSource, weights: dict[str, Tensor], folder: Path) -> None:
-    model = source.skeleton()
-    model.load_state_dict(weights, assign=True)
-    model.tie_weights()
-    model.generation_config = GenerationConfig()  # Saving refuses settings that loading accepts.
-    model.save_pretrained(folder)
+def keep_users_files(old: Path, new: Path, originals: Collection[Path] = ()) -> None:
+    """Links into `new` all that the folder which it will replace has, but for weights and copies of `originals`' files.
 
+    Where both have a file, the user's keeps its name, unless loading reads it. Then it becomes NAME.1.old.
+    """
 
-def _write_adapter(source: ModelSource, weights: dict[str, Tensor], folder: Path) -> None:
-    """Its config is among the companions."""
-    folder.mkdir()
-    tensors = {f"{PREFIX}{name}.weight": weight for name, weight in weights.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    def is_ours(name: Path) -> bool:
+        alike = (folder / name for folder in (new, *originals))
+        same = (each.is_file() and filecmp.cmp(each, old / name, shallow=False) for each in alike)
+        return bool(WEIGHTS.fullmatch(str(name))) or ((old / name).is_file() and any(same))
+
+    for parent, folders, files in os.walk(old):
+        here = Path(parent).relative_to(old)
+        (new / here).mkdir(exist_ok=True)
+        links = [each for each in folders if os.path.islink(Path(parent, each))]
+        for name in (here / each for each in (*files, *links)):
+            if is_ours(name):
+                continue
+            target, is_read = new / name, str(name).endswith(("config.json", ".py")) or is_tokenizer_file(str(name))
+            if target.is_dir() or (is_read and target.exists()):
+                aside = (f"{name}.{number}.old" for number in count(1))
+                target = new / next(each for each in aside if not os.path.lexists(old / each))
+            target.unlink(missing_ok=True)
+            try:
+                os.link(old / name, target, follow_symlinks=False)
+            except OSError:  # Some file systems have no hard links.
+                shutil.copy2(old / name, target, follow_symlinks=False)

@@ -1,7 +1,6 @@
 """The checks before a training run, and what it finds of an earlier one."""
 
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,16 +9,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.format import list_checkpoints, set_aside_after
+from trainer.checkpoint.format import Index, list_checkpoints, newest_index, set_aside_after
 from trainer.data.corpus import Bar, no_bar
-from trainer.data.template import Template
 from trainer.errors import InputError
-from trainer.files import claim_folder
+from trainer.files import WRITING, claim_folder
 from trainer.layout.shards import resolve
-from trainer.models.identity import noise_settings
+from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
-from trainer.run.companions import Companions, rehearse_save, stopping_at, tokenizer_of
+from trainer.run.assets import Assets, store_assets
+from trainer.run.companions import (
+    Companions,
+    require_generation_config,
+    stop_ids_of,
+    tokenizer_fingerprint,
+    tokenizer_of,
+)
 from trainer.run.data import RunData, find_data, open_run_data
 from trainer.run.earlier import earlier_run, require_ahead, require_space
 from trainer.run.example import describe_data
@@ -28,6 +33,7 @@ from trainer.run.lease import Lease
 from trainer.run.metrics import JsonLines
 from trainer.run.settings import Settings
 from trainer.run.stored_settings import stored_form
+from trainer.run.token_rows import token_rows_words, tokens_to_train
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class TrainingJob:
     settings: Settings
     data: RunData
     data_words: str  # For the user, before the first step.
-    companions: Companions  # Only the supervisor has them, until the end.
+    companions: Companions  # They are among the run's assets.
     identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
     resumed: Path | None
     first_step: int  # The steps that are done already.
@@ -68,12 +74,18 @@ def model_of(
     trust_remote_code: bool,
     weights: bool,
     before_download: Callable[[ModelSource], None] = lambda _: None,
+    out: Path | None = None,
 ) -> ModelSource:
-    """Another checkpoint of the plan's model is fine; another shape is refused."""
+    """Another checkpoint of the plan's model is fine; another shape is refused.
+
+    If a run has begun in `out`, a model of the Hub is taken at the revision with which it began.
+    """
     name = model or plan.model
     if name is None:
         raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    source = find_model(name, weights, trust_remote_code, before_download, plan.lora)
+    earlier = newest_index(out / "checkpoints") if out else None
+    revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
+    source = find_model(name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier))
     if plan.model is not None and plan.model not in (name, source.name):
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
@@ -89,6 +101,7 @@ def model_for(
     model: str | None,
     trust_remote_code: bool = False,
     check_size: Callable[[ModelSource], None] = lambda _: None,
+    out: Path | None = None,
 ) -> ModelSource:
     """The model to train under `plan`."""
 
@@ -96,7 +109,7 @@ def model_for(
         resolve(plan, source.shape)
         check_size(source)
 
-    source = model_of(plan, model, trust_remote_code, True, before_download)
+    source = model_of(plan, model, trust_remote_code, True, before_download, out)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback._origin = f"{plan._origin}: fallbacks.{index}"
@@ -124,17 +137,23 @@ def prepare(
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and not find_spec(package):
             raise InputError(f"--{package} needs the package of that name: pip install {package}.")
-    source.check_length(plan.seq_len, plan._origin)
+    source.shape.require_length(plan.seq_len, plan._origin)
     if settings.audit_every and (noisy := noise_settings(source.config, source.shape)):
         raise InputError(
             f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
         )
     sources, size = find_data(settings), (plan.global_batch, plan.seq_len)
-    tokenizer = tokenizer_of(source, settings.tokenizer, settings.chat_template, needed=sources.has_text)
+    earlier = newest_index(out / "checkpoints")
+    if not earlier:
+        require_generation_config(source)
+    tokenizer = _tokenizer(source, settings, plan, sources.has_text, out, earlier)
     with claim_folder(out):
         identity = model_identity(source)
+        identity |= {"revision": source.revision, "tokenizer_fingerprint": tokenizer_fingerprint(tokenizer)}
         identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
         saved = list_checkpoints(out / "checkpoints")
+        if earlier and source.lora:
+            source = source.with_token_rows(next(iter(stored_token_ids(earlier.config).values()), ()))
         resumed, step, stored = earlier_run(out, source, settings, plan)
         require_same_run(out, stored, identity)
         require_space(out, source, resumed, settings.keep_checkpoints)
@@ -147,18 +166,61 @@ def prepare(
         identity |= stored_form(settings, plan)
         if settings.chat_template:  # For an export, by when the file may have changed.
             identity["chat_template"] = tokenizer.chat_template
-        if data.training and data.training.chats and tokenizer.chat_template:
-            identity["stop_ids"] = Template(tokenizer).stop_ids
-        source = stopping_at(source, identity.get("stop_ids", []))
-        with tempfile.TemporaryDirectory(prefix=".scratch.", dir=out) as scratch:
-            companions = rehearse_save(source, tokenizer, Path(scratch))
+        chats = bool(data.training and data.training.chats)
+        if not (resumed or chats):
+            _require_known_positions(source, plan.seq_len, plan._origin)
+        if sources.has_text and data.training:
+            identity["ends"] = "answers" if chats else "documents"
+        if not resumed:
+            source = source.with_token_rows(tokens_to_train(source, data.training, tokenizer))
+        stop_ids = stop_ids_of(tokenizer, chats) if "ends" in identity else []
+        private = [*(file for each in (*sources.training, *sources.held_out) for file in each.files)]
+        private += [settings.data_cache] if settings.data_cache else []
+        assets = store_assets(out, source, tokenizer, stop_ids, settings.seed, bool(resumed), private)
+        identity["assets"] = assets.folder.name
+        if not resumed and (source.shape.towers or source.unplaced):  # Those have just taken some of the room.
+            require_space(out, source, resumed, settings.keep_checkpoints)
         lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
             resumed, step, _ = earlier_run(out, source, settings, plan)
-        hidden = (".model.*", ".adapter.*", ".goodput.json.*", ".workers.json.*", ".scratch.*", "tokens/.*")
-        for leftover in [path for pattern in hidden for path in out.glob(pattern)]:  # From a run that was killed.
-            shutil.rmtree(leftover, ignore_errors=True)
+        _remove_leftovers(out)
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
-        words = describe_data(data, tokenizer)
-        yield TrainingJob(source, plan, *size, settings, data, words, companions, identity, resumed, step, lease)
+        words = "\n".join(filter(None, [describe_data(data, tokenizer), token_rows_words(source.token_ids, tokenizer)]))
+        yield TrainingJob(source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease)
+
+
+def _tokenizer(
+    source: ModelSource, settings: Settings, plan: Plan, needed: bool, out: Path, earlier: Index | None
+) -> Any:
+    """A run goes on with the tokenizer that it began with, unless the command names another."""
+    stored = earlier.metadata if earlier else {}
+    before, now = stored.get("settings", {}), stored_form(settings, plan)["settings"]
+    same_names = all(before.get(name) == now[name] for name in ("tokenizer", "chat_template"))
+    if not (same_names and stored.get("tokenizer_fingerprint") and (assets := Assets.find(out, stored))):
+        return tokenizer_of(source, settings.tokenizer, settings.chat_template, needed)
+    with suppress(InputError):
+        named = tokenizer_of(source, settings.tokenizer, settings.chat_template, needed)
+        if tokenizer_fingerprint(named) == stored["tokenizer_fingerprint"]:
+            return named
+    kept = tokenizer_of(source, str(assets.model), settings.chat_template, needed)
+    if tokenizer_fingerprint(kept) == stored["tokenizer_fingerprint"]:
+        name = settings.tokenizer or source.name
+        warnings.warn(f"The tokenizer of {name} has changed or gone. The run goes on with its own copy.", stacklevel=2)
+    return kept
+
+
+def _require_known_positions(source: ModelSource, seq_len: int, origin: str) -> None:
+    """Rows of text have a position for each token, where each packed chat begins at 0."""
+    if source.folder and seq_len > (source.longest or seq_len):
+        raise InputError(
+            f"{origin}: has sequences of {seq_len} tokens, but the model is made for {source.longest}. Use shorter "
+            "ones. To extend its context, raise max_position_embeddings in its config, and scale its rope to match."
+        )
+
+
+def _remove_leftovers(out: Path) -> None:
+    """These are the scratch folders of a run that was killed. A hidden folder of the user's lacks their mark."""
+    marks = (out.glob(f".{name}.*/{WRITING}*") for name in ("model", "adapter", "goodput.json", "workers.json"))
+    for leftover in [*(mark.parent for found in marks for mark in found), *out.glob("tokens/.*")]:
+        shutil.rmtree(leftover, ignore_errors=True)

@@ -1,76 +1,143 @@
 """`autotune export --checkpoint DIR --to hf`: any checkpoint as a model folder."""
 
 import copy
+import json
 import os
-import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
-from trainer.checkpoint.as_model import write_weights
-from trainer.checkpoint.format import Index, newest_good, read_index
+from trainer.checkpoint.as_model import merged_weights, write_weights
+from trainer.checkpoint.format import Index, read_index
+from trainer.checkpoint.held import holding_newest
 from trainer.checkpoint.values import decode
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError, one_line
 from trainer.files import replacing, require_replaceable, require_writable
+from trainer.models.configs import require_meant_class
 from trainer.models.describe import describe
-from trainer.models.identity import LORA_SCALE, config_differences, config_values
-from trainer.models.source import ModelSource, find_model, loose_buffers, with_generation_config
-from trainer.run.companions import add_companions, rehearse_save, stopping_at, tokenizer_of
+from trainer.models.identity import LORA_SCALE, LORA_TOKENS, config_differences, config_values, stored_token_ids
+from trainer.models.source import ModelSource, find_model, loose_buffers
+from trainer.models.stored import weight_files
+from trainer.run.assets import Assets, carried_by, carried_from
+from trainer.run.companions import (
+    copy_files,
+    edit_config,
+    files_in,
+    stop_ids_of,
+    tokenizer_fingerprint,
+    tokenizer_of,
+    write_companions,
+)
+from trainer.run.export import keep_users_files
+
+# A run may change these as it goes. Unlike its dropout, they count when the model is used.
+IN_USE = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
 
 
 def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, trusted: bool) -> None:
     require_replaceable(out, lambda path: path.is_dir() and not any(path.iterdir()), "an empty folder")
-    checkpoint = newest_good(folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder)
-    if checkpoint is None:
-        raise InputError(f"{folder} is no checkpoint, and holds none. Give the run's folder, which has checkpoints/.")
-    index = read_index(checkpoint)
+    folder = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    require_writable((out := Path(os.path.realpath(out))).parent)
+    try:
+        with replacing(out) as made, holding_newest(folder, made.parent) as (checkpoint, held):
+            index = read_index(held)
+            name = _write(checkpoint, held, index, model, dtype, made, trusted)
+            keep_users_files(out, made)  # Any that have come meanwhile.
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"The export could not be written to {out}: {one_line(error)}. "
+            "If the disk is full, free some space, or choose another --out or a narrower --dtype."
+        ) from error
+    merged = ", with its adapter merged" if LORA_SCALE in index.config else ""
+    print(f"Wrote step {index.step} of {name} to {out}, in {dtype}{merged}.")
+
+
+def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype: str, out: Path, trusted: bool) -> str:
+    """Returns the model's name. The checkpoint's files are read from `held`."""
     metadata = decode(index.metadata)
     run = metadata if {"model_fingerprint", "data_fingerprint"} <= metadata.keys() else {}  # Or it is a script's own.
-    if not (name := model or run.get("model")):
-        raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its config and tokenizer.")
+    if run.get("own_code") and not trusted:
+        raise InputError(f"{checkpoint} is of a model with code of its own. To run that, add --trust-remote-code.")
+    places = (Path(os.path.abspath(checkpoint)).parent.parent, checkpoint.resolve().parent.parent)
+    if assets := next(filter(None, (Assets.find(place, run) for place in places)), None):
+        if model:
+            warnings.warn("--model is not used, since the run has stored all that the export needs.", stacklevel=2)
+        name, source = run["model"], _matching(checkpoint, index, find_model(assets.model, False, trusted))
+        copy_files(files_in(assets.model), out)
+        carried = carried_by(assets.folder.parent.parent)
+    else:
+        if not (name := model or run.get("model")):
+            raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its other files.")
+        try:
+            source = _matching(checkpoint, index, _named_model(name, run, trusted))
+            _write_named_files(source, index, run, out, checkpoint)
+        except InputError as error:
+            raise InputError(str(error) if model else f"{error} --model gives the config and the tokenizer.") from error
+        carried = carried_from(source, index.seed)
+    untied = {"tie_word_embeddings": False} if _is_untied(index) and not source.shape.tied else {}
+    edit_config(out, dtype, **untied)
+    write_weights(source, merged_weights(held, index, source), carried, getattr(torch, dtype), out)
+    return str(name)
+
+
+def _named_model(name: str, run: dict[str, Any], trusted: bool) -> ModelSource:
+    """Its weights are read if it has any, for those that no checkpoint holds."""
+    revision = run.get("revision") if name == run.get("model") else None
+    trusted = trusted and run.get("own_code", True)
+    source = find_model(name, False, trusted, revision=revision)
+    if not run:
+        require_meant_class(source.name, source.model_class, source.config)
+    if not (folder := source.folder):
+        return source
+    has_weights = source.revision or weight_files(folder) or any(folder.glob("pytorch_model*.bin"))
+    needed = has_weights or source.shape.towers or loose_buffers(source.skeleton(), source.shape)
+    return find_model(name, True, trusted, revision=source.revision, begun=True) if needed else source
+
+
+def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], out: Path, checkpoint: Path) -> None:
+    """This is for a checkpoint with no assets: a script's, an earlier release's, or one that has left its run."""
     settings = run.get("settings", {})
-    try:
-        source = _matching(checkpoint, index, name, trusted)
-    except InputError as error:
-        raise InputError(f"{error} --model gives the config and the tokenizer." if not model else str(error)) from error
-    source = stopping_at(source, run.get("stop_ids", []))
-    tokenizer = tokenizer_of(source, settings.get("tokenizer"), None, needed="chat_template" in run)
-    if "chat_template" in run:
+    tokenizer = tokenizer_of(source, settings.get("tokenizer"), None, needed=bool(run.get("chat_template")))
+    if run.get("chat_template"):
         tokenizer.chat_template = run["chat_template"]
-    config = copy.deepcopy(source.config)
-    config.dtype, config.architectures = getattr(torch, dtype), [source.model_class.__name__]
-    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
-        part.dtype = config.dtype
-    vars(config).pop("transformers_weights", None)
-    require_writable((out := Path(os.path.realpath(out))).parent)
-    with replacing(out) as made:
-        with tempfile.TemporaryDirectory(dir=made.parent) as scratch:
-            companions = rehearse_save(source, tokenizer, Path(scratch))
-        config.save_pretrained(made)
-        write_weights(checkpoint, index, source, config.dtype, made)
-        add_companions(made, companions)
-    merged = ", with its adapter merged" if LORA_SCALE in index.config else ""
-    print(f"Wrote step {index.step} of {source.name} to {out}, in {dtype}{merged}.")
+    if run.get("tokenizer_fingerprint") not in (None, tokenizer_fingerprint(tokenizer)):
+        raise InputError(
+            f"{settings.get('tokenizer') or source.name} no longer has the tokenizer that {checkpoint} was trained "
+            "with. Export the checkpoint from its run's folder, whose assets/ has that tokenizer."
+        )
+    # An earlier release may have stored the end of a reasoning turn among the stop_ids, so they are found again.
+    has_ends = tokenizer is not None and ("stop_ids" in run or run.get("ends"))
+    stop_ids = stop_ids_of(tokenizer, run.get("ends") != "documents") if has_ends else []
+    write_companions(source, tokenizer, stop_ids, out, [checkpoint.parent, out.parent])
+    current = config_values(source.config, source.shape)
+    trained = {key: index.config[key] for key in IN_USE if key in index.config and key in current}
+    edit_config(out, **{key: json.loads(value) for key, value in trained.items() if value != current[key]})
 
 
-def _matching(checkpoint: Path, index: Index, name: str, trusted: bool) -> ModelSource:
-    source = with_generation_config(find_model(name, False, trusted))
-    if source.shape.towers or loose_buffers(source.skeleton(), source.shape):
-        source = find_model(name, True, trusted)
-    stored_config = {key: value for key, value in index.config.items() if not key.startswith(LORA_SCALE)}
-    others, adjusted = config_differences(stored_config, config_values(source.config, source.shape))
-    if source.shape.tied and "lm_head.weight" in index.params:  # peft's modules_to_save has untied them.
+def _is_untied(index: Index) -> bool:
+    """peft's modules_to_save unties the embedding and the head, and leaves the config as it is."""
+    return index.config.get("tie_word_embeddings") == "true" and "lm_head.weight" in index.params
+
+
+def _matching(checkpoint: Path, index: Index, source: ModelSource) -> ModelSource:
+    stored_config = {key: value for key, value in index.config.items() if not key.startswith((LORA_SCALE, LORA_TOKENS))}
+    others, _ = config_differences(stored_config, config_values(source.config, source.shape))
+    if source.shape.tied and _is_untied(index):
         source = replace(source, config=copy.deepcopy(source.config))
         source.config.tie_word_embeddings = source.text_config.tie_word_embeddings = False
         source = replace(source, shape=describe(source.skeleton(), source.shape.table))
     params = {param.name: list(param.shape) for block in source.shape.blocks for param in block.params}
-    stored = {key: param.shape for key, param in index.params.items() if not key.endswith((".lora_A", ".lora_B"))}
-    if stored != params:
+    adapters = (".lora_A", ".lora_B", *(rows := stored_token_ids(index.config)))
+    if {key: param.shape for key, param in index.params.items() if not key.endswith(adapters)} != params:
         raise InputError(f"{checkpoint} is of another model: ({index.model}) there, and ({source.shape.summary}) here.")
+    if source.shape.tied and any(name.startswith("lm_head.") for name in rows):
+        raise InputError(
+            f"{checkpoint} has other trained rows in its head than in its tied embedding. Use peft's merge."
+        )
     if others:
-        raise InputError(f"{checkpoint} has another config than {name}: {'; '.join(others)}.")
-    if adjusted:
-        warnings.warn(f"The export has the config of {name}: {'; '.join(adjusted)}.", stacklevel=2)
+        raise InputError(f"{checkpoint} has another config than {source.name}: {'; '.join(others)}.")
     return source

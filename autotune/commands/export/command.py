@@ -10,7 +10,7 @@ from autotune.commands.export.megatron import MEGATRON
 from autotune.commands.export.mesh import ExportJob, Mesh
 from autotune.commands.export.nemo import NEMO
 from autotune.commands.export.torchtitan import TORCHTITAN
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.files import require_replaceable, require_writable, write_text
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
@@ -27,7 +27,10 @@ def export(plan: Plan, target: str, model: str | None, out: Path | None, storage
         sys.stdout.write(text)
         return
     require_writable(out.parent)
-    write_text(out, text)
+    try:
+        write_text(out, text)
+    except OSError as error:
+        raise RunError(f"The export could not be written to {out}: {error.strerror}. Choose another --out.") from error
     print(*lines, _printable(f"Wrote {out}."), sep="\n")
 
 
