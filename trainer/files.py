@@ -132,6 +132,11 @@ def write_text(path: Path, text: str) -> None:
         made.write_text(text, encoding="utf-8")
 
 
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    """It is not atomic, and so is for a folder that is still being made."""
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
 def write_record(path: Path, record: Record) -> None:
     """Writes JSON with a line for each entry of each field: short enough to read, edit and compare."""
 

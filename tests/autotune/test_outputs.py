@@ -22,7 +22,7 @@ from tests.todays import CASES, MULTIMODAL, make_todays
 from trainer.checkpoint import as_model, format
 
 CHAT, HELD_OUT = turns("Snow?", "White."), turns("Coal?", "Black.")
-VOCABULARY, END = 264, 262  # Qwen's tokenizer class adds a token.
+VOCABULARY, END = 263, 262
 LORA = ["--lora-rank", 2]
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 IDS = torch.tensor([by_hand(byte_tokenizer(), HELD_OUT)[0]])
@@ -104,6 +104,14 @@ def test_every_familys_outputs_load_with_the_trained_logits(ok, case, lora):
     loss = torch.nn.functional.cross_entropy(logits[0, :-1], labels[1:]).item()
     assert loss == pytest.approx(read_lines(Path("run/metrics.jsonl"))[-1]["eval_loss"], rel=1e-4)
     assert not torch.allclose(logits[..., END], logits[..., END - 1], atol=1e-3)
+
+
+def test_an_adapters_tokenizer_does_not_make_peft_grow_the_embedding(ok):
+    """Gemma 3's has an image token that its text models lack. In the sweep, Qwen's tokenizer class adds one."""
+    save_base(special=[*ROLES, "<image>"], extra_special_tokens={"image_token": "<image>"})
+    ok(training(*LORA))
+    assert AutoPeftModelForCausalLM.from_pretrained("run/adapter")(IDS).logits.shape[-1] == VOCABULARY
+    assert by_hand(AutoTokenizer.from_pretrained("run/adapter"), CHAT) == by_hand(byte_tokenizer(), CHAT)
 
 
 def test_an_adapter_is_not_taken_for_one_of_a_class_with_other_names(ok):
@@ -331,6 +339,10 @@ def test_an_export_meets_a_full_disk_and_a_run_that_prunes(cli, ok, monkeypatch)
             ended = cli(*exporting())
         assert ended.status == 1 and f"could not be written to {Path('exported').resolve()}" in ended.err
         assert "No space left" in ended.err and not list(Path().glob("*exported*"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.copyfile", fail(errno.ENOSPC))
+        ok(training())  # It has its assets already.
 
     def pruning(stock, *args):
         shutil.rmtree("run/checkpoints/step-00000001", ignore_errors=True)

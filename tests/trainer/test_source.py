@@ -1,10 +1,13 @@
 """Start weights: what is in the files is what is trained."""
 
+import re
+
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.tiny import SPECIAL, make_model, write_config
+from tests.todays import CASES, make_todays
 from trainer import InputError
 from trainer.models.source import find_model
 
@@ -46,6 +49,28 @@ def test_files_that_disagree_with_their_config(tmp_path, form):
         find_model(store(tmp_path, mixed, form, mlp_bias=False))
     with pytest.raises(InputError, match="lack 10 tensors in the shapes"):
         find_model(store(tmp_path, mixed, form, intermediate_size=54))
+
+
+@pytest.mark.parametrize("case", [*SPECIAL, *CASES])
+def test_a_config_that_is_a_layer_short_is_refused(tmp_path, case):
+    (make_model if case in SPECIAL else make_todays)(case).save_pretrained(tmp_path)
+    stored = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    source = find_model(tmp_path)
+    assert not source.unplaced
+    first = {key: value for key, value in stored.items() if re.search(r"^(?!.*vis).*\.(layers|h)\.0\.", key)}
+    stored |= {key.replace(".0.", f".{len(source.shape.layers)}.", 1): value.clone() for key, value in first.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"no place for \d+ stored tensors"):
+        find_model(tmp_path)
+
+
+def test_weights_that_transformers_expects_to_leave_unread_are_carried(tmp_path):
+    """Gemma 4's files have keys and values for the layers that borrow theirs."""
+    make_todays("gemma4").save_pretrained(tmp_path)
+    stored = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    unread = "model.language_model.layers.3.self_attn.k_proj.weight"
+    save_file(stored | {unread: torch.ones(32, 36)}, tmp_path / "model.safetensors")
+    assert list(find_model(tmp_path).unplaced) == [unread]
 
 
 def test_two_sets_of_weights_are_refused(tmp_path):

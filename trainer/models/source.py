@@ -249,7 +249,7 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool)
         unused = _unused_by_transformers(source)
         unplaced = unread_by_transformers(folder, skeleton, bool(source.quantization))
     if not begun:
-        require_no_lost_part(name, unused, skeleton, shape.table.layers)
+        require_no_lost_part(name, unused, skeleton, shape.table)
     return replace(source, stored=stored, unplaced=unplaced)
 
 

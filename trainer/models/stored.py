@@ -121,7 +121,7 @@ def index_weights(
 
     def parts_of(param: Param, name: str) -> tuple[Part, ...]:
         for pieces in _spellings(param, name, shape, prefix):
-            if all(key in found and found[key][2] == size for key, size, _, _ in pieces):
+            if all(key in every and key in found and found[key][2] == size for key, size, _, _ in pieces):
                 return tuple(Part(*every.pop(key), span, expert) for key, _, span, expert in pieces)
         return ()
 

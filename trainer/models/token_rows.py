@@ -33,7 +33,8 @@ def _with_token_rows(stock: type) -> Any:
 
 
 def attach_rows(module: Any, rows: nn.Parameter, token_ids: Sequence[int]) -> None:
-    module.__class__ = _with_token_rows(type(module))
+    stock: Any = type(module)
+    module.__class__ = _with_token_rows(stock)
     module.token_rows, module.token_ids = rows, tuple(token_ids)
 
 

@@ -15,18 +15,23 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from trainer.errors import InputError
 from trainer.models.parts import pattern_of
 from trainer.models.stored import OLD_BUFFERS, weight_files
+from trainer.tables import Family
 
 Unplaced = dict[str, Path]  # The file of each key.
 PREDICTS_AHEAD = re.compile(r"eh_proj|enorm|hnorm|shared_head|nextn|mtp")  # Multi-token prediction, stored as a layer.
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")  # For a server's quantized KV cache.
+# Other programs store these among a layer's weights: scales for a quantized KV cache, and their own state and tables.
+OF_OTHER_PROGRAMS = (".k_scale", ".v_scale", ".kv_scale", "._extra_state", "_cached", ".causal_mask")
 
 
-def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, layers: str) -> None:
+def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, table: Family) -> None:
     """Refuses unplaced tensors that belong in the model's own modules, since it would then compute something else."""
     own, prefix = skeleton.state_dict(), f"{skeleton.base_model_prefix}."
+    layers = table.layers
+    for ours, theirs in table.stored_as:
+        names = [name.replace(theirs, ours) for name in names]
     patterns = set(map(pattern_of, own))
     ignored = [
-        p for module in skeleton.modules() for p in getattr(module, "_keys_to_ignore_on_load_unexpected", 0) or ()
+        p for module in skeleton.modules() for p in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     ]
 
     def layer_of(name: str) -> str | None:
@@ -36,7 +41,7 @@ def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, 
     ahead = {layer_of(name) for name in names if PREDICTS_AHEAD.search(name)}
 
     def is_lost(name: str) -> bool:
-        if name.endswith((*OLD_BUFFERS, *CACHE_SCALES)) or any(re.search(pattern, name) for pattern in ignored):
+        if name.endswith((*OLD_BUFFERS, *OF_OTHER_PROGRAMS)) or any(re.search(pattern, name) for pattern in ignored):
             return False
         if layer := layer_of(name):
             return layer not in ahead
@@ -62,7 +67,7 @@ def unread_by_transformers(folder: Path, skeleton: Any, quantized: bool) -> Unpl
         return key in own or rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)[0] in own
 
     elsewhere = getattr(skeleton.config, "transformers_weights", None)
-    names = [elsewhere] if str(elsewhere).endswith(".safetensors") else weight_files(folder)
+    names = [elsewhere] if elsewhere and elsewhere.endswith(".safetensors") else weight_files(folder)
     files = [folder / name for name in names] or sorted(folder.glob("pytorch_model*.bin"))
     return {key: file for file in files for key in _keys(file) if not (key.endswith(OLD_BUFFERS) or is_placed(key))}
 

@@ -1,11 +1,8 @@
 """The files that go with the trained weights. They are the start's own, byte for byte, unless the run changes them."""
 
 import copy
-import hashlib
-import json
 import shutil
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +10,15 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from trainer.data.template import Template
 from trainer.errors import InputError, one_line
-from trainer.files import read_json
+from trainer.files import read_json, write_json
 from trainer.models.adapter import adapter_config
 from trainer.models.configs import is_own_code, own_class
-from trainer.models.hub import tokenizer_snapshot
 from trainer.models.source import ModelSource, find_tokenizer
 from trainer.models.start_files import is_tokenizer_file, start_files
+from trainer.models.tokenizer_files import drop_tokens_past, tokenizer_files, tokenizer_folder, write_tokenizer
 
 Companions = dict[str, Path]  # The file to copy to each path in a result's folder.
-CONFIG, GENERATION, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 
 
 def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
@@ -40,16 +37,6 @@ def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, n
     return tokenizer
 
 
-def tokenizer_fingerprint(tokenizer: Any) -> str | None:
-    """It is equal for tokenizers that give the same ids for a text or a chat, wherever their files are."""
-    if tokenizer is None:
-        return None
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
-    rules |= {"padding": None, "truncation": None}  # A call leaves its own there.
-    known = rules, tokenizer.get_vocab(), tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template
-    return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def stop_ids_of(tokenizer: Any, chats: bool) -> list[int]:
     """Returns the tokens with which a run's answers end, or else its documents."""
     if chats and tokenizer.chat_template:
@@ -63,15 +50,15 @@ def write_companions(
     """Fills a new folder with all of a model but its weights. No file under `left_out` is the model's."""
     folder.mkdir()
     try:
-        files, origin = start_files(source, left_out), _tokenizer_folder(source, tokenizer)
+        files, origin = start_files(source, left_out), tokenizer_folder(source, tokenizer)
         if tokenizer is not None and origin != source.folder:
             files = {name: path for name, path in files.items() if not is_tokenizer_file(name)}
-            files |= _tokenizer_files(origin)
+            files |= tokenizer_files(origin)
         copy_files(files, folder)
         _write_config(source, folder)
         _write_generation_config(source, stop_ids, folder)
         if tokenizer is not None:
-            _write_tokenizer(tokenizer, source.trusted, folder)
+            write_tokenizer(tokenizer, source.trusted, folder)
     except (OSError, InputError):
         raise
     except Exception as error:
@@ -84,7 +71,8 @@ def write_adapter_companions(source: ModelSource, tokenizer: Any, of_model: Path
     (folder / CONFIG).unlink()
     adapter_config(source).save_pretrained(folder)
     if tokenizer is not None:  # That config may have chosen the tokenizer's class.
-        _write_tokenizer(tokenizer, source.trusted, folder)
+        write_tokenizer(tokenizer, source.trusted, folder)
+        drop_tokens_past(source.shape.blocks[0].params[0].shape[0], tokenizer, folder)
 
 
 def copy_files(files: Companions, folder: Path) -> None:
@@ -112,11 +100,7 @@ def edit_config(folder: Path, dtype: str | None = None, dropped: Collection[str]
             for key in dropped:
                 part.pop(key, None)
     if fields != before:
-        _write_json(folder / CONFIG, fields)
-
-
-def _write_json(path: Path, fields: dict[str, Any]) -> None:
-    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / CONFIG, fields)
 
 
 def _write_config(source: ModelSource, folder: Path) -> None:
@@ -150,42 +134,4 @@ def _write_generation_config(source: ModelSource, stop_ids: Sequence[int], folde
     listed = [own] if isinstance(own, int) else list(own or ())
     if not set(stop_ids) <= set(listed):
         fields.pop("_from_model_config", None)  # Or transformers may take the config's token instead.
-        _write_json(folder / GENERATION, fields | {"eos_token_id": list(dict.fromkeys([*listed, *stop_ids]))})
-
-
-def _tokenizer_folder(source: ModelSource, tokenizer: Any) -> Path | None:
-    if tokenizer is None or tokenizer.name_or_path == source.name:
-        return source.folder
-    if not tokenizer.name_or_path:  # The demo's has no files.
-        return None
-    return path if (path := Path(tokenizer.name_or_path)).is_dir() else tokenizer_snapshot(tokenizer.name_or_path)
-
-
-def _tokenizer_files(folder: Path | None) -> Companions:
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder else []
-    named = {path.relative_to(folder or "").as_posix(): path for path in paths if path.is_file()}
-    return {name: path for name, path in named.items() if is_tokenizer_file(name)}
-
-
-def _write_tokenizer(tokenizer: Any, trusted: bool, folder: Path) -> None:
-    """Changes the files that were copied only as far as is needed for them to load as `tokenizer`."""
-
-    def loaded() -> Any:
-        with suppress(InputError):
-            return find_tokenizer(str(folder), trusted)
-
-    found, template = loaded(), tokenizer.chat_template
-    if found is not None and found.chat_template != template and isinstance(template, str):
-        _write_template(template, folder)
-        found = loaded()
-    if tokenizer_fingerprint(found) != tokenizer_fingerprint(tokenizer):
-        tokenizer.save_pretrained(folder)
-
-
-def _write_template(template: str, folder: Path) -> None:
-    """It replaces every copy of the old one, since programs differ in which they read."""
-    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    for path in (folder / name for name in (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")):
-        if path.exists() and "chat_template" in (fields := read_json(path)):
-            _write_json(path, fields | {"chat_template": template})
+        write_json(folder / GENERATION, fields | {"eos_token_id": list(dict.fromkeys([*listed, *stop_ids]))})

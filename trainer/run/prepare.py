@@ -16,13 +16,13 @@ from trainer.files import WRITING, claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
+from trainer.models.tokenizer_files import tokenizer_fingerprint
 from trainer.plan import Plan
 from trainer.run.assets import Assets, store_assets
 from trainer.run.companions import (
     Companions,
     require_generation_config,
     stop_ids_of,
-    tokenizer_fingerprint,
     tokenizer_of,
 )
 from trainer.run.data import RunData, find_data, open_run_data
@@ -169,14 +169,20 @@ def prepare(
         chats = bool(data.training and data.training.chats)
         if not (resumed or chats):
             _require_known_positions(source, plan.seq_len, plan._origin)
-        if sources.has_text and data.training:
+        if sources.has_text and data.training and tokenizer is not None:
             identity["ends"] = "answers" if chats else "documents"
         if not resumed:
             source = source.with_token_rows(tokens_to_train(source, data.training, tokenizer))
         stop_ids = stop_ids_of(tokenizer, chats) if "ends" in identity else []
         private = [*(file for each in (*sources.training, *sources.held_out) for file in each.files)]
         private += [settings.data_cache] if settings.data_cache else []
-        assets = store_assets(out, source, tokenizer, stop_ids, settings.seed, bool(resumed), private)
+        try:
+            assets = store_assets(out, source, tokenizer, stop_ids, settings.seed, bool(resumed), private)
+        except InputError:  # On a full disk, say, a run can go on with those that it has.
+            kept = Assets.find(out, stored)
+            if not (kept and stored["tokenizer_fingerprint"] == identity["tokenizer_fingerprint"]):
+                raise
+            assets = kept
         identity["assets"] = assets.folder.name
         if not resumed and (source.shape.towers or source.unplaced):  # Those have just taken some of the room.
             require_space(out, source, resumed, settings.keep_checkpoints)

@@ -22,13 +22,13 @@ from trainer.models.describe import describe
 from trainer.models.identity import LORA_SCALE, LORA_TOKENS, config_differences, config_values, stored_token_ids
 from trainer.models.source import ModelSource, find_model, loose_buffers
 from trainer.models.stored import weight_files
+from trainer.models.tokenizer_files import tokenizer_fingerprint
 from trainer.run.assets import Assets, carried_by, carried_from
 from trainer.run.companions import (
     copy_files,
     edit_config,
     files_in,
     stop_ids_of,
-    tokenizer_fingerprint,
     tokenizer_of,
     write_companions,
 )
@@ -79,7 +79,7 @@ def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype:
             raise InputError(str(error) if model else f"{error} --model gives the config and the tokenizer.") from error
         carried = carried_from(source, index.seed)
     untied = {"tie_word_embeddings": False} if _is_untied(index) and not source.shape.tied else {}
-    edit_config(out, dtype, **untied)
+    edit_config(out, dtype, (), **untied)
     write_weights(source, merged_weights(held, index, source), carried, getattr(torch, dtype), out)
     return str(name)
 
