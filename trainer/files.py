@@ -115,7 +115,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with scratch_beside(path) as scratch:
         made = scratch / path.name
         yield made
-        sync(made, *made.rglob("*"))
+        sync(made, *(each for each in made.rglob("*") if not each.is_symlink() and (each.is_file() or each.is_dir())))
         if made.is_dir() and path.is_dir():
             path.rename(scratch / f"{path.name}.old")  # A rename cannot replace a folder that has files.
         made.replace(path)
@@ -130,6 +130,11 @@ def set_aside(path: Path, name: str) -> Path:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as made:
         made.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    """It is not atomic, and so is for a folder that is still being made."""
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
 def write_record(path: Path, record: Record) -> None:
