@@ -126,10 +126,10 @@ def test_no_file_of_a_model_is_passed_over(cli, refused, command):
     Path("a/tokenizer.model").write_bytes(b"pieces")
     Path("a/generation_config.json").write_text("{")
     Path("a/model.safetensors.index.json").write_text("{}")
+    assert "generation_config.json: cannot be read as JSON" in refused(*command(1, 1, "--model", "a"))
+    os.remove("a/generation_config.json")
     ended = cli(*bare(1, 1, "--model", "a", "--random-tokens"))
     assert ended.status == 0 and Path("out/model/tokenizer.model").read_bytes() == b"pieces"
-    for words in ("tokenizer.model will be copied", "generation_config.json is left out", "Only the first is read"):
-        assert words in ended.err
 
     make_model(seed=1).save_pretrained("b")
     shutil.copy("b/model.safetensors", "a/other.safetensors")

@@ -22,7 +22,7 @@ from trainer.parallel.gradients import WeightGradients
 from trainer.parallel.groups import ProcessGroups
 from trainer.parallel.layers import CutLayers, Layers, Watcher, unwatched
 from trainer.parallel.route import Route
-from trainer.parallel.vocabulary import VocabularyShard
+from trainer.parallel.vocabulary import TrainedRows, VocabularyShard
 from trainer.parallel.whole import OwnHead, WholeLayers
 from trainer.parallel.world import upload
 from trainer.parallel.zero import Zero, set_resident
@@ -80,13 +80,19 @@ class ShardedModel:
         embeddings = skeleton.get_input_embeddings(), part_at(skeleton, shape.table.layer_embedding)
         for each in filter(None, embeddings) if "embed" in self._groups else ():
             rows, scale = layout.units(shape.blocks[0], rank), float(getattr(each, "embed_scale", 1))  # As Gemma's has.
+            trained = TrainedRows.of(each, rows)
             self._embeddings.append(
-                VocabularyShard(each.weight, rows, self.weight_grads, scale, padding_id=each.padding_idx)
+                VocabularyShard(
+                    each.weight, rows, self.weight_grads, scale, padding_id=each.padding_idx, trained=trained
+                )
             )
         if "head" in self._groups:
             head, rows = skeleton.get_output_embeddings(), layout.units(shape.blocks[-1], rank)
             logits = shape.logit_scale, shape.logit_cap
-            self._head = VocabularyShard(head.weight, rows, self.weight_grads, *logits, self.fused, head.bias)
+            trained = TrainedRows.of(head, rows)
+            self._head = VocabularyShard(
+                head.weight, rows, self.weight_grads, *logits, self.fused, head.bias, trained=trained
+            )
             self.weight_grads.weights.add(head.weight)
 
     def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:

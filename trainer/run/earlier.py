@@ -93,7 +93,7 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
 
 
 def _make_room_to_start(out: Path, source: ModelSource, resumed: Path) -> None:
-    """A start writes small files of its own, and a copy of the model's tokenizer as a rehearsal."""
+    """A start writes small files of its own, and a copy of the model's tokenizer."""
     needed = START_BYTES + (_bytes_of(source.folder.glob("*.json")) if source.folder else 0)
     while shutil.disk_usage(out).free < needed and give_way(out / "checkpoints", out, resumed):
         pass

@@ -87,7 +87,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         require_searchable(plan.world_size)
         require_no_search(out)
     if not run.plan:
-        source = model_of(plan, settings.model, run.trusted, weights=False)
+        source = model_of(plan, settings.model, run.trusted, weights=False, out=out)
         launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
         launched = hosts_of(launched, range(plan.world_size))
         size = job_size(
@@ -113,7 +113,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             check_size(source)
             _require_data(source, settings, out)
 
-        source = model_for(plan, settings.model, run.trusted, before_download)
+        source = model_for(plan, settings.model, run.trusted, before_download, out)
         _require_data(source, settings, out)
         settings, rate_words = _with_rate(settings, source)
         plan = plan.model_copy(update={"lora": source.lora})
