@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from autotune.report.confirmation import Confirmation, confirmation_of
 from autotune.strategy import Strategy, option_words
 from autotune.study.record import TrialRecord
 from trainer.plan import Goodput, Outlook, Plan
@@ -102,9 +103,10 @@ class Display:
             self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
         if data:
             self._out.print(f"Every plan was timed on the same batches of {data}.")
-        rival = None if winner.uniform else _uniform_rival(plan, trials)
-        for title, trial in {"its trial": winner, "the best uniform trial": rival}.items():
+        rival = None if winner.uniform else confirmation_of(trials, plan).rival
+        for trial in (winner, rival):
             if trial and trial.breakdown_s:
+                title = "its trial" if trial is winner else f"the best uniform trial, {trial.number}"
                 self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
                 self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
         hint = (
@@ -136,17 +138,11 @@ def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
     return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), *data, "--steps", "100", *flags])
 
 
-def _uniform_rival(plan: Plan, trials: Sequence[TrialRecord]) -> TrialRecord | None:
-    """The fastest trial at the degree of the best uniform plan."""
-    degree = plan.measured and plan.measured.best_uniform_tp
-    alike = (t for t in trials if t.uniform and t.step_time_s and t.strategy.tp["embed"] == degree)
-    return min(alike, key=lambda t: t.timed_s or 0, default=None)
-
-
 def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[str, str]]:
     """What a search found, each sentence with its weight: "verdict", "warning" or "fact"."""
     measured = plan.measured
     assert measured is not None
+    confirmation = confirmation_of(trials, plan)
     passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
     speed = f"{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s or 0:,.0f} tokens/s"
     yield f"{speed}, {format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak.", "fact"
@@ -155,9 +151,9 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
     if plan.widths:
         yield "Inside a group, their heads, channels and experts go by the same shares.", "fact"
     if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
-        yield verdict_words(plan, trials), "verdict"
+        yield verdict_words(plan, trials, confirmation), "verdict"
     if plan.goodput:
-        yield goodput_words(plan, plan.goodput, trials), "verdict"
+        yield goodput_words(plan, plan.goodput, trials, confirmation), "verdict"
     for trial in (trial for trial in trials if trial.unconfirmed):
         yield f"Trial {trial.number} ({trial.strategy.words}) {trial.reason}", "warning"
     if measured.energy_per_token_j:
@@ -171,7 +167,11 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
         yield f"Its gradients and updates match one process's to {plan.verified.largest_error:.1e}.", "fact"
 
 
-def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
+def _named(trial: TrialRecord, confirmation: Confirmation) -> str:
+    return f"trial {trial.number} at {format_seconds(confirmation.times_s[trial.number])} ({trial.strategy.words})"
+
+
+def verdict_words(plan: Plan, trials: Sequence[TrialRecord], confirmation: Confirmation) -> str:
     measured = plan.measured
     assert measured is not None and measured.trial is not None
     failed = {trial.uniform for trial in trials if trial.unconfirmed}
@@ -181,9 +181,8 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
         return "No uniform plan ran, so there is none to compare with."
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
-    uniform = f"tp {measured.best_uniform_tp}"
     won = trials[measured.trial].strategy
-    whole = f"{uniform} for every block" + (f", in a pipeline with {won.stage_words}" if won.stages else "")
+    whole = f"tp {won.tp['embed']} for every block" + (f", in a pipeline with {won.stage_words}" if won.stages else "")
     if all(trial.uniform for trial in trials if trial.timed_s and not trial.situation):
         return f"The plan is uniform: {whole}. No mixed plan ran."
     if measured.mixed_speedup_interval is None:
@@ -195,11 +194,12 @@ def verdict_words(plan: Plan, trials: Sequence[TrialRecord]) -> str:
     narrower = (
         "" if low > 1 or high < 1 or trials[measured.trial].timed_steps else " A larger --budget buys a narrower one."
     )
-    if trials[measured.trial].uniform:
-        return f"The uniform plan wins: {whole}.\nAgainst it, the best mixed plan is {found}.{narrower}"
-    rival = f"the best uniform plan ({uniform}, {format_seconds(measured.best_uniform_step_time_s)})"
+    rival = f", {_named(confirmation.rival, confirmation)}" if confirmation.rival else ""
+    if won.uniform:
+        mixed = f"the best mixed plan{rival}," if rival else "the best mixed plan"
+        return f"The uniform plan wins: {whole}.\nAgainst it, {mixed} is {found}.{narrower}"
     likelier = "\nIt is taken as the likelier to be faster." if low <= 1 else ""
-    return f"Against {rival}, it is {found}.{narrower}{likelier}"
+    return f"Against the best uniform plan{rival}, it is {found}.{narrower}{likelier}"
 
 
 def comparison_words(low: float, speedup: float, high: float) -> str:
@@ -207,7 +207,7 @@ def comparison_words(low: float, speedup: float, high: float) -> str:
     return f"{speedup:.2f}× as fast: {meaning}, with a 95% interval of {low:.2f} to {high:.2f}"
 
 
-def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -> str:
+def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord], confirmation: Confirmation) -> str:
     def recovers(outlook: Outlook) -> str:
         how = "from its second copy" if outlook.survives else "from a checkpoint"
         return f"recovers {how} in {format_seconds(outlook.recovery_s)}"
@@ -220,8 +220,8 @@ def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord]) -
     ]
     if other:
         lines.append(
-            f"That beats {other.expected_tokens_per_s:,.0f} for {trials[other.trial].strategy.words}, which takes "
-            f"{format_seconds(other.step_time_s)} a step and {recovers(other)}."
+            f"That beats {other.expected_tokens_per_s:,.0f} for {_named(trials[other.trial], confirmation)}, "
+            f"which {recovers(other)}."
         )
     elif not chosen.survives and plan.world_size > 1:
         lines.append("No plan ran that has a second copy of its state and fits on one rank fewer.")

@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (  # Okabe and Ito's, which colour-blind readers tell apart.
@@ -25,6 +25,7 @@ class Figure:
     caption: str
     data: list[Trace]
     layout: dict[str, Any]
+    terms: dict[str, str] = field(default_factory=dict)  # What the names in its legend mean.
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -45,6 +46,11 @@ def axis(title: str = "", **options: Any) -> dict[str, Any]:
 def whole_ticks(span: float) -> dict[str, Any]:
     """For an axis that counts. On a short one, plotly would put ticks between the numbers."""
     return {"dtick": 1} if span <= 8 else {}
+
+
+def in_units_of(size: float) -> dict[str, Any]:
+    """Names the unit of an x axis that may get another as its data grows, so that a live page can convert a zoom."""
+    return {"meta": {"x_unit": size}}
 
 
 def hover(*texts: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
 from typing import TypeVar
 
+from autotune.report.confirmation import confirmation_of
 from autotune.report.display import result_words, train_command
 from autotune.study.record import Study, TrialRecord
 from autotune.study.winner import winning_trial
@@ -38,22 +38,53 @@ class Findings:
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
         self.command = train_command(self.plan, folder, study.get("train_flags", [])) if self.plan else None
 
+        confirmation, measured = confirmation_of(self.trials, self.plan), self.plan and self.plan.measured
+        self.confirmed_s = confirmation.times_s
         complete = (trial for trial in self.trials if trial.state == "complete" and not trial.situation)
-        ranked = sorted(complete, key=lambda t: t.step_time_s or 0)
-        measured = self.plan and self.plan.measured
-        self.leader = self.trials[measured.trial or 0] if measured else next(iter(ranked), None)
-        rounds = study.get("confirmation", {}).get("step_times_s", [{}])
-        last_round, self._fastest = rounds[-1] if self.plan else {}, next(iter(ranked), None)
-        timed = {number for times_s in rounds for number in times_s}
-        self.confirmed_s = {int(n): geometric_mean(times[n] for times in rounds if n in times) for n in timed}
-        if measured:
-            self.confirmed_s[measured.trial or 0] = measured.step_time_s
-        # The best of the other kind, uniform or mixed, if there is one: by the confirmation, or else by its trial.
-        self.rival = min(
+        ranked = sorted(complete, key=lambda t: self.own_time_s(t) or 0)
+        self._fastest = next(iter(ranked), None)
+        self.winner = self.trials[measured.trial or 0] if measured else None
+        self.leader = self.winner or self._fastest
+        # If the verdict compares none, it is the best of the other kind, uniform or mixed, or else the next best.
+        self.rival = confirmation.rival or min(
             (trial for trial in ranked if trial is not self.leader),
-            key=lambda t: (t.uniform == (self.leader or t).uniform, str(t.number) not in last_round),
+            key=lambda t: (t.uniform == (self.leader or t).uniform, t.number not in self.confirmed_s, self.time_s(t)),
             default=None,
         )
+
+    def time_s(self, trial: TrialRecord) -> float | None:
+        """Returns the best estimate of its step time, which is the confirmed one if it has one."""
+        return self.confirmed_s.get(trial.number, trial.timed_s)
+
+    def own_time_s(self, trial: TrialRecord) -> float | None:
+        """Returns the step time of the trial itself. In a run, a trial is all of its plan's turns."""
+        return self.time_s(trial) if self.in_training else trial.timed_s
+
+    @property
+    def times(self) -> list[tuple[str, Callable[[TrialRecord], float | None]]]:
+        """Lists the step times that a table has for each trial, with their headings."""
+        if self.in_training:
+            return [("step time", self.time_s)]
+        return [("confirmed", lambda trial: self.confirmed_s.get(trial.number)), ("trial step time", self.own_time_s)]
+
+    def tokens_per_s(self, trial: TrialRecord) -> float | None:
+        """Returns the rate that goes with time_s()."""
+        if trial is self.winner and self.plan and self.plan.measured:
+            return self.plan.measured.tokens_per_s
+        time_s = self.time_s(trial)
+        return trial.tokens_per_s and time_s and trial.tokens_per_s * (trial.timed_s or 0) / time_s
+
+    def time_words(self, trial: TrialRecord) -> list[str]:
+        """Returns its step times, of which the confirmed one comes first."""
+        if not (own_s := self.own_time_s(trial)):
+            return []
+        if self.in_training or trial.number not in self.confirmed_s:
+            return [f"{format_seconds(own_s)} a step"]
+        confirmed = format_seconds(self.confirmed_s[trial.number])
+        return [f"a confirmed {confirmed} a step", f"{format_seconds(own_s)} in its trial"]
+
+    def state_words(self, trial: TrialRecord) -> str:
+        return f"{trial.state}, winner" if trial is self.winner else trial.state
 
     def _read(self, name: str, load: Callable[[Path], T]) -> T | None:
         try:
@@ -85,19 +116,23 @@ class Findings:
             going = [(f"{state}, and may find another plan.", "warning")] if self.running else []
             return [*self._winner(), *result_words(self.plan, self.trials), *self._why(), *going, *problems]
         if self.leader:
-            fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(self.leader.step_time_s or 0)}"
+            time_s = self.own_time_s(self.leader) or 0
+            fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(time_s)}"
             doubt = f"{fastest} a step. The best of many single trials looks better than it is."
             return [(f"No plan is confirmed{yet}.", "verdict"), (doubt, "fact"), *problems]
         failed = [(f"Trial {t.number}: {t.reason}", "warning") for t in self.trials if t.reason]
         among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
-        return [(f"No trial{among} has completed{yet}.", "verdict"), *failed[:1], *problems]
+        profiling = self.running and not (self.profile or self.trials)
+        doing = [("The ranks are being profiled. The trials come after that.", "fact")] if profiling else []
+        return [(f"No trial{among} has completed{yet}.", "verdict"), *doing, *failed[:1], *problems]
 
     def _winner(self) -> list[tuple[str, str]]:
         assert self.leader and self.plan
         winner, fastest = self.leader, self._fastest
         confirmed = format_seconds(self.confirmed_s[winner.number])
         confirmed = confirmed if self.in_training else f"a confirmed {confirmed}"
-        words = [(f"Trial {winner.number} wins, at {confirmed} a step: {winner.strategy.words}.", "verdict")]
+        among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
+        words = [(f"Trial {winner.number} wins{among}, at {confirmed} a step: {winner.strategy.words}.", "verdict")]
         if fastest and fastest is not winner and not self.in_training:
             again_s = self.confirmed_s.get(fastest.number)
             why = "it was not confirmed"
@@ -119,7 +154,7 @@ class Findings:
         largest = sorted(more_s.items(), key=lambda entry: -abs(entry[1]))[:2]
         words = " and ".join(f"{format_seconds(abs(s))} {'more' if s > 0 else 'less'} on {c}" for c, s in largest)
         other = f"trial {self.rival.number} ({self.rival.strategy.words})"
-        return [(f"In the search, trial {self.leader.number} spent {words} than {other}.", "fact")]
+        return [(f"In their first trials, trial {self.leader.number} spent {words} than {other}.", "fact")]
 
     def log_end(self, trial: TrialRecord) -> str:
         """Of a trial that failed. A report is passed on, so no study can pull in a file from outside its logs."""

@@ -25,7 +25,7 @@ def write_page(path: Path, page: str) -> None:
 def render_page(
     template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), live: str = "", **context: Any
 ) -> str:
-    """`live` is for the dashboard: the page loads anew once its server's stamp is another."""
+    """`live` is for the dashboard: the page updates itself once its server's stamp is another."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report"),
         autoescape=True,

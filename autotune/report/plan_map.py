@@ -1,14 +1,18 @@
 """A strategy as a map of layers by block. Neighbours that are alike merge, so it reads the same at any depth."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
+from colorsys import hls_to_rgb
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from autotune.report.figure import INK, Figure, axis, whole_ticks
 from autotune.strategy import BlockStrategy, Strategy
 
-SHADES = ("#e3e8ee", "#a9d6f5", "#8fdcc0", "#fbd989", "#f5b38c", "#e6b3d1", "#c5b8f0")  # For degree 1, 2, 4 and so on.
+UNSHARED = "#e3e8ee"
+HUES = {"tp": 200, "ep": 140, "ep_all_to_all": 300, "cp": 45}  # In degrees. A larger group has a darker shade.
+LIGHTEST, DARKEST, DARK = 0.82, 0.2, 0.5  # A label on a shade below the last is white.
 # By recomputation and ZeRO stage.
 HATCHES: dict[tuple[object, ...], str] = {
     (False, 0): "",
@@ -52,6 +56,29 @@ def layer_runs(strategy: Strategy) -> Iterator[LayerRun]:
         yield from runs
 
 
+def _colours(block: BlockStrategy) -> tuple[str, str]:
+    """Returns the fill of its split and degree, which is the same in every map, and the colour of a label on that."""
+    if block.tp == 1:
+        return UNSHARED, INK
+    lightness = DARKEST + (LIGHTEST - DARKEST) * 0.72 ** (math.log2(block.tp) - 1)
+    shade = hls_to_rgb(HUES[block.options.split] / 360, lightness, 0.6)
+    return "#" + "".join(f"{round(255 * part):02x}" for part in shade), "white" if lightness < DARK else INK
+
+
+def _places(runs: list[LayerRun]) -> str:
+    """Names the blocks, as in: embed; mlp of layers 0 to 3, 7."""
+    words = []
+    for _, alike in groupby(runs, lambda run: run.kind):
+        first, *others = alike
+        spans = [str(r.layers[0]) + (f" to {r.layers[-1]}" if r.layers[1:] else "") for r in (first, *others)]
+        words.append(f"{first.kind} of layers {', '.join(spans)}" if others else first.name)
+    return "; ".join(words)
+
+
+def _label(run: LayerRun, lines: list[str]) -> str:
+    return "<br>".join([f"<b>{run.kind}</b>", *lines] if run.kind in ("embed", "head") else lines)
+
+
 def plan_map(strategy: Strategy, title: str = "") -> Figure:
     layers, found = strategy.layers, list(layer_runs(strategy))
     end, gap = layers / 4, layers / 60  # The width of the embedding and of the head, and their distance.
@@ -68,17 +95,16 @@ def plan_map(strategy: Strategy, title: str = "") -> Figure:
             "x": [end if each.kind in ends else len(each.layers) for each in own],
             "y": [{"attn": 1, "mlp": 0}.get(each.kind, 0.5) for each in own],
             "width": [2 if each.kind in ends else 1 for each in own],
-            "text": [
-                (f"<b>{each.kind}</b><br>" if each.kind in ends else "") + "<br>".join(block.words) for each in own
-            ],
+            "text": [_label(each, block.words) for each in own],
+            # The page takes the short label where the whole one has no room, and lists the places under the map.
+            "meta": {"short": [_label(each, block.words[0].split(" by ")[:1]) for each in own], "places": _places(own)},
             "hovertext": [f"{each.name}<br>{each.words}" for each in own],
             "hoverinfo": "text",
             "textposition": "inside",
-            "textangle": 0,
             "insidetextanchor": "middle",
-            "textfont": {"color": INK},
+            "textfont": {"color": _colours(block)[1]},
             "marker": {
-                "color": SHADES[min((block.tp - 1).bit_length(), len(SHADES) - 1)],
+                "color": _colours(block)[0],
                 "line": {"color": "white", "width": 1.5 if len(found) < 40 else 0},
                 "pattern": {
                     "shape": HATCHES[block.options[:2]],
@@ -97,8 +123,8 @@ def plan_map(strategy: Strategy, title: str = "") -> Figure:
         "yaxis": axis(tickvals=[1, 0], ticktext=["attn", "mlp"], range=[-0.5, 1.5], showgrid=False, fixedrange=True),
         "shapes": [{"type": "line", "x0": x, "x1": x, "y0": -0.5, "y1": 1.5, "line": {"width": 2}} for x in edges],
         "barmode": "overlay",
-        "uniformtext": {"mode": "hide", "minsize": 9},
-        "showlegend": len(cells) > 1,  # A narrow run has no room for its label.
+        "uniformtext": {"mode": "hide", "minsize": 10},
+        "showlegend": False,
     }
     caption = "tp is the number of ranks that share a block."
     if strategy.having("split"):

@@ -21,11 +21,13 @@ from autotune.report.figure import (
     axis,
     bars,
     hover,
+    in_units_of,
     line,
     points,
     whole_ticks,
 )
 from autotune.report.run_log import RunLog
+from autotune.report.run_story import CAUSE_MEANINGS
 from trainer.units import SECONDS, format_span
 
 CAUSES = {
@@ -46,7 +48,7 @@ LANES = {  # Above the timeline, from the lowest.
     "tuning": (("tuning", "tuned", "trial_failed"), BROWN, "star"),
     "regrouping": (("regrouped", "rebalanced"), INK, "diamond"),
     "slowdown": (("slow_rank", "slow_link"), ORANGE, "circle"),
-    "failure": (("lost", "hang", "error", "save_failed"), RED, "x"),
+    "failure": (("lost", "hang", "error", "corruption", "save_failed"), RED, "x"),
 }
 
 
@@ -87,8 +89,11 @@ def _goodput(log: RunLog, unit: str) -> Figure:
         "xaxis": axis(f"wall time, {unit}", showgrid=False),
         "yaxis": axis("% of the time", range=[0, 103 + 8 * len(lanes)], tickvals=[0, 25, 50, 75, 100], fixedrange=True),
         "showlegend": True,
+        **in_units_of(SECONDS[unit]),
     }
-    return Figure("goodput", "Goodput", caption, traces, layout)
+    shown = {trace["name"] for trace in traces}
+    terms = {name: meaning for cause, meaning in CAUSE_MEANINGS.items() if (name := cause.replace("_", " ")) in shown}
+    return Figure("goodput", "Goodput", caption, traces, layout, terms)
 
 
 def _curves(log: RunLog) -> list[Figure]:
@@ -110,7 +115,7 @@ def _curves(log: RunLog) -> list[Figure]:
     ranks |= {"tickmode": "linear", "dtick": 1} if log.metrics["world_size"].max() <= 8 else {}
     along = axis("step", **whole_ticks(len(steps) * size))
     return [
-        Figure("loss", "Loss", caption, losses, {"xaxis": along, "yaxis": axis("loss")}),
+        Figure("loss", "Loss", caption, losses, {"xaxis": along, "yaxis": axis("loss"), "showlegend": True}),
         Figure(
             "throughput",
             "Throughput",
@@ -150,7 +155,7 @@ def _workers(log: RunLog, unit: str) -> list[Figure]:
             "Each rank's compute time",
             f"Forward and backward, in a step. A slow rank is darker, and a missing one is blank. {note}",
             [heat],
-            {"xaxis": axis(f"wall time, {unit}", showgrid=False), "yaxis": down},
+            {"xaxis": axis(f"wall time, {unit}", showgrid=False), "yaxis": down, **in_units_of(SECONDS[unit])},
         ),
         Figure(
             "waits",

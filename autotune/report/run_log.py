@@ -46,7 +46,8 @@ class RunLog:
         ledgers: list[dict[Cause, float]] = [{}]
         times_s = [np.empty((2, 0))]
         try:
-            self.account = load_account(folder)
+            starting = self.running and not os.path.lexists(folder / FILE)
+            self.account = None if starting else load_account(folder)
         except InputError as error:
             self.problems.append(f"{error} It is left out.")
         damaged = []

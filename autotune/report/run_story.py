@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from autotune.report.run_log import RunLog
 from trainer.run.ledger import Cause
@@ -25,11 +26,24 @@ TROUBLES = {
     "slow_link": "found a slow link",
 }
 COSTS: tuple[Cause, ...] = ("recovery", "repeated_work", "lost_capacity")
-MOST_DECISIONS = 6
+CAUSE_MEANINGS: dict[Cause, str] = {
+    "productive": "the time of the steps that were kept",
+    "start_up": "the time from each start to its first step",
+    "tuning": "the time spent on profiling, on checking and switching plans, and on steps under slower plans",
+    "data_waits": "the time spent waiting for batches",
+    "checkpoint_stalls": "the time for which saving held up the steps",
+    "evaluation": "the time spent on the held-out loss",
+    "checks": "the time spent looking for silent corruption",
+    "straggler_waits": "the time spent waiting for a slow rank or link",
+    "lost_capacity": "the missing ranks' share of the time that the run went on without them",
+    "recovery": "the time spent noticing a fault, regrouping the ranks and waiting for a repair",
+    "repeated_work": "the time of steps that were cut short, or were undone by going back to a checkpoint",
+}
+MOST_DECISIONS, MOST_FAULTS = 6, 4
 
 
 def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
-    """Each sentence with its weight: "verdict", "strong", "warning" or "fact"."""
+    """Each sentence with its weight: "verdict", "strong", "warning", "fact" or "quiet"."""
     ending, step = log.account and log.account.ending, int(log.metrics["step"].iloc[-1]) if len(log.metrics) else 0
     if log.running:
         yield f"The run is at step {step:,}{f' of {ending.steps:,}' if ending else ''}, and still running.", "verdict"
@@ -39,21 +53,53 @@ def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
             yield ending.message, "fact" if ending.how == "stopped" else "warning"
     else:
         yield f"The run got to step {step:,}. Its files do not say how it ended.", "verdict"
+    if len(log.metrics):
+        yield _losses(log), "strong"
+    yield from _faults(log)
+    decisions = [event for event in log.events if event["event"] in ("tuning", "tuned")]
+    for event in decisions[-MOST_DECISIONS:]:
+        yield _dated(event), "fact"
 
+
+def _losses(log: RunLog) -> str:
+    first, last, held_out = log.metrics.iloc[0], log.metrics.iloc[-1], log.metrics.dropna(subset="eval_loss")
+    words = f"Step {last['step']:,.0f}, loss {_loss(last['loss'])}"
+    if len(log.metrics) > 1:
+        words += f", from {_loss(first['loss'])} at step {first['step']:,.0f}"
+    if held_out.empty:
+        return f"{words}. No held-out loss {'is' if log.running else 'was'} measured{' yet' if log.running else ''}."
+    newest, lowest = held_out.iloc[-1], held_out.iloc[held_out["eval_loss"].argmin()]
+    words += f". Held-out loss {_loss(newest['eval_loss'])} at step {newest['step']:,.0f}"
+    if lowest["eval_loss"] < newest["eval_loss"]:
+        words += f", and {_loss(lowest['eval_loss'])} at its lowest, at step {lowest['step']:,.0f}"
+    return f"{words}."
+
+
+def _faults(log: RunLog) -> Iterator[tuple[str, str]]:
+    ending = log.account and log.account.ending
     counts, seconds = Counter(event["event"] for event in log.events), log.account.seconds if log.account else {}
     befell = [f"{words} {_times(counts[kind])}" for kind, words in TROUBLES.items() if counts[kind]]
     causes: list[Cause] = [*COSTS, "straggler_waits"] if counts["slow_rank"] or counts["slow_link"] else [*COSTS]
-    costs = {cause.replace("_", " "): seconds[cause] for cause in causes if seconds.get(cause, 0) >= 0.005}
+    costs = {cause: seconds[cause] for cause in causes if seconds.get(cause, 0) >= 0.005}
     words = [f"It {_listed(befell)}."] if befell else []
     if costs:
-        parts = [f"{_seconds(cost_s)} of {cause}" for cause, cost_s in costs.items()]
+        parts = [f"{_seconds(cost_s)} of {cause.replace('_', ' ')}" for cause, cost_s in costs.items()]
         total = f"{_seconds(sum(costs.values()))}: " if len(parts) > 1 else ""
         words.append(f"{'That' if befell else 'Being cut short'} cost {total}{_listed(parts)}.")
     if words or not (ending and ending.how != "finished" and not log.running):
-        yield " ".join(words) or "No fault befell it.", "strong"
-    decisions = [event for event in log.events if event["event"] in ("tuning", "tuned")]
-    for event in decisions[-MOST_DECISIONS:]:
-        yield f"After step {event.get('step')}: {event['message']}", "fact"
+        yield " ".join(words) or ("No fault has befallen it." if log.running else "No fault befell it."), "strong"
+    for event in [event for event in log.events if event["event"] in TROUBLES][-MOST_FAULTS:]:
+        yield _dated(event), "warning"
+    if costs:
+        yield " ".join(f"“{c.replace('_', ' ').capitalize()}” is {CAUSE_MEANINGS[c]}." for c in costs), "quiet"
+
+
+def _dated(event: dict[str, Any]) -> str:
+    return f"After step {event.get('step')}: {event['message']}"
+
+
+def _loss(loss: float) -> str:
+    return f"{loss:.4f}" if abs(loss) < 1e4 else f"{loss:.3g}"
 
 
 def _times(count: int) -> str:

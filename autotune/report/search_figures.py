@@ -13,11 +13,13 @@ from autotune.report.figure import (
     ORANGE,
     PURPLE,
     RED,
+    TEAL,
     Figure,
     Trace,
     axis,
     bars,
     hover,
+    in_units_of,
     line,
     points,
     whole_ticks,
@@ -26,7 +28,7 @@ from autotune.report.findings import Findings
 from autotune.report.plan_map import plan_map
 from autotune.study.record import TrialRecord
 from profiles.format import Profile
-from trainer.units import format_bytes, format_seconds
+from trainer.units import format_bytes
 
 CAUSES = {"compute": BLUE, "tp_traffic": ORANGE, "gradient_traffic": RED, "optimizer": GREEN, "pipeline": PURPLE}
 OPS = {"all_reduce": BLUE, "all_gather": ORANGE, "reduce_scatter": GREEN, "all_to_all": PURPLE, "send_recv": GREY}
@@ -55,32 +57,36 @@ class _Trials:
         self._timed = [trial for trial in found.trials if trial.timed_s and trial.state in ("complete", "pruned")]
         self._texts = {trial.number: self._text(trial) for trial in found.trials}
 
-    @staticmethod
-    def _text(trial: TrialRecord) -> str:
-        figures = [format_seconds(trial.timed_s)] if trial.timed_s else [trial.state]
+    def _text(self, trial: TrialRecord) -> str:
+        figures = self._found.time_words(trial) or [trial.state]
         figures += [format_bytes(trial.peak_memory_bytes)] if trial.peak_memory_bytes else []
         return hover(f"Trial {trial.number}: {', '.join(figures)}", trial.words, trial.reason or "")
 
     def _rows(self, trials: list[TrialRecord], x: Reading, y: Reading) -> list[tuple[float, float, str]]:
         return [(a, b, self._texts[t.number]) for t in trials if (a := x(t)) is not None and (b := y(t)) is not None]
 
-    def _scatter(self, x: Reading) -> list[Trace]:
+    def _scatter(self, x: Reading, y: Reading | None = None) -> list[Trace]:
+        """A point stands at its confirmed time if it has one, unless `y` gives another."""
         kinds = defaultdict(list)
         for trial in self._timed:
             kinds["pruned" if trial.state == "pruned" else "uniform" if trial.uniform else "mixed"].append(trial)
-        rows = {kind: self._rows(kinds[kind], x, lambda t: t.timed_s) for kind in MARKS}
+        rows = {kind: self._rows(kinds[kind], x, y or self._found.time_s) for kind in MARKS}
         traces = [points(kind, rows[kind], *mark, self._size) for kind, mark in MARKS.items() if rows[kind]]
-        if self._found.plan and self._found.leader and traces:
-            winner = self._rows([self._found.leader], x, lambda t: t.timed_s)
+        if self._found.winner and traces:
+            winner = self._rows([self._found.winner], x, self._found.time_s)
             traces.append(points("winner", winner, INK, "circle-open", 18))
         return traces
 
     def history(self) -> Figure:
-        traces, complete = self._scatter(lambda t: t.number), [t for t in self._timed if t.state == "complete"]
-        if complete:
-            best_s = list(accumulate((trial.step_time_s or 0 for trial in complete), min))
-            numbers = [*(trial.number for trial in complete), self._found.trials[-1].number]
-            traces.insert(0, line("best so far", numbers, [*best_s, best_s[-1]], GREEN, shape="hv"))
+        found = self._found
+        traces = self._scatter(lambda t: t.number, found.own_time_s)
+        if complete := [t for t in self._timed if t.state == "complete" and not t.situation]:
+            best_s = list(accumulate((found.own_time_s(trial) or 0 for trial in complete), min))
+            numbers = [*(trial.number for trial in complete), found.trials[-1].number]
+            traces.insert(0, line("fastest so far", numbers, [*best_s, best_s[-1]], GREEN, shape="hv"))
+        confirmed = self._rows(self._timed, lambda t: t.number, lambda t: found.confirmed_s.get(t.number))
+        if confirmed and not found.in_training:
+            traces.append(points("confirmed", confirmed, TEAL, "diamond", self._size))
         failed = [trial for trial in self._found.trials if trial.state in ("failed", "oom")]
         if rows := self._rows(failed, lambda t: t.number, lambda t: 0.04):
             traces.append(points("failed or oom", rows, RED, "x", self._size) | {"yaxis": "y2"})
@@ -90,12 +96,12 @@ class _Trials:
             "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
             "showlegend": True,
         }
-        caption = "Each trial is one short run. The winner comes from running the finalists again, in turns."
+        caption = "Each trial is one short run. The finalists ran again, in turns, and those confirmed times decide."
         caption = "Each trial is a plan's turns on the run's own steps." if self._found.in_training else caption
         return Figure("history", "Trial history", caption, traces if self._timed else [], layout)
 
     def prediction(self) -> Figure | None:
-        pairs = self._rows(self._timed, lambda t: t.predicted_step_time_s, lambda t: t.timed_s)
+        pairs = self._rows(self._timed, lambda t: t.predicted_step_time_s, self._found.time_s)
         if not pairs:
             return None
         ends = [extreme(value for pair in pairs for value in pair[:2]) for extreme in (min, max)]
@@ -128,6 +134,7 @@ class _Trials:
                 **{"type": "log", "tickvals": [4**n for n in range(12)]} if far else {"rangemode": "tozero"},
             ),
             "yaxis": axis("step time, s", rangemode="tozero"),
+            **in_units_of(unit),
         }
         if limit:
             top_s = 1.05 * max(time_s for trace in traces for time_s in trace["y"])
@@ -148,9 +155,14 @@ def _breakdown(found: Findings) -> Figure:
         for cause, colour in CAUSES.items()
         if any(lengths := [round(1000 * laps_s.get(cause, 0), 3) for _, laps_s in rows])
     ]
-    named = [f"Trial {trial.number}: {trial.strategy.words}." for trial in (found.leader, found.rival) if trial]
+    named = [
+        f"Trial {trial.number}{', the winner' if trial is found.winner else ''}: {trial.strategy.words}."
+        for trial in (found.leader, found.rival)
+        if trial
+    ]
     layout = {"barmode": "stack", "xaxis": axis("ms of a step"), "yaxis": axis(autorange="reversed")}
-    caption = " ".join([*named, "Traffic counts while a rank waits for it."])
+    source = "The bars are from their first trials, so they need not sum to the confirmed times."
+    caption = " ".join([*named, source, "Traffic counts while a rank waits for it."])
     return Figure("breakdown", "Where a step's time goes", caption, traces, layout)
 
 

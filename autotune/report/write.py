@@ -63,14 +63,17 @@ def reporting(place: Callable[[], Path | None], display: Display, study: Study |
 
 
 def render_report(folder: Path, study: Study | None, ended: bool, live: str = "") -> str:
-    found = Findings(folder, study, ended) if study else None
+    """`live` is the dashboard's stamp. A folder that holds a run and a study shows the run first."""
     log = RunLog(folder, ended) if holds_a_run(folder) else None
+    # A run may train in the folder of a search, and then the claim on it is not the search's.
+    training = bool(log and log.account and log.account.ending and log.account.ending.how == "running")
+    found = Findings(folder, study, ended or (training and not study.in_training)) if study else None
     name = found.job["model"] if found else str(folder.resolve())
     return render_page(
         "report.html",
         Path(name).name if name.startswith("/") else name,
         [*(search_figures(found) if found else ()), *(run_figures(log) if log else ())],
-        [_compared(trial) for trial in found.trials] if found else [],
+        [_compared(found, trial) for trial in found.trials] if found else [],
         live,
         found=found,
         story=list(run_story(log)) if log else [],
@@ -80,21 +83,22 @@ def render_report(folder: Path, study: Study | None, ended: bool, live: str = ""
     )
 
 
-def _compared(trial: TrialRecord) -> dict[str, Any]:
+def _compared(found: Findings, trial: TrialRecord) -> dict[str, Any]:
     """What the page needs to set it beside another."""
     laps_s = (trial.breakdown_s or {}).items()
     return {
         "map": plan_map(trial.strategy).spec,
+        "winner": trial is found.winner,
         "runs": [(each.kind, each.layers.stop, each.words) for each in layer_runs(trial.strategy)],
         "settings": {
             STEP_LABELS.get(name, name): ("on" if value else "off") if isinstance(value, bool) else str(value)
             for name, value in trial.strategy.step._asdict().items()
         },
         "rows": {
-            "state": trial.state,
-            "step time": format_seconds(trial.timed_s) if trial.timed_s else "-",
+            "state": found.state_words(trial),
+            **{name: format_seconds(time_s) if (time_s := read(trial)) else "-" for name, read in found.times},
             "peak memory": format_bytes(trial.peak_memory_bytes) if trial.peak_memory_bytes else "-",
-            **{f"time in {kind}": format_seconds(sum(causes.values())) for kind, causes in laps_s},
+            **{f"trial time in {kind}": format_seconds(sum(causes.values())) for kind, causes in laps_s},
         },
     }
 

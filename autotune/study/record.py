@@ -1,7 +1,7 @@
 """A search as it is stored: an Optuna study. See docs/reference/files.md for its attributes."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -19,6 +19,7 @@ from trainer.files import replacing
 VERSION = 1
 INTERRUPTED = "interrupted: the search was stopped during this trial"
 UNCONFIRMED = "failed in the confirmation"
+TURN_KEYS = {"times_s", "tokens", "after_a_break"}
 
 TrialOutcome = Literal["complete", "pruned", "oom", "failed", "running"]
 OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -48,6 +49,7 @@ class TrialRecord:
     situation: str | None = None  # In a run that tunes: the ranks that were lost or the links that were slow, if any.
     timed_steps: int | None = None  # There, over all its turns.
     stored_strategy: dict[str, Any] = field(default_factory=dict)  # Its fields as they are stored, in their order.
+    turns: dict[int, dict[str, Any]] = field(default_factory=dict)  # In outcomes(), by their place among all turns.
 
     @property
     def timed_s(self) -> float | None:
@@ -132,15 +134,15 @@ class Study:
 
     def outcomes(self) -> list[TrialRecord]:
         """The trials as they are shown: one that failed later has failed, and a run's have the time of all turns."""
-        attrs, in_training, steps = self._study.user_attrs, self.in_training, Counter[int]()
-        for turn in attrs.get("turns", ()):
-            steps[turn["trial"]] += len(turn["times_s"])
+        attrs, in_training, turns = self._study.user_attrs, self.in_training, self._turns()
         estimates_s = attrs.get("confirmation", {}).get("step_times_s", [{}])[0] if in_training else {}
 
         def shown(trial: TrialRecord) -> TrialRecord:
             if (time_s := estimates_s.get(str(trial.number))) and trial.step_time_s:
                 rate = (trial.tokens_per_s or 0) * trial.step_time_s / time_s
-                trial = replace(trial, step_time_s=time_s, tokens_per_s=rate, timed_steps=steps[trial.number])
+                steps = sum(len(turn["times_s"]) for turn in turns[trial.number].values())
+                trial = replace(trial, step_time_s=time_s, tokens_per_s=rate, timed_steps=steps)
+            trial = replace(trial, turns=turns[trial.number])
             if (reason := attrs.get("dropped", {}).get(str(trial.number))) is None:
                 return trial
             log = trial.log if in_training else f"logs/confirm-{trial.number}.log"
@@ -148,6 +150,16 @@ class Study:
             return replace(trial, state=state, reason=reason, log=log)
 
         return list(map(shown, self.trials()))
+
+    def _turns(self) -> dict[int, dict[int, dict[str, Any]]]:
+        """Returns each trial's turns in a run, or in a search's confirmation, which forgets a finalist that failed."""
+        turns, by_trial = self.get("turns", []), defaultdict[int, dict[int, dict[str, Any]]](dict)
+        if not self.in_training:
+            rounds, dropped = self.get("confirmation", {}).get("step_times_s", []), self.get("dropped", {})
+            turns = [{"trial": int(n), "times_s": [s]} for each in rounds for n, s in each.items() if n not in dropped]
+        for place, turn in enumerate(turns):
+            by_trial[turn["trial"]][place] = {key: turn[key] for key in turn.keys() & TURN_KEYS}
+        return by_trial
 
     def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
         """One transaction, so a kill never leaves half a trial."""

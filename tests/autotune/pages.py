@@ -1,10 +1,14 @@
 """A browser that keeps a page's errors and its requests to other places, and a dashboard to point it at."""
 
+import os
 import threading
 from contextlib import contextmanager
 from shutil import which
 
+import pytest
+
 from autotune.commands.dashboard.command import open_dashboard
+from autotune.study.record import Study
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -17,9 +21,17 @@ def chromium():
         yield playwright.chromium.launch(executable_path=which("chromium"), args=FLAGS)
 
 
+def started_browser():
+    """The body of a module's `browser` fixture."""
+    if not which("chromium") and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    with chromium() as browser:
+        yield browser
+
+
 @contextmanager
-def visiting(browser, url, width=1280):
-    """An outside request is stopped, and fails the visit, as does any error or warning in the console."""
+def visiting(browser, url, width=1280, allowed=()):
+    """An outside request is stopped, and fails the visit, as does any error in the console that is not `allowed`."""
     page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
     home = "/".join(url.split("/")[:3]) + "/" if url.startswith("http") else url
     page.route(lambda to: not to.startswith(home), lambda route: (faults.append(route.request.url), route.abort()))
@@ -30,15 +42,40 @@ def visiting(browser, url, width=1280):
     page.wait_for_selector("body.drawn")
     yield page
     page.close()
-    assert not faults
+    assert not [fault for fault in faults if not any(words in str(fault) for words in allowed)]
 
 
 @contextmanager
-def serving(folder):
-    with open_dashboard(folder, 0) as server:
+def serving(folder, port=0, **options):
+    with open_dashboard(folder, port, **options) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             assert server.server_address[0] == "127.0.0.1"
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def add_trial(folder, state, layers=2, step_time_s=None, tp=None, **attrs):
+    study = Study(folder, writable=True)
+    names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
+    study.start_trial({}, {}, tp=dict.fromkeys(names, 1) | (tp or {}), predicted_step_time_s=0.5, **attrs)
+    if state != "running":
+        study.end_trial(len(study.trials()) - 1, state, step_time_s)
+
+
+def new_study(folder, **job):
+    folder.mkdir(exist_ok=True)
+    size = {"nproc": 2, "seq_len": 16, "global_batch": 4}
+    Study.create(folder, {"model": "tiny", "hardware": "2 CPU ranks", "precision": "fp32", **size, **job})
+    return folder
+
+
+def rows(page, table):
+    return page.eval_on_selector_all(f"#{table} tbody tr", "all => all.map(r => [...r.cells].map(c => c.innerText))")
+
+
+def assert_fits(page):
+    overflowing = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 50))"
+    assert page.eval_on_selector_all("html, .scroll", overflowing) == []
+    assert page.viewport_size["width"] > 760 or not page.locator(".modebar-btn").count()

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from itertools import groupby
+from itertools import cycle, dropwhile, groupby
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,7 @@ from autotune.report.findings import Findings
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog
 from autotune.study.record import Study
-from tests.autotune.pages import chromium, serving, visiting
+from tests.autotune.pages import add_trial, assert_fits, new_study, rows, serving, started_browser, visiting
 from trainer.units import format_seconds
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -27,28 +27,7 @@ HOSTILE = (
     '![x](http://a.invalid/y) <a href="http://a.invalid">link</a> {{ 7 * 7 }} $(id)'
 )
 SEARCH_FIGURES = ["map", "history", "breakdown", "prediction", "memory", "bandwidth"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium") and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
-    with chromium() as browser:
-        yield browser
-
-
-def add_trial(folder, state, layers=2, step_time_s=None, tp=None, **attrs):
-    study = Study(folder, writable=True)
-    names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
-    study.start_trial({}, {}, tp=dict.fromkeys(names, 1) | (tp or {}), predicted_step_time_s=0.5, **attrs)
-    if state != "running":
-        study.end_trial(len(study.trials()) - 1, state, step_time_s)
-
-
-def new_study(searched, folder):
-    folder.mkdir()
-    Study.create(folder, Study(searched.folder).get("job"))
-    return folder
+browser = pytest.fixture(scope="module")(started_browser)
 
 
 @pytest.fixture
@@ -66,8 +45,8 @@ def drawn(page):
     return page.eval_on_selector_all("[data-figure]:has(.trace, .hm)", "all => all.map(e => e.dataset.figure)")
 
 
-def rows(page, table):
-    return page.eval_on_selector_all(f"#{table} tbody tr", "all => all.map(r => [...r.cells].map(c => c.innerText))")
+def block_rows(page):
+    return list(dropwhile(lambda row: row[0] != "embed", rows(page, "differences")))
 
 
 def test_the_report_of_a_real_search(browser, cli, searched, hostile):
@@ -100,13 +79,13 @@ def test_the_report_of_a_real_search(browser, cli, searched, hostile):
         uniform = next(trial for trial in trials if trial.uniform and trial.strategy.tp["embed"] == 2)
         page.get_by_label("First trial").select_option(str(uniform.number))
         page.get_by_label("Second trial").select_option("7")
-        assert [(name, ours[:4], theirs) for name, ours, theirs in rows(page, "differences")[:4]] == [
+        assert [(name, ours[:4], theirs) for name, ours, theirs in block_rows(page)[:4]] == [
             (name, "tp 2", "tp 1") for name in ("embed", "attn of layers 0 to 1", "mlp of layers 0 to 1", "head")
         ]
 
 
-def test_a_deep_model_on_a_phone_and_a_search_with_no_finished_trial(browser, cli, searched, tmp_path):
-    folder = new_study(searched, tmp_path / "deep")
+def test_a_deep_model_on_a_phone_and_a_search_with_no_finished_trial(browser, cli, tmp_path):
+    folder = new_study(tmp_path / "deep")
     assert cli("report", folder).status == 0 and "No trial has completed." in (folder / "report.html").read_text()
     add_trial(folder, "oom", 126, reason="out of memory", predicted_peak_memory_bytes=2**30, stages=[100, 26])
     add_trial(folder, "running", 126, tp={f"layers.{n}.mlp": 4 for n in range(30)}, recompute=["layers.125.attn"])
@@ -114,7 +93,7 @@ def test_a_deep_model_on_a_phone_and_a_search_with_no_finished_trial(browser, cl
     with visiting(browser, (folder / "report.html").as_uri(), width=390) as page:
         assert "No trial has completed.\n\nTrial 0: out of memory" in page.locator("#verdict").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") == 390 and not page.locator("#command").count()
-        assert rows(page, "differences")[1:7] == [
+        assert block_rows(page)[1:7] == [
             ["attn of layers 0 to 99", "tp 1, stage 1", "tp 1"],
             ["attn of layers 100 to 124", "tp 1, stage 2", "tp 1"],
             ["attn of layer 125", "tp 1, stage 2", "tp 1, recomputed"],
@@ -140,12 +119,6 @@ def test_the_dashboard_of_a_real_search(browser, searched, hostile):
     assert (hostile / "study.db").read_bytes() == stored
 
 
-def assert_fits(page):
-    overflowing = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 50))"
-    assert page.eval_on_selector_all("html, .scroll", overflowing) == []
-    assert page.viewport_size["width"] > 760 or not page.locator(".modebar-btn").count()
-
-
 @pytest.mark.parametrize("width", [1280, 390])
 def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, copied, width):
     add_trial(copied, "complete", step_time_s=1e-4)
@@ -156,7 +129,9 @@ def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, c
         confirmed, degrees = format_seconds(measured.step_time_s), study.trials()[measured.trial].strategy.words
         first = f"Trial {measured.trial} wins, at a confirmed {confirmed} a step: {degrees}."
         assert page.locator("#verdict p").first.inner_text() == first
-        expect(page.locator("#verdict")).to_contain_text("fastest single trial, at 0.1 ms, but it took 900.0 ms")
+        again = rows(page, "trials")[7][2]
+        expect(page.locator("#verdict")).to_contain_text(f"fastest single trial, at 0.1 ms, but it took {again}")
+        assert Findings(copied, study).confirmed_s[7] > 3 * measured.step_time_s
         assert_fits(page)
         for query in ("", "?after=8"):
             best = page.request.get(f"{url}/api/studies/1{query}").json()["best_trials"]
@@ -183,7 +158,7 @@ def test_the_dashboard_follows_a_search_that_is_deleted_and_begun_again(browser,
         for path in copied.glob("*.*"):
             path.unlink()
         assert page.request.get(f"{url}/api/studies/1").status == 404
-        expect(page.locator("#verdict")).to_contain_text("There is no search to show", timeout=60_000)
+        expect(page.locator("#verdict")).to_contain_text("Waiting for a search", timeout=60_000)
         assert os.listdir(copied) == ["logs"]
         Study.create(copied, Study(searched.folder).get("job"))
         add_trial(copied, "complete", step_time_s=0.25)
@@ -191,8 +166,8 @@ def test_the_dashboard_follows_a_search_that_is_deleted_and_begun_again(browser,
         assert len(rows(page, "trials")) == len(page.request.get(f"{url}/api/studies/1").json()["trials"]) == 1
 
 
-def test_a_comparison_outlives_back_and_reload(browser, cli, searched, tmp_path):
-    folder = new_study(searched, tmp_path / "three")
+def test_a_comparison_outlives_back_and_reload(browser, cli, tmp_path):
+    folder = new_study(tmp_path / "three")
     for options in ({}, {"micro_batches": 2}, {"compile": True}):
         add_trial(folder, "complete", step_time_s=1, **options)
     assert cli("report", folder).status == 0
@@ -212,6 +187,11 @@ def test_the_goodput_page_opens_with_the_best_policy(browser, cli, tmp_path, fra
     with visiting(browser, (tmp_path / "g.html").as_uri(), width=390) as page:
         assert words in page.locator("main p").first.inner_text()
         expect(page.locator("main")).to_contain_text("nonuniform tensor parallelism")
+        terms = page.locator("dl div").all_inner_texts()
+        legend = page.locator("[data-figure=losses] .legendtext").all_text_contents()
+        for name in ("spares held", "spares needed", "throughput loss", *legend):
+            assert any(term.startswith(name) and len(term.split()) > 4 for term in terms), name
+        assert not fraction or {"lost capacity", "spares"} <= set(legend)
         assert_fits(page)
 
 
@@ -275,10 +255,63 @@ def test_the_report_of_a_run_that_lost_ranks(browser, cli, tmp_path):
     assert [ranks for ranks, _ in groupby(missing)] == [[], [2], [], [1, 3], []]
     assert cli("report", folder).status == 0
     with visiting(browser, (folder / "report.html").as_uri()) as page:
-        assert drawn(page) == ["goodput", "loss", "throughput", "ranks", "waits"]
+        assert drawn(page) == ["loss", "throughput", "goodput", "ranks", "waits"]
         expect(page.locator("#account")).to_contain_text(f"Goodput {log.account.goodput:.1%}")
         expect(page.locator("#account")).to_contain_text(re.compile(r"It lost a rank 3 times, .* That cost [\d.]+ s: "))
+        expect(page.locator("#account")).to_contain_text("“Lost capacity” is the missing ranks' share")
+        explained = page.locator("#figure-goodput dt").all_inner_texts()
+        assert set(explained) == {cause.replace("_", " ") for cause, time_s in log.account.seconds.items() if time_s}
         assert page.locator("#events .text").last.text_content() == HOSTILE
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+@pytest.mark.parametrize(
+    ("how", "message", "verdict"),
+    [("finished", "", "The run finished, at step 40."), ("diverged", "Step 41 has the loss nan.", "The run diverged")],
+)
+def test_a_run_that_tuned_itself_opens_with_its_end(browser, cli, tmp_path, width, how, message, verdict):
+    folder = shutil.copytree(FIXTURES / "run", shutil.copytree(FIXTURES / "tuned", tmp_path / "a"), dirs_exist_ok=True)
+    account = json.loads((folder / "goodput.json").read_text())
+    (folder / "goodput.json").write_text(
+        json.dumps(account | {"ending": {"how": how, "steps": 50, "message": message}})
+    )
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    steps[19]["eval_loss"], steps[29]["eval_loss"] = 1.25, 2.5
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
+    assert cli("report", folder).status == 0
+    with visiting(browser, (folder / "report.html").as_uri(), width) as page:
+        on_screen = "all => all.filter(e => e.getBoundingClientRect().bottom < innerHeight).map(e => e.innerText)"
+        first_screen = page.eval_on_selector_all("main p", on_screen)
+        losses = f"loss {steps[-1]['loss']:.4f}", "Held-out loss 2.5000 at step 30, and 1.2500 at its lowest"
+        wanted = (message, *losses, "It lost a rank 3 times", "After step 6: rank 2 was killed")
+        assert first_screen[0].startswith(verdict)
+        assert [words for words in wanted if words not in " ".join(first_screen)] == []
+        expect(page.locator("#verdict")).to_contain_text("Trial 1 wins with all ranks and links")
+        assert_fits(page)
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+@pytest.mark.parametrize(
+    ("layers", "ways"),
+    [
+        (2, [("tp", 2), ("cp", 2), ("ep", 2), ("tp", 2), ("ep_all_to_all", 2), ("tp", 1)]),
+        (6, [("tp", 4), ("tp", 3), ("ep", 4), ("cp", 4), ("ep_all_to_all", 3), ("ep", 3), ("tp", 128), ("tp", 256)]),
+    ],
+)
+def test_the_map_tells_splits_apart_and_labels_every_block(browser, cli, tmp_path, width, layers, ways):
+    names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
+    chosen = dict(zip(names, cycle(ways)))
+    tp, split = {name: way[1] for name, way in chosen.items()}, {name: way[0] for name, way in chosen.items()}
+    add_trial(new_study(tmp_path), "complete", layers, 1, tp, split=split, zero=dict.fromkeys(names, 3), light=names)
+    assert cli("report", tmp_path).status == 0
+    with visiting(browser, (tmp_path / "report.html").as_uri(), width) as page:
+        plot = page.locator("[data-figure=map]")
+        assert len(set(plot.evaluate("e => e.data.map(trace => trace.marker.color)"))) == len(set(ways))
+        sizes = plot.locator(".bartext").evaluate_all("all => all.map(e => e.getBoundingClientRect().width)")
+        assert len(sizes) == len(names) and min(sizes) > 8
+        key = page.locator("#verdict .key li").all_inner_texts()
+        assert len(key) == len(set(ways)) and all(name in " ".join(key) for name in ("embed", "head", "by all-to-all"))
+        assert f"tp {tp['embed']}, lightly recomputed, ZeRO-3: embed" in " ".join(key)
 
 
 def test_a_long_and_wide_run_keeps_its_spike_and_its_slow_rank(tmp_path):

@@ -21,10 +21,7 @@ def study_note(found: Findings) -> str:
 
 
 def trial_note(found: Findings, trial: TrialRecord) -> str:
-    won = found.plan and trial is found.leader
-    figures = [trial.state + (", and the winner" if won else "")]
-    if trial.timed_s:
-        figures.append(f"{format_seconds(trial.timed_s)} a step")
+    figures = [trial.state + (", and the winner" if trial is found.winner else ""), *found.time_words(trial)]
     if trial.predicted_step_time_s:
         figures.append(f"predicted {format_seconds(trial.predicted_step_time_s)}")
     if trial.peak_memory_bytes:

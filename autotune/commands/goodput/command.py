@@ -11,7 +11,7 @@ import pandas as pd
 
 from autotune.commands.goodput.faults import DAY_S, USUAL_REPAIR_S, Faults, drawn, rate_for, replayed
 from autotune.commands.goodput.figures import outage_figures
-from autotune.commands.goodput.simulate import POLICIES, History, Outcome, SimulatedJob, simulate
+from autotune.commands.goodput.simulate import COVERED, POLICIES, History, Outcome, SimulatedJob, simulate
 from autotune.report.page import render_page, write_page
 from trainer.errors import InputError
 from trainer.plan import MAX_WORLD_SIZE
@@ -25,6 +25,15 @@ MEANINGS = {
     "drop-replica": "the job goes on without the whole replica that has the failed GPU",
     "ntp": "the failed GPU's group goes on at a lower degree: nonuniform tensor parallelism",
     "ntp-power": "the same group also gets more power, which is only modelled",
+}
+COLUMN_MEANINGS = {
+    "goodput": "the share of all GPU time, the spares' included, that goes to steps which are kept",
+    "throughput loss": "the speed that the missing GPUs alone cost, before any pause",
+    "spares needed": f"the idle GPUs that it would take to keep the full speed for {COVERED:.0%} of the time",
+    "spares held": "the idle GPUs that this prediction keeps ready to replace failed ones. They are --spares, or "
+    "else none, except that restart takes the number with the best goodput",
+    "save every": "the time between checkpoints",
+    "GPU-hours lost": "all GPU time that is not goodput",
 }
 
 
@@ -167,6 +176,7 @@ def goodput(
     verdict = _verdict(policies, days)
     if out:
         words: dict[str, Any] = {"verdict": verdict, "meanings": MEANINGS, "lines": lines, "table": table}
+        words["columns"] = COLUMN_MEANINGS
         write_page(
             out, render_page("outages.html", "Predicted goodput", outage_figures(history, outcomes, days), **words)
         )
@@ -181,5 +191,6 @@ def goodput(
         met = {"faults": faults.count, "simulated_days": faults.span_s / DAY_S, "failed_fraction": down}
         print(json.dumps({"predicted": True, **setting, **met, "policies": policies}, indent=2))
     else:
-        print(*lines, "", table.to_string(index=False), "", *verdict, "", sep="\n")
+        meanings = (f"{name}: {meaning}." for name, meaning in COLUMN_MEANINGS.items())
+        print(*lines, "", table.to_string(index=False), "", *meanings, "", *verdict, "", sep="\n")
         print(f"The plots are in {out}." if out else "Add --out FILE.html for the plots.")

@@ -8,6 +8,14 @@ from autotune.report.run_figures import CAUSES
 from trainer.units import SECONDS
 
 POINTS = 600
+LOSS_MEANINGS = {
+    "checkpoint_stalls": "the pauses to save",
+    "straggler_waits": "the time spent waiting for slow GPUs",
+    "lost_capacity": "the time of the GPUs that are out, and of the healthy ones that they leave idle or slow down",
+    "recovery": "the pauses to regroup or to restart",
+    "repeated_work": "the steps that are undone by going back to a checkpoint",
+    "spares": "the time of the spare GPUs that are held",
+}
 
 
 def outage_figures(history: History, outcomes: dict[str, Outcome], days: float) -> list[Figure]:
@@ -24,10 +32,9 @@ def outage_figures(history: History, outcomes: dict[str, Outcome], days: float) 
         curves.append(line(policy, (edges_s[1:] / SECONDS["d"]).tolist(), speeds.round(3).tolist(), colour))
     curves[0]["visible"] = "legendonly"  # It is all or nothing, and would hide the others.
     stacked = {"barmode": "stack", "xaxis": axis("% of the GPU time"), "yaxis": axis(autorange="reversed")}
+    terms = {trace["name"]: LOSS_MEANINGS[trace["name"].replace(" ", "_")] for trace in losses}
     return [
-        Figure(
-            "losses", "Predicted losses, by cause", "The spares' time counts.", losses, stacked | {"showlegend": True}
-        ),
+        Figure("losses", "Predicted losses, by cause", "", losses, stacked | {"showlegend": True}, terms),
         Figure(
             "speeds",
             "Predicted throughput",

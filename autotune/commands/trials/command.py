@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from autotune.report.display import as_cell
+from autotune.report.findings import Findings
 from autotune.study.record import Study, TrialRecord
 from autotune.study.storage import Database
 from trainer.plan import BlockOptions, StepOptions
@@ -15,6 +16,8 @@ from trainer.units import format_bytes, format_seconds
 COLUMNS = """number state tp micro_batches recompute step_time_s predicted_step_time_s tokens_per_s peak_memory_bytes
 predicted_peak_memory_bytes start_s reason log zero compile stages pruned_step_time_s wall_s breakdown_s
 energy_per_token_j throttled light""".split()  # noqa: SIM905
+LAST = ("situation", "timed_steps", "confirmed_step_time_s", "winner")  # In a CSV, after the columns by block.
+UNLISTED = ("params", "strategy", "stored_strategy", "turns")
 LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # Each with what joins it in a CSV cell.
 
 
@@ -26,11 +29,13 @@ def _by_block(frame: pd.DataFrame, option: str) -> pd.DataFrame:
 
 def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     study = Study(folder, given=Database(storage) if storage else None)
-    trials = [trial for trial in study.outcomes() if trial.state != "running" or form == "table"]
+    found = Findings(folder, study)
+    trials = [trial for trial in found.trials if trial.state != "running" or form == "table"]
     listed = [vars(trial) | trial.stored_strategy for trial in trials]
     names = (*COLUMNS, *(field.name for field in fields(TrialRecord)), *BlockOptions._fields, *StepOptions._fields)
-    columns = [name for name in dict.fromkeys(names) if name not in ("params", "strategy", "stored_strategy")]
-    frame = pd.DataFrame(listed, columns=columns, dtype=object)
+    frame = pd.DataFrame(listed, columns=[name for name in dict.fromkeys(names) if name not in UNLISTED], dtype=object)
+    frame["confirmed_step_time_s"] = [found.confirmed_s.get(trial.number) for trial in trials]
+    frame["winner"] = [trial is found.winner for trial in trials]
     if form == "json":
         return frame.to_json(orient="records", indent=2, double_precision=15)
     if form == "csv":
@@ -39,15 +44,15 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
-        last = pd.DataFrame({name: frame.pop(name) for name in ("situation", "timed_steps")})
+        last = pd.DataFrame({name: frame.pop(name) for name in LAST})
         return frame.assign(**lists).join([degrees, zero, laps, splits, chunks, last]).to_csv(index=False).rstrip("\n")
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(
         {
             "trial": frame["number"],
-            "state": frame["state"],
-            "step time": [format_seconds(trial.timed_s) if trial.timed_s else "-" for trial in trials],
+            "state": [found.state_words(trial) for trial in trials],
+            **{name: [format_seconds(s) if (s := read(t)) else "-" for t in trials] for name, read in found.times},
             "predicted": frame["predicted_step_time_s"].map(format_seconds),
             "peak memory": frame["peak_memory_bytes"].map(lambda b: "-" if b is None else format_bytes(b)),
         }

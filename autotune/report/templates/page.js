@@ -1,25 +1,19 @@
 "use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-// The reader's choices are kept in the address, so that they outlive Back, and a live page's next load.
+const dataOf = (page) => JSON.parse(page.getElementById("data").textContent);
+let data = dataOf(document);
+// The reader's choices are kept in the address, so that they outlive Back and a reload.
 const choices = new URLSearchParams(location.hash.slice(1));
-const menus = Array.from(document.querySelectorAll("#compare select"));
+const menusOf = (page) => Array.from(page.querySelectorAll("#compare select"));
 
 function choose(name, value) {
   choices.set(name, value);
   history.replaceState(null, "", `#${choices}`);
 }
 
-function draw(element, spec) {
-  // On a touch screen, a drag must scroll the page.
-  const layout = { ...structuredClone(spec.layout), dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom" };
-  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
-  if (matchMedia("(max-width: 760px)").matches) config.displayModeBar = false;
-  return Plotly.react(element, spec.data, layout, config);
-}
-
-function sortBy(heading, sign) {
-  const body = heading.closest("table").tBodies[0];
-  choose(heading.closest("table").id, sign * (heading.cellIndex + 1));
+function sort(table) {
+  const column = Number(choices.get(table.id)), sign = Math.sign(column), body = table.tBodies[0];
+  const heading = table.tHead.rows[0].cells[Math.abs(column) - 1];
+  if (!heading) return;
   for (const other of heading.parentElement.cells) other.ariaSort = null;
   heading.ariaSort = sign > 0 ? "ascending" : "descending";
   const keyed = Array.from(body.rows, (row) => {
@@ -51,49 +45,59 @@ function tableRow(tag, texts, marked) {
   return row;
 }
 
-function compare() {
-  const [a, b] = menus.map((menu) => data.trials[menu.value]);
-  const table = document.getElementById("differences");
-  const names = Object.keys({ ...a.rows, ...b.rows });
-  table.tHead.replaceChildren(tableRow("th", ["", ...menus.map((menu) => `trial ${menu.value}`)], false));
+function chosenTrials(page) {
+  return menusOf(page).map((menu, side) => {
+    const chosen = choices.get(`side${side}`);
+    return Number(/^\d+$/.test(chosen) && data.trials[chosen] ? chosen : menu.dataset.default);
+  });
+}
+
+function specOf(plot) {
+  const { figure, side } = plot.dataset;
+  return figure ? data.figures[figure] : data.trials[chosenTrials(plot.ownerDocument)[side]]?.map;
+}
+
+function compare(page) {
+  const numbers = chosenTrials(page), table = page.getElementById("differences");
+  if (!table) return;
+  const [a, b] = numbers.map((number) => data.trials[number]);
+  const headings = numbers.map((number) => `trial ${number}${data.trials[number].winner ? ", the winner" : ""}`);
+  table.tHead.replaceChildren(tableRow("th", ["", ...headings], false));
+  [a, b].forEach((trial, side) => table.tHead.rows[0].cells[side + 1].classList.toggle("winner", trial.winner));
   table.tBodies[0].replaceChildren(
+    ...Object.keys({ ...a.rows, ...b.rows }).map((name) => tableRow("td", [name, a.rows[name] ?? "-", b.rows[name] ?? "-"], false)),
     ...Array.from(blockRows(a.runs, b.runs), (texts) => tableRow("td", texts, true)),
     ...Object.keys(a.settings).map((name) => tableRow("td", [name, a.settings[name], b.settings[name]], true)),
-    ...names.map((name) => tableRow("td", [name, a.rows[name] ?? "-", b.rows[name] ?? "-"], false)),
   );
-  return menus.map((menu) => draw(menu.nextElementSibling, data.trials[menu.value].map));
 }
 
-async function follow() {
-  let wait = 2000;
-  try {
-    const started = performance.now();
-    const stamp = await (await fetch("/stamp")).text();
-    wait = Math.max(wait, 20 * (performance.now() - started)); // The server shares its processors with the trials.
-    const reading = document.querySelector("details[open]") || String(getSelection());
-    if (stamp !== data.live && !reading && !document.hidden) return location.reload();
-  } catch {
-    document.getElementById("live").textContent = "Its server does not answer, so this page may be out of date.";
+// Fills in what depends on the reader's choices: in this page, or in a newer one that is about to be patched into it.
+function arrange(page) {
+  for (const table of page.querySelectorAll(".stacks")) {
+    const headings = table.tHead.rows[0].cells;
+    for (const cell of table.querySelectorAll("td")) cell.dataset.label = headings[cell.cellIndex].textContent;
+    if (table.classList.contains("sortable")) sort(table);
   }
-  setTimeout(follow, wait);
+  compare(page);
+  for (const key of page.querySelectorAll(".key")) key.replaceChildren(...keyEntries(specOf(key.previousElementSibling)));
 }
 
-for (const table of document.querySelectorAll(".stacks")) {
-  const headings = Array.from(table.tHead.rows[0].cells);
-  for (const cell of table.querySelectorAll("td")) cell.dataset.label = headings[cell.cellIndex].textContent;
-  if (!table.classList.contains("sortable")) continue;
-  for (const each of headings) each.addEventListener("click", () => sortBy(each, each.ariaSort === "ascending" ? -1 : 1));
-  const column = Number(choices.get(table.id));
-  if (headings[Math.abs(column) - 1]) sortBy(headings[Math.abs(column) - 1], Math.sign(column));
+function drawAll() {
+  chosenTrials(document).forEach((number, side) => (menusOf(document)[side].value = number));
+  return Promise.all(Array.from(document.querySelectorAll(".plot"), (plot) => specOf(plot) && draw(plot, specOf(plot))));
 }
-const drawing = Array.from(document.querySelectorAll("[data-figure]"), (e) => draw(e, data.figures[e.dataset.figure]));
-menus.forEach((menu, side) => {
-  if (/^\d+$/.test(choices.get(`side${side}`)) && data.trials[choices.get(`side${side}`)]) menu.value = choices.get(`side${side}`);
-  menu.addEventListener("change", () => {
-    choose(`side${side}`, menu.value);
-    compare();
-  });
+
+document.addEventListener("click", ({ target }) => {
+  const heading = target.closest(".sortable th"), table = heading?.closest("table");
+  if (!heading) return;
+  choose(table.id, (heading.ariaSort === "ascending" ? -1 : 1) * (heading.cellIndex + 1));
+  sort(table);
 });
-if (menus.length) drawing.push(...compare());
-Promise.all(drawing).then(() => document.body.classList.add("drawn"));
-if (data.live) setTimeout(follow, 2000);
+document.addEventListener("change", ({ target }) => {
+  choose(`side${menusOf(document).indexOf(target)}`, target.value);
+  arrange(document);
+  drawAll();
+});
+addEventListener("resize", drawAll);
+arrange(document);
+drawAll().then(() => document.body.classList.add("drawn"));
