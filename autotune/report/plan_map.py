@@ -81,7 +81,7 @@ def _label(run: LayerRun, lines: list[str]) -> str:
 
 def plan_map(strategy: Strategy, title: str = "") -> Figure:
     layers, found = strategy.layers, list(layer_runs(strategy))
-    end, gap = layers / 4, layers / 60  # The width of the embedding and of the head, and their distance.
+    end, gap = layers / 3, layers / 60  # The width of the embedding and of the head, and their distance.
     ends = {"embed": -0.5 - gap - end, "head": layers - 0.5 + gap}
     alike: dict[BlockStrategy, list[LayerRun]] = defaultdict(list)
     for run in found:

@@ -96,7 +96,7 @@ class _Trials:
             "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
             "showlegend": True,
         }
-        caption = "Each trial is one short run. The finalists ran again, in turns, and those confirmed times decide."
+        caption = "Each trial is one short run. The finalists run again, in turns, and those confirmed times decide."
         caption = "Each trial is a plan's turns on the run's own steps." if self._found.in_training else caption
         return Figure("history", "Trial history", caption, traces if self._timed else [], layout)
 

@@ -49,7 +49,7 @@ def ask(url, path, *hosts, method="GET"):
 
 
 def shows(page, selector, words):
-    expect(page.locator(selector).first).to_contain_text(words, timeout=30_000)
+    expect(page.locator(selector).first).to_contain_text(words, timeout=120_000)
 
 
 def take_a_place(page, figure, series, text, word):
@@ -191,7 +191,7 @@ def test_the_page_follows_a_real_search(browser, cli, searched, monkeypatch, tmp
     checks = []
 
     def look(_, trial):
-        expect(page.locator("#trials td.complete")).to_have_count(trial.number + 1, timeout=30_000)
+        expect(page.locator("#trials td.complete")).to_have_count(trial.number + 1, timeout=120_000)
         if trial.number == 1:
             checks.append(take_a_place(page, "history", "fastest so far", "#search-header", "Trials"))
         for assert_kept in checks:

@@ -154,7 +154,8 @@ def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser,
 
 
 def test_the_dashboard_follows_a_search_that_is_deleted_and_begun_again(browser, searched, copied):
-    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1") as page:
+    """A request that is under way as the study goes may be answered with 503."""
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", allowed=["503"]) as page:
         for path in copied.glob("*.*"):
             path.unlink()
         assert page.request.get(f"{url}/api/studies/1").status == 404

@@ -42,7 +42,11 @@ function draw(element, spec) {
   }
   layout.dragmode = matchMedia("(pointer: coarse)").matches ? false : "zoom"; // On a touch screen, a drag must scroll.
   const config = { responsive: true, displaylogo: false, doubleClick: "autosize", modeBarButtons: [["toImage", "autoScale2d"]] };
-  if (matchMedia("(max-width: 760px)").matches) config.displayModeBar = false;
+  if (matchMedia("(max-width: 760px)").matches) {
+    config.displayModeBar = false;
+    // Across the whole card and in smaller type, a legend has room for two columns.
+    Object.assign(layout.legend, { xref: "container", font: { size: 11 } });
+  }
   return Plotly.react(element, traces, layout, config);
 }
 
