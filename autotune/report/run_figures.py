@@ -45,7 +45,7 @@ CAUSES = {
 }
 LANES = {  # Above the timeline, from the lowest.
     "checkpoint": (("checkpoint",), BLUE, "triangle-down"),
-    "tuning": (("tuning", "tuned", "trial_failed"), BROWN, "star"),
+    "tuning event": (("tuning", "tuned", "trial_failed"), BROWN, "star"),
     "regrouping": (("regrouped", "rebalanced"), INK, "diamond"),
     "slowdown": (("slow_rank", "slow_link"), ORANGE, "circle"),
     "failure": (("lost", "hang", "error", "corruption", "save_failed"), RED, "x"),

@@ -156,6 +156,8 @@ def test_a_run_with_no_study_is_followed_past_a_change_of_unit(browser, tmp_path
         shows(page, ".verdict", "at step 1,000")
         shows(page, "[data-figure=goodput] .xtitle", "wall time, min")
         assert_kept(x_scale=1 / 60)
+        page.mouse.dblclick(640, 350)
+        until(lambda: page.locator("[data-figure=goodput]").evaluate("e => e.layout.xaxis.range[1] > 10"))
 
         page.locator("#account").evaluate(SELECT, "1,000")
         add_step(1001)

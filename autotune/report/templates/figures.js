@@ -44,8 +44,7 @@ function draw(element, spec) {
   const config = { responsive: true, displaylogo: false, doubleClick: "autosize", modeBarButtons: [["toImage", "autoScale2d"]] };
   if (matchMedia("(max-width: 760px)").matches) {
     config.displayModeBar = false;
-    // Across the whole card and in smaller type, a legend has room for two columns.
-    Object.assign(layout.legend, { xref: "container", font: { size: 11 } });
+    layout.legend.font = { size: 10 }; // So that a legend has room for two columns.
   }
   return Plotly.react(element, traces, layout, config);
 }
