@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -184,8 +185,11 @@ def claim_folder(folder: Path) -> Iterator[None]:
     require_writable(folder)
     with ExitStack() as stack:
         lock = stack.enter_context((folder / ".lock").open("a"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder} is in use by a running job. Wait for it, or choose another --out.") from None
+        for _ in range(20):  # is_claimed() holds the lock for a moment.
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.025)
+        else:
+            raise InputError(f"{folder} is in use by a running job. Wait for it, or choose another --out.")
         yield

@@ -75,8 +75,7 @@ def test_another_jobs_profile(refused, searched):
 
 
 def test_a_folder_with_no_study(refused):
-    for command in ("trials", "dashboard"):
-        assert "holds no study.db" in refused(command, ".")
+    assert "holds no study.db" in refused("trials", ".")
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,9 @@ def prepare(
         _remove_leftovers(out)
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
-        words = "\n".join(filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)]))
+        words = "\n".join(
+            filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
+        )
         yield TrainingJob(source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease)
 
 
