@@ -93,7 +93,7 @@ def test_a_plan_is_predicted_for_the_longest_chat(cli):
 def test_a_copy_of_the_training_data_is_no_held_out_data(refused):
     write_chats("a.jsonl", [9] * 9)
     for name in ("a.jsonl", shutil.copy("a.jsonl", "b.jsonl")):
-        assert "100% of the held-out tokens" in refused(*TRAIN, "--steps", 1, "--data", "a.jsonl", "--eval-data", name)
+        assert "100% of the held-out rows" in refused(*TRAIN, "--steps", 1, "--data", "a.jsonl", "--eval-data", name)
 
 
 def test_rows_of_ids_need_no_tokenizer_and_a_run_resumes_inside_its_data(cli, monkeypatch):

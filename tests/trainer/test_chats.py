@@ -58,6 +58,15 @@ FORMS = {
     "sharegpt": {"conversations": SHAREGPT, "system": "Be brief."},
     "pandas": {"messages": CHAT, "system_prompt": "Be brief.", "tools": float("nan")},
     "prompt": {"prompt": "Add", "context": "1 2", "response": "3", "history": [["Hi", "Hello"]], "system": "Be brief."},
+    "split": {"history": [["Hi", "Hello"]], "prompt": "Add\n\n1 2", "messages": [SYSTEM, CHAT[3]], "tools": "null"},
+    "three": {
+        "instruction": "Add",
+        "prompt": "1 2",
+        "completion": "3",
+        "history": [["Hi", "Hello"]],
+        "system": "Be brief.",
+    },
+    "refusal": {"messages": [SYSTEM, *CHAT[:3], CHAT[3] | {"content": "", "refusal": "3"}], "reasoning": "off"},
     "alpaca": {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Hello"]], "system": "Be brief."},
 }
 
@@ -184,6 +193,7 @@ INCOMPLETE = {
     "rejected holds an answer to avoid": {"rejected": "4"},
     "its label is false": {"label": False},
     "its weight is 0.5": {"weight": 0.5},
+    "its context column differs": {"context": "A fact."},
     "its response column differs": {"response": "Seven"},
 }
 
@@ -207,10 +217,10 @@ def test_rows_that_cannot_be_read_are_counted_and_can_be_dropped(read):
 
 
 @pytest.mark.parametrize("end", ["", "<|end|>"])
-@pytest.mark.parametrize("columns", [("prompt", "completion"), ("prompt", "response")])
+@pytest.mark.parametrize("columns", [("prompt", "completion"), ("instruction", "output")])
 def test_a_rendered_prompt_is_joined_as_it_is(read, columns, end):
     prompt = TOKENIZER.apply_chat_template([SYSTEM, *CHAT[:3]], tokenize=False, add_generation_prompt=True)
-    ((ids, labels),) = every_example(read([dict(zip(columns, (prompt, f"3{end}"), strict=True))]))
+    ((ids, labels),) = every_example(read([{columns[0]: prompt, columns[1]: f"3{end}", "system": "Be brief."}]))
     assert TOKENIZER.decode(ids) == f"{prompt}3<|end|>" and labels == [-100] * (len(ids) - 2) + ids[-2:]
 
 
@@ -256,7 +266,7 @@ def test_no_token_joins_the_prompt_to_the_answer(read, header, answer):
     assert ids[: len(prompt)] == prompt and labels[: len(prompt) + 1] == [-100] * len(prompt) + [ids[len(prompt)]]
 
 
-@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize("role", ["user", "tool", "assistant"])
 def test_the_work_on_a_chat_grows_as_its_turns_do(read, monkeypatch, role):
     rendered, apply = [], Template.apply
     monkeypatch.setattr(
@@ -264,7 +274,7 @@ def test_the_work_on_a_chat_grows_as_its_turns_do(read, monkeypatch, role):
     )
     chat = turns("a", "b") + [{"role": role, "content": "a"}, {"role": "assistant", "content": "b"}] * 299
     assert every_example(read([{"messages": chat}], seq_len=4096), 4096) == [by_hand(TOKENIZER, chat)]
-    assert sum(rendered) < 6 * len(chat)
+    assert sum(rendered) < 8 * len(chat)
 
 
 def test_every_chat_is_packed_whole_and_once_and_copies_are_held_out_together(read, monkeypatch):
@@ -330,3 +340,29 @@ def test_no_part_of_an_example_is_dropped_in_silence(read):
     ):
         with pytest.raises(InputError, match=cause):
             read([row], tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(("prompt", "chosen"), [("a", "b"), (turns("a"), turns("a", "b")[1:]), ("a", turns("a", "b"))])
+def test_a_chosen_answer_keeps_its_prompt(read, prompt, chosen):
+    corpus = read([{"prompt": prompt, "chosen": chosen, "rejected": "c"}], text_column="chosen")
+    assert every_example(corpus) == [by_hand(TOKENIZER, turns("a", "b"))]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text": "a?", "completion": "b"}, "its completion is not in its text"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "its label is false"),
+        ({"messages": [CHAT[0] | {"images": ["a.png"]}, CHAT[1]]}, "a message has images"),
+        ({"messages": [CHAT[0], {"role": "assistant", "function_calls": "add()"}]}, "a message's function_calls"),
+        ({"prompt": "<|user|>a<|end|>\n<|assistant|>", "completion": "b", "system": "Be brief."}, "lacks 'Be brief.'"),
+    ],
+)
+def test_other_parts_that_would_vanish_are_refused(read, row, cause):
+    with pytest.raises(InputError, match=cause):
+        read([row])
+
+
+def test_a_chat_among_texts_can_be_kept_as_its_text(read):
+    rows = [{"text": "a"}, {"text": "b", "messages": CHAT}, {"text": "c", "weight": 0}]
+    assert TOKENIZER.decode(read(rows, unusable="keep").open()[:]) == "a</s>b</s>"

@@ -35,13 +35,15 @@ def taken(name="corpus", **choice):
     "names",
     [
         "emma.txt the-great-train-robbery.txt the-turing-test.txt license-to-kill.txt",
-        "a.txt b.txt more/c.md one.jsonl",
+        "a.txt __b.txt more/c.md one.jsonl",
         "sales.jsonl training_tips.jsonl",
         "data/part-00000-of-00002.parquet data/part-00001-of-00002.parquet",
     ],
 )
 def test_every_file_is_data_but_for_notes(names):
-    make(f"{names} README.md readme.txt LICENSE LICENSE-MIT.txt .hidden.txt .git/a.txt dataset_info.json")
+    make(
+        f"{names} README.md readme.txt LICENSE LICENSE-MIT.txt .hidden.txt .git/a.txt more/.lock job.yaml dataset_info.json"
+    )
     assert taken() == taken("corpus/**/*") == set(names.split())
 
 
@@ -54,6 +56,7 @@ def test_every_file_is_data_but_for_notes(names):
         ("web_train_0001.bin web_train_0002.bin", "web_val_0000.bin"),
         ("data/train-00000-of-00001-0fa3.parquet", "data/test-00000-of-00001-b7c1.parquet"),
         ("train_data.csv", "test_set.csv"),
+        ("trainset.jsonl", "valSet.jsonl"),
     ],
 )
 def test_real_splits_stay_apart(training, others):
@@ -128,6 +131,14 @@ def test_held_out_data_is_judged_by_its_rows(monkeypatch, name):
             holding_out(name, TEXTS[:200], others)
     kept, shared = holding_out(name, TEXTS[:200], TEXTS[150:])
     assert shared and all(kept[50:])
-    # Text with no rows is compared in passages, so a part of one at each end of the overlap stays.
-    assert sum(kept[:50]) <= (0 if name.endswith("jsonl") else 20)
+    # Ids with no edges are compared in passages, so a part of one at each end of the overlap stays.
+    assert sum(kept[:50]) <= {"ids.npy": 20, "text.txt": 1}.get(name, 0)
     assert all(holding_out(name, TEXTS[:200], TEXTS[:200], "keep")[0])
+
+
+def test_rows_are_compared_whole_and_plain_text_by_its_lines():
+    alike = ["".join(TEXTS[:40]) + text for text in TEXTS[:20]]
+    assert holding_out("text.jsonl", alike[:10], alike[10:]) == ([True] * 10, 0)
+    assert holding_out("text.jsonl", alike[:1], [alike[0], *TEXTS[:3]])[0] == [False, True, True, True]
+    with pytest.raises(InputError, match="in the training data too"):
+        holding_out("text.txt", TEXTS, TEXTS[::4])

@@ -174,3 +174,29 @@ def test_calls_with_a_role_of_their_own_are_the_assistants(tmp_path, name, roles
     chat = [*ASKED, *calls, *[{"role": roles[1], "content": "R1"}] * 2, answer("A1")]
     called, last = scored(tmp_path, name, {"messages": chat, "tools": TOOLS})
     assert "17" in called and "18" in called and last.startswith("A1")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "smollm2"])
+def test_an_unscored_answer_just_before_another_stays_unscored(tmp_path, name):
+    chat = [*ASKED, answer("B1", loss=False), answer("A1"), *turns("Q2"), answer("B2", loss=False), answer("A2")]
+    assert [re.findall(r"[AB]\d", part) for part in scored(tmp_path, name, {"messages": chat})] == [["A1"], ["A2"]]
+
+
+@pytest.mark.parametrize("said", ["Use </think> to close it.", "Wrap it in <think> and </think> tags."])
+def test_an_answer_may_speak_of_the_tags_of_reasoning(tmp_path, said):
+    assert scored(tmp_path, "qwen3", {"messages": turns("Q1", said)}) == [f"<think>\n\n</think>\n\n{said}<|im_end|>"]
+
+
+def test_calls_and_results_in_other_spellings_are_rendered_once():
+    tokenizer, call = tokenizer_for("qwen3"), {"name": "add", "args": {"a": "V7"}}
+    result = {"role": "tool", "content": "<tool_response>\nR1\n</tool_response>"}
+    chat = [{"role": "system", "content": json.dumps(TOOLS)}, *ASKED, answer("", tool_calls=[], function_call=call)]
+    row = {"messages": [*chat, result, {"role": "tool", "content": [1, 2]}, answer("A1")], "tools": TOOLS}
+    _, rendered = ChatEncoder(Encoder(tokenizer, 257)).words(chat_of(row))
+    assert [rendered.text.count(part) for part in ("V7", "Adds.", "<tool_response>", "[1, 2]")] == [1, 1, 2, 1]
+
+
+def test_a_template_whose_markers_are_no_tokens_scores_each_answer():
+    tokenizer = byte_tokenizer([], tokenizer_for("qwen3").chat_template)
+    _, rendered = ChatEncoder(Encoder(tokenizer, 257)).words(chat_of({"messages": turns("Q1", "A1", "Q2", "A2")}))
+    assert not rendered.lost and rendered.text[slice(*rendered.spans[0])] == "A1<|im_end|>"

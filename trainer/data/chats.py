@@ -8,14 +8,17 @@ from typing import Any
 
 LISTS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
+QUESTIONS, ADDITIONS = ("prompt", "instruction", "question"), ("input", "context")
 ANSWERS = ("output", "response", "completion")
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")  # A message's field, or a column beside a pair.
+EFFORTS = ("on", "off", "none", "low", "medium", "high", "true", "false")  # In such a column, these are settings.
+MEDIA = tuple(f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "_path", "_url"))
 PREFERENCES = ("rejected", "rejected_response", "rejected_messages")
 VERDICTS = ("label", "kto_tag")  # False marks an answer to avoid.
 COLUMNS = (
     *LISTS,
     *dict.fromkeys(name for pair in PAIRS for name in pair),
-    *("input", "context", "history", "system", "system_prompt", "tools", "functions", "documents"),
+    *("question", *ADDITIONS, "history", "system", "system_prompt", "tools", "functions", "documents"),
     *("chat_template_kwargs", "weight", *REASONING, *PREFERENCES, *VERDICTS),
 )
 CALLERS = ("function_call", "tool_call")  # The content of these roles is a call.
@@ -29,6 +32,7 @@ SWITCHES = {
     **dict.fromkeys(("weight", "train", "training", "trainable", "loss", "loss_scale", "loss_weight"), True),
     **{"loss_mask": True, "step_loss_mask": True, "masked": False, "mask": False},
 }
+ARGUMENTS = ("arguments", "parameters", "args", "input")
 PART_MARKS = ("train_detail", "training_detail")
 
 Turn = dict[str, Any]
@@ -39,7 +43,8 @@ class Chat:
     messages: list[Turn]
     scored: list[int]  # The assistant's messages that are to be learnt.
     options: dict[str, Any] = field(default_factory=dict)  # For the template.
-    bare: tuple[str, str] | None = None  # A prompt and its completion, which may be joined as they are.
+    question: str | None = None  # It is set if a column gave it as text, which may have been rendered already.
+    is_bare: bool = False  # Whether it is only a prompt and a completion, which need no template.
     lost: str = ""  # What the row means besides, which the messages cannot hold.
 
 
@@ -55,60 +60,95 @@ def reasoning_of(turn: Turn) -> str:
 
 def chat_of(row: dict[str, Any]) -> Chat:
     """Raises ValueError with what is wrong."""
-    row, prompt_length, bare = lowered(row), 0, None
+    row = lowered(row)
     if listed := next((name for name in LISTS if row.get(name)), None):
-        turns = _turns(row[listed], listed)
-        if turns and turns[-1]["role"] != "assistant" and (name := next(filter(row.get, ANSWERS), None)):
-            turns += _side(row[name], "assistant", name)
+        turns, prompt_length, question = _listed(row, listed), 0, None
+        is_bare = False
     elif pair := next((pair for pair in PAIRS if any(map(row.get, pair)) and row.keys() >= set(pair)), None):
-        question, answer = row[pair[0]], row[pair[1]]
-        if not isinstance(question, list):
-            parts = pair[0], "input", "context"
-            question = "\n\n".join(filter(None, (_text(row.get(name), name) for name in parts)))
-        if pair[0] == "prompt" and isinstance(question, str) and not isinstance(answer, list):
-            bare = question, _text(answer, pair[1])
-        turns = _history(row) + _side(question, "user", pair[0])
-        prompt_length = len(turns) if isinstance(question, list) else 0
-        turns += _side(answer, "assistant", pair[1])
+        asked = _question(row, pair[0])
+        turns = _history(row) + _side(asked, "user", pair[0])
+        prompt_length, question = (len(turns), None) if isinstance(asked, list) else (0, asked)
+        turns += _side(row[pair[1]], "assistant", pair[1])
+        is_bare = pair[0] == "prompt" and question is not None and not isinstance(row[pair[1]], list)
     else:
         return Chat([], [])
     system = _text(row.get("system") or row.get("system_prompt"), "system")
     if system and turns and turns[0]["role"] != "system":
         turns, prompt_length = [{"role": "system", "content": system}, *turns], prompt_length + 1
-    reasoning = reasoning_of(row).strip()
+    reasoning = "" if reasoning_of(row).strip().lower() in EFFORTS else reasoning_of(row).strip()
     if reasoning and turns and turns[-1]["role"] == "assistant" and not _holds(turns, reasoning):
-        turns[-1], bare = {"reasoning_content": reasoning} | turns[-1], None
-    options = dict(parsed(row.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict))
-    if tools := parsed(row.get("tools") or row.get("functions") or [], "tools", list):
-        options["tools"] = [_as_function(tool, "tools") for tool in tools]
-    if documents := row.get("documents"):
-        options["documents"] = parsed(documents, "documents", list)
-    weight = row.get("weight")
-    weighed = weight in (None, "") or _truth(weight) is not False
+        turns[-1], is_bare = {"reasoning_content": reasoning} | turns[-1], False
+    options = _options(row)
+    weighed = not weighs_nothing(row)
     scored = [at for at, turn in enumerate(turns) if weighed and at >= prompt_length and _is_scored(turn)]
-    alone = len(turns) == 2 and not (tools or documents)
-    return Chat(turns, scored, options, bare if alone else None, _lost(row, turns, system, reasoning))
+    is_bare = is_bare and len(turns) == 2 and not options.keys() & {"tools", "documents"}
+    return Chat(turns, scored, options, question, is_bare, _lost(row, turns, system, reasoning))
+
+
+def _listed(row: dict[str, Any], name: str) -> list[Turn]:
+    """Other columns may hold the start or the end that the list lacks."""
+    turns = _turns(row[name], name)
+    first = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    asking = next(filter(row.get, QUESTIONS), None)
+    if asking and [turn["role"] for turn in turns[first : first + 1]] == ["assistant"]:
+        asked = _side(_question(row, asking), "user", asking)
+        turns[first:first] = [] if all(_holds(turns, turn["content"]) for turn in asked) else asked
+    if not all(_holds(turns, turn["content"]) for turn in _history(row)):
+        turns[first:first] = _history(row)
+    if turns and turns[-1]["role"] != "assistant" and (answer := next(filter(row.get, ANSWERS), None)):
+        turns += _side(row[answer], "assistant", answer)
+    return turns
+
+
+def _question(row: dict[str, Any], name: str) -> Any:
+    """Returns a list of messages as it is, and text with the columns that add to it."""
+    if isinstance(row[name], list):
+        return row[name]
+    text, instruction = _text(row[name], name), row.get("instruction")
+    before = instruction if isinstance(instruction, str) and instruction.strip() not in text else ""
+    return "\n\n".join(filter(None, (before, text, *(_text(row.get(key), key) for key in ADDITIONS))))
+
+
+def _options(row: dict[str, Any]) -> dict[str, Any]:
+    def given(*names: str) -> Any:
+        return next((row[name] for name in names if row.get(name) and row[name] not in ("null", "None")), None)
+
+    options = dict(parsed(given("chat_template_kwargs") or {}, "chat_template_kwargs", dict))
+    if tools := parsed(given("tools", "functions") or [], "tools", list):
+        options["tools"] = [_as_function(tool, "tools") for tool in tools]
+    if documents := parsed(given("documents") or [], "documents", list):
+        options["documents"] = documents
+    return options
+
+
+def weighs_nothing(row: dict[str, Any]) -> bool:
+    return any(name.lower() == "weight" and _truth(value) is False for name, value in row.items())
 
 
 def _lost(row: dict[str, Any], turns: list[Turn], system: str, reasoning: str) -> str:
     if name := next(filter(row.get, PREFERENCES), None):
         return f"{name} holds an answer to avoid, and only the answers to learn are trained"
     for name in VERDICTS:
-        if row.get(name) is False or str(row.get(name)).lower() == "false" or (name, row.get(name)) == ("kto_tag", 0):
+        # Elsewhere, a label of 0 is a class.
+        is_verdict = name != "label" or "completion" in row or str(row.get(name)).lower() == "false"
+        if is_verdict and _truth(row.get(name)) is False:
             return f"its {name} is false, which marks its answer as one to avoid"
     if row.get("weight") not in (None, "") and _truth(row["weight"]) is None:
         return f"its weight is {row['weight']!r:.20}, and every row weighs the same"
     if name := next((key for turn in turns for key in PART_MARKS if turn.get(key)), None):
         return f"{name} marks parts of a message, which is scored whole or not at all"
-    answers = [(name, row[name]) for name in ANSWERS if isinstance(row.get(name), str)]
-    for name, text in (("system", system), ("reasoning", reasoning), *answers):
-        if text.strip() and not _holds(turns, text.strip()):
+    if name := next((key for turn in turns for key in MEDIA if turn.get(key)), None):
+        return f"a message has {name}, and only text is trained"
+    others = [(name, row[name]) for name in (*ANSWERS, *ADDITIONS) if isinstance(row.get(name), str)]
+    for name, text in (("system", system), ("reasoning", reasoning), *others):
+        if not _holds(turns, text):
             return f"its {name} column differs from what its messages say"
     return ""
 
 
 def _holds(turns: list[Turn], text: str) -> bool:
-    return any(text in turn["content"] or text in reasoning_of(turn) for turn in turns)
+    text = text.strip()
+    return not text or any(text in turn["content"] or text in reasoning_of(turn) for turn in turns)
 
 
 def _truth(value: Any) -> bool | None:
@@ -123,7 +163,7 @@ def _marks(turn: Turn) -> bool:
 
 
 def _is_scored(turn: Turn) -> bool:
-    says = turn["content"].strip() or turn.get("tool_calls") or reasoning_of(turn)
+    says = turn["content"].strip() or turn.get("tool_calls") or turn.get("function_calls") or reasoning_of(turn)
     return bool(turn["role"] == "assistant" and says and _marks(turn))
 
 
@@ -199,12 +239,21 @@ def _turn(given: Any, name: str) -> tuple[Turn, bool]:
         raise ValueError(f"{name} has the role {speaker!r}. The roles are {', '.join(ROLES)}")
     if key := next((key for key in SWITCHES if _truth(turn.get(key, 1)) is None), None):
         raise ValueError(f"{name} has the {key} {turn[key]!r:.40}. It must be 0 or 1")
-    if not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+    if not fields.keys() & {"content", "value", "tool_calls", "function_call", "function_calls", "refusal"}:
         raise ValueError(f"{name} has no content. Its keys are {list(fields)!s:.100}")
-    content, calls = turn.pop("content", content), turn.pop("tool_calls", turn.pop("function_call", None))
+    content, single = turn.pop("content", content), turn.pop("function_call", None)
+    content, calls = (
+        turn.pop("refusal", None) if content in (None, "") else content,
+        turn.pop("tool_calls", None) or single,
+    )
+    for key in REASONING:
+        if isinstance(turn.get(key), list):
+            parts = (part.get("text", part) if isinstance(part, dict) else part for part in turn[key])
+            turn[key] = "\n".join(_text(part, f"the {key} of {name}") for part in parts)
     if speaker in CALLERS:
         content, calls = "", content or calls
-    if ROLES[speaker] == "tool" and isinstance(content, dict):
+    are_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    if ROLES[speaker] == "tool" and isinstance(content, dict | list | bool) and not (content and are_parts):
         content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
         thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING]
@@ -226,6 +275,9 @@ def _as_function(value: Any, name: str) -> dict[str, Any]:
 def _call(given: Any, name: str) -> dict[str, Any]:
     call = {"type": "function"} | _as_function(given, f"a tool call of {name}")
     function = parsed(call["function"], f"a tool call of {name}", dict)
-    given_arguments = function.get("arguments") or function.get("parameters") or {}
+    given_arguments = next(filter(None, map(function.get, ARGUMENTS)), {})
     arguments = parsed(given_arguments, f"the arguments of a call in {name}", dict)
-    return call | {"function": function | {"arguments": arguments}}
+    if not function.keys() & set(ARGUMENTS) and (other := function.keys() - {"name", "id", "type", "index"}):
+        raise ValueError(f"a tool call of {name} has {min(other)!r}, and no arguments")
+    named = {key: value for key, value in function.items() if key not in ARGUMENTS[1:]}
+    return call | {"function": named | {"arguments": arguments}}

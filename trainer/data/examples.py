@@ -41,9 +41,10 @@ class ChatEncoder:
             rendered = self._renderer.render(chat)
             ids, scored = self._scored(rendered)
             whole = opened = encoder.opened(ids) if rendered.joined else ids
-        elif chat.bare:
-            text = "".join(chat.bare)
-            ids, scored = self._scored(rendered := Rendered(text, [(len(chat.bare[0]), len(text))]))
+        elif chat.is_bare:
+            prompt, completion = (turn["content"] for turn in chat.messages)
+            text = prompt + completion
+            ids, scored = self._scored(rendered := Rendered(text, [(len(prompt), len(text))], len(prompt)))
             whole = encoder.ended(opened := encoder.opened(ids))
         else:
             raise ValueError(NO_TEMPLATE)

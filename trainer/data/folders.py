@@ -21,21 +21,22 @@ SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])")
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?:set|data|dataset)?(?![a-z])")
 HUB_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")  # push_to_hub names them so, by any split's name.
 NUMBERING = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|[\W\d_]+")
 NOTES = re.compile(
     r"((?i:readme|licen[cs]e|copying)([-_.](?i:[a-z]{2}))?|(README|LICEN[CS]E)[-_.][\w.-]+"
     r"|SOURCES?|NOTICE|AUTHORS|CITATION|CHANGELOG|\w+SUMS?)(\.(?i:txt|md|rst|cff|bib|html|pdf))?"
     r"|(dataset_infos?|dataset_dict|state|metadata|meta|dataset-metadata|croissant)\.json|meta\.pkl"
-    r"|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini|nohup\.out|slurm-\d+\.out|.*\.(idx|crc|md5|sha\d+|lock)"
+    r"|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini|nohup\.out|slurm-\d+\.out|.*\.(idx|crc|md5|sha\d+|lock|ya?ml)"
     r"|(plan|profile)\.json(\.log)?"
 )
 # What a run or a search writes to its folder. This matters only where that folder is the data's own.
 OUTPUT = re.compile(
     r"(metrics|events|timeline)\.(.*\.)?jsonl|(goodput|workers|study|links)\.(.*\.)?json|study\.db.*|report\.html"
-    r"|checkpoints|logs|tokens|tensorboard|wandb|model|adapter"
+    r"|assets|checkpoints|logs|tokens|tensorboard|wandb|model|adapter"
 )
+HIDDEN = re.compile(r"\..*|__MACOSX|__pycache__")
 WAY_OUT = "Name the files that you mean, or match them with a glob. `--unusable drop` leaves the others out."
 
 
@@ -82,7 +83,7 @@ def _walk(folder: Path, choice: Choice, seen: set[str]) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         for entry in entries:
             path = folder / entry.name
-            if entry.name.startswith((".", "__")) or path in choice.others or (is_out and OUTPUT.fullmatch(entry.name)):
+            if HIDDEN.fullmatch(entry.name) or path in choice.others or (is_out and OUTPUT.fullmatch(entry.name)):
                 continue
             if not entry.is_dir():
                 yield path
@@ -92,7 +93,9 @@ def _walk(folder: Path, choice: Choice, seen: set[str]) -> Iterator[Path]:
 
 
 def _is_run_folder(folder: Path) -> bool:
-    return os.path.exists(folder / ".lock") or os.path.exists(folder / "goodput.json")
+    marks = ("checkpoints", "assets", "logs", "metrics.jsonl", "study.db", "study.json", "tokens")
+    is_claimed = os.path.exists(folder / ".lock") and any(os.path.exists(folder / name) for name in marks)
+    return is_claimed or os.path.exists(folder / "goodput.json")
 
 
 def _is_our_folder(folder: Path) -> bool:

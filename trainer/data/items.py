@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainer.data import chats
-from trainer.data.chats import LISTS, Chat, chat_of, is_chat, lowered, parsed
+from trainer.data.chats import LISTS, MEDIA, Chat, chat_of, is_chat, lowered, parsed, weighs_nothing
 from trainer.data.packing import ID_BITS, words_of
-from trainer.data.rows import MEDIA, Row, matches
+from trainer.data.rows import Row, matches
 
 IGNORED_LABEL = -100
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # A token with a 0 is not scored.
@@ -37,8 +37,10 @@ class NoColumn(ValueError):
 
 
 def content_of(row: Row, column: str, data_format: str | None, has_template: bool) -> Content | None:
-    """Returns None for an empty document, and raises ValueError with what is wrong."""
+    """Returns None for a document that is empty or weighs nothing, and raises ValueError with what is wrong."""
     content = _content(row, column, data_format, has_template)
+    if not isinstance(content, Chat) and weighs_nothing(row):
+        return None
     if media := next((name for name in row if name.lower() in MEDIA and _has_any(row[name])), None):
         lost = f"its column {media!r} is not empty, and only text is trained"
         if not content:
@@ -64,9 +66,12 @@ def _content(row: Row, column: str, data_format: str | None, has_template: bool)
         # Ids may be another tokenizer's, so where they say no more than the text does, that is read.
         if tokenized and (tokenized.labelled or chosen or not (value or is_chat(row))):
             return tokenized
-    if data_format != "text" and isinstance(value, list) and value and isinstance(value[0], dict):
+    listed = isinstance(value, list) and value and isinstance(value[0], dict)
+    answers = column.lower() == "chosen" and any(name.lower() in chats.QUESTIONS and row[name] for name in row)
+    if data_format != "text" and (listed or answers):
         unchosen = (*LISTS, *chats.PREFERENCES, *chats.ANSWERS, found[0].lower())
-        return chat_of({name: row[name] for name in row if name.lower() not in unchosen} | {"messages": value})
+        messages = value if listed else [{"role": "assistant", "content": value}]
+        return chat_of({name: row[name] for name in row if name.lower() not in unchosen} | {"messages": messages})
     if data_format != "text" and is_chat(row) and (data_format or not chosen):
         chat = chat_of(row)
         if data_format or not isinstance(value, str) or not _is_only_text(chat, value, has_template):
@@ -78,7 +83,11 @@ def _content(row: Row, column: str, data_format: str | None, has_template: bool)
         )
     if not isinstance(value, str | None):
         raise ValueError(f"{column} is {value!r:.60}, which is not text")
-    return Document(value) if value and not value.isspace() else None
+    if not value or value.isspace():
+        return None
+    given = (name for name in row if name.lower() in chats.ANSWERS and isinstance(row[name], str))
+    apart = not (chosen or data_format) and next((name for name in given if row[name].strip() not in value), None)
+    return Document(value, f"its {apart} is not in its text. Call the text's column prompt" if apart else "")
 
 
 def _is_only_text(chat: Chat, text: str, has_template: bool) -> bool:
@@ -86,7 +95,7 @@ def _is_only_text(chat: Chat, text: str, has_template: bool) -> bool:
     if not chat.messages:
         return bool(text.strip())
     parts = (part.strip() for turn in chat.messages for part in turn["content"].split("\n\n"))
-    return not (has_template or chat.bare) and all(part in text for part in parts)
+    return not (has_template or chat.is_bare) and all(part in text for part in parts)
 
 
 def _tokenized(row: Row) -> Tokenized | None:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from trainer.data.chats import Turn, reasoning_of
@@ -13,10 +14,10 @@ ESCAPE = re.compile(r"\\(u[0-9a-f]{4}|x[0-9a-f]{2}|[nrtbf])|&#?\w+;")
 
 
 def parts_of(turn: Turn) -> tuple[str, str]:
-    """Returns an answer's reasoning and the rest. Generated text often lacks the tag that the prompt opened."""
+    """Returns an answer's reasoning and the rest. As for templates, that is all before the first closing tag."""
     before, closed, after = turn["content"].partition(CLOSES)
     given = reasoning_of(turn)
-    if not closed or OPENS in before.lstrip().removeprefix(OPENS):
+    if not closed:
         return given, turn["content"]
     within = before.lstrip().removeprefix(OPENS).strip()
     if given and within not in given:
@@ -26,7 +27,12 @@ def parts_of(turn: Turn) -> tuple[str, str]:
 
 def contains(text: str, part: str) -> bool:
     """White space does not count, since templates trim it."""
-    return part.strip() in text or "".join(part.split()) in "".join(text.split())
+    return part.strip() in text or _squeezed(part) in _squeezed(text)
+
+
+@lru_cache(8)
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def left_out(turn: Turn, rendered: str) -> list[str]:
@@ -57,8 +63,9 @@ def _values(arguments: Any) -> Iterator[str]:
 
 def _shows(rendered: str, value: str) -> bool:
     """A template may write a value as it is, or escaped as in JSON, Python or XML."""
+    return contains(rendered, value) or any(_letters(form) in _letters(rendered) for form in (value, json.dumps(value)))
 
-    def letters(text: str) -> str:
-        return re.sub(r"[^0-9A-Za-z]", "", ESCAPE.sub("", text))
 
-    return contains(rendered, value) or any(letters(form) in letters(rendered) for form in (value, json.dumps(value)))
+@lru_cache(8)
+def _letters(text: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]", "", ESCAPE.sub("", text))

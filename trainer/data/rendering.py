@@ -15,15 +15,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from trainer.data.chats import REASONING, Chat, Turn, reasoning_of
-from trainer.data.omissions import contains, left_out, parts_of
-from trainer.data.template import CLOSES, FAULTS, OPENS, Template, in_common, inline
+from trainer.data.adapting import SHIELD, adapted
+from trainer.data.chats import Chat, Turn, reasoning_of
+from trainer.data.omissions import contains, left_out
+from trainer.data.template import CLOSES, FAULTS, OPENS, Template, in_common
 
 Span = tuple[int, int]
 Marks = dict[int, list[Span]]  # By the message's place in the chat.
 MARK = re.compile(r"Zq7x(\d+)([ab])x7qZ")
 QUOTE = "Zq7xqx7qZ"  # It follows the first character of a boundary token that a message only quotes.
-ANY_MARK = re.compile(f"{MARK.pattern}|{QUOTE}")
+ANY_MARK = re.compile(f"{MARK.pattern}|{QUOTE}|{SHIELD}")
+MESSAGE_FIELDS = ("tools", "functions", "function_calls")  # A few templates read these.
 TAG = re.compile(r"<[^<>\s]+>")
 LAST_TAG = re.compile(r"(?s).*(<[^<>\s]+>|\[[^\[\]\s]+\])")
 EMPTY_REASONING = re.compile(rf"\s*(?:{OPENS})?\s*{CLOSES}\s*")
@@ -48,11 +50,10 @@ class Renderer:
 
     def render(self, chat: Chat) -> Rendered:
         """Raises ValueError with what is wrong. Messages after the last scored answer can teach nothing."""
-        if chat.bare and self._template.is_rendered(chat.bare[0]):
-            return self._joined(*chat.bare)
+        if chat.question and self._template.is_rendered(chat.question):
+            return self._joined(chat, chat.question)
         chat = replace(chat, messages=self._quoting(chat.messages[: chat.scored[-1] + 1]))
-        chat = replace(chat, options=self._quoting(chat.options))
-        chat = self._with_reasoning_in_place(self._with_system_in_place(chat))
+        chat = adapted(replace(chat, options=self._quoting(chat.options)), self._template)
         try:
             try:
                 return self._render(chat, chat.messages)
@@ -61,13 +62,22 @@ class Renderer:
         except FAULTS as error:
             raise ValueError(f"the chat template cannot render it: {error}") from error
 
-    def _joined(self, prompt: str, completion: str) -> Rendered:
-        template, text = self._template, prompt + completion
-        stops = [*template.endings, template.unwritten]
-        if completion.rstrip().endswith(tuple(filter(None, map(str.strip, stops)))):
-            return Rendered(text, [(len(prompt), len(text.rstrip()))], len(prompt), joined=True)
-        text += template.last_ending
-        return Rendered(text, [(len(prompt), len(text))], len(prompt), joined=True)
+    def _joined(self, chat: Chat, prompt: str) -> Rendered:
+        """The row's other columns must be in the prompt already."""
+        template, (*before, asked, answer) = self._template, chat.messages
+        if asked["content"] != prompt or answer.get("tool_calls") or reasoning_of(answer):
+            raise ValueError("its prompt is rendered already, so its completion must be one text, rendered too")
+        given = [
+            words for name in ("tools", "documents") for each in chat.options.get(name, ()) for words in _telling(each)
+        ]
+        absent = next(
+            (each for each in (*(turn["content"] for turn in before), *given) if not contains(prompt, each)), ""
+        )
+        text = prompt + answer["content"]
+        is_ended = text.rstrip().endswith(tuple(filter(None, map(str.strip, [*template.endings, template.unwritten]))))
+        text += "" if is_ended else template.last_ending
+        lost = absent and f"its prompt is rendered already, and lacks {absent!r:.60}"
+        return Rendered(text, [(len(prompt), len(text.rstrip()))], len(prompt), lost=lost, joined=True)
 
     def _quoting(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -76,42 +86,16 @@ class Renderer:
             return {key: self._quoting(each) for key, each in value.items()}
         return list(map(self._quoting, value)) if isinstance(value, list) else value
 
-    def _with_system_in_place(self, chat: Chat) -> Chat:
-        """Under a template that refuses the role, the system's message opens the first question."""
-        if [turn["role"] for turn in chat.messages[:2]] != ["system", "user"] or self._template.takes_system:
-            return chat
-        system, user, *rest = chat.messages
-        first = user | {"content": "\n\n".join(filter(None, (system["content"], user["content"])))}
-        return replace(chat, messages=[first, *rest], scored=[at - 1 for at in chat.scored])
-
-    def _with_reasoning_in_place(self, chat: Chat) -> Chat:
-        """Gives the answers to the last question their reasoning in the form that the template reads."""
-        messages, last = list(chat.messages), chat.messages[-1]
-        reasoning, answer = parts_of(last)
-        has_any = reasoning or CLOSES in last["content"] or any(map(reasoning_of, messages))
-        if not has_any or not (form := self._template.reasoning):
-            return chat
-        for at in reversed(range(len(messages) - 1)):
-            if messages[at]["role"] == "user":
-                break
-            if form.key in REASONING and (thought := reasoning_of(messages[at])):
-                messages[at] = {form.key: thought} | messages[at]
-        if reasoning_of(last) or (CLOSES in form.closing and form.key != "content"):
-            messages[-1] = {key: value for key, value in last.items() if key not in REASONING} | {"content": answer}
-            if form.key == "content":
-                messages[-1]["content"] = inline(reasoning, answer)
-            elif reasoning:
-                messages[-1][form.key or REASONING[0]] = reasoning
-        elif CLOSES not in form.closing:
-            reasoning = ""  # It is in another model's tags, and stays a part of the answer.
-        return replace(chat, messages=messages, options=(form.options if reasoning else {}) | chat.options)
-
     def _render(self, chat: Chat, messages: list[Turn]) -> Rendered:
-        last, options = len(messages) - 1, chat.options
+        last, options, apply = len(messages) - 1, chat.options, self._template.apply
         marked, whole = self._marked_chat(messages, options)
         if last:
-            prompt = self._template.apply(marked[:last], options, prompt=True)
-            answer = self._last_answer(prompt, whole, messages[last])
+            prompt = apply(marked[:last], options, prompt=True)
+            # A template may rewrite an answer that comes just before, so the last is found in a chat without those.
+            asked = max((at for at in range(last) if messages[at]["role"] != "assistant"), default=last - 1) + 1
+            alone = [*marked[:asked], marked[last]]
+            texts = (prompt, whole) if asked == last else (apply(alone[:-1], options, True), apply(alone, options))
+            answer = self._last_answer(*texts, messages[last])
         else:
             start = self._first_start(marked, whole, options)
             prompt, answer = whole[:start], whole[start:]
@@ -121,7 +105,7 @@ class Renderer:
             text += self._template.after_a_call if messages[last].get("tool_calls") else self._template.unwritten
         spans[last] = len(prompt), stop or len(text)
         lost, dropped = self._omissions(chat, {at: text[slice(*span)] for at, span in spans.items()}, marks)
-        lost = lost or self._ignored_option(marked, whole, options)
+        lost = chat.lost or lost or self._ignored_option(marked, whole, options)
         gaps = [found.span() for found in ANY_MARK.finditer(text)]
         ends, removed = [stop for _, stop in gaps], [0, *accumulate(stop - start for start, stop in gaps)]
 
@@ -140,7 +124,7 @@ class Renderer:
     def _marked_chat(self, messages: list[Turn], options: dict[str, Any]) -> tuple[list[Turn], str]:
         text = self._template.apply(messages, options)
         for place in (_at_the_ends, _inside):  # A template may look at how a message starts or ends.
-            marked = [_marked(turn, index, place) for index, turn in enumerate(messages)]
+            marked = [_marked(messages, index, place) for index in range(len(messages))]
             if MARK.sub("", whole := self._template.apply(marked, options)) == text:
                 return marked, whole
         raise ValueError("it rewrites the other messages, so the answers cannot be told from them")
@@ -170,11 +154,14 @@ class Renderer:
             else self._first_start(marked[:-1], prompt, options)
             for at, context in contexts.items()
         }
-        edges = sorted([*starts.values(), *(start for spans in marks.values() for start, _ in spans), len(prompt)])
+        others = (start for at, spans in marks.items() if at not in starts for start, _ in spans)
+        edges, ending = sorted([*starts.values(), *others, len(prompt)]), self._template.written_ending
         spans = {}
         for at, start in starts.items():
             limit = edges[min(bisect_right(edges, start), len(edges) - 1)]
             stop = self._end(prompt, start, limit)
+            if not stop and ending and (found := prompt.rfind(ending, start, limit)) >= 0:
+                stop = found + len(ending)
             spans[at] = (
                 start,
                 stop or min(_agreement(apply([*contexts[at], marked[at]], options), prompt, marks), limit),
@@ -204,7 +191,7 @@ class Renderer:
                 if turn["content"].strip() and at not in marks:
                     lost.append(f"message {at + 1}, of the role {turn['role']}")
                 continue
-            missing = left_out(turn, answers[at])
+            missing = left_out(turn, MARK.sub("", answers[at]))
             if at < len(chat.messages) - 1:
                 # Some templates treat the words beside a call as its reasoning.
                 beside = turn.get("tool_calls") and self._template.shows_words_beside_a_call
@@ -223,6 +210,13 @@ class Renderer:
                     given = "".join(turn["content"] for turn in marked[: roles.index("assistant")])
                     if not all(contains(given, words) for each in options[name] for words in _telling(each)):
                         return f"the chat template leaves out its {name}"
+        for name in (name for name in MESSAGE_FIELDS if any(turn.get(name) for turn in marked)):
+            with suppress(*FAULTS):
+                if (
+                    self._template.apply([{k: v for k, v in turn.items() if k != name} for turn in marked], options)
+                    == whole
+                ):
+                    return f"the chat template leaves out a message's {name}"
         return ""
 
 
@@ -240,7 +234,14 @@ def _contexts(messages: list[Turn]) -> Iterator[tuple[int, list[Turn]]]:
     question: list[Turn] = []
     since, calling = len(system), None  # These are where the latest run of other messages starts, and its call.
     for at, turn in enumerate(messages):
-        if turn["role"] == "assistant":
+        if (
+            turn["role"] == "assistant"
+            and at
+            and MARK.search(messages[at - 1]["content"])
+            and messages[at - 1]["role"] == "assistant"
+        ):
+            yield at, [*system, *question, messages[at - 1]]
+        elif turn["role"] == "assistant":
             yield at, [*system, *(messages[since:at] if calling is None else [*question, *messages[calling:at]])]
         elif at and messages[at - 1]["role"] == "assistant":
             since, calling = at, None if turn["role"] == "user" else at - 1
@@ -282,8 +283,12 @@ def _inside(content: str) -> Span:
     return spaces[0], spaces[-1]
 
 
-def _marked(turn: Turn, index: int, place: Callable[[str], Span]) -> Turn:
-    content = turn["content"]
+def _marked(messages: list[Turn], index: int, place: Callable[[str], Span]) -> Turn:
+    """An answer is marked only at its end, and only if another follows it."""
+    turn, content = messages[index], messages[index]["content"]
+    if content.strip() and [each["role"] for each in messages[index : index + 2]] == ["assistant"] * 2:
+        stop = place(content)[1]
+        return turn | {"content": f"{content[:stop]}Zq7x{index}bx7qZ{content[stop:]}"}
     if turn["role"] == "assistant" or (place is _inside and not content.strip()):
         return turn
     start, stop = place(content)

@@ -13,13 +13,13 @@ from io import TextIOWrapper
 from itertools import count
 from typing import Any, TextIO
 
+from trainer.data.chats import MEDIA
 from trainer.data.kinds import PLAIN
 from trainer.data.sources import DataSource, library
 from trainer.errors import InputError
 
 CHUNK_CHARS = 2**20
 MAX_DOCUMENT_CHARS = 2**26
-MEDIA = tuple(f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "_path", "_url"))
 SPACE = re.compile(r"\s*")
 
 Row = dict[str, Any]

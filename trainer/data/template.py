@@ -17,6 +17,7 @@ from trainer.data.chats import REASONING, Turn
 TODAY = datetime(2026, 1, 1)  # For templates that print the date. A run's ids must not change overnight.
 FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 OPENS, CLOSES = "<think>", "</think>"
+RESULT_TAGS = "<tool_response>", "</tool_response>"
 # Templates turn reasoning on with one of these options.
 THINKING: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"thinking": True})
 # A token of one of these names begins or ends a turn or a text, even if the template does not write it in a plain chat.
@@ -119,6 +120,11 @@ class Template:
     def takes_system(self) -> bool:
         return bool(self._shown([{"role": "system", "content": "a"}, USER, ANSWER]))
 
+    @cached_property
+    def wraps_results(self) -> bool:
+        """Says whether it puts a tool's result between the tags that Hermes' data has already."""
+        return RESULT_TAGS[0] in self._shown([USER, CALLING, RESULT]).partition(CALLED)[2]
+
     def is_rendered(self, prompt: str) -> bool:
         """Says whether a prompt has been through this template already. One that only quotes its tokens has not."""
         first, header = self._headers
@@ -157,6 +163,7 @@ class Template:
                 endings.add(after := "".join(self._leading(self._shown([USER, CALLING, RESULT])[len(called) :])[:1]))
                 self.after_a_call = after or self.unwritten
         self.endings = endings - {""}
+        self.written_ending = parts[1][: in_common(parts[1], parts[2])].strip()  # It need not be a token.
 
     def _leading(self, text: str) -> list[str]:
         """Returns the special tokens that it starts with, each with the white space before it."""

@@ -1,6 +1,7 @@
 """Turns sources into one file of ids, or of examples' words, on every core, and accounts for each row."""
 
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -14,10 +15,10 @@ import numpy as np
 from trainer.data.chats import Chat, reasoning_of
 from trainer.data.examples import ChatEncoder
 from trainer.data.items import COLUMNS, Content, Document, NoColumn, Tokenized, content_of
-from trainer.data.kinds import PLAIN, TEXT, is_compressed
+from trainer.data.kinds import PLAIN, TEXT
 from trainer.data.packing import SCORED, document_words
 from trainer.data.pool import mapped
-from trainer.data.rows import rows_of
+from trainer.data.rows import Row, rows_of
 from trainer.data.sources import DataSource, unpacked
 from trainer.data.text import Encoder
 from trainer.errors import InputError
@@ -127,7 +128,8 @@ class Tokenizing:
     def _chunks(self, source: DataSource, advance: Callable[[float], None]) -> Iterator[Item]:
         for number, (_, row) in enumerate(rows_of(source, ["chunk"], advance)):
             self._require_tokenizer(source.name)
-            self._settle(source.name, chats=False)
+            if clash := self._settle(chats=False):
+                raise InputError(f"{source.name}{clash}. Name only those files.")
             yield source.name, PlainText(row["chunk"], opens=not number)
 
     def _rows(self, source: DataSource, advance: Callable[[float], None]) -> Iterator[Item]:
@@ -143,23 +145,27 @@ class Tokenizing:
             except ValueError as error:
                 yield where, Unreadable(f": {error}")
             else:
-                if isinstance(content, Tokenized) and not content.labelled:
-                    self._settle(where, chats=False)
-                elif content and not (isinstance(content, Chat) and not content.messages and not self.chats):
-                    self._settle(where, chats=not isinstance(content, Document))
-                else:
-                    continue
-                if not isinstance(content, Tokenized):
-                    self._require_tokenizer(where)
-                yield where, content
+                if content and not (isinstance(content, Chat) and not content.messages and not self.chats):
+                    if not isinstance(content, Tokenized):
+                        self._require_tokenizer(where)
+                    yield where, self._of_the_datas_kind(content, row)
 
-    def _settle(self, where: str, chats: bool) -> None:
+    def _of_the_datas_kind(self, content: Content, row: Row) -> Content | Unreadable:
+        chats = content.labelled if isinstance(content, Tokenized) else isinstance(content, Chat)
+        if not (clash := self._settle(chats)):
+            return content
+        with suppress(ValueError):
+            if chats and isinstance(text := content_of(row, self._reading.text_column, "text", True), Document):
+                return Document(text.text, f"it{clash}")
+        return Unreadable(clash)
+
+    def _settle(self, chats: bool) -> str:
+        """The first row decides whether the data is text or chats. It returns what is wrong with one of the other."""
         if self.chats not in (None, chats) or self._reading.data_format not in (None, "chat" if chats else "text"):
             found, others = ("a chat", "text") if chats else ("text", "chats")
-            raise InputError(
-                f"{where} is {found}, but the data is {others}. A run takes one of the two, so name only those files."
-            )
+            return f" is {found}, but the data is {others}, and a run takes one of the two"
         self.chats = chats
+        return ""
 
     def _require_tokenizer(self, where: str) -> None:
         if self._encoder.tokenizer is None:
@@ -218,10 +224,10 @@ class Tokenizing:
 
 
 def first_content(source: DataSource, reading: Reading) -> Content | None:
-    """Returns what a table's first row is, or None if that is not cheap to tell. Faults are named later."""
-    if source.kind in TEXT and source.kind not in PLAIN and not is_compressed(source.name):
-        with suppress(InputError, OSError, ValueError):
-            for _, row in rows_of(source, [reading.text_column, *COLUMNS], lambda _: None):
+    """Returns what a table's first row is. A compressed one is unpacked for that. Its faults are named later."""
+    with suppress(InputError, OSError, ValueError), tempfile.TemporaryDirectory() as scratch:
+        for table in (each for each in unpacked(source, Path(scratch)) if each.kind in TEXT and each.kind not in PLAIN):
+            for _, row in rows_of(table, [reading.text_column, *COLUMNS], lambda _: None):
                 return content_of(row, reading.text_column, reading.data_format, True)
     return None
 

@@ -16,7 +16,7 @@ from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_
 from trainer.data.folders import HELD_OUT, TRAINING, Choice
 from trainer.data.held_out import truly_held_out
 from trainer.data.items import Tokenized
-from trainer.data.kinds import PLAIN
+from trainer.data.kinds import PLAIN, is_compressed
 from trainer.data.order import Order
 from trainer.data.sources import DataSource, find_sources
 from trainer.data.tokenizing import Reading, first_content
@@ -55,7 +55,7 @@ def find_data(settings: Settings) -> DataSources:
 
     def needs_tokenizer(sources: list[DataSource]) -> bool:
         text = next(filter(is_text, sources), None)
-        return bool(text and not isinstance(first_content(text, reading), Tokenized))
+        return bool(text and (is_compressed(text.name) or not isinstance(first_content(text, reading), Tokenized)))
 
     training, held_out = find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT)
     return DataSources(training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
