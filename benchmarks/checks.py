@@ -14,7 +14,7 @@ from benchmarks.speed import JOBS
 from trainer import Plan, Trainer
 from trainer.data.batches import Batches
 from trainer.data.corpus import Corpus, DataOptions, open_data
-from trainer.data.folders import Choice
+from trainer.data.folders import FileRules
 from trainer.data.order import Order
 from trainer.data.sources import find_sources
 from trainer.models.source import find_model
@@ -53,7 +53,7 @@ def step(out: Path) -> Figures:
     from benchmarks import checks  # Workers cannot import the running script.
 
     np.save(out / "ids.npy", np.arange(2**20) % 1000)
-    tokens, _ = open_data("ids", find_sources(str(out / "ids.npy"), Choice()), DataOptions(1000, 1, out))
+    tokens, _ = open_data("ids", find_sources(str(out / "ids.npy"), FileRules()), DataOptions(1000, 1, out))
     with Supervisor() as supervisor:
         for name, (model, size, _) in JOBS.items():
             options = {"world_size": RANKS, "device_type": "cpu", "log": out / "log"}

@@ -20,7 +20,7 @@ from trainer import Plan, Trainer
 from trainer.data.batches import Batches
 from trainer.data.chats import COLUMNS, chat_of
 from trainer.data.corpus import Corpus, DataOptions, open_data
-from trainer.data.folders import Choice
+from trainer.data.folders import FileRules
 from trainer.data.order import Order
 from trainer.data.rows import rows_of
 from trainer.data.sources import find_sources
@@ -56,7 +56,7 @@ def made_up_chats(path: Path, count: int, longest: int) -> Path:
 def chat_job(
     model: str | Path, lora: Lora | None, tokenizer: Any, data: Path, size: tuple[int, int], cache: Path
 ) -> ChatJob:
-    base, sources = find_model(model), find_sources(str(data), Choice())
+    base, sources = find_model(model), find_sources(str(data), FileRules())
     options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id, overlong="cut")
     chats = [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
     corpus, _ = open_data(str(data), sources, options)

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from trainer.data.corpus import DataOptions, open_data
-from trainer.data.folders import TRAINING, Choice
+from trainer.data.folders import TRAINING, FileRules
 from trainer.data.sources import find_sources
 from trainer.data.tokenizing import Reading
 
@@ -33,7 +33,9 @@ def byte_tokenizer(special=ROLES, template=TEMPLATE, adds_bos=False, **named):
 def opened(name, cache, tokenizer=BYTES, vocabulary=384, seq_len=10, held_out=0, splits=TRAINING, **options):
     names = name if isinstance(name, list) else [name]
     reading = Reading(**{name: options.pop(name) for name in Reading.__annotations__ if name in options})
-    sources = [source for each in names for source in find_sources(str(each), Choice(splits, bool(reading.unusable)))]
+    sources = [
+        source for each in names for source in find_sources(str(each), FileRules(splits, bool(reading.unusable)))
+    ]
     options = DataOptions(
         vocabulary, seq_len, cache, tokenizer, **{"eos": tokenizer.eos_token_id, **options}, reading=reading
     )

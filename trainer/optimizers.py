@@ -182,8 +182,9 @@ def _trial(
     stored = (value for value in values if isinstance(value, Tensor))
     quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
     samples: dict[tuple[int, ...], tuple[str, list[float]]] = {}  # One for each shape.
-    for param, first, second, part in zip(params, whole, again, cut, strict=True):
+    for param, first, second in zip(params, whole, again, strict=True):
         _require_equal_copies(kind, param, layout, not torch.equal(first, second), quantized)
+    for param, first, second, part in zip(params, whole, again, cut, strict=True):
         expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in (first, second))
         allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
         if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.

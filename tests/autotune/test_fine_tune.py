@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.chaos import read_lines
-from tests.corpora import TEMPLATE, by_hand, byte_tokenizer, opened, random_chats, write_lines
+from tests.corpora import TEMPLATE, by_hand, byte_tokenizer, opened, random_chats, turns, write_lines
 from tests.tiny import SPECIAL, make_model, random_batch, write_config
 from tests.trainer.reference import sgd
 from tests.trainer.test_chats import each_alone, every_example, examples
@@ -41,7 +41,7 @@ def base(tmp_path):
 def test_lora_on_chats_equals_a_plain_loop_over_peft(cli, base, tmp_path):
     """It is stopped after one epoch, and goes on under another plan, with the settings that it stored."""
     first = cli("train", *f"{JOB} --lora-rank 2 --eval-fraction 0.2 --epochs 1 --nproc 2 --out out".split())
-    assert first.status == 0 and "<|assistant|>[[" in first.err and "0 were cut" in first.err, first.err
+    assert first.status == 0 and "<|assistant|>[[" in first.err and "Too long" not in first.err, first.err
     Path("plan.json").write_text('{"world_size": 3, "default": {"groups": [[0, 1], [2]]}, "micro_batches": 2}')
     assert cli("train", *["--plan", "plan.json", "--epochs", "2", "--out", "out"]).status == 0
 
@@ -82,8 +82,9 @@ def test_a_base_model_is_saved_with_the_template_and_the_stop_token_that_it_lear
     Path("base/generation_config.json").write_text('{"eos_token_id": 257}')
     Path("own.jinja").write_text(template := f"Own. {TEMPLATE}")
     Path("job.yaml").write_text("out: ~/run\nchat_template: own.jinja\neval_fraction: 0.5")
-    ended = cli("train", *f"{JOB} --nproc 1 --steps 1 --config job.yaml --eval-data chats.jsonl".split())
-    assert ended.status == 0 and "is in both --data and --eval-data" in ended.err, ended.err
+    write_lines(Path("others.jsonl"), [{"messages": turns("other", "words")}])
+    ended = cli("train", *f"{JOB} --nproc 1 --steps 1 --config job.yaml --eval-data others.jsonl".split())
+    assert ended.status == 0 and "Held out: " in ended.err, ended.err
     Path("own.jinja").unlink()
     assert cli("export", "--checkpoint", "home/run", "--to", "hf", "--out", "exported").status == 0
     for folder in ("home/run/model", "exported"):

@@ -1,5 +1,6 @@
 """What `autotune train` does with the user's data by default, and with that of a run that an earlier release stored."""
 
+import gzip
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import pytest
 from benchmarks.chaos import read_lines
 from tests.corpora import byte_tokenizer, turns, write_lines
 from tests.tiny import write_config
+from trainer.run.data import find_data
+from trainer.run.settings import Settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v2"
 SMALL = {"vocab_size": 263, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "head_dim": 4}
@@ -133,3 +136,14 @@ def test_a_stored_run_is_refused_by_no_new_rule_and_says_that_its_batches_change
     assert [(line["step"], line["lr"]) for line in read_lines(Path("run/metrics.jsonl"))] == [(4, 1e-4), (5, 1e-4)]
     write_lines(Path("chats.jsonl" if name == "chats" else "texts/a.jsonl"), [{"messages": turns("a", "b")}])
     assert "has changed" in refused(*TRAIN, *STORED[name], "--steps", 6)
+
+
+def test_unusable_leaves_out_text_that_cannot_be_decoded_or_lies_beside_chats():
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("Some words.")
+    Path("data/b.txt").write_text("Déjà vu.", encoding="cp1252")
+    settings = Settings(data=("data",), unusable="drop")
+    assert [Path(each.name).name for each in find_data(settings).training] == ["a.txt"]
+    Path("data/c.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns("a", "b")}).encode()))
+    (chats,) = find_data(settings).training
+    assert [path.name for path in (*chats.files, *chats.beside)] == ["c.jsonl.gz", "a.txt", "b.txt"]

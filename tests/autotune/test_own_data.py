@@ -48,8 +48,8 @@ def files(tmp_path, monkeypatch):
     write_lines(Path("others.jsonl"), [{"messages": chat} for chat in CHATS[:40]])
 
 
-def save_model(folder, family):
-    (model := make_model(family, vocab_size=263)).save_pretrained(folder)
+def save_model(folder, family, **fields):
+    (model := make_model(family, vocab_size=263, **fields)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model
 
@@ -289,7 +289,7 @@ def test_the_first_rows_of_a_probe_are_typical():
 
 
 def test_chats_that_cannot_be_packed_are_timed_as_cut_and_sized_by_the_longest(cli):
-    save_model("recurrent", "qwen3_5_text")
+    save_model("recurrent", "qwen3_5_text", max_position_embeddings=512)
     write_lines(Path("one-long.jsonl"), [{"messages": chat} for chat in [*CHATS, turns("q" * 100, "a" * 50)]])
     source = find_model("recurrent")
     data = sample_of(source, "one-long.jsonl", (2, 512))

@@ -23,7 +23,7 @@ def test_a_run_from_stored_weights_equals_a_plain_loop(cli, tmp_path):
     (tmp_path / "start/generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0.9}')
     config = tmp_path / "start/config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "dtype": "bfloat16"}))  # The files are fp32.
-    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=100))
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=96))
     plan = {"world_size": 3, "seq_len": 8, "global_batch": 4, "zero": 3, "default": {"groups": [[0, 1], [2]]}}
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     np.save(tmp_path / "held-out.npy", held_out := np.random.default_rng(1).integers(131, size=(6, 8)))

@@ -83,7 +83,8 @@ def test_a_tied_head_is_compared_in_every_row(refused, command):
 
 def test_a_run_keeps_its_settings(cli, refused, command, tmp_path, monkeypatch):
     options = ["--keep-checkpoints", 20, "--checkpoint-every", 1, "--seed", 3, "--max-grad-norm", 0.1, "--no-rebalance"]
-    options += ["--eval-data", shutil.copy("ids.npy", "held.npy"), "--eval-every", 2, "--hang-timeout", "5m"]
+    np.save("held.npy", np.load("ids.npy")[::-1].copy())
+    options += ["--eval-data", "held.npy", "--eval-every", 2, "--hang-timeout", "5m"]
     assert cli(*command(1, 6, *options, out="unbroken")).status == cli(*command(1, 4, *options)).status == 0
     (tmp_path / "elsewhere").mkdir()
     with monkeypatch.context() as patch:
@@ -220,7 +221,8 @@ def test_a_file_name_need_not_be_utf8(cli, refused, command):
 
 @pytest.mark.parametrize(("rate", "steps"), [(1e38, 9), (1e38, 3), (1e18, 9), (1e18, 3)])
 def test_a_run_that_overflows_keeps_a_checkpoint_to_go_on_from(cli, command, rate, steps):
-    options = ["--checkpoint-every", 1, "--keep-checkpoints", 1, "--eval-data", "ids.npy", "--eval-every", 1]
+    np.save("held.npy", np.load("ids.npy")[::-1].copy())
+    options = ["--checkpoint-every", 1, "--keep-checkpoints", 1, "--eval-data", "held.npy", "--eval-every", 1]
     assert cli(*command(2, 2, *options)).status == 0
     before = weights("out")
     assert cli(*command(2, steps, *options, "--lr", rate)).status == 1 and weights("out") == before

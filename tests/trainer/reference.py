@@ -12,7 +12,6 @@ from packaging.version import Version
 from trainer import Trainer
 from trainer.layout.order import Collective, step_order
 from trainer.models.kernels import drop_hub_kernels
-from trainer.parallel.batch import read_batch
 from trainer.verify.compare import stock_loss
 
 TOLERANCE = 1e-4
@@ -39,14 +38,6 @@ def stock_copy(model, device):
     """Returns a copy that stays on transformers' own code. On a GPU, train() would otherwise fetch hub kernels."""
     drop_hub_kernels(copied := copy.deepcopy(model))
     return copied.to(device)
-
-
-def stock_inputs(batch, shape):
-    """Returns `batch` as the stock model needs it, to count positions from left padding's end and keep packed
-    documents apart under a mask. test_examples.py compares the trainer with each example alone."""
-    read = read_batch(batch, shape)
-    inputs = batch | {"attention_mask": read.mask, "position_ids": read.positions}
-    return {key: value for key, value in inputs.items() if value is not None}
 
 
 def record_launches(comm):
@@ -89,8 +80,7 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             if OLD_TRANSFORMERS and model.config.model_type == "gpt_oss" and "position_ids" in batch:
                 continue  # That stock model lets packed documents see each other, so it is no reference.
             reference_optimizer.zero_grad()
-            shape = trainer._layout.shape
-            (loss := stock_loss(reference, stock_inputs(batch, shape), shape.table, worker.device)).backward()
+            (loss := stock_loss(reference, batch, trainer._layout.shape.table, worker.device)).backward()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
             reference_optimizer.step()
 

@@ -31,7 +31,7 @@ from tests.tiny import step_rows
 from trainer import InputError, RunError
 from trainer.data import checked, rows, text, tokenizing
 from trainer.data.batches import Batches
-from trainer.data.folders import HELD_OUT, Choice
+from trainer.data.folders import HELD_OUT, FileRules
 from trainer.data.order import Order, shuffled
 from trainer.data.pool import mapped
 from trainer.data.sources import find_sources
@@ -339,7 +339,7 @@ def test_many_processes_keep_the_order_in_the_same_memory(monkeypatch, name):
         work = tokenizing.Tokenizing(text.Encoder(tokenizer, 257), tokenizing.Reading())
         with open("ids", "wb") as file:
             tracemalloc.start()
-            work.write(find_sources(name, Choice()), file, Path(), lambda _: None)
+            work.write(find_sources(name, FileRules()), file, Path(), lambda _: None)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         assert tokenizer.decode(np.fromfile("ids", "<u2")) == "".join(row["text"] + "</s>" for row in held)

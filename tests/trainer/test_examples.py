@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 from tests.tiny import SPECIAL, make_model, random_pipeline
 from tests.todays import CASES, MROPE, make_todays, plan_for, with_splits
 from tests.trainer.reference import TOLERANCE, adamw, assert_shards_match, sgd, stock_copy
-from trainer import InputError, Plan, Trainer
+from trainer import Plan, Trainer
 from trainer.families import FAMILIES
 from trainer.models.describe import describe
 from trainer.models.parts import text_config
@@ -67,17 +67,19 @@ def as_a_run_reads(batch, shape):
     return replace(read_batch(batch | {"labels": labels}, shape), padding=padding)
 
 
-def arrangements(rows, shape):
+def arrangements(rows, model, shape):
     def apart(width, left=False):
         batch = stacked([[ids] for row in rows for ids in row], width, left)
         return {key: batch[key] for key in ("input_ids", "attention_mask")}
 
     yield "padded on the right", apart(20)
-    yield "padded on the left", apart(23, left=True)
+    if model.config.model_type in ("phi3", "mistral"):  # In others, a position may count for more than a rotation.
+        left = apart(23, left=True)
+        predicted = pad(left["attention_mask"][:, :-1], (1, 0)) == 1
+        yield "padded on the left", left | {"labels": left["input_ids"].masked_fill(~predicted, -100)}
     yield "a run's padded rows", as_a_run_reads(apart(32), shape)
     if shape.packs:
         yield "a run's packed rows", as_a_run_reads(stacked(rows, 26), shape)
-        yield "packed under a mask", stacked(rows, 21, left=True)
 
 
 def each_alone(reference, examples):
@@ -94,7 +96,7 @@ def assert_trains_each_alone(worker, model, plan, optimizer=sgd):
     reference.config._experts_implementation = "eager"
     stock_optimizer = optimizer(list(reference.parameters()))
     with Trainer(model, plan, optimizer, None, precision="fp32") as trainer:
-        for kind, batch in arrangements(rows, trainer._layout.shape):
+        for kind, batch in arrangements(rows, model, trainer._layout.shape):
             print(f"{model.config.model_type}, {kind}: {plan.model_dump_json(exclude_none=True)}", flush=True)
             stock_optimizer.zero_grad()
             (loss := each_alone(reference, [ids for row in rows for ids in row])).backward()
@@ -138,9 +140,7 @@ def test_in_a_model_whose_layers_stay_whole(on_ranks):
 
 def every_family(worker, cases):
     for case in cases:
-        # With that bias, the stock Mamba-2 carries left padding into its convolution.
-        changes = {"use_bias": False} if case.startswith("nemotron") else {}
-        model = make_model(case) if case in SPECIAL else make_todays(case, **changes)
+        model = make_model(case) if case in SPECIAL else make_todays(case)
         text_config(model.config).output_router_logits = False  # That loss is by its nature one of the whole batch.
         assert_trains_each_alone(worker, model, Plan(world_size=1))
 
@@ -148,12 +148,3 @@ def every_family(worker, cases):
 @pytest.mark.parametrize("cases", [SPECIAL, CASES], ids=["plain", "today's"])
 def test_in_every_built_in_family(on_ranks, cases):
     on_ranks(1, every_family, list(cases))
-
-
-def test_packed_documents_that_cannot_be_kept_apart_under_a_mask_are_refused():
-    packed = stacked(draw_rows(), 21)
-    with pytest.raises(InputError, match="cannot keep packed documents apart"):
-        read_batch(packed, describe(make_todays("qwen3.5")))
-    packed["attention_mask"][0, 2] = 0
-    with pytest.raises(InputError, match="a document has a gap"):
-        read_batch(packed, describe(make_model()))

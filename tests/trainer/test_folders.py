@@ -10,7 +10,7 @@ from tests.corpora import BYTES, byte_tokenizer, opened, turns, write_lines
 from trainer import InputError
 from trainer.data import folders, held_out
 from trainer.data.corpus import DataOptions
-from trainer.data.folders import HELD_OUT, Choice
+from trainer.data.folders import HELD_OUT, FileRules
 from trainer.data.sources import find_sources
 from trainer.data.tokenizing import Reading
 
@@ -26,8 +26,8 @@ def make(names):
         path.write_text(f'{{"text": "{name}"}}')
 
 
-def taken(name="corpus", **choice):
-    paths = (source.files[0].absolute() for source in find_sources(name, Choice(**choice)))
+def taken(name="corpus", **rules):
+    paths = (source.files[0].absolute() for source in find_sources(name, FileRules(**rules)))
     return {path.relative_to(Path("corpus").absolute()).as_posix() for path in paths}
 
 
@@ -41,9 +41,8 @@ def taken(name="corpus", **choice):
     ],
 )
 def test_every_file_is_data_but_for_notes(names):
-    make(
-        f"{names} README.md readme.txt LICENSE LICENSE-MIT.txt .hidden.txt .git/a.txt more/.lock job.yaml dataset_info.json"
-    )
+    make(f"{names} README.md readme.txt LICENSE LICENSE-MIT.txt dataset_info.json")
+    make(".hidden.txt .git/a.txt more/.lock job.yaml")
     assert taken() == taken("corpus/**/*") == set(names.split())
 
 
@@ -82,7 +81,8 @@ def test_a_file_that_would_be_passed_over_is_refused(names, cause, lenient):
 @pytest.mark.parametrize("cache", ["corpus/cache", "corpus"])
 @pytest.mark.parametrize("name", ["corpus", "corpus/**/*"])
 def test_our_own_output_is_no_data(name, cache):
-    make("runs/a/.lock runs/a/metrics.jsonl runs/a/tokens/x.bin .lock events.jsonl out/config.json out/a.safetensors")
+    make("runs/a/.lock runs/a/metrics.jsonl runs/a/tokens/x.bin out/config.json out/a.safetensors")
+    make(".lock events.jsonl logs/train.log")
     for text in ("the first text", "another text"):
         Path("corpus/a.txt").write_text(text)
         assert BYTES.decode(opened(name, Path(cache)).open()[:]) == text

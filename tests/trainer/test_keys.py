@@ -366,7 +366,7 @@ class Nested:
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_with_no_key_only_plain_values_are_read(trap):
     ids = torch.arange(6).view(2, 3)
-    batch, error, rest = load_object(dump_object((Batch(ids, ids, 2), InputError("why"), [Path("a"), torch.int8])))
+    batch, error, rest = load_object(dump_object((Batch(ids, ids), InputError("why"), [Path("a"), torch.int8])))
     assert torch.equal(batch.ids, ids) and repr(error) == "InputError('why')" and rest == [Path("a"), torch.int8]
     with pytest.raises(RunError, match="no plain value"):
         load_object(trap)

@@ -10,9 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy, logsigmoid, pad
 
 from tests.tiny import make_model, random_batch, random_pipeline, random_plan
-from tests.trainer.reference import TOLERANCE, adamw, assert_close, assert_shards_match, sgd, stock_copy, stock_inputs
+from tests.trainer.reference import TOLERANCE, adamw, assert_close, assert_shards_match, sgd, stock_copy
 from trainer import InputError, Plan, Trainer
-from trainer.models.describe import describe
 from trainer.parallel.rotary import rotating_each_example
 
 PAGE = Path(__file__).parents[2] / "docs/how-to/own-script.md"
@@ -20,8 +19,7 @@ PAGE = Path(__file__).parents[2] / "docs/how-to/own-script.md"
 
 def stock_log_probs(model, batch):
     """With the router's auxiliary loss."""
-    given = stock_inputs(batch, describe(model))
-    batch = {key: value.to(model.device) for key, value in given.items()}
+    given, batch = batch, {key: value.to(model.device) for key, value in batch.items()}
     with rotating_each_example(model, given):
         output = model(**batch, use_cache=False)
     found = -cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none")

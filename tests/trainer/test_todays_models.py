@@ -130,7 +130,9 @@ def resumed_from_files(worker, folder):
         for step, model in enumerate((source, find_model(folder / case / "config.json"))):
             with Trainer(model, plan_for(rng, worker.world_size, source.shape), adamw, precision="fp32") as trainer:
                 trainer.load_checkpoint(folder / f"{case}.checkpoints")
-                loss = reference(**{key: value.to(worker.device) for key, value in batches[step].items()}).loss
+                inputs = {key: value.to(worker.device) for key, value in batches[step].items()}
+                balanced = {"output_router_logits": True} if trainer._layout.shape.balanced_experts else {}
+                loss = reference(**inputs, **balanced).loss  # A config file turns the experts' balancing on.
                 result = trainer.step(batches[step])
                 assert (result.loss, result.grad_norm) == descend(reference, optimizer, loss), case
                 trainer.save_checkpoint(folder / f"{case}.checkpoints").result()

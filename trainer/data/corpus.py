@@ -16,7 +16,7 @@ from trainer.data.cache import cached, copied, file_digests, tokenizer_digests
 from trainer.data.checked import JoinedIds
 from trainer.data.ids import TokenFile, open_ids, scanned
 from trainer.data.kinds import IDS, is_compressed
-from trainer.data.packing import ID_BITS, Packing, examples_in, pack, scored_count
+from trainer.data.packing import ID_BITS, RowRules, examples_in, pack, scored_count
 from trainer.data.sources import DataSource
 from trainer.data.text import Encoder
 from trainer.data.tokenizing import Reading, Tokenizing
@@ -45,8 +45,8 @@ class DataOptions:
     packs: bool = True  # If not, each example gets a row of its own.
 
     @property
-    def packing(self) -> Packing:
-        return Packing(self.seq_len, min(self.seq_len, self.model_length or self.seq_len), self.overlong, self.packs)
+    def packing(self) -> RowRules:
+        return RowRules(self.seq_len, min(self.seq_len, self.model_length or self.seq_len), self.overlong, self.packs)
 
 
 @dataclass(frozen=True)
@@ -188,8 +188,7 @@ def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
     with _naming_the_file(sources[0].name):
         stamps = file_stamps()
         kinds = [
-            (each.kind, each.split, len(each.files), is_compressed(each.name) and each.choice.splits)
-            for each in sources
+            (each.kind, each.split, len(each.files), is_compressed(each.name) and each.rules.splits) for each in sources
         ]
         key = [file_digests(paths), kinds, tokenizer_digests(options.tokenizer), options.eos, astuple(options.reading)]
         entry, facts = cached(options.cache, key, make)
@@ -214,7 +213,7 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
 
 
 def packed(
-    name: str, key: object, examples: Iterable[np.ndarray], how: Packing, held_out: float, options: DataOptions
+    name: str, key: object, examples: Iterable[np.ndarray], how: RowRules, held_out: float, options: DataOptions
 ) -> tuple[Corpus, Corpus | None]:
     """`key` is all that decides the rows. `examples` is read only if the cache lacks them."""
 

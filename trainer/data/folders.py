@@ -41,7 +41,7 @@ WAY_OUT = "Name the files that you mean, or match them with a glob. `--unusable 
 
 
 @dataclass(frozen=True)
-class Choice:
+class FileRules:
     """It says what to take from a name that stands for several files."""
 
     splits: tuple[str, ...] = TRAINING  # The first of these that is there.
@@ -49,15 +49,15 @@ class Choice:
     others: Collection[Path] = ()  # The command names these for another purpose. They are absolute.
 
 
-def in_folder(name: str, folder: Path, split: str | None, choice: Choice) -> tuple[list[Path], list[Path]]:
+def in_folder(name: str, folder: Path, split: str | None, rules: FileRules) -> tuple[list[Path], list[Path]]:
     """Returns the files to read, and those that are passed over though they are neither hidden nor ours."""
     root = Path(os.path.abspath(folder))
-    data, notes = _sorted_out(name, _walk(root, choice, {os.path.realpath(root)}))
-    taken = _usable(name, _in_split(name, root, data, split, choice), choice)
+    data, notes = _sorted_out(name, _walk(root, rules, {os.path.realpath(root)}))
+    taken = _usable(name, _in_split(name, root, data, split, rules), rules)
     return taken, sorted({*data, *notes} - {*taken})
 
 
-def in_glob(pattern: str, choice: Choice) -> tuple[list[Path], list[Path]] | None:
+def in_glob(pattern: str, rules: FileRules) -> tuple[list[Path], list[Path]] | None:
     """It is like in_folder(), and returns None if nothing matches."""
     if next(glob.iglob(pattern, recursive=True), None) is None:
         return None
@@ -66,30 +66,31 @@ def in_glob(pattern: str, choice: Choice) -> tuple[list[Path], list[Path]] | Non
     is_ours = cache(_is_our_folder)
 
     def is_wanted(path: Path) -> bool:
+        matched = path.parents[: len(path.parts) - fixed - 1]  # The pattern does not name these folders.
         return not (
-            any(map(is_ours, path.parents[: len(path.parts) - fixed - 1]))
-            or (OUTPUT.fullmatch(path.name) and is_ours(path.parent))
-            or Path(os.path.abspath(path)) in choice.others
+            any(map(is_ours, matched))
+            or any(OUTPUT.fullmatch(each.name) and is_ours(each.parent) for each in (path, *matched))
+            or Path(os.path.abspath(path)) in rules.others
             or path.is_dir()
         )
 
     data, notes = _sorted_out(pattern, filter(is_wanted, map(Path, glob.iglob(pattern, recursive=True))))
-    taken = _usable(pattern, data, choice)
+    taken = _usable(pattern, data, rules)
     return taken, sorted({*data, *notes} - {*taken})
 
 
-def _walk(folder: Path, choice: Choice, seen: set[str]) -> Iterator[Path]:
+def _walk(folder: Path, rules: FileRules, seen: set[str]) -> Iterator[Path]:
     is_out = _is_run_folder(folder)
     with os.scandir(folder) as entries:
         for entry in entries:
             path = folder / entry.name
-            if HIDDEN.fullmatch(entry.name) or path in choice.others or (is_out and OUTPUT.fullmatch(entry.name)):
+            if HIDDEN.fullmatch(entry.name) or path in rules.others or (is_out and OUTPUT.fullmatch(entry.name)):
                 continue
             if not entry.is_dir():
                 yield path
             elif (real := os.path.realpath(path)) not in seen and not _is_our_folder(path):
                 seen.add(real)
-                yield from _walk(path, choice, seen)
+                yield from _walk(path, rules, seen)
 
 
 def _is_run_folder(folder: Path) -> bool:
@@ -121,19 +122,19 @@ def _sorted_out(name: str, paths: Iterable[Path]) -> tuple[list[Path], list[Path
     return sorted(found), notes
 
 
-def _usable(name: str, paths: list[Path], choice: Choice) -> list[Path]:
+def _usable(name: str, paths: list[Path], rules: FileRules) -> list[Path]:
     usable = list(filter(is_data, paths))
     ids = [path for path in usable if kind_of(path.name) in IDS]
     if not usable:
         raise InputError(f"{name}: holds no {KINDS}.")
-    if not choice.lenient and len(usable) < len(paths):
+    if not rules.lenient and len(usable) < len(paths):
         first = next(path for path in paths if not is_data(path))
         count = len(paths) - len(usable)
         raise InputError(
             f"{name}: {count:,} of its {len(paths):,} files cannot be read as data, {first.name} among them. "
             f"Data is {KINDS}. {WAY_OUT}"
         )
-    if not choice.lenient and 0 < len(ids) < len(usable):
+    if not rules.lenient and 0 < len(ids) < len(usable):
         text = next(path for path in usable if kind_of(path.name) not in IDS)
         raise InputError(
             f"{name}: holds both token ids ({ids[0].name}) and text ({text.name}), which may be the same data. "
@@ -142,19 +143,19 @@ def _usable(name: str, paths: list[Path], choice: Choice) -> list[Path]:
     return ids or usable
 
 
-def _in_split(name: str, root: Path, paths: list[Path], asked: str | None, choice: Choice) -> list[Path]:
+def _in_split(name: str, root: Path, paths: list[Path], asked: str | None, rules: FileRules) -> list[Path]:
     named = _splits_by_name({path: path.relative_to(root).as_posix() for path in paths if is_data(path)}, bool(asked))
     if not named and not asked:
         return paths
-    if not (asked or choice.lenient) and (other := next((p for p in paths if p not in named and is_data(p)), None)):
+    if not (asked or rules.lenient) and (other := next((p for p in paths if p not in named and is_data(p)), None)):
         first, split = min(named.items())
         raise InputError(
             f"{name}: by its name, {first.name} is of the split {split}, but {other.name} is of none. {WAY_OUT}"
         )
     present = sorted(set(named.values()), key=lambda split: (split != "train", split))
-    if choice.lenient and not asked and choice.splits == TRAINING and "train" not in present:
+    if rules.lenient and not asked and rules.splits == TRAINING and "train" not in present:
         return [path for path in paths if path not in named]
-    wanted = split_among(name, asked if asked in present else SPLITS.get(asked or "", asked), choice.splits, present)
+    wanted = split_among(name, asked if asked in present else SPLITS.get(asked or "", asked), rules.splits, present)
     return [path for path in paths if named.get(path) == wanted or not (asked or is_data(path))]
 
 

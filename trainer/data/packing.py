@@ -31,7 +31,7 @@ def document_words(ids: np.ndarray, eos: int | None) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Packing:
+class RowRules:
     seq_len: int
     longest: int  # An example may have this many tokens.
     overlong: str | None  # What to do with a longer one: "cut", "drop" or "split".
@@ -39,7 +39,7 @@ class Packing:
 
 
 def pack(
-    examples: Iterable[np.ndarray], how: Packing, held_out: float, training: BinaryIO, others: BinaryIO
+    examples: Iterable[np.ndarray], how: RowRules, held_out: float, training: BinaryIO, others: BinaryIO
 ) -> Counter[str]:
     """An example is held out by a hash of its tokens, so its copies are too. It returns counts for each side."""
     counts, seq_len = Counter[str](), how.seq_len
@@ -69,7 +69,7 @@ def scored_count(words: np.ndarray) -> int:
     return int(np.count_nonzero(words & SCORED))
 
 
-def _fitted(words: np.ndarray, how: Packing) -> list[np.ndarray]:
+def _fitted(words: np.ndarray, how: RowRules) -> list[np.ndarray]:
     """Each piece of a split starts with the last token of the one before, so that every label stays."""
     if len(words) <= how.longest or how.overlong == "cut":
         return [words[: how.longest]]

@@ -9,12 +9,13 @@ import glob
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from io import TextIOWrapper
 from itertools import count
 from typing import Any, TextIO
 
 from trainer.data.chats import MEDIA
-from trainer.data.kinds import PLAIN
+from trainer.data.kinds import PLAIN, is_compressed
 from trainer.data.sources import DataSource, library
 from trainer.errors import InputError
 
@@ -43,6 +44,13 @@ def rows_of(source: DataSource, wanted: Sequence[str], at: Callable[[float], Non
                 yield row
     except UnicodeError as error:
         raise InputError(f"{source.name}: is not Unicode text ({error}). Save it as UTF-8.") from error
+
+
+def is_readable(text: DataSource) -> bool:
+    """Says whether a file of plain text can be decoded. A compressed one is taken to be."""
+    with suppress(InputError, OSError):
+        return is_compressed(text.name) or all(rows_of(text, ["chunk"], lambda _: None))
+    return False
 
 
 def matches(column: str, columns: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.cache import NO_ROOM
-from trainer.data.folders import Choice, in_folder, in_glob, split_among
+from trainer.data.folders import FileRules, in_folder, in_glob, split_among
 from trainer.data.kinds import KINDS, TEXT, is_compressed, is_data, kind_of
 from trainer.errors import InputError, one_line
 
@@ -24,7 +24,7 @@ class DataSource:
     files: tuple[Path, ...]
     dataset: Any = None
     split: str = ""
-    choice: Choice = field(default_factory=Choice)  # For an archive.
+    rules: FileRules = field(default_factory=FileRules)  # For an archive.
     beside: tuple[Path, ...] = ()  # The first source of a folder or a glob has the files there that are not read.
 
     @property
@@ -49,51 +49,51 @@ def library(name: str) -> Iterator[Any]:
         raise InputError(f"{name}: cannot be read: {one_line(error.__cause__ or error)}") from error
 
 
-def find_sources(name: str, choice: Choice) -> list[DataSource]:
+def find_sources(name: str, rules: FileRules) -> list[DataSource]:
     try:
-        return _find(os.path.expanduser(name), choice)
+        return _find(os.path.expanduser(name), rules)
     except OSError as error:
         raise InputError(f"{error.filename or name}: {error.strerror or one_line(error)}.") from error
 
 
-def _find(name: str, choice: Choice) -> list[DataSource]:
+def _find(name: str, rules: FileRules) -> list[DataSource]:
     if os.path.exists(f"{name}.idx") and os.path.exists(f"{name}.bin") and not os.path.exists(name):
         name = f"{name}.bin"  # Megatron's prefix.
     if os.path.isfile(name):
         path = Path(name).with_suffix(".bin") if name.lower().endswith(".idx") else Path(name)
         if not is_data(path):
             raise InputError(f"{name}: data is {KINDS}.")
-        return [DataSource(str(path), (path,), choice=choice)]
+        return [DataSource(str(path), (path,), rules=rules)]
     if os.path.isdir(name):
-        return _in_folder(name, None, None, choice)
-    if found := in_glob(name, choice):
-        return _files(*found, choice)
+        return _in_folder(name, None, None, rules)
+    if found := in_glob(name, rules):
+        return _files(*found, rules)
     parts = re.fullmatch(r"([^:]+)(?::([^:\[]+))??(?::([^:\[]+(?:\[.*\])?))?", name)
     if parts and os.path.isdir(parts[1]):
-        return _in_folder(parts[1], parts[2], parts[3], choice)
+        return _in_folder(parts[1], parts[2], parts[3], rules)
     if parts and re.fullmatch(r"\w[\w.-]*/[\w.-]+", parts[1]) and not is_data(Path(parts[1])):
-        return [_published(parts[1], parts[2], parts[3], choice.splits)]
+        return [_published(parts[1], parts[2], parts[3], rules.splits)]
     raise InputError(f"{name}: No such file or folder. A dataset of the Hub is named as OWNER/NAME.")
 
 
-def _files(taken: list[Path], passed_over: list[Path], choice: Choice) -> list[DataSource]:
-    first, *rest = (DataSource(str(path), (path,), choice=choice) for path in taken)
+def _files(taken: list[Path], passed_over: list[Path], rules: FileRules) -> list[DataSource]:
+    first, *rest = (DataSource(str(path), (path,), rules=rules) for path in taken)
     return [replace(first, beside=tuple(passed_over)), *rest]
 
 
-def _in_folder(name: str, subset: str | None, split: str | None, choice: Choice) -> list[DataSource]:
+def _in_folder(name: str, subset: str | None, split: str | None, rules: FileRules) -> list[DataSource]:
     folder, card = Path(name), Path(name, "README.md")
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         with library(name) as datasets:
             saved = datasets.load_from_disk(name)
         if isinstance(saved, dict):
-            saved = saved[split_among(name, split, choice.splits, saved)]
+            saved = saved[split_among(name, split, rules.splits, saved)]
         elif split:
             raise InputError(f"{name}: is one saved dataset, and has no splits.")
         return [_opened(name, saved, "")]
     if subset or (card.exists() and re.search(rb"(?m)^configs:", card.read_bytes())):
-        return [_published(name, subset, split, choice.splits)]
-    return _files(*in_folder(name, folder, split, choice), choice)
+        return [_published(name, subset, split, rules.splits)]
+    return _files(*in_folder(name, folder, split, rules), rules)
 
 
 def _published(name: str, subset: str | None, split: str | None, usual: tuple[str, ...]) -> DataSource:
@@ -120,14 +120,14 @@ def unpacked(source: DataSource, scratch: Path) -> Iterator[DataSource]:
         if target.is_dir():
             for link in filter(Path.is_symlink, list(target.rglob("*"))):
                 link.unlink()
-            files, _ = in_folder(source.name, target, None, source.choice)
+            files, _ = in_folder(source.name, target, None, source.rules)
             members = {f"{source.name}/{file.relative_to(os.path.abspath(target))}": (file,) for file in files}
         else:
             members = {os.path.splitext(source.name)[0]: (target,)}
         for name, held in members.items():
             if kind_of(name) not in TEXT:
                 raise InputError(f"{name}: only text ({', '.join(TEXT)}) is read compressed. Unpack token ids first.")
-            yield from unpacked(DataSource(name, held, choice=source.choice), scratch)
+            yield from unpacked(DataSource(name, held, rules=source.rules), scratch)
 
 
 def _extract(extractor: Any, path: Path, target: Path) -> None:

@@ -50,9 +50,7 @@ class Batch:
         """True for the first token of each example."""
         if self.mask is None:
             return pad(self.position_ids.diff() != 1, (1, 0), value=True)
-        real, positions = self.real, self.position_ids
-        latest = (real * torch.arange(real.shape[1])).cummax(1).values  # The last real token up to each place.
-        return real & ((real.cumsum(1) == 1) | (positions <= positions.gather(1, pad(latest[:, :-1], (1, 0)))))
+        return self.real & (self.real.cumsum(1) == 1)
 
     def rows(self, rows: range | tuple[int, ...]) -> "Batch":
         part = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
@@ -60,34 +58,6 @@ class Batch:
 
 
 def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
-    """Returns the global batch in a form in which no example depends on its padding or its neighbours."""
-    whole = read_rows(batch, shape)
-    if whole.mask is None:
-        return whole
-    if whole.positions is not None:
-        return _without_mask(whole) if whole.starts.sum(1).max() > 1 else whole
-    # Only its proof shows that a model with no table takes position_ids.
-    if whole.real[:, 0].all() or (shape.table.found and not shape.packs):
-        return whole
-    first = whole.real.int().argmax(1, keepdim=True)
-    return replace(whole, positions=(whole.position_ids - first).clamp(min=0))
-
-
-def _without_mask(packed: Batch) -> Batch:
-    """Transformers keeps packed documents apart only in a batch with no attention mask, so that becomes padding."""
-    real, positions = packed.real, packed.position_ids
-    # Padding takes the position of the token after it, which therefore starts a document.
-    unmasked = replace(packed, mask=None, positions=positions.where(real, positions.roll(-1, 1)), padding=~real)
-    if not torch.equal(unmasked.starts & real, packed.starts):
-        raise InputError(
-            "The batch packs documents by position_ids, but a document has a gap in those or in attention_mask. "
-            "Close the gap, or give each document a row of its own."
-        )
-    return unmasked
-
-
-def read_rows(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
-    """Checks some rows, and shifts their labels."""
     if isinstance(batch, Batch):
         return batch
     if not isinstance(batch, Mapping):
@@ -106,19 +76,19 @@ def read_rows(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:
         if tensor.is_floating_point() and key != "attention_mask":
             raise InputError(f"{key} holds {tensor.dtype} values. It must hold integers.")
 
-    ids, positions = ids.long(), tensors.get("position_ids")
-    rows = Batch(ids, ids, mask=tensors.get("attention_mask"), positions=positions)
-    # Nothing predicts an example's first token.
-    labels = tensors["labels"].long() if "labels" in tensors else ids.masked_fill(~rows.real | rows.starts, IGNORED)
+    ids, mask = ids.long(), tensors.get("attention_mask")
+    labels = tensors.get("labels", ids if mask is None else ids.masked_fill(mask == 0, IGNORED)).long()
     for key, values in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
         if len(outside := values[(values < 0) | (values >= shape.vocabulary)]):
             raise InputError(
                 f"{key} holds the token id {int(outside[0])}, but the model's ids are 0 to {shape.vocabulary - 1}."
             )
-    if not shape.packs and positions is not None and rows.starts.sum(1).max() > 1:
+    targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
+    positions = tensors.get("position_ids")
+    if not shape.packs and positions is not None and mask is None and (positions.diff() != 1).any():
         raise InputError(
             "position_ids start again inside a row, but this model cannot keep packed documents apart. "
             "Give each document a row of its own."
         )
     shape.require_length(ids.shape[1] if positions is None else int(positions.max()) + 1, "The batch")
-    return replace(rows, targets=pad(labels[:, 1:], (0, 1), value=IGNORED))
+    return Batch(ids, targets, mask=mask, positions=positions)

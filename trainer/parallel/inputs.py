@@ -112,7 +112,7 @@ class InputRecorder:
         capped = bool(getattr(self._base.config, "attn_logit_softcapping", None))
         if not self._varied:
             self._shapes.add(batch.ids.shape)
-            packed = bool(batch.starts.sum(1).max() > 1)
+            packed = batch.positions is not None and bool((batch.positions.diff() != 1).any())
             if packed or len(self._shapes) > MOST_SHAPES:
                 self._varied, self._plain = True, {}
 

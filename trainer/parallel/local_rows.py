@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
-from trainer.parallel.batch import Batch, read_rows
+from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.vocabulary import IGNORED
 from trainer.parallel.world import gathered, world_timeout
 
@@ -46,7 +46,7 @@ class LocalRows:
         try:
             if isinstance(batch, Mapping) and torch.as_tensor(batch.get("input_ids", 0)).shape[:1] == (0,):
                 return None
-            own = read_rows(batch, self._shape)
+            own = read_batch(batch, self._shape)
         except (TypeError, ValueError) as error:
             return str(error)
         return _stacked([own])  # A copy: the pickle of a slice would hold the whole data set.

@@ -48,7 +48,8 @@ class ExampleRotary:
         # A multimodal model passes a view that repeats the positions for each of its axes.
         on_host = batch.position_ids if position_ids.data_ptr() == given.data_ptr() else position_ids.cpu()
         size = batch.ids.shape
-        positions = on_host.expand(*position_ids.shape[:-2], *size).masked_fill(~batch.real, 0).flatten(-2)
+        positions = on_host.expand(*position_ids.shape[:-2], *size) - _left_padding(batch)
+        positions = positions.masked_fill(~batch.real, 0).flatten(-2)
         lengths, order = _example_lengths(batch).flatten().clamp(min=unscaled).sort(stable=True)
         counts, places = lengths.unique_consecutive(return_counts=True)[1].tolist(), order.argsort()
         # The module forgets a length at a very short sequence, and takes up any that is longer than the last.
@@ -56,10 +57,15 @@ class ExampleRotary:
         return tree_map(in_rows, *(tables_of(positions[..., tokens]) for tokens in order.split(counts)))
 
 
+def _left_padding(batch: Batch) -> Tensor | int:
+    """Returns each row's, unless positions are given. Taking it off changes no distance between two tokens."""
+    return batch.real.int().argmax(1, keepdim=True) if batch.positions is None else 0
+
+
 def _example_lengths(batch: Batch) -> Tensor:
     """Returns the length of each token's example, which is its furthest position plus one."""
     examples = batch.starts.index_fill(1, torch.tensor(0), True).flatten().cumsum(0)
-    reach = ((batch.position_ids + 1) * batch.real).flatten().long()
+    reach = ((batch.position_ids - _left_padding(batch) + 1) * batch.real).flatten().long()
     return reach.new_zeros(len(reach) + 1).scatter_reduce(0, examples, reach, "amax")[examples]
 
 

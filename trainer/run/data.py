@@ -13,11 +13,12 @@ from huggingface_hub import constants
 from trainer.data.batches import Batches, StepRows
 from trainer.data.chats import Chat
 from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_data, tokenized
-from trainer.data.folders import HELD_OUT, TRAINING, Choice
+from trainer.data.folders import HELD_OUT, TRAINING, FileRules
 from trainer.data.held_out import truly_held_out
 from trainer.data.items import Tokenized
 from trainer.data.kinds import PLAIN, is_compressed
 from trainer.data.order import Order
+from trainer.data.rows import is_readable
 from trainer.data.sources import DataSource, find_sources
 from trainer.data.tokenizing import Reading, first_content
 from trainer.errors import InputError
@@ -50,8 +51,8 @@ def find_data(settings: Settings) -> DataSources:
     others = frozenset(Path(os.path.abspath(path)) for path in named if path)
 
     def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
-        found = (find_sources(name, Choice(splits, bool(settings.unusable), others)) for name in names)
-        return [source for each in found for source in (_chats_alone(each, reading) if settings.unusable else each)]
+        found = (find_sources(name, FileRules(splits, bool(settings.unusable), others)) for name in names)
+        return [source for each in found for source in (_usable(each, reading) if settings.unusable else each)]
 
     def needs_tokenizer(sources: list[DataSource]) -> bool:
         text = next(filter(is_text, sources), None)
@@ -65,13 +66,15 @@ def _reading(settings: Settings) -> Reading:
     return Reading(settings.text_column, settings.data_format, settings.unusable, settings.separate_documents)
 
 
-def _chats_alone(sources: list[DataSource], reading: Reading) -> list[DataSource]:
-    """Leaves out a folder's plain text if the folder has chats, since a run cannot take both."""
-    tables = [source for source in sources if source.kind not in PLAIN]
-    if 0 < len(tables) < len(sources) and isinstance(first_content(tables[0], reading), Chat):
-        texts = (source.files[0] for source in sources if source.kind in PLAIN)
-        return [replace(tables[0], beside=(*sources[0].beside, *texts)), *tables[1:]]
-    return sources
+def _usable(sources: list[DataSource], reading: Reading) -> list[DataSource]:
+    """Leaves out a folder's plain text if it cannot be decoded, or if the folder has chats."""
+    if not (sources[1:] and any(source.kind in PLAIN for source in sources)):
+        return sources
+    table = next((source for source in sources if source.kind not in PLAIN), None)
+    has_chats = bool(table and isinstance(first_content(table, reading), Chat))
+    left_out = {each.files[0] for each in sources if each.kind in PLAIN and (has_chats or not is_readable(each))}
+    first, *rest = [source for source in sources if source.files[0] not in left_out] or sources
+    return [replace(first, beside=(*sources[0].beside, *sorted(left_out))), *rest]
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,11 @@ def _has_same_origin(stored: dict[str, Any], settings: Settings, sources: DataSo
 
     before = {"data": stored["data"]} | stored.get("settings", {})
     names = before.keys() & {"data", "tokenizer", "chat_template", "text_column", "data_format", "token_dtype"}
-    return all(last_parts(before[name]) == last_parts(getattr(settings, name)) for name in names)
+    # Files that are still where the checkpoint saw them have not moved, so others of the same names are other data.
+    listed = before["data"] if isinstance(before["data"], list) else [before["data"]]
+    stayed = {os.path.realpath(path) for path in listed if os.path.isabs(path) and os.path.exists(path)}
+    has_all = stayed <= set(map(os.path.realpath, map(os.path.expanduser, settings.data)))
+    return has_all and all(last_parts(before[name]) == last_parts(getattr(settings, name)) for name in names)
 
 
 def _may_have_a_header(source: DataSource, corpus: Corpus) -> bool:
