@@ -275,7 +275,7 @@ def _as_function(value: Any, name: str) -> dict[str, Any]:
 def _call(given: Any, name: str) -> dict[str, Any]:
     call = {"type": "function"} | _as_function(given, f"a tool call of {name}")
     function = parsed(call["function"], f"a tool call of {name}", dict)
-    given_arguments = next(filter(None, map(function.get, ARGUMENTS)), {})
+    given_arguments: Any = next(filter(None, map(function.get, ARGUMENTS)), {})
     arguments = parsed(given_arguments, f"the arguments of a call in {name}", dict)
     if not function.keys() & set(ARGUMENTS) and (other := function.keys() - {"name", "id", "type", "index"}):
         raise ValueError(f"a tool call of {name} has {min(other)!r}, and no arguments")
