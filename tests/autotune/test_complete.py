@@ -64,6 +64,17 @@ def test_the_same_command_again_writes_only_what_is_missing(cli, command, monkey
     assert Path("out/metrics.jsonl").read_bytes() == lines
 
 
+def test_a_result_that_loads_is_left_alone(cli, command):
+    make_model().save_pretrained("base")
+    Path("base/README.md").write_text("The base's card.")
+    assert cli(*(again := command(1, 2, "--model", "base"))).status == 0
+    Path("out/model/generation_config.json").write_text('{"top_k": 3}')
+    for change in (Path("out/model/README.md").unlink, Path("base/NOTICE").touch):
+        change()
+        before = stamps("out/model")
+        assert "Its model is in" in cli(*again).out and stamps("out/model") == before
+
+
 def test_a_model_of_an_earlier_step_is_written_again(cli, command, monkeypatch):
     assert cli(*command(1, 4, out="unbroken")).status == cli(*command(1, 2)).status == 0
     with monkeypatch.context() as patch:

@@ -68,7 +68,7 @@ def ok(cli):
 def as_an_earlier_release_stored_it(**changes):
     for checkpoint in format.list_checkpoints(Path("run/checkpoints")).values():
         before, index = format.checksum(path := checkpoint / format.INDEX), json.loads(path.read_text())
-        newer = "assets", "ends", "revision", "tokenizer_fingerprint"
+        newer = "assets", "ends", "revision", "tokenizer_fingerprint", "carried"
         edit_json(path, metadata={k: v for k, v in index["metadata"].items() if k not in newer} | changes)
         (sums := checkpoint / format.SUMS).write_text(sums.read_text().replace(before, format.checksum(path)))
     shutil.rmtree("run/assets")
@@ -166,8 +166,9 @@ def test_a_stored_lora_run_gets_no_new_rows(ok, monkeypatch):
     assert json.loads(Path("run/adapter/adapter_config.json").read_text())["trainable_token_indices"] is None
 
 
-OTHER_FILES = ["tokenizer.model", "LICENSE", "README.md", "original/params.json", "value_head.bin"]
+OTHER_FILES = ["tokenizer.model", "LICENSE", "README.md", "original/params.json", "value_head.bin", "tokenizer.jsonl"]
 STALE = ["pytorch_model.bin", "original/consolidated.00.pth", "onnx/model.onnx", "q4.gguf", "optimizer.pt", ".git/HEAD"]
+STALE += ["trainer_state.json", "all_results.json", "unnamed.jsonl", "tables/unnamed.csv.gz"]
 
 
 @pytest.mark.parametrize("lora", [[], LORA], ids=["full", "lora"])
@@ -315,13 +316,121 @@ def test_the_users_files_outlast_the_next_result(ok, result, lora):
     for name, text in (own | {"generation_config.json": "Edited.", "model-00001-of-00002.safetensors": ""}).items():
         Path("run", result, name).parent.mkdir(exist_ok=True)
         Path("run", result, name).write_text(text)
+    theirs = Path("run", result, "model.safetensors" if lora else "adapter_model.safetensors")
+    theirs.write_text("Of the other kind.")
     os.symlink("nowhere", f"run/{result}/link")
     Path("base/NOTICE").write_text("The base's, amended.")
     ok(training(*lora, steps=2))
     own |= {"generation_config.json.1.old": "Edited.", "NOTICE": "The base's, amended."}
     assert {name: Path("run", result, name).read_text() for name in own} == own
-    assert os.readlink(f"run/{result}/link") == "nowhere" and not list(Path("run", result).glob("model-*"))
+    assert theirs.read_text() == "Of the other kind."
+    assert os.readlink(f"run/{result}/link") == "nowhere" and any(Path("run", result).glob("model-*")) == bool(lora)
     assert END in GenerationConfig.from_pretrained(f"run/{result}").eos_token_id
+
+
+def names_in(folder):
+    return {str(path.relative_to(folder)) for path in Path(folder).rglob("*")}
+
+
+def test_data_in_the_models_folder_stays_out_of_every_result(ok):
+    """No file here is a table, so only the run's settings tell that they are data."""
+    save_base()
+    clean = names_in("base")
+    Path("base/corpus").mkdir()
+    for name in ("corpus/train.txt", "corpus/test.txt", "held-1.txt", "held-2.txt"):
+        Path("base", name).write_text(f"This is the private text of {name}. " * 9)
+    ok(training("--eval-data", "base/held-*.txt", data="base/corpus"))
+    assert names_in("run/model") == clean
+    as_an_earlier_release_stored_it()
+    ok(exporting(out="earlier"))
+    ok(training("--unset", "eval-data", steps=2, data="base/corpus"))
+    os.rename("base", "moved")
+    ok(training(steps=3, model="moved", data="moved/corpus"))
+    ok(exporting())
+    assert names_in("earlier") == names_in("run/model") == names_in("exported") == clean
+
+
+def test_private_files_stay_private(ok):
+    save_base()
+    Path("base/notes").mkdir(0o700)
+    for name in ("token", "notes/plan", "later"):
+        Path("base", name).write_text(name)
+    os.chmod("base/token", 0o600)
+    ok(training(*LORA))
+    os.chmod("base/later", 0o400)
+    ok(training(*LORA, steps=2))
+    ok(exporting())
+    for folder in (Path("run/adapter"), Path("exported"), *Path("run/assets").glob("*/model")):
+        assert [(folder / name).stat().st_mode & 0o777 for name in ("token", "notes", "later")] == [0o600, 0o700, 0o600]
+        assert (folder / "tokenizer.json").stat().st_mode == Path("base/tokenizer.json").stat().st_mode
+
+
+@pytest.mark.parametrize("start", ["demo", "another vocabulary", "added tokens"])
+def test_outputs_have_the_ids_of_their_tokenizer(ok, start):
+    save_base(make_model(vocab_size=VOCABULARY + 1))
+    edit_json("base/generation_config.json", suppress_tokens=[5])
+    byte_tokenizer([*ROLES, "<new>"] if start == "added tokens" else ROLES[::-1]).save_pretrained("other")
+    text = write_lines(Path("text.jsonl"), [{"text": "A short document."}] * 4)
+    ok(training("--tokenizer", "other", model="demo" if start == "demo" else "base", data=text))
+    as_an_earlier_release_stored_it(ends="documents")
+    ok(exporting())
+    for folder in ("run/model", "exported"):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        found = [(each.bos_token_id, each.eos_token_id) for each in (model.config, model.generation_config)]
+        assert found == ([(1, 2), (1, [2, 257])] if start == "added tokens" else [(256, 257)] * 2)
+        assert model.generation_config.suppress_tokens == ([5] if start == "added tokens" else None)
+
+
+@pytest.mark.parametrize("form", [lambda classes: {"AutoTokenizer": classes}, list], ids=["by name", "as a list"])
+def test_a_tokenizers_own_code_is_never_replaced_in_silence(ok, refused, form):
+    save_base()
+    ok(training())
+    as_an_earlier_release_stored_it()
+    Path("base/own.py").write_text("import transformers\nclass Own(transformers.TokenizersBackend): pass\n")
+    edit_json("base/tokenizer_config.json", auto_map=form([None, "own.Own"]))
+    assert "Resuming" in ok(training(steps=2)).err
+    assert "auto_map" not in Path("run/model/tokenizer_config.json").read_text()
+    shutil.rmtree("run")
+    assert "comes with code of its own (own.Own)" in refused(*training())
+    ok(training("--trust-remote-code"))
+    assert type(AutoTokenizer.from_pretrained("run/model", trust_remote_code=True)).__name__ == "Own"
+    assert "begun with --trust-remote-code" in refused(*training(steps=2))
+
+
+@pytest.mark.parametrize("harm", [os.remove, partial(os.truncate, length=20)], ids=["missing", "cut short"])
+def test_damaged_tensors_come_from_the_start_or_are_refused(ok, refused, harm):
+    save_base()
+    add_tensors({"mtp.fc.weight": (extra := torch.randn(3, 5))})
+    ok(training())
+    os.rmdir("run/assets/tensors/frozen")  # S3 and git keep no empty folder.
+    os.rename("base", "moved")
+    ok(exporting(out="whole"))
+    harm("run/assets/tensors/unplaced/model.safetensors")
+    assert "Restore that folder, or give the run's start with --model" in refused(*exporting())
+    ok(exporting("--model", "moved"))
+    os.rename("moved", "base")
+    add_tensors({"mtp.fc.weight": extra + 1})
+    for words in (exporting(out="other"), training(steps=2)):
+        assert "no longer has mtp.fc.weight" in refused(*words)
+    add_tensors({"mtp.fc.weight": extra})
+    ok(training(steps=2))
+    for folder in ("whole", "exported", "run/model", "run/assets/tensors/unplaced"):
+        assert torch.equal(load_file(f"{folder}/model.safetensors")["mtp.fc.weight"], extra)
+
+
+def test_a_run_keeps_its_template(cli, ok, refused):
+    save_base()
+    (file := Path("own.jinja")).write_text(template := f"Own. {TEMPLATE}")
+    ok(training("--chat-template", file))
+    file.write_text(f"Edited. {TEMPLATE}")
+    ended = cli(*training("--chat-template", file, steps=2))
+    assert ended.status == 2 and "begun with another chat template" in ended.err
+    ok(training(steps=2))
+    file.unlink()
+    shutil.rmtree("run/assets")
+    ok(training("--chat-template", file, steps=3))
+    assert AutoTokenizer.from_pretrained("run/model").chat_template == template
+    assert "cannot be read" in refused(*training("--chat-template", "other.jinja", steps=4))
 
 
 def test_an_export_meets_a_full_disk_and_a_run_that_prunes(cli, ok, monkeypatch):

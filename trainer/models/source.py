@@ -303,4 +303,6 @@ def find_tokenizer(name: str, trust_remote_code: bool = False, revision: str | N
         raise InputError(f"{name}: no tokenizer can be loaded: {one_line(error)} {remedy}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when it finds only a config.
         raise InputError(f"{name}: has no tokenizer files. Name a tokenizer with --tokenizer.")
+    if isinstance(classes := getattr(tokenizer, "init_kwargs", {}).get("auto_map"), list):
+        tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": classes}  # transformers cannot save that older form.
     return tokenizer

@@ -1,7 +1,9 @@
-"""Which files of a model's folder go with its trained weights: all but the weights that those replace."""
+"""Which files of a model's folder go with its trained weights: all but old weights, and data."""
 
+import inspect
 import os
 import re
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -9,6 +11,7 @@ from pathlib import Path, PurePath
 
 from safetensors import SafetensorError, safe_open
 
+from trainer.models.configs import is_own_code
 from trainer.models.hub import download_files
 from trainer.models.source import ModelSource
 from trainer.models.stored import weight_files
@@ -22,6 +25,8 @@ TENSORS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|distcp|h5|keras|pb|msgpack|npz|ot|gguf|ggml|llamafile|onnx|onnx[._]data(_\d+)?"
     r"|tflite|pte|nemo|engine)(\.index\.json)?$|\.(mlpackage|mlmodelc?)(/|$)"
 )
+TRAINER_STATE = re.compile(r"trainer_state\.json|(all|train|eval)_results\.json|latest|.*\.tfevents\..*")
+TABLES = re.compile(r"\.(jsonl|ndjson|parquet|csv|tsv|arrow|npy)(\.\w+)?$", re.IGNORECASE)  # Also when compressed.
 EXTRA_PARTS = re.compile(
     r"[^/]*(head|projector|mtp|tokeniz|vocab)[^/]*\.(safetensors|bin|pth?)"
 )  # Not the model's own.
@@ -35,8 +40,13 @@ def start_files(source: ModelSource, left_out: Collection[Path] = ()) -> dict[st
     """Returns them by their paths in the folder. Hidden files, and the folders of other models or runs, stay out."""
     if not (folder := source.folder):
         return {}
+    code = inspect.getsource(sys.modules[source.model_class.__module__]) if is_own_code(source.model_class) else ""
+
+    def belongs(name: str) -> bool:
+        return not (_is_hidden(name) or TRAINER_STATE.fullmatch(name) or _is_data(name, code))
+
     if source.revision:
-        download_files(source.name, folder, lambda name: not _is_hidden(name) and not _holds_weights(name))
+        download_files(source.name, folder, lambda name: belongs(name) and not _holds_weights(name))
     skipped, found = {path.resolve() for path in left_out}, {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not _stands_apart(Path(parent, name), skipped)]
@@ -47,12 +57,18 @@ def start_files(source: ModelSource, left_out: Collection[Path] = ()) -> dict[st
     return {
         name: path
         for name, path in sorted(found.items())
-        if not (_is_hidden(name) or name in read) and (not _holds_weights(name) or _is_extra_part(path, source))
+        if belongs(name) and name not in read and (not _holds_weights(name) or _is_extra_part(path, source))
     }
 
 
 def _is_hidden(name: str) -> bool:
     return name != ".gitattributes" and any(part.startswith(".") for part in PurePath(name).parts)
+
+
+def _is_data(name: str, code: str) -> bool:
+    """A table is data, unless it is a vocabulary or the model's own `code` names it."""
+    path = PurePath(name)
+    return bool(TABLES.search(name)) and path.stem not in ("tokenizer", "vocab") and path.name not in code
 
 
 def _holds_weights(name: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.files import read_json, write_json
+from trainer.models.configs import is_own_code
 from trainer.models.hub import tokenizer_snapshot
 from trainer.models.source import ModelSource, find_tokenizer
 from trainer.models.start_files import is_tokenizer_file
@@ -24,6 +25,32 @@ def tokenizer_fingerprint(tokenizer: Any) -> str | None:
     rules |= {"padding": None, "truncation": None}  # A call leaves its own there.
     known = rules, tokenizer.get_vocab(), tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template
     return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def unused_code(tokenizer: Any) -> str | None:
+    """Returns the class that the tokenizer's auto_map names, if transformers has loaded its own in that one's place."""
+    classes = (getattr(tokenizer, "init_kwargs", {}).get("auto_map") or {}).get("AutoTokenizer") or ()
+    return None if is_own_code(type(tokenizer)) else next(filter(None, reversed(classes)), None)
+
+
+def require_meant_tokenizer(name: str, tokenizer: Any) -> None:
+    if own_code := unused_code(tokenizer):
+        raise InputError(
+            f"The tokenizer of {name} comes with code of its own ({own_code}), which may give other tokens than "
+            f"transformers' {type(tokenizer).__name__}. To run that code, add --trust-remote-code. To use "
+            f"transformers' class, remove auto_map from {TOKENIZER_CONFIG}, in a local copy if it is on the Hub."
+        )
+
+
+def drop_unused_code(tokenizer: Any, folder: Path) -> None:
+    """Keeps the tokenizer in `folder` from loading with code that its run did not use."""
+    if unused_code(tokenizer) and (path := folder / TOKENIZER_CONFIG).exists():
+        fields = read_json(path) | {"tokenizer_class": type(tokenizer).__name__}
+        named = fields.pop("auto_map", None)
+        others = (
+            {key: value for key, value in named.items() if key != "AutoTokenizer"} if isinstance(named, dict) else {}
+        )
+        write_json(path, fields | ({"auto_map": others} if others else {}))
 
 
 def tokenizer_folder(source: ModelSource, tokenizer: Any) -> Path | None:

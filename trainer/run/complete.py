@@ -5,7 +5,11 @@ from contextlib import suppress
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import InputError
+from trainer.models.adapter import ADAPTER_WEIGHTS
+from trainer.models.hub import ADAPTER
 from trainer.models.stored import weight_files
+from trainer.models.tokenizer_files import TOKENIZER_CONFIG
+from trainer.run.companions import CONFIG, GENERATION
 from trainer.run.journal import run_fingerprint
 from trainer.run.ledger import load_account
 from trainer.run.prepare import TrainingJob
@@ -19,6 +23,8 @@ OPERATING = {
 }
 # The data's fingerprint vouches for these.
 BY_CONTENTS = {"data", "random_tokens", "data_format", "text_column", "token_dtype"}
+# A result does not load as it was trained without these. Whether it has any other file is up to its user.
+LOADED = {CONFIG, ADAPTER, GENERATION, TOKENIZER_CONFIG, "tokenizer.json", "chat_template.jinja"}
 
 
 def require_same_training(
@@ -45,10 +51,11 @@ def has_result(job: TrainingJob) -> bool:
     with suppress(InputError, OSError, SafetensorError):
         account = load_account(job.out)
         ending = account.ending and (account.run, account.ending.how, account.ending.steps)
-        weights = ["adapter_model.safetensors"] if job.source.lora else weight_files(folder)
+        weights = [ADAPTER_WEIGHTS] if job.source.lora else weight_files(folder)
         for name in weights:
             safe_open(folder / name, "pt")  # It refuses a file that is cut short.
-        others = [*job.companions, *([] if job.source.lora else ["config.json"])]
+        code = [f"{job.source.module.rpartition('.')[2]}.py"] if job.identity["own_code"] else []
+        others = job.companions.keys() & {*LOADED, *code}
         whole = bool(weights) and all((folder / name).exists() for name in others)
         return whole and ending == (run_fingerprint(job), "finished", job.first_step)
     return False

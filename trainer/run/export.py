@@ -13,15 +13,16 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.checkpoint.as_model import share_weights, write_weights
-from trainer.errors import one_line
+from trainer.errors import InputError, one_line
 from trainer.files import replacing
-from trainer.models.adapter import write_adapter
+from trainer.models.adapter import ADAPTER_WEIGHTS, write_adapter
 from trainer.models.start_files import is_tokenizer_file
-from trainer.run.assets import ASSETS, carried_by
+from trainer.run.assets import ASSETS
+from trainer.run.carried import MANIFEST, carried_by, damage_of, from_start
 from trainer.run.companions import Companions, copy_files, edit_config
 from trainer.run.prepare import TrainingJob
 
-WEIGHTS = re.compile(r"(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?")
+MODEL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Companions) -> str | None:
@@ -36,27 +37,35 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Compani
                 share_weights(folder)
             else:
                 edit_config(folder, "float32")
-                write_weights(job.source, weights.__getitem__, carried_by(job.out), torch.float32, folder)
+                manifest, carried = job.identity.get(MANIFEST), carried_by(job.out)
+                if damage := damage_of(job.out, manifest):
+                    carried = from_start(job.source, job.settings.seed, manifest, damage)
+                write_weights(job.source, weights.__getitem__, carried, torch.float32, folder)
             keep_users_files(job.result, folder, list((job.out / ASSETS).glob(f"*/{job.result.name}")))
     except (OSError, SafetensorError) as error:
         return f"The model could not be saved to {job.result}: {one_line(error)}."
+    except InputError as error:
+        return f"The model could not be saved to {job.result}: {error}"
     return None
 
 
 def keep_users_files(old: Path, new: Path, originals: Collection[Path] = ()) -> None:
-    """Links into `new` all that the folder which it will replace has, but for weights and copies of `originals`' files.
+    """Links into `new` all that the folder which it will replace has, but for what a run has written there.
 
+    That is weights of the kind that `new` has, and copies of `originals`' files.
     Where both have a file, the user's keeps its name, unless loading reads it. Then it becomes NAME.1.old.
     """
+    is_adapter = (new / ADAPTER_WEIGHTS).exists()
+    weights = re.compile(re.escape(ADAPTER_WEIGHTS)) if is_adapter else MODEL_WEIGHTS
 
     def is_ours(name: Path) -> bool:
         alike = (folder / name for folder in (new, *originals))
         same = (each.is_file() and filecmp.cmp(each, old / name, shallow=False) for each in alike)
-        return bool(WEIGHTS.fullmatch(str(name))) or ((old / name).is_file() and any(same))
+        return bool(weights.fullmatch(str(name))) or ((old / name).is_file() and any(same))
 
     for parent, folders, files in os.walk(old):
         here = Path(parent).relative_to(old)
-        (new / here).mkdir(exist_ok=True)
+        (new / here).mkdir(os.stat(parent).st_mode | 0o700, exist_ok=True)
         links = [each for each in folders if os.path.islink(Path(parent, each))]
         for name in (here / each for each in (*files, *links)):
             if is_ours(name):

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.format import Index, list_checkpoints, newest_index, set_aside_after
+from trainer.checkpoint.format import list_checkpoints, newest_index, set_aside_after
 from trainer.data.corpus import Bar, no_bar
 from trainer.errors import InputError
 from trainer.files import WRITING, claim_folder
@@ -17,24 +17,22 @@ from trainer.layout.shards import resolve
 from trainer.models.balancing import unbalanced_refusal
 from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
-from trainer.models.tokenizer_files import tokenizer_fingerprint
+from trainer.models.special_ids import special_ids
 from trainer.plan import Plan
-from trainer.run.assets import Assets, store_assets
-from trainer.run.companions import (
-    Companions,
-    require_generation_config,
-    stop_ids_of,
-    tokenizer_of,
-)
+from trainer.run.assets import ASSETS, Assets, store_assets
+from trainer.run.carried import MANIFEST, store_carried
+from trainer.run.companions import Changes, Companions, require_generation_config, stop_ids_of
 from trainer.run.data import RunData, find_data, open_run_data
 from trainer.run.earlier import earlier_run, require_ahead, require_space
 from trainer.run.example import describe_data
 from trainer.run.identity import model_identity, require_same_run
 from trainer.run.lease import Lease
 from trainer.run.metrics import JsonLines
+from trainer.run.private_data import EARLIER_DATA, data_names, data_paths
 from trainer.run.settings import Settings
 from trainer.run.stored_settings import stored_form
 from trainer.run.token_rows import token_rows_words, tokens_to_train
+from trainer.run.tokenizer import new_tokenizer, require_same_template, resumed_tokenizer, tokenizer_identity
 
 
 @dataclass(frozen=True)
@@ -128,9 +126,18 @@ def _fingerprint(model: str, trust_remote_code: bool) -> str | None:
 
 @contextmanager
 def prepare(
-    plan: Plan, source: ModelSource, settings: Settings, out: Path, several_hosts: bool = False, bar: Bar = no_bar
+    plan: Plan,
+    source: ModelSource,
+    settings: Settings,
+    out: Path,
+    several_hosts: bool = False,
+    bar: Bar = no_bar,
+    template_given: bool = False,
 ) -> Iterator[TrainingJob]:
-    """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts."""
+    """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts.
+
+    `template_given` says that the command itself gives the settings' chat template, and not the checkpoint.
+    """
     if plan.seq_len is None or plan.global_batch is None:
         raise InputError(
             f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
@@ -145,12 +152,14 @@ def prepare(
         )
     sources, size = find_data(settings), (plan.global_batch, plan.seq_len)
     earlier = newest_index(out / "checkpoints")
-    if not earlier:
+    if earlier:
+        tokenizer = resumed_tokenizer(source, settings, plan, sources.has_text, out, earlier.metadata, template_given)
+    else:
         require_generation_config(source)
-    tokenizer = _tokenizer(source, settings, plan, sources.has_text, out, earlier)
+        tokenizer = new_tokenizer(source, settings, sources.has_text)
     with claim_folder(out):
         identity = model_identity(source)
-        identity |= {"revision": source.revision, "tokenizer_fingerprint": tokenizer_fingerprint(tokenizer)}
+        identity |= {"revision": source.revision} | tokenizer_identity(tokenizer, settings, sources.has_text)
         identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
         saved = list_checkpoints(out / "checkpoints")
         if earlier and source.lora:
@@ -162,14 +171,13 @@ def prepare(
         require_space(out, source, resumed, settings.keep_checkpoints)
         data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
         identity |= data.identity
+        require_same_template(out, stored, identity)
         require_same_run(out, stored, identity)
         if settings.epochs and data.order:
             steps = settings.epochs * data.order.steps_in_epoch
             settings = replace(settings, steps=max(steps, step) if data.batches_change else steps)
             require_ahead(out, step, settings)
         identity |= stored_form(settings, plan)
-        if settings.chat_template:  # For an export, by when the file may have changed.
-            identity["chat_template"] = tokenizer.chat_template
         chats = bool(data.training and data.training.chats)
         if not (resumed or chats):
             _require_known_positions(source, plan.seq_len, plan._origin)
@@ -178,16 +186,15 @@ def prepare(
         if not resumed:
             source = source.with_token_rows(tokens_to_train(source, data.training, tokenizer))
         stop_ids = stop_ids_of(tokenizer, chats) if "ends" in identity else []
-        private = [*(file for each in (*sources.training, *sources.held_out) for file in each.files)]
-        private += [settings.data_cache] if settings.data_cache else []
-        try:
-            assets = store_assets(out, source, tokenizer, stop_ids, settings.seed, bool(resumed), private)
-        except InputError:  # On a full disk, say, a run can go on with those that it has.
-            kept = Assets.find(out, stored)
-            if not (kept and stored["tokenizer_fingerprint"] == identity["tokenizer_fingerprint"]):
-                raise
-            assets = kept
+        names = data_names(identity, source)
+        if dropped := data_names(stored, source) - names:
+            identity[EARLIER_DATA] = sorted(dropped)
+        private = [file for each in (*sources.training, *sources.held_out) for file in each.files]
+        private += [out, out / ASSETS, *data_paths(names | dropped, source)]
+        ids = special_ids(source, tokenizer, bool(settings.tokenizer))
+        assets = _assets(out, source, Changes(tokenizer, sources.has_text, stop_ids, ids, private), stored, identity)
         identity["assets"] = assets.folder.name
+        identity[MANIFEST] = store_carried(out, source, settings.seed, stored.get(MANIFEST))
         if not resumed and (source.shape.towers or source.unplaced):  # Those have just taken some of the room.
             require_space(out, source, resumed, settings.keep_checkpoints)
         lease = Lease(out)
@@ -202,24 +209,16 @@ def prepare(
         yield TrainingJob(source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease)
 
 
-def _tokenizer(
-    source: ModelSource, settings: Settings, plan: Plan, needed: bool, out: Path, earlier: Index | None
-) -> Any:
-    """A run goes on with the tokenizer that it began with, unless the command names another."""
-    stored = earlier.metadata if earlier else {}
-    before, now = stored.get("settings", {}), stored_form(settings, plan)["settings"]
-    same_names = all(before.get(name) == now[name] for name in ("tokenizer", "chat_template"))
-    if not (same_names and stored.get("tokenizer_fingerprint") and (assets := Assets.find(out, stored))):
-        return tokenizer_of(source, settings.tokenizer, settings.chat_template, needed)
-    with suppress(InputError):
-        named = tokenizer_of(source, settings.tokenizer, settings.chat_template, needed)
-        if tokenizer_fingerprint(named) == stored["tokenizer_fingerprint"]:
-            return named
-    kept = tokenizer_of(source, str(assets.model), settings.chat_template, needed)
-    if tokenizer_fingerprint(kept) == stored["tokenizer_fingerprint"]:
-        name = settings.tokenizer or source.name
-        warnings.warn(f"The tokenizer of {name} has changed or gone. The run goes on with its own copy.", stacklevel=2)
-    return kept
+def _assets(
+    out: Path, source: ModelSource, changes: Changes, stored: dict[str, Any], identity: dict[str, Any]
+) -> Assets:
+    try:
+        return store_assets(out, source, changes)
+    except InputError:  # On a full disk, say, a run can go on with those that it has.
+        kept = Assets.find(out, stored)
+        if not (kept and stored["tokenizer_fingerprint"] == identity["tokenizer_fingerprint"]):
+            raise
+        return kept
 
 
 def _require_known_positions(source: ModelSource, seq_len: int, origin: str) -> None:

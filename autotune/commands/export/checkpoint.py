@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trainer.checkpoint.as_model import merged_weights, write_weights
+from trainer.checkpoint.as_model import Carried, merged_weights, write_weights
 from trainer.checkpoint.format import Index, read_index
 from trainer.checkpoint.held import holding_newest
 from trainer.checkpoint.values import decode
@@ -21,10 +21,13 @@ from trainer.models.configs import require_meant_class
 from trainer.models.describe import describe
 from trainer.models.identity import LORA_SCALE, LORA_TOKENS, config_differences, config_values, stored_token_ids
 from trainer.models.source import ModelSource, find_model, loose_buffers
+from trainer.models.special_ids import for_config, special_ids
 from trainer.models.stored import weight_files
 from trainer.models.tokenizer_files import tokenizer_fingerprint
-from trainer.run.assets import Assets, carried_by, carried_from
+from trainer.run.assets import Assets
+from trainer.run.carried import MANIFEST, carried_by, damage_of, from_start
 from trainer.run.companions import (
+    Changes,
     copy_files,
     edit_config,
     files_in,
@@ -33,6 +36,7 @@ from trainer.run.companions import (
     write_companions,
 )
 from trainer.run.export import keep_users_files
+from trainer.run.private_data import data_names, data_paths
 
 # A run may change these as it goes. Unlike its dropout, they count when the model is used.
 IN_USE = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
@@ -64,27 +68,39 @@ def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype:
         raise InputError(f"{checkpoint} is of a model with code of its own. To run that, add --trust-remote-code.")
     places = (Path(os.path.abspath(checkpoint)).parent.parent, checkpoint.resolve().parent.parent)
     if assets := next(filter(None, (Assets.find(place, run) for place in places)), None):
-        if model:
-            warnings.warn("--model is not used, since the run has stored all that the export needs.", stacklevel=2)
         name, source = run["model"], _matching(checkpoint, index, find_model(assets.model, False, trusted))
         copy_files(files_in(assets.model), out)
-        carried = carried_by(assets.folder.parent.parent)
+        carried = _carried(assets.folder.parent.parent, run, model, index.seed, trusted)
     else:
         if not (name := model or run.get("model")):
             raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its other files.")
         try:
-            source = _matching(checkpoint, index, _named_model(name, run, trusted))
-            _write_named_files(source, index, run, out, checkpoint)
+            listed = any(run.get(MANIFEST, {}).values())
+            source = _matching(checkpoint, index, _named_model(name, run, trusted, with_weights=listed))
+            _write_named_files(replace(source, trusted=trusted), index, run, out, checkpoint)
         except InputError as error:
             raise InputError(str(error) if model else f"{error} --model gives the config and the tokenizer.") from error
-        carried = carried_from(source, index.seed)
+        carried = from_start(source, index.seed, run.get(MANIFEST), f"{checkpoint} is without its run's assets/.")
     untied = {"tie_word_embeddings": False} if _is_untied(index) and not source.shape.tied else {}
     edit_config(out, dtype, (), **untied)
     write_weights(source, merged_weights(held, index, source), carried, getattr(torch, dtype), out)
     return str(name)
 
 
-def _named_model(name: str, run: dict[str, Any], trusted: bool) -> ModelSource:
+def _carried(folder: Path, run: dict[str, Any], model: str | None, seed: int, trusted: bool) -> Carried:
+    """Returns the tensors that the run in `folder` keeps, or those of its start if they are damaged."""
+    if not (damage := damage_of(folder, run.get(MANIFEST))):
+        if model:
+            warnings.warn("--model is not used, since the run has stored all that the export needs.", stacklevel=2)
+        return carried_by(folder)
+    try:
+        start = _named_model(model or run["model"], run, trusted, with_weights=True)
+    except InputError as error:
+        raise InputError(f"{damage} Restore that folder, or give the run's start with --model. {error}") from error
+    return from_start(start, seed, run.get(MANIFEST), damage)
+
+
+def _named_model(name: str, run: dict[str, Any], trusted: bool, with_weights: bool = False) -> ModelSource:
     """Its weights are read if it has any, for those that no checkpoint holds."""
     revision = run.get("revision") if name == run.get("model") else None
     trusted = trusted and run.get("own_code", True)
@@ -94,13 +110,15 @@ def _named_model(name: str, run: dict[str, Any], trusted: bool) -> ModelSource:
     if not (folder := source.folder):
         return source
     has_weights = source.revision or weight_files(folder) or any(folder.glob("pytorch_model*.bin"))
-    needed = has_weights or source.shape.towers or loose_buffers(source.skeleton(), source.shape)
+    needed = with_weights or has_weights or source.shape.towers or loose_buffers(source.skeleton(), source.shape)
     return find_model(name, True, trusted, revision=source.revision, begun=True) if needed else source
 
 
 def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], out: Path, checkpoint: Path) -> None:
     """This is for a checkpoint with no assets: a script's, an earlier release's, or one that has left its run."""
     settings = run.get("settings", {})
+    if run.get("own_tokenizer") and not source.trusted:
+        raise InputError(f"{checkpoint} has a tokenizer with code of its own. To run that, add --trust-remote-code.")
     tokenizer = tokenizer_of(source, settings.get("tokenizer"), None, needed=bool(run.get("chat_template")))
     if run.get("chat_template"):
         tokenizer.chat_template = run["chat_template"]
@@ -110,11 +128,15 @@ def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], o
             "with. Export the checkpoint from its run's folder, whose assets/ has that tokenizer."
         )
     # An earlier release may have stored the end of a reasoning turn among the stop_ids, so they are found again.
-    has_ends = tokenizer is not None and ("stop_ids" in run or run.get("ends"))
+    has_ends = tokenizer is not None and ("stop_ids" in run or "ends" in run)
     stop_ids = stop_ids_of(tokenizer, run.get("ends") != "documents") if has_ends else []
-    write_companions(source, tokenizer, stop_ids, out, [checkpoint.parent, out.parent])
-    current = config_values(source.config, source.shape)
-    trained = {key: index.config[key] for key in IN_USE if key in index.config and key in current}
+    ids = special_ids(source, tokenizer, bool(settings.get("tokenizer")))
+    private = [checkpoint.parent, out.parent, *data_paths(data_names(run, source), source)]
+    write_companions(source, Changes(tokenizer, has_ends and "ends" in run, stop_ids, ids, private), out)
+    current, replaced = config_values(source.config, source.shape), for_config(source, ids)
+    trained = {
+        key: index.config[key] for key in IN_USE if key in index.config and key in current and key not in replaced
+    }
     edit_config(out, **{key: json.loads(value) for key, value in trained.items() if value != current[key]})
 
 

@@ -122,7 +122,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.
             local_world(wanted, run.cluster, asked_by)
-        with prepare(plan, source, settings, out, len(all_hosts) > 1, display.bar) as job:
+        with prepare(plan, source, settings, out, len(all_hosts) > 1, display.bar, "chat_template" in run.given) as job:
             changes = stored.changes(settings, plan)
             in_config = require_same_config(out, read_index(job.resumed), job.source) if job.resumed else []
             if complete := job.first_step == job.settings.steps:

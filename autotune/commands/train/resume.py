@@ -1,5 +1,6 @@
 """What a command takes over from the run that it resumes: its settings, its plan and its ranks."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,12 +20,21 @@ VERSION_1_RATE = 1e-4  # The default of every job when checkpoints stored no set
 def resumed_request(run: TrainRequest, plan: Plan, out: Path) -> tuple[TrainRequest, StoredSettings]:
     """Adds what the newest checkpoint in `out` stores, if there is one. `plan` is the command's own, or its default."""
     index = newest_index(out / "checkpoints")
+    run = _without_lost_template(run, index) if index else run
     stored = take_over(run.given, run.unset, index, plan)
     if index and not stored.before:
         return run, _without_stored_settings(stored, index, out)
     run, notes = _with_stored_ranks(run, stored)
     stored = take_over(run.given, run.unset, index, run.plan or plan)
     return run, replace(stored, notes=(*stored.notes, *notes))
+
+
+def _without_lost_template(run: TrainRequest, index: Index) -> TrainRequest:
+    """A command that names the run's own --chat-template gives no other if that file has gone."""
+    named, stored = run.given.get("chat_template"), index.metadata.get("settings", {}).get("chat_template")
+    if not named or os.path.abspath(os.path.expanduser(named)) != stored or os.path.exists(stored):
+        return run
+    return replace(run, given={name: value for name, value in run.given.items() if name != "chat_template"})
 
 
 def _with_stored_ranks(run: TrainRequest, stored: StoredSettings) -> tuple[TrainRequest, list[str]]:
