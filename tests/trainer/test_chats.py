@@ -229,7 +229,7 @@ def trained_tokenizer(core, splitter, trainer):
     core.pre_tokenizer = splitter
     core.train_from_iterator(["Use </s> or <|end|> here .\n\n", "a b <s>x</s>"] * 9, trainer)
     core.add_tokens(["<think>", "<own>"])
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, bos_token="<s>", eos_token="</s>")
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, eos_token="</s>")
 
 
 @pytest.mark.parametrize(

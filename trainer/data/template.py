@@ -81,6 +81,8 @@ class Template:
         chat = [{"role": "system", "content": "a"}, USER, ANSWER, USER]
         plain = self._shown(chat, prompt=True) + self._shown(chat[1:], prompt=True) + self._shown(chat[1:3])
         named = {getattr(self._tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad")}
+        # Some vocabularies have these two as HTML's tags, which are no special tokens.
+        named |= {"<s>", "</s>"} & {str(t) for t in self._tokenizer.added_tokens_decoder.values() if t.special}
         return sorted(
             token
             for token in self._special

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.data.folders import HELD_OUT, TRAINING, Choice, in_folder
+from trainer.data.folders import HELD_OUT, TRAINING, FileRules, in_folder
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 
@@ -34,5 +34,5 @@ def data_paths(names: Iterable[str], source: ModelSource) -> list[Path]:
     if source.folder and source.folder.resolve() in {path.resolve() for path in found}:  # It cannot stay out whole.
         for splits in (TRAINING, HELD_OUT):
             with suppress(InputError):
-                found += in_folder(source.name, source.folder, None, Choice(splits, True))[0]
+                found += in_folder(source.name, source.folder, None, FileRules(splits, True))[0]
     return found
