@@ -17,7 +17,7 @@ from trainer.data.text import Encoder
 NO_TEMPLATE = "the tokenizer has no chat template. Give one with --chat-template, or a tokenizer with --tokenizer"
 RENAMED = "\ufdd0"  # Unicode keeps it for a program's own use.
 ANCHORS = ("\0", "\n", "|", "a")  # A text is encoded after one of these, so that it gets no space as a first word does.
-TAIL_CHARS = 64
+TAIL_TOKENS = 3
 
 
 class ChatEncoder:
@@ -100,12 +100,11 @@ def _located(encoder: Encoder, text: str, prompt_length: int | None) -> tuple[np
     ids, places = encoder.located(text)
     if not prompt_length or prompt_length == len(text):
         return ids, places
-    count, tail = (
-        np.count_nonzero(places[:, 0] < prompt_length),
-        text[max(prompt_length - TAIL_CHARS, 0) : prompt_length],
-    )
-    if count and places[count - 1, 1] <= prompt_length and encoder.plain(tail)[-1:] == [ids[count - 1]]:
-        return ids, places
+    count = np.count_nonzero(places[:, 0] < prompt_length)
+    if count and places[count - 1, 1] <= prompt_length:
+        tail = text[places[max(count - TAIL_TOKENS, 0), 0] : prompt_length]
+        if encoder.recurring(tail)[-1:] == [ids[count - 1]]:
+            return ids, places
     prompt_ids, prompt_places = encoder.located(text[:prompt_length])
     for anchor in (*ANCHORS, ""):
         known, (ids, places) = encoder.plain(anchor), encoder.located(anchor + text[prompt_length:])

@@ -1,6 +1,7 @@
 """Text as token ids, in memory that does not grow with a document's length."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -13,6 +14,7 @@ CONTEXT_CHARS, TRIED_CUTS = 1024, 64
 class Encoder:
     def __init__(self, tokenizer: Any, eos: int | None) -> None:
         self.tokenizer, self.eos = tokenizer, eos
+        self.recurring = lru_cache(256)(self.plain)  # For short texts that many rows have.
         self.opening, self._closing = list[int](), list[int]()
         if tokenizer is not None:  # Rows of token ids need none.
             bare, whole = self.plain("a"), tokenizer("a")["input_ids"]
