@@ -3,6 +3,7 @@
 import json
 import math
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -153,8 +154,10 @@ def _holds(turns: list[Turn], text: str) -> bool:
 
 def _truth(value: Any) -> bool | None:
     """Reads a mark as JSON or a table has it. Any value but yes and no gives None."""
-    words = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-    return words.get(str(value).strip().lower())
+    word = str(value).strip().lower()
+    with suppress(ValueError):
+        return {1.0: True, 0.0: False}.get(float(word))
+    return {"true": True, "false": False}.get(word)
 
 
 def _marks(turn: Turn) -> bool:
