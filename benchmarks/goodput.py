@@ -100,9 +100,10 @@ def chaos(out: Path, plan: str | None = None) -> Figures:
     """`plan` names one with a second copy. Otherwise it is two replicas of degree 2."""
     faults = random_faults(int(os.environ.get("SEED", 0)), 20 if plan else 60, 10, gap=12, seconded=bool(plan))
     np.save(data := out / "ids.npy", np.random.default_rng(0).integers(300, size=4000))
+    np.save(held_out := out / "held-out.npy", np.random.default_rng(1).integers(300, size=400))
     options = {
         "data": (str(data),),
-        "eval_data": (str(data),),
+        "eval_data": (str(held_out),),
         "eval_every": 4,
         "eval_batches": 1,
         "checkpoint_every": 4,

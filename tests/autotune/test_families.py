@@ -110,6 +110,8 @@ def test_a_models_own_code_runs_only_when_trusted(cli, refused, tmp_path):
     write_config(tmp_path / "tiny.json", auto_map=auto_map)
     assert "may compute something else than transformers' LlamaForCausalLM" in refused(*VERIFY)
     write_config(tmp_path / "tiny.json", "phi3", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    assert find_model(tmp_path / "tiny.json").model_class.__name__ == "Phi3ForCausalLM"
+    (tmp_path / "modeling_phi3.py").touch()
     assert "remove auto_map from the config" in refused(*VERIFY)
     write_config(tmp_path / "tiny.json", "own", auto_map=auto_map)
     assert "add --trust-remote-code" in refused(*VERIFY)

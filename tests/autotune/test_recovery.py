@@ -9,6 +9,7 @@ from functools import partial
 from itertools import cycle, repeat
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -93,7 +94,8 @@ def test_chaos(train):
         Fault(50, "export", 0),
     ]
     assert {fault.point for fault in faults} > set(points)
-    options = ["--eval-data", "ids.npy", "--eval-every", 4, "--eval-batches", 1]
+    np.save("held.npy", np.load("ids.npy")[::-1].copy())
+    options = ["--eval-data", "held.npy", "--eval-every", 4, "--eval-batches", 1]
     ended = train(DEGREE_2, 50, *options, "--checkpoint-every", 3, "--rejoin-after", "0.01s", faults=faults)
     assert ended.status == 0 and "a signal had stopped it" in ended.err and "planted" in ended.err, ended.err
     assert 4 in world_sizes()[10:] and not list(OUT.glob(".model*"))
@@ -277,7 +279,8 @@ def test_a_worker_rejoins_when_asked_and_a_killed_supervisor_leaves_a_run_that_r
 def test_each_delay_lands_in_its_cause(train, monkeypatch):
     delays = {"data": "data_waits", "backward": "straggler_waits", "snapshot": "checkpoint_stalls"}
     faults = [Fault(4 + 2 * index, point, 1, "3.0") for index, point in enumerate([*delays, "evaluation"])]
-    options = ["--checkpoint-every", 8, "--eval-data", "ids.npy", "--eval-every", 10, "--eval-batches", 1]
+    np.save("held.npy", np.load("ids.npy")[::-1].copy())
+    options = ["--checkpoint-every", 8, "--eval-data", "held.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
     monkeypatch.setattr(
         "autotune.commands.train.command.train_elastically",

@@ -100,7 +100,7 @@ def _located(encoder: Encoder, text: str, prompt_length: int | None) -> tuple[np
     ids, places = encoder.located(text)
     if not prompt_length or prompt_length == len(text):
         return ids, places
-    count = np.count_nonzero(places[:, 0] < prompt_length)
+    count = int(np.count_nonzero(places[:, 0] < prompt_length))
     if count and places[count - 1, 1] <= prompt_length:
         tail = text[places[max(count - TAIL_TOKENS, 0), 0] : prompt_length]
         if encoder.recurring(tail)[-1:] == [ids[count - 1]]:

@@ -2,8 +2,10 @@
 
 import copy
 import math
+import os
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +98,10 @@ def require_meant_class(name: str, model_class: Any, config: Any) -> None:
     own_code = own_class(getattr(config, "auto_map", None))
     if not own_code or is_own_code(model_class):
         return
-    if config.model_type in PORTED_FROM.get(name.partition("/")[0], ()) and own_code.endswith(model_class.__name__):
+    # A published config that lies alone in a file has no code beside it that could have been changed.
+    is_alone = os.path.isfile(name) and not Path(name).with_name(f"{own_code.partition('.')[0]}.py").exists()
+    ported = chain(*PORTED_FROM.values()) if is_alone else PORTED_FROM.get(name.partition("/")[0], ())
+    if config.model_type in ported and own_code.endswith(model_class.__name__):
         return
     raise InputError(
         f"{name} comes with code of its own ({own_code}), which may compute something else than transformers' "

@@ -25,6 +25,7 @@ from autotune.job import (
     size_check,
 )
 from autotune.report.display import Display
+from autotune.report.run_story import CAUSE_MEANINGS
 from autotune.report.write import reporting
 from autotune.search.replan import Advice
 from profiles.degrees import hosts_of
@@ -275,4 +276,5 @@ def account_words(account: Account) -> str:
     for cause, seconds in account.seconds.items():
         if seconds >= 0.05 or cause == "productive":
             lines.append(f"  {cause.replace('_', ' '):<18} {format_span(seconds):>11} {seconds / account.wall_s:6.1%}")
+            lines[-1] += f"  ({CAUSE_MEANINGS[cause]})" if cause == "lost_capacity" else ""
     return "\n".join([*lines, f"Exposed communication is {account.exposed_communication:.1%} of a step."])
