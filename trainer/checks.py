@@ -1,24 +1,19 @@
 """What `Trainer` refuses."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from trainer.errors import InputError
-from trainer.layout.shape import Block, ModelShape
+from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
-from trainer.models.parts import part_at
 from trainer.models.tiers import proof_of
 from trainer.parallel.agreement import alike
-from trainer.parallel.block import sees_output
 from trainer.parallel.fusion import check_compiler
 from trainer.parallel.projections import is_stock
-from trainer.parallel.world import DTYPES, Precision, has_bf16, raise_on_all
+from trainer.parallel.world import DTYPES, Precision, has_bf16
 from trainer.plan import Plan
-from trainer.tables import Experts, Uncut
 
 MEND_TABLE = "Mend the table, or write one for this code: see docs/how-to/add-a-family.md."
 
@@ -81,35 +76,3 @@ def require_proved(skeleton: Any, layout: Layout) -> None:
             f"With {failed[0]}, a shrunken copy of {name} does not train the same model as one process. Use a plan "
             "without them."
         )
-
-
-def require_whole_sums(skeleton: Any, layout: Layout) -> None:
-    """Refuses a hook that would get one rank's part of a sum. Every rank raises, even if only one has the hook."""
-    layers = skeleton.get_submodule(layout.shape.table.layers)
-    faults = (
-        InputError(
-            f"{block.name} has a hook or a patched forward on {path}. Under this plan that would get one rank's "
-            f"partial sum, and not the stock model's value. Hook the whole block instead, or give {block.name} tp 1."
-        )
-        for block in layout.shape.layer_blocks
-        for path in _hooked_sums(block, layers[block.layer])
-        if max(map(len, layout.groups[block.name])) > 1 and not layout.split(block).local
-    )
-    raise_on_all(next(faults, None))
-
-
-def _hooked_sums(block: Block, layer: nn.Module) -> Iterator[str]:
-    """Yields the hooked modules whose output is summed over a group, and those whose input's gradient is."""
-    table: Any = block.table
-    if isinstance(table, Uncut):
-        return
-    module, outputs = part_at(layer, table.module), [table.output]
-    if isinstance(table, Experts):
-        outputs += [path.rpartition(".")[0] for path in (table.output, *table.once)]
-        # Gemma 4's MLP stands for its whole block, and gets the sum.
-        outputs += [table.shared_expert] if table.shared_expert and table.module else []
-        outputs += [f"{table.shared_expert}.down_proj"] if table.shared_expert else []
-    for path in outputs:
-        if isinstance(part := part_at(module, path), nn.Module) and sees_output(part):
-            yield path
-    yield from (path for path in table.inputs if getattr(part_at(module, path), "_backward_hooks", None))

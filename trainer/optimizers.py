@@ -10,15 +10,18 @@ import math
 import re
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.checkpoint.optimizer import is_stock, pack
 from trainer.errors import InputError, one_line
+from trainer.isolation import MOST_ELEMENTS, is_users, isolated, isolating
 from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
 from trainer.models.weights import fork_rng
@@ -29,7 +32,11 @@ OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 LEAST_STEPS, MOST_STEPS = 12, 128
 WIDE, NARROW = 288, 72  # The sides of the first stand-in of each shape, and of the others.
 # Some methods begin to look at a whole matrix later than a trial ends, or only for a larger one.
-USUALLY_WHOLE = re.compile(r"muon|adafactor|shampoo|soap|lamb(?!da)|lars|novograd|galore", re.IGNORECASE)
+USUALLY_WHOLE = re.compile(r" (muon|ada ?factor|shampoo|soap|lamb|lars|novo ?grad|ga ?lore)w? ", re.IGNORECASE)
+WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+WATCH_EVERY, DRIFT = 100, 1e-6
 TOLERANCE = 1e-4
 QUANTIZED_TOLERANCE = 0.15  # A cut moves the edges of the blocks that share a scale, and so changes the rounding.
 SAMPLED = 16  # The elements of a stand-in's update that the ranks compare.
@@ -45,60 +52,154 @@ def named(tensor: nn.Parameter, name: str) -> nn.Parameter:
     return tensor
 
 
-def make_optimizer(factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout) -> Optimizer:
-    """A factory that keeps its optimizer, as for a scheduler, is called only once."""
+def make_optimizer(
+    factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
+) -> tuple[Optimizer, OptimizerFactory, bool]:
+    """Returns it with a factory for later trials, and with what check_optimizer() returns.
+
+    A factory that keeps its optimizer, as for a scheduler, is called only once.
+    """
     optimizer = factory(list(shards.values()))
     if isinstance(optimizer, Optimizer) and _needs_trial(optimizer):
         first = weakref.ref(optimizer)
         del optimizer
         gc.collect()
-        if kept := first():
-            optimizer, factory = kept, same_settings(kept)
-        else:
+        if not (kept := first()):
             optimizer = factory(list(shards.values()))
-    check_optimizer(optimizer, factory, shards, layout)
-    return optimizer
+            return optimizer, factory, check_optimizer(optimizer, factory, shards, layout)
+        optimizer = kept
+    factory = same_settings(optimizer)
+    return optimizer, factory, check_optimizer(optimizer, with_hooks(factory, optimizer), shards, layout)
+
+
+def hook_ids(optimizer: Optimizer) -> list[int]:
+    return [key for hooks in (*(getattr(optimizer, kind, {}) for kind in HOOKS), *GLOBAL_HOOKS) for key in hooks]
 
 
 def _needs_trial(optimizer: Optimizer) -> bool:
-    return not is_stock(optimizer) or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    return not is_stock(optimizer) or bool(hook_ids(optimizer))
 
 
 def check_optimizer(
     optimizer: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
-) -> None:
-    """Every rank raises, or none."""
+) -> bool:
+    """Every rank raises, or none. Returns False if it could not be tried, but gets only whole tensors."""
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
-    fault, samples = _foreign(optimizer, shards), {}
+    fault = _foreign(optimizer, shards)
+    samples: dict[str, list[float]] | None = {}
     if not fault and _needs_trial(optimizer):
         try:
             samples = _trial(optimizer, factory, shards, layout)
         except InputError as error:
             fault = str(error)
     faults, sampled = zip(*gathered((fault, samples)), strict=True)
-    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards) or _drifting(optimizer, sampled):
+    tried = [each for each in sampled if each is not None]
+    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards) or _drifting(optimizer, tried):
         raise InputError(fault)
+    return len(tried) == len(sampled)
 
 
 def same_settings(optimizer: Optimizer) -> OptimizerFactory:
     """A factory for the trial of an optimizer that came without one.
 
     An argument of its class is taken from the default or the attribute of that name, where that is a plain value.
+    Its options may also have come through **kwargs, so the new one gets its plain attributes and its user's functions.
     """
-    known = vars(optimizer) | getattr(optimizer, "defaults", {})
-    accepted = list(inspect.signature(type(optimizer)).parameters)[1:]
-    arguments = {name: known[name] for name in accepted if isinstance(known.get(name), int | float | str | tuple)}
 
     def factory(params: list[nn.Parameter]) -> Optimizer:
+        known = vars(optimizer) | getattr(optimizer, "defaults", {})
+        accepted = list(inspect.signature(type(optimizer)).parameters)[1:]
+        arguments = {name: known[name] for name in accepted if name in known and _is_plain(known[name])}
         by_name = {vars(param)["param_name"]: param for param in params}
         groups = [
             group | {"params": [by_name[vars(p)["param_name"]] for p in group["params"] if "param_name" in vars(p)]}
             for group in optimizer.param_groups
         ]
-        return type(optimizer)(groups, **arguments)
+        twin = type(optimizer)(groups, **arguments)
+        options = {
+            name: value
+            for name, value in vars(optimizer).items()
+            if _is_plain(value) or (is_users(value) and not isinstance(value, Optimizer))
+        }
+        vars(twin).update(isolated(options, _twins(optimizer, twin, params)))
+        return twin
 
     return factory
+
+
+def _is_plain(value: object) -> bool:
+    listed = isinstance(value, list) and bool(value) and all(map(_is_plain, value))
+    return listed or isinstance(value, int | float | str | tuple)
+
+
+def _twins(real: Optimizer, twin: Optimizer, params: list[nn.Parameter]) -> dict[int, Any]:
+    """By id, what stands in for the real optimizer and for each of its shards."""
+    by_name = {vars(param)["param_name"]: param for param in params}
+    shards = (shard for group in real.param_groups for shard in group["params"] if "param_name" in vars(shard))
+    return {id(real): twin} | {id(shard): by_name[vars(shard)["param_name"]] for shard in shards}
+
+
+def with_hooks(factory: OptimizerFactory, real: Optimizer) -> OptimizerFactory:
+    """Gives its optimizers copies of the real one's step hooks, which act on the stand-ins."""
+
+    def of_tensor(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone() if tensor.numel() <= MOST_ELEMENTS else tensor.to("meta")
+
+    def hooked(params: list[nn.Parameter]) -> Optimizer:
+        twin = factory(params)
+        twins = _twins(real, twin, params)
+        for kind in (kind for kind in HOOKS if hasattr(real, kind)):
+            hooks = {key: hook for key, hook in getattr(real, kind).items() if not _only_copies(hook, real)}
+            setattr(twin, kind, OrderedDict({key: isolated(hook, twins, of_tensor) for key, hook in hooks.items()}))
+        return twin
+
+    return hooked
+
+
+def _only_copies(hook: Callable[..., Any], real: Optimizer) -> bool:
+    """Whether it writes to tensors of its own that are shaped like the shards, as a running average does, and to no
+    shard. Those would not fit the stand-ins, so it runs on tensors with no values."""
+    owned: list[Tensor] = []
+
+    def blank(tensor: Tensor) -> Tensor:
+        owned.append(torch.empty_like(tensor, device="meta"))
+        return owned[-1]
+
+    twins: dict[int, Any] = {}
+    for shard in (shard for group in real.param_groups for shard in group["params"]):
+        twins[id(shard)] = twin = nn.Parameter(torch.empty_like(shard, device="meta"))
+        vars(twin).update(vars(shard))
+        twin.grad = torch.empty_like(twin)
+    held = [(twin, twin.grad) for twin in twins.values()]
+    optimizer = twins[id(real)] = object.__new__(type(real))
+    vars(optimizer).update(vars(real))
+    vars(optimizer).update(isolated({"param_groups": real.param_groups, "state": real.state}, twins, blank))
+    owned.clear()
+    try:
+        with torch.no_grad():
+            isolated(hook, twins, blank)(optimizer, (optimizer,), {})
+    except Exception:
+        return False
+    shapes = {twin.shape for twin, _ in held}
+    untouched = all(twin.grad is grad and not (twin._version or grad._version) for twin, grad in held)
+    return untouched and any(tensor._version and tensor.shape in shapes for tensor in owned)
+
+
+def require_no_drift(optimizer: Optimizer, shards: dict[str, nn.Parameter], layout: Layout, updates: int) -> None:
+    """Compares the ranks' copies of the weights, after the first updates and then now and again. Every rank raises."""
+    if updates > LEAST_STEPS and updates % WATCH_EVERY:
+        return
+    with torch.no_grad():
+        sizes = torch.stack([torch.stack([s.sum(dtype=torch.float64), s.norm().double()]) for s in shards.values()])
+    first: dict[object, float] = {}
+    for rank, of_rank in enumerate(gathered(sizes.tolist())):
+        for name, (total, norm) in zip(shards, of_rank, strict=True):
+            if abs(first.setdefault((name, layout.owners(name)[rank]), total) - total) > DRIFT * norm:
+                raise InputError(
+                    f"{type(optimizer).__name__} or a hook on it gave the ranks different updates of {name}, so their "
+                    f"copies of it have drifted apart. Give every rank the same hooks. {SAME_DRAWS}"
+                )
 
 
 def plain_rates(optimizer: Optimizer) -> list[float]:
@@ -149,9 +250,10 @@ def _drifting(optimizer: Optimizer, sampled: Sequence[dict[str, list[float]]]) -
 
 def _trial(
     real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
-) -> dict[str, list[float]]:
-    """Raises InputError if it fails. Returns samples of its updates, for the ranks to compare."""
+) -> dict[str, list[float]] | None:
+    """Raises InputError if it fails. Returns samples of its updates for the ranks to compare, if it could be tried."""
     kind, device = type(real).__name__, next(iter(shards.values())).device
+    subject = f"{kind} with its step hooks" if hook_ids(real) else kind
     closure = inspect.signature(type(real).step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise InputError(
@@ -163,12 +265,13 @@ def _trial(
         whole, optimizer = _updates(factory, params, [1.0] * len(params), device)
         again, _ = _updates(factory, params, [1.0] * len(params), device)
     except Exception as error:
-        if layout.world_size == 1:  # It gets what it would get with no trainer.
-            return {}
+        if all(share == 1 for share in held):  # It gets what it would get with no trainer.
+            return None if layout.world_size > 1 else {}
         raise InputError(
             f"{kind} could not be tried on small stand-ins for the parameters, so its result may depend on the plan. "
             f"The cause: {one_line(error)} Pass Trainer a function that builds it from any list of tensors, by their "
-            "param_name and ndim, and that keeps no reference to it. A scheduler can take trainer.optimizer."
+            "param_name and ndim, and that keeps no reference to it. A scheduler can take trainer.optimizer. "
+            "What a step hook does after the update can follow trainer.step() instead."
         ) from error
     values = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
     if not all(value is None or type(value) is Tensor or isinstance(value, int | float) for value in values):
@@ -183,18 +286,18 @@ def _trial(
     quantized = any(value.ndim and (value.element_size() == 1 or type(value) is not Tensor) for value in stored)
     samples: dict[tuple[int, ...], tuple[str, list[float]]] = {}  # One for each shape.
     for param, first, second in zip(params, whole, again, strict=True):
-        _require_equal_copies(kind, param, layout, not torch.equal(first, second), quantized)
+        _require_equal_copies(subject, param, layout, not torch.equal(first, second), quantized)
     for param, first, second, part in zip(params, whole, again, cut, strict=True):
         expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in (first, second))
         allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
         if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.
             raise InputError(
-                f"{kind} does not update each element on its own: in a trial, its update of {param.name} changed when "
-                f"the model was cut as this plan cuts it. {REMEDY}"
+                f"{subject} does not update each element on its own: in a trial, its update of {param.name} changed "
+                f"when the model was cut as this plan cuts it. {REMEDY}"
             )
         if part.numel() and param.shape not in samples and _updated_rows(layout.owners(param.name)) > len(param.whole):
             samples[param.shape] = param.name, first.flatten()[:SAMPLED].tolist()
-    if any(0 < share < 1 for share in held) and USUALLY_WHOLE.search(kind):
+    if any(0 < share < 1 for share in held) and USUALLY_WHOLE.search(f" {' '.join(WORD.findall(kind))} "):
         raise InputError(
             f"{kind} is named after a method that needs whole matrices, and a short trial on small ones cannot show "
             f"that this one does not. {REMEDY} If it does update each element on its own, give its class another name."
@@ -241,7 +344,7 @@ def _updates(
 
     starts = [draw(param, share, 0.02) for param, share in zip(params, held, strict=True)]
     tensors = [named(nn.Parameter(start.clone()), param.name) for start, param in zip(starts, params, strict=True)]
-    with fork_rng(device), warnings.catch_warnings():
+    with fork_rng(device), isolating(*GLOBAL_HOOKS), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.seed() if device.type == "cpu" else torch.cuda.seed()  # So that its own noise shows between two runs.
         optimizer = factory(list(tensors))

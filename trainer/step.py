@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from trainer.checkpoint.checkpoints import Checkpoints
 from trainer.checkpoint.state import TrainingState
 from trainer.checkpoint.values import decode
-from trainer.checks import agreed_dtype, check_arguments, check_world, require_proved, require_whole_sums
+from trainer.checks import agreed_dtype, check_arguments, check_world, require_proved
 from trainer.errors import InputError, NotFinite, RunError
+from trainer.isolation import rebind_patches
 from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import resolve
 from trainer.models.balancing import unbalanced_refusal
@@ -31,11 +32,15 @@ from trainer.models.weights import Weights, derive_seed, fork_rng, weightless_co
 from trainer.optimizers import (
     OptimizerFactory,
     check_optimizer,
+    hook_ids,
     make_optimizer,
     named,
     plain_rates,
+    require_no_drift,
     same_settings,
+    with_hooks,
 )
+from trainer.own_code import require_right_cuts
 from trainer.parallel.agreement import Agreement, alike
 from trainer.parallel.batch import Batch, read_batch
 from trainer.parallel.gradients import Gradients
@@ -47,7 +52,7 @@ from trainer.parallel.pipeline import Pipeline, connect_edges
 from trainer.parallel.route import connect_all_to_all
 from trainer.parallel.second_copy import SecondCopy
 from trainer.parallel.update import update
-from trainer.parallel.world import Precision, join_world
+from trainer.parallel.world import Precision, gathered, join_world
 from trainer.plan import Plan
 from trainer.tables import Family
 
@@ -133,7 +138,7 @@ class Trainer:
         try:
             skeleton, weights = self._start(given, model, seed)
             if not checked:
-                require_whole_sums(skeleton, layout)
+                require_right_cuts(skeleton, layout, self._comm.rank, device, dtype)
                 require_proved(skeleton, layout)
             self._model = ShardedModel(skeleton, layout, self._comm, device, dtype)
             zero = self._model.zero
@@ -142,7 +147,7 @@ class Trainer:
             self._gradients = Gradients(self._model.params, layout, buckets, self._comm, self._model.weight_grads)
             zero.adopt_gradients()
             self._trained = {name: named(shard, name) for name, shard in zero.masters.items() if shard.requires_grad}
-            self._adopt(make_optimizer(optimizer, self._trained, layout))
+            self._adopt(*make_optimizer(optimizer, self._trained, layout))
         except InputError:  # Every rank raises it, so they all get here.
             self._comm.close()
             raise
@@ -163,6 +168,7 @@ class Trainer:
             )
         else:
             skeleton, tensors = weightless_copy(model), stored_tensors(model)
+            rebind_patches(skeleton, given)
             weights = ((name, tensor) for name, tensor in tensors.items() if name in self._layout.params)
             self._entries = _entries(given, model, self._layout.params)
         if words := slow_kernel_words(type(skeleton), self._device.type):
@@ -177,11 +183,14 @@ class Trainer:
 
     @optimizer.setter
     def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        check_optimizer(optimizer, same_settings(optimizer), self._trained, self._layout)
-        self._adopt(optimizer)
+        factory = same_settings(optimizer)
+        tried = check_optimizer(optimizer, with_hooks(factory, optimizer), self._trained, self._layout)
+        self._adopt(optimizer, factory, tried)
 
-    def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    def _adopt(self, optimizer: torch.optim.Optimizer, factory: OptimizerFactory, tried: bool) -> None:
         self._state.adopt(optimizer)
+        self._factory, self._hooks = factory, hook_ids(optimizer)
+        self._watched = None if tried else 0  # The updates since it became possible that the ranks' copies drift.
         (self._rates_alike,) = alike([plain_rates(optimizer)], self._device)  # Ranks may have different groups.
 
     def _find_device(self) -> torch.device:
@@ -204,20 +213,31 @@ class Trainer:
             raise InputError(self._unbalanced)
         whole, differs = self._read(batch, local)
         own = None if loss is None else OwnLoss(loss, whole, self._comm, derive_seed(self._seed, self._steps))
-        commit = self._commit(whole, lambda: [differs, bool(own and own.differs)], own)
+        hooked = self._layout.world_size > 1 and hook_ids(self.optimizer) != self._hooks
+        commit = self._commit(whole, lambda: [differs, hooked or bool(own and own.differs)], own)
         if self._agreement:
             self._agreement.settle(commit.votes[0])
-        if own and commit.votes[1]:
-            raise InputError(
-                "The ranks' loss functions have different gradients. Each gets the global batch's log-probabilities, "
-                "so all else that it uses must be of the global batch too, and the same on every rank."
-            )
+        if commit.votes[1]:
+            self._settle(bool(own and own.differs))
         if not whole.labels:  # Weight decay and momentum would move the weights.
             self._steps += 1
             warnings.warn(f"Step {self._steps} has no labels, so it made no update.", stacklevel=2)
             return StepResult(0.0, 0.0)
         self._apply(commit.result)
+        if self._watched is not None:
+            self._watched += 1
+            require_no_drift(self.optimizer, self._trained, self._layout, self._watched)
         return commit.result
+
+    def _settle(self, loss_differs: bool) -> None:
+        """Follows a step's second vote: some rank's loss differs, or its optimizer has other hooks than before."""
+        if any(gathered(loss_differs)):
+            raise InputError(
+                "The ranks' loss functions have different gradients. Each gets the global batch's log-probabilities, "
+                "so all else that it uses must be of the global batch too, and the same on every rank."
+            )
+        check_optimizer(self.optimizer, with_hooks(self._factory, self.optimizer), self._trained, self._layout)
+        self._hooks, self._watched = hook_ids(self.optimizer), 0  # Only some ranks may have the hook.
 
     def _read(self, batch: Mapping[str, Any] | Batch, local: bool = False) -> tuple[Batch, bool]:
         """With whether this rank differs from the others."""
@@ -321,17 +341,28 @@ class Trainer:
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
     def close(self) -> None:
-        """Waits for a save, and frees this trainer's process groups and memory. The default process group stays."""
+        """Waits for a save, and frees this trainer's process groups and memory. The default process group stays.
+
+        It raises the error of the last save, if that failed and no rank has asked its future.
+        """
+        if failure := self._close():
+            raise failure
+
+    def _close(self) -> BaseException | None:
+        failure = None
         if not self._closed:
+            failure = self._checkpoints.unseen_failure()
             self._checkpoints.close()
             self._local_rows.close()
             self._comm.close()
             self._release()
+        return failure
 
     def _release(self) -> None:
         if not self._closed:
             self._closed = True
             del self._model, self._gradients, self._grads, self._state, self._checkpoints, self._trained, self._pipeline
+            del self._factory
             self._second = None
             gc.collect()  # The wrapped modules refer back to the model.
 
@@ -345,7 +376,9 @@ class Trainer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Destroying a group is collective. After an error on this rank alone it would hang on NCCL, and on gloo it
         # would make the peers fail first, and take the blame.
-        if kind is None or kind is NotFinite:
+        if kind is None:
             self.close()
+        elif kind is NotFinite:
+            self._close()
         else:
             self._release()

@@ -15,6 +15,7 @@ from tests.trainer.reference import adamw, assert_close, sgd
 from trainer import InputError, Plan, RunError, Trainer
 from trainer.checkpoint import save
 from trainer.checkpoint.format import damage, list_checkpoints, newest_good
+from trainer.errors import NotFinite
 
 BATCHES = [random_batch(random.Random(step), 4, 9) for step in range(6)]
 CASES = [("llama", adamw), ("gpt2", sgd), ("phi3", adamw), ("qwen3_moe", adamw), ("olmo2", torch.optim.NAdam)]
@@ -90,6 +91,29 @@ def failures(worker, folder):
             trainer.save_checkpoint(folder).result()
     with Trainer(make_model("qwen3"), plan, adamw) as trainer, pytest.raises(InputError, match="of another model"):
         trainer.load_checkpoint(folder)
+
+
+def ignored_failures(worker, folder):
+    (folder / "file").touch()
+    (folder / "taken/step-00000009").mkdir(parents=True, exist_ok=True)
+    plan = Plan(world_size=2)
+    for name in ("file", "taken"):
+        with pytest.raises(RunError, match="could not be saved"), Trainer(make_model(), plan) as trainer:
+            trainer.save_checkpoint(folder / name)
+        trainer.close()
+    with Trainer(make_model(), plan) as trainer:
+        saving = trainer.save_checkpoint(folder / "file")
+        assert worker.rank or saving.exception()  # One rank has seen it.
+    with Trainer(make_model(), plan) as trainer:
+        trainer.save_checkpoint(folder / "file")
+        trainer.save_checkpoint(folder / "good")
+    with pytest.raises(NotFinite, match="the script's own"), Trainer(make_model(), plan) as trainer:
+        trainer.save_checkpoint(folder / "file")
+        raise NotFinite("the script's own")
+
+
+def test_close_raises_a_failed_save_that_nobody_has_seen(on_ranks, tmp_path):
+    on_ranks(2, ignored_failures, tmp_path)
 
 
 def test_a_failed_save_keeps_the_last_good_checkpoint(on_ranks, tmp_path):

@@ -140,7 +140,8 @@ def delayed(worker):
         trainer.step(BATCH)
         delay_s = 0.5 * (worker.rank == 1)
         trainer._model.base.layers[0].mlp.act_fn.register_forward_hook(lambda *_: time.sleep(delay_s))
-        trainer.optimizer.register_step_post_hook(lambda *_: time.sleep(1))
+        update = trainer.optimizer.step
+        trainer.optimizer.step = lambda: (update(), time.sleep(1))
         trainer._comm.watch = watch = Stopwatch(worker.device)
         start = time.perf_counter()
         trainer.step(BATCH)

@@ -15,8 +15,36 @@ from trainer.checkpoint.optimizer import changes, resume_settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import TrainingState, fill_from, require_compatible
 from trainer.checkpoint.values import encode
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.parallel.pickles import guarded_objects
+from trainer.parallel.world import gathered
+
+
+class _Saving(Future[Path]):
+    """A save's future, which knows whether anyone has asked how it ended."""
+
+    def __init__(self, writing: Future[Path]) -> None:
+        super().__init__()
+        self.seen = False
+        self.failure: BaseException | None = None
+        self.set_running_or_notify_cancel()
+        writing.add_done_callback(self._end)
+
+    def _end(self, writing: Future[Path]) -> None:
+        self.failure = writing.exception()
+        if self.failure:
+            self.set_exception(self.failure)
+        else:
+            self.set_result(writing.result())
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def result(self, timeout: float | None = None) -> Path:
+        self.exception(timeout)
+        return super().result()
 
 
 class Checkpoints(Saver):
@@ -24,6 +52,7 @@ class Checkpoints(Saver):
         super().__init__(device)
         self._state, self._config = state, config
         self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+        self._last: _Saving | None = None
 
     def save(self, folder: Path, step: int, seed: int, keep: int, metadata: Mapping[str, Any] | None) -> Future[Path]:
         if keep < 1:
@@ -34,7 +63,7 @@ class Checkpoints(Saver):
             raise InputError(f"metadata cannot be saved: {error}. Use plain values and tensors.") from error
         self.wait()
         place, last = folder.absolute(), self.pending
-        if last and self._saved[:2] == (place, step) and not last.exception():
+        if last and self._saved[:2] == (place, step) and not Future.exception(last):
             if metadata is not None and stored != self._saved[2]:
                 raise InputError(f"Step {step} is saved in {folder} already, with other metadata. Save it once.")
             return last
@@ -44,7 +73,16 @@ class Checkpoints(Saver):
         future = self.start(state, place, keep, header, packed)
         if dist.get_rank() == 0:
             future.add_done_callback(_warn_of_failure)
-        return future
+        self.pending = self._last = _Saving(future)
+        return self._last
+
+    def unseen_failure(self) -> BaseException | None:
+        """Waits for the last save. Returns its error, unless some rank has had that from the future."""
+        self.wait()
+        if not (self._last and (failure := self._last.failure)):
+            return None
+        everywhere = isinstance(failure, RunError) and dist.is_initialized()
+        return None if any(gathered(self._last.seen, self._group) if everywhere else [self._last.seen]) else failure
 
     def header(self, step: int, seed: int) -> dict[str, Any]:
         shape, optimizer = self._state.layout.shape, self._state.optimizer

@@ -46,13 +46,6 @@ from trainer.plan import BlockOptions
 from trainer.tables import Attention, Experts, Mlp, Recurrent, Uncut
 
 
-def sees_output(module: nn.Module) -> bool:
-    """Whether a user's code gets its output: a hook on it or on all modules, or a projection's patched forward."""
-    patched = isinstance(module, nn.Linear | Conv1D) and "forward" in vars(module)
-    patched &= not hasattr(module, "_hf_hook")  # accelerate's forward only moves tensors.
-    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks or patched)
-
-
 @dataclass(frozen=True)
 class Pass:
     """What the blocks need to know of the micro-batch in progress."""
@@ -172,12 +165,13 @@ class ShardedBlock:
         for conv in (part for part in module.modules() if isinstance(part, Conv1D)):
             conv.nf = conv.weight.shape[1]
         output = attrgetter(table.output)(module)
-        # The bias is added after the sum, unless a hook sees a sum that is whole already.
-        if getattr(output, "bias", None) is not None and not (len(units) == block.units and sees_output(output)):
+        # The bias and the dropout come after the sum, unless a user's code follows them and the sum is whole already.
+        is_cut, ends_there = len(units) < block.units, is_stock(module)
+        if getattr(output, "bias", None) is not None and (is_cut or (ends_there and is_plain(output))):
             self._bias = output.bias
             del output.bias
             output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.
-        if table.dropout:
+        if table.dropout and (is_cut or ends_there):
             dropout = getattr(module, table.dropout)
             self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
             setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
