@@ -131,7 +131,8 @@ def _rebound_function(function: FunctionType, twins: dict[int, Any]) -> Function
             filled[index] = cell.cell_contents
     names = _names(function.__code__) & function.__globals__.keys() if is_users(function) else ()
     defaults, keywords = dict(enumerate(function.__defaults__ or ())), function.__kwdefaults__ or {}
-    found = list(map(changed, (filled, {name: function.__globals__[name] for name in names}, defaults, keywords)))
+    used = {name: function.__globals__[name] for name in names}
+    found = [changed(filled), changed(used), changed(defaults), changed(keywords)]
     if any(found):
         cells |= {index: CellType(twin) for index, twin in found[0].items()}
         scope = function.__globals__ | found[1] if found[1] else function.__globals__
