@@ -86,9 +86,9 @@ def recording():
 
 @contextmanager
 def leaving_free(free_bytes):
-    """Another program takes the rest of the card. Past its size, the card grows."""
+    """Another program leaves so much of the card, counting what torch has already. Past its size, the card grows."""
     torch.cuda.empty_cache()
-    taken = torch.cuda.mem_get_info()[0] - free_bytes
+    taken = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - free_bytes
     driver.null_gpu_occupy(ctypes.c_long(taken))
     try:
         yield
