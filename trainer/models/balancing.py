@@ -38,7 +38,7 @@ def unbalanced_refusal(config: Any, shape: ModelShape) -> str | None:
     return (
         f"The config's {name} asks for an auxiliary loss to balance the experts, but the trainer cannot compute one "
         f"for {shape.family}. From random weights, a few experts may then take all tokens. "
-        f"Set {name} to 0 to train without it, or start from pretrained weights."
+        f"Set {name} to 0.0 to train without it, or start from pretrained weights."
     )
 
 
