@@ -23,7 +23,7 @@ ORDER = [
     "trainer.data trainer.capacity",
     "trainer.parallel",
     "trainer.checkpoint",
-    "trainer.isolation trainer.optimizers trainer.checks trainer.own_code trainer.step",
+    "trainer.isolation trainer.optimizer_twins trainer.optimizers trainer.checks trainer.own_code trainer.step",
     "trainer.workers",
     "trainer.verify",
     "trainer.run",

@@ -29,16 +29,14 @@ from trainer.models.kernels import slow_kernel_words
 from trainer.models.parts import stored_tensors
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import Weights, derive_seed, fork_rng, weightless_copy
+from trainer.optimizer_twins import OptimizerFactory, same_settings, with_hooks
 from trainer.optimizers import (
-    OptimizerFactory,
     check_optimizer,
     hook_ids,
     make_optimizer,
     named,
     plain_rates,
     require_no_drift,
-    same_settings,
-    with_hooks,
 )
 from trainer.own_code import require_right_cuts
 from trainer.parallel.agreement import Agreement, alike
