@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -17,10 +17,10 @@ from trainer.data.checked import JoinedIds
 from trainer.data.ids import TokenFile, open_ids, scanned
 from trainer.data.kinds import IDS, is_compressed
 from trainer.data.packing import ID_BITS, RowRules, examples_in, pack, scored_count
-from trainer.data.sources import DataSource
+from trainer.data.sources import DataSource, naming_the_file
 from trainer.data.text import Encoder
 from trainer.data.tokenizing import Reading, Tokenizing
-from trainer.errors import InputError, one_line
+from trainer.errors import InputError
 
 Bar = Callable[[str], AbstractContextManager[Callable[[float], None]]]  # From a title to a progress bar.
 
@@ -105,20 +105,12 @@ def is_text(source: DataSource) -> bool:
     return source.kind not in IDS or is_compressed(source.name)
 
 
-@contextmanager
-def _naming_the_file(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{error.filename or name}: {error.strerror or one_line(error)}.") from error
-
-
 def open_data(
     name: str, sources: Sequence[DataSource], options: DataOptions, held_out: float = 0
 ) -> tuple[Corpus, Corpus | None]:
     """Returns the data, and the fraction of it that is held out, if any."""
     digest, files, origins, rows = hashlib.sha256(), [], [], Counter[str]()
-    with _naming_the_file(name):
+    with naming_the_file(name):
         for text, group in groupby(sources, is_text):
             alike = list(group)
             if not text:
@@ -185,7 +177,7 @@ def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]
 
     paths = [file for source in sources for file in source.files]
-    with _naming_the_file(sources[0].name):
+    with naming_the_file(sources[0].name):
         stamps = file_stamps()
         kinds = [
             (each.kind, each.split, len(each.files), is_compressed(each.name) and each.rules.splits) for each in sources
@@ -201,11 +193,12 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
     how = options.packing
     if tokens.longest <= how.longest:
         how = replace(how, longest=how.seq_len, overlong=None)  # The same rows get the same key.
-    elif not how.overlong and tokens.longest > (limit := options.model_length or tokens.longest) == how.longest:
-        remedy = "Take a model for longer texts"
-        tokens.require_within(name, limit, f"the {limit:,} tokens that the model is made for", remedy)
+    elif not how.overlong and how.longest == options.model_length:
+        bound = f"the {how.longest:,} tokens that the model is made for"
+        tokens.require_within(name, how.longest, bound, "Take a model for longer texts")
     elif not how.overlong:
-        remedy = f"Use rows of at least {min(tokens.longest, limit)}, as a job with no --seq-len and no plan does"
+        needed = min(tokens.longest, options.model_length or tokens.longest)
+        remedy = f"Use rows of at least {needed}, as a job with no --seq-len and no plan does"
         tokens.require_within(name, how.longest, f"a row of {how.longest:,} tokens", remedy)
     key = [tokens.path.parent.name, astuple(how), held_out]
     training, others = packed(name, key, examples_in(tokens.path), how, held_out, options)

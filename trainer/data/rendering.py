@@ -234,16 +234,12 @@ def _contexts(messages: list[Turn]) -> Iterator[tuple[int, list[Turn]]]:
     question: list[Turn] = []
     since, calling = len(system), None  # These are where the latest run of other messages starts, and its call.
     for at, turn in enumerate(messages):
-        if (
-            turn["role"] == "assistant"
-            and at
-            and MARK.search(messages[at - 1]["content"])
-            and messages[at - 1]["role"] == "assistant"
-        ):
+        follows_an_answer = at > 0 and messages[at - 1]["role"] == "assistant"
+        if turn["role"] == "assistant" and follows_an_answer and MARK.search(messages[at - 1]["content"]):
             yield at, [*system, *question, messages[at - 1]]
         elif turn["role"] == "assistant":
             yield at, [*system, *(messages[since:at] if calling is None else [*question, *messages[calling:at]])]
-        elif at and messages[at - 1]["role"] == "assistant":
+        elif follows_an_answer:
             since, calling = at, None if turn["role"] == "user" else at - 1
         if turn["role"] == "user":
             question = [turn]

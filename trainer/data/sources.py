@@ -49,11 +49,17 @@ def library(name: str) -> Iterator[Any]:
         raise InputError(f"{name}: cannot be read: {one_line(error.__cause__ or error)}") from error
 
 
-def find_sources(name: str, rules: FileRules) -> list[DataSource]:
+@contextmanager
+def naming_the_file(name: str) -> Iterator[None]:
     try:
-        return _find(os.path.expanduser(name), rules)
+        yield
     except OSError as error:
         raise InputError(f"{error.filename or name}: {error.strerror or one_line(error)}.") from error
+
+
+def find_sources(name: str, rules: FileRules) -> list[DataSource]:
+    with naming_the_file(name):
+        return _find(os.path.expanduser(name), rules)
 
 
 def _find(name: str, rules: FileRules) -> list[DataSource]:
