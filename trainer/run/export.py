@@ -19,19 +19,18 @@ from trainer.models.adapter import ADAPTER_WEIGHTS, write_adapter
 from trainer.models.start_files import is_tokenizer_file
 from trainer.run.assets import ASSETS
 from trainer.run.carried import MANIFEST, carried_by, damage_of, from_start
-from trainer.run.companions import Companions, copy_files, edit_config
+from trainer.run.companions import copy_files, edit_config
 from trainer.run.prepare import TrainingJob
 
 MODEL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def save_model(job: TrainingJob, weights: dict[str, Tensor], companions: Companions) -> str | None:
+def save_model(job: TrainingJob, weights: dict[str, Tensor]) -> str | None:
     """Returns what went wrong, if anything."""
     try:
         job.lease.require_in_place()
         with replacing(job.result) as folder:
-            folder.mkdir()
-            copy_files(companions, folder)
+            copy_files(job.companions, folder)
             if job.source.lora:
                 write_adapter(weights, folder)
                 share_weights(folder)

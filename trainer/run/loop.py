@@ -25,7 +25,6 @@ from trainer.parallel.clock import Stopwatch
 from trainer.parallel.groups import relay
 from trainer.parallel.world import synchronize, weight_bytes
 from trainer.run.adamw import make_adamw
-from trainer.run.companions import Companions
 from trainer.run.data import as_batch
 from trainer.run.elastic import ElasticTrainer, SurvivingState
 from trainer.run.export import save_model
@@ -41,7 +40,6 @@ from trainer.run.protocol import (
     Go,
     Join,
     LinkTimes,
-    ModelFiles,
     Paused,
     PeakMeter,
     Ready,
@@ -95,7 +93,6 @@ class _Loop:
         self._trainer: ElasticTrainer | None = None
         self._held: SurvivingState | None = None
         self._incoming: ElasticTrainer | None = None
-        self._companions: Companions = {}
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
         self._guard = Guard(worker, job)
         self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
@@ -128,8 +125,6 @@ class _Loop:
                 case Settle():
                     self._await_save()
                     worker.send(Done())
-                case ModelFiles(files):
-                    self._companions = files
                 case Finish(save):
                     worker.report(busy=True)
                     worker.send(Done(self._finish(save)))
@@ -376,7 +371,7 @@ class _Loop:
     def _save_result(self, weights: dict[str, torch.Tensor]) -> str | None:
         """Saves the model or the adapter, to which old checkpoints give way. Returns what went wrong, if anything."""
         job = self._job
-        while (problem := save_model(job, weights, self._companions)) and is_disk_full(problem):
+        while (problem := save_model(job, weights)) and is_disk_full(problem):
             if not (job.lease.held and give_way(job.checkpoints, job.out)):
                 break
             self._worker.report(busy=True)

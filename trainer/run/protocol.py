@@ -9,7 +9,6 @@ import numpy as np
 
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
-from trainer.run.companions import Companions
 from trainer.run.integrity import Finding
 from trainer.step import Trainer
 from trainer.workers.messages import Answer, Message
@@ -158,12 +157,6 @@ class LinkTimes(Answer):
 
 class Settle(Message):
     """Answered by Done, once no save is being written."""
-
-
-class ModelFiles(Message):
-    """To rank 0, before Finish."""
-
-    files: Companions
 
 
 class Finish(Message):

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,7 +23,7 @@ from trainer.run.journal import Journal, Listener
 from trainer.run.loop import work
 from trainer.run.monitor import RunMonitor
 from trainer.run.prepare import TrainingJob
-from trainer.run.protocol import Briefing, Done, Finish, Go, Join, ModelFiles, Paused, Ready, Reshare, Settle
+from trainer.run.protocol import Briefing, Done, Finish, Go, Join, Paused, Ready, Reshare, Settle
 from trainer.run.rebalancing import Rebalancing
 from trainer.run.timing import StepTiming
 from trainer.run.tuner import Tuner
@@ -62,7 +62,7 @@ def train_elastically(
             stack.callback(gc.unfreeze)
         journal = Journal(job, listen, started)
         stack.callback(journal.close)
-        task = Task(work, (replace(job, companions={}),), log, lasting=True)
+        task = Task(work, (job,), log, lasting=True)
         try:
             stack.callback(supervisor.dismiss)
             stack.enter_context(supervisor.guarding())
@@ -338,7 +338,6 @@ class ElasticRun:
     def _finish(self) -> None:
         self._journal.turn_to("checkpoint_stalls")
         save = self._journal.steps > self._state.newest_saved
-        self._group.tell(self._members.world[:1], ModelFiles(self._job.companions))
         if problem := self._supervisor.ask(Finish(save), Done)[self._members.world[0]].problem:
             raise RunError(problem)
 
