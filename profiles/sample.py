@@ -29,6 +29,7 @@ class DataSample:
     settings: Settings
     data: RunData
     workload: Workload
+    timed_steps: tuple[int, ...]
     step_tokens: float  # The mean over the timed batches, without padding.
 
     @classmethod
@@ -38,8 +39,9 @@ class DataSample:
             return None
         # Only a built-in family's attention leaves out other documents. Any other gets a mask of the whole row.
         workload = Workload.of(_surveyed(batches, batches.longest_row()), shape.built_in)
-        tokens = [as_batch(batches.read(step), shape).tokens for step in _timed_steps(batches)]
-        return cls(settings, data, workload, sum(tokens) / len(tokens))
+        steps = tuple(_timed_steps(batches))
+        tokens = [as_batch(batches.read(step), shape).tokens for step in steps]
+        return cls(settings, data, workload, steps, sum(tokens) / len(tokens))
 
     @property
     def name(self) -> str:
@@ -62,12 +64,12 @@ class DataSample:
 
     @property
     def timed_count(self) -> int:
-        return len(_timed_steps(self._open()))
+        return len(self.timed_steps)
 
     def timed_batches(self, shape: ModelShape) -> list[Batch]:
         """Returns the batches of the run's first typical steps, exactly as the training gets them."""
         batches = self._open()
-        return [as_batch(batches.read(step), shape) for step in _timed_steps(batches)]
+        return [as_batch(batches.read(step), shape) for step in self.timed_steps]
 
     def largest_batch(self, shape: ModelShape) -> Batch:
         """Returns the first batch, made to need as much memory as any later one can."""

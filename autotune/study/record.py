@@ -134,7 +134,8 @@ class Study:
 
     def outcomes(self) -> list[TrialRecord]:
         """The trials as they are shown: one that failed later has failed, and a run's have the time of all turns."""
-        attrs, in_training, turns = self._study.user_attrs, self.in_training, self._turns()
+        attrs, in_training = self._study.user_attrs, self.in_training
+        turns = self._turns(attrs, in_training)
         estimates_s = attrs.get("confirmation", {}).get("step_times_s", [{}])[0] if in_training else {}
 
         def shown(trial: TrialRecord) -> TrialRecord:
@@ -151,11 +152,12 @@ class Study:
 
         return list(map(shown, self.trials()))
 
-    def _turns(self) -> dict[int, dict[int, dict[str, Any]]]:
+    @staticmethod
+    def _turns(attrs: dict[str, Any], in_training: bool) -> dict[int, dict[int, dict[str, Any]]]:
         """Returns each trial's turns in a run, or in a search's confirmation, which forgets a finalist that failed."""
-        turns, by_trial = self.get("turns", []), defaultdict[int, dict[int, dict[str, Any]]](dict)
-        if not self.in_training:
-            rounds, dropped = self.get("confirmation", {}).get("step_times_s", []), self.get("dropped", {})
+        turns, by_trial = attrs.get("turns", []), defaultdict[int, dict[int, dict[str, Any]]](dict)
+        if not in_training:
+            rounds, dropped = attrs.get("confirmation", {}).get("step_times_s", []), attrs.get("dropped", {})
             turns = [{"trial": int(n), "times_s": [s]} for each in rounds for n, s in each.items() if n not in dropped]
         for place, turn in enumerate(turns):
             by_trial[turn["trial"]][place] = {key: turn[key] for key in turn.keys() & TURN_KEYS}

@@ -78,12 +78,13 @@ def write_tokenizer(tokenizer: Any, trusted: bool, folder: Path) -> None:
     if found is not None and found.chat_template != template and isinstance(template, str):
         _write_template(template, folder)
         found = loaded()
-    wanted = tokenizer_fingerprint(tokenizer)
-    if tokenizer_fingerprint(found) != wanted and (path := folder / TOKENIZER_CONFIG).exists():
+    if tokenizer_fingerprint(found) == (wanted := tokenizer_fingerprint(tokenizer)):
+        return
+    if (path := folder / TOKENIZER_CONFIG).exists():
         write_json(path, read_json(path) | {"tokenizer_class": type(tokenizer).__name__})
-        found = loaded()
-    if tokenizer_fingerprint(found) != wanted:
-        tokenizer.save_pretrained(folder)
+        if tokenizer_fingerprint(loaded()) == wanted:
+            return
+    tokenizer.save_pretrained(folder)
 
 
 def _write_template(template: str, folder: Path) -> None:

@@ -1,8 +1,6 @@
 """The check of a given plan against one process, before the first step."""
 
-from autotune.job import inspect_hardware
 from autotune.report.display import Display
-from profiles.devices import usable_memory_bytes
 from trainer.checkpoint.format import read_index
 from trainer.checks import MEND_TABLE, is_unproved
 from trainer.errors import InputError, RunError
@@ -13,7 +11,9 @@ from trainer.verify.cuts import check_within
 from trainer.workers.supervisor import Supervisor
 
 
-def check_plan(supervisor: Supervisor, job: TrainingJob, ranks: int, device_type: str, display: Display) -> None:
+def check_plan(
+    supervisor: Supervisor, job: TrainingJob, ranks: int, device_type: str, usable_bytes: int, display: Display
+) -> None:
     """Checks a registered table or a model's own code, and notes in the job's identity that the run is a checked one.
 
     A plan's `verified` key does not count, since the table, the code or the plan may have been edited since.
@@ -22,7 +22,6 @@ def check_plan(supervisor: Supervisor, job: TrainingJob, ranks: int, device_type
     if is_unproved(source.model_class, source.shape) and job.first_step < job.settings.steps:
         # With ranks missing, the run takes another plan, which is checked as that of any recovery is.
         plan = job.plan if ranks == job.plan.world_size else Plan(world_size=ranks)
-        usable_bytes = usable_memory_bytes(inspect_hardware(supervisor, ranks, device_type))
         memory = min(job.settings.memory_limit_bytes or usable_bytes, usable_bytes), usable_bytes
         log = job.out / "logs" / "verify.log"
         try:

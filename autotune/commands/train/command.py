@@ -168,7 +168,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 display.say(stored.taken_words)
             for change in (*changes.values(), *in_config):
                 display.say(f"{change}.")
-            check_plan(supervisor, job, ranks, device_type, display)
+            check_plan(supervisor, job, ranks, device_type, usable_memory_bytes(hardware), display)
             tuner = None
             if tunes and not complete:
                 request = source, plan.world_size, device_type, job.seq_len, job.rows, settings.seed, hosts
