@@ -85,12 +85,10 @@ def _documents(batch: Batch, capped: bool) -> tuple[Tensor, Tensor | None]:
 
     As in transformers, positions that do not follow on start a document only in a batch with no attention mask.
     """
+    if batch.mask is None:
+        return batch.starts, None
     starts_RS = torch.zeros(batch.ids.shape, dtype=torch.bool)
     starts_RS[:, 0] = True
-    if batch.mask is None:
-        if batch.positions is not None:
-            starts_RS[:, 1:] = batch.positions.diff() != 1
-        return starts_RS, None
     real_RS = batch.mask != 0
     count_RS = real_RS.cumsum(1)
     after_gap_RS = (~real_RS & (count_RS > 0)).cumsum(1) > 0

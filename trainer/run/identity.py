@@ -6,6 +6,7 @@ from typing import Any
 from trainer.checkpoint.configs import compare_configs
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
+from trainer.models.configs import is_own_code
 from trainer.models.identity import config_values, weight_digests
 from trainer.models.source import ModelSource
 
@@ -18,7 +19,7 @@ def model_identity(source: ModelSource) -> dict[str, Any]:
         "model": source.name,
         "model_fingerprint": source.start_fingerprint(),
         "start_weights": weight_digests(source),
-        "own_code": source.module.startswith("transformers_modules."),
+        "own_code": is_own_code(source.model_class),
     }
 
 
