@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from autotune.cost.model import CostModel, Prediction
+from autotune.planner.length import fitted_length, fitted_rows, memory_holds
+from autotune.planner.space import Space
 from autotune.report.display import Display
-from autotune.search.length import fitted_length, fitted_rows, memory_holds
-from autotune.search.space import Space
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
+from trainer.blocks.fusion import DEFAULT_ON, is_fused
 from trainer.capacity import most_rank_bytes, require_room
+from trainer.comm.world import default_precision
 from trainer.data.corpus import Bar
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
-from trainer.parallel.fusion import DEFAULT_ON, is_fused
-from trainer.parallel.world import default_precision
 from trainer.plan import Lora, Plan, Predicted, TunedOn
-from trainer.run.data import RunData, other_data_words
-from trainer.run.settings import Settings
+from trainer.run.config.data import RunData, other_data_words
+from trainer.run.config.settings import Settings
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure

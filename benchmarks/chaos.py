@@ -14,13 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainer.api import Trainer
 from trainer.checkpoint import save
-from trainer.parallel.gradients import Gradients
-from trainer.parallel.pipeline import Pipeline
-from trainer.parallel.second_copy import SecondCopy
-from trainer.run import elastic, loop
-from trainer.run.prepare import TrainingJob
-from trainer.step import Trainer
+from trainer.engine.pipeline import Pipeline
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.worker import elastic, loop
+from trainer.state.gradients import Gradients
+from trainer.state.replicas import SecondCopy
 from trainer.workers.worker import Worker
 
 IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")

@@ -14,11 +14,11 @@ from benchmarks.speed import JOBS
 from trainer import Plan, Trainer
 from trainer.data.batches import Batches
 from trainer.data.corpus import Corpus, DataOptions, open_data
-from trainer.data.folders import FileRules
 from trainer.data.order import Order
-from trainer.data.sources import find_sources
+from trainer.data.reading.folders import FileRules
+from trainer.data.reading.sources import find_sources
 from trainer.models.source import find_model
-from trainer.run.identity import model_identity
+from trainer.run.config.identity import model_identity
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from autotune.commands.run.trial import _TrialTrainer
+from autotune.tuner.trial import _TrialTrainer
 from benchmarks.chaos import SECONDED
 from benchmarks.goodput import endless, events, loss_error, model_for, steps
 from benchmarks.hosts import TwoHosts, kill_tree
@@ -23,7 +23,7 @@ from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, paired_ratio, report
 from trainer import Plan
 from trainer.data.order import random_batches
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -16,12 +16,12 @@ from benchmarks.chaos import Fault, Saboteur
 from benchmarks.goodput import events, loss_error, model_for
 from benchmarks.report import Figures, report
 from trainer import Plan, Trainer
+from trainer.batch import read_batch
+from trainer.comm.world import DTYPES, Precision
 from trainer.data.order import random_batches
 from trainer.models.source import DEMO
-from trainer.parallel.batch import read_batch
-from trainer.parallel.world import DTYPES, Precision
-from trainer.run.integrity import AUDIT_TOLERANCES, sketch_gradient, turned_rows
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
+from trainer.run.worker.integrity import AUDIT_TOLERANCES, sketch_gradient, turned_rows
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 
@@ -44,7 +44,7 @@ def _train(out: Path, name: str, fields: dict[str, Any], faults: list[Fault], **
     (marks := out / f"{name}-faults").mkdir()
     plan = Plan(**{"model": str(model), "seq_len": 16, "global_batch": 6} | fields)
     settings["rebalance"] = False  # Moved tokens would change the rounding.
-    with patch("trainer.run.recovery.work", Saboteur(faults, marks)):
+    with patch("trainer.run.controller.recovery.work", Saboteur(faults, marks)):
         command.train(command.TrainRequest(plan, settings, [], out / name, False, time.monotonic()))
     return out / name
 

@@ -109,9 +109,9 @@ def plans(layers: int, routed: bool) -> dict[str, dict[str, Any]]:
 
 
 def cases(configs: list[Path]) -> Iterator[Case]:
-    from autotune.commands.export.choose import choose
     from autotune.commands.export.command import TARGETS, render
-    from autotune.commands.export.mesh import ExportJob
+    from autotune.export.choose import choose
+    from autotune.export.mesh import ExportJob
     from trainer import InputError, Plan
     from trainer.models.source import find_model
 

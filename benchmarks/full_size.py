@@ -6,7 +6,7 @@ The memory is that of torch's own allocator. The traffic is a count, and so a pr
 from pathlib import Path
 
 from benchmarks.report import MODELS, Figures, report
-from tests.autotune.test_planner import metas_405b_layout
+from tests.autotune.planner.test_planner import metas_405b_layout
 from tests.cuda.test_memory import GIB, counts_of_a_step, kept_bytes, measured_blocks
 from tests.null_gpu.device import leaving_free
 from trainer import Plan

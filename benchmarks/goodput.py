@@ -27,7 +27,7 @@ from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, report
 from trainer import Plan
 from trainer.models.source import DEMO
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 32}
 PERIOD_S, REPAIR_S, FAILURES = 60, 20, 3
@@ -114,7 +114,7 @@ def chaos(out: Path, plan: str | None = None) -> Figures:
     for name, fields in [("unbroken", {"world_size": 1}), ("chaos", chaotic)]:
         job = Plan(model=model_for(plan, out), seq_len=8, global_batch=5, **fields)
         work = saboteur if name == "chaos" else Saboteur([], out)
-        with patch("trainer.run.recovery.work", work), patch("trainer.workers.supervisor.STOPPED_S", 1.0):
+        with patch("trainer.run.controller.recovery.work", work), patch("trainer.workers.supervisor.STOPPED_S", 1.0):
             command.train(command.TrainRequest(job, settings, [], out / name, False, time.monotonic()))
     folder = out / "chaos"
     yield f"faults that struck, of {len(faults)}", saboteur.struck, "5 in 6", saboteur.struck >= len(faults) * 5 / 6

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 LIMIT_S, GRACE_S = 440, 20
-PARITY = "tests/trainer/test_parity.py"
-MODELS = "tests/trainer/test_todays_models.py"
-SPLITS = "tests/trainer/test_splits.py"
+PARITY = "tests/trainer/parallel/test_parity.py"
+MODELS = "tests/trainer/models/test_todays_models.py"
+SPLITS = "tests/trainer/parallel/test_splits.py"
 FIRST_PLANS = "2-llama or 3-llama or 4-qwen3 or 2-mixtral or 2-gemma2"
 KILL = "four_ranks_go_down"
 
@@ -33,7 +33,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
     step = [f"tests/trainer/test_{name}.py" for name in ("attention", "fusion", "overlap", "step")]
     return {
         "parity": tests(f"random_plans and ({FIRST_PLANS}) or each_zero_stage", PARITY),
-        "kill": tests(KILL, "tests/autotune/test_recovery.py"),
+        "kill": tests(KILL, "tests/autotune/faults/test_recovery.py"),
         "race": benchmark("race"),
         "lora": benchmark("lora"),
         "cost": benchmark("cost"),
@@ -48,7 +48,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "recovery": tests(
             f"not {KILL}", *(f"tests/autotune/test_{name}.py" for name in ("recovery", "copies", "tuning"))
         ),
-        "profile": tests("test", "tests/profiles", "tests/test_end_to_end.py"),
+        "profile": tests("test", "tests/profiles", "tests/autotune/commands/test_end_to_end.py"),
     }
 
 

@@ -11,7 +11,7 @@ from autotune.cost.model import CostModel
 from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
-from autotune.search.pipelines import best_cut
+from autotune.planner.pipelines import best_cut
 from profiles.known import KNOWN
 from trainer.layout.shards import Layout, resolve
 from trainer.models.source import ModelSource, find_model

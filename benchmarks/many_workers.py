@@ -23,17 +23,18 @@ from typing import Any
 from unittest.mock import patch
 
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
-from autotune.search.replan import Advice
+from autotune.planner.replan import Advice
 from benchmarks.report import MODELS, Figures, report
 from trainer import Plan
 from trainer.layout.ranges import partition
 from trainer.models.source import ModelSource, find_model
-from trainer.run import protocol, recovery
-from trainer.run.data import RunData
-from trainer.run.identity import FIXED
-from trainer.run.lease import Lease
-from trainer.run.prepare import TrainingJob
-from trainer.run.settings import Settings
+from trainer.run import protocol
+from trainer.run.config.data import RunData
+from trainer.run.config.identity import FIXED
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.config.settings import Settings
+from trainer.run.controller import recovery
+from trainer.run.records.lease import Lease
 from trainer.workers import messages
 from trainer.workers.supervisor import Supervisor
 

@@ -13,17 +13,17 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from autotune import tune
-from autotune.commands.run.trial import Terms, run_trial
 from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place, profile_job
+from autotune.planner.chunks import chunked
+from autotune.planner.pipelines import pipelines
+from autotune.planner.solver import Solver
+from autotune.planner.space import Space
 from autotune.report.display import Display
-from autotune.search.chunks import chunked
-from autotune.search.pipelines import pipelines
-from autotune.search.sampler import Sampler
-from autotune.search.solver import Solver
-from autotune.search.space import Space
 from autotune.strategy import Strategy
 from autotune.study.record import Study
+from autotune.tuner.sampler import Sampler
+from autotune.tuner.trial import Terms, run_trial
 from benchmarks.link import CACHING, LINKS, over
 from benchmarks.report import MODELS, Figures, report
 from profiles.format import load_profile

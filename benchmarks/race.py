@@ -17,10 +17,10 @@ from benchmarks.peers import Step
 from profiles.blocks import MutedGroups
 from profiles.memory import CpuMeter
 from trainer import Plan, Trainer
+from trainer.comm.move import take
+from trainer.comm.world import synchronize
 from trainer.data.order import random_batches
 from trainer.models.source import ModelSource
-from trainer.parallel.move import take
-from trainer.parallel.world import synchronize
 from trainer.workers.worker import Worker
 
 WARM_UP = 2  # DDP lays its buckets out again in its second step.

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import optuna
 
-from autotune.commands.run.confirm import Verdict, confirm
 from autotune.cost.model import CostModel, Prediction
-from autotune.search.contest import FEWEST_STEPS, Contest
-from autotune.search.sampler import Sampler
-from autotune.search.space import Space
-from autotune.search.standings import Turn
+from autotune.planner.space import Space
 from autotune.strategy import Strategy
 from autotune.study.record import TrialRecord
+from autotune.tuner.confirm import Verdict, confirm
+from autotune.tuner.contest import FEWEST_STEPS, Contest
+from autotune.tuner.sampler import Sampler
+from autotune.tuner.standings import Turn
 from benchmarks import tables
 from benchmarks.report import Figures, report
 from profiles.format import Profile

@@ -25,7 +25,7 @@ from profiles.nccl_tests import parse_op, read_logs
 from profiles.network import Network
 from tests.public import DATA
 from trainer import load_plan
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 
 PAPER = ["--gpus", 32768, "--tp", 32, "--replica-gpus", 256]
 

@@ -17,17 +17,17 @@ from transformers import TrainerCallback
 
 from benchmarks.race import stock_model
 from trainer import Plan, Trainer
+from trainer.comm.world import synchronize
 from trainer.data.batches import Batches
-from trainer.data.chats import COLUMNS, chat_of
+from trainer.data.chat.forms import COLUMNS, chat_of
 from trainer.data.corpus import Corpus, DataOptions, open_data
-from trainer.data.folders import FileRules
 from trainer.data.order import Order
-from trainer.data.rows import rows_of
-from trainer.data.sources import find_sources
+from trainer.data.reading.folders import FileRules
+from trainer.data.reading.rows import rows_of
+from trainer.data.reading.sources import find_sources
 from trainer.models.source import ModelSource, find_model
-from trainer.parallel.world import synchronize
 from trainer.plan import Lora
-from trainer.run.data import as_batch
+from trainer.run.config.data import as_batch
 from trainer.workers.worker import Worker
 
 

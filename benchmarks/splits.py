@@ -8,9 +8,9 @@ from typing import Any
 
 from autotune import tune
 from autotune.commands.export.command import TARGETS
-from autotune.commands.export.mesh import ExportJob, expressible
-from autotune.commands.export.outline import outline
 from autotune.cost.model import CostModel
+from autotune.export.mesh import ExportJob, expressible
+from autotune.export.outline import outline
 from autotune.strategy import Strategy
 from benchmarks import race
 from benchmarks.peers import Step

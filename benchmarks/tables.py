@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import median
 
 from autotune.job import Job, make_request, place, profile_job
+from autotune.planner.space import Space
 from autotune.report.display import Display
-from autotune.search.space import Space
 from autotune.strategy import Strategy
 from benchmarks import race
 from benchmarks.link import over

@@ -11,7 +11,7 @@ from benchmarks.link import LINKS, over
 from benchmarks.long_run import wait_for
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from benchmarks.tables import JOBS
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 
 MODEL = ["--model", str(MODELS / "small-llama.json")]
 JOB, STEPS = [*MODEL, "--global-batch", "8", "--seq-len", "256"], 300

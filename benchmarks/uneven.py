@@ -22,7 +22,7 @@ from benchmarks.long_run import train, workers
 from benchmarks.report import AUTOTUNE, MODELS, Figures, paired_ratio, report
 from trainer import Plan, Trainer
 from trainer.data.order import random_batches
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -25,10 +25,10 @@ from benchmarks.race import WARM_UP
 from benchmarks.report import MODELS
 from profiles.blocks import MutedGroups
 from trainer import Plan, Trainer, load_plan
+from trainer.comm.groups import Pending
 from trainer.data.order import random_batches
 from trainer.layout.shards import resolve
 from trainer.models.source import ModelSource, find_model
-from trainer.parallel.groups import Pending
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -20,22 +20,22 @@ from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
 from profiles.probe_rows import OwnRows, RandomRows
 from profiles.sample import fully_scored
+from trainer.api import fused_adamw
+from trainer.batch import Batch
+from trainer.comm.clock import Stopwatch
+from trainer.comm.groups import Pending, ProcessGroups
+from trainer.comm.move import take
+from trainer.comm.world import DTYPES, default_precision, weight_bytes
+from trainer.engine.layers import unwatched
+from trainer.engine.model import ShardedModel
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.source import ModelSource
-from trainer.parallel.batch import Batch
-from trainer.parallel.clock import Stopwatch
-from trainer.parallel.gradients import Gradients, sum_of_squares
-from trainer.parallel.groups import Pending, ProcessGroups
-from trainer.parallel.layers import unwatched
-from trainer.parallel.model import ShardedModel
-from trainer.parallel.move import take
-from trainer.parallel.update import update
-from trainer.parallel.world import DTYPES, default_precision, weight_bytes
 from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
-from trainer.step import fused_adamw
+from trainer.state.gradients import Gradients, sum_of_squares
+from trainer.state.update import update
 from trainer.workers.process import is_out_of_memory
 from trainer.workers.worker import Worker
 

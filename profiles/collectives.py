@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from profiles.degrees import Hosts, crosses, degree_groups, world_degrees
 from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
+from trainer.comm.groups import ProcessGroups, exchange
+from trainer.comm.world import synchronize
 from trainer.layout.order import BUCKET_ELEMENTS
-from trainer.parallel.groups import ProcessGroups, exchange
-from trainer.parallel.world import synchronize
 from trainer.workers.worker import Worker
 
 SMALLEST_BYTES = 2**10

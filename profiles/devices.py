@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from profiles.degrees import Hosts, host_ranks, hosts_of
 from profiles.format import Connection, Device, Hardware
-from trainer.parallel.world import gathered
+from trainer.comm.world import gathered
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

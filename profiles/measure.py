@@ -15,9 +15,9 @@ from profiles.devices import usable_memory_bytes
 from profiles.format import BlockSample, Hardware, OptimizerSample, Profile
 from profiles.sample import DataSample
 from profiles.speeds import measure_speeds
+from trainer.comm.world import default_precision
 from trainer.errors import RunError
 from trainer.models.source import ModelSource
-from trainer.parallel.world import default_precision
 from trainer.plan import split_key
 from trainer.units import format_bytes
 from trainer.workers.supervisor import Supervisor

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from profiles.sample import DataSample
-from trainer.run.data import as_batch
-from trainer.run.probe import PROBE_BYTES
-from trainer.step import Trainer
+from trainer.api import Trainer
+from trainer.run.config.data import as_batch
+from trainer.run.worker.probe import PROBE_BYTES
 from trainer.units import format_bytes
 
 # What a training run takes beyond its trial: the buffers of a link's probe, and NCCL's for sends between any two ranks.

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trainer.batch import Batch
 from trainer.layout.shape import Param
-from trainer.models.stored import StoredTensor, stretches
-from trainer.parallel.batch import Batch
+from trainer.models.files.stored import StoredTensor, stretches
 
 
 class RandomRows:

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 
 from profiles.format import ProfiledData
+from trainer.batch import Batch
 from trainer.data.batches import Batches, StepRows
 from trainer.data.corpus import Bar
 from trainer.data.workload import Workload, most_typical
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
-from trainer.parallel.batch import Batch
-from trainer.run.companions import tokenizer_of
-from trainer.run.data import DataSources, RunData, as_batch, open_run_data
-from trainer.run.settings import Settings
-from trainer.run.typical import TypicalSteps
+from trainer.run.config.data import DataSources, RunData, as_batch, open_run_data
+from trainer.run.config.settings import Settings
+from trainer.run.controller.typical import TypicalSteps
+from trainer.run.results.model_assets import tokenizer_of
 
 TIMED_BATCHES = 3
 # The survey takes the rows that training begins with: about this many tokens, within these numbers of rows.

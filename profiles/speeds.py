@@ -6,7 +6,7 @@ from statistics import median_high
 import torch
 import torch.distributed as dist
 
-from trainer.parallel.world import gathered, synchronize
+from trainer.comm.world import gathered, synchronize
 from trainer.workers.devices import have_own_devices
 from trainer.workers.worker import Worker
 

@@ -104,9 +104,9 @@ def sharing(launcher):
     def shared():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("trainer.workers.supervisor.Launcher", lambda _: nullcontext(launcher))
-            patch.setattr("autotune.commands.run.trial.TIMED_S", 0)
-            patch.setattr("autotune.commands.run.confirm.MORE_S", 0)
-            patch.setattr("autotune.commands.run.search.HOPELESS", float("inf"))
+            patch.setattr("autotune.tuner.trial.TIMED_S", 0)
+            patch.setattr("autotune.tuner.confirm.MORE_S", 0)
+            patch.setattr("autotune.tuner.search.HOPELESS", float("inf"))
             yield
 
     return shared

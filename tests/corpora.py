@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from trainer.data.corpus import DataOptions, open_data
-from trainer.data.folders import TRAINING, FileRules
-from trainer.data.sources import find_sources
+from trainer.data.reading.folders import TRAINING, FileRules
+from trainer.data.reading.sources import find_sources
 from trainer.data.tokenizing import Reading
 
 BYTES = ByT5Tokenizer()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.commands.export import megatron, nemo, torchtitan
+from autotune.export import megatron, nemo, torchtitan
 from benchmarks.exports import CONTROLS, PACKAGES, cases, failures, judged, plans
 
 ROOT = Path(__file__).parents[1]

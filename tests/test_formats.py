@@ -13,7 +13,7 @@ from autotune.study.turns import RunStudy
 from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
 from trainer.models.source import find_model
-from trainer.run.ledger import load_account
+from trainer.run.records.ledger import load_account
 
 FIXTURES = Path(__file__).parent / "fixtures/v1"
 

@@ -5,7 +5,7 @@ import json
 import psutil
 
 from benchmarks import gpu
-from tests.autotune.test_interruptions import alive, until
+from tests.autotune.tuner.test_interruptions import alive, until
 
 
 def test_each_result_is_written_as_it_comes_and_a_failure_stops_nothing(tmp_path):

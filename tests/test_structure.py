@@ -3,7 +3,7 @@
 import ast
 import re
 import tomllib
-from collections import Counter
+from collections import Counter, defaultdict
 from graphlib import TopologicalSorter
 from importlib.metadata import version
 from pathlib import Path
@@ -21,9 +21,13 @@ ORDER = [
     "trainer.resilience",
     "trainer.models",
     "trainer.data trainer.capacity",
-    "trainer.parallel",
+    "trainer.comm trainer.batch",
+    "trainer.state",
+    "trainer.blocks",
+    "trainer.engine",
     "trainer.checkpoint",
-    "trainer.isolation trainer.optimizer_twins trainer.optimizers trainer.checks trainer.own_code trainer.step",
+    "trainer.checks",
+    "trainer.api",
     "trainer.workers",
     "trainer.verify",
     "trainer.run",
@@ -32,18 +36,21 @@ ORDER = [
     "autotune.strategy",
     "autotune.study",
     "autotune.cost",
-    "autotune.search",
+    "autotune.planner",
     "autotune.report",
     "autotune.job",
+    "autotune.tuner autotune.export autotune.goodput autotune.dashboard",
     "autotune.commands",
     "autotune",
 ]
 LEVELS = {name: level for level, line in enumerate(ORDER) for name in line.split()}
-TREES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+PATHS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("trainer", "profiles", "autotune")
     for path in (ROOT / package).rglob("*.py")
 }
+TREES = {module: ast.parse(path.read_text()) for module, path in PATHS.items()}
+FOLDERS = {module: path.parent for module, path in PATHS.items()}
 
 
 def imports(tree):
@@ -65,7 +72,7 @@ def level(module):
 
 
 def test_imports_go_one_way():
-    assert GRAPH["trainer.step"] > {"trainer.parallel.pipeline"}
+    assert GRAPH["trainer.api"] > {"trainer.engine.pipeline"}
     assert [(module, used) for module in GRAPH for used in GRAPH[module] if level(used) > level(module)] == []
 
 
@@ -84,6 +91,55 @@ def test_a_command_does_not_import_another():
 
     pairs = {(command(module), command(used)) for module in GRAPH for used in GRAPH[module]}
     assert {(a, b) for a, b in pairs if a and b not in (None, a, "options")} == set()
+
+
+def test_no_folder_has_over_16_files():
+    folders = ("trainer", "profiles", "autotune", "tests", "benchmarks", "docs")
+    files = [path for name in folders for path in (ROOT / name).rglob("*") if path.is_file()]
+    counts = Counter(str(path.parent.relative_to(ROOT)) for path in files if "__pycache__" not in path.parts)
+    assert {folder: count for folder, count in counts.items() if count > 16} == {}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined(tree):
+    """Yields every name that a module defines, its classes' methods and attributes included."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def reached(tree):
+    """Yields every name that a module imports, or looks up on an object by a dot or by a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom):
+            yield from (*node.module.split("."), *(alias.name for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (part for alias in node.names for part in alias.name.split("."))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr", "delattr"):
+            yield from (each.value for each in node.args[1:2] if isinstance(each, ast.Constant))
+
+
+def test_nothing_reaches_into_the_private_names_of_another_package():
+    """A private name is used only in the folder that defines it. Those of libraries are used in trainer/private/."""
+    own = defaultdict(set)
+    for module, tree in TREES.items():
+        own[FOLDERS[module]].update(defined(tree))
+    named_tuples = {"_replace", "_asdict", "_fields", "_make"}  # Python documents these, and os._exit.
+    foreign = {
+        module: sorted(set(filter(is_private, reached(tree))) - own[FOLDERS[module]] - named_tuples - {"_exit"})
+        for module, tree in TREES.items()
+        if not module.startswith("trainer.private")
+    }
+    assert {module: names for module, names in foreign.items() if names} == {}
 
 
 def test_no_two_classes_share_a_name():

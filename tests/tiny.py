@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainer import Plan
+from trainer.blocks import fusion
 from trainer.data.order import shuffled
-from trainer.parallel import fusion
 
 SIZES = {
     "vocab_size": 131,

@@ -8,7 +8,7 @@ from trainer.plan import Plan, load_plan
 from trainer.tables import Attention, Experts, Family, Mlp
 
 if TYPE_CHECKING:
-    from trainer.step import Trainer
+    from trainer.api import Trainer
 
 __all__ = [
     "Attention",
@@ -26,7 +26,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "Trainer":  # Imported late, so that reading a plan does not import torch.
-        from trainer.step import Trainer
+        from trainer.api import Trainer
 
         return Trainer
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -95,7 +95,7 @@ FAMILIES: dict[str, Family] = {
         attn=Attention(inputs=("q_proj", "k_proj?", "v_proj?"), norms=_GEMMA_NORMS, shared=("q_norm", "k_norm?")),
         mlp=Mlp(norms=("pre_feedforward_layernorm", *_GEMMA4_NORMS)),
         experts=Experts(
-            module="",  # They lie in the layer itself, beside its MLP. parallel/gemma4.py makes one block of the two.
+            module="",  # They lie in the layer itself, beside its MLP. blocks/gemma4.py makes one block of the two.
             router="router",
             shared_expert="mlp",
             shared=("pre_feedforward_layernorm", "pre_feedforward_layernorm_2"),

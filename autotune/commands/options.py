@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from trainer.errors import InputError
-from trainer.run.settings import DataFormat, Overlong, TokenType, Unusable
+from trainer.run.config.settings import DataFormat, Overlong, TokenType, Unusable
 
 MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
 Model = Annotated[str, Option(help=MODEL_HELP)]
@@ -34,7 +34,7 @@ LoraAlpha = Annotated[float | None, Option(help="The adapters' scale is this ove
 LoraTargets = Annotated[
     str | None, Option(help="The projections that get adapters, such as q_proj,v_proj. Default: all, but not experts.")
 ]
-# These are the DATA_SETTINGS of trainer/run/settings.py.
+# These are the DATA_SETTINGS of trainer/run/config/settings.py.
 DATA_HELP = "Text, chats or token ids: a file, a glob, a folder or a dataset of the Hub. It may be repeated."
 Data = Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: random tokens.")]
 RowFormat = Annotated[DataFormat | None, Option(help="For rows that have both. Default: by the columns.")]

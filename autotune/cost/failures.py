@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from trainer.plan import Outlook
 
 if TYPE_CHECKING:  # It imports torch, which the simulation does without.
-    from trainer.run.recovery_trial import RecoveryCosts
+    from trainer.run.controller.recovery_trial import RecoveryCosts
 
 WHOLE_JOB = 0.1  # Assumed: the share of failures that take every copy, as a host's does.
 

@@ -14,7 +14,7 @@ from trainer.errors import InputError
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
 from trainer.plan import Plan, Predicted, split_key
-from trainer.run.prepare import model_of
+from trainer.run.config.prepare import model_of
 from trainer.units import SECONDS, counted, format_bytes, format_seconds
 
 

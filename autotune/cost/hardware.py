@@ -18,7 +18,7 @@ from profiles.network import RINGS, Network
 from profiles.sample import DataSample
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
-from trainer.run.data import other_data_words
+from trainer.run.config.data import other_data_words
 from trainer.units import counted, format_bytes
 
 NODE_SIZE, MAX_NODE_SIZE = 8, 72

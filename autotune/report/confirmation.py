@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.search.standings import Standings, Turn
 from autotune.study.record import TrialRecord
+from autotune.tuner.standings import Standings, Turn
 from trainer.plan import Plan
 
 

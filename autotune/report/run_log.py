@@ -10,9 +10,9 @@ import pandas as pd
 
 from trainer.errors import InputError
 from trainer.files import is_claimed, parse_record
-from trainer.run.ledger import EVENTS, FILE, TIMELINE, Cause, load_account
-from trainer.run.metrics import read_lines
-from trainer.run.timeline import Sample
+from trainer.run.records.ledger import EVENTS, FILE, TIMELINE, Cause, load_account
+from trainer.run.records.metrics import read_lines
+from trainer.run.records.timeline import Sample
 
 MOST_POINTS, MOST_ROWS = 1500, 128  # Past these, neighbouring steps or workers are shown as one.
 METRICS = ("step", "loss", "tokens_per_s", "world_size", "eval_loss")

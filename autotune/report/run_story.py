@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.report.run_log import RunLog
-from trainer.run.ledger import Cause
+from trainer.run.records.ledger import Cause
 
 ENDINGS = {
     "finished": "The run finished, at step {step}.",

@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from autotune import tune
 from benchmarks.chaos import Saboteur, read_lines
 from tests.tiny import write_config
-from trainer.run import loop, recovery
-from trainer.run.ledger import load_account
+from trainer.run.controller import recovery
+from trainer.run.records.ledger import load_account
+from trainer.run.worker import loop
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +24,7 @@ def searched(sharing, tmp_path_factory):
     model, folder = write_config(root / "tiny.json", vocab_size=400), root / "out"
     with sharing(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.cuda.device_count", lambda: 0)
-        patch.setattr("autotune.search.sampler.FEWEST_MIXED", 5)
+        patch.setattr("autotune.tuner.sampler.FEWEST_MIXED", 5)
         plan = tune(model, nproc=2, seq_len=16, global_batch=4, trials=7, out=folder, quiet=True)
     job = ["--model", model, "--nproc", 2, "--seq-len", 16, "--global-batch", 4]
     return SimpleNamespace(

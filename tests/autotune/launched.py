@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from autotune import tune
-from autotune.commands.run import confirm, search, trial
 from autotune.commands.train.command import TrainRequest, train
+from autotune.tuner import confirm, search, trial
 from trainer import InputError, Plan
 from trainer.workers import supervisor
 from trainer.workers.launched import launched

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from autotune.search.contest import Choice, Contest
 from autotune.study.record import Study
+from autotune.tuner.contest import Choice, Contest
 from benchmarks.chaos import read_lines
 from tests.corpora import byte_tokenizer, write_lines
 from tests.tiny import make_model

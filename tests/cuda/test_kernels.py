@@ -14,8 +14,8 @@ from tests.cuda.steps import calls_of_a_step, full_size_config, packed_batch, ti
 from tests.null_gpu.device import LAUNCHES, counts, in_process, null_gpu, recording
 from tests.tiny import random_batch
 from trainer import Plan, Trainer
-from trainer.parallel.fusion import fuse
-from trainer.parallel.inputs import MOST_SHAPES
+from trainer.blocks.attention.inputs import MOST_SHAPES
+from trainer.blocks.fusion import fuse
 
 TWO_WAYS = Plan(world_size=2, default={"tp": 2})
 

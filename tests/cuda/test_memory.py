@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from autotune.commands.run import trial
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.job import Job
+from autotune.tuner import trial
 from profiles import format as profile_format
 from profiles.blocks import Probe, measure_probe, plan_probes
 from profiles.collectives import plan_sweeps

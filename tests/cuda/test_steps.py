@@ -11,12 +11,12 @@ from tests.null_gpu.device import null_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
 from tests.todays import plan_for, write_todays
 from trainer import Plan, Trainer
+from trainer.comm.groups import Transport
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
-from trainer.parallel.groups import Transport
-from trainer.run.adamw import make_adamw
-from trainer.run.elastic import ElasticTrainer
-from trainer.run.integrity import compare_copies, compare_gradients, sketch_gradient
+from trainer.run.worker.adamw import make_adamw
+from trainer.run.worker.elastic import ElasticTrainer
+from trainer.run.worker.integrity import compare_copies, compare_gradients, sketch_gradient
 
 
 @pytest.mark.parametrize("family", SPECIAL)

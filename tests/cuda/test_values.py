@@ -14,7 +14,7 @@ from tests.tiny import SPECIAL, make_model, random_batch
 from tests.todays import make_todays
 from tests.trainer.reference import assert_trains_like_one_process
 from trainer import Plan
-from trainer.parallel import attention
+from trainer.blocks.attention import kernels as attention
 
 REFERENCE = SimpleNamespace(rank=0, device=torch.device("cpu"), report=lambda: None)
 

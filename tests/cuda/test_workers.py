@@ -19,8 +19,8 @@ from tests.null_gpu.device import counts, recording
 from tests.tiny import random_batch
 from tests.todays import write_todays
 from trainer import Plan, Trainer
+from trainer.comm.world import world_timeout
 from trainer.models.source import find_model
-from trainer.parallel.world import world_timeout
 from trainer.workers.messages import Result, Task
 from trainer.workers.supervisor import Monitor, Supervisor
 from trainer.workers.worker import COLLECTIVE_TIMEOUT

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._inductor import config as inductor
 
-from trainer.parallel.world import start_world
+from trainer.comm.world import start_world
 
 KINDS = [
     "aten",

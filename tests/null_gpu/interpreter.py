@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.null_gpu.traffic import launches_kernel
-from trainer.parallel import tiles
+from trainer.blocks.attention import tiles
 
 SETTINGS = {"NULL_GPU_VALUES": "1", "TRITON_INTERPRET": "1"}
 # The interpreter has no libdevice.

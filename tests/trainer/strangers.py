@@ -2,7 +2,7 @@
 
 import os
 
-from trainer.parallel.world import gathered
+from trainer.comm.world import gathered
 
 
 class Trace:

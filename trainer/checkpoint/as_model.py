@@ -15,10 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from trainer.checkpoint.format import WEIGHT, Index, rank_file, tensor_key
 from trainer.errors import InputError
 from trainer.layout.shape import Param
+from trainer.models.files.stored import INDEX, SINGLE, Part, StoredTensor, as_stored
 from trainer.models.identity import LORA_SCALE, stored_token_ids
+from trainer.models.lora.token_rows import weight_name
 from trainer.models.source import ModelSource, loose_buffers
-from trainer.models.stored import INDEX, SINGLE, Part, StoredTensor, as_stored
-from trainer.models.token_rows import weight_name
 
 FILE_BYTES = 2**30
 Tensors = Iterable[tuple[str, Tensor]]  # Under their keys in a model's files.

@@ -15,9 +15,9 @@ from trainer.checkpoint.optimizer import changes, resume_settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import TrainingState, fill_from, require_compatible
 from trainer.checkpoint.values import encode
+from trainer.comm.pickles import guarded_objects
+from trainer.comm.world import gathered
 from trainer.errors import InputError, RunError
-from trainer.parallel.pickles import guarded_objects
-from trainer.parallel.world import gathered
 
 
 class _Saving(Future[Path]):

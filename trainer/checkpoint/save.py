@@ -19,10 +19,10 @@ from trainer.checkpoint import format as form
 from trainer.checkpoint.room import discard, give_way, is_disk_full
 from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
+from trainer.comm.world import gathered, world_timeout
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.ranges import Holdings, deal_out, local_offset
-from trainer.parallel.world import gathered, world_timeout
 
 LARGEST = 1e19  # The square of a larger weight overflows, so no norm of it is finite.
 

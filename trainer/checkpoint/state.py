@@ -14,18 +14,18 @@ from torch import Tensor
 
 from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
 from trainer.checkpoint.optimizer import is_stock, load, pack, settings, unpack
+from trainer.comm.first_sends import first_sends
+from trainer.comm.groups import Transport, exchange
+from trainer.comm.move import move, take
+from trainer.comm.world import gathered, raise_on_all
 from trainer.errors import InputError
 from trainer.layout.ranges import Holdings
 from trainer.layout.shape import ModelShape, Param
 from trainer.layout.shards import Layout
 from trainer.layout.transfers import on_rank_zero, transfers
-from trainer.models.stored import Part, StoredTensor
+from trainer.models.files.stored import Part, StoredTensor
 from trainer.models.weights import Weights, derive_seed
-from trainer.parallel.first_sends import first_sends
-from trainer.parallel.groups import Transport, exchange
-from trainer.parallel.move import move, take
-from trainer.parallel.world import gathered, raise_on_all
-from trainer.parallel.zero import Zero
+from trainer.state.zero import Zero
 
 
 @dataclass(frozen=True)

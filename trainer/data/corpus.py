@@ -15,9 +15,9 @@ import numpy as np
 from trainer.data.cache import cached, copied, file_digests, tokenizer_digests
 from trainer.data.checked import JoinedIds
 from trainer.data.ids import TokenFile, open_ids, scanned
-from trainer.data.kinds import IDS, is_compressed
 from trainer.data.packing import ID_BITS, RowRules, examples_in, pack, scored_count
-from trainer.data.sources import DataSource, naming_the_file
+from trainer.data.reading.kinds import IDS, is_compressed
+from trainer.data.reading.sources import DataSource, naming_the_file
 from trainer.data.text import Encoder
 from trainer.data.tokenizing import Reading, Tokenizing
 from trainer.errors import InputError

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import chats
-from trainer.data.chats import LISTS, MEDIA, Chat, chat_of, is_chat, lowered, parsed, weighs_nothing
-from trainer.data.packing import ID_BITS, words_of
-from trainer.data.rows import Row, matches
+from trainer.data.chat import forms as chats
+from trainer.data.chat.forms import LISTS, MEDIA, Chat, chat_of, is_chat, lowered, parsed, weighs_nothing
+from trainer.data.packing import ID_BITS, IGNORED, words_of
+from trainer.data.reading.rows import Row, matches
 
-IGNORED_LABEL = -100
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # A token with a 0 is not scored.
 COLUMNS = (*chats.COLUMNS, "input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS, *MEDIA)
 
@@ -111,11 +110,11 @@ def _tokenized(row: Row) -> Tokenized | None:
     if len(ids[kept]) and not 0 <= ids[kept].min() <= ids[kept].max() <= ID_BITS:
         raise ValueError(f"its input_ids go from {ids[kept].min()} to {ids[kept].max()}, and no token has such an id")
     if "labels" in given:
-        scored = given["labels"] != IGNORED_LABEL
+        scored = given["labels"] != IGNORED
         if len(odd := np.flatnonzero(scored & kept & (given["labels"] != ids))):
             raise ValueError(
                 f"its label at {odd[0]} is {given['labels'][odd[0]]}, and the token there is {ids[odd[0]]}. "
-                f"A label must be its own token, with no shift, or {IGNORED_LABEL}"
+                f"A label must be its own token, with no shift, or {IGNORED}"
             )
     for name in given.keys() & set(MASKS):
         scored &= given[name] != 0

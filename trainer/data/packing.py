@@ -12,6 +12,7 @@ import numpy as np
 
 STARTS, SCORED, PADDING = (np.uint32(1 << bit) for bit in (31, 30, 29))
 TOGGLES_END = SCORED  # In text whose documents are kept apart.
+IGNORED = -100  # transformers' label for a token with no loss.
 ID_BITS = (1 << 29) - 1
 # Examples are packed among those near them. Each such window can waste a part of one row.
 WINDOW_TOKENS, WINDOW_ROWS = 2**22, 128

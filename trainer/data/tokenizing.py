@@ -12,14 +12,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from trainer.data.chats import Chat, reasoning_of
-from trainer.data.examples import ChatEncoder
+from trainer.data.chat.examples import ChatEncoder
+from trainer.data.chat.forms import Chat, reasoning_of
 from trainer.data.items import COLUMNS, Content, Document, NoColumn, Tokenized, content_of
-from trainer.data.kinds import PLAIN, TEXT
 from trainer.data.packing import SCORED, document_words
 from trainer.data.pool import mapped
-from trainer.data.rows import Row, rows_of
-from trainer.data.sources import DataSource, unpacked
+from trainer.data.reading.kinds import PLAIN, TEXT
+from trainer.data.reading.rows import Row, rows_of
+from trainer.data.reading.sources import DataSource, unpacked
 from trainer.data.text import Encoder
 from trainer.errors import InputError
 

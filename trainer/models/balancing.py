@@ -1,4 +1,4 @@
-"""Decides whether a router's auxiliary loss is on. `trainer/parallel/experts.py` computes it."""
+"""Decides whether a router's auxiliary loss is on. `trainer/blocks/experts.py` computes it."""
 
 import copy
 import re

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.errors import InputError
 from trainer.families import is_built_in
 from trainer.layout.shape import Param, Segment
-from trainer.models.lora import Adapted
+from trainer.models.lora.projections import Adapted
 from trainer.models.parts import pattern_of, stored_tensors
 from trainer.tables import Family
 

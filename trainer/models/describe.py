@@ -9,9 +9,9 @@ from trainer.errors import InputError
 from trainer.layout.shape import Block, ModelShape, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.layers import LayerReader
+from trainer.models.lora.token_rows import WithTokenRows
 from trainer.models.parts import part_at, pattern_of, text_config, tower_tensors
 from trainer.models.tiers import table_of
-from trainer.models.token_rows import WithTokenRows
 from trainer.tables import Experts, Family
 
 

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from trainer.layout.shape import ModelShape, Param
+from trainer.models.files.stored import StoredTensor, stretches
 from trainer.models.parts import text_config
 from trainer.models.source import ModelSource
-from trainer.models.stored import StoredTensor, stretches
 
 VERSION, LORA_SCALE, LORA_TOKENS = "transformers_version", "lora_scale", "lora_tokens"
 # These say where a config came from, or how to run the model. They do not change what it computes.

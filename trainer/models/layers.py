@@ -12,7 +12,7 @@ from trainer.errors import InputError
 from trainer.families import FUSED_MIXERS, is_built_in
 from trainer.layout.shape import Block, Kernel, Param, Segment
 from trainer.models.claims import Claims
-from trainer.models.lora import Adapted
+from trainer.models.lora.projections import Adapted
 from trainer.models.parts import part_at, text_config
 from trainer.tables import Attention, BlockTable, Experts, Family, Mlp, Recurrent, Uncut
 

@@ -22,11 +22,9 @@ from trainer.layout.shape import ModelShape
 from trainer.models.balancing import with_balancing
 from trainer.models.configs import open_pretrained, read_model, require_meant_class
 from trainer.models.describe import describe
-from trainer.models.hub import ADAPTER, download_config, download_weights
-from trainer.models.lora import add_adapters, completed, new_adapters
-from trainer.models.parts import stored_tensors, text_config
-from trainer.models.quantized import require_known_method, require_right_scales
-from trainer.models.stored import (
+from trainer.models.files.hub import ADAPTER, download_config, download_weights
+from trainer.models.files.quantized import require_known_method, require_right_scales
+from trainer.models.files.stored import (
     INDEX,
     SINGLE,
     StoredTensor,
@@ -36,9 +34,11 @@ from trainer.models.stored import (
     require_tied,
     weight_files,
 )
+from trainer.models.files.unplaced import Unplaced, require_no_lost_part, unread_by_transformers
+from trainer.models.lora.projections import add_adapters, completed, new_adapters
+from trainer.models.lora.token_rows import add_token_rows, weight_name
+from trainer.models.parts import stored_tensors, text_config
 from trainer.models.tiers import importable_module
-from trainer.models.token_rows import add_token_rows, weight_name
-from trainer.models.unplaced import Unplaced, require_no_lost_part, unread_by_transformers
 from trainer.models.weights import CPU, Weights, build_skeleton, random_weights
 from trainer.plan import Lora
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trainer.layout.shape import Param
+from trainer.models.files.stored import StoredTensor, stretches
 from trainer.models.source import ModelSource
-from trainer.models.stored import StoredTensor, stretches
 
 NEAR = 0.1  # As a share of the typical distance between a row and the mean of all rows.
 

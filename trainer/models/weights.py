@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 
 from trainer.errors import InputError
 from trainer.models.draws import SameOnEveryCard
+from trainer.models.files.stored import StoredTensor
 from trainer.models.kernels import drop_hub_kernels
 from trainer.models.parts import part_at, stored_tensors
-from trainer.models.stored import StoredTensor
 
 Weights = Iterator[tuple[str, torch.Tensor | StoredTensor]]
 SMALL_ELEMENTS = 2**20

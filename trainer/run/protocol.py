@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from trainer.api import Trainer
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
-from trainer.run.integrity import Finding
-from trainer.step import Trainer
+from trainer.run.worker.integrity import Finding
 from trainer.workers.messages import Answer, Message
 
 # "work" is the forward and the backward, and "wait" is for collectives.

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.api import Trainer
+from trainer.blocks.attention.rotary import rotating_each_example
+from trainer.comm.move import take
+from trainer.data.packing import IGNORED
 from trainer.errors import RunError
 from trainer.layout.tokens import layout_cut, micro_batch_rows
 from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
-from trainer.parallel.move import take
-from trainer.parallel.rotary import rotating_each_example
-from trainer.parallel.vocabulary import IGNORED
-from trainer.step import Trainer
 from trainer.tables import Attention, Experts, Family, Mlp, Uncut
 from trainer.verify.cases import Case
 from trainer.workers.worker import Worker

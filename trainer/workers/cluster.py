@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, RunError
-from trainer.workers.handshake import HOST_TIMEOUT_S, Denied, Entrance, connect
-from trainer.workers.keys import KEY_BYTES, TICKET, Keyring, find_keys, how_to_share, offer_keys
-from trainer.workers.signed import SignedConnection, sign
+from trainer.workers.auth.handshake import HOST_TIMEOUT_S, Denied, Entrance, connect
+from trainer.workers.auth.keys import KEY_BYTES, TICKET, Keyring, find_keys, how_to_share, offer_keys
+from trainer.workers.auth.signed import SignedConnection, sign
 
 MAX_RANKS = 16_384
 LEADS_FILES = 4  # For each rank: the lines to its agent and its worker, and its connections to two stores.

@@ -18,8 +18,8 @@ from typing import Self
 from uuid import uuid4
 
 from trainer.environment import for_workers
+from trainer.workers.auth.keys import KEY_BYTES
 from trainer.workers.cluster import Cluster
-from trainer.workers.keys import KEY_BYTES
 from trainer.workers.messages import Launch
 
 # Our packages come from where this one is, even if the caller's path has a trainer.py or a profiles/ of its own.

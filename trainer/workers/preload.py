@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-PRELOAD = ("trainer.step", "torch._dynamo")  # An optimizer's first use imports dynamo.
+PRELOAD = ("trainer.api", "torch._dynamo")  # An optimizer's first use imports dynamo.
 
 
 def preload(modules: Iterable[str]) -> str | None:

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 
+from trainer.comm.pickles import sign_objects
 from trainer.environment import RECOVERY
 from trainer.errors import InputError, RunError, one_line
-from trainer.parallel.pickles import sign_objects
 from trainer.workers.messages import Launch
 
 # torch's watchdog would end the survivors of a failed collective. The supervisor decides that instead.

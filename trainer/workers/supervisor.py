@@ -69,7 +69,7 @@ class WorkerFailure(RunError):
 
 
 class Monitor:
-    """Hears all that is no answer. This one serves call(), and run/monitor.py has a training run's."""
+    """Hears all that is no answer. This one serves call(), and run/controller/monitor.py has a training run's."""
 
     def __init__(self, timeout_s: float, on_report: Callable[[Any], None] = lambda _: None) -> None:
         self.timeout_s, self._on_report = timeout_s, on_report  # A world has hung when it is silent for so long.

@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from trainer.parallel.groups import Transport
-from trainer.parallel.world import start_world, synchronize
+from trainer.comm.groups import Transport
+from trainer.comm.world import start_world, synchronize
 from trainer.workers.messages import (
     Break,
     Failed,

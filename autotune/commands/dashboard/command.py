@@ -10,8 +10,8 @@ from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from autotune.commands.dashboard.hosts import OwnNames
-from autotune.commands.dashboard.routes import Dashboard
+from autotune.dashboard.hosts import OwnNames
+from autotune.dashboard.routes import Dashboard
 from autotune.study.storage import Database
 from trainer.errors import InputError
 

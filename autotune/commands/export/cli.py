@@ -39,7 +39,7 @@ def export(
     if to == TargetName.hf:
         if plan or not (checkpoint and out):
             raise InputError("--to hf takes --checkpoint and --out, and no --plan.")
-        from autotune.commands.export.checkpoint import export_checkpoint
+        from autotune.export.checkpoint import export_checkpoint
 
         register(families)
         export_checkpoint(checkpoint, model, (dtype or WeightType.float32).value, out, trust_remote_code)

@@ -5,16 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from autotune.commands.export.choose import choose
-from autotune.commands.export.megatron import MEGATRON
-from autotune.commands.export.mesh import ExportJob, Mesh
-from autotune.commands.export.nemo import NEMO
-from autotune.commands.export.torchtitan import TORCHTITAN
+from autotune.export.choose import choose
+from autotune.export.megatron import MEGATRON
+from autotune.export.mesh import ExportJob, Mesh
+from autotune.export.nemo import NEMO
+from autotune.export.torchtitan import TORCHTITAN
 from trainer.errors import InputError, RunError
 from trainer.files import require_replaceable, require_writable, write_text
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
-from trainer.run.prepare import model_of
+from trainer.run.config.prepare import model_of
 
 TARGETS = {"megatron": MEGATRON, "nemo": NEMO, "torchtitan": TORCHTITAN}
 

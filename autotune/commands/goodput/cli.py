@@ -69,16 +69,16 @@ def goodput(
 ) -> None:
     """Simulate a long run under failures, and predict each policy's goodput."""
     from autotune.commands.goodput import command
-    from autotune.commands.goodput.simulate import SimulatedJob
     from autotune.cost.failures import WHOLE_JOB
+    from autotune.goodput.simulate import SimulatedJob
 
     about, step_s, survives, speed = "", 0.0, None, lambda lost: 1 - lost / (tp or 1)
     if plan:
         if not hardware:
             raise InputError(f"--plan needs --hardware: {HARDWARE_HELP}")
         loaded = load_plan(plan)._completed(world_size=gpus)
-        from autotune.commands.goodput.reduced import replica_of
         from autotune.cost.hardware import HardwareOptions, PlannedCluster
+        from autotune.goodput.reduced import replica_of
 
         register(families)
         cluster = PlannedCluster(HardwareOptions(hardware, node_size, network, links))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from autotune.commands.goodput.faults import DAY_S, USUAL_REPAIR_S, Faults, drawn, rate_for, replayed
-from autotune.commands.goodput.figures import outage_figures
-from autotune.commands.goodput.simulate import COVERED, POLICIES, History, Outcome, SimulatedJob, simulate
+from autotune.goodput.faults import DAY_S, USUAL_REPAIR_S, Faults, drawn, rate_for, replayed
+from autotune.goodput.figures import outage_figures
+from autotune.goodput.simulate import COVERED, POLICIES, History, Outcome, SimulatedJob, simulate
 from autotune.report.page import render_page, write_page
 from trainer.errors import InputError
 from trainer.plan import MAX_WORLD_SIZE

@@ -32,7 +32,7 @@ from autotune.commands.options import (
 from trainer.errors import InputError
 from trainer.files import parse_record
 from trainer.plan import MAX_WORLD_SIZE, Plan, lora_of
-from trainer.run.settings import Settings, data_settings
+from trainer.run.config.settings import Settings, data_settings
 from trainer.units import parse_bytes, parse_count
 
 

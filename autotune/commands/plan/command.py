@@ -9,17 +9,17 @@ from pathlib import Path
 
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
+from autotune.planner.length import fitted_length, fitted_rows, memory_holds
+from autotune.planner.planner import MIXING, SPANNING, Found, Planner
 from autotune.report.display import Display
-from autotune.search.length import fitted_length, fitted_rows, memory_holds
-from autotune.search.planner import MIXING, SPANNING, Found, Planner
 from profiles.sample import DataSample, open_sample
 from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
-from trainer.run.data import find_data
-from trainer.run.settings import Settings
+from trainer.run.config.data import find_data
+from trainer.run.config.settings import Settings
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import MAX_RANKS
 

@@ -28,7 +28,7 @@ from autotune.commands.options import (
 )
 from trainer.errors import InputError
 from trainer.plan import lora_of
-from trainer.run.settings import Settings, data_settings
+from trainer.run.config.settings import Settings, data_settings
 from trainer.workers.launched import launched
 
 

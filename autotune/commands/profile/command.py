@@ -14,8 +14,8 @@ from profiles.sample import open_sample
 from trainer.files import require_replaceable, require_writable, write_record
 from trainer.models.source import find_model
 from trainer.plan import Lora
-from trainer.run.data import find_data
-from trainer.run.settings import Settings
+from trainer.run.config.data import find_data
+from trainer.run.config.settings import Settings
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared

@@ -28,7 +28,7 @@ from autotune.commands.options import (
     Tokenizer,
     Trust,
 )
-from trainer.run.settings import Settings
+from trainer.run.config.settings import Settings
 from trainer.units import parse_seconds
 from trainer.workers.launched import launched
 

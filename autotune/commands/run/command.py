@@ -7,8 +7,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from autotune.commands.run.search import Search
-from autotune.commands.run.trial import run_trial
 from autotune.job import (
     Job,
     JobData,
@@ -27,21 +25,23 @@ from autotune.report.write import reporting
 from autotune.study.full_disk import naming_a_full_disk
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import Database, storage_errors
+from autotune.tuner.search import Search
+from autotune.tuner.trial import run_trial
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.measure import measure_profile
 from profiles.sample import open_sample
+from trainer.blocks.fusion import check_compiler
 from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families
-from trainer.parallel.fusion import check_compiler
 from trainer.plan import Plan, Verified, load_plan, lora_of
-from trainer.run.data import RunData, find_data, other_data_words
-from trainer.run.settings import Settings, data_settings, option
+from trainer.run.config.data import RunData, find_data, other_data_words
+from trainer.run.config.settings import Settings, data_settings, option
 from trainer.units import counted, format_bytes, format_seconds, parse_bytes, parse_seconds
-from trainer.verify.cuts import check_within
+from trainer.verify.shards import check_within
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor

@@ -2,12 +2,12 @@
 
 from autotune.report.display import Display
 from trainer.checkpoint.format import read_index
-from trainer.checks import MEND_TABLE, is_unproved
+from trainer.checks.arguments import MEND_TABLE, is_unproved
 from trainer.errors import InputError, RunError
 from trainer.plan import Plan
-from trainer.run.prepare import TrainingJob
-from trainer.run.turns import TABLE_CHECKED
-from trainer.verify.cuts import check_within
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.controller.turns import TABLE_CHECKED
+from trainer.verify.shards import check_within
 from trainer.workers.supervisor import Supervisor
 
 

@@ -30,7 +30,7 @@ from autotune.commands.options import (
 from autotune.commands.train.config import read_config
 from trainer.errors import InputError
 from trainer.plan import load_plan
-from trainer.run.settings import DEFAULT_RATES, Settings
+from trainer.run.config.settings import DEFAULT_RATES, Settings
 from trainer.units import parse_bytes, parse_seconds
 from trainer.workers.launched import launched
 
@@ -158,7 +158,7 @@ def rejoin(
     worker: Annotated[list[int] | None, Option(help="A lost worker, by its first rank. Default: all.")] = None,
 ) -> None:
     """Start a run's lost workers again, once their devices are repaired. They join at a step's end."""
-    from trainer.run.repairs import ask_to_rejoin
+    from trainer.run.controller.repairs import ask_to_rejoin
 
     asked = ask_to_rejoin(folder, worker)
     print(f"Asked the run to start the workers {asked} again." if asked else "Every worker is running or starting.")

@@ -11,7 +11,6 @@ from typing import Any
 from autotune.commands.train.check import check_plan
 from autotune.commands.train.request import TrainRequest
 from autotune.commands.train.resume import resumed_request
-from autotune.commands.train.search_setup import require_no_search, start_tuning
 from autotune.cost.lookup import Lookup
 from autotune.job import (
     Job,
@@ -24,33 +23,34 @@ from autotune.job import (
     require_searchable,
     size_check,
 )
+from autotune.planner.replan import Advice
 from autotune.report.display import Display
 from autotune.report.run_story import CAUSE_MEANINGS
 from autotune.report.write import reporting
-from autotune.search.replan import Advice
+from autotune.tuner.run_setup import require_no_search, start_tuning
 from profiles.degrees import hosts_of
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile, load_profile
 from profiles.health import Health
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
+from trainer.blocks.fusion import check_compiler, is_fused
 from trainer.checkpoint.format import list_checkpoints, newest_index, read_index
 from trainer.errors import InputError
 from trainer.files import parse_record
 from trainer.models.balancing import balancing_words
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import ModelSource
-from trainer.parallel.fusion import check_compiler, is_fused
 from trainer.plan import Plan, lora_of
-from trainer.run.complete import has_result, require_same_training
-from trainer.run.earlier import require_space
-from trainer.run.identity import require_same_config
-from trainer.run.journal import Listener
-from trainer.run.ledger import Account
-from trainer.run.prepare import TrainingJob, model_for, model_of, prepare
-from trainer.run.recovery import Resources, train_elastically
-from trainer.run.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, Settings
-from trainer.run.stored_settings import StoredSettings
+from trainer.run.config.earlier import require_space
+from trainer.run.config.identity import require_same_config
+from trainer.run.config.prepare import TrainingJob, model_for, model_of, prepare
+from trainer.run.config.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, Settings
+from trainer.run.config.stored_settings import StoredSettings
+from trainer.run.controller.complete import has_result, require_same_training
+from trainer.run.controller.recovery import Resources, train_elastically
+from trainer.run.records.journal import Listener
+from trainer.run.records.ledger import Account
 from trainer.units import counted, format_span
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
@@ -118,7 +118,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         _require_data(source, settings, out)
         settings, rate_words = _with_rate(settings, source)
         plan = plan.model_copy(update={"lora": source.lora})
-        modules = [source.module, "trainer.run.loop", *([measure_profile.__module__] if tunes else [])]
+        modules = [source.module, "trainer.run.worker.loop", *([measure_profile.__module__] if tunes else [])]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.

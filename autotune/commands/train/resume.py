@@ -8,9 +8,9 @@ from autotune.commands.train.request import TrainRequest
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.plan import Plan, load_plan
-from trainer.run.metrics import read_lines
-from trainer.run.settings import Settings
-from trainer.run.stored_settings import StoredSettings, take_over
+from trainer.run.config.settings import Settings
+from trainer.run.config.stored_settings import StoredSettings, take_over
+from trainer.run.records.metrics import read_lines
 from trainer.units import counted
 from trainer.workers.devices import local_world
 

@@ -7,7 +7,7 @@ from autotune.report.display import Display
 from profiles.devices import usable_memory_bytes
 from trainer.layout.shards import resolve
 from trainer.plan import Plan, load_plan
-from trainer.run.prepare import model_for
+from trainer.run.config.prepare import model_for
 from trainer.units import parse_bytes
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check

@@ -1,6 +1,6 @@
 """The ways in which a group of ranks shares a block. The trainer and the cost model both ask these objects.
 
-A split has no state and imports no torch. It puts together the operations that parallel/block.py offers it.
+A split has no state and imports no torch. It puts together the operations that blocks/block.py offers it.
 """
 
 from trainer.layout.shape import Block

@@ -7,7 +7,7 @@ from trainer.plan import BlockOptions
 
 
 class VocabularyParallel(Split):
-    """parallel/vocabulary.py runs these blocks, outside autograd."""
+    """blocks/vocabulary.py runs these blocks, outside autograd."""
 
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]

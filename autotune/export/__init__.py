@@ -1,0 +1,1 @@
+"""Writes plans and checkpoints in other programs' formats."""

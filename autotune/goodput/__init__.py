@@ -1,0 +1,1 @@
+"""Simulates a long run's failures under each recovery policy."""

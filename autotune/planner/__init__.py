@@ -1,0 +1,1 @@
+"""The planner, which predicts the best plans from the cost model."""

@@ -1,0 +1,1 @@
+"""The tuner, which measures plans and chooses among them."""

@@ -1,0 +1,84 @@
+"""The cost model's and the search's side of pipelines."""
+
+import json
+import math
+from dataclasses import replace
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.cost.model import CostModel
+from autotune.planner.pipelines import best_cut, pipelines
+from autotune.planner.space import Space
+from autotune.strategy import Strategy
+from autotune.tuner.sampler import Sampler
+from tests.autotune.ideal import ideal_profile
+from tests.tiny import make_model, write_config
+from trainer import Plan
+from trainer.layout.shards import as_plan, resolve
+from trainer.models.describe import describe
+
+SHAPE = describe(make_model(num_hidden_layers=6))
+HALVES = [{"ranks": [0], "layers": 3}, {"ranks": [1], "layers": 3}]
+
+
+def model_for(world_size, rows, bytes_per_s):
+    profile = ideal_profile(SHAPE, world_size)
+    links = [sample.model_copy(update={"time_s": 1 / bytes_per_s}) for sample in profile.collectives]
+    return CostModel(profile.model_copy(update={"collectives": links}), SHAPE, rows, 8)
+
+
+@given(st.integers(1, 4), st.integers(4, 8), st.integers(0, 10**6))
+def test_the_cut_is_the_best_there_is(stages, layers, seed):
+    rng = np.random.default_rng(seed)
+    layer_s, (first_s, last_s), most = rng.random((stages, layers)), 2 * rng.random(2), rng.integers(1, 6, stages)
+
+    def slowest_s(edges):
+        times_s = [layer_s[i, a:b].sum() if b - a <= most[i] else math.inf for i, (a, b) in enumerate(pairwise(edges))]
+        return max(np.add(times_s, first_s * np.eye(stages)[0] + last_s * np.eye(stages)[-1]))
+
+    least_s = min(slowest_s([0, *inner, layers]) for inner in combinations(range(1, layers), stages - 1))
+    cut = best_cut(layer_s, first_s, last_s, most)
+    assert (slowest_s([0, *np.cumsum(cut)]) if cut else math.inf) == pytest.approx(least_s)
+
+
+def test_the_bubble_and_the_activations_in_flight():
+    model = model_for(2, 8, 1e15)
+    even_s = model.predict(resolve(Plan(world_size=2), SHAPE)).step_time_s
+    for parts in (1, 2, 8):
+        found = model.predict(resolve(Plan(world_size=2, stages=HALVES, micro_batches=parts), SHAPE))
+        assert found.step_time_s == pytest.approx(even_s * (parts + 1) / parts, rel=1e-3)
+        one_pass_bytes = 7 * 2000 * 64 / parts
+        assert np.subtract(*found.stage_peaks_bytes) == pytest.approx(
+            one_pass_bytes * (parts > 1), abs=0.3 * one_pass_bytes
+        )
+
+
+@pytest.mark.parametrize(("bytes_per_s", "stages"), [(1e12, 0), (1e6, 2)])
+def test_a_pipeline_is_chosen_on_a_slow_link_alone(bytes_per_s, stages):
+    assert len(Sampler(Space(SHAPE, 2, 16), model_for(2, 16, bytes_per_s), 2**40, 0).optimum().stages) == stages
+
+
+@pytest.mark.parametrize("world_size", [2, 5, 8])
+def test_every_proposal_is_a_plan_that_fits_and_comes_back_from_its_trial(world_size):
+    space, model = Space(SHAPE, world_size, 16), model_for(world_size, 16, 1e7)
+    roomy = list(pipelines(space, model, math.inf))
+    limit = 0.98 * max(model.predict(space.layout(candidate)).peak_memory_bytes for candidate in roomy)
+    tight = list(pipelines(space, model, limit))
+    assert tight and tight != roomy
+    for candidate in tight:
+        layout = space.layout(candidate)
+        assert model.predict(layout).peak_memory_bytes <= limit
+        assert resolve(as_plan(layout), SHAPE) == layout != space.layout(replace(candidate, stages=()))
+        assert Strategy.from_fields(json.loads(json.dumps(candidate.to_fields()))) == candidate
+
+
+@pytest.mark.parametrize("limit", ["10GiB", "5000B"])
+def test_verify_checks_a_pipeline_whole_or_cut_down(cli, tmp_path, limit):
+    write_config(tmp_path / "tiny.json", "gpt2", num_hidden_layers=6)
+    (tmp_path / "plan.json").write_text(json.dumps({"model": "tiny.json", "world_size": 2, "stages": HALVES}))
+    ended = cli("verify", "--plan", "plan.json", "--memory-limit", limit)
+    assert ended.status == 0 and ("all 6 layers" if limit == "10GiB" else "2 of 6 layers") in ended.out

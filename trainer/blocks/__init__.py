@@ -1,0 +1,1 @@
+"""One rank's shard of each kind of block."""

@@ -1,0 +1,1 @@
+"""Attention's kernels, masks and rotary tables, and context parallelism."""

@@ -1,0 +1,87 @@
+"""Flex attention, for what the flash kernel does not take: capped scores, sinks, wide heads and masks with holes.
+
+The rows lie end to end. T counts their tokens, B the blocks of those, A heads, and D a head's size.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from trainer.blocks.fusion import fuse
+
+BLOCK = 128
+WIDE_HEADS_BYTES = 160 * 2**10  # Of shared memory. An A100 has 163 KiB, and an L40S or a consumer's card 99.
+
+
+def takes_heads_of(size: int, device: torch.device) -> bool:
+    """Whether its Triton kernels compile for such heads, and fit in this GPU's shared memory."""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return 16 <= size <= (512 if gpu.shared_memory_per_block_optin >= WIDE_HEADS_BYTES else 128)
+
+
+def block_mask(first_RS: Tensor, keys_RS: Tensor | None) -> BlockMask:
+    """A query sees the keys from its `first_RS` up to itself. torch's own function would test every pair.
+
+    The tokens are filled up to whole blocks, and to two at least, since one block would get a graph of its own.
+    """
+    tokens, device = first_RS.numel(), first_RS.device
+    index_T = torch.arange(max(-(-tokens // BLOCK), 2) * BLOCK, dtype=torch.int32, device=device)
+    first_T = torch.cat([(first_RS + index_T[: tokens : first_RS.shape[1], None]).flatten().int(), index_T[tokens:]])
+    keys_T = index_T >= 0 if keys_RS is None else pad(keys_RS.flatten(), (0, len(index_T) - tokens), value=True)
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first_T[query]) & keys_T[key]
+
+    start_B, firsts = index_T[::BLOCK], first_T.view(-1, BLOCK)  # The firsts never fall.
+    some_BB = (start_B <= start_B[:, None]) & (start_B + BLOCK > firsts[:, :1])
+    all_BB = (start_B < start_B[:, None]) & (start_B >= firsts[:, -1:]) & keys_T.view(-1, BLOCK).all(1)
+    return BlockMask.from_kv_blocks(*_listed(some_BB & ~all_BB), *_listed(all_BB), BLOCK, sees)
+
+
+def _listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries, how many blocks of keys are chosen, and their numbers, which come first."""
+    chosen = chosen_BB.int()[None, None]
+    return chosen.sum(-1, dtype=torch.int32), chosen.argsort(dim=-1, descending=True, stable=True).int()
+
+
+def attend_in_blocks(
+    inputs_TAD: Sequence[Tensor], blocks: BlockMask, scale: float, cap: float | None, sinks_A: Tensor | None
+) -> Tensor:
+    """`inputs_TAD` is the queries, the keys and the values. All are copied, so that their strides never change."""
+    tokens = len(inputs_TAD[0])
+    filled = (torch.cat([each, each.new_zeros(blocks.shape[-1] - tokens, *each.shape[1:])]) for each in inputs_TAD)
+    return _fused()(*(each.contiguous() for each in filled), blocks, scale, cap, sinks_A)[:tokens]
+
+
+@cache
+def _fused() -> Callable[..., Tensor]:
+    return fuse(_attend)
+
+
+def _attend(
+    query_TAD: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: BlockMask,
+    scale: float,
+    cap: float | None,
+    sinks_A: Tensor | None,
+) -> Tensor:
+    def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        assert cap
+        return (score / cap).tanh() * cap
+
+    query, key, value = (each.transpose(0, 1)[None] for each in (query_TAD, key, value))
+    wanted = AuxRequest(lse=sinks_A is not None)
+    output, more = flex_attention(
+        query, key, value, capped if cap else None, blocks, scale, enable_gqa=True, return_aux=wanted
+    )
+    if sinks_A is not None:  # A sink takes its share of the softmax, and adds no value.
+        assert more.lse is not None
+        output = (output * (more.lse - sinks_A[:, None]).sigmoid()[..., None]).to(output.dtype)
+    return output[0].transpose(0, 1)

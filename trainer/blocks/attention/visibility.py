@@ -1,0 +1,98 @@
+"""The keys that each query sees, in packed rows, padding and sliding windows. R counts rows, and S a row's tokens.
+
+It is worked out on the host, once for all layers, so that no kernel makes the host wait.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.nn.attention.flex_attention import BlockMask
+
+from trainer.batch import Batch
+from trainer.blocks.attention.flex import block_mask
+from trainer.comm.world import has_bf16, upload
+from trainer.data.packing import IGNORED
+
+TILE = {"cpu": 128, "cuda": 512}
+
+
+@dataclass(frozen=True)
+class Window:
+    """What the stock model is given when it asks for a mask. InputRecorder puts a Visibility in its place."""
+
+    size: int | None
+
+
+class Visibility:
+    """A module that is given one gets its rows end to end, as one row. So its graph serves a batch of any shape."""
+
+    def __init__(
+        self, batch: Batch, window: int | None, capped: bool, sinks: bool, device: torch.device, fused: bool
+    ) -> None:
+        self.window, self.fused, self._capped, self._device = window, fused, capped, device
+        self.on_ampere = device.type == "cuda" and has_bf16(device)  # Or on a later GPU.
+        self.size = rows, length = batch.ids.shape
+        index_S = torch.arange(length)
+        starts_RS, self._keys_RS = _documents(batch, capped)
+        self._first_RS = first_RS = (starts_RS * index_S).cummax(1).values.maximum(index_S + 1 - (window or length))
+        self.blind_RS: Tensor | None = None  # Padding that sees no key at all. It matters only if it is scored.
+        if batch.mask is not None:
+            before_RS = F.pad((batch.mask != 0).cumsum(1), (1, 0))
+            blind_RS = before_RS[:, 1:] == before_RS.gather(1, first_RS)
+            self.blind_RS = upload(blind_RS, device) if (blind_RS & (batch.targets != IGNORED)).any() else None
+        self.has_holes = self._keys_RS is not None
+        self.causal = not (capped or sinks or first_RS.any() or self.has_holes) and self.blind_RS is None
+
+        edges = F.pad(starts_RS.flatten().nonzero()[:, 0], (0, 1), value=rows * length).int()
+        self.edges, self.lengths = upload(edges, device), edges.diff().tolist()
+        # A graph must depend on neither the number of documents nor the longest. It would take a 1 for a constant.
+        torch._dynamo.maybe_mark_dynamic(self.edges, 0)
+        self.longest = DynamicInt(max(*self.lengths, 2))
+
+    @cached_property
+    def first_RS(self) -> Tensor:
+        """The first key that each query may see."""
+        return upload(self._first_RS, self._device)
+
+    @cached_property
+    def keys_RS(self) -> Tensor | None:
+        """Which tokens are keys, if that is not all of them."""
+        return None if self._keys_RS is None else upload(self._keys_RS, self._device)
+
+    @cached_property
+    def blocks(self) -> BlockMask:
+        return block_mask(self.first_RS, self.keys_RS)
+
+    @cached_property
+    def tiles(self) -> list[tuple[slice, slice]]:
+        """The queries of each, and the keys that any of them sees."""
+        length, tile, found = self.size[1], TILE[self._device.type], []
+        # In transformers' eager kernel, a query that sees no key attends to its whole row.
+        whole = self._capped and self.blind_RS is not None
+        for start in range(0, length, tile):
+            queries = slice(start, min(start + tile, length))
+            keys = slice(0, length) if whole else slice(int(self._first_RS[:, queries].min()), queries.stop)
+            found.append((queries, keys))
+        return found
+
+
+def _documents(batch: Batch, capped: bool) -> tuple[Tensor, Tensor | None]:
+    """Where a document starts, and which tokens are keys, if the starts do not say it all.
+
+    As in transformers, positions that do not follow on start a document only in a batch with no attention mask.
+    """
+    if batch.mask is None:
+        return batch.starts, None
+    starts_RS = torch.zeros(batch.ids.shape, dtype=torch.bool)
+    starts_RS[:, 0] = True
+    real_RS = batch.mask != 0
+    count_RS = real_RS.cumsum(1)
+    after_gap_RS = (~real_RS & (count_RS > 0)).cumsum(1) > 0
+    if capped or (after_gap_RS & (real_RS | (batch.targets != IGNORED))).any():
+        return starts_RS, real_RS
+    # Padding on the left is a document of its own. That on the right comes after every token that counts.
+    return starts_RS | (real_RS & (count_RS == 1)), None

@@ -1,0 +1,190 @@
+"""A block's first and last matrix products, which run beside its exchanges (W is a shard's width).
+
+A rank multiplies the tokens that it has while the rest are on their way in, and again while the first results are on
+their way out. In the backward, the weights' gradients fill those waits too, and go straight into their buckets.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainer.blocks.low_rank import LowRank
+from trainer.comm.chunks import Chunks, rows_at
+from trainer.models.lora.projections import ADAPTED, Adapted
+from trainer.state.gradients import WeightGradients
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
+    homes = []
+    function: object = module.forward
+    while function:  # transformers wraps the forward of a layer's subclass in a function of its own.
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home.startswith("kernels."):  # That package's decorator hides the forward, so its class must be stock.
+            home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind)).__module__
+        homes.append(home)
+        function = getattr(function, "__wrapped__", None)
+    return all(home.startswith(("torch.nn.", "transformers.")) for home in homes) and "forward" not in vars(module)
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether it is stock, and no hook sees what goes in or out."""
+    return is_stock(module) and not _is_hooked(module)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a product with its weight, and with its adapter, is all that the module does."""
+    if type(module) in ADAPTED.values():
+        return "forward" not in vars(module) and not _is_hooked(module)
+    return type(module) in (nn.Linear, Conv1D) and is_untouched(module)
+
+
+class Handover(nn.Module):
+    """Stands in for an input projection of a stock module, and gives it the product that is already made."""
+
+    product: Tensor | None = None
+
+    def forward(self, _: Tensor) -> Tensor | None:
+        return self.product
+
+
+class Projection:
+    """With `mixing`, its block mixes tokens, so the module between the projections needs them in the group's order."""
+
+    def __init__(self, module: Any, weight_grads: WeightGradients, mixing: bool) -> None:
+        self.weight, self._weight_grads, self.mixing = module.weight, weight_grads, mixing
+        self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
+        self._outputs_first = isinstance(module, nn.Linear)
+        self.adapted = module if isinstance(module, Adapted) else None
+
+    def low_rank(self, chunks: Chunks) -> LowRank | None:
+        return LowRank(self.adapted, chunks) if self.adapted else None
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """Inputs by outputs. ZeRO frees and refills a weight's memory in place, so this view stays good."""
+        weight = self.weight.detach()
+        return weight.T if self._outputs_first else weight
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        return self.matrix.T
+
+    def for_work(self, chunks: Chunks, values_TW: Tensor) -> Tensor:
+        return chunks.for_work(values_TW) if self.mixing else values_TW
+
+    def from_work(self, chunks: Chunks, values_TW: Tensor) -> Tensor:
+        return chunks.from_work(values_TW) if self.mixing else values_TW
+
+    def accumulate(self, inputs: Tensor, grads: Tensor) -> None:
+        if self.weight.requires_grad:
+            self._weight_grads.add(self.weight, *((grads.t(), inputs) if self._outputs_first else (inputs.t(), grads)))
+        if self.bias is not None and self.bias.grad is not None:
+            self.bias.grad.add_(grads.sum(0, dtype=self.bias.dtype))
+
+
+class GatherAndProject(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        own_NH: Tensor,
+        chunks: Chunks,
+        projections: Sequence[Projection],
+        rows: int,
+        regather: bool,
+        again: bool,
+    ) -> tuple[Tensor, ...]:
+        """Returns each product in so many `rows`.
+
+        With `regather` it keeps only its own tokens, and so a recomputation (`again`) has nothing more to do.
+        """
+        ctx.chunks, ctx.projections, ctx.regather = chunks, projections, regather
+        if regather and again:
+            ctx.save_for_backward(own_NH)
+            return tuple(own_NH.new_empty(0) for _ in projections)
+        outputs_TW = [own_NH.new_empty(len(chunks.route.span), each.matrix.shape[1]) for each in projections]
+        adapters = [projection.low_rank(chunks) for projection in projections]
+        biases = [None if each.bias is None else each.bias.to(own_NH.dtype) for each in projections]
+
+        def project(rows: slice, tokens: Tensor) -> None:
+            for projection, bias, adapter, output in zip(projections, biases, adapters, outputs_TW, strict=True):
+                out = rows_at(output, rows)
+                if bias is None:
+                    torch.mm(tokens, projection.matrix, out=out)
+                else:
+                    torch.addmm(bias, tokens, projection.matrix, out=out)
+                if adapter:
+                    adapter.forward(rows, tokens, out)
+
+        gathered = chunks.gather_into(project, own_NH, keep=not regather)
+        ctx.save_for_backward(*([own_NH] if regather else gathered))
+        products = (each.from_work(chunks, output) for each, output in zip(projections, outputs_TW, strict=True))
+        # In place, since a module could not change a view that was made here.
+        return tuple(each.resize_(rows, each.shape[0] // rows, each.shape[1]) for each in products)
+
+    @staticmethod
+    def backward(ctx: Any, *in_rows: Tensor) -> tuple[Tensor, None, None, None, None, None]:
+        kept, chunks = ctx.saved_tensors, ctx.chunks
+        gathered = chunks.start_gather(kept[0]) if ctx.regather else kept  # Beside the input's gradient.
+        parts = [
+            (projection, projection.low_rank(chunks), projection.for_work(chunks, grad.flatten(0, 1)))
+            for projection, grad in zip(ctx.projections, in_rows, strict=True)
+        ]
+
+        def project_back(rows: slice, out: Tensor) -> None:
+            for index, (projection, adapter, grad_TW) in enumerate(parts):
+                out.addmm_(grads := rows_at(grad_TW, rows), projection.transposed, beta=min(index, 1))
+                if adapter:
+                    adapter.backward(rows, grads, out)
+
+        finish = chunks.scatter_from(project_back, kept[0].shape[1], backward=True)
+        for rows, tokens in chunks.runs(gathered):
+            for projection, adapter, grad_TW in parts:
+                projection.accumulate(tokens, grads := rows_at(grad_TW, rows))
+                if adapter:
+                    adapter.accumulate(rows, tokens, grads)
+        return finish(), None, None, None, None, None
+
+
+class ProjectAndScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, in_rows: Tensor, chunks: Chunks, projection: Projection, again: bool) -> Tensor:
+        """`again` is for a recomputation, which wants only the tensors that are saved."""
+        ctx.chunks, ctx.projection, ctx.size = chunks, projection, in_rows.shape
+        ctx.save_for_backward(in_rows)
+        if again:
+            return in_rows.new_empty(0)
+        inner_TW, adapter = projection.for_work(chunks, in_rows.flatten(0, -2)), projection.low_rank(chunks)
+
+        def project(rows: slice, out: Tensor) -> None:
+            torch.mm(inner := rows_at(inner_TW, rows), projection.matrix, out=out)
+            if adapter:
+                adapter.forward(rows, inner, out)
+
+        return chunks.scatter_from(project, projection.matrix.shape[1])()
+
+    @staticmethod
+    def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
+        chunks, projection, saved = ctx.chunks, ctx.projection, list[Tensor]()
+        grad_TW, adapter = grad_NH.new_empty(len(chunks.route.span), ctx.size[-1]), projection.low_rank(chunks)
+
+        def project_back(rows: slice, grads: Tensor) -> None:
+            if not saved:  # This may recompute the block, so the gather starts first.
+                saved.append(projection.for_work(chunks, ctx.saved_tensors[0].flatten(0, -2)))
+            torch.mm(grads, projection.transposed, out=(out := rows_at(grad_TW, rows)))
+            projection.accumulate(inner := rows_at(saved[0], rows), grads)
+            if adapter:
+                adapter.backward(rows, grads, out)
+                adapter.accumulate(rows, inner, grads)
+
+        chunks.gather_into(project_back, grad_NH, backward=True)
+        return projection.from_work(chunks, grad_TW).resize_(ctx.size), None, None, None

@@ -1,0 +1,1 @@
+"""What `Trainer` checks of a user's arguments, optimizer and model code."""

@@ -1,0 +1,1 @@
+"""Process groups, and how tensors travel between ranks."""

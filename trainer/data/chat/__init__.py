@@ -1,0 +1,1 @@
+"""Turns a chat into token ids through its template."""

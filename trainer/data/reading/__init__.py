@@ -1,0 +1,1 @@
+"""Finds the data's files, and reads their rows."""

@@ -1,0 +1,1 @@
+"""The sharded model, and the runtime that executes a step on it."""

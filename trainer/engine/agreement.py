@@ -1,0 +1,91 @@
+"""Checks that every rank was given the same batch, and has the same learning rates.
+
+The first rank to make a call leaves a digest in the process group's store, and the others compare theirs with it on
+the host. One that differs votes so in the step's last sum, which adds no wait for the device. The reduction alone
+would not do: batches of different shapes make different collectives, and would never get as far as that sum.
+"""
+
+import json
+import secrets
+import zlib
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainer.batch import Batch, read_batch
+from trainer.errors import InputError
+from trainer.layout.shape import ModelShape
+from trainer.models.weights import derive_seed
+
+SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler, pass local=True."
+
+
+def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
+    """Whether each is the same on all ranks that have one."""
+    hashes = [None if value is None else derive_seed(value) for value in values]
+    rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
+    extremes = torch.tensor(rows, device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
+
+
+class Agreement:
+    def __init__(self, device: torch.device) -> None:
+        self._store, self._rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        nonce = torch.tensor([secrets.randbits(62)], device=device)  # The store outlives a trainer.
+        dist.all_reduce(nonce, dist.ReduceOp.MAX)
+        self._keys = (f"tp-autotune/{name}/{call}" for name in nonce.tolist() for call in count())
+        self._key = ""
+
+    def read(self, batch: Mapping[str, Any] | Batch, shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
+        """The batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
+        self._key = next(self._keys)
+        mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}
+        try:
+            whole = read_batch(batch, shape)
+            mine |= {"size": list(whole.ids.shape), "digest": _digest(whole)}
+        except InputError as error:
+            mine["fault"] = str(error)
+        first = json.loads(self._store.compare_set(self._key, "", json.dumps(mine)))
+        if "fault" in first:
+            raise InputError(mine.get("fault") or f"On rank {first['rank']}: {first['fault']}")
+        if not (difference := _difference(mine, first)):
+            return whole, False
+        self._store.set(f"{self._key}/differs", difference)
+        blank = torch.zeros(first["size"], dtype=torch.long)
+        return Batch(blank, blank), True
+
+    def settle(self, voted: bool) -> None:
+        """After the sum, when every rank has read the digest."""
+        if voted and self._store.check([f"{self._key}/differs"]):
+            raise InputError(self._store.get(f"{self._key}/differs").decode())
+        if self._rank == 0:
+            self._store.delete_key(self._key)
+
+
+def _digest(batch: Batch) -> int:
+    digest = 0
+    for tensor in (batch.ids, batch.targets, batch.mask, batch.positions):
+        if tensor is not None:
+            digest = zlib.crc32(tensor.long().contiguous().numpy().data, digest)
+    return digest
+
+
+def _difference(mine: dict[str, Any], first: dict[str, Any]) -> str | None:
+    if "fault" in mine:
+        return f"On rank {mine['rank']}: {mine['fault']}"
+    low, high = sorted((mine, first), key=lambda each: each["rank"])
+    ranks = f"Ranks {low['rank']} and {high['rank']}"
+    if mine["size"] != first["size"]:
+        return f"{ranks} were given different batches, of {tuple(low['size'])} and {tuple(high['size'])}. {SAME_BATCH}"
+    if mine["digest"] != first["digest"]:
+        return f"{ranks} were given different batches. {SAME_BATCH}"
+    if mine["rates"] != first["rates"]:
+        return (
+            f"{ranks} have different learning rates, {low['rates']} and {high['rates']}. "
+            "Step the scheduler on every rank, with the same values."
+        )
+    return None

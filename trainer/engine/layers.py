@@ -1,0 +1,228 @@
+"""Runs a rank's layers through the stock model's forward, and says where each block ends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.batch import Batch
+from trainer.blocks.attention.inputs import Arguments, InputRecorder, LayerInputs, Recorded, Rows, for_part, rows_of
+from trainer.blocks.attention.kernels import MASKLESS, can_go_maskless
+from trainer.blocks.block import Pass, ShardedBlock
+from trainer.blocks.gemma4 import block_class
+from trainer.blocks.projections import is_stock
+from trainer.blocks.recompute import wrap_norm
+from trainer.comm.world import upload
+from trainer.families import POST_NORM
+from trainer.layout.shape import Block
+from trainer.layout.shards import Layout
+from trainer.layout.splits.base import Phase
+from trainer.models.parts import as_result, output_of, part_at, text_path
+from trainer.state.gradients import WeightGradients
+from trainer.state.zero import Zero
+from trainer.tables import Attention
+
+Watcher = Callable[[Phase, str], None]  # Told, in order, as each block ends its forward and then its backward.
+
+
+def unwatched(phase: Phase, block: str) -> None:
+    pass
+
+
+class Reached(Exception):
+    """Ends the stock forward at the end of a stage, or before the head."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+class Layers(ABC):
+    base: Any  # The module whose forward is run.
+
+    def __init__(self, skeleton: Any, layout: Layout, rank: int, zero: Zero, dtype: torch.dtype) -> None:
+        self._shape, self._zero, self._dtype, self._device = layout.shape, zero, dtype, zero.device
+        self._blocks = [block for block in layout.blocks_of(rank) if block.layer is not None]
+        self._own = {own[0].layer: own for own in layout.shape.layers if own[0] in self._blocks}
+        self._first, self._last = self._blocks[0].layer, self._blocks[-1].layer
+        self._has_head = rank in layout.stages[-1]
+        self._returns = found.layer_returns if (found := layout.shape.table.found) else 0
+        self._modules = skeleton.get_submodule(layout.shape.table.layers)
+        # The state of the pass in progress.
+        self.now: Pass
+        self.finished: set[str] = set()
+        self._watch: Watcher = unwatched
+        self._arrived: Tensor | None = None
+
+    def _wrap_layers(self) -> None:
+        for index, layer in enumerate(self._modules):
+            layer.gradient_checkpointing = False  # The plan decides what is recomputed.
+            layer.forward = partial(self._run_layer, index, layer.forward)
+
+    def begin(self, now: Pass, watch: Watcher) -> None:
+        """Of a forward, or of its backward."""
+        self.now, self._watch, self.finished = now, watch, set()
+
+    def forward(self, batch: Batch, owned: range, embedded: list[Tensor], arrived_NH: Tensor | None) -> Tensor:
+        """This rank's tokens, from their embeddings or from the stage before, up to the head or to the next stage."""
+        self._arrived = arrived_NH
+        try:
+            with torch.autocast(self._device.type, torch.bfloat16, self._dtype == torch.bfloat16, cache_enabled=False):
+                hidden = self._forward(batch, owned, embedded)
+        except Reached as reached:
+            hidden = reached.hidden
+        finally:
+            self._arrived = None
+        return hidden.flatten(0, -2)[: None if owned else 1]
+
+    @abstractmethod
+    def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any: ...
+
+    def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
+        return index not in self._own
+
+    def _run_layer(self, index: int, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hidden, *args = args or [kwargs.pop("hidden_states")]  # type: ignore[assignment]
+        if self._passes_over(index, tuple(args), kwargs):
+            return as_result(hidden, self._returns)
+        if index == self._first and self._arrived is not None:
+            # What the model does to its embeddings before the first layer must not be done again in a later stage.
+            hidden = self._arrived.expand(hidden.shape[:-1].numel(), -1).reshape(hidden.shape)
+        elif index == self._first:
+            hidden = hidden.to(self._dtype)  # Learned positions are in fp32.
+            self._watch("forward", "embed")
+        result = self._call_layer(index, stock, hidden, args, kwargs)
+        self._watch("forward", self._own[index][-1].name)
+        if index == self._last and not self._has_head:  # Nor must what follows the last layer be done before the last.
+            raise Reached(output_of(result))
+        if index == self._last:
+            self._tell_on_backward(output_of(result), "head")
+        return result
+
+    def _fetch_on_backward(self, output: Tensor, block: str) -> None:
+        if output.requires_grad and self._zero.in_use:
+            output.register_hook(lambda _: self._zero.fetch(block))
+
+    def _tell_on_backward(self, start: Tensor, block: str) -> None:
+        """`start` is the last tensor made before `block`. Autograd runs the newest ready node first, so by the time
+        that it reaches `start`, it has finished everything made later."""
+
+        def tell(_: Tensor) -> None:
+            self.finished.add(block)
+            self._zero.release(block)
+            self._watch("backward", block)
+
+        if start.requires_grad:
+            start.register_hook(tell)
+
+
+class CutLayers(Layers):
+    """The forward runs on this rank's own tokens, as one row. Each block gathers its group's."""
+
+    def __init__(
+        self,
+        skeleton: Any,
+        layout: Layout,
+        rank: int,
+        zero: Zero,
+        dtype: torch.dtype,
+        fused: bool,
+        grads: WeightGradients,
+    ) -> None:
+        super().__init__(skeleton, layout, rank, zero, dtype)
+        shape, path = layout.shape, text_path(skeleton)
+        self.base = skeleton.get_submodule(path) if path else skeleton.base_model
+        self._recorder = InputRecorder(self.base, shape, self._device, dtype, fused)
+        self._inputs: dict[Rows, LayerInputs] = {}
+        self._rows: dict[int | None, list[Rows]] = {}  # By layer: its mixer's, and then those of each of its chunks.
+        if shape.table.experts:
+            self.base.config.output_router_logits = False  # Balance takes the place of the stock auxiliary loss.
+        if shape.table.layer_embedding:
+            self.base.first_kv_shared_layer_idx = -1  # There it would slice its masks, to save time in generation.
+        if self._has_head and shape.table.final_norm:
+            wrap_norm(skeleton.get_submodule(shape.table.final_norm), fused, lambda: False)
+        self._mixers = [block for block in self._blocks if block.mixes_sequence]
+        self._following = {a.name: b.name for own in self._own.values() for a, b in pairwise(own)}
+        self._go_maskless()
+        for block in self._blocks:
+            layer = self._modules[block.layer]
+            sharded = block_class(block)(block, layer, layout, rank, lambda: self.now, fused)
+            sharded.adapt(grads, self._device, dtype)
+            if block.projected:
+                sharded.take_projections(layer, grads)
+            sharded.take_norms(layer, shape.built_in and shape.family not in POST_NORM and is_stock(layer))
+            sharded.entry.forward = partial(self._run_block, block, sharded)
+        self._wrap_layers()
+
+    def _go_maskless(self) -> None:
+        attentions = [
+            part_at(self._modules[block.layer], block.table.module)
+            for block in self._blocks
+            if isinstance(block.table, Attention)
+        ]
+        known = self._shape.built_in and is_stock(self.base) and all(map(is_stock, attentions))
+        if known and all(map(can_go_maskless, attentions)):
+            for module in (self.base, *attentions):
+                module.config._attn_implementation = MASKLESS
+
+    def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
+        span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}
+        self._inputs = {own: self._recorder.record(batch, own) for own in dict.fromkeys(chain(*self._rows.values()))}
+        try:
+            output = self.base(
+                **self._recorder.embeddings(*(tensor[None] for tensor in embedded)),
+                position_ids=upload(batch.position_ids.flatten()[span.start : span.stop], self._device)[None],
+                attention_mask=embedded[0].new_zeros(1, 1, 1, 1),  # Unused. A 4-D mask stops the model building one.
+                use_cache=False,
+            )
+        finally:
+            self._inputs = {}
+        return output_of(output)
+
+    def _rows_of(self, mixer: Block) -> list[Rows]:
+        chunks, seq_len = self.now.chunks[mixer.name], self.now.seq_len
+        apart = len(chunks) > 1 and self.now.layout.split(mixer).by_sequence(mixer)
+        return [rows_of(chunks.route.span, seq_len), *(chunks.sequences(seq_len) if apart else ())]
+
+    def _by_chunk(self, block: Block, given: Arguments) -> list[Arguments]:
+        """For a mixer that runs on some sequences at a time. With none, it waits for all chunks, and runs once."""
+        if not (block.mixes_sequence and block.layer is not None):
+            return []
+        whole, *parts = (self._inputs[rows][block.layer] for rows in self._rows[block.layer])
+        if block.more_in or block.more_out:  # These travel with the tokens.
+            given = given[0], given[1] | {"shared_kv_states": None}
+        found = [own for part in parts if (own := for_part(given, whole, part))]
+        return found if len(found) == len(parts) else []
+
+    def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
+        if (recording := self._recorder.recording) is not None:
+            recording[index] = args, kwargs
+            if index == self._last:
+                raise Recorded
+        return recording is not None or index not in self._own
+
+    def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any:
+        self._tell_on_backward(hidden, self._own[index][0].name)
+        if rows := self._rows.get(index):
+            recorded, kwargs = self._inputs[rows[0]][index]
+            args = args if self._shape.table.layer_embedding else recorded  # Its part of that is for its own tokens.
+        return stock(hidden, *args, **kwargs)
+
+    def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:
+        hidden, given = args[0] if args else kwargs.pop("hidden_states"), (args[1:], kwargs)
+        with self._zero.fetched(block.name):
+            hidden = sharded(hidden, given, self._by_chunk(block, given))
+        if self._shape.table.found:  # Its layer may add to this in place, which would drop a view's hooks.
+            hidden = hidden.clone()
+        if following := self._following.get(block.name):  # The layer's last block ends with the layer.
+            self._watch("forward", block.name)
+            self._tell_on_backward(hidden, following)
+        self._fetch_on_backward(hidden, block.name)
+        assert block.table
+        return as_result(hidden, block.table.returns)

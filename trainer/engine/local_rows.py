@@ -1,0 +1,75 @@
+"""Joins the rows that each rank has read for itself into the global batch. Only the hosts take part."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trainer.batch import Batch, read_batch
+from trainer.comm.world import gathered, world_timeout
+from trainer.data.packing import IGNORED
+from trainer.errors import InputError
+from trainer.layout.shape import ModelShape
+
+
+class LocalRows:
+    def __init__(self, shape: ModelShape, device: torch.device) -> None:
+        self._shape, self._device = shape, device
+        self._group: Any = None
+
+    def join(self, batch: Mapping[str, Any] | Batch) -> Batch:
+        """In the order of the ranks. Every rank raises, or none."""
+        if self._group is None:
+            self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
+        found = gathered(self._read(batch), self._group)
+        for rank, own in enumerate(found):
+            if isinstance(own, str):
+                raise InputError(f"On rank {rank}: {own}")
+        if not (parts := [own for own in found if own]):
+            raise InputError("No rank has any rows.")
+        if len({(part.mask is None, part.positions is None) for part in parts}) > 1:
+            raise InputError("Only some ranks' rows have attention_mask or position_ids. Give all the same keys.")
+        if parts[1:] and all(torch.equal(part.ids, parts[0].ids) for part in parts):
+            warnings.warn(
+                "With local=True each rank passes its own rows, but all passed the same. The batch has each of them "
+                "once for each rank, which takes longer and gives the same mean loss.",
+                stacklevel=4,
+            )
+        return _stacked(parts)
+
+    def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | str | None:
+        """None for a rank that has run out of rows, and a message for bad ones."""
+        try:
+            if isinstance(batch, Mapping) and torch.as_tensor(batch.get("input_ids", 0)).shape[:1] == (0,):
+                return None
+            own = read_batch(batch, self._shape)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return _stacked([own])  # A copy: the pickle of a slice would hold the whole data set.
+
+    def close(self) -> None:
+        if self._group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._group)
+
+
+def _stacked(parts: list[Batch]) -> Batch:
+    """Shorter rows are padded on the right, where no real token attends."""
+    length = max(part.ids.shape[1] for part in parts)
+
+    def stack(tensors: list[Any], value: int = 0) -> Any:
+        if tensors[0] is None:
+            return None
+        return torch.cat([pad(tensor, (0, length - tensor.shape[1]), value=value) for tensor in tensors])
+
+    padding: Tensor = stack([torch.zeros_like(part.ids) for part in parts], 1).bool()
+    return Batch(
+        stack([part.ids for part in parts]),
+        stack([part.targets for part in parts], IGNORED),
+        mask=stack([part.mask for part in parts]),
+        positions=stack([part.positions for part in parts]),
+        padding=padding if padding.any() else None,
+    )

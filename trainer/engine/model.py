@@ -1,0 +1,240 @@
+"""One rank's shard of a stock model. The model's own forward runs, on this rank's tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.batch import Batch
+from trainer.blocks.block import Pass
+from trainer.blocks.experts import Balance, keep_routers_exact
+from trainer.blocks.fusion import is_fused
+from trainer.blocks.vocabulary import TrainedRows, VocabularyShard
+from trainer.comm.chunks import Chunks
+from trainer.comm.groups import ProcessGroups
+from trainer.comm.route import Route
+from trainer.comm.world import upload
+from trainer.engine.layers import CutLayers, Layers, Watcher, unwatched
+from trainer.engine.whole import OwnHead, WholeLayers
+from trainer.errors import RunError
+from trainer.layout.order import Reach, training_reach, weight_uses
+from trainer.layout.shards import Layout
+from trainer.layout.tokens import layout_cut
+from trainer.models.parts import part_at, stand_in, text_config
+from trainer.state.gradients import WeightGradients
+from trainer.state.zero import Zero, set_resident
+
+# A token's weight in the loss: one for all, one for each, or a function that makes those from token_losses().
+# With one for each, the loss's value is the caller's to count.
+Scale = float | Tensor | Callable[[Tensor], Tensor]
+
+
+KEPT_CUTS = 4  # A step's micro-batches have two sizes at most, and so have an evaluation's.
+
+
+@dataclass
+class InFlight:
+    """A micro-batch between its forward and its backward."""
+
+    now: Pass
+    ids_T: Tensor | None
+    starts: list[Tensor]  # The embeddings, or the activations from the stage before.
+    hidden_NH: Tensor
+    loss: Tensor  # This rank's share.
+    grad_NH: Tensor | None = None  # The loss's, at `hidden_NH`.
+    auxiliary: Tensor | None = None
+
+
+class ShardedModel:
+    def __init__(
+        self, skeleton: Any, layout: Layout, comm: ProcessGroups, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
+        self.layout, self.comm, self.device, self.dtype = layout, comm, device, dtype
+        shape, found = layout.shape, layout.shape.table.found
+        self.fused, self.stock = is_fused(layout.step.compile, device.type), skeleton.train()
+        self.seed = 0  # For what all ranks of a group must draw alike.
+        self._blocks = blocks = layout.blocks_of(comm.rank)
+        self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
+        self._cuts: dict[tuple[int, int], tuple[Layout, range, dict[str, Chunks]]] = {}
+        self.params = self._allocate(skeleton)
+        keep_routers_exact(skeleton)
+        self.zero = Zero(self.params, layout, comm)
+        self.weight_grads = WeightGradients()
+        self._embeddings: list[VocabularyShard] = []
+        self._head: VocabularyShard | OwnHead | None = OwnHead() if found and found.own_ends else None
+        self._head_owner = "embed" if shape.tied else "head"
+        if not self._head:
+            self._take_ends(skeleton)
+        arguments = skeleton, layout, comm.rank, self.zero, dtype
+        self._layers: Layers = (
+            WholeLayers(*arguments) if found and found.whole else CutLayers(*arguments, self.fused, self.weight_grads)
+        )
+        self.base = self._layers.base
+
+    def _take_ends(self, skeleton: Any) -> None:
+        layout, shape, rank = self.layout, self.layout.shape, self.comm.rank
+        embeddings = skeleton.get_input_embeddings(), part_at(skeleton, shape.table.layer_embedding)
+        for each in filter(None, embeddings) if "embed" in self._groups else ():
+            rows, scale = layout.units(shape.blocks[0], rank), float(getattr(each, "embed_scale", 1))  # As Gemma's has.
+            trained = TrainedRows.of(each, rows)
+            self._embeddings.append(
+                VocabularyShard(
+                    each.weight, rows, self.weight_grads, scale, padding_id=each.padding_idx, trained=trained
+                )
+            )
+        if "head" in self._groups:
+            head, rows = skeleton.get_output_embeddings(), layout.units(shape.blocks[-1], rank)
+            logits = shape.logit_scale, shape.logit_cap
+            trained = TrainedRows.of(head, rows)
+            self._head = VocabularyShard(
+                head.weight, rows, self.weight_grads, *logits, self.fused, head.bias, trained=trained
+            )
+            self.weight_grads.weights.add(head.weight)
+
+    def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:
+        """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
+        params, by_identity = {}, {}
+        for name, (block, param) in self.layout.params.items():
+            dtype = self.dtype if param.is_matrix else torch.float32
+            size = param.shape_of(*(held := self.layout.held(name, self.comm.rank)))
+            shard = torch.empty(size, dtype=dtype, device=self.device)
+            params[name] = nn.Parameter(shard, param.trainable)
+            params[name].grad_dtype = torch.float32
+            if held:
+                by_identity[part_at(skeleton, name)] = params[name]
+            set_resident(shard, self.layout.zero_of(name) != 3)
+            if param.trainable and not param.segments:
+                params[name].register_hook(partial(self._require_in_time, name, block.name))
+        for module in skeleton.modules():
+            for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, by_identity[tensor] if tensor in by_identity else stand_in(tensor, self.device))
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, by_identity[buffer] if buffer in by_identity else buffer.to(self.device))
+        return params
+
+    def _require_in_time(self, name: str, block: str, grad: Tensor) -> None:
+        # Otherwise the gradient would be lost, but only at sizes where a bucket happens to end at this block.
+        if block in self._layers.finished:
+            raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
+
+    def chunks_of(self, block: str) -> int:
+        """Those that this rank's group takes in the pass that is under way."""
+        return len(self._layers.now.chunks[block])
+
+    def new_balance(self) -> Balance | None:
+        if experts := self.layout.shape.balanced_experts:
+            return Balance(experts, text_config(self.stock.config).router_aux_loss_coef, self.comm, self.device)
+        return None
+
+    @torch.no_grad()
+    def count_choices(self, batch: Batch, arrived_NH: Tensor | None, balance: Balance) -> Tensor:
+        return self._forward(batch, arrived_NH, unwatched, balance, "layers").hidden_NH
+
+    @torch.no_grad()
+    def token_losses(self, batch: Batch, arrived_NH: Tensor | None) -> Tensor:
+        """This rank's share of each token's cross-entropy. Before the last stage, the activations for the next."""
+        hidden_NH = self._forward(batch, arrived_NH, unwatched, None, "head").hidden_NH
+        if not self._head:
+            return hidden_NH
+        with self.zero.fetched(self._head_owner):
+            return self._token_losses(self._head, batch, hidden_NH)
+
+    def _token_losses(self, head: VocabularyShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
+        route, losses = self._layers.now.chunks["head"].route, torch.zeros(batch.ids.numel(), device=self.device)
+        targets_T = batch.targets.flatten()[route.span.start : route.span.stop]
+        losses[route.span.start : route.span.stop] = head.token_losses(hidden_NH, targets_T, route)
+        return losses.view(batch.ids.shape)
+
+    def forward(
+        self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, watch: Watcher, balance: Balance | None = None
+    ) -> InFlight:
+        """`arrived_NH` is the activations from the stage before. The last stage's goes on through the loss."""
+        reach = training_reach(len(self.layout.stages), "forward")
+        assert reach
+        flight = self._forward(batch, arrived_NH, watch, balance, reach)
+        if self._head:
+            with self.zero.fetched(self._head_owner):
+                head = self._layers.now.chunks["head"]
+                span = slice(head.route.span.start, head.route.span.stop)
+                targets_T = batch.targets.flatten()[span]
+                if callable(scale):
+                    scale = scale(self._token_losses(self._head, batch, flight.hidden_NH))
+                if isinstance(scale, Tensor):
+                    scale = scale.flatten()[span]
+                losses_T, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, scale)
+                if not isinstance(scale, Tensor):
+                    flight.loss = losses_T.sum(dtype=torch.float64) * scale
+        if balance and (auxiliary := balance.take_loss()) is not None:
+            flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
+        if self._head:
+            watch("forward", "head")
+        return flight
+
+    def backward(self, flight: InFlight, arrived_NH: Tensor | None, watch: Watcher) -> Tensor | None:
+        """Adds a micro-batch's partial gradients to the shards'. Returns the gradient for the stage before."""
+        if reach := training_reach(len(self.layout.stages), "backward"):
+            self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
+        self._layers.begin(flight.now, watch)
+        grad_NH = flight.grad_NH if self._head else arrived_NH
+        assert grad_NH is not None
+        roots, grads = [flight.hidden_NH], [grad_NH.to(flight.hidden_NH.dtype)]
+        if flight.auxiliary is not None:
+            roots, grads = [*roots, flight.auxiliary], [*grads, torch.ones_like(flight.auxiliary)]
+        torch.autograd.backward(roots, grads)
+        arriving = [start_NH.grad for start_NH in flight.starts if start_NH.grad is not None]
+        if flight.ids_T is not None:
+            for embedding, grad in zip(self._embeddings, arriving, strict=True):
+                embedding.make_grad()
+                embedding.embed_backward(flight.ids_T, grad, flight.now.chunks["embed"])
+            watch("backward", "embed")
+        return arriving[0] if arriving else None
+
+    def forward_backward(self, batch: Batch, loss_scale: float, watch: Watcher) -> None:
+        """For a model with no stages."""
+        self.backward(self.forward(batch, None, loss_scale, watch), None, watch)
+
+    def _forward(
+        self, batch: Batch, arrived_NH: Tensor | None, watch: Watcher, balance: Balance | None, reach: Reach
+    ) -> InFlight:
+        self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
+        rows, seq_len = batch.ids.shape
+        owned, chunks = self._cut(rows, seq_len)
+        counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
+        self._layers.begin(now := Pass(chunks, seq_len, self.layout, balance, counted_N, self.seed), watch)
+
+        ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]
+        if "embed" in self._groups:
+            with self.zero.fetched("embed"):
+                ids_T = self._to_device(batch.ids, chunks["embed"].route.span)
+                starts = [embedding.embed(ids_T, chunks["embed"]) for embedding in self._embeddings]
+        for start_NH in starts:
+            start_NH.requires_grad_(torch.is_grad_enabled())
+        embedded = starts if arrived_NH is None else [arrived_NH.detach().clone()]
+        hidden_NH = self._layers.forward(batch, owned, embedded, arrived_NH)
+        return InFlight(now, ids_T, starts, hidden_NH, torch.zeros((), dtype=torch.float64, device=self.device))
+
+    def _cut(self, rows: int, seq_len: int) -> tuple[range, dict[str, Chunks]]:
+        """This rank's tokens in a micro-batch of this size, and how they travel to each block."""
+        layout, owned, by_block = self._cuts.get((rows, seq_len), (None, range(0), {}))
+        if layout is self.layout:  # A profile changes it, and so does a run that gives its ranks new shares.
+            return owned, by_block
+        cut = layout_cut(self.layout, rows, seq_len)
+
+        @cache
+        def chunks(group: range, count: int) -> Chunks:
+            return Chunks(Route(self.comm, group, cut.counts(group), cut.span(group), self.dtype, count), self.device)
+
+        owned, by_block = cut.owned[self.comm.rank], {}
+        for block in self._blocks:
+            group, options = self._groups[block.name], self.layout.options_of(block.name)
+            fitted = self.layout.split(block).fitted(block, options, cut.counts(group), seq_len)
+            by_block[block.name] = chunks(group, fitted.chunks)
+        self._cuts = dict(list(self._cuts.items())[1 - KEPT_CUTS :]) | {(rows, seq_len): (self.layout, owned, by_block)}
+        return owned, by_block
+
+    def _to_device(self, tensor: Tensor, span: range) -> Tensor:
+        return upload(tensor.reshape(-1)[span.start : span.stop], self.device)

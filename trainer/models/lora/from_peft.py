@@ -1,0 +1,113 @@
+"""A peft model as the stock model with adapters, and peft's names for its tensors. Only a peft model imports peft."""
+
+import copy
+from dataclasses import MISSING, fields
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import InputError
+from trainer.layout.shape import ModelShape
+from trainer.models.describe import describe
+from trainer.models.lora.projections import attach, projections
+from trainer.models.lora.token_rows import attach_rows
+
+PREFIX = "base_model.model."
+# The options that only decide where the adapters are, their scale and dropout, their start, and what else is trained.
+# Any other must be at its default, so that an option of a later peft is refused too.
+UNDERSTOOD = {
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "lora_ga_config"),
+    *("bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+    *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "runtime_config"),
+}
+
+
+def from_peft(model: Any) -> Any:
+    """The result shares the parameters of `model`, which is not changed. Any other model is returned as it is."""
+    if not (configs := getattr(model, "peft_config", None)):
+        return model
+    from peft.tuners.lora import Linear, LoraLayer
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+    if len(configs) > 1:
+        raise InputError(f"The model has the adapters {list(configs)}, and the trainer takes one. Delete the others.")
+    ((name, config),) = configs.items()
+    _require_understood(config)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    stock = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
+    del stock.peft_config
+    for path, module in list(stock.named_modules()):
+        if isinstance(module, TrainableTokensWrapper):
+            _unwrap_token_rows(stock, path, module, name)
+    wrappers: dict[str, Any] = {
+        path: module for path, module in stock.named_modules() if isinstance(module, LoraLayer | ModulesToSaveWrapper)
+    }
+    for path, wrapper in wrappers.items():
+        inner = wrapper.base_layer if isinstance(wrapper, LoraLayer) else wrapper.modules_to_save[name]
+        dropped = set(wrapper.modules()) - set(inner.modules())
+        if wrapper.disable_adapters or wrapper.merged_adapters:
+            raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
+        if any(_is_hooked(module) for module in dropped if module is not getattr(wrapper, "original_module", None)):
+            raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+        stock.set_submodule(path, inner)
+    if base is not model and _is_hooked(model):
+        raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
+    possible, towers = projections(stock, shape := describe(stock)), {param.name for param in shape.towers}
+    for path, wrapper in wrappers.items():
+        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text does not reach a tower.
+            continue
+        if path not in possible or type(wrapper) is not Linear:
+            raise InputError(
+                f"target_modules has {path}, where the trainer cannot train an adapter. Target the projections of "
+                "attention and of dense MLPs, and put the embedding or the head in modules_to_save."
+            )
+        if wrapper.lora_variant:
+            raise InputError(f"init_lora_weights={config.init_lora_weights!r} changes more than LoRA's start. Drop it.")
+        if (dropout := getattr(wrapper.lora_dropout[name], "p", 0.0)) == 1:
+            raise InputError("lora_dropout is 1, so the adapters would not train. Use less.")
+        attach(possible[path], wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name], dropout)
+    return stock
+
+
+def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
+    adapter = wrapper.token_adapter
+    inner, ids = adapter.base_layer, adapter.token_indices[name]
+    stock.set_submodule(path, inner)
+    if adapter.disable_adapters or adapter.merged_adapters:
+        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
+    if _is_hooked(wrapper) or _is_hooked(adapter):
+        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+    is_end = inner in (stock.get_input_embeddings(), stock.get_output_embeddings())
+    if not is_end or inner.weight.requires_grad or not 0 < len(ids) == len(set(ids)) or min(ids) < 0:
+        raise InputError(
+            f"The trainer cannot train the trainable_token_indices of {path}. Give distinct ids, for the input "
+            "embedding or the head, and leave the rest of that matrix frozen."
+        )
+    attach_rows(inner, adapter.trainable_tokens_delta[name], ids)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _require_understood(config: Any) -> None:
+    if config.peft_type != "LORA":
+        raise InputError(f"The model has a {type(config).__name__}. Of peft's methods, the trainer has only LoRA.")
+    for field in fields(config):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        value = getattr(config, field.name)
+        unset = value == default or (default is None and value in ([], set()))
+        if not (unset or field.name in UNDERSTOOD):
+            raise InputError(f"The trainer cannot train LoRA with {field.name}={value!r:.60}. Leave that option out.")
+
+
+def peft_key(key: str, shape: ModelShape) -> str:
+    """A key of our state_dict, as it is in that of get_peft_model(model)."""
+    module, _, name = key.rpartition(".")
+    if name in ("lora_A", "lora_B"):
+        return f"{PREFIX}{key}.default.weight"
+    adapted = any(param.name == f"{module}.lora_A" for param in shape.adapters)
+    return f"{PREFIX}{module}.base_layer.{name}" if adapted else PREFIX + key

@@ -1,0 +1,1 @@
+"""A run's settings and data, and the checks before its first step."""

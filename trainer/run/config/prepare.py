@@ -1,0 +1,237 @@
+"""The checks before a training run, and what it finds of an earlier one."""
+
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.format import list_checkpoints, newest_index, set_aside_after
+from trainer.data.corpus import Bar, no_bar
+from trainer.errors import InputError
+from trainer.files import WRITING, claim_folder
+from trainer.layout.shards import resolve
+from trainer.models.balancing import unbalanced_refusal
+from trainer.models.files.special_ids import special_ids
+from trainer.models.identity import noise_settings, stored_token_ids
+from trainer.models.source import ModelSource, find_model
+from trainer.plan import Plan
+from trainer.run.config.data import RunData, find_data, open_run_data
+from trainer.run.config.earlier import earlier_run, require_ahead, require_space
+from trainer.run.config.example import describe_data
+from trainer.run.config.identity import model_identity, require_same_run
+from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
+from trainer.run.config.settings import Settings
+from trainer.run.config.stored_settings import stored_form
+from trainer.run.config.token_rows import token_rows_words, tokens_to_train
+from trainer.run.config.tokenizer import new_tokenizer, require_same_template, resumed_tokenizer, tokenizer_identity
+from trainer.run.records.lease import Lease
+from trainer.run.records.metrics import JsonLines
+from trainer.run.results.assets import ASSETS, Assets, store_assets
+from trainer.run.results.carried import MANIFEST, store_carried
+from trainer.run.results.model_assets import Changes, Companions, require_generation_config, stop_ids_of
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    source: ModelSource
+    plan: Plan
+    rows: int
+    seq_len: int
+    settings: Settings
+    data: RunData
+    data_words: str  # For the user, before the first step.
+    companions: Companions  # They are among the run's assets.
+    identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
+    resumed: Path | None
+    first_step: int  # The steps that are done already.
+    lease: Lease
+
+    @property
+    def out(self) -> Path:
+        return self.lease.folder
+
+    @property
+    def workers(self) -> int:
+        return self.plan.world_size + self.settings.spares
+
+    @property
+    def result(self) -> Path:
+        return self.out / ("adapter" if self.source.lora else "model")
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.out / "checkpoints"
+
+
+def model_of(
+    plan: Plan,
+    model: str | None,
+    trust_remote_code: bool,
+    weights: bool,
+    before_download: Callable[[ModelSource], None] = lambda _: None,
+    out: Path | None = None,
+) -> ModelSource:
+    """Another checkpoint of the plan's model is fine; another shape is refused.
+
+    If a run has begun in `out`, a model of the Hub is taken at the revision with which it began.
+    """
+    name = model or plan.model
+    if name is None:
+        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+    earlier = newest_index(out / "checkpoints") if out else None
+    revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
+    source = find_model(name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier))
+    if plan.model is not None and plan.model not in (name, source.name):
+        meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
+        if meant != source.shape.fingerprint:
+            raise InputError(
+                f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
+                "which is not known to have the same shape. Tune a plan for it."
+            )
+    return source
+
+
+def model_for(
+    plan: Plan,
+    model: str | None,
+    trust_remote_code: bool = False,
+    check_size: Callable[[ModelSource], None] = lambda _: None,
+    out: Path | None = None,
+) -> ModelSource:
+    """The model to train under `plan`."""
+
+    def before_download(source: ModelSource) -> None:
+        resolve(plan, source.shape)
+        check_size(source)
+
+    source = model_of(plan, model, trust_remote_code, True, before_download, out)
+    resolve(plan, source.shape)
+    for index, fallback in enumerate(plan.fallbacks or ()):
+        fallback._origin = f"{plan._origin}: fallbacks.{index}"
+        resolve(fallback._completed(global_batch=plan.global_batch), source.shape)
+        if fallback.world_size > plan.world_size:
+            warnings.warn(f"{fallback._origin}: has more ranks than the plan, so it is never used.", stacklevel=2)
+    return source
+
+
+def _fingerprint(model: str, trust_remote_code: bool) -> str | None:
+    with suppress(InputError):
+        return find_model(model, False, trust_remote_code).shape.fingerprint
+    return None
+
+
+@contextmanager
+def prepare(
+    plan: Plan,
+    source: ModelSource,
+    settings: Settings,
+    out: Path,
+    several_hosts: bool = False,
+    bar: Bar = no_bar,
+    template_given: bool = False,
+) -> Iterator[TrainingJob]:
+    """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts.
+
+    `template_given` says that the command itself gives the settings' chat template, and not the checkpoint.
+    """
+    if plan.seq_len is None or plan.global_batch is None:
+        raise InputError(
+            f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
+        )
+    for package in ("tensorboard", "wandb"):
+        if getattr(settings, package) and not find_spec(package):
+            raise InputError(f"--{package} needs the package of that name: pip install {package}.")
+    source.shape.require_length(plan.seq_len, plan._origin)
+    if settings.audit_every and (noisy := noise_settings(source.config, source.shape)):
+        raise InputError(
+            f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
+        )
+    sources, size = find_data(settings), (plan.global_batch, plan.seq_len)
+    earlier = newest_index(out / "checkpoints")
+    if earlier:
+        tokenizer = resumed_tokenizer(source, settings, plan, sources.has_text, out, earlier.metadata, template_given)
+    else:
+        require_generation_config(source)
+        tokenizer = new_tokenizer(source, settings, sources.has_text)
+    with claim_folder(out):
+        identity = model_identity(source)
+        identity |= {"revision": source.revision} | tokenizer_identity(tokenizer, settings, sources.has_text)
+        identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
+        saved = list_checkpoints(out / "checkpoints")
+        if earlier and source.lora:
+            source = source.with_token_rows(next(iter(stored_token_ids(earlier.config).values()), ()))
+        resumed, step, stored = earlier_run(out, source, settings, plan)
+        require_same_run(out, stored, identity)
+        if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
+            raise InputError(refusal)
+        require_space(out, source, resumed, settings.keep_checkpoints)
+        data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
+        identity |= data.identity
+        require_same_template(out, stored, identity)
+        require_same_run(out, stored, identity)
+        if settings.epochs and data.order:
+            steps = settings.epochs * data.order.steps_in_epoch
+            settings = replace(settings, steps=max(steps, step) if data.batches_change else steps)
+            require_ahead(out, step, settings)
+        identity |= stored_form(settings, plan)
+        chats = bool(data.training and data.training.chats)
+        if not (resumed or chats):
+            _require_known_positions(source, plan.seq_len, plan._origin)
+        if (sources.has_text or chats) and data.training and tokenizer is not None:
+            identity["ends"] = "answers" if chats else "documents"
+        if not resumed:
+            source = source.with_token_rows(tokens_to_train(source, data.training, tokenizer))
+        stop_ids = stop_ids_of(tokenizer, chats) if "ends" in identity else []
+        names = data_names(identity, source)
+        if dropped := data_names(stored, source) - names:
+            identity[EARLIER_DATA] = sorted(dropped)
+        private = [file for each in (*sources.training, *sources.held_out) for file in each.files]
+        private += [out, out / ASSETS, *data_paths(names | dropped, source)]
+        ids = special_ids(source, tokenizer, bool(settings.tokenizer))
+        assets = _assets(out, source, Changes(tokenizer, sources.has_text, stop_ids, ids, private), stored, identity)
+        identity["assets"] = assets.folder.name
+        identity[MANIFEST] = store_carried(out, source, settings.seed, stored.get(MANIFEST))
+        if not resumed and (source.shape.towers or source.unplaced):  # Those have just taken some of the room.
+            require_space(out, source, resumed, settings.keep_checkpoints)
+        lease = Lease(out)
+        if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
+            resumed, step, _ = earlier_run(out, source, settings, plan)
+        _remove_leftovers(out)
+        set_aside_after(out / "checkpoints", step)
+        JsonLines(out / "metrics.jsonl").rewind(step)
+        words = "\n".join(
+            filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
+        )
+        yield TrainingJob(source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease)
+
+
+def _assets(
+    out: Path, source: ModelSource, changes: Changes, stored: dict[str, Any], identity: dict[str, Any]
+) -> Assets:
+    try:
+        return store_assets(out, source, changes)
+    except InputError:  # On a full disk, say, a run can go on with those that it has.
+        kept = Assets.find(out, stored)
+        if not (kept and stored["tokenizer_fingerprint"] == identity["tokenizer_fingerprint"]):
+            raise
+        return kept
+
+
+def _require_known_positions(source: ModelSource, seq_len: int, origin: str) -> None:
+    """Rows of text have a position for each token, where each packed chat begins at 0."""
+    if source.folder and seq_len > (source.longest or seq_len):
+        raise InputError(
+            f"{origin}: has sequences of {seq_len} tokens, but the model is made for {source.longest}. Use shorter "
+            "ones. To extend its context, raise max_position_embeddings in its config, and scale its rope to match."
+        )
+
+
+def _remove_leftovers(out: Path) -> None:
+    """These are the scratch folders of a run that was killed. A hidden folder of the user's lacks their mark."""
+    marks = (out.glob(f".{name}.*/{WRITING}*") for name in ("model", "adapter", "goodput.json", "workers.json"))
+    for leftover in [*(mark.parent for found in marks for mark in found), *out.glob("tokens/.*")]:
+        shutil.rmtree(leftover, ignore_errors=True)

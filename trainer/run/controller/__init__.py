@@ -1,0 +1,1 @@
+"""What the supervisor of a run decides and orders."""

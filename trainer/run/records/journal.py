@@ -1,0 +1,134 @@
+"""What the supervisor writes as a run goes: each step's metrics, the events, the ledger and its timeline."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from trainer.checkpoint.format import list_checkpoints, set_aside_after
+from trainer.checkpoint.room import give_way, is_disk_full
+from trainer.run.config.identity import FIXED
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.protocol import StepReport
+from trainer.run.records.ledger import EVENTS, FILE, TIMELINE, Cause, Ending, Ledger
+from trainer.run.records.metrics import JsonLines
+from trainer.run.records.timeline import Timeline
+from trainer.run.records.trackers import Trackers
+
+# Told of each "step" with its metrics, each "event" with its fields, each "warning", of "stopping", and last of
+# the "account".
+Listener = Callable[[str, Any], None]
+WRITE_EVERY_S = 2.0
+
+
+def run_fingerprint(job: TrainingJob) -> str:
+    """Ties a ledger to its run."""
+    return hashlib.sha256(json.dumps({key: job.identity[key] for key in FIXED}).encode()).hexdigest()[:16]
+
+
+class Journal:
+    def __init__(self, job: TrainingJob, listen: Listener, started: float) -> None:
+        self._job, self.listen, self.lease = job, listen, job.lease
+        folder = job.lease.anchor
+        self._metrics, self._events = JsonLines(folder / "metrics.jsonl"), JsonLines(folder / EVENTS)
+        self.ledger = Ledger(job.out, run_fingerprint(job), started, folder)
+        self.ending = Ending(how="running", steps=job.settings.steps)
+        self.ledger.go_back(job.first_step)
+        self.timeline = Timeline(folder, self.ledger, job.workers)
+        self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
+        self.missing: list[int] = []
+        self.steps = job.first_step
+        self.last: StepReport | None = None
+        self.trial: int | None = None  # In a run that tunes: that of the plan in use.
+        self.unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
+        self._written_at = 0.0
+        self._trackers = Trackers(job, self.steps, lambda message: listen("warning", message))
+
+    def turn_to(self, cause: Cause) -> None:
+        self.ledger.book(self.doing)
+        self.doing = cause
+
+    def step(self, report: StepReport, world_size: int) -> None:
+        """The first report of a step commits it."""
+        if report.step <= self.steps:
+            return
+        job, self.steps, self.last = self._job, report.step, report
+        line = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
+        line |= {"lr": job.settings.lr_at(report.step), "step_time_s": report.step_time_s}
+        line |= {"tokens_per_s": report.tokens / report.step_time_s, "world_size": world_size}
+        if self.trial is not None:
+            line["trial"] = self.trial
+        if job.data.training and job.data.training.chats:
+            line["scored_tokens"] = report.labels
+        if job.settings.evaluates_at(report.step):
+            self.unevaluated = line
+        else:
+            self._append(line)
+
+    def evaluated(self, step: int, loss: float) -> None:
+        if (line := self.unevaluated) and step == self.steps:
+            self.unevaluated = None
+            self._append(line | {"eval_loss": loss})
+
+    def _append(self, line: dict[str, Any]) -> None:
+        self._metrics.append(line)
+        self._trackers.add(line)
+        self.listen("step", line)
+
+    def event(self, kind: str, message: str, **fields: Any) -> None:
+        event = {"at_s": round(self.ledger.wall_s, 3), "step": self.steps, "event": kind, "message": message, **fields}
+        self._events.append(event)
+        self.listen("event", event)
+
+    def saving(self) -> None:
+        self.ledger.mark(self.steps, set(list_checkpoints(self._job.checkpoints)))
+        self.write()
+
+    def go_back(self, step: int) -> None:
+        """To a checkpoint."""
+        self.steps, self.last, self.unevaluated = step, None, None
+        set_aside_after(self._job.checkpoints, step)
+        self._metrics.rewind(step)
+        self.ledger.go_back(step)
+        self._trackers.go_back(step)
+
+    def tick(self) -> None:
+        self.lease.require()
+        self.timeline.sample(self.steps)
+        if time.monotonic() - self._written_at > WRITE_EVERY_S:
+            self.write()
+
+    def write(self) -> None:
+        with suppress(OSError):  # On a full disk, the training goes on.
+            self.ledger.write(self.ledger.account(self.doing, self.missing, self.ending))
+        self._written_at = time.monotonic()
+
+    def end(self, how: str, message: str = "") -> None:
+        text = message.encode(errors="replace").decode()  # A file's name need not be UTF-8.
+        self.ending = Ending.model_validate({"how": how, "steps": self.ending.steps, "message": text})
+
+    def close(self) -> None:
+        if not self.lease.held:
+            return
+        if self.unevaluated:  # Its step may be in a checkpoint.
+            self._append(self.unevaluated)
+        self._trackers.close()
+        self.timeline.sample(self.steps, now=True)
+        account = self.ledger.account(self.doing, self.missing, self.ending)
+        self._write_last("metrics.jsonl", self._metrics.write)
+        self._write_last(EVENTS, self._events.write)
+        self._write_last(TIMELINE, self.timeline.lines.write)
+        self._write_last(FILE, partial(self.ledger.write, account))
+        self.listen("account", account)
+
+    def _write_last(self, name: str, write: Callable[[], None]) -> None:
+        """What is not written now is lost, so old checkpoints give way to it."""
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if not (is_disk_full(error) and give_way(self._job.checkpoints, self._job.out)):
+                    return self.listen("warning", f"{self._job.out / name} is not up to date: {error.strerror}.")

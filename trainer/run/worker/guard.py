@@ -1,0 +1,79 @@
+"""When a worker makes the checks of integrity.py, and what it does with a finding."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from trainer.batch import Batch
+from trainer.layout.shards import Layout
+from trainer.layout.tokens import rows_needed
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.protocol import Mismatch
+from trainer.run.worker.elastic import ElasticTrainer, SurvivingState
+from trainer.run.worker.integrity import (
+    UNALIKE,
+    Finding,
+    Part,
+    compare_copies,
+    compare_gradients,
+    sketch_gradient,
+    turned_rows,
+)
+from trainer.workers.worker import Halted, Worker
+
+# Reads the next step's batch. Of so many rows, the function gives those that this rank needs. None: the usual ones.
+Reader = Callable[[ElasticTrainer, Callable[[int], list[int]] | None], Batch]
+
+
+class Guard:
+    """For one world."""
+
+    def __init__(self, worker: Worker, job: TrainingJob) -> None:
+        self._worker, self._settings, self._seq_len = worker, job.settings, job.seq_len
+        self._audited: int | None = None  # The last step that was.
+
+    def compare(self, trainer: ElasticTrainer) -> None:
+        self._compare(trainer.parts(), trainer._layout, range(self._worker.world_size))
+
+    def compare_held(self, held: SurvivingState | None, before: Layout, ranks: Sequence[int | None]) -> None:
+        """Before it is handed over. That takes each piece from one holder, and would make a bad copy the only one."""
+        own = [ranks[self._worker.rank]]
+        parts = [(kept, before.owners_among(kept.param.name, own)[0]) for kept in held.state] if held else []
+        self._compare(parts, before, ranks)
+
+    def _compare(self, parts: list[Part], layout: Layout, ranks: Sequence[int | None]) -> None:
+        if self._settings.compare_every and len(ranks) > 1:
+            self._settle(compare_copies(parts, layout, ranks, self._worker.transport, self._worker.device))
+
+    def rehearse(self, trainer: ElasticTrainer, read: Reader) -> Tensor:
+        """Makes the next step's gradient with each row on other ranks, and returns its sketch."""
+        layout = trainer._layout
+
+        def needed(rows: int) -> list[int]:
+            turned = turned_rows(layout, rows)
+            return [turned[row] for row in rows_needed(layout, self._worker.rank, rows, self._seq_len)]
+
+        batch = read(trainer, needed)
+        trainer._commit(batch.rows(turned_rows(layout, len(batch.ids))), lambda: [False, False])
+        self._worker.report(busy=trainer._model.fused)
+        return sketch_gradient(trainer)
+
+    def audit(self, trainer: ElasticTrainer, rehearsed: Tensor, loss: float) -> None:
+        """Once the step's own gradient is made."""
+        self._settle(compare_gradients(trainer, rehearsed, loss))
+        self._audited = trainer.steps + 1
+
+    def before_saving(self, trainer: ElasticTrainer, read: Reader) -> None:
+        """So the newest checkpoint is always from before the fault that a later check finds."""
+        self.compare(trainer)
+        if self._settings.audit_every and self._audited != trainer.steps:
+            rehearsed = self.rehearse(trainer, read)
+            loss = trainer._commit(read(trainer, None), lambda: [False, False]).result.loss
+            self._settle(compare_gradients(trainer, rehearsed, loss))
+
+    def _settle(self, finding: Finding | None) -> None:
+        self._worker.require_unfenced()  # Or it may have come from an aborted collective.
+        if finding and self._worker.rank == 0:
+            self._worker.send(Mismatch(finding))
+        if finding and finding != UNALIKE:
+            raise Halted

@@ -1,0 +1,393 @@
+"""One worker's part of a training run: it joins world after world, and trains, evaluates and saves there."""
+
+import gc
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from trainer.api import Commit, StepResult
+from trainer.batch import Batch, read_batch
+from trainer.checkpoint.room import give_way, is_disk_full
+from trainer.checkpoint.save import Saver
+from trainer.checkpoint.values import encode
+from trainer.comm.clock import Stopwatch
+from trainer.comm.groups import relay
+from trainer.comm.world import synchronize, weight_bytes
+from trainer.data.checked import DataChanged
+from trainer.data.order import random_batches
+from trainer.errors import InputError, NotFinite, RunError
+from trainer.layout.shards import resolve
+from trainer.layout.tokens import rows_needed
+from trainer.run.config.data import as_batch
+from trainer.run.config.prepare import TrainingJob
+from trainer.run.protocol import (
+    Briefing,
+    Call,
+    Done,
+    Evaluated,
+    Finish,
+    Go,
+    Join,
+    LinkTimes,
+    Paused,
+    PeakMeter,
+    Ready,
+    Reshare,
+    Saved,
+    Saving,
+    Settle,
+    Signalled,
+    Source,
+    StepReport,
+    StepTried,
+    TimeLinks,
+    TryStep,
+)
+from trainer.run.results.export import save_model
+from trainer.run.worker.adamw import make_adamw
+from trainer.run.worker.elastic import ElasticTrainer, SurvivingState
+from trainer.run.worker.guard import Guard
+from trainer.run.worker.probe import probe_links
+from trainer.workers.messages import Failed, FaultKind, Hello, Result, Standing
+from trainer.workers.process import is_out_of_memory, log_error
+from trainer.workers.worker import Halted, Worker
+
+FAULTS: dict[type, FaultKind] = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
+
+
+def work(worker: Worker, job: TrainingJob) -> None:
+    loop = _Loop(worker, job)
+    worker.send(Hello())
+    while True:
+        try:
+            loop.follow_orders()
+        except Halted:
+            pass
+        except Exception as error:
+            if not worker.fenced:  # From then on, errors are only the broken collectives'.
+                _report(worker, error)
+        worker.await_break()
+        steps = loop.stand_down()
+        worker.leave_world()
+        if "stop" in worker.asked:
+            worker.send(Signalled())
+        worker.send(Standing(steps))
+
+
+def _report(worker: Worker, error: Exception) -> None:
+    kind: FaultKind = next((kind for known, kind in FAULTS.items() if isinstance(error, known)), "crash")
+    worker.send(Failed("oom" if is_out_of_memory(error) else kind, log_error(f"worker {worker.number}", error)))
+
+
+class _Loop:
+    def __init__(self, worker: Worker, job: TrainingJob) -> None:
+        self._worker, self._job, self._rank = worker, job, 0
+        # The state is in `_trainer` from Go until the next Join, and in `_held` from then until the next Go.
+        self._trainer: ElasticTrainer | None = None
+        self._held: SurvivingState | None = None
+        self._incoming: ElasticTrainer | None = None
+        self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
+        self._guard = Guard(worker, job)
+        self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
+
+    def follow_orders(self) -> None:
+        worker = self._worker
+        while True:
+            match order := worker.receive():
+                case Join():
+                    worker.report(busy=True)
+                    self._join(order)
+                case Call(function, args):
+                    worker.report(busy=True)
+                    value = function(worker, *args)
+                    worker.require_unfenced()
+                    worker.send(Result(value))
+                case TryStep(meter):
+                    assert self._incoming
+                    worker.send(self._try_step(self._incoming, meter))
+                case Reshare(shares):
+                    assert self._trainer
+                    self._trainer.reshare(relay(worker.transport, shares, worker.device))
+                    worker.send(Done())
+                case Go():
+                    self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
+                    assert self._trainer
+                    self._train(self._trainer, order)
+                case TimeLinks(best_s):
+                    worker.send(LinkTimes(probe_links(best_s, worker.device, worker.transport)))
+                case Settle():
+                    self._await_save()
+                    worker.send(Done())
+                case Finish(save):
+                    worker.report(busy=True)
+                    worker.send(Done(self._finish(save)))
+                case _:
+                    raise TypeError(f"{order!r} is no order of a training run.")
+
+    def _await_save(self) -> None:
+        if self._trainer and (pending := self._trainer._checkpoints.pending) and not pending.done():
+            self._worker.report(busy=True)
+            self._trainer._checkpoints.wait()
+
+    def stand_down(self) -> int | None:
+        """The step of the state that this worker holds."""
+        self._await_save()  # It must not write into the next world's checkpoint.
+        self._incoming = None
+        return self._trainer.steps if self._trainer else self._held.header["step"] if self._held else None
+
+    def _update(self, result: StepResult) -> None:
+        trainer, self._trainer = self._trainer, None  # If the update fails, it may be half done.
+        assert trainer
+        trainer._apply(result)
+        self._trainer = trainer
+
+    def _take_state(self, order: Join) -> SurvivingState | None:
+        if not order.holds:
+            self._trainer = self._held = None
+        if trainer := self._trainer:
+            if order.last and trainer.steps < order.last[0]:
+                self._update(StepResult(*order.last[1:]))
+            self._trainer = None  # If this fails, the state may be half taken apart.
+            self._held = trainer.into_held()
+        return self._held
+
+    def _join(self, order: Join) -> None:
+        worker, job, self._rank = self._worker, self._job, order.rank
+        shape, settings, held = job.source.shape, job.settings, self._take_state(order)
+        self._guard = Guard(worker, job)
+        worker.asked.discard("stand by")
+        gc.collect()
+        torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
+        worker.enter_world(order.generation, self._rank, order.world_size, order.connect_s)
+        briefing: Briefing = relay(worker.transport, order.briefing, worker.device)
+        plan, source = briefing.plan, briefing.source
+        if not plan:
+            assert held and isinstance(source, Source)
+            worker.send(Done(self._rescue(held, source, briefing.checkpoints)))
+            return
+        if isinstance(source, Source) and source.plan != plan and worker.device.type == "cuda":
+            torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
+        if held:
+            held.make_room(
+                resolve(plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank], worker.device
+            )
+            torch.cuda.empty_cache()
+        optimizer = partial(make_adamw, weight_decay=settings.weight_decay)
+        trainer = ElasticTrainer(
+            worker.transport, job.source, plan, optimizer, settings.max_grad_norm or None, seed=settings.seed
+        )
+        trainer._checkpoints.connect()
+        trainer._checkpoints.guard = job.lease.require_in_place
+        worker.connected()
+        if isinstance(source, Source):
+            self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
+            trainer.take_over(held, before, source.ranks)
+        elif source:
+            trainer.restore(source)
+        else:
+            trainer.start_fresh()
+        trainer.filled()
+        worker.require_unfenced()
+        self._incoming = trainer
+        worker.send(Ready())
+
+    def _rescue(self, held: SurvivingState, source: Source, folder: Path) -> str | None:
+        job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._worker.device)
+        saver.connect()
+        self._worker.connected()
+        self._guard.compare_held(held, before, source.ranks)
+        state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
+        header = held.header | {"metadata": encode(job.identity)}
+        return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
+
+    def _try_step(self, trainer: ElasticTrainer, meter: PeakMeter) -> StepTried:
+        worker, commits = self._worker, list[Commit]()
+        worker.report(busy=trainer._model.fused)
+        if self._held:
+            self._held.to_host()
+        start, watch = time.monotonic(), Stopwatch(worker.device)
+        batch = self._begin_step(trainer, watch)
+        peak_bytes = meter(trainer, lambda: commits.append(trainer._commit(batch, lambda: [False, False])))
+        trainer._comm.watch, result = None, commits[0].result
+        worker.require_unfenced()
+        trainer._apply(result)
+        synchronize(worker.device)
+        worker.require_unfenced()
+        timed = time.monotonic() - start, _by_cause(watch)
+        report = StepReport(trainer.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
+        return StepTried(report, peak_bytes)
+
+    def _begin_step(self, trainer: ElasticTrainer, watch: Stopwatch) -> Batch:
+        batch = self._next_batch(trainer)
+        watch.mark("data")
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = self._job.settings.lr_at(trainer.steps + 1)
+        trainer._comm.watch = watch
+        return batch
+
+    def _train(self, trainer: ElasticTrainer, order: Go) -> None:
+        worker, job, settings = self._worker, self._job, self._job.settings
+        if trainer._model.fused:
+            worker.report(busy=True)
+        pausing, watch = False, Stopwatch(worker.device)
+        if order.evaluate:
+            self._evaluate(trainer, watch)
+        if order.save:
+            self._checked_save(trainer, watch)
+        committed = time.monotonic()
+
+        def votes() -> list[bool]:
+            return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
+
+        until = settings.steps if order.until is None else min(settings.steps, order.until)
+        while trainer.steps < until and not pausing:
+            step, sketch = trainer.steps + 1, None
+            if settings.audits_at(step):
+                sketch = self._guard.rehearse(trainer, self._next_batch)
+                watch.mark("checks")
+            commit = trainer._commit(batch := self._begin_step(trainer, watch), votes)
+            trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
+            worker.require_unfenced()
+            if sketch is not None:
+                self._guard.audit(trainer, sketch, result.loss)
+                watch.mark("checks")
+            if not math.isfinite(result.loss + result.grad_norm):  # That may be a flipped bit's doing.
+                self._guard.compare(trainer)
+            trainer._require_finite(result)
+            if self._unproven and self._rank == 0:
+                trainer._checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
+            self._unproven = False
+            laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
+            counts = batch.tokens, batch.labels
+            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts).packed())
+            self._update(result)
+            watch.mark("update")
+            committed = now
+            if settings.evaluates_at(step):
+                committed += self._evaluate(trainer, watch)
+            if (overdue or settings.saves_at(step)) and step < settings.steps:
+                self._checked_save(trainer, watch)
+            elif settings.compares_at(step):
+                self._guard.compare(trainer)
+                watch.mark("checks")
+        worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
+
+    def _next_batch(self, trainer: ElasticTrainer, needed: Callable[[int], list[int]] | None = None) -> Batch:
+        job, shape = self._job, self._job.source.shape
+        if self._batches:
+            return as_batch(self._batches.read(trainer.steps, needed or partial(self._needed, trainer)), shape)
+        ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, trainer.steps))
+        return read_batch({"input_ids": ids}, shape)
+
+    def _needed(self, trainer: ElasticTrainer, rows: int) -> list[int]:
+        return rows_needed(trainer._layout, self._rank, rows, self._job.seq_len)
+
+    def _checked_save(self, trainer: ElasticTrainer, watch: Stopwatch) -> None:
+        self._guard.before_saving(trainer, self._next_batch)
+        watch.mark("checks")
+        self._save(trainer)
+        watch.mark("checkpoint")
+
+    def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
+        worker, job = self._worker, self._job
+        worker.asked.discard("save")
+        worker.report(busy=True)
+        if self._rank == 0:  # Or a resumed run might lack the step's line, or its time in the ledger.
+            worker.send(Saving())
+            worker.receive()
+            worker.report(busy=True)
+        paused = time.monotonic()
+        # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
+        self._unproven = job.settings.keep_checkpoints == 1 and trainer.steps < job.settings.steps
+        keep = 2 if self._unproven else job.settings.keep_checkpoints
+        future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
+        worker.report()
+        started, step = time.monotonic(), trainer.steps
+
+        def tell(_: Future[Path]) -> None:
+            if isinstance(error := future.exception(), Exception) and type(error) is not RunError:
+                if not worker.fenced:  # The other ranks' threads would wait for this one.
+                    _report(worker, error)
+            elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with Done.
+                worker.send(Saved(step, started - paused, time.monotonic() - started, str(error) if error else None))
+
+        future.add_done_callback(tell)
+        return future
+
+    def _evaluate(self, trainer: ElasticTrainer, watch: Stopwatch) -> float:
+        """On the same sequences each time, each of them once. Returns the time that it took."""
+        job, start = self._job, time.monotonic()
+        batches, total, labels = self._held_out, 0.0, 0
+        assert batches
+        sequences = min(batches.order.rows, job.settings.eval_batches * job.rows)
+        for step, first in enumerate(range(0, sequences, job.rows)):
+            rows = batches.read(step, partial(self._needed, trainer), min(job.rows, sequences - first))
+            self._worker.report(busy=trainer._model.fused)
+            if (batch := as_batch(rows, job.source.shape)).labels:
+                total, labels = total + trainer.evaluate(batch) * batch.labels, labels + batch.labels
+        self._worker.require_unfenced()
+        self._worker.send(Evaluated(trainer.steps, total / max(labels, 1)))
+        watch.mark("evaluation")
+        return time.monotonic() - start
+
+    def _require_sound(self, trainer: ElasticTrainer) -> None:
+        """No later step will show whether the last update ruined the weights, so the next batch is tried on them."""
+        loss = trainer._commit(self._next_batch(trainer), lambda: [False, False]).result.loss
+        self._worker.require_unfenced()
+        if not math.isfinite(loss):
+            raise NotFinite(
+                f"After step {trainer.steps} the loss is {loss}, so nothing is saved. Try a lower learning rate."
+            )
+
+    def _finish(self, save: bool) -> str | None:
+        """What could not be saved."""
+        trainer = self._trainer
+        assert trainer
+        trainer._checkpoints.wait()
+        self._guard.before_saving(trainer, self._next_batch)
+        self._worker.report(busy=True)
+        if trainer.steps == self._job.settings.steps:
+            self._require_sound(trainer)
+        saving = self._save(trainer, last=True) if save else None
+        self._worker.report(busy=True)
+        if saving and isinstance(overflow := saving.exception(), NotFinite):
+            raise overflow
+        unsaved = _problem(saving) if saving else None
+        weights = trainer.result() if trainer.steps == self._job.settings.steps else {}
+        self._worker.require_unfenced()
+        if not weights:
+            return unsaved
+        if problem := self._save_result(weights):
+            return f"{unsaved or f'Step {trainer.steps} is saved, and the same command tries again.'} {problem}"
+        return unsaved and f"The {self._job.result.name} is saved in {self._job.result}. {unsaved}"
+
+    def _save_result(self, weights: dict[str, torch.Tensor]) -> str | None:
+        """Saves the model or the adapter, to which old checkpoints give way. Returns what went wrong, if anything."""
+        job = self._job
+        while (problem := save_model(job, weights)) and is_disk_full(problem):
+            if not (job.lease.held and give_way(job.checkpoints, job.out)):
+                break
+            self._worker.report(busy=True)
+        return problem
+
+
+def _problem(saving: Future[Path]) -> str | None:
+    try:
+        saving.result()
+    except RunError as error:
+        return str(error)
+    return None
+
+
+def _by_cause(watch: Stopwatch) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for (cause, *_), lap_s in watch.laps_s():
+        seconds["wait" if cause in ("tp", "gradient", "pipeline") else cause] += lap_s
+    return dict(seconds)

@@ -1,0 +1,77 @@
+"""A rank's second copies of other ranks' state. It gets their summed gradients, and makes the same update."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from trainer.comm.first_sends import first_sends
+from trainer.comm.groups import ProcessGroups
+from trainer.layout.ranges import local_offset
+from trainer.layout.shards import Layout
+
+
+class SecondCopy:
+    """Its tensors join the optimizer, which must be a fused AdamW: that also clips their gradients."""
+
+    def __init__(
+        self, layout: Layout, masters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, comm: ProcessGroups
+    ) -> None:
+        self._layout, self._masters, self._optimizer, self._comm = layout, masters, optimizer, comm
+        mine = {
+            name: [route for route in layout.custody(name).routes if comm.rank in (route.source, route.target)]
+            for name in set(layout.first_alike.values())
+        }
+        self._routes = {name: mine[first] for name, first in layout.first_alike.items() if mine[first]}
+        self.tensors: dict[str, nn.Parameter] = {}
+        groups = {master: group["params"] for group in optimizer.param_groups for master in group["params"]}
+        for name, master in masters.items():
+            if spans := layout.custody(name).seconds[comm.rank]:
+                values = master.new_empty(layout.params[name][1].shape_of(*spans))
+                self.tensors[name] = nn.Parameter(values, master.requires_grad)
+                groups.get(master, []).append(self.tensors[name])
+        # Now, since fill() comes after the weights are read, which may take one rank minutes longer than another.
+        pairs = ((route.source, route.target) for routes in mine.values() for route in routes)
+        comm.send_state(*first_sends(pairs, next(iter(masters.values())).device))
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """Copies the owners' state. From then on, only gradients are sent."""
+        state = self._optimizer.state
+        for name, tensor in self.tensors.items():
+            for slot, value in state.get(self._masters[name], {}).items():
+                state[tensor][slot] = torch.empty_like(tensor) if value.ndim else value.clone()
+        self._send(lambda tensor: tensor)
+        for slot in sorted({slot for own in state.values() for slot, value in own.items() if value.ndim}):
+            self._send(lambda tensor, slot=slot: state.get(tensor, {}).get(slot))  # type: ignore[misc]
+
+    @torch.no_grad()
+    def take_gradients(self) -> None:
+        """Once they are summed, and before the commit point. They have memory only until the next step begins."""
+        for tensor in self.tensors.values():
+            tensor.grad = torch.empty_like(tensor) if tensor.requires_grad else None
+        self._send(lambda tensor: tensor.grad)
+
+    def drop_gradients(self) -> None:
+        for tensor in self.tensors.values():
+            tensor.grad = None
+
+    def _send(self, of: Callable[[Tensor], Tensor | None]) -> None:
+        """of(tensor) is what travels, for a master and for its copy."""
+        sends = [(peer, view.contiguous()) for peer, view in self._views(of, sending=True)]
+        places = list(self._views(of, sending=False))
+        receives = [(peer, view if view.is_contiguous() else view.new_empty(view.shape)) for peer, view in places]
+        self._comm.send_state(sends, receives)
+        for (_, place), (_, arrived) in zip(places, receives, strict=True):
+            if place is not arrived:
+                place.copy_(arrived)
+
+    def _views(self, of: Callable[[Tensor], Tensor | None], sending: bool) -> Iterator[tuple[int, Tensor]]:
+        rank, tensors = self._comm.rank, self._masters if sending else self.tensors
+        for name, routes in self._routes.items():
+            custody, dim = self._layout.custody(name), self._layout.params[name][1].dim
+            stored = (custody.owners if sending else custody.seconds)[rank]
+            for route in routes:
+                if (route.source == rank) == sending and (whole := of(tensors[name])) is not None:
+                    view = whole.detach().narrow(dim, local_offset(stored, route.span), len(route.span))
+                    yield route.target if sending else route.source, view

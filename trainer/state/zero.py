@@ -1,0 +1,230 @@
+"""ZeRO: the replicas of a shard split its optimizer state among them (stage 1), and its weights too (stage 3).
+
+Each such shard has a *master*: the fp32 spans that this rank owns, which is what the optimizer sees. The shard is
+gathered from the masters while the block before it runs: for its first use after an update at stage 1, and for each use
+at stage 3. Its gradient lives only until the block's backward ends, and is then scattered into the masters'.
+
+In bf16 a matrix outside ZeRO has a master too, of its whole shard. The shard is a copy that each step makes once.
+A frozen matrix under LoRA has no fp32 form: its master is its shard, or under ZeRO its spans in bf16.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from trainer.comm.groups import Pending, ProcessGroups
+from trainer.layout.order import zero_buckets
+from trainer.layout.ranges import local_offset, partition
+from trainer.layout.shape import Block
+from trainer.layout.shards import Layout
+from trainer.state.gradients import sum_of_squares
+from trainer.state.packing import Packing, copy
+
+
+def set_resident(tensor: Tensor, resident: bool) -> None:
+    """Frees or restores a tensor's memory in place, so that what autograd has saved of it follows. Values are lost."""
+    size = tensor.nbytes if resident else 0
+    if (storage := tensor.untyped_storage()).nbytes() != size:
+        storage.resize_(size)
+        if tensor.is_cpu:
+            tensor.detach()  # A resize is no operation, so this is what shows it to the CPU's memory meter.
+
+
+@dataclass
+class _ZeroBucket:
+    holders: tuple[int, ...]
+    counts: list[int]
+    names: list[str]
+    every: Packing  # All holders' spans, in the shards.
+    own: Packing  # This rank's, in the masters.
+    own_in_shards: Packing
+    # Memory is freed in place, so these stay good.
+    own_views: list[Tensor]  # Of the masters for a gather, and of their gradients for a scatter.
+    every_views: list[Tensor] = field(default_factory=list)  # Of the shards, from their first gather on.
+
+
+class Zero:
+    def __init__(self, shards: dict[str, nn.Parameter], layout: Layout, comm: ProcessGroups) -> None:
+        self._shards, self._layout, self._comm = shards, layout, comm
+        self.device = next(iter(shards.values())).device
+        self.owned = {name: layout.owners(name)[comm.rank] for name in shards}
+        self._held = {name: layout.held(name, comm.rank) for name in shards}
+        self.masters = dict(shards)  # An fp32 shard that is not under ZeRO is its own master.
+        self._copied: list[str] = []
+        self._grads: dict[str, Tensor] = {}
+        self._names: dict[str, list[str]] = {}
+        self._at_stage_1 = {name for name in shards if layout.zero_of(name) == 1}
+        for name, (block, param) in layout.params.items():
+            if layout.zero_of(name):
+                dtype = torch.float32 if layout.shape.has_master(param) else shards[name].dtype
+                values = torch.empty(param.shape_of(*self.owned[name]), dtype=dtype, device=self.device)
+                self.masters[name] = nn.Parameter(values, param.trainable)
+                self._names.setdefault(block.name, []).append(name)
+                if param.trainable:
+                    self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
+            elif shards[name].dtype != torch.float32 and layout.shape.has_master(param):
+                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
+                self._copied.append(name)
+        blocks = [block for block in layout.shape.blocks if block.name in self._names]
+        self._zero_stage = {block.name: layout.options_of(block.name).zero for block in blocks}
+        self.in_use = bool(blocks)
+        self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
+        self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
+        self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
+        self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
+        self._uses: Iterator[str] = iter(())
+        self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
+        self._lendable: set[str] = set()
+        self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
+
+    def _exchanges(self, block: Block, trained_only: bool) -> list[_ZeroBucket]:
+        exchanges = []
+        for bucket in zero_buckets(self._layout, block, trained_only):
+            if self._comm.rank in (holders := bucket.holders):
+                params = {name: self._layout.params[name][1] for name, _ in bucket.pieces}
+                cuts = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
+                parts = list(map(list, zip(*cuts, strict=True)))
+                counts = [sum(params[name].elements(share) for name, share in part) for part in parts]
+                own = [parts[holders.index(self._comm.rank)]]
+                ways = (parts, self._held), (own, self.owned), (own, self._held)
+                every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in ways)
+                views = mine.views((self._grads if trained_only else self.masters).__getitem__)
+                exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, views))
+        return exchanges
+
+    def adopt_gradients(self) -> None:
+        """Gives the masters outside ZeRO their shards' gradients, once those have been placed."""
+        for name in self._copied:
+            self.masters[name].grad = self._shards[name].grad
+
+    @torch.no_grad()
+    def refresh_copies(self) -> None:
+        if names := [name for name in self._copied if self._shards[name].numel()]:
+            torch._foreach_copy_([self._shards[name] for name in names], [self.masters[name] for name in names])
+
+    def begin(self, uses: list[str]) -> None:
+        """Starts a pass, which must fetch just these blocks, in this order."""
+        while self._arriving:  # From a pass that an error ended.
+            self._arriving.pop()[1]()
+        self._land()  # The last pass's scatter has buffers, which must not add to this one's peak.
+        self._uses = iter(uses)
+        self._gather_next()
+
+    def _gather_next(self) -> None:
+        block = next(self._uses, "")
+        for exchange in self._gathers[block] if self._zero_stage.get(block) == 3 or block in self._stale else ():
+            own = exchange.own.pack(exchange.own_views, self._shards[exchange.names[0]].dtype, self.device)
+            self._arriving.append((exchange, self._comm.start_gather(own, exchange.holders, exchange.counts, True)))
+
+    def fetch(self, block: str) -> None:
+        for name in self._names.get(block, ()):
+            set_resident(self._shards[name], True)
+        self._unpack_arrivals()
+        self._stale.discard(block)
+        for name in self._lendable.intersection(self._names.get(block, ())):
+            self._lendable.remove(name)
+            self._lent.add(name)
+            set_resident(self.masters[name], False)
+        self._gather_next()
+
+    def _unpack_arrivals(self) -> None:
+        while self._arriving:
+            exchange, finish = self._arriving.pop(0)
+            exchange.every_views = exchange.every_views or exchange.every.views(self._shards.__getitem__)
+            copy(exchange.every_views, exchange.every.parts(arrived := finish()))
+            if arrived.dtype == torch.float32 and exchange.names[0] in self._at_stage_1:
+                # Such masters are refilled from their shards, where an aborted gather would leave garbage.
+                copy(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
+
+    def release(self, block: str) -> None:
+        for name in self._names[block] if self._zero_stage.get(block) == 3 else ():
+            set_resident(self._shards[name], False)
+
+    @contextmanager
+    def fetched(self, block: str) -> Iterator[None]:
+        self.fetch(block)
+        yield
+        self.release(block)
+
+    def publish(self) -> None:
+        """Notes that the masters have changed."""
+        self._stale = {block for block, zero_stage in self._zero_stage.items() if zero_stage == 1}
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """At stage 1 a master only repeats a part of an fp32 shard, so it has no memory from gather to scatter."""
+        self.refresh_copies()
+        for name in self._at_stage_1:
+            if self._shards[name].dtype == torch.float32:
+                self._lendable.add(name)
+            set_resident(self._grads[name], False)
+        if kept := [grad for name, grad in self._grads.items() if name not in self._at_stage_1]:
+            torch._foreach_zero_(kept)
+        try:
+            yield
+        except BaseException:  # Leave a state that can be saved, or stepped again.
+            self._in_flight.clear()
+            self._lendable.clear()
+            self.publish()
+            for name in self._grads:
+                self._shards[name].grad = None
+                self._refill(name)
+            raise
+
+    def _refill(self, name: str) -> None:
+        if name in self._at_stage_1:
+            set_resident(self._grads[name], True)
+            self._grads[name].zero_()
+        if name in self._lent:
+            self._lent.remove(name)
+            set_resident(self.masters[name], True)
+            dim = self._layout.params[name][1].dim
+            for span in self.owned[name]:
+                master = self.masters[name].data.narrow(dim, local_offset(self.owned[name], span), len(span))
+                master.copy_(self._shards[name].data.narrow(dim, local_offset(self._held[name], span), len(span)))
+
+    def launch(self, block: str, last_pass: bool) -> None:
+        """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
+        zero_stage = self._zero_stage.get(block)
+        if zero_stage is None or (zero_stage == 1 and not last_pass):
+            return
+        self._land()
+        trained = [name for name in self._names[block] if name in self._grads]
+        flats = [self._flat_gradient(exchange) for exchange in self._scatters[block]]
+        for name in trained:
+            self._shards[name].grad = None
+        for exchange in self._scatters[block]:
+            self._in_flight.append(
+                (exchange, self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
+            )
+        for name in trained:
+            self._refill(name)
+
+    def _flat_gradient(self, exchange: _ZeroBucket) -> Tensor:
+        def gradient(name: str) -> Tensor:
+            shard = self._shards[name]  # It has none if its group had no tokens.
+            return torch.zeros_like(shard, dtype=torch.float32) if shard.grad is None else shard.grad
+
+        name, *others = exchange.names
+        alone = not others and exchange.every.elements == self._shards[name].numel()
+        if alone and self._layout.params[name][1].dim == 0 and len(self._held[name]) == 1:
+            return gradient(name).view(-1)  # The vocabulary's, which is too large to copy.
+        return exchange.every.pack(exchange.every.views(gradient), torch.float32, self.device)
+
+    def _land(self) -> None:
+        while self._in_flight:
+            exchange, finish = self._in_flight.pop(0)
+            if parts := exchange.own.parts(finish()):
+                torch._foreach_add_(exchange.own_views, parts)
+
+    def finish(self) -> Tensor | float:
+        """Waits for the scatters, and returns this rank's share of the squared gradient norm."""
+        self._land()
+        return sum_of_squares(list(self._grads.values()))
+
+    def scale(self, factor: float) -> None:
+        if self._grads:
+            torch._foreach_mul_(list(self._grads.values()), factor)

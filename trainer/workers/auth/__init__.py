@@ -1,0 +1,1 @@
+"""How the processes of a job prove to each other that they belong to it."""
