@@ -5,13 +5,15 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.cost.model import CostModel, Prediction
+from autotune.cost.model import Prediction
+from autotune.cost.topology import Topology
 from autotune.planner.length import fitted_length, fitted_rows, memory_holds
-from autotune.planner.space import Space
+from autotune.planner.planner import Planner
+from autotune.planner.space import Constraints
 from autotune.report.display import Display
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile
@@ -33,7 +35,6 @@ from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 USABLE_SHARE = 0.8  # Of a rank's memory, before a worker has measured it.
-MAX_SEARCHED = 512  # Ranks. The search prices each one, in every plan that it considers.
 
 
 @dataclass(frozen=True)
@@ -83,19 +84,11 @@ class Job(JobRequest):
         """These are the tokens in a trial's step. As in training, padding does not count."""
         return self.data.step_tokens if self.data else self.global_batch * self.seq_len
 
-    def space(self, model: CostModel, surviving: bool = False) -> Space:
-        """On the ranks that the cost model is for."""
-        hosts = model.topology.hosts or self.hosts
-        return Space(
-            *(self.source.shape, sum(hosts), self.global_batch),
-            surviving=surviving,
-            speeds=model.topology.speeds,
-            hosts=hosts,
-            compiled=self.fused,
-            compiled_by_default=self.device_type in DEFAULT_ON,
-            splits=model.splits,
-            copies=model.copies,
-        )
+    def planner(self, topology: Topology, copies: int = 1, surviving: bool = False) -> Planner:
+        """Returns the planner of this job on the topology's ranks. A profile of one host does not list it."""
+        asked = Constraints(copies, surviving, compiled=self.fused, compiled_by_default=self.device_type in DEFAULT_ON)
+        topology = replace(topology, hosts=topology.hosts or self.hosts)
+        return Planner(topology, self.source.shape, self.global_batch, self.row_length, self.memory_limit_bytes, asked)
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
@@ -126,14 +119,6 @@ class JobData:
 
 def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
     return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
-
-
-def require_searchable(world_size: int) -> None:
-    if world_size > MAX_SEARCHED:
-        raise InputError(
-            f"The job has {world_size:,} ranks, and a search takes at most {MAX_SEARCHED}. "
-            "Make a plan with `autotune plan`, and give it to `autotune train --plan`."
-        )
 
 
 def job_size(

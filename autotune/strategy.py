@@ -31,13 +31,13 @@ def option_words(name: str, value: Any) -> str:
 
 
 def on_blocks(option: str, by_block: Mapping[str, Any]) -> list[str]:
-    """For each value that the option has, as in: 2 chunks on 4 blocks."""
+    """Counts the blocks that have each value of an option, as in "2 chunks on 4 blocks"."""
     counts = sorted(Counter(by_block.values()).items())
     return [f"{option_words(option, value)} on {counted(blocks, 'block')}" for value, blocks in counts]
 
 
 class BlockStrategy(NamedTuple):
-    tp: int = 1  # The size of its largest group, under any split.
+    tp: int = 1  # This is the size of its largest group, under any split.
     options: BlockOptions = PLAIN
 
     @classmethod
@@ -45,8 +45,8 @@ class BlockStrategy(NamedTuple):
         return cls(degree, BlockOptions(split=split))
 
     @property
-    def way(self) -> "BlockStrategy":
-        """Its split and degree alone."""
+    def sharding(self) -> "BlockStrategy":
+        """Returns its split and degree, with every other option at its default."""
         return self.of(self.tp, self.options.split)
 
     @property
@@ -58,9 +58,9 @@ class BlockStrategy(NamedTuple):
 
 @dataclass(frozen=True)
 class Strategy:
-    blocks: dict[str, BlockStrategy]  # In the model's order.
+    blocks: dict[str, BlockStrategy]  # The blocks are in the model's order.
     step: StepOptions = UNCOMPILED  # Unlike a plan, it always says whether it is compiled.
-    stages: tuple[int, ...] = ()  # For a pipeline, the layers of each.
+    stages: tuple[int, ...] = ()  # A pipeline has the number of layers in each stage here.
 
     def __hash__(self) -> int:
         return hash((frozenset(self.blocks.items()), self.step, self.stages))
@@ -73,18 +73,17 @@ class Strategy:
         stages = layout.stage_layers if len(layout.stages) > 1 else ()
         return cls(blocks, layout.step._replace(compile=compiled), stages)
 
-    def layout(self, shape: ModelShape, stages: Groups, cut: Callable[[range, int], Groups]) -> Layout:
-        """`stages` has each stage's ranks, and cut(ranks, degree) makes a block's groups of them."""
+    def layout(self, shape: ModelShape, stages: Groups, group: Callable[[range, int], Groups]) -> Layout:
+        """`stages` has each stage's ranks, and group(ranks, degree) makes a block's groups of them."""
         ranks = stage_ranks(shape, list(zip(stages, self.stages or [len(shape.layers)], strict=True)))
-        cut = cache(cut)
-        groups = {name: cut(ranks[name], block.tp) for name, block in self.blocks.items()}
+        group = cache(group)
+        groups = {name: group(ranks[name], block.tp) for name, block in self.blocks.items()}
         return Layout(shape, groups, {name: block.options for name, block in self.blocks.items()}, self.step)
 
     def with_step(self, **changes: Any) -> "Strategy":
         return replace(self, step=self.step._replace(**changes))
 
     def with_chunks(self, counts: Mapping[str, int]) -> "Strategy":
-        """`counts` has every block's."""
         blocks = {
             name: own._replace(options=own.options._replace(chunks=counts[name])) for name, own in self.blocks.items()
         }
@@ -96,16 +95,16 @@ class Strategy:
 
     @property
     def uniform(self) -> bool:
-        """Whether all blocks have one degree, which is tp's."""
+        """Says whether all blocks have tensor parallelism at one degree."""
         return len({(block.tp, block.options.split) for block in self.blocks.values()}) == 1
 
     def having(self, option: str) -> dict[str, Any]:
-        """The blocks in which an option is not at its default, each with its value."""
+        """Returns the blocks in which an option is not at its default, each with its value."""
         values = {name: getattr(block.options, option) for name, block in self.blocks.items()}
         return {name: value for name, value in values.items() if value != getattr(PLAIN, option)}
 
     def by_kind(self) -> dict[str, dict[int, BlockStrategy]]:
-        """By kind of block, then by layer. The embedding and the head have the layer 0."""
+        """Groups the blocks by kind, and then by layer. The embedding and the head count as layer 0."""
         found: dict[str, dict[int, BlockStrategy]] = {}
         for name, block in self.blocks.items():
             *_, layer, kind = f"0.{name}".split(".")
@@ -117,10 +116,10 @@ class Strategy:
         return 1 + max(map(max, self.by_kind().values()))
 
     def to_fields(self) -> dict[str, Any]:
-        """As a study stores it, and `autotune trials` prints it. Recomputation is two lists of blocks there."""
+        """Returns the form that a study stores and `autotune trials` prints. Recomputation is two lists of blocks."""
         fields: dict[str, Any] = {option: self.having(option) for option in BlockOptions._fields}
-        ways = fields["recompute"].items()
-        fields["recompute"], fields["light"] = ([name for name, own in ways if own == way] for way in (True, "light"))
+        given = fields["recompute"].items()
+        fields["recompute"], fields["light"] = ([name for name, own in given if own == how] for how in (True, "light"))
         return {"tp": self.tp, "stages": list(self.stages), **self.step._asdict(), **fields}
 
     @classmethod
@@ -139,7 +138,7 @@ class Strategy:
 
     @property
     def words(self) -> str:
-        """On one line, as in: embed 2, attn cp 2, mlp 2 (3 layers) 1 (1 layer), head 2."""
+        """Describes it on one line, as in "embed 2, attn cp 2, mlp 2 (3 layers) 1 (1 layer), head 2"."""
         words = []
         for kind, blocks in self.by_kind().items():
             counts = Counter(block.words[0].removeprefix("tp ") for block in blocks.values())
@@ -151,9 +150,16 @@ class Strategy:
             words.append(self.stage_words)
         if self.step.micro_batches > 1:
             words.append(f"{self.step.micro_batches} micro-batches")
-        ways = Counter(self.having("recompute").values())
-        words += [f"{ways[way]} {option_words('recompute', way)}" for way in (True, "light") if ways[way]]
+        recomputed = Counter(self.having("recompute").values())
+        words += [f"{recomputed[how]} {option_words('recompute', how)}" for how in (True, "light") if recomputed[how]]
         return ", ".join([*words, *self.other_words, "compiled"] if self.step.compile else words + self.other_words)
+
+    @property
+    def recipe_words(self) -> str:
+        """Describes a standard recipe by its degrees, as in "tp 2, ep 4, pp 2"."""
+        degrees = {split_key(block.options.split): block.tp for block in self.blocks.values()}
+        degrees |= {"tp": self.blocks["embed"].tp} | ({"pp": len(self.stages)} if self.stages else {})
+        return ", ".join(f"{key} {degrees[key]}" for key in ("tp", "cp", "ep", "pp") if key in degrees)
 
     @property
     def stage_words(self) -> str:
@@ -163,7 +169,7 @@ class Strategy:
 
     @property
     def other_words(self) -> list[str]:
-        """The options that have no place of their own in a plan's line or picture."""
+        """Describes the options that have no place of their own in a plan's line or picture."""
         others = sorted(option for option in BlockOptions._fields if option not in ("recompute", "split"))
         step = chosen_options(self.step._replace(micro_batches=1, compile=None))
         by_block = [words for option in others for words in on_blocks(option, self.having(option))]

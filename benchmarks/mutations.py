@@ -122,7 +122,7 @@ MUTATIONS = {
             "autotune/cost/blocks.py",
             "(forwards * tp_forward_s + tp_backward_s)",
             "forwards * tp_forward_s",
-            "autotune/planner/test_choice.py",
+            "autotune/planner.test_solver.py",
             "charges_for_the_bytes",
         ),
         Mutation(
@@ -140,7 +140,7 @@ MUTATIONS = {
             "autotune/planner/solver.py",
             "(counts, -held[moment]), (largest, -1))",
             "(counts, -held[moment]))",
-            "autotune/planner/test_choice.py",
+            "autotune/planner.test_solver.py",
             "brute_force",
         ),
         Mutation(

@@ -1,5 +1,6 @@
 """Searches replayed against the exhaustive tables, with their noise and drift: python -m benchmarks.replay [CASE...]"""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,19 +8,22 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, median, pstdev
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import optuna
 
-from autotune.cost.model import CostModel, Prediction
-from autotune.planner.space import Space
-from autotune.strategy import Strategy
-from autotune.study.record import TrialRecord
-from autotune.tuner.confirm import Verdict, confirm
-from autotune.tuner.contest import FEWEST_STEPS, Contest
-from autotune.tuner.sampler import Sampler
-from autotune.tuner.standings import Turn
+from autotune.cost.lookup import Lookup
+from autotune.cost.model import Prediction
+from autotune.cost.topology import Topology
+from autotune.planner.planner import MIXING, Planner
+from autotune.planner.space import ANY, Constraints, PlanFamily
+from autotune.strategy import BlockStrategy, Strategy
+from autotune.study.history import History
+from autotune.tuner.evidence import standard
+from autotune.tuner.sampler import FEWEST_STEPS, PlanSampler, Stakes
+from autotune.tuner.search import stakes_of
 from benchmarks import tables
 from benchmarks.report import Figures, report
 from profiles.format import Profile
@@ -44,51 +48,52 @@ class Machine:
         return [self._true_s(plan) * next(self._noise) for _ in range(count)][-steps:]
 
 
-def tune_in_training(
-    contest: Contest, machine: Machine, most_steps: int, run_steps: int = RUN_STEPS, switch_s: float = SWITCH_S
-) -> Iterator[None]:
-    """Yields after each turn."""
-    while (choice := contest.choose(run_steps - machine.steps, switch_s)).steps:
-        if machine.steps + choice.steps + 1 > most_steps:
-            return
-        contest.turns.append(Turn(choice.strategy, machine.run(choice.strategy, choice.steps)))
+def turns(sampler: PlanSampler, machine: Machine, stakes: Callable[[], Stakes], most_steps: float) -> Iterator[None]:
+    """Carries out the tuner's choices, and yields after each turn."""
+    while (choice := sampler.choose(stakes())).steps and machine.steps + choice.steps + 1 <= most_steps:
+        number, times_s = sampler.ask(choice.strategy, ""), machine.run(choice.strategy, choice.steps)
+        if sampler.history.trials[number].state == "running":
+            sampler.history.tell(number, "complete", step_time_s=median(times_s), start_s=SWITCH_S)
+        sampler.add_turn(number, times_s)
         yield
 
 
-class Notes(dict):
-    """As much of a Study as the confirmation needs."""
+def in_training(
+    sampler: PlanSampler, machine: Machine, most_steps: int, run_steps: int = RUN_STEPS, switch_s: float = SWITCH_S
+) -> Iterator[None]:
+    return turns(sampler, machine, lambda: Stakes(run_steps - machine.steps, switch_s), most_steps)
 
-    set = dict.__setitem__
 
-    def trials(self) -> list[TrialRecord]:
-        return self["trials"]
+def in_a_search(sampler: PlanSampler, machine: Machine, budgeted: bool = False) -> Iterator[None]:
+    def stakes() -> Stakes:
+        return stakes_of(sampler.history, TRIALS - len(sampler.history.trials), budgeted)
+
+    return turns(sampler, machine, stakes, math.inf if budgeted else STEPS)
 
 
 class TwoPlans:
-    """As much of a Sampler as a contest needs. It expects no difference."""
+    """It is as much of a Planner as the tuner needs, and predicts no difference."""
+
+    space, limit_bytes = SimpleNamespace(asked=ANY), math.inf
 
     def predict(self, strategy: Strategy) -> Prediction:
         return Prediction({("compute",): 1.0}, [0])
 
-    def candidates(self, trials: Sequence[TrialRecord]) -> list[Strategy]:
-        return [plan for plan in (UNIFORM, MIXED) if plan not in [trial.strategy for trial in trials]]
+    def family(self, strategy: Strategy) -> PlanFamily:
+        return PlanFamily("tp", "tp", int(strategy.uniform))
+
+    def handicap(self, strategy: Strategy) -> float:
+        return 1 if strategy.uniform else MIXING
+
+    def candidates(self, *_: object) -> list[Any]:
+        return [SimpleNamespace(strategy=plan) for plan in (UNIFORM, MIXED)]
+
+    def near(self, *_: object) -> list[Strategy]:
+        return []
 
 
-def _trial(machine: Machine, number: int, plan: Strategy) -> TrialRecord:
-    times_s = machine.run(plan, FEWEST_STEPS)
-    return TrialRecord(number, "complete", plan, step_time_s=median(times_s), wall_s=SWITCH_S + 4 * fmean(times_s))
-
-
-def _confirmed(machine: Machine, trials: list[TrialRecord], expected_s: Callable, budgeted: bool) -> Verdict:
-    """The budget is what is left of STEPS, or else has no end."""
-
-    def affordable(running: Sequence[TrialRecord], rounds: int) -> bool:
-        return budgeted or machine.steps + rounds * len(running) * (FEWEST_STEPS + 1) <= STEPS
-
-    def again_s(trial: TrialRecord) -> float:
-        return median(machine.run(trial.strategy, FEWEST_STEPS))
-
-    return confirm(Notes(trials=trials), again_s, affordable, lambda _: None, expected_s, budgeted)
+def two_plan_sampler() -> PlanSampler:
+    return PlanSampler(TwoPlans(), History(), "with two plans")
 
 
 def disturbed(profile: Profile, seed: int) -> Profile:
@@ -105,36 +110,37 @@ def disturbed(profile: Profile, seed: int) -> Profile:
 
 def against_table(name: str, _: Path) -> Figures:
     table = tables.load(name)
-    space, best_s = Space(table.shape, 2, table.size[0], degrees_only=True), min(table.true_s.values())
+    best_s = min(table.true_s.values())
 
     def true_s(plan: Strategy) -> float:
-        return table.true_s[space.bare(plan)]
+        return table.true_s[space.plain(plan)]
 
-    def sampler(seed: int, misled: bool = False) -> Sampler:
+    def planner(seed: int, misled: bool = False) -> Planner:
         profile = table.profiles[seed % len(table.profiles)]
-        model = CostModel(disturbed(profile, seed) if misled else profile, table.shape, *table.size)
-        return Sampler(space, model, 2**40, seed)
+        costs = Lookup(disturbed(profile, seed) if misled else profile)
+        costs.splits = set()  # The table has tp alone.
+        return Planner(Topology(costs, (2,)), table.shape, *table.size, 2**40, Constraints(degrees_only=True))
 
     def train(machine: Machine, seed: int, misled: bool = False) -> Strategy:
-        list(tune_in_training(contest := Contest(sampler(seed, misled)), machine, STEPS))
-        return contest.leader()
+        list(in_training(sampler := PlanSampler(planner(seed, misled), History()), machine, STEPS))
+        return sampler.evidence.leader()
 
-    def run(machine: Machine, seed: int) -> Strategy:
-        search, trials = sampler(seed), list[TrialRecord]()
-        while len(trials) < TRIALS and (plan := search.propose(trials)):
-            trials.append(_trial(machine, len(trials), plan))
-        search.learn(trials)
-        return _confirmed(machine, trials, lambda trial: search.time_s(trial.strategy), False).winner.strategy
+    def run(machine: Machine, seed: int, misled: bool = False) -> Strategy:
+        list(in_a_search(sampler := PlanSampler(planner(seed, misled), History()), machine))
+        return sampler.evidence.winner()
 
     def sampled(kind: type, machine: Machine, seed: int) -> Strategy:
-        """It ends with the plan whose steps had the least mean."""
+        """It draws how many members of each class have tp 2, and ends with the plan whose steps had the least mean."""
         study, seen = optuna.create_study(sampler=kind(seed=seed)), defaultdict(list)
         while machine.steps + FEWEST_STEPS + 1 <= STEPS:
-            plan = space.from_params((trial := study.ask(space.distributions())).params)
+            trial = study.ask()
+            counts = [(trial.suggest_int(cls.name, 0, len(cls.members)), len(cls.members)) for cls in space.classes]
+            plan = space.strategy([BlockStrategy(1 + (n < count)) for n in range(size)] for count, size in counts)
             seen[plan] += (times_s := machine.run(plan, FEWEST_STEPS))
             study.tell(trial, fmean(times_s))
         return min(seen, key=lambda plan: fmean(seen[plan]))
 
+    space = planner(0).space
     noise = np.log(table.noise)
     yield "plans", len(table.true_s), "", True
     yield "plans within 3% of the best", sum(s <= 1.03 * best_s for s in table.true_s.values()), "", True
@@ -142,11 +148,12 @@ def against_table(name: str, _: Path) -> Figures:
     yield "spread of a step, relative", pstdev(noise), "", True
     yield "its correlation with the tenth step after it", np.corrcoef(noise[:-10], noise[10:])[0, 1], "", True
     searches = {
-        "the cost model alone": lambda _, seed: sampler(seed).optimum(),
+        "the cost model alone": lambda _, seed: planner(seed).best().strategy,
         "train": train,
         "run": run,
-        "the cost model alone, from a disturbed profile": lambda _, seed: sampler(seed, True).optimum(),
+        "the cost model alone, from a disturbed profile": lambda _, seed: planner(seed, True).best().strategy,
         "train, from a disturbed profile": partial(train, misled=True),
+        "run, from a disturbed profile": partial(run, misled=True),
         "TPE": partial(sampled, optuna.samplers.TPESampler),
         "random": partial(sampled, optuna.samplers.RandomSampler),
     }
@@ -160,15 +167,18 @@ def against_table(name: str, _: Path) -> Figures:
 
 
 def duel(speedup: float, noise: Sequence[float], seed: int, command: str) -> tuple[bool, bool, int]:
-    """Whether a mixed plan that is so many times as fast is taken, whether a gain is ever claimed, and the steps."""
-    machine = Machine(lambda plan: 1 if plan.uniform else 1 / speedup, noise, seed)
-    if command == "train":
-        contest = Contest(TwoPlans())
-        found = [contest.against_uniform()[1] for _ in tune_in_training(contest, machine, RUN_STEPS)]
-        return contest.leader() == MIXED, any(each and each.low > 1 for each in found), machine.steps
-    trials = [_trial(machine, number, plan) for number, plan in enumerate((UNIFORM, MIXED))]
-    verdict = _confirmed(machine, trials, lambda _: 1.0, budgeted=command != "run")
-    return verdict.winner.strategy == MIXED, bool(verdict.interval and verdict.interval[0] > 1), machine.steps
+    """Returns whether a mixed plan that is so many times as fast is taken, whether a gain is claimed, and the steps."""
+    machine, sampler = Machine(lambda plan: 1 if plan.uniform else 1 / speedup, noise, seed), two_plan_sampler()
+
+    def claimed(winner: Strategy) -> bool:
+        found = sampler.evidence.against(standard, winner)[2]
+        return bool(found and found.low > 1)
+
+    if command == "train":  # A run writes its plan after every turn.
+        claims = [claimed(sampler.evidence.leader()) for _ in in_training(sampler, machine, RUN_STEPS)]
+        return sampler.evidence.leader() == MIXED, any(claims), machine.steps
+    list(in_a_search(sampler, machine, budgeted=command != "run"))
+    return (winner := sampler.evidence.winner()) == MIXED, claimed(winner), machine.steps
 
 
 def two_plans(_: Path) -> Figures:

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations_with_replacement, product
 from pathlib import Path
 from statistics import median
 
@@ -48,6 +49,12 @@ class Table:
     noise: list[float]  # Each step of the last race over its plan's time, in the order in which they ran.
 
 
+def all_strategies(space: Space) -> Iterable[Strategy]:
+    """Returns every combination of splits and degrees, with default options."""
+    by_class = (combinations_with_replacement(cls.shardings[::-1], len(cls.members)) for cls in space.classes)
+    return map(space.strategy, product(*by_class))
+
+
 def load(name: str) -> Table:
     if not (path := KEPT / name / "table.json").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +74,7 @@ def measure(name: str, out: Path) -> dict[str, object]:
     with Supervisor() as supervisor:
         job = place(supervisor, make_request(None, model, 2, seq_len, rows, 0, True, False))
         profiles = [profile_job(supervisor, job, out / "profile.log", Display(quiet=True)) for _ in range(3)]
-        every = _time_all(supervisor, job, Space(job.source.shape, 2, rows).everything(), ROUNDS, out)
+        every = _time_all(supervisor, job, all_strategies(Space(job.source.shape, 2, rows)), ROUNDS, out)
         best_s = min(map(median, every.values()))
         close = _time_all(supervisor, job, [d for d in every if median(every[d]) <= 1.3 * best_s], CLOSE_ROUNDS, out)
     true_s = {degrees: median(times_s) for degrees, times_s in (every | close).items()}

@@ -105,7 +105,8 @@ def sharing(launcher):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("trainer.workers.supervisor.Launcher", lambda _: nullcontext(launcher))
             patch.setattr("autotune.tuner.trial.TIMED_S", 0)
-            patch.setattr("autotune.tuner.confirm.MORE_S", 0)
+            patch.setattr("autotune.tuner.search.PROVING_TURNS", 0)
+            patch.setattr("autotune.tuner.search.HORIZON", 0)
             patch.setattr("autotune.tuner.search.HOPELESS", float("inf"))
             yield
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from autotune.study.history import History
 from autotune.study.record import Study
 from autotune.study.storage import find_pointer
-from autotune.study.turns import RunStudy
 from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
 from trainer.models.source import find_model
@@ -58,8 +58,8 @@ def test_the_study_of_a_run_that_tuned_opens(cli, tmp_path):
     listed = json.loads(cli("trials", "out", "--format", "json").out)
     assert [row["step_time_s"] for row in listed] == pytest.approx([0.2075, 0.2002, 0.6507, 0.7235], abs=1e-4)
     assert [(row["timed_steps"], bool(row["situation"])) for row in listed] == [(3, False)] * 2 + [(3, True)] * 2
-    study = RunStudy(Study(tmp_path / "out", writable=True), tmp_path / "out", pytest.fail)
-    assert [turn["step"] for turn in study.turns] == [4, 8, 218, 222] and list(study.links_s) == [(0, 1)]
+    study = History(Study(tmp_path / "out", writable=True), tmp_path / "out", pytest.fail)
+    assert [turn["step"] for turn in study.turns] == [4, 8, 218, 222] and study.get("links", [])[0][:2] == [0, 1]
     assert cli("report", "out").status == 0 and "Trial 1 wins" in (tmp_path / "out/report.html").read_text()
 
 

@@ -174,6 +174,11 @@ class Measured(Record):
     unmeasured_uniform_tp: list[int] | None = None
     mixed_speedup: float | None = None
     mixed_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    best_standard_trial: int | None = None
+    best_standard_step_time_s: float | None = None
+    best_custom_trial: int | None = None  # A custom plan is one that is no standard recipe.
+    custom_speedup: float | None = None
+    custom_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     rounds: int | None = None
     trial: int | None = None
     # These are from the winner's trial.

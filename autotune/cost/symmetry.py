@@ -1,4 +1,4 @@
-"""A large world as a small one: of each stage's tiles of hosts, one of each kind stands for the rest."""
+"""Reduces a large world by symmetry. Each stage is tiled with hosts, and one tile of each kind stands for the rest."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,9 +12,23 @@ from trainer.errors import InputError
 from trainer.layout.ranges import Groups
 from trainer.layout.shards import Layout
 
-Tiles = dict[range, int]  # Each with how many it stands for.
+Tiles = dict[range, int]  # Each tile has the number of tiles that it stands for.
 SMALL = 16  # A stage of so few ranks stays as it is.
-MOST_RANKS = 2048  # In a folded stage.
+WIDEST = 32  # The planner lets a group span hosts up to so many ranks.
+MOST_UNEQUAL = 64  # In a larger world, the planner takes ranks of unequal speed to be equal.
+MOST_RANKS = 2048  # A reduced stage has no more.
+
+
+def tiles_of(topology: Topology, ranks: range, spanning: bool) -> Tiles:
+    """Returns the tiles that serve any plan of a stage: its first hosts, and one of each other size."""
+    hosts = hosts_of(topology.hosts, ranks)
+    spans = [range(ranks.start + host.start, ranks.start + host.stop) for host in host_ranks(hosts)]
+    if len(ranks) <= SMALL or (topology.speeds and sum(topology.hosts) <= MOST_UNEQUAL):
+        return {ranks: 1}
+    if len(set(hosts)) > 1:
+        return {spans[hosts.index(size)]: count for size, count in Counter(hosts).items()}
+    count = max(n for n in (1, 2, 4) if n == 1 or (spanning and len(hosts) % n == 0 and n * hosts[0] <= WIDEST))
+    return {range(ranks.start, spans[count - 1].stop): len(hosts) // count}
 
 
 def reduced_topology(topology: Topology, stages: Groups, kept: Sequence[Tiles]) -> tuple[Topology, Groups]:
@@ -32,9 +46,9 @@ def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]
     """A tile ends where a host and every block's group do."""
     kept, moved, first = [], {}, 0
     for ranks in layout.stages:
-        cuts = list({id(g): g for g in (layout.groups[b.name] for b in layout.blocks_of(ranks[0]))}.values())
+        groupings = list({id(g): g for g in (layout.groups[b.name] for b in layout.blocks_of(ranks[0]))}.values())
         host_ends = {ranks.start + host.stop for host in host_ranks(hosts_of(topology.hosts, ranks))}
-        stops = [[group.stop for group in groups] for groups in cuts]
+        stops = [[group.stop for group in groups] for groups in groupings]
         ends = sorted(host_ends.intersection(*stops))
         whole = len(ranks) <= SMALL or topology.speeds or layout.shares or layout.widths
         kinds: dict[tuple[tuple[int, ...], ...], range] = {}
@@ -49,7 +63,7 @@ def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]
                 f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
                 "for a prediction. Leave out its shares and widths, or let its groups end where hosts do."
             )
-        for index, groups in enumerate(cuts):
+        for index, groups in enumerate(groupings):
             sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]
             moved[id(groups)] = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=first)))
         first += size

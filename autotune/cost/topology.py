@@ -12,25 +12,25 @@ from profiles.format import Profile
 
 @dataclass(frozen=True)
 class Topology:
-    """A large world is folded: a few of each stage's hosts stand for all, so its cost takes no longer to work out."""
+    """In a world that is reduced by symmetry, a few of each stage's hosts stand for all of them."""
 
     costs: HardwareCosts
-    hosts: Hosts = ()  # May be empty for one host.
+    hosts: Hosts = ()  # It may be empty for one host.
     speeds: tuple[float, ...] | None = None
-    copies: tuple[int, ...] = ()  # By rank, how many ranks it stands for.
+    copies: tuple[int, ...] = ()  # Each rank stands for so many.
 
     @classmethod
     def of(cls, profile: Profile) -> "Topology":
         return cls(Lookup(profile), tuple(profile.hardware.hosts or ()), tuple(profile.speeds or ()) or None)
 
     def part(self, ranks: range) -> "Topology":
-        """A stage, as a world of its own."""
+        """Returns a stage as a world of its own."""
         own = slice(ranks.start, ranks.stop)
         speeds = self.speeds and self.speeds[own]
         return replace(self, hosts=hosts_of(self.hosts, ranks), speeds=speeds, copies=self.copies[own])
 
     def count(self, ranks: Sequence[int]) -> int:
-        """Of the ranks that these stand for."""
+        """Counts the ranks that these stand for."""
         return sum(self.copies[rank] for rank in ranks) if self.copies else len(ranks)
 
     @property
@@ -38,7 +38,7 @@ class Topology:
         return Fraction(sum(self.copies), len(self.copies)) if self.copies else Fraction(1)
 
     def replicas_s(self, op: str, ranks: tuple[int, ...], size_bytes: float) -> float:
-        """A collective among these ranks, and all that they stand for."""
+        """Returns the time of a collective among these ranks and all that they stand for."""
         by_copies = defaultdict(list)
         for rank in ranks:
             by_copies[self.count([rank])].append(rank)

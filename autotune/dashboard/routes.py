@@ -106,7 +106,7 @@ class Dashboard:
         """Returns a text that changes whenever the page would."""
         seen: list[object] = [self._folder.exists(), is_claimed(self._folder)]
         if study:
-            seen += [study.key, [trial.state for trial in study.outcomes()], study.get("confirmation")]
+            seen += [study.key, [trial.state for trial in study.outcomes()], len(study.turns())]
         for name in SHOWN_FILES:
             # Opening a file makes an NFS client ask its server, where a stat may be answered from its cache.
             with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:

@@ -8,11 +8,13 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from autotune.cost.model import CostModel
+from autotune.cost.topology import Topology
 from autotune.export.memory import MemoryLimit, warned
 from autotune.export.mesh import Cut, ExportJob, Mesh, Target, expressible
 from autotune.export.nearest import Neighbours
 from autotune.export.outline import Outline, outline
-from autotune.planner.space import Space
+from autotune.planner.planner import Planner
+from autotune.planner.space import Constraints, Space
 from autotune.study.record import Study, TrialRecord, holds_a_study
 from autotune.study.storage import Database
 from autotune.study.winner import winning_trial
@@ -151,19 +153,19 @@ def _priced(model: CostModel, job: ExportJob, cuts: dict[str, Cut]) -> bool:
 
 
 def _predicted(
-    plan: Plan, job: ExportJob, profile: Profile, ways: Iterable[Mesh], trials: list[TrialRecord], why: str
+    plan: Plan, job: ExportJob, profile: Profile, meshes: Iterable[Mesh], trials: list[TrialRecord], why: str
 ) -> Chosen | None:
     assert plan.tuned_on
     limit_bytes, firsts = plan.tuned_on.memory_limit_bytes, [blocks[0] for blocks in job.source.shape.classes.values()]
     speeds = profile.speeds and [min(profile.speeds)] * job.world_size  # With even shares, the slowest sets the pace.
-    model = CostModel(profile.model_copy(update={"speeds": speeds}), job.source.shape, job.global_batch, job.seq_len)
-    found = [(model.predict(w.layout()), w) for w in ways if _priced(model, job, {b.name: w.cut_of(b) for b in firsts})]
-    if not (fitting := [entry for entry in found if entry[0].peak_memory_bytes <= limit_bytes]):
+    model = CostModel(profile, job.source.shape, job.global_batch, job.seq_len)
+    priced = {mesh.strategy: mesh for mesh in meshes if _priced(model, job, {b.name: mesh.cut_of(b) for b in firsts})}
+    topology = Topology(model.topology.costs, model.topology.hosts or (job.world_size,), tuple(speeds or ()) or None)
+    asked = Constraints(among=list(priced))
+    if not (found := Planner(topology, job.source.shape, job.global_batch, job.seq_len, limit_bytes, asked).best()):
         return None
-    best, chosen = min(fitting, key=lambda entry: entry[0].step_time_s)
-    plan_s = CostModel(profile, job.source.shape, job.global_batch, job.seq_len).predict(
-        resolve(plan, job.source.shape)
-    )
+    best, chosen = found.prediction, priced[found.strategy]
+    plan_s = model.predict(resolve(plan, job.source.shape))
     errors = [abs(t.predicted_step_time_s / t.timed_s - 1) for t in trials if t.timed_s and t.predicted_step_time_s]
     doubts = [f"On this search's trials, the cost model's median error was {median(errors):.0%}."] if errors else []
     doubts += (

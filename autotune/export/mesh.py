@@ -166,7 +166,7 @@ class Mesh:
             degree, split = self.cut_of(block)
             options = BlockOptions(recompute=block.name in self.recomputed, zero=self.zero, split=split)
             blocks[block.name] = BlockStrategy(degree, options)
-        return Strategy(blocks, StepOptions(self.micro_batches, False), self.stages)
+        return Strategy(blocks, StepOptions(self.micro_batches, False), self.stages if self.pp > 1 else ())
 
     def layout(self) -> Layout:
         stages = partition(range(self.job.world_size), self.pp)

@@ -1,31 +1,30 @@
-"""The pipelines worth a trial: for each number of stages and each way to run a stage, the best cut of the layers."""
+"""Plans pipelines: each class's choice, the layers of each stage, and the recomputation that each stage needs."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice, product
+from functools import cache
+from itertools import accumulate, product
 from operator import attrgetter
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.blocks import ONCE
+from autotune.cost.blocks import GRADIENT, ONCE, Part
 from autotune.cost.footprint import LOSS
 from autotune.cost.model import CostModel, Prediction
-from autotune.planner.chunks import chunked_options
-from autotune.planner.space import BlockClass, Space
+from autotune.planner.solver import Factors, weighted_s
+from autotune.planner.space import Offer, PlanFamily, Space
 from autotune.strategy import BlockStrategy, Strategy
-from profiles.degrees import degree_groups, hosts_of, world_degrees
+from profiles.degrees import degree_groups, hosts_of
 from trainer.layout.schedule import in_flight
 from trainer.plan import BlockOptions, Recompute
 
-MOST_STAGES = 16
-WORTH_MIXING = 0.99  # Blocks of one class recompute in different ways only for so much less time.
+WORTH_MIXING = 0.99  # Blocks of one class get different recomputation only if that takes so much less time.
 
 
 def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[int]) -> tuple[int, ...] | None:
-    """The layers of each stage that make the slowest the fastest. `layer_s` is by stage and layer.
+    """Divides the layers so that the slowest stage is as fast as it can be. `layer_s` is by stage and layer.
 
     The first and last stage have their vocabulary's time too, and no stage has more layers than `most`.
     """
@@ -46,102 +45,106 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
     return tuple(np.diff(edges).tolist())
 
 
-def pipelines(space: Space, model: CostModel, limit_bytes: float) -> Iterator[Strategy]:
-    """The best of each PipelineSet. Each fits the limit."""
-    found: dict[Strategy, None] = {}
-    for stages in sorted({*world_degrees((space.world_size,)), len(space.hosts)}):
-        if 1 < stages <= min(len(space.shape.layers), MOST_STAGES) and space.shape.pipelines:
-            for each in pipeline_sets(space, model, stages):
-                fitting = (each.fitted(way, limit_bytes) for _, way in each.frontier(limit_bytes))
-                found |= dict.fromkeys(islice(filter(None, fitting), 1))
-    return iter(found)
-
-
-def pipeline_sets(space: Space, model: CostModel, stages: int) -> Iterator["PipelineSet"]:
+def pipeline_offers(space: Space, model: CostModel, stages: int) -> Iterator[tuple[PlanFamily, Offer, "PipelineSet"]]:
+    """Narrows each offer to what a stage can run, for each degree of the mixers and each number of micro-batches."""
     own_hosts = {hosts_of(space.hosts, ranks) for ranks in space.stage_ranks(stages)}
-    smallest, offered = min(model.topology.count(ranks) for ranks in space.stage_ranks(stages)), []
+    smallest, able = min(model.topology.count(ranks) for ranks in space.stage_ranks(stages)), []
     for cls in space.classes:
-        # A smaller stage takes smaller groups, which the profile and the correction must know too.
-        sizes = {way: {max(map(len, degree_groups(hosts, way.tp))) for hosts in own_hosts} for way in cls.ways}
-        known = {way.tp for way in cls.ways}
-        ways = [way for way, found in sizes.items() if way.tp in found and found <= known]
-        offered.append([way for way in ways if way.tp < smallest or way.options.split == "cp" or not space.surviving])
+        # A smaller stage takes smaller groups, which the profile must know too.
+        sizes = {own: {max(map(len, degree_groups(hosts, own.tp))) for hosts in own_hosts} for own in cls.shardings}
+        known = [own for own, found in sizes.items() if own.tp in found and found <= {other.tp for other in sizes}]
+        able.append(
+            {own for own in known if own.tp < smallest or own.options.split == "cp" or not space.asked.surviving}
+        )
     mixing = [cls.kind == "attn" for cls in space.classes]
-    degrees = sorted({way.tp for ways, mixes in zip(offered, mixing, strict=True) if mixes for way in ways})
-    for micro_batches, degree in product(space.micro_batch_options, degrees):
-        free = [
-            [way for way in own if way.tp == degree or not mixes] for own, mixes in zip(offered, mixing, strict=True)
-        ]
-        uniform = [[way for way in own if way == BlockStrategy(degree)] for own in offered]
-        for allowed in (uniform, free) if free != uniform else (uniform,):
-            if micro_batches > 1 and all(allowed):
-                yield PipelineSet(space, model, stages, micro_batches, degree, allowed, allowed is uniform)
+    # One micro-batch keeps only one stage busy, but it may be the only plan that fits a single long sequence.
+    counts = [] if space.asked.degrees_only else [n for n in space.micro_batch_options if n > 1] or [1]
+    for degree in sorted({each.tp for own, mixes in zip(able, mixing, strict=True) if mixes for each in own}):
+        allowed = [{s for s in own if s.tp == degree or not mixes} for own, mixes in zip(able, mixing, strict=True)]
+        sets = [PipelineSet(space, model, stages, micro_batches, degree) for micro_batches in counts]
+        for (family, offer), each in product(space.offers, sets):
+            narrowed = tuple(tuple(s for s in own if s in kept) for own, kept in zip(offer, allowed, strict=True))
+            if all(narrowed):
+                yield family._replace(stages=stages), narrowed, each
+
+
+class _Column(NamedTuple):
+    """What one choice of a class costs, summed over all stages."""
+
+    choice: BlockStrategy
+    bytes: float
+    passes_s: dict[Part, float]  # This time comes with the micro-batches.
+    once_s: dict[Part, float]
 
 
 class PipelineSet:
-    """The pipelines with so many stages and micro-batches, and one degree of the mixers, which cuts the tokens.
+    """The pipelines with so many stages and micro-batches, and one degree of the mixers, which divides the tokens."""
 
-    Each class of blocks takes one of its `ways`, and its own recomputation and ZeRO.
-    """
-
-    def __init__(
-        self,
-        space: Space,
-        model: CostModel,
-        stages: int,
-        micro_batches: int,
-        degree: int,
-        ways: list[list[BlockStrategy]],
-        uniform: bool,
-    ) -> None:
-        self.space, self.model, self.uniform, self._ways = space, model, uniform, ways
-        self._stages, self._micro_batches = stages, micro_batches
+    def __init__(self, space: Space, model: CostModel, stages: int, micro_batches: int, degree: int) -> None:
+        self._space, self._model, self._stages, self._micro_batches = space, model, stages, micro_batches
         ranks = max(space.stage_ranks(stages), key=len)
         self._costs, self._hosts = model.of_stage(ranks), hosts_of(space.hosts, ranks)
         self._passes = self._costs.passes([degree_groups(self._hosts, degree)], micro_batches)
+        self._waiting = sum(in_flight(stage, stages, micro_batches) - 1 for stage in range(stages)) / stages
+        self._column, self.fitted = cache(self._cost), cache(self._fit)
 
     def _options(self, block: str, choice: BlockStrategy) -> BlockOptions:
-        """With the chunks that suit the largest stage."""
-        groups = degree_groups(self._hosts, choice.tp)
-        return chunked_options(self.space, self._costs, block, groups, choice.options, self._passes)
+        """Adds the chunks that suit the largest stage."""
+        return self._costs.with_fastest_chunks(
+            block, degree_groups(self._hosts, choice.tp), choice.options, self._passes
+        )
 
-    def _column(self, cls: BlockClass, choice: BlockStrategy) -> "_Column":
-        """What a class adds to the mean stage, if the layers could be cut at will."""
-        groups, stages, parts = degree_groups(self._hosts, choice.tp), self._stages, self._micro_batches
-        costs = [self._costs.of(name, groups, self._options(name, choice), self._passes) for name in cls.members[0]]
-        waiting = fmean(in_flight(stage, stages, parts) - 1 for stage in range(stages))
-        passes_s = sum(s for cost in costs for part, s in cost.parts_s.items() if part not in ONCE)
-        once_s = sum(cost.backlog_s.max() + sum(cost.parts_s[part] for part in ONCE) for cost in costs)
-        held = sum(cost.held_bytes[LOSS] + waiting * cost.saved_bytes for cost in costs)
-        share, passes_s = len(cls.members) / stages, passes_s * (1 + (stages - 1) / parts)
-        return _Column(share * float(np.max(held)), share * (passes_s + once_s), share * passes_s, choice)
+    def _cost(self, index: int, choice: BlockStrategy) -> _Column:
+        members, groups = self._space.classes[index].members, degree_groups(self._hosts, choice.tp)
+        costs = [self._costs.of(name, groups, self._options(name, choice), self._passes) for name in members[0]]
+        parts = dict.fromkeys(part for cost in costs for part in cost.parts_s)
+        passes_s = {part: len(members) * sum(cost.parts_s.get(part, 0) for cost in costs) for part in parts}
+        once_s = {part: passes_s.pop(part) for part in ONCE}
+        once_s[GRADIENT] += len(members) * sum(cost.backlog_s[0] for cost in costs)
+        held = sum(cost.held_bytes[LOSS] + self._waiting * cost.saved_bytes for cost in costs)
+        return _Column(choice, len(members) * float(np.max(held)), passes_s, once_s)
 
-    def at_least_s(self) -> float:
-        """With no memory limit."""
-        classes = zip(self.space.classes, self._ways, strict=True)
-        return sum(min(self._column(cls, way).passes_s for way in ways) for cls, ways in classes)
+    def _estimate_s(self, passes_s: Sequence[float], once_s: float) -> float:
+        """Returns a hopeful step time from each class's time. The slowest stage has a whole number of layers."""
+        layers, total_s = len(self._space.shape.layers), sum(passes_s)
+        layers_s = sum(s for cls, s in zip(self._space.classes, passes_s, strict=True) if cls.kind in ("attn", "mlp"))
+        slowest_s = max(total_s / self._stages, layers_s * math.ceil(layers / self._stages) / layers)
+        return slowest_s + (total_s - slowest_s) / self._micro_batches + once_s / self._stages
 
-    def frontier(self, limit_bytes: float) -> Iterator[tuple[float, Strategy]]:
-        """From the fastest to the smallest, those whose mean stage fits, each with a bound on its fitted time.
+    def at_least_s(self, factors: Factors, offer: Offer) -> float:
+        """It prices only the plain shardings, which is quick."""
+        columns = ((self._column(index, sharding) for sharding in own) for index, own in enumerate(offer))
+        return self._estimate_s([min(weighted_s(each.passes_s, factors) for each in own) for own in columns], 0)
+
+    def frontier(self, limit_bytes: float, factors: Factors, offer: Offer) -> Iterator[tuple[float, Strategy]]:
+        """Yields the choices whose mean stage fits, from the fastest to the smallest, each with a hopeful time.
 
         Each step changes the one class that saves the most memory for its time.
         """
-        space, ranks, columns = self.space, min(map(len, self.space.stage_ranks(self._stages))), []
-        for cls, ways in zip(space.classes, self._ways, strict=True):
-            own = (c for c in space.choices(cls) if c.way in ways and c.options.zero != 3)
-            own = (c for c in own if not c.options.zero or space.has_replicas(cls, c, ranks))
-            own = (c for c in own if not (c.options.zero and cls.members[0][1:]))  # ZeRO leaves out a tied matrix.
-            columns.append([self._column(cls, choice) for choice in own])
-        chosen = [min(own, key=attrgetter("time_s")) for own in columns]
-        bound_s = self.at_least_s()
+        space, ranks, columns = self._space, min(map(len, self._space.stage_ranks(self._stages))), []
+        bubble = 1 + (self._stages - 1) / self._micro_batches
+        for index, (cls, shardings) in enumerate(zip(space.classes, offer, strict=True)):
+            tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
+            choices = (
+                c for c in space.choices(cls, ranks) if c.sharding in shardings and not (tied and c.options.zero)
+            )
+            own = (self._column(index, choice) for choice in choices)
+            columns.append([(bubble * weighted_s(c.passes_s, factors) + weighted_s(c.once_s, factors), c) for c in own])
+
+        def estimate_s() -> float:
+            once_s = sum(weighted_s(column.once_s, factors) for _, column in chosen)
+            return self._estimate_s([weighted_s(column.passes_s, factors) for _, column in chosen], once_s)
+
+        chosen = [min(own, key=lambda entry: entry[0]) for own in columns]
+        hoped_s = estimate_s()
         while True:
-            if sum(column.bytes for column in chosen) <= limit_bytes:
-                yield bound_s, space.by_class((column.choice for column in chosen), self._micro_batches)
-            bound_s = sum(column.passes_s for column in chosen)  # fitted() may undo some of the next step.
+            if sum(column.bytes for _, column in chosen) <= limit_bytes * self._stages:
+                yield hoped_s, space.by_class((column.choice for _, column in chosen), self._micro_batches)
+            hoped_s = estimate_s()  # fitted() may undo some of the next step.
             steps = [
-                ((other.time_s - now.time_s) / (now.bytes - other.bytes), index, place)
-                for index, now in enumerate(chosen)
-                for place, other in enumerate(columns[index])
+                ((other_s - now_s) / (now.bytes - other.bytes), index, place)
+                for index, (now_s, now) in enumerate(chosen)
+                for place, (other_s, other) in enumerate(columns[index])
                 if other.bytes < now.bytes
             ]
             if not steps:
@@ -149,18 +152,11 @@ class PipelineSet:
             _, index, place = min(steps)
             chosen[index] = columns[index][place]
 
-    def fitted(self, way: Strategy, limit_bytes: float) -> Strategy | None:
-        """With its layers cut, and no more recomputation in each stage than its memory needs."""
-        way = way.with_chunks({name: self._options(name, own).chunks for name, own in way.blocks.items()})
-        cut = with_cut(self.space, self.model, way, self._stages, limit_bytes)
-        return cut and relaxed(self.space, self.model, cut, limit_bytes)
-
-
-class _Column(NamedTuple):
-    bytes: float
-    time_s: float
-    passes_s: float  # The part of it that comes with the micro-batches.
-    choice: BlockStrategy
+    def _fit(self, choices: Strategy, limit_bytes: float) -> Strategy | None:
+        """Divides the layers among the stages, and keeps no more recomputation in each than its memory needs."""
+        choices = choices.with_chunks({name: self._options(name, own).chunks for name, own in choices.blocks.items()})
+        staged = with_stages(self._space, self._model, choices, self._stages, limit_bytes)
+        return staged and relaxed(self._space, self._model, staged, limit_bytes)
 
 
 def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: float) -> Strategy:
@@ -175,15 +171,15 @@ def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: flo
 
     def after(counts: Sequence[int]) -> tuple[Strategy, Prediction]:
         blocks = dict(strategy.blocks)
-        for name, way in (step for own, count in zip(steps, counts, strict=True) for step in own[:count]):
-            blocks[name] = blocks[name]._replace(options=blocks[name].options._replace(recompute=way))
+        for name, recompute in (step for own, count in zip(steps, counts, strict=True) for step in own[:count]):
+            blocks[name] = blocks[name]._replace(options=blocks[name].options._replace(recompute=recompute))
         return (changed := replace(strategy, blocks=blocks)), model.predict(space.layout(changed))
 
     low, high = np.zeros(len(steps), int), np.array(list(map(len, steps)))
     if not high.any():
         return strategy
     before_s = after(low.tolist())[1].step_time_s
-    while (low < high).any():  # A bisection in every stage at once.
+    while (low < high).any():  # This bisects in every stage at once.
         middle = (low + high + 1) // 2
         fits = np.array(after(middle.tolist())[1].stage_peaks_bytes) <= limit_bytes
         low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
@@ -191,21 +187,16 @@ def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: flo
     return changed if prediction.step_time_s < WORTH_MIXING * before_s else strategy
 
 
-def stage_times_s(space: Space, model: CostModel, way: Strategy, stages: int) -> tuple[np.ndarray, float, float]:
-    """What best_cut() takes."""
-    times_s = model.pass_times_s(way, space.stage_ranks(stages))
-    firsts = np.cumsum([0, *map(len, space.shape.layers[:-1])])
-    return np.add.reduceat(times_s[:, 1:-1], firsts, axis=1), times_s[0, 0], times_s[-1, -1]
-
-
-def with_cut(space: Space, model: CostModel, way: Strategy, stages: int, limit_bytes: float) -> Strategy | None:
+def with_stages(space: Space, model: CostModel, choices: Strategy, stages: int, limit_bytes: float) -> Strategy | None:
     """A stage that is over the limit is allowed fewer layers, until all fit."""
-    times_s, most = stage_times_s(space, model, way, stages), [len(space.shape.layers)] * stages
-    while cut := best_cut(*times_s, most):
-        peaks = model.predict(space.layout(strategy := replace(way, stages=cut))).stage_peaks_bytes
+    times_s = model.pass_times_s(choices, space.stage_ranks(stages))
+    firsts, most = np.cumsum([0, *map(len, space.shape.layers[:-1])]), [len(space.shape.layers)] * stages
+    layer_s = np.add.reduceat(times_s[:, 1:-1], firsts, axis=1)
+    while layers := best_cut(layer_s, times_s[0, 0], times_s[-1, -1], most):
+        peaks = model.predict(space.layout(strategy := replace(choices, stages=layers))).stage_peaks_bytes
         if max(peaks) <= limit_bytes:
             return strategy
         for stage, peak in enumerate(peaks):
             if peak > limit_bytes:
-                most[stage] = min(cut[stage] - 1, math.ceil(cut[stage] * limit_bytes / peak))
+                most[stage] = min(layers[stage] - 1, math.ceil(layers[stage] * limit_bytes / peak))
     return None

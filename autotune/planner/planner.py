@@ -1,138 +1,121 @@
-"""The plans with the least predicted time, for a world of any size. It is the search's solver, on a folded world."""
+"""The planner predicts the best plan of each family, for every command and for a world of any size.
+
+It works on the topology reduced by symmetry, so its time does not grow with the number of ranks.
+"""
 
 import heapq
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import islice, product, takewhile
+from itertools import count, islice, product, takewhile
 
 from autotune.cost.model import CostModel, Prediction
-from autotune.cost.symmetry import SMALL, Tiles, reduced_topology
+from autotune.cost.symmetry import reduced_topology, tiles_of
 from autotune.cost.topology import Topology
-from autotune.planner.pipelines import PipelineSet, pipeline_sets
-from autotune.planner.solver import Solver
-from autotune.planner.space import Space, micro_batch_counts
+from autotune.planner.pipelines import PipelineSet, pipeline_offers
+from autotune.planner.solver import Factors, Solver, weighted_s
+from autotune.planner.space import ANY, Constraints, Offer, PlanFamily, Space, micro_batch_counts
 from autotune.strategy import Strategy
-from profiles.degrees import host_ranks, hosts_of, stage_groups, world_degrees
+from profiles.degrees import hosts_of, stage_groups, world_degrees
 from trainer.layout.shape import ModelShape
 
-MOST_STAGES, WIDEST = 64, 32  # A group may span hosts up to so many ranks.
-MOST_DEGREES = 7  # Past this, each degree divides the next. Others would cut the tokens in too many ways.
-# A simpler plan comes first, unless the other is predicted to gain this much: for blocks that differ by class, and
-# again for blocks that differ by layer. It is about the cost model's error where that has been measured.
+MOST_STAGES = 64
+MOST_DEGREES = 7  # Past this, each degree divides the next. Others would divide the tokens in too many ways.
+MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many of the most promising.
+# The best of many predictions flatters, so a simpler plan comes first unless the other gains this much. That holds for
+# degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
 MIXING = 1.05
-SPANNING = 1.2  # For groups across hosts, whose exchanges wait for a shared network in every block.
+SPANNING = 1.2  # This is for groups across hosts, whose exchanges wait for a shared network in every block.
+
+# A goal asks for the best plan of some families, even if many others are faster, up to so many times the best time.
+Goal = tuple[Callable[[PlanFamily], bool], float]
+STANDARD: Goal = (lambda family: family.standard), math.inf
+UNIFORM: Goal = (lambda family: family.uniform), math.inf
 
 
 @dataclass(frozen=True)
-class Found:
+class Candidate:
     strategy: Strategy
+    family: PlanFamily
     prediction: Prediction
+    time_s: float  # This is the predicted time, with the factors that the planner was given.
     handicap: float
-
-    @property
-    def time_s(self) -> float:
-        return self.prediction.step_time_s
 
     @property
     def judged_s(self) -> float:
         return self.time_s * self.handicap
 
 
-@dataclass(frozen=True)
-class Constraints:
-    """What a run that is under way asks of its next plan."""
-
-    copies: int = 1
-    surviving: bool = False  # As in Space.
-    like: Strategy | None = None  # Only its number of stages, its splits, and degrees near its own or 1 are offered.
-    deadline: float = math.inf  # By time.monotonic(). The best plan so far is then taken.
-
-
-ANY = Constraints()
-
-
 class _Shortlist:
-    """All plans that could be first, among the `count` fastest, or the fastest uniform."""
+    """It keeps what has been found, and says how fast a plan must be to be of interest."""
 
-    def __init__(self, count: int) -> None:
-        self._count, self._found = count, dict[object, Found]()
+    def __init__(self, families: int, goals: Collection[Goal]) -> None:
+        self._families, self._goals = families, goals
+        self.found: dict[Strategy, Candidate] = {}
+        self._best_s: dict[PlanFamily, float] = {}
+        self._bars_s: dict[PlanFamily, float] = {}
 
-    def wants(self, uniform: bool) -> bool:
-        return True
+    def keep(self, entry: Candidate) -> None:
+        self.found[entry.strategy] = entry
+        self._best_s[entry.family] = min(self._best_s.get(entry.family, math.inf), entry.time_s)
+        self._bars_s.clear()
 
-    def fastest(self) -> list[Found]:
-        return sorted(self._found.values(), key=lambda entry: entry.time_s)
-
-    def keep(self, entry: Found, shape: ModelShape) -> None:
-        """Of the plans that split their layers alike, only the best is of interest."""
-        ways = frozenset((block.kind, entry.strategy.blocks[block.name].way) for block in shape.layer_blocks)
-        key = ways, len(entry.strategy.stages), entry.handicap
-        self._found[key] = min(self._found.get(key, entry), entry, key=lambda each: each.time_s)
-
-    def to_beat_s(self, uniform: bool, spanning: bool) -> float:
-        found = self.fastest()
-        uniform_s = next((entry.time_s for entry in found if entry.strategy.uniform), math.inf)
-        last_s = found[self._count - 1].time_s if len(found) >= self._count else math.inf
-        first_s = min((entry.judged_s for entry in found), default=math.inf)
-        return max(last_s, first_s / (SPANNING if spanning else 1), uniform_s if uniform else 0)
-
-
-class _UniformOnly(_Shortlist):
-    def wants(self, uniform: bool) -> bool:
-        return uniform
-
-    def to_beat_s(self, uniform: bool, spanning: bool) -> float:
-        return next((entry.time_s for entry in self.fastest() if entry.strategy.uniform), math.inf)
+    def to_beat_s(self, family: PlanFamily) -> float:
+        if family not in self._bars_s:
+            ranked_s = [*sorted(self._best_s.values()), *[math.inf] * (self._families + 1)]
+            first_s = min((entry.judged_s for entry in self.found.values()), default=math.inf)
+            bars_s = [ranked_s[self._families - 1], first_s / (SPANNING if family.spanning else 1)] * bool(
+                self._families
+            )
+            for wanted, reach in self._goals:
+                if wanted(family):
+                    bars_s.append(min([reach * ranked_s[0], *(s for own, s in self._best_s.items() if wanted(own))]))
+            self._bars_s[family] = min(max(bars_s, default=0), self._best_s.get(family, math.inf))
+        return self._bars_s[family]
 
 
 class Planner:
     def __init__(
         self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int, asked: Constraints = ANY
     ) -> None:
-        self._topology, self._shape, self._rows, self._asked = topology, shape, rows, asked
-        self._seq_len, self._limit_bytes = seq_len, limit_bytes
+        self.topology, self._shape, self._rows, self._asked = topology, shape, rows, asked
+        self._seq_len, self.limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
-        self._world = cache(self._folded)
-        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning), asked.deadline))
+        self._world, self.predict = cache(self._reduced), cache(self._predict)
+        self.family, self.handicap = cache(lambda strategy: self.space.family(strategy)), cache(self._handicap)
+        self._solver = cache(lambda spanning: Solver(*self._world(1, spanning)))
+        self._pipelines = cache(lambda stages, spanning: list(pipeline_offers(*self._world(stages, spanning), stages)))
         layers, hosts = len(shape.layers) if shape.pipelines else 1, len(topology.hosts)
         even = (lambda n: hosts % n == 0) if hosts > 2 * MOST_STAGES else (lambda n: world_size % n == 0)
         stage_counts = [
-            count
-            for count in range(2, min(layers, world_size, MOST_STAGES) + 1)
-            if count.bit_count() == 1 or (even(count) and (hosts % count == 0 or count % hosts == 0))
+            stages
+            for stages in range(2, min(layers, world_size, MOST_STAGES) + 1)
+            if stages.bit_count() == 1 or (even(stages) and (hosts % stages == 0 or stages % hosts == 0))
         ]
-        # Each number of stages, with groups inside hosts, and with any groups if a stage has several hosts.
+        # Each number of stages has a world with groups inside hosts, and one with any groups if a stage has several.
         self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
         if like := asked.like:
             self._worlds = [(min(len(like.stages) or 1, world_size), max(like.tp.values()) > max(topology.hosts))]
 
-    def _in_time(self, _: object = None) -> bool:
-        return time.monotonic() < self._asked.deadline
-
-    def _tiles(self, ranks: range, spanning: bool) -> Tiles:
-        """Its first hosts, and one that is not full."""
-        hosts = hosts_of(self._topology.hosts, ranks)
-        spans = [range(ranks.start + host.start, ranks.start + host.stop) for host in host_ranks(hosts)]
-        if len(ranks) <= SMALL or self._topology.speeds:
-            return {ranks: 1}
-        if len(set(hosts)) > 1:
-            return {spans[hosts.index(size)]: count for size, count in Counter(hosts).items()}
-        count = max(n for n in (1, 2, 4) if n == 1 or (spanning and len(hosts) % n == 0 and n * hosts[0] <= WIDEST))
-        return {range(ranks.start, spans[count - 1].stop): len(hosts) // count}
-
-    def _folded(self, stages: int, spanning: bool) -> tuple[Space, CostModel]:
-        ranks = stage_groups(self._topology.hosts, stages)
-        alike = len({hosts_of(self._topology.hosts, stage) for stage in ranks}) == 1
-        topology, small = reduced_topology(
-            self._topology, ranks, [self._tiles(stage, alike and spanning) for stage in ranks]
+    @cached_property
+    def space(self) -> Space:
+        """This is the whole world's, and turns a strategy into its layout."""
+        on = self.topology
+        return Space(
+            self._shape, self._world_size, self._rows, self._asked, on.speeds, on.hosts, splits=on.costs.splits
         )
-        own, folded = [hosts_of(self._topology.hosts, stage) for stage in ranks], small if topology.copies else ()
+
+    def _reduced(self, stages: int, spanning: bool) -> tuple[Space, CostModel]:
+        whole, ranks = self.topology, stage_groups(self.topology.hosts, stages)
+        own = [hosts_of(whole.hosts, stage) for stage in ranks]
+        tiles = [tiles_of(whole, stage, len(set(own)) == 1 and spanning) for stage in ranks]
+        topology, small = reduced_topology(whole, ranks, tiles)
+        reduced = small if topology.copies else ()
         # The real groups repeat a tile's only if they stay inside hosts, or the tile's hosts are all alike.
-        ragged = folded and len({*self._topology.hosts}) > 1
+        ragged = reduced and len({*whole.hosts}) > 1
         degrees = world_degrees((max(topology.hosts),) if ragged else hosts_of(topology.hosts, max(small, key=len)))
         degrees = [degree for degree in degrees if spanning or degree <= max(topology.hosts)]
         if len(degrees) > MOST_DEGREES:
@@ -145,103 +128,143 @@ class Planner:
         if like := self._asked.like:
             degrees = sorted({max(d for d in degrees if d <= own) for own in {1, *like.tp.values()}})
             splits = {entry for entry in splits if entry[1] in like.having("split").values()}
-        sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
         # With more micro-batches, a tile would have no sequence.
         most = math.ceil(self._rows / min(topology.part(stage).mean_copies for stage in small))
         space = Space(
-            self._shape,
-            small[-1].stop,
-            most,
-            speeds=topology.speeds,
-            hosts=topology.hosts,
-            folded=folded,
-            degrees=degrees,
-            splits=splits,
-            surviving=self._asked.surviving,
-            copies=self._asked.copies,
+            self._shape, small[-1].stop, most, self._asked, topology.speeds, topology.hosts, reduced, degrees, splits
         )
-        space.micro_batch_options = sorted(
-            {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
-        )
+        if not self._asked.degrees_only:
+            sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
+            counts = {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
+            space.micro_batch_options = sorted(counts)
         return space, CostModel(topology, self._shape, self._rows, self._seq_len, self._asked.copies)
 
-    @cached_property
-    def space(self) -> Space:
-        """Of the whole world."""
-        return Space(
-            self._shape, self._world_size, self._rows, speeds=self._topology.speeds, hosts=self._topology.hosts
-        )
+    def _world_of(self, strategy: Strategy) -> tuple[Space, CostModel]:
+        family = self.family(strategy)
+        return self._world(family.stages, family.spanning)
+
+    def _predict(self, strategy: Strategy) -> Prediction:
+        space, model = self._world_of(strategy)
+        return model.predict(space.layout(strategy))
+
+    def _plain(self, strategy: Strategy) -> Strategy:
+        space, model = self._world_of(plain := self.space.plain(strategy))
+        return space.chunked(model, plain)
+
+    def _handicap(self, strategy: Strategy) -> float:
+        family, by_layer = self.family(strategy), any(len(set(own)) > 1 for own in self.space.shardings(strategy))
+        saving = not strategy.stages and bool(strategy.having("zero") or strategy.step.micro_batches > 1)
+        needless = saving and self.predict(self._plain(strategy)).peak_memory_bytes <= self.limit_bytes
+        return MIXING ** [not family.standard, by_layer, needless].count(True) * (SPANNING if family.spanning else 1)
+
+    def _candidate(self, strategy: Strategy, factors: Factors) -> Candidate:
+        prediction = self.predict(strategy)
+        time_s = weighted_s(prediction.parts_s, factors)
+        return Candidate(strategy, self.family(strategy), prediction, time_s, self.handicap(strategy))
+
+    def best(self) -> Candidate | None:
+        return next(iter(self.candidates(1)), None)
 
     def fits(self) -> bool:
-        if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
-            return False
-        limit = self._limit_bytes
-        for stages, spanning in self._worlds:
-            if stages == 1 and self._solver(spanning).fastest(limit, {}):
-                return True
-            space, model = self._world(stages, spanning)
-            for each in pipeline_sets(space, model, stages) if stages > 1 else ():
-                if any(each.fitted(way, limit) for _, way in list(each.frontier(limit))[::-1][:2]):
-                    return True
-        return False
+        return bool(self._search(_Shortlist(1, ()), {}, self.limit_bytes, any_will_do=True))
 
-    def best(self, count: int) -> tuple[list[Found], Found | None]:
-        """The plan to take and then the fastest others, and the fastest uniform plan."""
-        if self._shape.least_state_bytes > self._limit_bytes * self._world_size:
-            return [], None
-        found = self._search(self._limit_bytes, _Shortlist(count))
-        if not found:
-            return [], None
-        first = min(found, key=lambda entry: entry.judged_s)
-        others = (entry for entry in found if entry is not first)
-        return [first, *others][:count], next((entry for entry in found if entry.strategy.uniform), None)
+    def candidates(
+        self,
+        families: int,
+        goals: Collection[Goal] = (),
+        factors: Factors | None = None,
+        limit_bytes: float | None = None,
+    ) -> list[Candidate]:
+        """Returns plans that fit, with the one to take first.
 
-    def best_uniform(self, limit_bytes: float) -> Found | None:
-        """Under another limit."""
-        return next(iter(self._search(limit_bytes, _UniformOnly(1))), None)
+        They include the best plan of so many of the fastest families, and the best for each goal.
+        """
+        limit_bytes = self.limit_bytes if limit_bytes is None else limit_bytes
+        found = self._search(_Shortlist(families, goals), factors or {}, limit_bytes)
+        return sorted(found, key=lambda entry: entry.judged_s)
 
-    def _search(self, limit_bytes: float, shortlist: _Shortlist) -> list[Found]:
-        """The fastest come first."""
-        self._add_pipelines(limit_bytes, shortlist)
-        self._add_flat_plans(limit_bytes, shortlist)
-        return shortlist.fastest()
+    def near(self, strategy: Strategy, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
+        """Yields the best plan for each of a plan's neighbours. A pipeline's neighbours have no stages."""
+        spanning = self.family(strategy).spanning
+        for offer in self._world(1, spanning)[0].neighbours(strategy):
+            yield from self._solved(spanning, offer, factors, limit_bytes, math.inf)
 
-    def _add_pipelines(self, limit_bytes: float, shortlist: _Shortlist) -> None:
-        """A set of them is opened, and then each of its plans is fitted, in the order of a bound on their time."""
-        waiting: list[tuple[float, int, bool, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]] = []
+    def smallest(self) -> list[Strategy]:
+        """Returns each uniform degree with all that saves memory, from the least predicted peak."""
+        spanning = (1, True) in self._worlds
+        offers = (offer for family, offer in self._world(1, spanning)[0].offers if family.uniform)
+        return sorted(map(self._solver(spanning).smallest, offers), key=lambda s: self.predict(s).peak_memory_bytes)
+
+    def _in_time(self, _: object = None) -> bool:
+        return time.monotonic() < self._asked.deadline
+
+    def _search(
+        self, shortlist: _Shortlist, factors: Factors, limit_bytes: float, any_will_do: bool = False
+    ) -> list[Candidate]:
+        if self._asked.among is not None:
+            listed = (self._candidate(strategy, factors) for strategy in self._asked.among)
+            return [entry for entry in listed if entry.prediction.peak_memory_bytes <= limit_bytes]
+        if self._shape.least_state_bytes > limit_bytes * self._world_size:
+            return []
+        # Where memory is short the pipelines are quick to find, and their times then spare most integer programs.
+        for search in (self._pipelined, self._flat)[:: -1 if any_will_do else 1]:
+            for strategy in search(shortlist, factors, limit_bytes):
+                shortlist.keep(self._candidate(strategy, factors))
+                if any_will_do:
+                    return list(shortlist.found.values())
+        return list(shortlist.found.values())
+
+    def _spans(self, offer: Offer) -> bool:
+        return any(sharding.tp > max(self.topology.hosts) for own in offer for sharding in own)
+
+    def _pipelined(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
+        """Opens each offer, and then fits each plan on its frontier, in the order of their hoped-for times."""
+        waiting: list[
+            tuple[float, int, PlanFamily, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]
+        ] = []
+        numbers, fitted = count(), Counter[PlanFamily]()
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
-            for each in takewhile(self._in_time, pipeline_sets(*self._world(stages, spanning), stages)):
-                if shortlist.wants(each.uniform):
-                    waiting.append((each.at_least_s(), len(waiting), spanning, each, each.frontier(limit_bytes), None))
+            for family, offer, each in takewhile(self._in_time, self._pipelines(stages, spanning)):
+                family = family._replace(spanning=spanning)
+                if (self._asked.like or spanning == self._spans(offer)) and shortlist.to_beat_s(family):
+                    frontier = each.frontier(limit_bytes, factors, offer)
+                    waiting.append((each.at_least_s(factors, offer), next(numbers), family, each, frontier, None))
         heapq.heapify(waiting)
         while waiting and self._in_time():
-            bound_s, number, spanning, each, rest, way = heapq.heappop(waiting)
-            if bound_s > shortlist.to_beat_s(each.uniform, spanning):
+            hoped_s, number, family, each, rest, choices = heapq.heappop(waiting)
+            if hoped_s > shortlist.to_beat_s(family) or fitted[family] >= MOST_FITTED:
                 continue
-            if way and (strategy := each.fitted(way, limit_bytes)):
-                shortlist.keep(self._found(each.space, each.model, strategy), self._shape)
+            if choices and (strategy := each.fitted(choices, limit_bytes)):
+                fitted[family] += 1
+                yield strategy
             if following := next(rest, None):
-                heapq.heappush(waiting, (following[0], number, spanning, each, rest, following[1]))
+                heapq.heappush(waiting, (following[0], number, family, each, rest, following[1]))
 
-    def _add_flat_plans(self, limit_bytes: float, shortlist: _Shortlist) -> None:
+    def _flat(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
+        """The standard recipes come first, since they are the quickest to solve."""
         for spanning in (wide for stages, wide in self._worlds if stages == 1):
-            (space, model), solver = self._world(1, spanning), self._solver(spanning)
-            wanted: list[Strategy | None] = [*space.uniform(), *space.one_split, None]  # The last is the slowest.
-            for ways in takewhile(self._in_time, wanted):
-                if not shortlist.wants(uniform := bool(ways and ways.uniform)):
-                    continue
-                if strategy := solver.fastest(limit_bytes, {}, ways, shortlist.to_beat_s(uniform, spanning)):
-                    shortlist.keep(self._found(space, model, strategy), self._shape)
-                    wanted += self._simpler(space, strategy) if ways is None else []
+            space, solver = self._world(1, spanning)[0], self._solver(spanning)
+            offers = [each for each in space.offers if self._asked.like or spanning == self._spans(each[1])]
+            offers.sort(key=lambda each: (not each[0].standard, solver.at_least_s(factors, each[1])))
+            for family, offer in takewhile(self._in_time, offers):
+                to_beat_s = shortlist.to_beat_s(family._replace(spanning=spanning))
+                for strategy in self._solved(spanning, offer, factors, limit_bytes, to_beat_s):
+                    yield strategy
+                    for simpler in self._alike_by_class(strategy):
+                        as_good_s = MIXING * self._candidate(strategy, factors).time_s
+                        yield from self._solved(spanning, simpler, factors, limit_bytes, as_good_s)
 
-    def _simpler(self, space: Space, strategy: Strategy) -> list[Strategy]:
-        """Bare ones, in which each class has one of the ways that it has here."""
-        commonest = ([way for way, _ in Counter(ways).most_common(2)] for ways in space.ways(strategy))
-        return [bare for bare in map(space.by_class, islice(product(*commonest), 8)) if bare != space.bare(strategy)]
+    def _solved(
+        self, spanning: bool, offer: Offer, factors: Factors, limit_bytes: float, to_beat_s: float
+    ) -> Iterator[Strategy]:
+        """Yields the offer's fastest plan, and the same degrees with nothing that saves memory, if that fits."""
+        if strategy := self._solver(spanning).fastest(limit_bytes, factors, offer, to_beat_s):
+            yield strategy
+            plain = self._plain(strategy)
+            if plain != strategy and self.predict(plain).peak_memory_bytes <= limit_bytes:
+                yield plain
 
-    def _found(self, space: Space, model: CostModel, strategy: Strategy) -> Found:
-        by_layer = any(len(set(ways)) > 1 for ways in space.ways(strategy))
-        simple = strategy.uniform or space.bare(strategy) in space.one_split
-        handicap = 1.0 if simple else MIXING**2 if by_layer else MIXING
-        handicap *= SPANNING if max(strategy.tp.values()) > max(self._topology.hosts) else 1
-        return Found(strategy, model.predict(space.layout(strategy)), handicap)
+    def _alike_by_class(self, strategy: Strategy) -> list[Offer]:
+        """For a plan whose layers differ, returns offers in which each class has one of its shardings."""
+        commonest = [[(own,) for own, _ in Counter(each).most_common(2)] for each in self.space.shardings(strategy)]
+        return list(islice(product(*commonest), 8)) if any(len(own) > 1 for own in commonest) else []

@@ -1,13 +1,13 @@
-"""What a profile says of a world that has changed since: fewer ranks, or slower links."""
+"""Plans for a world that has changed since its profile was made, by losing ranks or by slower links."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator
 
 from autotune.cost.lookup import HardwareCosts, Lookup
-from autotune.cost.model import CostModel
 from autotune.cost.topology import Topology
-from autotune.planner.planner import ANY, Constraints, Planner
+from autotune.planner.planner import Planner
+from autotune.planner.space import ANY, Constraints
 from autotune.strategy import Strategy
 from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
@@ -17,10 +17,10 @@ from trainer.plan import Plan
 from trainer.run.controller.tuner import Situation
 
 MOST_FREE = 8  # More ranks stay near the tuned plan, which is far quicker to solve and moves less state.
-MOST_S = 5.0  # The survivors wait so long for a plan with a second copy, and as long again for one without.
+MOST_S = 5.0  # The survivors wait so long for a plan that replicates its state, and as long again for any other.
 
 
-def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: int, seq_len: int) -> CostModel:
+def topology_in(situation: Situation, profile: Profile) -> Topology:
     """Every link of a slow one's kind, inside hosts or between them, is taken to be as slow."""
     host_of = [host for host, ranks in enumerate(profile.hardware.ranks_by_host) for _ in range(ranks)]
     inside = any(host_of[a] == host_of[b] for a, b in situation.slow_links)
@@ -33,11 +33,11 @@ def model_in(situation: Situation, profile: Profile, shape: ModelShape, rows: in
     costs = Lookup(profile.model_copy(update={"collectives": list(map(slowed, profile.collectives))}))
     hosts = tuple(Counter(host_of[worker] for worker in situation.workers).values())
     speeds = tuple(profile.speeds[worker] for worker in situation.workers) if profile.speeds else None
-    return CostModel(Topology(costs, hosts, speeds), shape, rows, seq_len)
+    return Topology(costs, hosts, speeds)
 
 
 class Advice:
-    """The solver's plan for the ranks that are left. A plan that has a second copy keeps one, if that fits."""
+    """Gives a run the planner's choice for the ranks that are left. Replicated state stays replicated, if that fits."""
 
     def __init__(self, costs: HardwareCosts, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
         assert plan.global_batch and plan.seq_len
@@ -45,11 +45,8 @@ class Advice:
         self._size, self._layout = (plan.global_batch, plan.seq_len), resolve(plan, shape)
         self._flat: dict[Hosts, Strategy] = {}  # With no stages, it does not matter which host has lost the rank.
 
-    def model(self, hosts: Hosts) -> CostModel:
-        """It takes the ranks to be equally fast. The run finds those that are not."""
-        return CostModel(Topology(self._costs, hosts), self._shape, *self._size)
-
     def _planner(self, hosts: Hosts, asked: Constraints = ANY) -> Planner:
+        """It takes the ranks to be equally fast. The run finds those that are not."""
         return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, asked)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
@@ -57,9 +54,9 @@ class Advice:
         has_replicas = own == 1 and sum(hosts) > 1 and self._layout.survives
         like = Strategy.of(self._layout) if sum(hosts) > MOST_FREE else None
         for copies, surviving in dict.fromkeys([(own, has_replicas), (own, False), (1, False)]):
-            asked = Constraints(copies, surviving, like, time.monotonic() + MOST_S)
-            if found := self._planner(hosts, asked).best(1)[0]:
-                return found[0].strategy
+            asked = Constraints(copies, surviving, like, deadline=time.monotonic() + MOST_S)
+            if found := self._planner(hosts, asked).best():
+                return found.strategy
         return None
 
     def __call__(self, hosts: Hosts) -> Iterator[Plan]:

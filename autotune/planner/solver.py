@@ -1,7 +1,7 @@
-"""The cost model's exact optimum under a memory limit: an integer program over how many blocks take each choice.
+"""Finds the cost model's exact optimum with no pipeline, by an integer program over how many blocks take each choice.
 
-Its size does not depend on the number of layers. The number of micro-batches and the cut of the tokens change every
-block's cost, so each pair of them is a program of its own.
+The program's size does not depend on the number of layers. The number of micro-batches and the division of the tokens
+change every block's cost, so each pair of them is a program of its own.
 """
 
 import math
@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property
 from itertools import takewhile
 
 import numpy as np
@@ -17,44 +17,52 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from autotune.cost.blocks import GRADIENT, BlockCost, Part, Passes
 from autotune.cost.model import CostModel
-from autotune.planner.chunks import chunked, chunked_options
-from autotune.planner.space import Space
+from autotune.planner.space import Offer, Space
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups
 
-Factors = Mapping[Part, float]  # On the parts of the predicted time. One that is absent is 1.
-Edges = frozenset[int]  # The ranks at which an attention group ends.
-MARGIN = 1e-6  # Of the limit. HiGHS meets a constraint only to a tolerance.
+Factors = Mapping[Part, float]  # They multiply the parts of the predicted time. One that is absent is 1.
+Edges = frozenset[int]  # These are the ranks at which an attention group ends.
+MARGIN = 1e-6  # HiGHS meets the memory limit only to this share of it.
+LAYER_KINDS = "attn", "mlp"
+
+
+def weighted_s(parts_s: Mapping[Part, float], factors: Factors) -> float:
+    return sum(factors.get(part, 1) * seconds for part, seconds in parts_s.items())
 
 
 class Solver:
-    def __init__(self, space: Space, model: CostModel, deadline: float = math.inf) -> None:
-        """At the `deadline`, by time.monotonic(), it settles for the best that it has found."""
-        self._chunked, self._deadline = partial(chunked, space, model), deadline
-        cuts = ((count, *cut) for count in space.micro_batch_options for cut in _cuts(space, model, count))
-        self._programs = [_Program(space, model, *cut) for cut in takewhile(lambda _: self._left_s > 0, cuts)]
+    def __init__(self, space: Space, model: CostModel) -> None:
+        self._space, self._model = space, model
+        self._any = tuple(cls.shardings for cls in space.classes)
+        every = ((n, *each) for n in space.micro_batch_options for each in _token_divisions(space, model, n))
+        self._programs = [_Program(space, model, *each) for each in takewhile(lambda _: self._left_s > 0, every)]
 
     @property
     def _left_s(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._space.asked.deadline - time.monotonic()
+
+    def at_least_s(self, factors: Factors, offer: Offer) -> float:
+        return min((program.at_least_s(factors, offer) for program in self._programs), default=math.inf)
 
     def fastest(
-        self, limit_bytes: float, factors: Factors, degrees: Strategy | None = None, to_beat_s: float = math.inf
+        self, limit_bytes: float, factors: Factors, offer: Offer | None = None, to_beat_s: float = math.inf
     ) -> Strategy | None:
-        """None if none fits and beats `to_beat_s`. With `degrees`, it keeps that strategy's splits and degrees."""
-        best_s, best = to_beat_s, None
-        bounded = [(p.at_least_s(factors, degrees), index, p) for index, p in enumerate(self._programs)]
+        """Returns None if no plan of the offer fits and beats `to_beat_s`."""
+        best_s, best, offer = to_beat_s, None, offer or self._any
+        bounded = [(program.at_least_s(factors, offer), index, program) for index, program in enumerate(self._programs)]
         for bound_s, _, program in sorted(bounded):
             if bound_s >= best_s or (left_s := self._left_s) <= 0:
                 break
-            found = program.solve(limit_bytes, factors, degrees, to_beat_s, left_s)
+            found = program.solve(limit_bytes, factors, offer, best_s, left_s)
             if found and found[0] < best_s:
                 best_s, best = found
-        return best and self._chunked(best)
+        return best and self._space.chunked(self._model, best)
 
-    def smallest(self, degrees: Strategy) -> Strategy:
-        solved = (program.solve(math.inf, None, degrees) for program in self._programs)
-        return self._chunked(min(filter(None, solved), key=lambda found: found[0])[1])
+    def smallest(self, offer: Offer) -> Strategy:
+        able = (program for program in self._programs if program.at_least_s({}, offer) < math.inf)
+        solved = filter(None, (program.solve(math.inf, None, offer) for program in able))
+        return self._space.chunked(self._model, min(solved, key=lambda found: found[0])[1])
 
 
 @contextmanager
@@ -72,24 +80,27 @@ def _edges(space: Space, degree: int) -> Edges:
     return frozenset(group.stop for group in degree_groups(space.hosts, degree))
 
 
-def _cuts(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
-    """Each cut, with the edges that the attention groups must have between them. None if any will do."""
+def _token_divisions(space: Space, model: CostModel, micro_batches: int) -> Iterator[tuple[Passes, Edges | None]]:
+    """Yields each division of the tokens, with the edges that the attention groups must then have, if any."""
     mixes: dict[Edges, set[int]] = {}
-    for degree in {way.tp for cls in space.classes if cls.kind == "attn" for way in cls.ways}:
+    for degree in {sharding.tp for cls in space.classes if cls.kind == "attn" for sharding in cls.shardings}:
         for edges, degrees in [(Edges(), set[int]()), *mixes.items()]:
             mixes.setdefault(edges | _edges(space, degree), degrees | {degree})
-    cuts = {
+    divisions = {
         edges: model.blocks.passes([degree_groups(space.hosts, degree) for degree in degrees], micro_batches)
         for edges, degrees in mixes.items()
     }
-    if len(distinct := set(cuts.values())) == 1:
+    if len(distinct := set(divisions.values())) == 1:
         yield distinct.pop(), None
     else:
-        yield from ((passes, edges) for edges, passes in cuts.items())
+        yield from ((passes, edges) for edges, passes in divisions.items())
 
 
 class _Program:
-    """The variables: each choice's count; whether it is used; the passing bytes; the peak; the gradients' backlog."""
+    """It has a column for each choice of each class.
+
+    Its variables are each column's count, whether that is used, the passing bytes, the peak and the gradients' backlog.
+    """
 
     def __init__(self, space: Space, model: CostModel, micro_batches: int, passes: Passes, edges: Edges | None) -> None:
         self._space, self._micro_batches, self._edges = space, micro_batches, edges
@@ -99,40 +110,59 @@ class _Program:
             for choice in space.choices(cls)
             if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
-        self._ways = [choice.way for _, choice in self._columns]
 
         def cost(name: str, choice: BlockStrategy) -> BlockCost:
-            groups = degree_groups(space.hosts, choice.tp)
-            options = chunked_options(space, model.blocks, name, groups, choice.options, passes)
+            groups, options = degree_groups(space.hosts, choice.tp), choice.options
+            if not space.asked.degrees_only:
+                options = model.blocks.with_fastest_chunks(name, groups, options, passes)
             return model.blocks.of(name, groups, options, passes)
 
         self._costs = [[cost(name, choice) for name in cls.members[0]] for cls, choice in self._columns]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
+        self._kinds = np.array([cls.kind for cls, _ in self._columns])
         self._backlog_s = np.transpose([sum(cost.backlog_s for cost in costs) for costs in self._costs])
+        self._parts = list({part for costs in self._costs for cost in costs for part in cost.parts_s})
+        self._parts_s = np.array(
+            [[sum(cost.parts_s.get(part, 0) for cost in costs) for part in self._parts] for costs in self._costs]
+        )
+        self._allowed = cache(self._columns_of)
 
-    def _times_s(self, factors: Factors) -> np.ndarray:
-        parts = ([entry for cost in costs for entry in cost.parts_s.items()] for costs in self._costs)
-        return np.array([sum(factors.get(part, 1) * seconds for part, seconds in entries) for entries in parts])
+    def _columns_of(self, index: int, shardings: tuple[BlockStrategy, ...]) -> np.ndarray:
+        cls = self._space.classes[index]
+        return np.flatnonzero([other is cls and choice.sharding in shardings for other, choice in self._columns])
 
-    def _counts(self, degrees: Strategy | None) -> Iterator[tuple[np.ndarray, int]]:
-        """Sets of choices, each with the number of blocks that take one of them."""
-        wanted = self._space.ways(degrees) if degrees else []
-        for index, cls in enumerate(self._space.classes):
-            ours = np.array([other is cls for other, _ in self._columns])
-            if degrees is None:
-                yield ours, len(cls.members)
-                continue
-            for way in cls.ways:
-                yield ours & [own == way for own in self._ways], wanted[index].count(way)
+    def _by_class(self, offer: Offer) -> list[np.ndarray]:
+        return [self._allowed(*each) for each in enumerate(offer)]
 
-    def at_least_s(self, factors: Factors, degrees: Strategy | None) -> float:
-        """With no memory limit, and gradient sums that keep up."""
-        times_s = self._times_s(factors) + factors.get(GRADIENT, 1) * self._backlog_s[0]
-        return sum(count * times_s[chosen].min(initial=math.inf) for chosen, count in self._counts(degrees) if count)
+    def _times_s(self, factors: Factors) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each column's own time, and its terms of the backlog. The step takes the larger sum of those."""
+        own_s = self._parts_s @ np.array([factors.get(part, 1) for part in self._parts])
+        return own_s, factors.get(GRADIENT, 1) * self._backlog_s
+
+    def _relaxed(self, factors: Factors, offer: Offer) -> tuple[float, np.ndarray]:
+        """Returns a bound on the time, with no memory limit, and the counts that give it."""
+        (own_s, backlog_s), by_class = self._times_s(factors), self._by_class(offer)
+        found = []
+        for times_s in own_s + backlog_s:
+            chosen, counts = [own[times_s[own].argmin()] for own in by_class], np.zeros(len(own_s))
+            counts[chosen] = self._sizes[chosen]
+            found.append((float(times_s @ counts), counts))
+        return max(found, key=lambda entry: entry[0])
+
+    def at_least_s(self, factors: Factors, offer: Offer) -> float:
+        """The bound is infinite if the offer's attention groups cannot divide the tokens as this program does."""
+        if not all(map(len, self._by_class(offer))):
+            return math.inf
+        if self._edges:
+            mixers = (own for cls, own in zip(self._space.classes, offer, strict=True) if cls.kind == "attn")
+            made = (_edges(self._space, degree) for degree in {sharding.tp for own in mixers for sharding in own})
+            if Edges().union(*(edges for edges in made if edges <= self._edges)) != self._edges:
+                return math.inf
+        return self._relaxed(factors, offer)[0]
 
     @cached_property
     def _memory(self) -> tuple[np.ndarray, np.ndarray, float]:
-        """Held and passing bytes by moment and choice, in units of the third value. Alike ranks count once."""
+        """Has the held and the passing bytes by moment and column, and their unit. Ranks that are alike count once."""
         held = np.transpose([np.sum([cost.held_bytes for cost in costs], 0).ravel() for costs in self._costs])
         passing = np.transpose([costs[0].passing_bytes.ravel() for costs in self._costs])
         unit = float((held * self._sizes).max())
@@ -143,14 +173,29 @@ class _Program:
         self,
         limit_bytes: float,
         factors: Factors | None,
-        degrees: Strategy | None,
+        offer: Offer,
         to_beat_s: float = math.inf,
         within_s: float = math.inf,
     ) -> tuple[float, Strategy] | None:
-        """The least time and its plan, or with no `factors` the least memory."""
-        if self.at_least_s({}, degrees) == math.inf:  # These degrees cannot make this cut.
+        """Returns the least time and its plan, or with no `factors` the least memory."""
+        (held, passing, unit), by_class = self._memory, self._by_class(offer)
+        limit = limit_bytes / unit * (1 - MARGIN)
+        if np.max(sum((held * self._sizes)[:, own].min(1) for own in by_class)) > limit:
             return None
-        (held, passing, unit), size = self._memory, len(self._columns)
+        if factors is not None and not self._edges:  # With memory to spare, the bound is often the optimum.
+            (bound_s, counts), (own_s, backlog_s) = self._relaxed(factors, offer), self._times_s(factors)
+            largest = sum((passing * (counts > 0) * (self._kinds == kind)).max(1) for kind in LAYER_KINDS)
+            if (held @ counts + largest).max() <= limit and ((own_s + backlog_s) @ counts).max() <= bound_s * (
+                1 + 1e-9
+            ):
+                return bound_s, self._strategy(counts)
+        return self._by_milp(limit, factors, by_class, to_beat_s, within_s)
+
+    def _by_milp(
+        self, limit: float, factors: Factors | None, by_class: list[np.ndarray], to_beat_s: float, within_s: float
+    ) -> tuple[float, Strategy] | None:
+        (held, passing, unit), offered = self._memory, np.concatenate(by_class)
+        size, held, passing = len(offered), held[:, offered], passing[:, offered]
         counts, used, peak, backlog = np.arange(size), size + np.arange(size), -2, -1
         width = 2 * size + 2 * len(held) + 2
         rows: list[np.ndarray] = []
@@ -162,35 +207,36 @@ class _Program:
             for variables, coefficients in terms:
                 rows[-1][variables] = coefficients  # type: ignore[call-overload]
 
-        for chosen, count in self._counts(degrees):
-            require(count, count, (counts[chosen], 1))
+        for own in by_class:
+            require(self._sizes[own[0]], self._sizes[own[0]], (counts[np.isin(offered, own)], 1))
         for edge in self._edges or ():
-            having = [cls.kind == "attn" and edge in _edges(self._space, c.tp) for cls, c in self._columns]
-            require(1, math.inf, (counts[having], 1))
-        for column in range(size):
-            require(0, math.inf, (used[column], self._sizes[column]), (column, -1))
+            columns = (self._columns[column] for column in offered)
+            require(
+                1, math.inf, (counts[[c.kind == "attn" and edge in _edges(self._space, o.tp) for c, o in columns]], 1)
+            )
+        for column, members in enumerate(self._sizes[offered]):
+            require(0, math.inf, (used[column], members), (column, -1))
         for moment in range(len(held)):
             largest = 2 * size + 2 * moment + np.arange(2)
             require(0, math.inf, (peak, 1), (counts, -held[moment]), (largest, -1))
-            for variable, kind in zip(largest, ("attn", "mlp"), strict=True):
-                columns = [column for column, (cls, _) in enumerate(self._columns) if cls.kind == kind]
-                least = min(passing[moment, columns], default=0)
-                for column in columns:
-                    require(least, math.inf, (variable, 1), (used[column], least - passing[moment, column]))
+            for variable, kind in zip(largest, LAYER_KINDS, strict=True):
+                least = min(passing[moment, own := np.flatnonzero(self._kinds[offered] == kind)], default=0)
+                for each in own:
+                    require(least, math.inf, (variable, 1), (used[each], least - passing[moment, each]))
 
         objective = np.zeros(width)
         if factors is None:
             objective[peak], scale = 1, unit
         else:
-            times_s = self._times_s(factors)
-            scale = times_s.max() / 100  # HiGHS stops within an absolute gap of 1e-6.
-            objective[counts], objective[backlog] = times_s / scale, factors.get(GRADIENT, 1)
-            for terms_s in self._backlog_s:
+            own_s, backlog_s = (times_s[..., offered] for times_s in self._times_s(factors))
+            scale = own_s.max() / 100  # HiGHS stops within an absolute gap of 1e-6.
+            objective[counts], objective[backlog] = own_s / scale, 1
+            for terms_s in backlog_s:
                 require(0, math.inf, (backlog, 1), (counts, -terms_s / scale))
             if to_beat_s < math.inf:  # That there is no such plan is far quicker to prove than which one is best.
                 require(-math.inf, to_beat_s / scale, (slice(None), objective))
         lower, upper = np.full(width, -math.inf), np.full(width, math.inf)
-        lower[: 2 * size], upper[used], upper[peak] = 0, 1, limit_bytes / unit * (1 - MARGIN)
+        lower[: 2 * size], upper[used], upper[peak] = 0, 1, limit
         with _muted():
             result = milp(
                 objective,
@@ -199,9 +245,13 @@ class _Program:
                 bounds=Bounds(lower, upper),
                 options={"mip_rel_gap": 1e-6, "time_limit": within_s},
             )
-        return (result.fun * scale, self._strategy(result.x)) if result.x is not None else None
+        if result.x is None:
+            return None
+        solution = np.zeros(len(self._columns))
+        solution[offered] = result.x[:size]
+        return result.fun * scale, self._strategy(solution)
 
-    def _strategy(self, solution: np.ndarray) -> Strategy:
-        taken = [column for column, count in zip(self._columns, solution, strict=False) for _ in range(round(count))]
+    def _strategy(self, counts: np.ndarray) -> Strategy:
+        taken = [column for column, count in zip(self._columns, counts, strict=True) for _ in range(round(count))]
         choices = ([choice for other, choice in taken if other is cls] for cls in self._space.classes)
         return self._space.strategy(choices, self._micro_batches)

@@ -103,10 +103,10 @@ class Display:
             self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
         if data:
             self._out.print(f"Every plan was timed on the same batches of {data}.")
-        rival = None if winner.uniform else confirmation_of(trials, plan).rival
+        rival = None if measured.trial == measured.best_standard_trial else confirmation_of(trials, plan).rival
         for trial in (winner, rival):
             if trial and trial.breakdown_s:
-                title = "its trial" if trial is winner else f"the best uniform trial, {trial.number}"
+                title = "its trial" if trial is winner else f"the best standard recipe's trial, {trial.number}"
                 self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
                 self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
         hint = (
@@ -172,34 +172,43 @@ def _named(trial: TrialRecord, confirmation: Confirmation) -> str:
 
 
 def verdict_words(plan: Plan, trials: Sequence[TrialRecord], confirmation: Confirmation) -> str:
+    """Names the best standard recipe, and the gain over it. An earlier release's plan has a uniform rival instead."""
     measured = plan.measured
     assert measured is not None and measured.trial is not None
-    failed = {trial.uniform for trial in trials if trial.unconfirmed}
-    if measured.best_uniform_step_time_s is None:
-        if True in failed:
-            return "Every uniform finalist failed in the confirmation, so there is none to compare with."
-        return "No uniform plan ran, so there is none to compare with."
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
-    won = trials[measured.trial].strategy
-    whole = f"tp {won.tp['embed']} for every block" + (f", in a pipeline with {won.stage_words}" if won.stages else "")
-    if all(trial.uniform for trial in trials if trial.timed_s and not trial.situation):
-        return f"The plan is uniform: {whole}. No mixed plan ran."
-    if measured.mixed_speedup_interval is None:
-        if False in failed:
-            return f"The plan is uniform: {whole}. The best mixed plan failed in the confirmation."
-        return f"The uniform plan wins: {whole}. No mixed plan came close."
-    low, high = measured.mixed_speedup_interval
-    found = comparison_words(low, measured.mixed_speedup or 1, high)
-    narrower = (
-        "" if low > 1 or high < 1 or trials[measured.trial].timed_steps else " A larger --budget buys a narrower one."
-    )
-    rival = f", {_named(confirmation.rival, confirmation)}" if confirmation.rival else ""
-    if won.uniform:
-        mixed = f"the best mixed plan{rival}," if rival else "the best mixed plan"
-        return f"The uniform plan wins: {whole}.\nAgainst it, {mixed} is {found}.{narrower}"
+    winner, rival = trials[measured.trial], confirmation.rival
+    if measured.best_standard_trial is None and measured.best_custom_trial is None:
+        base, others, won = "uniform plan", "mixed plan", winner.uniform
+        speedup, interval, ran = (
+            measured.mixed_speedup,
+            measured.mixed_speedup_interval,
+            measured.best_uniform_step_time_s,
+        )
+    else:
+        base, others, won = "standard recipe", "custom plan", measured.best_standard_trial == winner.number
+        speedup, interval, ran = (
+            measured.custom_speedup,
+            measured.custom_speedup_interval,
+            measured.best_standard_step_time_s,
+        )
+    if not ran:
+        return f"No {base} ran without a failure, so there is none to compare with."
+    wins = f"The best {base} wins: {winner.strategy.recipe_words}."
+    if not (speedup and interval and rival):
+        return (
+            f"{wins} No {others} came close and ran without a failure."
+            if won
+            else f"It was not compared with a {base}."
+        )
+    low, high = interval
+    found = comparison_words(low, speedup, high)
+    narrower = "" if low > 1 or high < 1 or winner.timed_steps else " A larger --budget buys a narrower one."
+    if won:
+        return f"{wins}\nAgainst it, the best {others}, {_named(rival, confirmation)}, is {found}.{narrower}"
     likelier = "\nIt is taken as the likelier to be faster." if low <= 1 else ""
-    return f"Against the best uniform plan{rival}, it is {found}.{narrower}{likelier}"
+    recipe = f"The best {base} has {rival.strategy.recipe_words}."
+    return f"{recipe}\nAgainst that, {_named(rival, confirmation)}, the winner is {found}.{narrower}{likelier}"
 
 
 def comparison_words(low: float, speedup: float, high: float) -> str:

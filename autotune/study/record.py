@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 
 import optuna
 from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -19,7 +20,6 @@ from trainer.files import replacing
 VERSION = 1
 INTERRUPTED = "interrupted: the search was stopped during this trial"
 UNCONFIRMED = "failed in the confirmation"
-TURN_KEYS = {"times_s", "tokens", "after_a_break"}
 
 TrialOutcome = Literal["complete", "pruned", "oom", "failed", "running"]
 OPTUNA_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
@@ -40,16 +40,16 @@ class TrialRecord:
     predicted_peak_memory_bytes: int | None = None
     start_s: float | None = None
     reason: str | None = None
-    log: str | None = None  # Relative to the study's folder.
-    pruned_step_time_s: float | None = None  # Of the few steps before it was cut.
+    log: str | None = None  # It is relative to the study's folder.
+    pruned_step_time_s: float | None = None  # This is from the few steps before it was pruned.
     wall_s: float | None = None
-    breakdown_s: dict[str, dict[str, float]] | None = None  # By kind of block, then by cause.
+    breakdown_s: dict[str, dict[str, float]] | None = None  # It is by kind of block, then by cause.
     energy_per_token_j: float | None = None
     throttled: list[str] | None = None
-    situation: str | None = None  # In a run that tunes: the ranks that were lost or the links that were slow, if any.
-    timed_steps: int | None = None  # There, over all its turns.
-    stored_strategy: dict[str, Any] = field(default_factory=dict)  # Its fields as they are stored, in their order.
-    turns: dict[int, dict[str, Any]] = field(default_factory=dict)  # In outcomes(), by their place among all turns.
+    situation: str | None = None  # In a run that tunes, it names any ranks that were lost and links that were slow.
+    timed_steps: int | None = None  # In such a run, this counts all of its turns.
+    stored_strategy: dict[str, Any] = field(default_factory=dict)  # It has the fields as they are stored.
+    turns: dict[int, dict[str, Any]] = field(default_factory=dict)  # outcomes() adds them, each by its place among all.
 
     @property
     def timed_s(self) -> float | None:
@@ -85,7 +85,7 @@ class Study:
         try:
             self.storage = open_file(self._file, writable) if self._file else cast(Database, database).open()
             self._study = optuna.load_study(study_name=name, storage=self.storage)
-            self.id, version = self._study._study_id, self._study.user_attrs["version"]
+            self.id, version = self.storage.get_study_id_from_name(name), self._study.user_attrs["version"]
         except (SQLAlchemyError, optuna.exceptions.OptunaError, KeyError, RuntimeError) as error:
             cause = database.words(error) if database else one_line(getattr(error, "orig", None) or error)
             raise InputError(f"{path} is not a study of tp-autotune, or is damaged: {cause}") from None
@@ -98,7 +98,7 @@ class Study:
     def create(cls, folder: Path, job: dict[str, Any], database: Database | None = None) -> "Study":
         def fill(storage: optuna.storages.RDBStorage, name: str) -> None:
             study = optuna.create_study(study_name=name, storage=storage, direction="minimize")
-            storage.set_study_system_attr(study._study_id, "study:metric_names", ["step_time_s"])
+            storage.set_study_system_attr(storage.get_study_id_from_name(name), "study:metric_names", ["step_time_s"])
             study.set_user_attr("version", VERSION)
             study.set_user_attr("job", job)
 
@@ -113,14 +113,14 @@ class Study:
 
     @property
     def in_place(self) -> bool:
-        """Whether it is still its folder's study."""
+        """Says whether it is still its folder's study."""
         if self._file:
             return self._file.in_place
         return (pointer := find_pointer(self._folder, None)) is not None and pointer[1] == self._name
 
     @property
     def in_training(self) -> bool:
-        """Whether its trials are a training run's own steps."""
+        """Says whether its trials are a training run's own steps."""
         return bool(self.get("job", {}).get("in_training"))
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -132,55 +132,58 @@ class Study:
     def trials(self) -> list[TrialRecord]:
         return [_record(trial) for trial in self._study.get_trials(deepcopy=False)]
 
+    def turns(self) -> list[dict[str, Any]]:
+        """Returns every turn, in order. An earlier release stored a search's later turns as rounds, and no others."""
+        attrs = self._study.user_attrs
+        if "turns" in attrs or self.in_training:
+            return attrs.get("turns", [])
+        rounds = attrs.get("confirmation", {}).get("step_times_s", [])
+        return [{"trial": int(number), "times_s": [time_s]} for each in rounds for number, time_s in each.items()]
+
     def outcomes(self) -> list[TrialRecord]:
-        """The trials as they are shown: one that failed later has failed, and a run's have the time of all turns."""
+        """Returns the trials as they are shown. One that failed later has failed, and a run's have all turns' time."""
         attrs, in_training = self._study.user_attrs, self.in_training
-        turns = self._turns(attrs, in_training)
-        estimates_s = attrs.get("confirmation", {}).get("step_times_s", [{}])[0] if in_training else {}
+        turns = defaultdict[int, dict[int, dict[str, Any]]](dict)
+        for place, turn in enumerate(self.turns()):
+            turns[turn["trial"]][place] = turn
+        # An earlier release stored a run's estimates as one round.
+        estimates_s = (
+            attrs.get("estimates") or attrs.get("confirmation", {}).get("step_times_s", [{}])[0] if in_training else {}
+        )
 
         def shown(trial: TrialRecord) -> TrialRecord:
             if (time_s := estimates_s.get(str(trial.number))) and trial.step_time_s:
                 rate = (trial.tokens_per_s or 0) * trial.step_time_s / time_s
                 steps = sum(len(turn["times_s"]) for turn in turns[trial.number].values())
                 trial = replace(trial, step_time_s=time_s, tokens_per_s=rate, timed_steps=steps)
-            trial = replace(trial, turns=turns[trial.number])
             if (reason := attrs.get("dropped", {}).get(str(trial.number))) is None:
-                return trial
+                return replace(trial, turns=turns[trial.number])
             log = trial.log if in_training else f"logs/confirm-{trial.number}.log"
             state: TrialOutcome = "oom" if trial.number in attrs.get("dropped_oom", ()) else "failed"
             return replace(trial, state=state, reason=reason, log=log)
 
         return list(map(shown, self.trials()))
 
-    @staticmethod
-    def _turns(attrs: dict[str, Any], in_training: bool) -> dict[int, dict[int, dict[str, Any]]]:
-        """Returns each trial's turns in a run, or in a search's confirmation, which forgets a finalist that failed."""
-        turns, by_trial = attrs.get("turns", []), defaultdict[int, dict[int, dict[str, Any]]](dict)
-        if not in_training:
-            rounds, dropped = attrs.get("confirmation", {}).get("step_times_s", []), attrs.get("dropped", {})
-            turns = [{"trial": int(n), "times_s": [s]} for each in rounds for n, s in each.items() if n not in dropped]
-        for place, turn in enumerate(turns):
-            by_trial[turn["trial"]][place] = {key: turn[key] for key in turn.keys() & TURN_KEYS}
-        return by_trial
+    def ask(self, sampler: BaseSampler, space: dict[str, BaseDistribution], **attrs: Any) -> None:
+        """The trial is queued with its attributes in one transaction, so a kill never leaves one without its plan."""
+        self._study.sampler = sampler
+        self._study.enqueue_trial({}, attrs)
+        self._study.ask(space)
 
-    def start_trial(self, params: dict[str, Any], distributions: dict[str, BaseDistribution], **attrs: Any) -> None:
-        """One transaction, so a kill never leaves half a trial."""
-        trial = optuna.trial.create_trial(
-            state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs=attrs
-        )
-        self._study.add_trial(trial)
-
-    def end_trial(self, number: int, state: TrialOutcome, step_time_s: float | None = None, **attrs: Any) -> None:
+    def tell(self, number: int, state: TrialOutcome, step_time_s: float | None = None, **attrs: Any) -> None:
         """Only a plan that ran within the limit is COMPLETE to Optuna, so no other can show as the best."""
-        identity = self.storage.get_trial_id_from_study_id_trial_number(self._study._study_id, number)
+        identity = self.storage.get_trial_id_from_study_id_trial_number(self.id, number)
         for key, value in {**attrs, "outcome": state}.items():
-            self.storage.set_trial_user_attr(identity, key, value)
+            if value is not None:
+                self.storage.set_trial_user_attr(identity, key, value)
         self._study.tell(number, step_time_s, OPTUNA_STATES.get(state, TrialState.FAIL))
 
     def end_stranded_trials(self) -> None:
+        for _ in self._study.get_trials(False, [TrialState.WAITING]):  # Optuna ends only a trial that has begun.
+            self._study.ask()
         for trial in self.trials():
             if trial.state == "running":
-                self.end_trial(trial.number, "failed", reason=INTERRUPTED)
+                self.tell(trial.number, "failed", reason=INTERRUPTED)
 
 
 def holds_a_study(folder: Path) -> bool:

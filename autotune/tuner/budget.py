@@ -1,12 +1,12 @@
 """What still fits before the deadline of --budget, by how long the trials so far have taken."""
 
+import math
 import time
-from collections.abc import Sequence
 from statistics import median
 
 from autotune.job import Job
-from autotune.study.record import TrialRecord
-from autotune.tuner.confirm import FEWEST_ROUNDS, finalists
+from autotune.strategy import Strategy
+from autotune.tuner.evidence import Evidence
 from autotune.tuner.trial import trial_steps
 from trainer.verify.cases import LONGEST
 
@@ -21,43 +21,32 @@ class Budget:
         """`deadline` is on time.monotonic()'s clock, and `element_s` is the optimizer's time for one element."""
         self._deadline, self._job, self._element_s = deadline, job, element_s
 
-    def allows_rounds(self, trials: Sequence[TrialRecord], rounds: int) -> bool:
-        return (
-            time.monotonic() + SLACK * (rounds * sum(map(self._wall_s, trials)) + self._check_s(trials))
-            <= self._deadline
-        )
-
-    def trial_deadline(self, history: Sequence[TrialRecord], step_time_s: float, compiled: bool) -> float | None:
-        """When a new trial must have ended, to leave time to confirm and check. None if it would not have.
-
-        `compiled` is for a trial that compiles where the usual ones do not.
-        """
-        if not (chosen := finalists(history)):
-            return float("inf")  # A search must give a plan.
-        usual = (trial for trial in history if trial.strategy.step.compile == self._job.fused)
-        extras_s = [self._wall_s(trial) - self._steps_s(trial.step_time_s) for trial in usual if trial.step_time_s]
-        trial_s = max(median(extras_s or [0]), 0) + self._steps_s(step_time_s)
-        compiled_s = 0.0  # The confirmation and the check pay it again.
-        if compiled:
-            trial_s += max((self._wall_s(t) for t in history if t.strategy.step.compile), default=FIRST_COMPILE_S)
-            compiled_s = trial_s
-        longest_s = max(map(self._wall_s, chosen))
-        confirm_s = FEWEST_ROUNDS * (longest_s + max(longest_s, compiled_s))
-        end = self._deadline - SLACK * (confirm_s + self._check_s(chosen) + compiled_s)
-        return end if time.monotonic() + SLACK * trial_s <= end else None
-
-    def _check_s(self, trials: Sequence[TrialRecord]) -> float:
-        job = self._job
-        token_s = max(trial.step_time_s or 0 for trial in trials) * job.world_size / (job.global_batch * job.row_length)
-        return (
-            CHECK_STARTS * max(trial.start_s or 0 for trial in trials)
+    def turn_deadline(self, known: Evidence, plan: Strategy, step_time_s: float | None = None) -> float | None:
+        """Returns when the plan's turn must have ended to leave time for the rest, or None if it would not have."""
+        if self._deadline == math.inf or not (leader := known.leader()):
+            return math.inf  # A search must give a plan.
+        job, new = self._job, plan not in known.trials
+        turn_s = self._turn_s(known, plan, step_time_s or known.posterior.time_s(plan), new)
+        leader_s = known.posterior.time_s(leader)
+        # A new plan is tried only if there is time after it to confirm the winner.
+        rest_s = new * max(self._turn_s(known, leader, leader_s, False), turn_s * self._compiles(plan))
+        token_s = leader_s * job.world_size / (job.global_batch * job.row_length)
+        rest_s += (
+            CHECK_STARTS * (known.trials[leader].start_s or 0)
             + CHECK_UPDATES * self._element_s * job.source.shape.elements
             + CHECK_PASSES * token_s * (2 * job.world_size + 1) * min(job.seq_len, LONGEST)
-            + max((self._wall_s(trial) for trial in trials if trial.strategy.step.compile), default=0)
+            + (turn_s if plan.step.compile else 0)  # The check compiles again.
         )
+        end = self._deadline - SLACK * rest_s
+        return end if time.monotonic() + SLACK * turn_s <= end else None
 
-    def _steps_s(self, step_time_s: float) -> float:
-        return trial_steps(self._job, step_time_s) * step_time_s
+    def _compiles(self, plan: Strategy) -> bool:
+        """Says whether it compiles where the usual plans do not."""
+        return bool(plan.step.compile) and not self._job.fused
 
-    def _wall_s(self, trial: TrialRecord) -> float:
-        return trial.wall_s or (trial.start_s or 0) + self._steps_s(trial.step_time_s or 0)
+    def _turn_s(self, known: Evidence, plan: Strategy, step_time_s: float, first: bool) -> float:
+        """A turn takes its steps, and what the trials that compiled alike took beside theirs."""
+        alike = (known.trials[each] for each in known.able if self._compiles(each) == self._compiles(plan))
+        extras_s = [(t.wall_s or 0) - trial_steps(self._job, t.timed_s or 1, True) * (t.timed_s or 0) for t in alike]
+        extra_s = max(median(extras_s), 0) if extras_s else FIRST_COMPILE_S * self._compiles(plan)
+        return extra_s + trial_steps(self._job, step_time_s, first) * step_time_s

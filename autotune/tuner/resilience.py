@@ -10,11 +10,14 @@ from statistics import geometric_mean
 from typing import Any
 
 from autotune.cost.failures import outlook
+from autotune.cost.figures import predict_layout
 from autotune.cost.lookup import Lookup
+from autotune.cost.topology import Topology
 from autotune.job import Job
 from autotune.planner.replan import Advice
-from autotune.study.record import Study, TrialRecord
-from autotune.tuner.confirm import FEWEST_ROUNDS, Verdict
+from autotune.strategy import Strategy
+from autotune.study.history import History
+from autotune.study.record import TrialRecord
 from autotune.tuner.trial import Terms, run_trial
 from profiles.degrees import hosts_of
 from profiles.format import Profile
@@ -30,10 +33,11 @@ from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 MOST_COMPARED, MOST_STORED = 30, 3
 FALLBACKS_TIMED, FALLBACKS_TRIED = 2, 6
+ROUNDS = 2  # The two rivals are timed so often, in turns.
 
 
 def for_slow_links(winner: Layout, others: Sequence[tuple[Layout, float]], job: Job) -> list[Plan]:
-    """Of layouts that ran, each with its step time: those that need some link the least."""
+    """Returns the plans that need some link the least. `others` has the layouts that ran, each with its step time."""
     others = sorted(others, key=lambda other: other[1])[:MOST_COMPARED]
     carried = [link_elements(layout, job.global_batch, job.seq_len) for layout, _ in others]
     relieved = Counter[int]()
@@ -46,46 +50,42 @@ def for_slow_links(winner: Layout, others: Sequence[tuple[Layout, float]], job: 
 
 
 class RecoveryTrials:
-    def __init__(self, supervisor: Supervisor, job: Job, profile: Profile, study: Study, out: Path) -> None:
-        self._supervisor, self._job, self._profile, self._study, self._out = supervisor, job, profile, study, out
+    def __init__(self, supervisor: Supervisor, job: Job, profile: Profile, history: History, out: Path) -> None:
+        self._supervisor, self._job, self._profile, self._history, self._out = supervisor, job, profile, history, out
 
     def choose(
         self,
-        verdict: Verdict,
-        plan_of: Callable[[TrialRecord], Plan],
+        fastest: Measured,
+        plan_of: Callable[[Strategy], Plan],
         measure: Callable[[TrialRecord], float],
         mtbf_s: float,
-    ) -> tuple[Verdict, Goodput, Plan | None]:
-        """Between the fastest plan and the fastest that has a second copy. The last value is the chosen's fallback."""
-        job, dropped = self._job, self._study.get("dropped", {})
+    ) -> tuple[Goodput, Plan | None]:
+        """Chooses the fastest plan, or the fastest that holds its state twice. It returns the chosen's fallback too."""
+        job, winner = self._job, self._history.trials[fastest.trial or 0]
 
         def survives(trial: TrialRecord) -> bool:
-            return resolve(plan_of(trial), job.source.shape).survives
+            return resolve(plan_of(trial.strategy), job.source.shape).survives
 
-        ran = sorted((t for t in self._study.trials() if t.timed_s and str(t.number) not in dropped), key=_time_s)
-        safe = [] if survives(verdict.winner) else list(islice(filter(survives, ran), 1))
-        rivals = {str(trial.number): trial for trial in (verdict.winner, *safe)}
-        if (found := self._study.get("drills", {})).keys() != rivals.keys():
-            rounds = [{n: measure(trial) for n, trial in rivals.items()} for _ in range(FEWEST_ROUNDS if safe else 0)]
-            found = {n: self._recovery_trial(plan_of(trial)) for n, trial in rivals.items()}
+        ran = sorted(
+            (t for t in self._history.trials if t.timed_s and t.state != "failed"), key=lambda t: t.timed_s or 0
+        )
+        safe = [] if survives(winner) else list(islice(filter(survives, ran), 1))
+        rivals = {str(trial.number): trial for trial in (winner, *safe)}
+        if (found := self._history.get("drills", {})).keys() != rivals.keys():
+            rounds = [{n: measure(trial) for n, trial in rivals.items()} for _ in range(ROUNDS if safe else 0)]
+            found = {n: self._recovery_trial(plan_of(trial.strategy)) for n, trial in rivals.items()}
             for n in found:
-                found[n]["step_time_s"] = geometric_mean([times_s[n] for times_s in rounds] or [verdict.step_time_s])
-            self._study.set("drills", found)
+                found[n]["step_time_s"] = geometric_mean([times_s[n] for times_s in rounds] or [fastest.step_time_s])
+            self._history.set(drills=found)
 
-        tokens, outlooks = job.step_tokens, []
+        outlooks = []
         for n, trial in rivals.items():
-            live = survives(trial) and found[n]["fallback"] is not None
-            outlooks.append(
-                outlook(trial.number, live, found[n]["step_time_s"], tokens, RecoveryCosts(**found[n]["costs"]), mtbf_s)
-            )
+            live, costs = survives(trial) and found[n]["fallback"] is not None, RecoveryCosts(**found[n]["costs"])
+            outlooks.append(outlook(trial.number, live, found[n]["step_time_s"], job.step_tokens, costs, mtbf_s))
         best, *rest = sorted(outlooks, key=lambda entry: -entry.expected_tokens_per_s)
-        if best.trial != verdict.winner.number:
-            verdict = replace(
-                verdict, winner=rivals[str(best.trial)], step_time_s=best.step_time_s, speedup=None, interval=None
-            )
         fallback = found[str(best.trial)]["fallback"]
         goodput = Goodput(mtbf_s=mtbf_s, chosen=best, passed_over=next(iter(rest), None))
-        return verdict, goodput, fallback and Plan.model_validate(fallback)
+        return goodput, fallback and Plan.model_validate(fallback)
 
     def _recovery_trial(self, plan: Plan) -> dict[str, Any]:
         job, fallback = self._job, self._fallback(plan)
@@ -104,26 +104,23 @@ class RecoveryTrials:
         return {"costs": asdict(costs), "fallback": fallback and fallback.model_dump(mode="json", exclude_none=True)}
 
     def _fallback(self, plan: Plan) -> Plan | None:
-        """The faster of the first plans for one rank fewer that run within the limit."""
+        """Returns the faster of the first plans for one rank fewer that run within the limit."""
         job = replace(self._job, world_size=self._job.world_size - 1)
         shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
         adviser, hosts = Advice(Lookup(self._profile), plan, shape, limit_bytes), self._job.rank_hosts[:-1]
-        model, size = adviser.model(hosts_of(job.hosts, range(job.world_size))), (job.global_batch, job.seq_len)
-        ways = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
+        topology = Topology(Lookup(self._profile), hosts_of(job.hosts, range(job.world_size)))
+        size = job.global_batch, job.seq_len
+        fallbacks = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):
-            if len(timed) == FALLBACKS_TIMED or not (way := ways.choose(range(job.world_size), (), hosts)):
+            if len(timed) == FALLBACKS_TIMED or not (each := fallbacks.choose(range(job.world_size), (), hosts)):
                 break
-            ways.rule_out(way)
-            expected = model.predict(layout := resolve(way, shape))
+            fallbacks.rule_out(each)
+            expected = predict_layout(layout := resolve(each, shape), topology, *size)
             predicted = Predicted(step_time_s=expected.step_time_s, peak_memory_bytes=expected.peak_memory_bytes)
-            way = way.model_copy(update={"predicted": predicted})
+            each = each.model_copy(update={"predicted": predicted})
             with suppress(WorkerFailure):
-                result = run_trial(self._supervisor, job, way, self._out / "logs" / "fallback.log", Terms())
+                result = run_trial(self._supervisor, job, each, self._out / "logs" / "fallback.log", Terms())
                 measured = Measured(step_time_s=result.step_time_s, peak_memory_bytes=result.peak_memory_bytes)
-                timed.append((not layout.survives, result.step_time_s, way.model_copy(update={"measured": measured})))
+                timed.append((not layout.survives, result.step_time_s, each.model_copy(update={"measured": measured})))
         careful = resolve(plan, shape).survives
         return min(timed, key=lambda entry: (careful and entry[0], entry[1]))[2] if timed else None
-
-
-def _time_s(trial: TrialRecord) -> float:
-    return trial.timed_s or 0

@@ -11,9 +11,9 @@ from autotune.job import Job, check_profile, data_identity, profile_data_words, 
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
 from autotune.study.full_disk import naming_a_full_disk
+from autotune.study.history import History
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import storage_errors
-from autotune.study.turns import RunStudy
 from autotune.tuner.in_run import LiveSearch
 from profiles.format import Profile, load_profile
 from trainer.errors import InputError, RunError
@@ -60,9 +60,7 @@ def start_tuning(
     if profile != stored:
         with _doing_without("profile.json", run.out, display):
             write_record(run.out / "profile.json", profile)
-    return LiveSearch(
-        job, profile, RunStudy(study, run.out, display.warn), run.lease.anchor, time.monotonic() - started
-    )
+    return LiveSearch(job, profile, History(study, run.out, display.warn), run.lease.anchor, time.monotonic() - started)
 
 
 @contextmanager

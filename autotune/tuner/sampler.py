@@ -1,168 +1,249 @@
-"""Chooses the next plan to try: from the solver and Optuna's TPE, by the cost model as the trials correct it."""
+"""The tuner, which decides the plan that is timed next. A search and a run that tunes both ask it.
 
-from collections.abc import Iterable, Sequence
-from functools import cache
+It times the best plan of each plausible family, and then follows the expected gain until that is less than its cost.
+"""
 
-import numpy as np
-import optuna
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from autotune.cost.correction import Correction
-from autotune.cost.model import CostModel
-from autotune.planner.chunks import chunked
-from autotune.planner.pipelines import pipelines
-from autotune.planner.solver import Factors, Solver
-from autotune.planner.space import Space
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial
+
+from autotune.planner.planner import Planner
 from autotune.strategy import Strategy
-from autotune.study.record import TrialRecord
-from profiles.degrees import world_degrees
+from autotune.study.history import History
+from autotune.tuner.evidence import Among, Evidence, custom, standard, uniform
+from autotune.tuner.parameters import parameters
+from autotune.tuner.posterior import Posterior
 
-FEWEST_MIXED = 3  # Mixed degrees that get a trial whatever the model says, since it may be wrong in kind.
-DRAWS = 4  # Of the correction's factors, and of TPE.
-PIPELINES = 2
-MOST_TOO_LARGE = 2  # When so many have run out of memory and none has run, the smallest plan is next.
-OPTIMISM = 2.0  # A plan can win if it would with an error of this many standard deviations in its favour,
-WORTH_A_TRIAL = 0.98  # and by this much.
-WORTH_IT = 0.95  # With memory to spare, ZeRO or more passes must be predicted to save more than the profile's noise.
+FEWEST_STEPS, MOST_STEPS = 3, 50  # So many are timed in a turn. One more comes first, to warm the plan up.
+SWITCHES_PER_TURN = 2  # A turn lasts as long as so many switches, unless it is its plan's first.
+LEAST_GAIN = 0.001  # No switch is made for less, however long the run.
+MOST_TURNS, MOST_FAILURES = 120, 6
+MOST_TOO_LARGE = 2  # When so many plans have run out of memory and none has run, the smallest is next.
+MEMORY_ERROR = 1.1  # A standard recipe that is predicted to be this far over the limit may still fit.
+FAMILIES = 8  # The planner is asked for the best plans of so many.
+# A plan can win if an error of so many standard deviations would make it win, and is plausible if a smaller one would.
+CAN_WIN, PLAUSIBLE = 2.0, 0.75
+RIVAL_STEPS = 200  # A run with so many steps left times a rival whatever the switch costs.
+# A search tries each kind of parallelism once, since the cost model may be wrong in kind.
+KINDS: tuple[Among, ...] = (
+    custom,
+    lambda family: family.experts != "tp",
+    lambda family: family.attention == "cp",
+    lambda family: family.stages > 1,
+)
+FAR_BEHIND = 1.35  # It passes a kind over if that is predicted to be so much slower than the leader.
+CHEAP_S, FEWEST_CHEAP = 0.2, 3  # Where a step is this short, every family gets a trial, and so many custom plans.
+CONTENDING = 1.15  # A plan that the verdict names is timed twice, unless it is so much slower than the winner.
+TIE = 1.02
 
-Results = list[TrialRecord]
+
+class Stakes(NamedTuple):
+    """What a turn costs, and what a better choice would be worth."""
+
+    steps_left: float  # The choice will serve for so many steps.
+    switch_s: float
+    searching: bool = False  # A search's steps train nothing, so a turn costs all of its time.
+    new_plans: float = math.inf  # So many more plans may be tried.
+    proving: bool = False  # There is time to narrow the verdict's interval, once the choice is made.
 
 
-class Sampler:
-    def __init__(self, space: Space, model: CostModel, limit_bytes: int, seed: int, compiling: bool = False) -> None:
-        self.space, self._limit_bytes, self._seed, self._compiling = space, limit_bytes, seed, compiling
-        self.model, self._solver = model, Solver(space, model)
-        self.predict = cache(lambda strategy: model.predict(space.layout(strategy)))
-        self._plain = cache(lambda strategy: chunked(space, model, space.bare(strategy)))
-        self._pipelines = cache(lambda limit_bytes: list(pipelines(space, model, limit_bytes)))
-        self._parts = model.parts(world_degrees(space.hosts))
-        self.learn([])
+class Choice(NamedTuple):
+    strategy: Strategy
+    steps: int | None  # So many are to be timed. None means that it has won.
 
-    def learn(self, trials: Sequence[TrialRecord]) -> Results:
-        """Corrects the time, and the memory that a plan may be predicted to need."""
-        results = [trial for trial in trials if not trial.interrupted]
-        usual = [(self.predict(trial.strategy), trial) for trial in results if self._as_profiled(trial.strategy)]
-        self._correction = Correction(self._parts, [(p, t.timed_s, t.state == "pruned") for p, t in usual if t.timed_s])
-        excess = [t.peak_memory_bytes / p.peak_memory_bytes for p, t in usual if t.peak_memory_bytes]
-        too_large = [0.98 * p.peak_memory_bytes for p, t in usual if t.state == "oom"]
-        self._ceiling_bytes = min([self._limit_bytes / max(excess, default=1), *too_large])
-        return results
 
-    def _as_profiled(self, strategy: Strategy) -> bool:
-        return strategy.step.compile == self.space.compiled
+class PlanSampler(BaseSampler):
+    """It samples plans for one set of ranks and links, and keeps all that it learns in the history."""
 
-    def time_s(self, strategy: Strategy) -> float:
-        return self._correction.time_s(self.predict(strategy))
+    def __init__(
+        self,
+        planner: Planner,
+        history: History,
+        situation: str | None = None,
+        seeds: Sequence[Strategy] = (),
+        compiling: bool = False,
+    ) -> None:
+        """The `seeds` are tried first. If it is `compiling`, the best plans run with and without torch.compile."""
+        self.planner, self.history, self._situation = planner, history, situation
+        self._seeds, self._compiling = seeds, compiling
+        self.after_a_break = True
+        self._evidence: tuple[int, Evidence] | None = None
+        self._proposals: tuple[object, list[Strategy]] = None, []
 
-    def optimum(self) -> Strategy | None:
-        found = [self._settled(self._correction.factors), *self._fastest_pipelines()]
-        return min(filter(None, found), key=self.time_s, default=None)
+    @property
+    def evidence(self) -> Evidence:
+        if not self._evidence or self._evidence[0] != self.history.changes:
+            self._evidence = self.history.changes, Evidence(self.planner, self.history, self._situation, self._propose)
+        return self._evidence[1]
 
-    def _fastest_pipelines(self) -> list[Strategy]:
-        """Those of one degree are rivals of the uniform plans, so they have their own places."""
-        ranked = sorted(self._pipelines(self._ceiling_bytes), key=self.time_s)
-        return [c for uniform in (True, False) for c in [c for c in ranked if c.uniform == uniform][:PIPELINES]]
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return self._search_space(Strategy.from_fields(trial.user_attrs))
 
-    def propose(
-        self, trials: Sequence[TrialRecord], left: int = 100, first: Sequence[Strategy] = ()
-    ) -> Strategy | None:
-        """A plan that has not been tried, or None when none of those can win. `left` trials remain."""
-        if trials and trials[-1].interrupted:
-            return trials[-1].strategy
-        results = self.learn(trials)
-        tried = {trial.strategy for trial in results}
-        done = {self.space.bare(t.strategy) for t in results if t.state != "oom" and not t.strategy.stages}
-        # Every uniform plan gets a trial, even one that is not expected to fit: the gain is claimed against them all.
-        uniform = [self._first_way(degrees) for degrees in self.space.uniform() if degrees not in done]
-        uniform = [strategy for strategy in uniform if strategy not in tried]
-        if (given := [strategy for strategy in first if strategy not in tried]) and (left > len(uniform) or not tried):
-            return given[0]
-        if uniform:
-            return min(uniform, key=lambda strategy: (not self._fits(strategy), self.time_s(strategy)))
-        switched = [c for c in self._switched(results) if c not in tried]
-        if len(switched) == left and (self.space.world_size == 1 or not all(c.uniform for c in tried)):
-            return switched[0]
-        # Both are switched or neither, or the comparison would be one-sided.
-        return self._challenger(results, tried, done) or (switched[0] if 0 < len(switched) <= left else None)
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, Any]) -> dict[str, Any]:
+        """The parameters cannot hold a whole plan, so the trial has the one that choose() gave in its attributes."""
+        found = parameters(self.planner.space, Strategy.from_fields(trial.user_attrs))
+        return {name: value for name, (value, _) in found.items()}
 
-    def candidates(self, trials: Sequence[TrialRecord]) -> list[Strategy]:
-        """All the untried plans that it would choose among and expects to fit, or else the smallest."""
-        results = self.learn(trials)
-        tried, uniform = {trial.strategy for trial in results}, list(map(self._first_way, self.space.uniform()))
-        untried = [c for c in dict.fromkeys([*uniform, *self._pool(results, set())]) if c not in tried]
-        fitting, too_large = list(filter(self._fits, untried)), sum(trial.state == "oom" for trial in results)
-        if any(trial.timed_s for trial in results) or (fitting and too_large < MOST_TOO_LARGE):
-            return fitting
-        smallest = [c for c in (*map(self._solver.smallest, self.space.uniform()), *untried) if c not in tried]
-        return sorted(smallest, key=lambda strategy: self.predict(strategy).peak_memory_bytes)[:1]
+    def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any) -> Any:
+        raise ValueError(f"{param_name} is not a parameter of a plan.")
 
-    def _pool(self, results: Results, done: set[Strategy]) -> list[Strategy]:
-        """From the solver, from the leaders' neighbours, from TPE and from the pipelines."""
-        rng = np.random.default_rng([self._seed, len(results)])
-        beliefs = [self._correction.factors, *(self._correction.draw(rng) for _ in range(DRAWS))]
-        best, best_uniform = self._leader(results), self._leader([r for r in results if r.uniform])
-        optimum = self._settled(beliefs[0])
-        centres = optimum, best and best[1], best_uniform and best_uniform[1]
-        around = {near for centre in centres if centre for near in self.space.neighbours(centre)}
-        proposed = sorted({*around, *self._tpe_draws(results)} - done, key=self.space.ways)
-        pool = [optimum, *map(self._settled, beliefs[1:]), *(self._settled(beliefs[0], d) for d in proposed)]
-        if best_uniform:  # Its other settings are tuned as well as any mixed plan's.
-            pool += [self._settled(belief, degrees) for belief in beliefs for degrees in self.space.uniform()]
-        return [strategy for strategy in dict.fromkeys([*pool, *self._fastest_pipelines()]) if strategy]
+    def _search_space(self, strategy: Strategy) -> dict[str, BaseDistribution]:
+        """Fewer ranks would have other categories, so a trial in a changed world has no parameters."""
+        found = {} if self._situation else parameters(self.planner.space, strategy)
+        return {name: distribution for name, (_, distribution) in found.items()}
 
-    def _challenger(self, results: Results, tried: set[Strategy], done: set[Strategy]) -> Strategy | None:
-        best, best_uniform = self._leader(results), self._leader([r for r in results if r.uniform])
-        untried = [strategy for strategy in self._pool(results, done) if strategy not in tried]
-        mixed = [c for c in untried if not c.uniform and not c.stages and self.space.bare(c) not in done]
-        if mixed and sum(not bare.uniform for bare in done) < FEWEST_MIXED:
-            return min(mixed, key=self.time_s)
-        if not best:
-            return min(untried, key=self.time_s, default=None)
-
-        def hope(strategy: Strategy) -> float:
-            """Its time at best, over that of the plan that it must beat."""
-            bar_s, rival = best_uniform if strategy.uniform and best_uniform else best
-            doubt_s = self._correction.doubt_s(self.predict(strategy), self.predict(rival))
-            return (self.time_s(strategy) - OPTIMISM * doubt_s) / bar_s
-
-        return min((strategy for strategy in untried if hope(strategy) < WORTH_A_TRIAL), key=hope, default=None)
-
-    def _leader(self, results: Results) -> tuple[float, Strategy] | None:
-        """One trial is noisy and the model is biased, so a plan is judged by both."""
-        usual = ((trial.step_time_s, trial.strategy) for trial in results if self._as_profiled(trial.strategy))
-        ran = [((time_s + self.time_s(strategy)) / 2, strategy) for time_s, strategy in usual if time_s]
-        return min(ran, key=lambda result: result[0], default=None)
-
-    def _switched(self, results: Results) -> Iterable[Strategy]:
-        """Nothing predicts what torch.compile gains, so the best uniform and the best mixed plan try it both ways."""
-        for uniform in (True, False) if self._compiling else ():
-            if leader := self._leader([trial for trial in results if trial.uniform == uniform]):
-                yield leader[1].with_step(compile=not self.space.compiled)
-
-    def _fits(self, strategy: Strategy) -> bool:
-        return bool(self.predict(strategy).peak_memory_bytes <= self._ceiling_bytes)
-
-    def _first_way(self, degrees: Strategy) -> Strategy:
-        """Degrees that fit with no help are tried that way first, so that a wrong prediction cannot handicap them."""
-        if self._fits(plain := self._plain(degrees)):
-            return plain
-        return self._settled(self._correction.factors, degrees) or self._solver.smallest(degrees)
-
-    def _settled(self, factors: Factors, degrees: Strategy | None = None) -> Strategy | None:
-        if not (found := self._solver.fastest(self._ceiling_bytes, factors, degrees)):
-            return None
-        plain = self._plain(found)
-        return plain if self._fits(plain) and self.time_s(found) > WORTH_IT * self.time_s(plain) else found
-
-    def _tpe_draws(self, results: Results) -> list[Strategy]:
-        """TPE goes by the measurements alone. It repeats itself in small spaces, so it draws in a scratch study."""
-        distributions = self.space.distributions()
-        sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self._seed + len(results)) % 2**32)
-        scratch = optuna.create_study(sampler=sampler)
-        scratch.add_trials(
-            optuna.trial.create_trial(
-                params=self.space.to_params(trial.strategy), distributions=distributions, value=trial.timed_s
-            )
-            for trial in results
-            if trial.timed_s and not trial.strategy.stages
+    def ask(self, strategy: Strategy, log: str) -> int:
+        """Returns the number of the plan's trial, which it begins if there is none."""
+        if trial := self.evidence.trials.get(strategy):
+            return trial.number
+        prediction = self.planner.predict(strategy)
+        return self.history.ask(
+            *(self, strategy, self._search_space(strategy)),
+            predicted_step_time_s=prediction.step_time_s,
+            predicted_peak_memory_bytes=prediction.peak_memory_bytes,
+            situation=self._situation,
+            log=log,
         )
-        return [self.space.from_params(scratch.ask(distributions).params) for _ in range(DRAWS)]
+
+    def add_turn(self, number: int, times_s: Sequence[float], **others: Any) -> None:
+        self.history.add_turn(trial=number, times_s=times_s, after_a_break=self.after_a_break, **others)
+        self.after_a_break = False
+
+    def choose(self, stakes: Stakes, allowed: Callable[[Strategy], bool] = lambda _: True) -> Choice | None:
+        """Returns None if no plan is left that can run."""
+        known = self.evidence
+        failures = sum(trial.state in ("oom", "failed") for trial in known.trials.values())
+        exploring = len(known.turns) < MOST_TURNS and (stakes.searching or failures < MOST_FAILURES)
+        untried = known.untried if exploring and stakes.new_plans > 0 else []
+        if exploring and stakes.new_plans > 0 and (due := next(filter(allowed, self._due(stakes)), None)):
+            return Choice(due, FEWEST_STEPS)
+        if not (leader := known.leader()):
+            return None
+        switch = stakes.switch_s / known.posterior.time_s(leader)
+        steps = min(max(math.ceil(SWITCHES_PER_TURN * switch), FEWEST_STEPS), MOST_STEPS)
+
+        def worth(plan: Strategy) -> float:
+            """Returns the likely gain over the steps that are left, less the cost of showing it, in steps."""
+            behind, best = known.posterior.gap(plan, leader)[0], 0.0
+            lost = 1 + math.exp(behind) if stakes.searching else max(math.expm1(behind), 0)
+            for turns in (1, 2, 4, 8, 16):
+                gain = known.posterior.likely_gain(plan, leader, steps, turns) + max(-behind, 0)
+                served = stakes.steps_left - (0 if stakes.searching else 2 * turns * (steps + 1))
+                if gain > LEAST_GAIN:
+                    best = max(best, gain * served - turns * (2 * switch + (steps + 1) * lost))
+            return best
+
+        rivals = {plan: worth(plan) for plan in (*known.able, *untried) if exploring and plan != leader}
+        ranked = (plan for plan in sorted(rivals, key=lambda plan: -rivals[plan]) if rivals[plan])
+        if rival := next(filter(allowed, ranked), None):
+            recent, new = [turn.plan for turn in known.turns[-2:]], rival not in known.trials
+            # The drift cancels only between turns that are near each other.
+            if (leader not in recent or rival == recent[-1]) and not (new and stakes.searching) and allowed(leader):
+                return Choice(leader, steps)
+            return Choice(rival, FEWEST_STEPS if new else steps)
+        if not stakes.searching:
+            return Choice(leader, None)
+        unsure = next(filter(allowed, self._unconfirmed(leader, stakes.proving and exploring)), None)
+        return Choice(unsure, steps) if unsure else Choice(known.winner() or leader, None)
+
+    def hope(self, plan: Strategy, leader: Strategy, deviations: float = PLAUSIBLE) -> float:
+        """Returns the log of its time over the leader's, if the errors were so many deviations in its favour."""
+        behind, doubt = self.evidence.posterior.gap(plan, leader)
+        return behind - deviations * doubt
+
+    def _due(self, stakes: Stakes) -> Iterator[Strategy]:
+        """Yields the plans that get a trial whatever their expected gain, in order."""
+        known, family = self.evidence, self.planner.family
+
+        def lacking(among: Among, tried: Sequence[Strategy]) -> list[Strategy]:
+            return [] if any(among(family(p)) for p in tried) else [p for p in known.untried if among(family(p))]
+
+        timed, tried = list(known.turn_counts), list(known.trials)
+        if not tried or stakes.new_plans > 1 or not lacking(standard, timed):
+            yield from (seed for seed in self._seeds if seed not in known.trials)
+        if not (leader := known.leader()):
+            yield from known.untried
+            return
+        if not stakes.searching:
+            if len(timed) == 1 and stakes.steps_left >= RIVAL_STEPS:
+                hopes = {plan: self.hope(plan, leader, CAN_WIN) for plan in known.untried}
+                yield from (plan for plan in sorted(hopes, key=hopes.__getitem__) if hopes[plan] < 0)
+            return
+        yield from lacking(standard, timed) + lacking(uniform, timed) + lacking(custom, tried) * self._compiling
+        if base := known.leader(standard):  # The gain is claimed against it, so it is tuned as well as the winner is.
+            yield from (p for p in known.untried if standard(family(p)) and self.hope(p, base, 0) < -math.log(TIE))
+        # Both are switched or neither, or the comparison would be one-sided.
+        switched = self._switched() if len(self._switched()) <= stakes.new_plans else []
+        if stakes.new_plans > len(switched):
+            families, time_s = set(map(family, tried)), known.posterior.time_s
+            unlike, reach_s = [p for p in known.untried if family(p) not in families], FAR_BEHIND * time_s(leader)
+            yield from (p for among in KINDS for p in lacking(among, tried) if time_s(p) < max(reach_s, CHEAP_S))
+            yield from (plan for plan in unlike if self.hope(plan, leader) < 0 or time_s(plan) < CHEAP_S)
+            if sum(custom(family(plan)) for plan in tried) < FEWEST_CHEAP:
+                yield from (plan for plan in known.untried if custom(family(plan)) and time_s(plan) < CHEAP_S)
+        yield from switched
+
+    def _twin(self, plan: Strategy) -> Strategy:
+        return plan.with_step(compile=not plan.step.compile)
+
+    def _switched(self) -> list[Strategy]:
+        """Returns the best standard and the best custom plan with the other setting of torch.compile, once each."""
+        known, usual = self.evidence, self.planner.space.asked.compiled
+        done = {self.planner.family(plan).standard for plan in known.trials if plan.step.compile != usual}
+        leaders = (known.leader(among) for kind, among in ((True, standard), (False, custom)) if kind not in done)
+        return [self._twin(plan) for plan in leaders if plan and self._compiling]
+
+    def _unconfirmed(self, leader: Strategy, proving: bool) -> Iterator[Strategy]:
+        """The fastest of many first turns flatters, so the plans that the verdict names are timed again."""
+        known = self.evidence
+        winner, counts = known.winner() or leader, known.turn_counts
+        base, other, found = known.against(standard, winner)
+        near = (p for p in (base, other) if p and known.posterior.gap(p, winner)[0] < math.log(CONTENDING))
+        yield from (plan for plan in (winner, *near) if counts[plan] < 2)
+        if winner != leader:  # The turns disagree with all else that is known.
+            yield from (plan for plan in sorted((leader, winner), key=counts.__getitem__) if counts[plan] < 3)
+        unproven = found and found.low <= 1 and found.high > TIE
+        if proving and base and other and unproven and self.hope(other, base, CAN_WIN) < 0:
+            last = [turn.plan for turn in known.turns if turn.plan in (base, other)][-1]
+            yield other if last == base else base
+
+    def _propose(self, known: Evidence) -> list[Strategy]:
+        """Asks the planner again whenever another plan has run or failed, by what was known at that time."""
+        ended = [(trial.number, trial.state) for trial in known.trials.values() if trial.state != "running"]
+        if self._proposals[0] != ended:
+            self._proposals = ended, self._candidates(known)
+        return self._proposals[1]
+
+    def _candidates(self, known: Evidence) -> list[Strategy]:
+        planner, plans = self.planner, [turn.plan for turn in known.turns]
+        turns = known.turns[: max(map(plans.index, known.turn_counts), default=0) + 1]
+        belief, limit_bytes = Posterior(planner, turns), self.usable_bytes(known)
+        goals = [(among, math.inf) for among in (standard, uniform, *KINDS[1:])]
+        found = [each.strategy for each in planner.candidates(FAMILIES, goals, belief.factors, limit_bytes)]
+        too_large = sum(trial.state == "oom" for trial in known.trials.values())
+        if not known.able and (too_large >= MOST_TOO_LARGE or not set(found) - known.trials.keys()):
+            return [plan for plan in planner.smallest() if plan not in known.trials][:1]
+        if not any(planner.family(plan).standard for plan in found):
+            nearly = planner.smallest()[:1]
+            found += [plan for plan in nearly if planner.predict(plan).peak_memory_bytes < MEMORY_ERROR * limit_bytes]
+        leaders = sorted(known.able, key=belief.time_s)[:1]
+        for centre in dict.fromkeys([*found[:1], *leaders]):
+            found += planner.near(centre, belief.factors, limit_bytes)
+        if len({plan.step.compile for plan in known.able}) > 1:
+            found += map(self._twin, known.able)
+        return list(dict.fromkeys(found))
+
+    def usable_bytes(self, known: Evidence) -> float:
+        """Returns the most memory that a plan may be predicted to need, by how far the predictions have been off."""
+        usual = (
+            trial for plan, trial in known.trials.items() if plan.step.compile == self.planner.space.asked.compiled
+        )
+        predicted = [(self.planner.predict(trial.strategy).peak_memory_bytes, trial) for trial in usual]
+        excess = [trial.peak_memory_bytes / own for own, trial in predicted if trial.peak_memory_bytes]
+        too_large = [0.98 * own for own, trial in predicted if trial.state == "oom"]
+        return min([self.planner.limit_bytes / max(excess, default=1), *too_large])

@@ -1,4 +1,4 @@
-"""A trial: a short real training run of one plan, on the ranks that the trial before it has left."""
+"""Times one turn of a plan in a short real training run, on the ranks that the turn before it has left."""
 
 import math
 import time
@@ -26,24 +26,30 @@ from trainer.plan import Plan
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 
-# Steps are timed until there are FEWEST_STEPS that took TIMED_S, or MOST_STEPS, or any number that took LONG_S.
+# A first turn lasts until FEWEST_STEPS have taken TIMED_S, or for MOST_STEPS, or until any number have taken LONG_S.
 # On the job's own data, a trial ends only after a whole pass over its batches, so that all plans time the same.
 FEWEST_STEPS, MOST_STEPS = 3, 20
-TIMED_S, LONG_S = 0.5, 2.0
+TIMED_S, LONG_S = 0.25, 1.5
 COMPILE_S = 600  # The longest that torch.compile may take.
 
 
 @dataclass(frozen=True)
 class Terms:
-    detailed: bool = True  # Whether to measure the memory, the energy and where the time goes.
-    hopeless_s: float = math.inf  # The trial is cut when its fastest step is slower than this.
-    deadline: float = math.inf  # On time.monotonic()'s clock. It is ended then, as if it had hung.
-    timed_s: float = field(default_factory=lambda: TIMED_S)  # The supervisor's setting, for the ranks.
+    steps: int | None = (
+        None  # A later turn times so many. A first one also measures memory, energy and the causes of time.
+    )
+    hopeless_s: float = math.inf  # The trial is pruned when its fastest step is slower than this.
+    deadline: float = math.inf  # It is ended then, by time.monotonic(), as if it had hung.
+    timed_s: float = field(default_factory=lambda: TIMED_S)  # It carries the supervisor's setting to the ranks.
+
+    @property
+    def detailed(self) -> bool:
+        return self.steps is None
 
 
 @dataclass(frozen=True)
 class RankResult:
-    times_s: list[float]  # The slowest rank's, so the same on all.
+    times_s: list[float]  # They are the slowest rank's, and so the same on all.
     peak_memory_bytes: int = 0
     laps_s: dict[tuple[str, str], float] = field(default_factory=dict)  # Summed over the steps.
     energy_j: float | None = None
@@ -52,6 +58,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Measurement:
+    times_s: list[float]  # The job's own batches differ, so a turn on them gives only one time.
     step_time_s: float
     peak_memory_bytes: int
     start_s: float  # From the order until the ranks were ready for their first step.
@@ -66,12 +73,10 @@ class _TrialTrainer(Trainer):
     _keeps_copies = True
 
 
-def trial_steps(job: Job, step_time_s: float) -> int:
-    """Returns about how many steps a trial makes, with those that warm it up."""
-    period = _period(job)
-    timed = next(
-        count for count in range(period, MOST_STEPS + period, period) if _enough([step_time_s] * count, Terms())
-    )
+def trial_steps(job: Job, step_time_s: float, first: bool) -> int:
+    """Returns about how many steps a turn makes, with those that warm it up."""
+    period, terms = _period(job), Terms(None if first else FEWEST_STEPS)
+    timed = next(n for n in range(period, MOST_STEPS + period, period) if _enough([step_time_s] * n, terms))
     return 1 + _shape_steps(job, job.fused) + timed
 
 
@@ -87,6 +92,8 @@ def _shape_steps(job: Job, fused: bool) -> int:
 
 def _enough(times_s: list[float], terms: Terms) -> bool:
     count, total_s = len(times_s), sum(times_s)
+    if terms.steps:
+        return count >= terms.steps
     return count >= MOST_STEPS or total_s >= LONG_S or (count >= FEWEST_STEPS and total_s >= terms.timed_s)
 
 
@@ -118,8 +125,10 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
     tokens, reasons = len(times_s) * job.step_tokens, [r.throttled for r in results]
     throttled = sorted({reason for own in reasons for reason in abnormal(own or (), reasons)})
     period = _period(job)
+    step_time_s = fmean(median(times_s[batch::period]) for batch in range(period))
     return Measurement(
-        step_time_s=fmean(median(times_s[batch::period]) for batch in range(period)),
+        times_s=times_s if period == 1 else [step_time_s],
+        step_time_s=step_time_s,
         peak_memory_bytes=max(result.peak_memory_bytes for result in results),
         start_s=max(ready) - launched,
         wall_s=time.monotonic() - launched,

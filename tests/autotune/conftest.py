@@ -24,7 +24,8 @@ def searched(sharing, tmp_path_factory):
     model, folder = write_config(root / "tiny.json", vocab_size=400), root / "out"
     with sharing(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch.cuda.device_count", lambda: 0)
-        patch.setattr("autotune.tuner.sampler.FEWEST_MIXED", 5)
+        patch.setattr("autotune.tuner.search.HORIZON", 10**12)
+        patch.setattr("autotune.tuner.sampler.MOST_TURNS", 9)
         plan = tune(model, nproc=2, seq_len=16, global_batch=4, trials=7, out=folder, quiet=True)
     job = ["--model", model, "--nproc", 2, "--seq-len", 16, "--global-batch", 4]
     return SimpleNamespace(

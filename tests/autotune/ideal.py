@@ -1,7 +1,12 @@
 """A profile that is made by formula, for tests of the search's arithmetic."""
 
+import math
 import random
 
+from autotune.cost.lookup import Lookup
+from autotune.cost.topology import Topology
+from autotune.planner.planner import Planner
+from autotune.planner.space import ANY
 from profiles.degrees import block_degrees
 from profiles.format import BlockSample, CollectiveSample, Hardware, OptimizerSample, Profile
 from trainer.layout.splits import split_of
@@ -48,3 +53,12 @@ def ideal_profile(shape, world_size, seed=None, recomputations=(False, "light", 
         "optimizer": [OptimizerSample(elements=1, time_s=1e-12 if seed is None else noisy(1e-8))],
     }
     return Profile.model_construct(**fields | changes)
+
+
+def planner_for(profile, shape, world_size, rows, seq_len, limit_bytes=2**40, asked=ANY):
+    return Planner(Topology(Lookup(profile), (world_size,)), shape, rows, seq_len, limit_bytes, asked)
+
+
+def pipelines(planner, limit_bytes=math.inf):
+    """Returns the best pipeline of every family."""
+    return [each.strategy for each in planner.candidates(1000, limit_bytes=limit_bytes) if each.strategy.stages]

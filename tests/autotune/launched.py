@@ -11,7 +11,7 @@ import pytest
 
 from autotune import tune
 from autotune.commands.train.command import TrainRequest, train
-from autotune.tuner import confirm, search, trial
+from autotune.tuner import search, trial
 from trainer import InputError, Plan
 from trainer.workers import supervisor
 from trainer.workers.launched import launched
@@ -36,7 +36,7 @@ def lead(cluster):
         unseen = pytest.raises(InputError, match=r"all hosts share, but rank 2 on \S+ does not see it")
         with unseen, supervisor.Supervisor(cluster) as first:
             require_shared(first, [Path("/proc/self/net/dev_snmp6/first-only")], None)
-        trial.TIMED_S, confirm.MORE_S, confirm.ROUNDS, search.HOPELESS = 0, 0, 3, float("inf")
+        trial.TIMED_S, search.PROVING_TURNS, search.HORIZON, search.HOPELESS = 0, 0, 0, float("inf")
         trial._train_briefly = this.dies_once
         data = {"data": "text.txt", "tokenizer": "demo"}
         tune("tiny.json", seq_len=8, global_batch=6, trials=3, out="search", _cluster=cluster, **data)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from shutil import which
 
 import pytest
+from optuna.samplers import RandomSampler
 
 from autotune.commands.dashboard.command import open_dashboard
 from autotune.study.record import Study
@@ -59,9 +60,9 @@ def serving(folder, port=0, **options):
 def add_trial(folder, state, layers=2, step_time_s=None, tp=None, **attrs):
     study = Study(folder, writable=True)
     names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
-    study.start_trial({}, {}, tp=dict.fromkeys(names, 1) | (tp or {}), predicted_step_time_s=0.5, **attrs)
+    study.ask(RandomSampler(), {}, tp=dict.fromkeys(names, 1) | (tp or {}), predicted_step_time_s=0.5, **attrs)
     if state != "running":
-        study.end_trial(len(study.trials()) - 1, state, step_time_s)
+        study.tell(len(study.trials()) - 1, state, step_time_s)
 
 
 def new_study(folder, **job):

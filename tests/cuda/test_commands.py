@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from autotune.study.record import Study
-from autotune.tuner.contest import Choice, Contest
+from autotune.tuner.sampler import Choice, PlanSampler
 from benchmarks.chaos import read_lines
 from tests.corpora import byte_tokenizer, write_lines
 from tests.tiny import make_model
@@ -62,14 +62,14 @@ def test_train_under_a_plan_saves_resumes_and_writes_the_model(cli, model, chats
 
 
 def test_train_tunes_on_its_own_steps_and_changes_its_plan(cli, model, chats, monkeypatch):
-    def with_a_rival(contest, *args, stock=Contest.choose):
+    def with_a_rival(sampler, *args, stock=PlanSampler.choose):
         """So short a run would otherwise settle on its first plan."""
-        if len(contest.turns) != 1:
-            return stock(contest, *args)
-        first = contest.turns[0].plan
+        if len(sampler.evidence.turns) != 1:
+            return stock(sampler, *args)
+        first = sampler.evidence.turns[0].plan
         return Choice(replace(first, step=first.step._replace(micro_batches=3 - first.step.micro_batches)), 3)
 
-    monkeypatch.setattr(Contest, "choose", with_a_rival)
+    monkeypatch.setattr(PlanSampler, "choose", with_a_rival)
     succeeds(cli("train", "--model", model, "--data", chats, *SIZE, "--steps", 16, "--out", "out"))
     assert column("events", "event") == ["trial", "trial", "tuned"], column("events", "message")
     assert column("metrics", "step") == list(range(1, 17))

@@ -10,7 +10,7 @@ from pathlib import Path
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
 from autotune.planner.length import fitted_length, fitted_rows, memory_holds
-from autotune.planner.planner import MIXING, SPANNING, Found, Planner
+from autotune.planner.planner import MIXING, SPANNING, STANDARD, UNIFORM, Candidate, Goal, Planner
 from autotune.report.display import Display
 from profiles.sample import DataSample, open_sample
 from trainer.errors import InputError
@@ -71,8 +71,8 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         topology = cluster.topology(source, seq_len, ranks, data=data)
         return Planner(topology, source.shape, rows or rows_on(ranks), row_length, planned_bytes)
 
-    best, uniform = (planner := planner_on(world_size)).best(SHOWN)
-    if not best:
+    found = (planner := planner_on(world_size)).candidates(SHOWN, (STANDARD, UNIFORM))
+    if not found:
         least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / planned_bytes))
         enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
         remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
@@ -81,9 +81,10 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
             f"{format_bytes(limit_bytes)} a rank, with {cluster.memory_error:.0%} of headroom. "
             + (remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
         )
-    layout = planner.space.layout(best[0].strategy)
+    first, best = found[0], _shown(found)
+    layout = planner.space.layout(first.strategy)
     predicted, words = figures(layout, cluster, source, (rows, seq_len), limit_bytes, request.tokens, data)
-    others = [as_plan(planner.space.layout(found.strategy)) for found in best[1:]] if world_size <= MOST_LISTED else []
+    others = [as_plan(planner.space.layout(other.strategy)) for other in best[1:]] if world_size <= MOST_LISTED else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
@@ -91,31 +92,39 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     display.report(f"on {predicted.hardware},\nat {rows:,} × {seq_len:,} tokens a step. Nothing was run.\n")
     if data:
         display.report(f"It is priced for {data.words}.\n")
-    if best[0].strategy.uniform:
-        display.report(f"  {best[0].strategy.words}")
+    if first.strategy.uniform:
+        display.report(f"  {first.strategy.words}")
     else:
-        display.picture(best[0].strategy)
+        display.picture(first.strategy)
     display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
     display.report(f"It fits even if that memory is {cluster.memory_error:.0%} short, which is about its error.")
-    roomier = None if best[0].strategy.uniform else planner.best_uniform(limit_bytes)
-    display.report("\n".join(_choice_words(best, uniform, roomier)))
+    roomier = [] if first.strategy.uniform else planner.candidates(0, [UNIFORM], limit_bytes=limit_bytes)
+    display.report("\n".join(_choice_words(best, found, roomier)))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
-        fewer, _ = planner_on(world_size - idle, rows).best(1)
-        if fewer and fewer[0].time_s < predicted.step_time_s:
+        fewer = planner_on(world_size - idle, rows).best()
+        if fewer and fewer.time_s < predicted.step_time_s:
             display.report(
-                f"Whole hosts are predicted to be faster: {format_seconds(fewer[0].time_s)} a step at the same batch, "
+                f"Whole hosts are predicted to be faster: {format_seconds(fewer.time_s)} a step at the same batch, "
                 f"with --world-size {world_size - idle}."
             )
     if best[1:]:
         display.report("\nAlternatives, fastest first:")
-    for found in best[1:]:
-        display.report(f"  {format_seconds(found.time_s):>10}  {found.strategy.words}")
+    for other in best[1:]:
+        display.report(f"  {format_seconds(other.time_s):>10}  {other.strategy.words}")
     if world_size <= MOST_LISTED:
         display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")
     elif world_size <= MAX_RANKS:
-        display.report(f"\nSaved to {out}. `autotune train --plan` and `autotune export` take it.")
+        display.report(f"\nSaved to {out}. `autotune run --start-from`, `train --plan` and `export` take it.")
     else:
         display.report(f"\nSaved to {out}. Our trainer launches at most {MAX_RANKS:,} ranks: see `autotune export`.")
+
+
+def _shown(found: list[Candidate]) -> list[Candidate]:
+    """Returns the plan to take, and then the fastest plans of the fastest families."""
+    by_family: dict[object, Candidate] = {}
+    for each in sorted(found, key=lambda entry: entry.time_s):
+        by_family.setdefault(each.family, each)
+    return [found[0], *(each for each in by_family.values() if each is not found[0])][:SHOWN]
 
 
 def _survey(settings: Settings, source: ModelSource, seq_len: int, display: Display) -> DataSample | None:
@@ -127,7 +136,7 @@ def _survey(settings: Settings, source: ModelSource, seq_len: int, display: Disp
 
 
 def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:
-    """By doubling and then bisection: over whole hosts, and last over the ranks of one more."""
+    """Doubles the hosts until the job fits, and then bisects over whole hosts, and last over the ranks of one more."""
     low, high = -(-least // node_size) - 1, 1 << (-(-least // node_size) - 1).bit_length()
     for _ in range(8):  # By then the state is a hundredth of the memory, and the activations are what does not fit.
         if high * node_size > MAX_WORLD_SIZE or fits(high * node_size):
@@ -154,8 +163,8 @@ def _short(layout: Layout) -> Plan:
     alike = defaultdict(list)
     for block in layout.shape.blocks:
         if whole.blocks[block.name]._groups and block.layer is not None:
-            way = id(layout.groups[block.name]), layout.options_of(block.name)
-            alike[block.layer // 10 or "", block.kind, way].append(block)
+            sharding = id(layout.groups[block.name]), layout.options_of(block.name)
+            alike[block.layer // 10 or "", block.kind, sharding].append(block)
         else:
             blocks[block.name] = whole.blocks[block.name]
     for (tens, kind, _), found in alike.items():
@@ -163,9 +172,19 @@ def _short(layout: Layout) -> Plan:
     return whole.model_copy(update={"blocks": blocks})
 
 
-def _choice_words(best: list[Found], uniform: Found | None, roomier: Found | None) -> Iterator[str]:
-    """`roomier` is the best uniform plan with no headroom."""
-    first, gain = best[0], uniform.time_s / best[0].time_s if uniform else math.inf
+def _fastest(found: list[Candidate], goal: Goal) -> Candidate | None:
+    return min((entry for entry in found if goal[0](entry.family)), key=lambda entry: entry.time_s, default=None)
+
+
+def _choice_words(best: list[Candidate], found: list[Candidate], with_no_headroom: list[Candidate]) -> Iterator[str]:
+    first, standard = best[0], _fastest(found, STANDARD)
+    uniform, roomier = _fastest(found, UNIFORM), _fastest(with_no_headroom, UNIFORM)
+    gain = uniform.time_s / first.time_s if uniform else math.inf
+    if first.family.standard:
+        yield f"It is a standard recipe: {first.strategy.recipe_words}."
+    elif standard:
+        rival = f"{standard.strategy.recipe_words}; {format_seconds(standard.time_s)}"
+        yield f"Predicted gain over the best standard recipe: {standard.time_s / first.time_s:.3f}× ({rival})."
     if not uniform:
         yield "No plan with one degree for all blocks is predicted to fit."
     elif first.strategy.uniform:
@@ -175,13 +194,14 @@ def _choice_words(best: list[Found], uniform: Found | None, roomier: Found | Non
         yield f"Predicted gain over the best uniform plan, which has tp alone: {gain:.3f}× ({rival})."
     if roomier and gain > 1 and (left := roomier.time_s / first.time_s) - 1 < min((gain - 1) / 2, 0.25):
         yield (
-            f"That gain comes from a cliff in memory. If {format_bytes(roomier.prediction.peak_memory_bytes)} fits, "
+            "That gain comes from the headroom in memory. "
+            f"If {format_bytes(roomier.prediction.peak_memory_bytes)} fits, "
             f"a uniform plan takes {format_seconds(roomier.time_s)}, and the gain is {left:.3f}× "
             f"({roomier.strategy.words})."
         )
     if best[1:] and best[1].time_s < first.time_s:
         yield (
             f"The first alternative is predicted to be {first.time_s / best[1].time_s - 1:.1%} faster, which is too "
-            f"little to trust. A more mixed plan must gain {MIXING - 1:.0%}, and one with groups across hosts "
+            f"little to trust. A less simple plan must gain {MIXING - 1:.0%}, and one with groups across hosts "
             f"{SPANNING - 1:.0%} more."
         )

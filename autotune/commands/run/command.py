@@ -18,7 +18,6 @@ from autotune.job import (
     profile_data_words,
     profile_job,
     require_same,
-    require_searchable,
 )
 from autotune.report.display import Display
 from autotune.report.write import reporting
@@ -122,7 +121,6 @@ def tune(
         request = make_request(
             _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora, own
         )
-        require_searchable(request.world_size)
         seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")
@@ -170,17 +168,17 @@ def tune(
                 shutil.rmtree(leftover, ignore_errors=True)
             if not stored:
                 write_record(folder / "profile.json", used)
-            search = Search(supervisor, job, used, study, folder, display, job.fused or bool(compile))
+            search = Search(supervisor, job, used, study, folder, display, job.fused or bool(compile), seeds)
             study.set("memory_limit_bytes", job.memory_limit_bytes)
             study.set("train_flags", flags)
             with reporting(lambda: folder, display, study):
-                plan = search.run(trials, started + budget_s, mtbf_s, seeds)
+                plan = search.run(trials, started + budget_s, mtbf_s)
                 plan = _verified(supervisor, job, plan, folder, display)
                 write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
         display.warn(
             f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
-            "The profile, the first trial that completes, its confirmation and the check run even past it."
+            "The profile, the trials until one completes, and the check run even past it."
         )
     display.result(plan, study.outcomes(), folder, flags, sample.name if sample else None)
     return plan

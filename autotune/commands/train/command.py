@@ -20,7 +20,6 @@ from autotune.job import (
     inspect_hardware,
     job_size,
     profile_data_words,
-    require_searchable,
     size_check,
 )
 from autotune.planner.replan import Advice
@@ -85,7 +84,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
     display, settings = Display(), Settings(**stored.values)
     size, tunes = (settings.seq_len, settings.global_batch), settings.tune and not run.plan
     if tunes:
-        require_searchable(plan.world_size)
+        pass
         require_no_search(out)
     if not run.plan:
         source = model_of(plan, settings.model, run.trusted, weights=False, out=out)

@@ -358,7 +358,7 @@ def test_a_search_with_a_long_timeout_prints_a_command_with_a_place_for_the_data
 
 @pytest.mark.parametrize("cause", ["disk is full", "moved, removed or replaced"])
 def test_a_study_that_cannot_be_written_is_one_message(cli, searched, monkeypatch, cause):
-    connect, start = sqlite3.connect, Study.start_trial
+    connect, start = sqlite3.connect, Study.ask
 
     def full(*args, **options):
         (connection := connect(*args, **options)).execute("PRAGMA max_page_count = 1")
@@ -368,7 +368,7 @@ def test_a_study_that_cannot_be_written_is_one_message(cli, searched, monkeypatc
         monkeypatch.setattr(sqlite3, "connect", full) if "full" in cause else os.remove("s/study.db")
         start(study, *args, **attrs, padding="x" * 10**5)
 
-    monkeypatch.setattr(Study, "start_trial", troubled)
+    monkeypatch.setattr(Study, "ask", troubled)
     ended = cli("run", *searched.profiled, "--trials", 1, "--out", "s")
     assert ended.status == 1 and ended.err.splitlines()[-1].startswith("error: The study of s cannot")
     assert cause in ended.err and Path("s/study.db").exists() == ("full" in cause)

@@ -14,11 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autotune.cost.model import CostModel
-from autotune.planner.space import Space
+from autotune.cost.topology import Topology
+from autotune.planner.planner import Planner
 from autotune.study.record import Study
 from autotune.study.storage import Database
-from autotune.tuner.sampler import Sampler
 from benchmarks.chaos import read_lines
 from benchmarks.hosts import TwoHosts, can_make_hosts, kill_tree
 from profiles.degrees import degree_groups, stage_groups, world_degrees
@@ -65,8 +64,8 @@ def test_the_search_keeps_heavy_traffic_off_the_link_between_hosts():
     profile = profile.model_copy(
         update={"collectives": links, "hardware": Hardware(device_type="cpu", devices=[], hosts=[3, 2])}
     )
-    space = Space(SHAPE, 5, 20, hosts=(3, 2))
-    best = space.layout(Sampler(space, CostModel(profile, SHAPE, 20, 8), 2**40, 0).optimum())
+    planner = Planner(Topology.of(profile), SHAPE, 20, 8, 2**40)
+    best = planner.space.layout(planner.best().strategy)
     assert best.stages == (range(3), range(3, 5))
 
 

@@ -8,12 +8,11 @@ import pytest
 from autotune.commands.export.command import render
 from autotune.cost.figures import mesh_words
 from autotune.cost.model import CostModel
-from autotune.planner.chunks import chunked
-from autotune.planner.pipelines import pipelines
+from autotune.cost.topology import Topology
+from autotune.planner.planner import Planner
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
 from autotune.strategy import BlockStrategy
-from autotune.tuner.sampler import Sampler
 from profiles.format import CollectiveSample, OptimizerSample
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model, write_config
@@ -50,11 +49,8 @@ def everywhere(layout, chunks):
 
 def layouts(model):
     space = Space(SHAPE, 4, ROWS, splits=model.splits)
-    return [
-        space.layout(each)
-        for each in (space.uniform()[-1], *space.one_split)
-        if each.tp["layers.0.attn"] < 2 or each.uniform
-    ]
+    offers = (offer for family, offer in space.offers if family.recipe_degree == 1 and family.experts != "tp")
+    return [space.layout(each) for each in (space.uniform()[-1], *(space.by_class(sum(o, ())) for o in offers))]
 
 
 def test_chunks_send_the_same_bytes_and_hide_more_of_them():
@@ -85,20 +81,21 @@ def test_no_more_traffic_is_hidden_than_there_is_compute():
 @pytest.mark.parametrize("against", [{"overlap": 0.0}, {"latency_s": 0.5}, {"call_s": 0.5}, {"bytes_per_s": 1e13}])
 def test_one_chunk_wins_where_more_would_hide_nothing_or_cost_more(against):
     space = Space(SHAPE, 4, ROWS)
-    assert chunked(space, model_of(), space.uniform()[-1]).having("chunks").keys() >= {"layers.0.mlp", "layers.1.mlp"}
-    assert not chunked(space, model_of(**against), space.uniform()[-1]).having("chunks")
+    assert space.chunked(model_of(), space.uniform()[-1]).having("chunks").keys() >= {"layers.0.mlp", "layers.1.mlp"}
+    assert not space.chunked(model_of(**against), space.uniform()[-1]).having("chunks")
 
 
 def test_every_proposal_has_its_fastest_chunks():
     space, model = Space(SHAPE, 4, ROWS), model_of()
     widest = space.uniform()[-1]
-    solved = Solver(space, model).fastest(math.inf, {}, widest)
+    solved = Solver(space, model).fastest(math.inf, {}, tuple((own[0],) for own in space.shardings(widest)))
     assert solved.having("chunks") and "chunks on" in solved.words
     assert model.predict(space.layout(solved)).step_time_s < model.predict(space.layout(widest)).step_time_s
-    proposed = [solved, Sampler(space, model, 2**40, 0)._first_way(widest), *pipelines(space, model, math.inf)]
-    assert all(chunked(space, model, each) == each for each in proposed)
+    planner = Planner(Topology(model.topology.costs, (4,)), SHAPE, ROWS, SEQ_LEN, 2**40)
+    proposed = [solved, *(each.strategy for each in planner.candidates(1000)), *planner.near(widest, {}, 2**40)]
+    assert all(space.chunked(model, each) == each for each in proposed)
     assert any(each.stages and each.having("chunks") for each in proposed)
-    assert not chunked(space, model, space.by_class([BlockStrategy()] * len(space.classes))).having("chunks")
+    assert not space.chunked(model, space.by_class([BlockStrategy()] * len(space.classes))).having("chunks")
 
 
 def test_a_tied_heads_extra_calls_are_not_free():
@@ -132,4 +129,4 @@ def test_a_prediction_names_the_chunks():
 
 def test_a_small_batch_gets_no_chunks():
     space, model = Space(SHAPE, 4, 4), CostModel(ideal_profile(SHAPE, 4, overlap=1.0), SHAPE, 4, 511)
-    assert not chunked(space, model, space.uniform()[-1]).having("chunks")
+    assert not space.chunked(model, space.uniform()[-1]).having("chunks")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+from optuna.samplers import RandomSampler
 
 from autotune.commands.export.command import TARGETS, render
 from autotune.cost.figures import by_formula
@@ -366,8 +367,8 @@ def staged(searched, tmp_path):
         ]
         mixed = listed[0][0]
         for number, (candidate, time_s) in enumerate(listed):
-            study.start_trial(*space.as_trial(candidate), **candidate.to_fields())
-            study.end_trial(number, "complete" if time_s else "oom", time_s)
+            study.ask(RandomSampler(), {}, **candidate.to_fields())
+            study.tell(number, "complete" if time_s else "oom", time_s)
         for key, value in attrs.items():
             study.set(key, value)
         fields = searched.plan.model_dump(include={"model", "seq_len", "global_batch", "tuned_on"})

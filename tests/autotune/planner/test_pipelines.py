@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.cost.model import CostModel
-from autotune.planner.pipelines import best_cut, pipelines
-from autotune.planner.space import Space
+from autotune.cost.topology import Topology
+from autotune.planner.pipelines import best_cut
+from autotune.planner.planner import Planner
 from autotune.strategy import Strategy
-from autotune.tuner.sampler import Sampler
-from tests.autotune.ideal import ideal_profile
+from tests.autotune.ideal import ideal_profile, pipelines
 from tests.tiny import make_model, write_config
 from trainer import Plan
 from trainer.layout.shards import as_plan, resolve
@@ -29,6 +29,11 @@ def model_for(world_size, rows, bytes_per_s):
     profile = ideal_profile(SHAPE, world_size)
     links = [sample.model_copy(update={"time_s": 1 / bytes_per_s}) for sample in profile.collectives]
     return CostModel(profile.model_copy(update={"collectives": links}), SHAPE, rows, 8)
+
+
+def planner_on(world_size, rows, bytes_per_s):
+    costs = model_for(world_size, rows, bytes_per_s).topology.costs
+    return Planner(Topology(costs, (world_size,)), SHAPE, rows, 8, 2**40)
 
 
 @given(st.integers(1, 4), st.integers(4, 8), st.integers(0, 10**6))
@@ -59,21 +64,32 @@ def test_the_bubble_and_the_activations_in_flight():
 
 @pytest.mark.parametrize(("bytes_per_s", "stages"), [(1e12, 0), (1e6, 2)])
 def test_a_pipeline_is_chosen_on_a_slow_link_alone(bytes_per_s, stages):
-    assert len(Sampler(Space(SHAPE, 2, 16), model_for(2, 16, bytes_per_s), 2**40, 0).optimum().stages) == stages
+    assert len(planner_on(2, 16, bytes_per_s).best().strategy.stages) == stages
 
 
 @pytest.mark.parametrize("world_size", [2, 5, 8])
 def test_every_proposal_is_a_plan_that_fits_and_comes_back_from_its_trial(world_size):
-    space, model = Space(SHAPE, world_size, 16), model_for(world_size, 16, 1e7)
-    roomy = list(pipelines(space, model, math.inf))
+    planner, model = planner_on(world_size, 16, 1e7), model_for(world_size, 16, 1e7)
+    space, roomy = planner.space, pipelines(planner)
     limit = 0.98 * max(model.predict(space.layout(candidate)).peak_memory_bytes for candidate in roomy)
-    tight = list(pipelines(space, model, limit))
+    tight = pipelines(planner, limit)
     assert tight and tight != roomy
     for candidate in tight:
         layout = space.layout(candidate)
         assert model.predict(layout).peak_memory_bytes <= limit
         assert resolve(as_plan(layout), SHAPE) == layout != space.layout(replace(candidate, stages=()))
         assert Strategy.from_fields(json.loads(json.dumps(candidate.to_fields()))) == candidate
+
+
+def test_a_pipeline_takes_zero_3_where_only_that_fits():
+    planner = planner_on(8, 8, 1e9)
+    stage_bytes = 16 * SHAPE.elements / 2
+    found = [plan for share in (0.4, 0.5, 0.6) for plan in pipelines(planner, share * stage_bytes)]
+    assert any(len(plan.stages) == 2 and 3 in plan.having("zero").values() for plan in found)
+
+
+def test_one_long_sequence_may_have_stages():
+    assert {plan.step.micro_batches for plan in pipelines(planner_on(2, 1, 1e9))} == {1}
 
 
 @pytest.mark.parametrize("limit", ["10GiB", "5000B"])

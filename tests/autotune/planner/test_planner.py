@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -10,8 +11,13 @@ import pytest
 
 from autotune.cost.figures import by_formula, predict_layout
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
+from autotune.cost.model import CostModel
 from autotune.cost.roofline import matmul_s
-from autotune.planner.planner import MIXING, SPANNING, Planner
+from autotune.planner.planner import MIXING, SPANNING, STANDARD, UNIFORM, Planner
+from autotune.strategy import Strategy
+from autotune.study.history import History
+from autotune.tuner.parameters import parameters
+from autotune.tuner.sampler import PlanSampler, Stakes
 from profiles.known import KNOWN
 from profiles.nccl_tests import read_logs
 from tests.public import DATA
@@ -105,11 +111,11 @@ def test_llama_405b_keeps_its_groups_inside_hosts_and_is_predicted_near_its_publ
     assert 0.8 < plan.predicted.step_time_s / published_s < 1.3
 
 
-def test_an_moe_gets_ep_with_headroom_and_a_cliff_is_named(cli, moe):
+def test_an_moe_gets_ep_with_headroom_and_a_gain_from_that_headroom_is_named(cli, moe):
     plan, out, _ = planned(cli, moe, 8)
     assert all(plan.blocks[f"layers.{layer}.mlp"].ep for layer in range(48))
     assert 1.1 * plan.predicted.peak_memory_bytes <= plan.predicted.memory_limit_bytes == 72 * GIB
-    needed = re.search(r"cliff in memory. If ([\d.]+) GiB fits, a uniform plan takes ([\d.]+) s", out)
+    needed = re.search(r"headroom in memory. If ([\d.]+) GiB fits, a uniform plan takes ([\d.]+) s", out)
     assert 72 / 1.1 < float(needed[1]) <= 72 and float(needed[2]) < 1.15 * plan.predicted.step_time_s
     tight = f"{int(1.05 * plan.predicted.peak_memory_bytes)}B"
     assert "may not fit" in cli("predict", "--plan", "p.json", "--hardware", "h100-sxm", "--memory-limit", tight).out
@@ -119,7 +125,9 @@ def test_an_moe_gets_ep_with_headroom_and_a_cliff_is_named(cli, moe):
 def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
     source = find_model(MODELS / f"{model}.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, world_size)
-    (first, *others), uniform = Planner(topology, source.shape, rows, 4096, gib * GIB).best(50)
+    first, *others = Planner(topology, source.shape, rows, 4096, gib * GIB).candidates(50, [UNIFORM])
+    others.sort(key=lambda each: each.time_s)
+    uniform = next(each for each in (first, *others) if each.family.uniform)
     assert others[0].time_s < first.time_s and others[0].handicap > first.handicap, "the faster is an alternative"
     assert first.handicap in (1, SPANNING) or MIXING * first.time_s <= uniform.time_s * uniform.handicap
     inside_s = min(each.time_s for each in (first, *others) if max(each.strategy.tp.values()) <= 8)
@@ -129,9 +137,39 @@ def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
 def test_one_degree_of_cp_is_as_simple_as_one_of_tp():
     source = find_model(MODELS / "llama-8b.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 131072, 8)
-    (first,), uniform = Planner(topology, source.shape, 2, 131072, 65 * GIB).best(1)
-    assert {block.way.words[0] for block in first.strategy.blocks.values()} <= {"tp 1", "cp 4", "cp 8"}
+    first, *others = Planner(topology, source.shape, 2, 131072, 65 * GIB).candidates(1, [UNIFORM])
+    uniform = next(each for each in others if each.family.uniform)
+    assert {block.sharding.words[0] for block in first.strategy.blocks.values()} <= {"tp 1", "cp 4", "cp 8"}
     assert first.handicap == 1 and first.time_s < uniform.time_s < MIXING * first.time_s
+
+
+def test_a_standard_recipe_has_one_degree_of_each_kind(moe):
+    source = find_model(moe)
+    space = Planner(PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 64, 8), source.shape, 8, 64, GIB).space
+
+    def recipe(default, **blocks):
+        plan = Plan(
+            world_size=8, default=default, blocks={f"*.{name.replace('_', '')}": b for name, b in blocks.items()}
+        )
+        strategy = Strategy.of(resolve(plan, source.shape))
+        return space.family(strategy).standard and strategy.recipe_words
+
+    assert recipe({"tp": 2}) == "tp 2" and recipe({"tp": 2}, mlp={"ep": 8}) == "tp 2, ep 8"
+    assert recipe({"tp": 1}, attn={"cp": 4}, mlp={"ep": 2, "exchange": "all_to_all"}) == "tp 1, cp 4, ep 2"
+    assert not recipe({"tp": 2}, attn={"tp": 4}) and not recipe({"tp": 2}, attn={"cp": 2})
+    assert not recipe({"tp": 2}, **{"1.mlp": {"ep": 2}}), "one layer's experts differ from the others'"
+
+
+def test_at_the_most_ranks_the_planner_prices_a_few_hosts(monkeypatch):
+    source, priced, build = find_model(MODELS / "llama-8b.json"), [], CostModel.__init__
+    monkeypatch.setattr(CostModel, "__init__", lambda own, on, *rest: priced.append(on) or build(own, on, *rest))
+    topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, 16_384)
+    speeds = (1.0, 0.9) * 8192
+    planner = Planner(replace(topology, speeds=speeds), source.shape, 16_384, 4096, 70 * GIB)
+    sampler = PlanSampler(planner, History())
+    first = sampler.choose(Stakes(1000, 30, searching=True)).strategy
+    assert max(sum(on.hosts) for on in priced) <= 32 * 32 and planner.space.layout(first).world_size == 16_384
+    assert first == planner.candidates(1, [STANDARD])[0].strategy and parameters(planner.space, first)
 
 
 def test_a_logs_hosts_are_the_plans(tmp_path):

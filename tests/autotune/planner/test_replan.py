@@ -8,11 +8,12 @@ import pytest
 from autotune.cost.lookup import Lookup
 from autotune.cost.model import CostModel
 from autotune.cost.symmetry import reduce_layout
+from autotune.cost.topology import Topology
 from autotune.planner import replan, solver
 from benchmarks.many_workers import LIMIT_BYTES, advice_for, plan_for
 from benchmarks.report import MODELS
 from tests.autotune.ideal import ideal_profile
-from tests.tiny import make_model, write_config
+from tests.tiny import make_model
 from trainer import Plan
 from trainer.layout.shards import resolve
 from trainer.models.describe import describe
@@ -42,7 +43,7 @@ def test_a_large_world_keeps_its_stages_and_its_copy_and_fits(monkeypatch, stage
         layout = resolve(found, source.shape)
         assert (layout.world_size, len(layout.stages), found.copies) == (sum(hosts), stages, 2)
         assert stays_on_hosts(layout, hosts)
-        small, topology = reduce_layout(layout, advice.model(hosts).topology)
+        small, topology = reduce_layout(layout, Topology(advice._costs, hosts))
         model = CostModel(topology, source.shape, min(2 * ranks, 4096), 4096)
         assert model.predict(small).peak_memory_bytes <= LIMIT_BYTES
 
@@ -67,25 +68,17 @@ def test_a_solver_that_is_out_of_time_gives_way(monkeypatch, stages):
 def test_no_program_may_outlast_the_deadline(monkeypatch):
     limits_s, solve = [], solver.milp
     monkeypatch.setattr(solver, "milp", lambda *a, **k: limits_s.append(k["options"]["time_limit"]) or solve(*a, **k))
-    plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2})
-    assert list(replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)((3,)))
+    plan = Plan(world_size=4, seq_len=512, global_batch=4, default={"tp": 2})
+    assert list(replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 3 * 10**6)((3,)))
     assert limits_s and max(limits_s) < replan.MOST_S
-
-
-@pytest.mark.parametrize("words", [["run"], ["train", "--steps", 1]])
-def test_a_world_too_large_to_search_is_refused_at_once(cli, monkeypatch, tmp_path, words):
-    monkeypatch.setattr("autotune.job.MAX_SEARCHED", 1)
-    ended = cli(*words, "--model", write_config(tmp_path / "tiny.json"), "--nproc", 2, "--out", tmp_path / "out")
-    assert ended.status == 2 and "has 2 ranks, and a search takes at most 1" in ended.err, ended
-    assert not (tmp_path / "out").exists()
 
 
 def test_a_vain_search_for_a_plan_with_a_copy_leaves_time_for_one_without(monkeypatch):
     now_s, best = [0.0], replan.Planner.best
 
-    def slow_with_a_copy(planner, count):
+    def slow_with_a_copy(planner):
         now_s[0] += replan.MOST_S * (planner._asked.copies == 2)
-        return best(planner, count)
+        return best(planner)
 
     for module in ("replan", "planner", "solver"):
         monkeypatch.setattr(f"autotune.planner.{module}.time", SimpleNamespace(monotonic=lambda: now_s[0]))

@@ -1,7 +1,8 @@
-"""`autotune plan` and `predict`, and the folded cost model under them."""
+"""`autotune plan` and `predict`, and the cost model that is reduced by symmetry."""
 
 import json
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +16,6 @@ from autotune.cost.figures import predict_layout
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel
 from autotune.cost.roofline import Arithmetic
-from autotune.planner.pipelines import pipelines
 from autotune.planner.planner import Planner
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
@@ -47,7 +47,7 @@ ENTRY = st.fixed_dictionaries(
 
 @settings(max_examples=25)
 @given(st.sampled_from([1, 2]), ENTRY, ENTRY, ENTRY, st.sampled_from([(24, 1), (96, 2), (48, 4)]))
-def test_a_folded_world_costs_what_the_whole_does(source, stages, default, attn, mlp, batch):
+def test_a_reduced_world_costs_what_the_whole_does(source, stages, default, attn, mlp, batch):
     cut = [{"ranks": list(range(24 * n, 24 * n + 24)), "layers": 4 // stages} for n in range(stages)]
     fields = {"default": default, "blocks": {"*.attn": attn, "layers.[12].mlp": mlp}, "micro_batches": batch[1]}
     layout = resolve(Plan.model_validate({"world_size": 24 * stages, "stages": cut, **fields}), source.shape)
@@ -82,16 +82,19 @@ def test_what_is_assumed_of_the_network_is_said(tmp_path):
 
 
 @pytest.mark.parametrize("limit_bytes", [2**30, 160 * 2**20])
-def test_no_plan_that_the_search_knows_beats_the_planners(source, limit_bytes):
+def test_no_plan_of_the_whole_world_beats_the_planners(source, limit_bytes):
     topology = topology_of(source, 4, 2)
     topology.costs.host_factor = 0  # Or so small a model's every plan would take the same time.
     space, model = Space(source.shape, 4, 16, hosts=topology.hosts), CostModel(topology, source.shape, 16, 512)
-    known = [Solver(space, model).fastest(limit_bytes, {}), *pipelines(space, model, limit_bytes)]
-    best, _ = Planner(topology, source.shape, 16, 512, limit_bytes).best(100)
-    assert max(found.prediction.peak_memory_bytes for found in best) <= limit_bytes
-    least_s = min(model.predict(space.layout(candidate)).step_time_s for candidate in known if candidate)
-    assert min(found.time_s for found in best) <= least_s * (1 + 1e-9)
-    assert Planner(topology, source.shape, 16, 512, limit_bytes).best(2)[0] == best[:2], "the bound prunes no winner"
+    by_hand = product(space.uniform(), [(), (2, 2), (3, 1), (1, 1, 1, 1)], (1, 2, 4, 8, 16))
+    known = [replace(plan, stages=stages).with_step(micro_batches=n) for plan, stages, n in by_hand]
+    known = [plan for plan in known if plan.tp["embed"] * len(plan.stages) <= 4]
+    predicted = (model.predict(space.layout(plan)) for plan in (Solver(space, model).fastest(limit_bytes, {}), *known))
+    found = Planner(topology, source.shape, 16, 512, limit_bytes).candidates(100)
+    assert max(each.prediction.peak_memory_bytes for each in found) <= limit_bytes
+    least_s = min(each.step_time_s for each in predicted if each.peak_memory_bytes <= limit_bytes)
+    assert min(each.time_s for each in found) <= least_s * (1 + 1e-9)
+    assert Planner(topology, source.shape, 16, 512, limit_bytes).best() == found[0], "the bound prunes no winner"
 
 
 def test_flops_count_the_experts_in_use_and_the_keys_in_sight(tmp_path):
@@ -167,10 +170,7 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
         {"world_size": 2, "micro_batches": 3, "blocks": {"layers.1.mlp": {"tp": 2, "recompute": True}}}
     )
     (tmp_path / "p.json").write_text(plan.model_copy(update={"alternatives": [odd]}).model_dump_json())
-    with (
-        patch("autotune.tuner.confirm.ROUNDS", 3),
-        patch("autotune.commands.run.command._verified", lambda _, __, plan, *___: plan),
-    ):
+    with patch("autotune.commands.run.command._verified", lambda _, __, plan, *___: plan):
         assert cli("run", *searched.profiled, "--start-from", "p.json", "--trials", 4, "--out", "out").status == 0
     first, second, *_ = Study(tmp_path / "out").trials()
     assert first.strategy.tp == {name: block.tp or block.cp for name, block in plan.blocks.items()}

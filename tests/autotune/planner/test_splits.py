@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.cost.model import CostModel
-from autotune.planner.pipelines import pipelines
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
 from autotune.report.display import plan_picture
@@ -23,8 +22,8 @@ from autotune.study.winner import winning_trial
 from profiles.blocks import measure_probe, plan_probes
 from profiles.format import load_profile
 from profiles.measure import _merge
-from tests.autotune.ideal import BYTES_PER_S, ideal_profile
-from tests.autotune.planner.test_choice import random_candidate, seconds
+from tests.autotune.ideal import BYTES_PER_S, ideal_profile, pipelines, planner_for
+from tests.autotune.planner.test_solver import assert_within_its_distributions, random_candidate, seconds
 from tests.tiny import make_model, write_config
 from tests.todays import make_todays
 from trainer import InputError, Plan, load_plan
@@ -48,11 +47,10 @@ def space_and_model(world_size, rows, shape=SHAPE, seed=None):
 def test_every_point_of_the_space_is_a_plan_and_comes_back_from_its_trial(world_size, seed, single):
     space, _ = space_and_model(world_size, 8, SHAPE.with_layers([1]) if single else SHAPE)
     candidate = random_candidate(space, random.Random(seed))
-    params, distributions = space.as_trial(candidate)
-    assert params.keys() == distributions.keys() and space.from_params(params) == space.bare(candidate)
+    assert_within_its_distributions(space, candidate)
     assert Strategy.from_fields(json.loads(json.dumps(candidate.to_fields()))) == candidate
     assert space.strategy_for(resolve(as_plan(space.layout(candidate)), space.shape)) == candidate
-    assert all(space.strategy_for(space.layout(near)) for near in space.neighbours(candidate))
+    assert all(space.strategy_for(space.layout(space.by_class(sum(near, ())))) for near in space.neighbours(candidate))
 
 
 def test_the_model_charges_for_the_bytes_that_a_step_sends():
@@ -106,12 +104,13 @@ def test_zero_cuts_what_every_rank_of_one_group_holds_whole():
 
 def test_a_pipelines_blocks_differ_in_split_and_recomputation():
     space, model = space_and_model(4, 16, describe(make_model("mixtral", num_hidden_layers=8)), seed=3)
-    roomy = list(pipelines(space, model, math.inf))
+    planner = planner_for(ideal_profile(space.shape, 4, 3, splits=True), space.shape, 4, 16, 16)
+    roomy = pipelines(planner)
     assert any(len({block.options.split for block in found.blocks.values()}) > 1 for found in roomy)
     most = max(model.predict(space.layout(found)).peak_memory_bytes for found in roomy)
     uneven = 0
     for limit in (0.2 * most, 0.3 * most, 0.5 * most):
-        for found in pipelines(space, model, limit):
+        for found in pipelines(planner, limit):
             assert model.predict(space.layout(found)).peak_memory_bytes <= limit
             uneven += len({block.options.recompute for block in found.by_kind()["attn"].values()}) > 1
     assert uneven
@@ -120,7 +119,7 @@ def test_a_pipelines_blocks_differ_in_split_and_recomputation():
 def test_a_profile_from_before_the_splits_offers_none_and_prices_none():
     model = CostModel(ideal_profile(SHAPE, 2), SHAPE, 4, 16)
     assert not any(
-        way.options.split != "tp" for cls in Space(SHAPE, 2, 4, splits=model.splits).classes for way in cls.ways
+        way.options.split != "tp" for cls in Space(SHAPE, 2, 4, splits=model.splits).classes for way in cls.shardings
     )
     with pytest.raises(InputError, match=r"no measurement of layers\.0\.attn under cp"):
         model.predict(resolve(Plan(world_size=2, blocks=MIXED), SHAPE))
@@ -157,12 +156,21 @@ def test_the_words_and_the_pictures_name_each_split():
     assert lines[2:4] == ["  attn   c2 c2 c2 c2", "  mlp     2 e2 a2 a2"] and "  c context parallel (cp)" in lines
 
 
-def test_a_search_tries_the_splits_and_every_command_takes_them(cli, monkeypatch):
-    monkeypatch.setattr("autotune.tuner.confirm.ROUNDS", 3)
+def test_a_search_with_no_seed_reaches_ep_cp_and_a_pipeline_and_names_the_best_recipe(cli):
+    write_config(Path("tiny.json"), "qwen3_moe", num_hidden_layers=2, num_experts=6)
+    ended = cli("run", "--model", "tiny.json", "--seq-len", 16, "--global-batch", 4, "--trials", 6, "--out", "out")
+    assert ended.status == 0 and "standard recipe" in ended.out, ended.err
+    ran = [row for row in json.loads(cli("trials", "out", "--format", "json").out) if row["state"] == "complete"]
+    assert {split[:2] for row in ran for split in row["split"].values()} == {"ep", "cp"}
+    measured = load_plan("out/plan.json").measured
+    assert any(row["stages"] for row in ran) and measured.step_time_s <= measured.best_standard_step_time_s
+
+
+def test_every_command_takes_a_plan_with_every_split(cli):
     write_config(Path("tiny.json"), "qwen3_moe", num_hidden_layers=4, num_experts=6)
     job = {"model": "tiny.json", "world_size": 2, "seq_len": 16, "global_batch": 2}
     Path("start.json").write_text(json.dumps(job | {"blocks": MIXED}))
-    ended = cli("run", "--model", "tiny.json", "--start-from", "start.json", "--trials", 4, "--out", "out")
+    ended = cli("run", "--model", "tiny.json", "--start-from", "start.json", "--trials", 1, "--out", "out")
     assert ended.status == 0 and load_plan("out/plan.json").verified, ended.err
     assert {sample.split for sample in load_profile(Path("out/profile.json")).blocks} == {
         "tp",
@@ -187,7 +195,9 @@ def test_a_search_tries_the_splits_and_every_command_takes_them(cli, monkeypatch
 
 def test_a_winner_is_known_though_a_stage_of_one_rank_has_no_split():
     space, _ = space_and_model(3, 4)
-    ways = [next((way for way in cls.ways if way.options.split == "cp"), cls.ways[0]) for cls in space.classes]
+    ways = [
+        next((way for way in cls.shardings if way.options.split == "cp"), cls.shardings[0]) for cls in space.classes
+    ]
     trial = TrialRecord(0, "complete", replace(space.by_class(ways, 2), stages=(2, 2)))
     job = {"seq_len": 16, "global_batch": 4}
     plan = as_plan(space.layout(trial.strategy)).model_copy(update=job | {"measured": Measured(step_time_s=1, trial=0)})

@@ -24,6 +24,7 @@ from pathlib import Path
 from autotune.commands.export.command import render
 from autotune.commands.trials.command import render_trials
 from autotune.report.plan_map import layer_runs
+from optuna.samplers import RandomSampler
 from autotune.planner.space import Space
 from autotune.study.record import Study
 from autotune.study.winner import winning_trial
@@ -36,8 +37,8 @@ job, source = {"seq_len": 8, "global_batch": 2}, find_model("tiny.json")
 plan = Plan(world_size=2, lanes=4, blocks={"*.1.mlp": {"offload": True}}, **job)
 space, layout = Space(source.shape, 2, 2), resolve(plan, source.shape)
 strategy, study = space.strategy_for(layout), Study.create(Path(), {})
-study.start_trial(*space.as_trial(strategy), **strategy.to_fields())
-study.end_trial(0, "complete", 1.0)
+study.ask(RandomSampler(), {}, **strategy.to_fields())
+study.tell(0, "complete", 1.0)
 (trial,) = study.trials()
 assert space.layout(trial.strategy) == layout and layout.options_of("layers.1.mlp").offload
 assert trial.strategy.words == "uniform tp 1, offload on 1 block, lanes 4"

@@ -10,8 +10,7 @@ import pytest
 
 from autotune.report.display import Display
 from autotune.study.record import Study
-from autotune.tuner.confirm import judge
-from autotune.tuner.standings import Turn, compare
+from autotune.study.standings import Standings, Turn, compare
 from tests.autotune.pages import add_trial, new_study, rows, started_browser, visiting
 from trainer.files import write_record
 from trainer.plan import Measured, Plan, load_plan
@@ -28,7 +27,7 @@ def add_trials(folder):
     add_trial(folder, "complete", step_time_s=1.1, tokens_per_s=64 / 1.1)
 
 
-def write_plan(folder, trial, time_s, uniform_s, speedup, interval):
+def write_plan(folder, trial, time_s, uniform_s, speedup, interval, **others):
     measured = Measured(
         trial=trial,
         step_time_s=time_s,
@@ -37,6 +36,7 @@ def write_plan(folder, trial, time_s, uniform_s, speedup, interval):
         best_uniform_step_time_s=uniform_s,
         mixed_speedup=speedup,
         mixed_speedup_interval=list(interval),
+        **others,
     )
     fields = {"blocks": {name: {"tp": 2 if (trial, name) == (MIXED, "head") else 1} for name in BLOCKS}}
     if trial == PIPELINE:
@@ -46,7 +46,7 @@ def write_plan(folder, trial, time_s, uniform_s, speedup, interval):
 
 
 def searched_with(folder, mixed_s):
-    """The machine slows down as the rounds go, and the third finalist is only in the first rounds."""
+    """This is an earlier release's study. The machine slows down, and the third plan is only in the first rounds."""
     add_trials(new_study(folder))
     true_s, study = {PIPELINE: 1.5, MIXED: mixed_s, WHOLE: 1.7}, Study(folder, writable=True)
     rounds = [
@@ -55,9 +55,25 @@ def searched_with(folder, mixed_s):
     ]
     rounds += [{str(PIPELINE if mixed_s > 1.5 else MIXED): min(mixed_s, 1.5) * 1.16}] * 4
     study.set("confirmation", {"trials": [0, 1, 2], "step_times_s": rounds})
-    won = judge(study.trials(), rounds)
-    write_plan(folder, won.winner.number, won.step_time_s, won.uniform_step_time_s, won.speedup, won.interval)
-    return Decided(folder, won.winner.number, 1 - won.winner.number, won.speedup)
+    return decide(folder, Standings([Turn(int(n), [s]) for each in rounds for n, s in each.items()]), False)
+
+
+def searched_in_turns(folder, mixed_s):
+    add_trials(new_study(folder))
+    true_s = {PIPELINE: 1.5, MIXED: mixed_s, WHOLE: 1.7}
+    turns = [Turn(n, [true_s[n] * 1.004**at] * 3) for at, n in enumerate([0, 1, 2, 2, 0, 1, 0, 1])]
+    stored = [{"trial": turn.plan, "times_s": turn.times_s, "first": at < 3} for at, turn in enumerate(turns)]
+    Study(folder, writable=True).set("turns", stored)
+    return decide(folder, Standings(turns), True)
+
+
+def decide(folder, standings, naming):
+    winner, (low, speedup, high) = min((PIPELINE, MIXED), key=standings.time_s), compare(standings, MIXED, PIPELINE)
+    named = {"best_standard_trial": PIPELINE, "best_standard_step_time_s": standings.time_s(PIPELINE)}
+    named |= {"best_custom_trial": MIXED, "custom_speedup": speedup, "custom_speedup_interval": [low, high]}
+    times_s = standings.time_s(winner), standings.time_s(PIPELINE)
+    write_plan(folder, winner, *times_s, speedup, (low, high), **named if naming else {})
+    return Decided(folder, winner, 1 - winner, speedup)
 
 
 def tuned_with(folder, mixed_s):
@@ -69,12 +85,14 @@ def tuned_with(folder, mixed_s):
     estimates_s, winner = {n: (time_s + 1.5) / 2 for n, time_s in true_s.items()}, min(true_s, key=true_s.get)
     study.set("turns", stored)
     study.set("confirmation", {"step_times_s": [estimates_s]})
-    low, speedup, high = compare(turns, MIXED, PIPELINE)
+    low, speedup, high = compare(Standings(turns), MIXED, PIPELINE)
     write_plan(folder, winner, estimates_s[winner], estimates_s[PIPELINE], speedup, (low, high))
     return Decided(folder, winner, 1 - winner, speedup)
 
 
-@pytest.fixture(params=[(how, mixed_s) for how in (searched_with, tuned_with) for mixed_s in (1.25, 1.95)])
+@pytest.fixture(
+    params=[(how, mixed_s) for how in (searched_with, searched_in_turns, tuned_with) for mixed_s in (1.25, 1.95)]
+)
 def decided(request, tmp_path):
     how, mixed_s = request.param
     return how(tmp_path / "out", mixed_s)

@@ -16,8 +16,12 @@ from autotune.job import Job
 from autotune.planner.replan import Advice
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
+from autotune.report.display import Display
+from autotune.study.history import History
 from autotune.study.record import Study
-from autotune.tuner import confirm, search
+from autotune.tuner import search
+from autotune.tuner.evidence import Evidence
+from autotune.tuner.sampler import PlanSampler
 from profiles import speeds
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
@@ -61,16 +65,11 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
     def is_tp2(trial):
         return trial.strategy.uniform and trial.strategy.tp["embed"] == 2
 
-    def only_degree_2(study, *args):
-        (trial,) = (
-            t
-            for t in study.trials()
-            if is_tp2(t) and t.strategy.step.micro_batches == 1 and not t.strategy.having("recompute")
-        )
-        return confirm.Verdict(trial, 0.1, 3, trial, 0.1)
-
-    monkeypatch.setattr(search, "confirm", only_degree_2)
-    monkeypatch.setattr(search.Search, "_measure_again", lambda _, trial: 0.1 if is_tp2(trial) else 0.105)
+    (fastest,) = (t.strategy for t in Study(copied).trials() if is_tp2(t) and t.strategy.step.micro_batches == 1)
+    monkeypatch.setattr(Evidence, "winner", lambda _: fastest)
+    monkeypatch.setattr(search.Search, "_turn", lambda *_, **__: pytest.fail("a turn"))
+    monkeypatch.setattr(PlanSampler, "choose", lambda *_: None)
+    monkeypatch.setattr(search.Search, "_time_again", lambda _, trial: 0.1 if is_tp2(trial) else 0.105)
     plans = {}
     for mtbf in ("30d", "1s"):
         ended = cli("run", *searched.job, "--trials", 1, "--out", copied, "--mtbf", mtbf)
@@ -130,15 +129,15 @@ def test_the_cost_model_counts_the_second_copy_that_the_trainer_makes(fields, ho
     assert [two.parts_s[part,] > one.parts_s[part,] for part in ("optimizer", "gradient")] == [more_bytes > 0] * 2
 
 
-def test_mtbf_tries_second_owners_where_replicas_do_not_fit():
+def test_mtbf_tries_second_owners_where_replicas_do_not_fit(monkeypatch):
+    monkeypatch.setattr(search, "_resumed", lambda _: History())
+
     def tried(limit_bytes):
         job = Job(SimpleNamespace(shape=SHAPE), 4, "cpu", 8, 4, 0, (4,), None, limit_bytes, None)
-        study, found = SimpleNamespace(trials=lambda: found), []
-        display = SimpleNamespace(trial=lambda _: None)
-        each = search.Search(None, job, ideal_profile(SHAPE, 4), study, None, display, False)
-        each._standing, each._try = list, lambda strategy, _: found.append(strategy)
-        each._try_surviving(SimpleNamespace(trial_deadline=lambda *_: 1), True)
-        return [(strategy.step.copies, each._space.layout(strategy).survives) for strategy in found]
+        each, found = search.Search(None, job, ideal_profile(SHAPE, 4), None, None, Display(), False), []
+        each._turn = lambda strategy, *_, **__: found.append(strategy)
+        each._try_surviving(SimpleNamespace(turn_deadline=lambda *_: 1), True)
+        return [(strategy.step.copies, each._planner.space.layout(strategy).survives) for strategy in found]
 
     assert tried(2**30) == [(1, True)] and tried(1000) == []
     assert (2, True) in [found for share in (8.5, 9, 9.5, 10) for found in tried(int(share * SHAPE.elements))]

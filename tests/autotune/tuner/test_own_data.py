@@ -131,7 +131,7 @@ def test_trials_the_confirmation_and_probes_get_the_batches_of_the_training(cli,
     trained = cli(*command[1:at], *command[at + 2 :], "--epochs", 1, "--out", "out")
     assert trained.status == 0 and "The profile was made" not in trained.err, trained
     steps, trials = spied("steps.pickle"), spied("trials.pickle")
-    assert len(steps) > 3 and len(trials) >= 3 + 3, "three trials, and at least three turns of the confirmation"
+    assert len(steps) > 3 and len(trials) >= 3 + 1, "three trials, and the winner's second turn"
     for largest, *timed in trials:
         assert timed and timed == steps[:3] * (len(timed) // 3)
         assert largest[::2] == steps[0][::2] and min(map(min, largest[1])) >= 0, "memory is measured with all labels"

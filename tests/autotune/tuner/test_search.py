@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import random
 import re
 import shutil
 import time
@@ -18,10 +19,10 @@ import pytest
 from autotune import tune
 from autotune.job import inspect_hardware
 from autotune.study.record import Study
+from autotune.study.standings import Standings, Turn
 from autotune.study.storage import NAME
 from autotune.tuner import trial
 from autotune.tuner.budget import Budget
-from autotune.tuner.sampler import Sampler
 from autotune.tuner.trial import RankResult
 from tests.tiny import write_config
 from trainer import Trainer, load_plan
@@ -32,15 +33,29 @@ def history(cli, folder="out"):
     return json.loads(cli("trials", folder, "--format", "json").out)
 
 
+TP1, TP2, MLPS = {}, {"default": {"tp": 2}}, {"blocks": {"*.mlp": {"tp": 2}}}
+
+
+def starting_with(first, *others):
+    """Returns the option that gives these plans the first trials."""
+    plans = [{"world_size": 2, **fields} for fields in (first, *others)]
+    Path("start.json").write_text(json.dumps(plans[0] | {"alternatives": plans[1:]}))
+    return "--start-from", "start.json"
+
+
 def test_the_plan_is_the_confirmed_winner(searched):
     plan, study = load_plan(searched.folder / "plan.json"), Study(searched.folder)
-    trials, rounds = study.trials(), study.get("confirmation")["step_times_s"]
-    assert plan == searched.plan
-    assert [t.state for t in trials] == ["complete"] * 7 and [t.uniform for t in trials] == [True] * 2 + [False] * 5
-    assert {name: b.tp or b.cp for name, b in plan.blocks.items()} == trials[plan.measured.trial].strategy.tp
-    fresh = pd.Series([row[str(plan.measured.trial)] for row in rounds if str(plan.measured.trial) in row])
-    assert plan.measured.step_time_s == pytest.approx(fresh.prod() ** (1 / len(fresh)))
-    assert plan.measured.step_time_s <= plan.measured.best_uniform_step_time_s
+    trials, measured = study.trials(), plan.measured
+    assert plan == searched.plan and [t.state for t in trials] == ["complete"] * 7
+    assert {t.strategy.tp["embed"] for t in trials if t.uniform} == {1, 2} and any(t.strategy.stages for t in trials)
+    assert {name: b.tp or b.cp for name, b in plan.blocks.items()} == trials[measured.trial].strategy.tp
+    turns = [Turn.stored(turn["trial"], turn) for turn in study.turns()]
+    assert measured.step_time_s == pytest.approx(Standings(turns).time_s(measured.trial)) and measured.rounds >= 2
+    assert measured.step_time_s <= min(measured.best_uniform_step_time_s, measured.best_standard_step_time_s) * 1.000001
+    assert measured.trial in (measured.best_standard_trial, measured.best_custom_trial)
+    assert all(t.params["stages"] == (len(t.strategy.stages) or 1) for t in trials), (
+        "the sampler has set the parameters"
+    )
 
 
 def test_memory_is_predicted_from_the_profile(searched):
@@ -81,12 +96,12 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     monkeypatch.setattr(trial, "_train_briefly", pretend)
     ended = cli("run", "--model", model, "--seq-len", 16, "--global-batch", 4, "--trials", 20, "--out", "out")
     trials = history(cli)
-    assert ended.status == 0 and len(trials) == len({str(row["tp"]) for row in trials}) == 4
-    assert [row["tokens_per_s"] for row in trials] == [640] * 4
-    assert "The uniform plan wins" in ended.out
+    assert ended.status == 0 and 2 <= len(trials) == len({str(row["tp"]) for row in trials}) <= 4
+    assert {row["tokens_per_s"] for row in trials} == {640}
+    assert "The best standard recipe wins: tp 1." in ended.out
     measured = load_plan("out/plan.json").measured
-    assert measured.tokens_per_s == pytest.approx(640) and measured.mixed_speedup == 1
-    assert 3 <= measured.rounds <= 6 and "no difference found" in ended.out
+    assert measured.tokens_per_s == pytest.approx(640) and measured.custom_speedup == pytest.approx(1)
+    assert measured.rounds == 2 and "no difference found" in ended.out
 
 
 def with_its_pid(worker, *args):
@@ -116,12 +131,22 @@ def faulty(worker, job, plan, terms):
 @pytest.mark.alone
 def test_the_search_outlives_a_crash_and_a_hang(cli, searched, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", faulty)
-    ended = cli("run", *searched.profiled, "--trials", 3, "--trial-timeout", "4s", "--out", "out")
+    ended = cli(
+        "run",
+        *searched.profiled,
+        *starting_with(TP1, TP2, MLPS),
+        "--trials",
+        4,
+        "--trial-timeout",
+        "4s",
+        "--out",
+        "out",
+    )
     trials = history(cli)
-    assert ended.status == 0 and [row["state"] for row in trials] == ["failed", "failed", "complete"]
+    assert ended.status == 0 and [row["state"] for row in trials[:3]] == ["failed", "failed", "complete"]
     reasons = {row["tp"]["embed"]: row["reason"] for row in trials[:2]}
     assert reasons == {1: "rank 1 exited with status 7", 2: "hung: no rank made progress for 4 s"}
-    assert load_plan("out/plan.json").measured.trial == 2 and "No uniform plan ran" in ended.out
+    assert load_plan("out/plan.json").measured.trial >= 2 and not load_plan("out/plan.json").measured.best_uniform_tp
     assert "Uniform tp 1 and 2 was not measured" in ended.out
     lines = [line for log in tmp_path.glob("out/logs/*") for line in log.read_text().splitlines()]
     pids = [int(line[4:]) for line in lines if line.startswith("pid ") and line[4:].isdigit()]
@@ -144,8 +169,8 @@ def test_when_every_trial_fails_the_first_error_is_shown(cli, searched, monkeypa
     assert cli("run", *searched.profiled, "--trials", 3, "--out", "out").status == 0
     trials = history(cli)
     assert [row["state"] for row in trials] == ["failed"] * 3 + ["complete"] * 3
-    assert [row["tp"] for row in trials[3:5]] == [row["tp"] for row in trials[:2]], "a mended fault gets a new trial"
-    assert load_plan("out/plan.json").measured.unmeasured_uniform_tp is None
+    assert trials[3]["tp"] == trials[0]["tp"], "a mended fault gets a new trial"
+    assert load_plan("out/plan.json").measured.best_uniform_tp
 
 
 def fails_when_measured_again(worker, job, plan, terms):
@@ -159,16 +184,15 @@ def fails_when_measured_again(worker, job, plan, terms):
 
 def test_a_finalist_that_fails_the_confirmation_does_not_win(cli, searched, monkeypatch):
     monkeypatch.setattr(trial, "_train_briefly", fails_when_measured_again)
-    assert cli("run", *searched.profiled, "--trials", 2, "--out", "out").status == 0
+    assert cli("run", *searched.profiled, *starting_with(TP1, TP2), "--trials", 2, "--out", "out").status == 0
     assert load_plan("out/plan.json").blocks["embed"].tp == 2
     assert "failed in the confirmation: rank" in cli("trials", "out").out
 
 
 def test_a_plan_over_the_memory_limit_is_never_best(cli, tmp_path):
     model, limit = write_config(tmp_path / "tiny.json", vocab_size=4000, tie_word_embeddings=True), 2_300_000
-    assert (
-        cli("run", "--model", model, "--seq-len", 8, "--trials", 5, "--memory-limit", limit, "--out", "out").status == 0
-    )
+    options = "--seq-len", 8, *starting_with(TP1), "--trials", 3, "--memory-limit", limit
+    assert cli("run", "--model", model, *options, "--out", "out").status == 0
     trials = history(cli)
     over = next(row for row in trials if set(row["tp"].values()) == {1})  # Even ZeRO-3 needs room to gather.
     assert (over["state"], over["step_time_s"]) == ("oom", None) and "the limit is" in over["reason"]
@@ -187,7 +211,7 @@ def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path)
 
 def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
     ended = cli("run", *searched.profiled, "--budget", "0.01s", "--out", "out")
-    assert ended.status == 0 and "wins" not in ended.out and "was not measured" in ended.out
+    assert ended.status == 0 and "as fast" not in ended.out and "the rest of the budget" in ended.err
     assert len(history(cli)) == 1 and load_plan("out/plan.json").measured.rounds == 1
     assert "over the budget" in ended.err
 
@@ -195,16 +219,17 @@ def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
 @pytest.mark.parametrize("budget_s", [200, 450, 700, 1000])
 def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
     """On a clock that only the trials move, each by 45 s."""
-    now = [0.0]
+    now, rng = [0.0], random.Random(0)
 
     def slow_trial(supervisor, job, plan, log, terms):
         now[0] += 45
-        return trial.Measurement(1.0, 1000, 1.0, 45.0, None, None, None, False)
+        return trial.Measurement(
+            [rng.uniform(0.8, 1.2) for _ in range(3)], 1.0, 1000, 1.0, 45.0, None, None, None, False
+        )
 
     for module in ("autotune.commands.run.cli", "autotune.commands.run.command", "autotune.tuner.budget"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("autotune.tuner.search.run_trial", slow_trial)
-    monkeypatch.setattr("autotune.tuner.sampler.FEWEST_MIXED", 20)
     ended = cli("run", *searched.profiled, "--budget", f"{budget_s}s", "--trials", 20, "--out", "out")
     assert ended.status == 0 and 0.6 * budget_s < now[0] <= budget_s and "over the budget" not in ended.err
 
@@ -217,11 +242,10 @@ def sleeps_when_mixed(worker, job, plan, terms):
     return pretend(worker, job, plan, terms)
 
 
-@pytest.mark.alone
 def test_a_trial_that_would_overrun_the_budget_is_ended(cli, searched, monkeypatch):
     monkeypatch.setattr(trial, "_train_briefly", sleeps_when_mixed)
-    monkeypatch.setattr(Budget, "trial_deadline", lambda _, done, *__: time.monotonic() + (1 if done[1:] else 100))
-    ended = cli("run", *searched.profiled, "--out", "out")
+    monkeypatch.setattr(Budget, "turn_deadline", lambda _, __, plan: time.monotonic() + (100 if plan.uniform else 1))
+    ended = cli("run", *searched.profiled, *starting_with(TP1, TP2, MLPS), "--out", "out")
     assert ended.status == 0 and "the rest of the budget" in ended.err
     assert [record.interrupted for record in Study(Path("out")).trials()] == [False, False, True]
 
@@ -238,12 +262,11 @@ def slow_unless_tp1(worker, job, plan, terms):
 @pytest.mark.alone
 def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, searched, sharing, monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "_train_briefly", slow_unless_tp1)
-    monkeypatch.setattr(Sampler, "time_s", lambda _, candidate: sum(candidate.tp.values()))  # tp 1 first.
     with sharing(), pytest.MonkeyPatch.context() as patch:
         patch.setattr("autotune.tuner.search.HOPELESS", 1.3)
         patch.setattr(trial, "TIMED_S", 0.5)
         job = {"nproc": 2, "seq_len": 16, "global_batch": 4, "profile": searched.folder / "profile.json"}
-        plan = tune(searched.model, **job, trials=3, out="out", quiet=True)
+        plan = tune(searched.model, **job, start_from=starting_with(TP1, TP2, MLPS)[1], trials=3, out="out", quiet=True)
     trials = history(cli)
     assert [row["state"] for row in trials] == ["complete", "pruned", "pruned"] and "cut early" in trials[1]["reason"]
     assert trials[1]["step_time_s"] is None and trials[1]["pruned_step_time_s"] > 0.6
@@ -253,7 +276,11 @@ def test_a_hopeless_trial_is_cut_after_one_timed_step_and_never_wins(cli, search
 
 
 def test_the_result_says_where_the_time_goes(cli, searched, copied):
-    by_degree = {t.strategy.tp["embed"]: t.breakdown_s for t in Study(searched.folder).trials() if t.uniform}
+    by_degree = {
+        t.strategy.tp["embed"]: t.breakdown_s
+        for t in Study(searched.folder).trials()
+        if t.uniform and not t.strategy.stages
+    }
     for degree, split in by_degree.items():
         assert list(split) == ["embed", "attn", "mlp", "head"]
         assert all(causes["compute"] > 0 and causes["optimizer"] > 0 for causes in split.values())
@@ -268,14 +295,14 @@ def test_a_stored_study_of_version_1_is_extended(cli, supervisor, tmp_path):
     for name in ("study.db", "profile.json"):
         shutil.copy(Path(__file__).parents[2] / "fixtures/v1" / name, out)
     study, before = Study(out, writable=True), Study(out).trials()
-    job, stored = study.get("job"), study.get("confirmation")["step_times_s"]
+    job, stored = study.get("job"), study.turns()
     hardware = inspect_hardware(supervisor, job["nproc"], "cpu")
     supervisor.dismiss()
     study.set("job", job | {"hardware": hardware.summary, "hardware_fingerprint": hardware.fingerprint})
     size = ["--seq-len", job["seq_len"], "--global-batch", job["global_batch"], "--trials", len(before) + 1]
     assert cli("run", "--model", "demo", *size, "--memory-limit", job["memory_limit_bytes"], "--out", out).status == 0
     assert Study(out).trials()[: len(before)] == before and load_plan(out / "plan.json").verified
-    assert Study(out).get("confirmation")["step_times_s"][0] != stored[0], "that trainer's times are not this one's"
+    assert stored and not any(turn in stored for turn in Study(out).turns()), "that trainer's times are not this one's"
 
 
 def test_compiling_without_a_compiler_is_refused(refused, searched, monkeypatch, tmp_path):
@@ -292,7 +319,7 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
     assert plan.micro_batches > 1 and plan.measured.peak_memory_bytes <= 1_200_000 and plan.verified
     assert any(t.strategy.having("recompute") for t in trials if t.state == "complete")
-    assert len({t.strategy for t in trials}) == len(trials) >= 5
+    assert len({t.strategy for t in trials}) == len(trials) >= 4
     assert all(
         (t.params["micro_batches"], t.params["recomputed_blocks"])
         == (t.strategy.step.micro_batches, len(t.strategy.to_fields()["recompute"]))

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from autotune.strategy import BlockStrategy
 from autotune.study.record import Study
 from autotune.tuner import in_run as tuning
-from autotune.tuner.contest import Choice, Contest
+from autotune.tuner.sampler import Choice, PlanSampler
 from benchmarks.chaos import Fault, Saboteur, read_lines
 from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
@@ -52,7 +52,7 @@ JOB = [
 @pytest.fixture
 def train(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
-    monkeypatch.setattr("autotune.cost.correction.OWN_ERROR", 0.3)  # So that a second plan has a chance.
+    monkeypatch.setattr("autotune.tuner.posterior.OWN_ERROR", 0.3)  # So that a second plan has a chance.
     write_config(tmp_path / "tiny.json", "mistral", tie_word_embeddings=True)
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
 
@@ -103,18 +103,18 @@ def staged(space):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Gives these plans a turn each, on all ranks with sound links. The contest then settles."""
+    """Gives these plans a turn each, on all ranks with sound links. The tuner then settles."""
 
     def use(*plans):
-        waiting, choose = list(plans), Contest.choose
+        waiting, choose = list(plans), PlanSampler.choose
 
-        def scripted(contest, steps_left, *others):
-            space = contest.sampler.space
+        def scripted(sampler, stakes, *others):
+            space = sampler.planner.space
             if space.world_size == 2 and waiting:
                 return Choice(waiting.pop(0)(space), 3)
-            return choose(contest, 0, *others)
+            return choose(sampler, stakes._replace(steps_left=0), *others)
 
-        monkeypatch.setattr(Contest, "choose", scripted)
+        monkeypatch.setattr(PlanSampler, "choose", scripted)
 
     return use
 
@@ -135,6 +135,10 @@ def test_plans_take_turns_on_the_runs_own_steps_and_every_command_reads_its_fold
     script(whole, cut, mlps_cut, zero_3, cut, staged)
     checked, check_by = [], shards.check_by
     monkeypatch.setattr(shards, "check_by", lambda *args: checked.append(args[2]) or check_by(*args))
+    turns, timed = [], tuning.LiveSearch.timed
+    monkeypatch.setattr(
+        tuning.LiveSearch, "timed", lambda own, got, *a: turns.append((own, [*got])) or timed(own, got, *a)
+    )
     options = "--eval-fraction", 0.2, "--eval-every", 5
     ended = train(28, *options, "--checkpoint-every", 9, "--keep-checkpoints", 9)
     assert trials_by_step()[:24] == [trial for trial in (0, 1, 2, 3, 1, 4) for _ in range(4)]
@@ -147,8 +151,9 @@ def test_plans_take_turns_on_the_runs_own_steps_and_every_command_reads_its_fold
     assert [(row["state"], row["timed_steps"]) for row in listed] == [("complete", n) for n in (3, 6, 3, 3, 3)]
     assert plan.measured.trial == trials_by_step()[-1] and plan.measured.peak_memory_bytes > 0
     assert plan.measured.step_time_s == pytest.approx(listed[plan.measured.trial]["step_time_s"])
-    by_step, lines = Study(OUT).get("turns")[1], read_lines(OUT / "metrics.jsonl")
-    assert by_step["tokens"] == [48] * 3 and 0.5 < by_step["times_s"][-1] / lines[7]["step_time_s"] < 1.05
+    turn, (_, reports, *_) = Study(OUT).get("turns")[1], turns[1]
+    assert turn["tokens"] == [48] * 3 and [report.step for report in reports] == [6, 7, 8]
+    assert turn["times_s"][-1] == pytest.approx(sum(reports[-1].laps_s[lap] for lap in ("work", "wait", "update")))
     assert len(optuna.load_study(study_name=None, storage="sqlite:///out/study.db").trials) == 5
     seconds = load_account(OUT).seconds
     assert seconds["tuning"] > 0 and seconds["recovery"] == 0
@@ -174,8 +179,8 @@ def test_a_tentative_step_is_undone_on_each_device(train, script, device_type, m
 def test_a_short_run_stays_on_the_predicted_best_and_a_long_one_looks_further(train, monkeypatch):
     train(8, "--lora-rank", 2)
     assert trials_by_step() == [0] * 8
-    choose = Contest.choose
-    monkeypatch.setattr(Contest, "choose", lambda contest, left, *others: choose(contest, 10**6, *others))
+    choose = PlanSampler.choose
+    monkeypatch.setattr(PlanSampler, "choose", lambda own, at, *rest: choose(own, at._replace(steps_left=10**6), *rest))
     assert "Profiling" not in train(24).err
     assert len(set(trials_by_step())) > 1 and "still open" in events("tuned")[-1]["message"]
     train.assert_as_one_process("--lora-rank", 2)
@@ -287,14 +292,14 @@ def slowed(from_step, worker, job):
 
 
 def test_a_slow_link_reopens_the_search_and_the_report_says_so(train, monkeypatch):
-    choose = Contest.choose
+    choose = PlanSampler.choose
 
-    def whole_at_first(contest, steps_left, *others):
-        if contest.sampler.model.swap_s(2**20) < 0.4:
-            return Choice(whole(contest.sampler.space), None if contest.turns else 3)
-        return choose(contest, 10**4 if len(contest.turns) < 6 else 0, *others)
+    def whole_at_first(sampler, stakes, *others):
+        if sampler.planner.topology.costs.collective_s("send_recv", 2, 1, 2**20) < 0.4:
+            return Choice(whole(sampler.planner.space), None if sampler.evidence.turns else 3)
+        return choose(sampler, stakes._replace(steps_left=10**4 if len(sampler.evidence.turns) < 6 else 0), *others)
 
-    monkeypatch.setattr(Contest, "choose", whole_at_first)
+    monkeypatch.setattr(PlanSampler, "choose", whole_at_first)
     monkeypatch.setattr("trainer.resilience.congestion.RECHECK_S", 0)
     train(50, work=partial(slowed, 10))
     (reopened,), last = events("tuning"), Study(OUT).trials()[trials_by_step()[-1]]
@@ -332,8 +337,8 @@ def test_the_training_outlives_its_study_and_another_world_begins_a_new_one(trai
 
 
 def test_a_switch_that_could_not_be_undone_is_not_made(train, monkeypatch):
-    choose = Contest.choose
-    monkeypatch.setattr(Contest, "choose", lambda contest, left, *others: choose(contest, 10**6, *others))
+    choose = PlanSampler.choose
+    monkeypatch.setattr(PlanSampler, "choose", lambda own, at, *rest: choose(own, at._replace(steps_left=10**6), *rest))
     monkeypatch.setattr(tuning, "most_rank_bytes", lambda *_: 1000)
     train(10)
     assert trials_by_step() == [0] * 10

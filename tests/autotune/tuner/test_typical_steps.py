@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from autotune.study.record import Study
-from autotune.tuner.contest import Choice, Contest
+from autotune.tuner.sampler import Choice, PlanSampler
 from benchmarks.chaos import read_lines
 from tests.autotune.tuner.test_own_data import sample_of, save_model
 from tests.autotune.tuner.test_tuning import cut, whole
@@ -22,15 +22,17 @@ BATCH = 4
 @pytest.fixture
 def tuned(cli, monkeypatch):
     """Gives two plans a turn each, and returns the study."""
-    choose = Contest.choose
+    choose = PlanSampler.choose
 
     def run(out, *options, first=whole, then=cut):
         waiting = [first, then]
 
-        def scripted(contest, _, *others):
-            return Choice(waiting.pop(0)(contest.sampler.space), 3) if waiting else choose(contest, 0, *others)
+        def scripted(sampler, stakes, *others):
+            if waiting:
+                return Choice(waiting.pop(0)(sampler.planner.space), 3)
+            return choose(sampler, stakes._replace(steps_left=0), *others)
 
-        monkeypatch.setattr(Contest, "choose", scripted)
+        monkeypatch.setattr(PlanSampler, "choose", scripted)
         ended = cli("train", "--nproc", 2, "--global-batch", BATCH, "--out", out, *options)
         assert ended.status == 0, ended.err
         return Study(Path(out))

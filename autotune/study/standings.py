@@ -1,24 +1,25 @@
-"""What the turns so far say of each plan's step time, with the machine's drift taken out. See docs/search.md.
+"""What the turns so far say of each plan's step time, with the machine's drift taken out.
 
 It is a Gaussian process on the log of the time. A turn's mean is its plan's, plus a drift that all plans share, plus
 noise. The sizes of the last two are not known, so the result is a mean over a grid of them, weighted by their evidence.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 K = TypeVar("K", bound=Hashable)
 
-# Standard deviations, relative: of a turn beyond what its steps' scatter explains, of the drift, and of a blunder.
+# These are relative standard deviations: of a turn beyond what its steps explain, of the drift, and of a blunder.
 NOISES, DRIFTS, BLUNDERS = np.array(list(product(np.geomspace(0.003, 0.25, 6), (0.005, 0.04, 0.12), (0, 0.25)))).T
-BLUNDER_ODDS = 0.03  # That what was expected of the plans that ran is far more wrong than its errors say.
+BLUNDER_ODDS = 0.03  # A blunder is an expectation that is far more wrong than its error says.
 DRIFT_STEPS = 20  # In so many steps, the drift keeps 1/e of its value.
-USUAL_SCATTER = 0.03  # Of a step. It counts as one more measurement of that.
+USUAL_SCATTER = 0.03  # This is a step's, and counts as one more measurement of that.
 OUTLIER = 3.0  # A step counts as at most so many standard deviations from its turn's median.
 TOKENS_WEIGHT = 0.02  # Until the batches show otherwise, a step's time is in proportion to its tokens.
 CONFIDENCE, USUAL_GAIN = 0.95, 0.1
@@ -30,8 +31,12 @@ class Turn(Generic[K]):
 
     plan: K
     times_s: Sequence[float]
-    tokens: Sequence[int] = ()  # Of each step. Empty if they are all alike.
+    tokens: Sequence[int] = ()  # Each step has so many. It is empty if they are all alike.
     after_a_break: bool = False  # Then the drift has nothing to do with that of the turn before.
+
+    @classmethod
+    def stored(cls, plan: K, fields: Mapping[str, Any]) -> "Turn[K]":
+        return cls(plan, fields["times_s"], fields.get("tokens", ()), fields.get("after_a_break", False))
 
 
 class Comparison(NamedTuple):
@@ -41,7 +46,7 @@ class Comparison(NamedTuple):
 
 
 def _readings(turns: Sequence[Turn[K]]) -> tuple[np.ndarray, float]:
-    """Each turn's mean log time, for a batch of the usual size, and the variance of one step around it."""
+    """Returns each turn's mean log time, for a batch of the usual size, and the variance of one step around it."""
     logs = [np.log(turn.times_s) for turn in turns]
     sizes = [np.log(np.maximum(turn.tokens or [1] * len(turn.times_s), 1)) for turn in turns]
     x, y = (np.concatenate([own - own.mean() for own in values]) for values in (sizes, logs))
@@ -81,7 +86,7 @@ class Standings(Generic[K]):
         priors = self._covariance + BLUNDERS[:, None, None] ** 2 * np.diag(np.isin(range(len(self._mean)), ran))
         roots = np.linalg.cholesky(priors[:, ran][:, :, ran] + drift + noise)
         off = np.tile(readings - self._mean[ran], (len(priors), 1))
-        whitened = np.linalg.solve(roots, np.dstack([off, priors[:, ran]]))
+        whitened = solve_triangular(roots, np.dstack([off, priors[:, ran]]), lower=True, check_finite=False)
         surprise, links = whitened[:, :, 0], whitened[:, :, 1:]
         evidence = -(surprise**2).sum(1) / 2 - np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(1)
         weights = np.exp(evidence - evidence.max()) * np.where(BLUNDERS, BLUNDER_ODDS, 1)
@@ -90,7 +95,8 @@ class Standings(Generic[K]):
         weights /= weights.sum()
         shifts = np.einsum("gt,gtp->gp", surprise, links)
         shift = weights @ shifts
-        left = np.tensordot(weights, priors - links.transpose(0, 2, 1) @ links, 1)
+        weighted = (np.sqrt(weights)[:, None, None] * links).reshape(-1, len(self._mean))
+        left = np.tensordot(weights, priors, 1) - weighted.T @ weighted
         self._mean = self._mean + shift
         self._covariance = left + (weights * (shifts - shift).T) @ (shifts - shift)
         # Between neighbouring turns, some of the drift is noise too.
@@ -100,13 +106,13 @@ class Standings(Generic[K]):
         return math.exp(self._mean[self._index[plan]])
 
     def gap(self, plan: K, rival: K) -> tuple[float, float]:
-        """The log of its time over the rival's: the mean, and the standard deviation."""
+        """Returns the mean and the standard deviation of the log of its time over the rival's."""
         a, b, covariance = self._index[plan], self._index[rival], self._covariance
         variance = covariance[a, a] + covariance[b, b] - 2 * covariance[a, b]
         return float(self._mean[a] - self._mean[b]), math.sqrt(max(variance, 1e-12))
 
     def likely_gain(self, plan: K, leader: K, steps: int = 1, turns: float = math.inf) -> float:
-        """The share of a step that is gained, on average, by taking the faster of the two after more turns of each."""
+        """Returns the share of a step that is gained, on average, by taking the faster after more turns of each."""
         behind, doubt = self.gap(plan, leader)
         blur = 2 * (self._turn_variance + self._step_variance / steps) / turns
         movement = doubt**2 / math.sqrt(doubt**2 + blur)
@@ -114,12 +120,12 @@ class Standings(Generic[K]):
         return movement * (math.exp(-z * z / 2) / math.sqrt(2 * math.pi) - z * math.erfc(z / math.sqrt(2)) / 2)
 
 
-def compare(turns: Sequence[Turn[K]], plan: K, rival: K, chances: int = 1) -> Comparison:
-    """How many times as fast as its rival a plan is, by the turns alone. It is the best of `chances` that tried.
+def compare(measured: Standings[K], plan: K, rival: K, chances: int = 1) -> Comparison:
+    """Returns how many times as fast as its rival a plan is. It was picked as the best of `chances` plans.
 
     The interval is a confidence sequence, Robbins' normal mixture: it holds however often it is looked at.
     """
-    gain, doubt = Standings(turns).gap(rival, plan)
+    gain, doubt = measured.gap(rival, plan)
     ratio = (doubt / USUAL_GAIN) ** 2
     margin = doubt * math.sqrt((1 + ratio) * (math.log(1 + 1 / ratio) + 2 * math.log(chances / (1 - CONFIDENCE))))
     return Comparison(*(math.exp(gain + side * min(margin, math.log(100))) for side in (-1, 0, 1)))
