@@ -20,12 +20,12 @@ from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
 from profiles.probe_rows import OwnRows, RandomRows
 from profiles.sample import fully_scored
-from trainer.api import fused_adamw
 from trainer.batch import Batch
 from trainer.comm.clock import Stopwatch
 from trainer.comm.groups import Pending, ProcessGroups
 from trainer.comm.move import take
 from trainer.comm.world import DTYPES, default_precision, weight_bytes
+from trainer.engine.engine import fused_adamw
 from trainer.engine.layers import unwatched
 from trainer.engine.model import ShardedModel
 from trainer.layout.order import gradient_buckets

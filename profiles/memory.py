@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from profiles.sample import DataSample
-from trainer.api import Trainer
+from trainer.engine.engine import Engine
 from trainer.run.config.data import as_batch
 from trainer.run.worker.probe import PROBE_BYTES
 from trainer.units import format_bytes
@@ -112,44 +112,42 @@ def meter(device: torch.device, resident: Iterable[Tensor], limit_bytes: int) ->
             yield cpu
 
 
-def step_peak_bytes(limit_bytes: int, trainer: Trainer, step: Callable[[], None]) -> int:
-    if (device := trainer._device).type == "cuda":
+def step_peak_bytes(limit_bytes: int, engine: Engine, step: Callable[[], None]) -> int:
+    if (device := engine.device).type == "cuda":
         return peak_reserved_bytes(device, step, limit_bytes)
-    state = trainer.optimizer.state
+    state = engine.optimizer.state
     resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
-    resident += [*trainer._model.params.values(), *trainer._state.masters.values(), *(g for _, g in trainer._grads)]
+    resident += [*engine.model.params.values(), *engine.state.masters.values(), *engine.grads.values()]
     with meter(device, [tensor for tensor in resident if tensor is not None], limit_bytes) as memory:
         step()
         return memory.read()[1]
 
 
-def backward_peak_bytes(limit_bytes: int, trainer: Trainer, passes: Callable[[], None]) -> int:
+def backward_peak_bytes(limit_bytes: int, engine: Engine, passes: Callable[[], None]) -> int:
     """Before a run's first update, stand-ins take the room of AdamW's moments."""
-    state = trainer.optimizer.state
-    stand_ins = [] if state else [master for master in trainer._trained.values() for _ in range(2)]
+    state = engine.optimizer.state
+    stand_ins = [] if state else [master for master in engine.trained.values() for _ in range(2)]
 
     def with_stand_ins() -> None:
         held = [torch.empty_like(master) for master in stand_ins]
         passes()
         del held
 
-    return step_peak_bytes(limit_bytes, trainer, with_stand_ins)
+    return step_peak_bytes(limit_bytes, engine, with_stand_ins)
 
 
-def heaviest_peak_bytes(
-    limit_bytes: int, sample: DataSample | None, trainer: Trainer, passes: Callable[[], None]
-) -> int:
+def heaviest_peak_bytes(limit_bytes: int, sample: DataSample | None, engine: Engine, passes: Callable[[], None]) -> int:
     """The step at hand may be short, or have few labels. Then the heaviest batch is measured, and makes no update."""
     if not (sample and (batches := sample.data.batches())):
-        return backward_peak_bytes(limit_bytes, trainer, passes)
-    shape = trainer._layout.shape
-    at_hand, heaviest = as_batch(batches.read(trainer.steps), shape), sample.largest_batch(shape)
+        return backward_peak_bytes(limit_bytes, engine, passes)
+    shape = engine.layout.shape
+    at_hand, heaviest = as_batch(batches.read(engine.steps), shape), sample.largest_batch(shape)
     if at_hand.labels >= heaviest.ids[:, 1:].numel():
-        return backward_peak_bytes(limit_bytes, trainer, passes)
+        return backward_peak_bytes(limit_bytes, engine, passes)
 
     def rehearse() -> None:
-        trainer._commit(heaviest, lambda: [False, False])
+        engine.forward_backward(heaviest)
 
-    peak_bytes = backward_peak_bytes(limit_bytes, trainer, rehearse)
+    peak_bytes = backward_peak_bytes(limit_bytes, engine, rehearse)
     passes()
     return peak_bytes

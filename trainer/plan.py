@@ -55,7 +55,8 @@ class StepOptions(NamedTuple):
 
 def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
     """Those that are not at their defaults."""
-    return {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
+    defaults = type(options)()
+    return {name: value for name, value in options._asdict().items() if value != getattr(defaults, name)}
 
 
 def split_key(split: SplitName) -> str:
@@ -98,7 +99,7 @@ class BlockPlan(Record):
         return self
 
     @classmethod
-    def _of(cls, cut: int | list[list[int]], options: BlockOptions) -> Self:
+    def of(cls, cut: int | list[list[int]], options: BlockOptions) -> Self:
         """`cut` is a degree, or groups."""
         fields, key = chosen_options(options._replace(split="tp")), split_key(options.split)
         if key == "ep":
@@ -110,22 +111,22 @@ class BlockPlan(Record):
         return next((key for key in GROUP_KEYS if getattr(self, key) is not None), "tp")
 
     @property
-    def _degree(self) -> int | None:
+    def degree(self) -> int | None:
         return cut if isinstance(cut := getattr(self, self._key), int) else None
 
     @property
-    def _groups(self) -> list[list[int]] | None:
+    def listed_groups(self) -> list[list[int]] | None:
         return cut if isinstance(cut := getattr(self, self._key), list) else None
 
     @property
-    def _split(self) -> SplitName:
+    def split(self) -> SplitName:
         if self.ep is not None:
             return "ep_all_to_all" if self.exchange == "all_to_all" else "ep"
         return "tp" if self.cp is None else "cp"
 
-    def _fault(self, ranks: range, named: str) -> str | None:
+    def fault(self, ranks: range, named: str) -> str | None:
         """Why it cannot cut these ranks, a world's or a stage's."""
-        key, degree, groups = self._key, self._degree, self._groups
+        key, degree, groups = self._key, self.degree, self.listed_groups
         if degree is not None and len(ranks) % degree:
             return (
                 f"has {key} {degree}, which does not divide {named}. Use a divisor, or list groups of unequal sizes, "
@@ -250,8 +251,8 @@ class Plan(Record):
     goodput: Goodput | None = None
     fallbacks: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # For lost ranks and slow links.
     alternatives: Annotated[list["Plan"], Field(max_length=MAX_FALLBACKS)] | None = None  # Predicted to come next.
-    _origin: str = PrivateAttr("plan")  # How messages name this plan.
-    _hosts: tuple[int, ...] | None = PrivateAttr(None)  # Each rank's, once it is known where it runs.
+    _origin: str = PrivateAttr("plan")
+    _hosts: tuple[int, ...] | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -272,21 +273,34 @@ class Plan(Record):
             raise ValueError(f"stages must list the ranks 0 to {self.world_size - 1} once each and in order.")
         distinct = {id(block): (name, block) for name, block in [*self.blocks.items()][::-1]}
         for name, block in [("default", self.default), *reversed(distinct.values())]:
-            if self.stages is None and (fault := block._fault(range(self.world_size), f"world_size {self.world_size}")):
+            if self.stages is None and (fault := block.fault(range(self.world_size), f"world_size {self.world_size}")):
                 raise ValueError(f"{name} {fault}")
         return self
 
-    def _options_of(self, entry: BlockPlan) -> BlockOptions:
+    @property
+    def origin(self) -> str:
+        """This is how messages name the plan, usually by its file."""
+        return self._origin
+
+    def set_origin(self, origin: str) -> None:
+        self._origin = origin
+
+    @property
+    def hosts(self) -> tuple[int, ...] | None:
+        """This has each rank's host, once placed() has said where the plan runs."""
+        return self._hosts
+
+    def options_of(self, entry: BlockPlan) -> BlockOptions:
         """What an entry leaves out comes from the plan's key of that name, if there is one."""
         given = (source.__dict__.items() for source in (self, entry))
         found = {k: v for k, v in chain(*given) if k in BlockOptions._fields and v is not None}
-        return BlockOptions(**found, split=entry._split)
+        return BlockOptions(**found, split=entry.split)
 
     @property
-    def _step_options(self) -> StepOptions:
+    def step_options(self) -> StepOptions:
         return StepOptions(*(getattr(self, name) for name in StepOptions._fields))
 
-    def _completed(self, **given: int | None) -> "Plan":
+    def completed(self, **given: int | None) -> "Plan":
         """Fills in what the plan leaves to its caller. A value that contradicts the plan is refused."""
         fields = self.model_dump(exclude_none=True)
         for key, value in given.items():
@@ -298,9 +312,9 @@ class Plan(Record):
         plan._origin = self._origin
         return plan
 
-    def _placed(self, hosts: Sequence[int], **changes: Any) -> "Plan":
+    def placed(self, hosts: Sequence[int] | None, **changes: Any) -> "Plan":
         plan = self.model_copy(update=changes)
-        plan._hosts = tuple(hosts)
+        plan._hosts = None if hosts is None else tuple(hosts)
         return plan
 
     def __eq__(self, other: object) -> bool:
@@ -311,5 +325,5 @@ class Plan(Record):
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     """Reads a plan file. Raises InputError, naming the cause, if it is not a valid plan."""
     plan = parse_record(Plan, read_json(Path(path)), path)
-    plan._origin = str(path)
+    plan.set_origin(str(path))
     return plan

@@ -14,6 +14,7 @@ from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import degree_groups, spanned
 from trainer.families import first_projections
+from trainer.layout.actions import block_tally
 from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
@@ -30,6 +31,13 @@ GRADIENT: Part = ("gradient",)
 PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
+# The actions of a block that are priced for each micro-batch.
+PRICED = [
+    ("forward", "run"),
+    ("forward", "fetch"),
+    ("backward", "fetch"),
+    ("backward", "scatter"),
+]
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
 LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
 MOST_CHUNKS, LEAST_CHUNK = 16, 256  # Chunks with fewer of a rank's tokens were measured to gain nothing.
@@ -155,10 +163,10 @@ class BlockCosts:
             options if lookup.host_factor and zero == 3 and used.gather_s else running
         )  # ZeRO takes the host's time.
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
-        # With an auxiliary loss, all passes but one have a second forward, with no head.
-        forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
+        tally = block_tally(block.kind, zero, bool(self._shape.balanced_experts), micro_batches)
+        forwards, gathers, regathers, scatters = (tally[action] / micro_batches for action in PRICED)
         copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.gathered.max()
-        scatters = used is own and own.elements.held.any()
+        packed = gathers + regathers + (scatters if used is own and own.elements.held.any() else 0)
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = self._passes_s(
@@ -169,13 +177,13 @@ class BlockCosts:
             parts_s[traffic] += count * (forwards * tp_forward_s + tp_backward_s)
             before_s, after_s = self._neighbours(name, cut)
             if zero == 3:
-                gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
-                parts_s["zero",] += count * forwards * lookup.exposed_s(gather_s, before_s)
+                backward_traffic_s = scatters * own.scatter_s + regathers * own.gather_s
+                parts_s["zero",] += count * gathers * lookup.exposed_s(used.gather_s, before_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
-                parts_s[PACKING] += count * copy_s * (forwards + [layer, scatters].count(True))
+                parts_s[PACKING] += count * copy_s * packed
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
-            parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s)
+            parts_s["zero",] += tally["forward", "fetch"] * lookup.exposed_s(own.gather_s, before_s)
             parts_s[PACKING] += 3 * copy_s
         elements = own.elements
         updated = elements.whole + elements.owned + elements.seconded
@@ -189,7 +197,7 @@ class BlockCosts:
             )
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
-        sums_s = own.sum_s + (own.scatter_s if zero == 1 else 0)
+        sums_s = own.sum_s + (tally["backward", "scatter"] * own.scatter_s if zero == 1 else 0)
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])

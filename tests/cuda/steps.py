@@ -49,4 +49,4 @@ def calls_of_a_step(trainer, batch):
 
 def assert_one_wait(calls):
     waits = calls.waits
-    assert waits.total() == 1 and next(iter(waits)).startswith("step.py"), f"the host waits at {dict(waits)}"
+    assert waits.total() == 1 and next(iter(waits)).startswith("engine.py"), f"the host waits at {dict(waits)}"

@@ -26,7 +26,7 @@ def steps_of_each_kind(config):
     for lora, batches in ((None, (plain, uneven)), ({"rank": 8}, (uneven,))):
         own = Plan.model_validate(plan.model_dump() | {"lora": lora})
         with null_gpu(1, 2), warnings.catch_warnings(action="ignore"), Trainer(config, own, **CLIPPED) as trainer:
-            yield from ((calls_of_a_step(trainer, batch), trainer._model.dtype) for batch in batches)
+            yield from ((calls_of_a_step(trainer, batch), trainer._engine.model.dtype) for batch in batches)
 
 
 def test_the_cases_cover_every_built_in_family():

@@ -119,7 +119,7 @@ def test_the_limit_of_graphs_holds_in_the_backwards_thread():
 def test_a_vocabulary_of_50257_leaves_no_matmul_unaligned(tmp_path, ranks):
     config = tiny_config(tmp_path, "gpt2", vocab_size=50257, n_inner=256)
     with null_gpu(ranks - 1, ranks), Trainer(config, Plan(world_size=ranks, default={"tp": ranks})) as trainer:
-        assert trainer._model.params["transformer.wte.weight"].shape[0] % 8
+        assert trainer._engine.model.params["transformer.wte.weight"].shape[0] % 8
         for batch in (random_batch(random.Random(0), 2, 100), packed_batch(random.Random(1), 2, 100)):
             calls = calls_of_a_step(trainer, batch)
             assert calls.of("matmul") and not calls.of("unaligned")
@@ -154,10 +154,12 @@ def splits_of(config, fields, ranks):
         before = counts()
         with Trainer(config, Plan(world_size=ranks, compile=False, **fields)) as trainer:
             made = (counts() - before)["split"]
-            groups = trainer._comm.token_groups | trainer._comm._gradients
+            groups = trainer._engine.comm.token_groups | trainer._engine.comm._gradients
             assert all(tuple(torch.distributed.get_process_group_ranks(own)) == key for key, own in groups.items())
             assert all(own.rank() == key.index(ranks - 3) for key, own in groups.items())
-            known = [tuple(own._get_backend(trainer._device).options.global_ranks_in_group) for own in groups.values()]
+            known = [
+                tuple(own._get_backend(trainer._engine.device).options.global_ranks_in_group) for own in groups.values()
+            ]
             assert known == list(groups), "NCCL's own list, in a world that is not the first of its process"
             trainer.step(random_batch(random.Random(0), ranks, 8))
     return made

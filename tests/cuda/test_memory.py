@@ -102,9 +102,9 @@ def test_a_profile_and_a_trial_run_and_a_trial_is_judged_by_what_the_gpu_has_fre
 
     ids = {"input_ids": torch.zeros(4, 16, dtype=torch.long)}
     with null_gpu(1, 2), Trainer(source, Plan(world_size=2, compile=False)) as trainer:
-        passes, peaks = partial(trainer._commit, trainer._read(ids)[0], lambda: [False, False]), []
+        passes, peaks = partial(trainer._engine.forward_backward, trainer._read(ids)[0]), []
         for _ in range(2):
-            peaks.append(backward_peak_bytes(GIB, trainer, passes))
+            peaks.append(backward_peak_bytes(GIB, trainer._engine, passes))
             trainer.step(ids)
     assert peaks[0] == pytest.approx(peaks[1], rel=0.05), "a run's first step counts the moments that are to come"
 

@@ -12,10 +12,11 @@ from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, writ
 from tests.todays import plan_for, write_todays
 from trainer import Plan, Trainer
 from trainer.comm.groups import Transport
+from trainer.engine.engine import Engine
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
 from trainer.run.worker.adamw import make_adamw
-from trainer.run.worker.elastic import ElasticTrainer
+from trainer.run.worker.elastic import into_held, state_parts
 from trainer.run.worker.integrity import compare_copies, compare_gradients, sketch_gradient
 
 
@@ -33,23 +34,22 @@ def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, family):
         for rank in (0, size - 1) if case else (rng.randrange(size),):
             print(f"case {case}, rank {rank}: {plan.model_dump_json(exclude_none=True)}")
             with null_gpu(rank, size), Trainer(source, plan) as trainer:
-                assert trainer._model.fused == (case == 0) and trainer._model.dtype == torch.bfloat16
+                assert trainer._engine.model.fused == (case == 0) and trainer._engine.model.dtype == torch.bfloat16
                 assert_one_wait(calls_of_a_step(trainer, batch))
 
 
 def test_a_second_copy_adds_no_wait_and_the_checks_mix_no_devices(tmp_path):
     source = find_model(write_config(tmp_path / "tiny.json", "mixtral"))
     for fields in ({"zero": 3}, {"zero": 1}, {"default": {"tp": 3}, "widths": [1, 2, 1]}, {"default": {"cp": 3}}):
-        plan = Plan(world_size=3, compile=False, **fields)._placed([0, 0, 0], copies=2)
+        plan = Plan(world_size=3, compile=False, **fields).placed([0, 0, 0], copies=2)
         with null_gpu(1, 3):
-            trainer = ElasticTrainer(Transport(), source, plan, partial(make_adamw, weight_decay=0.1))
-            trainer.start_fresh()
-            trainer.filled()
-            assert_one_wait(calls_of_a_step(trainer, random_batch(random.Random(0), 6, 16)))
-            trainer._second.fill()
-            compare_copies(trainer.parts(), trainer._layout, range(3), Transport(), trainer._device)
-            compare_gradients(trainer, sketch_gradient(trainer), 1.0)
-            held = trainer.into_held()
+            engine = Engine(source, plan, partial(make_adamw, weight_decay=0.1))
+            engine.fill_replica()
+            assert_one_wait(calls_of_a_step(engine, random_batch(random.Random(0), 6, 16)))
+            engine.fill_replica()
+            compare_copies(state_parts(engine), engine.layout, range(3), Transport(), engine.device)
+            compare_gradients(engine, sketch_gradient(engine), 1.0)
+            held = into_held(engine)
             assert all(slot.is_cuda for kept in held.state for slot in kept.slots.values())
 
 
@@ -113,7 +113,7 @@ def test_a_planted_mismatch_and_a_planted_wait_are_caught(tmp_path, fault, kind,
     plan, batch = Plan(world_size=2, default={"tp": 2}, compile=False), random_batch(random.Random(0), 2, 8)
     with null_gpu(0, 2), Trainer(write_config(tmp_path / "tiny.json"), plan) as trainer:
         assert_one_wait(calls_of_a_step(trainer, batch))
-        trainer._model.base.layers[1].mlp.act_fn.register_forward_hook(lambda *args: fault(args[2]))
+        trainer._engine.model.base.layers[1].mlp.act_fn.register_forward_hook(lambda *args: fault(args[2]))
         with pytest.raises(kind, match=words):
             assert_one_wait(calls_of_a_step(trainer, batch))
 

@@ -73,14 +73,15 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
     reference.config._experts_implementation = "eager"  # The default refuses widths such as 53.
     reference_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
     with Trainer(model, plan, optimizer, max_grad_norm, precision="fp32") as trainer:
+        engine = trainer._engine
         if native is not None:
-            trainer._comm.native = native
-        launches = record_launches(trainer._comm)
+            engine.comm.native = native
+        launches = record_launches(engine.comm)
         for batch in batches:
             if OLD_TRANSFORMERS and model.config.model_type == "gpt_oss" and "position_ids" in batch:
                 continue  # That stock model lets packed documents see each other, so it is no reference.
             reference_optimizer.zero_grad()
-            (loss := stock_loss(reference, batch, trainer._layout.shape.table, worker.device)).backward()
+            (loss := stock_loss(reference, batch, engine.layout.shape.table, worker.device)).backward()
             norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
             reference_optimizer.step()
 
@@ -88,10 +89,10 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             result = trainer.step(batch)
             assert result.loss == pytest.approx(loss.item(), rel=TOLERANCE)
             assert result.grad_norm == pytest.approx(norm.item(), rel=TOLERANCE)
-            order = step_order(trainer._layout, *batch["input_ids"].shape)
+            order = step_order(engine.layout, *batch["input_ids"].shape)
             order = (replace(each, elements=0) if each.op in ("send_recv", "all_to_all") else each for each in order)
             assert launches == [collective for collective in order if worker.rank in collective.ranks]
-            assert_shards_match(trainer, reference, worker.rank)
+            assert_shards_match(engine, reference, worker.rank)
 
         weights = trainer.full_state_dict()
         assert list(weights) == (list(reference.state_dict()) if worker.rank == 0 else [])
@@ -101,15 +102,16 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
 
 
 def assert_shards_match(trainer, reference, rank):
+    engine = trainer._engine if isinstance(trainer, Trainer) else trainer
     grads = [param.grad for param in reference.parameters() if param.grad is not None]
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
     for name, whole in reference.named_parameters():
-        if name in {tower.name for tower in trainer._layout.shape.towers}:
+        if name in {tower.name for tower in engine.layout.shape.towers}:
             assert whole.grad is None
             continue
-        shard, dim = trainer._state.masters[name], trainer._layout.params[name][1].dim
-        owned = [index for span in trainer._layout.owners(name)[rank] for index in span]
+        shard, dim = engine.state.masters[name], engine.layout.params[name][1].dim
+        owned = [index for span in engine.layout.owners(name)[rank] for index in span]
         indices = torch.tensor(owned, dtype=torch.long, device=whole.device)
         assert_close(shard.detach().cpu(), whole.detach().index_select(dim, indices), name)
         if whole.grad is not None:

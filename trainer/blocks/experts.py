@@ -84,15 +84,14 @@ class Balance:
         if torch.is_grad_enabled():
             self._sums.append((logits_NE.float().softmax(-1) * counted_N[:, None]).sum(0))
 
-    def settle(self) -> Tensor:
-        """Ends the counting. Every rank calls it at the same place."""
-        if self._slope_E is None:
-            self._comm.total(self._choices_E)
-            routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
-            self._slope_E = (self._weight * self._choices_E / routed**2).float()
-        return self._slope_E
+    def settle(self) -> None:
+        """Ends the counting. Every rank calls it at the same place, before the first take_loss()."""
+        self._comm.total(self._choices_E)
+        routed = (self._choices_E.sum() / self._top_k).clamp(min=1)
+        self._slope_E = (self._weight * self._choices_E / routed**2).float()
 
     def take_loss(self) -> Tensor | None:
         """This rank's share of the loss, for the micro-batch whose forward has just ended. Its stage may have none."""
-        slope_E, sums, self._sums = self.settle(), self._sums, []
+        slope_E, sums, self._sums = self._slope_E, self._sums, []
+        assert slope_E is not None
         return (torch.stack(sums) * slope_E).sum() if sums else None

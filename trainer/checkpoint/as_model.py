@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from trainer.checkpoint.format import WEIGHT, Index, rank_file, tensor_key
+from trainer.checkpoint.format import Index
+from trainer.checkpoint.state import stored_slot
 from trainer.errors import InputError
-from trainer.layout.shape import Param
-from trainer.models.files.stored import INDEX, SINGLE, Part, StoredTensor, as_stored
+from trainer.models.files.stored import INDEX, SINGLE, as_stored
 from trainer.models.identity import LORA_SCALE, stored_token_ids
 from trainer.models.lora.token_rows import weight_name
 from trainer.models.source import ModelSource, loose_buffers
@@ -98,9 +98,7 @@ def merged_weights(checkpoint: Path, index: Index, source: ModelSource) -> Calla
 
     def read(name: str) -> Tensor:
         stored = index.params[name]
-        parts = (Part(checkpoint / rank_file(r), tensor_key(name, WEIGHT, a), range(a, b)) for r, a, b in stored.spans)
-        whole = StoredTensor(Param(name, tuple(stored.shape), stored.dim), tuple(parts))
-        return whole.narrow(stored.dim, 0, stored.shape[stored.dim])
+        return stored_slot(checkpoint, index, name).narrow(stored.dim, 0, stored.shape[stored.dim])
 
     def merged(name: str) -> Tensor:
         values, path = read(name), name.removesuffix(".weight")

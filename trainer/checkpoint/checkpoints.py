@@ -15,8 +15,7 @@ from trainer.checkpoint.optimizer import changes, resume_settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import TrainingState, fill_from, require_compatible
 from trainer.checkpoint.values import encode
-from trainer.comm.pickles import guarded_objects
-from trainer.comm.world import gathered
+from trainer.comm.world import gathered, on_every_rank
 from trainer.errors import InputError, RunError
 
 
@@ -94,40 +93,38 @@ class Checkpoints(Saver):
     def load(self, folder: Path) -> Index | None:
         """The newest good one."""
         self.wait()
-        found: list[Path | InputError | None] = [None]
-        if dist.get_rank() == 0:
-            try:
-                found = [newest_good(folder)]
-            except InputError as error:
-                found = [error]
-        with guarded_objects():
-            dist.broadcast_object_list(found, 0)
-        if isinstance(found[0], InputError):
-            raise found[0]
-        if found[0] is None:
+        found = on_every_rank(lambda: newest_good(folder) if dist.get_rank() == 0 else None)[0]
+        if found is None:
             return None
-        index, optimizer = read_index(found[0]), self._state.optimizer
-        require_compatible(found[0], index, self._state.layout.shape, type(optimizer).__name__)
+        index = self._compatible_index(found)
         others, adjusted = compare_configs(index.config, self._config)
         if others:
             raise InputError(
-                f"{found[0]} is of a model with another config: {'; '.join(others)}. Build the model as it was. To "
+                f"{found} is of a model with another config: {'; '.join(others)}. Build the model as it was. To "
                 "start another model from these weights, export them with `autotune export --to hf`."
             )
-        self.restore(found[0])
-        resume_settings(optimizer, index)
+        self._fill(found, index)
+        resume_settings(self._state.optimizer, index)
         if dist.get_rank() == 0:
             if adjusted:
-                warnings.warn(f"Since {found[0]}, {'; '.join(adjusted)}. The training uses the latter.", stacklevel=3)
+                warnings.warn(f"Since {found}, {'; '.join(adjusted)}. The training uses the latter.", stacklevel=3)
             set_aside_after(folder, index.step)
         return index
 
     def restore(self, checkpoint: Path) -> Index:
+        """Loads a checkpoint whose checksums and config the caller has checked, and keeps the optimizer's settings."""
+        self._fill(checkpoint, index := self._compatible_index(checkpoint))
+        return index
+
+    def _compatible_index(self, checkpoint: Path) -> Index:
         index = read_index(checkpoint)
+        require_compatible(checkpoint, index, self._state.layout.shape, type(self._state.optimizer).__name__)
+        return index
+
+    def _fill(self, checkpoint: Path, index: Index) -> None:
         fill_from(self._state, checkpoint, index)
         self.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
         self.pending.set_result(checkpoint)
-        return index
 
 
 def _warn_of_failure(future: Future[Path]) -> None:

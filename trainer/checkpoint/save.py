@@ -19,7 +19,7 @@ from trainer.checkpoint import format as form
 from trainer.checkpoint.room import discard, give_way, is_disk_full
 from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
-from trainer.comm.world import gathered, world_timeout
+from trainer.comm.world import on_every_rank, world_timeout
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.ranges import Holdings, deal_out, local_offset
@@ -131,14 +131,14 @@ class Saver:
 
     def _together(self, action: Callable[[], Any] | None) -> list[Any]:
         """Returns every rank's result, or raises on every rank if one failed."""
-        try:
-            outcome = None, action() if action else None
-        except (OSError, SafetensorError, ValueError) as error:
-            outcome = getattr(error, "strerror", None) or one_line(error), None  # type: ignore[assignment]
-        outcomes = gathered(outcome, self._group)
-        if failures := [failure for failure, _ in outcomes if failure]:
-            raise RunError(failures[0])
-        return [result for _, result in outcomes]
+
+        def attempt() -> Any:
+            try:
+                return action() if action else None
+            except (OSError, SafetensorError, ValueError) as error:
+                raise RunError(getattr(error, "strerror", None) or one_line(error)) from error
+
+        return on_every_rank(attempt, RunError, self._group)
 
 
 def not_finite(tensors: dict[str, Tensor]) -> str | None:

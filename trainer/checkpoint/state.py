@@ -17,7 +17,7 @@ from trainer.checkpoint.optimizer import is_stock, load, pack, settings, unpack
 from trainer.comm.first_sends import first_sends
 from trainer.comm.groups import Transport, exchange
 from trainer.comm.move import move, take
-from trainer.comm.world import gathered, raise_on_all
+from trainer.comm.world import gathered, on_every_rank
 from trainer.errors import InputError
 from trainer.layout.ranges import Holdings
 from trainer.layout.shape import ModelShape, Param
@@ -59,6 +59,7 @@ class TrainingState:
 
     def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Joins tensors that are cut as the masters are, on rank 0."""
+        torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
         joined = {}
         wholes = {name: on_rank_zero(self.layout.params[name][1].whole, self.layout.world_size) for name in tensors}
         # The last stage's first send would otherwise come only when rank 0 has copied all the others to the host.
@@ -107,13 +108,10 @@ class TrainingState:
             return state, {}, None
         writers = {key: rank for rank, (_, key) in enumerate(found)}
         weights = [replace(kept, slots={WEIGHT: kept.slots[WEIGHT]}, others={}) for kept in state]
-        packed, fault = None, None
-        try:
-            packed = pack(self.optimizer) if writers[self.shards_key] == dist.get_rank() else None
-        except InputError as error:
-            fault = error
-        raise_on_all(fault)
-        return weights, writers, packed
+        packed: list[Tensor] = []  # It stays on this rank.
+        writes = writers[self.shards_key] == dist.get_rank()
+        on_every_rank(lambda: packed.append(pack(self.optimizer)) if writes else None)
+        return weights, writers, packed[0] if packed else None
 
     def _outline(self, state: list[ParamState]) -> int | None:
         """A digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
@@ -162,10 +160,16 @@ def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimi
         raise InputError(f"{checkpoint} holds the state of {index.optimizer}, but the optimizer here is {optimizer}.")
 
 
+def stored_slot(checkpoint: Path, index: Index, name: str, slot: str = WEIGHT) -> StoredTensor:
+    """Returns one tensor of a parameter's state, which is read from the ranks' files only where it is asked for."""
+    stored = index.params[name]
+    parts = (Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in stored.spans)
+    return StoredTensor(Param(name, tuple(stored.shape), stored.dim), tuple(parts))
+
+
 def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
     """Each rank reads only its own spans."""
     optimizer = state.optimizer
-    require_compatible(checkpoint, index, state.layout.shape, type(optimizer).__name__)
     if index.whole_states and not all(gathered(state.shards_key in index.whole_states)):
         raise InputError(
             f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be cut anew. "
@@ -173,10 +177,7 @@ def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
         )
 
     def read(name: str, slot: str, target: Tensor) -> None:
-        param, spans = state.layout.params[name][1], index.params[name].spans
-        parts = tuple(Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in spans)
-        stored = StoredTensor(replace(param, dim=index.params[name].dim), parts)  # It may have had another split.
-        take(stored, target, state.owned[name], param.dim)
+        take(stored_slot(checkpoint, index, name, slot), target, state.owned[name], state.layout.params[name][1].dim)
 
     contents = {
         name: (

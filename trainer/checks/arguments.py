@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from trainer.blocks.fusion import check_compiler
 from trainer.blocks.projections import is_stock
-from trainer.comm.world import DTYPES, Precision, has_bf16
-from trainer.engine.agreement import alike
+from trainer.comm.world import DTYPES
+from trainer.engine.start import ModelObject
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
+from trainer.models.source import ModelSource
 from trainer.models.tiers import proof_of
 from trainer.plan import Plan
 
@@ -27,30 +24,11 @@ def check_arguments(plan: object, max_grad_norm: float | None, precision: str | 
         raise InputError(f"precision is {precision!r}. Use 'fp32' or 'bf16'.")
 
 
-def agreed_dtype(precision: Precision | None, device: torch.device) -> torch.dtype:
-    """That of compute. It is fp32 on every rank if any has a GPU that cannot train in bf16."""
-    able = alike([has_bf16(device)], device)[0] and has_bf16(device)
-    if precision == "bf16" and not able:
-        raise InputError(
-            "precision is 'bf16', but a rank's GPU is older than Ampere (compute capability 8.0). Use 'fp32', or "
-            "leave precision out."
-        )
-    return DTYPES[precision or ("bf16" if able and device.type == "cuda" else "fp32")]
-
-
-def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: object) -> None:
-    if plan.world_size != dist.get_world_size():
-        raise InputError(
-            f"{plan._origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
-            f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
-        )
-    if plan.compile:
-        check_compiler(device.type, 'remove "compile" from the plan')
-    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares, layout.widths)}
-    mine |= arguments
-    for name, same in zip(mine, alike([repr(value) for value in mine.values()], device), strict=True):
-        if not same:
-            raise InputError(f"The ranks were given different {name.replace('_', ' ')}. Give every rank the same.")
+def check_trainable(source: ModelSource | ModelObject, plan: Plan) -> None:
+    if isinstance(source, ModelObject) and plan.lora and not source.shape.adapters:
+        raise InputError(f"{plan.origin}: is for LoRA, but the model has no adapter. Pass a peft model.")
+    if not source.shape.trained_elements:
+        raise InputError("Every parameter of the model is frozen, so there is nothing to train.")
 
 
 def is_unproved(model_class: type, shape: ModelShape) -> bool:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checks.isolation import MOST_ELEMENTS, is_users, isolated
+from trainer.engine.engine import OptimizerFactory
+from trainer.engine.isolation import MOST_ELEMENTS, is_users, isolated
 
-OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 

@@ -11,7 +11,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +19,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.checkpoint.optimizer import is_stock, pack
-from trainer.checks.isolation import isolating
-from trainer.checks.optimizer_twins import HOOKS, OptimizerFactory, same_settings, with_hooks
-from trainer.comm.world import gathered
+from trainer.checks.optimizer_twins import HOOKS, same_settings, with_hooks
+from trainer.comm.world import gathered, on_every_rank
 from trainer.engine.agreement import alike
+from trainer.engine.engine import Engine, OptimizerFactory, named
+from trainer.engine.isolation import isolating
 from trainer.errors import InputError, one_line
 from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
@@ -45,29 +46,74 @@ SAME_DRAWS = (
 )
 
 
-def named(tensor: nn.Parameter, name: str) -> nn.Parameter:
-    vars(tensor)["param_name"] = name
-    return tensor
+class CheckedOptimizer:
+    """Gives an engine a user's optimizer if that passes the checks, and watches it from then on.
 
-
-def make_optimizer(
-    factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
-) -> tuple[Optimizer, OptimizerFactory, bool]:
-    """Returns it with a factory for later trials, and with what check_optimizer() returns.
-
-    A factory that keeps its optimizer, as for a scheduler, is called only once.
+    Every rank raises, or none. `factory` builds another optimizer like it, for the trials.
     """
-    optimizer = factory(list(shards.values()))
-    if isinstance(optimizer, Optimizer) and _needs_trial(optimizer):
+
+    def __init__(self, optimizer: Optimizer, engine: Engine, factory: OptimizerFactory | None = None) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
+        self._optimizer, self._shards, self._layout = optimizer, engine.trained, engine.layout
+        self._factory, self._hooks = factory or same_settings(optimizer), hook_ids(optimizer)
+        tried = self._check(factory or with_hooks(self._factory, optimizer))
+        self._watched = None if tried else 0  # It counts the updates since the ranks' weights could begin to drift.
+        (self._rates_alike,) = alike([plain_rates(optimizer)], engine.device)  # Ranks may have different groups.
+        engine.use_optimizer(optimizer)
+
+    @classmethod
+    def made_by(cls, factory: OptimizerFactory, engine: Engine) -> Self:
+        """A factory that keeps its optimizer, as for a scheduler, is called only once."""
+        optimizer = factory(list(engine.trained.values()))
+        if not (isinstance(optimizer, Optimizer) and _needs_trial(optimizer)):
+            return cls(optimizer, engine)
         first = weakref.ref(optimizer)
         del optimizer
         gc.collect()
-        if not (kept := first()):
-            optimizer = factory(list(shards.values()))
-            return optimizer, factory, check_optimizer(optimizer, factory, shards, layout)
-        optimizer = kept
-    factory = same_settings(optimizer)
-    return optimizer, factory, check_optimizer(optimizer, with_hooks(factory, optimizer), shards, layout)
+        return cls(kept, engine) if (kept := first()) else cls(factory(list(engine.trained.values())), engine, factory)
+
+    def _check(self, factory: OptimizerFactory) -> bool:
+        """Returns False if the optimizer could not be tried on some rank, where it gets only whole tensors."""
+        optimizer, shards = self._optimizer, self._shards
+
+        def try_here() -> dict[str, list[float]] | None:
+            _require_own_shards(optimizer, shards)
+            return _trial(optimizer, factory, shards, self._layout) if _needs_trial(optimizer) else {}
+
+        sampled = on_every_rank(try_here)
+        _require_same_settings(optimizer, shards)
+        _require_same_updates(optimizer, filter(None, sampled))
+        return None not in sampled
+
+    def shared_rates(self) -> list[float]:
+        """Returns the learning rates that must be equal on all ranks."""
+        return plain_rates(self._optimizer) if self._rates_alike else []
+
+    def has_new_hooks(self) -> bool:
+        return hook_ids(self._optimizer) != self._hooks
+
+    def check_hooks(self) -> None:
+        self._check(with_hooks(self._factory, self._optimizer))
+        self._hooks, self._watched = hook_ids(self._optimizer), 0  # Only some ranks may have the hook.
+
+    def require_no_drift(self) -> None:
+        """Follows each update. If weights may drift, it compares the ranks' at first, and then now and again."""
+        if self._watched is None:
+            return
+        self._watched += 1
+        if self._watched > LEAST_STEPS and self._watched % WATCH_EVERY:
+            return
+        shards = [shard.detach() for shard in self._shards.values()]
+        sizes = torch.stack([torch.stack([shard.sum(dtype=torch.float64), shard.norm().double()]) for shard in shards])
+        first: dict[object, float] = {}
+        for rank, of_rank in enumerate(gathered(sizes.tolist())):
+            for name, (total, norm) in zip(self._shards, of_rank, strict=True):
+                if abs(first.setdefault((name, self._layout.owners(name)[rank]), total) - total) > DRIFT * norm:
+                    raise InputError(
+                        f"{type(self._optimizer).__name__} or a hook on it gave the ranks different updates of {name}, "
+                        f"so their copies of it have drifted apart. Give every rank the same hooks. {SAME_DRAWS}"
+                    )
 
 
 def hook_ids(optimizer: Optimizer) -> list[int]:
@@ -78,62 +124,25 @@ def _needs_trial(optimizer: Optimizer) -> bool:
     return not is_stock(optimizer) or bool(hook_ids(optimizer))
 
 
-def check_optimizer(
-    optimizer: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
-) -> bool:
-    """Every rank raises, or none. Returns False if it could not be tried, but gets only whole tensors."""
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"optimizer(params) returned a {type(optimizer).__name__}, not a torch optimizer.")
-    fault = _foreign(optimizer, shards)
-    samples: dict[str, list[float]] | None = {}
-    if not fault and _needs_trial(optimizer):
-        try:
-            samples = _trial(optimizer, factory, shards, layout)
-        except InputError as error:
-            fault = str(error)
-    faults, sampled = zip(*gathered((fault, samples)), strict=True)
-    tried = [each for each in sampled if each is not None]
-    if fault := next(filter(None, faults), None) or _unlike(optimizer, shards) or _drifting(optimizer, tried):
-        raise InputError(fault)
-    return len(tried) == len(sampled)
-
-
-def require_no_drift(optimizer: Optimizer, shards: dict[str, nn.Parameter], layout: Layout, updates: int) -> None:
-    """Compares the ranks' copies of the weights, after the first updates and then now and again. Every rank raises."""
-    if updates > LEAST_STEPS and updates % WATCH_EVERY:
-        return
-    with torch.no_grad():
-        sizes = torch.stack([torch.stack([s.sum(dtype=torch.float64), s.norm().double()]) for s in shards.values()])
-    first: dict[object, float] = {}
-    for rank, of_rank in enumerate(gathered(sizes.tolist())):
-        for name, (total, norm) in zip(shards, of_rank, strict=True):
-            if abs(first.setdefault((name, layout.owners(name)[rank]), total) - total) > DRIFT * norm:
-                raise InputError(
-                    f"{type(optimizer).__name__} or a hook on it gave the ranks different updates of {name}, so their "
-                    f"copies of it have drifted apart. Give every rank the same hooks. {SAME_DRAWS}"
-                )
-
-
 def plain_rates(optimizer: Optimizer) -> list[float]:
     """Not those on a device, which would have to be waited for."""
     rates = (group.get("lr") for group in optimizer.param_groups)
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
 
-def _foreign(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None:
+def _require_own_shards(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> None:
     """It may leave out shards, or hold more than the shards. Both at once is a mix-up."""
     held = {tensor for group in optimizer.param_groups for tensor in group["params"]}
     missing = [name for name, shard in shards.items() if shard not in held and shard.numel()]
     if missing and (foreign := held - set(shards.values())):
-        return (
+        raise InputError(
             f"The optimizer holds {len(foreign)} tensors that the trainer does not train, and lacks {len(missing)} "
             f"that it does, {missing[0]} among them. Build it from the list that optimizer(params) is given, and not "
             "from model.parameters(). Each tensor there has a param_name, for making groups."
         )
-    return None
 
 
-def _unlike(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None:
+def _require_same_settings(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> None:
     def settings(group: dict[str, Any]) -> list[tuple[str, Any]]:
         return sorted((key, value) for key, value in group.items() if isinstance(value, int | float | str | tuple))
 
@@ -141,23 +150,21 @@ def _unlike(optimizer: Optimizer, shards: dict[str, nn.Parameter]) -> str | None
     mine = [(type(optimizer).__name__, found.get(shard)) if shard.numel() else None for shard in shards.values()]
     for name, same in zip(shards, alike(mine, next(iter(shards.values())).device), strict=True):
         if not same:
-            return (
+            raise InputError(
                 f"The ranks' optimizers have different settings for {name}. Give every rank the same, and make groups "
                 "by param_name or ndim, since the size of a shard depends on its rank."
             )
-    return None
 
 
-def _drifting(optimizer: Optimizer, sampled: Sequence[dict[str, list[float]]]) -> str | None:
+def _require_same_updates(optimizer: Optimizer, sampled: Iterable[dict[str, list[float]]]) -> None:
     """An optimizer may repeat itself on each rank and still differ between them, as one that seeds by rank does."""
     first: dict[str, list[float]] = {}
     for name, values in (entry for samples in sampled for entry in samples.items()):
         if math.dist(first.setdefault(name, values), values) > TOLERANCE * math.hypot(*values) + 1e-8:
-            return (
+            raise InputError(
                 f"{type(optimizer).__name__} gave the ranks different updates of {name} from the same gradients, so "
                 f"their copies of it would drift apart. {SAME_DRAWS}"
             )
-    return None
 
 
 def _trial(

@@ -10,14 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.blocks.attention.heads import keep_heads, keep_states
 from trainer.blocks.projections import is_stock
-from trainer.checks.arguments import is_unproved
-from trainer.checks.isolation import is_users, isolated, isolating, rebind_patches
-from trainer.comm.world import raise_on_all
+from trainer.checks.arguments import is_unproved, require_proved
+from trainer.comm.world import on_every_rank
+from trainer.engine.isolation import is_users, isolated, isolating, rebind_patches
 from trainer.errors import InputError, one_line
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
@@ -36,8 +37,13 @@ SCALES = (0.1, 1e-5), (1.0, 1e-3), (12.0, 1.0)
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
 
 
-def require_right_cuts(skeleton: Any, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Every rank raises, even if only one has the code."""
+def check_own_code(skeleton: Any, layout: Layout, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses a plan under which the user's code would train another model. Every rank raises, if one has such code."""
+    on_every_rank(partial(_require_right_shards, skeleton, layout, dist.get_rank(), device, dtype))
+    require_proved(skeleton, layout)
+
+
+def _require_right_shards(skeleton: Any, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype) -> None:
     suspects = {
         block: places
         for block in layout.blocks_of(rank)
@@ -45,23 +51,19 @@ def require_right_cuts(skeleton: Any, layout: Layout, rank: int, device: torch.d
         if len(layout.group(block, rank)) > 1 and not layout.split(block).local
         if (places := _own_code(skeleton, layout, block))
     }
-    fault = None
     for precision in dict.fromkeys((torch.float32, dtype)) if suspects else ():  # Some kernels take only bf16.
         try:
             with fork_rng(device), isolating(*GLOBAL_HOOKS), torch.no_grad():
-                _try_blocks(skeleton, layout, rank, suspects, device, precision)
-            fault = None
-            break
-        except InputError as error:
-            fault = error
-            break
+                return _try_blocks(skeleton, layout, rank, suspects, device, precision)
+        except InputError:
+            raise
         except Exception as error:
-            block, places = next(iter(suspects.items()))
-            fault = InputError(
-                f"{_has(block, places)} The model could not be tried on a few tokens, so its result may depend on the "
-                f"plan. The cause: {one_line(error)} Give each block that has such code tp 1."
-            )
-    raise_on_all(fault)
+            if precision == dtype:
+                raise InputError(
+                    f"{_has(*next(iter(suspects.items())))} The model could not be tried on a few tokens, so its "
+                    f"result may depend on the plan. The cause: {one_line(error)} Give each block that has such code "
+                    "tp 1."
+                ) from error
 
 
 def _has(block: Block, places: list[str]) -> str:

@@ -23,6 +23,7 @@ PLAIN = {
     "collections.OrderedDict",  # A tensor's hooks.
     "torch._utils._rebuild_tensor_v2",
     "trainer.errors.InputError",
+    "trainer.errors.RunError",
     "trainer.batch.Batch",
     f"{PosixPath.__module__}.PosixPath",
 }

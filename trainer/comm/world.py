@@ -1,10 +1,11 @@
 """This process's place in the world: its device, its default process group and its precision."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pynvml
 import torch
@@ -16,6 +17,7 @@ from trainer.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+T = TypeVar("T")
 AMPERE = 8, 0  # Its compute capability.
 
 
@@ -89,10 +91,18 @@ def gathered(value: Any, group: Any = None) -> list[Any]:
     return values
 
 
-def raise_on_all(error: Exception | None) -> None:
-    """If any rank has an error, every rank raises the first."""
-    if first := next(filter(None, gathered(error)), None):
-        raise first
+def on_every_rank(action: Callable[[], T], expected: type[Exception] = InputError, group: Any = None) -> list[T]:
+    """Returns every rank's result of `action`. If it raises `expected` on any rank, all raise the first such error."""
+    outcome: T | Exception
+    try:
+        outcome = action()
+    except expected as error:
+        outcome = error
+    outcomes = gathered(outcome, group)
+    for each in outcomes:
+        if isinstance(each, Exception):
+            raise each
+    return outcomes
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

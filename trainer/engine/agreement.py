@@ -16,9 +16,13 @@ import torch
 import torch.distributed as dist
 
 from trainer.batch import Batch, read_batch
+from trainer.blocks.fusion import check_compiler
+from trainer.comm.world import DTYPES, Precision, has_bf16
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
+from trainer.layout.shards import Layout
 from trainer.models.weights import derive_seed
+from trainer.plan import Plan
 
 SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler, pass local=True."
 
@@ -30,6 +34,32 @@ def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
     extremes = torch.tensor(rows, device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
+
+
+def agreed_dtype(precision: Precision | None, device: torch.device) -> torch.dtype:
+    """That of compute. It is fp32 on every rank if any has a GPU that cannot train in bf16."""
+    able = alike([has_bf16(device)], device)[0] and has_bf16(device)
+    if precision == "bf16" and not able:
+        raise InputError(
+            "precision is 'bf16', but a rank's GPU is older than Ampere (compute capability 8.0). Use 'fp32', or "
+            "leave precision out."
+        )
+    return DTYPES[precision or ("bf16" if able and device.type == "cuda" else "fp32")]
+
+
+def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: object) -> None:
+    if plan.world_size != dist.get_world_size():
+        raise InputError(
+            f"{plan.origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
+            f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
+        )
+    if plan.compile:
+        check_compiler(device.type, 'remove "compile" from the plan')
+    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares, layout.widths)}
+    mine |= arguments
+    for name, same in zip(mine, alike([repr(value) for value in mine.values()], device), strict=True):
+        if not same:
+            raise InputError(f"The ranks were given different {name.replace('_', ' ')}. Give every rank the same.")
 
 
 class Agreement:

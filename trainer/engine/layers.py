@@ -1,10 +1,11 @@
 """Runs a rank's layers through the stock model's forward, and says where each block ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,11 +27,25 @@ from trainer.state.gradients import WeightGradients
 from trainer.state.zero import Zero
 from trainer.tables import Attention
 
-Watcher = Callable[[Phase, str], None]  # Told, in order, as each block ends its forward and then its backward.
+Watcher = Callable[[Phase, str], None]
 
 
-def unwatched(phase: Phase, block: str) -> None:
+def unwatched(*_: object) -> None:
     pass
+
+
+class BlockHooks(NamedTuple):
+    """The stock forward and autograd drive a pass. They hand control back through these, with each block's name."""
+
+    before: Callable[[str], None] = unwatched  # The block is about to use its weights.
+    after: Callable[[str], None] = unwatched  # It has finished with them and, in a backward, made their gradients.
+    watch: Watcher = unwatched  # Its phase has ended, with its norms and its residual addition.
+
+    @contextmanager
+    def around(self, block: str) -> Iterator[None]:
+        self.before(block)
+        yield
+        self.after(block)
 
 
 class Reached(Exception):
@@ -44,9 +59,9 @@ class Layers(ABC):
     base: Any  # The module whose forward is run.
 
     def __init__(self, skeleton: Any, layout: Layout, rank: int, zero: Zero, dtype: torch.dtype) -> None:
-        self._shape, self._zero, self._dtype, self._device = layout.shape, zero, dtype, zero.device
+        self._shape, self._gathers, self._dtype, self._device = layout.shape, zero.in_use, dtype, zero.device
         self._blocks = [block for block in layout.blocks_of(rank) if block.layer is not None]
-        self._own = {own[0].layer: own for own in layout.shape.layers if own[0] in self._blocks}
+        self._own = {own[0].layer: own for own in layout.shape.layers if rank in layout.ranks(own[0])}
         self._first, self._last = self._blocks[0].layer, self._blocks[-1].layer
         self._has_head = rank in layout.stages[-1]
         self._returns = found.layer_returns if (found := layout.shape.table.found) else 0
@@ -54,7 +69,7 @@ class Layers(ABC):
         # The state of the pass in progress.
         self.now: Pass
         self.finished: set[str] = set()
-        self._watch: Watcher = unwatched
+        self._hooks = BlockHooks()
         self._arrived: Tensor | None = None
 
     def _wrap_layers(self) -> None:
@@ -62,9 +77,9 @@ class Layers(ABC):
             layer.gradient_checkpointing = False  # The plan decides what is recomputed.
             layer.forward = partial(self._run_layer, index, layer.forward)
 
-    def begin(self, now: Pass, watch: Watcher) -> None:
+    def begin(self, now: Pass, hooks: BlockHooks) -> None:
         """Of a forward, or of its backward."""
-        self.now, self._watch, self.finished = now, watch, set()
+        self.now, self._hooks, self.finished = now, hooks, set()
 
     def forward(self, batch: Batch, owned: range, embedded: list[Tensor], arrived_NH: Tensor | None) -> Tensor:
         """This rank's tokens, from their embeddings or from the stage before, up to the head or to the next stage."""
@@ -96,9 +111,9 @@ class Layers(ABC):
             hidden = self._arrived.expand(hidden.shape[:-1].numel(), -1).reshape(hidden.shape)
         elif index == self._first:
             hidden = hidden.to(self._dtype)  # Learned positions are in fp32.
-            self._watch("forward", "embed")
+            self._hooks.watch("forward", "embed")
         result = self._call_layer(index, stock, hidden, args, kwargs)
-        self._watch("forward", self._own[index][-1].name)
+        self._hooks.watch("forward", self._own[index][-1].name)
         if index == self._last and not self._has_head:  # Nor must what follows the last layer be done before the last.
             raise Reached(output_of(result))
         if index == self._last:
@@ -106,8 +121,8 @@ class Layers(ABC):
         return result
 
     def _fetch_on_backward(self, output: Tensor, block: str) -> None:
-        if output.requires_grad and self._zero.in_use:
-            output.register_hook(lambda _: self._zero.fetch(block))
+        if output.requires_grad and self._gathers:
+            output.register_hook(lambda _: self._hooks.before(block))
 
     def _tell_on_backward(self, start: Tensor, block: str) -> None:
         """`start` is the last tensor made before `block`. Autograd runs the newest ready node first, so by the time
@@ -115,14 +130,14 @@ class Layers(ABC):
 
         def tell(_: Tensor) -> None:
             self.finished.add(block)
-            self._zero.release(block)
-            self._watch("backward", block)
+            self._hooks.watch("backward", block)
+            self._hooks.after(block)
 
         if start.requires_grad:
             start.register_hook(tell)
 
 
-class CutLayers(Layers):
+class ShardedLayers(Layers):
     """The forward runs on this rank's own tokens, as one row. Each block gathers its group's."""
 
     def __init__(
@@ -216,12 +231,12 @@ class CutLayers(Layers):
 
     def _run_block(self, block: Block, sharded: ShardedBlock, *args: Any, **kwargs: Any) -> Any:
         hidden, given = args[0] if args else kwargs.pop("hidden_states"), (args[1:], kwargs)
-        with self._zero.fetched(block.name):
+        with self._hooks.around(block.name):
             hidden = sharded(hidden, given, self._by_chunk(block, given))
         if self._shape.table.found:  # Its layer may add to this in place, which would drop a view's hooks.
             hidden = hidden.clone()
         if following := self._following.get(block.name):  # The layer's last block ends with the layer.
-            self._watch("forward", block.name)
+            self._hooks.watch("forward", block.name)
             self._tell_on_backward(hidden, following)
         self._fetch_on_backward(hidden, block.name)
         assert block.table

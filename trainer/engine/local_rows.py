@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trainer.batch import Batch, read_batch
-from trainer.comm.world import gathered, world_timeout
+from trainer.comm.world import on_every_rank, world_timeout
 from trainer.data.packing import IGNORED
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
@@ -25,10 +25,7 @@ class LocalRows:
         """In the order of the ranks. Every rank raises, or none."""
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
-        found = gathered(self._read(batch), self._group)
-        for rank, own in enumerate(found):
-            if isinstance(own, str):
-                raise InputError(f"On rank {rank}: {own}")
+        found = on_every_rank(lambda: self._read(batch), group=self._group)
         if not (parts := [own for own in found if own]):
             raise InputError("No rank has any rows.")
         if len({(part.mask is None, part.positions is None) for part in parts}) > 1:
@@ -41,14 +38,14 @@ class LocalRows:
             )
         return _stacked(parts)
 
-    def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | str | None:
+    def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | None:
         """None for a rank that has run out of rows, and a message for bad ones."""
         try:
             if isinstance(batch, Mapping) and torch.as_tensor(batch.get("input_ids", 0)).shape[:1] == (0,):
                 return None
             own = read_batch(batch, self._shape)
         except (TypeError, ValueError) as error:
-            return str(error)
+            raise InputError(f"On rank {dist.get_rank()}: {error}") from error
         return _stacked([own])  # A copy: the pickle of a slice would hold the whole data set.
 
     def close(self) -> None:

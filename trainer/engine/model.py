@@ -17,10 +17,9 @@ from trainer.comm.chunks import Chunks
 from trainer.comm.groups import ProcessGroups
 from trainer.comm.route import Route
 from trainer.comm.world import upload
-from trainer.engine.layers import CutLayers, Layers, Watcher, unwatched
+from trainer.engine.layers import BlockHooks, Layers, ShardedLayers, Watcher
 from trainer.engine.whole import OwnHead, WholeLayers
 from trainer.errors import RunError
-from trainer.layout.order import Reach, training_reach, weight_uses
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import layout_cut
 from trainer.models.parts import part_at, stand_in, text_config
@@ -30,9 +29,7 @@ from trainer.state.zero import Zero, set_resident
 # A token's weight in the loss: one for all, one for each, or a function that makes those from token_losses().
 # With one for each, the loss's value is the caller's to count.
 Scale = float | Tensor | Callable[[Tensor], Tensor]
-
-
-KEPT_CUTS = 4  # A step's micro-batches have two sizes at most, and so have an evaluation's.
+KEPT_ROUTES = 4  # A step's micro-batches have two sizes at most, and so have an evaluation's.
 
 
 @dataclass
@@ -54,24 +51,25 @@ class ShardedModel:
     ) -> None:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
         self.layout, self.comm, self.device, self.dtype = layout, comm, device, dtype
-        shape, found = layout.shape, layout.shape.table.found
+        found = layout.shape.table.found
         self.fused, self.stock = is_fused(layout.step.compile, device.type), skeleton.train()
         self.seed = 0  # For what all ranks of a group must draw alike.
         self._blocks = blocks = layout.blocks_of(comm.rank)
         self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
-        self._cuts: dict[tuple[int, int], tuple[Layout, range, dict[str, Chunks]]] = {}
+        self._routes: dict[tuple[int, int], tuple[Layout, range, dict[str, Chunks]]] = {}
         self.params = self._allocate(skeleton)
         keep_routers_exact(skeleton)
         self.zero = Zero(self.params, layout, comm)
         self.weight_grads = WeightGradients()
         self._embeddings: list[VocabularyShard] = []
         self._head: VocabularyShard | OwnHead | None = OwnHead() if found and found.own_ends else None
-        self._head_owner = "embed" if shape.tied else "head"
         if not self._head:
             self._take_ends(skeleton)
         arguments = skeleton, layout, comm.rank, self.zero, dtype
         self._layers: Layers = (
-            WholeLayers(*arguments) if found and found.whole else CutLayers(*arguments, self.fused, self.weight_grads)
+            WholeLayers(*arguments)
+            if found and found.whole
+            else ShardedLayers(*arguments, self.fused, self.weight_grads)
         )
         self.base = self._layers.base
 
@@ -123,7 +121,7 @@ class ShardedModel:
 
     def chunks_of(self, block: str) -> int:
         """Those that this rank's group takes in the pass that is under way."""
-        return len(self._layers.now.chunks[block])
+        return self._layers.now.chunks[block].route.chunks
 
     def new_balance(self) -> Balance | None:
         if experts := self.layout.shape.balanced_experts:
@@ -131,16 +129,18 @@ class ShardedModel:
         return None
 
     @torch.no_grad()
-    def count_choices(self, batch: Batch, arrived_NH: Tensor | None, balance: Balance) -> Tensor:
-        return self._forward(batch, arrived_NH, unwatched, balance, "layers").hidden_NH
+    def count_choices(
+        self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None
+    ) -> Tensor:
+        return self._forward(batch, arrived_NH, hooks, balance).hidden_NH
 
     @torch.no_grad()
-    def token_losses(self, batch: Batch, arrived_NH: Tensor | None) -> Tensor:
+    def token_losses(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
         """This rank's share of each token's cross-entropy. Before the last stage, the activations for the next."""
-        hidden_NH = self._forward(batch, arrived_NH, unwatched, None, "head").hidden_NH
+        hidden_NH = self._forward(batch, arrived_NH, hooks, None).hidden_NH
         if not self._head:
             return hidden_NH
-        with self.zero.fetched(self._head_owner):
+        with hooks.around("head"):
             return self._token_losses(self._head, batch, hidden_NH)
 
     def _token_losses(self, head: VocabularyShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
@@ -150,14 +150,12 @@ class ShardedModel:
         return losses.view(batch.ids.shape)
 
     def forward(
-        self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, watch: Watcher, balance: Balance | None = None
+        self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, hooks: BlockHooks, balance: Balance | None = None
     ) -> InFlight:
         """`arrived_NH` is the activations from the stage before. The last stage's goes on through the loss."""
-        reach = training_reach(len(self.layout.stages), "forward")
-        assert reach
-        flight = self._forward(batch, arrived_NH, watch, balance, reach)
+        flight = self._forward(batch, arrived_NH, hooks, balance)
         if self._head:
-            with self.zero.fetched(self._head_owner):
+            with hooks.around("head"):
                 head = self._layers.now.chunks["head"]
                 span = slice(head.route.span.start, head.route.span.stop)
                 targets_T = batch.targets.flatten()[span]
@@ -171,14 +169,12 @@ class ShardedModel:
         if balance and (auxiliary := balance.take_loss()) is not None:
             flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
         if self._head:
-            watch("forward", "head")
+            hooks.watch("forward", "head")
         return flight
 
-    def backward(self, flight: InFlight, arrived_NH: Tensor | None, watch: Watcher) -> Tensor | None:
+    def backward(self, flight: InFlight, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor | None:
         """Adds a micro-batch's partial gradients to the shards'. Returns the gradient for the stage before."""
-        if reach := training_reach(len(self.layout.stages), "backward"):
-            self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
-        self._layers.begin(flight.now, watch)
+        self._layers.begin(flight.now, hooks)
         grad_NH = flight.grad_NH if self._head else arrived_NH
         assert grad_NH is not None
         roots, grads = [flight.hidden_NH], [grad_NH.to(flight.hidden_NH.dtype)]
@@ -190,25 +186,24 @@ class ShardedModel:
             for embedding, grad in zip(self._embeddings, arriving, strict=True):
                 embedding.make_grad()
                 embedding.embed_backward(flight.ids_T, grad, flight.now.chunks["embed"])
-            watch("backward", "embed")
+            hooks.watch("backward", "embed")
+            hooks.after("embed")
         return arriving[0] if arriving else None
 
     def forward_backward(self, batch: Batch, loss_scale: float, watch: Watcher) -> None:
         """For a model with no stages."""
-        self.backward(self.forward(batch, None, loss_scale, watch), None, watch)
+        hooks = BlockHooks(watch=watch)
+        self.backward(self.forward(batch, None, loss_scale, hooks), None, hooks)
 
-    def _forward(
-        self, batch: Batch, arrived_NH: Tensor | None, watch: Watcher, balance: Balance | None, reach: Reach
-    ) -> InFlight:
-        self.zero.begin(weight_uses(self._blocks, self.layout.shape.tied, reach))
+    def _forward(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None) -> InFlight:
         rows, seq_len = batch.ids.shape
-        owned, chunks = self._cut(rows, seq_len)
+        owned, chunks = self._route(rows, seq_len)
         counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
-        self._layers.begin(now := Pass(chunks, seq_len, self.layout, balance, counted_N, self.seed), watch)
+        self._layers.begin(now := Pass(chunks, seq_len, self.layout, balance, counted_N, self.seed), hooks)
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]
         if "embed" in self._groups:
-            with self.zero.fetched("embed"):
+            with hooks.around("embed"):
                 ids_T = self._to_device(batch.ids, chunks["embed"].route.span)
                 starts = [embedding.embed(ids_T, chunks["embed"]) for embedding in self._embeddings]
         for start_NH in starts:
@@ -217,9 +212,9 @@ class ShardedModel:
         hidden_NH = self._layers.forward(batch, owned, embedded, arrived_NH)
         return InFlight(now, ids_T, starts, hidden_NH, torch.zeros((), dtype=torch.float64, device=self.device))
 
-    def _cut(self, rows: int, seq_len: int) -> tuple[range, dict[str, Chunks]]:
+    def _route(self, rows: int, seq_len: int) -> tuple[range, dict[str, Chunks]]:
         """This rank's tokens in a micro-batch of this size, and how they travel to each block."""
-        layout, owned, by_block = self._cuts.get((rows, seq_len), (None, range(0), {}))
+        layout, owned, by_block = self._routes.get((rows, seq_len), (None, range(0), {}))
         if layout is self.layout:  # A profile changes it, and so does a run that gives its ranks new shares.
             return owned, by_block
         cut = layout_cut(self.layout, rows, seq_len)
@@ -233,7 +228,8 @@ class ShardedModel:
             group, options = self._groups[block.name], self.layout.options_of(block.name)
             fitted = self.layout.split(block).fitted(block, options, cut.counts(group), seq_len)
             by_block[block.name] = chunks(group, fitted.chunks)
-        self._cuts = dict(list(self._cuts.items())[1 - KEPT_CUTS :]) | {(rows, seq_len): (self.layout, owned, by_block)}
+        self._routes = dict(list(self._routes.items())[1 - KEPT_ROUTES :])
+        self._routes[rows, seq_len] = self.layout, owned, by_block
         return owned, by_block
 
     def _to_device(self, tensor: Tensor, span: range) -> Tensor:

@@ -60,7 +60,7 @@ class WholeLayers(Layers):
         name, training, shown = self._own[index][0].name, torch.is_grad_enabled(), self._rotary.shown
         # Each hook needs a tensor of its own, to keep their order.
         self._tell_on_backward(hidden := hidden.clone().requires_grad_(training), name)
-        with self._zero.fetched(name):
+        with self._hooks.around(name):
             if training and self.now.layout.options_of(name).recompute:
                 result = keeping_inputs(run, hidden)
             else:

@@ -1,24 +1,32 @@
-"""The 1F1B schedule: what each pipeline stage does in a step, in order.
+"""The 1F1B schedule: the order of each pipeline stage's forwards, backwards, sends and receives.
 
 A stage runs one forward for each stage after it, and then takes turns at one forward and one backward. So it never
 holds the activations of more micro-batches than there are stages from it to the last.
 """
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from trainer.layout.splits.base import Phase
 
 
 class Compute(NamedTuple):
-    phase: Literal["forward", "backward"]
-    part: int  # The micro-batch.
+    phase: Phase
+    part: int  # The micro-batch's number.
 
 
 class Swap(NamedTuple):
-    """Both stages of an edge make the same one. Sending and receiving at once is what keeps them from a deadlock."""
+    """A send and a receive that both stages of an edge make together. Doing both at once prevents a deadlock."""
 
-    edge: int  # Between this stage and the next.
+    edge: int  # It lies between the stage of this number and the next.
     forward: int | None = None  # The micro-batch whose activations go to the later stage.
-    backward: int | None = None  # The one whose gradients go to the earlier.
+    backward: int | None = None  # The micro-batch whose gradients go to the earlier stage.
+
+    @property
+    def carried(self) -> list[Compute]:
+        both: list[tuple[Phase, int | None]] = [("forward", self.forward), ("backward", self.backward)]
+        return [Compute(phase, part) for phase, part in both if part is not None]
 
 
 def program(stage: int, stages: int, parts: int, backward: bool = True) -> list[Compute | Swap]:
@@ -35,18 +43,10 @@ def program(stage: int, stages: int, parts: int, backward: bool = True) -> list[
     return [action for action in actions if isinstance(action, Compute) or 0 <= action.edge < stages - 1]
 
 
+@cache
 def in_flight(stage: int, stages: int, parts: int) -> int:
-    return min(stages - stage, parts)
-
-
-def interleaved(stages: int, parts: int, backward: bool = True) -> Iterator[tuple[int, Compute | Swap]]:
-    """All the stages' programs in one order that keeps each of them, with each swap once."""
-    programs = [program(stage, stages, parts, backward)[::-1] for stage in range(stages)]
-    while left := sum(map(len, programs)):
-        for stage, actions in enumerate(programs):
-            while actions and isinstance(actions[-1], Compute):
-                yield stage, actions.pop()
-            if actions and stage + 1 < stages and programs[stage + 1][-1:] == actions[-1:]:
-                programs[stage + 1].pop()
-                yield stage, actions.pop()
-        assert sum(map(len, programs)) < left, "The stages wait for each other."
+    """Counts the most micro-batches whose activations a stage holds at once."""
+    if parts > 2 * stages:  # The schedule is in its steady state by then.
+        return in_flight(stage, stages, 2 * stages)
+    passes = (action for action in program(stage, stages, parts) if isinstance(action, Compute))
+    return max(accumulate(1 if action.phase == "forward" else -1 for action in passes))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import InputError
-from trainer.layout.copies import Custody
+from trainer.layout.placement import StatePlacement
 from trainer.layout.ranges import Groups, Holdings, partition
 from trainer.layout.shape import SECOND_BYTES, STATE_BYTES, Block, ModelShape, Param
 from trainer.layout.splits import split_of, usual_exchange
@@ -167,29 +167,29 @@ class Layout:
         return {name: first.setdefault(cut(*entry), name) for name, entry in self.params.items()}
 
     @cached_property
-    def _custodies(self) -> dict[str, Custody]:
+    def _placements(self) -> dict[str, StatePlacement]:
         return {}
 
-    def custody(self, name: str) -> Custody:
-        if (name := self.first_alike[name]) not in self._custodies:
+    def placement(self, name: str) -> StatePlacement:
+        if (name := self.first_alike[name]) not in self._placements:
             hosts = self.hosts or (0,) if self.step.copies > 1 else None
-            self._custodies[name] = Custody(self.holdings(name), bool(self.zero_of(name)), hosts)
-        return self._custodies[name]
+            self._placements[name] = StatePlacement(self.holdings(name), bool(self.zero_of(name)), hosts)
+        return self._placements[name]
 
     def owners(self, name: str) -> Holdings:
         """The spans that each rank updates for the compute, and keeps optimizer state for."""
-        return self.custody(name).owners
+        return self.placement(name).owners
 
     def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
         """Those and the second copies, for the ranks of another world, by their ranks here. None is a newcomer."""
-        keepers = self.custody(name).keepers
+        keepers = self.placement(name).keepers
         return [() if rank is None else keepers[rank] for rank in ranks]
 
     def fewest_copies(self, ranks: Sequence[int] | None = None) -> int:
         """Of any piece of the weights and the optimizer's state, among `ranks`, or among all."""
         present = np.zeros(self.world_size, int)
         present[slice(None) if ranks is None else list(ranks)] = 1
-        return min(self.custody(name).fewest(present) for name in set(self.first_alike.values()))
+        return min(self.placement(name).fewest(present) for name in set(self.first_alike.values()))
 
     @cached_property
     def survives(self) -> bool:
@@ -206,7 +206,7 @@ class Layout:
                 each, copied = weight_bytes, False
             sizes = weight_bytes * copied, each, SECOND_BYTES if param.trainable else each
             weights[self.first_alike[name]] += param.elements(range(1)) * np.array(sizes)
-        return list(map(int, np.sum([sizes @ self.custody(name).counts for name, sizes in weights.items()], 0)))
+        return list(map(int, np.sum([sizes @ self.placement(name).counts for name, sizes in weights.items()], 0)))
 
     def elements(self, rank: int) -> int:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
@@ -214,7 +214,7 @@ class Layout:
 
 def resolve(plan: Plan, shape: ModelShape) -> Layout:
     """Applies a plan to a model, or refuses it."""
-    origin = plan._origin
+    origin = plan.origin
     if plan.tuned_on and plan.tuned_on.model_fingerprint != shape.fingerprint:
         raise InputError(
             f"{origin}: was tuned for {plan.model} ({plan.tuned_on.model}), but this model has another shape "
@@ -236,7 +236,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     if tied and (named := chosen.get("embed") or chosen.get("head")):
         chosen = {"embed": named, "head": named} | chosen
 
-    usual = plan.default._split
+    usual = plan.default.split
     if usual != "tp" and not any(usual in block.splits for block in shape.blocks):
         raise InputError(
             f"{origin}: default has {split_key(usual)}, which the model cannot take: {_lacking(shape.blocks, usual)}."
@@ -247,15 +247,15 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     }
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
-    listings = {id(entry): entry._groups for entry in entries.values()}
+    listings = {id(entry): entry.listed_groups for entry in entries.values()}
     numbers: dict[object, int] = {}
     cuts = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
     for name, entry in entries.items():
-        key = stages[name], entry._degree, entry._groups is None, cuts[id(entry)]
+        key = stages[name], entry.degree, entry.listed_groups is None, cuts[id(entry)]
         if key not in made:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
-    options = {name: plan._options_of(entry) for name, entry in entries.items()}
+    options = {name: plan.options_of(entry) for name, entry in entries.items()}
     options |= {name: options[name]._replace(recompute=False) for name in ("embed", "head")}  # Nothing to make again.
     if tied and (groups["embed"], options["embed"].zero) != (groups["head"], options["head"].zero):
         raise InputError(
@@ -283,7 +283,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"Use at most {most} ranks a group."
             )
     shares, widths = (tuple(given) if given else None for given in (plan.shares, plan.widths))
-    return Layout(shape, groups, options, plan._step_options, shares, widths, plan._hosts)
+    return Layout(shape, groups, options, plan.step_options, shares, widths, plan.hosts)
 
 
 def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
@@ -302,7 +302,7 @@ def as_plan(layout: Layout) -> Plan:
 
     @cache
     def entry(groups: Groups, options: BlockOptions) -> BlockPlan:
-        return BlockPlan._of(len(groups[0]) if len(set(map(len, groups))) == 1 else list(map(list, groups)), options)
+        return BlockPlan.of(len(groups[0]) if len(set(map(len, groups))) == 1 else list(map(list, groups)), options)
 
     blocks = {name: entry(groups, layout.options_of(name)) for name, groups in layout.groups.items()}
     stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
@@ -314,8 +314,7 @@ def as_plan(layout: Layout) -> Plan:
         blocks=blocks,
         **layout.step._asdict(),
     )
-    plan._hosts = layout.hosts
-    return plan
+    return plan.placed(layout.hosts)
 
 
 def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:
@@ -329,17 +328,17 @@ def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
     layers = len(shape.layers)
     stages = [(range(stage.ranks[0], stage.ranks[-1] + 1), stage.layers) for stage in plan.stages or ()]
     if stages and (listed := sum(count for _, count in stages)) != layers:
-        raise InputError(f"{plan._origin}: its stages have {listed} layers in all, but the model has {layers}.")
+        raise InputError(f"{plan.origin}: its stages have {listed} layers in all, but the model has {layers}.")
     if stages[1:] and not shape.pipelines:
-        raise InputError(f"{plan._origin}: has stages, but this model cannot be cut between its layers. Use none.")
+        raise InputError(f"{plan.origin}: has stages, but this model cannot be cut between its layers. Use none.")
     return stage_ranks(shape, stages or [(range(plan.world_size), layers)])
 
 
 def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
-    if (listed := entry._groups) is not None:  # One entry may serve several stages.
+    if (listed := entry.listed_groups) is not None:  # One entry may serve several stages.
         entry = BlockPlan(groups=[group for group in listed if any(r in ranks for r in group)] or listed)
-    if fault := entry._fault(ranks, f"the {counted(len(ranks), 'rank')} of its stage"):
+    if fault := entry.fault(ranks, f"the {counted(len(ranks), 'rank')} of its stage"):
         raise InputError(f"{origin} {fault}")
     if entry.groups is not None:
         return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
-    return partition(ranks, len(ranks) // (entry._degree or 1))
+    return partition(ranks, len(ranks) // (entry.degree or 1))

@@ -19,14 +19,14 @@ class SecondCopy:
     ) -> None:
         self._layout, self._masters, self._optimizer, self._comm = layout, masters, optimizer, comm
         mine = {
-            name: [route for route in layout.custody(name).routes if comm.rank in (route.source, route.target)]
+            name: [route for route in layout.placement(name).routes if comm.rank in (route.source, route.target)]
             for name in set(layout.first_alike.values())
         }
         self._routes = {name: mine[first] for name, first in layout.first_alike.items() if mine[first]}
         self.tensors: dict[str, nn.Parameter] = {}
         groups = {master: group["params"] for group in optimizer.param_groups for master in group["params"]}
         for name, master in masters.items():
-            if spans := layout.custody(name).seconds[comm.rank]:
+            if spans := layout.placement(name).replicas[comm.rank]:
                 values = master.new_empty(layout.params[name][1].shape_of(*spans))
                 self.tensors[name] = nn.Parameter(values, master.requires_grad)
                 groups.get(master, []).append(self.tensors[name])
@@ -69,8 +69,8 @@ class SecondCopy:
     def _views(self, of: Callable[[Tensor], Tensor | None], sending: bool) -> Iterator[tuple[int, Tensor]]:
         rank, tensors = self._comm.rank, self._masters if sending else self.tensors
         for name, routes in self._routes.items():
-            custody, dim = self._layout.custody(name), self._layout.params[name][1].dim
-            stored = (custody.owners if sending else custody.seconds)[rank]
+            placement, dim = self._layout.placement(name), self._layout.params[name][1].dim
+            stored = (placement.owners if sending else placement.replicas)[rank]
             for route in routes:
                 if (route.source == rank) == sending and (whole := of(tensors[name])) is not None:
                     view = whole.detach().narrow(dim, local_offset(stored, route.span), len(route.span))

@@ -75,7 +75,6 @@ class Zero:
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
         self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
         self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
-        self._uses: Iterator[str] = iter(())
         self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
         self._lendable: set[str] = set()
         self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
@@ -105,30 +104,26 @@ class Zero:
         if names := [name for name in self._copied if self._shards[name].numel()]:
             torch._foreach_copy_([self._shards[name] for name in names], [self.masters[name] for name in names])
 
-    def begin(self, uses: list[str]) -> None:
-        """Starts a pass, which must fetch just these blocks, in this order."""
+    def drain(self) -> None:
         while self._arriving:  # From a pass that an error ended.
             self._arriving.pop()[1]()
-        self._land()  # The last pass's scatter has buffers, which must not add to this one's peak.
-        self._uses = iter(uses)
-        self._gather_next()
+        self._land()
 
-    def _gather_next(self) -> None:
-        block = next(self._uses, "")
-        for exchange in self._gathers[block] if self._zero_stage.get(block) == 3 or block in self._stale else ():
+    def gather(self, block: str) -> None:
+        """At stage 1 it does nothing if an evaluation has gathered the block since the last update."""
+        for exchange in self._gathers[block] if self._zero_stage[block] == 3 or block in self._stale else ():
             own = exchange.own.pack(exchange.own_views, self._shards[exchange.names[0]].dtype, self.device)
             self._arriving.append((exchange, self._comm.start_gather(own, exchange.holders, exchange.counts, True)))
 
     def fetch(self, block: str) -> None:
-        for name in self._names.get(block, ()):
+        for name in self._names[block]:
             set_resident(self._shards[name], True)
         self._unpack_arrivals()
         self._stale.discard(block)
-        for name in self._lendable.intersection(self._names.get(block, ())):
+        for name in self._lendable.intersection(self._names[block]):
             self._lendable.remove(name)
             self._lent.add(name)
             set_resident(self.masters[name], False)
-        self._gather_next()
 
     def _unpack_arrivals(self) -> None:
         while self._arriving:
@@ -139,15 +134,9 @@ class Zero:
                 # Such masters are refilled from their shards, where an aborted gather would leave garbage.
                 copy(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
 
-    def release(self, block: str) -> None:
-        for name in self._names[block] if self._zero_stage.get(block) == 3 else ():
+    def free(self, block: str) -> None:
+        for name in self._names[block]:
             set_resident(self._shards[name], False)
-
-    @contextmanager
-    def fetched(self, block: str) -> Iterator[None]:
-        self.fetch(block)
-        yield
-        self.release(block)
 
     def publish(self) -> None:
         """Notes that the masters have changed."""
@@ -186,11 +175,8 @@ class Zero:
                 master = self.masters[name].data.narrow(dim, local_offset(self.owned[name], span), len(span))
                 master.copy_(self._shards[name].data.narrow(dim, local_offset(self._held[name], span), len(span)))
 
-    def launch(self, block: str, last_pass: bool) -> None:
+    def scatter(self, block: str) -> None:
         """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
-        zero_stage = self._zero_stage.get(block)
-        if zero_stage is None or (zero_stage == 1 and not last_pass):
-            return
         self._land()
         trained = [name for name in self._names[block] if name in self._grads]
         flats = [self._flat_gradient(exchange) for exchange in self._scatters[block]]

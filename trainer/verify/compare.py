@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.api import Trainer
 from trainer.blocks.attention.rotary import rotating_each_example
 from trainer.comm.move import take
 from trainer.data.packing import IGNORED
+from trainer.engine.engine import Engine
+from trainer.engine.start import ModelObject
 from trainer.errors import RunError
 from trainer.layout.tokens import layout_cut, micro_batch_rows
 from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
@@ -76,12 +77,13 @@ def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> 
 def compare(worker: Worker, reference: Any, case: Case, seed: int) -> Errors:
     errors = Errors()
     _require_declared_dropout(reference, case, worker.device)
-    with _Compared(case, reference) as trainer:
+    source = ModelObject(reference, case.layout.shape.table)
+    with Engine(source, case.plan, _sgd, CLIP, precision="fp32") as engine:
         for step, batch in enumerate(_batches(reference, case, seed)):
             with ExitStack() as stack:
                 if step == 0:
-                    stack.enter_context(_OutputCheck(reference, trainer.stock, case, worker.rank, errors))
-                trainer.compare_step(reference, batch, errors)
+                    stack.enter_context(_OutputCheck(reference, engine.model.stock, case, worker.rank, errors))
+                _compare_step(engine, reference, batch, errors)
             worker.report()
     return errors
 
@@ -185,46 +187,37 @@ def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
         yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(case.seq_len) % lengths}
 
 
-class _Compared(Trainer):
-    def __init__(self, case: Case, reference: Any) -> None:
-        self._table = case.layout.shape.table
-        super().__init__(reference, case.plan, _sgd, CLIP, precision="fp32")
+def _compare_step(engine: Engine, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
+    shards = engine.state.masters
+    engine.model.stock.eval()  # Dropout off.
+    (loss := stock_loss(reference, batch, engine.layout.shape.table, engine.device)).backward()
+    trained = {name: whole for name, whole in reference.named_parameters() if name in engine.trained}
+    for whole in trained.values():
+        whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad  # An expert with no token.
+    norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters() if whole.grad is not None))
+    if not 0 < norm < math.inf:
+        raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
+    nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
+    _sgd(reference.parameters()).step()
+    result = engine.step(batch)
+    _note(errors.totals, "loss", abs(result.loss / loss.item() - 1))
+    _note(errors.totals, "gradient norm", abs(result.grad_norm / norm - 1))
 
-    @property
-    def stock(self) -> Any:
-        return self._model.stock
-
-    def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
-        shards = self._state.masters
-        self.stock.eval()  # Dropout off.
-        (loss := stock_loss(reference, batch, self._layout.shape.table, self._device)).backward()
-        trained = {name: whole for name, whole in reference.named_parameters() if name in self._trained}
-        for whole in trained.values():
-            whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad  # An expert with no token.
-        norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters() if whole.grad is not None))
-        if not 0 < norm < math.inf:
-            raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
-        nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
-        _sgd(reference.parameters()).step()
-        result = self.step(batch)
-        _note(errors.totals, "loss", abs(result.loss / loss.item() - 1))
-        _note(errors.totals, "gradient norm", abs(result.grad_norm / norm - 1))
-
-        # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
-        rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
-        for name, whole in trained.items():
-            shard, expected = shards[name], torch.empty_like(shards[name])
-            held, dim = self._state.owned[name], self._layout.params[name][1].dim
-            size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
-            assert shard.grad is not None
-            take(whole.grad, expected, held, dim)
-            _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
-            take(whole, expected, held, dim)
-            error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
-            _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
-            take(whole, shard, held, dim)  # Each step is judged from the same weights.
-        self._model.zero.publish()
-        reference.zero_grad()
+    # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
+    rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
+    for name, whole in trained.items():
+        shard, expected = shards[name], torch.empty_like(shards[name])
+        held, dim = engine.state.owned[name], engine.layout.params[name][1].dim
+        size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
+        assert shard.grad is not None
+        take(whole.grad, expected, held, dim)
+        _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
+        take(whole, expected, held, dim)
+        error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
+        _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
+        take(whole, shard, held, dim)  # Each step is judged from the same weights.
+    engine.model.zero.publish()
+    reference.zero_grad()
 
 
 class _OutputCheck(ExitStack):

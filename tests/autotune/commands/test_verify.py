@@ -63,7 +63,7 @@ def unsummed(patch):
                 bucket.elements -= 8
         return found + [order.Bucket((rank,), "embed", 8, [(name, range(8))]) for rank in range(layout.world_size)]
 
-    patch.setattr("trainer.api.gradient_buckets", faulty)
+    patch.setattr("trainer.engine.engine.gradient_buckets", faulty)
 
 
 def summed_again(patch):
@@ -80,9 +80,6 @@ def summed_again(patch):
 def not_updated(patch):
     """One rank's optimizer lacks one parameter."""
     sgd = compare._sgd
-    patch.setattr(
-        "trainer.checks.optimizers._unlike", lambda *_: None
-    )  # The trainer's own check would refuse it first.
     forgetful = torch.distributed.get_rank() == 2
     patch.setattr(
         compare, "_sgd", lambda params: sgd(params[:-1] if forgetful and isinstance(params, list) else params)

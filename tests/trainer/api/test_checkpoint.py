@@ -154,7 +154,7 @@ def awkward_histories(worker, folder):
         with pytest.raises(InputError, match="with other metadata"):
             trainer.save_checkpoint(folder, metadata={"epoch": 1})
         weights = trainer.full_state_dict()
-        with trainer._model.base.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        with trainer._engine.model.base.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
             trainer.step(BATCHES[0])
         trainer.load_checkpoint(trainer.save_checkpoint(folder.parent / "rescued").result())
         torch.testing.assert_close(trainer.full_state_dict(), weights, rtol=0, atol=0)

@@ -44,7 +44,9 @@ def bf16_step(worker, model, **fields):
     plan = Plan(world_size=size, default={"tp": size}, blocks=blocks, **fields)
     with Trainer(model, plan, sgd, None, precision="bf16") as trainer:
         assert 0 < abs(trainer.step(BATCH).loss / loss - 1) < 0.01, "it must run in bf16, and be right in it"
-        grads = trainer._state.collect({name: master.grad for name, master in trainer._state.masters.items()})
+        grads = trainer._engine.state.collect(
+            {name: master.grad for name, master in trainer._engine.state.masters.items()}
+        )
 
     def error(found):
         return max((found[name] - grad).norm() / max(grad.norm(), 0.01) for name, grad in exact.items())

@@ -49,7 +49,7 @@ def noisy_optimizers(worker):
     Trainer(make_model(), STAGES, Noisy).close()  # No two ranks update one element.
     with Trainer(make_model(), DP, Seeded) as trainer:  # The way out.
         trainer.step(BATCHES[0])
-        copies = gathered({name: weight.detach().cpu() for name, weight in trainer._trained.items()})
+        copies = gathered({name: weight.detach().cpu() for name, weight in trainer._engine.trained.items()})
         assert_same(*copies)
 
 

@@ -80,7 +80,9 @@ def in_bf16(worker):
             for precision in ("fp32", "bf16"):
                 with Trainer(make_model(family), Plan(world_size=1), sgd, None, precision=precision) as trainer:
                     trainer.step(batch)
-                    grads.append(torch.cat([master.grad.flatten() for master in trainer._state.masters.values()]))
+                    grads.append(
+                        torch.cat([master.grad.flatten() for master in trainer._engine.state.masters.values()])
+                    )
             assert 0 < (grads[1] - grads[0]).norm() < 0.05 * grads[0].norm(), (family, kind)
 
 

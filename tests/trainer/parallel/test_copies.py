@@ -14,14 +14,16 @@ from tests.tiny import make_model, random_batch, random_pipeline, random_plan
 from tests.trainer.reference import adamw, assert_trains_like_one_process, sgd
 from trainer import Plan, Trainer
 from trainer.batch import read_batch
-from trainer.layout.copies import partners
+from trainer.engine.engine import Engine
+from trainer.engine.start import ModelObject
+from trainer.layout.placement import partners
 from trainer.layout.ranges import pieces
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.splits.base import cut_width
 from trainer.models.describe import describe
 from trainer.run.worker import integrity
 from trainer.run.worker.adamw import equal_tails, make_adamw, sample_update
-from trainer.run.worker.elastic import ElasticTrainer
+from trainer.run.worker.elastic import state_parts
 from trainer.run.worker.integrity import compare_copies, find_suspects, turned_rows
 
 SHAPES = [describe(make_model(family, tie_word_embeddings=family == "llama")) for family in ("llama", "mixtral")]
@@ -46,17 +48,19 @@ def test_with_two_copies_any_host_may_be_lost(world_size, seed):
     rng = random.Random(seed)
     shape, hosts = rng.choice(SHAPES), [rng.randrange(seed % 3 + 1) for _ in range(world_size)]
     plain = any_plan(rng, world_size, shape.tied)
-    layout = resolve(plain._placed(hosts, copies=2), shape)
+    layout = resolve(plain.placed(hosts, copies=2), shape)
     places = hosts if len(set(hosts)) > 1 else range(world_size)
     assert all(layout.fewest_copies([r for r in range(world_size) if places[r] != lost]) for lost in set(places))
-    assert resolve(as_plan(layout), shape) == layout and as_plan(layout)._hosts == tuple(hosts)
+    assert resolve(as_plan(layout), shape) == layout and as_plan(layout).hosts == tuple(hosts)
     more_bytes = 0
     for name, (_, param) in layout.params.items():
-        held, custody = layout.holdings(name), layout.custody(name)
+        held, placement = layout.holdings(name), layout.placement(name)
         assert held == [layout.held(name, rank) for rank in range(world_size)]
-        assert layout.zero_of(name) or custody.owners == held
-        exposed = [span for span, holders in pieces(custody.owners) if len({places[r] for r in holders}) == 1]
-        assert sorted(i for spans in custody.seconds for span in spans for i in span) == [i for s in exposed for i in s]
+        assert layout.zero_of(name) or placement.owners == held
+        exposed = [span for span, holders in pieces(placement.owners) if len({places[r] for r in holders}) == 1]
+        assert sorted(i for spans in placement.replicas for span in spans for i in span) == [
+            i for s in exposed for i in s
+        ]
         more_bytes += 12 * param.elements(*exposed)
     assert sum(layout.state_bytes()) == sum(resolve(plain, shape).state_bytes()) + more_bytes
 
@@ -115,14 +119,14 @@ def test_an_update_does_not_depend_on_an_elements_place():
 
 
 def stepped(worker, model, plan, rng, precision="fp32"):
-    trainer = ElasticTrainer(
-        worker.transport, model, plan, partial(make_adamw, weight_decay=0.1), 0.1, precision=precision
-    )
-    trainer._state.load_weights(trainer._start_weights, True)
-    trainer.filled()
+    optimizer = partial(make_adamw, weight_decay=0.1)
+    engine = Engine(ModelObject(model), plan, optimizer, 0.1, precision=precision, transport=worker.transport)
+    engine.fill_replica()
     for _ in range(3):
-        trainer._apply(trainer._commit(read_batch(random_batch(rng, 5, 9), trainer._layout.shape), list).result)
-    return trainer
+        result = engine.forward_backward(read_batch(random_batch(rng, 5, 9), engine.layout.shape)).result
+        with equal_tails(engine.optimizer):
+            engine.apply(result)
+    return engine
 
 
 def flipped_bits(worker):
@@ -134,14 +138,16 @@ def flipped_bits(worker):
             make_model(("llama", "mixtral", "qwen2")[case % 3], hidden_size=9 * (3 + case)),
         )
         model.get_input_embeddings().requires_grad_(case != 2)
-        plan = any_plan(rng, len(ranks), model.config.tie_word_embeddings)._placed([0, 0, case % 2], copies=2)
-        with stepped(worker, model, plan, rng, "bf16" if case == 4 else "fp32") as trainer:
-            compare = partial(compare_copies, trainer.parts(), trainer._layout, ranks, worker.transport, worker.device)
+        plan = any_plan(rng, len(ranks), model.config.tie_word_embeddings).placed([0, 0, case % 2], copies=2)
+        with stepped(worker, model, plan, rng, "bf16" if case == 4 else "fp32") as engine:
+            compare = partial(
+                compare_copies, state_parts(engine), engine.layout, ranks, worker.transport, worker.device
+            )
             assert compare() is None
             for _ in range(12):
                 guilty, bit, chosen = rng.choice(ranks), rng.randrange(32), [None]
                 own = random.Random(rng.random())
-                tensors = [(k.param.name, t) for k, _ in trainer.parts() for t in k.slots.values() if t.numel()]
+                tensors = [(k.param.name, t) for k, _ in state_parts(engine) for t in k.slots.values() if t.numel()]
                 name, tensor = own.choice(tensors)
                 place, mask = own.randrange(tensor.numel()), (1 << bit) - (2**32 if bit == 31 else 0)
                 dist.broadcast_object_list(chosen := [name], guilty)
@@ -150,8 +156,8 @@ def flipped_bits(worker):
                 assert chosen[0] in finding.what and guilty in finding.suspects and len(finding.suspects) <= 2
                 tensor.view(-1).view(torch.int32)[place] ^= mask * (worker.rank == guilty)
         worker.report()
-    with stepped(worker, make_model(), Plan(world_size=3), rng) as trainer:
-        compare = partial(compare_copies, trainer.parts(), trainer._layout, ranks, worker.transport, worker.device)
+    with stepped(worker, make_model(), Plan(world_size=3), rng) as engine:
+        compare = partial(compare_copies, state_parts(engine), engine.layout, ranks, worker.transport, worker.device)
         integrity.sample_update = lambda device: sample_update(device) + (worker.rank == 2)
         assert compare().suspects == (2,)
         integrity._kind = lambda _: str(worker.rank == 2)
@@ -178,14 +184,16 @@ def test_an_audit_gives_each_row_to_another_replica():
 def learned_by_heart(worker):
     """Returns whether any step would have failed on the tolerance alone."""
     plan, failed = Plan(world_size=3, default={"groups": [[0, 1], [2]]}), False
-    with Trainer(make_model(), plan, partial(torch.optim.Adam, lr=0.01, betas=(0.5, 0.5)), precision="fp32") as trainer:
-        batch = read_batch({"input_ids": torch.arange(4, 28).view(6, 4)}, trainer._layout.shape)
+    with Engine(
+        ModelObject(make_model()), plan, partial(torch.optim.Adam, lr=0.01, betas=(0.5, 0.5)), precision="fp32"
+    ) as engine:
+        batch = read_batch({"input_ids": torch.arange(4, 28).view(6, 4)}, engine.layout.shape)
         for _ in range(45):
-            trainer._commit(batch.rows(turned_rows(trainer._layout, 6)), list)
-            before, result = integrity.sketch_gradient(trainer), trainer._commit(batch, list).result
-            assert integrity.compare_gradients(trainer, before, result.loss) is None
-            failed |= bool(integrity.compare_gradients(trainer, before, 1.0))
-            trainer._apply(result)
+            engine.forward_backward(batch.rows(turned_rows(engine.layout, 6)))
+            before, result = integrity.sketch_gradient(engine), engine.forward_backward(batch).result
+            assert integrity.compare_gradients(engine, before, result.loss) is None
+            failed |= bool(integrity.compare_gradients(engine, before, 1.0))
+            engine.apply(result)
     return failed
 
 
@@ -196,7 +204,7 @@ def test_a_model_that_has_learned_its_data_by_heart_passes_its_audits(on_ranks):
 def own_script(worker):
     with pytest.warns(UserWarning, match="keeps no second copy"):
         trainer = Trainer(make_model(), Plan(world_size=2, default={"tp": 2}, copies=2))
-    assert sum(len(group["params"]) for group in trainer.optimizer.param_groups) == len(trainer._trained)
+    assert sum(len(group["params"]) for group in trainer.optimizer.param_groups) == len(trainer._engine.trained)
 
 
 def test_a_script_is_told_that_it_has_no_second_copy(on_ranks):

@@ -48,7 +48,7 @@ def block_outputs(worker):
     outputs = {0.0: [], 0.5: []}
     for rate, seen in outputs.items():
         with Trainer(make_model("gpt2", resid_pdrop=rate), plan(), precision="fp32") as trainer:
-            layer = trainer._model.base.h[0]
+            layer = trainer._engine.model.base.h[0]
             layer.attn.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output[0].detach()))
             layer.mlp.register_forward_hook(lambda _, args, output, seen=seen: seen.append(output.detach()))
             trainer.step(BATCH)
@@ -88,7 +88,7 @@ def routing(worker):
     for jitter in (0.5, 0.0):
         with Trainer(make_model("mixtral", router_jitter_noise=jitter), plan(), precision="fp32") as trainer:
             found.append(chosen := [])
-            experts = trainer._model.base.layers[0].mlp.experts
+            experts = trainer._engine.model.base.layers[0].mlp.experts
             experts.register_forward_pre_hook(lambda _, args, chosen=chosen: chosen.append(args[1].tolist()))
             trainer.step(BATCH)
     return found

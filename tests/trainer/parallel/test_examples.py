@@ -96,7 +96,7 @@ def assert_trains_each_alone(worker, model, plan, optimizer=sgd):
     reference.config._experts_implementation = "eager"
     stock_optimizer = optimizer(list(reference.parameters()))
     with Trainer(model, plan, optimizer, None, precision="fp32") as trainer:
-        for kind, batch in arrangements(rows, model, trainer._layout.shape):
+        for kind, batch in arrangements(rows, model, trainer._engine.layout.shape):
             print(f"{model.config.model_type}, {kind}: {plan.model_dump_json(exclude_none=True)}", flush=True)
             stock_optimizer.zero_grad()
             (loss := each_alone(reference, [ids for row in rows for ids in row])).backward()

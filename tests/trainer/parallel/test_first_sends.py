@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 from tests.tiny import write_config
 from trainer import Plan, Trainer
+from trainer.engine.engine import Engine
 from trainer.models.source import find_model
 from trainer.run.worker.adamw import make_adamw
-from trainer.run.worker.elastic import ElasticTrainer
 
 
 def routes(exchanges):
@@ -17,16 +17,16 @@ def routes(exchanges):
 
 
 def fills_its_copies(worker, source):
-    plan = Plan(world_size=3, zero=1)._placed([0, 0, 0], copies=2)
+    plan = Plan(world_size=3, zero=1).placed([0, 0, 0], copies=2)
     optimizer = partial(make_adamw, weight_decay=0.0)
     with (
         patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as exchange,
-        ElasticTrainer(worker.transport, source, plan, optimizer) as trainer,
+        Engine(source, plan, optimizer, transport=worker.transport, load=False) as engine,
     ):
         connected = routes(exchange.call_args_list)
-        trainer.start_fresh()
+        engine.load_start_weights()
         exchange.reset_mock()
-        trainer.filled()
+        engine.fill_replica()
         assert routes(exchange.call_args_list) == connected != set()
 
 

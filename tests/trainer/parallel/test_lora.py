@@ -108,7 +108,7 @@ def with_dropout(worker):
             without = trainer.evaluate(batch)
             assert without == pytest.approx(model.eval()(**batch).loss.item(), rel=1e-5)
             first = trainer.step(batch)
-            trainer._steps = 0
+            trainer._engine.steps = 0
             fall = first.loss - trainer.step(batch).loss
             assert abs(first.loss - without) > 1e-3 and fall == pytest.approx(rate * first.grad_norm**2, rel=0.02)
         model.train()
@@ -126,8 +126,8 @@ def frozen_in_bf16(worker, source, folder):
             trainer.load_checkpoint(folder)
             losses.append(trainer.step(batches[trainer.steps]).loss)
             trainer.save_checkpoint(folder).result()
-            state, stepped = trainer._state.masters, set(trainer.optimizer.state)
-            for name, (_, param) in trainer._layout.params.items():
+            state, stepped = trainer._engine.state.masters, set(trainer.optimizer.state)
+            for name, (_, param) in trainer._engine.layout.params.items():
                 assert (state[name] in stepped) == (state[name].grad is not None) == (".lora_" in name), name
                 assert (state[name].dtype == torch.bfloat16) == (param.is_matrix and not param.trainable), name
     with Trainer(source, Plan(world_size=2), precision="bf16") as trainer:

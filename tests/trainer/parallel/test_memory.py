@@ -9,6 +9,7 @@ import torch
 from profiles.memory import meter
 from tests.tiny import make_model
 from trainer import Plan, Trainer
+from trainer.engine.engine import Engine
 from trainer.models.source import find_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -54,8 +55,8 @@ def loading_peak(worker, warm_up, source):
     """The kernel's count, which includes the pages of mapped files."""
     plan = Plan(world_size=4, default={"tp": 4})
     Trainer(warm_up, plan).close()
-    peaks, load, before = [], Trainer._load, resident_peak_bytes()
-    Trainer._load = lambda *args, **kwargs: (load(*args, **kwargs), peaks.append(resident_peak_bytes()))
+    peaks, load, before = [], Engine.load_start_weights, resident_peak_bytes()
+    Engine.load_start_weights = lambda *args, **kwargs: (load(*args, **kwargs), peaks.append(resident_peak_bytes()))
     Trainer(source, plan)
     return peaks[0] - before
 

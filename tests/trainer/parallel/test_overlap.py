@@ -40,14 +40,14 @@ def products_beside(worker, plan, method, family="mistral", more=()):
     """For each collective of one method: how many matrix products ran between its start and its wait."""
     log, counts = Log({aten.mm, aten.addmm, aten.addmm_, aten._grouped_mm, *more}), []
     with Trainer((make_todays if family in TODAY else make_model)(family), plan, precision="fp32") as trainer:
-        start = getattr(trainer._comm, method)
+        start = getattr(trainer._engine.comm, method)
 
         def spied(*args, **options):
             finish, before = start(*args, **options), len(log.events)
             return lambda: (counts.append(len(log.events) - before), finish())[1]
 
         trainer.step(BATCH)
-        setattr(trainer._comm, method, spied)
+        setattr(trainer._engine.comm, method, spied)
         with log:
             trainer.step(BATCH)
     return counts
@@ -73,11 +73,13 @@ def blocks_that_overlap(worker):
     found = {}
     for family in SPECIAL:
         with Trainer(make_model(family), Plan(world_size=1)) as trainer:
-            paths = (path for path, module in trainer._model.base.named_modules() if isinstance(module, Handover))
+            paths = (
+                path for path, module in trainer._engine.model.base.named_modules() if isinstance(module, Handover)
+            )
             found[family] = len({path.rpartition(".")[0] for path in paths})
     for case in TODAY:
         with Trainer(make_todays(case), Plan(world_size=1)) as trainer:
-            base, blocks = trainer._model.base, trainer._layout.shape.layer_blocks
+            base, blocks = trainer._engine.model.base, trainer._engine.layout.shape.layer_blocks
             modules = (
                 base.layers[block.layer].get_submodule(block.table.module) for block in blocks if block.projected
             )
@@ -124,7 +126,7 @@ def host_waits(worker):
                 return calls.append(run) or run(*args)
 
         for phase in ("forward", "backward"):
-            setattr(trainer._model, phase, functools.partial(watched, getattr(trainer._model, phase)))
+            setattr(trainer._engine.model, phase, functools.partial(watched, getattr(trainer._engine.model, phase)))
         trainer.step(BATCH)
         assert len(calls) == 4
         return len(log.events)
@@ -139,14 +141,14 @@ def delayed(worker):
     with Trainer(make_model(), Plan(world_size=2, blocks={"*.mlp": {"tp": 2}})) as trainer:
         trainer.step(BATCH)
         delay_s = 0.5 * (worker.rank == 1)
-        trainer._model.base.layers[0].mlp.act_fn.register_forward_hook(lambda *_: time.sleep(delay_s))
+        trainer._engine.model.base.layers[0].mlp.act_fn.register_forward_hook(lambda *_: time.sleep(delay_s))
         update = trainer.optimizer.step
         trainer.optimizer.step = lambda: (update(), time.sleep(1))
-        trainer._comm.watch = watch = Stopwatch(worker.device)
+        trainer._engine.comm.watch = watch = Stopwatch(worker.device)
         start = time.perf_counter()
         trainer.step(BATCH)
         watch.mark("work", "")
-        return split_by_kind(watch.by_block_s(), trainer._layout), time.perf_counter() - start
+        return split_by_kind(watch.by_block_s(), trainer._engine.layout), time.perf_counter() - start
 
 
 @pytest.mark.alone
@@ -201,7 +203,7 @@ def interrupted(worker):
             Trainer(make_model(), plan, precision="fp32") as whole,
             Trainer(make_model(), plan, precision="fp32") as broken,
         ):
-            layers = broken._model.base.layers
+            layers = broken._engine.model.base.layers
             late = layers[1].mlp.act_fn.register_full_backward_hook(lambda *_: time.sleep(0.3 * worker.rank))
             with (
                 late,
@@ -223,12 +225,12 @@ def interrupted_while_held(worker):
         Trainer(make_model(), plan, precision="fp32") as whole,
         Trainer(make_model(), plan, precision="fp32") as broken,
     ):
-        comm, gather = broken._comm, broken._comm.start_gather
+        comm, gather = broken._engine.comm, broken._engine.comm.start_gather
         comm.start_gather = lambda *args: 1 / 0 if comm.on_tokens else gather(*args)
         with pytest.raises(ZeroDivisionError):
             broken.step(BATCH)
         del comm.start_gather
-        launches = [record_launches(trainer._comm) for trainer in (broken, whole)]
+        launches = [record_launches(trainer._engine.comm) for trainer in (broken, whole)]
         assert broken.evaluate(BATCH) == whole.evaluate(BATCH)
         assert broken.step(BATCH).grad_norm == pytest.approx(whole.step(BATCH).grad_norm, rel=1e-6)
         assert launches[0] == launches[1]

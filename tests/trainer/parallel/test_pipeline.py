@@ -11,7 +11,7 @@ from tests.tiny import SPECIAL, make_model, random_batch, random_pipeline
 from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer
 from trainer.layout import order
-from trainer.layout.schedule import Compute, in_flight, interleaved, program
+from trainer.layout.schedule import Compute, in_flight, program
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.describe import describe
 from trainer.resilience.fallback import shrunk
@@ -22,14 +22,15 @@ TWO = [{"ranks": [0, 1], "layers": 3}, {"ranks": [2], "layers": 1}]
 
 @given(st.integers(1, 9), st.integers(1, 12))
 def test_the_schedule_never_deadlocks_and_bounds_what_is_in_flight(stages, parts):
-    runs = [(stage, action) for stage, action in interleaved(stages, parts) if isinstance(action, Compute)]
+    training, evaluating = ([program(stage, stages, parts, both) for stage in range(stages)] for both in (True, False))
+    runs = [(stage, action) for stage, action in order.interleaved(training) if isinstance(action, Compute)]
     for part in range(parts):
         path = [(stage, run.phase) for stage, run in runs if run.part == part]
         assert path == [(s, "forward") for s in range(stages)] + [(s, "backward") for s in reversed(range(stages))]
     for stage in range(stages):
         steps = [1 if a.phase == "forward" else -1 for a in program(stage, stages, parts) if isinstance(a, Compute)]
         assert torch.tensor(steps).cumsum(0).max() == in_flight(stage, stages, parts)
-    assert sum(isinstance(action, Compute) for _, action in interleaved(stages, parts, False)) == stages * parts
+    assert sum(isinstance(action, Compute) for _, action in order.interleaved(evaluating)) == stages * parts
 
 
 def random_cases(worker, families):

@@ -16,14 +16,14 @@ from tests.trainer.reference import adamw, assert_close, assert_shards_match, as
 from trainer import InputError, Plan, RunError, Trainer
 from trainer.blocks import grouped
 from trainer.blocks.attention import visibility
-from trainer.comm.groups import Transport
+from trainer.engine.engine import Engine
 from trainer.layout import order
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.splits import base
 from trainer.layout.traffic import link_elements
 from trainer.models.describe import describe
 from trainer.models.source import find_model
-from trainer.run.worker.elastic import ElasticTrainer
+from trainer.run.worker.elastic import into_held, take_over
 
 EVERY = [*SPECIAL, *CASES]
 ROUTED = ["mixtral", "qwen3_moe", "qwen3.5-moe", "gpt-oss", "deepseek-v3", "gemma4-moe", "nemotron-h-latent"]
@@ -55,7 +55,7 @@ def random_cases(worker, cases, count):
             stages = 2 if shape.pipelines and worker.world_size > 2 and rng.random() < 0.25 else 1
             plan = with_splits(rng, plan_for(rng, worker.world_size, shape, stages), shape)
             print(f"{case}: {plan.model_dump_json(exclude_none=True)}", flush=True)
-            used |= {entry._split for entry in plan.blocks.values()}
+            used |= {entry.split for entry in plan.blocks.values()}
             batches = [random_batch(rng, max(rng.randint(1, 6), 1 + pads), rng.randint(5, 13), pads) for pads in (0, 1)]
             optimizer, clip = rng.choice([sgd, adamw]), rng.choice([None, 0.01, 1.0])
             native = worker.device.type == "cuda" or rng.random() < 0.5
@@ -147,14 +147,14 @@ def overlapped(worker):
     with Trainer(
         make_model("mixtral", num_hidden_layers=1), Plan(world_size=2, default={"ep": 2, "exchange": "all_to_all"})
     ) as trainer:
-        deal, times = trainer._comm.start_all_to_all, grouped._Matrices.times
+        deal, times = trainer._engine.comm.start_all_to_all, grouped._Matrices.times
 
         def noted(rows, *more):
             finish = deal(rows, *more)
             events.extend("(" * (rows.shape[1] == 36))
             return lambda: (events.extend(")" * (rows.shape[1] == 36)), finish())[1]
 
-        trainer._comm.start_all_to_all = noted
+        trainer._engine.comm.start_all_to_all = noted
         grouped._Matrices.times = lambda *args, **options: (events.append("x"), times(*args, **options))[1]
         trainer.step(batches[0])
     return "".join(events)
@@ -168,7 +168,7 @@ def sent_elements(worker, plan):
     """In a step's all-to-alls: what this rank deals out, and what is listed."""
     sent = []
     with Trainer(make_model("mixtral", num_local_experts=16, num_experts_per_tok=2), plan) as trainer:
-        comm, deal = trainer._comm, trainer._comm.start_all_to_all
+        comm, deal = trainer._engine.comm, trainer._engine.comm.start_all_to_all
 
         def counted(rows, ranks, sends, *more):
             sent.append(sum(sends) * math.prod(rows.shape[1:]))
@@ -176,7 +176,7 @@ def sent_elements(worker, plan):
 
         comm.start_all_to_all = counted
         trainer.step(random_batch(random.Random(0), 8, 60))
-        listed = [each.elements for each in order.step_order(trainer._layout, 8, 60) if each.op == "all_to_all"]
+        listed = [each.elements for each in order.step_order(trainer._engine.layout, 8, 60) if each.op == "all_to_all"]
     return sum(sent), sum(listed)
 
 
@@ -211,19 +211,18 @@ def moved(worker, folder, case):
             assert (result.loss, result.grad_norm) == expected
             assert_shards_match(trainer, reference, worker.rank)
 
-        before = ElasticTrainer(Transport(), source, first, adamw, precision="fp32")
-        before.start_fresh()
+        before = Engine(source, first, adamw, precision="fp32")
         step(before, batches[0])
-        saved = before.save_checkpoint(folder / f"{case}-{number}").result()
-        before._comm.close()
-        layout, held = before._layout, before.into_held()
+        saved = before.checkpoints.save(folder / f"{case}-{number}", before.steps, before.seed, 1, None).result()
+        before.comm.close()
+        layout, held = before.layout, into_held(before)
         with (
-            ElasticTrainer(Transport(), source, second, adamw, precision="fp32") as live,
-            ElasticTrainer(Transport(), source, second, adamw, precision="fp32") as restored,
+            Engine(source, second, adamw, precision="fp32", load=False) as live,
+            Engine(source, second, adamw, precision="fp32", load=False) as restored,
         ):
-            live.take_over(held, layout, range(worker.world_size))
-            restored.restore(saved)
-            for ours, theirs in zip(live._state.kept(), restored._state.kept(), strict=True):
+            take_over(live, held, layout, range(worker.world_size))
+            restored.checkpoints.restore(saved)
+            for ours, theirs in zip(live.state.kept(), restored.state.kept(), strict=True):
                 assert ours.slots.keys() == theirs.slots.keys()
                 assert all(torch.equal(ours.slots[slot], theirs.slots[slot]) for slot in ours.slots), ours.param.name
             step(restored, batches[1])
@@ -368,7 +367,9 @@ def bias_gradients(worker):
     for precision in ("fp32", "bf16"):
         with Trainer(model, Plan(world_size=1), sgd, None, precision=precision) as trainer:
             trainer.step({"input_ids": ids})
-            found.append(trainer._state.masters["model.layers.0.mlp.experts.gate_up_proj_bias"].grad.norm().item())
+            found.append(
+                trainer._engine.state.masters["model.layers.0.mlp.experts.gate_up_proj_bias"].grad.norm().item()
+            )
     assert found[1] == pytest.approx(found[0], rel=0.05)
 
 

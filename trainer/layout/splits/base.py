@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
-from trainer.layout.chunks import of_whole_sequences
+from trainer.layout.chunks import chunk_counts, of_whole_sequences
 from trainer.layout.ranges import Groups, Holdings, partition
 from trainer.layout.shape import UNIT_NAMES, Block, ModelShape, Param
 from trainer.plan import BlockOptions, Recompute
@@ -79,9 +79,10 @@ class Split(ABC):
 
     def fitted(self, block: Block, options: BlockOptions, counts: list[int], seq_len: int) -> BlockOptions:
         """With no more chunks than this group can make. Its members own `counts` tokens."""
-        if options.chunks > 1 and self.by_sequence(block):
-            return options._replace(chunks=of_whole_sequences(counts, options.chunks, seq_len))
-        return options
+        if options.chunks == 1 or (self.local and block.mixes_sequence):  # The chunks of cp are heads, not tokens.
+            return options
+        most = of_whole_sequences(counts, options.chunks, seq_len) if self.by_sequence(block) else options.chunks
+        return options._replace(chunks=len(chunk_counts(counts, most)))
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
         """The calls that a member makes of its shard to hide an exchange, past the one that a profile times."""

@@ -71,10 +71,9 @@ class TensorParallel(Split):
         return [*first, *gathers(shared_out(0, later, chunks)), *norms, *norms, *last]
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
-        chunks = len(chunk_counts(counts, options.chunks))
-        if block.projected and own_rows_first(min(counts), len(counts), chunks):
-            return (chunks - 1) / 2  # Its own tokens take a matmul in any case, so a profile's call has two.
-        return chunks - 1
+        if block.projected and own_rows_first(min(counts), len(counts), options.chunks):
+            return (options.chunks - 1) / 2  # Its own tokens take a matmul in any case, so a profile's call has two.
+        return options.chunks - 1
 
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int

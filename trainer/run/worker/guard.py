@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from trainer.batch import Batch
+from trainer.engine.engine import Engine
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import rows_needed
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.protocol import Mismatch
-from trainer.run.worker.elastic import ElasticTrainer, SurvivingState
+from trainer.run.worker.elastic import SurvivingState, state_parts
 from trainer.run.worker.integrity import (
     UNALIKE,
     Finding,
@@ -22,7 +23,7 @@ from trainer.run.worker.integrity import (
 from trainer.workers.worker import Halted, Worker
 
 # Reads the next step's batch. Of so many rows, the function gives those that this rank needs. None: the usual ones.
-Reader = Callable[[ElasticTrainer, Callable[[int], list[int]] | None], Batch]
+Reader = Callable[[Engine, Callable[[int], list[int]] | None], Batch]
 
 
 class Guard:
@@ -32,8 +33,8 @@ class Guard:
         self._worker, self._settings, self._seq_len = worker, job.settings, job.seq_len
         self._audited: int | None = None  # The last step that was.
 
-    def compare(self, trainer: ElasticTrainer) -> None:
-        self._compare(trainer.parts(), trainer._layout, range(self._worker.world_size))
+    def compare(self, engine: Engine) -> None:
+        self._compare(state_parts(engine), engine.layout, range(self._worker.world_size))
 
     def compare_held(self, held: SurvivingState | None, before: Layout, ranks: Sequence[int | None]) -> None:
         """Before it is handed over. That takes each piece from one holder, and would make a bad copy the only one."""
@@ -45,31 +46,31 @@ class Guard:
         if self._settings.compare_every and len(ranks) > 1:
             self._settle(compare_copies(parts, layout, ranks, self._worker.transport, self._worker.device))
 
-    def rehearse(self, trainer: ElasticTrainer, read: Reader) -> Tensor:
+    def rehearse(self, engine: Engine, read: Reader) -> Tensor:
         """Makes the next step's gradient with each row on other ranks, and returns its sketch."""
-        layout = trainer._layout
+        layout = engine.layout
 
         def needed(rows: int) -> list[int]:
             turned = turned_rows(layout, rows)
             return [turned[row] for row in rows_needed(layout, self._worker.rank, rows, self._seq_len)]
 
-        batch = read(trainer, needed)
-        trainer._commit(batch.rows(turned_rows(layout, len(batch.ids))), lambda: [False, False])
-        self._worker.report(busy=trainer._model.fused)
-        return sketch_gradient(trainer)
+        batch = read(engine, needed)
+        engine.forward_backward(batch.rows(turned_rows(layout, len(batch.ids))))
+        self._worker.report(busy=engine.model.fused)
+        return sketch_gradient(engine)
 
-    def audit(self, trainer: ElasticTrainer, rehearsed: Tensor, loss: float) -> None:
+    def audit(self, engine: Engine, rehearsed: Tensor, loss: float) -> None:
         """Once the step's own gradient is made."""
-        self._settle(compare_gradients(trainer, rehearsed, loss))
-        self._audited = trainer.steps + 1
+        self._settle(compare_gradients(engine, rehearsed, loss))
+        self._audited = engine.steps + 1
 
-    def before_saving(self, trainer: ElasticTrainer, read: Reader) -> None:
+    def before_saving(self, engine: Engine, read: Reader) -> None:
         """So the newest checkpoint is always from before the fault that a later check finds."""
-        self.compare(trainer)
-        if self._settings.audit_every and self._audited != trainer.steps:
-            rehearsed = self.rehearse(trainer, read)
-            loss = trainer._commit(read(trainer, None), lambda: [False, False]).result.loss
-            self._settle(compare_gradients(trainer, rehearsed, loss))
+        self.compare(engine)
+        if self._settings.audit_every and self._audited != engine.steps:
+            rehearsed = self.rehearse(engine, read)
+            loss = engine.forward_backward(read(engine, None)).result.loss
+            self._settle(compare_gradients(engine, rehearsed, loss))
 
     def _settle(self, finding: Finding | None) -> None:
         self._worker.require_unfenced()  # Or it may have come from an aborted collective.

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainer.api import Trainer
 from trainer.checkpoint.state import ParamState
 from trainer.comm.groups import Transport
 from trainer.comm.world import gathered
+from trainer.engine.engine import Engine
 from trainer.layout.ranges import local_offset, pieces
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import micro_batch_rows
@@ -115,23 +115,23 @@ def turned_rows(layout: Layout, rows: int) -> tuple[int, ...]:
     return tuple(row for part in parts for row in (*part[len(part) // 2 :], *part[: len(part) // 2]))
 
 
-def sketch_gradient(trainer: Trainer) -> Tensor:
+def sketch_gradient(engine: Engine) -> Tensor:
     """Sums of its elements with random signs. Those keep the norm of a difference, in a thousandth of the memory."""
-    signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(trainer._device) - 1
+    signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(engine.device) - 1
     sums = []
-    for flat in (master.grad.view(-1) for master in trainer._trained.values() if master.grad is not None):
+    for flat in (master.grad.view(-1) for master in engine.trained.values() if master.grad is not None):
         body, rest = flat.split([len(flat) - len(flat) % SKETCHED, len(flat) % SKETCHED])
         sums += [rows.view(-1, SKETCHED) @ signs for rows in (body, pad(rest, (0, SKETCHED - len(rest))))]
     return torch.cat(sums).double()
 
 
-def compare_gradients(trainer: Trainer, before: Tensor, loss: float) -> Finding | None:
+def compare_gradients(engine: Engine, before: Tensor, loss: float) -> Finding | None:
     """`before` is the sketch of the same step, with its rows turned. If neither is finite, the run has diverged."""
-    now = sketch_gradient(trainer)
+    now = sketch_gradient(engine)
     squares = torch.stack([each.square().sum() for each in (now - before, now, before)])
-    error, *sizes = map(math.sqrt, trainer._comm.total(squares).tolist())
-    tolerance = AUDIT_TOLERANCES[trainer._model.dtype] + SOFTMAX_ROUNDING / (abs(loss) + 1e-12)
+    error, *sizes = map(math.sqrt, engine.comm.total(squares).tolist())
+    tolerance = AUDIT_TOLERANCES[engine.model.dtype] + SOFTMAX_ROUNDING / (abs(loss) + 1e-12)
     if not any(map(math.isfinite, sizes)) or error <= tolerance * max(sizes) < math.inf:
         return None
     share = f"by {error / min(sizes):.2%} of its norm" if math.isfinite(error) and min(sizes) else "wholly"
-    return Finding(f"the gradient of step {trainer.steps + 1} differed {share} when its rows were on other ranks")
+    return Finding(f"the gradient of step {engine.steps + 1} differed {share} when its rows were on other ranks")

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from trainer.api import Commit, StepResult
 from trainer.batch import Batch, read_batch
 from trainer.checkpoint.room import give_way, is_disk_full
 from trainer.checkpoint.save import Saver
@@ -22,6 +21,7 @@ from trainer.comm.groups import relay
 from trainer.comm.world import synchronize, weight_bytes
 from trainer.data.checked import DataChanged
 from trainer.data.order import random_batches
+from trainer.engine.engine import Commit, Engine, StepResult
 from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import rows_needed
@@ -51,8 +51,8 @@ from trainer.run.protocol import (
     TryStep,
 )
 from trainer.run.results.export import save_model
-from trainer.run.worker.adamw import make_adamw
-from trainer.run.worker.elastic import ElasticTrainer, SurvivingState
+from trainer.run.worker.adamw import equal_tails, make_adamw
+from trainer.run.worker.elastic import SurvivingState, into_held, take_over
 from trainer.run.worker.guard import Guard
 from trainer.run.worker.probe import probe_links
 from trainer.workers.messages import Failed, FaultKind, Hello, Result, Standing
@@ -89,10 +89,10 @@ def _report(worker: Worker, error: Exception) -> None:
 class _Loop:
     def __init__(self, worker: Worker, job: TrainingJob) -> None:
         self._worker, self._job, self._rank = worker, job, 0
-        # The state is in `_trainer` from Go until the next Join, and in `_held` from then until the next Go.
-        self._trainer: ElasticTrainer | None = None
+        # The state is in `_engine` from Go until the next Join, and in `_held` from then until the next Go.
+        self._engine: Engine | None = None
         self._held: SurvivingState | None = None
-        self._incoming: ElasticTrainer | None = None
+        self._incoming: Engine | None = None
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
         self._guard = Guard(worker, job)
         self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
@@ -113,13 +113,13 @@ class _Loop:
                     assert self._incoming
                     worker.send(self._try_step(self._incoming, meter))
                 case Reshare(shares):
-                    assert self._trainer
-                    self._trainer.reshare(relay(worker.transport, shares, worker.device))
+                    assert self._engine
+                    self._engine.reshare(relay(worker.transport, shares, worker.device))
                     worker.send(Done())
                 case Go():
-                    self._trainer, self._incoming, self._held = self._incoming or self._trainer, None, None
-                    assert self._trainer
-                    self._train(self._trainer, order)
+                    self._engine, self._incoming, self._held = self._incoming or self._engine, None, None
+                    assert self._engine
+                    self._train(self._engine, order)
                 case TimeLinks(best_s):
                     worker.send(LinkTimes(probe_links(best_s, worker.device, worker.transport)))
                 case Settle():
@@ -132,30 +132,31 @@ class _Loop:
                     raise TypeError(f"{order!r} is no order of a training run.")
 
     def _await_save(self) -> None:
-        if self._trainer and (pending := self._trainer._checkpoints.pending) and not pending.done():
+        if self._engine and (pending := self._engine.checkpoints.pending) and not pending.done():
             self._worker.report(busy=True)
-            self._trainer._checkpoints.wait()
+            self._engine.checkpoints.wait()
 
     def stand_down(self) -> int | None:
         """The step of the state that this worker holds."""
         self._await_save()  # It must not write into the next world's checkpoint.
         self._incoming = None
-        return self._trainer.steps if self._trainer else self._held.header["step"] if self._held else None
+        return self._engine.steps if self._engine else self._held.header["step"] if self._held else None
 
     def _update(self, result: StepResult) -> None:
-        trainer, self._trainer = self._trainer, None  # If the update fails, it may be half done.
-        assert trainer
-        trainer._apply(result)
-        self._trainer = trainer
+        engine, self._engine = self._engine, None  # If the update fails, it may be half done.
+        assert engine
+        with equal_tails(engine.optimizer):
+            engine.apply(result)
+        self._engine = engine
 
     def _take_state(self, order: Join) -> SurvivingState | None:
         if not order.holds:
-            self._trainer = self._held = None
-        if trainer := self._trainer:
-            if order.last and trainer.steps < order.last[0]:
+            self._engine = self._held = None
+        if engine := self._engine:
+            if order.last and engine.steps < order.last[0]:
                 self._update(StepResult(*order.last[1:]))
-            self._trainer = None  # If this fails, the state may be half taken apart.
-            self._held = trainer.into_held()
+            self._engine = None  # If this fails, the state may be half taken apart.
+            self._held = into_held(engine)
         return self._held
 
     def _join(self, order: Join) -> None:
@@ -180,22 +181,31 @@ class _Loop:
             )
             torch.cuda.empty_cache()
         optimizer = partial(make_adamw, weight_decay=settings.weight_decay)
-        trainer = ElasticTrainer(
-            worker.transport, job.source, plan, optimizer, settings.max_grad_norm or None, seed=settings.seed
+        # The device is given, so that the engine makes no world of its own if an abort has just ended this one.
+        engine = Engine(
+            job.source,
+            plan,
+            optimizer,
+            settings.max_grad_norm or None,
+            seed=settings.seed,
+            device=worker.device,
+            transport=worker.transport,
+            load=False,
         )
-        trainer._checkpoints.connect()
-        trainer._checkpoints.guard = job.lease.require_in_place
+        engine.checkpoints.connect()
+        engine.checkpoints.guard = job.lease.require_in_place
         worker.connected()
         if isinstance(source, Source):
             self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
-            trainer.take_over(held, before, source.ranks)
+            take_over(engine, held, before, source.ranks)
         elif source:
-            trainer.restore(source)
+            index = engine.checkpoints.restore(source)
+            engine.steps, engine.seed = index.step, index.seed
         else:
-            trainer.start_fresh()
-        trainer.filled()
+            engine.load_start_weights()
+        engine.fill_replica()
         worker.require_unfenced()
-        self._incoming = trainer
+        self._incoming = engine
         worker.send(Ready())
 
     def _rescue(self, held: SurvivingState, source: Source, folder: Path) -> str | None:
@@ -207,62 +217,63 @@ class _Loop:
         header = held.header | {"metadata": encode(job.identity)}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
-    def _try_step(self, trainer: ElasticTrainer, meter: PeakMeter) -> StepTried:
+    def _try_step(self, engine: Engine, meter: PeakMeter) -> StepTried:
         worker, commits = self._worker, list[Commit]()
-        worker.report(busy=trainer._model.fused)
+        worker.report(busy=engine.model.fused)
         if self._held:
             self._held.to_host()
         start, watch = time.monotonic(), Stopwatch(worker.device)
-        batch = self._begin_step(trainer, watch)
-        peak_bytes = meter(trainer, lambda: commits.append(trainer._commit(batch, lambda: [False, False])))
-        trainer._comm.watch, result = None, commits[0].result
+        batch = self._begin_step(engine, watch)
+        peak_bytes = meter(engine, lambda: commits.append(engine.forward_backward(batch)))
+        engine.comm.watch, result = None, commits[0].result
         worker.require_unfenced()
-        trainer._apply(result)
+        with equal_tails(engine.optimizer):
+            engine.apply(result)
         synchronize(worker.device)
         worker.require_unfenced()
         timed = time.monotonic() - start, _by_cause(watch)
-        report = StepReport(trainer.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
+        report = StepReport(engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
         return StepTried(report, peak_bytes)
 
-    def _begin_step(self, trainer: ElasticTrainer, watch: Stopwatch) -> Batch:
-        batch = self._next_batch(trainer)
+    def _begin_step(self, engine: Engine, watch: Stopwatch) -> Batch:
+        batch = self._next_batch(engine)
         watch.mark("data")
-        for group in trainer.optimizer.param_groups:
-            group["lr"] = self._job.settings.lr_at(trainer.steps + 1)
-        trainer._comm.watch = watch
+        for group in engine.optimizer.param_groups:
+            group["lr"] = self._job.settings.lr_at(engine.steps + 1)
+        engine.comm.watch = watch
         return batch
 
-    def _train(self, trainer: ElasticTrainer, order: Go) -> None:
+    def _train(self, engine: Engine, order: Go) -> None:
         worker, job, settings = self._worker, self._job, self._job.settings
-        if trainer._model.fused:
+        if engine.model.fused:
             worker.report(busy=True)
         pausing, watch = False, Stopwatch(worker.device)
         if order.evaluate:
-            self._evaluate(trainer, watch)
+            self._evaluate(engine, watch)
         if order.save:
-            self._checked_save(trainer, watch)
+            self._checked_save(engine, watch)
         committed = time.monotonic()
 
         def votes() -> list[bool]:
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
         until = settings.steps if order.until is None else min(settings.steps, order.until)
-        while trainer.steps < until and not pausing:
-            step, sketch = trainer.steps + 1, None
+        while engine.steps < until and not pausing:
+            step, sketch = engine.steps + 1, None
             if settings.audits_at(step):
-                sketch = self._guard.rehearse(trainer, self._next_batch)
+                sketch = self._guard.rehearse(engine, self._next_batch)
                 watch.mark("checks")
-            commit = trainer._commit(batch := self._begin_step(trainer, watch), votes)
-            trainer._comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
+            commit = engine.forward_backward(batch := self._begin_step(engine, watch), votes)
+            engine.comm.watch, result, (pausing, overdue) = None, commit.result, commit.votes
             worker.require_unfenced()
             if sketch is not None:
-                self._guard.audit(trainer, sketch, result.loss)
+                self._guard.audit(engine, sketch, result.loss)
                 watch.mark("checks")
             if not math.isfinite(result.loss + result.grad_norm):  # That may be a flipped bit's doing.
-                self._guard.compare(trainer)
-            trainer._require_finite(result)
+                self._guard.compare(engine)
+            engine.require_finite(result)
             if self._unproven and self._rank == 0:
-                trainer._checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
+                engine.checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
             counts = batch.tokens, batch.labels
@@ -271,31 +282,31 @@ class _Loop:
             watch.mark("update")
             committed = now
             if settings.evaluates_at(step):
-                committed += self._evaluate(trainer, watch)
+                committed += self._evaluate(engine, watch)
             if (overdue or settings.saves_at(step)) and step < settings.steps:
-                self._checked_save(trainer, watch)
+                self._checked_save(engine, watch)
             elif settings.compares_at(step):
-                self._guard.compare(trainer)
+                self._guard.compare(engine)
                 watch.mark("checks")
         worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
 
-    def _next_batch(self, trainer: ElasticTrainer, needed: Callable[[int], list[int]] | None = None) -> Batch:
+    def _next_batch(self, engine: Engine, needed: Callable[[int], list[int]] | None = None) -> Batch:
         job, shape = self._job, self._job.source.shape
         if self._batches:
-            return as_batch(self._batches.read(trainer.steps, needed or partial(self._needed, trainer)), shape)
-        ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, trainer.steps))
+            return as_batch(self._batches.read(engine.steps, needed or partial(self._needed, engine)), shape)
+        ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, engine.steps))
         return read_batch({"input_ids": ids}, shape)
 
-    def _needed(self, trainer: ElasticTrainer, rows: int) -> list[int]:
-        return rows_needed(trainer._layout, self._rank, rows, self._job.seq_len)
+    def _needed(self, engine: Engine, rows: int) -> list[int]:
+        return rows_needed(engine.layout, self._rank, rows, self._job.seq_len)
 
-    def _checked_save(self, trainer: ElasticTrainer, watch: Stopwatch) -> None:
-        self._guard.before_saving(trainer, self._next_batch)
+    def _checked_save(self, engine: Engine, watch: Stopwatch) -> None:
+        self._guard.before_saving(engine, self._next_batch)
         watch.mark("checks")
-        self._save(trainer)
+        self._save(engine)
         watch.mark("checkpoint")
 
-    def _save(self, trainer: ElasticTrainer, last: bool = False) -> Future[Path]:
+    def _save(self, engine: Engine, last: bool = False) -> Future[Path]:
         worker, job = self._worker, self._job
         worker.asked.discard("save")
         worker.report(busy=True)
@@ -305,11 +316,11 @@ class _Loop:
             worker.report(busy=True)
         paused = time.monotonic()
         # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
-        self._unproven = job.settings.keep_checkpoints == 1 and trainer.steps < job.settings.steps
+        self._unproven = job.settings.keep_checkpoints == 1 and engine.steps < job.settings.steps
         keep = 2 if self._unproven else job.settings.keep_checkpoints
-        future = trainer.save_checkpoint(job.checkpoints, keep=keep, metadata=job.identity)
+        future = engine.checkpoints.save(job.checkpoints, engine.steps, engine.seed, keep, job.identity)
         worker.report()
-        started, step = time.monotonic(), trainer.steps
+        started, step = time.monotonic(), engine.steps
 
         def tell(_: Future[Path]) -> None:
             if isinstance(error := future.exception(), Exception) and type(error) is not RunError:
@@ -321,51 +332,51 @@ class _Loop:
         future.add_done_callback(tell)
         return future
 
-    def _evaluate(self, trainer: ElasticTrainer, watch: Stopwatch) -> float:
+    def _evaluate(self, engine: Engine, watch: Stopwatch) -> float:
         """On the same sequences each time, each of them once. Returns the time that it took."""
         job, start = self._job, time.monotonic()
         batches, total, labels = self._held_out, 0.0, 0
         assert batches
         sequences = min(batches.order.rows, job.settings.eval_batches * job.rows)
         for step, first in enumerate(range(0, sequences, job.rows)):
-            rows = batches.read(step, partial(self._needed, trainer), min(job.rows, sequences - first))
-            self._worker.report(busy=trainer._model.fused)
+            rows = batches.read(step, partial(self._needed, engine), min(job.rows, sequences - first))
+            self._worker.report(busy=engine.model.fused)
             if (batch := as_batch(rows, job.source.shape)).labels:
-                total, labels = total + trainer.evaluate(batch) * batch.labels, labels + batch.labels
+                total, labels = total + engine.evaluate(batch)[0], labels + batch.labels
         self._worker.require_unfenced()
-        self._worker.send(Evaluated(trainer.steps, total / max(labels, 1)))
+        self._worker.send(Evaluated(engine.steps, total / max(labels, 1)))
         watch.mark("evaluation")
         return time.monotonic() - start
 
-    def _require_sound(self, trainer: ElasticTrainer) -> None:
+    def _require_sound(self, engine: Engine) -> None:
         """No later step will show whether the last update ruined the weights, so the next batch is tried on them."""
-        loss = trainer._commit(self._next_batch(trainer), lambda: [False, False]).result.loss
+        loss = engine.forward_backward(self._next_batch(engine)).result.loss
         self._worker.require_unfenced()
         if not math.isfinite(loss):
             raise NotFinite(
-                f"After step {trainer.steps} the loss is {loss}, so nothing is saved. Try a lower learning rate."
+                f"After step {engine.steps} the loss is {loss}, so nothing is saved. Try a lower learning rate."
             )
 
     def _finish(self, save: bool) -> str | None:
         """What could not be saved."""
-        trainer = self._trainer
-        assert trainer
-        trainer._checkpoints.wait()
-        self._guard.before_saving(trainer, self._next_batch)
+        engine = self._engine
+        assert engine
+        engine.checkpoints.wait()
+        self._guard.before_saving(engine, self._next_batch)
         self._worker.report(busy=True)
-        if trainer.steps == self._job.settings.steps:
-            self._require_sound(trainer)
-        saving = self._save(trainer, last=True) if save else None
+        if engine.steps == self._job.settings.steps:
+            self._require_sound(engine)
+        saving = self._save(engine, last=True) if save else None
         self._worker.report(busy=True)
         if saving and isinstance(overflow := saving.exception(), NotFinite):
             raise overflow
         unsaved = _problem(saving) if saving else None
-        weights = trainer.result() if trainer.steps == self._job.settings.steps else {}
+        weights = _trained_weights(engine) if engine.steps == self._job.settings.steps else {}
         self._worker.require_unfenced()
         if not weights:
             return unsaved
         if problem := self._save_result(weights):
-            return f"{unsaved or f'Step {trainer.steps} is saved, and the same command tries again.'} {problem}"
+            return f"{unsaved or f'Step {engine.steps} is saved, and the same command tries again.'} {problem}"
         return unsaved and f"The {self._job.result.name} is saved in {self._job.result}. {unsaved}"
 
     def _save_result(self, weights: dict[str, torch.Tensor]) -> str | None:
@@ -376,6 +387,14 @@ class _Loop:
                 break
             self._worker.report(busy=True)
         return problem
+
+
+def _trained_weights(engine: Engine) -> dict[str, torch.Tensor]:
+    """Returns the whole model's state_dict on rank 0, or under LoRA the adapters alone."""
+    if not (adapters := engine.layout.shape.adapters):
+        return engine.full_state_dict()
+    whole = engine.state.collect({param.name: engine.state.masters[param.name] for param in adapters})
+    return {} if engine.comm.rank else whole
 
 
 def _problem(saving: Future[Path]) -> str | None:

@@ -27,7 +27,7 @@ def _pairing(hosts: tuple[int, ...], world_size: int) -> tuple[Sequence[int], li
     return places, partners(places)
 
 
-class Custody:
+class StatePlacement:
     """Of one parameter, by rank. `hosts` has each rank's host, or just one for all. It is None for no second copy."""
 
     def __init__(self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None) -> None:
@@ -52,7 +52,7 @@ class Custody:
         ]
 
     @cached_property
-    def seconds(self) -> Holdings:
+    def replicas(self) -> Holdings:
         """The spans of which a rank keeps the second copy."""
         found: list[tuple[range, ...]] = [()] * len(self.owners)
         for route in self.routes:
@@ -62,7 +62,7 @@ class Custody:
     @cached_property
     def keepers(self) -> Holdings:
         """Those and its own, in order."""
-        both = zip(self.owners, self.seconds, strict=True)
+        both = zip(self.owners, self.replicas, strict=True)
         return [tuple(sorted(own + more, key=lambda span: span.start)) if more else own for own, more in both]
 
     @cached_property
