@@ -1,6 +1,6 @@
 """Times each distinct block and measures its memory, with the trainer's own code and all ranks busy at once.
 
-A probe is the model cut down to one layer of each kind, under a real layout, with its collectives left out.
+A probe is the model reduced to one layer of each kind, under a real layout, with its collectives left out.
 """
 
 import gc
@@ -31,7 +31,7 @@ from trainer.engine.model import ShardedModel
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import layout_cut
+from trainer.layout.tokens import token_shards
 from trainer.models.source import ModelSource
 from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
 from trainer.state.gradients import Gradients, sum_of_squares
@@ -52,35 +52,35 @@ class Probe:
 
 
 def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False) -> list[Probe]:
-    """Each split and degree at a few micro-batch sizes, and again where wide attention would cut tokens otherwise."""
-    cut_down = shape.with_layers({blocks[0].layer for blocks in shape.classes.values()})
+    """Probes each split and degree at a few sizes, and again where wide attention would shard tokens otherwise."""
+    reduced = shape.with_layers({blocks[0].layer for blocks in shape.classes.values()})
     sizes = [min(rows, sum(hosts) * max(1, MAX_RANK_TOKENS // seq_len))]
     while sizes[0] > 1:
         sizes.insert(0, -(-sizes[0] // 4))
 
     def layout(degree: int, attention: int, splits: Collection[SplitName]) -> Layout:
         groups, options = {}, {}
-        for block in cut_down.blocks:
+        for block in reduced.blocks:
             cap = attention if block.mixes_sequence else degree
-            able = [way for way in splits if way in block.splits and degree in block_degrees(block, hosts, way)]
+            able = [split for split in splits if split in block.splits and degree in block_degrees(block, hosts, split)]
             split: SplitName = able[0] if able else "tp"
             groups[block.name] = degree_groups(hosts, max(d for d in block_degrees(block, hosts, split) if d <= cap))
             options[block.name] = BlockOptions(split=split)
-        return Layout(cut_down, groups, options, StepOptions(compile=fused))
+        return Layout(reduced, groups, options, StepOptions(compile=fused))
 
     probes = []
     for degree, splits in product(world_degrees(hosts), PROBED):
         uniform, spanning = layout(degree, degree, splits), layout(degree, sum(hosts), set(splits) - {"cp"})
         if uniform.options or not splits:
             probes.append(Probe(uniform, tuple(sizes)))
-        other = [n for n in sizes if layout_cut(spanning, n, seq_len) != layout_cut(uniform, n, seq_len)]
+        other = [n for n in sizes if token_shards(spanning, n, seq_len) != token_shards(uniform, n, seq_len)]
         if other and (spanning.options or not splits):
             probes.append(Probe(spanning, tuple(other)))
     return probes
 
 
 def _repeated(rows: Tensor, count: int) -> Tensor:
-    """So many rows, made of these again and again."""
+    """Repeats these rows until there are `count` of them."""
     filled = rows.new_empty(count, *rows.shape[1:]) if len(rows) else rows.new_zeros(count, *rows.shape[1:])
     for part in filled.split(len(rows)) if len(rows) else ():
         part.copy_(rows[: len(part)])
@@ -246,18 +246,18 @@ def _measure_pass(
         for label, seconds in watch.laps_s():
             laps[label].append(seconds)
 
-    cut = layout_cut(layout, *batch.ids.shape)
+    tokens = token_shards(layout, *batch.ids.shape)
     for block in layout.shape.blocks:
         forward, backward, group = ("forward", block.name), ("backward", block.name), layout.group(block, rank)
         before, (live, forward_peak) = live, memory[forward]
         options = layout.options_of(block.name).in_group_of(len(group))
-        if cut.span(group) and (options.recompute or plain):
+        if tokens.span(group) and (options.recompute or plain):
             yield BlockSample(
                 block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
                 split=options.split,
                 degree=len(group),
                 units=len(layout.units(block, rank)) if group[1:] else block.units,
-                tokens=len(cut.span(group)),
+                tokens=len(tokens.span(group)),
                 recompute=options.recompute,
                 forward_s=None if options.recompute else median(laps[forward]),
                 backward_s=None if options.recompute else median(laps[backward]),

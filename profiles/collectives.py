@@ -112,7 +112,7 @@ def _time(worker: Worker, call: Callable[[], object]) -> float:
 
 
 def measure_overlap(worker: Worker) -> float:
-    """How much of a bucket's sum is hidden by as much compute beside it. Ranks that share cores hide little."""
+    """Returns the share of a bucket's sum that as much compute beside it hides. Shared cores hide little."""
     if worker.world_size == 1:
         return 1.0
     world, cuda = tuple(range(worker.world_size)), worker.device.type == "cuda"

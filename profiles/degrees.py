@@ -28,13 +28,13 @@ def crosses(hosts: Hosts, first: int, last: int) -> bool:
 
 
 def spanned(hosts: Hosts, ranks: Iterable[int]) -> int:
-    """The number of hosts that these ranks are on."""
+    """Counts the hosts that these ranks are on."""
     spans = host_ranks(hosts)
     return len({bisect_right(spans, rank, key=attrgetter("start")) for rank in ranks})
 
 
 def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
-    """These ranks, as a world of their own."""
+    """Returns the hosts of these ranks, as a world of their own."""
     spans = host_ranks(hosts)
     first, stop = (bisect_right(spans, rank, key=attrgetter("start")) for rank in (ranks.start, ranks.stop - 1))
     overlaps = (range(max(h.start, ranks.start), min(h.stop, ranks.stop)) for h in spans[max(first - 1, 0) : stop])
@@ -43,7 +43,7 @@ def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
 
 @cache
 def degree_groups(hosts: Hosts, degree: int, first: int = 0) -> Groups:
-    """The fewest near-equal groups of at most `degree` ranks: 4 and 3, for degree 4 on 7 ranks.
+    """Makes the fewest near-equal groups of at most `degree` ranks: 4 and 3, for degree 4 on 7 ranks.
 
     Groups that one host can hold stay inside their hosts. The ranks are numbered from `first`.
     """
@@ -52,7 +52,7 @@ def degree_groups(hosts: Hosts, degree: int, first: int = 0) -> Groups:
 
 
 def stage_groups(hosts: Hosts, stages: int) -> Groups:
-    """Each stage's ranks. Stages end where hosts do, if their numbers allow."""
+    """Returns each stage's ranks. Stages end where hosts do, if their numbers allow."""
     spans = host_ranks(hosts)
     if stages <= len(hosts):
         return tuple(range(spans[part[0]].start, spans[part[-1]].stop) for part in partition(range(len(hosts)), stages))
@@ -63,7 +63,7 @@ def stage_groups(hosts: Hosts, stages: int) -> Groups:
 
 @cache
 def world_degrees(hosts: Hosts) -> list[int]:
-    """The divisors of the world's and the hosts' sizes, and the uneven degrees nearest to the powers of two."""
+    """Lists the divisors of the world's and the hosts' sizes, and the uneven degrees nearest to the powers of two."""
     sizes = {sum(hosts), *hosts}
     asked = [d for d in range(1, sum(hosts) + 1) if any(size % d == 0 for size in sizes) or d.bit_count() == 1]
     found = {max(map(len, degree_groups(hosts, degree))) for degree in asked}
@@ -71,6 +71,6 @@ def world_degrees(hosts: Hosts) -> list[int]:
 
 
 def block_degrees(block: Block, hosts: Hosts, split: SplitName = "tp") -> list[int]:
-    """Degree 1 counts as tp's."""
+    """Degree 1 is listed under tp alone."""
     most, _ = split_of(block, split).limit(block)
     return [degree for degree in world_degrees(hosts)[0 if split == "tp" else 1 :] if degree <= most]

@@ -58,7 +58,7 @@ def _own_host(worker: Worker, hosts: Hosts) -> Hardware | None:
 
 
 def gpu_uuid(device: torch.device) -> str:
-    """As NVML spells it."""
+    """Spells a GPU's UUID as NVML does."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
@@ -92,7 +92,7 @@ def describe_gpus(devices: list[Device]) -> Hardware:
 
 @contextmanager
 def open_nvml(uuids: Sequence[str | None]) -> Iterator[list[Any] | None]:
-    """Each GPU's handle, or None with no driver. NVML numbers GPUs in its own order, so they are matched by UUID."""
+    """Yields each GPU's handle, or None with no driver. NVML has its own order, so GPUs are matched by UUID."""
     with ExitStack() as stack:
         handles = None
         if any(uuids):
@@ -104,7 +104,7 @@ def open_nvml(uuids: Sequence[str | None]) -> Iterator[list[Any] | None]:
 
 
 def read_nvml(query: Callable[..., Any], *args: Any) -> Any:
-    """None where there is no such reading. Any NVML query may be unsupported, on any GPU."""
+    """Returns None where there is no such reading. Any NVML query may be unsupported, on any GPU."""
     try:
         return None if any(arg is None for arg in args) else query(*args)
     except pynvml.NVMLError:
@@ -133,7 +133,7 @@ def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
 
 
 def usable_memory_bytes(hardware: Hardware) -> int:
-    """What one rank may reserve for tensors. The rest is for CUDA, NCCL and other programs, or for the system."""
+    """Returns what a rank may reserve for tensors. The rest is for CUDA, NCCL, other programs or the system."""
     if hardware.device_type == "cpu":
         return int(0.8 * min(device.memory_bytes for device in hardware.devices) / max(hardware.ranks_by_host))
     sharing = Counter(device.uuid for device in hardware.devices if device.uuid)

@@ -48,7 +48,7 @@ class Hardware(Record):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for machines of one build. Stored in plans and studies, so it must not change."""
+        """It is equal for machines of one build. Plans and studies store it, so it must not change."""
         devices = [(device.name, round(device.memory_bytes / 2**30), device.threads) for device in self.devices]
         links = [(connection.ranks, connection.kind) for connection in self.connections]
         build = (self.device_type, devices, links, *([self.hosts] if self.hosts else []))

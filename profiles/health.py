@@ -33,7 +33,7 @@ class Health(ExitStack):
         return events
 
     def describe(self, index: int) -> str:
-        """A sentence, or nothing if there is nothing to tell."""
+        """Returns a sentence about one GPU, or nothing if there is nothing to tell."""
         handle, findings = self._handles[index] if index < len(self._handles) else None, []
         if handle is None:
             return ""

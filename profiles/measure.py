@@ -113,7 +113,7 @@ def _scaled(sample: BlockSample | OptimizerSample, factor: float) -> BlockSample
 
 
 def _merge(samples: list[BlockSample]) -> list[BlockSample]:
-    """Where several ranks or probes measured one point: their mean time, and their most memory.
+    """Where several ranks or probes measured one point, it takes their mean time and their most memory.
 
     Under ep the ranks' loads differ by the routing, and the group waits for the busiest.
     """

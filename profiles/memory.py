@@ -33,7 +33,7 @@ class CudaMeter:
         torch.cuda.reset_peak_memory_stats(device)
 
     def read(self) -> tuple[int, int]:
-        """The live bytes, and their peak since the last reading."""
+        """Returns the live bytes, and their peak since the last reading."""
         peak = torch.cuda.max_memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         require_within(peak, self._limit_bytes)
@@ -41,7 +41,7 @@ class CudaMeter:
 
 
 def peak_reserved_bytes(device: torch.device, step: Callable[[], None], limit_bytes: int) -> int:
-    """The most that torch takes from a GPU in a step. It must be within the limit, and leave room for training."""
+    """Returns the most that torch takes in a step. It must be within the limit, and leave room for training."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     step()

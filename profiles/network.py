@@ -23,7 +23,7 @@ REACH, DOUBT = 2, 0.25
 class Curve(NamedTuple):
     latency_s: float
     step_s: float  # For each step of the ring.
-    ramp_s: float  # A middling message is slower than latency and bandwidth say, by √(ramp_s × its time on the wire).
+    ramp_s: float  # A middling message is slower than latency and bandwidth say, by √(ramp_s × its transfer time).
     bytes_per_s: float  # Inside a host, the bus bandwidth of 2 ranks. Between hosts, one rank's.
     scaling: float = 0.0  # The bandwidth goes with this power of the ranks on a host,
     fitted_ranks: tuple[float, float] = (1, 1)  # within this range, and no further.
@@ -36,7 +36,7 @@ class Curve(NamedTuple):
 
 
 def bus_factor(op: str, ranks: int) -> float:
-    """The share of the size that each rank sends: nccl-tests' busbw over algbw."""
+    """Returns the share of the size that each rank sends, which is nccl-tests' busbw over algbw."""
     return 1.0 if op == "send_recv" else (2 if op == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
@@ -52,20 +52,20 @@ class Network:
         if ranks == 1:
             return 0.0
         curve, together = _nearest(self.between if hosts > 1 else self.inside, op), ranks / hosts
-        wire_s = size_bytes * bus_factor(op, ranks) / curve.bandwidth(together, 1 if hosts > 1 else 2)
+        transfer_s = size_bytes * bus_factor(op, ranks) / curve.bandwidth(together, 1 if hosts > 1 else 2)
         if hosts > 1 and op in RINGS:
-            wire_s /= together
+            transfer_s /= together
             if together > 1 and self.inside:  # The ring runs through the host too.
                 inner = _nearest(self.inside, "all_gather").bandwidth(together, 2)
-                wire_s = max(wire_s, size_bytes * bus_factor(op, ranks) / inner)
+                transfer_s = max(transfer_s, size_bytes * bus_factor(op, ranks) / inner)
         elif hosts > 1 and op == "all_to_all":
-            wire_s *= (ranks - together) / (ranks - 1)
+            transfer_s *= (ranks - together) / (ranks - 1)
         steps: float = 1 if op == "send_recv" else ranks - 1
         if op == "all_reduce":
             steps = 2 * min(steps, TREE_RANKS * (1 + math.log2(max(ranks / TREE_RANKS, 1))))
         far = self.doubting and hosts > 1 and ranks > REACH * self.measured_ranks
         slower: float = (ranks / self.measured_ranks) ** DOUBT if far else 1
-        return slower * (curve.latency_s + steps * curve.step_s + wire_s + math.sqrt(curve.ramp_s * wire_s))
+        return slower * (curve.latency_s + steps * curve.step_s + transfer_s + math.sqrt(curve.ramp_s * transfer_s))
 
     def refitted(self, samples: Iterable[CollectiveSample]) -> "Network":
         """The samples' curves take the place of these. A ring that has no samples takes another's that has."""
@@ -86,7 +86,7 @@ def _nearest(curves: Mapping[str, Curve], op: str) -> Curve:
 
 
 def _fit(network: Network, side: str, samples: Sequence[CollectiveSample]) -> Curve:
-    """Least squares on the logarithm of the time, so that small and large sizes count alike."""
+    """Fits the logarithm of the time by least squares, so that small and large sizes count alike."""
     op, together = samples[0].op, [sample.ranks / (sample.hosts or 1) for sample in samples]
     largest = [(s, n) for s, n in zip(samples, together, strict=True) if s.bytes * 4 > max(t.bytes for t in samples)]
     cards = side == "between" and op in RINGS

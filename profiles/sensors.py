@@ -26,7 +26,7 @@ def throttle_reasons(handle: Any) -> list[str] | None:
 
 
 def abnormal(own: Sequence[str], every: Sequence[Sequence[str] | None]) -> list[str]:
-    """Of one GPU's reasons, those that are worth a word. A healthy GPU that is busy runs at its power cap."""
+    """Keeps those of a GPU's reasons that are worth a word. A healthy GPU that is busy runs at its power cap."""
     all_capped = all(POWER_CAP in reasons for reasons in every if reasons is not None)
     return [reason for reason in own if not (reason == POWER_CAP and all_capped)]
 
@@ -45,6 +45,6 @@ class Sensors(ExitStack):
             self.throttled = sorted({*(self.throttled or ()), *reasons})
 
     def energy_j(self) -> float | None:
-        """Since the start. None if the counter has not ticked, which it does some ten times a second."""
+        """Returns the energy since the start, or None if the counter, which ticks at about 10 Hz, has not moved."""
         now_mj = read_nvml(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle)
         return (now_mj - self._start_mj) / 1000 if now_mj and self._start_mj and now_mj > self._start_mj else None

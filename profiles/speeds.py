@@ -15,7 +15,7 @@ ALIKE = 1.2
 
 
 def measure_speeds(worker: Worker) -> list[float] | None:
-    """Each rank's speed over the median's, or None if all are alike."""
+    """Returns each rank's speed over the median's, or None if all are alike."""
     if worker.world_size == 1 or not have_own_devices(worker.world_size, worker.device.type):
         return None
     cuda = worker.device.type == "cuda"

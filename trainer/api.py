@@ -55,7 +55,7 @@ class Trainer:
         source = model if isinstance(model, ModelSource) else ModelObject(model)
         check_trainable(source, plan)
         if plan.copies > 1:  # Only `autotune train` can recover from a replica of the state.
-            warnings.warn('"copies" is for `autotune train`. Trainer keeps no second copy.', stacklevel=2)
+            warnings.warn('"copies" is for `autotune train`. Trainer keeps no replica of the state.', stacklevel=2)
             plan = plan.model_copy(update={"copies": 1})
         self._engine = engine = Engine(source, plan, None, max_grad_norm, precision=precision, seed=seed, check=check)
         try:
@@ -76,7 +76,7 @@ class Trainer:
     def step(
         self, batch: Mapping[str, Any] | Batch, *, local: bool = False, loss: LossFunction | None = None
     ) -> StepResult:
-        """One optimizer step on the global batch, which must be the same on every rank.
+        """Makes one optimizer step on the global batch, which must be the same on every rank.
 
         With `local`, each rank passes its own rows instead. `loss` takes what log_probs() gives for the global batch,
         and returns the scalar to minimise in place of the mean cross-entropy.
@@ -118,7 +118,7 @@ class Trainer:
         return self._agreement.read(batch, engine.layout.shape, self._checked.shared_rates())
 
     def log_probs(self, batch: Mapping[str, Any], *, local: bool = False) -> Tensor:
-        """Each label's log-probability in the global batch, and 0 where it is ignored.
+        """Returns each label's log-probability in the global batch, and 0 where it is ignored.
 
         It is (rows, seq_len - 1), and the same on every rank. Dropout is off, and it has no gradient.
         """
@@ -129,7 +129,7 @@ class Trainer:
         return found
 
     def evaluate(self, batch: Mapping[str, Any] | Batch, *, local: bool = False) -> float:
-        """The mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
+        """Returns the mean cross-entropy over the batch's labels, with dropout off, or NaN if it has none."""
         whole, differs = self._read(batch, local)
         total, any_differs = self._engine.evaluate(whole, differs)
         if self._agreement:
@@ -140,7 +140,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """The steps that have been applied, those of a loaded checkpoint included."""
+        """Counts the steps that have been applied, those of a loaded checkpoint included."""
         return self._engine.steps
 
     def save_checkpoint(
@@ -167,7 +167,7 @@ class Trainer:
         return metadata
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        """On rank 0, a copy of the unsharded model's `state_dict()`, in fp32 on the CPU. Empty on other ranks."""
+        """Returns a copy of the whole `state_dict()` on rank 0, in fp32 on the CPU. It is empty on other ranks."""
         return self._open_engine().full_state_dict()
 
     def close(self) -> None:

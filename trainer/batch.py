@@ -1,4 +1,4 @@
-"""A step's batch: checked on the host, with its labels shifted, and cut into micro-batches."""
+"""A step's batch is checked on the host, where its labels are shifted."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -17,7 +17,7 @@ KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 @dataclass(frozen=True)
 class Batch:
-    """Host tensors of shape (rows, seq_len). `targets` holds the token that each position must predict."""
+    """Its host tensors have the shape (rows, seq_len). `targets` holds the token that each position must predict."""
 
     ids: Tensor
     targets: Tensor
@@ -36,18 +36,18 @@ class Batch:
 
     @property
     def position_ids(self) -> Tensor:
-        """Each token's position, also where the batch gives none."""
+        """This has each token's position, also where the batch gives none."""
         return torch.arange(self.ids.shape[1]).expand_as(self.ids) if self.positions is None else self.positions
 
     @property
     def real(self) -> Tensor:
-        """True for the tokens that are neither masked nor padding."""
+        """This marks the tokens that are neither masked nor padding."""
         unmasked = torch.ones_like(self.ids, dtype=torch.bool) if self.mask is None else self.mask != 0
         return unmasked if self.padding is None else unmasked & ~self.padding
 
     @property
     def starts(self) -> Tensor:
-        """True for the first token of each example."""
+        """This marks the first token of each example."""
         if self.mask is None:
             return pad(self.position_ids.diff() != 1, (1, 0), value=True)
         return self.real & (self.real.cumsum(1) == 1)

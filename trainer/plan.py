@@ -54,13 +54,13 @@ class StepOptions(NamedTuple):
 
 
 def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
-    """Those that are not at their defaults."""
+    """Returns the options that are not at their defaults."""
     defaults = type(options)()
     return {name: value for name, value in options._asdict().items() if value != getattr(defaults, name)}
 
 
 def split_key(split: SplitName) -> str:
-    """Its key in a plan: tp, ep or cp."""
+    """Returns the split's key in a plan: tp, ep or cp."""
     return split.partition("_")[0]
 
 
@@ -99,12 +99,11 @@ class BlockPlan(Record):
         return self
 
     @classmethod
-    def of(cls, cut: int | list[list[int]], options: BlockOptions) -> Self:
-        """`cut` is a degree, or groups."""
+    def of(cls, sharing: int | list[list[int]], options: BlockOptions) -> Self:
         fields, key = chosen_options(options._replace(split="tp")), split_key(options.split)
         if key == "ep":
             fields["exchange"] = "gather" if options.split == "ep" else "all_to_all"
-        return cls.model_validate(fields | {"groups" if key == "tp" and isinstance(cut, list) else key: cut})
+        return cls.model_validate(fields | {"groups" if key == "tp" and isinstance(sharing, list) else key: sharing})
 
     @property
     def _key(self) -> str:
@@ -112,11 +111,11 @@ class BlockPlan(Record):
 
     @property
     def degree(self) -> int | None:
-        return cut if isinstance(cut := getattr(self, self._key), int) else None
+        return sharing if isinstance(sharing := getattr(self, self._key), int) else None
 
     @property
     def listed_groups(self) -> list[list[int]] | None:
-        return cut if isinstance(cut := getattr(self, self._key), list) else None
+        return sharing if isinstance(sharing := getattr(self, self._key), list) else None
 
     @property
     def split(self) -> SplitName:
@@ -125,7 +124,7 @@ class BlockPlan(Record):
         return "tp" if self.cp is None else "cp"
 
     def fault(self, ranks: range, named: str) -> str | None:
-        """Why it cannot cut these ranks, a world's or a stage's."""
+        """Says why this entry cannot shard a block over these ranks, which are a world's or a stage's."""
         key, degree, groups = self._key, self.degree, self.listed_groups
         if degree is not None and len(ranks) % degree:
             return (
@@ -154,7 +153,7 @@ class Lora(Record):
 
 
 def lora_of(rank: int | None, alpha: float | None, targets: str | None, base: Lora | None = None) -> Lora | None:
-    """From the command's options, over those of `base`."""
+    """Builds the LoRA settings from a command's options, which override those of `base`."""
     names = None if targets is None else sorted(set(targets.replace(",", " ").split()))
     given = {key: value for key, value in (("rank", rank), ("alpha", alpha), ("targets", names)) if value is not None}
     if not given:
@@ -238,9 +237,9 @@ class Plan(Record):
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
-    copies: Annotated[int, Field(ge=1, le=2)] = 1  # With 2, all state has a second owner.
-    shares: ByRank | None = None  # Of the tokens.
-    widths: ByRank | None = None  # Of its groups' heads, channels, experts and rows.
+    copies: Annotated[int, Field(ge=1, le=2)] = 1  # With 2, all state has a replica on another rank.
+    shares: ByRank | None = None  # Each rank's share of the tokens.
+    widths: ByRank | None = None  # Each rank's share of its groups' heads, channels, experts and rows.
     stages: list[Stage] | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
@@ -318,7 +317,7 @@ class Plan(Record):
         return plan
 
     def __eq__(self, other: object) -> bool:
-        """Whatever the origin and the hosts. The order of the blocks counts."""
+        """The origin and the hosts do not count, but the order of the blocks does."""
         return isinstance(other, Plan) and vars(self) == vars(other) and list(self.blocks) == list(other.blocks)
 
 

@@ -22,7 +22,7 @@ from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
 from trainer.layout.splits import split_of
 from trainer.layout.splits.base import Exchange, Members, Phase, members_of, recomputation, size_of
-from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
+from trainer.layout.tokens import TokenShards, micro_batch_sizes, shard_tokens
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
 
@@ -30,7 +30,7 @@ Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct
 GRADIENT: Part = ("gradient",)
 PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
-Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
+Passes = tuple[tuple[TokenShards, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
 # The actions of a block that are priced for each micro-batch.
 PRICED = [
     ("forward", "run"),
@@ -95,7 +95,7 @@ class BlockCosts:
 
     def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
         groups, shares = set(attention), shares or shares_by_speed(self._speeds)
-        return tuple((cut_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
+        return tuple((shard_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
 
     def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
         """Rows, and the micro-batches that have so many. Of the copies of a folded stage, the busiest counts."""
@@ -213,7 +213,7 @@ class BlockCosts:
             {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
         )
 
-    def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
+    def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenShards) -> tuple[float, ...]:
         distinct = {(*self._members(group), spanned(self._hosts, group), tuple(cut.counts(group))) for group in groups}
         return max((self._group(name, options, *each) for each in distinct), key=lambda times: sum(times[:-1]))
 
@@ -293,7 +293,7 @@ class BlockCosts:
             inputs = [size for name, size in used.items() if any(path in name for path in first)]
         return sum(inputs) / total, output / total, scores / total
 
-    def _neighbour_s(self, name: str, cut: TokenCut) -> tuple[float, float]:
+    def _neighbour_s(self, name: str, cut: TokenShards) -> tuple[float, float]:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""
         if (block := self._block(name)).kind == "embed":
             return 0.0, 0.0
@@ -304,7 +304,7 @@ class BlockCosts:
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
-    def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
+    def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenShards) -> np.ndarray:
         @cache
         def by_member(members: Members, tokens: int) -> list[np.ndarray]:
             own = options.in_group_of(size := size_of(members))

@@ -1,4 +1,4 @@
-"""Trained weights as transformers stores a model's, with any adapter merged. One file is in memory at a time."""
+"""Writes trained weights as transformers stores a model's, with any adapter merged, one file at a time."""
 
 import json
 import re
@@ -27,7 +27,7 @@ Tensors = Iterable[tuple[str, Tensor]]  # Under their keys in a model's files.
 class Carried(NamedTuple):
     """The tensors that go from the start to the result, and are in no checkpoint."""
 
-    frozen: Tensors  # A multimodal model's towers, and some buffers.
+    frozen: Tensors  # A multimodal model's encoders, and some buffers.
     unplaced: Tensors  # The model does not use these, so they keep their type too.
 
 

@@ -1,4 +1,4 @@
-"""A trainer's saves and loads."""
+"""Saves and loads an engine's state."""
 
 import warnings
 from collections.abc import Mapping
@@ -91,7 +91,7 @@ class Checkpoints(Saver):
         return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
 
     def load(self, folder: Path) -> Index | None:
-        """The newest good one."""
+        """Loads the newest good checkpoint in `folder`, if there is one."""
         self.wait()
         found = on_every_rank(lambda: newest_good(folder) if dist.get_rank() == 0 else None)[0]
         if found is None:

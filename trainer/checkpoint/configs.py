@@ -1,4 +1,4 @@
-"""Whether a checkpoint's weights compute the same under a model's config as under the one that saved them."""
+"""Says whether a checkpoint's weights compute the same under a model's config as under the one that saved them."""
 
 import json
 

@@ -40,7 +40,7 @@ class Index(Record):
     learning_rates: list[float] | None = None  # By parameter group.
     # By parameter group: each setting's first value, and its value now.
     changed_settings: list[dict[str, Any]] = Field(default_factory=list)
-    # If the optimizer's state cannot be cut anew: for each set of shards, the rank whose file holds its state_dict.
+    # If the optimizer's state cannot be resharded: for each set of shards, the rank whose file holds its state_dict.
     whole_states: dict[str, int] = Field(default_factory=dict)
     config: dict[str, str] = Field(default_factory=dict)
     metadata: dict[str, Any]  # As values.encode() gives it.
@@ -65,7 +65,7 @@ def checksum(path: Path) -> str:
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns them by step, oldest first."""
     found = {int(m[1]): path for path in folder.glob("step-*") if (m := re.fullmatch(r"step-(\d+)", path.name))}
     return dict(sorted(found.items()))
 
@@ -86,7 +86,7 @@ def read_index(checkpoint: Path) -> Index:
 
 
 def newest_index(folder: Path) -> Index | None:
-    """The newest that matches its checksum. It reads no weights."""
+    """Returns the newest index that matches its checksum. It reads no weights."""
     for checkpoint in reversed(list_checkpoints(folder).values()):
         with suppress(OSError):
             if f"{checksum(checkpoint / INDEX)}  {INDEX}".encode() in (checkpoint / SUMS).read_bytes():
@@ -95,7 +95,7 @@ def newest_index(folder: Path) -> Index | None:
 
 
 def damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. An error that says nothing of its contents is raised."""
+    """Says what is wrong with a checkpoint, if anything. An error that says nothing of its contents is raised."""
     try:
         lines = (checkpoint / SUMS).read_bytes().decode("ascii", "replace").removesuffix("\n").split("\n")
         sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}

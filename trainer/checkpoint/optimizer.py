@@ -20,12 +20,12 @@ ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam"
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    """Whether its class is known to update each element on its own, with state that any plan can cut anew."""
+    """A stock optimizer is known to update each element on its own, with state that any plan can reshard."""
     return type(optimizer) in (getattr(torch.optim, name) for name in ELEMENTWISE)
 
 
 def pack(optimizer: Optimizer) -> Tensor:
-    """Its own state_dict, less the settings, as bytes. Raises InputError if unpack() could not read that."""
+    """Serializes an optimizer's state_dict, less the settings. Raises InputError if unpack() could not read that."""
     buffer = io.BytesIO()
     try:
         torch.save(optimizer.state_dict() | {"param_groups": []}, buffer)
@@ -59,7 +59,7 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def settings(optimizer: Optimizer) -> GroupSettings:
-    """Each group's, encoded."""
+    """Returns each parameter group's settings, encoded."""
     found: GroupSettings = []
     for group in optimizer.param_groups:
         found.append({})
@@ -70,7 +70,7 @@ def settings(optimizer: Optimizer) -> GroupSettings:
 
 
 def changes(optimizer: Optimizer, first: GroupSettings) -> GroupSettings:
-    """The settings that have changed since `first`, each with its first value and its value now."""
+    """Returns the settings that have changed since `first`, each with its first value and its value now."""
     return [
         {key: [before.get(key), value] for key, value in now.items() if key not in before or before[key] != value}
         for before, now in zip(first, settings(optimizer), strict=False)

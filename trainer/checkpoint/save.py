@@ -51,7 +51,7 @@ class Saver:
         return self.pending
 
     def prune(self, folder: Path, keep: int) -> None:
-        """On one rank. It follows the save that is being written."""
+        """Removes old checkpoints after the save that is being written. Only one rank calls it."""
         self._thread.submit(self._prune, folder, keep)
 
     def _prune(self, folder: Path, keep: int) -> None:
@@ -142,7 +142,7 @@ class Saver:
 
 
 def not_finite(tensors: dict[str, Tensor]) -> str | None:
-    """The first parameter that no step could go on from. An optimizer may mean an infinity in its own state."""
+    """Names the first parameter that no step could go on from. An optimizer's state may have a wanted infinity."""
     for key, tensor in tensors.items():
         if tensor.numel() and tensor.is_floating_point():
             name, _, slot = key.partition("/")
@@ -160,7 +160,7 @@ def _shares(owners: tuple[tuple[range, ...], ...]) -> Holdings:
 
 
 def _snapshot(state: list[ParamState]) -> tuple[dict[str, Tensor], list[ParamState]]:
-    """Copies of what this rank writes, and the state with its slots emptied."""
+    """Returns copies of what this rank writes, and the state with its slots emptied."""
 
     def copy(values: Any) -> Any:
         # Not pinned: torch rounds that up to powers of two, and keeps it.

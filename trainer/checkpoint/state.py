@@ -58,7 +58,7 @@ class TrainingState:
         self._zero.publish()
 
     def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Joins tensors that are cut as the masters are, on rank 0."""
+        """Joins tensors that are sharded as the masters are, on rank 0."""
         torch.cuda.empty_cache()  # NCCL connects these peers now, and cannot use what torch has cached.
         joined = {}
         wholes = {name: on_rank_zero(self.layout.params[name][1].whole, self.layout.world_size) for name in tensors}
@@ -78,14 +78,14 @@ class TrainingState:
 
     @property
     def shards_key(self) -> str:
-        """Equal for ranks that hold the same shards, in the same places of their optimizers."""
+        """It is equal for ranks that hold the same shards, in the same places of their optimizers."""
         names = {master: name for name, master in self.masters.items()}
         order = [[names.get(tensor) for tensor in group["params"]] for group in self.optimizer.param_groups]
         by_expert = [name for name, (block, param) in self.layout.params.items() if param not in block.params]
         return f"{derive_seed(self.owned, order, *by_expert):x}"
 
     def kept(self, tensors: Mapping[str, Tensor] | None = None) -> list[ParamState]:
-        """The live tensors, and not copies: of the masters, or of other `tensors` that the optimizer updates."""
+        """Returns the live state, and no copy, of the masters or of other `tensors` that the optimizer updates."""
         found = []
         for name, master in (self.masters if tensors is None else tensors).items():
             found.append(
@@ -99,7 +99,7 @@ class TrainingState:
         return found
 
     def to_save(self) -> tuple[list[ParamState], dict[str, int], Tensor | None]:
-        """The state by spans. If the optimizer's has none, also Index.whole_states, and this rank's to write."""
+        """Returns the state by spans. If the optimizer's has none, it adds Index.whole_states and this rank's part."""
         state = self.kept()
         if is_stock(self.optimizer):
             return state, {}, None
@@ -114,7 +114,7 @@ class TrainingState:
         return weights, writers, packed[0] if packed else None
 
     def _outline(self, state: list[ParamState]) -> int | None:
-        """A digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
+        """Returns a digest of all that the index says of the optimizer's state, or None if it cannot say it all."""
         own, masters = self.optimizer.state_dict(), set(self.masters.values())
         others = [value for kept in state for value in kept.others.values()]
         numbers = [value.item() if isinstance(value, Tensor) and not value.ndim else value for value in others]
@@ -172,8 +172,8 @@ def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
     optimizer = state.optimizer
     if index.whole_states and not all(gathered(state.shards_key in index.whole_states)):
         raise InputError(
-            f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be cut anew. "
-            "Load it with the optimizer's groups as they were, under a plan that cuts the model as the saved one did."
+            f"{checkpoint}: the state of {index.optimizer} is not shaped like the weights, so it cannot be resharded. "
+            "Load it with the optimizer's groups as they were, under a plan that shards the model as the saved one did."
         )
 
     def read(name: str, slot: str, target: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What `Trainer` refuses."""
+"""Refuses the arguments that `Trainer` cannot train with."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def check_trainable(source: ModelSource | ModelObject, plan: Plan) -> None:
 
 
 def is_unproved(model_class: type, shape: ModelShape) -> bool:
-    """Whether nothing has shown yet that the table fits the code: it is a registered one, or the code is the user's."""
+    """Nothing has shown yet that a table fits the code if it is a registered one, or if the code is the user's."""
     return not (shape.table.found or (shape.built_in and model_class.__module__.startswith("transformers.")))
 
 

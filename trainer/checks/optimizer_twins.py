@@ -16,7 +16,7 @@ HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
 def same_settings(optimizer: Optimizer) -> OptimizerFactory:
-    """A factory for the trial of an optimizer that came without one.
+    """Returns a factory for the trial of an optimizer that came without one.
 
     An argument of its class is taken from the default or the attribute of that name, where that is a plain value.
     Its options may also have come through **kwargs, so the new one gets its plain attributes and its user's functions.
@@ -49,7 +49,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _twins(real: Optimizer, twin: Optimizer, params: list[nn.Parameter]) -> dict[int, Any]:
-    """By id, what stands in for the real optimizer and for each of its shards."""
+    """Maps the ids of the real optimizer and of its shards to their stand-ins."""
     by_name = {vars(param)["param_name"]: param for param in params}
     shards = (shard for group in real.param_groups for shard in group["params"] if "param_name" in vars(shard))
     return {id(real): twin} | {id(shard): by_name[vars(shard)["param_name"]] for shard in shards}
@@ -73,8 +73,10 @@ def with_hooks(factory: OptimizerFactory, real: Optimizer) -> OptimizerFactory:
 
 
 def _only_copies(hook: Callable[..., Any], real: Optimizer) -> bool:
-    """Whether it writes to tensors of its own that are shaped like the shards, as a running average does, and to no
-    shard. Those would not fit the stand-ins, so it runs on tensors with no values."""
+    """Says whether a hook writes only to shard-shaped tensors of its own, as a running average does.
+
+    Those would not fit the stand-ins, so it runs on tensors with no values.
+    """
     owned: list[Tensor] = []
 
     def blank(tensor: Tensor) -> Tensor:

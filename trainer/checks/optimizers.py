@@ -1,7 +1,7 @@
-"""Whether an optimizer trains a plan's shards as it would train the whole model.
+"""Checks that an optimizer trains a plan's shards as it would train the whole model.
 
 One that is not known is judged by a trial: a few updates of small stand-ins for the parameters, once whole and once
-cut as this rank holds them.
+sharded as this rank holds them.
 """
 
 import gc
@@ -37,7 +37,7 @@ WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 WATCH_EVERY, DRIFT = 100, 1e-6
 TOLERANCE = 1e-4
-QUANTIZED_TOLERANCE = 0.15  # A cut moves the edges of the blocks that share a scale, and so changes the rounding.
+QUANTIZED_TOLERANCE = 0.15  # Sharding moves the edges of the blocks that share a scale, and so changes the rounding.
 SAMPLED = 16  # The elements of a stand-in's update that the ranks compare.
 REMEDY = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
 SAME_DRAWS = (
@@ -125,7 +125,7 @@ def _needs_trial(optimizer: Optimizer) -> bool:
 
 
 def plain_rates(optimizer: Optimizer) -> list[float]:
-    """Not those on a device, which would have to be waited for."""
+    """Returns the learning rates, but not those on a device, which would have to be waited for."""
     rates = (group.get("lr") for group in optimizer.param_groups)
     return [float(rate) for rate in rates if rate is not None and (not isinstance(rate, Tensor) or rate.is_cpu)]
 
@@ -196,7 +196,7 @@ def _trial(
     if not all(value is None or type(value) is Tensor or isinstance(value, int | float) for value in values):
         pack(optimizer)
     try:
-        cut, _ = _updates(factory, params, held, device)
+        sharded, _ = _updates(factory, params, held, device)
     except Exception as error:
         raise InputError(
             f"{kind} fails on this plan's shards, some of which may be empty: {one_line(error)} {REMEDY}"
@@ -206,13 +206,13 @@ def _trial(
     samples: dict[tuple[int, ...], tuple[str, list[float]]] = {}  # One for each shape.
     for param, first, second in zip(params, whole, again, strict=True):
         _require_equal_copies(subject, param, layout, not torch.equal(first, second), quantized)
-    for param, first, second, part in zip(params, whole, again, cut, strict=True):
+    for param, first, second, part in zip(params, whole, again, sharded, strict=True):
         expected, repeated = (update.narrow(param.dim, 0, part.shape[param.dim]) for update in (first, second))
         allowed = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.norm() + 3 * (repeated - expected).norm()
         if (part - expected).norm() > allowed + 1e-8 * math.sqrt(part.numel()):  # The weights' own rounding.
             raise InputError(
                 f"{subject} does not update each element on its own: in a trial, its update of {param.name} changed "
-                f"when the model was cut as this plan cuts it. {REMEDY}"
+                f"when the model was sharded as this plan shards it. {REMEDY}"
             )
         if part.numel() and param.shape not in samples and _updated_rows(layout.owners(param.name)) > len(param.whole):
             samples[param.shape] = param.name, first.flatten()[:SAMPLED].tolist()
@@ -247,7 +247,7 @@ def _updated_rows(owners: Iterable[Sequence[range]]) -> int:
 def _updates(
     factory: OptimizerFactory, params: list[Param], held: list[float], device: torch.device
 ) -> tuple[list[Tensor], Optimizer]:
-    """How far each stand-in moves. `held` is the share of each that is kept: all, none, or else its first half."""
+    """Returns how far each stand-in moves. `held` is the share of each that is kept: all, none, or its first half."""
     generator = torch.Generator().manual_seed(0)
     widest = set({param.shape: param.name for param in reversed(params)}.values())
 

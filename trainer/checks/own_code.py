@@ -1,4 +1,4 @@
-"""Whether the hooks and patches inside a block give the same result on a plan's shards as on the whole block.
+"""Checks that the hooks and patches inside a block give the same result on a plan's shards as on the whole block.
 
 A trial runs each such block on a few tokens, once whole and once for each shard, and compares the output and the
 input's gradient. Its weights are views of a few random numbers, so it holds no more than one block's matrices.
@@ -71,14 +71,14 @@ def _has(block: Block, places: list[str]) -> str:
 
 
 def _parts(model: Any, layout: Layout, block: Block) -> dict[str, Any]:
-    """The modules whose outputs are summed over the group. Gemma 4's experts lie beside an MLP, and so make two."""
+    """Returns the modules whose outputs the group sums. Gemma 4's experts lie beside an MLP, and so make two."""
     table: Any = block.table
     paths = [table.module] if table.module else [table.shared_expert, table.output.rpartition(".")[0]]
     return {path: model.get_submodule(f"{layout.shape.table.layers}.{block.layer}.{path}") for path in paths}
 
 
 def _own_code(skeleton: Any, layout: Layout, block: Block) -> list[str]:
-    """Where the block has any. A hook on the block itself gets the sum, and the model's own file has a proof."""
+    """Lists where a block has the user's code. A hook on the block gets the sum, and the model's file has a proof."""
     proved = type(skeleton).__module__ if is_unproved(type(skeleton), layout.shape) else None
     places = ["all modules"] * any(GLOBAL_HOOKS)
     for name, part in _parts(skeleton, layout, block).items():
@@ -186,7 +186,7 @@ class _BlockTrial:
     def _call(
         self, hidden: Tensor, args: list[Any], kwargs: dict[str, Any], scale: float, units: range, training: bool
     ) -> tuple[Tensor, Tensor]:
-        """These units' share of the output and of the input's gradient."""
+        """Returns these units' share of the output and of the input's gradient."""
         module, bias = self._shard(units, hidden.device)
         if lent := kwargs.get("shared_kv_states"):  # Gemma 4's keys and values, from an earlier layer.
             readers = getattr(self._module, "num_key_value_groups", 1)
@@ -199,9 +199,9 @@ class _BlockTrial:
         return output.detach() + bias, grad
 
     def _shard(self, units: range, device: torch.device) -> tuple[nn.Module, Tensor | float]:
-        """The module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
-        table, is_cut = self._table, len(units) < self._block.units
-        twins = {id(tensor): self._cut(param, tensor, units) for param, tensor in self._weights}
+        """Returns the module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
+        table, is_shard = self._table, len(units) < self._block.units
+        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self._weights}
         module, bias = _copy(self._module, twins), 0.0
         for each in module.modules():
             for rate in ("attention_dropout", getattr(table, "jitter", None), "p" * isinstance(each, nn.Dropout)):
@@ -217,15 +217,15 @@ class _BlockTrial:
         for path in getattr(table, "spanning_norms", ()):  # The trainer runs those over the whole group.
             norm = module.get_submodule(path)
             norm.forward = partial(torch.mul, norm.weight)
-        if is_cut and getattr(output := part_at(module, table.output), "bias", None) is not None:
+        if is_shard and getattr(output := part_at(module, table.output), "bias", None) is not None:
             bias, output.bias = output.bias * (units.start == 0), nn.Parameter(0 * output.bias, requires_grad=False)
-        if is_cut and isinstance(table, Attention):
+        if is_shard and isinstance(table, Attention):
             keep_heads(module, table, units, device)
-        if is_cut and isinstance(table, Recurrent):
+        if is_shard and isinstance(table, Recurrent):
             keep_states(module, table, len(units))
         return module, bias
 
-    def _cut(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
+    def _sliced(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
         block, table = self._block, self._table
         once = tuple(path.removesuffix("?") for path in table.once) if isinstance(table, Experts) else ()
         stacked = whole.ndim == 3 and not whole.stride(0)

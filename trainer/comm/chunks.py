@@ -42,7 +42,7 @@ def rows_at(values: Tensor, rows: slice) -> Tensor:
 
 
 def _runs(chunk: Route, starts: Sequence[int], total: int, own: bool) -> Runs:
-    """A chunk's longest runs, if its members' parts begin at `starts` among `total` rows. `own` adds this rank's."""
+    """Lists a chunk's longest runs, if its members' parts begin at `starts`. `own` adds this rank's rows."""
     found: Runs = []
     for rank, start, end, count in zip(chunk.group, starts, accumulate(chunk.counts), chunk.counts, strict=True):
         if count and (own or rank != chunk.comm.rank):
@@ -60,11 +60,11 @@ class Chunks:
 
     def __init__(self, route: Route, device: torch.device) -> None:
         self.route, self._device = route, device
-        cuts = chunk_counts(route.counts, route.chunks if route.exchanges else 1)
-        self._all = [replace(route, counts=counts, span=range(sum(counts)), chunks=1) for counts in cuts]
+        by_chunk = chunk_counts(route.counts, route.chunks if route.exchanges else 1)
+        self._all = [replace(route, counts=counts, span=range(sum(counts)), chunks=1) for counts in by_chunk]
         self._owned = [chunk.owned for chunk in self._all]
-        self._own_apart = route.exchanges and own_rows_first(route.owned, len(route.group), len(cuts))
-        self._in_chunk_order = len(cuts) > 1 and not self._own_apart
+        self._own_apart = route.exchanges and own_rows_first(route.owned, len(route.group), len(by_chunk))
+        self._in_chunk_order = len(by_chunk) > 1 and not self._own_apart
         starts, first = [0, *accumulate(route.counts[:-1])], 0
         self._starts: list[list[int]] = []  # For each chunk, where each member's part begins among the group's rows.
         self._runs: list[Runs] = []
@@ -85,7 +85,7 @@ class Chunks:
         return Chunks(self.route.alone(), self._device)
 
     def sequences(self, seq_len: int) -> list[tuple[int, ...]]:
-        """Each chunk's rows of the micro-batch, if it has whole ones."""
+        """Lists each chunk's rows of the micro-batch, if the chunks have whole sequences."""
         first = self.route.span.start
         return [
             tuple(
@@ -97,14 +97,14 @@ class Chunks:
         ]
 
     def dealt(self, values_T: Tensor) -> list[Tensor]:
-        """Each chunk's rows of a tensor that has all of the group's."""
+        """Splits a tensor that has all of the group's rows into each chunk's."""
         if (count := len(self._all)) == 1:
             return [values_T]
         pieces = values_T.split([*chain(*zip(*(chunk.counts for chunk in self._all), strict=True))])
         return [torch.cat(pieces[number::count]) for number in range(count)]
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """The inverse of dealt()."""
+        """Undoes dealt()."""
         if len(parts) == 1:
             return parts[0]
         pieces = (part.split(chunk.counts) for part, chunk in zip(parts, self._all, strict=True))
@@ -112,16 +112,16 @@ class Chunks:
 
     @cached_property
     def _orders(self) -> Sequence[Tensor]:
-        """The rows of the group in chunk order, and the inverse of that."""
+        """These are the group's rows in chunk order, and the inverse permutation."""
         order_T = torch.cat(self.dealt(torch.arange(len(self.route.span))))
         return upload(torch.stack([order_T, order_T.argsort()]), self._device).unbind()
 
     def for_work(self, values_T: Tensor) -> Tensor:
-        """The group's rows, in the order that a RowWork counts them in."""
+        """Puts the group's rows in the order that a RowWork counts them in."""
         return values_T.index_select(0, self._orders[0]) if self._in_chunk_order else values_T
 
     def from_work(self, values_T: Tensor) -> Tensor:
-        """The inverse of for_work()."""
+        """Undoes for_work()."""
         return values_T.index_select(0, self._orders[1]) if self._in_chunk_order else values_T
 
     def through(
@@ -148,7 +148,7 @@ class Chunks:
         return (pending.popleft()() for _ in parts)
 
     def runs(self, gathered: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        """The group's rows, from each chunk's tokens. To join those would take a copy of them all."""
+        """Yields the group's rows from each chunk's tokens. To join those would take a copy of them all."""
         for runs, tokens in zip(self._runs, gathered, strict=True):
             for there, here in runs:
                 yield there, rows_at(tokens, here)

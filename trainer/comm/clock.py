@@ -31,8 +31,7 @@ class Stopwatch:
         return [(label, a.elapsed_time(b) / 1000 if cuda else b - a) for (_, a), (label, b) in pairwise(self._marks)]
 
     def by_block_s(self) -> dict[tuple[str, str], float]:
-        """For a watch that a trainer's process groups have marked: seconds by block, and by "work", "tp", "gradient" or
-        "pipeline".
+        """Sums an engine's laps by block and by cause: "work", "tp", "gradient" or "pipeline".
 
         What follows the last backward has the block "".
         """

@@ -178,11 +178,11 @@ class ProcessGroups:
         return finish
 
     def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
-        """Between two stages."""
+        """Exchanges tokens between two stages."""
         self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")
 
     def send_state(self, sends: "Messages", receives: "Messages") -> None:
-        """Between any ranks, for their second copies."""
+        """Exchanges tensors between any ranks, for their replicas of the state."""
         everyone = self._gradients[tuple(range(dist.get_world_size()))]
         self._wait(start_exchange(self.transport, sends, receives, everyone), "gradient")
 
@@ -197,7 +197,7 @@ class ProcessGroups:
         return finish
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over the whole world, in place."""
+        """Sums over the whole world, in place."""
         ranks = tuple(range(dist.get_world_size()))
         return self.all_reduce(values, ranks)() if ranks[1:] else values
 
@@ -262,12 +262,11 @@ def start_exchange(transport: Transport, sends: Messages, receives: Messages, gr
 
 
 def exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> None:
-    """Sends and receives, all at once."""
     transport.wait(start_exchange(transport, sends, receives, group))
 
 
 def relay(transport: Transport, value: Any, device: torch.device) -> Any:
-    """Rank 0's value, on every rank. Unlike torch's broadcast of objects, it ends when the world is halted."""
+    """Returns rank 0's value on every rank. Unlike torch's broadcast of objects, it ends when the world is halted."""
     pickled = torch.frombuffer(bytearray(dump_object(value)), dtype=torch.uint8).to(device)
     size = torch.tensor([len(pickled)], device=device)
     transport.wait(transport.launch(dist.broadcast, size, 0, group=None))

@@ -52,7 +52,7 @@ def move(transport: Transport, source: Tensor, before: Holdings, target: Tensor,
 def move_across(
     transport: Transport, source: Tensor, before: Holdings, target: Tensor, after: Holdings, dims: tuple[int, int]
 ) -> None:
-    """The same, between layouts that may cut different dimensions. Then a rank needs a part of every old piece."""
+    """Does what move() does, where the layouts may shard different dimensions, so a rank needs every old piece."""
     (old, new), rank, delivery = dims, dist.get_rank(), _Delivery()
     if old == new:
         return move(transport, source, before, target, after, old)

@@ -39,12 +39,12 @@ class Route:
 
     @cached_property
     def own(self) -> slice:
-        """This rank's rows among the group's."""
+        """These are this rank's rows among the group's."""
         start = sum(self.counts[: self.comm.rank - self.group.start])
         return slice(start, start + self.owned)
 
     def alone(self) -> "Route":
-        """For a block whose module runs on this rank's own tokens, or on its row of zeros."""
+        """Returns the route of a block whose module runs on this rank's own tokens, or on its row of zeros."""
         rank, rows = self.comm.rank, max(self.owned, 1)
         return Route(self.comm, range(rank, rank + 1), [rows], range(rows), self.dtype)
 
@@ -82,7 +82,7 @@ class Route:
         return self.comm.start_scatter(partial_TH, self.group, self.counts, own=own)
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum of the members' small tensors, on each of them. It is its own backward."""
+        """Sums the members' small tensors, on each of them. It is its own backward."""
         return _Total.apply(values, self)
 
 
@@ -100,7 +100,7 @@ def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device
 
 
 def _launch(there: Launch, back: Launch, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-    """An exchange whose backward is `back`. What runs between its launch and its wait runs beside `back` too."""
+    """Starts an exchange whose backward is `back`. What runs between its launch and its wait overlaps `back` too."""
     flight = _Flight(there, back)
     ticket = _Depart.apply(flight, *tensors)
     return lambda: _Arrive.apply(flight, ticket)

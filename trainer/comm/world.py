@@ -22,13 +22,13 @@ AMPERE = 8, 0  # Its compute capability.
 
 
 def weight_bytes(device_type: str) -> int:
-    """Of an element of the weights that compute reads, in the default precision."""
+    """Returns the size of an element of the weights that compute reads, in the default precision."""
     return DTYPES[default_precision(device_type)].itemsize
 
 
 @cache
 def default_precision(device_type: str) -> Precision:
-    """Of this host's visible devices. It asks NVML, so that a supervisor need not start CUDA."""
+    """Asks NVML about this host's visible devices, so that a supervisor need not start CUDA."""
     if device_type != "cuda":
         return "fp32"
     with suppress(pynvml.NVMLError):
@@ -41,7 +41,7 @@ def default_precision(device_type: str) -> Precision:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it can train in bf16. Before Ampere, cuBLAS cannot add a product of bf16 to a gradient in fp32."""
+    """Before Ampere, cuBLAS cannot add a product of bf16 to a gradient in fp32."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= AMPERE
 
 
@@ -78,13 +78,13 @@ def join_world() -> torch.device:
 
 
 def world_timeout(device: torch.device) -> timedelta:
-    """A new group does not inherit it."""
+    """Returns the default group's timeout, which a new group does not inherit."""
     world: Any = dist.group.WORLD
     return world._get_backend(device).options._timeout
 
 
 def gathered(value: Any, group: Any = None) -> list[Any]:
-    """Every rank's, on each of them."""
+    """Returns every rank's value, on each of them."""
     values = [None] * dist.get_world_size()
     with guarded_objects():
         dist.all_gather_object(values, value, group)

@@ -1,4 +1,4 @@
-"""Checks that every rank was given the same batch, and has the same learning rates.
+"""Checks that every rank was given the same model, plan, batch and learning rates.
 
 The first rank to make a call leaves a digest in the process group's store, and the others compare theirs with it on
 the host. One that differs votes so in the step's last sum, which adds no wait for the device. The reduction alone
@@ -28,7 +28,7 @@ SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler,
 
 
 def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
-    """Whether each is the same on all ranks that have one."""
+    """Says for each value whether it is the same on all ranks where it is not None."""
     hashes = [None if value is None else derive_seed(value) for value in values]
     rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
     extremes = torch.tensor(rows, device=device)
@@ -37,7 +37,7 @@ def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
 
 
 def agreed_dtype(precision: Precision | None, device: torch.device) -> torch.dtype:
-    """That of compute. It is fp32 on every rank if any has a GPU that cannot train in bf16."""
+    """Returns the dtype of compute. It is fp32 on every rank if any has a GPU that cannot train in bf16."""
     able = alike([has_bf16(device)], device)[0] and has_bf16(device)
     if precision == "bf16" and not able:
         raise InputError(
@@ -71,7 +71,7 @@ class Agreement:
         self._key = ""
 
     def read(self, batch: Mapping[str, Any] | Batch, shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
-        """The batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
+        """Returns the batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
         self._key = next(self._keys)
         mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}
         try:
@@ -89,7 +89,7 @@ class Agreement:
         return Batch(blank, blank), True
 
     def settle(self, voted: bool) -> None:
-        """After the sum, when every rank has read the digest."""
+        """Raises if a rank differed. Call it after the step's sum, when every rank has read the digest."""
         if voted and self._store.check([f"{self._key}/differs"]):
             raise InputError(self._store.get(f"{self._key}/differs").decode())
         if self._rank == 0:

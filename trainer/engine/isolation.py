@@ -23,7 +23,7 @@ MOST_ELEMENTS = 2**20
 
 
 def is_users(value: Any) -> bool:
-    """Whether it is a function, or an object of a class, that is neither an installed package's nor the trainer's."""
+    """Says whether a function or an object's class is neither an installed package's nor the trainer's."""
     if isinstance(value, MethodType | partial):
         return is_users(value.func if isinstance(value, partial) else value.__func__)
     home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
@@ -36,7 +36,7 @@ def _small_copy(tensor: Tensor) -> Tensor:
 
 
 def isolated(value: Any, twins: dict[int, Any], of_tensor: Callable[[Tensor], Tensor] = _small_copy) -> Any:
-    """A copy that has its own closure and globals too. `twins` has, by id, what stands in for an object.
+    """Returns a copy that has its own closure and globals too. `twins` maps an object's id to its stand-in.
 
     Modules and the objects of libraries, such as a file or a tracker, are shared.
     """

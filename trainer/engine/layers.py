@@ -78,11 +78,11 @@ class Layers(ABC):
             layer.forward = partial(self._run_layer, index, layer.forward)
 
     def begin(self, now: Pass, hooks: BlockHooks) -> None:
-        """Of a forward, or of its backward."""
+        """Starts a micro-batch's forward or its backward."""
         self.now, self._hooks, self.finished = now, hooks, set()
 
     def forward(self, batch: Batch, owned: range, embedded: list[Tensor], arrived_NH: Tensor | None) -> Tensor:
-        """This rank's tokens, from their embeddings or from the stage before, up to the head or to the next stage."""
+        """Takes this rank's tokens from the embeddings or the stage before, up to the head or the next stage."""
         self._arrived = arrived_NH
         try:
             with torch.autocast(self._device.type, torch.bfloat16, self._dtype == torch.bfloat16, cache_enabled=False):
@@ -206,7 +206,7 @@ class ShardedLayers(Layers):
         return [rows_of(chunks.route.span, seq_len), *(chunks.sequences(seq_len) if apart else ())]
 
     def _by_chunk(self, block: Block, given: Arguments) -> list[Arguments]:
-        """For a mixer that runs on some sequences at a time. With none, it waits for all chunks, and runs once."""
+        """Returns a mixer's arguments for each chunk of sequences. With none, it waits for all chunks and runs once."""
         if not (block.mixes_sequence and block.layer is not None):
             return []
         whole, *parts = (self._inputs[rows][block.layer] for rows in self._rows[block.layer])

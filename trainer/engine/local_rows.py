@@ -22,7 +22,7 @@ class LocalRows:
         self._group: Any = None
 
     def join(self, batch: Mapping[str, Any] | Batch) -> Batch:
-        """In the order of the ranks. Every rank raises, or none."""
+        """Concatenates the rows in the order of the ranks. Every rank raises, or none."""
         if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
         found = on_every_rank(lambda: self._read(batch), group=self._group)
@@ -39,7 +39,7 @@ class LocalRows:
         return _stacked(parts)
 
     def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | None:
-        """None for a rank that has run out of rows, and a message for bad ones."""
+        """Returns None for a rank that has run out of rows."""
         try:
             if isinstance(batch, Mapping) and torch.as_tensor(batch.get("input_ids", 0)).shape[:1] == (0,):
                 return None

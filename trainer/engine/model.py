@@ -21,7 +21,7 @@ from trainer.engine.layers import BlockHooks, Layers, ShardedLayers, Watcher
 from trainer.engine.whole import OwnHead, WholeLayers
 from trainer.errors import RunError
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import layout_cut
+from trainer.layout.tokens import token_shards
 from trainer.models.parts import part_at, stand_in, text_config
 from trainer.state.gradients import WeightGradients
 from trainer.state.zero import Zero, set_resident
@@ -120,7 +120,7 @@ class ShardedModel:
             raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
 
     def chunks_of(self, block: str) -> int:
-        """Those that this rank's group takes in the pass that is under way."""
+        """Counts the chunks that this rank's group takes for a block, in the pass that is under way."""
         return self._layers.now.chunks[block].route.chunks
 
     def new_balance(self) -> Balance | None:
@@ -136,7 +136,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def token_losses(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
-        """This rank's share of each token's cross-entropy. Before the last stage, the activations for the next."""
+        """Returns this rank's share of each token's cross-entropy, or else the activations for the next stage."""
         hidden_NH = self._forward(batch, arrived_NH, hooks, None).hidden_NH
         if not self._head:
             return hidden_NH
@@ -152,7 +152,7 @@ class ShardedModel:
     def forward(
         self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, hooks: BlockHooks, balance: Balance | None = None
     ) -> InFlight:
-        """`arrived_NH` is the activations from the stage before. The last stage's goes on through the loss."""
+        """`arrived_NH` has the activations from the stage before. The last stage's forward includes the loss."""
         flight = self._forward(batch, arrived_NH, hooks, balance)
         if self._head:
             with hooks.around("head"):
@@ -191,7 +191,7 @@ class ShardedModel:
         return arriving[0] if arriving else None
 
     def forward_backward(self, batch: Batch, loss_scale: float, watch: Watcher) -> None:
-        """For a model with no stages."""
+        """Runs one micro-batch for a profile, which has no stages and no ZeRO, and sums no gradients."""
         hooks = BlockHooks(watch=watch)
         self.backward(self.forward(batch, None, loss_scale, hooks), None, hooks)
 
@@ -213,20 +213,22 @@ class ShardedModel:
         return InFlight(now, ids_T, starts, hidden_NH, torch.zeros((), dtype=torch.float64, device=self.device))
 
     def _route(self, rows: int, seq_len: int) -> tuple[range, dict[str, Chunks]]:
-        """This rank's tokens in a micro-batch of this size, and how they travel to each block."""
+        """Returns this rank's tokens in a micro-batch of this size, and how they travel to each block."""
         layout, owned, by_block = self._routes.get((rows, seq_len), (None, range(0), {}))
         if layout is self.layout:  # A profile changes it, and so does a run that gives its ranks new shares.
             return owned, by_block
-        cut = layout_cut(self.layout, rows, seq_len)
+        shards = token_shards(self.layout, rows, seq_len)
 
         @cache
         def chunks(group: range, count: int) -> Chunks:
-            return Chunks(Route(self.comm, group, cut.counts(group), cut.span(group), self.dtype, count), self.device)
+            return Chunks(
+                Route(self.comm, group, shards.counts(group), shards.span(group), self.dtype, count), self.device
+            )
 
-        owned, by_block = cut.owned[self.comm.rank], {}
+        owned, by_block = shards.owned[self.comm.rank], {}
         for block in self._blocks:
             group, options = self._groups[block.name], self.layout.options_of(block.name)
-            fitted = self.layout.split(block).fitted(block, options, cut.counts(group), seq_len)
+            fitted = self.layout.split(block).fitted(block, options, shards.counts(group), seq_len)
             by_block[block.name] = chunks(group, fitted.chunks)
         self._routes = dict(list(self._routes.items())[1 - KEPT_ROUTES :])
         self._routes[rows, seq_len] = self.layout, owned, by_block

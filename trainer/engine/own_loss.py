@@ -23,20 +23,18 @@ ALIKE = 1e-3  # Between the ranks' slopes, relative. A kernel's order of summati
 
 
 def log_probs(comm: ProcessGroups, losses_RS: Tensor) -> Tensor:
-    """From each rank's share of the tokens' losses. A row's last token has no label."""
+    """Sums the ranks' shares of the tokens' losses. A row's last token has no label."""
     return -comm.total(losses_RS)[:, :-1]
 
 
 class OwnLoss:
-    """For one step."""
-
     def __init__(self, function: LossFunction, whole: Batch, comm: ProcessGroups, seed: int) -> None:
         self._function, self._whole, self._comm, self._seed = function, whole, comm, seed
-        self.share: Tensor  # This rank's, of the loss.
+        self.share: Tensor  # This rank's share of the loss.
         self.differs = False  # Whether its function disagrees with the other ranks'.
 
     def weights(self, losses_RS: Tensor) -> Tensor:
-        """Every rank calls it at the same place."""
+        """Returns each token's weight in the cross-entropy. Every rank calls it at the same place."""
         given, ranks = log_probs(self._comm, losses_RS).requires_grad_(), dist.get_world_size()
         seed_device(given.device, self._seed)  # If the function draws random numbers, all ranks draw the same.
         loss = self._function(given.clone())  # It may work in place.

@@ -1,4 +1,4 @@
-"""For a model with no table: its own forward runs as it is, on this rank's sequences, with every layer whole."""
+"""A model with no table runs its own forward as it is, on this rank's sequences, with every layer whole."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Each rank's arithmetic under a cut of the tokens, and the shares that suit ranks of unequal speed."""
+"""Each rank's arithmetic for given shares of the tokens, and the shares that suit ranks of unequal speed."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits import CONTEXT_PARALLEL
 from trainer.layout.splits.base import Members, Split, members_of
-from trainer.layout.tokens import attention_groups, cut_tokens, micro_batch_rows, sequence_owners
+from trainer.layout.tokens import attention_groups, micro_batch_rows, sequence_owners, shard_tokens
 
 Shares = tuple[float, ...] | None
 
@@ -41,8 +41,10 @@ class Loads:
             self._terms.append((slice(groups[0].start, groups[-1].stop), ends, weights * parts))
 
     def of(self, shares: Shares) -> np.ndarray:
-        cuts = ((cut_tokens(self._attention, rows, self._seq_len, shares), n) for rows, n in self._passes.items())
-        return self._for(np.sum([n * np.array(list(map(len, cut.owned))) for cut, n in cuts], 0))
+        shardings = (
+            (shard_tokens(self._attention, rows, self._seq_len, shares), n) for rows, n in self._passes.items()
+        )
+        return self._for(np.sum([n * np.array(list(map(len, each.owned))) for each, n in shardings], 0))
 
     def _for(self, tokens: np.ndarray, runs: np.ndarray | None = None) -> np.ndarray:
         """Each rank owns `tokens`. With `runs`, which has each rank's, groups that leave their run are left out."""
@@ -52,7 +54,7 @@ class Loads:
         return loads
 
     def balanced(self, speeds: np.ndarray) -> Shares:
-        """Every rank keeps some work, or its recovery could not be seen. None if there are too few sequences."""
+        """Returns None if there are too few sequences. Every rank keeps some work, so that its recovery shows."""
         found, rows = sequence_owners(self._attention), max(self._passes)
         firsts, runs = [run.start for run in found], np.repeat(range(len(found)), list(map(len, found)))
         stages = [slice(runs[ranks[0]], runs[ranks[-1]] + 1) for ranks in self._stages]
@@ -60,7 +62,7 @@ class Loads:
             return None
         spread = speeds / np.add.reduceat(speeds, firsts)[runs]  # Of a sequence, among the ranks that own it.
         # A group that spans runs is taken to keep its tokens, as one that spans its stage does.
-        planned = np.array(list(map(len, cut_tokens(self._attention, rows, 2**20, self._planned).owned))) / 2**20
+        planned = np.array(list(map(len, shard_tokens(self._attention, rows, 2**20, self._planned).owned))) / 2**20
         fixed = (self._for(planned) - self._for(planned, runs)) / speeds
         each = self._for(spread, runs) / speeds + 1e-6 * self._for(spread) / speeds
         counts = np.ones(len(found))
@@ -70,7 +72,7 @@ class Loads:
 
 
 def _parts(split: Split, block: Block, groups: Groups, widths: Shares) -> np.ndarray:
-    """Each rank's part of the block."""
+    """Returns each rank's fraction of the block."""
 
     @cache
     def of(members: Members) -> list[int]:
@@ -80,7 +82,7 @@ def _parts(split: Split, block: Block, groups: Groups, widths: Shares) -> np.nda
 
 
 def _fill(rows: int, fixed: np.ndarray, each: np.ndarray, firsts: list[int], stage: slice) -> np.ndarray:
-    """The rows of a stage's runs that end soonest, if a rank takes `fixed`, and `each` for a row of its run."""
+    """Deals rows to a stage's runs so that they end soonest. A rank takes `fixed`, and `each` a row of its run."""
 
     def within(time: float) -> np.ndarray:
         return np.maximum(np.minimum.reduceat((time - fixed) // each, firsts)[stage], 1)
@@ -96,5 +98,5 @@ def _fill(rows: int, fixed: np.ndarray, each: np.ndarray, firsts: list[int], sta
 
 
 def shares_by_speed(speeds: Sequence[float] | None) -> Shares:
-    """Of the tokens and of the widths alike."""
+    """These shares serve for the tokens and for the widths alike."""
     return tuple(round(speed, 4) for speed in speeds) if speeds else None

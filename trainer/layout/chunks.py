@@ -1,4 +1,4 @@
-"""How a group's exchange is cut into chunks, so that one travels while another is computed."""
+"""A group's exchange is divided into chunks, so that one travels while another is computed."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def chunk_sizes(tokens: int, chunks: int) -> tuple[int, ...]:
 
 
 def chunk_counts(counts: Sequence[int], chunks: int) -> list[list[int]]:
-    """For each chunk, the tokens that each member has in it. None is empty, so there may be fewer than `chunks`.
+    """Lists each member's tokens in each chunk. No chunk is empty, so there may be fewer than `chunks`.
 
     Every member has a part of every chunk, so a chunk loads all links as evenly as the whole exchange does.
     """
@@ -25,7 +25,7 @@ def chunk_counts(counts: Sequence[int], chunks: int) -> list[list[int]]:
 
 
 def of_whole_sequences(counts: Sequence[int], chunks: int, seq_len: int) -> int:
-    """The most chunks, up to `chunks`, that leave every member's part of each a number of whole sequences."""
+    """Returns the most chunks, up to `chunks`, in which every member has only whole sequences."""
     rows, rest = divmod(math.gcd(*counts), seq_len)
     return 1 if rest else max(count for count in range(1, chunks + 1) if not rows % count)
 
@@ -36,7 +36,7 @@ def ordered(by_chunk: Sequence[T], backward: bool) -> Sequence[T]:
 
 
 def shared_out(first: float, later: float, chunks: int) -> list[float]:
-    """The work beside each chunk's gather: `first` can begin at once, and `later` needs a chunk to have arrived.
+    """Returns the work beside each chunk's gather. `first` can begin at once, and `later` needs a chunk first.
 
     A scatter is the same, backwards.
     """

@@ -16,7 +16,7 @@ from trainer.layout.schedule import Swap
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Op, Phase
-from trainer.layout.tokens import TokenCut, layout_cut, micro_batch_rows
+from trainer.layout.tokens import TokenShards, micro_batch_rows, token_shards
 
 T = TypeVar("T")
 COMMIT_ELEMENTS = 4  # The squared gradient norm, the loss, and the ranks' votes to pause and to save.
@@ -43,14 +43,14 @@ class Collective:
 
 
 def held_alike(found: Sequence[tuple[range, tuple[int, ...]]]) -> set[tuple[int, ...]]:
-    """Of one parameter's pieces, the sets of holders whose members hold nothing else of it."""
+    """Given one parameter's pieces, returns the sets of holders whose members hold nothing else of it."""
     distinct = {holders for _, holders in found}
     sets = Counter(rank for holders in distinct for rank in holders)
     return {holders for holders in distinct if all(sets[rank] == 1 for rank in holders)}
 
 
 def gradient_buckets(layout: Layout) -> list[Bucket]:
-    """Every piece of every trained parameter that is not under ZeRO, once, in launch order.
+    """Buckets every piece of every trained parameter that is not under ZeRO, once, in launch order.
 
     Buckets shrink towards the first layer, since less and less of the backward is left to hide them. They are also
     small where tokens share the link, so that less of one is left when the next tokens leave.
@@ -83,7 +83,7 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
 
 
 def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucket]:
-    """A block's pieces that are under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
+    """Buckets a block's pieces under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
     buckets: dict[tuple[int, ...], Bucket] = {}
     for param in layout.split(block).params(block):
         if layout.zero_of(param.name) and (param.trainable or not trained_only):
@@ -129,11 +129,11 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             return [Collective("all_reduce", each.holders, each.elements) for each in due if len(each.holders) > 1]
         return [Collective("all_reduce", world, shape.balanced_experts)] if action == BALANCE and world[1:] else []
 
-    def exchanges(block: Block, phase: Phase, cut: TokenCut, held: Sequence[Collective]) -> Iterator[Collective]:
+    def exchanges(block: Block, phase: Phase, shards: TokenShards, held: Sequence[Collective]) -> Iterator[Collective]:
         """The `held` collectives follow each group's first one for each chunk."""
         split, rest = layout.split(block), list(held)
         for group in layout.groups[block.name]:
-            fitted = split.fitted(block, layout.options_of(block.name), counts := cut.counts(group), seq_len)
+            fitted = split.fitted(block, layout.options_of(block.name), counts := shards.counts(group), seq_len)
             listed = split.exchanges(shape, block, phase, fitted, counts)
             own = [Collective(exchange.op, tuple(group), exchange.elements) for exchange in listed]
             yield from own[: fitted.chunks]
@@ -147,10 +147,10 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
         elif isinstance(action, StateAction):
             yield from launched(stage, action)
         else:
-            cut, held = layout_cut(layout, len(passes[action.part]), seq_len), list[Collective]()
+            shards, held = token_shards(layout, len(passes[action.part]), seq_len), list[Collective]()
             for name, (before, after) in action.blocks.items():
                 yield from (one for each in before for one in launched(stage, each))
-                yield from exchanges(named[name], action.phase, cut, held)
+                yield from exchanges(named[name], action.phase, shards, held)
                 yield from (one for each in after if not each.behind for one in launched(stage, each))
                 held = [one for each in after if each.behind for one in launched(stage, each)]
     if len(world) > 1:
@@ -158,7 +158,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
 
 
 def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """The sets of ranks that exchange tokens, and those that sum gradients or gather weights, in order."""
+    """Lists the sets of ranks that exchange tokens, and those that sum gradients or gather weights, in order."""
     replicas = {bucket.holders for block in layout.shape.blocks for bucket in zero_buckets(layout, block, False)}
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}

@@ -1,4 +1,4 @@
-"""Which ranks keep the state of each piece of a parameter. See "A second copy" in docs/recovery.md."""
+"""Says which ranks keep the state of each piece of a parameter, and its replica. See docs/recovery.md."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from trainer.layout.transfers import Transfer
 
 
 def partners(places: Sequence[int]) -> list[int]:
-    """For each rank, one in another place. No rank is the partner of two, unless a place has over half of the ranks."""
+    """Pairs each rank with one in another place. None is the partner of two, unless a place has most of the ranks."""
     sizes = Counter(places)
     position = {place: index for index, (place, _) in enumerate(sizes.most_common())}
     order, largest = sorted(range(len(places)), key=lambda rank: position[places[rank]]), max(sizes.values())
@@ -22,13 +22,13 @@ def partners(places: Sequence[int]) -> list[int]:
 
 @lru_cache(maxsize=16)
 def _pairing(hosts: tuple[int, ...], world_size: int) -> tuple[Sequence[int], list[int]]:
-    """Each rank's place, which is lost as a whole, and its partner. On a single host, a place is one rank."""
+    """Returns each rank's place, which is lost as a whole, and its partner. On a single host, a place is one rank."""
     places = hosts if min(hosts) < max(hosts) else range(world_size)
     return places, partners(places)
 
 
 class StatePlacement:
-    """Of one parameter, by rank. `hosts` has each rank's host, or just one for all. It is None for no second copy."""
+    """Places one parameter's state. `hosts` has each rank's host, or one for all, or is None for no replica."""
 
     def __init__(self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None) -> None:
         self._held, self._zero, self._hosts = held, zero, hosts
@@ -40,7 +40,7 @@ class StatePlacement:
         if not self._hosts or len(self.owners) == 1:
             return []
         places, partner = _pairing(self._hosts, len(self.owners))
-        if self._zero:  # Each span has one owner. There are many, so they are not cut into pieces again.
+        if self._zero:  # Each span has one owner. There are many, so they are not split into pieces again.
             owned = sorted(each_span(self.owners), key=lambda entry: entry[1].start)
             return [Transfer(rank, partner[rank], span) for rank, span in owned]
         return [
@@ -53,7 +53,7 @@ class StatePlacement:
 
     @cached_property
     def replicas(self) -> Holdings:
-        """The spans of which a rank keeps the second copy."""
+        """These are the spans of other ranks' state that each rank keeps a replica of."""
         found: list[tuple[range, ...]] = [()] * len(self.owners)
         for route in self.routes:
             found[route.target] += (route.span,)
@@ -61,13 +61,13 @@ class StatePlacement:
 
     @cached_property
     def keepers(self) -> Holdings:
-        """Those and its own, in order."""
+        """These are each rank's own spans and its replicas, in order."""
         both = zip(self.owners, self.replicas, strict=True)
         return [tuple(sorted(own + more, key=lambda span: span.start)) if more else own for own, more in both]
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """The indices that each rank holds, that it owns, and that it keeps the second copy of."""
+        """This counts the indices that each rank holds, that it owns, and that it keeps a replica of."""
         listed = _table(each_span(self._held)), *self._tables
         return np.array([np.bincount(ranks, stops - starts, len(self._held)) for ranks, starts, stops in listed], int)
 
@@ -76,12 +76,12 @@ class StatePlacement:
         return _table(each_span(self.owners)), _table([(route.target, route.span) for route in self.routes])
 
     def fewest(self, present: np.ndarray) -> int:
-        """The copies of the index that has the fewest. `present` has 1 for each rank that counts, and else 0."""
+        """Counts the keepers of the index that has the fewest. `present` has 1 for each rank that counts."""
         ranks, starts, stops = np.hstack(self._tables)
         begun, ended = (np.bincount(edges, present[ranks], stops.max() + 1) for edges in (starts, stops))
         return int((begun - ended).cumsum()[:-1].min())
 
 
 def _table(spans: list[tuple[int, range]]) -> np.ndarray:
-    """Rows of their ranks, starts and stops."""
+    """Returns three rows, with the spans' ranks, starts and stops."""
     return np.array([[rank for rank, _ in spans], [s.start for _, s in spans], [s.stop for _, s in spans]], int)

@@ -1,4 +1,4 @@
-"""Cutting ranges of indices or of ranks, and finding who holds each piece."""
+"""Partitions ranges of indices or of ranks, and finds who holds each piece."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -9,13 +9,13 @@ Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parame
 
 
 def partition(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
-    """Cuts `span` into near-equal runs, at multiples of `align` from its start."""
+    """Splits `span` into near-equal runs, at multiples of `align` from its start."""
     edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
     return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
 
 
 def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
-    """Cuts `span` into runs in proportion to `weights`."""
+    """Splits `span` into runs in proportion to `weights`."""
     if len(set(weights)) == 1:
         return partition(span, len(weights))
     *before, total = accumulate(weights)
@@ -24,12 +24,12 @@ def partition_by(span: range, weights: Sequence[float]) -> tuple[range, ...]:
 
 
 def each_span(held: Holdings) -> list[tuple[int, range]]:
-    """With its rank. It is quick to pass over the ranks of other stages, which have none."""
+    """Lists each span with its rank. It is quick to pass over the ranks of other stages, which have none."""
     return [(rank, span) for rank in compress(count(), held) for span in held[rank]]
 
 
 def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, tuple[int, ...]]]:
-    """Cuts a parameter at every edge, and gives each piece with the ranks that hold it."""
+    """Splits a parameter at every shard's edge, and gives each piece with the ranks that hold it."""
     listed = each_span(held)
     edges = sorted({edge for _, span in listed for edge in (span.start, span.stop)}.union(more_edges))
     holders: list[list[int]] = [[] for _ in edges[1:]]
@@ -50,7 +50,7 @@ def deal_out(held: Holdings) -> Holdings:
 
 
 def local_offset(held: tuple[range, ...], span: range) -> int:
-    """Where `span` starts in a shard that stores the spans `held` end to end."""
+    """Returns where `span` starts in a shard that stores the spans `held` end to end."""
     return sum(min(max(span.start - part.start, 0), len(part)) for part in held)
 
 

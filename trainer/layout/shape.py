@@ -15,7 +15,7 @@ from trainer.plan import SplitName
 from trainer.tables import BlockTable, Family, Recurrent
 
 STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
-SECOND_BYTES = 12  # The same for a second copy, which has a gradient only from the end of the backward on.
+SECOND_BYTES = 12  # The same for a replica, which has a gradient only from the end of the backward on.
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
     "embed": "vocabulary rows",
@@ -27,7 +27,7 @@ UNIT_NAMES: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of a parameter's cut dimension: `slots` slices of `size` indices, spread evenly over the units.
+    """A stretch of a parameter's sharded dimension has `slots` slices of `size` indices, spread over the units.
 
     A query matrix has a slot for each head. A key matrix has one for each KV head, which several heads share. With one
     slot, every rank holds it all. With more slots than units, each slot has one holder.
@@ -58,7 +58,7 @@ class Param:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it is one of a block's large weights, which compute takes in its own precision."""
+        """A matrix is one of a block's large weights, which compute takes in its own precision."""
         depthwise = len(self.shape) == 3 and self.shape[1] == 1 and self.dim == 0
         return bool(self.segments) and len(self.shape) > 1 and not (self.is_adapter or depthwise)
 
@@ -67,7 +67,7 @@ class Param:
         return self.lora_scale is not None or bool(self.token_ids)
 
     def spans(self, units: range, total_units: int) -> tuple[range, ...]:
-        """The indices along `dim` that these units need. A shard stores its spans end to end."""
+        """Returns the indices along `dim` that these units need. A shard stores its spans end to end."""
         if not self.segments or len(units) == total_units:
             return (self.whole,)
         spans, offset = [], 0
@@ -116,17 +116,17 @@ class Block:
 
     @property
     def splits(self) -> tuple[SplitName, ...]:
-        """The ways in which a group can share it."""
+        """These are the strategies by which a group can shard it."""
         return ("tp", "ep", "ep_all_to_all") if self.experts else ("tp", "cp") if self.kernel else ("tp",)
 
     def is_routed(self, param: Param) -> bool:
-        """Whether it is a large tensor with a slice for each expert."""
+        """Says whether a parameter is a large tensor with a slice for each expert."""
         home = self.params[0].name.rpartition(".")[0]
         return bool(self.experts and param.segments) and param.name.rpartition(".")[0] == home
 
     @property
     def expert_width(self) -> int:
-        """Of what an expert takes and gives. Latent experts' is not the hidden size."""
+        """This is the width of an expert's input and output. For latent experts it is not the hidden size."""
         return self.params[0].shape[3 - self.params[0].dim]
 
     @property
@@ -136,7 +136,7 @@ class Block:
 
     @property
     def mixes_sequence(self) -> bool:
-        """Whether it needs whole sequences. Any other block works on each token alone."""
+        """A mixer needs whole sequences. Any other block works on each token alone."""
         return self.kind == "attn"
 
     @property
@@ -145,7 +145,7 @@ class Block:
         return [param for param in self.params if param.is_matrix]
 
     def share_used(self, matrix: Param) -> float:
-        """Of a matrix, by one token."""
+        """Returns the fraction of a matrix that one token uses."""
         return min(self.top_k / matrix.shape[0], 1) if self.top_k and len(matrix.shape) == 3 else 1
 
 
@@ -169,13 +169,13 @@ class ModelShape:
 
     @cached_property
     def packs(self) -> bool:
-        """Whether packed documents can be kept apart."""
+        """This says whether packed documents can be kept apart."""
         recurrent = any(isinstance(block.table, Recurrent) for block in self.blocks)
         return self.table.found.packs if self.table.found else not recurrent
 
     @cached_property
     def pipelines(self) -> bool:
-        """Whether a layer needs nothing from earlier ones but their output."""
+        """A model can run as a pipeline if a layer needs nothing from earlier ones but their output."""
         carries = self.blocks[0].more_out or any(block.more_in for block in self.blocks)
         return self.table.found.pipelines if self.table.found else not carries
 
@@ -207,22 +207,21 @@ class ModelShape:
 
     @property
     def routed(self) -> bool:
-        """Whether any block routes its tokens to experts."""
         return any(block.top_k for block in self.blocks)
 
     @cached_property
     def layer_blocks(self) -> tuple[Block, ...]:
-        """All but the embedding and the head."""
+        """These are all blocks but the embedding and the head."""
         return tuple(block for block in self.blocks if block.layer is not None)
 
     @cached_property
     def layers(self) -> tuple[tuple[Block, ...], ...]:
-        """Each layer's blocks, in the order in which they run."""
+        """This has each layer's blocks, in the order in which they run."""
         return tuple(tuple(blocks) for _, blocks in groupby(self.layer_blocks, attrgetter("layer")))
 
     @property
     def heads(self) -> int:
-        """Of the first attention."""
+        """This counts the heads of the first mixer."""
         return next(block.units for block in self.blocks if block.mixes_sequence)
 
     def require_length(self, positions: int, origin: str) -> None:
@@ -242,7 +241,7 @@ class ModelShape:
 
     @property
     def least_state_bytes(self) -> int:
-        """Over all ranks, under any plan and in any precision."""
+        """This bounds the sum over all ranks from below, under any plan and in any precision."""
         return STATE_BYTES * self.trained_elements + 2 * (self.elements - self.trained_elements)
 
     @cached_property
@@ -250,12 +249,12 @@ class ModelShape:
         return tuple(param for block in self.blocks for param in block.params if param.is_adapter)
 
     def has_master(self, param: Param) -> bool:
-        """Whether it is kept in fp32. The frozen matrices under adapters are kept only in the compute's precision."""
+        """A master is in fp32. The frozen matrices under adapters are kept only in the compute's precision."""
         return param.trainable or not (self.adapters and param.is_matrix)
 
     @cached_property
     def classes(self) -> dict[str, tuple[Block, ...]]:
-        """Identical blocks, which cost the same, under the name of the first of them."""
+        """This groups identical blocks, which cost the same, under the name of the first of them."""
         alike: dict[object, list[Block]] = {}
         for block in self.blocks:
             alike.setdefault(block.signature, []).append(block)
@@ -263,7 +262,7 @@ class ModelShape:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for models that differ only in weights and adapters. It is stored, so it must not change."""
+        """It is equal for models that differ only in weights and adapters. It is stored, so it must not change."""
         shapes = [(b.kind, b.units, sorted(p.shape for p in b.params if not p.is_adapter)) for b in self.blocks]
         flat = sorted(shape for _, _, own in shapes for shape in own)  # It is the same in every tier.
         known = self.family, self.tied, flat if self.table.found else shapes
@@ -274,5 +273,5 @@ class ModelShape:
         lora = f", of which LoRA trains {self.trained_elements:,}" if self.adapters else ""
         size = f"{self.elements:,} parameters{lora}"
         if towers := sum(math.prod(param.shape) for param in self.towers if not param.buffer):
-            size += f", and {towers:,} in towers that stay as they are"
+            size += f", and {towers:,} in encoders that stay as they are"
         return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {size}"

@@ -35,7 +35,7 @@ PLAIN = BlockOptions()
 
 
 def zero_stage(param: Param, copies: int, asked: int) -> int:
-    """ZeRO cuts a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
+    """ZeRO shards a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
     applies = copies > 1 and param.is_matrix and (param.trainable or asked == 3)
     return asked if applies else 0
 
@@ -44,11 +44,13 @@ def zero_stage(param: Param, copies: int, asked: int) -> int:
 class Layout:
     shape: ModelShape
     groups: dict[str, Groups]
-    options: dict[str, BlockOptions] = field(default_factory=dict)  # Of the blocks that are not at the defaults.
+    options: dict[str, BlockOptions] = field(
+        default_factory=dict
+    )  # It has only the blocks that are not at the defaults.
     step: StepOptions = field(default_factory=StepOptions)
-    shares: tuple[float, ...] | None = None  # Of the tokens, by rank. None is even.
-    widths: tuple[float, ...] | None = None  # Of its groups' units, by rank. None is even.
-    hosts: tuple[int, ...] | None = field(default=None, compare=False)  # By rank. None is one host.
+    shares: tuple[float, ...] | None = None  # Each rank's share of the tokens. None means even shares.
+    widths: tuple[float, ...] | None = None  # Each rank's share of its groups' units.
+    hosts: tuple[int, ...] | None = field(default=None, compare=False)  # Each rank's host. None means one host.
 
     def __post_init__(self) -> None:
         def settled(name: str, own: BlockOptions) -> BlockOptions:
@@ -66,18 +68,18 @@ class Layout:
         return self.options.get(block, PLAIN)
 
     def having(self, option: str) -> dict[str, Any]:
-        """The blocks in which an option is not at its default, each with its value."""
+        """Returns the blocks in which an option is not at its default, each with its value."""
         return {name: chosen[option] for name, own in self.options.items() if option in (chosen := chosen_options(own))}
 
     def with_option(self, option: str, values: Mapping[str, Any]) -> "Layout":
-        """`values` is by block. The other blocks keep theirs."""
+        """Sets an option in the blocks that `values` names. The other blocks keep theirs."""
         changed = {name: self.options_of(name)._replace(**{option: value}) for name, value in values.items()}
         return replace(self, options=self.options | changed)
 
-    def recomputing(self, way: Recompute) -> "Layout":
-        """Every layer recomputes at least this much."""
+    def recomputing(self, level: Recompute) -> "Layout":
+        """Returns a layout in which every layer recomputes at least this much."""
         blocks = (block.name for block in self.shape.layer_blocks if self.options_of(block.name).recompute is not True)
-        return self.with_option("recompute", dict.fromkeys(blocks, way)) if way else self
+        return self.with_option("recompute", dict.fromkeys(blocks, level)) if level else self
 
     def with_micro_batches(self, count: int) -> "Layout":
         return replace(self, step=self.step._replace(micro_batches=count))
@@ -91,17 +93,16 @@ class Layout:
         return self.groups["head"][-1].stop
 
     def ranks(self, block: Block) -> range:
-        """Its stage's."""
+        """Returns the ranks of the block's stage."""
         return range(self.groups[block.name][0].start, self.groups[block.name][-1].stop)
 
     @cached_property
     def stages(self) -> tuple[range, ...]:
-        """The ranks of each. A layout with no pipeline has one."""
+        """This has each stage's ranks. A layout with no pipeline has one stage."""
         return tuple(dict.fromkeys(map(self.ranks, self.shape.blocks)))
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
-        """The number of layers in each stage."""
         return tuple(Counter(self.ranks(layer[0]) for layer in self.shape.layers).values())
 
     @cached_property
@@ -155,16 +156,16 @@ class Layout:
 
     @cached_property
     def first_alike(self) -> dict[str, str]:
-        """For each parameter, the first one whose cut dimension is shared out in the same way."""
+        """This maps each parameter to the first one that is sharded in the same way."""
         first: dict[object, str] = {}
         distinct: dict[Groups, int] = {}
         numbers = {name: distinct.setdefault(groups, len(distinct)) for name, groups in self.groups.items()}
 
-        def cut(block: Block, param: Param) -> object:
-            ways = [(numbers[b.name], self.split(b), b.mixes_sequence, b.units) for b in self._users(param.name)]
-            return param.whole, param.segments, block.is_routed(param), self.zero_of(param.name), *ways
+        def sharding(block: Block, param: Param) -> object:
+            splits = [(numbers[b.name], self.split(b), b.mixes_sequence, b.units) for b in self._users(param.name)]
+            return param.whole, param.segments, block.is_routed(param), self.zero_of(param.name), *splits
 
-        return {name: first.setdefault(cut(*entry), name) for name, entry in self.params.items()}
+        return {name: first.setdefault(sharding(*entry), name) for name, entry in self.params.items()}
 
     @cached_property
     def _placements(self) -> dict[str, StatePlacement]:
@@ -177,28 +178,28 @@ class Layout:
         return self._placements[name]
 
     def owners(self, name: str) -> Holdings:
-        """The spans that each rank updates for the compute, and keeps optimizer state for."""
+        """Returns the spans that each rank updates, and keeps optimizer state for."""
         return self.placement(name).owners
 
     def owners_among(self, name: str, ranks: Sequence[int | None]) -> Holdings:
-        """Those and the second copies, for the ranks of another world, by their ranks here. None is a newcomer."""
+        """Returns a new world's owned spans and replicas, given its members' ranks here. A newcomer has None."""
         keepers = self.placement(name).keepers
         return [() if rank is None else keepers[rank] for rank in ranks]
 
-    def fewest_copies(self, ranks: Sequence[int] | None = None) -> int:
-        """Of any piece of the weights and the optimizer's state, among `ranks`, or among all."""
+    def fewest_replicas(self, ranks: Sequence[int] | None = None) -> int:
+        """Counts the keepers of the least replicated piece of the state, among `ranks` or among all."""
         present = np.zeros(self.world_size, int)
         present[slice(None) if ranks is None else list(ranks)] = 1
         return min(self.placement(name).fewest(present) for name in set(self.first_alike.values()))
 
     @cached_property
     def survives(self) -> bool:
-        """Whether the loss of any one rank leaves all of the state."""
-        return self.fewest_copies() > 1
+        """This says whether all of the state outlasts the loss of any one rank."""
+        return self.fewest_replicas() > 1
 
     def state_bytes(self, weight_bytes: int = 4) -> list[int]:
-        """What each rank keeps between steps, if it computes with weights of `weight_bytes`."""
-        weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))  # For an index held, owned and seconded.
+        """Returns the bytes that each rank keeps between steps, if it computes with weights of `weight_bytes`."""
+        weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))  # For an index held, owned, replicated.
         for name, (_, param) in self.params.items():
             copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
             each = STATE_BYTES if param.trainable else 4
@@ -246,12 +247,14 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
         b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
     }
     groups: dict[str, Groups] = {}
-    made: dict[object, Groups] = {}  # Blocks that are cut alike share their groups, of which there may be thousands.
+    made: dict[
+        object, Groups
+    ] = {}  # Blocks that are sharded alike share their groups, of which there may be thousands.
     listings = {id(entry): entry.listed_groups for entry in entries.values()}
     numbers: dict[object, int] = {}
-    cuts = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
+    numbered = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
     for name, entry in entries.items():
-        key = stages[name], entry.degree, entry.listed_groups is None, cuts[id(entry)]
+        key = stages[name], entry.degree, entry.listed_groups is None, numbered[id(entry)]
         if key not in made:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
@@ -265,7 +268,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
     for block in shape.blocks:
         if (largest := max(map(len, groups[block.name]))) > block.units == 1 and shape.table.found:
             raise InputError(
-                f"{origin}: {block.name} has a group of {largest} ranks, but it cannot be cut. {shape.tier_words}"
+                f"{origin}: {block.name} has a group of {largest} ranks, but it cannot be sharded. {shape.tier_words}"
             )
         if (split := options[block.name].split) not in block.splits:
             raise InputError(
@@ -274,9 +277,9 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             )
         if split == "ep" and not entries[block.name].exchange:
             options[block.name] = options[block.name]._replace(split=usual_exchange(block, largest))
-        if not (way := split_of(block, options[block.name].split)).takes_chunks(block):
+        if not (strategy := split_of(block, options[block.name].split)).takes_chunks(block):
             options[block.name] = options[block.name]._replace(chunks=1)
-        most, units = way.limit(block)
+        most, units = strategy.limit(block)
         if largest > most:
             raise InputError(
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "
@@ -298,7 +301,7 @@ def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
 
 
 def as_plan(layout: Layout) -> Plan:
-    """The plan that resolves to `layout`. It names every block."""
+    """Returns the plan that resolves to `layout`. It names every block."""
 
     @cache
     def entry(groups: Groups, options: BlockOptions) -> BlockPlan:
@@ -318,7 +321,7 @@ def as_plan(layout: Layout) -> Plan:
 
 
 def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:
-    """By block, from each stage's ranks and number of layers."""
+    """Maps each block to its stage's ranks, given each stage's ranks and number of layers."""
     by_layer = (ranks for ranks, layers in stages for _ in range(layers))
     inner = {block.name: ranks for layer, ranks in zip(shape.layers, by_layer, strict=True) for block in layer}
     return {"embed": stages[0][0], **inner, "head": stages[-1][0]}
@@ -330,7 +333,7 @@ def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
     if stages and (listed := sum(count for _, count in stages)) != layers:
         raise InputError(f"{plan.origin}: its stages have {listed} layers in all, but the model has {layers}.")
     if stages[1:] and not shape.pipelines:
-        raise InputError(f"{plan.origin}: has stages, but this model cannot be cut between its layers. Use none.")
+        raise InputError(f"{plan.origin}: has stages, but this model cannot be split between its layers. Use none.")
     return stage_ranks(shape, stages or [(range(plan.world_size), layers)])
 
 

@@ -1,4 +1,4 @@
-"""The cut of a micro-batch: its sequences form one flat run of tokens, and each rank owns a part of it."""
+"""A micro-batch's sequences form one flat run of tokens, and each rank owns a shard of it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from trainer.layout.transfers import Transfer, transfers
 
 
 @dataclass(frozen=True)
-class TokenCut:
+class TokenShards:
     owned: tuple[range, ...]  # By rank. The parts of each stage cover the tokens once. A part may be empty.
 
     def span(self, group: range) -> range:
@@ -28,14 +28,14 @@ def attention_groups(layout: Layout) -> set[Groups]:
 
 
 def sequence_owners(attention: Iterable[Groups]) -> list[range]:
-    """The runs of ranks that own whole sequences between them."""
+    """Returns the runs of ranks that own whole sequences between them."""
     edges = sorted({0} | {group.stop for groups in attention for group in groups})
     return [range(first, stop) for first, stop in pairwise(edges)]
 
 
-def cut_tokens(
+def shard_tokens(
     attention: Collection[Groups], rows: int, seq_len: int, shares: Sequence[float] | None = None
-) -> TokenCut:
+) -> TokenShards:
     """Shares out the tokens in each stage, as nearly as it can while every attention group owns whole sequences."""
     runs = sequence_owners(attention)
     shares = shares or [1] * runs[-1].stop
@@ -45,7 +45,7 @@ def cut_tokens(
     for run in runs:
         tokens = range(by_rank[run[0]].start * seq_len, by_rank[run[-1]].stop * seq_len)
         owned += partition_by(tokens, shares[run.start : run.stop])
-    return TokenCut(tuple(owned))
+    return TokenShards(tuple(owned))
 
 
 def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
@@ -53,7 +53,7 @@ def micro_batch_rows(rows: int, micro_batches: int) -> tuple[range, ...]:
 
 
 def micro_batch_sizes(rows: int, micro_batches: int) -> list[tuple[int, int]]:
-    """Each size of those, with how many have it, and the last one's last. It does not list them."""
+    """Counts the micro-batches of each size, without listing them. The last micro-batch's size comes last."""
     parts = min(micro_batches, rows)
     size, larger = divmod(rows, parts)
     last = rows - (2 * rows * (parts - 1) + parts) // (2 * parts)
@@ -61,15 +61,15 @@ def micro_batch_sizes(rows: int, micro_batches: int) -> list[tuple[int, int]]:
     return sorted((entry for entry in counts if entry[1]), key=lambda entry: entry[0] == last)
 
 
-def layout_cut(layout: Layout, rows: int, seq_len: int) -> TokenCut:
-    return cut_tokens(attention_groups(layout), rows, seq_len, layout.shares)
+def token_shards(layout: Layout, rows: int, seq_len: int) -> TokenShards:
+    return shard_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 
 
 def edge_transfers(
     layout: Layout, edge: int, rows: int, seq_len: int, backward: bool
 ) -> tuple[tuple[range, ...], list[Transfer]]:
-    """Each rank's tokens, and who sends which of them to whom, from a stage to the next or back."""
-    owned = layout_cut(layout, rows, seq_len).owned
+    """Returns each rank's tokens, and who sends which of them to whom, from a stage to the next or back."""
+    owned = token_shards(layout, rows, seq_len).owned
     ends = [
         [(part,) if r in ranks and part else () for r, part in enumerate(owned)] for ranks in layout.stages[edge:][:2]
     ]
@@ -77,11 +77,11 @@ def edge_transfers(
 
 
 def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:
-    """The rows of a step's batch whose tokens reach this rank."""
+    """Lists the rows of a step's batch whose tokens reach this rank."""
     needed: list[int] = []
     for part in micro_batch_rows(rows, layout.micro_batches):
-        cut = layout_cut(layout, len(part), seq_len)
-        spans = [span for block in layout.blocks_of(rank) if (span := cut.span(layout.group(block, rank)))]
+        shards = token_shards(layout, len(part), seq_len)
+        spans = [span for block in layout.blocks_of(rank) if (span := shards.span(layout.group(block, rank)))]
         if spans:
             needed += part[
                 min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)

@@ -6,7 +6,7 @@ from trainer.errors import InputError
 from trainer.layout.chunks import of_whole_sequences
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout, as_plan
-from trainer.layout.tokens import layout_cut
+from trainer.layout.tokens import token_shards
 from trainer.plan import Plan
 from trainer.units import format_bytes
 
@@ -43,7 +43,7 @@ class Case:
 
 
 def _rows_of_a_pass(plan: Plan, layout: Layout, seq_len: int) -> int:
-    """Of the smaller of two micro-batches. It cuts the tokens as the plan's own do, or gives every rank a row.
+    """Sizes the smaller of two micro-batches, which shards tokens as the plan's do or gives every rank a row.
 
     A mixer whose chunks are whole sequences may need more, or it would be checked with one chunk.
     """
@@ -53,7 +53,7 @@ def _rows_of_a_pass(plan: Plan, layout: Layout, seq_len: int) -> int:
     groups = {(group, asked[block.name]) for block in mixers for group in layout.groups[block.name] if len(group) > 1}
 
     def in_chunks(rows: int) -> set[tuple[range, int]]:
-        cuts = [layout_cut(layout, count, seq_len) for count in (rows, rows + 1) if count]
+        cuts = [token_shards(layout, count, seq_len) for count in (rows, rows + 1) if count]
         return {(g, most) for g, most in groups for cut in cuts if of_whole_sequences(cut.counts(g), most, seq_len) > 1}
 
     trained = in_chunks(own)
@@ -61,9 +61,9 @@ def _rows_of_a_pass(plan: Plan, layout: Layout, seq_len: int) -> int:
 
 
 def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) -> list[Case]:
-    """The whole model if it fits in `limit_bytes`. If not, one layer of each kind and layout, as many at a time as fit.
+    """Takes the whole model if it fits in `limit_bytes`, or else one layer of each kind and layout.
 
-    A single layer may take up to `most_bytes`.
+    It takes as many of those at a time as fit. A single layer may take up to `most_bytes`.
     """
     seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
     checked = replace(layout, step=layout.step._replace(micro_batches=2, copies=1))

@@ -79,6 +79,20 @@ def check(
     return check_by(run, source, cases, seed, on_progress)
 
 
+def compare_case(run: Callable[..., list[Errors]], case: Case, seed: int, tolerance: float) -> tuple[Errors, int]:
+    """Returns the errors over all ranks of run(case, seed, world_size=n), and the seed that gave them.
+
+    Rounding can tip a router's near tie, so a routed model gets several seeds. A fault shows under all of them.
+    """
+    for tried in range(seed, seed + (ROUTED_ATTEMPTS if case.layout.shape.routed else 1)):
+        found = Errors()
+        for of_rank in run(case, tried, world_size=case.layout.world_size):
+            found.include(of_rank)
+        if _largest(found) <= tolerance:
+            break
+    return found, tried
+
+
 def check_by(
     run: Callable[..., list[Any]],
     source: ModelSource,
@@ -90,15 +104,9 @@ def check_by(
     errors, tolerance = Errors(), TOLERANCE
     for done, case in enumerate(cases):
         on_progress(done / len(cases))
-        # Rounding can tip a router's near tie, and send a token to another expert. A fault shows on every batch.
-        for attempt in range(ROUTED_ATTEMPTS if source.shape.routed else 1):
-            found = Errors()
-            for of_rank in run(compare_rank, source, case, seed + attempt, world_size=case.layout.world_size):
-                found.include(of_rank)
-            if _largest(found) <= tolerance:
-                break
+        found, used_seed = compare_case(partial(run, compare_rank, source), case, seed, tolerance)
         if tolerance < _largest(found) <= MOST_TOLERANCE:
-            rounding, *_ = run(measure_rounding, source, case, seed + attempt, world_size=1)
+            rounding, *_ = run(measure_rounding, source, case, used_seed, world_size=1)
             tolerance = max(tolerance, min(ROUNDINGS * rounding, MOST_TOLERANCE))
         errors.include(found)
     layers = list(dict.fromkeys(layer for case in cases for layer in case.layers))

@@ -17,7 +17,7 @@ from trainer.data.packing import IGNORED
 from trainer.engine.engine import Engine
 from trainer.engine.start import ModelObject
 from trainer.errors import RunError
-from trainer.layout.tokens import layout_cut, micro_batch_rows
+from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
@@ -27,7 +27,9 @@ from trainer.workers.worker import Worker
 
 CLIP = 0.1
 LEARNING_RATE = 0.5
-FLOOR = 1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+LEAST_SHARE = (
+    1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+)
 ROUNDING = torch.finfo(torch.float32).eps
 
 
@@ -98,7 +100,7 @@ def stock_loss(model: Any, batch: dict[str, Tensor], table: Family, device: torc
 
 
 def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int) -> float:
-    """How far the stock model's own gradients move, relatively, when each weight changes in its last bit."""
+    """Returns how far the stock model's gradients move, relatively, when each weight changes in its last bit."""
     reference, largest = _reference(source, case, seed, worker.device), 0.0
     for batch in _batches(reference, case, seed):
         loss = partial(stock_loss, reference, batch, source.shape.table, worker.device)
@@ -108,8 +110,8 @@ def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int)
         for weight in sizes:
             weight.data.addcmul_(weight.data, torch.randn_like(weight), value=ROUNDING)
         loss().neg().backward()  # It leaves the difference, in the same memory.
-        floor = FLOOR * math.hypot(*sizes.values())
-        largest = max(largest, *(_norm(weight.grad) / max(size, floor) for weight, size in sizes.items()))
+        least = LEAST_SHARE * math.hypot(*sizes.values())
+        largest = max(largest, *(_norm(weight.grad) / max(size, least) for weight, size in sizes.items()))
         worker.report()
     return largest
 
@@ -137,7 +139,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
 
 
 def _blocks(case: Case) -> Iterator[tuple[str, Any]]:
-    """Those that are modules of their layers, by path."""
+    """Yields the path and the table of each block that is a module of its layer."""
     for block in case.layout.shape.layer_blocks:
         if block.table and block.table.module:
             yield f"{case.layout.shape.table.layers}.{block.layer}.{block.table.module}", block.table
@@ -172,7 +174,7 @@ def _require_declared_dropout(reference: Any, case: Case, device: torch.device) 
 
 
 def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
-    """A plain batch, then one with padded rows and masked labels. A model with no table gets packed rows too."""
+    """Yields a plain batch, then one with padding and masked labels. A model with no table gets packed rows too."""
     draws, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
     ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
     ids[0, 0] = getattr(model.get_input_embeddings(), "padding_idx", None) or 0
@@ -208,7 +210,7 @@ def _compare_step(engine: Engine, reference: Any, batch: dict[str, Tensor], erro
     for name, whole in trained.items():
         shard, expected = shards[name], torch.empty_like(shards[name])
         held, dim = engine.state.owned[name], engine.layout.params[name][1].dim
-        size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
+        size = max(_norm(whole.grad), LEAST_SHARE * min(norm, CLIP))
         assert shard.grad is not None
         take(whole.grad, expected, held, dim)
         _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
@@ -230,7 +232,7 @@ class _OutputCheck(ExitStack):
         self._expected: dict[str, list[Tensor]] = {}
         self._owned = []  # This rank's tokens in the whole batch, for each micro-batch.
         for rows in micro_batch_rows(case.rows, layout.micro_batches):
-            span, first = layout_cut(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
+            span, first = token_shards(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
             self._owned.append(slice(first + span.start, first + span.stop))
         for path, _ in _blocks(case):
             ours = stock.get_submodule(path)

@@ -18,12 +18,12 @@ LINEAR = nn.Linear, Conv1D
 
 
 def candidates(trace: Trace) -> Iterator[Family]:
-    """Best first."""
+    """Yields the tables that may fit, best first."""
     found, head = trace.traits(), trace.head()
     bare = Family(attn=None, mlp=None, layers=trace.path, final_norm=None)
     if head is not None:
         known: Any = head
-        # What one layer left for another would be cut for the first one's groups, and a plan may give each its own.
+        # What one layer left for another would be sharded for the first one's groups, and a plan may give each its own.
         carries = len(trace.layers) > 1 and not found.pipelines
         if not carries and (inferred := _inferred(trace, replace(bare, **known), found)):
             yield inferred
@@ -52,8 +52,8 @@ def _inferred(trace: Trace, bare: Family, found: Traits) -> Family | None:
     uncut = tuple(table for table in tables.values() if isinstance(table, Uncut))
     if len(uncut) == len(tables):
         return None
-    cut = {"attn": Attention, "recurrent": Recurrent, "mlp": Mlp, "experts": Experts}
-    chosen: Any = {field: tables.get(kind) for field, kind in cut.items()}
+    kinds = {"attn": Attention, "recurrent": Recurrent, "mlp": Mlp, "experts": Experts}
+    chosen: Any = {field: tables.get(kind) for field, kind in kinds.items()}
     return replace(bare, **chosen, found=replace(found, uncut=uncut))
 
 
@@ -72,7 +72,7 @@ def _others(module: nn.Module, known: list[str]) -> dict[str, nn.Module]:
 
 
 def _dropout(trace: Trace, module: nn.Module, output: str) -> str | None:
-    """A module that runs after the output projection, or a rate that is named for that place."""
+    """Finds a dropout module that runs after the output projection, or a rate that is named for that place."""
     later = set(trace.calls[trace.calls.index(getattr(module, output)) :])
     ran = (path for path, child in module.named_children() if isinstance(child, nn.Dropout) and child in later)
     rates = (path for path in ("residual_dropout", "hidden_dropout") if isinstance(getattr(module, path, None), float))
@@ -136,7 +136,7 @@ def _mlp(trace: Trace, module: Any, linear: list[str]) -> Mlp | None:
 
 
 def _experts(module: Any) -> Experts | None:
-    """Those in transformers' own form."""
+    """Recognizes only the experts that are in transformers' own form."""
     experts, router = (
         getattr(module, "experts", None),
         next((n for n in ("gate", "router") if hasattr(module, n)), None),

@@ -4,6 +4,7 @@ A registered table is proved in the same way.
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from trainer.models.tiers import Proof
 from trainer.plan import BlockOptions, StepOptions
 from trainer.tables import Family, Traits
 from trainer.verify.cases import Case
-from trainer.verify.check import ROUTED_ATTEMPTS, TOLERANCE, Verification
+from trainer.verify.check import TOLERANCE, Verification, compare_case
 from trainer.verify.compare import Errors, compare
 from trainer.verify.infer import candidates
 from trainer.verify.shrink import noisy_model, shrunken
@@ -41,17 +42,13 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path, give
     whole, copy, failures = on_meta(model_class, config), on_meta(model_class, small), []
 
     def fault(case: Case) -> str:
-        """A router's near tie can go another way by rounding. A fault shows on every batch."""
-        for seed in range(ROUTED_ATTEMPTS if case.layout.shape.routed else 1):
-            errors, where = Errors(), {"world_size": RANKS, "device_type": "cpu", "log": log, "silence_s": SILENCE_S}
-            try:
-                for found in supervisor.call(_compare_rank, model_class, small, case, seed, **where):  # type: ignore[arg-type]
-                    errors.include(found)
-            except RunError as error:
-                return str(getattr(error, "reason", error))
-            if (result := Verification(errors, [], 0)).largest_error <= TOLERANCE:
-                return ""
-        return result.findings
+        run = partial(
+            supervisor.call, _compare_rank, model_class, small, device_type="cpu", log=log, silence_s=SILENCE_S
+        )
+        try:
+            return Verification(compare_case(run, case, 0, TOLERANCE)[0], [], 0).findings
+        except RunError as error:
+            return str(getattr(error, "reason", error))
 
     for table in tables:
         try:
@@ -110,7 +107,7 @@ def _compare_rank(worker: Worker, model_class: Any, config: Any, case: Case, see
 
 
 def _cases(shape: ModelShape) -> tuple[list[Case], Case | None, Case]:
-    """Those that must pass, a pipeline, and one with chunks, in which a rank has two sequences of each pass.
+    """Returns the cases that must pass, a pipeline, and one with chunks, where a rank has two sequences a pass.
 
     In the first, sequences lie across ranks. The second has ZeRO, recomputation, and a rank with no token.
     """

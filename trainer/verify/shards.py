@@ -1,4 +1,4 @@
-"""Checks each way of cutting a kind of block once, on a shrunken copy, so it fits beside a run's own state."""
+"""Checks each sharding of a kind of block once, on a shrunken copy, so it fits beside a run's own state."""
 
 import sys
 from collections import defaultdict
@@ -27,24 +27,28 @@ SEQ_LEN = 13
 UNCHECKED = "The plan cannot be checked against one process."
 
 
-class Way(NamedTuple):
+class BlockSharding(NamedTuple):
     degree: int
     even: bool
     options: BlockOptions
     staged: bool
 
 
-WHOLE = Way(1, True, PLAIN, False)
+WHOLE = BlockSharding(1, True, PLAIN, False)
 
 
-def _way(layout: Layout, block: Block) -> Way:
+def _sharding(layout: Layout, block: Block) -> BlockSharding:
     sizes, options = set(map(len, layout.groups[block.name])), layout.options_of(block.name)
-    return Way(max(sizes), len(sizes) == 1, options._replace(chunks=min(options.chunks, 2)), len(layout.stages) > 1)
+    return BlockSharding(
+        max(sizes), len(sizes) == 1, options._replace(chunks=min(options.chunks, 2)), len(layout.stages) > 1
+    )
 
 
-def _ways(layout: Layout) -> dict[str, list[Way]]:
-    """Returns those of each class of blocks."""
-    return {first: list(dict.fromkeys(_way(layout, b) for b in own)) for first, own in layout.shape.classes.items()}
+def _shardings(layout: Layout) -> dict[str, list[BlockSharding]]:
+    """Lists the shardings of each class of blocks."""
+    return {
+        first: list(dict.fromkeys(_sharding(layout, b) for b in own)) for first, own in layout.shape.classes.items()
+    }
 
 
 def _shrunken_copy(source: ModelSource) -> ModelSource:
@@ -56,10 +60,10 @@ def _shrunken_copy(source: ModelSource) -> ModelSource:
     return plain.with_lora(source.lora)
 
 
-def _cases(copy: ModelSource, layout: Layout, new: dict[str, list[Way]]) -> list[Case]:
-    """Each case gives one way to all blocks of a class. One with nothing new repeats a way of the plan."""
-    ways, count = _ways(layout), max(map(len, new.values()))
-    chosen = [{first: (new[first][index:] or own)[0] for first, own in ways.items()} for index in range(count)]
+def _cases(copy: ModelSource, layout: Layout, new: dict[str, list[BlockSharding]]) -> list[Case]:
+    """Each case gives one sharding to all blocks of a class. A class with nothing new repeats one of the plan's."""
+    shardings, count = _shardings(layout), max(map(len, new.values()))
+    chosen = [{first: (new[first][index:] or own)[0] for first, own in shardings.items()} for index in range(count)]
     return [_case(copy.shape, layout, each) for each in chosen]
 
 
@@ -88,10 +92,10 @@ def check_within(
         copy = _shrunken_copy(source)
     except InputError as error:
         raise RunError(f"{UNCHECKED} {error} {too_large}") from error
-    return replace(check(supervisor, copy, _cases(copy, layout, _ways(layout)), *where), shrunken=True)
+    return replace(check(supervisor, copy, _cases(copy, layout, _shardings(layout)), *where), shrunken=True)
 
 
-class CutChecks:
+class ShardingChecks:
     """With no shrunken copy, it checks a few of the model's own layers, if a rank's `rank_bytes` have room for that."""
 
     def __init__(self, source: ModelSource, rank_bytes: Callable[[], float]) -> None:
@@ -106,11 +110,8 @@ class CutChecks:
             return error
 
     def require_sound(self, layout: Layout, run: Callable[..., list[Any]], seed: int) -> None:
-        """Raises RunError if a way that is new to it trains another model, or cannot be checked.
-
-        `run` is as for check_by().
-        """
-        new = {first: [w for w in own if (first, w) not in self._passed] for first, own in _ways(layout).items()}
+        """Raises RunError if a new sharding trains another model, or cannot be checked. `run` is as for check_by()."""
+        new = {first: [w for w in own if (first, w) not in self._passed] for first, own in _shardings(layout).items()}
         if not any(new.values()):
             return
         if isinstance(copy := self._copy, ModelSource):
@@ -123,20 +124,22 @@ class CutChecks:
             except InputError as error:
                 raise RunError(f"{UNCHECKED} {copy} {error}") from error
             check_by(run, self._source, cases, seed).require_passed()
-        self._passed |= {(first, way) for first, own in new.items() for way in own}
+        self._passed |= {(first, sharding) for first, own in new.items() for sharding in own}
 
 
-def _case(shape: ModelShape, real: Layout, ways: dict[str, Way]) -> Case:
+def _case(shape: ModelShape, real: Layout, shardings: dict[str, BlockSharding]) -> Case:
     """The copy has fewer layers and heads. So it has two stages for any pipeline, and may have smaller groups."""
     world, layers, stages = real.world_size, len(shape.layers), real.stages
     middle = stages[len(stages) // 2].start
     halves = [(range(middle), layers // 2), (range(middle, world), layers - layers // 2)]
     ranks = stage_ranks(shape, halves if middle and layers > 1 else [(range(world), layers)])
-    named = defaultdict(lambda: WHOLE, {b.name: ways[first] for first, own in real.shape.classes.items() for b in own})
+    named = defaultdict(
+        lambda: WHOLE, {b.name: shardings[first] for first, own in real.shape.classes.items() for b in own}
+    )
     groups, options = {}, {}
     for block in shape.blocks:
-        way, own = named[block.name], ranks[block.name]
-        degree = min(way.degree, split_of(block, way.options.split).limit(block)[0])
-        groups[block.name], options[block.name] = partition(own, -(-len(own) // degree)), way.options
+        sharding, own = named[block.name], ranks[block.name]
+        degree = min(sharding.degree, split_of(block, sharding.options.split).limit(block)[0])
+        groups[block.name], options[block.name] = partition(own, -(-len(own) // degree)), sharding.options
     layout = Layout(shape, groups, options, StepOptions(micro_batches=2, compile=False))
     return Case(layout, 4 * world + 1, min(SEQ_LEN, shape.max_positions or SEQ_LEN))

@@ -45,7 +45,7 @@ class Scale(NamedTuple):
 
 
 def layers_path(model: Any) -> str:
-    """The list of modules that has most of the text model's parameters."""
+    """Finds the list of modules that has most of the text model's parameters."""
     root = text_path(model)
     lists = {path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     sizes = {path: sum(p.numel() for p in each.parameters()) for path, each in lists.items() if path.startswith(root)}
@@ -55,7 +55,7 @@ def layers_path(model: Any) -> str:
 
 
 def _kinds(model: Any) -> list[frozenset[object]]:
-    """Of each layer, what it is made of."""
+    """Describes what each layer is made of."""
     types = getattr(text_config(model.config), "layer_types", None) or []
     return [
         frozenset([*types[at : at + 1], *((pattern_of(path), type(module)) for path, module in layer.named_modules())])
@@ -86,7 +86,7 @@ def _elements(model: Any) -> int:
 
 
 def _attempts(config: Any, kinds: list[frozenset[object]], elements: int) -> Iterator[dict[str, Any]]:
-    """From the smallest on."""
+    """Yields the fields of smaller configs, the smallest first."""
     fields, text = config.to_dict(), text_config(config)
     if elements <= SMALL_ELEMENTS:
         yield copy.deepcopy(fields)
@@ -171,7 +171,7 @@ def _number(name: str, value: int, scale: Scale, exact: bool) -> int:
 
 
 def noisy_model(model_class: Any, config: Any) -> Any:
-    """The same in every process, in eval mode. No weight is zero or one, which would hide faults."""
+    """Builds the same model in every process, in eval mode. No weight is zero or one, which would hide faults."""
     skeleton, cpu = build_skeleton(model_class, config), torch.device("cpu")
     filled = {id(tensor): stand_in(tensor, cpu) for tensor in tower_tensors(skeleton).values() if tensor.is_meta}
     sandwiched = any("pre_feedforward" in name for name, _ in skeleton.named_parameters())

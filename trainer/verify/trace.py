@@ -83,7 +83,7 @@ class Trace:
         return _close(packed, torch.cat([self._logits(part) for part in self._ids.split(7, 1)], 1))
 
     def _starts_at(self, first: int) -> bool:
-        """As a pipeline's stage does: with other ids' embeddings, and the output of the layer before."""
+        """Runs the model as a pipeline's stage does: with other ids' embeddings, and the output of the layer before."""
         arrived, returns = output_of(self.results[self.layers[first - 1]]), self.returns(self.layers[0])
         widths = {arrived.shape[-1], self.model.get_input_embeddings().weight.shape[1]}
         with ExitStack() as stack:
@@ -116,7 +116,7 @@ class Trace:
             raise InputError("Its loss in training differs from that in evaluation, by more than dropout.")
 
     def head(self) -> dict[str, str] | None:
-        """The fields of a Family that say how the logits are scaled and capped, or None if no config fields do."""
+        """Returns a Family's fields for the logits' scale and cap, or None if no fields of the config explain those."""
         head, tried = self.model.get_output_embeddings(), torch.tensor([1e-3, 1.0, 30.0, 1e9])
 
         def plant(_: nn.Module, __: Any, logits: Tensor) -> Tensor:

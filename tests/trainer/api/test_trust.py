@@ -255,7 +255,10 @@ def odd_state(worker, folder):
             for batch in BATCHES[2:4]:
                 trainer.step(batch)
             assert_same(trainer.full_state_dict(), unbroken)
-    with Trainer(make_model("mistral"), DP, EightBit) as trainer, pytest.raises(InputError, match="cannot be cut anew"):
+    with (
+        Trainer(make_model("mistral"), DP, EightBit) as trainer,
+        pytest.raises(InputError, match="cannot be resharded"),
+    ):
         trainer.load_checkpoint(folder / "0")
 
 

@@ -19,7 +19,7 @@ from trainer.engine.start import ModelObject
 from trainer.layout.placement import partners
 from trainer.layout.ranges import pieces
 from trainer.layout.shards import as_plan, resolve
-from trainer.layout.splits.base import cut_width
+from trainer.layout.splits.base import shard_width
 from trainer.models.describe import describe
 from trainer.run.worker import integrity
 from trainer.run.worker.adamw import equal_tails, make_adamw, sample_update
@@ -50,7 +50,7 @@ def test_with_two_copies_any_host_may_be_lost(world_size, seed):
     plain = any_plan(rng, world_size, shape.tied)
     layout = resolve(plain.placed(hosts, copies=2), shape)
     places = hosts if len(set(hosts)) > 1 else range(world_size)
-    assert all(layout.fewest_copies([r for r in range(world_size) if places[r] != lost]) for lost in set(places))
+    assert all(layout.fewest_replicas([r for r in range(world_size) if places[r] != lost]) for lost in set(places))
     assert resolve(as_plan(layout), shape) == layout and as_plan(layout).hosts == tuple(hosts)
     more_bytes = 0
     for name, (_, param) in layout.params.items():
@@ -69,7 +69,7 @@ def test_with_two_copies_any_host_may_be_lost(world_size, seed):
 def test_uneven_widths_cover_the_units_and_end_as_soon_as_any_cut_could(more, speeds):
     units = len(speeds) + more
     for aligned in (True, False):
-        cut = cut_width(units, tuple(speeds), aligned)
+        cut = shard_width(units, tuple(speeds), aligned)
         assert [unit for part in cut for unit in part] == list(range(units)) and all(cut)
     time = max(len(part) / speed for part, speed in zip(cut, speeds, strict=True))
     sooner = [int(time * speed * (1 - 1e-9)) for speed in speeds]
@@ -202,7 +202,7 @@ def test_a_model_that_has_learned_its_data_by_heart_passes_its_audits(on_ranks):
 
 
 def own_script(worker):
-    with pytest.warns(UserWarning, match="keeps no second copy"):
+    with pytest.warns(UserWarning, match="keeps no replica"):
         trainer = Trainer(make_model(), Plan(world_size=2, default={"tp": 2}, copies=2))
     assert sum(len(group["params"]) for group in trainer.optimizer.param_groups) == len(trainer._engine.trained)
 

@@ -15,7 +15,7 @@ from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shape import Block, Param, Segment
 from trainer.layout.shards import resolve
 from trainer.layout.splits import SPLITS
-from trainer.layout.tokens import cut_tokens, micro_batch_rows, micro_batch_sizes, rows_needed
+from trainer.layout.tokens import micro_batch_rows, micro_batch_sizes, rows_needed, shard_tokens
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.describe import describe
 
@@ -109,14 +109,14 @@ def test_a_rank_needs_only_its_groups_rows():
 def test_attention_groups_own_whole_sequences(seed, world_size, rows, seq_len):
     rng = random.Random(seed)
     attention = [tuple(range(g[0], g[-1] + 1) for g in random_groups(rng, world_size)) for _ in range(3)]
-    cut = cut_tokens(attention, rows, seq_len)
+    cut = shard_tokens(attention, rows, seq_len)
     assert len(cut.owned) == world_size and indices(cut.owned) == list(range(rows * seq_len))
     assert all(a.stop == b.start for a, b in pairwise(cut.owned))
     assert all(cut.span(group).stop % seq_len == 0 for groups in attention for group in groups)
 
 
 def test_one_sequence_is_shared_evenly_by_a_wide_group():
-    assert cut_tokens([(range(4),)], 1, 10).counts(range(4)) == [3, 2, 3, 2]
+    assert shard_tokens([(range(4),)], 1, 10).counts(range(4)) == [3, 2, 3, 2]
 
 
 @given(seeds, worlds)

@@ -1,4 +1,4 @@
-"""The ways in which a group of ranks shares a block. The trainer and the cost model both ask these objects.
+"""These are the strategies by which a group shards a block. The trainer and the cost model both ask them.
 
 A split has no state and imports no torch. It puts together the operations that blocks/block.py offers it.
 """
@@ -25,6 +25,9 @@ def split_of(block: Block, name: SplitName = "tp") -> Split:
 
 
 def usual_exchange(block: Block, group_size: int) -> SplitName:
-    """For an entry that leaves it open. A gather never makes the host wait, but its traffic and its buffers on a GPU
-    grow with the group, and an all-to-all's do not."""
+    """Chooses the exchange for an entry that leaves it open.
+
+    A gather never makes the host wait, but its traffic and its buffers on a GPU grow with the group, and an all-to-
+    all's do not.
+    """
     return "ep" if group_size <= min(2, block.top_k, block.units) else "ep_all_to_all"

@@ -13,7 +13,9 @@ from trainer.plan import BlockOptions, Recompute
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 Phase = Literal["forward", "backward"]
-Members = int | tuple[float, ...]  # A group: its size if it is cut evenly, or else each member's share of the width.
+Members = (
+    int | tuple[float, ...]
+)  # A group: its size if it is sharded evenly, or else each member's share of the width.
 OVERLAP_ROWS = 64
 
 
@@ -45,24 +47,24 @@ class Split(ABC):
     local = False  # Whether the stock module runs on a rank's own tokens, and exchanges them inside.
 
     def total(self, block: Block) -> int:
-        """Its units: heads, channels, experts or rows."""
+        """Counts the block's units, which are heads, channels, experts or rows."""
         return block.units
 
     def limit(self, block: Block) -> tuple[int, str]:
-        """The most ranks of a group, and what the block has so many of."""
+        """Returns the most ranks that a group can have, and the name of what the block has so many of."""
         return block.units, UNIT_NAMES[block.kind]
 
     def units(self, block: Block, members: Members) -> tuple[range, ...]:
-        """Those of each member of a group."""
-        return cut_width(block.units, size_of(members) if self.local else members, not block.mixes_sequence)
+        """Returns each member's units."""
+        return shard_width(block.units, size_of(members) if self.local else members, not block.mixes_sequence)
 
     def widths(self, block: Block, members: Members) -> tuple[range, ...]:
-        """The heads, channels or rows that each member holds of all but the routed experts."""
+        """Returns the heads, channels or rows that each member holds of all but the routed experts."""
         whole = (range(block.units),) * size_of(members)
-        return whole if self.local else cut_width(block.units, members, not block.mixes_sequence)
+        return whole if self.local else shard_width(block.units, members, not block.mixes_sequence)
 
     def params(self, block: Block) -> tuple[Param, ...]:
-        """Each with the dimension along which this cuts it."""
+        """Returns the block's parameters, each with the dimension along which this strategy shards it."""
         return block.params
 
     def spans(self, block: Block, param: Param, members: Members, member: int) -> tuple[range, ...]:
@@ -70,7 +72,7 @@ class Split(ABC):
         return param.spans(self.widths(block, members)[member], block.units)
 
     def by_sequence(self, block: Block) -> bool:
-        """Whether a chunk must have whole sequences, since the stock module of a mixer runs on it."""
+        """A chunk must have whole sequences if the stock module of a mixer runs on it."""
         return block.mixes_sequence and not (block.projected or self.local)
 
     def takes_chunks(self, block: Block) -> bool:
@@ -78,33 +80,36 @@ class Split(ABC):
         return block.chunkable and not (self.by_sequence(block) and block.spanning_norms)
 
     def fitted(self, block: Block, options: BlockOptions, counts: list[int], seq_len: int) -> BlockOptions:
-        """With no more chunks than this group can make. Its members own `counts` tokens."""
+        """Limits the options to the chunks that a group makes if its members own `counts` tokens."""
         if options.chunks == 1 or (self.local and block.mixes_sequence):  # The chunks of cp are heads, not tokens.
             return options
         most = of_whole_sequences(counts, options.chunks, seq_len) if self.by_sequence(block) else options.chunks
         return options._replace(chunks=len(chunk_counts(counts, most)))
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
-        """The calls that a member makes of its shard to hide an exchange, past the one that a profile times."""
+        """Counts the calls that a member makes of its shard to hide an exchange, past the one that a profile times."""
         return 0
 
     def copies(self, block: Block, param: Param, groups: Groups) -> int:
-        """The replicas of a matrix."""
+        """Counts the replicas of a matrix."""
         return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
 
     def holdings(self, block: Block, param: Param, groups: Groups, widths: Sequence[float] | None = None) -> Holdings:
-        cuts = [members_of(group, widths) for group in groups]
-        found = {cut: [self.spans(block, param, cut, member) for member in range(size_of(cut))] for cut in set(cuts)}
-        return [spans for cut in cuts for spans in found[cut]]
+        shardings = [members_of(group, widths) for group in groups]
+        found = {
+            members: [self.spans(block, param, members, member) for member in range(size_of(members))]
+            for members in set(shardings)
+        }
+        return [spans for members in shardings for spans in found[members]]
 
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
-        """Takes a rank's own tokens through a layer's block, with the operations of a parallel.block.ShardCall."""
+        """Takes a rank's own tokens through a layer's block, with the operations of a blocks.block.ShardCall."""
         raise NotImplementedError
 
     def exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        """The collectives of one group, in order. `options` must be fitted() to it."""
+        """Lists the collectives of one group, in order. `options` must be fitted() to it."""
         return self._exchanges(shape, block, phase, options, counts) if len(counts) > 1 and any(counts) else []
 
     @abstractmethod
@@ -116,7 +121,7 @@ class Split(ABC):
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int
     ) -> tuple[float, float]:
-        """What a shard saves for its backward, and its peak, fused and in bf16. It serves where there is no profile.
+        """Estimates a shard's saved and peak bytes, fused and in bf16, for when there is no profile.
 
         The tests compare it with what the trainer allocates on the null GPU.
         """
@@ -127,7 +132,6 @@ def recomputation(block: Block, options: BlockOptions) -> Recompute:
 
 
 def members_of(group: range, widths: Sequence[float] | None) -> Members:
-    """`widths` is by rank."""
     own = tuple(widths[group.start : group.stop]) if widths else ()
     return own if len(set(own)) > 1 else len(group)
 
@@ -137,7 +141,7 @@ def size_of(members: Members) -> int:
 
 
 @lru_cache(maxsize=1024)
-def cut_width(units: int, members: Members, aligned: bool) -> tuple[range, ...]:
+def shard_width(units: int, members: Members, aligned: bool) -> tuple[range, ...]:
     # Matrix kernels want round widths. Rounding may cost a shard one part in 16 at most.
     parts = size_of(members)
     align = next(a for a in (128, 8, 1) if a == 1 or (aligned and units >= 16 * a * parts))
@@ -152,9 +156,9 @@ def cut_width(units: int, members: Members, aligned: bool) -> tuple[range, ...]:
 
 
 def own_rows_first(owned: int, group_size: int, chunks: int) -> bool:
-    """Whether a rank multiplies its own tokens apart, beside an exchange.
+    """Says whether a rank multiplies its own tokens apart, beside an exchange.
 
-    That cuts a product into several, each of which reads the whole weight and takes the host's time. In a large group
+    That splits a product into several, each of which reads the whole weight and takes the host's time. In a large group
     it hides little, and chunks hide most of an exchange without it.
     """
     return owned >= OVERLAP_ROWS and group_size <= (4 if chunks == 1 else 2)

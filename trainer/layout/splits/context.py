@@ -1,4 +1,4 @@
-"""A block cut by sequence: each member of a group holds all of it, and takes a part of each sequence."""
+"""Shards a block by sequence: each member of a group holds all of it, and takes a part of each sequence."""
 
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
@@ -36,13 +36,13 @@ class ContextParallel(TensorParallel):
         return super().run(block, options, shard, own_NH)
 
     def heads(self, block: Block, group_size: int, chunks: int) -> list[tuple[Heads, ...]]:
-        """By chunk, and then by member. Each has a head in every chunk, so there may be fewer than `chunks`."""
+        """Lists the heads by chunk and member. Each has a head in every chunk, so there may be fewer than `chunks`."""
         assert block.kernel
         (kv_heads, key, value), members = block.kernel, self.units(block, group_size)
         chunks = min(chunks, *map(len, members)) if group_size > 1 else 1
 
         def of_member(own: range) -> list[Heads]:
-            queries = _cut_heads(own, block.units // kv_heads, chunks)
+            queries = _chunk_heads(own, block.units // kv_heads, chunks)
             read = [Segment(kv_heads, 1).slots_of(part, block.units) for part in queries]
             sent = accumulate(read, lambda before, needed: range(before.stop, needed.stop))
             return [
@@ -57,8 +57,8 @@ class ContextParallel(TensorParallel):
     ) -> list[Exchange]:
         chunks = self.heads(block, len(counts), options.chunks)
         there, back = (
-            [max(max(counts) * sum(widths), sum(counts) * max(widths)) for widths in way]
-            for way in (
+            [max(max(counts) * sum(widths), sum(counts) * max(widths)) for widths in direction]
+            for direction in (
                 [[own.there for own in each] for each in chunks],
                 [[own.back for own in each] for each in chunks],
             )
@@ -86,7 +86,7 @@ class ContextParallel(TensorParallel):
         return 2 * tokens * size.output, 2 * tokens * size.inputs if options.recompute is True else 0
 
 
-def _cut_heads(heads: range, readers: int, chunks: int) -> list[range]:
+def _chunk_heads(heads: range, readers: int, chunks: int) -> list[range]:
     """A part has all readers of its KV heads, or some of one's. Otherwise a kernel would need copies of them."""
     edges = [heads.start, *(head for head in heads[1:] if not head % readers), heads.stop]
     runs = [range(*pair) for pair in pairwise(edges)]

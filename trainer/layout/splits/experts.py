@@ -1,4 +1,4 @@
-"""A block cut by expert: each member of a group holds some of its routed experts, whole."""
+"""Shards a block by expert: each member of a group holds some of its routed experts, whole."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape, Param, Segment
-from trainer.layout.splits.base import Exchange, Members, Phase, ShardSize, cut_width, own_rows_first, recomputation
+from trainer.layout.splits.base import Exchange, Members, Phase, ShardSize, own_rows_first, recomputation, shard_width
 from trainer.layout.splits.tensor import TensorParallel
 from trainer.plan import BlockOptions
 
@@ -23,7 +23,7 @@ class ExpertParallel(TensorParallel):
         return experts if self.local else min(experts, super().limit(block), key=lambda limit: limit[0])
 
     def units(self, block: Block, members: Members) -> tuple[range, ...]:
-        return cut_width(block.experts, members, False)
+        return shard_width(block.experts, members, False)
 
     def params(self, block: Block) -> tuple[Param, ...]:
         by_expert = (Segment(block.experts, 1),)
@@ -52,11 +52,11 @@ class ExpertAllToAll(ExpertParallel):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
-        size, cuts = len(counts), chunk_counts(counts, options.chunks)
-        rows = [round(size * max(cut) * self._arriving(block, size)) for cut in cuts]
+        size, chunks = len(counts), chunk_counts(counts, options.chunks)
+        rows = [round(size * max(chunk) * self._arriving(block, size)) for chunk in chunks]
         own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
         # Of the rest of the work, half runs beside the later chunks' way there, and half beside the earlier ones' back.
-        shares = list(zip(shared_out(own, 0, len(cuts)), shared_out(0, (1 - own) / 2, len(cuts)), strict=True))
+        shares = list(zip(shared_out(own, 0, len(chunks)), shared_out(0, (1 - own) / 2, len(chunks)), strict=True))
         used = [
             (block.is_routed(param), param.elements(param.whole) * block.share_used(param)) for param in block.matrices
         ]
@@ -65,7 +65,7 @@ class ExpertAllToAll(ExpertParallel):
         )  # A shared expert hides nothing.
 
         def listed(*, at_input: bool, backward: bool) -> list[Exchange]:
-            """Those at the experts' input, which carry the routing too, or at their output."""
+            """Lists the exchanges at the experts' input, which carry the routing too, or at their output."""
             found, work = [], routed * (2 if backward and block.params[0].trainable else 1)
             arriving = at_input != backward
             for count, (apart, both) in zip(ordered(rows, backward), shares if arriving else shares[::-1], strict=True):
@@ -76,7 +76,7 @@ class ExpertAllToAll(ExpertParallel):
 
         forward = [*listed(at_input=True, backward=False), *listed(at_input=False, backward=False)]
         if phase == "forward":
-            return [Exchange("all_gather", 2 * len(cuts) * size * size, read=True), *forward]
+            return [Exchange("all_gather", 2 * len(chunks) * size * size, read=True), *forward]
         backward = [*listed(at_input=False, backward=True), *listed(at_input=True, backward=True)]
         return [*forward, *backward] if recomputation(block, options) is True else backward
 
@@ -91,11 +91,11 @@ class ExpertAllToAll(ExpertParallel):
 
     @staticmethod
     def _arriving(block: Block, group_size: int) -> float:
-        """The share of a group's tokens that take any expert of its fullest member, if the routing is even."""
+        """Returns the share of a group's tokens that take any expert of its fullest member, if routing is even."""
         others = block.experts - -(-block.experts // group_size)
         return 1 - math.comb(others, block.top_k) / max(math.comb(block.experts, block.top_k), 1)
 
 
 def own_pairs_first(counts: list[int]) -> bool:
-    """The same for experts, beside an all-to-all. In a larger group, too little of a rank's work is its own tokens'."""
+    """Does for an all-to-all what own_rows_first() does. In a larger group, too little work stays on its rank."""
     return len(counts) == 2 and own_rows_first(min(counts), 2, 1)

@@ -1,4 +1,4 @@
-"""A block cut by width: each member of a group holds some of its heads or channels."""
+"""Shards a block by width: each member of a group holds some of its heads or channels."""
 
 from functools import partial
 from typing import Any
@@ -49,7 +49,7 @@ class TensorParallel(Split):
         entering, leaving = (shape.hidden + more for more in (block.more_in, block.more_out))
 
         def listed(op: Op, shares: list[float], *, at_input: bool, backward: bool) -> list[Exchange]:
-            """Those at the block's input, or at its output."""
+            """Lists the exchanges at the block's input, or at its output."""
             width, inputs, output = (entering, 1, 1 - projected) if at_input else (leaving, 1 - projected, 1)
             pairs = zip(ordered(sizes, backward), shares if op == "all_gather" else shares[::-1], strict=True)
             return [Exchange(op, size * width, share * inputs, share * output) for size, share in pairs]
@@ -107,5 +107,5 @@ class TensorParallel(Split):
     def _exchanged_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, tokens: int, group_size: int
     ) -> tuple[float, float]:
-        """What the exchanges inside a module add to its saved bytes, and what more they add to its peak."""
+        """Returns what the exchanges inside a module add to its saved bytes, and what more they add to its peak."""
         return 0, 0

@@ -1,4 +1,4 @@
-"""The embedding and the head, cut by rows of the vocabulary."""
+"""Shards the embedding and the head by rows of the vocabulary."""
 
 from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape
@@ -50,8 +50,8 @@ class VocabularyParallel(Split):
 
     @staticmethod
     def _loss_sizes(shape: ModelShape, options: BlockOptions, counts: list[int]) -> list[list[int]]:
-        """For each chunk of the exchange, the tokens of each product of the logits."""
-        spans = (range(sum(cut)) for cut in chunk_counts(counts, options.chunks))
+        """Lists the tokens of each product of the logits, for each chunk of the exchange."""
+        spans = (range(sum(chunk)) for chunk in chunk_counts(counts, options.chunks))
         return [[len(span[rows]) for rows in loss_chunks(len(span), shape.hidden)] for span in spans]
 
     def activation_bytes(

@@ -31,7 +31,7 @@ def _update(values: Tensor, grad: Tensor, done: Tensor, group: dict[str, Any]) -
 
 @contextmanager
 def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Around its step. On the CPU, the fused kernel rounds in another way where a tensor's end fills no whole vector.
+    """Wraps an update. On the CPU, the fused kernel rounds differently where a tensor's end fills no whole vector.
 
     A copy in another shard may have those elements anywhere. So they are updated again, as part of whole vectors.
     """
@@ -64,7 +64,7 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 def sample_update(device: torch.device) -> Tensor:
-    """The same on devices that round alike."""
+    """Makes a small update, whose result is the same on devices that round alike."""
     values = torch.rand(4, 4096, generator=torch.Generator().manual_seed(0)).to(device)
     group = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-8, "betas": (0.9, 0.999)}
     _update(values[:3], values[3], torch.full((), 3.0, device=device), group)

@@ -1,4 +1,4 @@
-"""A trainer whose state outlives its world, and can be handed to the trainers of the next."""
+"""Keeps a rank's state when its world ends, and hands it to the engines of the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ROOM = 0.8  # Of a GPU, for the old state and the new together.
 
 @dataclass(frozen=True)
 class SurvivingState:
-    """One rank's weights and optimizer state, second copies included, from a world that has ended."""
+    """One rank's weights and optimizer state, replicas included, from a world that has ended."""
 
     state: list[ParamState]
     header: dict[str, Any]

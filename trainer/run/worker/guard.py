@@ -27,17 +27,15 @@ Reader = Callable[[Engine, Callable[[int], list[int]] | None], Batch]
 
 
 class Guard:
-    """For one world."""
-
     def __init__(self, worker: Worker, job: TrainingJob) -> None:
         self._worker, self._settings, self._seq_len = worker, job.settings, job.seq_len
-        self._audited: int | None = None  # The last step that was.
+        self._audited: int | None = None  # The last step that was audited.
 
     def compare(self, engine: Engine) -> None:
         self._compare(state_parts(engine), engine.layout, range(self._worker.world_size))
 
     def compare_held(self, held: SurvivingState | None, before: Layout, ranks: Sequence[int | None]) -> None:
-        """Before it is handed over. That takes each piece from one holder, and would make a bad copy the only one."""
+        """Precedes a handover, which takes each piece from one holder, and could make a bad copy the only one."""
         own = [ranks[self._worker.rank]]
         parts = [(kept, before.owners_among(kept.param.name, own)[0]) for kept in held.state] if held else []
         self._compare(parts, before, ranks)
@@ -60,12 +58,12 @@ class Guard:
         return sketch_gradient(engine)
 
     def audit(self, engine: Engine, rehearsed: Tensor, loss: float) -> None:
-        """Once the step's own gradient is made."""
+        """Compares the step's own gradient, once that is made, with the rehearsed one."""
         self._settle(compare_gradients(engine, rehearsed, loss))
         self._audited = engine.steps + 1
 
     def before_saving(self, engine: Engine, read: Reader) -> None:
-        """So the newest checkpoint is always from before the fault that a later check finds."""
+        """Runs every check, so that the newest checkpoint is always from before the fault that a later check finds."""
         self.compare(engine)
         if self._settings.audit_every and self._audited != engine.steps:
             rehearsed = self.rehearse(engine, read)

@@ -42,7 +42,7 @@ UNALIKE = Finding("the ranks' devices round AdamW's update in different ways")
 
 
 def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
-    """The sum of the bit patterns, which wraps around. It is exact, so the order of the elements does not matter."""
+    """Sums the bit patterns, and wraps around. That is exact, so the order of the elements does not matter."""
     bits = torch.int32 if tensor.element_size() == 4 else torch.int16
     return tensor.view(bits).sum(dtype=bits).to(device, torch.int64)
 
@@ -52,7 +52,7 @@ def _kind(device: torch.device) -> str:
 
 
 def _judge_samples(digest: int, device: torch.device) -> Finding:
-    """For when the sample updates differ. Only devices of different kinds have an excuse."""
+    """Explains sample updates that differ. Only devices of different kinds have an excuse."""
     suspects = find_suspects(gathered({(_kind(device), range(1)): digest}))
     return Finding("devices of one kind made different sample updates", suspects) if suspects else UNALIKE
 
@@ -96,7 +96,7 @@ def compare_copies(
 
 
 def find_suspects(digests: Sequence[dict[tuple[str, range], int]]) -> tuple[int, ...]:
-    """From each rank's. A piece points at those that a majority outvotes, and with no majority at all its holders."""
+    """A piece's digests point at the ranks that a majority outvotes, or with no majority at all of its holders."""
     by_piece: dict[object, dict[int, int]] = defaultdict(dict)
     for rank, own in enumerate(digests):
         for piece, digest in own.items():
@@ -110,13 +110,13 @@ def find_suspects(digests: Sequence[dict[tuple[str, range], int]]) -> tuple[int,
 
 
 def turned_rows(layout: Layout, rows: int) -> tuple[int, ...]:
-    """A batch's rows, with the halves of each micro-batch exchanged. So each goes to another replica."""
+    """Exchanges the halves of each micro-batch's rows, so that each row goes to another replica."""
     parts = micro_batch_rows(rows, layout.micro_batches)
     return tuple(row for part in parts for row in (*part[len(part) // 2 :], *part[: len(part) // 2]))
 
 
 def sketch_gradient(engine: Engine) -> Tensor:
-    """Sums of its elements with random signs. Those keep the norm of a difference, in a thousandth of the memory."""
+    """Sums elements with random signs. That keeps the norm of a difference, in a thousandth of the memory."""
     signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(engine.device) - 1
     sums = []
     for flat in (master.grad.view(-1) for master in engine.trained.values() if master.grad is not None):

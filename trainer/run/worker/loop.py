@@ -137,7 +137,7 @@ class _Loop:
             self._engine.checkpoints.wait()
 
     def stand_down(self) -> int | None:
-        """The step of the state that this worker holds."""
+        """Returns the step of the state that this worker holds."""
         self._await_save()  # It must not write into the next world's checkpoint.
         self._incoming = None
         return self._engine.steps if self._engine else self._held.header["step"] if self._held else None
@@ -333,7 +333,7 @@ class _Loop:
         return future
 
     def _evaluate(self, engine: Engine, watch: Stopwatch) -> float:
-        """On the same sequences each time, each of them once. Returns the time that it took."""
+        """Evaluates the same sequences each time, each of them once. Returns the time that it took."""
         job, start = self._job, time.monotonic()
         batches, total, labels = self._held_out, 0.0, 0
         assert batches
@@ -358,7 +358,7 @@ class _Loop:
             )
 
     def _finish(self, save: bool) -> str | None:
-        """What could not be saved."""
+        """Saves the last checkpoint and the result. Returns what could not be saved, if anything."""
         engine = self._engine
         assert engine
         engine.checkpoints.wait()

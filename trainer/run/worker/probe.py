@@ -26,7 +26,7 @@ PATIENCE_S = 0.5
 
 
 def probe_links(best_s: Mapping[Link, float | None], device: torch.device, transport: Transport) -> dict[Link, float]:
-    """For each of this rank's links: the least time to swap PROBE_BYTES with its other end."""
+    """Returns, for each of this rank's links, the least time to swap PROBE_BYTES with its other end."""
     rank, times_s = dist.get_rank(), dict[Link, float]()
     buffers = torch.zeros(2, PROBE_BYTES[device.type], dtype=torch.uint8, device=device)
     for link, usual_s in best_s.items():
