@@ -1,6 +1,8 @@
 """A pipeline trains the same model as one process."""
 
 import random
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests.tiny import SPECIAL, make_model, random_batch, random_pipeline
 from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer
 from trainer.layout import order
+from trainer.layout.actions import RunPass, StateAction, block_tally, step_actions
 from trainer.layout.schedule import Compute, in_flight, program
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.describe import describe
@@ -31,6 +34,43 @@ def test_the_schedule_never_deadlocks_and_bounds_what_is_in_flight(stages, parts
         steps = [1 if a.phase == "forward" else -1 for a in program(stage, stages, parts) if isinstance(a, Compute)]
         assert torch.tensor(steps).cumsum(0).max() == in_flight(stage, stages, parts)
     assert sum(isinstance(action, Compute) for _, action in order.interleaved(evaluating)) == stages * parts
+
+
+def flattened(actions):
+    for action in actions:
+        if isinstance(action, RunPass):
+            for name, (before, after) in action.blocks.items():
+                yield from (*before, StateAction(action.phase, name), *after)
+        elif isinstance(action, StateAction):
+            yield action
+
+
+def test_the_actions_of_a_step_gather_one_block_ahead():
+    """The runtime and the order of collectives both follow the list, so comparing those two cannot test it."""
+    shape = describe(make_model(num_hidden_layers=1, tie_word_embeddings=True))
+    layout = resolve(Plan(world_size=2, zero=3, blocks={"*.attn": {"zero": 1}}), shape)
+    listed = (f"{verb} {block.rpartition('.')[2]}".strip() for verb, block, _ in flattened(step_actions(layout, 0, 1)))
+    assert ", ".join(listed) == (
+        "drain, gather embed, fetch embed, gather attn, forward embed, free embed, "
+        "fetch attn, gather mlp, forward attn, fetch mlp, gather embed, forward mlp, free mlp, "
+        "fetch embed, gather mlp, forward head, free embed, backward head, reduce head, "
+        "fetch mlp, backward mlp, free mlp, reduce mlp, scatter mlp, "
+        "backward attn, reduce attn, scatter attn, backward embed, reduce embed, scatter embed"
+    )
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+@pytest.mark.parametrize("parts", [1, 2, 5])
+def test_the_cost_models_tally_counts_the_actions_of_a_step(zero, parts):
+    shape = replace(describe(make_model("mixtral")), balanced_experts=4)
+    actions = list(flattened(step_actions(resolve(Plan(world_size=2, zero=zero), shape), 0, parts)))
+    for block in shape.blocks:
+        counts, tally = (
+            Counter(a.verb for a in actions if a.block == block.name),
+            block_tally(block.kind, zero, True, parts),
+        )
+        assert (tally["forward", "run"], tally["backward", "scatter"]) == (counts["forward"], counts["scatter"])
+        assert tally["forward", "fetch"] + tally["backward", "fetch"] == counts["gather"]
 
 
 def random_cases(worker, families):
