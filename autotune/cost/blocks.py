@@ -14,6 +14,7 @@ from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import degree_groups, spanned
 from trainer.families import first_projections
+from trainer.layout.actions import block_tally
 from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.order import BUCKET_ELEMENTS, COMMIT_ELEMENTS, held_alike
 from trainer.layout.ranges import Groups, pieces
@@ -21,7 +22,7 @@ from trainer.layout.shape import Block, ModelShape
 from trainer.layout.shards import zero_stage
 from trainer.layout.splits import split_of
 from trainer.layout.splits.base import Exchange, Members, Phase, members_of, recomputation, size_of
-from trainer.layout.tokens import TokenCut, cut_tokens, micro_batch_sizes
+from trainer.layout.tokens import TokenShards, micro_batch_sizes, shard_tokens
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
 
@@ -29,7 +30,14 @@ Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct
 GRADIENT: Part = ("gradient",)
 PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
-Passes = tuple[tuple[TokenCut, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
+Passes = tuple[tuple[TokenShards, int], ...]  # Each cut with its number of micro-batches. The last ends the step.
+# The actions of a block that are priced for each micro-batch.
+PRICED = [
+    ("forward", "run"),
+    ("forward", "fetch"),
+    ("backward", "fetch"),
+    ("backward", "scatter"),
+]
 ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages, in copies of the bytes of a gather or a scatter.
 LEAST_LIGHT = 0.02  # The least share of a forward that light recomputation costs.
 MOST_CHUNKS, LEAST_CHUNK = 16, 256  # Chunks with fewer of a rank's tokens were measured to gain nothing.
@@ -87,7 +95,7 @@ class BlockCosts:
 
     def passes(self, attention: Iterable[Groups], micro_batches: int, shares: Shares = None) -> Passes:
         groups, shares = set(attention), shares or shares_by_speed(self._speeds)
-        return tuple((cut_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
+        return tuple((shard_tokens(groups, rows, self._seq_len, shares), n) for rows, n in self._sizes(micro_batches))
 
     def _pass_sizes(self, micro_batches: int) -> list[tuple[int, int]]:
         """Rows, and the micro-batches that have so many. Of the copies of a folded stage, the busiest counts."""
@@ -155,10 +163,10 @@ class BlockCosts:
             options if lookup.host_factor and zero == 3 and used.gather_s else running
         )  # ZeRO takes the host's time.
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
-        # With an auxiliary loss, all passes but one have a second forward, with no head.
-        forwards = 2 - 1 / micro_batches if self._shape.balanced_experts and block.kind != "head" else 1
+        tally = block_tally(block.kind, zero, bool(self._shape.balanced_experts), micro_batches)
+        forwards, gathers, regathers, scatters = (tally[action] / micro_batches for action in PRICED)
         copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.gathered.max()
-        scatters = used is own and own.elements.held.any()
+        packed = gathers + regathers + (scatters if used is own and own.elements.held.any() else 0)
         parts_s: dict[Part, float] = defaultdict(float)
         for cut, count in passes:
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = self._passes_s(
@@ -169,13 +177,13 @@ class BlockCosts:
             parts_s[traffic] += count * (forwards * tp_forward_s + tp_backward_s)
             before_s, after_s = self._neighbours(name, cut)
             if zero == 3:
-                gather_s, backward_traffic_s = used.gather_s, own.scatter_s + (own.gather_s if layer else 0)
-                parts_s["zero",] += count * forwards * lookup.exposed_s(gather_s, before_s)
+                backward_traffic_s = scatters * own.scatter_s + regathers * own.gather_s
+                parts_s["zero",] += count * gathers * lookup.exposed_s(used.gather_s, before_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
-                parts_s[PACKING] += count * copy_s * (forwards + [layer, scatters].count(True))
+                parts_s[PACKING] += count * copy_s * packed
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
-            parts_s["zero",] += lookup.exposed_s(own.gather_s, before_s)
+            parts_s["zero",] += tally["forward", "fetch"] * lookup.exposed_s(own.gather_s, before_s)
             parts_s[PACKING] += 3 * copy_s
         elements = own.elements
         updated = elements.whole + elements.owned + elements.seconded
@@ -189,7 +197,7 @@ class BlockCosts:
             )
 
         # Nothing follows the embedding's sum, and little the first layer's. No sum runs beside the last layer.
-        sums_s = own.sum_s + (own.scatter_s if zero == 1 else 0)
+        sums_s = own.sum_s + (tally["backward", "scatter"] * own.scatter_s if zero == 1 else 0)
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
@@ -205,7 +213,7 @@ class BlockCosts:
             {part: float(seconds) for part, seconds in parts_s.items()}, backlog_s, *memory, activations[0]
         )
 
-    def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> tuple[float, ...]:
+    def _slowest_s(self, name: str, groups: Groups, options: BlockOptions, cut: TokenShards) -> tuple[float, ...]:
         distinct = {(*self._members(group), spanned(self._hosts, group), tuple(cut.counts(group))) for group in groups}
         return max((self._group(name, options, *each) for each in distinct), key=lambda times: sum(times[:-1]))
 
@@ -285,7 +293,7 @@ class BlockCosts:
             inputs = [size for name, size in used.items() if any(path in name for path in first)]
         return sum(inputs) / total, output / total, scores / total
 
-    def _neighbour_s(self, name: str, cut: TokenCut) -> tuple[float, float]:
+    def _neighbour_s(self, name: str, cut: TokenShards) -> tuple[float, float]:
         """The forward before this block's and the backward after it, which hardly depend on their own degree."""
         if (block := self._block(name)).kind == "embed":
             return 0.0, 0.0
@@ -296,7 +304,7 @@ class BlockCosts:
         forward_s, backward_s = self._lookup.shard_s(other.name, 1, other.units, max(len(cut.span(g)) for g in alone))
         return forward_s, backward_s
 
-    def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenCut) -> np.ndarray:
+    def _activations(self, name: str, groups: Groups, options: BlockOptions, cut: TokenShards) -> np.ndarray:
         @cache
         def by_member(members: Members, tokens: int) -> list[np.ndarray]:
             own = options.in_group_of(size := size_of(members))

@@ -19,7 +19,7 @@ from trainer.checkpoint import format as form
 from trainer.checkpoint.room import discard, give_way, is_disk_full
 from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
-from trainer.comm.world import gathered, world_timeout
+from trainer.comm.world import on_every_rank, world_timeout
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.ranges import Holdings, deal_out, local_offset
@@ -51,7 +51,7 @@ class Saver:
         return self.pending
 
     def prune(self, folder: Path, keep: int) -> None:
-        """On one rank. It follows the save that is being written."""
+        """Removes old checkpoints after the save that is being written. Only one rank calls it."""
         self._thread.submit(self._prune, folder, keep)
 
     def _prune(self, folder: Path, keep: int) -> None:
@@ -131,18 +131,18 @@ class Saver:
 
     def _together(self, action: Callable[[], Any] | None) -> list[Any]:
         """Returns every rank's result, or raises on every rank if one failed."""
-        try:
-            outcome = None, action() if action else None
-        except (OSError, SafetensorError, ValueError) as error:
-            outcome = getattr(error, "strerror", None) or one_line(error), None  # type: ignore[assignment]
-        outcomes = gathered(outcome, self._group)
-        if failures := [failure for failure, _ in outcomes if failure]:
-            raise RunError(failures[0])
-        return [result for _, result in outcomes]
+
+        def attempt() -> Any:
+            try:
+                return action() if action else None
+            except (OSError, SafetensorError, ValueError) as error:
+                raise RunError(getattr(error, "strerror", None) or one_line(error)) from error
+
+        return on_every_rank(attempt, RunError, self._group)
 
 
 def not_finite(tensors: dict[str, Tensor]) -> str | None:
-    """The first parameter that no step could go on from. An optimizer may mean an infinity in its own state."""
+    """Names the first parameter that no step could go on from. An optimizer's state may have a wanted infinity."""
     for key, tensor in tensors.items():
         if tensor.numel() and tensor.is_floating_point():
             name, _, slot = key.partition("/")
@@ -160,7 +160,7 @@ def _shares(owners: tuple[tuple[range, ...], ...]) -> Holdings:
 
 
 def _snapshot(state: list[ParamState]) -> tuple[dict[str, Tensor], list[ParamState]]:
-    """Copies of what this rank writes, and the state with its slots emptied."""
+    """Returns copies of what this rank writes, and the state with its slots emptied."""
 
     def copy(values: Any) -> Any:
         # Not pinned: torch rounds that up to powers of two, and keeps it.

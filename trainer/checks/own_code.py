@@ -1,4 +1,4 @@
-"""Whether the hooks and patches inside a block give the same result on a plan's shards as on the whole block.
+"""Checks that the hooks and patches inside a block give the same result on a plan's shards as on the whole block.
 
 A trial runs each such block on a few tokens, once whole and once for each shard, and compares the output and the
 input's gradient. Its weights are views of a few random numbers, so it holds no more than one block's matrices.
@@ -10,14 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.blocks.attention.heads import keep_heads, keep_states
 from trainer.blocks.projections import is_stock
-from trainer.checks.arguments import is_unproved
-from trainer.checks.isolation import is_users, isolated, isolating, rebind_patches
-from trainer.comm.world import raise_on_all
+from trainer.checks.arguments import is_unproved, require_proved
+from trainer.comm.world import on_every_rank
+from trainer.engine.isolation import is_users, isolated, isolating, rebind_patches
 from trainer.errors import InputError, one_line
 from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
@@ -36,8 +37,13 @@ SCALES = (0.1, 1e-5), (1.0, 1e-3), (12.0, 1.0)
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
 
 
-def require_right_cuts(skeleton: Any, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Every rank raises, even if only one has the code."""
+def check_own_code(skeleton: Any, layout: Layout, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses a plan under which the user's code would train another model. Every rank raises, if one has such code."""
+    on_every_rank(partial(_require_right_shards, skeleton, layout, dist.get_rank(), device, dtype))
+    require_proved(skeleton, layout)
+
+
+def _require_right_shards(skeleton: Any, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype) -> None:
     suspects = {
         block: places
         for block in layout.blocks_of(rank)
@@ -45,23 +51,19 @@ def require_right_cuts(skeleton: Any, layout: Layout, rank: int, device: torch.d
         if len(layout.group(block, rank)) > 1 and not layout.split(block).local
         if (places := _own_code(skeleton, layout, block))
     }
-    fault = None
     for precision in dict.fromkeys((torch.float32, dtype)) if suspects else ():  # Some kernels take only bf16.
         try:
             with fork_rng(device), isolating(*GLOBAL_HOOKS), torch.no_grad():
-                _try_blocks(skeleton, layout, rank, suspects, device, precision)
-            fault = None
-            break
-        except InputError as error:
-            fault = error
-            break
+                return _try_blocks(skeleton, layout, rank, suspects, device, precision)
+        except InputError:
+            raise
         except Exception as error:
-            block, places = next(iter(suspects.items()))
-            fault = InputError(
-                f"{_has(block, places)} The model could not be tried on a few tokens, so its result may depend on the "
-                f"plan. The cause: {one_line(error)} Give each block that has such code tp 1."
-            )
-    raise_on_all(fault)
+            if precision == dtype:
+                raise InputError(
+                    f"{_has(*next(iter(suspects.items())))} The model could not be tried on a few tokens, so its "
+                    f"result may depend on the plan. The cause: {one_line(error)} Give each block that has such code "
+                    "tp 1."
+                ) from error
 
 
 def _has(block: Block, places: list[str]) -> str:
@@ -69,14 +71,14 @@ def _has(block: Block, places: list[str]) -> str:
 
 
 def _parts(model: Any, layout: Layout, block: Block) -> dict[str, Any]:
-    """The modules whose outputs are summed over the group. Gemma 4's experts lie beside an MLP, and so make two."""
+    """Returns the modules whose outputs the group sums. Gemma 4's experts lie beside an MLP, and so make two."""
     table: Any = block.table
     paths = [table.module] if table.module else [table.shared_expert, table.output.rpartition(".")[0]]
     return {path: model.get_submodule(f"{layout.shape.table.layers}.{block.layer}.{path}") for path in paths}
 
 
 def _own_code(skeleton: Any, layout: Layout, block: Block) -> list[str]:
-    """Where the block has any. A hook on the block itself gets the sum, and the model's own file has a proof."""
+    """Lists where a block has the user's code. A hook on the block gets the sum, and the model's file has a proof."""
     proved = type(skeleton).__module__ if is_unproved(type(skeleton), layout.shape) else None
     places = ["all modules"] * any(GLOBAL_HOOKS)
     for name, part in _parts(skeleton, layout, block).items():
@@ -184,7 +186,7 @@ class _BlockTrial:
     def _call(
         self, hidden: Tensor, args: list[Any], kwargs: dict[str, Any], scale: float, units: range, training: bool
     ) -> tuple[Tensor, Tensor]:
-        """These units' share of the output and of the input's gradient."""
+        """Returns these units' share of the output and of the input's gradient."""
         module, bias = self._shard(units, hidden.device)
         if lent := kwargs.get("shared_kv_states"):  # Gemma 4's keys and values, from an earlier layer.
             readers = getattr(self._module, "num_key_value_groups", 1)
@@ -197,9 +199,9 @@ class _BlockTrial:
         return output.detach() + bias, grad
 
     def _shard(self, units: range, device: torch.device) -> tuple[nn.Module, Tensor | float]:
-        """The module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
-        table, is_cut = self._table, len(units) < self._block.units
-        twins = {id(tensor): self._cut(param, tensor, units) for param, tensor in self._weights}
+        """Returns the module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
+        table, is_shard = self._table, len(units) < self._block.units
+        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self._weights}
         module, bias = _copy(self._module, twins), 0.0
         for each in module.modules():
             for rate in ("attention_dropout", getattr(table, "jitter", None), "p" * isinstance(each, nn.Dropout)):
@@ -215,15 +217,15 @@ class _BlockTrial:
         for path in getattr(table, "spanning_norms", ()):  # The trainer runs those over the whole group.
             norm = module.get_submodule(path)
             norm.forward = partial(torch.mul, norm.weight)
-        if is_cut and getattr(output := part_at(module, table.output), "bias", None) is not None:
+        if is_shard and getattr(output := part_at(module, table.output), "bias", None) is not None:
             bias, output.bias = output.bias * (units.start == 0), nn.Parameter(0 * output.bias, requires_grad=False)
-        if is_cut and isinstance(table, Attention):
+        if is_shard and isinstance(table, Attention):
             keep_heads(module, table, units, device)
-        if is_cut and isinstance(table, Recurrent):
+        if is_shard and isinstance(table, Recurrent):
             keep_states(module, table, len(units))
         return module, bias
 
-    def _cut(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
+    def _sliced(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
         block, table = self._block, self._table
         once = tuple(path.removesuffix("?") for path in table.once) if isinstance(table, Experts) else ()
         stacked = whole.ndim == 3 and not whole.stride(0)

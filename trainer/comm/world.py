@@ -1,10 +1,11 @@
 """This process's place in the world: its device, its default process group and its precision."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pynvml
 import torch
@@ -16,17 +17,18 @@ from trainer.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+T = TypeVar("T")
 AMPERE = 8, 0  # Its compute capability.
 
 
 def weight_bytes(device_type: str) -> int:
-    """Of an element of the weights that compute reads, in the default precision."""
+    """Returns the size of an element of the weights that compute reads, in the default precision."""
     return DTYPES[default_precision(device_type)].itemsize
 
 
 @cache
 def default_precision(device_type: str) -> Precision:
-    """Of this host's visible devices. It asks NVML, so that a supervisor need not start CUDA."""
+    """Asks NVML about this host's visible devices, so that a supervisor need not start CUDA."""
     if device_type != "cuda":
         return "fp32"
     with suppress(pynvml.NVMLError):
@@ -39,7 +41,7 @@ def default_precision(device_type: str) -> Precision:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it can train in bf16. Before Ampere, cuBLAS cannot add a product of bf16 to a gradient in fp32."""
+    """Before Ampere, cuBLAS cannot add a product of bf16 to a gradient in fp32."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= AMPERE
 
 
@@ -76,23 +78,31 @@ def join_world() -> torch.device:
 
 
 def world_timeout(device: torch.device) -> timedelta:
-    """A new group does not inherit it."""
+    """Returns the default group's timeout, which a new group does not inherit."""
     world: Any = dist.group.WORLD
     return world._get_backend(device).options._timeout
 
 
 def gathered(value: Any, group: Any = None) -> list[Any]:
-    """Every rank's, on each of them."""
+    """Returns every rank's value, on each of them."""
     values = [None] * dist.get_world_size()
     with guarded_objects():
         dist.all_gather_object(values, value, group)
     return values
 
 
-def raise_on_all(error: Exception | None) -> None:
-    """If any rank has an error, every rank raises the first."""
-    if first := next(filter(None, gathered(error)), None):
-        raise first
+def on_every_rank(action: Callable[[], T], expected: type[Exception] = InputError, group: Any = None) -> list[T]:
+    """Returns every rank's result of `action`. If it raises `expected` on any rank, all raise the first such error."""
+    outcome: T | Exception
+    try:
+        outcome = action()
+    except expected as error:
+        outcome = error
+    outcomes = gathered(outcome, group)
+    for each in outcomes:
+        if isinstance(each, Exception):
+            raise each
+    return outcomes
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

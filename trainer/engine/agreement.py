@@ -1,4 +1,4 @@
-"""Checks that every rank was given the same batch, and has the same learning rates.
+"""Checks that every rank was given the same model, plan, batch and learning rates.
 
 The first rank to make a call leaves a digest in the process group's store, and the others compare theirs with it on
 the host. One that differs votes so in the step's last sum, which adds no wait for the device. The reduction alone
@@ -16,20 +16,50 @@ import torch
 import torch.distributed as dist
 
 from trainer.batch import Batch, read_batch
+from trainer.blocks.fusion import check_compiler
+from trainer.comm.world import DTYPES, Precision, has_bf16
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
+from trainer.layout.shards import Layout
 from trainer.models.weights import derive_seed
+from trainer.plan import Plan
 
 SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler, pass local=True."
 
 
 def alike(values: Sequence[object | None], device: torch.device) -> list[bool]:
-    """Whether each is the same on all ranks that have one."""
+    """Says for each value whether it is the same on all ranks where it is not None."""
     hashes = [None if value is None else derive_seed(value) for value in values]
     rows = [[-(2**62) if each is None else sign * each for each in hashes] for sign in (1, -1)]
     extremes = torch.tensor(rows, device=device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     return [high + low <= 0 for high, low in zip(*extremes.tolist(), strict=True)]
+
+
+def agreed_dtype(precision: Precision | None, device: torch.device) -> torch.dtype:
+    """Returns the dtype of compute. It is fp32 on every rank if any has a GPU that cannot train in bf16."""
+    able = alike([has_bf16(device)], device)[0] and has_bf16(device)
+    if precision == "bf16" and not able:
+        raise InputError(
+            "precision is 'bf16', but a rank's GPU is older than Ampere (compute capability 8.0). Use 'fp32', or "
+            "leave precision out."
+        )
+    return DTYPES[precision or ("bf16" if able and device.type == "cuda" else "fp32")]
+
+
+def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: object) -> None:
+    if plan.world_size != dist.get_world_size():
+        raise InputError(
+            f"{plan.origin}: is for {plan.world_size} ranks, but this world has {dist.get_world_size()}. "
+            f"Launch {plan.world_size}, or tune a plan for {dist.get_world_size()}."
+        )
+    if plan.compile:
+        check_compiler(device.type, 'remove "compile" from the plan')
+    mine = {"models": layout.shape, "plans": (layout.groups, layout.options, layout.step, layout.shares, layout.widths)}
+    mine |= arguments
+    for name, same in zip(mine, alike([repr(value) for value in mine.values()], device), strict=True):
+        if not same:
+            raise InputError(f"The ranks were given different {name.replace('_', ' ')}. Give every rank the same.")
 
 
 class Agreement:
@@ -41,7 +71,7 @@ class Agreement:
         self._key = ""
 
     def read(self, batch: Mapping[str, Any] | Batch, shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
-        """The batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
+        """Returns the batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
         self._key = next(self._keys)
         mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}
         try:
@@ -59,7 +89,7 @@ class Agreement:
         return Batch(blank, blank), True
 
     def settle(self, voted: bool) -> None:
-        """After the sum, when every rank has read the digest."""
+        """Raises if a rank differed. Call it after the step's sum, when every rank has read the digest."""
         if voted and self._store.check([f"{self._key}/differs"]):
             raise InputError(self._store.get(f"{self._key}/differs").decode())
         if self._rank == 0:

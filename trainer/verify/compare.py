@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.api import Trainer
 from trainer.blocks.attention.rotary import rotating_each_example
 from trainer.comm.move import take
 from trainer.data.packing import IGNORED
+from trainer.engine.engine import Engine
+from trainer.engine.start import ModelObject
 from trainer.errors import RunError
-from trainer.layout.tokens import layout_cut, micro_batch_rows
+from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
@@ -26,7 +27,9 @@ from trainer.workers.worker import Worker
 
 CLIP = 0.1
 LEARNING_RATE = 0.5
-FLOOR = 1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+LEAST_SHARE = (
+    1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+)
 ROUNDING = torch.finfo(torch.float32).eps
 
 
@@ -76,12 +79,13 @@ def compare_rank(worker: Worker, source: ModelSource, case: Case, seed: int) -> 
 def compare(worker: Worker, reference: Any, case: Case, seed: int) -> Errors:
     errors = Errors()
     _require_declared_dropout(reference, case, worker.device)
-    with _Compared(case, reference) as trainer:
+    source = ModelObject(reference, case.layout.shape.table)
+    with Engine(source, case.plan, _sgd, CLIP, precision="fp32") as engine:
         for step, batch in enumerate(_batches(reference, case, seed)):
             with ExitStack() as stack:
                 if step == 0:
-                    stack.enter_context(_OutputCheck(reference, trainer.stock, case, worker.rank, errors))
-                trainer.compare_step(reference, batch, errors)
+                    stack.enter_context(_OutputCheck(reference, engine.model.stock, case, worker.rank, errors))
+                _compare_step(engine, reference, batch, errors)
             worker.report()
     return errors
 
@@ -96,7 +100,7 @@ def stock_loss(model: Any, batch: dict[str, Tensor], table: Family, device: torc
 
 
 def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int) -> float:
-    """How far the stock model's own gradients move, relatively, when each weight changes in its last bit."""
+    """Returns how far the stock model's gradients move, relatively, when each weight changes in its last bit."""
     reference, largest = _reference(source, case, seed, worker.device), 0.0
     for batch in _batches(reference, case, seed):
         loss = partial(stock_loss, reference, batch, source.shape.table, worker.device)
@@ -106,8 +110,8 @@ def measure_rounding(worker: Worker, source: ModelSource, case: Case, seed: int)
         for weight in sizes:
             weight.data.addcmul_(weight.data, torch.randn_like(weight), value=ROUNDING)
         loss().neg().backward()  # It leaves the difference, in the same memory.
-        floor = FLOOR * math.hypot(*sizes.values())
-        largest = max(largest, *(_norm(weight.grad) / max(size, floor) for weight, size in sizes.items()))
+        least = LEAST_SHARE * math.hypot(*sizes.values())
+        largest = max(largest, *(_norm(weight.grad) / max(size, least) for weight, size in sizes.items()))
         worker.report()
     return largest
 
@@ -135,7 +139,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
 
 
 def _blocks(case: Case) -> Iterator[tuple[str, Any]]:
-    """Those that are modules of their layers, by path."""
+    """Yields the path and the table of each block that is a module of its layer."""
     for block in case.layout.shape.layer_blocks:
         if block.table and block.table.module:
             yield f"{case.layout.shape.table.layers}.{block.layer}.{block.table.module}", block.table
@@ -170,7 +174,7 @@ def _require_declared_dropout(reference: Any, case: Case, device: torch.device) 
 
 
 def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
-    """A plain batch, then one with padded rows and masked labels. A model with no table gets packed rows too."""
+    """Yields a plain batch, then one with padding and masked labels. A model with no table gets packed rows too."""
     draws, size = torch.Generator().manual_seed(seed), (case.rows, case.seq_len)
     ids = torch.randint(case.layout.shape.vocabulary, size, generator=draws)
     ids[0, 0] = getattr(model.get_input_embeddings(), "padding_idx", None) or 0
@@ -185,46 +189,37 @@ def _batches(model: Any, case: Case, seed: int) -> Iterator[dict[str, Tensor]]:
         yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(case.seq_len) % lengths}
 
 
-class _Compared(Trainer):
-    def __init__(self, case: Case, reference: Any) -> None:
-        self._table = case.layout.shape.table
-        super().__init__(reference, case.plan, _sgd, CLIP, precision="fp32")
+def _compare_step(engine: Engine, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
+    shards = engine.state.masters
+    engine.model.stock.eval()  # Dropout off.
+    (loss := stock_loss(reference, batch, engine.layout.shape.table, engine.device)).backward()
+    trained = {name: whole for name, whole in reference.named_parameters() if name in engine.trained}
+    for whole in trained.values():
+        whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad  # An expert with no token.
+    norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters() if whole.grad is not None))
+    if not 0 < norm < math.inf:
+        raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
+    nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
+    _sgd(reference.parameters()).step()
+    result = engine.step(batch)
+    _note(errors.totals, "loss", abs(result.loss / loss.item() - 1))
+    _note(errors.totals, "gradient norm", abs(result.grad_norm / norm - 1))
 
-    @property
-    def stock(self) -> Any:
-        return self._model.stock
-
-    def compare_step(self, reference: Any, batch: dict[str, Tensor], errors: Errors) -> None:
-        shards = self._state.masters
-        self.stock.eval()  # Dropout off.
-        (loss := stock_loss(reference, batch, self._layout.shape.table, self._device)).backward()
-        trained = {name: whole for name, whole in reference.named_parameters() if name in self._trained}
-        for whole in trained.values():
-            whole.grad = torch.zeros_like(whole) if whole.grad is None else whole.grad  # An expert with no token.
-        norm = math.hypot(*(_norm(whole.grad) for whole in reference.parameters() if whole.grad is not None))
-        if not 0 < norm < math.inf:
-            raise RunError(f"The stock model itself has the gradient norm {norm}, so there is nothing to compare with.")
-        nn.utils.clip_grads_with_norm_(reference.parameters(), CLIP, torch.tensor(norm))
-        _sgd(reference.parameters()).step()
-        result = self.step(batch)
-        _note(errors.totals, "loss", abs(result.loss / loss.item() - 1))
-        _note(errors.totals, "gradient norm", abs(result.grad_norm / norm - 1))
-
-        # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
-        rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
-        for name, whole in trained.items():
-            shard, expected = shards[name], torch.empty_like(shards[name])
-            held, dim = self._state.owned[name], self._layout.params[name][1].dim
-            size = max(_norm(whole.grad), FLOOR * min(norm, CLIP))
-            assert shard.grad is not None
-            take(whole.grad, expected, held, dim)
-            _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
-            take(whole, expected, held, dim)
-            error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
-            _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
-            take(whole, shard, held, dim)  # Each step is judged from the same weights.
-        self._model.zero.publish()
-        reference.zero_grad()
+    # A wrong gradient changes the clipping of all the others. That is undone, so that the fault keeps its name.
+    rescale = min(CLIP / (norm + 1e-6), 1) / min(CLIP / (result.grad_norm + 1e-6), 1)
+    for name, whole in trained.items():
+        shard, expected = shards[name], torch.empty_like(shards[name])
+        held, dim = engine.state.owned[name], engine.layout.params[name][1].dim
+        size = max(_norm(whole.grad), LEAST_SHARE * min(norm, CLIP))
+        assert shard.grad is not None
+        take(whole.grad, expected, held, dim)
+        _note(errors.gradients, name, _norm(expected.sub_(shard.grad, alpha=rescale)) / size)
+        take(whole, expected, held, dim)
+        error = _norm(expected.sub_(shard.detach())) - ROUNDING * _norm(shard)
+        _note(errors.updates, name, max(error, 0) / (LEARNING_RATE * size))
+        take(whole, shard, held, dim)  # Each step is judged from the same weights.
+    engine.model.zero.publish()
+    reference.zero_grad()
 
 
 class _OutputCheck(ExitStack):
@@ -237,7 +232,7 @@ class _OutputCheck(ExitStack):
         self._expected: dict[str, list[Tensor]] = {}
         self._owned = []  # This rank's tokens in the whole batch, for each micro-batch.
         for rows in micro_batch_rows(case.rows, layout.micro_batches):
-            span, first = layout_cut(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
+            span, first = token_shards(layout, len(rows), case.seq_len).owned[rank], rows.start * case.seq_len
             self._owned.append(slice(first + span.start, first + span.stop))
         for path, _ in _blocks(case):
             ours = stock.get_submodule(path)

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainer.api import Trainer
 from trainer.checkpoint.state import ParamState
 from trainer.comm.groups import Transport
 from trainer.comm.world import gathered
+from trainer.engine.engine import Engine
 from trainer.layout.ranges import local_offset, pieces
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import micro_batch_rows
@@ -42,7 +42,7 @@ UNALIKE = Finding("the ranks' devices round AdamW's update in different ways")
 
 
 def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
-    """The sum of the bit patterns, which wraps around. It is exact, so the order of the elements does not matter."""
+    """Sums the bit patterns, and wraps around. That is exact, so the order of the elements does not matter."""
     bits = torch.int32 if tensor.element_size() == 4 else torch.int16
     return tensor.view(bits).sum(dtype=bits).to(device, torch.int64)
 
@@ -52,7 +52,7 @@ def _kind(device: torch.device) -> str:
 
 
 def _judge_samples(digest: int, device: torch.device) -> Finding:
-    """For when the sample updates differ. Only devices of different kinds have an excuse."""
+    """Explains sample updates that differ. Only devices of different kinds have an excuse."""
     suspects = find_suspects(gathered({(_kind(device), range(1)): digest}))
     return Finding("devices of one kind made different sample updates", suspects) if suspects else UNALIKE
 
@@ -96,7 +96,7 @@ def compare_copies(
 
 
 def find_suspects(digests: Sequence[dict[tuple[str, range], int]]) -> tuple[int, ...]:
-    """From each rank's. A piece points at those that a majority outvotes, and with no majority at all its holders."""
+    """A piece's digests point at the ranks that a majority outvotes, or with no majority at all of its holders."""
     by_piece: dict[object, dict[int, int]] = defaultdict(dict)
     for rank, own in enumerate(digests):
         for piece, digest in own.items():
@@ -110,28 +110,28 @@ def find_suspects(digests: Sequence[dict[tuple[str, range], int]]) -> tuple[int,
 
 
 def turned_rows(layout: Layout, rows: int) -> tuple[int, ...]:
-    """A batch's rows, with the halves of each micro-batch exchanged. So each goes to another replica."""
+    """Exchanges the halves of each micro-batch's rows, so that each row goes to another replica."""
     parts = micro_batch_rows(rows, layout.micro_batches)
     return tuple(row for part in parts for row in (*part[len(part) // 2 :], *part[: len(part) // 2]))
 
 
-def sketch_gradient(trainer: Trainer) -> Tensor:
-    """Sums of its elements with random signs. Those keep the norm of a difference, in a thousandth of the memory."""
-    signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(trainer._device) - 1
+def sketch_gradient(engine: Engine) -> Tensor:
+    """Sums elements with random signs. That keeps the norm of a difference, in a thousandth of the memory."""
+    signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(engine.device) - 1
     sums = []
-    for flat in (master.grad.view(-1) for master in trainer._trained.values() if master.grad is not None):
+    for flat in (master.grad.view(-1) for master in engine.trained.values() if master.grad is not None):
         body, rest = flat.split([len(flat) - len(flat) % SKETCHED, len(flat) % SKETCHED])
         sums += [rows.view(-1, SKETCHED) @ signs for rows in (body, pad(rest, (0, SKETCHED - len(rest))))]
     return torch.cat(sums).double()
 
 
-def compare_gradients(trainer: Trainer, before: Tensor, loss: float) -> Finding | None:
+def compare_gradients(engine: Engine, before: Tensor, loss: float) -> Finding | None:
     """`before` is the sketch of the same step, with its rows turned. If neither is finite, the run has diverged."""
-    now = sketch_gradient(trainer)
+    now = sketch_gradient(engine)
     squares = torch.stack([each.square().sum() for each in (now - before, now, before)])
-    error, *sizes = map(math.sqrt, trainer._comm.total(squares).tolist())
-    tolerance = AUDIT_TOLERANCES[trainer._model.dtype] + SOFTMAX_ROUNDING / (abs(loss) + 1e-12)
+    error, *sizes = map(math.sqrt, engine.comm.total(squares).tolist())
+    tolerance = AUDIT_TOLERANCES[engine.model.dtype] + SOFTMAX_ROUNDING / (abs(loss) + 1e-12)
     if not any(map(math.isfinite, sizes)) or error <= tolerance * max(sizes) < math.inf:
         return None
     share = f"by {error / min(sizes):.2%} of its norm" if math.isfinite(error) and min(sizes) else "wholly"
-    return Finding(f"the gradient of step {trainer.steps + 1} differed {share} when its rows were on other ranks")
+    return Finding(f"the gradient of step {engine.steps + 1} differed {share} when its rows were on other ranks")
