@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.api import Trainer
 from trainer.checkpoint import save
+from trainer.engine.engine import Engine
 from trainer.engine.pipeline import Pipeline
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.worker import elastic, loop
@@ -95,7 +95,7 @@ class Saboteur:
     def _flip(self, slot: str, bit: str) -> None:
         """Of a random element of the last MLP's matrix that this rank owns some of."""
         state = [
-            kept for kept in self._trainer()._state.kept() if ".mlp." in kept.param.name and kept.slots[slot].numel()
+            kept for kept in self._trainer().state.kept() if ".mlp." in kept.param.name and kept.slots[slot].numel()
         ]
         bits = state[-1].slots[slot].view(-1).view(torch.int32)
         bits[random.Random(self._step).randrange(len(bits))] ^= torch.tensor(1 << int(bit)).int()
@@ -112,15 +112,15 @@ class Saboteur:
     def __call__(self, worker: Worker, job: TrainingJob) -> None:
         self._step = 0
 
-        def begin(trainer: Trainer, *_: Any) -> str:
+        def begin(trainer: Engine, *_: Any) -> str:
             self._step, self._trainer = trainer.steps + 1, weakref.ref(trainer)
             return ""
 
-        def in_last_mixer(pipeline: Pipeline, last_pass: bool, phase: str, block: str) -> str:
+        def in_last_mixer(pipeline: Pipeline, phase: str, block: str) -> str:
             return phase if block == [b.name for b in pipeline._model._blocks if b.mixes_sequence][-1] else ""
 
-        self._before(Trainer, "_commit", begin)
-        self._before(Pipeline, "_launch", in_last_mixer)
+        self._before(Engine, "forward_backward", begin)
+        self._before(Pipeline, "_mark", in_last_mixer)
         self._before(Gradients, "finish", "gradient sync")
         self._before(SecondCopy, "take_gradients", "second copy")
         self._before(SecondCopy, "fill", "copying")
@@ -128,7 +128,7 @@ class Saboteur:
         self._before(torch.optim.AdamW, "step", "optimizer")
         self._before(save, "save_file", "save")
         self._before(save, "_snapshot", "snapshot")
-        self._before(Trainer, "evaluate", "evaluation")
+        self._before(Engine, "evaluate", "evaluation")
         self._before(loop, "as_batch", "data")
         self._before(loop, "save_model", "export")
         self._before(dist, "new_group", "connecting")

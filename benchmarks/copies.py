@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from autotune.tuner.trial import _TrialTrainer
 from benchmarks.chaos import SECONDED
 from benchmarks.goodput import endless, events, loss_error, model_for, steps
 from benchmarks.hosts import TwoHosts, kill_tree
@@ -23,6 +22,8 @@ from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, paired_ratio, report
 from trainer import Plan
 from trainer.data.order import random_batches
+from trainer.engine.engine import Engine
+from trainer.models.source import find_model
 from trainer.run.records.ledger import load_account
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
@@ -89,10 +90,11 @@ def losses(plan: str, out: Path) -> Figures:
 
 def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[float]]:
     """A save counts until it is written. Nothing would hide that if every step had one."""
-    plain, seconded = (_TrialTrainer(fields["model"], Plan(**fields | {"copies": copies})) for copies in (1, 2))
-    seconded._second.fill()
+    source = find_model(fields["model"])
+    plain, seconded = (Engine(source, Plan(**fields | {"copies": copies})) for copies in (1, 2))
+    seconded.fill_replica()
     found: dict[str, list[float]] = {"plain": [], "copied": [], "saving": [], "sending": []}
-    send, batches = seconded._second.take_gradients, random_batches(16384, *LARGE, 0)
+    send, batches = seconded.replica.take_gradients, random_batches(16384, *LARGE, 0)
 
     def timed(name: str, action: Callable[[], Any]) -> None:
         dist.barrier()
@@ -107,7 +109,9 @@ def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[f
         for name, trainer in [("plain", plain), ("copied", seconded)][:: (-1) ** turn]:
             timed(name, partial(trainer.step, batch))
     for turn in range(5):  # Only now: more updates would give the two trainers different routing.
-        timed("saving", lambda turn=turn: plain.save_checkpoint(out / f"saved-{turn}").result())
+        timed(
+            "saving", lambda turn=turn: plain.checkpoints.save(out / f"saved-{turn}", plain.steps, 0, 1, None).result()
+        )
         timed("sending", lambda: (send(), seconded.optimizer.step()))
     return {name: times_s[1:] for name, times_s in found.items()}
 

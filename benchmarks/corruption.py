@@ -86,13 +86,13 @@ def _audit_error(worker: Worker, model: str, precision: Precision) -> float:
     with Trainer(model, plan, precision=precision) as trainer:
         errors = []
         for _, ids in zip(range(10), random_batches(16384, 8, 32, 0), strict=False):
-            batch, sketches = read_batch({"input_ids": ids}, trainer._layout.shape), []
-            for rows in (turned_rows(trainer._layout, 8), range(8)):
-                result = trainer._commit(batch.rows(rows), list).result
-                sketches.append(sketch_gradient(trainer))
+            batch, sketches = read_batch({"input_ids": ids}, trainer._engine.layout.shape), []
+            for rows in (turned_rows(trainer._engine.layout, 8), range(8)):
+                result = trainer._engine.forward_backward(batch.rows(rows), list).result
+                sketches.append(sketch_gradient(trainer._engine))
             squares = torch.stack([(sketches[0] - sketches[1]).square().sum(), sketches[1].square().sum()])
-            errors.append(float(torch.div(*trainer._comm.total(squares)).sqrt()))
-            trainer._apply(result)
+            errors.append(float(torch.div(*trainer._engine.comm.total(squares)).sqrt()))
+            trainer._engine.apply(result)
         return max(errors)
 
 

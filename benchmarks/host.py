@@ -51,7 +51,7 @@ def our_passes(trainer: Trainer, rows: int, packed: bool) -> Callable[[], Any]:
     batch, rng = {"input_ids": torch.zeros(rows, SEQ_LEN, dtype=torch.long)}, random.Random(0)
     if packed:
         batch["position_ids"] = torch.stack([torch.arange(SEQ_LEN) % rng.randint(50, 1500) for _ in range(rows)])
-    return partial(trainer._commit, trainer._read(batch)[0], lambda: [False, False])
+    return partial(trainer._engine.forward_backward, trainer._read(batch)[0], lambda: [False, False])
 
 
 def by_layer(passes: list[Callable[[], Any]]) -> list[tuple[float, float]]:

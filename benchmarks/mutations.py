@@ -110,8 +110,8 @@ MUTATIONS = {
         Mutation(
             "one rank reads the first step's rows at every step",
             "trainer/run/worker/loop.py",
-            "self._batches.read(trainer.steps,",
-            "self._batches.read(trainer.steps * (self._rank > 0),",
+            "self._batches.read(engine.steps,",
+            "self._batches.read(engine.steps * (self._rank > 0),",
             "autotune/faults/test_recovery.py",
             "four_ranks",
         ),

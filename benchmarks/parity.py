@@ -16,7 +16,7 @@ from autotune import verify
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
 from tests.tiny import step_rows
 from trainer import Plan, Trainer
-from trainer.api import fused_adamw
+from trainer.engine.engine import fused_adamw
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AttentionInterface
 
 from benchmarks.peer_layers import cut_layer, sum_inputs_once
-from trainer.api import fused_adamw
+from trainer.engine.engine import fused_adamw
 
 Step = Callable[[Tensor], float]
 

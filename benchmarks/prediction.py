@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from autotune.planner.chunks import chunked
 from scipy.stats import spearmanr
 
 from autotune import tune
 from autotune.cost.model import CostModel
 from autotune.job import Job, make_request, place, profile_job
-from autotune.planner.chunks import chunked
 from autotune.planner.pipelines import pipelines
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space

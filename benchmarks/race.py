@@ -56,7 +56,7 @@ def build(worker: Worker, source: ModelSource, contender: Contender) -> Step:
         return contender(stock_model(source, worker.device))
     trainer = Trainer(source, contender if isinstance(contender, Plan) else Plan(world_size=worker.world_size))
     if isinstance(contender, Floor):
-        trainer._comm.all_reduce = MutedGroups(worker.rank).all_reduce
+        trainer._engine.comm.all_reduce = MutedGroups(worker.rank).all_reduce
     return lambda ids: trainer.step({"input_ids": ids}).loss
 
 

@@ -18,12 +18,12 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from autotune.tuner.confirm import judge
 from scipy import stats
 
 from autotune import tune
 from autotune.planner.space import Space
 from autotune.study.record import Study, TrialRecord
-from autotune.tuner.confirm import judge
 from benchmarks import peer_settings, race, splits
 from benchmarks.link import CACHING, CAP_BYTES_PER_S, LINKS, over
 from benchmarks.report import MODELS, SMOLLM, Figures, print_figures

@@ -86,7 +86,7 @@ class _Silent(MutedGroups):
 def _muted(source: ModelSource, plan: Plan) -> Trainer:
     trainer = Trainer(source, plan)
     for name in LAUNCHES:
-        setattr(trainer._comm, name, getattr(_Silent(dist.get_rank()), name))
+        setattr(trainer._engine.comm, name, getattr(_Silent(dist.get_rank()), name))
     return trainer
 
 

@@ -24,8 +24,8 @@ ORDER = [
     "trainer.comm trainer.batch",
     "trainer.state",
     "trainer.blocks",
-    "trainer.engine",
     "trainer.checkpoint",
+    "trainer.engine",
     "trainer.checks",
     "trainer.api",
     "trainer.workers",
@@ -72,7 +72,7 @@ def level(module):
 
 
 def test_imports_go_one_way():
-    assert GRAPH["trainer.api"] > {"trainer.engine.pipeline"}
+    assert GRAPH["trainer.api"] > {"trainer.engine.engine"}
     assert [(module, used) for module in GRAPH for used in GRAPH[module] if level(used) > level(module)] == []
 
 

@@ -22,7 +22,7 @@ def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[Mode
     """With the plan's sequences in a step, and their length."""
     if not (plan.seq_len and plan.global_batch):
         raise InputError(
-            f"{plan._origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
+            f"{plan.origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
             "predict` --seq-len and --global-batch."
         )
     return model_of(plan, model, trusted, weights=False), (plan.global_batch, plan.seq_len)

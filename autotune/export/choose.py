@@ -79,7 +79,7 @@ def _beside(plan: Plan, storage: str | None) -> tuple[Study | None, Profile | No
     """The study and the profile in a tuned plan's folder, if they are of its model and hardware."""
     if not (plan.tuned_on and plan.measured):
         return None, None
-    folder, study, profile = Path(plan._origin).parent, None, None
+    folder, study, profile = Path(plan.origin).parent, None, None
     ours = plan.tuned_on.model_dump(include={"model_fingerprint", "hardware_fingerprint", "precision"}).items()
     database = Database(storage) if storage else None
     with _or_left_out():

@@ -64,7 +64,7 @@ class Neighbours:
         faults = filter(None, (self._target.why_not(way) for _, way in ways))
         causes = list(dict.fromkeys(faults))[:3] or ["no degree divides them"]
         raise InputError(
-            f"{self._plan._origin}: {self._target.name} can express no plan of this job on {self._plan.world_size} "
+            f"{self._plan.origin}: {self._target.name} can express no plan of this job on {self._plan.world_size} "
             f"ranks: {'; '.join(causes)}. Use a global_batch that is a multiple of the ranks, or other ranks."
         )
 

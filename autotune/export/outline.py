@@ -93,11 +93,11 @@ def outline(plan: Plan, job: ExportJob) -> Outline:
     """Listing every group of a large world is slow, so each stage keeps only as many ranks as its degrees need."""
     entries, shape = [plan.default, *plan.blocks.values()], job.source.shape
     stages = plan.stages or [Stage(ranks=list(range(plan.world_size)), layers=len(shape.layers))]
-    period, small, first = lcm(*(entry._degree or 1 for entry in entries)), [], 0
+    period, small, first = lcm(*(entry.degree or 1 for entry in entries)), [], 0
     for stage in stages:
         size = gcd(len(stage.ranks), 2 * period)
         small.append(Stage(ranks=list(range(first, first := first + size)), layers=stage.layers))
-    if not (plan.widths or any(entry._groups for entry in entries)):
+    if not (plan.widths or any(entry.listed_groups for entry in entries)):
         with suppress(InputError):  # The plan itself is then refused, with its own numbers.
             return Outline(
                 job, resolve(plan.model_copy(update={"stages": small}), shape), [len(s.ranks) for s in stages]

@@ -85,4 +85,4 @@ def replica_of(
 ) -> Replica:
     source, size = model_to_predict(plan, model, trusted)
     topology = cluster.topology(source, size[1], plan.world_size)
-    return Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan._origin)
+    return Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan.origin)

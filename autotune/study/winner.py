@@ -23,11 +23,11 @@ def winning_trial(
     # A stage that is smaller, or that spans hosts, may take smaller groups than its trial names.
     uneven = len({len(s.ranks) for s in plan.stages or ()}) > 1 or (plan.stages and profile and profile.hardware.hosts)
     for name, entry in plan.blocks.items():
-        degree, options = entry._degree or max(map(len, entry._groups or [[0]])), plan._options_of(entry)
+        degree, options = entry.degree or max(map(len, entry.listed_groups or [[0]])), plan.options_of(entry)
         if uneven and (named := tried.blocks.get(name)) and named.tp > degree:
             degree, options = named.tp, options._replace(split=named.options.split) if degree == 1 else options
         blocks[name] = BlockStrategy(degree, options)
-    step = plan._step_options
+    step = plan.step_options
     if step.compile is None:  # A plan for GPUs that leaves it open may be from before they compiled by default.
         step = step._replace(compile=tried.step.compile and job.get("precision") == "bf16")
     same = (

@@ -17,10 +17,10 @@ from autotune.job import Job
 from autotune.tuner.breakdown import Breakdown, split_by_kind
 from profiles.memory import require_within, step_peak_bytes
 from profiles.sensors import Sensors, abnormal
-from trainer.api import Trainer
 from trainer.comm.clock import Stopwatch
 from trainer.comm.world import synchronize, weight_bytes
 from trainer.data.order import random_batches
+from trainer.engine.engine import Engine
 from trainer.layout.shards import resolve
 from trainer.plan import Plan
 from trainer.workers.supervisor import Supervisor
@@ -69,10 +69,6 @@ class Measurement:
     hopeless: bool
 
 
-class _TrialTrainer(Trainer):
-    _keeps_copies = True
-
-
 def trial_steps(job: Job, step_time_s: float, first: bool) -> int:
     """Returns about how many steps a turn makes, with those that warm it up."""
     period, terms = _period(job), Terms(None if first else FEWEST_STEPS)
@@ -110,7 +106,7 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
     launched, ready = time.monotonic(), []
     results: list[RankResult] = supervisor.call(
         _train_briefly,
-        *(job, plan._placed(job.rank_hosts[: plan.world_size]), terms),
+        *(job, plan.placed(job.rank_hosts[: plan.world_size]), terms),
         world_size=job.world_size,
         device_type=job.hardware.device_type,
         log=log,
@@ -142,8 +138,8 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
     require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
-    with _TrialTrainer(job.source, plan, seed=job.seed) as trainer:
-        return _measure(worker, trainer, job, terms)
+    with Engine(job.source, plan, seed=job.seed) as engine:
+        return _measure(worker, engine, job, terms)
 
 
 def _batches(job: Job) -> tuple[Iterator[Any], Iterator[Any]]:
@@ -155,39 +151,38 @@ def _batches(job: Job) -> tuple[Iterator[Any], Iterator[Any]]:
     return plain, plain
 
 
-def _measure(worker: Worker, trainer: Trainer, job: Job, terms: Terms) -> RankResult:
+def _measure(worker: Worker, engine: Engine, job: Job, terms: Terms) -> RankResult:
     device, period, (largest, timed) = worker.device, _period(job), _batches(job)
-    trainer.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
-    if trainer._second:
-        trainer._second.fill()
+    engine.optimizer.step()  # With no gradients yet it moves nothing, and makes the state that the peak includes.
+    engine.fill_replica()
     worker.report("ready")
 
     def step(batches: Iterator[Any] = largest) -> None:
-        trainer.step(next(batches))
+        engine.step(next(batches))
         synchronize(device)
         worker.report()
 
     if terms.detailed and device.type == "cuda":
         step()  # The compiler's own buffers must not count.
-    peak = step_peak_bytes(job.memory_limit_bytes, trainer, step) if terms.detailed else 0
-    uncompiled = trainer._model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
+    peak = step_peak_bytes(job.memory_limit_bytes, engine, step) if terms.detailed else 0
+    uncompiled = engine.model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
     if not terms.detailed:  # No step has warmed it up.
         step()
     if uncompiled:
         step()
-    for _ in range(_shape_steps(job, trainer._model.fused)):
+    for _ in range(_shape_steps(job, engine.model.fused)):
         step(timed)
     times_s: list[float] = []
     with Sensors(device) as sensors:
         dist.barrier()
-        trainer._comm.watch = watch = Stopwatch(device) if terms.detailed else None
+        engine.comm.watch = watch = Stopwatch(device) if terms.detailed else None
         while not times_s or len(times_s) % period or not (_enough(times_s, terms) or _hopeless(times_s, terms)):
             start = time.perf_counter()
             step(timed)
-            trainer._comm.mark("work", "")
+            engine.comm.mark("work", "")
             slowest = torch.tensor(time.perf_counter() - start, dtype=torch.float64, device=device)
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             times_s.append(slowest.item())
             sensors.sample()
-            trainer._comm.mark("gradient", "")
+            engine.comm.mark("gradient", "")
         return RankResult(times_s, peak, watch.by_block_s() if watch else {}, sensors.energy_j(), sensors.throttled)

@@ -79,7 +79,7 @@ class Fallbacks:
     def candidates(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
         """For fewer workers than the plan's, best first. The second copy is the last thing to be given up."""
         for copies in range(self._plan.copies, 0, -1):
-            yield from (plan._placed(hosts, copies=copies) for plan in self._ways(workers, hosts))
+            yield from (plan.placed(hosts, copies=copies) for plan in self._ways(workers, hosts))
 
     def _ways(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
         # A search measures its fallback with the last rank lost. With another, its groups might straddle hosts.
@@ -110,9 +110,9 @@ class Fallbacks:
         if len(workers) < self._plan.world_size:
             return next(filter(self.fits, self.candidates(workers, hosts)), None) if workers else None
         if not slow:
-            return self._plan._placed(hosts)
+            return self._plan.placed(hosts)
         needs = [
-            (sum(carried[link] for link in slow), plan._placed(hosts, copies=self._plan.copies))
+            (sum(carried[link] for link in slow), plan.placed(hosts, copies=self._plan.copies))
             for plan, carried in self._traffic
         ]
         better = [(need, plan) for need, plan in needs if need < WORTH_A_SWITCH * needs[0][0] and self.fits(plan)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.api import Trainer
+from trainer.engine.engine import Engine
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.run.worker.integrity import Finding
@@ -22,7 +22,7 @@ REPORT = np.dtype(
     ]
 )
 # Runs a step's forward and backward, which it is given, and returns the peak memory. It raises past the limit.
-PeakMeter = Callable[[Trainer, Callable[[], None]], int]
+PeakMeter = Callable[[Engine, Callable[[], None]], int]
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,9 @@ def export(plan: Plan, target: str, model: str | None, out: Path | None, storage
 def render(plan: Plan, name: str, source: ModelSource, storage: str | None = None) -> tuple[list[str], str]:
     """The explanation, and the file that starts with it."""
     if plan.lora:
-        raise InputError(f"{plan._origin}: is for LoRA, and an export states only the training of every weight.")
+        raise InputError(f"{plan.origin}: is for LoRA, and an export states only the training of every weight.")
     if not (plan.seq_len and plan.global_batch):
-        raise InputError(f"{plan._origin}: an export needs seq_len and global_batch. Add both to the plan.")
+        raise InputError(f"{plan.origin}: an export needs seq_len and global_batch. Add both to the plan.")
     target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
     target.write(Mesh.of(job, 1, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
@@ -47,7 +47,7 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     if unused := [name for name, value in (("torch.compile", plan.compile), ("fallbacks", plan.fallbacks)) if value]:
         account.append(f"Not exported: {' and '.join(unused)}.")
     lines = [
-        f"{plan._origin} for {target.name}: {source.name} ({source.shape.summary}).",
+        f"{plan.origin} for {target.name}: {source.name} ({source.shape.summary}).",
         f"Exported: {chosen.words}.",
         *account,
         f"Any time here is of tp-autotune's own trainer. Nothing was timed in {target.name}, whose speed and memory "

@@ -76,7 +76,7 @@ def goodput(
     if plan:
         if not hardware:
             raise InputError(f"--plan needs --hardware: {HARDWARE_HELP}")
-        loaded = load_plan(plan)._completed(world_size=gpus)
+        loaded = load_plan(plan).completed(world_size=gpus)
         from autotune.cost.hardware import HardwareOptions, PlannedCluster
         from autotune.goodput.reduced import replica_of
 

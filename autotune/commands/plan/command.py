@@ -162,7 +162,7 @@ def _short(layout: Layout) -> Plan:
     blocks: dict[str, BlockPlan] = {}
     alike = defaultdict(list)
     for block in layout.shape.blocks:
-        if whole.blocks[block.name]._groups and block.layer is not None:
+        if whole.blocks[block.name].listed_groups and block.layer is not None:
             sharding = id(layout.groups[block.name]), layout.options_of(block.name)
             alike[block.layer // 10 or "", block.kind, sharding].append(block)
         else:

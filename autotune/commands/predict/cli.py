@@ -36,7 +36,7 @@ def predict(
     trust_remote_code: Trust = False,
 ) -> None:
     """Predict any plan's step time and memory."""
-    loaded = load_plan(plan)._completed(seq_len=seq_len, global_batch=global_batch)
+    loaded = load_plan(plan).completed(seq_len=seq_len, global_batch=global_batch)
     limit_bytes, budget = parse_bytes(memory_limit, "--memory-limit"), parse_count(tokens, "--tokens")
     from autotune.commands.predict import command
     from autotune.cost.hardware import HardwareOptions, PlannedCluster

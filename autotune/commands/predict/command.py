@@ -23,7 +23,7 @@ def predict(
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return
     lines = [
-        f"{given._origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run.",
+        f"{given.origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run.",
         source.shape.tier_words,
     ]
     Display().report("\n".join([*lines, *words]))

@@ -203,8 +203,8 @@ def _require_same_data(study: Study, folder: Path, data: RunData | None) -> None
 def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
     job = {"world_size": request.world_size, "seq_len": request.seq_len, "global_batch": request.global_batch}
     for index, other in enumerate(plan.alternatives or ()):
-        other._origin = f"{plan._origin}: alternatives.{index}"
-    return [resolve(each._completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
+        other.set_origin(f"{plan.origin}: alternatives.{index}")
+    return [resolve(each.completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]
 
 
 def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:

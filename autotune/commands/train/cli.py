@@ -133,7 +133,7 @@ def train(
         started = time.monotonic()
         loaded = None
         if plan:
-            loaded = load_plan(plan)._completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
+            loaded = load_plan(plan).completed(world_size=nproc, seq_len=seq_len, global_batch=global_batch)
         from autotune.commands.train import command
         from autotune.commands.train.request import TrainRequest
 

@@ -76,7 +76,7 @@ def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
     if not run.cluster:
         local_world(workers, None, "--nproc with --spares" if spares else "--nproc")
     plan = parse_record(Plan, {"world_size": workers - spares}, "The job")
-    plan._origin = "The job"
+    plan.set_origin("The job")
     return plan
 
 
@@ -93,12 +93,12 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         size = job_size(
             source, launched, device_type, *size, JobData(settings, out, display.bar, settings.memory_limit_bytes)
         )
-    plan = plan._completed(seq_len=size[0], global_batch=size[1])
+    plan = plan.completed(seq_len=size[0], global_batch=size[1])
     lora = lora_of(settings.lora_rank, settings.lora_alpha, settings.lora_targets, plan.lora)
     if lora and not plan.lora and (plan.measured or plan.predicted):
         display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
     plan = plan.model_copy(update={"lora": lora})
-    wanted, asked_by = plan.world_size + settings.spares, f"{plan._origin}: world_size" if run.plan else "--nproc"
+    wanted, asked_by = plan.world_size + settings.spares, f"{plan.origin}: world_size" if run.plan else "--nproc"
     asked_by += " with --spares" if settings.spares else ""
     workers = min(len(run.cluster.placements), wanted) if run.cluster and run.plan else wanted
     all_hosts, device_type = local_world(workers, run.cluster, asked_by)
@@ -238,7 +238,7 @@ def _find_profile(
     plan: Plan, named: Path | None, required: bool, source: ModelSource, hosts: tuple[int, ...], device_type: str
 ) -> Profile | None:
     """One that lies beside the plan, or that an earlier start named, may be another job's, and is then passed over."""
-    for path in filter(None, (named, Path(plan._origin).with_name("profile.json"))):
+    for path in filter(None, (named, Path(plan.origin).with_name("profile.json"))):
         if plan.seq_len and plan.global_batch:
             with suppress(*() if required else (InputError,)):
                 job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0, hosts)

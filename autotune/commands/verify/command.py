@@ -31,7 +31,7 @@ def verify(
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     limit_bytes = parse_bytes(memory_limit, "--memory-limit")
     display = Display(quiet)
-    _, device_type = local_world(plan.world_size, _cluster, f"{plan._origin}: world_size")
+    _, device_type = local_world(plan.world_size, _cluster, f"{plan.origin}: world_size")
     with Supervisor(_cluster) as supervisor:
         source = model_for(plan, None if model is None else os.fspath(model), trust_remote_code)
         require_shared(supervisor, source.paths, None)

@@ -24,8 +24,9 @@ from tests.autotune.commands.test_train import metrics
 from tests.autotune.faults.test_resume import command, losses  # noqa: F401
 from tests.autotune.tuner.test_interruptions import autotune, until
 from tests.tiny import config_fields, make_model, write_config
-from trainer import Plan, Trainer
+from trainer import Plan
 from trainer.checkpoint.format import damage, list_checkpoints
+from trainer.engine.engine import Engine
 from trainer.files import replacing, write_text
 from trainer.models.source import find_model
 from trainer.resilience.fallback import Fallbacks
@@ -169,15 +170,15 @@ class Meddle:
     worker: int = 0
 
     def __call__(self, worker, job):
-        commit = Trainer._commit
+        commit = Engine.forward_backward
 
         def meddled(trainer, *args):
             if worker.number == self.worker and (action := self.actions.pop(trainer.steps + 1, None)):
-                trainer._checkpoints.wait()
+                trainer.checkpoints.wait()
                 action(worker)
             return commit(trainer, *args)
 
-        Trainer._commit = meddled
+        Engine.forward_backward = meddled
         return loop.work(worker, job)
 
 

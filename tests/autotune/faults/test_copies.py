@@ -62,7 +62,7 @@ def loses_workers(worker, job, lost, step=3):
             for other in lost[::-1]:
                 os.kill(pids[other], signal.SIGKILL)
 
-        (job.out / f"stages-{worker.number}").write_text(str(list(map(len, trainer._layout.stages))))
+        (job.out / f"stages-{worker.number}").write_text(str(list(map(len, trainer.layout.stages))))
 
     before_each_step(act)
     loop.work(worker, job)

@@ -11,8 +11,8 @@ import pytest
 from benchmarks.chaos import read_lines
 from tests.autotune.commands.test_trust import weights
 from tests.autotune.faults.test_resume import command, losses  # noqa: F401
-from trainer import Trainer
 from trainer.checkpoint.format import list_checkpoints
+from trainer.engine.engine import Engine
 from trainer.run.controller import recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
@@ -28,7 +28,7 @@ class Preempted:
     pid: int | None
 
     def __call__(self, worker, job):
-        commit = Trainer._commit
+        commit = Engine.forward_backward
 
         def struck(trainer, *args):
             if trainer.steps == self.steps and worker.world_size > 1:
@@ -41,7 +41,7 @@ class Preempted:
                     os.kill(os.getpid(), signal.SIGKILL)
             return commit(trainer, *args)
 
-        Trainer._commit = struck
+        Engine.forward_backward = struck
         return loop.work(worker, job)
 
 

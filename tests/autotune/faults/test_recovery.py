@@ -16,9 +16,9 @@ import torch
 from benchmarks.chaos import IN_A_RECOVERY, IN_A_STEP, Fault, read_lines
 from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
-from trainer.api import Trainer
 from trainer.checkpoint.format import list_checkpoints
 from trainer.comm import groups
+from trainer.engine.engine import Engine
 from trainer.engine.pipeline import Pipeline
 from trainer.models.source import find_model
 from trainer.run.controller import recovery
@@ -142,15 +142,15 @@ def test_a_stored_fallback_that_runs_out_of_memory_gives_way(train):
 
 
 def before_each_step(action):
-    commit = Trainer._commit
-    Trainer._commit = lambda trainer, *args: (action(trainer), commit(trainer, *args))[1]
+    commit = Engine.forward_backward
+    Engine.forward_backward = lambda trainer, *args: (action(trainer), commit(trainer, *args))[1]
 
 
 def dies_then_overflows(worker, job):
     def act(trainer):
         if trainer.steps == 2 and worker.number == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        if len(trainer._layout.groups["embed"]) == 1 and worker.number == 1:
+        if len(trainer.layout.groups["embed"]) == 1 and worker.number == 1:
             raise torch.OutOfMemoryError("planted")
 
     before_each_step(act)
@@ -161,16 +161,16 @@ def dies_while_sending(worker, job):
     """Once in a send and once in a sum, each so large that the peer has read only a part."""
 
     def act(trainer):
-        size, rank = trainer._layout.world_size, trainer._comm.rank
+        size, rank = trainer.layout.world_size, trainer.comm.rank
         if size > 1 and trainer.steps == 5 - size:
             large = torch.ones(2**26, device=worker.device)
-            trainer._comm.total(large[:1].clone())
+            trainer.comm.total(large[:1].clone())
             if rank == size - 1:
                 threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGKILL)).start()
             while size == 2:
-                trainer._comm.all_reduce(large, (0, 1))()
+                trainer.comm.all_reduce(large, (0, 1))()
             while rank != 1:
-                groups.exchange(trainer._comm.transport, [(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
+                groups.exchange(trainer.comm.transport, [(0, large)] * (rank == 2), [(2, large)] * (rank == 0))
 
     before_each_step(act)
     loop.work(worker, job)
@@ -206,8 +206,8 @@ class Recurring:
 
     def __call__(self, worker, job):
         def act(trainer):
-            if trainer.steps == 2 and trainer._comm.rank == 0:
-                trainer._checkpoints.wait()  # Or the death would race with the save of step 2.
+            if trainer.steps == 2 and trainer.comm.rank == 0:
+                trainer.checkpoints.wait()  # Or the death would race with the save of step 2.
                 os.abort() if self.how == "die" else int("bad data")
 
         before_each_step(act)
@@ -225,7 +225,7 @@ def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, ca
 
 def aborted_under_zero(worker, job):
     """An aborted NCCL gather gives garbage, and no error. Here the third step's all do, and its commit fails."""
-    start_gather, commit, struck = groups.ProcessGroups.start_gather, Trainer._commit, []
+    start_gather, commit, struck = groups.ProcessGroups.start_gather, Engine.forward_backward, []
 
     def garbled(self, *args):
         finish = start_gather(self, *args)
@@ -239,7 +239,7 @@ def aborted_under_zero(worker, job):
         groups.ProcessGroups.start_gather = start_gather
         raise RuntimeError("aborted")
 
-    Trainer._commit = aborted
+    Engine.forward_backward = aborted
     loop.work(worker, job)
 
 

@@ -321,7 +321,7 @@ def test_a_name_stays_one_value(model, tmp_path, monkeypatch, name):
     (tmp_path / name).mkdir()
     plain, source = (replace(model(), name=n, folder=tmp_path) for n in (".", name))
     plan = Plan.model_validate(JOB)
-    plan._origin = name
+    plan.set_origin(name)
     expected = [f"--tokenizer-model={name}" if "tokenizer-model" in a else a for a in arguments(exported(plain))]
     assert arguments(render(plan, "megatron", source)[1]) == expected
     for target in ("nemo", "torchtitan"):

@@ -107,7 +107,7 @@ def test_llama_8b_is_predicted_near_its_published_step(cli):
 def test_llama_405b_keeps_its_groups_inside_hosts_and_is_predicted_near_its_published_step(cli):
     plan, out, _ = planned(cli, MODELS / "llama-405b.json", 8192, "--seq-len", 8192, "--global-batch", 2048)
     published_s = 6 * 405.85e9 * 2048 * 8192 / (8192 * 430e12)
-    assert max(entry._degree for entry in plan.blocks.values()) <= 8 and "too little to trust" in out
+    assert max(entry.degree for entry in plan.blocks.values()) <= 8 and "too little to trust" in out
     assert 0.8 < plan.predicted.step_time_s / published_s < 1.3
 
 

@@ -108,8 +108,8 @@ def test_with_no_shrunken_copy_a_tuned_plan_is_checked_on_its_own_layers_or_not_
         return supervisor.call(*args, world_size=world_size, device_type="cpu", log=tmp_path / "log", silence_s=120)
 
     with pytest.raises(RunError, match=r"cannot be checked.*No shrunken copy.*Even with one layer"):
-        shards.CutChecks(source, lambda: 2**18).require_sound(layout, run, 0)
-    shards.CutChecks(source, lambda: 2**30).require_sound(layout, run, 0)
+        shards.ShardingChecks(source, lambda: 2**18).require_sound(layout, run, 0)
+    shards.ShardingChecks(source, lambda: 2**30).require_sound(layout, run, 0)
     monkeypatch.setattr(check, "compare_rank", Planted(doubled))
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
-        shards.CutChecks(source, lambda: 2**30).require_sound(layout, run, 0)
+        shards.ShardingChecks(source, lambda: 2**30).require_sound(layout, run, 0)

@@ -27,7 +27,7 @@ from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
 from trainer import Plan, load_plan
 from trainer.layout.shards import resolve
-from trainer.layout.tokens import layout_cut
+from trainer.layout.tokens import token_shards
 from trainer.models.describe import describe
 from trainer.run.controller.recovery_trial import RecoveryCosts
 
@@ -101,7 +101,7 @@ def test_a_slow_device_gets_fewer_tokens_from_the_start():
     def best(speeds):
         model = CostModel(ideal_profile(SHAPE, 2, speeds=speeds), SHAPE, 48, 64)
         layout = (space := Space(SHAPE, 2, 48, speeds=speeds)).layout(Solver(space, model).fastest(math.inf, {}))
-        return layout_cut(layout, 48, 1).counts(range(2)), model.predict(layout).step_time_s
+        return token_shards(layout, 48, 1).counts(range(2)), model.predict(layout).step_time_s
 
     (even, even_s), (uneven, uneven_s) = best(None), best([1, 0.5])
     assert (even, uneven) == ([24, 24], [32, 16]) and uneven_s / even_s == pytest.approx(4 / 3, rel=0.1)
@@ -123,7 +123,7 @@ def test_inside_a_group_a_slow_device_gets_a_narrower_range_from_the_start():
 def test_the_cost_model_counts_the_second_copy_that_the_trainer_makes(fields, hosts):
     model = CostModel(Topology(Lookup(ideal_profile(SHAPE, 4)), hosts), SHAPE, 4, 2)
     by_rank = [host for host, count in enumerate(hosts) for _ in range(count)]
-    layouts = [resolve(Plan(world_size=4, **fields)._placed(by_rank, copies=copies), SHAPE) for copies in (1, 2)]
+    layouts = [resolve(Plan(world_size=4, **fields).placed(by_rank, copies=copies), SHAPE) for copies in (1, 2)]
     (one, two), more_bytes = map(model.predict, layouts), np.subtract(*(x.state_bytes() for x in layouts[::-1])).max()
     assert 0.9 * more_bytes <= two.peak_memory_bytes - one.peak_memory_bytes <= 1.1 * more_bytes * 16 / 12
     assert [two.parts_s[part,] > one.parts_s[part,] for part in ("optimizer", "gradient")] == [more_bytes > 0] * 2

@@ -25,10 +25,11 @@ from profiles.sample import open_sample
 from tests import interface
 from tests.corpora import by_hand, byte_tokenizer, random_chats, turns, write_lines
 from tests.tiny import make_model, write_config
-from trainer import InputError, Trainer, load_plan
+from trainer import InputError, load_plan
 from trainer.data.batches import StepRows
 from trainer.data.corpus import no_bar
 from trainer.data.workload import Workload, most_typical
+from trainer.engine.engine import Engine
 from trainer.engine.model import ShardedModel
 from trainer.models.source import find_model
 from trainer.run.config.data import find_data
@@ -87,7 +88,7 @@ def spied(name):
 
 
 def spied_trial(worker, *args):
-    with spying(worker, Trainer, "_commit", "trials.pickle", lambda _, batch, *__: plain(batch)):
+    with spying(worker, Engine, "forward_backward", "trials.pickle", lambda _, batch, *__: plain(batch)):
         return trial._train_briefly(worker, *args)
 
 
@@ -102,7 +103,7 @@ def spied_profile(worker, *args):
 
 def spied_training(worker, *args):
     """The task lasts until its process is ended, so each step is written at once."""
-    commit = Trainer._commit
+    commit = Engine.forward_backward
 
     def noted(trainer, batch, *more):
         if worker.rank == 0:
@@ -110,7 +111,7 @@ def spied_training(worker, *args):
                 pickle.dump(plain(batch), file)
         return commit(trainer, batch, *more)
 
-    Trainer._commit = noted
+    Engine.forward_backward = noted
     return loop.work(worker, *args)
 
 

@@ -25,7 +25,8 @@ from autotune.tuner import trial
 from autotune.tuner.budget import Budget
 from autotune.tuner.trial import RankResult
 from tests.tiny import write_config
-from trainer import Trainer, load_plan
+from trainer import load_plan
+from trainer.engine.engine import Engine
 from trainer.workers.group import WorkerGroup
 
 
@@ -251,10 +252,10 @@ def test_a_trial_that_would_overrun_the_budget_is_ended(cli, searched, monkeypat
 
 
 def slow_unless_tp1(worker, job, plan, terms):
-    steps, step = [], Trainer.step
+    steps, step = [], Engine.step
     delay_s = 0.0 if {block.tp for block in plan.blocks.values()} == {1} else 0.6
-    Trainer.step = lambda *args: (steps.append(time.sleep(delay_s)), step(*args))[1]
-    result, Trainer.step = trial._train_briefly(worker, job, plan, terms), step
+    Engine.step = lambda *args: (steps.append(time.sleep(delay_s)), step(*args))[1]
+    result, Engine.step = trial._train_briefly(worker, job, plan, terms), step
     print(f"{len(steps)} steps", flush=True)
     return result
 

@@ -21,14 +21,13 @@ from benchmarks.chaos import Fault, Saboteur, read_lines
 from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
 from trainer import Plan, load_plan
-from trainer.api import Trainer
 from trainer.checkpoint.format import list_checkpoints
+from trainer.engine.engine import Engine
 from trainer.layout.shards import resolve
 from trainer.models.source import find_model
 from trainer.run.controller import recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
-from trainer.run.worker.elastic import ElasticTrainer
 from trainer.verify import shards
 
 pytestmark = pytest.mark.alone
@@ -188,23 +187,23 @@ def test_a_short_run_stays_on_the_predicted_best_and_a_long_one_looks_further(tr
 
 def failing(worker, job):
     """Cut MLPs need too much memory, ZeRO runs out of it after one rank's update, and stages have a wrong gradient."""
-    commit, apply = Trainer._commit, Trainer._apply
+    commit, apply = Engine.forward_backward, Engine.apply
 
     def hungry(trainer, *args):
-        degrees = {len(groups[0]) for groups in trainer._layout.groups.values()}
-        if isinstance(trainer, ElasticTrainer) and degrees == {1, 2}:
+        degrees = {len(groups[0]) for groups in trainer.layout.groups.values()}
+        if isinstance(trainer.optimizer, torch.optim.AdamW) and degrees == {1, 2}:
             torch.empty(2**26, dtype=torch.uint8)
         committed = commit(trainer, *args)
-        if len(trainer._layout.stages) > 1:
-            next(iter(trainer._trained.values())).grad.mul_(1.5)
+        if len(trainer.layout.stages) > 1:
+            next(iter(trainer.trained.values())).grad.mul_(1.5)
         return committed
 
     def half_done(trainer, result):
         apply(trainer, result)
-        if isinstance(trainer, ElasticTrainer) and trainer._layout.having("zero") and worker.rank == 1:
+        if isinstance(trainer.optimizer, torch.optim.AdamW) and trainer.layout.having("zero") and worker.rank == 1:
             raise MemoryError("planted")
 
-    Trainer._commit, Trainer._apply = hungry, half_done
+    Engine.forward_backward, Engine.apply = hungry, half_done
     loop.work(worker, job)
 
 
@@ -229,17 +228,17 @@ def test_a_rank_that_dies_in_a_switch_is_started_again(train, script, tmp_path, 
 
 def deadly(worker, job):
     """Cut MLPs kill every rank, and uniform tp 2 runs out of memory at its sixth step."""
-    commit = ElasticTrainer._commit
+    commit = Engine.forward_backward
 
     def dying(trainer, *args):
-        degrees = {len(groups[0]) for groups in trainer._layout.groups.values()}
+        degrees = {len(groups[0]) for groups in trainer.layout.groups.values()}
         if degrees == {1, 2}:
             os.kill(os.getpid(), signal.SIGKILL)
         if degrees == {2} and trainer.steps >= 5:
             raise MemoryError("planted")
         return commit(trainer, *args)
 
-    ElasticTrainer._commit = dying
+    Engine.forward_backward = dying
     loop.work(worker, job)
 
 
@@ -276,17 +275,17 @@ def test_a_plan_that_crashes_twice_is_given_up_and_a_lost_rank_reopens_the_searc
 
 def slowed(from_step, worker, job):
     """From that step, a probe takes 0.5 s, and a step waits for the sums of each block that has replicas."""
-    probe, commit, steps = loop.probe_links, ElasticTrainer._commit, [0]
+    probe, commit, steps = loop.probe_links, Engine.forward_backward, [0]
 
     def waiting(trainer, *args):
-        steps[0], layout = trainer.steps, trainer._layout
+        steps[0], layout = trainer.steps, trainer.layout
         whole_blocks = sum(len(groups) > 1 for groups in layout.groups.values())
-        trainer._comm.mark("work")
+        trainer.comm.mark("work")
         time.sleep(0.04 * whole_blocks if trainer.steps >= from_step else 0)
-        trainer._comm.mark("gradient")
+        trainer.comm.mark("gradient")
         return commit(trainer, *args)
 
-    ElasticTrainer._commit = waiting
+    Engine.forward_backward = waiting
     loop.probe_links = lambda *args: dict.fromkeys(probe(*args), 0.5 if steps[0] >= from_step else 0.001)
     loop.work(worker, job)
 
@@ -363,7 +362,7 @@ def test_a_large_models_plan_is_checked_on_a_copy_that_its_groups_fit(monkeypatc
         {"default": degrees},
         {"default": {"tp": 2}, "stages": stages},
     ]
-    checks = shards.CutChecks(source, lambda: 0)
+    checks = shards.ShardingChecks(source, lambda: 0)
     for fields in plans:
         checks.require_sound(resolve(Plan(world_size=8, **fields), source.shape), None, 0)
     assert [(len(case.layout.stages), bool(case.layout.having("zero"))) for case in found] == [

@@ -308,7 +308,7 @@ def packed(worker, corpus, families):
             optimizer = sgd(list(reference.parameters()))
             with Trainer(model, plan, sgd, precision="fp32") as trainer:
                 for rows in map(batches.read, range(2)):
-                    result = trainer.step(as_batch(rows, trainer._layout.shape))
+                    result = trainer.step(as_batch(rows, trainer._engine.layout.shape))
                     expected = descend(reference, optimizer, each_alone(reference, examples(rows)))
                     assert (result.loss, result.grad_norm) == expected
                     assert_shards_match(trainer, reference, worker.rank)

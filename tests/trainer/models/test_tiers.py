@@ -161,7 +161,7 @@ def test_a_model_that_comes_straight_to_the_trainer_is_proved_once(on_ranks, mon
     assert (
         "layers stay whole" in shape.tier_words and "Ruled out: tensor parallelism in the layers." in shape.tier_words
     )
-    with pytest.raises(InputError, match=r"layers.0.attn has a group of 2 ranks, but it cannot be cut"):
+    with pytest.raises(InputError, match=r"layers.0.attn has a group of 2 ranks, but it cannot be sharded"):
         resolve(Plan(world_size=2, blocks={"*.attn": {"tp": 2}}), shape)
     with pytest.raises(pytest.fail.Exception, match="proved again"):
         describe(Planted(planted("another config")))

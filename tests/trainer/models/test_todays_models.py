@@ -131,7 +131,7 @@ def resumed_from_files(worker, folder):
             with Trainer(model, plan_for(rng, worker.world_size, source.shape), adamw, precision="fp32") as trainer:
                 trainer.load_checkpoint(folder / f"{case}.checkpoints")
                 inputs = {key: value.to(worker.device) for key, value in batches[step].items()}
-                balanced = {"output_router_logits": True} if trainer._layout.shape.balanced_experts else {}
+                balanced = {"output_router_logits": True} if trainer._engine.layout.shape.balanced_experts else {}
                 loss = reference(**inputs, **balanced).loss  # A config file turns the experts' balancing on.
                 result = trainer.step(batches[step])
                 assert (result.loss, result.grad_norm) == descend(reference, optimizer, loss), case
@@ -171,7 +171,7 @@ def packed_rows(worker):
     with Trainer(make_todays("qwen3.5"), Plan(world_size=1)) as trainer, pytest.raises(InputError, match="packed"):
         trainer.step(packed)
     staged = Plan(world_size=2, stages=[{"ranks": [0], "layers": 2}, {"ranks": [1], "layers": 2}])
-    with pytest.raises(InputError, match="cannot be cut between its layers"):
+    with pytest.raises(InputError, match="cannot be split between its layers"):
         Trainer(make_todays("gemma4-sharing"), staged)
 
 

@@ -15,7 +15,7 @@ from trainer import InputError, Plan
 from trainer.files import parse_record
 from trainer.layout.balance import Loads
 from trainer.layout.shards import as_plan, resolve
-from trainer.layout.tokens import attention_groups, layout_cut
+from trainer.layout.tokens import attention_groups, token_shards
 from trainer.layout.traffic import link_elements
 from trainer.layout.transfers import transfers
 from trainer.models.describe import describe
@@ -45,10 +45,10 @@ def test_survivors_have_a_copy_just_when_every_transfer_has_a_source(world_size,
         for name in layout.params:
             transfers(layout.owners_among(name, ranks), after.owners(name))
     except LookupError:
-        assert layout.fewest_copies(ranks) == 0
+        assert layout.fewest_replicas(ranks) == 0
     else:
-        assert layout.fewest_copies(ranks) > 0
-    assert layout.survives == all(map(layout.fewest_copies, combinations(range(world_size), world_size - 1)))
+        assert layout.fewest_replicas(ranks) > 0
+    assert layout.survives == all(map(layout.fewest_replicas, combinations(range(world_size), world_size - 1)))
 
 
 def test_the_stored_plan_comes_first_then_the_profiles_then_the_shrunk_ones_as_memory_allows():
@@ -79,7 +79,7 @@ def test_any_shares_keep_sequences_whole_and_tokens_once(world_size, rows, seed)
     rng = random.Random(seed)
     shares = [rng.choice([0.01, 1, 1, 2.5]) for _ in range(world_size)]
     layout = resolve(random_plan(rng, world_size).model_copy(update={"shares": shares}), SHAPE)
-    cut = layout_cut(layout, rows, 7)
+    cut = token_shards(layout, rows, 7)
     assert [token for part in cut.owned for token in part] == list(range(7 * rows))
     assert all(cut.span(group).start % 7 == 0 for groups in attention_groups(layout) for group in groups)
 

@@ -81,7 +81,7 @@ def model_of(
     """
     name = model or plan.model
     if name is None:
-        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+        raise InputError(f"{plan.origin}: names no model. Give one with --model.")
     earlier = newest_index(out / "checkpoints") if out else None
     revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
     source = find_model(name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier))
@@ -89,7 +89,7 @@ def model_of(
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:
             raise InputError(
-                f"{plan._origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
+                f"{plan.origin}: is for the model {plan.model}, but --model is {name} ({source.shape.summary}), "
                 "which is not known to have the same shape. Tune a plan for it."
             )
     return source
@@ -111,10 +111,10 @@ def model_for(
     source = model_of(plan, model, trust_remote_code, True, before_download, out)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
-        fallback._origin = f"{plan._origin}: fallbacks.{index}"
-        resolve(fallback._completed(global_batch=plan.global_batch), source.shape)
+        fallback.set_origin(f"{plan.origin}: fallbacks.{index}")
+        resolve(fallback.completed(global_batch=plan.global_batch), source.shape)
         if fallback.world_size > plan.world_size:
-            warnings.warn(f"{fallback._origin}: has more ranks than the plan, so it is never used.", stacklevel=2)
+            warnings.warn(f"{fallback.origin}: has more ranks than the plan, so it is never used.", stacklevel=2)
     return source
 
 
@@ -140,12 +140,12 @@ def prepare(
     """
     if plan.seq_len is None or plan.global_batch is None:
         raise InputError(
-            f"{plan._origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
+            f"{plan.origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
         )
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and not find_spec(package):
             raise InputError(f"--{package} needs the package of that name: pip install {package}.")
-    source.shape.require_length(plan.seq_len, plan._origin)
+    source.shape.require_length(plan.seq_len, plan.origin)
     if settings.audit_every and (noisy := noise_settings(source.config, source.shape)):
         raise InputError(
             f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
@@ -180,7 +180,7 @@ def prepare(
         identity |= stored_form(settings, plan)
         chats = bool(data.training and data.training.chats)
         if not (resumed or chats):
-            _require_known_positions(source, plan.seq_len, plan._origin)
+            _require_known_positions(source, plan.seq_len, plan.origin)
         if (sources.has_text or chats) and data.training and tokenizer is not None:
             identity["ends"] = "answers" if chats else "documents"
         if not resumed:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainer.layout.shards import Layout, resolve
-from trainer.layout.tokens import layout_cut, micro_batch_rows
+from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.plan import Plan
 from trainer.resilience.stragglers import Stragglers
 from trainer.run.config.prepare import TrainingJob
@@ -67,7 +67,7 @@ class Rebalancing:
             return
         layout = replace(self._layout, **now._asdict())
         rows = len(micro_batch_rows(job.rows, layout.micro_batches)[0])
-        tokens = layout_cut(layout, rows, job.seq_len).counts(range(layout.world_size))
+        tokens = token_shards(layout, rows, job.seq_len).counts(range(layout.world_size))
         words = f"The ranks now own {tokens!s:.200} of a micro-batch's tokens."
         if now.widths == before.widths:
             return self._journal.event("rebalanced", words, tokens=tokens)

@@ -34,7 +34,7 @@ class Whereabouts:
     def suffice(self, workers: Iterable[int]) -> bool:
         """Whether a world of these workers could get all of it."""
         ranks = [self.holders[worker] for worker in workers if worker in self.holders]
-        return not self.holders or len(ranks) == self.layout.world_size or self.layout.fewest_copies(ranks) > 0
+        return not self.holders or len(ranks) == self.layout.world_size or self.layout.fewest_replicas(ranks) > 0
 
     def source(self, world: list[int]) -> Source | Path | None:
         return Source(self.plan, list(map(self.holders.get, world))) if self.holders else self.stored

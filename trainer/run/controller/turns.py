@@ -19,7 +19,7 @@ from trainer.run.protocol import Call, StepReport, StepTried, TryStep
 from trainer.run.records.journal import Journal
 from trainer.run.records.ledger import Cause
 from trainer.run.worker.probe import PROBE_BYTES
-from trainer.verify.shards import CutChecks
+from trainer.verify.shards import ShardingChecks
 from trainer.workers.messages import FaultKind, Readings, Result
 from trainer.workers.supervisor import Fault, Faulted, Supervisor
 
@@ -42,7 +42,7 @@ class Turns:
     ) -> None:
         self._tuner, self._job, self._device_type = tuner, job, device_type
         self._supervisor, self._monitor, self._journal = supervisor, monitor, journal
-        self._checks = CutChecks(job.source, partial(most_rank_bytes, device_type, job.workers))
+        self._checks = ShardingChecks(job.source, partial(most_rank_bytes, device_type, job.workers))
         # The plan that was checked before the run began, which took all of its ranks.
         self._checked = job.plan if len(supervisor.members.world) >= job.plan.world_size else None
         self._typical = TypicalSteps(batches) if tuner and (batches := job.data.batches()) else None
