@@ -46,7 +46,7 @@ class Fault:
     step: int  # It strikes at the first chance from this step on, once the one before it has.
     point: str
     rank: int  # Modulo the world's size.
-    how: str = "kill"  # Or "stop", "hang", "raise", the seconds of a delay, or as in "flip exp_avg 31".
+    how: str = "kill"  # Or "stop", "hang", "raise", "await spare", the seconds of a delay, or as in "flip exp_avg 31".
 
 
 def random_faults(seed: int, count: int, first_step: int, gap: int, seconded: bool = False) -> list[Fault]:
@@ -86,14 +86,20 @@ class Saboteur:
         (self.folder / f"fault-{index}").write_text(str(time.monotonic()))
         if fault.how.startswith("flip"):
             return self._flip(*fault.how.split()[1:])
+        if fault.how == "await spare":
+            return self._await_spare()
         if fault.how == "raise":
             raise RuntimeError("planted")
         if fault.how in ("kill", "stop"):
             os.kill(os.getpid(), signal.SIGKILL if fault.how == "kill" else signal.SIGSTOP)
         time.sleep(3600 if fault.how.isalpha() else float(fault.how))
 
+    def _await_spare(self) -> None:
+        while all(worker["rank"] is not None for worker in json.loads((self._out / "workers.json").read_text())):
+            time.sleep(0.01)
+
     def _flip(self, slot: str, bit: str) -> None:
-        """Of a random element of the last MLP's matrix that this rank owns some of."""
+        """Flips a bit of a random element, in the last MLP matrix that this rank owns some of."""
         state = [
             kept for kept in self._trainer()._state.kept() if ".mlp." in kept.param.name and kept.slots[slot].numel()
         ]
@@ -110,7 +116,7 @@ class Saboteur:
         setattr(owner, name, patched)
 
     def __call__(self, worker: Worker, job: TrainingJob) -> None:
-        self._step = 0
+        self._step, self._out = 0, job.out
 
         def begin(trainer: Trainer, *_: Any) -> str:
             self._step, self._trainer = trainer.steps + 1, weakref.ref(trainer)

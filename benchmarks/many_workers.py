@@ -44,7 +44,7 @@ LIMIT_BYTES = 72 * 2**30
 
 @dataclass
 class Simulated:
-    """The times are the supervisor's own processor time."""
+    """What a simulated run has cost. The times are the supervisor's own processor time."""
 
     steps_s: list[float] = field(default_factory=list)
     plan_s: float = 0.0  # From the loss's event until every survivor has been sent its Join.
@@ -56,7 +56,7 @@ class Simulated:
 
 
 class Crowd:
-    """The workers and their server. A step begins when no order has come for a while."""
+    """The workers and their server. A step begins when all have been told to go, and no order has come for a while."""
 
     def __init__(self, server: Connection, steps: int, slows: bool) -> None:
         self.server, self.steps, self.slows, self.step, self.most_bytes = server, steps, slows, 0, 0
@@ -69,13 +69,13 @@ class Crowd:
 
     def run(self) -> None:
         while True:
-            ready = self.epoll.poll(0.3, len(self.pipes) + 1)
+            ready = self.epoll.poll(0.3 if len(self.pipes) > 1000 else 0.03, len(self.pipes) + 1)
             for descriptor, _ in ready:
                 if descriptor == self.server.fileno():
                     self.serve(self.server.recv())
                 elif (worker := self.workers[descriptor]) in self.pipes:
                     self.follow(worker, self.pipes[worker].recv_bytes())
-            if not ready and self.going:
+            if not ready and self.going and len(self.going) == len(self.pipes):
                 self.make_step()
 
     def serve(self, order: Any) -> None:
@@ -154,7 +154,7 @@ def _crowd(steps: int, slows: bool, found: Simulated) -> Iterator[Any]:
 
 
 def plan_for(source: ModelSource, ranks: int, count: int) -> Plan:
-    """At tp 8 with ZeRO-1 and two copies, in so many stages."""
+    """Returns a plan at tp 8 with ZeRO-1 and two copies, in so many stages."""
     cuts = zip(partition(range(ranks), count), partition(range(len(source.shape.layers)), count), strict=True)
     stages = [{"ranks": list(own), "layers": len(layers)} for own, layers in cuts]
     size = {"global_batch": min(2 * ranks, 4096), "seq_len": 4096, "micro_batches": count}
@@ -168,7 +168,7 @@ def advice_for(source: ModelSource, plan: Plan) -> Advice:
 
 
 def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False, stages: int = 1) -> Simulated:
-    """A worker is lost after half of the steps."""
+    """Runs the supervisor against a crowd, of which a worker is lost after half of the steps."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     source, found, at = find_model(MODELS / f"{model}.json", weights=False), Simulated(), {}
     plan = plan_for(source, ranks, stages)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from autotune import tune
 from benchmarks.chaos import Saboteur, read_lines
 from tests.tiny import write_config
-from trainer.run.controller import recovery
+from trainer.run.controller import policy, recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
 
@@ -45,13 +45,19 @@ def _cpu_ranks():
         yield
 
 
+@pytest.fixture(scope="session")
+def references():
+    """The folders of undisturbed runs, by all that decides their results."""
+    return {}
+
+
 @pytest.fixture
-def train(cli, device_type, monkeypatch, tmp_path):
+def train(cli, device_type, monkeypatch, tmp_path, references):
     """Runs a plan with faults, and checks that they all struck and that no process is left."""
     gpus = 8 if device_type == "cuda" else 0  # Where there are fewer, the ranks share them.
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     monkeypatch.setattr("trainer.workers.supervisor.STOPPED_S", 0.5)
-    monkeypatch.setitem(recovery.CONNECT_S, "cpu", 1.5)
+    monkeypatch.setitem(policy.CONNECT_S, "cpu", 20)  # A test beside this one must not make it time out.
     monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
     write_config(tmp_path / "tiny.json", "mistral")
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(131, size=400))
@@ -70,16 +76,20 @@ def train(cli, device_type, monkeypatch, tmp_path):
         assert len(psutil.Process().children(recursive=True)) <= max(before, 1)
         return ended
 
+    def reference(steps, options):
+        inputs = (path.read_bytes() for path in (tmp_path / "tiny.json", *sorted(tmp_path.glob("*.npy"))))
+        if (key := (device_type, steps, options, *inputs)) not in references:
+            assert run({"world_size": 1}, steps, *options, out="unbroken").status == 0
+            references[key] = tmp_path / "unbroken"
+        return references[key]
+
     def assert_undisturbed(*options):
-        lines, tolerance = (
-            read_lines(Path("out/metrics.jsonl")),
-            1e-4 if device_type == "cpu" else 3e-2,
-        )  # fp32, or bf16.
-        assert run({"world_size": 1}, len(lines), *options, out="unbroken").status == 0
-        for ours, theirs in zip(lines, read_lines(Path("unbroken/metrics.jsonl")), strict=True):
+        lines, tolerance = read_lines(Path("out/metrics.jsonl")), 1e-4 if device_type == "cpu" else 3e-2  # Or bf16.
+        unbroken = reference(len(lines), options)
+        for ours, theirs in zip(lines, read_lines(unbroken / "metrics.jsonl"), strict=True):
             compared = theirs.keys() & {"step", "loss", "grad_norm", "eval_loss"}
             assert {k: ours[k] for k in compared} == pytest.approx({k: theirs[k] for k in compared}, rel=tolerance)
-        ours, theirs = (load_file(next(Path(out).glob("[am]*/*model.safetensors"))) for out in ("out", "unbroken"))
+        ours, theirs = (load_file(next(Path(out).glob("[am]*/*model.safetensors"))) for out in ("out", unbroken))
         if len(lines) < 10:  # In so few steps bf16 rounds by 0.003, and a lost update would show as 0.02.
             tolerance = min(tolerance, 8e-3)
         assert all((ours[name] - weight).norm() <= tolerance * weight.norm() for name, weight in theirs.items())

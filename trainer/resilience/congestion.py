@@ -1,20 +1,19 @@
 """Finds the links that stay slow. The ranks' waiting gives the suspicion, and a probe of each link the proof."""
 
-import time
 from collections import deque
 from collections.abc import Mapping
 from statistics import median
 
 from trainer.layout.traffic import Link
 
-WINDOW = 6  # Steps in a row.
+WINDOW = 6  # So many steps in a row must have unusual waits.
 SLOW, WELL = 3.0, 1.75  # A link's time over its best: to be named, and to have recovered.
-NOTABLE = 0.1  # Of a step.
+NOTABLE = 0.1  # A wait is unusual only if it has grown by this share of a step.
 RECHECK_S, PROBE_SHARE = 10.0, 0.01  # The least time between probes, and the most of the run that they may take.
 
 
 class Congestion:
-    """Its links are pairs of workers."""
+    """What is known of the links, each of which is a pair of workers."""
 
     def __init__(self) -> None:
         self.best_s: dict[Link, float] = {}
@@ -35,16 +34,15 @@ class Congestion:
             self._usual_s = min(self._usual_s, median(self._exposed_s))
         return exposed_s - self._usual_s if unusual else 0.0
 
-    @property
-    def probe_due(self) -> bool:
+    def probe_due(self, now: float) -> bool:
         suspected = self.slow or self.unwatched or self._streak >= WINDOW
-        return bool(self.best_s and suspected) and time.monotonic() >= self._next_probe
+        return bool(self.best_s and suspected) and now >= self._next_probe
 
-    def judge(self, times_s: Mapping[Link, float], probe_s: float) -> tuple[list[Link], list[Link]]:
-        """Returns the links that have become slow, and those that have recovered."""
+    def judge(self, times_s: Mapping[Link, float], start: float, now: float) -> tuple[list[Link], list[Link]]:
+        """Takes a probe that began at `start`. Returns the links that have become slow, and those that recovered."""
         self.unwatched = False
         if self.best_s:
-            self._next_probe = time.monotonic() + max(RECHECK_S, probe_s / PROBE_SHARE)
+            self._next_probe = now + max(RECHECK_S, (now - start) / PROBE_SHARE)
         self.best_s |= {link: min(time_s, self.best_s.get(link, time_s)) for link, time_s in times_s.items()}
         ratios, before = {link: time_s / self.best_s[link] for link, time_s in times_s.items()}, self.slow
         self.slow = {link: ratio for link, ratio in ratios.items() if ratio >= (WELL if link in before else SLOW)}

@@ -19,23 +19,23 @@ WORTH_IT, WORTH_NEW_WIDTHS = 0.95, 0.92  # Of the predicted time. New widths tak
 
 
 class Division(NamedTuple):
-    """As in a plan."""
+    """The ranks' shares of the tokens and their widths, as a plan has them."""
 
     shares: Shares
     widths: Shares
 
 
 def _typical(values: np.ndarray) -> np.ndarray:
-    """The lower median over the ranks, which of two is the faster."""
+    """Returns the lower median over the ranks, which of two is the faster."""
     return np.sort(values)[..., (values.shape[-1] - 1) // 2, None]
 
 
 class Stragglers:
-    def __init__(self, layout: Layout, rows: int, seq_len: int, recuts: bool = True) -> None:
-        """Unless it `recuts`, only tokens move."""
+    def __init__(self, layout: Layout, rows: int, seq_len: int, moves_widths: bool = True) -> None:
+        """Unless it `moves_widths`, only tokens move."""
         self._loads = lru_cache(4)(lambda widths: Loads(replace(layout, widths=widths), rows, seq_len))
         self.planned = self.wanted = self.now = Division(layout.shares, layout.widths)
-        self.recuts, self._load = recuts, self._load_of(self.planned)
+        self.layout, self.moves_widths, self._load = layout, moves_widths, self._load_of(self.planned)
         self._planned_load = self._load.max()
         self.slow: dict[int, float] = {}  # By rank.
         self._patience: dict[int, int] = {}
@@ -46,7 +46,7 @@ class Stragglers:
         return self._loads(division.widths).of(division.shares)
 
     def use(self, division: Division) -> None:
-        """From the next step on."""
+        """Takes `division` for the one in use from the next step on."""
         self.now, self._load = division, self._load if division == self.now else self._load_of(division)
         self._work_s: list[np.ndarray] = []
         self._settled: dict[int, float] = {}
@@ -58,7 +58,7 @@ class Stragglers:
         return slowness
 
     def lost_s(self, work_s: np.ndarray, update_s: np.ndarray) -> float:
-        """How much sooner a step would have ended if every rank had the typical speed. Usual jitter is not counted."""
+        """Returns how much sooner a step would have ended if every rank had the typical speed, jitter aside."""
         working = self._load > 0
         even_s = _typical(work_s[working] / self._load[working]) * self._planned_load
         even_s, slowest_s = (even_s + _typical(update_s)).item(), float((work_s + update_s).max())
@@ -100,8 +100,8 @@ class Stragglers:
         speeds = 1 / np.where(np.maximum(slowness, 1 / slowness) > WELL, slowness, 1)
         speeds[recovered] = 1
         best, best_time = self.now, (self._load / speeds).max()
-        ways = [(self.now.widths, WORTH_IT), (tuple(speeds.round(3).clip(1e-3).tolist()), WORTH_NEW_WIDTHS)]
-        for widths, worth in ways[: 1 + self.recuts]:
+        options = [(self.now.widths, WORTH_IT), (tuple(speeds.round(3).clip(1e-3).tolist()), WORTH_NEW_WIDTHS)]
+        for widths, worth in options[: 1 + self.moves_widths]:
             division = Division(self._loads(widths).balanced(speeds) or self.now.shares, widths)
             if (time := (self._load_of(division) / speeds).max()) < worth * best_time:
                 best, best_time = division, time

@@ -41,7 +41,7 @@ class Briefing:
 
 
 class Join(Message):
-    """Answered by Ready: it is in the new world, has its part of the state, and still keeps its old part."""
+    """Has a worker enter a new world. It answers Ready once it has its part of the state, and keeps its old part."""
 
     generation: int
     rank: int
@@ -57,14 +57,14 @@ class Ready(Answer):
 
 
 class Call(Message):
-    """Answered by Result, with function(worker, *args)."""
+    """Has a worker answer with the Result of function(worker, *args)."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
 
 class TryStep(Message):
-    """After Ready: it makes the next step under the new plan, and still keeps its old part. Answered by StepTried.
+    """Has a worker that is Ready make the next step, and answer StepTried. It still keeps its old part.
 
     The step counts only once all have answered. Until then a fault leaves the state as it was before the Join.
     """
@@ -78,21 +78,21 @@ class StepTried(Answer):
 
 
 class Reshare(Message):
-    """Answered by Done. Only rank 0 gets the shares, and relays them."""
+    """Gives the ranks new shares of the tokens, and is answered by Done. Only rank 0 gets them, and relays them."""
 
     shares: tuple[float, ...] | None
 
 
 class Go(Message):
-    """It drops the old part, sends a StepReport for each step, and ends with Paused."""
+    """Has a worker drop its old part and train. It sends a StepReport for each step, and ends with Paused."""
 
-    evaluate: bool  # First: the last step was a TryStep, or its evaluation was cut short.
-    save: bool = False  # Then: the last step is to be saved.
+    evaluate: bool  # It first evaluates the last step, which was a TryStep, or whose evaluation was cut short.
+    save: bool = False  # It then saves the last step.
     until: int | None = None  # The step after which to pause.
 
 
 class StepReport(Message):
-    """Sent past the commit point, before the update. So any report proves that every rank has its whole gradient."""
+    """A worker sends this between the commit and the update, so it proves that every rank has its whole gradient."""
 
     step: int
     loss: float
@@ -103,7 +103,7 @@ class StepReport(Message):
     labels: int
 
     def packed(self) -> bytes:
-        """As it travels: one of the supervisor's Readings."""
+        """Returns the report as it travels, which is as one of the supervisor's Readings."""
         laps_s = [self.laps_s.get(lap, 0.0) for lap in LAPS]
         row = 0, self.step, self.loss, self.grad_norm, self.step_time_s, laps_s, self.tokens, self.labels
         return np.array(row, REPORT).tobytes()
@@ -115,8 +115,13 @@ class StepReport(Message):
         return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels)
 
 
+def read_reports(records: list[bytes]) -> np.ndarray:
+    """Returns a REPORT for each packed StepReport."""
+    return np.frombuffer(b"".join(records), REPORT)
+
+
 class Mismatch(Message):
-    """From rank 0. Every rank has found it, and waits to be halted, unless it is only that the devices are UNALIKE."""
+    """Rank 0 sends what every rank has found. They wait to be halted, unless the devices are only UNALIKE."""
 
     finding: Finding
 
@@ -144,7 +149,7 @@ class Paused(Answer):
 
 
 class Signalled(Message):
-    """From a worker that has had a signal to stop, and whose world was halted before it could say so with Paused."""
+    """A worker has had a signal to stop, and its world was halted before it could say so with Paused."""
 
 
 class TimeLinks(Message):
@@ -152,11 +157,11 @@ class TimeLinks(Message):
 
 
 class LinkTimes(Answer):
-    times_s: dict[Link, float]  # Of those that it is an end of.
+    times_s: dict[Link, float]  # The worker times the links that it is an end of.
 
 
 class Settle(Message):
-    """Answered by Done, once no save is being written."""
+    """Has a worker answer Done once no save is being written."""
 
 
 class Finish(Message):

@@ -52,7 +52,7 @@ class Meeting:
     """What every process of a job knows from its own launcher and command, and so can trust."""
 
     size: int
-    address: str  # The lead's.
+    address: str  # The lead's address.
     port: int  # That of the launcher's store, which no other job on the lead's host has.
     one_host: bool
     folders: Sequence[Path] = ()  # Where the lead leaves keys, besides the home folder.
@@ -92,7 +92,7 @@ def host_store(address: str, port: int, one_host: bool) -> Any:
 
 
 class Cluster:
-    """The lead's side. A worker's number is its place in `placements`, which keeps each host's together."""
+    """The job as its lead sees it. A worker's number is its place in `placements`, which is ordered by host."""
 
     def __init__(self, placement: Placement, meeting: Meeting, launchers_store: Any) -> None:
         self.address, self.key = meeting.address, secrets.token_bytes(KEY_BYTES)
@@ -166,7 +166,7 @@ def _no_common_key(ranks: list[int], meeting: Meeting, ring: Keyring) -> InputEr
 
 
 def join_lead(placement: Placement, meeting: Meeting, store: Any) -> tuple[Connection, Endpoint]:
-    """The agent's side. It returns once every rank has joined."""
+    """Connects an agent to the lead, and returns once every rank has joined."""
     pipe = _reach_lead(placement, meeting, store)
     try:
         answer = pipe.recv()

@@ -15,7 +15,7 @@ def have_own_devices(world_size: int, device_type: str) -> bool:
 
 
 def _warn_of_placement(ranks: int, gpus: int) -> None:
-    """Both are of the first host."""
+    """Warns of a poor placement, given the numbers of ranks and GPUs on the first host."""
     if gpus > ranks:
         warnings.warn(
             f"This host has {gpus} visible GPUs, but only {ranks} will be used: each launched process takes one. "
@@ -33,7 +33,7 @@ def _warn_of_placement(ranks: int, gpus: int) -> None:
 def local_world(
     nproc: int | None, cluster: Cluster | None = None, asked_by: str = "--nproc"
 ) -> tuple[tuple[int, ...], str]:
-    """The number of ranks to start on each host, and their kind of device. It does not initialise CUDA."""
+    """Returns the number of ranks to start on each host, and their kind of device. It does not initialise CUDA."""
     import torch
 
     if cluster:

@@ -59,7 +59,7 @@ class WorkerGroup:
         return self._cluster.placements[worker].hostname if self._cluster else socket.gethostname()
 
     def start(self, worker: int) -> None:
-        """If that fails, listen() gives its loss."""
+        """Starts a worker. If that fails, listen() gives its loss."""
         try:
             (server := self._servers[worker]).send(Fork(worker))
             if self._cluster and self.is_remote(worker):
@@ -80,7 +80,7 @@ class WorkerGroup:
         self._epoll.register(pipe, select.EPOLLIN)
 
     def log_stacks(self, workers: Iterable[int]) -> None:
-        """Before any of them is ended, since those that wait for it then stop waiting."""
+        """Call this before any of them is ended, since those that wait for that one then stop waiting."""
         for worker in workers:
             try:
                 if server := self._servers.get(worker):
@@ -90,7 +90,7 @@ class WorkerGroup:
                 self._lose_server(worker)
 
     def end(self, worker: int, reason: str | None = None) -> None:
-        """Kills it, if it still lives. listen() then gives its loss."""
+        """Kills a worker, if it still lives. listen() then gives its loss."""
         with self._lines.pop(worker).pipe as pipe:
             self._epoll.unregister(pipe)
             try:
@@ -143,7 +143,7 @@ class WorkerGroup:
         ]
 
     def listen(self, wait_s: float = TICK_S) -> list[tuple[int, Message]]:
-        """At most one message from each worker. Its time goes with their number, and not with that of the workers."""
+        """Returns at most one message from each worker. Its cost grows with the messages, and not with the world."""
         start, messages, readings = time.monotonic(), list[tuple[int, Message]](), Readings([], [])
         ready = self._epoll.poll(0 if self._lost else wait_s, len(self._lines) + 1)
         self._now += min(time.monotonic() - start, 2 * TICK_S)

@@ -31,7 +31,7 @@ IN_MEMORY = Path("/dev/shm")  # The ranks of one host share it, even if they hav
 
 
 def _read_environment() -> tuple[Placement, int, str, int, bool]:
-    """This process's placement, the number of ranks, the first host's address and port, and whether it is alone."""
+    """Returns this process's placement, the world's size, the first host's address and port, and if it is alone."""
     env, cores, hostname = os.environ, len(os.sched_getaffinity(0)), socket.gethostname()
     if "TORCHELASTIC_RUN_ID" in env:
         rank, host, local_rank, size, here = (
@@ -65,7 +65,7 @@ def _leaving_no_empty(folder: Path | None) -> Iterator[None]:
 
 @contextmanager
 def launched(out: Path | None = None) -> Iterator[Cluster | None]:
-    """Around a command. In an agent it never returns, and exits with the lead's status.
+    """Wraps a command. In an agent it never returns, and exits with the lead's status.
 
     `out` is a folder that the command writes to. Hosts that share it need no key in their home folders.
     """

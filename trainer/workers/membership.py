@@ -7,7 +7,7 @@ class Membership:
     def __init__(self, world: Iterable[int]) -> None:
         self.alive: dict[int, int] = {}  # The world's workers that have not been lost, each with its rank.
         self.waiting: set[int] = set()  # Those that have started, and can join the next world.
-        self.spares: set[int] = set()  # Those for which it has no seat.
+        self.spares: set[int] = set()  # Those for which it has no slot.
         self.regroup({worker: worker for worker in world})
 
     @property
@@ -27,11 +27,11 @@ class Membership:
         self.waiting.discard(worker)
         self.spares.discard(worker)
 
-    def regroup(self, seats: Mapping[int, int]) -> None:
-        """`seats` has the next world's workers in order, each with the rank of the full plan that it stands for."""
-        self.waiting, self.spares = set(), self.present - seats.keys()
-        self.seats, self.world = seats, list(seats)  # Those that get the orders, by rank. Some may be lost by now.
-        self.alive = {worker: rank for rank, worker in enumerate(seats)}
+    def regroup(self, slots: Mapping[int, int]) -> None:
+        """`slots` has the next world's workers in order, each with the full plan's rank that it stands for."""
+        self.waiting, self.spares = set(), self.present - slots.keys()
+        self.slots, self.world = slots, list(slots)  # Those that get the orders, by rank. Some may be lost by now.
+        self.alive = {worker: rank for rank, worker in enumerate(slots)}
 
     def stand_by(self) -> None:
         self.spares, self.waiting = self.spares | self.waiting, set()

@@ -4,13 +4,28 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform, get_args
 
 from trainer.workers.cluster import Placement
 
 # After "diverged" and "fatal" a run ends with no save, since the weights may be the cause. After "stop" it saves.
 # Of several faults at once, the earliest here is the best explanation: a lost worker makes its healthy peers raise.
 FaultKind = Literal["diverged", "fatal", "stop", "corrupt", "lost", "oom", "crash", "hang"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    message: str
+    worker: int = 0
+
+
+def main_cause(faults: list[Fault]) -> Fault:
+    return min(faults, key=lambda fault: get_args(FaultKind).index(fault.kind))
+
+
+class Faulted(Exception):
+    """The world cannot go on. `Supervisor.faults` says why."""
 
 
 @dataclass_transform()
@@ -22,7 +37,7 @@ class Message:
 
 
 class Answer(Message):
-    """A worker's end of an order."""
+    """The message with which a worker ends an order."""
 
 
 class Task(Message):
@@ -53,7 +68,7 @@ class Result(Answer):
 
 
 class Hello(Answer):
-    """From a lasting task, once the worker's device works."""
+    """A lasting task sends this once the worker's device works."""
 
 
 class Request(Message):
@@ -76,7 +91,7 @@ class Break(Message):
 
 
 class Standing(Answer):
-    step: int | None  # Of the state that it holds.
+    step: int | None  # The step of the state that the worker still holds, if it holds any.
 
 
 class Progress(Message):
@@ -98,15 +113,15 @@ class Failed(Message):
 
 
 class Lost(Message):
-    """A worker's last."""
+    """The last message from a worker, or about it."""
 
     what: str
 
 
 class Launch(Message):
-    """To a server: the workers that it may be asked to fork, until a Release."""
+    """Tells a server of the workers that it may be asked to fork, until a Release."""
 
-    task: Task  # Their first. It travels sealed, since the server must choose what it imports.
+    task: Task  # Their first task. It travels sealed, since the server must choose what it imports.
     world_size: int
     device_type: str
     preload: tuple[str, ...]  # Modules that they need. The server imports those that do not start CUDA.
@@ -117,22 +132,22 @@ class Launch(Message):
 
 
 class Fork(Message):
-    """To a server, which answers with the pid."""
+    """Has a server start a worker, and answer with its pid."""
 
     worker: int
 
 
 class End(Message):
-    """To a server, which kills the worker if it still lives, and answers with how it ended."""
+    """Has a server kill a worker if it still lives, and answer with how it ended."""
 
     worker: int
 
 
 class LogStack(Message):
-    """To a server, which makes the worker log its stack, and answers."""
+    """Has a server make a worker log its stack, and answer."""
 
     worker: int
 
 
 class Release(Message):
-    """To a server, which ends its workers and answers."""
+    """Has a server end its workers, and answer."""

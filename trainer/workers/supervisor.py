@@ -6,10 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 from trainer.errors import RunError
 from trainer.workers.cluster import Cluster
@@ -20,7 +19,8 @@ from trainer.workers.messages import (
     Answer,
     Break,
     Failed,
-    FaultKind,
+    Fault,
+    Faulted,
     Fence,
     Fenced,
     Hello,
@@ -31,35 +31,21 @@ from trainer.workers.messages import (
     Result,
     Standing,
     Task,
+    main_cause,
 )
 
 A = TypeVar("A", bound=Answer)
 STOPPED_S = 5.0
 SILENCES_PER_S = 10_000  # The most workers that are looked at for silence.
-Order = Message | Callable[[int], Message] | None  # For all, or made for each rank.
+Order = Message | Callable[[int], Message] | None  # One message for all ranks, or a function that makes each rank's.
 BLAME_S = 0.3  # After an error, the death that caused it may still be on its way.
 
 
 class State(Enum):
     EMPTY = auto()  # There are no workers.
     IDLE = auto()  # They wait for an order.
-    WORKING = auto()  # They carry out `order`.
-    FAULTED = auto()  # The world takes no more orders until it is halted or dismissed. `order` is the one cut short.
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: FaultKind
-    message: str
-    worker: int = 0
-
-
-def main_cause(faults: list[Fault]) -> Fault:
-    return min(faults, key=lambda fault: get_args(FaultKind).index(fault.kind))
-
-
-class Faulted(Exception):
-    """The world cannot go on. `Supervisor.faults` says why."""
+    WORKING = auto()  # They carry out an order.
+    FAULTED = auto()  # The world takes no more orders until it is halted or dismissed.
 
 
 class WorkerFailure(RunError):
@@ -69,7 +55,7 @@ class WorkerFailure(RunError):
 
 
 class Monitor:
-    """Hears all that is no answer. This one serves call(), and run/controller/monitor.py has a training run's."""
+    """Hears every message that is not an answer. This one serves call(), and a training run has its own."""
 
     def __init__(self, timeout_s: float, on_report: Callable[[Any], None] = lambda _: None) -> None:
         self.timeout_s, self._on_report = timeout_s, on_report  # A world has hung when it is silent for so long.
@@ -83,18 +69,21 @@ class Monitor:
         if message.value is not None:
             self._on_report(message.value)
 
-    def note(self, fault: Fault, had_joined: bool = True) -> None:
-        """Of a hang, or of a lost worker."""
+    def note_fault(self, fault: Fault) -> None:
+        """Hears that the world cannot go on."""
+
+    def note_loss(self, fault: Fault, had_joined: bool) -> None:
+        """Hears that a worker is gone, whether or not it was in the world."""
 
     def check(self) -> None:
-        """Before each round of messages."""
+        """Runs before each round of messages."""
 
     def tick(self) -> None:
-        """After each."""
+        """Runs after each round of messages."""
 
 
 class Supervisor(ExitStack):
-    """No worker outlives it."""
+    """The owner of a command's workers. No worker outlives it."""
 
     group: WorkerGroup  # These three exist while there are workers.
     members: Membership
@@ -103,7 +92,6 @@ class Supervisor(ExitStack):
     def __init__(self, cluster: Cluster | None = None) -> None:
         super().__init__()
         self.cluster, self.state, self.faults = cluster, State.EMPTY, list[Fault]()
-        self.order: Message | None = None
         self.preload: Sequence[str] = ()  # Modules that the workers would otherwise each import.
         self._launcher = self.enter_context(Launcher(cluster))
         self._answer: type = Answer  # What the last order asks for, those that have come, and who still owes one.
@@ -157,7 +145,7 @@ class Supervisor(ExitStack):
         return WorkerFailure("oom" if fault.kind == "oom" else "crash", fault.message, log)
 
     def start(self, task: Task, world_size: int, device_type: str) -> None:
-        """New workers, which begin with `task`."""
+        """Starts new workers, which begin with `task`."""
         self.dismiss()
         task.log.parent.mkdir(parents=True, exist_ok=True)
         self.group = WorkerGroup(
@@ -170,11 +158,11 @@ class Supervisor(ExitStack):
     def dismiss(self) -> None:
         if self.state is not State.EMPTY:
             self.group.close()
-        self.state, self.order, self.faults = State.EMPTY, None, []
+        self.state, self.faults = State.EMPTY, []
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """No worker outlives an error inside."""
+        """Ends the workers if an error is raised inside."""
         try:
             yield
         except BaseException as error:
@@ -187,32 +175,31 @@ class Supervisor(ExitStack):
     def fail(self, fault: Fault) -> None:
         self.faults.append(fault)
         self.state = State.FAULTED
+        self.monitor.note_fault(fault)
 
     def take_faults(self) -> list[Fault]:
-        """For a caller that deals with them. The workers then take orders again."""
-        faults, self.faults, self.state, self.order = self.faults, [], State.IDLE, None
+        """Hands the faults to a caller that deals with them. The workers then take orders again."""
+        faults, self.faults, self.state = self.faults, [], State.IDLE
         return faults
 
     def ask(self, order: Order, answer: type[A], meanwhile: Callable[[], None] = lambda: None) -> dict[int, A]:
         """Gives the world an order, and returns each worker's answer. Raises Faulted at the first fault."""
         if self.state is State.IDLE:
-            self.state, self.order = State.WORKING, order(0) if callable(order) else order
+            self.state = State.WORKING
             self._tell_all(order, answer)
         while self.state is State.WORKING and self._awaited:
             if len(self._silent(self.monitor.timeout_s)) == len(self._awaited):
-                self.fail(hang := Fault("hang", f"no rank made progress for {self.monitor.timeout_s:.4g} s."))
-                self.monitor.note(hang)
+                self.fail(Fault("hang", f"no rank made progress for {self.monitor.timeout_s:.4g} s."))
             else:
                 self.listen()
                 meanwhile()
         if self.state is not State.WORKING:
             raise Faulted
-        self.state, self.order = State.IDLE, None
-        answers, self._answers = self._answers, {}
+        answers, self._answers, self.state = self._answers, {}, State.IDLE
         return answers
 
     def call_roll(self, order: Message | None, answer: type[A], least_s: float = 0) -> dict[int, A]:
-        """The same, but it goes on through faults, and ends the workers that do not answer.
+        """Asks like ask(), but goes on through faults, and ends the workers that do not answer.
 
         After a hang, this is what tells the guilty from those that only waited for them.
         """
@@ -259,7 +246,7 @@ class Supervisor(ExitStack):
                         self.fail(fault)
                     self.members.lose(worker)
                     self._awaited.discard(worker)
-                    self.monitor.note(fault, had_joined)
+                    self.monitor.note_loss(fault, had_joined)
                 case Failed(kind, what):
                     self.fail(Fault(kind, self.describe(worker, what), worker))
                 case Hello() if worker not in self.members.alive:

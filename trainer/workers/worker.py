@@ -94,7 +94,7 @@ class Worker:
         self.send(Progress(value, busy))
 
     def receive(self) -> Message:
-        """The next order. Those that came before a fence are still given."""
+        """Returns the next order. Those that came before a fence are still given."""
         if isinstance(order := self._orders.get(), Fence):
             raise Halted
         return order
@@ -123,7 +123,7 @@ class Worker:
             os._exit(1)
 
     def perform(self, task: Task) -> None:
-        """Of Supervisor.call(). After an error it keeps its connections, so that no peer fails only for that."""
+        """Serves Supervisor.call(). After an error it keeps its connections, so that no peer fails only for that."""
         log_to(task.log)
         try:
             if not dist.is_initialized():
@@ -186,7 +186,7 @@ class Worker:
         self._broken.clear()
 
     def leave_world(self) -> None:
-        """After await_break(). It raises if the device has failed."""
+        """Leaves the world after await_break(). It raises if the device has failed."""
         if dist.is_initialized():
             self._retired += c10d._world.pg_map
             dist.destroy_process_group()
@@ -202,7 +202,7 @@ class Worker:
 
 
 def _abort_communicators(transport: Transport) -> None:
-    """All at once: an abort waits for its stream, whose kernel may be queued behind another communicator's.
+    """Aborts all at once, since an abort waits for its stream, whose kernel may be queued behind another's.
 
     NCCL wants no thread inside it during an abort, so this waits for a launch to return, and keeps the next one out.
     A launch that does not return is stuck behind a kernel that only the abort can end, as when torch's watchdog aborts.

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,18 +12,17 @@ import pytest
 from autotune.commands.train import command
 from benchmarks.chaos import SECONDED, Fault
 from benchmarks.many_workers import simulate
-from tests.autotune.faults.test_recovery import OUT, before_each_step, events, world_sizes
+from tests.autotune.faults.test_recovery import OUT, before_each_step, events, in_lockstep, pretending, world_sizes  # noqa: F401
 from tests.autotune.tuner.test_interruptions import until
 from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.pipeline import Pipeline
 from trainer.models.source import find_model
-from trainer.run.controller import recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
 from trainer.state.gradients import Gradients
 
-pytestmark = pytest.mark.alone
+# ruff: noqa: F811
 
 
 @pytest.fixture
@@ -96,7 +94,7 @@ def test_the_second_copy_is_given_up_last_and_the_run_says_so(train):
 
 
 def test_a_spare_takes_a_lost_ranks_place_and_a_repaired_worker_stands_by(train):
-    faults = [Fault(3, "backward", 0), Fault(4, "data", 0, "2.0"), Fault(8, "forward", 1)]
+    faults = [Fault(3, "backward", 0), Fault(4, "data", 0, "await spare"), Fault(8, "forward", 1)]
     plan = {"world_size": 2, "default": {"tp": 2}, "copies": 2}
     ended = train(plan, 10, "--spares", 1, "--rejoin-after", "0.01s", faults=faults)
     assert ended.status == 0 and world_sizes() == [2] * 10 and len(events("regrouped")) == 2, ended
@@ -121,25 +119,22 @@ def test_spares_and_audits_are_refused_where_they_cannot_work(train, cli):
 
 
 def narrow_for_a_while(worker, job):
-    """Compute is a sleep, so that the other processes on this machine do not matter."""
-    accumulate = Pipeline.accumulate
+    accumulate, work = Pipeline.accumulate, pretending()
 
     def slowed(pipeline, batch, seed, step, own):
         layout = pipeline._model.layout
         head = layout.shape.blocks[-1]
-        time.sleep(
-            0.4 * len(layout.units(head, worker.rank)) / head.units * (2.5 if worker.rank and 3 <= step < 18 else 1)
-        )
+        slowness = 2.5 if worker.rank and 3 <= step < 18 else 1
+        work(step, 0.4 * len(layout.units(head, worker.rank)) / head.units * slowness)
         return accumulate(pipeline, batch, seed, step, own)
 
     Pipeline.accumulate = slowed
     loop.work(worker, job)
 
 
-def test_a_slow_rank_of_a_group_gets_narrower_widths_and_gets_them_back(train, monkeypatch):
-    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: True)
+def test_a_slow_rank_of_a_group_gets_narrower_widths_and_gets_them_back(train, in_lockstep):
     ended = train({"world_size": 2, "default": {"tp": 2}, "copies": 2}, 42, work=narrow_for_a_while)
-    assert ended.status == 0 and "widths are cut anew: rank 1's group" in ended.err and not events("corruption"), ended
+    assert ended.status == 0 and "widths have changed: rank 1's group" in ended.err and not events("corruption"), ended
     first, *_, last = (event["widths"] for event in events("rebalanced") if "widths" in event)
     assert first[0] == 1 and 0.3 < first[1] < 0.6 and last == [1, 1]
     train.assert_undisturbed()

@@ -62,7 +62,6 @@ def test_the_survivors_save_with_no_new_plan_and_no_more_steps(cli, command, mon
     assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5) and weights("out")
 
 
-@pytest.mark.alone
 def test_a_run_that_tunes_does_not_reopen_its_search(cli, command, monkeypatch):
     monkeypatch.setattr(recovery, "work", Preempted(2, os.getpid()))
     ended = cli("train", "--model", "tiny.json", "--seq-len", 8, "--global-batch", 4, "--steps", 50, "--out", "out")

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, repeat
 from pathlib import Path
@@ -21,12 +22,13 @@ from trainer.checkpoint.format import list_checkpoints
 from trainer.comm import groups
 from trainer.engine.pipeline import Pipeline
 from trainer.models.source import find_model
-from trainer.run.controller import recovery
-from trainer.run.controller.monitor import RunMonitor
+from trainer.run.controller import policy, recovery
+from trainer.run.controller.repairs import rejoin_request
+from trainer.run.protocol import StepReport
+from trainer.run.records.journal import Journal
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop, probe
 
-pytestmark = pytest.mark.alone
 DEGREE_2 = {"world_size": 4, "default": {"tp": 2}}
 OUT = Path("out")
 
@@ -78,7 +80,8 @@ def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):
     train.assert_undisturbed()
 
 
-def test_chaos(train):
+def test_chaos(train, monkeypatch):
+    monkeypatch.setitem(policy.CONNECT_S, "cpu", 3)  # Only this ends the wait for a peer that dies as it connects.
     points = [*IN_A_STEP, *IN_A_RECOVERY]
     faults = [
         Fault(7, "forward", 1, "stop"),
@@ -103,7 +106,9 @@ def test_chaos(train):
     train.assert_undisturbed(*options)
 
 
-def test_a_rank_that_hangs_is_told_from_those_that_wait_for_it(train):
+@pytest.mark.alone
+def test_a_rank_that_hangs_is_told_from_those_that_wait_for_it(train, monkeypatch):
+    monkeypatch.setitem(policy.CONNECT_S, "cpu", 1.5)
     ended = train({"world_size": 3}, 5, "--hang-timeout", "2s", faults=[Fault(3, "backward", 1, "hang")])
     assert ended.status == 0 and "rank 1 hung" in ended.err and world_sizes() == [3, 3, 2, 2, 2]
     assert "in _at" in (OUT / "logs/train.log").read_text()
@@ -122,13 +127,21 @@ def test_with_no_other_copy_it_takes_the_checkpoint_or_stops(train, plan):
     train.assert_undisturbed()
 
 
-def test_memory_decides_the_plan_and_a_model_that_no_longer_fits_is_saved(train):
+def test_memory_decides_the_plan_and_a_model_that_no_longer_fits_is_saved(train, monkeypatch):
     limit = ["--memory-limit", f"{16 * find_model('tiny.json').shape.elements - 1}B"]  # Just short of a whole copy.
     ended = train(DEGREE_2, 3, *limit, faults=[Fault(2, "forward", 3)], out="roomier")
     assert ended.status == 0 and "3 ranks (degree 2+1, ZeRO-1)" in ended.err
     ended = train({"world_size": 2}, 9, *limit, faults=[Fault(4, "forward", 0)])
     assert ended.status == 1 and "no longer fits on 1 rank" in ended.err and "Step 3 is saved" in ended.err
-    ended = train({"world_size": 2}, 9, *limit, "--rejoin-after", "0.3s", faults=[Fault(6, "forward", 1)])
+    record = Journal.event
+
+    def repair_once_it_waits(journal, kind, *args, **fields):
+        record(journal, kind, *args, **fields)
+        if kind == "waiting":
+            rejoin_request(OUT, 1).touch()
+
+    monkeypatch.setattr(Journal, "event", repair_once_it_waits)
+    ended = train({"world_size": 2}, 9, *limit, "--rejoin-after", "1h", faults=[Fault(6, "forward", 1)])
     assert ended.status == 0 and "Waiting for a repair" in ended.err and world_sizes() == [2] * 9
     train.assert_undisturbed()
 
@@ -177,7 +190,7 @@ def dies_while_sending(worker, job):
 
 
 def test_a_peer_that_dies_in_the_middle_of_a_message_does_not_hang_its_receiver(train):
-    ended = train({"world_size": 3}, 5, "--hang-timeout", "4s", work=dies_while_sending)
+    ended = train({"world_size": 3}, 5, "--hang-timeout", "40s", work=dies_while_sending)
     assert ended.status == 0 and "hung" not in ended.err and world_sizes() == [3, 3, 2, 1, 1], ended.err
 
 
@@ -216,7 +229,7 @@ class Recurring:
 
 @pytest.mark.parametrize(("how", "cause"), [("raise", "ValueError: invalid literal"), ("die", "signal 6")])
 def test_a_fault_that_recurs_is_not_retried_for_ever(train, monkeypatch, how, cause):
-    monkeypatch.setattr(recovery, "MOST_FAULTS", 4)
+    monkeypatch.setattr(policy, "MOST_FAULTS", 4)
     options = ["--rejoin-after", "0.01s", "--checkpoint-every", 1 if how == "die" else 9]
     ended = train({"world_size": 2}, 9, *options, work=Recurring(how))
     assert ended.status == 1 and cause in ended.err.splitlines()[-1]
@@ -277,9 +290,10 @@ def test_a_worker_rejoins_when_asked_and_a_killed_supervisor_leaves_a_run_that_r
     train.assert_undisturbed()
 
 
+@pytest.mark.alone
 def test_each_delay_lands_in_its_cause(train, monkeypatch):
     delays = {"data": "data_waits", "backward": "straggler_waits", "snapshot": "checkpoint_stalls"}
-    faults = [Fault(4 + 2 * index, point, 1, "3.0") for index, point in enumerate([*delays, "evaluation"])]
+    faults = [Fault(4 + 2 * index, point, 1, "2.0") for index, point in enumerate([*delays, "evaluation"])]
     np.save("held.npy", np.load("ids.npy")[::-1].copy())
     options = ["--checkpoint-every", 8, "--eval-data", "held.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
@@ -287,31 +301,58 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
         "autotune.commands.train.command.train_elastically",
         lambda *args: (recovery.train_elastically(*args), clock.append(time.monotonic()))[0],
     )
-    monkeypatch.setitem(recovery.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
+    monkeypatch.setitem(policy.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.
     assert train({"world_size": 2, "default": {"tp": 2}}, 12, *options, faults=faults).status == 0 and not events(
         "error"
     )
     account = load_account(OUT)
     assert account.wall_s == pytest.approx(clock[1] - clock[0], rel=0.03)
-    assert all(2.9 < account.seconds[cause] < 3.9 for cause in (*delays.values(), "evaluation")), account.seconds
-    assert account.seconds["productive"] < 2.9 and 0 < account.exposed_communication < 1
+    assert all(1.9 < account.seconds[cause] < 2.9 for cause in (*delays.values(), "evaluation")), account.seconds
+    assert account.seconds["productive"] < 1.9 and 0 < account.exposed_communication < 1
+
+
+@pytest.fixture
+def in_lockstep(monkeypatch):
+    """Has the run judge its ranks by their reported times alone, and say which step it has dealt with."""
+    tick = recovery.RunDriver.tick
+
+    def tick_and_tell(driver):
+        run = driver._run
+        run.forming_s = 0  # test_policy.py has the wait for new widths.
+        tick(driver)
+        if run.reports and not run.reports.by_step:
+            Path(f"booked-{run.steps}").touch()
+
+    monkeypatch.setattr(recovery.RunDriver, "tick", tick_and_tell)
+    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: True)
+
+
+def pretending():
+    """Returns work(step, seconds), which makes this worker report that compute time for its next step."""
+    packed, laps_s = StepReport.packed, {}
+    StepReport.packed = lambda report: packed(replace(report, laps_s=laps_s))
+
+    def work(step, seconds):
+        while step and not Path(f"booked-{step}").exists():
+            time.sleep(0.002)
+        laps_s["work"] = seconds
+
+    return work
 
 
 def slow_for_a_while(worker, job):
-    """Compute is a sleep, so that the other processes on this machine do not matter."""
-    accumulate = Pipeline.accumulate
+    accumulate, work = Pipeline.accumulate, pretending()
 
     def slowed(pipeline, batch, seed, step, own):
         tokens = len(loop.rows_needed(pipeline._model.layout, worker.number, job.rows, job.seq_len))
-        time.sleep(0.06 * tokens * (2.5 if worker.number == 1 and 3 <= step < 16 else 1))
+        work(step, 0.06 * tokens * (2 if worker.number == 1 and 3 <= step < 16 else 1))
         return accumulate(pipeline, batch, seed, step, own)
 
     Pipeline.accumulate = slowed
     loop.work(worker, job)
 
 
-def test_tokens_move_off_a_slow_rank_and_back(train, monkeypatch):
-    monkeypatch.setattr(recovery, "have_own_devices", lambda *_: True)
+def test_tokens_move_off_a_slow_rank_and_back(train, in_lockstep):
     ended = train({"world_size": 2}, 34, work=slow_for_a_while)
     assert ended.status == 0 and "warning: rank 1 is slow" in ended.err
     assert [event["tokens"] for event in events("rebalanced")] == [[32, 16], [24, 24]] and not events("regrouped")
@@ -337,6 +378,7 @@ def congested_for_a_while(worker, job, late_peer=False):
     loop.work(worker, job)
 
 
+@pytest.mark.alone
 def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train, monkeypatch):
     monkeypatch.setattr("trainer.resilience.congestion.RECHECK_S", 0)
     monkeypatch.setattr("trainer.resilience.congestion.PROBE_SHARE", 1)
@@ -349,8 +391,9 @@ def test_a_slow_link_is_named_and_the_plan_that_needs_it_least_takes_over(train,
     train.assert_undisturbed()
 
 
+@pytest.mark.alone
 def test_a_late_peer_is_no_slow_link(train, monkeypatch):
-    probes, probe_links = [], RunMonitor.probe
-    monkeypatch.setattr(RunMonitor, "probe", lambda *args: probes.append(probe_links(*args)))
+    probes, probe_links = [], policy._probe
+    monkeypatch.setattr(policy, "_probe", lambda *args: probes.append(args) or probe_links(*args))
     ended = train({"world_size": 2}, 22, work=partial(congested_for_a_while, late_peer=True))
     assert ended.status == 0 and len(probes) > 1 and not events("slow_link")

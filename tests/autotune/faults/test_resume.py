@@ -15,7 +15,7 @@ from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
 from trainer.checkpoint import save
 from trainer.checkpoint.format import list_checkpoints
-from trainer.run.controller import recovery
+from trainer.run.controller import policy, recovery
 from trainer.run.worker import loop
 
 PLANS = {
@@ -132,7 +132,7 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_run_that_resumes(cli, command, m
     options, rng = ["--checkpoint-every", 1, "--keep-checkpoints", 1], random.Random(0)
     for rank, operation in [*((0, n) for n in range(12)), (1, 2), (1, 3)]:
         monkeypatch.setattr(recovery, "work", KilledAt(rank, operation))
-        monkeypatch.setattr(recovery, "MOST_FAULTS", 1)
+        monkeypatch.setattr(policy, "MOST_FAULTS", 1)
         ended = cli(*command(rng.choice([2, 3]), 30, *options))
         assert ended.status == 1 and f"rank {rank} was killed" in ended.err and "damaged" not in ended.err
     assert list_checkpoints(tmp_path / "out/checkpoints")

@@ -92,9 +92,9 @@ def test_balanced_shares_are_the_best_there_are(degree, rows):
     assert (loads.of(loads.balanced(speeds)) / speeds).max() == pytest.approx(least)
 
 
-def simulate(layout, slowness, steps, fixed=0.0, seed=0, recuts=True):
+def simulate(layout, slowness, steps, fixed=0.0, seed=0, moves_widths=True):
     """slowness(step) is the last rank's. A step has 8% of noise, and now and then a rank stalls."""
-    rng, watcher, moves = np.random.default_rng(seed), Stragglers(layout, 12, 8, recuts), []
+    rng, watcher, moves = np.random.default_rng(seed), Stragglers(layout, 12, 8, moves_widths), []
     for step in range(steps):
         loads = Loads(replace(layout, widths=watcher.now.widths), 12, 8).of(watcher.now.shares)
         work_s = fixed + 0.2 * loads / Loads(layout, 12, 8).of(None).max()
@@ -136,20 +136,20 @@ def test_inside_a_group_a_slow_rank_gets_a_narrower_range_and_gets_it_back(world
 
 
 def test_with_fixed_widths_a_slow_rank_of_the_only_group_is_only_named():
-    moves, watcher = simulate(layout_of(2, default={"tp": 2}), lambda step: 2, 30, recuts=False)
+    moves, watcher = simulate(layout_of(2, default={"tp": 2}), lambda step: 2, 30, moves_widths=False)
     assert not moves and list(watcher.slow) == [1]
 
 
 def test_waiting_alone_names_no_link():
     congestion = Congestion()
-    congestion.judge({(0, 1): 1.0, (1, 2): 9.0}, 0)
+    congestion.judge({(0, 1): 1.0, (1, 2): 9.0}, 0, 0)
     assert [congestion.observe(0.1, 1) for _ in range(9)] == [0] * 9
     for _ in range(6):
-        assert not congestion.probe_due and congestion.observe(0.5, 1) == pytest.approx(0.4)
-    assert congestion.probe_due and congestion.judge({(0, 1): 2.0, (1, 2): 9.0}, 0) == ([], [])
+        assert not congestion.probe_due(0) and congestion.observe(0.5, 1) == pytest.approx(0.4)
+    assert congestion.probe_due(0) and congestion.judge({(0, 1): 2.0, (1, 2): 9.0}, 0, 0) == ([], [])
     assert congestion.observe(0.5, 1) == 0
     for time_s, verdict in [(3.5, ([(0, 1)], [])), (2, ([], [])), (1.5, ([], [(0, 1)]))]:
-        assert congestion.judge({(0, 1): time_s}, 0) == verdict
+        assert congestion.judge({(0, 1): time_s}, 0, 0) == verdict
 
 
 def test_the_ledger_goes_on_over_a_resume_and_knows_what_is_repeated(tmp_path, monkeypatch):

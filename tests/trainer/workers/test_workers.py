@@ -46,17 +46,16 @@ def misbehave(worker, fault):
     [
         ("exit", "crash", "rank 1 exited with status 3", ""),
         ("kill", "crash", "rank 1 was killed by signal 9", ""),
-        ("sleep", "hang", "no rank made progress for 3 s", "in misbehave"),
+        pytest.param("sleep", "hang", "no rank made progress for 3 s", "in misbehave", marks=pytest.mark.alone),
         ("allocate", "oom", "rank 1 ran out of memory", "[rank 1] Traceback"),
         ("typo", "crash", "rank 1 failed: KeyError: 'typo'", "[rank 1] Traceback"),
     ],
 )
-@pytest.mark.alone
 def test_the_guilty_rank_is_named(supervisor, tmp_path, fault, cause, reason, logged):
     where = {"world_size": 3, "device_type": "cpu", "log": (log := tmp_path / "ranks.log")}
     pids = supervisor.call(own_pid, **where)
     with pytest.raises(WorkerFailure) as failure:
-        supervisor.call(misbehave, fault, silence_s=3, **where)
+        supervisor.call(misbehave, fault, silence_s=3 if fault == "sleep" else 300, **where)
     assert failure.value.cause == cause and reason in failure.value.reason
     assert logged in log.read_text()
     assert fault != "sleep" or log.read_text().count(logged) == 3, "those that wait for it log their stacks too"

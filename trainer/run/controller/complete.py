@@ -1,4 +1,4 @@
-"""A start of a run that is at its last step already. It can only confirm the result, or write it."""
+"""What happens when a run is started at its last step: it can only confirm the result, or write it."""
 
 from contextlib import suppress
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
 from trainer.checkpoint.room import give_way, is_disk_full
@@ -18,14 +20,20 @@ from trainer.run.records.metrics import JsonLines
 from trainer.run.records.timeline import Timeline
 from trainer.run.records.trackers import Trackers
 
-# Told of each "step" with its metrics, each "event" with its fields, each "warning", of "stopping", and last of
-# the "account".
+# A listener is told of each "step" with its metrics, each "event" with its fields, each "warning", of
+# "stopping", and last of the "account".
 Listener = Callable[[str, Any], None]
 WRITE_EVERY_S = 2.0
+STALLS: dict[str, Cause] = {  # The ledger's cause for each of a step's laps that is not productive.
+    "checkpoint": "checkpoint_stalls",
+    "evaluation": "evaluation",
+    "data": "data_waits",
+    "checks": "checks",
+}
 
 
 def run_fingerprint(job: TrainingJob) -> str:
-    """Ties a ledger to its run."""
+    """Returns the fingerprint that ties a ledger to its run."""
     return hashlib.sha256(json.dumps({key: job.identity[key] for key in FIXED}).encode()).hexdigest()[:16]
 
 
@@ -41,36 +49,59 @@ class Journal:
         self.doing: Cause = "start_up"  # What the time since the last booking is, if no step comes of it.
         self.missing: list[int] = []
         self.steps = job.first_step
-        self.last: StepReport | None = None
-        self.trial: int | None = None  # In a run that tunes: that of the plan in use.
-        self.unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
+        self._unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
         self._written_at = 0.0
         self._trackers = Trackers(job, self.steps, lambda message: listen("warning", message))
 
-    def turn_to(self, cause: Cause) -> None:
-        self.ledger.book(self.doing)
+    def turn_to(self, cause: Cause, backdated: bool = False) -> None:
+        """Counts the time as `cause` from now on, or if `backdated`, from the last booking."""
+        if not backdated:
+            self.ledger.book(self.doing)
         self.doing = cause
 
-    def step(self, report: StepReport, world_size: int) -> None:
-        """The first report of a step commits it."""
-        if report.step <= self.steps:
-            return
-        job, self.steps, self.last = self._job, report.step, report
+    def begin_world(self, workers: Sequence[int]) -> None:
+        self._workers, self._warm_up = np.array(workers), self.doing
+        self._absent = 1 - len(workers) / self._job.plan.world_size  # The share of the plan's ranks.
+        self._first_steps_s: list[float] = []
+
+    def book_step(self, at: float, laps_s: Mapping[str, np.ndarray], straggler_waits_s: float | None) -> None:
+        """`laps_s` has each rank's times. A step that is not one to judge the ranks by has no straggler waits."""
+        parts = {cause: float(laps_s[lap].max()) for lap, cause in STALLS.items()}
+        if straggler_waits_s is not None:
+            parts["straggler_waits"] = straggler_waits_s
+            self.timeline.add_step(self._workers, laps_s["work"], laps_s["wait"])
+        productive_s = self.ledger.book_step(at, parts, self._absent, float(laps_s["wait"].min()))
+        if len(self._first_steps_s) == 1:  # What a world's first step took beyond its second was warming up.
+            self.ledger.move(self._first_steps_s[0] - productive_s, self._warm_up)
+        self._first_steps_s = [*self._first_steps_s, productive_s][:2]
+
+    def book_pause(self, laps_s: Mapping[str, float]) -> None:
+        """Books what followed the last commit before a pause."""
+        stalls = {cause: laps_s.get(lap, 0.0) for lap, cause in STALLS.items()}
+        self.ledger.move(self._absent * self.ledger.book("productive", None, stalls), "lost_capacity")
+
+    def book_fault(self, step_s: float) -> None:
+        """Up to a step of the time since the last commit was work. The rest went to noticing the fault."""
+        self.ledger.book("recovery", None, {"repeated_work": step_s})
+
+    def step(self, report: StepReport, trial: int | None) -> None:
+        """Records a committed step. In a run that tunes, `trial` is that of its plan."""
+        job, self.steps, world_size = self._job, report.step, len(self._workers)
         line = {"step": report.step, "loss": report.loss, "grad_norm": report.grad_norm}
         line |= {"lr": job.settings.lr_at(report.step), "step_time_s": report.step_time_s}
         line |= {"tokens_per_s": report.tokens / report.step_time_s, "world_size": world_size}
-        if self.trial is not None:
-            line["trial"] = self.trial
+        if trial is not None:
+            line["trial"] = trial
         if job.data.training and job.data.training.chats:
             line["scored_tokens"] = report.labels
         if job.settings.evaluates_at(report.step):
-            self.unevaluated = line
+            self._unevaluated = line
         else:
             self._append(line)
 
     def evaluated(self, step: int, loss: float) -> None:
-        if (line := self.unevaluated) and step == self.steps:
-            self.unevaluated = None
+        if (line := self._unevaluated) and step == self.steps:
+            self._unevaluated = None
             self._append(line | {"eval_loss": loss})
 
     def _append(self, line: dict[str, Any]) -> None:
@@ -88,12 +119,22 @@ class Journal:
         self.write()
 
     def go_back(self, step: int) -> None:
-        """To a checkpoint."""
-        self.steps, self.last, self.unevaluated = step, None, None
+        """Takes the records back to the checkpoint of `step`."""
+        self.steps, self._unevaluated = step, None
         set_aside_after(self._job.checkpoints, step)
         self._metrics.rewind(step)
         self.ledger.go_back(step)
         self._trackers.go_back(step)
+
+    def set_aside_diverged(self) -> None:
+        set_aside_after(self._job.checkpoints, self.steps - 1, "diverged")
+
+    def set_missing(self, workers: list[int]) -> None:
+        self.missing = workers
+        self.write()
+
+    def stopping(self) -> None:
+        self.listen("stopping", None)
 
     def tick(self) -> None:
         self.lease.require()
@@ -113,8 +154,8 @@ class Journal:
     def close(self) -> None:
         if not self.lease.held:
             return
-        if self.unevaluated:  # Its step may be in a checkpoint.
-            self._append(self.unevaluated)
+        if self._unevaluated:  # Its step may be in a checkpoint.
+            self._append(self._unevaluated)
         self._trackers.close()
         self.timeline.sample(self.steps, now=True)
         account = self.ledger.account(self.doing, self.missing, self.ending)

@@ -31,7 +31,7 @@ Cause = Literal[
 
 
 class Ending(Record):
-    """Of the run's last start. One that was killed stays "running"."""
+    """How the run's last start ended. One that was killed stays "running"."""
 
     how: Literal["running", "finished", "stopped", "diverged", "failed"]
     steps: int  # The step that it was to end at.
@@ -57,7 +57,7 @@ def load_account(folder: Path) -> Account:
 
 
 def _earlier_account(folder: Path, run: str) -> Account:
-    """One that cannot be carried on is set aside: that must not stop the training."""
+    """An account that cannot be carried on is set aside, since it must not stop the training."""
     if not os.path.lexists(folder / FILE):
         return Account()
     try:
@@ -100,7 +100,7 @@ class Ledger:
         return left_s
 
     def book_step(self, until: float, parts: Mapping[Cause, float], missing: float, exposed_s: float) -> float:
-        """`missing` is the share of the ranks that is. Returns the productive time."""
+        """Books a step, and returns its productive time. `missing` is the share of the ranks that are absent."""
         step_s = self.book("productive", until, parts)
         self.move(step_s * missing, "lost_capacity")
         self._stepping_s += step_s + parts.get("straggler_waits", 0)
@@ -108,7 +108,7 @@ class Ledger:
         return step_s * (1 - missing)
 
     def move(self, seconds: float, cause: Cause) -> None:
-        """Of time that had seemed productive."""
+        """Books as `cause` some time that had seemed productive."""
         seconds = min(max(seconds, 0), self.seconds["productive"])
         self.seconds["productive"] -= seconds
         self.seconds[cause] += seconds
@@ -119,7 +119,7 @@ class Ledger:
         self._productive_at[step] = self.seconds["productive"]
 
     def go_back(self, step: int) -> None:
-        """The work since that checkpoint will be repeated."""
+        """Books the work since the checkpoint of `step` as repeated."""
         kept_s = self._productive_at.get(step, self.seconds["productive"]) if step else 0.0
         self.move(self.seconds["productive"] - kept_s, "repeated_work")
 

@@ -9,7 +9,7 @@ from tests.tiny import make_model
 from trainer import Plan
 from trainer.layout.shards import resolve
 from trainer.models.describe import describe
-from trainer.resilience.assignment import Seating, domains_of
+from trainer.resilience.assignment import RankAssignment, domains_of
 from trainer.resilience.fallback import shrunk
 
 SHAPE = describe(make_model(num_hidden_layers=4))
@@ -29,40 +29,40 @@ def anything(_):
 def test_damaged_groups_share_as_few_replicas_as_the_simulation_assumes(stages, replicas, seed):
     rng, layout = random.Random(seed), staged(stages, replicas, 3)
     everyone = set(range(layout.world_size))
-    seating, present = Seating(domains_of(layout), [worker // 3 for worker in everyone]), set(everyone)
+    assignment, present = RankAssignment(domains_of(layout), [worker // 3 for worker in everyone]), set(everyone)
     for lost in rng.sample([worker for worker in everyone if worker % 3], 5):
-        seats = seating.arrange(present := present - {lost}, anything)
-        world, after = list(seats), next(shrunk(layout, list(seats.values()), 12))
+        slots = assignment.arrange(present := present - {lost}, anything)
+        world, after = list(slots), next(shrunk(layout, list(slots.values()), 12))
         assert set(world) == present
         groups = [after.groups[layer[0].name] for layer in SHAPE.layers[:: 4 // stages]]
         assert all(len({world[rank] // 3 for rank in group}) == 1 for own in groups for group in own)
         sizes = sorted(len(group) for own in groups for group in own)
         assert sorted(min(map(len, replica)) for replica in zip(*groups, strict=True)) == sizes[::stages]
-    assert len(seating.arrange(everyone, anything)) == layout.world_size
+    assert len(assignment.arrange(everyone, anything)) == layout.world_size
 
 
 def test_a_first_loss_moves_no_group_to_another_stage():
     layout = staged(2, 3, 2)
-    seats = Seating(domains_of(layout), [0] * 12).arrange(set(range(12)) - {6}, anything)
-    assert list(seats) == [0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 7]
+    slots = RankAssignment(domains_of(layout), [0] * 12).arrange(set(range(12)) - {6}, anything)
+    assert list(slots) == [0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 7]
 
 
-def test_a_spare_sits_on_its_own_host_or_with_a_whole_group():
-    def seating(*spares):
-        return Seating(domains_of(staged(1, 2, 2)), [0, 0, 1, 1, *spares])
+def test_a_spare_serves_on_its_own_host_or_with_a_whole_group():
+    def assignment(*spares):
+        return RankAssignment(domains_of(staged(1, 2, 2)), [0, 0, 1, 1, *spares])
 
-    assert list(seating(1).arrange({0, 1, 3, 4}, anything)) == [0, 1, 4, 3]
-    assert list(seating(2).arrange({0, 1, 3, 4}, anything)) == [0, 1, 3]
-    assert list(seating(2, 2).arrange({0, 1, 3, 4, 5}, lambda workers: 3 in workers)) == [0, 1, 3]
-    assert list((moved := seating(2, 2)).arrange({0, 1, 3, 4, 5}, anything)) == [0, 1, 4, 5]
+    assert list(assignment(1).arrange({0, 1, 3, 4}, anything)) == [0, 1, 4, 3]
+    assert list(assignment(2).arrange({0, 1, 3, 4}, anything)) == [0, 1, 3]
+    assert list(assignment(2, 2).arrange({0, 1, 3, 4, 5}, lambda workers: 3 in workers)) == [0, 1, 3]
+    assert list((moved := assignment(2, 2)).arrange({0, 1, 3, 4, 5}, anything)) == [0, 1, 4, 5]
     assert not moved.has_room([0, 1, 4, 5], {2, 3}, anything)
     assert list(moved.arrange({0, 1, 2, 3, 5}, anything)) == [0, 1, 2, 3]
 
 
 @given(st.integers(0, 10**6))
-def test_with_no_spares_every_worker_that_returns_has_its_seat_again(seed):
+def test_with_no_spares_every_worker_that_returns_has_its_slot_again(seed):
     rng, hosts = random.Random(seed), [0, 0, 0, 0, 1, 1, 2, 2]
-    seating = Seating(domains_of(staged(1, 4, 2)), hosts)
+    assignment = RankAssignment(domains_of(staged(1, 4, 2)), hosts)
     for _ in range(6):
         present = set(rng.sample(range(8), rng.randint(1, 8)))
-        assert seating.arrange(present, anything) == {worker: worker for worker in present}
+        assert assignment.arrange(present, anything) == {worker: worker for worker in present}
