@@ -84,13 +84,13 @@ class Simulation:
         self.deliver(orders.StopSignal(15))
 
     def play(self):
-        outcome = orders.Outcome()
-        while awaited := decide(self.run, outcome, self.now):
+        result = orders.OrderResult()
+        while awaited := decide(self.run, result, self.now):
             assert self.now < 10**5, "the run does not end"
             try:
-                outcome = orders.Outcome(self._carry_out(*awaited))
+                result = orders.OrderResult(self._carry_out(*awaited))
             except Exception as error:
-                outcome = orders.Outcome(error=error)
+                result = orders.OrderResult(error=error)
         self.deliver(orders.Closing())
         return self
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 Orders = Generator["RunOrder", Any, T]  # A part of the policy. It yields orders, and is sent the result of each.
 
 
-class Outcome(Message):
+class OrderResult(Message):
     """The order that the policy was waiting for has given `value`, or has raised `error`. The first starts the run."""
 
     value: Any = None

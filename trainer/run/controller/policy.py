@@ -1,7 +1,7 @@
 """A training run's policy: it forms a world, lets it train, and forms another whenever that one cannot go on.
 
 decide() is its only entrance. It does no I/O and reads no clock, so tests drive it with no processes. The run's main
-line is written as a generator, which yields an order and goes on with that order's Outcome. reactions.py takes the
+line is written as a generator, which yields an order and goes on with its OrderResult. reactions.py takes the
 events that come in between. See docs/recovery.md.
 """
 
@@ -31,8 +31,8 @@ from trainer.run.controller.orders import (
     ListSaved,
     Note,
     Notify,
+    OrderResult,
     Orders,
-    Outcome,
     PublishWorkers,
     Reported,
     ReportPeak,
@@ -67,10 +67,10 @@ MOST_ERRORS, MOST_FAULTS = 3, 10  # With no new step in between: faults that los
 def decide(run: RunState, event: Event, now: float) -> list[RunOrder]:
     """Takes an event into the state, and returns the orders that follow. It raises RunError if the run must fail.
 
-    An Outcome gives the one order to wait for next, or none once the run has ended.
+    An OrderResult gives the one order to wait for next, or none once the run has ended.
     """
     run.now = now
-    if not isinstance(event, Outcome):
+    if not isinstance(event, OrderResult):
         return list(react(run, event))
     run.procedure = procedure = run.procedure or _run(run)
     try:

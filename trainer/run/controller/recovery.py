@@ -116,12 +116,12 @@ class RunDriver(Monitor):
 
     def drive(self) -> RunState:
         """Carries out the policy's orders until the run ends, and returns its last state."""
-        outcome = orders.Outcome()
-        while awaited := self._decide(outcome):
+        result = orders.OrderResult()
+        while awaited := self._decide(result):
             try:
-                outcome = orders.Outcome(self._carry_out(*awaited))
+                result = orders.OrderResult(self._carry_out(*awaited))
             except Exception as error:  # The policy raises again whatever it does not expect.
-                outcome = orders.Outcome(error=error)
+                result = orders.OrderResult(error=error)
         return self._run
 
     def _decide(self, event: Event) -> list[orders.RunOrder]:
