@@ -14,6 +14,7 @@ from autotune.commands.train.command import TrainRequest, train
 from autotune.tuner import confirm, search, trial
 from trainer import InputError, Plan
 from trainer.workers import supervisor
+from trainer.workers.auth import handshake
 from trainer.workers.launched import launched
 from trainer.workers.launcher import Launcher
 from trainer.workers.shared import require_shared
@@ -47,5 +48,6 @@ def lead(cluster):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
+    handshake.HOST_TIMEOUT_S = 6  # The test waits that long for the cut link to be noticed.
     with launched() as cluster:
         lead(cluster)

@@ -48,6 +48,7 @@ class Simulation:
         self.starts_at, self.asked, self.requested = defaultdict(list), set(), set()
         self.starting, self.broken, self.hung, self.ended = set(), set(), set(), []
         self.sizes, self.trials, self.hooks = {}, {}, defaultdict(list)
+        self.startable, self.emptied, self.out_of_memory = set(range(workers)), set(), False
         self.laps_s = lambda worker, step: {"work": 0.9, "wait": 0.01}
         self.link_s = lambda link: 0.001
         self.is_typical = lambda step: True
@@ -74,7 +75,7 @@ class Simulation:
             if had_joined := worker in self.members.alive:
                 self.fail("lost", f"worker {worker} died.")
             self.members.lose(worker)
-            self.deliver(orders.WorkerLost(Fault("lost", "", worker), had_joined, self.run.startable))
+            self.deliver(orders.WorkerLost(Fault("lost", "", worker), had_joined, set(self.startable)))
 
     def hang(self, worker):
         self.hung.add(worker)
@@ -123,7 +124,8 @@ class Simulation:
                 self.kill(*self.hung)
                 self._pass_a_second()
                 self.asked, self.hung = set(), set()
-                return {worker: Standing(self.run.steps) for worker in self.members.alive}, self._take_faults()
+                standing = {w: Standing(None if w in self.emptied else self.run.steps) for w in self.members.alive}
+                return standing, self._take_faults()
             case orders.Listen():
                 self._pass_a_second()
             case orders.Notify(_, Request(wish, wanted)):
@@ -145,7 +147,7 @@ class Simulation:
                 self.saved.remove(self.run.steps)
             case orders.AskTuner(situation):
                 assigned = self.turns.pop(0) if self.turns[1:] else self.turns[0]
-                return (assigned if assigned.plan.world_size == len(situation.workers) else None), False
+                return (assigned if assigned.plan.world_size == len(situation.workers) else None), self.out_of_memory
         return None
 
     def _take_faults(self):

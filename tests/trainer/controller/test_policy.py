@@ -101,6 +101,12 @@ def test_a_loss_of_the_only_shard_takes_the_checkpoint_or_ends_the_run():
     fails(sim.before(6, sim.kill, 1), "worker 1 died. No rank is left with some of the state. All are damaged.")
 
 
+def test_a_survivor_whose_update_failed_holds_nothing():
+    sim = Simulation(TP, checkpoint_every=3)
+    sim.emptied.add(1)
+    assert sim.before(6, sim.fail, "crash").play().given(Join)[1].briefing.source == Path("step-3")
+
+
 def test_a_hung_rank_is_lost_and_the_timeout_follows_the_steps():
     sim = Simulation(THREE)
     sim.before(4, sim.hang, 1).play()
@@ -262,8 +268,8 @@ def with_a_slow_rank(plan, steps, slow_steps, **settings):
     sim = Simulation(plan, steps, **settings)
 
     def laps_s(worker, step):
-        now = sim.run.stragglers.now
-        parts = np.array(now.widths or now.shares or (1, 1))
+        division = sim.run.stragglers.now if sim.run.stragglers else sim.run.plan
+        parts = np.array(division.widths or division.shares or (1, 1))
         return {"work": parts[worker] / parts.sum() * (2 if worker == 1 and step in slow_steps else 1)}
 
     sim.laps_s = laps_s
@@ -365,3 +371,22 @@ def test_the_tuner_does_not_search_in_a_world_that_is_about_to_grow():
     sim.before(5, sim.kill, 1).play()
     asked = [(len(order.situation.workers), order.steps_left > 0) for order in sim.given(orders.AskTuner)]
     assert asked == [(2, True), (1, False), (2, True)]
+
+
+def test_the_search_that_was_put_off_begins_once_no_repair_is_coming():
+    sim = Simulation(TWO, 40, turns=[(TWO, None), ({"world_size": 1}, None)], rejoin_after_s=10)
+    sim.broken.add(1)
+    sim.before(5, sim.kill, 1).before(orders.StartWorker, sim.startable.remove, 1).play()
+    assert [order.steps_left > 0 for order in sim.given(orders.AskTuner)] == [True, False, True]
+
+
+def test_a_slow_rank_waits_for_the_end_of_the_turns():
+    sim = with_a_slow_rank(TP, 60, range(5, 99), turns=[(TP, 30), (TP, 10), (TP, None)]).play()
+    assert [go.until for go in sim.given(Go)] == [31, 41, None] and sim.given(Join)[1].last[0] == 41
+
+
+def test_a_tuner_with_no_plan_leaves_the_run_its_own_unless_memory_is_the_cause():
+    assert Simulation(TWO, turns=[(THREE, None)]).play().run.finished
+    sim = Simulation(TWO, turns=[(THREE, None)])
+    sim.out_of_memory = True
+    fails(sim, "does not fit on 2 ranks: every plan ran out of memory")
