@@ -30,7 +30,7 @@ from trainer.engine.engine import Engine
 from trainer.files import replacing, write_text
 from trainer.models.source import find_model
 from trainer.resilience.fallback import Fallbacks
-from trainer.run.controller import recovery
+from trainer.run.controller import policy, recovery
 from trainer.run.worker import loop
 
 # ruff: noqa: F811
@@ -278,8 +278,8 @@ def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch):
     def opened(path, mode="r", *args, **options):
         return (mode[0] in "aw" and full()) or open_path(path, mode, *args, **options)
 
-    order = recovery.ElasticRun._order
-    monkeypatch.setattr(recovery.ElasticRun, "_order", lambda *args: (worlds.append(1), order(*args))[1])
+    order = policy._join
+    monkeypatch.setattr(policy, "_join", lambda *args: (worlds.append(1), order(*args))[1])
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *args, **options: full() or make(*args, **options))
     monkeypatch.setattr(Path, "open", opened)
     monkeypatch.setattr(recovery, "work", Meddle({6: die}, worker=1))

@@ -25,7 +25,7 @@ from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.engine import Engine
 from trainer.layout.shards import resolve
 from trainer.models.source import find_model
-from trainer.run.controller import recovery
+from trainer.run.controller import plans, recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
 from trainer.verify import shards
@@ -244,16 +244,14 @@ def deadly(worker, job):
 
 def test_a_plan_that_kills_every_rank_loses_no_saved_step_and_a_late_oom_is_remembered(train, script, monkeypatch):
     monkeypatch.setattr("trainer.run.controller.turns.UNSAVED_S", 0)
-    best_plan = recovery.ElasticRun._best_plan  # Whichever worker is back first waits for the other.
-    monkeypatch.setattr(
-        recovery.ElasticRun, "_best_plan", lambda r: best_plan(r) if len(r._members.world) != 1 else None
-    )
+    choose_plan = plans.choose_plan  # Whichever worker is back first waits for the other.
+    monkeypatch.setattr(plans, "choose_plan", lambda run: choose_plan(run) if len(run.members.world) != 1 else ())
     script(cut, mlps_cut, cut, whole)
     train(9, work=deadly)
     assert len(events("lost")) == 2 and not events("went_back") and trials_by_step()[:5] == [0] * 5
     train(12)
     assert states()[:2] == ["oom", "failed"] and 0 not in trials_by_step()[5:]
-    monkeypatch.setattr(recovery.ElasticRun, "_best_plan", best_plan)
+    monkeypatch.setattr(plans, "choose_plan", choose_plan)
     train.assert_as_one_process()
 
 
