@@ -1,4 +1,4 @@
-"""The command line, and how a command's end becomes an exit status. Each command is in commands/."""
+"""Builds the command line, and turns a command's end into an exit status. Each command is in commands/."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from typer import Option
 from autotune.commands.dashboard.cli import dashboard
 from autotune.commands.export.cli import export
 from autotune.commands.goodput.cli import goodput
-from autotune.commands.options import refuse_repeats
+from autotune.commands.options import for_typer, options_in, refuse_repeats
 from autotune.commands.plan.cli import plan
 from autotune.commands.predict.cli import predict
 from autotune.commands.profile.cli import profile
@@ -25,6 +25,7 @@ from autotune.commands.trials.cli import trials
 from autotune.commands.verify.cli import verify
 from trainer.errors import InputError, RunError
 
+COMMANDS = run, train, rejoin, verify, profile, trials, dashboard, report, export, plan, predict, goodput
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -39,8 +40,8 @@ def about(_: Annotated[bool, Option("--version", callback=_show_version, help="S
     """Finds the fastest tensor-parallel degree for each block of an LLM by real trials, and trains with it."""
 
 
-for command in (run, train, rejoin, verify, profile, trials, dashboard, report, export, plan, predict, goodput):
-    app.command()(command)
+for command in COMMANDS:
+    app.command()(for_typer(command))
 
 
 class Terminated(KeyboardInterrupt):
@@ -64,7 +65,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, terminate)
     try:
-        refuse_repeats(sys.argv[1:])
+        refuse_repeats(sys.argv[1:], (each for command in COMMANDS for each in options_in(command)))
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             app(prog_name="autotune")

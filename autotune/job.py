@@ -1,4 +1,4 @@
-"""What is being tuned, and the checks that keep one job's profile and study from serving another."""
+"""Describes the job that is tuned, and keeps one job's profile and study from serving another."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,19 @@ from trainer.files import parse_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Lora, Plan, Predicted, TunedOn
-from trainer.run.config.data import RunData, other_data_words
+from trainer.run.config.data import DataSources, RunData, find_data, other_data_words
 from trainer.run.config.settings import Settings
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
-USABLE_SHARE = 0.8  # Of a rank's memory, before a worker has measured it.
+USABLE_SHARE = 0.8  # This much of a rank's memory is taken as usable until a worker has measured it.
 MAX_SEARCHED = 512  # Ranks. The search prices each one, in every plan that it considers.
 
 
 @dataclass(frozen=True)
 class JobRequest:
-    """All that is known of a job before a worker has started."""
+    """This is all that is known of a job before a worker has started."""
 
     source: ModelSource
     world_size: int
@@ -46,7 +47,7 @@ class JobRequest:
     seq_len: int
     global_batch: int
     seed: int
-    hosts: tuple[int, ...]  # The number of ranks on each.
+    hosts: tuple[int, ...]  # This has the number of ranks on each host.
 
     @property
     def rank_hosts(self) -> list[int]:
@@ -70,8 +71,8 @@ class Job(JobRequest):
     hardware: Hardware
     memory_limit_bytes: int
     trial_timeout_s: float | None
-    fused: bool = False  # Whether the profile and the trials are compiled. The best plans also try the other way.
-    data: DataSample | None = None  # What the profile and the trials run on. None means random tokens.
+    fused: bool = False  # If so, the profile and the trials are compiled. The best plans try both.
+    data: DataSample | None = None  # The profile and the trials run on this. None means random tokens.
 
     @property
     def row_length(self) -> int:
@@ -116,12 +117,16 @@ class Job(JobRequest):
 
 @dataclass(frozen=True)
 class JobData:
-    """The default length fits this data."""
+    """This is the data whose longest chat the default length must fit."""
 
     settings: Settings
     out: Path  # It takes the token ids if no cache can.
     bar: Bar
     limit_bytes: int | None = None
+
+    @cached_property
+    def sources(self) -> DataSources:
+        return find_data(self.settings)
 
 
 def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
@@ -152,7 +157,7 @@ def job_size(
         if data:
             usable = USABLE_SHARE * min(most_rank_bytes(device_type, hosts[0]), 2**50)
             holds = memory_holds(source, hosts, device_type, data.limit_bytes or int(usable))
-            seq_len = fitted_length(usual, source, data.settings, data.out, holds, data.bar)
+            seq_len = fitted_length(usual, source, data.sources, data.out, holds, data.bar)
             usual_rows = fitted_rows(usual_rows, usual, seq_len, source)
     rows = usual_rows if rows is None else rows
     parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
@@ -183,7 +188,7 @@ def make_request(
 
 @contextmanager
 def scratch_log(problem: str) -> Iterator[Path]:
-    """A log for ranks that have no folder. If they fail, its end goes into the error."""
+    """Yields a log for ranks that have no folder. If they fail, its end goes into the error."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
             yield Path(scratch) / "ranks.log"
@@ -234,7 +239,7 @@ def data_identity(data: DataSample | None) -> dict[str, Any]:
 
 
 def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
-    """Another batch size is fine: the cost model scales by tokens."""
+    """Refuses another job's profile. Another batch size is fine, since the cost model scales by tokens."""
     stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
     keys = "model", "model_fingerprint", "nproc", "seq_len", "precision", "lora"
     current = {key: request.identity()[key] for key in keys}

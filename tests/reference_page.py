@@ -1,45 +1,66 @@
-"""Makes docs/reference/commands.md from the command line's own definitions: `make docs`."""
+"""Makes docs/reference/commands.md from the options' declarations: `make docs`."""
 
-from enum import EnumType
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import get_origin
 
-import typer
-
-from autotune.cli import app
+from autotune.cli import COMMANDS
+from autotune.commands.options import default_sentence, options_in
 
 PAGE = Path(__file__).parents[1] / "docs/reference/commands.md"
 INTRODUCTION = """# Commands
 
-`make docs` makes this page from the code, and `autotune COMMAND --help` prints the same.
-
-A time needs its unit, as in `90s`, `10m` or `1h30m`, and so does a size, as in `20GiB` or `500MB`. If you give an
-option twice, the last value counts. But an option that names a single input, such as `--data`, is refused with two
-different values. [Limits](limits.md) has the exit statuses.
+`make docs` generates this page. Times and sizes need units, as in `90s`, `1h30m` or `20GiB`. An option marked `...` can
+be repeated. Of any other the last value counts, except that these refuse a second one: {once}.
+[Limits](limits.md) has the exit statuses.
 """
+OTHERS = "Without a group"
 
 
-def row(option, kind):
-    names = [*option.opts, *option.secondary_opts] if option.opts[0].startswith("-") else [option.metavar]
-    words = [option.help or ""]
-    if choices := [choice for part in (kind, *get_args(kind)) if isinstance(part, EnumType) for choice in part]:
-        words.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
-    if option.required:
-        words.append("Required.")
-    elif isinstance(option.default, bool):
-        words.append("Default: on." if option.default else "")
-    elif option.default is not None:
-        words.append(f"Default: `{option.default}`.")
-    return f"| {', '.join(f'`{name}`' for name in names)} | {' '.join(filter(None, words))} |"
+def identity(option):
+    return option.flag, option.help
+
+
+def name(option):
+    if option.positional:
+        return f"`{option.metavar}`"
+    switch = option.kind in (bool, bool | None) and not option.on_only
+    return f"`{option.flag.replace('--', '--[no-]' if switch else '--')}{'...' * (get_origin(option.kind) is tuple)}`"
+
+
+def line(option, required="Required."):
+    choices = f"`{'|'.join(option.choices)}`" if option.choices else ""
+    return " ".join(filter(None, [f"- {name(option)}", choices, option.help, default_sentence(option) or required]))
+
+
+def section(command, options, shared):
+    """An option that several commands take is only named here, or its group is."""
+    common = [option for option in options if identity(option) in shared]
+    groups = {option.group: f"[{option.group}](#{option.group.lower().replace(' ', '-')})" for option in common}
+    needs = [name(option) for option in common if option.required]
+    takes = [link for group, link in groups.items() if group]
+    takes += [name(option) for option in common if not (option.group or option.required)]
+    words = [f"{verb} {', '.join(names)}." for verb, names in (("Needs", needs), ("Takes", takes)) if names]
+    own = "\n".join(line(option) for option in options if identity(option) not in shared)
+    return "\n\n".join(filter(None, [f"## autotune {command.__name__}", " ".join([command.__doc__, *words]), own]))
 
 
 def render():
-    parts = [INTRODUCTION]
-    for name, command in typer.main.get_command(app).commands.items():
-        kinds = get_type_hints(command.callback)
-        rows = "\n".join(row(option, kinds[option.name]) for option in command.params)
-        parts.append(f"## autotune {name}\n\n{command.help}\n\n| option | meaning |\n|---|---|\n{rows}\n")
-    return "\n".join(parts)
+    taken = {command: options_in(command) for command in COMMANDS}
+    every = [option for options in taken.values() for option in options]
+    counts = Counter(map(identity, every))
+    # Where only some commands require an option, its default is shown.
+    shared = {
+        identity(each): each for each in sorted(every, key=lambda o: not o.required) if counts[identity(each)] > 1
+    }
+    groups = defaultdict(list)
+    for option in shared.values():
+        groups[option.group or OTHERS].append(line(option, required=""))
+    parts = [INTRODUCTION.format(once=", ".join(dict.fromkeys(name(each) for each in every if each.once))).strip()]
+    parts += [section(command, options, shared) for command, options in taken.items()]
+    parts.append("## Shared options")
+    parts += [f"### {group}\n\n" + "\n".join(lines) for group, lines in sorted(groups.items())]
+    return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":

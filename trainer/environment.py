@@ -1,4 +1,4 @@
-"""What NCCL and torch's allocator are told, through the only way that they offer. docs/gpu.md gives the reasons.
+"""Configures NCCL and torch's allocator, which take only environment variables. docs/gpu.md gives the reasons.
 
 They read some of it as torch is imported, so this module imports no torch. The user's own settings win.
 """

@@ -1,4 +1,4 @@
-"""The two ways in which a job ends badly. The command line turns them into exit status 2 and 1."""
+"""A job ends badly by an InputError or a RunError, which the command line turns into exit status 2 and 1."""
 
 
 class InputError(ValueError):
@@ -14,5 +14,5 @@ class NotFinite(RunError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error, cut down to fit in one message of ours."""
+    """Shortens a library's error to fit in one message of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__

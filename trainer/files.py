@@ -1,4 +1,4 @@
-"""Stored files: strict versioned JSON, atomic writes, and exclusive use of an output folder."""
+"""Reads strict versioned JSON, writes files atomically, and gives one job the exclusive use of its folder."""
 
 import fcntl
 import glob
@@ -23,7 +23,7 @@ WRITING = ".writing"
 
 
 class Record(BaseModel):
-    """A part of a stored file. Unknown keys and values of the wrong type are refused."""
+    """This is a part of a stored file. Unknown keys and values of the wrong type are refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -93,7 +93,7 @@ def sync(*paths: Path) -> None:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A hidden folder in which to make `path`. It removes those that killed writers of `path` have left."""
+    """Yields a hidden folder in which to make `path`, and removes those that killed writers of `path` have left."""
     prefix = f".{path.name[:100]}."
     for lock in path.parent.glob(f"{glob.escape(prefix)}*/{WRITING}"):
         with suppress(OSError):
@@ -123,7 +123,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def set_aside(path: Path, name: str) -> Path:
-    """Renames it to the first free name of these: `name` with 1, 2 and so on in the place of its last {}."""
+    """Renames `path` to `name`, with the first free number from 1 up in the place of its last {}."""
     before, _, after = name.rpartition("{}")
     return path.rename(next(new for n in count(1) if not os.path.lexists(new := path.with_name(f"{before}{n}{after}"))))
 
@@ -134,7 +134,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
-    """It is not atomic, and so is for a folder that is still being made."""
+    """Writes in place and not atomically, so use it only in a folder that is still being made."""
     path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
@@ -163,7 +163,7 @@ def require_writable(folder: Path) -> None:
 
 
 def require_replaceable(path: Path, is_ours: Callable[[Path], object], what: str) -> None:
-    """Of a file that the user names for our output. `is_ours` may raise InputError, to say no."""
+    """Refuses to overwrite a file that is not our own output. `is_ours` may raise InputError, to say no."""
     with suppress(InputError):
         if not os.path.lexists(path) or is_ours(path):
             return
@@ -181,7 +181,10 @@ def is_claimed(folder: Path, name: str = ".lock") -> bool:
 
 @contextmanager
 def claim_folder(folder: Path) -> Iterator[None]:
-    """Keeps other jobs out of `folder`. The lock ends with the process, however that ends."""
+    """Keeps other jobs out of `folder`. The lock ends with the process, however that ends.
+
+    filelock cannot serve here, since it has no shared flock with which is_claimed() could look without writing.
+    """
     require_writable(folder)
     with ExitStack() as stack:
         lock = stack.enter_context((folder / ".lock").open("a"))

@@ -1,4 +1,7 @@
-"""Quantities as people type and read them."""
+"""Parses and formats quantities as people type and read them. An option that is not given stays None.
+
+pydantic's ByteSize cannot serve here: it takes 20 as bytes and 20G as powers of ten, and it ignores trailing text.
+"""
 
 import re
 
@@ -11,7 +14,6 @@ NUMBER = r"\s*(\d{1,18}(?:\.\d+)?|\.\d+)\s*([a-z]*)\s*"
 
 
 def parse_bytes(value: str | int | None, option: str) -> int | None:
-    """An option that was not given stays None, here and below."""
     if value is None:
         return None
     text = value if isinstance(value, str) else f"{value:.0f}B"
@@ -35,9 +37,7 @@ def parse_seconds(value: str | float | None, option: str) -> float | None:
     raise InputError(f"{option} is {value!r}. Give a positive time with its unit, such as 90s, 10m or 1h30m.")
 
 
-def parse_count(text: str | None, option: str) -> int | None:
-    if text is None:
-        return None
+def parse_count(text: str, option: str) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbt]?)\s*", text.lower().replace("_", ""))
     if match and 1 <= (count := float(match[1]) * 1000 ** " kmbt".index(match[2] or " ")) <= 1e18:
         return round(count)
@@ -58,6 +58,6 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_span(seconds: float) -> str:
-    """A time that may be long."""
+    """Formats a time that may be long, in seconds, minutes or hours."""
     unit = next(unit for unit in ("h", "min", "s") if unit == "s" or seconds >= 2 * SECONDS[unit])
     return f"{seconds / SECONDS[unit]:,.1f} {unit}"

@@ -1,82 +1,51 @@
-"""The options that several commands share."""
+"""Turns declared options into typer's, and declares the shared ones that are not settings of a run.
 
-from collections.abc import Sequence
+A command is a function whose every parameter has one of two defaults. `declare(...)` makes the parameter one option.
+`options_of(...)` makes it several, and the parameter's type is then built from those that the user gives.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import Field, dataclass, replace
+from inspect import Parameter, Signature, signature
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
-from typer import Argument, Option
+import typer
 
 from trainer.errors import InputError
-from trainer.run.config.settings import DataFormat, Overlong, TokenType, Unusable
+from trainer.run.config.declare import Option, declare
+from trainer.run.config.settings import Settings
+from trainer.units import parse_count
 
-MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
-Model = Annotated[str, Option(help=MODEL_HELP)]
-Nproc = Annotated[int | None, Option(help="Ranks. Default: those launched, or the visible GPUs, or 2 on the CPU.")]
-SeqLen = Annotated[
-    int | None, Option(help="Tokens in a sequence. Default: 1024 on GPUs, 128 on the CPU, or the longest chat's.")
-]
-GlobalBatch = Annotated[
-    int | None,
-    Option(help="Sequences in an optimizer step. Default: 4 a GPU, or 1 a CPU rank, and fewer if they are longer."),
-]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides random weights, data order and the sampler.")]
-Families = Annotated[Path | None, Option(help="A Python file that calls trainer.register_family.")]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
-PlanFile = Annotated[Path, Option(help="The plan file.")]
-PlanModel = Annotated[str | None, Option(help=f"{MODEL_HELP} Default: the plan's.")]
-Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search, or of a run that tunes.")]
-Storage = Annotated[
-    str | None, Option(help="An Optuna database URL for the study. Default: the one that the folder has.")
-]
-LoraRank = Annotated[int | None, Option(help="Freeze the model, and train LoRA adapters of this rank.")]
-LoraAlpha = Annotated[float | None, Option(help="The adapters' scale is this over the rank. Default: twice the rank.")]
-LoraTargets = Annotated[
-    str | None, Option(help="The projections that get adapters, such as q_proj,v_proj. Default: all, but not experts.")
-]
-# These are the DATA_SETTINGS of trainer/run/config/settings.py.
-DATA_HELP = "Text, chats or token ids: a file, a glob, a folder or a dataset of the Hub. It may be repeated."
-Data = Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: random tokens.")]
-RowFormat = Annotated[DataFormat | None, Option(help="For rows that have both. Default: by the columns.")]
-DataCache = Annotated[Path | None, Option(help="For tokenized data. Default: in Hugging Face's cache.")]
-SeparateDocuments = Annotated[bool, Option(help="Keep attention within each document of plain text.")]
-TextColumn = Annotated[str, Option(help="The column that holds the documents.")]
-Tokenizer = Annotated[str | None, Option(help="A Hub id or a folder. Default: the model's.")]
-ChatTemplate = Annotated[Path | None, Option(help="A Jinja file. Default: the tokenizer's template.")]
-TokenDtype = Annotated[TokenType | None, Option(help="The type of the ids in a .bin file.")]
-IfOverlong = Annotated[
-    Overlong | None, Option(help="For a chat that is longer than a row or the model. Default: refuse. Text is split.")
-]
-IfUnusable = Annotated[
-    Unusable | None, Option(help="For rows and files that cannot be trained as they are. Default: refuse.")
-]
-EvalFraction = Annotated[float | None, Option(help="Hold out this part of --data, such as 0.05.")]
+if TYPE_CHECKING:
+    from autotune.cost.hardware import PlannedCluster
+
+Given = dict[str, Any]  # It holds only the options that the user gives, by their names.
+
+MODEL: Any = Settings.__dataclass_fields__["model"]
+TRUST = declare(False, "Run the code that comes with the model.", on_only=True)
+PLAN = declare(None, "A plan file.")
+FOLDER = declare(None, "The --out folder of a search or a run.", positional=True, metavar="DIR")
+STORAGE = declare(None, "An Optuna database URL for the study.", "the folder's own")
+TOKENS = declare(None, "A token budget to count the days for, such as 15T.", parse=parse_count)
+JSON = declare(False, "Print JSON.", on_only=True)
 HARDWARE_HELP = "a100-sxm, h100-sxm, h200-sxm, b200, l40s, or a file from `autotune profile`."
-HardwareName = Annotated[str, Option(metavar="NAME_OR_PROFILE", help=HARDWARE_HELP)]
-NodeSize = Annotated[int | None, Option(help="GPUs in a host. Default: the profile's or the logs', or else 8.")]
-NetworkGbps = Annotated[float | None, Option(help="Gbit/s for each GPU, between hosts. Default: the hardware's.")]
-Links = Annotated[Path | None, Option(help="Collectives, from `autotune profile --from-nccl-tests`.")]
-Limit = Annotated[str | None, Option(help="For each rank, such as 70GiB. Default: most of its memory.")]
-Tokens = Annotated[str | None, Option(help="A token budget, such as 15T or 2e12, to give the days for.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-# A second value overrides most options, as wrapper scripts expect. For these, it may be meant as an addition.
-SINGLE = (
-    "--lora-targets",
-    "--config",
-    "--text-column",
-    "--families",
-    "--start-from",
-    "--links",
-    "--trace",
-)
+HARDWARE = declare(None, HARDWARE_HELP, group="Hardware", metavar="NAME_OR_PROFILE")
 
 
-def refuse_repeats(arguments: Sequence[str]) -> None:
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    for option in SINGLE:
-        values = list(dict.fromkeys(value for word, value in pairwise(words) if word == option))
-        if len(values) > 1:
-            raise InputError(f"{option} is given more than once, as {' and '.join(values)}. It takes one value.")
+@dataclass(frozen=True)
+class Interconnect:
+    node_size: int | None = declare(None, "GPUs in a host.", "the profile's, else 8", group="Hardware", low=1, high=72)
+    network: float | None = declare(
+        None, "Gbit/s per GPU between hosts.", "as measured, else 400, or 200 for a100-sxm and l40s", group="Hardware"
+    )
+    links: Path | None = declare(None, "Made by `profile --from-nccl-tests`.", group="Hardware", once=True)
+
+    def cluster_of(self, hardware: str) -> "PlannedCluster":
+        from autotune.cost.hardware import HardwareOptions, PlannedCluster
+
+        return PlannedCluster(HardwareOptions(hardware, self.node_size, self.network, self.links))
 
 
 def register(families: Path | None) -> None:
@@ -84,3 +53,76 @@ def register(families: Path | None) -> None:
         from trainer.models.source import import_families
 
         import_families(families)
+
+
+def _options_in(parameter: Parameter) -> tuple[Option, ...]:
+    if isinstance(parameter.default, Field):
+        return (replace(parameter.default.metadata["option"], name=parameter.name, kind=parameter.annotation),)
+    return () if parameter.annotation is typer.Context else parameter.default
+
+
+def options_in(command: Callable[..., None]) -> list[Option]:
+    return [each for parameter in signature(command).parameters.values() for each in _options_in(parameter)]
+
+
+def _typed_default(option: Option) -> Any:
+    """Returns the default as a user would type it, or None if it depends on the job."""
+    if option.default_words or option.default is None:
+        return None
+    if option.name.endswith("_s"):
+        return f"{option.default:g}s" if option.default % 60 else f"{option.default / 60:g}m"
+    return option.default
+
+
+def default_sentence(option: Option) -> str:
+    if isinstance(default := _typed_default(option), bool):
+        default = "on" if default else "off"
+    return "" if option.required else f"Default: {option.default_words or ('none' if default is None else default)}."
+
+
+def _as_parameter(option: Option) -> Parameter:
+    kind = str if option.parse else option.kind
+    if get_origin(kind) is tuple:
+        kind = list.__class_getitem__(get_args(kind)[0])
+    help = f"{option.help} {default_sentence(option)}".strip()
+    make: Callable[..., Any] = typer.Argument if option.positional else typer.Option
+    names = [option.flag] * option.on_only  # typer adds a --no- form to a switch that it names itself.
+    early = {"callback": option.eager, "is_eager": bool(option.eager)}
+    declared = make(*names, help=help, show_default=False, metavar=option.metavar, **early)
+    default = Parameter.empty if option.required else _typed_default(option)
+    return Parameter(option.key, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declared])
+
+
+def for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """Returns a function that has a parameter for each of the command's options, and calls the command with them."""
+
+    def call(context: typer.Context, **typed: Any) -> None:
+        arguments: dict[str, Any] = {}
+        for name, parameter in signature(command).parameters.items():
+            options = _options_in(parameter)
+            given = {
+                each.name: each.read(typed[each.key]) for each in options if source(context, each.key) != "DEFAULT"
+            }
+            if isinstance(parameter.default, Field):
+                arguments[name] = given.get(name, options[0].default)
+            else:
+                arguments[name] = parameter.annotation(**given) if options else context
+        command(**arguments)
+
+    parameters = [signature(call).parameters["context"], *map(_as_parameter, options_in(command))]
+    call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    return call
+
+
+def source(context: typer.Context, key: str) -> str:
+    """Says where an option's value is from: COMMANDLINE, DEFAULT_MAP (a file of options) or DEFAULT."""
+    return getattr(context.get_parameter_source(key), "name", "DEFAULT")
+
+
+def refuse_repeats(arguments: Sequence[str], options: Iterable[Option]) -> None:
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for flag in (each.flag for each in options if each.once):
+        values = list(dict.fromkeys(value for word, value in pairwise(words) if word == flag))
+        if len(values) > 1:
+            raise InputError(f"{flag} is given more than once, as {' and '.join(values)}. It takes one value.")

@@ -1,1 +1,1 @@
-"""The dashboard's routes."""
+"""Serves the live page of a search or a run."""

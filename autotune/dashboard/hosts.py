@@ -1,4 +1,4 @@
-"""The names that the dashboard answers to.
+"""Decides which host names the dashboard answers to.
 
 Any web page can point a name of its own at 127.0.0.1, and then read what is served there: DNS rebinding. Its requests
 carry that name as their Host. The port in a Host is not checked, since an ssh tunnel may have any.

@@ -1,4 +1,4 @@
-"""The dashboard's notes, in Markdown."""
+"""Writes the dashboard's notes on a study and its trials, in Markdown."""
 
 import re
 
@@ -9,7 +9,7 @@ from trainer.units import format_bytes, format_seconds
 
 
 def _verbatim(text: str) -> str:
-    """In a fence that is longer than any inside. Markdown would fetch the images that a text names."""
+    """Puts text in a fence that is longer than any inside it. Markdown would fetch the images that a text names."""
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 3)
     return f"{fence}\n{text}\n{fence}"
 

@@ -1,4 +1,4 @@
-"""optuna-dashboard's JSON and CSV routes, with the winner and the failures that the confirmation found."""
+"""Serves optuna-dashboard's JSON and CSV routes, with the winner and the failures that the confirmation found."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ class OptunaRoutes:
         return started[0], [(name, value) for name, value in started[1] if name != "Content-Length"], body
 
     def _with_ours(self, answer: str) -> str:
-        """The best trial is the confirmation's winner, and one that failed there has failed."""
+        """Makes the confirmation's winner the best trial, marks those that failed there, and adds our notes."""
         detail, found = json.loads(answer), Findings(self._folder, self.study)
 
         def attach(to: dict[str, Any], note: str) -> None:

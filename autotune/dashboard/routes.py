@@ -1,4 +1,4 @@
-"""The dashboard's routes: the live report of a folder, its stamp, and optuna-dashboard's JSON and CSV."""
+"""Routes the dashboard's requests to the live report of a folder, its stamp, and optuna-dashboard's JSON and CSV."""
 
 import hashlib
 import json
@@ -32,14 +32,14 @@ def _answer(kind: str, text: str, status: str = "200 OK", cache: str = "no-store
 
 
 class Dashboard:
-    """A WSGI application. Its folder may hold a study, a training run, both, or nothing yet."""
+    """This is a WSGI application. Its folder may hold a study, a training run, both, or nothing yet."""
 
     def __init__(self, folder: Path, database: Database | None) -> None:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Give the --out folder of a search or of a training run.")
         self._folder, self._database, self._opening = folder, database, threading.Lock()
         self._optuna: OptunaRoutes | None = None
-        self._ids: set[int] = set()  # Of the studies that the folder has had.
+        self._ids: set[int] = set()  # These are of all the studies that the folder has had.
         self.home = f"/dashboard/studies/{optuna.study.id}" if (optuna := self._current()) else "/"
 
     def _current(self) -> OptunaRoutes | None:

@@ -1,4 +1,4 @@
-"""The figures of `autotune goodput`."""
+"""Draws the figures of `autotune goodput`."""
 
 import numpy as np
 

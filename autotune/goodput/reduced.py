@@ -1,13 +1,15 @@
-"""What a plan's replica is, and its speed at a reduced degree by the cost model."""
+"""Finds a plan's data-parallel replica, and predicts its speed at a reduced degree."""
 
 import warnings
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 
 from autotune.cost.figures import model_to_predict, predict_layout
 from autotune.cost.hardware import PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.topology import Topology
+from autotune.goodput.options import SimulatedJob
 from profiles.degrees import degree_groups, fill_hosts
 from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
@@ -16,7 +18,7 @@ from trainer.units import format_bytes
 
 
 class Replica:
-    """One domain of each stage. A domain is as wide as the plan's widest group."""
+    """A replica has one domain in each stage. A domain is as wide as the plan's widest group."""
 
     def __init__(
         self, layout: Layout, topology: Topology, size: tuple[int, int], limit_bytes: int, origin: str
@@ -31,7 +33,7 @@ class Replica:
             )
         self.gpus, self._count = self.tp * len(layout.stages), ranks // self.tp
         self.batch = -(-size[0] // self._count)
-        # With ZeRO, or with one replica, some state has a single holder, unless the plan has a second copy.
+        # With ZeRO, or with one replica, some state has a single holder, unless the plan has state replicas.
         replicated = all(len(g) > 1 and not layout.options_of(name).zero for name, g in layout.groups.items())
         self.survives = (replicated and self._count > 1) or layout.step.copies > 1
         whole = predict_layout(layout, topology, *size)
@@ -53,7 +55,7 @@ class Replica:
         return CostModel(topology, layout.shape, *self._size).predict(replace(layout, groups=groups))
 
     def speed(self, lost: int) -> float:
-        """The slowest stage sets the pace, so all are costed as reduced. It saves memory if it must."""
+        """Prices every stage as reduced, since the slowest sets the pace. The replica saves memory if it must."""
         if lost >= self.tp:
             return 0.0
         own = self._layout
@@ -61,8 +63,8 @@ class Replica:
         most = max(self.batch, own.micro_batches)
         passes = sorted({min(own.micro_batches * factor, most) for factor in (1, 2, 4, 8)})
         frugal = (
-            base.recomputing(way).with_micro_batches(n)
-            for way in RECOMPUTATIONS
+            base.recomputing(mode).with_micro_batches(n)
+            for mode in RECOMPUTATIONS
             for base in (own, sharded)
             for n in passes
         )
@@ -80,9 +82,17 @@ class Replica:
         return 0.0
 
 
-def replica_of(
-    plan: Plan, cluster: PlannedCluster, model: str | None, limit_bytes: int | None, trusted: bool
-) -> Replica:
+def under_plan(
+    job: SimulatedJob, plan: Plan, cluster: PlannedCluster, model: str | None, limit_bytes: int | None, trusted: bool
+) -> SimulatedJob:
+    """Gives the job the plan's sizes and its predicted times."""
     source, size = model_to_predict(plan, model, trusted)
     topology = cluster.topology(source, size[1], plan.world_size)
-    return Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan._origin)
+    replica = Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan._origin)
+    if (job.tp or replica.tp, job.replica_gpus or replica.gpus) != (replica.tp, replica.gpus):
+        raise InputError(
+            f"{plan._origin} has tp {replica.tp} and replicas of {replica.gpus} GPUs. Leave out those options."
+        )
+    job = replace(job, gpus=plan.world_size, tp=replica.tp, replica_gpus=replica.gpus, survives=replica.survives)
+    batch = job.replica_batch or replica.batch
+    return replace(job, replica_batch=batch, step_s=replica.step_s, predicted_speed=cache(replica.speed))

@@ -1,55 +1,39 @@
-"""A run's wall time by cause, under each policy. A *domain* is the GPUs of one tensor-parallel group."""
+"""Accounts for a run's wall time by cause, under each policy. A *domain* is the GPUs of one tensor-parallel group."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.cost.failures import best_interval_s
+from autotune.cost.failures import WHOLE_JOB, best_interval_s
 from autotune.goodput.faults import Faults
+from autotune.goodput.options import SimulatedJob
 
 POLICIES = ("restart", "drop-replica", "ntp", "ntp-power")
-COVERED = 0.99  # The share of the time in which the spares that are needed keep the full speed.
+COVERED = 0.99  # The spares that are needed keep the full speed for this share of the time.
 # A restart holds the best of the spares that cover these shares of the time.
 SPARE_SHARES = (0.5, 0.8, 0.9, 0.95, 0.98, COVERED, 0.997, 0.999)
 
 
-@dataclass(frozen=True)
-class SimulatedJob:
-    gpus: int
-    tp: int
-    replica_gpus: int
-    speed: Callable[[int], float]  # Of a replica whose worst domain has lost so many GPUs.
-    replica_batch: int | None  # Its sequences in a step, of which it can shed only whole ones.
-    packed: bool  # Whether damaged domains are moved into as few replicas as possible.
-    spares: int | None  # GPUs.
-    power_boost: float
-    slowdown: float
-    step_s: float
-    regroup_s: float
-    restart_s: float
-    stall_s: float
-    interval_s: float | None
-    rollback_share: float
-
-    @property
-    def replicas(self) -> int:
-        return self.gpus // self.replica_gpus
+def rollback_share(job: SimulatedJob) -> float:
+    """Returns the share of failures that take every replica of some state, and so need a checkpoint."""
+    if job.rollback_share is not None:
+        return job.rollback_share
+    return WHOLE_JOB if (job.replicas > 1 if job.survives is None else job.survives) else 1
 
 
 @dataclass(frozen=True)
 class Outcome:
     throughput_loss: float
-    shares: dict[str, float]  # Of the GPU time, the spares' included. They sum to 1.
+    shares: dict[str, float]  # These divide the GPU time, the spares' included, and sum to 1.
     spares_needed: int
     spares: int
     checkpoint_interval_s: float | None
-    speeds: np.ndarray  # From each of the history's moments on.
+    speeds: np.ndarray  # Each holds from one of the history's moments to the next.
 
 
 class History:
-    """The cluster's state from each event to the next."""
+    """Holds the cluster's state from each event to the next."""
 
     def __init__(self, job: SimulatedJob, faults: Faults, stragglers: Faults) -> None:
         count, self.span_s = len(faults.firsts), faults.span_s
@@ -60,7 +44,7 @@ class History:
         self.struck = (order >= 1) & (order <= count) & self.during
         self.lengths_s = np.diff(self.at_s, append=self.span_s)
         self.slow_replicas, self.down = np.zeros((2, len(order)), int)
-        # Each event's changes to the number of domains, and of replicas, that have each number of GPUs out.
+        # These are each event's changes to the number of domains, and of replicas, that have each number of GPUs out.
         changes: dict[str, list[tuple[int, int, int]]] = {"domains": [], "replicas": []}
         out, slow, lost = Counter[int](), Counter[int](), Counter[int]()
         damage: dict[int, Counter[int]] = defaultdict(Counter)
@@ -90,7 +74,7 @@ class History:
         self.worst = int(self._changes["domains"][1].max(initial=0))
 
     def at_least(self, unit: str, lost: int) -> np.ndarray:
-        """At each moment, how many have lost so many GPUs or more. A replica counts by its worst domain."""
+        """Counts the units that lack at least so many GPUs at each moment. A replica goes by its worst domain."""
         moments, levels, signs = self._changes[unit]
         return np.bincount(moments[levels == lost], signs[levels == lost], len(self.at_s)).cumsum().astype(int)
 
@@ -103,7 +87,7 @@ class History:
 
 
 def _speeds(job: SimulatedJob, history: History, policy: str, spare_domains: int) -> np.ndarray:
-    """The job's, over its speed with nothing out. Spares stand in for the worst domains."""
+    """Returns the speed at each moment, relative to that with no GPU out. Spares replace the worst domains."""
     if policy == "restart":
         return 1.0 * (history.at_least("domains", 1) <= spare_domains)
     # Assumed: a clock goes with the cube root of the power.
@@ -114,7 +98,7 @@ def _speeds(job: SimulatedJob, history: History, policy: str, spare_domains: int
         speed = 0.0 if policy == "drop-replica" else min(job.speed(lost) * gain, before)
         shed = int(speed * job.replica_batch + 1e-9) / job.replica_batch if job.replica_batch else speed
         left = np.maximum(history.at_least("domains", lost) - spare_domains, 0)
-        hit = -(-left // domains) if job.packed else np.minimum(history.at_least("replicas", lost), left)
+        hit = -(-left // domains) if job.pack else np.minimum(history.at_least("replicas", lost), left)
         shedding -= hit / job.replicas * (shed_before - shed)
         if not speed:
             waiting *= 1 - hit / job.replicas
@@ -125,7 +109,7 @@ def _speeds(job: SimulatedJob, history: History, policy: str, spare_domains: int
 
 
 def simulate(job: SimulatedJob, history: History, policy: str, rolls: np.ndarray) -> Outcome:
-    """`rolls` has a number from 0 to 1 for each moment, and is the same for every policy."""
+    """Simulates one policy. `rolls` has a number from 0 to 1 for each moment, and is the same for every policy."""
     damaged = history.at_least("domains", 1)
     needed = int(history.usually_at_most(damaged)) * job.tp
     if policy != "restart":  # Whole replicas may make up for the loss with fewer GPUs.
@@ -144,7 +128,7 @@ def _with_spares(
     speeds = _speeds(job, history, policy, spares // job.tp)
     covered = history.at_least("domains", 1) <= spares // job.tp
     slow = history.slow_replicas > 0 if policy == "restart" else history.slow_replicas / job.replicas
-    rates = speeds * (1 - slow * (1 - 1 / job.slowdown))
+    rates = speeds * (1 - slow * (1 - 1 / job.straggler_slowdown))
 
     # A fault in a domain that is idle already stops nothing, unless a spare has its place. A repair is a change too.
     levels = range(1, history.worst + 1)
@@ -154,7 +138,7 @@ def _with_spares(
     change[history.struck & covered] = 1
     running, was_running = speeds > 0, np.append(True, speeds[:-1] > 0)
     failed, resumed = (change > 0) & was_running, running & ~was_running & history.during
-    back = failed & (~running | (rolls < (1 if policy == "restart" else job.rollback_share)))
+    back = failed & (~running | (rolls < (1 if policy == "restart" else rollback_share(job))))
     regrouping_s = (change != 0) * (policy != "restart") * job.regroup_s + failed * job.step_s / 2
     pauses_s = np.where(back | resumed, job.restart_s, regrouping_s) * running
     free_s = np.maximum.accumulate(history.at_s + pauses_s)
@@ -164,15 +148,15 @@ def _with_spares(
     clock_s, work_s = np.append(0, active_s.cumsum()), np.append(0, (active_s * rates).cumsum())
     returns = np.flatnonzero(back)
     returns = returns[np.diff(clock_s[returns], prepend=0) > 0]  # With no work in between, two faults are one.
-    interval_s = job.interval_s
+    interval_s, stall_s = job.checkpoint_interval_s, job.checkpoint_stall_s
     if not interval_s and len(returns):
-        interval_s = max(best_interval_s(job.stall_s, clock_s[-1] / len(returns)), job.step_s, 1e-3)
+        interval_s = max(best_interval_s(stall_s, clock_s[-1] / len(returns)), job.step_s, 1e-3)
     repeated_s = stalls_s = 0.0
     if interval_s:
         since_s = np.append(0, clock_s[returns])[:-1]
-        saved_s = clock_s[returns] - (clock_s[returns] - since_s) % (interval_s + job.stall_s)
+        saved_s = clock_s[returns] - (clock_s[returns] - since_s) % (interval_s + stall_s)
         repeated_s = float((work_s[returns] - np.interp(saved_s, clock_s, work_s)).sum())
-        stalls_s = (work_s[-1] - repeated_s) * job.stall_s / (interval_s + job.stall_s)
+        stalls_s = (work_s[-1] - repeated_s) * stall_s / (interval_s + stall_s)
     seconds = {
         "productive": work_s[-1] - repeated_s - stalls_s,
         "lost_capacity": (history.lengths_s - paused_s) @ (1 - speeds),

@@ -1,24 +1,20 @@
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
-
-from autotune.commands.options import Storage
+from autotune.commands.options import FOLDER, STORAGE
+from trainer.run.config.declare import declare
 
 
 def dashboard(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of a search or of a training run.")],
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
-    host: Annotated[str, Option(help="The address to listen on. The dashboard has no password.")] = "127.0.0.1",
-    allow_host: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Another name to answer to, such as a proxy's. Repeat for more.")
-    ] = None,
-    storage: Storage = None,
+    folder: Path = FOLDER,
+    port: int = declare(8080, "0 takes a free one.", low=0, high=65535),
+    host: str = declare("127.0.0.1", "The address to listen on, with no password."),
+    allow_host: tuple[str, ...] = declare((), "Another name to answer to, such as a proxy's.", "none", metavar="NAME"),
+    storage: str | None = STORAGE,
 ) -> None:
-    """Follow a search or a training run in a browser."""
-    from autotune.commands.dashboard.command import open_dashboard
+    """Follow a search or a run in a browser."""
+    from autotune.dashboard.server import open_dashboard
 
-    with open_dashboard(folder, port, storage, host, allow_host or ()) as server:
+    with open_dashboard(folder, port, storage, host, allow_host) as server:
         print(f"The dashboard is at {server.url} (Ctrl-C ends it).", flush=True)
         if server.waiting:
             print(f"{server.waiting} The dashboard waits for it.", flush=True)

@@ -1,46 +1,24 @@
-from typing import Annotated
+from pathlib import Path
 
-from typer import Option
-
-from autotune.commands.options import (
-    Families,
-    HardwareName,
-    Json,
-    Limit,
-    Links,
-    NetworkGbps,
-    NodeSize,
-    PlanFile,
-    PlanModel,
-    Tokens,
-    Trust,
-    register,
-)
+from autotune.commands.options import HARDWARE, JSON, PLAN, TOKENS, TRUST, Interconnect, register
 from trainer.plan import load_plan
-from trainer.units import parse_bytes, parse_count
+from trainer.run.config.declare import options_of
+from trainer.run.config.settings import STEP, Settings
 
 
 def predict(
-    plan: PlanFile,
-    hardware: HardwareName,
-    model: PlanModel = None,
-    seq_len: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
-    global_batch: Annotated[int | None, Option(help="For a plan that leaves it out.")] = None,
-    memory_limit: Limit = None,
-    tokens: Tokens = None,
-    node_size: NodeSize = None,
-    network: NetworkGbps = None,
-    links: Links = None,
-    as_json: Json = False,
-    families: Families = None,
-    trust_remote_code: Trust = False,
+    plan: Path = PLAN,
+    hardware: str = HARDWARE,
+    settings: Settings = options_of(Settings, "model", STEP, "memory_limit_bytes", "families"),
+    interconnect: Interconnect = options_of(Interconnect),
+    tokens: int | None = TOKENS,
+    json: bool = JSON,
+    trust_remote_code: bool = TRUST,
 ) -> None:
-    """Predict any plan's step time and memory."""
-    loaded = load_plan(plan)._completed(seq_len=seq_len, global_batch=global_batch)
-    limit_bytes, budget = parse_bytes(memory_limit, "--memory-limit"), parse_count(tokens, "--tokens")
+    """Predict a plan's step time and memory."""
+    loaded = load_plan(plan)._completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
     from autotune.commands.predict import command
-    from autotune.cost.hardware import HardwareOptions, PlannedCluster
 
-    register(families)
-    cluster = PlannedCluster(HardwareOptions(hardware, node_size, network, links))
-    command.predict(loaded, cluster, model, limit_bytes, budget, as_json, trust_remote_code)
+    register(settings.families)
+    cluster = interconnect.cluster_of(hardware)
+    command.predict(loaded, cluster, settings.model, settings.memory_limit_bytes, tokens, json, trust_remote_code)

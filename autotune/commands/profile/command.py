@@ -1,4 +1,4 @@
-"""The work of `autotune profile`."""
+"""Measures a job's profile, and prints its main figures."""
 
 import tempfile
 from contextlib import ExitStack, suppress
@@ -13,38 +13,28 @@ from profiles.format import load_profile
 from profiles.sample import open_sample
 from trainer.files import require_replaceable, require_writable, write_record
 from trainer.models.source import find_model
-from trainer.plan import Lora
-from trainer.run.config.data import find_data
-from trainer.run.config.settings import Settings
+from trainer.run.config.settings import Settings, data_settings
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
 
 
-def profile(
-    cluster: Cluster | None,
-    model: str,
-    nproc: int | None,
-    seq_len: int | None,
-    global_batch: int | None,
-    out: Path,
-    trusted: bool,
-    lora: Lora | None,
-    settings: Settings,
-) -> None:
-    display = Display()
+def profile(cluster: Cluster | None, model: str, given: Settings, out: Path, trusted: bool) -> None:
+    display, settings, lora = Display(), data_settings(vars(given)), given.lora()
     with naming_a_full_disk(out.parent), ExitStack() as stack, Supervisor(cluster) as supervisor:
-        fitted = JobData(settings, out.parent, display.bar)
-        request = make_request(cluster, model, nproc, seq_len, global_batch, 0, False, trusted, lora=lora, data=fitted)
+        own, asked = JobData(settings, out.parent, display.bar), (given.nproc, given.seq_len, given.global_batch)
+        request = make_request(cluster, model, *asked, 0, False, trusted, lora=lora, data=own)
         require_writable(out.parent)
         require_replaceable(out, load_profile, "a profile")
         log = out.with_name(f"{out.name}.log")
         kept = log.exists()
-        sources, size, data = find_data(settings), (request.global_batch, request.seq_len), None
+        size, data = (request.global_batch, request.seq_len), None
         if settings.data:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".tokens-", dir=out.parent)))
-            data = open_sample(sources, settings, request.source, size, scratch, len(request.hosts) > 1, display.bar)
+            data = open_sample(
+                own.sources, settings, request.source, size, scratch, len(request.hosts) > 1, display.bar
+            )
         if data and request.source.shape.routed:  # Only the stored routers send these tokens where training will.
             source = find_model(model, True, trusted, size_check(request.hosts, request.device_type, None), lora)
         else:  # The folder may hold no weights yet.
@@ -65,9 +55,9 @@ def profile(
         speed = f"latency {link.latency_s * 1e6:,.0f} µs, {format_bytes(link.bandwidth_bytes_per_s)}/s"
         print(f"  {link.op:<15} {link.among}: {speed}")
     for block in request.source.shape.classes:
-        own = [sample for sample in result.blocks if sample.block == block and not sample.recompute]
-        for degree, split in sorted({(sample.degree, sample.split) for sample in own}):
-            same = (sample for sample in own if (sample.degree, sample.split) == (degree, split))
+        timed = [sample for sample in result.blocks if sample.block == block and not sample.recompute]
+        for degree, split in sorted({(sample.degree, sample.split) for sample in timed}):
+            same = (sample for sample in timed if (sample.degree, sample.split) == (degree, split))
             sample = max(same, key=lambda s: (s.tokens, s.units))
             print(
                 f"  {block:<15} {BlockStrategy.of(degree, split).words[0]}, {sample.tokens} tokens: "

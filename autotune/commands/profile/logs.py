@@ -1,4 +1,4 @@
-"""The work of `autotune profile --from-nccl-tests`."""
+"""Turns the logs of nccl-tests into a profile of collectives, and prints how well the network model fits them."""
 
 from collections import defaultdict
 from collections.abc import Sequence

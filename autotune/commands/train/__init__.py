@@ -1,1 +1,1 @@
-"""`autotune train` and `rejoin`. The run itself is in trainer/run/."""
+"""`autotune train` and `rejoin`. Their work is in autotune/training/."""

@@ -1,4 +1,4 @@
-"""`--config F.yaml`: a command's options, by their names."""
+"""Reads the options of `autotune train` from the YAML file that --config names."""
 
 import os
 from difflib import get_close_matches
@@ -9,20 +9,21 @@ import typer
 import yaml
 
 from trainer.errors import InputError, one_line
+from trainer.run.config.settings import SETTINGS
 
 MAX_BYTES = 2**20
 NULL = "tag:yaml.org,2002:null"
-# What other trainers call some options.
+# These are the names that other trainers give to some options.
 ELSEWHERE = {"learning_rate": "lr", "num_train_epochs": "epochs", "max_steps": "steps", "output_dir": "out"}
 ELSEWHERE |= {"batch_size": "global_batch", "max_length": "seq_len", "dataset": "data", "base_model": "model"}
 
 
 def read_config(context: typer.Context, path: Path | None) -> Path | None:
-    """Its values become the options' defaults. They stay text, and so are read exactly as flags are."""
+    """Makes the file's values the options' defaults. They stay text, and so are read exactly as flags are."""
     if path is None:
         return None
     options: dict[Any, Any] = {param.name: param for param in context.command.params if param.name != "config"}
-    values: dict[str, Any] = {}
+    settings, values = {each.key: each for each in SETTINGS}, dict[str, Any]()
     for key, node in _entries(path):
         where, name = f"{path}: line {key.start_mark.line + 1}", str(key.value).lstrip("-").replace("-", "_").lower()
         if name not in options:
@@ -39,9 +40,11 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         words = [os.path.expanduser(item.value) for item in items if item.tag != NULL]
         values[name] = (words if options[name].multiple else ",".join(words)) if words else None
         try:
-            options[name].process_value(context, values[name])
-        except typer.BadParameter as error:
-            raise InputError(f"{where}: {name}: {error.message}") from error
+            typed = options[name].process_value(context, values[name])
+            if words and name in settings:
+                settings[name].read(typed)
+        except (typer.BadParameter, InputError) as error:
+            raise InputError(f"{where}: {name}: {getattr(error, 'message', error)}") from error
     context.default_map = {name: value for name, value in values.items() if value is not None}
     return path
 

@@ -1,23 +1,16 @@
-from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Literal
 
-from typer import Option
-
-from autotune.commands.options import Folder, Storage
-
-
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
+from autotune.commands.options import FOLDER, STORAGE
+from trainer.run.config.declare import declare
 
 
 def trials(
-    folder: Folder,
-    form: Annotated[Format, Option("--format", help="CSV and JSON list only finished trials.")] = Format.table,
-    storage: Storage = None,
+    folder: Path = FOLDER,
+    format: Literal["table", "csv", "json"] = declare("table", "Only the table lists running trials."),
+    storage: str | None = STORAGE,
 ) -> None:
     """Print the trial history."""
     from autotune.commands.trials.command import render_trials
 
-    print(render_trials(folder, form, storage))
+    print(render_trials(folder, format, storage))

@@ -1,28 +1,22 @@
-from typing import Annotated
+from pathlib import Path
 
-from typer import Option
-
-from autotune.commands.options import Families, PlanFile, PlanModel, Seed, Trust, register
+from autotune.commands.options import PLAN, TRUST, register
 from trainer.plan import load_plan
+from trainer.run.config.declare import options_of
+from trainer.run.config.settings import Settings
 from trainer.workers.launched import launched
 
 
 def verify(
-    plan: PlanFile,
-    model: PlanModel = None,
-    memory_limit: Annotated[
-        str | None, Option(help="For each rank. Past it, fewer layers are checked at once.")
-    ] = None,
-    seed: Seed = 0,
-    families: Families = None,
-    trust_remote_code: Trust = False,
+    plan: Path = PLAN,
+    settings: Settings = options_of(Settings, "model", "memory_limit_bytes", "seed", "families"),
+    trust_remote_code: bool = TRUST,
 ) -> None:
-    """Compare the loss, every gradient and the update under a plan with one process's."""
+    """Compare a plan's loss, gradients and update with one process's, on as many layers as fit in memory."""
     with launched() as cluster:
         loaded = load_plan(plan)
         from autotune.commands.verify.command import verify
 
-        register(families)
-        verify(
-            loaded, model, memory_limit=memory_limit, seed=seed, trust_remote_code=trust_remote_code, _cluster=cluster
-        )
+        register(settings.families)
+        model, limit, seed = settings.model, settings.memory_limit_bytes, settings.seed
+        verify(loaded, model, memory_limit=limit, seed=seed, trust_remote_code=trust_remote_code, _cluster=cluster)

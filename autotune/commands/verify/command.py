@@ -1,4 +1,4 @@
-"""`verify`: checks a plan against one process, and reports the errors."""
+"""Checks a plan against one process, and reports the errors."""
 
 import os
 
@@ -25,9 +25,9 @@ def verify(
     seed: int = 0,
     trust_remote_code: bool = False,
     quiet: bool = False,
-    _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
+    _cluster: Cluster | None = None,  # The command line gives this under torchrun or srun.
 ) -> float:
-    """`autotune verify` as a function. Returns the largest relative error, or raises RunError, naming what differs."""
+    """Does what `autotune verify` does. Returns the largest relative error, or raises RunError with what differs."""
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     limit_bytes = parse_bytes(memory_limit, "--memory-limit")
     display = Display(quiet)

@@ -44,6 +44,22 @@ def weights(out):
     return (Path(out) / "model/model.safetensors").read_bytes()
 
 
+UNBROKEN = []
+
+
+@pytest.fixture
+def unbroken(cli, command):
+    """Returns the first losses of `command` on one rank. The longest such run so far serves every test."""
+
+    def first(steps):
+        if len(UNBROKEN) < steps:
+            assert cli(*command(1, max(steps, 12), out="unbroken")).status == 0
+            UNBROKEN[:] = losses("unbroken")
+        return UNBROKEN[:steps]
+
+    return first
+
+
 def test_a_model_that_differs_anywhere_is_another_run(cli, refused, command):
     make_model().save_pretrained("a")
     assert cli(*command(1, 1, "--model", "a")).status == 0
@@ -102,7 +118,7 @@ def test_a_run_keeps_its_settings(cli, refused, command, tmp_path, monkeypatch):
     assert cli(*bare(1, 8)).status == 0
     assert [(line["lr"], "eval_loss" in line) for line in metrics(Path("out"))[6:]] == [(1e-4, False)] * 2
     assert "seed is 3 there and 0 here" in refused(*command(1, 9, "--unset", "all"))
-    assert "one of lr, warmup-steps" in refused(*bare(1, 9, "--unset", "rate"))
+    assert "lr, warmup-steps" in refused(*bare(1, 9, "--unset", "rate"))
     assert "both given and unset" in refused(*bare(1, 9, "--unset", "lr", "--lr", 1))
     os.rename("ids.npy", "moved.npy")
     assert "Taken over from the checkpoint" in refused(*bare(1, 9))
@@ -200,8 +216,8 @@ def replace_and_die(worker):
 
 
 @pytest.mark.parametrize("action", [write_over, cut_short, replace_and_die])
-def test_data_that_changes_is_never_trained_on(cli, command, monkeypatch, action):
-    assert cli(*command(1, 8, out="unbroken")).status == 0
+def test_data_that_changes_is_never_trained_on(cli, command, monkeypatch, unbroken, action):
+    expected = unbroken(8)
     shutil.copy("ids.npy", "kept.npy")
     with monkeypatch.context() as patch:
         patch.setattr(recovery, "work", Meddle({4: action}, worker=1))
@@ -210,7 +226,7 @@ def test_data_that_changes_is_never_trained_on(cli, command, monkeypatch, action
         assert ended.status == 1 and "ids.npy has changed since the run started" in ended.err
         assert f"Step {len(losses('out'))} is saved" in ended.err
         ended = cli(*bare(2, 8, "--data", "kept.npy"))
-    assert ended.status == 0 and losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
+    assert ended.status == 0 and losses("out") == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_file_name_need_not_be_utf8(cli, refused, command):
@@ -250,7 +266,7 @@ def remove_and_reuse(worker):
 
 
 @pytest.mark.parametrize("action", [rename, remove, remove_and_reuse])
-def test_a_run_whose_folder_goes_saves_where_it_can(cli, command, monkeypatch, action):
+def test_a_run_whose_folder_goes_saves_where_it_can(cli, command, monkeypatch, unbroken, action):
     with monkeypatch.context() as patch:
         patch.setattr(recovery, "work", Meddle({4: action}))
         ended = cli(*command(2, 10**4, "--checkpoint-every", 2))
@@ -259,15 +275,16 @@ def test_a_run_whose_folder_goes_saves_where_it_can(cli, command, monkeypatch, a
     assert ended.status == 1 and str(folder) in ended.err and f"Step {step} is saved" in ended.err
     assert step >= 3 and damage(newest) is None
     assert [path.name for path in Path().glob("out/*")] == ["generations"] * (action is remove_and_reuse)
-    assert cli(*command(2, step + 2, out=folder)).status == cli(*command(1, step + 2, out="unbroken")).status == 0
+    assert cli(*command(2, step + 2, out=folder)).status == 0
     found = [line["loss"] for line in metrics(folder)]
-    assert found[-2:] == pytest.approx(losses("unbroken")[-2:], rel=1e-4)
+    assert found[-2:] == pytest.approx(unbroken(step + 2)[-2:], rel=1e-4)
     assert action is not rename or len(found) == step + 2
 
 
-def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch):
+def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch, unbroken):
     Path("tp.json").write_text('{"world_size": 2, "default": {"tp": 2}, "seq_len": 8, "global_batch": 4}')
-    assert cli(*command(1, 8, out="unbroken")).status == cli(*command("tp", 2)).status == 0
+    expected = unbroken(8)
+    assert cli(*command("tp", 2)).status == 0
     make, open_path, worlds = tempfile.mkdtemp, Path.open, []
 
     def full():
@@ -284,7 +301,7 @@ def test_a_full_disk_and_then_a_lost_rank(cli, command, monkeypatch):
     monkeypatch.setattr(recovery, "work", Meddle({6: die}, worker=1))
     ended = cli(*command("tp", 8))
     assert ended.status == 0 and "3 steps are repeated" in ended.err
-    assert losses("out") == pytest.approx(losses("unbroken"), rel=1e-5)
+    assert losses("out") == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_run_outlives_its_temporary_folder_and_its_scratch_files(command, tmp_path, monkeypatch):

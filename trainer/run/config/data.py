@@ -1,8 +1,8 @@
-"""A run's data: how it is opened, how long the run then is, and the batches that its ranks read."""
+"""Finds and opens a run's data, and gives the batches that its ranks read."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +27,33 @@ from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
 from trainer.run.config.settings import Settings
+from trainer.run.results.model_assets import tokenizer_of
 
 NO_DATA = "random tokens"
+OTHER_FILES = ("model", "tokenizer", "chat_template", "profile", "plan", "families")  # These are never read as data.
 
 
 @dataclass(frozen=True)
 class DataSources:
+    """These are the files that the settings name. It keeps its tokenizer and its tokens, so that each is made once."""
+
+    settings: Settings
     training: list[DataSource]
     held_out: list[DataSource]
     has_text: bool  # If so, they need a tokenizer.
+    tokens: dict[str, Tokens] = field(default_factory=dict)  # This has what is tokenized so far, by the data's name.
+    _tokenizers: dict[str, Any] = field(default_factory=dict)
+
+    def tokenizer(self, model: ModelSource) -> Any:
+        if model.name not in self._tokenizers:
+            name, template = self.settings.tokenizer, self.settings.chat_template
+            self._tokenizers[model.name] = tokenizer_of(model, name, template, self.has_text)
+        return self._tokenizers[model.name]
 
 
 def find_data(settings: Settings) -> DataSources:
     reading = _reading(settings)
-    named = (
-        settings.model,
-        settings.tokenizer,
-        settings.chat_template,
-        settings.profile,
-        settings.plan,
-        settings.families,
-    )
+    named = (getattr(settings, name) for name in OTHER_FILES)
     others = frozenset(Path(os.path.abspath(path)) for path in named if path)
 
     def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
@@ -59,7 +65,7 @@ def find_data(settings: Settings) -> DataSources:
         return bool(text and (is_compressed(text.name) or not isinstance(first_content(text, reading), Tokenized)))
 
     training, held_out = find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT)
-    return DataSources(training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
+    return DataSources(settings, training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
 
 
 def _reading(settings: Settings) -> Reading:
@@ -83,11 +89,11 @@ class RunData:
     held_out: Corpus | None
     order: Order | None
     separator: int | None
-    identity: dict[str, Any]  # For the run's checkpoints.
+    identity: dict[str, Any]  # The run's checkpoints store this.
     passed_over: tuple[Path, ...] = ()  # These lie in the data's folders, and are not read.
-    shared_tokens: int = 0  # So many of the held-out data's were found in the training data.
-    none_held_out: bool = False  # Whether that is all of them, which only `--unusable keep` allows.
-    batches_change: bool = False  # Whether a run that resumes had other ids from the same data.
+    shared_tokens: int = 0  # So many held-out tokens were found in the training data.
+    none_held_out: bool = False  # All of them were, which only `--unusable keep` allows.
+    batches_change: bool = False  # The run resumes, and had other ids from the same data.
 
     @property
     def name(self) -> str:
@@ -139,14 +145,14 @@ def _options(settings: Settings, model: ModelSource, tokenizer: Any, seq_len: in
     )
 
 
-def labelled_examples(
-    sources: DataSources, settings: Settings, model: ModelSource, tokenizer: Any, out: Path, bar: Bar
-) -> dict[str, Tokens]:
+def labelled_examples(sources: DataSources, model: ModelSource, out: Path, bar: Bar) -> dict[str, Tokens]:
     """Tokenizes the training and the held-out data, and returns by name those whose examples must fit in a row."""
-    options, sides = _options(settings, model, tokenizer, 0, out, bar), (sources.training, sources.held_out)
-    named = zip(map(" ".join, (settings.data, settings.eval_data)), sides, strict=True)
-    found = {name: tokenized(side, options) for name, side in named if side and all(map(is_text, side))}
-    return {name: tokens for name, tokens in found.items() if tokens.chats}
+    settings = sources.settings
+    options = _options(settings, model, sources.tokenizer(model), 0, out, bar)
+    for names, side in ((settings.data, sources.training), (settings.eval_data, sources.held_out)):
+        if side and all(map(is_text, side)):
+            sources.tokens[" ".join(names)] = tokenized(side, options)
+    return {name: tokens for name, tokens in sources.tokens.items() if tokens.chats}
 
 
 def open_run_data(
@@ -160,12 +166,13 @@ def open_run_data(
     several_hosts: bool,
     bar: Bar,
 ) -> RunData:
-    """`earlier` is the step and the identity of the checkpoint that the run goes on from."""
+    """Opens the data in rows. `earlier` is the step and the identity of the checkpoint that the run resumes from."""
     (rows, seq_len), (step, stored), name = size, earlier, " ".join(settings.data)
     stored = stored if "data_fingerprint" in stored else {}  # A script's checkpoint knows nothing of the data.
     options = _options(settings, model, tokenizer, seq_len, out, bar)
-    options = replace(options, copy_to=out / "tokens" if several_hosts and not settings.data_cache else None)
-    if stored:  # A run keeps the length at which it began to cut.
+    copy_to = out / "tokens" if several_hosts and not settings.data_cache else None
+    options = replace(options, copy_to=copy_to, known=sources.tokens)
+    if stored:  # A run keeps the length at which it began to truncate.
         options = replace(options, model_length=stored.get("model_length"))
     separator = _separator(settings, model, options.eos, sources)
     training = held_out = order = None
@@ -252,7 +259,7 @@ def _default_cache(out: Path) -> Path:
 
 
 def _by_epochs(order: Order, step: int, out: Path) -> Order:
-    """The two orders are the same until the first epoch's last step."""
+    """Makes steps end where epochs do. That order is the same until the first epoch's last step."""
     if step * order.batch > order.rows:
         raise InputError(
             f"{out} was begun with --steps, and has passed its first epoch, so its steps do not end where epochs do. "

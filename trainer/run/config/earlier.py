@@ -1,4 +1,4 @@
-"""What a run finds in its folder: an earlier start to go on from, and room for its checkpoints."""
+"""Looks in a run's folder for a checkpoint to resume from, and for room for new ones."""
 
 import math
 import os
@@ -20,18 +20,18 @@ from trainer.run.config.settings import Settings, option
 from trainer.run.config.stored_settings import stored_form
 from trainer.units import format_bytes
 
-ENTRY_BYTES = 2**10  # For a parameter's entries in a checkpoint's index and headers.
+ENTRY_BYTES = 2**10  # A parameter's entries in a checkpoint's index and headers take about this much.
 START_BYTES = 2**16
 
 
 def earlier_run(
     out: Path, source: ModelSource, settings: Settings, plan: Plan
-) -> tuple[Path | None, int, dict[str, Any]]:
-    """The checkpoint to go on from, with its step and the identity of its run."""
+) -> tuple[Path | None, int, dict[str, Any], list[str]]:
+    """Returns the checkpoint to resume from, its step, its run's identity, and what has changed in the config."""
     if (resumed := newest_good(out / "checkpoints")) is None:
         if os.path.lexists(out / "model") or os.path.lexists(out / "adapter"):
             raise InputError(f"{out} holds a model, and no checkpoint to go on from. Choose another --out.")
-        return None, 0, {}
+        return None, 0, {}, []
     index = read_index(resumed)
     before, now = index.metadata.get("settings", {}), stored_form(settings, plan)["settings"]
     for name in ("lora_rank", "lora_alpha", "lora_targets", "eval_fraction") if before else ():
@@ -41,9 +41,9 @@ def earlier_run(
                 f"{now[name] or 'unset'} here. Choose another --out."
             )
     require_compatible(resumed, index, source.shape, "AdamW")
-    require_same_config(out, index, source)
+    config_changes = require_same_config(out, index, source)
     require_ahead(out, index.step, settings)
-    return resumed, index.step, decode(index.metadata)
+    return resumed, index.step, decode(index.metadata), config_changes
 
 
 def require_ahead(out: Path, step: int, settings: Settings) -> None:
@@ -66,11 +66,11 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     whole = shape.elements + sum(math.prod(param.shape) for param in shape.towers)
     result = 4 * (shape.trained_elements if source.lora else whole)
     reusable = [path for path in list_checkpoints(folder).values() if resumed and path <= resumed]
-    reusable += folder.glob(".step-*")  # What a killed save has left.
+    reusable += folder.glob(".step-*")  # A killed save has left these.
     place = folder if folder.exists() else out
     free = shutil.disk_usage(place).free
     room = free + sum(_bytes_of(path.glob("*")) for path in reusable if not path.is_symlink())
-    room -= min(START_BYTES + size // 100, result)  # For the metrics and the logs, which grow.
+    room -= min(START_BYTES + size // 100, result)  # The metrics and the logs will grow.
     shared = place.stat().st_dev == out.stat().st_dev
     kept = f"The checkpoint {resumed} is kept. " if resumed else ""
     if (short := size + max(size, result if shared else 0) - room) > 0:

@@ -1,4 +1,4 @@
-"""What a run says of its data before the first step."""
+"""Describes a run's data to the user before the first step."""
 
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,7 @@ from trainer.run.config.data import RunData
 from trainer.run.config.settings import Settings
 from trainer.units import counted
 
-SHOWN_CHARS = 300  # Of each part of the example.
+SHOWN_CHARS = 300  # Each part of the example is shortened to this.
 SHOWN_FILES = 5
 FATES = {"cut": "cut", "drop": "left out", "split": "split"}
 

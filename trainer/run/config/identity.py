@@ -1,4 +1,4 @@
-"""What a run's checkpoints say of it, and the check that a later start is of the same run."""
+"""Identifies a run in its checkpoints, and checks that a later start is of the same run."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def require_same_config(out: Path, index: Index, source: ModelSource) -> list[st
 
 
 def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
-    """The model and the data may move. They are known by their contents. What either side lacks is not compared."""
+    """Compares the model and the data by their contents, since they may move. It skips what either side lacks."""
 
     def differs(key: str) -> bool:
         return key in stored and key in current and stored[key] != current[key]

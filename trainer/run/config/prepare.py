@@ -1,25 +1,26 @@
-"""The checks before a training run, and what it finds of an earlier one."""
+"""Checks a training run's model, data and folder, and makes the job that its ranks are given."""
 
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.format import list_checkpoints, newest_index, set_aside_after
+from trainer.checkpoint.format import Index, list_checkpoints, set_aside_after
 from trainer.data.corpus import Bar, no_bar
 from trainer.errors import InputError
 from trainer.files import WRITING, claim_folder
 from trainer.layout.shards import resolve
 from trainer.models.balancing import unbalanced_refusal
 from trainer.models.files.special_ids import special_ids
+from trainer.models.files.tokenizer_files import require_meant_tokenizer
 from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
-from trainer.run.config.data import RunData, find_data, open_run_data
+from trainer.run.config.data import DataSources, RunData, find_data, open_run_data
 from trainer.run.config.earlier import earlier_run, require_ahead, require_space
 from trainer.run.config.example import describe_data
 from trainer.run.config.identity import model_identity, require_same_run
@@ -27,7 +28,7 @@ from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
 from trainer.run.config.settings import Settings
 from trainer.run.config.stored_settings import stored_form
 from trainer.run.config.token_rows import token_rows_words, tokens_to_train
-from trainer.run.config.tokenizer import new_tokenizer, require_same_template, resumed_tokenizer, tokenizer_identity
+from trainer.run.config.tokenizer import require_same_template, resumed_tokenizer, tokenizer_identity
 from trainer.run.records.lease import Lease
 from trainer.run.records.metrics import JsonLines
 from trainer.run.results.assets import ASSETS, Assets, store_assets
@@ -43,12 +44,13 @@ class TrainingJob:
     seq_len: int
     settings: Settings
     data: RunData
-    data_words: str  # For the user, before the first step.
+    data_words: str  # The user sees these before the first step.
     companions: Companions  # They are among the run's assets.
-    identity: dict[str, Any]  # What must not change when the run resumes, and the settings. Each checkpoint stores it.
+    identity: dict[str, Any]  # Each checkpoint stores this: the settings, and what a resume must not change.
     resumed: Path | None
-    first_step: int  # The steps that are done already.
+    first_step: int  # So many steps are done already.
     lease: Lease
+    config_changes: Sequence[str] = ()  # Each says how the model's config differs from the checkpoint's.
 
     @property
     def out(self) -> Path:
@@ -67,22 +69,25 @@ class TrainingJob:
         return self.out / "checkpoints"
 
 
+def model_name(plan: Plan, model: str | None) -> str:
+    if (name := model or plan.model) is None:
+        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
+    return name
+
+
 def model_of(
     plan: Plan,
     model: str | None,
     trust_remote_code: bool,
     weights: bool,
     before_download: Callable[[ModelSource], None] = lambda _: None,
-    out: Path | None = None,
+    earlier: Index | None = None,
 ) -> ModelSource:
-    """Another checkpoint of the plan's model is fine; another shape is refused.
+    """Finds the plan's model, or `model` if it has the same shape.
 
-    If a run has begun in `out`, a model of the Hub is taken at the revision with which it began.
+    A run that resumes from `earlier` takes a model of the Hub at the revision with which it began.
     """
-    name = model or plan.model
-    if name is None:
-        raise InputError(f"{plan._origin}: names no model. Give one with --model.")
-    earlier = newest_index(out / "checkpoints") if out else None
+    name = model_name(plan, model)
     revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
     source = find_model(name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier))
     if plan.model is not None and plan.model not in (name, source.name):
@@ -100,15 +105,15 @@ def model_for(
     model: str | None,
     trust_remote_code: bool = False,
     check_size: Callable[[ModelSource], None] = lambda _: None,
-    out: Path | None = None,
+    earlier: Index | None = None,
 ) -> ModelSource:
-    """The model to train under `plan`."""
+    """Finds the model with its weights, and checks that the plan and its fallbacks fit it."""
 
     def before_download(source: ModelSource) -> None:
         resolve(plan, source.shape)
         check_size(source)
 
-    source = model_of(plan, model, trust_remote_code, True, before_download, out)
+    source = model_of(plan, model, trust_remote_code, True, before_download, earlier)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback._origin = f"{plan._origin}: fallbacks.{index}"
@@ -133,10 +138,13 @@ def prepare(
     several_hosts: bool = False,
     bar: Bar = no_bar,
     template_given: bool = False,
+    earlier: Index | None = None,
+    sources: DataSources | None = None,
 ) -> Iterator[TrainingJob]:
     """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts.
 
     `template_given` says that the command itself gives the settings' chat template, and not the checkpoint.
+    `earlier` is the newest index in `out`. `sources` is the settings' data, if the caller has found it already.
     """
     if plan.seq_len is None or plan.global_batch is None:
         raise InputError(
@@ -150,13 +158,15 @@ def prepare(
         raise InputError(
             f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
         )
-    sources, size = find_data(settings), (plan.global_batch, plan.seq_len)
-    earlier = newest_index(out / "checkpoints")
+    sources, size = sources or find_data(settings), (plan.global_batch, plan.seq_len)
     if earlier:
+        sources.tokens.clear()  # They may be from another tokenizer than the run's own.
         tokenizer = resumed_tokenizer(source, settings, plan, sources.has_text, out, earlier.metadata, template_given)
     else:
         require_generation_config(source)
-        tokenizer = new_tokenizer(source, settings, sources.has_text)
+        tokenizer = sources.tokenizer(source)
+        if sources.has_text:
+            require_meant_tokenizer(settings.tokenizer or source.name, tokenizer)
     with claim_folder(out):
         identity = model_identity(source)
         identity |= {"revision": source.revision} | tokenizer_identity(tokenizer, settings, sources.has_text)
@@ -164,7 +174,7 @@ def prepare(
         saved = list_checkpoints(out / "checkpoints")
         if earlier and source.lora:
             source = source.with_token_rows(next(iter(stored_token_ids(earlier.config).values()), ()))
-        resumed, step, stored = earlier_run(out, source, settings, plan)
+        resumed, step, stored, changes = earlier_run(out, source, settings, plan)
         require_same_run(out, stored, identity)
         if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
             raise InputError(refusal)
@@ -199,14 +209,16 @@ def prepare(
             require_space(out, source, resumed, settings.keep_checkpoints)
         lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
-            resumed, step, _ = earlier_run(out, source, settings, plan)
+            resumed, step, _, changes = earlier_run(out, source, settings, plan)
         _remove_leftovers(out)
         set_aside_after(out / "checkpoints", step)
         JsonLines(out / "metrics.jsonl").rewind(step)
         words = "\n".join(
             filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
         )
-        yield TrainingJob(source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease)
+        yield TrainingJob(
+            source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease, changes
+        )
 
 
 def _assets(
@@ -222,7 +234,7 @@ def _assets(
 
 
 def _require_known_positions(source: ModelSource, seq_len: int, origin: str) -> None:
-    """Rows of text have a position for each token, where each packed chat begins at 0."""
+    """Refuses rows of text that are longer than a pretrained model. Packed chats each begin at position 0."""
     if source.folder and seq_len > (source.longest or seq_len):
         raise InputError(
             f"{origin}: has sequences of {seq_len} tokens, but the model is made for {source.longest}. Use shorter "
@@ -231,7 +243,7 @@ def _require_known_positions(source: ModelSource, seq_len: int, origin: str) -> 
 
 
 def _remove_leftovers(out: Path) -> None:
-    """These are the scratch folders of a run that was killed. A hidden folder of the user's lacks their mark."""
+    """Removes the scratch folders of a run that was killed. A hidden folder of the user's lacks their mark."""
     marks = (out.glob(f".{name}.*/{WRITING}*") for name in ("model", "adapter", "goodput.json", "workers.json"))
     for leftover in [*(mark.parent for found in marks for mark in found), *out.glob("tokens/.*")]:
         shutil.rmtree(leftover, ignore_errors=True)

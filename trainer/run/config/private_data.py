@@ -1,4 +1,4 @@
-"""Where a run's data lies, so that none of it is copied from the model's folder into a result."""
+"""Finds where a run's data lies, so that none of it is copied from the model's folder into a result."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ from trainer.data.reading.folders import HELD_OUT, TRAINING, FileRules, in_folde
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 
-EARLIER_DATA = "earlier_data"  # In a checkpoint: what earlier starts named as data, and its settings no longer do.
+EARLIER_DATA = "earlier_data"  # Under this key a checkpoint lists data that only earlier starts named.
 
 
 def data_names(metadata: dict[str, Any], source: ModelSource) -> set[str]:

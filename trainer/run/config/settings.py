@@ -1,107 +1,109 @@
-"""The options of a training run."""
+"""The settings of a training run. Each is an option of `autotune train`, and other commands share some of them."""
 
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from trainer.errors import InputError
+from trainer.plan import Lora, lora_of
+from trainer.run.config.declare import declare, option, options_of
+from trainer.units import parse_bytes, parse_seconds
 
 EVAL_EVERY = 100
 FROM_RANDOM, FULL, LORA = "training from random weights", "a full fine-tune", "LoRA"
-DEFAULT_RATES = {FROM_RANDOM: 3e-4, FULL: 1e-5, LORA: 1e-4}  # By the kind of job.
-# These decide what a step's rows are. `run`, `profile` and `plan` take them too, to time or price the same rows.
-DATA_SETTINGS = (
-    "data",
-    "data_format",
-    "data_cache",
-    "separate_documents",
-    "text_column",
-    "tokenizer",
-    "chat_template",
-    "token_dtype",
-    "overlong",
-    "unusable",
-    "eval_fraction",
-)
-
-
-class DataFormat(StrEnum):
-    text = "text"
-    chat = "chat"
-
-
-class TokenType(StrEnum):
-    uint16 = "uint16"
-    uint32 = "uint32"
-    int64 = "int64"
-
-
-Overlong = Literal["cut", "drop", "split"]
-Unusable = Literal["drop", "keep"]
-
-
-def option(name: str) -> str:
-    return "--" + name.removesuffix("_s").removesuffix("_bytes").replace("_", "-")
+DEFAULT_RATES = {FROM_RANDOM: 3e-4, FULL: 1e-5, LORA: 1e-4}
+RATE_WORDS = ", ".join(f"{rate:g} for {kind}" for kind, rate in DEFAULT_RATES.items())
+MODEL_HELP = "A Hub id, a model folder, a config file (random weights) or 'demo'."
+# With LORA, these are the groups of options. `run`, `profile` and `plan` take them too, to time or price the same job.
+DATA, STEP = "Data", "Step size"
 
 
 @dataclass(frozen=True)
 class Settings:
-    steps: int = 0  # With `epochs`, it is set once the data has been read.
-    epochs: int | None = None
-    lr: float | None = None  # The default is set once the kind of job is known.
-    warmup_steps: int = 0
-    decay_steps: int | None = None
-    min_lr: float | None = None
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
-    random_tokens: bool = False
-    data: tuple[str, ...] = ()
-    data_format: str | None = None
-    data_cache: Path | None = None
-    separate_documents: bool = False
-    text_column: str = "text"
-    tokenizer: str | None = None
-    chat_template: Path | None = None
-    token_dtype: str | None = None
-    overlong: str | None = None
-    unusable: str | None = None
-    eval_data: tuple[str, ...] = ()
-    eval_fraction: float | None = None
-    eval_every: int | None = None
-    eval_batches: int = 20
-    checkpoint_every: int | None = None
-    keep_checkpoints: int = 3
-    tensorboard: bool = False
-    wandb: bool = False
-    hang_timeout_s: float | None = None
-    rejoin_after_s: float | None = None
-    rebalance: bool = True
-    spares: int = 0
-    compare_every: int = 50  # 0: never.
-    audit_every: int | None = None
-    tune: bool = True  # If no plan is given.
-    plan: Path | None = None
-    nproc: int | None = None
-    families: Path | None = None  # A checkpoint records it, but only a command can have it run.
-    memory_limit_bytes: int | None = None
-    profile: Path | None = None
-    # Where the plan's are left out, or are not the ones to use.
-    model: str | None = None
-    seq_len: int | None = None
-    global_batch: int | None = None
-    lora_rank: int | None = None
-    lora_alpha: float | None = None
-    lora_targets: str | None = None
+    steps: int = declare(0, "The step to end at.", "set by --epochs", low=1)
+    epochs: int | None = declare(None, "The epoch to end with, in place of --steps.", low=1)
+    plan: Path | None = declare(None, "The plan to train under.", "tune on the run's own steps")
+    tune: bool = declare(True, "With no --plan, --no-tune keeps the whole model on each rank.")
+    model: str | None = declare(None, MODEL_HELP, "the one that the plan or the checkpoint names")
+    families: Path | None = declare(None, "A Python file that calls trainer.register_family.", once=True)
+    lr: float | None = declare(None, "AdamW's learning rate.", RATE_WORDS, low=0)
+    warmup_steps: int = declare(0, "Steps of linear warm-up.", low=0)
+    decay_steps: int | None = declare(None, "The step at which a cosine decay ends.", "no decay", low=1)
+    min_lr: float | None = declare(None, "The rate after the decay.", "a tenth of --lr", low=0)
+    weight_decay: float = declare(0.0, "Weight decay of the matrices, and not of norms and biases.", low=0)
+    max_grad_norm: float = declare(1.0, "Clip the gradient to this norm. 0 turns that off.", low=0)
+    seed: int = declare(0, "Seeds weights, data order, searches and simulations.", low=0, high=2**32 - 1)
+    random_tokens: bool = declare(False, "Train pretrained weights with no --data. It ruins them.", on_only=True)
+
+    data: tuple[str, ...] = declare(
+        (), "Text, chats or token ids: a file, glob, folder or Hub dataset.", "random tokens", group=DATA
+    )
+    data_format: Literal["text", "chat"] | None = declare(None, "If a row has both.", "by the columns", group=DATA)
+    data_cache: Path | None = declare(None, "Holds tokenized data.", "$HF_HOME/assets/tp-autotune", group=DATA)
+    separate_documents: bool = declare(False, "Keep attention within each document of plain text.", group=DATA)
+    text_column: str = declare("text", "The column that holds the documents.", group=DATA, once=True)
+    tokenizer: str | None = declare(None, "A Hub id or a folder.", "the model's", group=DATA)
+    chat_template: Path | None = declare(None, "A Jinja file.", "the tokenizer's", group=DATA)
+    token_dtype: Literal["uint16", "uint32", "int64"] | None = declare(
+        None,
+        "The type of a .bin file's ids.",
+        "its header's, else uint16 if the vocabulary fits, else uint32",
+        group=DATA,
+    )
+    overlong: Literal["cut", "drop", "split"] | None = declare(
+        None, "For chats that are too long.", "refuse", group=DATA
+    )
+    unusable: Literal["drop", "keep"] | None = declare(None, "For untrainable rows and files.", "refuse", group=DATA)
+    eval_data: tuple[str, ...] = declare((), "Held-out data, in any format of --data.", "none")
+    eval_fraction: float | None = declare(None, "The share of --data to hold out.", group=DATA)
+    eval_every: int | None = declare(None, "Steps between evaluations.", str(EVAL_EVERY), low=1)
+    eval_batches: int = declare(20, "The most batches in an evaluation.", low=1)
+    seq_len: int | None = declare(
+        None,
+        "Tokens in a sequence.",
+        "the plan's; else 1024 on GPUs, 128 on CPUs, 4096 or the profile's for `plan`; more for longer chats",
+        group=STEP,
+    )
+    global_batch: int | None = declare(
+        None,
+        "Sequences in a step.",
+        "the plan's; else 4 per GPU, 1 per CPU rank; fewer for longer chats; at most 16M tokens for `plan`",
+        group=STEP,
+    )
+    lora_rank: int | None = declare(None, "Train only LoRA adapters, of this rank.", group=LORA)
+    lora_alpha: float | None = declare(None, "The scale is this over the rank.", "twice the rank", group=LORA)
+    lora_targets: str | None = declare(None, "As in q_proj,v_proj.", "all but the experts", group=LORA, once=True)
+
+    checkpoint_every: int | None = declare(None, "Steps between saves.", "the plan's, else 10 minutes", low=1)
+    keep_checkpoints: int = declare(3, "How many of the newest checkpoints to keep.", low=1)
+    tensorboard: bool = declare(False, "Log to TensorBoard.")
+    wandb: bool = declare(False, "Log to Weights & Biases.")
+    hang_timeout_s: float | None = declare(
+        None, "The run has hung if no step ends for this long.", "10 steps' time, at least 60s", parse=parse_seconds
+    )
+    rejoin_after_s: float | None = declare(
+        None, "Restart a lost worker after this time.", "on `autotune rejoin`", parse=parse_seconds
+    )
+    rebalance: bool = declare(True, "Move work off slow ranks, and replan for slow links.")
+    spares: int = declare(0, "Workers that stand by, besides the ranks, to replace lost ones.", low=0)
+    compare_every: int = declare(50, "Steps between checks of replicas for flipped bits; 0 is never.", low=0)
+    audit_every: int | None = declare(None, "Repeat every Nth step on other ranks, and compare.", "never", low=1)
+    nproc: int | None = declare(None, "Ranks.", "the plan's; else those launched, the visible GPUs, or 2 on CPUs")
+    memory_limit_bytes: int | None = declare(
+        None,
+        "For each rank.",
+        "up to 90% of a GPU, or its share of 80% of RAM, or in `train` the plan's",
+        parse=parse_bytes,
+    )
+    profile: Path | None = declare(None, "A profile to tune or replan by.", "the profile.json beside the plan")
 
     def __post_init__(self) -> None:
-        for name in ("lr", "min_lr", "weight_decay", "max_grad_norm"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} is {getattr(self, name)}. Use a number from 0 up.")
+        for each in SETTINGS:
+            if (value := getattr(self, each.name)) != each.default:
+                each.check(value)
         if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
             raise InputError(
                 f"--decay-steps is {self.decay_steps}. It is the step at which the decay ends, so it must be after the "
@@ -121,11 +123,15 @@ class Settings:
             raise InputError("--eval-fraction and --eval-data both give the held-out data. Leave out one of the two.")
         for name in ("epochs", "eval_fraction"):
             if getattr(self, name) and not self.data:
-                raise InputError(f"--{name.replace('_', '-')} needs --data.")
+                raise InputError(f"{option(name)} needs --data.")
+
+    def lora(self, base: Lora | None = None) -> Lora | None:
+        """Returns the adapters to train. What the options leave out comes from `base`."""
+        return lora_of(self.lora_rank, self.lora_alpha, self.lora_targets, base)
 
     @property
     def of_data(self) -> dict[str, Any]:
-        """These are its DATA_SETTINGS that are not at their defaults."""
+        """These are the settings of the data that differ from their defaults."""
         return {name: value for name in DATA_SETTINGS if (value := getattr(self, name)) != getattr(Settings, name)}
 
     @property
@@ -145,19 +151,23 @@ class Settings:
         return self.audit_every is not None and step % self.audit_every == 0
 
     def lr_at(self, step: int) -> float:
-        """Steps count from 1. It does not depend on `steps`, so a finished run can be extended."""
+        """Returns the rate of a step, counted from 1. It ignores `steps`, so a finished run can be extended."""
         peak = DEFAULT_RATES[FROM_RANDOM] if self.lr is None else self.lr
         if step <= self.warmup_steps:
             return peak * step / self.warmup_steps
         if self.decay_steps is None:
             return peak
-        floor = peak / 10 if self.min_lr is None else self.min_lr
+        least = peak / 10 if self.min_lr is None else self.min_lr
         done = min((step - self.warmup_steps) / (self.decay_steps - self.warmup_steps), 1)
-        return floor + (peak - floor) * (1 + math.cos(math.pi * done)) / 2
+        return least + (peak - least) * (1 + math.cos(math.pi * done)) / 2
+
+
+SETTINGS = options_of(Settings)
+DATA_SETTINGS = tuple(each.name for each in options_of(Settings, DATA))
 
 
 def data_settings(options: Mapping[str, Any], seed: int = 0) -> Settings:
-    """Picks the DATA_SETTINGS from the options of a command that reads data, but does not train on it."""
+    """Picks the settings of the data from the options of a command that reads data, but does not train on it."""
     values, data = {name: options[name] for name in DATA_SETTINGS}, options["data"]
     names = [] if data is None else data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(name, str | os.PathLike) for name in names):
@@ -165,14 +175,6 @@ def data_settings(options: Mapping[str, Any], seed: int = 0) -> Settings:
     values["data"] = tuple(map(os.fspath, names))
     values |= {name: Path(values[name]) for name in ("data_cache", "chat_template") if values[name]}
     values["tokenizer"] = values["tokenizer"] and os.fspath(values["tokenizer"])
-    for name, kind in {
-        "data_format": DataFormat,
-        "token_dtype": TokenType,
-        "overlong": get_args(Overlong),
-        "unusable": get_args(Unusable),
-    }.items():
-        if values[name] not in (None, *kind):
-            raise InputError(f"{option(name)} is {values[name]!r}. Use one of {', '.join(kind)}.")
     settings = Settings(seed=seed, **values)
     if settings.of_data and not settings.data:
         raise InputError(f"{option(next(iter(settings.of_data)))} needs --data.")

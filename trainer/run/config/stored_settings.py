@@ -1,31 +1,32 @@
-"""The settings of a start: those of its command, over those that the run's newest checkpoint stores."""
+"""Merges the settings that a command gives with those that the run's newest checkpoint stores."""
 
 import glob
 import os
 import shlex
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
 from trainer.plan import Plan
-from trainer.run.config.settings import Settings, option
+from trainer.run.config.settings import SETTINGS, Settings, option
 from trainer.units import format_bytes
 
-DEFAULTS = {each.name: each.default for each in fields(Settings) if each.name not in ("steps", "epochs")}
-PATHS, PATHS_OR_NAMES = ("data_cache", "chat_template", "profile", "plan", "families"), ("model", "tokenizer")
-LISTS = ("data", "eval_data")  # A single value is stored as itself, and none as null.
+DEFAULTS = {each.name: each.default for each in SETTINGS if each.name not in ("steps", "epochs")}
+PATHS = [each.name for each in SETTINGS if Path in get_args(each.kind)]
+PATHS_OR_NAMES = ("model", "tokenizer")
+LISTS = [each.name for each in SETTINGS if each.default == ()]  # One value is stored as itself, and none as null.
 # A run whose checkpoint lacks these began when its data was not refused for them, and must not be now.
 UNSTORED = {"overlong": "cut", "unusable": "keep"}
-# The second means nothing without the first.
+# Unsetting a key here also unsets its value, which means nothing without it.
 GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every", "nproc": "plan"}
 
 
 def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
-    """Paths are absolute, so that the run resumes from any folder."""
-    values = {name: value for name, value in asdict(settings).items() if name in DEFAULTS}
+    """Returns what a checkpoint stores of the settings. Paths are absolute, so that the run resumes from any folder."""
+    values = {name: getattr(settings, name) for name in DEFAULTS}
     values |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
     if settings.plan:
         values["nproc"] = plan.world_size
@@ -45,7 +46,7 @@ def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
 
 
 def _absolute(name: str) -> str:
-    """Of a file, a glob, a Megatron prefix or a folder with its split. A dataset of the Hub keeps its name."""
+    """Makes a file, a glob, a Megatron prefix or a folder with its split absolute. A Hub dataset keeps its name."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if _is_local(path) else name
 
@@ -62,10 +63,10 @@ def _setting(name: str, stored: Any) -> Any:
 
 @dataclass(frozen=True)
 class StoredSettings:
-    values: dict[str, Any]  # For Settings.
-    taken: dict[str, Any] = field(default_factory=dict)  # Those that are stored, and neither given nor the default.
-    before: dict[str, Any] = field(default_factory=dict)  # The stored ones.
-    notes: tuple[str, ...] = ()  # Why something is not taken over.
+    values: dict[str, Any]  # These are the fields of Settings.
+    taken: dict[str, Any] = field(default_factory=dict)  # These are stored, and neither given nor the default.
+    before: dict[str, Any] = field(default_factory=dict)  # These are all that are stored.
+    notes: tuple[str, ...] = ()  # Each says why something is not taken over.
 
     @property
     def taken_words(self) -> str:
@@ -83,7 +84,7 @@ class StoredSettings:
         }
 
     def has_moved(self, name: str) -> bool:
-        """Whether the setting names a file that is no longer where the checkpoint saw it."""
+        """Says whether the setting names a file that is no longer where the checkpoint saw it."""
         stored = self.before[name]
         names = stored if isinstance(stored, list) else [stored]
         return any(isinstance(each, str) and os.path.isabs(each) and not _is_local(each) for each in names)

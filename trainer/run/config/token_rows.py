@@ -1,4 +1,4 @@
-"""Under LoRA, which tokens of a run's data need their rows of the embedding and the head trained."""
+"""Finds the tokens of a run's data whose rows of the embedding and the head must be trained under LoRA."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The tokenizer and the chat template with which a run begins, or goes on."""
+"""Chooses the tokenizer and the chat template with which a run resumes."""
 
 import warnings
 from contextlib import suppress
@@ -7,20 +7,13 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.models.configs import is_own_code
-from trainer.models.files.tokenizer_files import require_meant_tokenizer, tokenizer_fingerprint
+from trainer.models.files.tokenizer_files import tokenizer_fingerprint
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.settings import Settings
 from trainer.run.config.stored_settings import stored_form
 from trainer.run.results.assets import Assets
 from trainer.run.results.model_assets import tokenizer_of
-
-
-def new_tokenizer(source: ModelSource, settings: Settings, needed: bool) -> Any:
-    tokenizer = tokenizer_of(source, settings.tokenizer, settings.chat_template, needed)
-    if needed:
-        require_meant_tokenizer(settings.tokenizer or source.name, tokenizer)
-    return tokenizer
 
 
 def resumed_tokenizer(
@@ -59,7 +52,7 @@ def resumed_tokenizer(
 
 
 def tokenizer_identity(tokenizer: Any, settings: Settings, needed: bool) -> dict[str, Any]:
-    """Returns what a checkpoint stores of it. That has a given template whole, since its file may change."""
+    """Returns what a checkpoint stores of the tokenizer. A given template is stored whole, as its file may change."""
     identity: dict[str, Any] = {"tokenizer_fingerprint": tokenizer_fingerprint(tokenizer)}
     if settings.chat_template:
         identity["chat_template"] = tokenizer.chat_template

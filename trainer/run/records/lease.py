@@ -1,4 +1,4 @@
-"""Which start of a run may write to its folder: the one that made the newest file in `generations/`.
+"""Lets only one start of a run write to its folder: the one that made the newest file in `generations/`.
 
 The folder's lock keeps a second start out. This is for a lock that does not reach another host, or that has lapsed
 while its holder was cut off, and for a folder that is renamed or removed under the run.
@@ -34,7 +34,7 @@ class Lease:
         self._descriptor = os.open(out, os.O_PATH)
         weakref.finalize(self, os.close, self._descriptor)
         self._absolute = out.absolute()
-        self.anchor = Path(f"/proc/self/fd/{self._descriptor}")  # In this process: the folder, wherever it goes.
+        self.anchor = Path(f"/proc/self/fd/{self._descriptor}")  # In this process, it follows the folder.
 
     def _file(self, folder: Path, later: int = 0) -> Path:
         return folder / "generations" / str(self._number + later)
@@ -54,7 +54,7 @@ class Lease:
             raise LeaseLost(f"Another start of this run has taken over {self.folder}, so this one stops.")
 
     def require_in_place(self) -> None:
-        """For a worker, before it writes there."""
+        """A worker calls this before it writes to the folder."""
         if not (self.held and self._owns(self.folder)):
             raise PermissionError(f"{self.folder} is no longer this run's")
 

@@ -1,4 +1,4 @@
-"""The check of a given plan against one process, before the first step."""
+"""Checks a given plan against one process, before the first step."""
 
 from autotune.report.display import Display
 from trainer.checkpoint.format import read_index

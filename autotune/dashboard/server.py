@@ -1,4 +1,4 @@
-"""The dashboard's server. It answers only to its own names, changes nothing, and makes no file."""
+"""Serves the dashboard. It answers only to its own names, changes nothing, and makes no file."""
 
 import ipaddress
 import socket
@@ -20,7 +20,7 @@ class _Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
     names: OwnNames
     url = ""
-    waiting: str | None = None  # Why it had nothing to show when it started.
+    waiting: str | None = None  # This says why it had nothing to show when it started.
 
 
 class _Server6(_Server):

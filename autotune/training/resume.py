@@ -1,25 +1,42 @@
-"""What a command takes over from the run that it resumes: its settings, its plan and its ranks."""
+"""Takes over the settings, the plan and the ranks of the run that a command resumes."""
 
 import os
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from autotune.commands.train.request import TrainRequest
-from trainer.checkpoint.format import Index, list_checkpoints, newest_index
+from trainer.checkpoint.format import Index, list_checkpoints
 from trainer.errors import InputError
 from trainer.plan import Plan, load_plan
 from trainer.run.config.settings import Settings
 from trainer.run.config.stored_settings import StoredSettings, take_over
 from trainer.run.records.metrics import read_lines
 from trainer.units import counted
+from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 
-VERSION_1_RATE = 1e-4  # The default of every job when checkpoints stored no settings.
+VERSION_1_RATE = 1e-4  # This was every job's default when checkpoints stored no settings.
 
 
-def resumed_request(run: TrainRequest, plan: Plan, out: Path) -> tuple[TrainRequest, StoredSettings]:
-    """Adds what the newest checkpoint in `out` stores, if there is one. `plan` is the command's own, or its default."""
-    index = newest_index(out / "checkpoints")
+@dataclass(frozen=True)
+class TrainRequest:
+    """This is what one `autotune train` command asks for."""
+
+    plan: Plan | None
+    given: dict[str, Any]  # These are the fields of Settings that the command gives.
+    unset: Sequence[str]
+    out: Path | None
+    trusted: bool
+    started: float  # It is on time.monotonic()'s clock.
+    cluster: Cluster | None = None
+    nproc: int | None = None
+
+
+def resumed_request(
+    run: TrainRequest, plan: Plan, index: Index | None, out: Path
+) -> tuple[TrainRequest, StoredSettings]:
+    """Adds what the newest index in `out` stores, if there is one. `plan` is the command's own, or its default."""
     run = _without_lost_template(run, index) if index else run
     stored = take_over(run.given, run.unset, index, plan)
     if index and not stored.before:
@@ -30,7 +47,7 @@ def resumed_request(run: TrainRequest, plan: Plan, out: Path) -> tuple[TrainRequ
 
 
 def _without_lost_template(run: TrainRequest, index: Index) -> TrainRequest:
-    """A command that names the run's own --chat-template gives no other if that file has gone."""
+    """Drops a --chat-template that names the run's own file once that has gone, so that the stored one is used."""
     named, stored = run.given.get("chat_template"), index.metadata.get("settings", {}).get("chat_template")
     if not named or os.path.abspath(os.path.expanduser(named)) != stored or os.path.exists(stored):
         return run
@@ -61,7 +78,7 @@ def _with_stored_ranks(run: TrainRequest, stored: StoredSettings) -> tuple[Train
 
 
 def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) -> StoredSettings:
-    """A checkpoint of version 1 has none, but the folder tells its rate, and how many checkpoints were kept."""
+    """Infers the rate and the number of kept checkpoints from the folder, since version 1 stores no settings."""
     rate = _stored_rate(stored, index, out)
     keep = max(len(list_checkpoints(out / "checkpoints")), Settings.keep_checkpoints)
     values = {"lr": VERSION_1_RATE if rate is None else rate, "keep_checkpoints": keep} | stored.values
@@ -73,13 +90,13 @@ def _without_stored_settings(stored: StoredSettings, index: Index, out: Path) ->
 
 
 def _stored_rate(stored: StoredSettings, index: Index, out: Path) -> float | None:
-    """The --lr at which the command's schedule gives the rate of the checkpoint's step, if that can be told."""
+    """Returns the --lr at which the command's schedule gives the rate of the checkpoint's step, if that can be told."""
     logged = (line.get("lr") for line in read_lines(out / "metrics.jsonl", []) if line.get("step") == index.step)
     last = index.learning_rates[0] if index.learning_rates else next(logged, None)
     if not (index.step and isinstance(last, int | float)):
         return None
-    warmup, decay, floor = (stored.values.get(name) for name in ("warmup_steps", "decay_steps", "min_lr"))
-    unit = Settings(lr=1.0, warmup_steps=warmup or 0, decay_steps=decay, min_lr=None if floor is None else 0.0)
-    base = floor if floor and index.step > unit.warmup_steps else 0.0  # A step's rate is linear in --lr.
+    warmup, decay, least = (stored.values.get(name) for name in ("warmup_steps", "decay_steps", "min_lr"))
+    unit = Settings(lr=1.0, warmup_steps=warmup or 0, decay_steps=decay, min_lr=None if least is None else 0.0)
+    base = least if least and index.step > unit.warmup_steps else 0.0  # A step's rate is linear in --lr.
     share = unit.lr_at(index.step)
     return float(f"{base + (last - base) / share:.10g}") if share else None

@@ -1,16 +1,10 @@
-"""The work of `autotune train`."""
+"""Takes a training run from its command to its workers: the job's size, its model, its hardware and its tuner."""
 
-import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from autotune.commands.train.check import check_plan
-from autotune.commands.train.request import TrainRequest
-from autotune.commands.train.resume import resumed_request
 from autotune.cost.lookup import Lookup
 from autotune.job import (
     Job,
@@ -25,49 +19,49 @@ from autotune.job import (
 )
 from autotune.planner.replan import Advice
 from autotune.report.display import Display
-from autotune.report.run_story import CAUSE_MEANINGS
 from autotune.report.write import reporting
+from autotune.training.check import check_plan
+from autotune.training.messages import announce, complete_words, ending_words, listener
+from autotune.training.resume import TrainRequest, resumed_request
 from autotune.tuner.run_setup import require_no_search, start_tuning
 from profiles.degrees import hosts_of
 from profiles.devices import usable_memory_bytes
-from profiles.format import Profile, load_profile
+from profiles.format import Hardware, Profile, load_profile
 from profiles.health import Health
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
 from trainer.blocks.fusion import check_compiler, is_fused
-from trainer.checkpoint.format import list_checkpoints, newest_index, read_index
+from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
-from trainer.models.balancing import balancing_words
-from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import ModelSource
-from trainer.plan import Plan, lora_of
+from trainer.plan import Plan
 from trainer.run.config.earlier import require_space
-from trainer.run.config.identity import require_same_config
-from trainer.run.config.prepare import TrainingJob, model_for, model_of, prepare
+from trainer.run.config.prepare import TrainingJob, model_for, model_name, model_of, prepare
 from trainer.run.config.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, Settings
 from trainer.run.config.stored_settings import StoredSettings
 from trainer.run.controller.complete import has_result, require_same_training
 from trainer.run.controller.recovery import Resources, train_elastically
-from trainer.run.records.journal import Listener
-from trainer.run.records.ledger import Account
-from trainer.units import counted, format_span
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
-
-WARNINGS = ("lost", "hang", "error", "slow_rank", "slow_link", "save_failed", "trial_failed", "corruption", "unchecked")
 
 
 def train(run: TrainRequest) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
     plan = run.plan or _data_parallel(run)
-    out = run.out or Path(f"runs/train-{model_of(plan, run.given.get('model'), run.trusted, False).label}")
-    run, stored = resumed_request(run, plan, out)
+    out = run.out or _default_folder(model_name(plan, run.given.get("model")))
+    earlier = newest_index(out / "checkpoints")
+    run, stored = resumed_request(run, plan, earlier, out)
     try:
-        return _train(run, run.plan or _data_parallel(run, stored.values.get("spares", 0)), stored, out)
+        return _train(run, run.plan or _data_parallel(run, stored.values.get("spares", 0)), stored, earlier, out)
     except InputError as error:
         raise InputError(f"{error} {stored.taken_words}".strip()) from error
+
+
+def _default_folder(model: str) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(model)))
+    return Path(f"runs/train-{path.stem if os.path.isfile(path) else path.name}")
 
 
 def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
@@ -81,24 +75,26 @@ def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
     return plan
 
 
-def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> int:
+def _sized(run: TrainRequest, plan: Plan, data: JobData, earlier: Index | None, display: Display) -> Plan:
+    """Gives the plan the size of its step and its adapters."""
+    settings, size = data.settings, (data.settings.seq_len, data.settings.global_batch)
+    if not run.plan and None in size:
+        source = model_of(plan, settings.model, run.trusted, weights=False, earlier=earlier)
+        launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
+        size = job_size(source, hosts_of(launched, range(plan.world_size)), device_type, *size, data)
+    plan = plan._completed(seq_len=size[0], global_batch=size[1])
+    if (lora := settings.lora(plan.lora)) and not plan.lora and (plan.measured or plan.predicted):
+        display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
+    return plan.model_copy(update={"lora": lora})
+
+
+def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index | None, out: Path) -> int:
     display, settings = Display(), Settings(**stored.values)
-    size, tunes = (settings.seq_len, settings.global_batch), settings.tune and not run.plan
-    if tunes:
+    if tunes := settings.tune and not run.plan:
         require_searchable(plan.world_size)
         require_no_search(out)
-    if not run.plan:
-        source = model_of(plan, settings.model, run.trusted, weights=False, out=out)
-        launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
-        launched = hosts_of(launched, range(plan.world_size))
-        size = job_size(
-            source, launched, device_type, *size, JobData(settings, out, display.bar, settings.memory_limit_bytes)
-        )
-    plan = plan._completed(seq_len=size[0], global_batch=size[1])
-    lora = lora_of(settings.lora_rank, settings.lora_alpha, settings.lora_targets, plan.lora)
-    if lora and not plan.lora and (plan.measured or plan.predicted):
-        display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
-    plan = plan.model_copy(update={"lora": lora})
+    data = JobData(settings, out, display.bar, settings.memory_limit_bytes)
+    plan = _sized(run, plan, data, earlier, display)
     wanted, asked_by = plan.world_size + settings.spares, f"{plan._origin}: world_size" if run.plan else "--nproc"
     asked_by += " with --spares" if settings.spares else ""
     workers = min(len(run.cluster.placements), wanted) if run.cluster and run.plan else wanted
@@ -112,10 +108,10 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
 
         def before_download(source: ModelSource) -> None:
             check_size(source)
-            _require_data(source, settings, out)
+            _require_data(source, settings, earlier)
 
-        source = model_for(plan, settings.model, run.trusted, before_download, out)
-        _require_data(source, settings, out)
+        source = model_for(plan, settings.model, run.trusted, before_download, earlier)
+        _require_data(source, settings, earlier)
         settings, rate_words = _with_rate(settings, source)
         plan = plan.model_copy(update={"lora": source.lora})
         modules = [source.module, "trainer.run.worker.loop", *([measure_profile.__module__] if tunes else [])]
@@ -123,9 +119,11 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
         if not (os.path.lexists(out / "goodput.json") or list_checkpoints(out / "checkpoints")):
             # Only a run that has begun may shrink.
             local_world(wanted, run.cluster, asked_by)
-        with prepare(plan, source, settings, out, len(all_hosts) > 1, display.bar, "chat_template" in run.given) as job:
-            changes = stored.changes(settings, plan)
-            in_config = require_same_config(out, read_index(job.resumed), job.source) if job.resumed else []
+        several_hosts, own_template = len(all_hosts) > 1, "chat_template" in run.given
+        with prepare(
+            plan, source, settings, out, several_hosts, display.bar, own_template, earlier, data.sources
+        ) as job:
+            changes, in_config = stored.changes(settings, plan), list(job.config_changes)
             if complete := job.first_step == job.settings.steps:
                 require_same_training(job, stored, changes, in_config)
                 if has_result(job):
@@ -139,31 +137,9 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
             require_shared(supervisor, [*source.paths, *job.data.paths], out)
             supervisor.preload = modules
             hardware = inspect_hardware(supervisor, ranks, device_type)
-            limit_bytes = usable_memory_bytes(hardware)
-            if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
-                display.warn(
-                    f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
-                    "It trains the same model here, but another plan may be faster."
-                )
-            elif plan.tuned_on:
-                limit_bytes = plan.tuned_on.memory_limit_bytes
-            limit_bytes = settings.memory_limit_bytes or limit_bytes
+            limit_bytes = _memory_limit_bytes(plan, settings, hardware, display)
             adviser = Advice(Lookup(profile), plan, source.shape, limit_bytes) if profile else lambda _: ()
-            start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
-            data = " and ".join(settings.data) or "random tokens (no --data)"
-            display.say(
-                f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
-                f"{data}, {job.rows} × {job.seq_len} tokens a step."
-            )
-            spares = f" and {counted(workers - ranks, 'spare')}" if settings.spares else ""
-            display.say(f"It has {counted(ranks, 'rank')}{spares}. {rate_words}")
-            display.say(source.shape.tier_words)
-            if balancing := balancing_words(source.config, source.shape):
-                display.say(balancing)
-            if slow := slow_kernel_words(source.model_class, device_type):
-                display.warn(slow)
-            if job.data_words:
-                display.say(job.data_words)
+            announce(job, display, ranks, workers - ranks, device_type, rate_words)
             if stored.taken_words:
                 display.say(stored.taken_words)
             for change in (*changes.values(), *in_config):
@@ -183,30 +159,30 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, out: Path) -> 
                 display.bar("Training") as advance,
             ):
                 resources = Resources(device_type, limit_bytes, adviser, health.describe, all_hosts, tuner)
-                listen = _listener(job, display, advance)
+                listen = listener(job, display, advance)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
                 )
-    if stopped_by and not last:
-        display.report("Stopped with no step saved. The same command starts again.")
-    elif stopped_by:
-        display.report(f"Stopped after step {last}, which is saved in {job.checkpoints}. The same command resumes.")
-        if job.result.exists():
-            display.report(f"{job.result} is from an earlier step. `autotune export --to hf` writes this one.")
-    elif complete:
-        display.report(f"{_complete_words(job)} Its {job.result.name} is now written to {job.result}.")
-    else:
-        display.report(
-            f"Saved the {job.result.name} to {job.result}, and each step's figures to {out / 'metrics.jsonl'}."
-        )
+    display.report(ending_words(job, last, bool(stopped_by)))
     return stopped_by
 
 
-def _require_data(source: ModelSource, settings: Settings, out: Path) -> None:
-    """A run that has begun is held to its own data instead."""
-    if not source.folder or settings.data or settings.random_tokens:
-        return
-    if not ((index := newest_index(out / "checkpoints")) and "data" in index.metadata):
+def _memory_limit_bytes(plan: Plan, settings: Settings, hardware: Hardware, display: Display) -> int:
+    """Returns a rank's limit. The plan's own holds only on the hardware that it was tuned on."""
+    limit_bytes = usable_memory_bytes(hardware)
+    if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
+        display.warn(
+            f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
+            "It trains the same model here, but another plan may be faster."
+        )
+    elif plan.tuned_on:
+        limit_bytes = plan.tuned_on.memory_limit_bytes
+    return settings.memory_limit_bytes or limit_bytes
+
+
+def _require_data(source: ModelSource, settings: Settings, earlier: Index | None) -> None:
+    """Refuses to train pretrained weights on random tokens. A run that has begun is held to its own data instead."""
+    if source.folder and not (settings.data or settings.random_tokens or (earlier and "data" in earlier.metadata)):
         raise InputError(
             f"With no --data, the pretrained weights of {source.name} would train on random tokens, which ruins them. "
             "Give --data, or add --random-tokens if the run is only for timing."
@@ -221,24 +197,20 @@ def _with_rate(settings: Settings, source: ModelSource) -> tuple[Settings, str]:
     return replace(settings, lr=rate), f"The learning rate is {rate:g}, the default for {kind}. --lr sets another."
 
 
-def _complete_words(job: TrainingJob) -> str:
-    return f"The run in {job.out} is complete at step {job.first_step}, so no step was made."
-
-
 def _report_complete(job: TrainingJob, display: Display) -> int:
     """Ends a run that has its result already. It starts no worker."""
     if not (job.out / "report.html").exists():
         with reporting(lambda: job.out, display):
             pass
     end = "--epochs" if job.settings.epochs else "--steps"
-    display.report(f"{_complete_words(job)} Its {job.result.name} is in {job.result}. A higher {end} trains on.")
+    display.report(f"{complete_words(job)} Its {job.result.name} is in {job.result}. A higher {end} trains on.")
     return 0
 
 
 def _find_profile(
     plan: Plan, named: Path | None, required: bool, source: ModelSource, hosts: tuple[int, ...], device_type: str
 ) -> Profile | None:
-    """One that lies beside the plan, or that an earlier start named, may be another job's, and is then passed over."""
+    """Passes over a profile of another job if it only lies beside the plan, or if an earlier start named it."""
     for path in filter(None, (named, Path(plan._origin).with_name("profile.json"))):
         if plan.seq_len and plan.global_batch:
             with suppress(*() if required else (InputError,)):
@@ -246,35 +218,3 @@ def _find_profile(
                 check_profile(profile := load_profile(path), path, job)
                 return profile
     return None
-
-
-def _listener(job: TrainingJob, display: Display, advance: Callable[[float], None]) -> Listener:
-    steps = job.settings.steps
-
-    def listen(kind: str, value: Any) -> None:
-        if kind == "warning":
-            display.warn(value)
-        elif kind == "event" and value["event"] != "checkpoint":
-            (display.warn if value["event"] in WARNINGS else display.say)(value["message"])
-        elif kind == "stopping":
-            display.say("Saving a checkpoint, then stopping. Ctrl-C now stops at once, and saves nothing.")
-        elif kind == "account":
-            display.say(account_words(value))
-        elif kind == "step":
-            advance((step := value["step"]) / steps)
-            held_out = f"  held-out loss {value['eval_loss']:.4f}" if "eval_loss" in value else ""
-            if held_out or step in (job.first_step + 1, steps) or step % min(math.ceil(steps / 20), 100) == 0:
-                display.say(
-                    f"  step {step:<6} loss {value['loss']:.4f}  {value['tokens_per_s']:,.0f} tokens/s{held_out}"
-                )
-
-    return listen
-
-
-def account_words(account: Account) -> str:
-    lines = [f"Goodput {account.goodput:.1%} of {format_span(account.wall_s)}, over all starts of this run:"]
-    for cause, seconds in account.seconds.items():
-        if seconds >= 0.05 or cause == "productive":
-            lines.append(f"  {cause.replace('_', ' '):<18} {format_span(seconds):>11} {seconds / account.wall_s:6.1%}")
-            lines[-1] += f"  ({CAUSE_MEANINGS[cause]})" if cause == "lost_capacity" else ""
-    return "\n".join([*lines, f"Exposed communication is {account.exposed_communication:.1%} of a step."])
