@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from autotune.commands.dashboard import command as dashboard
+from autotune.dashboard import server as dashboard
 from tests import interface
+from tests.autotune.commands.conftest import brief_profiles  # noqa: F401
 from tests.profiles.test_nccl_tests import log
 from tests.tiny import write_config
 
@@ -72,6 +73,7 @@ SESSION = {
 }
 
 
+@pytest.mark.usefixtures("brief_profiles")
 def test_every_flag_is_used_in_one_session(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr("sys.path", list(sys.path))

@@ -98,9 +98,9 @@ def test_a_resumed_run_keeps_its_ranks(cli, command, ranks):
 def test_a_resumed_run_keeps_its_plan_where_it_can(cli, command, monkeypatch):
     """The plan is all that names the model."""
     Path("3.json").write_text(json.dumps(json.loads(Path("3.json").read_text()) | {"model": "tiny.json"}))
-    Path("own.py").touch()
+    Path("kept_families.py").touch()
     monkeypatch.setattr("sys.path", list(sys.path))
-    assert cli(*bare(3, 1, "--no-tune", "--families", "own.py")).status == 0
+    assert cli(*bare(3, 1, "--no-tune", "--families", "kept_families.py")).status == 0
     ended = cli(*resume(2))
     assert f"--plan {Path('3.json').absolute()}" in ended.err and "--families runs code" in ended.err
     *_, checkpoint = list_checkpoints(Path("out/checkpoints")).values()

@@ -12,6 +12,7 @@ from trainer import Attention, Family, InputError, Mlp, register_family
 from trainer.families import FAMILIES
 from trainer.models.source import find_model
 
+pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 DOCS = Path(__file__).parents[3] / "docs"
 PAGE, HOW_TO = ((DOCS / name).read_text() for name in ("reference/families.md", "how-to/add-a-family.md"))
 VERIFY = ["verify", "--plan", "plan.json", "--model", "tiny.json"]

@@ -24,6 +24,7 @@ from trainer.data.order import Order
 from trainer.models.lora.projections import new_adapters
 from trainer.models.source import find_model
 
+pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 CHATS = random_chats(random.Random(0), 40)
 JOB = "--model base --data chats.jsonl --seq-len 64 --global-batch 4 --lr 0.003"
 IDS = torch.arange(20)[None]

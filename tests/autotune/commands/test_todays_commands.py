@@ -18,6 +18,7 @@ from trainer import load_plan
 from trainer.models.configs import read_model
 from trainer.models.source import find_model
 
+pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 IDS = torch.arange(20)[None]
 
 
