@@ -4,7 +4,6 @@ from pathlib import Path
 import typer
 
 from autotune.commands.options import FOLDER, TRUST, Given, register, source
-from autotune.commands.train.config import read_config
 from trainer.errors import InputError
 from trainer.plan import load_plan
 from trainer.run.config.declare import declare, options_of
@@ -12,9 +11,16 @@ from trainer.run.config.settings import Settings
 from trainer.workers.launched import launched
 
 
+def _read_config(context: typer.Context, path: Path | None) -> None:
+    if path:
+        from autotune.commands.train.config import read_config  # --help has no need of yaml.
+
+        read_config(context, path)
+
+
 def train(
     context: typer.Context,
-    config: Path | None = declare(None, "A YAML file of these options. Flags win.", eager=read_config, once=True),
+    config: Path | None = declare(None, "A YAML file of these options. Flags win.", eager=_read_config, once=True),
     out: Path | None = declare(None, "The run's folder.", "runs/train-MODEL"),
     given: Given = options_of(Settings),
     unset: tuple[str, ...] = declare((), "A stored setting to reset on resuming, or 'all'.", "none", metavar="NAME"),

@@ -18,10 +18,8 @@ ELSEWHERE = {"learning_rate": "lr", "num_train_epochs": "epochs", "max_steps": "
 ELSEWHERE |= {"batch_size": "global_batch", "max_length": "seq_len", "dataset": "data", "base_model": "model"}
 
 
-def read_config(context: typer.Context, path: Path | None) -> Path | None:
+def read_config(context: typer.Context, path: Path) -> None:
     """Makes the file's values the options' defaults. They stay text, and so are read exactly as flags are."""
-    if path is None:
-        return None
     options: dict[Any, Any] = {param.name: param for param in context.command.params if param.name != "config"}
     settings, values = {each.key: each for each in SETTINGS}, dict[str, Any]()
     for key, node in _entries(path):
@@ -46,7 +44,6 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         except (typer.BadParameter, InputError) as error:
             raise InputError(f"{where}: {name}: {getattr(error, 'message', error)}") from error
     context.default_map = {name: value for name, value in values.items() if value is not None}
-    return path
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:

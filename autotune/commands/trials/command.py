@@ -23,7 +23,7 @@ LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # A 
 
 def _by_block(frame: pd.DataFrame, option: str) -> pd.DataFrame:
     """Takes an option out of the frame, as a column for each block that has it in any trial."""
-    values, default = frame.pop(option).map(lambda own: own or {}).tolist(), BlockOptions._field_defaults[option]
+    values, default = frame.pop(option).map(lambda own: own or {}).tolist(), getattr(BlockOptions(), option)
     return pd.DataFrame(values).add_prefix(f"{option}.").fillna(default).astype(type(default))
 
 
