@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from autotune.commands.train import command
+from autotune.training import start as command
 from benchmarks.chaos import Fault, Saboteur
 from benchmarks.goodput import events, loss_error, model_for
 from benchmarks.report import Figures, report

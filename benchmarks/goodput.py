@@ -19,8 +19,8 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
-from autotune.commands.train import command
 from autotune.cost.failures import best_interval_s
+from autotune.training import start as command
 from benchmarks.chaos import SECONDED, Saboteur, random_faults, read_lines
 from benchmarks.link import over
 from benchmarks.long_run import train, wait_for, workers

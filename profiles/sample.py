@@ -15,7 +15,6 @@ from trainer.models.source import ModelSource
 from trainer.run.config.data import DataSources, RunData, as_batch, open_run_data
 from trainer.run.config.settings import Settings
 from trainer.run.controller.typical import TypicalSteps
-from trainer.run.results.model_assets import tokenizer_of
 
 TIMED_BATCHES = 3
 # The survey takes the rows that training begins with: about this many tokens, within these numbers of rows.
@@ -99,8 +98,7 @@ def open_sample(
     """Opens the data as a new training run would. `folder` takes the token ids that cannot be read from the cache."""
     if not settings.data:
         return None
-    tokenizer = tokenizer_of(model, settings.tokenizer, settings.chat_template, needed=sources.has_text)
-    data = open_run_data(sources, settings, model, tokenizer, size, folder, (0, {}), several_hosts, bar)
+    data = open_run_data(sources, settings, model, sources.tokenizer(model), size, folder, (0, {}), several_hosts, bar)
     return DataSample.of(data, settings, model.shape)
 
 

@@ -40,6 +40,7 @@ ORDER = [
     "autotune.report",
     "autotune.job",
     "autotune.tuner autotune.export autotune.goodput autotune.dashboard",
+    "autotune.training",
     "autotune.commands",
     "autotune",
 ]

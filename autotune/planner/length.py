@@ -14,20 +14,16 @@ from trainer.data.batches import LENGTH_STEP
 from trainer.data.corpus import Bar
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions
-from trainer.run.config.data import find_data, labelled_examples
-from trainer.run.config.settings import Settings
-from trainer.run.results.model_assets import tokenizer_of
+from trainer.run.config.data import DataSources, labelled_examples
 
 Holds = Callable[[int], bool]  # It says whether any plan has the memory for a row of this length.
 
 
-def fitted_length(usual: int, source: ModelSource, settings: Settings, out: Path, holds: Holds, bar: Bar) -> int:
+def fitted_length(usual: int, source: ModelSource, sources: DataSources, out: Path, holds: Holds, bar: Bar) -> int:
     """Returns `usual`, or more if an example needs it and the model and the memory allow it."""
-    if not settings.data:
+    if not sources.training:
         return usual
-    sources = find_data(settings)
-    tokenizer = tokenizer_of(source, settings.tokenizer, settings.chat_template, True) if sources.has_text else None
-    examples = labelled_examples(sources, settings, source, tokenizer, out, bar)
+    examples = labelled_examples(sources, source, out, bar)
     if (longest := max((each.longest for each in examples.values()), default=0)) <= usual:
         return usual
     wanted = -(-longest // LENGTH_STEP) * LENGTH_STEP
@@ -36,7 +32,7 @@ def fitted_length(usual: int, source: ModelSource, settings: Settings, out: Path
         return max(wanted, usual)
     lengths = range(usual, wanted, LENGTH_STEP)
     length = lengths[bisect_left(lengths, True, key=lambda each: not holds(each)) - 1]
-    for name, tokens in examples.items() if not settings.overlong else ():
+    for name, tokens in examples.items() if not sources.settings.overlong else ():
         bound = f"the {length:,} tokens that any plan is predicted to hold in memory"
         tokens.require_within(name, length, bound, "Use more ranks or more memory")
     return length

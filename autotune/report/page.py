@@ -1,6 +1,7 @@
 """A page in one file, with its script and its data inside."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,9 @@ def write_page(path: Path, page: str) -> None:
         made.write_text(page, encoding="utf-8", errors="replace")  # A path need not be Unicode.
 
 
-def render_page(
-    template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), live: str = "", **context: Any
-) -> str:
-    """`live` is for the dashboard: the page updates itself once its server's stamp is another."""
+@cache
+def _template() -> jinja2.Template:
+    """Compiling the templates takes longer than filling them in."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report"),
         autoescape=True,
@@ -35,7 +35,14 @@ def render_page(
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     pages.filters |= {"seconds": format_seconds, "bytes": format_bytes, "span": format_span}
-    return pages.get_template("page.html").render(
+    return pages.get_template("page.html")
+
+
+def render_page(
+    template: str, title: str, figures: Sequence[Figure], trials: Sequence[object] = (), live: str = "", **context: Any
+) -> str:
+    """`live` is for the dashboard: the page updates itself once its server's stamp is another."""
+    return _template().render(
         body=template,
         title=title,
         figures={figure.key: figure for figure in figures},

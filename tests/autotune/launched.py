@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autotune import tune
-from autotune.commands.train.command import TrainRequest, train
+from autotune.training.start import TrainRequest, train
 from autotune.tuner import search, trial
 from trainer import InputError, Plan
 from trainer.workers import supervisor

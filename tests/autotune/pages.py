@@ -8,7 +8,7 @@ from shutil import which
 import pytest
 from optuna.samplers import RandomSampler
 
-from autotune.commands.dashboard.command import open_dashboard
+from autotune.dashboard.server import open_dashboard
 from autotune.study.record import Study
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

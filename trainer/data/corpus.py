@@ -43,6 +43,7 @@ class DataOptions:
     copy_to: Path | None = None  # Where the ranks read what is cached, if they may not see the cache.
     bar: Bar = no_bar
     packs: bool = True  # If not, each example gets a row of its own.
+    known: dict[str, "Tokens"] = field(default_factory=dict)  # This data is tokenized already, by its name.
 
     @property
     def packing(self) -> RowRules:
@@ -121,7 +122,7 @@ def open_data(
                 files += [scanned(file, origin, options.vocabulary, digest) for origin, file in opened]
                 origins.append(digest.hexdigest())
                 continue
-            if (tokens := tokenized(alike, options)).chats:
+            if (tokens := options.known.get(name) or tokenized(alike, options)).chats:
                 if len(alike) < len(sources):
                     raise InputError(f"{name}: has both chats and token ids. A run takes one of the two.")
                 return _examples(name, tokens, options, held_out)

@@ -94,7 +94,7 @@ def _key(model_class: Any, config: Any, table: Family | None) -> str:
         torch.__version__,
         transformers.__version__,
     ]
-    return hashlib.sha256(json.dumps([fields, known], default=str).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps([fields, known], default=str, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _digest(*files: Path) -> str:

@@ -18,7 +18,7 @@ from trainer.files import parse_record, require_replaceable, require_writable, w
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
-from trainer.run.config.data import find_data
+from trainer.run.config.data import DataSources, find_data
 from trainer.run.config.settings import Settings
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import MAX_RANKS
@@ -48,13 +48,14 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     )
     source, world_size = find_model(request.model, False, request.trusted, lora=request.lora), request.world_size
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
+    sources = find_data(request.settings)
     planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
     seq_len = usual = request.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
     if cluster.profile and not request.seq_len:
         seq_len = usual = cluster.profile.seq_len
     elif not request.seq_len:
         holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned_bytes)
-        seq_len = fitted_length(usual, source, request.settings, out.parent, holds, display.bar)
+        seq_len = fitted_length(usual, source, sources, out.parent, holds, display.bar)
     source.check_length(seq_len, "The job")
 
     def rows_on(ranks: int) -> int:
@@ -64,7 +65,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
 
     job = {"model": source.name, "lora": source.lora, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
-    data = _survey(request.settings, source, seq_len, display)
+    data = _survey(sources, source, seq_len, display)
     row_length = data.workload.row_length if data else seq_len
 
     def planner_on(ranks: int, rows: int | None = None) -> Planner:
@@ -127,12 +128,12 @@ def _shown(found: list[Candidate]) -> list[Candidate]:
     return [found[0], *(each for each in by_family.values() if each is not found[0])][:SHOWN]
 
 
-def _survey(settings: Settings, source: ModelSource, seq_len: int, display: Display) -> DataSample | None:
+def _survey(sources: DataSources, source: ModelSource, seq_len: int, display: Display) -> DataSample | None:
     """Only the rows' lengths and labels are needed, so the size of a batch does not matter."""
-    if not settings.data:
+    if not sources.training:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        return open_sample(find_data(settings), settings, source, (1, seq_len), Path(scratch), False, display.bar)
+        return open_sample(sources, sources.settings, source, (1, seq_len), Path(scratch), False, display.bar)
 
 
 def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:

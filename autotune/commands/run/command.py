@@ -37,7 +37,7 @@ from trainer.layout.shards import Layout, resolve
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families
 from trainer.plan import Plan, Verified, load_plan, lora_of
-from trainer.run.config.data import RunData, find_data, other_data_words
+from trainer.run.config.data import RunData, other_data_words
 from trainer.run.config.settings import Settings, data_settings, option
 from trainer.units import counted, format_bytes, format_seconds, parse_bytes, parse_seconds
 from trainer.verify.shards import check_within
@@ -126,7 +126,7 @@ def tune(
             check_compiler(request.device_type, "leave out --compile")
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else _read_profile(Path(profile), request)
-        sources, size = find_data(settings), (request.global_batch, request.seq_len)
+        sources, size = own.sources, (request.global_batch, request.seq_len)
         with naming_a_full_disk(folder), claim_folder(folder), storage_errors(folder, database):
             study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.commands.train import command
+from autotune.training import start as command
 from benchmarks.chaos import SECONDED, Fault
 from benchmarks.many_workers import simulate
 from tests.autotune.faults.test_recovery import OUT, before_each_step, events, in_lockstep, pretending, world_sizes  # noqa: F401

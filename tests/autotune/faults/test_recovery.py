@@ -298,7 +298,7 @@ def test_each_delay_lands_in_its_cause(train, monkeypatch):
     options = ["--checkpoint-every", 8, "--eval-data", "held.npy", "--eval-every", 10, "--eval-batches", 1]
     clock = [time.monotonic()]  # It stops with the run, before the report is drawn from the finished ledger.
     monkeypatch.setattr(
-        "autotune.commands.train.command.train_elastically",
+        "autotune.training.start.train_elastically",
         lambda *args: (recovery.train_elastically(*args), clock.append(time.monotonic()))[0],
     )
     monkeypatch.setitem(policy.CONNECT_S, "cpu", 0.8)  # A wait for a peer may outlast the timeout for connecting.

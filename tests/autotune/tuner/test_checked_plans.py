@@ -8,7 +8,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MistralConfig, MistralForCausalLM
 from transformers.models.mistral.modeling_mistral import MistralMLP
 
-from autotune.commands.train import command
+from autotune.training import start as command
 from benchmarks.chaos import Fault, read_lines
 from tests.autotune.commands.test_verify import Planted, doubled
 from tests.tiny import write_config

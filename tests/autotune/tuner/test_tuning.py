@@ -168,7 +168,7 @@ def test_plans_take_turns_on_the_runs_own_steps_and_every_command_reads_its_fold
 
 def test_a_tentative_step_is_undone_on_each_device(train, script, device_type, monkeypatch, tmp_path):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2 if device_type == "cuda" else 0)  # Ranks may share one.
-    monkeypatch.setattr("autotune.commands.train.command.is_fused", lambda *_: False)
+    monkeypatch.setattr("autotune.training.start.is_fused", lambda *_: False)
     script(whole, cut, mlps_cut)
     train(9, work=Saboteur([Fault(5, "optimizer", 1, "raise")], tmp_path))
     assert states() == ["complete", "failed", "complete"] and not events("went_back")
