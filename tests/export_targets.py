@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from autotune.export import megatron, nemo, torchtitan
-from benchmarks.exports import CONTROLS, PACKAGES, cases, failures, judged, plans
+from tests.exports.accept import PACKAGES
+from tests.exports.cases import CONTROLS, cases, failures, judged, plans
 
 ROOT = Path(__file__).parents[1]
 PYTHON = ROOT / "build/targets/bin/python"
