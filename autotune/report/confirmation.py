@@ -2,64 +2,81 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from autotune.planner.space import WHOLE
 from autotune.study.record import TrialRecord
 from autotune.study.standings import Standings, Turn
 from trainer.plan import Measured, Plan
 
 
-@dataclass(frozen=True)
 class Confirmation:
-    times_s: dict[int, float]  # They are by trial. The ratio of the winner's and the rival's is the plan's speedup.
-    rival: TrialRecord | None  # The verdict compares the winner with this one, which is the best of the other kind.
+    """It takes the machine's drift out of the turns, as the verdict does, and keeps the times that `plan` states.
+
+    A verdict compares the best standard recipe with the best custom plan. That of an earlier release compares the best
+    uniform plan with the best mixed one. The first of each pair is the baseline.
+    """
+
+    def __init__(self, trials: Sequence[TrialRecord], plan: Plan | None) -> None:
+        measured = (plan and plan.measured) or Measured(step_time_s=0)
+        stated_s = {measured.trial or 0: measured.step_time_s} if measured.step_time_s else {}
+        if passed_over := plan and plan.goodput and plan.goodput.passed_over:
+            stated_s[passed_over.trial] = passed_over.step_time_s
+        self._trials, self._measured = trials, measured
+        self._by_uniform = bool(stated_s) and measured.best_standard_trial is measured.best_custom_trial is None
+        self.baseline, self.other = "standard recipe", "custom plan"
+        self.baseline_s = measured.best_standard_step_time_s
+        self.speedup, self.interval = measured.custom_speedup, measured.custom_speedup_interval
+        self.baseline_won = measured.trial == measured.best_standard_trial
+        if self._by_uniform:
+            self.baseline_won = trials[measured.trial or 0].uniform
+            self.baseline, self.other, self.baseline_s = "uniform plan", "mixed plan", measured.best_uniform_step_time_s
+            self.speedup, self.interval = measured.mixed_speedup, measured.mixed_speedup_interval
+
+        fitted_s: dict[int, float] = {}
+        for situation in {trial.situation for trial in trials if trial.turns}:
+            fitted_s |= _without_drift([t for t in trials if t.turns and t.situation == situation], stated_s)
+        again = (trial.number for trial in trials if not all(turn.get("first") for turn in trial.turns.values()))
+        self.times_s = {number: fitted_s[number] for number in again} | stated_s
+        self.rival: TrialRecord | None = None  # It is the best of the kind that the winner is not of.
+        if self.speedup:
+            rival_s = measured.step_time_s * self.speedup ** (-1 if self.baseline_won else 1)
+            if rival := self._find_rival(rival_s, fitted_s):
+                self.rival, self.times_s[rival.number] = rival, rival_s
+
+    def is_baseline(self, trial: TrialRecord) -> bool:
+        """A page has no model at hand, so a trial that the plan does not name is judged by its shardings alone."""
+        if self._by_uniform:
+            return trial.uniform
+        if trial.number in (self._measured.best_standard_trial, self._measured.best_custom_trial):
+            return trial.number == self._measured.best_standard_trial
+        used = {kind: {block.sharding for block in own.values()} for kind, own in trial.strategy.by_kind().items()}
+        dense = {own if own.options.split == "tp" else WHOLE for own in used.get("attn", used["embed"])}
+        experts = {own for own in used.get("mlp", ()) if own.options.split != "tp"}
+        # Dense MLPs beside expert blocks are a class of their own, whose parameters are named as "mlp_like_0.tp" is.
+        mlps = dense | experts if any(name.startswith("mlp_like") for name in trial.params) else experts or dense
+        one_each = len(used.get("attn", dense)) == 1 and len(experts) <= 1
+        return one_each and used["embed"] == used["head"] == dense and used.get("mlp", mlps) <= mlps
+
+    def _find_rival(self, rival_s: float, fitted_s: dict[int, float]) -> TrialRecord | None:
+        measured, others = self._measured, [trial for trial in self._trials if trial.timed_s and not trial.situation]
+        if not self._by_uniform:
+            number = measured.best_custom_trial if self.baseline_won else measured.best_standard_trial
+            return next((trial for trial in others if trial.number == number), None)
+        # An earlier release did not name the rival, so it is the trial whose turns come nearest to the stated speedup.
+        others = [trial for trial in others if trial.uniform != self.baseline_won]
+        return min(
+            (t for t in others if not t.uniform or t.strategy.tp["embed"] == measured.best_uniform_tp),
+            key=lambda t: (not t.turns, abs(math.log(fitted_s.get(t.number, t.timed_s or 1) / rival_s))),
+            default=None,
+        )
 
 
-def confirmation_of(trials: Sequence[TrialRecord], plan: Plan | None) -> Confirmation:
-    """Takes the machine's drift out of the turns, as the verdict does. The winner has the time that `plan` gives it."""
-    measured, recorded_s = plan and plan.measured, dict[int, float]()
-    if plan and measured:
-        recorded_s[measured.trial or 0] = measured.step_time_s
-        if plan.goodput and (passed_over := plan.goodput.passed_over):
-            recorded_s[passed_over.trial] = passed_over.step_time_s
-    times_s: dict[int, float] = {}
-    for situation in {trial.situation for trial in trials if trial.turns}:
-        times_s |= _without_drift([t for t in trials if t.turns and t.situation == situation], recorded_s)
-    rival = measured and _rival(trials, measured, times_s)
-    again = {trial.number for trial in trials if not all(turn.get("first") for turn in trial.turns.values())}
-    confirmed_s = {number: time_s for number, time_s in times_s.items() if number in again} | recorded_s
-    return Confirmation(confirmed_s | ({rival[0].number: rival[1]} if rival else {}), rival[0] if rival else None)
-
-
-def _rival(
-    trials: Sequence[TrialRecord], measured: Measured, times_s: dict[int, float]
-) -> tuple[TrialRecord, float] | None:
-    """Returns the trial that the winner was compared with, and its time."""
-    base, other, winner = measured.best_standard_trial, measured.best_custom_trial, trials[measured.trial or 0]
-    if base is not None or other is not None:
-        if not measured.custom_speedup or base is None or other is None or max(base, other) >= len(trials):
-            return None
-        number, power = (other, -1) if winner.number == base else (base, 1)
-        return trials[number], measured.step_time_s * measured.custom_speedup**power
-    if not measured.mixed_speedup:
-        return None
-    # A plan of an earlier release has only its speedup over a uniform plan. The rival is the one whose turns give that.
-    rival_s = measured.step_time_s * measured.mixed_speedup ** (-1 if winner.uniform else 1)
-    others = [t for t in trials if t.timed_s and t.uniform != winner.uniform and not t.situation]
-    rival = min(
-        (t for t in others if not t.uniform or t.strategy.tp["embed"] == measured.best_uniform_tp),
-        key=lambda t: (not t.turns, abs(math.log(times_s.get(t.number, t.timed_s or 1) / rival_s))),
-        default=None,
-    )
-    return (rival, rival_s) if rival else None
-
-
-def _without_drift(trials: Sequence[TrialRecord], recorded_s: dict[int, float]) -> dict[int, float]:
+def _without_drift(trials: Sequence[TrialRecord], stated_s: dict[int, float]) -> dict[int, float]:
     """The turns give the ratios. They are scaled to a time that the plan or the run's events have already stated."""
     placed = {place: Turn.stored(trial.number, turn) for trial in trials for place, turn in trial.turns.items()}
     standings = Standings([placed[place] for place in sorted(placed)])
     times_s = {trial.number: standings.time_s(trial.number) for trial in trials}
     estimated = sorted((t for t in trials if t.timed_steps), key=lambda t: t.step_time_s or 0)
-    stated = [*recorded_s.items(), *((trial.number, trial.step_time_s) for trial in estimated)]
+    stated = [*stated_s.items(), *((trial.number, trial.step_time_s) for trial in estimated)]
     scale = next((time_s / times_s[number] for number, time_s in stated if time_s and number in times_s), 1.0)
     return {number: scale * time_s for number, time_s in times_s.items()}

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from autotune.report.confirmation import Confirmation, confirmation_of
+from autotune.report.confirmation import Confirmation
 from autotune.strategy import Strategy, option_words
 from autotune.study.record import TrialRecord
 from trainer.plan import Goodput, Outlook, Plan
@@ -22,12 +22,11 @@ from trainer.units import format_bytes, format_seconds, format_span
 
 COLOURS = ("bright_black", "cyan", "green", "yellow", "magenta", "red")
 LETTERS = {
-    "tp": ("", ""),
     "ep": ("e", "expert parallel (ep), by gather and scatter"),
     "ep_all_to_all": ("a", "expert parallel (ep), by all-to-all"),
     "cp": ("c", "context parallel (cp)"),
 }
-MARKS = {False: "", True: "*", "light": "~"}  # Of recomputation.
+MARKS = {False: "", True: "*", "light": "~"}  # They mark how a block is recomputed.
 YOUR_DATA = "YOUR_DATA"
 
 
@@ -44,7 +43,7 @@ class _Console(Console):
 
 class Display:
     def __init__(self, quiet: bool = False) -> None:
-        # No markup: a model's name or an error is shown as it is.
+        # Markup is off, so that a model's name or an error is shown as it is.
         self._out, self._err = (
             _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
             for stderr in (False, True)
@@ -62,10 +61,9 @@ class Display:
     @contextmanager
     def bar(self, title: str) -> Iterator[Callable[[float], None]]:
         """Yields a function that takes the fraction done. A log file gets the title alone."""
-        if not self._err.is_terminal:
+        if hidden := not self._err.is_terminal:
             self.say(f"{title}...")
         columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        hidden = not self._err.is_terminal
         # Drawing takes processor time from the ranks that are being timed, so it is rare.
         with Progress(*columns, console=self._err, disable=hidden, refresh_per_second=1) as progress:
             task = progress.add_task(title, total=1)
@@ -74,10 +72,8 @@ class Display:
 
     def trial(self, trial: TrialRecord) -> None:
         outcome = format_seconds(trial.step_time_s) if trial.step_time_s else trial.state
-        self.say(
-            f"  trial {trial.number:<3} {outcome:>9}  {trial.strategy.words}"
-            + (f"\n      {trial.reason}" if trial.reason else "")
-        )
+        reason = f"\n      {trial.reason}" if trial.reason else ""
+        self.say(f"  trial {trial.number:<3} {outcome:>9}  {trial.strategy.words}{reason}")
 
     def picture(self, strategy: Strategy) -> None:
         self._out.print("Ranks that share each block:\n")
@@ -93,27 +89,22 @@ class Display:
     def result(
         self, plan: Plan, trials: Sequence[TrialRecord], folder: Path, flags: Sequence[str], data: str | None
     ) -> None:
-        measured = plan.measured
-        assert measured is not None and measured.trial is not None
-        winner = trials[measured.trial]
+        assert plan.measured and plan.measured.trial is not None
+        winner, confirmation = trials[plan.measured.trial], Confirmation(trials, plan)
         self._out.print()
         self.picture(winner.strategy)
         self._out.print()
-        for sentence, weight in result_words(plan, trials):
+        for sentence, weight in result_words(plan, trials, confirmation):
             self._out.print(sentence, style={"verdict": "bold", "warning": "yellow"}.get(weight))
         if data:
             self._out.print(f"Every plan was timed on the same batches of {data}.")
-        rival = None if measured.trial == measured.best_standard_trial else confirmation_of(trials, plan).rival
-        for trial in (winner, rival):
+        for trial in (winner, None if confirmation.baseline_won else confirmation.rival):
             if trial and trial.breakdown_s:
-                title = "its trial" if trial is winner else f"the best standard recipe's trial, {trial.number}"
+                title = "its trial" if trial is winner else f"the best {confirmation.baseline}'s trial, {trial.number}"
                 self._out.print(f"\nWhere a step's time went in {title}, in ms (traffic counts while a rank waits):\n")
                 self._out.print(textwrap.indent(breakdown_table(trial.breakdown_s), "  "))
-        hint = (
-            f"{YOUR_DATA} is a file of text or token ids"
-            if _pretrained(plan)
-            else "add --data FILE.txt for your own text"
-        )
+        needed, optional = f"{YOUR_DATA} is a file of text or token ids", "add --data FILE.txt for your own text"
+        hint = needed if _pretrained(plan) else optional
         self._out.print(f"\nTrain with it{'' if data else f' ({hint})'}:\n  {train_command(plan, folder, flags)}")
         self._out.print(f"See the trials:\n  {shlex.join(['autotune', 'dashboard', str(folder)])}")
 
@@ -127,9 +118,8 @@ def as_cell(value: Any) -> Any:
 
 
 def _pretrained(plan: Plan) -> bool:
-    return bool(
-        plan.model and plan.model != "demo" and not (plan.model.endswith(".json") or os.path.isfile(plan.model))
-    )
+    model = plan.model or "demo"
+    return model != "demo" and not (model.endswith(".json") or os.path.isfile(model))
 
 
 def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
@@ -138,11 +128,10 @@ def train_command(plan: Plan, folder: Path, flags: Sequence[str]) -> str:
     return shlex.join(["autotune", "train", "--plan", str(folder / "plan.json"), *data, "--steps", "100", *flags])
 
 
-def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[str, str]]:
-    """What a search found, each sentence with its weight: "verdict", "warning" or "fact"."""
+def result_words(plan: Plan, trials: Sequence[TrialRecord], confirmation: Confirmation) -> Iterator[tuple[str, str]]:
+    """Yields what a search found, each sentence with its weight: "verdict", "warning" or "fact"."""
     measured = plan.measured
     assert measured is not None
-    confirmation = confirmation_of(trials, plan)
     passes = f", in {plan.micro_batches} micro-batches" if plan.micro_batches > 1 else ""
     speed = f"{format_seconds(measured.step_time_s)} a step{passes}, {measured.tokens_per_s or 0:,.0f} tokens/s"
     yield f"{speed}, {format_bytes(measured.peak_memory_bytes or 0)} a rank at the peak.", "fact"
@@ -151,7 +140,7 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord]) -> Iterator[tuple[st
     if plan.widths:
         yield "Inside a group, their heads, channels and experts go by the same shares.", "fact"
     if not plan.goodput or not (plan.goodput.passed_over and plan.goodput.chosen.survives):
-        yield verdict_words(plan, trials, confirmation), "verdict"
+        yield verdict_words(plan, trials[measured.trial or 0], confirmation), "verdict"
     if plan.goodput:
         yield goodput_words(plan, plan.goodput, trials, confirmation), "verdict"
     for trial in (trial for trial in trials if trial.unconfirmed):
@@ -171,41 +160,22 @@ def _named(trial: TrialRecord, confirmation: Confirmation) -> str:
     return f"trial {trial.number} at {format_seconds(confirmation.times_s[trial.number])} ({trial.strategy.words})"
 
 
-def verdict_words(plan: Plan, trials: Sequence[TrialRecord], confirmation: Confirmation) -> str:
-    """Names the best standard recipe, and the gain over it. An earlier release's plan has a uniform rival instead."""
-    measured = plan.measured
-    assert measured is not None and measured.trial is not None
+def verdict_words(plan: Plan, winner: TrialRecord, confirmation: Confirmation) -> str:
+    """Names the best standard recipe, and the gain over it."""
+    base, other, rival = confirmation.baseline, confirmation.other, confirmation.rival
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
-    winner, rival = trials[measured.trial], confirmation.rival
-    if measured.best_standard_trial is None and measured.best_custom_trial is None:
-        base, others, won = "uniform plan", "mixed plan", winner.uniform
-        speedup, interval, ran = (
-            measured.mixed_speedup,
-            measured.mixed_speedup_interval,
-            measured.best_uniform_step_time_s,
-        )
-    else:
-        base, others, won = "standard recipe", "custom plan", measured.best_standard_trial == winner.number
-        speedup, interval, ran = (
-            measured.custom_speedup,
-            measured.custom_speedup_interval,
-            measured.best_standard_step_time_s,
-        )
-    if not ran:
+    if not confirmation.baseline_s:
         return f"No {base} ran without a failure, so there is none to compare with."
-    wins = f"The best {base} wins: {winner.strategy.recipe_words}."
-    if not (speedup and interval and rival):
-        return (
-            f"{wins} No {others} came close and ran without a failure."
-            if won
-            else f"It was not compared with a {base}."
-        )
+    won, wins = confirmation.baseline_won, f"The best {base} wins: {winner.strategy.recipe_words}."
+    if not ((speedup := confirmation.speedup) and (interval := confirmation.interval) and rival):
+        alone = f"{wins} No {other} came close and ran without a failure."
+        return alone if won else f"It was not compared with a {base}."
     low, high = interval
     found = comparison_words(low, speedup, high)
     narrower = "" if low > 1 or high < 1 or winner.timed_steps else " A larger --budget buys a narrower one."
     if won:
-        return f"{wins}\nAgainst it, the best {others}, {_named(rival, confirmation)}, is {found}.{narrower}"
+        return f"{wins}\nAgainst it, the best {other}, {_named(rival, confirmation)}, is {found}.{narrower}"
     likelier = "\nIt is taken as the likelier to be faster." if low <= 1 else ""
     recipe = f"The best {base} has {rival.strategy.recipe_words}."
     return f"{recipe}\nAgainst that, {_named(rival, confirmation)}, the winner is {found}.{narrower}{likelier}"
@@ -218,7 +188,7 @@ def comparison_words(low: float, speedup: float, high: float) -> str:
 
 def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord], confirmation: Confirmation) -> str:
     def recovers(outlook: Outlook) -> str:
-        how = "from its second copy" if outlook.survives else "from a checkpoint"
+        how = "from its state replica" if outlook.survives else "from a checkpoint"
         return f"recovers {how} in {format_seconds(outlook.recovery_s)}"
 
     chosen, other = goodput.chosen, goodput.passed_over
@@ -228,17 +198,14 @@ def goodput_words(plan: Plan, goodput: Goodput, trials: Sequence[TrialRecord], c
         f"stall of {format_seconds(chosen.checkpoint_stall_s)}."
     ]
     if other:
-        lines.append(
-            f"That beats {other.expected_tokens_per_s:,.0f} for {_named(trials[other.trial], confirmation)}, "
-            f"which {recovers(other)}."
-        )
+        beaten = _named(trials[other.trial], confirmation)
+        lines.append(f"That beats {other.expected_tokens_per_s:,.0f} for {beaten}, which {recovers(other)}.")
     elif not chosen.survives and plan.world_size > 1:
-        lines.append("No plan ran that has a second copy of its state and fits on one rank fewer.")
+        lines.append("No plan ran that has a replica of its state and fits on one rank fewer.")
     for fallback in plan.fallbacks or ():
         if fallback.world_size < plan.world_size and fallback.measured:
-            lines.append(
-                f"With one rank lost, its fallback takes {format_seconds(fallback.measured.step_time_s)} a step."
-            )
+            step = format_seconds(fallback.measured.step_time_s)
+            lines.append(f"With one rank lost, its fallback takes {step} a step.")
     return "\n".join(lines)
 
 
@@ -250,16 +217,15 @@ def breakdown_table(breakdown_s: Mapping[str, Mapping[str, float]]) -> str:
 
 
 def plan_picture(strategy: Strategy, width: int) -> list[Text]:
-    layers, kinds, ways = strategy.layers, strategy.by_kind(), set(strategy.having("recompute").values())
-    splits = set(strategy.having("split").values())
-    marks = (1 if ways else 0) + (1 if splits else 0)
-    cell = max(len(str(layers - 1)), len(str(max(strategy.tp.values()))) + marks) + 1
+    layers, kinds, used = strategy.layers, strategy.by_kind(), set(strategy.having("recompute").values())
+    letters = {split: letter for split, (letter, _) in LETTERS.items() if split in strategy.having("split").values()}
+    cell = max(len(str(layers - 1)), len(str(max(strategy.tp.values()))) + bool(used) + bool(letters)) + 1
     per_line = max((width - 8) // cell, 1)
 
     def row(kind: str, shown: range = range(1)) -> Text:
         line = Text(f"  {kind:<6}")
         for block in map(kinds[kind].get, shown):
-            label = f"{MARKS[block.options.recompute]}{LETTERS[block.options.split][0]}{block.tp}" if block else ""
+            label = f"{MARKS[block.options.recompute]}{letters.get(block.options.split, '')}{block.tp}" if block else ""
             line.append(label.rjust(cell), block and COLOURS[min((block.tp - 1).bit_length(), len(COLOURS) - 1)])
         return line
 
@@ -268,6 +234,6 @@ def plan_picture(strategy: Strategy, width: int) -> list[Text]:
         shown = range(start, min(start + per_line, layers))
         lines.append(Text("  layer " + "".join(str(index).rjust(cell) for index in shown), "dim"))
         lines += [row(kind, shown) for kind in kinds if kind not in ("embed", "head")]
-    legend = (Text(f"  {MARKS[way]} {option_words('recompute', way)}") for way in (True, "light") if way in ways)
-    letters = (Text(f"  {letter} {words}") for split, (letter, words) in LETTERS.items() if split in splits)
-    return [*lines, row("head"), *letters, *legend]
+    legend = [" ".join(LETTERS[split]) for split in letters]
+    legend += [f"{MARKS[how]} {option_words('recompute', how)}" for how in (True, "light") if how in used]
+    return [*lines, row("head"), *(Text(f"  {words}") for words in legend)]

@@ -1,21 +1,14 @@
-"""A figure as plotly.js takes it. Plain lists, which any version of it reads."""
+"""A figure as plotly.js takes it. Its data are plain lists, which any version of plotly reads."""
 
 import html
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (  # Okabe and Ito's, which colour-blind readers tell apart.
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#56b4e9",
-    "#f0e442",
-)
-GREY, INK, BROWN, TEAL = "#8b949e", "#1f2328", "#8c6d31", "#0b525b"
+from autotune.report.palette import INK
+
 Trace = dict[str, Any]
+Point = tuple[float, float, str]  # It has an x, a y and a hover text.
 
 
 @dataclass(frozen=True)
@@ -25,7 +18,7 @@ class Figure:
     caption: str
     data: list[Trace]
     layout: dict[str, Any]
-    terms: dict[str, str] = field(default_factory=dict)  # What the names in its legend mean.
+    terms: dict[str, str] = field(default_factory=dict)  # These explain the names in its legend.
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -44,7 +37,7 @@ def axis(title: str = "", **options: Any) -> dict[str, Any]:
 
 
 def whole_ticks(span: float) -> dict[str, Any]:
-    """For an axis that counts. On a short one, plotly would put ticks between the numbers."""
+    """Keeps the ticks of a short axis on whole numbers, which plotly would not."""
     return {"dtick": 1} if span <= 8 else {}
 
 
@@ -59,13 +52,14 @@ def hover(*texts: str) -> str:
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
-def points(
-    name: str, rows: list[tuple[float, float, str]], colour: str, symbol: str = "circle", size: int = 8
-) -> Trace:
-    """From each point's x, y and hover text."""
+def hovering(texts: list[Any]) -> Trace:
+    return {"hovertext": texts, "hoverinfo": "text"}
+
+
+def points(name: str, rows: list[Point], colour: str, symbol: str = "circle", size: int = 8) -> Trace:
     x, y, texts = ([row[index] for row in rows] for index in range(3))
     marker = {"color": colour, "symbol": symbol, "size": size}
-    return {"name": name, "mode": "markers", "x": x, "y": y, "hovertext": texts, "hoverinfo": "text", "marker": marker}
+    return {"name": name, "mode": "markers", "x": x, "y": y, **hovering(texts), "marker": marker}
 
 
 def line(name: str, x: list[Any], y: list[Any], colour: str, **style: Any) -> Trace:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from autotune.report.confirmation import confirmation_of
+from autotune.report.confirmation import Confirmation
 from autotune.report.display import result_words, train_command
 from autotune.study.record import Study, TrialRecord
 from autotune.study.winner import winning_trial
@@ -18,7 +18,8 @@ from trainer.files import is_claimed
 from trainer.plan import load_plan
 from trainer.units import format_seconds
 
-LOG_BYTES = 6000  # The end of a failed trial's log.
+LOG_BYTES = 6000  # So much of the end of a failed trial's log is shown.
+STRANDED = "No search is running here, so it was stopped in this trial."
 T = TypeVar("T")
 
 
@@ -27,8 +28,10 @@ class Findings:
         """`ended` is for the search itself, which still has its claim on the folder."""
         self.folder, self.job, self._problems = folder, study.get("job"), list[str]()
         self.running, self.in_training = not ended and is_claimed(folder), study.in_training
-        self.plan = self._read("plan.json", load_plan)  # Before the trials, which then include its own.
-        self.trials = [self._stranded(trial) for trial in study.outcomes()]
+        self.plan = self._read("plan.json", load_plan)  # It is read first, so that the trials include its own.
+        self.trials = [
+            replace(t, reason=STRANDED) if t.state == "running" and not self.running else t for t in study.outcomes()
+        ]
         self.profile = self._read("profile.json", load_profile)
         if self.plan and not winning_trial(self.plan, self.job, self.trials, self.profile):
             self._problems.append("plan.json is not the plan that this search wrote, so it is left out.")
@@ -38,19 +41,29 @@ class Findings:
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
         self.command = train_command(self.plan, folder, study.get("train_flags", [])) if self.plan else None
 
-        confirmation, measured = confirmation_of(self.trials, self.plan), self.plan and self.plan.measured
-        self.confirmed_s = confirmation.times_s
+        self.confirmation, measured = Confirmation(self.trials, self.plan), self.plan and self.plan.measured
+        self.confirmed_s = self.confirmation.times_s
         complete = (trial for trial in self.trials if trial.state == "complete" and not trial.situation)
         ranked = sorted(complete, key=lambda t: self.own_time_s(t) or 0)
         self._fastest = next(iter(ranked), None)
         self.winner = self.trials[measured.trial or 0] if measured else None
         self.leader = self.winner or self._fastest
-        # If the verdict compares none, it is the best of the other kind, uniform or mixed, or else the next best.
-        self.rival = confirmation.rival or min(
+        # If the verdict compares none, the rival is the best of the other kind, or else the next best.
+        own = self.leader and self.kind(self.leader)
+        self.rival = self.confirmation.rival or min(
             (trial for trial in ranked if trial is not self.leader),
-            key=lambda t: (t.uniform == (self.leader or t).uniform, t.number not in self.confirmed_s, self.time_s(t)),
+            key=lambda t: (self.kind(t) == own, t.number not in self.confirmed_s, self.time_s(t)),
             default=None,
         )
+
+    def kind(self, trial: TrialRecord) -> str:
+        if trial.state == "pruned":
+            return "pruned"
+        return self.confirmation.baseline if self.confirmation.is_baseline(trial) else self.confirmation.other
+
+    def role_words(self, trial: TrialRecord) -> str:
+        best = f", the best {self.kind(trial)}" if trial is self.confirmation.rival else ""
+        return ", the winner" if trial is self.winner else best
 
     def time_s(self, trial: TrialRecord) -> float | None:
         """Returns the best estimate of its step time, which is the confirmed one if it has one."""
@@ -93,12 +106,6 @@ class Findings:
             self._problems.append(f"{error} It is left out.")
             return None
 
-    def _stranded(self, trial: TrialRecord) -> TrialRecord:
-        stopped = trial.state == "running" and not self.running
-        return (
-            replace(trial, reason="No search is running here, so it was stopped in this trial.") if stopped else trial
-        )
-
     @property
     def setting(self) -> str:
         job, counts = self.job, Counter(trial.state for trial in self.trials)
@@ -109,34 +116,32 @@ class Findings:
 
     @property
     def sentences(self) -> list[tuple[str, str]]:
-        """Each with its weight, as in result_words()."""
+        """Lists the verdict's sentences, each with its weight as in result_words()."""
         problems, yet = [(problem, "warning") for problem in self._problems], " yet" if self.running else ""
+        among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
         if self.plan:
             state = "The run is still training" if self.in_training else "The search is running again"
             going = [(f"{state}, and may find another plan.", "warning")] if self.running else []
-            return [*self._winner(), *result_words(self.plan, self.trials), *self._why(), *going, *problems]
+            result = result_words(self.plan, self.trials, self.confirmation)
+            return [*self._winner(among), *result, *self._why(), *going, *problems]
         if self.leader:
             time_s = self.own_time_s(self.leader) or 0
             fastest = f"Trial {self.leader.number} is the fastest, at {format_seconds(time_s)}"
             doubt = f"{fastest} a step. The best of many single trials looks better than it is."
             return [(f"No plan is confirmed{yet}.", "verdict"), (doubt, "fact"), *problems]
         failed = [(f"Trial {t.number}: {t.reason}", "warning") for t in self.trials if t.reason]
-        among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
         profiling = self.running and not (self.profile or self.trials)
         doing = [("The ranks are being profiled. The trials come after that.", "fact")] if profiling else []
         return [(f"No trial{among} has completed{yet}.", "verdict"), *doing, *failed[:1], *problems]
 
-    def _winner(self) -> list[tuple[str, str]]:
+    def _winner(self, among: str) -> list[tuple[str, str]]:
         assert self.leader and self.plan
         winner, fastest = self.leader, self._fastest
-        confirmed = format_seconds(self.confirmed_s[winner.number])
-        confirmed = confirmed if self.in_training else f"a confirmed {confirmed}"
-        among = " with all ranks and links" if any(trial.situation for trial in self.trials) else ""
-        words = [(f"Trial {winner.number} wins{among}, at {confirmed} a step: {winner.strategy.words}.", "verdict")]
+        speed = self.time_words(winner)[0]
+        words = [(f"Trial {winner.number} wins{among}, at {speed}: {winner.strategy.words}.", "verdict")]
         if fastest and fastest is not winner and not self.in_training:
-            again_s = self.confirmed_s.get(fastest.number)
             why = "it was not confirmed"
-            if again_s:
+            if again_s := self.confirmed_s.get(fastest.number):
                 why = f"it took {format_seconds(again_s)} when the finalists were timed again, in turns"
                 if again_s < self.confirmed_s[winner.number]:
                     why += ", and expects less goodput" if self.plan.goodput else ", which is too close to call"
@@ -157,7 +162,7 @@ class Findings:
         return [(f"In their first trials, trial {self.leader.number} spent {words} than {other}.", "fact")]
 
     def log_end(self, trial: TrialRecord) -> str:
-        """Of a trial that failed. A report is passed on, so no study can pull in a file from outside its logs."""
+        """Returns the end of a failed trial's log. A report is passed on, so it reads no file outside logs/."""
         with suppress(OSError, ValueError):
             path = (self.folder / (trial.log or "")).resolve()
             inside = path.is_relative_to((self.folder / "logs").resolve()) and path.is_file()

@@ -1,37 +1,29 @@
 """A strategy as a map of layers by block. Neighbours that are alike merge, so it reads the same at any depth."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from colorsys import hls_to_rgb
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from autotune.report.figure import INK, Figure, axis, whole_ticks
+from autotune.report.figure import Figure, Trace, axis, bars, hovering, whole_ticks
+from autotune.report.palette import INK
 from autotune.strategy import BlockStrategy, Strategy
 
 UNSHARED = "#e3e8ee"
-HUES = {"tp": 200, "ep": 140, "ep_all_to_all": 300, "cp": 45}  # In degrees. A larger group has a darker shade.
+HUES = {"tp": 200, "ep": 140, "ep_all_to_all": 300, "cp": 45}  # A larger group has a darker shade of its hue.
 LIGHTEST, DARKEST, DARK = 0.82, 0.2, 0.5  # A label on a shade below the last is white.
-# By recomputation and ZeRO stage.
-HATCHES: dict[tuple[object, ...], str] = {
-    (False, 0): "",
-    (False, 1): ".",
-    (False, 3): "+",
-    (True, 0): "/",
-    (True, 1): "x",
-    (True, 3): "|",
-}
-HATCHES |= {("light", 0): "\\", ("light", 1): "-", ("light", 3): "-"}  # plotly has no ninth pattern.
+# The hatching tells the recomputation, and then the ZeRO stage. plotly has no ninth pattern.
+HATCHES = {False: {0: "", 1: ".", 3: "+"}, True: {0: "/", 1: "x", 3: "|"}, "light": {0: "\\", 1: "-", 3: "-"}}
 
 
 class LayerRun(NamedTuple):
-    """Neighbouring layers whose blocks of one kind are alike."""
+    """It stands for neighbouring layers whose blocks of one kind are alike."""
 
     kind: str
     layers: range
     block: BlockStrategy
-    stage: int | None  # In a pipeline, from 1.
+    stage: int | None  # A pipeline's stages count from 1.
 
     @property
     def name(self) -> str:
@@ -81,41 +73,31 @@ def _label(run: LayerRun, lines: list[str]) -> str:
 
 def plan_map(strategy: Strategy, title: str = "") -> Figure:
     layers, found = strategy.layers, list(layer_runs(strategy))
-    end, gap = layers / 3, layers / 60  # The width of the embedding and of the head, and their distance.
+    end, gap = layers / 3, layers / 60  # The embedding and the head are so wide, and so far from the layers.
     ends = {"embed": -0.5 - gap - end, "head": layers - 0.5 + gap}
-    alike: dict[BlockStrategy, list[LayerRun]] = defaultdict(list)
-    for run in found:
-        alike[run.block].append(run)
-    cells = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": ", ".join(block.words),
+
+    def cells(block: BlockStrategy) -> Trace:
+        own, (fill, ink) = [run for run in found if run.block == block], _colours(block)
+        hatch = HATCHES[block.options.recompute][block.options.zero]
+        places = [{"attn": 1, "mlp": 0}.get(each.kind, 0.5) for each in own]
+        lengths = [end if each.kind in ends else len(each.layers) for each in own]
+        return bars(", ".join(block.words), places, lengths, fill) | {
             "base": [ends.get(each.kind, each.layers.start - 0.5) for each in own],
-            "x": [end if each.kind in ends else len(each.layers) for each in own],
-            "y": [{"attn": 1, "mlp": 0}.get(each.kind, 0.5) for each in own],
             "width": [2 if each.kind in ends else 1 for each in own],
             "text": [_label(each, block.words) for each in own],
             # The page takes the short label where the whole one has no room, and lists the places under the map.
             "meta": {"short": [_label(each, block.words[0].split(" by ")[:1]) for each in own], "places": _places(own)},
-            "hovertext": [f"{each.name}<br>{each.words}" for each in own],
-            "hoverinfo": "text",
+            **hovering([f"{each.name}<br>{each.words}" for each in own]),
             "textposition": "inside",
             "insidetextanchor": "middle",
-            "textfont": {"color": _colours(block)[1]},
+            "textfont": {"color": ink},
             "marker": {
-                "color": _colours(block)[0],
+                "color": fill,
                 "line": {"color": "white", "width": 1.5 if len(found) < 40 else 0},
-                "pattern": {
-                    "shape": HATCHES[block.options[:2]],
-                    "fillmode": "overlay",
-                    "fgcolor": INK,
-                    "fgopacity": 0.15,
-                },
+                "pattern": {"shape": hatch, "fillmode": "overlay", "fgcolor": INK, "fgopacity": 0.15},
             },
         }
-        for block, own in sorted(alike.items(), key=lambda entry: (entry[0].tp, entry[0].words))
-    ]
+
     edges = [edge - 0.5 for edge in accumulate(strategy.stages[:-1])]
     ticks = {"tickvals": list(range(0, layers, whole_ticks(layers).get("dtick") or -(-layers // 6)))}
     layout = {
@@ -126,10 +108,8 @@ def plan_map(strategy: Strategy, title: str = "") -> Figure:
         "uniformtext": {"mode": "hide", "minsize": 10},
         "showlegend": False,
     }
-    caption = "tp is the number of ranks that share a block."
-    if strategy.having("split"):
-        caption = (
-            "The number is the ranks that share a block: by width under tp, experts under ep, and sequence under cp."
-        )
+    by_split = "The number is the ranks that share a block: by width under tp, experts under ep, and sequence under cp."
+    caption = by_split if strategy.having("split") else "tp is the number of ranks that share a block."
     caption += " Dark lines part the stages." if edges else ""
-    return Figure("map", title, caption, cells, layout)
+    blocks = sorted({run.block for run in found}, key=lambda block: (block.tp, block.words))
+    return Figure("map", title, caption, list(map(cells, blocks)), layout)

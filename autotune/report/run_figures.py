@@ -5,45 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from autotune.report.figure import (
-    BLUE,
-    BROWN,
-    GREEN,
-    GREY,
-    INK,
-    ORANGE,
-    PURPLE,
-    RED,
-    SKY,
-    TEAL,
-    YELLOW,
-    Figure,
-    axis,
-    bars,
-    hover,
-    in_units_of,
-    line,
-    points,
-    whole_ticks,
-)
+from autotune.report.figure import Figure, axis, bars, hover, in_units_of, line, points, whole_ticks
+from autotune.report.palette import BLUE, BROWN, GREY, INK, ORANGE, RED, SKY
 from autotune.report.run_log import RunLog
-from autotune.report.run_story import CAUSE_MEANINGS
+from autotune.report.run_story import CAUSE_MEANINGS, CAUSES
 from trainer.units import SECONDS, format_span
 
-CAUSES = {
-    "productive": GREEN,
-    "start_up": GREY,
-    "tuning": BROWN,
-    "data_waits": INK,
-    "checkpoint_stalls": BLUE,
-    "evaluation": SKY,
-    "checks": TEAL,
-    "straggler_waits": YELLOW,
-    "lost_capacity": ORANGE,
-    "recovery": RED,
-    "repeated_work": PURPLE,
-}
-LANES = {  # Above the timeline, from the lowest.
+LANES = {  # The events stand in these lanes above the timeline, from the lowest.
     "checkpoint": (("checkpoint",), BLUE, "triangle-down"),
     "tuning event": (("tuning", "tuned", "trial_failed"), BROWN, "star"),
     "regrouping": (("regrouped", "rebalanced"), INK, "diamond"),
@@ -60,8 +28,12 @@ def run_figures(log: RunLog) -> list[Figure]:
 
 
 def _listed(values: Any) -> list[Any]:
-    """JSON has no NaN."""
+    """Returns the values as a list for JSON, which has no NaN."""
     return np.where(np.isnan(array := np.asarray(values, float)), None, array.round(6)).tolist()  # type: ignore[call-overload]
+
+
+def _over_time(unit: str) -> dict[str, Any]:
+    return {"xaxis": axis(f"wall time, {unit}", showgrid=False), **in_units_of(SECONDS[unit])}
 
 
 def _goodput(log: RunLog, unit: str) -> Figure:
@@ -72,27 +44,22 @@ def _goodput(log: RunLog, unit: str) -> Figure:
     spent_s = ledger.diff().clip(lower=0).iloc[1:]
     shares = 100 * spent_s.div(spent_s.sum(axis="columns"), axis="index").fillna(0)
     edges = np.repeat(ledger.index.to_numpy(float) / SECONDS[unit], 2)[1:-1]
-    traces = [
-        line(cause.replace("_", " "), _listed(edges), _listed(np.repeat(shares[cause].round(2), 2)), colour, width=0)
-        | {"stackgroup": "ledger", "fillcolor": colour}
-        for cause, colour in CAUSES.items()
-        if cause in shares and shares[cause].any()
-    ]
+    shown, traces = [cause for cause in CAUSES if cause in shares and shares[cause].any()], []
+    for cause in shown:
+        (colour, _), heights = CAUSES[cause], _listed(np.repeat(shares[cause].round(2), 2))
+        area = {"stackgroup": "ledger", "fillcolor": colour}
+        traces.append(line(cause.replace("_", " "), _listed(edges), heights, colour, width=0) | area)
     lanes = {name: [event for event in log.events if event["event"] in kinds] for name, (kinds, *_) in LANES.items()}
     lanes = {name: events for name, events in lanes.items() if events}
     for lane, (name, events) in enumerate(lanes.items()):
-        rows = [
-            (e["at_s"] / SECONDS[unit], 106.0 + 8 * lane, hover(format_span(e["at_s"]), e["message"])) for e in events
-        ]
+        height = 106.0 + 8 * lane
+        rows = [(e["at_s"] / SECONDS[unit], height, hover(format_span(e["at_s"]), e["message"])) for e in events]
         traces.append(points(name, rows, *LANES[name][1:], 9))
-    layout = {
-        "xaxis": axis(f"wall time, {unit}", showgrid=False),
+    layout = _over_time(unit) | {
         "yaxis": axis("% of the time", range=[0, 103 + 8 * len(lanes)], tickvals=[0, 25, 50, 75, 100], fixedrange=True),
         "showlegend": True,
-        **in_units_of(SECONDS[unit]),
     }
-    shown = {trace["name"] for trace in traces}
-    terms = {name: meaning for cause, meaning in CAUSE_MEANINGS.items() if (name := cause.replace("_", " ")) in shown}
+    terms = {cause.replace("_", " "): CAUSE_MEANINGS[cause] for cause in shown}
     return Figure("goodput", "Goodput", caption, traces, layout, terms)
 
 
@@ -103,7 +70,7 @@ def _curves(log: RunLog) -> list[Figure]:
     groups = log.metrics.assign(token_s=1 / log.metrics["tokens_per_s"]).groupby(np.arange(len(log.metrics)) // size)
     steps, caption = _listed(groups["step"].max()), (f"Each point stands for {size:,} steps." if size > 1 else "")
     losses = [line("training", steps, _listed(groups["loss"].mean()), BLUE)]
-    if size > 1:  # So that a spike still shows.
+    if size > 1:  # A mean alone would hide a spike.
         losses.insert(0, line("highest", steps, _listed(groups["loss"].max()), SKY, width=1))
     if len(held_out):
         losses.append(line("held out", _listed(held_out["step"]), _listed(held_out["eval_loss"]), ORANGE))
@@ -114,16 +81,9 @@ def _curves(log: RunLog) -> list[Figure]:
     ranks = axis("ranks", overlaying="y", side="right", rangemode="tozero", showgrid=False, tickmode="auto")
     ranks |= {"tickmode": "linear", "dtick": 1} if log.metrics["world_size"].max() <= 8 else {}
     along = axis("step", **whole_ticks(len(steps) * size))
-    return [
-        Figure("loss", "Loss", caption, losses, {"xaxis": along, "yaxis": axis("loss"), "showlegend": True}),
-        Figure(
-            "throughput",
-            "Throughput",
-            caption,
-            rates,
-            {"xaxis": along, "yaxis": axis("tokens/s", rangemode="tozero"), "yaxis2": ranks},
-        ),
-    ]
+    both = {"xaxis": along, "yaxis": axis("tokens/s", rangemode="tozero"), "yaxis2": ranks}
+    loss = Figure("loss", "Loss", caption, losses, {"xaxis": along, "yaxis": axis("loss"), "showlegend": True})
+    return [loss, Figure("throughput", "Throughput", caption, rates, both)]
 
 
 def _workers(log: RunLog, unit: str) -> list[Figure]:
@@ -131,7 +91,8 @@ def _workers(log: RunLog, unit: str) -> list[Figure]:
         return []
     size, times_ms = log.workers_in_a_row, 1000 * log.times_s[1:]
     firsts = [row * size for row in range(times_ms.shape[2])]
-    note = "Ranks are numbered as at the start."
+    note = "Forward and backward, in a step. A slow rank is darker, and a missing one is blank."
+    note += " Ranks are numbered as at the start."
     note += f" Each row is the slowest of {size} ranks." if size > 1 else ""
     down = axis("rank", autorange="reversed", showgrid=False, **whole_ticks(len(firsts) * size))
     heat = {
@@ -149,19 +110,9 @@ def _workers(log: RunLog, unit: str) -> list[Figure]:
     spans_s = np.diff(log.ledger.index.to_numpy(float))[:, None, None]
     means_ms = np.ma.average(np.ma.masked_invalid(times_ms), 0, np.broadcast_to(spans_s, times_ms.shape))
     work_ms, wait_ms = _listed(np.ma.filled(means_ms, np.nan))
+    means = [bars("compute", firsts, work_ms, BLUE), bars("waiting", firsts, wait_ms, ORANGE)]
+    stacked = {"barmode": "stack", "xaxis": axis("ms"), "yaxis": down}
     return [
-        Figure(
-            "ranks",
-            "Each rank's compute time",
-            f"Forward and backward, in a step. A slow rank is darker, and a missing one is blank. {note}",
-            [heat],
-            {"xaxis": axis(f"wall time, {unit}", showgrid=False), "yaxis": down, **in_units_of(SECONDS[unit])},
-        ),
-        Figure(
-            "waits",
-            "Each rank's mean step",
-            "The rank that waits least holds the others up.",
-            [bars("compute", firsts, work_ms, BLUE), bars("waiting", firsts, wait_ms, ORANGE)],
-            {"barmode": "stack", "xaxis": axis("ms"), "yaxis": down},
-        ),
+        Figure("ranks", "Each rank's compute time", note, [heat], _over_time(unit) | {"yaxis": down}),
+        Figure("waits", "Each rank's mean step", "The rank that waits least holds the others up.", means, stacked),
     ]

@@ -1,7 +1,7 @@
-"""What a training run's folder holds at one moment, cut down to what a figure can show."""
+"""What a training run's folder holds at one moment, reduced to what a figure can show."""
 
+import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ from trainer.run.records.timeline import Sample
 
 MOST_POINTS, MOST_ROWS = 1500, 128  # Past these, neighbouring steps or workers are shown as one.
 METRICS = ("step", "loss", "tokens_per_s", "world_size", "eval_loss")
-RETRACTED = ["start_up", "recovery", "repeated_work"]  # What the ledger may later make of productive time.
+RETRACTED = ["start_up", "recovery", "repeated_work"]  # The ledger may later move productive time to these.
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -24,11 +24,9 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def _numbers(path: Path, problems: list[str], *keys: str) -> pd.DataFrame:
-    def values() -> Iterator[list[float]]:
-        for line in read_lines(path, problems):
-            yield [value if isinstance(value := line.get(key), int | float) else np.nan for key in keys]
-
-    table = np.fromiter(values(), np.dtype((float, len(keys))))
+    values = (map(line.get, keys) for line in read_lines(path, problems))
+    rows = ([value if isinstance(value, int | float) else np.nan for value in own] for own in values)
+    table = np.fromiter(rows, np.dtype((float, len(keys))))
     return pd.DataFrame(np.where(np.isfinite(table), table, np.nan), columns=list(keys))
 
 
@@ -42,7 +40,7 @@ class RunLog:
             if isinstance(event.get("at_s"), int | float) and np.isfinite(event["at_s"])
             if isinstance(event.get("event"), str) and isinstance(event.get("message"), str)
         ]
-        self.account, self.workers_in_a_row = None, 1
+        self.account, self.steps_in_a_point = None, math.ceil(len(self.metrics) / MOST_POINTS)
         ledgers: list[dict[Cause, float]] = [{}]
         times_s = [np.empty((2, 0))]
         try:
@@ -67,23 +65,19 @@ class RunLog:
         at_s = table.sum(axis="columns")
         # A killed run goes on from its last goodput.json, which may be older than its last samples.
         kept = at_s < at_s[::-1].cummin()[::-1].shift(-1, fill_value=np.inf)
-        self.ledger = _settled(table[kept].set_axis(at_s[kept]))  # Seconds so far, by time and cause.
+        self.ledger = _settled(table[kept].set_axis(at_s[kept]))  # It has the seconds so far, by time and cause.
         self.times_s = self._by_worker([found for found, keep in zip(times_s, kept, strict=True) if keep])
 
     def _by_worker(self, times_s: list[np.ndarray]) -> np.ndarray:
-        """By sample, work or wait, and row. A row of several workers shows the one that worked longest."""
+        """Returns the times by sample, work or wait, and row. A row of several workers shows the busiest of them."""
         workers = max(found.shape[1] for found in times_s)
-        self.workers_in_a_row = size = max(-(-workers // MOST_ROWS), 1)
-        rows = np.full((len(times_s), 2, count := -(-workers // size)), np.nan)
+        self.workers_in_a_row = size = math.ceil(workers / MOST_ROWS) or 1
+        rows = np.full((len(times_s), 2, count := math.ceil(workers / size)), np.nan)
         for index, found in enumerate(times_s):
             padded = np.pad(found, [(0, 0), (0, count * size - found.shape[1])], constant_values=np.nan)
             slowest = np.nan_to_num(padded[0], nan=-1).reshape(count, size).argmax(1)
             rows[index] = padded[:, np.arange(count) * size + slowest]
         return rows
-
-    @property
-    def steps_in_a_point(self) -> int:
-        return max(-(-len(self.metrics) // MOST_POINTS), 1)
 
 
 def _settled(ledger: pd.DataFrame) -> pd.DataFrame:

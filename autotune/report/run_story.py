@@ -1,9 +1,9 @@
 """How a training run ended, what befell it, and what that cost, in words."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
 
+from autotune.report.palette import BLUE, BROWN, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, TEAL, YELLOW
 from autotune.report.run_log import RunLog
 from trainer.run.records.ledger import Cause
 
@@ -26,24 +26,25 @@ TROUBLES = {
     "slow_link": "found a slow link",
 }
 COSTS: tuple[Cause, ...] = ("recovery", "repeated_work", "lost_capacity")
-CAUSE_MEANINGS: dict[Cause, str] = {
-    "productive": "the time of the steps that were kept",
-    "start_up": "the time from each start to its first step",
-    "tuning": "the time spent on profiling, on checking and switching plans, and on steps under slower plans",
-    "data_waits": "the time spent waiting for batches",
-    "checkpoint_stalls": "the time for which saving held up the steps",
-    "evaluation": "the time spent on the held-out loss",
-    "checks": "the time spent looking for silent corruption",
-    "straggler_waits": "the time spent waiting for a slow rank or link",
-    "lost_capacity": "the missing ranks' share of the time that the run went on without them",
-    "recovery": "the time spent noticing a fault, regrouping the ranks and waiting for a repair",
-    "repeated_work": "the time of steps that were cut short, or were undone by going back to a checkpoint",
+CAUSES: dict[Cause, tuple[str, str]] = {  # Each has its colour in the figures, and its meaning.
+    "productive": (GREEN, "the time of the steps that were kept"),
+    "start_up": (GREY, "the time from each start to its first step"),
+    "tuning": (BROWN, "the time spent on profiling, on checking and switching plans, and on steps under slower plans"),
+    "data_waits": (INK, "the time spent waiting for batches"),
+    "checkpoint_stalls": (BLUE, "the time for which saving held up the steps"),
+    "evaluation": (SKY, "the time spent on the held-out loss"),
+    "checks": (TEAL, "the time spent looking for silent corruption"),
+    "straggler_waits": (YELLOW, "the time spent waiting for a slow rank or link"),
+    "lost_capacity": (ORANGE, "the missing ranks' share of the time that the run went on without them"),
+    "recovery": (RED, "the time spent noticing a fault, regrouping the ranks and waiting for a repair"),
+    "repeated_work": (PURPLE, "the time of steps that were cut short, or were undone by going back to a checkpoint"),
 }
+CAUSE_MEANINGS = {cause: meaning for cause, (_, meaning) in CAUSES.items()}
 MOST_DECISIONS, MOST_FAULTS = 6, 4
 
 
 def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
-    """Each sentence with its weight: "verdict", "strong", "warning", "fact" or "quiet"."""
+    """Yields each sentence with its weight: "verdict", "strong", "warning", "fact" or "quiet"."""
     ending, step = log.account and log.account.ending, int(log.metrics["step"].iloc[-1]) if len(log.metrics) else 0
     if log.running:
         yield f"The run is at step {step:,}{f' of {ending.steps:,}' if ending else ''}, and still running.", "verdict"
@@ -56,9 +57,7 @@ def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
     if len(log.metrics):
         yield _losses(log), "strong"
     yield from _faults(log)
-    decisions = [event for event in log.events if event["event"] in ("tuning", "tuned")]
-    for event in decisions[-MOST_DECISIONS:]:
-        yield _dated(event), "fact"
+    yield from ((words, "fact") for words in _latest(log, ("tuning", "tuned"), MOST_DECISIONS))
 
 
 def _losses(log: RunLog) -> str:
@@ -88,14 +87,13 @@ def _faults(log: RunLog) -> Iterator[tuple[str, str]]:
         words.append(f"{'That' if befell else 'Being cut short'} cost {total}{_listed(parts)}.")
     if words or not (ending and ending.how != "finished" and not log.running):
         yield " ".join(words) or ("No fault has befallen it." if log.running else "No fault befell it."), "strong"
-    for event in [event for event in log.events if event["event"] in TROUBLES][-MOST_FAULTS:]:
-        yield _dated(event), "warning"
+    yield from ((words, "warning") for words in _latest(log, TROUBLES, MOST_FAULTS))
     if costs:
         yield " ".join(f"“{c.replace('_', ' ').capitalize()}” is {CAUSE_MEANINGS[c]}." for c in costs), "quiet"
 
 
-def _dated(event: dict[str, Any]) -> str:
-    return f"After step {event.get('step')}: {event['message']}"
+def _latest(log: RunLog, kinds: Container[str], most: int) -> list[str]:
+    return [f"After step {e.get('step')}: {e['message']}" for e in log.events if e["event"] in kinds][-most:]
 
 
 def _loss(loss: float) -> str:

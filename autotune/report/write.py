@@ -1,8 +1,8 @@
-"""report.html, of a search or a training run."""
+"""Writes report.html, of a search or a training run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,16 @@ from trainer.errors import InputError, RunError
 from trainer.units import format_bytes, format_seconds
 
 STEP_LABELS = {"micro_batches": "micro-batches", "compile": "torch.compile"}
-MOST_EVENTS = 500  # In the table. The figure has them all.
+DEVICE_LABELS = {"threads": "threads", "speed": "speed", "max_clock_mhz": "MHz", "power_limit_w": "W"}
+DEVICE_LABELS |= {"nvlinks": "NVLinks", "pcie_generation": "PCIe", "pcie_lanes": "lanes"}
 
 
 def report(folder: Path, out: Path | None, storage: str | None) -> Path:
-    """The work of `autotune report`."""
-    study = None
-    if holds_a_study(folder):
-        study = Study(folder, given=Database(storage) if storage else None)
-    elif not holds_a_run(folder):
+    if not (holds_a_study(folder) or holds_a_run(folder)):
         raise InputError(
             f"{folder} holds no study.db and no metrics.jsonl. Give the --out folder of an `autotune run` or `train`."
         )
+    study = Study(folder, given=Database(storage) if storage else None) if holds_a_study(folder) else None
     write_page(path := out or folder / "report.html", render_report(folder, study, ended=False))
     return path
 
@@ -79,12 +77,11 @@ def render_report(folder: Path, study: Study | None, ended: bool, live: str = ""
         story=list(run_story(log)) if log else [],
         log=log,
         devices=list(_devices(found.profile)) if found and found.profile else [],
-        most_events=MOST_EVENTS,
     )
 
 
 def _compared(found: Findings, trial: TrialRecord) -> dict[str, Any]:
-    """What the page needs to set it beside another."""
+    """Returns what the page needs to set a trial beside another."""
     laps_s = (trial.breakdown_s or {}).items()
     return {
         "map": plan_map(trial.strategy).spec,
@@ -103,15 +100,12 @@ def _compared(found: Findings, trial: TrialRecord) -> dict[str, Any]:
     }
 
 
-def _devices(profile: Profile) -> Iterator[dict[str, Any]]:
-    """Neighbours that are alike share a row."""
-    speeds = profile.speeds or [None] * len(profile.hardware.devices)  # type: ignore[list-item]
-    rows = (
-        device.model_dump(exclude={"uuid"}) | {"speed": speed}
-        for device, speed in zip(profile.hardware.devices, speeds, strict=False)
-    )
-    first = 0
-    for row, alike in groupby(rows):
-        last = first + len(list(alike)) - 1
-        yield row | {"ranks": f"{first} to {last}" if last > first else str(first)}
-        first = last + 1
+def _devices(profile: Profile) -> Iterator[dict[str, str]]:
+    """Yields the rows of the table of devices, by heading. Neighbours that are alike share a row."""
+    paired = zip_longest(profile.hardware.devices, profile.speeds or ())
+    devices: list[dict[str, Any]] = [own.model_dump(exclude={"uuid"}) | {"speed": speed} for own, speed in paired]
+    shown = {key: label for key, label in DEVICE_LABELS.items() if any(own[key] is not None for own in devices)}
+    for own, (first, *others) in groupby(range(len(devices)), devices.__getitem__):
+        ranks = f"{first} to {others[-1]}" if others else str(first)
+        figures = {label: "-" if own[key] is None else f"{own[key]:.4g}" for key, label in shown.items()}
+        yield {"ranks": ranks, "device": own["name"], "memory": format_bytes(own["memory_bytes"]), **figures}

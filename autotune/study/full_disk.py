@@ -10,15 +10,13 @@ from trainer.errors import RunError
 
 @contextmanager
 def naming_a_full_disk(folder: Path) -> Iterator[None]:
-    """A failed write names no file, and a failed open only a scratch one. That may be on another disk."""
+    """Names the folder to free. A failed write names no file, and a scratch file may be on another disk."""
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         failed = Path(str(error.filename or folder)).absolute()
-        if failed.is_relative_to(folder.absolute()):
-            raise RunError(
-                f"Cannot write to the folder {folder}: {error.strerror}. Free some space, or choose another --out."
-            ) from error
-        raise RunError(f"Cannot write to the folder {failed.parent}: {error.strerror}. Free some space.") from error
+        ours = failed.is_relative_to(folder.absolute())
+        full, remedy = (folder, ", or choose another --out") if ours else (failed.parent, "")
+        raise RunError(f"Cannot write to the folder {full}: {error.strerror}. Free some space{remedy}.") from error

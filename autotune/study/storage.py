@@ -20,17 +20,17 @@ from trainer.files import Record, parse_record, read_json, write_record
 
 NAME = "tp-autotune"
 SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.IGNORECASE)
-SECRET_INSIDE = re.compile(r"(?:password|pwd)\s*=\s*([^;\s]+)", re.IGNORECASE)  # In an ODBC or libpq string.
+SECRET_INSIDE = re.compile(r"(?:password|pwd)\s*=\s*([^;\s]+)", re.IGNORECASE)  # ODBC and libpq write it so.
 
 
 class Pointer(Record):
     version: Literal[1] = 1
-    storage: str  # With no password.
+    storage: str  # It is the URL without its password.
     name: str
 
 
 class StudyFile:
-    """One file, and not whichever later has its path."""
+    """It stands for one file, and not for another that later takes its path."""
 
     def __init__(self, path: Path) -> None:
         self.path, descriptor = path, os.open(path, os.O_PATH)  # While that is open, no other file gets its number.
@@ -58,18 +58,15 @@ def open_file(file: StudyFile, writable: bool, create: bool = False) -> optuna.s
 
 
 class Database:
-    """No message or file gets its password."""
+    """It is the database of --storage, and keeps its password out of every message and file."""
 
     def __init__(self, text: str) -> None:
         try:
             url = make_url(text)
         except (ArgumentError, ValueError):
             raise InputError("--storage is not a database URL, such as postgresql://user@host/name.") from None
-        if (
-            url.password
-            and "@" in text.partition("://")[2].partition(":")[2].partition("@")[2]
-            and url.get_backend_name() != "sqlite"
-        ):
+        after_password = text.partition("://")[2].partition(":")[2].partition("@")[2]
+        if url.password and "@" in after_password and url.get_backend_name() != "sqlite":
             raise InputError("--storage has an @ after its password. In a password, write @ as %40.")
         if url.get_backend_name() == "sqlite":
             if url.database in (None, "", ":memory:"):
@@ -89,9 +86,8 @@ class Database:
         except Exception as error:  # Each driver has errors of its own.
             cause = error.__cause__ if isinstance(error, ImportError) else error
             remedy = " Install that driver." if isinstance(error, ImportError) else ""
-            raise InputError(
-                f"The database {self.public} cannot be opened: {self.words(cause or error)}{remedy}"
-            ) from None
+            words = self.words(cause or error)
+            raise InputError(f"The database {self.public} cannot be opened: {words}{remedy}") from None
 
     def words(self, error: BaseException) -> str:
         text = str(getattr(error, "orig", None) or error)
@@ -102,7 +98,7 @@ class Database:
 
 @contextmanager
 def storage_errors(folder: Path, database: Database | None) -> Iterator[None]:
-    """A full disk, or a database that has gone away."""
+    """Turns a full disk, or a database that has gone away, into an error for the user."""
     try:
         yield
     except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
@@ -112,7 +108,7 @@ def storage_errors(folder: Path, database: Database | None) -> Iterator[None]:
 
 
 def find_pointer(folder: Path, given: Database | None) -> tuple[Database, str] | None:
-    """The database and the name of the folder's study, unless that is in study.db or there is none."""
+    """Returns the database and the name of the folder's study, unless that is in study.db or there is none."""
     if not (path := folder / "study.json").exists():
         if given and (folder / "study.db").exists():
             raise InputError(f"{folder} keeps its study in study.db. Leave out --storage, or choose another folder.")

@@ -12,11 +12,9 @@ from trainer.plan import Plan
 def winning_trial(
     plan: Plan, job: dict[str, Any], trials: Sequence[TrialRecord], profile: Profile | None
 ) -> TrialRecord | None:
-    """`job` is the study's."""
-    passed_over = plan.goodput and plan.goodput.passed_over
-    if not plan.measured or plan.measured.trial not in range(len(trials)):
-        return None
-    if passed_over and passed_over.trial not in range(len(trials)):
+    """Returns the trial that the plan names, if the plan is still that trial's. `job` is the study's."""
+    numbers, passed_over = range(len(trials)), plan.goodput and plan.goodput.passed_over
+    if not plan.measured or plan.measured.trial not in numbers or (passed_over and passed_over.trial not in numbers):
         return None
     trial = trials[plan.measured.trial or 0]
     tried, blocks = trial.strategy, {}
