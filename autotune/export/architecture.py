@@ -16,7 +16,7 @@ def kv_heads(source: ModelSource) -> int:
 
 
 def unstated(source: ModelSource, families: Collection[str], **more: object) -> str | None:
-    """`more` has a target's own limits, each true if the model passes it."""
+    """Names what the export cannot state. `more` has a target's own limits, each true if the model is beyond it."""
     config, family = source.config, source.shape.family
     if family not in families or not source.model_class.__module__.startswith("transformers."):
         return f"the {family} family (it covers transformers' own {', '.join(families)})"

@@ -50,7 +50,7 @@ def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, tr
         with replacing(out) as made, holding_newest(folder, made.parent) as (checkpoint, held):
             index = read_index(held)
             name = _write(checkpoint, held, index, model, dtype, made, trusted)
-            keep_users_files(out, made)  # Any that have come meanwhile.
+            keep_users_files(out, made)  # The user may have put files there meanwhile.
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"The export could not be written to {out}: {one_line(error)}. "
@@ -101,7 +101,7 @@ def _carried(folder: Path, run: dict[str, Any], model: str | None, seed: int, tr
 
 
 def _named_model(name: str, run: dict[str, Any], trusted: bool, with_weights: bool = False) -> ModelSource:
-    """Its weights are read if it has any, for those that no checkpoint holds."""
+    """Finds the model, with its weights if it has any, since some tensors are in no checkpoint."""
     revision = run.get("revision") if name == run.get("model") else None
     trusted = trusted and run.get("own_code", True)
     source = find_model(name, False, trusted, revision=revision)

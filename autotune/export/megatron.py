@@ -12,26 +12,26 @@ FAMILIES = "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"
 FIXED_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-def fault(plan: Mesh) -> str | None:
-    source, tp = plan.job.source, plan.tp
+def fault(mesh: Mesh) -> str | None:
+    source, tp = mesh.job.source, mesh.tp
     kv = kv_heads(source)
     if kv % tp and (tp % kv or (source.shape.heads + 2 * kv) * head_size(source.config) % tp):
-        return f"tp {tp} does not evenly cut {kv} KV heads"
-    if (seq_len := plan.job.seq_len) % tp:
+        return f"tp {tp} does not evenly shard {kv} KV heads"
+    if (seq_len := mesh.job.seq_len) % tp:
         return f"tp {tp} does not divide seq_len {seq_len}"
-    if plan.cp > 1 and seq_len % (2 * plan.cp):
-        return f"2 × cp {plan.cp} does not divide seq_len {seq_len}"
-    if _ring(plan) and getattr(source.text_config, "sliding_window", None):
-        return f"cp {plan.cp} does not divide {kv} KV heads, and ring attention has no sliding window"
-    biases = (param for block in plan.expert_blocks for param in block.params if param.name.endswith("bias"))
-    if plan.experts.tp > 1 and any(len(param.shape) > 1 for param in biases):
-        return "experts with biases cannot be cut by channel"
+    if mesh.cp > 1 and seq_len % (2 * mesh.cp):
+        return f"2 × cp {mesh.cp} does not divide seq_len {seq_len}"
+    if _ring(mesh) and getattr(source.text_config, "sliding_window", None):
+        return f"cp {mesh.cp} does not divide {kv} KV heads, and ring attention has no sliding window"
+    biases = (param for block in mesh.expert_blocks for param in block.params if param.name.endswith("bias"))
+    if mesh.expert_tp > 1 and any(len(param.shape) > 1 for param in biases):
+        return "experts with biases cannot be sharded by channel"
     return None
 
 
-def _ring(plan: Mesh) -> bool:
+def _ring(mesh: Mesh) -> bool:
     """Transformer Engine's all-to-all gives each rank whole KV heads. Its ring keeps the same tokens on each rank."""
-    return kv_heads(plan.job.source) % plan.cp > 0
+    return kv_heads(mesh.job.source) % mesh.cp > 0
 
 
 def lacking(source: ModelSource, families: Collection[str]) -> str | None:
@@ -40,62 +40,67 @@ def lacking(source: ModelSource, families: Collection[str]) -> str | None:
     return unstated(source, families, rope_theta=rope.get("rope_theta", 0) % 1, **scaling)
 
 
-def parallelism(plan: Mesh) -> dict[str, Any]:
-    """By the names of TransformerConfig's fields, which the arguments share."""
+def parallelism(mesh: Mesh) -> dict[str, Any]:
+    """Returns the settings by the names of TransformerConfig's fields, which the arguments share."""
     found: dict[str, Any] = {
-        "tensor_model_parallel_size": plan.tp,
-        "pipeline_model_parallel_size": plan.pp,
-        "sequence_parallel": plan.tp > 1,
+        "tensor_model_parallel_size": mesh.tp,
+        "pipeline_model_parallel_size": mesh.pp,
+        "sequence_parallel": mesh.tp > 1,
     }
-    if plan.cp > 1:
-        found |= {"context_parallel_size": plan.cp, "cp_comm_type": "p2p" if _ring(plan) else "a2a"}
-    if plan.expert_blocks:
-        gathers = plan.experts.degree > 1 and plan.experts.split != "ep_all_to_all"
+    if mesh.cp > 1:
+        found |= {"context_parallel_size": mesh.cp, "cp_comm_type": "p2p" if _ring(mesh) else "a2a"}
+    if mesh.expert_blocks:
+        gathers = mesh.experts.tp > 1 and mesh.experts.options.split != "ep_all_to_all"
         found |= {
-            "expert_model_parallel_size": plan.ep,
-            "expert_tensor_parallel_size": plan.experts.tp,  # Left out, it would be the dense blocks' degree.
+            "expert_model_parallel_size": mesh.ep,
+            "expert_tensor_parallel_size": mesh.expert_tp,  # Its default is the dense blocks' degree.
             "moe_token_dispatcher_type": "allgather" if gathers else "alltoall",
             "moe_grouped_gemm": True,
         }
-    if len(set(plan.stages)) > 1:
-        found["pipeline_model_parallel_layout"] = f"E{'|'.join(f't*{layers}' for layers in plan.stages)},L"
-    if plan.mlps:
-        sparse = {len(block.params[0].shape) > 2 for block in plan.job.source.shape.blocks if block.kind == "mlp"}
-        found |= {
-            "recompute_granularity": "selective",
-            "recompute_modules": ["moe" if each else "mlp" for each in sorted(sparse)],
-        }
-    elif plan.whole:
-        method, layers = ("uniform", 1) if plan.whole == max(plan.stages) else ("block", plan.whole)
+    if len(set(mesh.stages)) > 1:
+        found["pipeline_model_parallel_layout"] = f"E{'|'.join(f't*{layers}' for layers in mesh.stages)},L"
+    if mesh.recomputes_mlps:
+        sparse = {len(block.params[0].shape) > 2 for block in mesh.job.source.shape.blocks if block.kind == "mlp"}
+        modules = ["moe" if each else "mlp" for each in sorted(sparse)]
+        found |= {"recompute_granularity": "selective", "recompute_modules": modules}
+    elif depth := mesh.recomputed_layers:
+        method, layers = ("uniform", 1) if depth == max(mesh.stages) else ("block", depth)
         found |= {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": layers}
     return found
 
 
-def differences(plan: Mesh) -> list[str]:
-    """Where Megatron runs the mesh in another way than our trainer does."""
+def differences(mesh: Mesh) -> list[str]:
+    """Says where Megatron runs the mesh differently from our trainer."""
     notes = []
-    if _ring(plan):
+    if _ring(mesh):
         notes.append(
-            f"Attention passes keys and values around a ring, since the all-to-all needs cp {plan.cp} to divide the "
-            f"{kv_heads(plan.job.source)} KV heads."
+            f"Attention passes keys and values around a ring, since the all-to-all needs cp {mesh.cp} to divide the "
+            f"{kv_heads(mesh.job.source)} KV heads."
         )
-    shared = any(len(matrix.shape) == 2 for block in plan.expert_blocks for matrix in block.matrices)
-    if shared and plan.tp != (1 if plan.experts.split == "ep_all_to_all" else plan.experts.degree):
-        notes.append(f"Shared experts are at the dense blocks' tp {plan.tp}, whatever the routed ones have.")
+    shared = any(len(matrix.shape) == 2 for block in mesh.expert_blocks for matrix in block.matrices)
+    if shared and mesh.tp != (1 if mesh.experts.options.split == "ep_all_to_all" else mesh.experts.tp):
+        notes.append(f"Shared experts are at the dense blocks' tp {mesh.tp}, whatever the routed ones have.")
     return notes
 
 
-def vocabulary(plan: Mesh) -> tuple[int, list[str]]:
-    rows = plan.job.source.shape.vocabulary
-    padded = rows + -rows % plan.tp
+def vocabulary(mesh: Mesh) -> tuple[int, list[str]]:
+    rows = mesh.job.source.shape.vocabulary
+    padded = rows + -rows % mesh.tp
     return padded, ([f"The vocabulary is padded from {rows} to {padded} rows."] if padded > rows else [])
 
 
 def tokenizer(source: ModelSource) -> dict[str, Any]:
-    """A config alone comes with none."""
+    """A model that is only a config has no tokenizer."""
     if source.folder:
         return {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": source.name}
     return {"tokenizer_type": "NullTokenizer", "vocab_size": source.shape.vocabulary}
+
+
+def balancing(source: ModelSource) -> dict[str, Any]:
+    """Returns the settings of the routers' auxiliary loss, if the model has routers."""
+    weight = source.config.router_aux_loss_coef if source.shape.balanced_experts else 0.0
+    found = {"moe_router_load_balancing_type": "aux_loss" if weight else "none", "moe_aux_loss_coeff": weight}
+    return found if source.shape.table.experts else {}
 
 
 def _architecture(source: ModelSource) -> dict[str, Any]:
@@ -132,31 +137,29 @@ def _architecture(source: ModelSource) -> dict[str, Any]:
             "moe_ffn_hidden_size": next(block.units for block in source.shape.blocks if block.kind == "mlp"),
             "moe_router_topk": config.num_experts_per_tok,
             "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
-            "moe_router_load_balancing_type": "aux_loss" if source.shape.balanced_experts else "none",
-            "moe_aux_loss_coeff": config.router_aux_loss_coef if source.shape.balanced_experts else 0.0,
         }
-    return found
+    return found | balancing(source)
 
 
-def write(plan: Mesh) -> tuple[list[str], str]:
-    job, (rows, notes) = plan.job, vocabulary(plan)
-    found = parallelism(plan) | {
+def write(mesh: Mesh) -> tuple[list[str], str]:
+    job, (rows, notes) = mesh.job, vocabulary(mesh)
+    found = parallelism(mesh) | {
         "seq_length": job.seq_len,
         "global_batch_size": job.global_batch,
-        "micro_batch_size": plan.rows,
+        "micro_batch_size": mesh.rows,
         "bf16": True,
-        "overlap_grad_reduce": plan.replicated,
-        "use_distributed_optimizer": plan.zero > 0,
-        "overlap_param_gather": plan.zero > 0,
+        "overlap_grad_reduce": mesh.replicated,
+        "use_distributed_optimizer": mesh.zero > 0,
+        "overlap_param_gather": mesh.zero > 0,
     }
-    if plan.zero == 3:
+    if mesh.zero == 3:
         found |= {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": "optim_grads_params"}
         found["ckpt_format"] = "fsdp_dtensor"
     if missing := lacking(job.source, FAMILIES):
         notes = [f"This is the parallelism alone: the export cannot state {missing}. Add the model's arguments."]
     else:
         found |= _architecture(job.source) | tokenizer(job.source) | {"padded_vocab_size": rows}
-    notes += differences(plan)
+    notes += differences(mesh)
     notes.append(f"Run it on {job.world_size} ranks: sh THIS_FILE torchrun ... pretrain_gpt.py YOUR_DATA_AND_SCHEDULE")
     lines = ['exec "$@"']
     for key, value in found.items():
@@ -165,7 +168,7 @@ def write(plan: Mesh) -> tuple[list[str], str]:
             lines.append(shlex.join([flag, *value]))
         elif value is not False:  # After an equals sign, a value that starts with a dash is still a value.
             lines.append(flag if value is True else f"{flag}={shlex.quote(str(value))}")
-    links = "unset CUDA_DEVICE_MAX_CONNECTIONS" if plan.zero == 3 else "export CUDA_DEVICE_MAX_CONNECTIONS=1"
+    links = "unset CUDA_DEVICE_MAX_CONNECTIONS" if mesh.zero == 3 else "export CUDA_DEVICE_MAX_CONNECTIONS=1"
     return notes, f': "${{1:?Give the command that takes these arguments.}}"\n{links}\n' + " \\\n  ".join(lines) + "\n"
 
 

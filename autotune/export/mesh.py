@@ -1,19 +1,19 @@
-"""The plans that other trainers can express."""
+"""The plans that other trainers can express: the planner's standard recipes, with the settings that those have."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, product
 from math import isqrt
 from typing import NamedTuple
 
+from autotune.planner.space import WHOLE
 from autotune.strategy import BlockStrategy, Strategy
 from trainer.layout.ranges import partition
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
-from trainer.plan import BlockOptions, SplitName, StepOptions
-
-EXCHANGES: dict[SplitName, str] = {"ep": "gather", "ep_all_to_all": "all-to-all"}
+from trainer.plan import SplitName, StepOptions, split_key
 
 
 class ExportJob(NamedTuple):
@@ -23,104 +23,71 @@ class ExportJob(NamedTuple):
     global_batch: int
 
 
-class Cut(NamedTuple):
-    """How many ranks share a block, and in which way. One rank always has the split tp."""
+def degree(sharding: BlockStrategy, key: str) -> int:
+    """Returns a block's tp, cp or ep degree. It is 1 for the two kinds that the block does not use."""
+    return sharding.tp if split_key(sharding.options.split) == key else 1
 
-    degree: int = 1
-    split: SplitName = "tp"
 
-    @property
-    def tp(self) -> int:
-        return self.degree if self.split == "tp" else 1
-
-    @property
-    def cp(self) -> int:
-        return self.degree if self.split == "cp" else 1
-
-    @property
-    def ep(self) -> int:
-        return self.degree if self.split in EXCHANGES else 1
-
-    @property
-    def shards(self) -> int:
-        """Of the weights."""
-        return self.degree // self.cp
-
-    @property
-    def words(self) -> str:
-        return f"ep {self.ep} by {EXCHANGES[self.split]}" if self.ep > 1 else f"{self.split} {self.degree}"
+def sharding_words(sharding: BlockStrategy) -> str:
+    return sharding.words[0] + (" by gather" if sharding.options.split == "ep" else "")
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """One cut for the dense blocks and one for the expert blocks, on stages of equal numbers of ranks."""
+    """It has one sharding for the dense blocks and one for the expert blocks, on stages of equal numbers of ranks."""
 
     job: ExportJob
-    dense: Cut  # With cp it is the attention's, and the other dense blocks are whole.
-    experts: Cut  # One rank, if the model has none.
+    dense: BlockStrategy  # With cp it is the attention's, and the other dense blocks are whole.
+    experts: BlockStrategy  # It is WHOLE if the model has no experts.
     stages: tuple[int, ...]
     micro_batches: int = 1
     zero: int = 0
-    recomputed: frozenset[str] = frozenset()
+    recomputed_layers: int = 0  # So many of each stage's first layers are recomputed,
+    recomputes_mlps: bool = False  # or else every MLP is.
 
-    @classmethod
-    def of(cls, job: ExportJob, tp: int, stages: tuple[int, ...], micro_batches: int = 1, zero: int = 0) -> "Mesh":
-        """With every block at one tensor-parallel degree."""
-        return cls(job, Cut(tp), Cut(tp if job.source.shape.routed else 1), stages, micro_batches, zero)
-
-    def cut_of(self, block: Block) -> Cut:
+    def sharding_of(self, block: Block) -> BlockStrategy:
         if block.top_k:
             return self.experts
-        return self.dense if block.mixes_sequence else Cut(self.tp)
+        return self.dense if block.mixes_sequence or self.cp == 1 else WHOLE
 
-    def recomputing(self, blocks: Collection[str]) -> Iterator["Mesh"]:
-        """From the fewest blocks to all, the ways to recompute at least these: first layers, every MLP, or all."""
-        ways = self._first_layers(self._depth(blocks)), self._mlps, self._first_layers(max(self.stages))
-        for way in sorted(dict.fromkeys(ways), key=len):
-            if way.issuperset(blocks):
-                yield replace(self, recomputed=way)
+    @cached_property
+    def recomputed(self) -> frozenset[str]:
+        shape = self.job.source.shape
+        if self.recomputes_mlps:
+            return frozenset(block.name for block in shape.blocks if block.kind == "mlp")
+        firsts = (index for stage in self.layers for index in stage[: self.recomputed_layers])
+        return frozenset(block.name for index in firsts for block in shape.layers[index])
 
-    def _depth(self, blocks: Collection[str]) -> int:
-        layers = self.job.source.shape.layers
-        depths = (
-            n for stage in self.layers for n, i in enumerate(stage, 1) if any(b.name in blocks for b in layers[i])
-        )
-        return max(depths, default=0) if blocks else 0
-
-    def _first_layers(self, count: int) -> frozenset[str]:
-        layers = self.job.source.shape.layers
-        return frozenset(block.name for stage in self.layers for i in stage[:count] for block in layers[i])
-
-    @property
-    def _mlps(self) -> frozenset[str]:
-        return frozenset(block.name for block in self.job.source.shape.blocks if block.kind == "mlp")
-
-    @property
-    def mlps(self) -> bool:
-        """Whether it recomputes every MLP, and nothing else."""
-        return bool(self.recomputed) and self.recomputed == self._mlps
-
-    @property
-    def whole(self) -> int:
-        """Or else, how many of each stage's first layers it recomputes."""
-        return 0 if self.mlps else self._depth(self.recomputed)
+    def recomputing(self, blocks: Collection[str]) -> list["Mesh"]:
+        """Lists its variants that recompute at least these blocks, from the one that recomputes least."""
+        needed = {block.layer for block in self.job.source.shape.blocks if block.name in blocks}
+        depth = max((n for stage in self.layers for n, index in enumerate(stage, 1) if index in needed), default=0)
+        found: dict[frozenset[str], Mesh] = {}
+        for layers, mlps in (depth, False), (0, True), (max(self.stages), False):
+            variant = replace(self, recomputed_layers=layers, recomputes_mlps=mlps)
+            found.setdefault(variant.recomputed, variant)
+        return [found[names] for names in sorted(found, key=len) if names.issuperset(blocks)]
 
     @property
     def expert_blocks(self) -> list[Block]:
-        """One of each class."""
+        """Lists one block of each class that has experts."""
         return [block for block, *_ in self.job.source.shape.classes.values() if block.top_k]
 
     @property
     def tp(self) -> int:
-        return self.dense.tp
+        return degree(self.dense, "tp")
 
     @property
     def cp(self) -> int:
-        return self.dense.cp
+        return degree(self.dense, "cp")
 
     @property
     def ep(self) -> int:
-        return self.experts.ep
+        return degree(self.experts, "ep")
+
+    @property
+    def expert_tp(self) -> int:
+        return degree(self.experts, "tp")
 
     @property
     def pp(self) -> int:
@@ -132,12 +99,11 @@ class Mesh:
 
     @property
     def dp(self) -> int:
-        """The groups of ranks that read different sequences."""
-        return self.stage_size // self.dense.degree
+        return self.stage_size // self.dense.tp
 
     @property
     def rows(self) -> int:
-        """Of one replica's micro-batch."""
+        """Returns the number of sequences in one replica's micro-batch."""
         return self.job.global_batch // self.dp // self.micro_batches
 
     @property
@@ -146,13 +112,13 @@ class Mesh:
 
     @property
     def replicated(self) -> bool:
-        """Whether any weights have a second holder, for ZeRO to share them with."""
-        return self.tp < self.stage_size or bool(self.experts.degree < self.stage_size and self.expert_blocks)
+        """Says whether any weights are on several ranks, which ZeRO could shard them over."""
+        return self.tp < self.stage_size or bool(self.experts.tp < self.stage_size and self.expert_blocks)
 
     @property
     def words(self) -> str:
         cp = f" × cp {self.cp}" if self.cp > 1 else ""
-        experts = f"experts at {self.experts.words}, " if self.expert_blocks else ""
+        experts = f"experts at {sharding_words(self.experts)}, " if self.expert_blocks else ""
         stages = f"stages of {' + '.join(map(str, self.stages))} layers, " if self.pp > 1 else ""
         return (
             f"tp {self.tp}{cp} × pp {self.pp} × dp {self.dp}, {experts}{stages}{self.micro_batches} × {self.rows} "
@@ -163,9 +129,9 @@ class Mesh:
     def strategy(self) -> Strategy:
         blocks = {}
         for block in self.job.source.shape.blocks:
-            degree, split = self.cut_of(block)
-            options = BlockOptions(recompute=block.name in self.recomputed, zero=self.zero, split=split)
-            blocks[block.name] = BlockStrategy(degree, options)
+            size, options = self.sharding_of(block)
+            options = options._replace(recompute=block.name in self.recomputed, zero=self.zero)
+            blocks[block.name] = BlockStrategy(size, options)
         return Strategy(blocks, StepOptions(self.micro_batches, False), self.stages if self.pp > 1 else ())
 
     def layout(self) -> Layout:
@@ -175,58 +141,59 @@ class Mesh:
 
 class Target(NamedTuple):
     name: str
-    fault: Callable[[Mesh], str | None]  # Which of its rules a plan breaks.
-    write: Callable[[Mesh], tuple[list[str], str]]  # What to tell the user, and the text of the file.
+    fault: Callable[[Mesh], str | None]  # It names one of the target's own rules that a mesh breaks.
+    write: Callable[[Mesh], tuple[list[str], str]]  # It returns the notes for the user, and the text of the file.
 
-    def why_not(self, plan: Mesh) -> str | None:
-        if (rows := plan.job.global_batch) % (plan.dp * plan.micro_batches):
-            return f"global_batch {rows} does not divide into {plan.dp} replicas × {plan.micro_batches} micro-batches"
-        for block, *_ in plan.job.source.shape.classes.values():
-            cut = plan.cut_of(block)
-            if block.layer is not None and block.units % cut.tp:
-                return f"tp {cut.tp} does not divide {block.units} {'heads' if block.kind == 'attn' else 'channels'}"
-            if block.experts % cut.ep:
-                return f"ep {cut.ep} does not divide {block.experts} experts"
-        return self.fault(plan)
+    def why_not(self, mesh: Mesh) -> str | None:
+        if (rows := mesh.job.global_batch) % (mesh.dp * mesh.micro_batches):
+            return f"global_batch {rows} does not divide into {mesh.dp} replicas × {mesh.micro_batches} micro-batches"
+        for block, *_ in mesh.job.source.shape.classes.values():
+            if block.layer is not None and block.units % (tp := degree(mesh.sharding_of(block), "tp")):
+                return f"tp {tp} does not divide {block.units} {'heads' if block.kind == 'attn' else 'channels'}"
+            if block.top_k and block.experts % mesh.ep:
+                return f"ep {mesh.ep} does not divide {block.experts} experts"
+        return self.fault(mesh)
+
+    def allowed(self, mesh: Mesh, recomputed: Collection[str] = ()) -> list[Mesh]:
+        """Lists the variants of a mesh that recompute at least these blocks, and that the target can express."""
+        return [] if self.why_not(mesh) else [each for each in mesh.recomputing(recomputed) if not self.why_not(each)]
 
 
-def divisors(number: int) -> list[int]:
+def _divisors(number: int) -> list[int]:
     return sorted({d for low in range(1, isqrt(number) + 1) if number % low == 0 for d in (low, number // low)})
 
 
 def meshes(job: ExportJob, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
-    """Every pair of cuts and number of stages, with the layers cut evenly or as in `stages`, and no other setting."""
+    """Yields every pair of shardings at each number of stages, with the layers divided evenly or as in `stages`."""
     shape = job.source.shape
     mixers = [block for block, *_ in shape.classes.values() if block.mixes_sequence]
     routed = [block for block, *_ in shape.classes.values() if block.top_k]
     most: dict[SplitName, int] = {"tp": shape.heads, "cp": min(b.units if "cp" in b.splits else 1 for b in mixers)}
     most_routed: dict[SplitName, int] = {"tp": min((b.units for b in routed), default=1)}
-    most_routed |= {way: min((b.experts if way in b.splits else 1 for b in routed), default=1) for way in EXCHANGES}
-    for pp in divisors(job.world_size):
+    for split in ("ep", "ep_all_to_all"):
+        most_routed[split] = min((b.experts if split in b.splits else 1 for b in routed), default=1)
+    for pp in _divisors(job.world_size):
         if pp > (len(shape.layers) if shape.pipelines else 1):
             break
         even = tuple(map(len, partition(range(len(shape.layers)), pp)))
         listed = dict.fromkeys([stages, even] if stages and len(stages) == pp else [even])
         size = job.world_size // pp
-        for dense, experts, layers in product(_cuts(size, most), _cuts(size, most_routed), listed):
+        for dense, experts, layers in product(_shardings(size, most), _shardings(size, most_routed), listed):
             yield Mesh(job, dense, experts, layers)
 
 
-def _cuts(ranks: int, most: dict[SplitName, int]) -> list[Cut]:
+def _shardings(ranks: int, most: dict[SplitName, int]) -> list[BlockStrategy]:
     """`most` has each split's highest degree."""
-    return [Cut(), *(Cut(n, split) for split in most for n in divisors(ranks) if 1 < n <= most[split])]
+    return [WHOLE, *(BlockStrategy.of(n, split) for split in most for n in _divisors(ranks) if 1 < n <= most[split])]
 
 
 def with_settings(mesh: Mesh) -> Iterator[Mesh]:
-    """At each ZeRO stage and number of micro-batches."""
-    counts = divisors(max(mesh.job.global_batch // mesh.dp, 1))
+    """Yields the mesh at each ZeRO stage and number of micro-batches."""
+    counts = _divisors(max(mesh.job.global_batch // mesh.dp, 1))
     zeros = (0, 1, 3) if mesh.replicated else (0,)
     return (Mesh(mesh.job, mesh.dense, mesh.experts, mesh.stages, n, zero) for zero in zeros for n in counts)
 
 
 def expressible(job: ExportJob, target: Target, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
-    """Every mesh that a target takes, in every setting, recomputing nothing, every MLP or everything."""
-    for mesh in meshes(job, stages):
-        ways = [way.recomputed for way in mesh.recomputing(())]
-        found = (replace(bare, recomputed=way) for bare in with_settings(mesh) for way in ways)
-        yield from (way for way in found if not target.why_not(way))
+    """Yields every mesh that a target takes, in every setting, recomputing nothing, every MLP or everything."""
+    return (each for mesh in meshes(job, stages) for bare in with_settings(mesh) for each in target.allowed(bare))

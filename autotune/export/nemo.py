@@ -36,37 +36,28 @@ if __name__ == "__main__":
 """
 
 
-def write(plan: Mesh) -> tuple[list[str], str]:
-    job, source, (rows, notes) = plan.job, plan.job.source, megatron.vocabulary(plan)
+def write(mesh: Mesh) -> tuple[list[str], str]:
+    job, source, (rows, notes) = mesh.job, mesh.job.source, megatron.vocabulary(mesh)
     require_stated(source, NEMO.name, megatron.lacking(source, FAMILIES))
-    balanced = source.shape.balanced_experts and source.config.router_aux_loss_coef
-    router = {
-        "moe_router_load_balancing_type": "aux_loss" if balanced else "none",
-        "moe_aux_loss_coeff": balanced or 0.0,
-    }
+    sizes = {"seq_length": job.seq_len, "vocab_size": rows}
     found: dict[str, dict[str, Any]] = {
-        "model": megatron.parallelism(plan)
-        | {"seq_length": job.seq_len, "vocab_size": rows}
-        | (router if source.shape.table.experts else {}),
+        "model": megatron.parallelism(mesh) | sizes | megatron.balancing(source),
         "dataset": {"seq_length": job.seq_len},
         "tokenizer": megatron.tokenizer(source) | {"use_tokenizer_vocab_size": False},
-        "train": {"global_batch_size": job.global_batch, "micro_batch_size": plan.rows},
-        "optimizer": {"use_distributed_optimizer": plan.zero > 0},
+        "train": {"global_batch_size": job.global_batch, "micro_batch_size": mesh.rows},
+        "optimizer": {"use_distributed_optimizer": mesh.zero > 0},
         "ddp": {
-            "use_distributed_optimizer": plan.zero > 0,
-            "overlap_param_gather": plan.zero > 0,
-            "use_megatron_fsdp": plan.zero == 3,
-            "data_parallel_sharding_strategy": "optim_grads_params" if plan.zero == 3 else "no_shard",
+            "use_distributed_optimizer": mesh.zero > 0,
+            "overlap_param_gather": mesh.zero > 0,
+            "use_megatron_fsdp": mesh.zero == 3,
+            "data_parallel_sharding_strategy": "optim_grads_params" if mesh.zero == 3 else "no_shard",
         },
-        "checkpoint": {"ckpt_format": "fsdp_dtensor" if plan.zero == 3 else "torch_dist"},
+        "checkpoint": {"ckpt_format": "fsdp_dtensor" if mesh.zero == 3 else "torch_dist"},
     }
     settings = "\n".join(f"    cfg.{part}.{key} = {value!a}" for part in found for key, value in found[part].items())
     model = json.dumps(source.config.to_diff_dict() | {"architectures": [source.model_class.__name__]})
-    notes += megatron.differences(plan)
-    notes.append(
-        f"Run it on {job.world_size} ranks: torchrun ... THIS_FILE. It has mock data until you set cfg.dataset."
-    )
-    return notes, RECIPE.format(model=model, settings=settings)
+    run = f"Run it on {job.world_size} ranks: torchrun ... THIS_FILE. It has mock data until you set cfg.dataset."
+    return [*notes, *megatron.differences(mesh), run], RECIPE.format(model=model, settings=settings)
 
 
 NEMO = Target("Megatron Bridge", megatron.fault, write)

@@ -1,23 +1,23 @@
 """How any plan differs from those that other trainers can express."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate, chain
 from math import gcd, lcm
 
-from autotune.export.mesh import Cut, ExportJob, Mesh
+from autotune.export.mesh import ExportJob, Mesh, degree, sharding_words
+from autotune.planner.space import WHOLE
+from autotune.strategy import BlockStrategy, Strategy
 from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
 from trainer.plan import Plan, Stage, chosen_options
 
-# An export says that it gives up any other. Chunks are no part of a layout, and get a line of their own.
+# An export says that it gives up any other option. Chunks are no part of a layout, and get a line of their own.
 KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split", "chunks"
 
 
 class Outline:
-    """How a layout compares with the meshes."""
-
     def __init__(self, job: ExportJob, layout: Layout, stage_sizes: list[int] | None = None) -> None:
         """With `stage_sizes`, the layout is a smaller copy of one whose stages have so many ranks."""
         self.job, self.micro_batches = job, layout.micro_batches
@@ -28,26 +28,27 @@ class Outline:
         self.even = len(set(sizes)) == 1
         size = dict(zip(layout.stages, sizes, strict=True))
         degrees = {n: set(map(len, g)) for n, g in layout.groups.items()}
-        self.cuts = {name: Cut(max(found), layout.options_of(name).split) for name, found in degrees.items()}
-        self.blocks = {}  # The fewest shards of each block's weights, their replicas, and its ZeRO stage.
+        self.shardings = shardings = {name: own.sharding for name, own in Strategy.of(layout).blocks.items()}
+        self.blocks = {}  # It has the fewest shards of each block's weights, their replicas, and its ZeRO stage.
         for block in blocks:
-            ranks, whole = layout.ranks(block), self.cuts[block.name].split == "cp"
+            ranks, whole = layout.ranks(block), shardings[block.name].options.split == "cp"
             replicas = size[ranks] if whole else len(layout.groups[block.name]) * size[ranks] // len(ranks)
             applies = replicas > 1 and not (block.layer is None and layout.shape.tied and sizes[1:])
             zero = layout.options_of(block.name).zero if applies else 0
             self.blocks[block.name] = 1 if whole else min(degrees[block.name]), replicas, zero
         alike = layout.shape.layer_blocks if layout.shape.tied and sizes[1:] else blocks
         self.zeros = {zero for _, replicas, zero in (self.blocks[b.name] for b in alike) if replicas > 1} or {0}
-        mixers = [self.cuts[block.name] for block in blocks if block.mixes_sequence]
-        routed = [self.cuts[block.name] for block in blocks if block.top_k]
-        self.dense, self.experts = _usual(mixers), _usual(routed)
-        context = {cut.cp for cut in mixers if cut.cp > 1}
-        tensor = {cut.tp for block in blocks if not block.top_k and (cut := self.cuts[block.name]).cp == 1}
+        mixers = [shardings[block.name] for block in blocks if block.mixes_sequence]
+        routed = [shardings[block.name] for block in blocks if block.top_k]
+        bare = Mesh(job, _usual(mixers), _usual(routed), self.stages, self.micro_batches, max(self.zeros))
+        self.mesh = bare.recomputing(self.recomputed)[0]  # It has the commonest shardings.
+        context = {degree(own, "cp") for own in mixers} - {1}
+        tensor = {own.tp for b in blocks if not b.top_k and degree(own := shardings[b.name], "cp") == 1}
         shares = layout.shares or ()
         features = {
-            "a degree for each block": max(map(len, (tensor, context, {cut.degree for cut in routed}))) > 1,
-            "a split for each expert block": len({cut.split for cut in routed}) > 1,
-            "context parallelism in chosen layers": context and any(cut.cp == 1 for cut in mixers),
+            "a degree for each block": max(map(len, (tensor, context, {own.tp for own in routed}))) > 1,
+            "a split for each expert block": len({own.options.split for own in routed}) > 1,
+            "context parallelism in chosen layers": context and any(degree(own, "cp") == 1 for own in mixers),
             "cp in attention with tp in other dense blocks": context and max(tensor) > 1,
             "groups of unequal sizes": any(len(found) > 1 for found in degrees.values()),
             "stages of unequal numbers of ranks": not self.even,
@@ -57,36 +58,31 @@ class Outline:
             "unequal widths": len(set(layout.widths or ())) > 1,
             "a ZeRO stage for each block": len(self.zeros) > 1,
             "light recomputation": "light" in layout.having("recompute").values(),
-            "recomputation of chosen blocks": self.recomputed not in (u.recomputed for u in self._ways()),
+            "recomputation of chosen blocks": self.recomputed != self.mesh.recomputed,
         }
         chosen = chain(chosen_options(layout.step), *map(chosen_options, layout.options.values()))
         features |= {f'the option "{name}"': True for name in chosen if name not in KNOWN_OPTIONS}
         self.features = [name for name, present in features.items() if present]
 
-    def _ways(self) -> Iterator[Mesh]:
-        bare = Mesh(self.job, self.dense, self.experts, self.stages, self.micro_batches, max(self.zeros))
-        return bare.recomputing(self.recomputed)
-
     def as_mesh(self) -> Mesh | None:
-        """The same plan, if it has that form."""
-        return None if self.features else next(self._ways())
+        """Returns the same plan as a mesh, if it has that form."""
+        return None if self.features else self.mesh
 
-    def dropped_by(self, mesh: Mesh) -> list[str]:
-        """Which of cp and ep this has and the mesh lacks."""
-        pairs = {"cp": (self.dense.cp, mesh.cp), "ep": (self.experts.ep, mesh.ep)}
-        return [name for name, (own, other) in pairs.items() if own > 1 == other]
+    def dropped_by(self, mesh: Mesh) -> int:
+        """Counts which of cp and ep this plan has and the mesh lacks."""
+        return (self.mesh.cp > 1 == mesh.cp) + (self.mesh.ep > 1 == mesh.ep)
 
     def changed_by(self, mesh: Mesh) -> list[str]:
-        """In words: this plan's cp, ep and pipeline, where the mesh has another."""
-        pairs = (self.dense, mesh.dense), (self.experts, mesh.experts)
-        lost = [f"its {own.words}" for own, other in pairs if own.split != "tp" and own != other]
+        """Names this plan's cp, ep and pipeline, where the mesh has another."""
+        pairs = (self.mesh.dense, mesh.dense), (self.mesh.experts, mesh.experts)
+        lost = [f"its {sharding_words(own)}" for own, other in pairs if own.options.split != "tp" and own != other]
         return lost + ([f"its pipeline of {len(self.stages)} stages"] if len(self.stages) not in (1, mesh.pp) else [])
 
 
-def _usual(cuts: Iterable[Cut]) -> Cut:
-    """The most common of those with cp or ep, or else of all."""
-    counts = Counter(cuts)
-    return max(counts, key=lambda cut: (cut.split != "tp", counts[cut]), default=Cut())
+def _usual(shardings: Iterable[BlockStrategy]) -> BlockStrategy:
+    """Returns the commonest of those with cp or ep, or else the commonest of all."""
+    counts = Counter(shardings)
+    return max(counts, key=lambda own: (own.options.split != "tp", counts[own]), default=WHOLE)
 
 
 def outline(plan: Plan, job: ExportJob) -> Outline:
@@ -99,7 +95,6 @@ def outline(plan: Plan, job: ExportJob) -> Outline:
         small.append(Stage(ranks=list(range(first, first := first + size)), layers=stage.layers))
     if not (plan.widths or any(entry.listed_groups for entry in entries)):
         with suppress(InputError):  # The plan itself is then refused, with its own numbers.
-            return Outline(
-                job, resolve(plan.model_copy(update={"stages": small}), shape), [len(s.ranks) for s in stages]
-            )
+            reduced = resolve(plan.model_copy(update={"stages": small}), shape)
+            return Outline(job, reduced, [len(stage.ranks) for stage in stages])
     return Outline(job, resolve(plan, shape))

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.export.architecture import head_size, kv_heads, require_stated, unstated
 from autotune.export.mesh import Mesh, Target
 
-# Each family's package and rotary embedding, and a flavor with untied and with tied embeddings to start from.
+# Each family has a package, a rotary embedding, and a flavor with untied and with tied embeddings to start from.
 LLAMA = "llama3", "ComplexRoPE", ("8B", "1B")
 QWEN = "qwen3", "CosSinRoPE", ("8B", "0.6B")
 FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "qwen3": QWEN, "qwen3_moe": QWEN}
@@ -88,26 +88,23 @@ ROUTERS = """\
 NO_GRAPHS = "\n            disable_accelerator_graphs=True,  # The experts' all-to-all waits for the CPU."
 
 
-def fault(plan: Mesh) -> str | None:
-    source, tp = plan.job.source, plan.tp
-    sizes = {"KV heads": kv_heads(source), "vocabulary rows": source.shape.vocabulary}
-    for name, size in (sizes | {"tokens of a micro-batch": plan.rows * plan.job.seq_len}).items():
-        if size % tp:
-            return f"tp {tp} does not divide {size} {name}"
-    if sizes["KV heads"] % plan.cp:  # It then divides the heads too.
-        return f"cp {plan.cp} does not divide {sizes['KV heads']} KV heads"
-    if (tokens := plan.rows * plan.job.seq_len) % plan.cp:
-        return f"cp {plan.cp} does not divide {tokens} tokens of a micro-batch"
+def fault(mesh: Mesh) -> str | None:
+    source, tp, depth = mesh.job.source, mesh.tp, mesh.recomputed_layers
+    kv, tokens = "KV heads", "tokens of a micro-batch"
+    sizes = {kv: kv_heads(source), "vocabulary rows": source.shape.vocabulary, tokens: mesh.rows * mesh.job.seq_len}
     rules = {
-        "torchtitan does not cut experts by channel": plan.experts.tp > 1,
-        "torchtitan exchanges the experts' tokens only by all-to-all": plan.experts.split == "ep",
-        "torchtitan needs an ep of at least tp": plan.expert_blocks and plan.ep < tp,
-        "a pipeline cannot tie the embeddings": plan.pp > 1 and source.shape.tied,
-        "a pipeline needs as many micro-batches as stages": plan.micro_batches < plan.pp,
-        "torchtitan has no ZeRO-1": plan.zero == 1,
-        "torchtitan has cp only with ZeRO-3": plan.cp > 1 and not plan.zero,
-        "torchtitan has an ep above tp only with ZeRO-3": plan.ep > tp and not plan.zero,
-        "torchtitan recomputes every layer alike": plan.mlps or 0 < plan.whole < max(plan.stages),
+        **{f"tp {tp} does not divide {size} {name}": size % tp for name, size in sizes.items()},
+        # A cp that divides the KV heads divides the heads too.
+        **{f"cp {mesh.cp} does not divide {sizes[name]} {name}": sizes[name] % mesh.cp for name in (kv, tokens)},
+        "torchtitan does not shard experts by channel": mesh.expert_tp > 1,
+        "torchtitan exchanges the experts' tokens only by all-to-all": mesh.experts.options.split == "ep",
+        "torchtitan needs an ep of at least tp": mesh.expert_blocks and mesh.ep < tp,
+        "a pipeline cannot tie the embeddings": mesh.pp > 1 and source.shape.tied,
+        "a pipeline needs as many micro-batches as stages": mesh.micro_batches < mesh.pp,
+        "torchtitan has no ZeRO-1": mesh.zero == 1,
+        "torchtitan has cp only with ZeRO-3": mesh.cp > 1 and not mesh.zero,
+        "torchtitan has an ep above tp only with ZeRO-3": mesh.ep > tp and not mesh.zero,
+        "torchtitan recomputes every layer alike": mesh.recomputes_mlps or 0 < depth < max(mesh.stages),
     }
     return next((rule for rule, broken in rules.items() if broken), None)
 
@@ -122,56 +119,56 @@ def _scaling(rope: dict[str, Any]) -> str:
     return f"\n        scaling=Llama3ScalingConfig({values}\n        ),"
 
 
-def _feed_forward(plan: Mesh) -> tuple[str, str]:
-    """The keywords for the layers' builder, and the edits that set what it takes no keyword for."""
-    config = plan.job.source.config
-    if not plan.expert_blocks:
+def _feed_forward(mesh: Mesh) -> tuple[str, str]:
+    """Returns the keywords for the layers' builder, and the edits that set what it takes no keyword for."""
+    config = mesh.job.source.config
+    if not mesh.expert_blocks:
         return _keywords(hidden_dim=config.intermediate_size), ""
-    (block, *_), balanced = plan.expert_blocks, plan.job.source.shape.balanced_experts and config.router_aux_loss_coef
-    sizes = _keywords(moe_hidden_dim=block.units, num_experts=block.experts, top_k=block.top_k, enable_ep=plan.ep > 1)
+    (block, *_), balanced = mesh.expert_blocks, mesh.job.source.shape.balanced_experts and config.router_aux_loss_coef
+    sizes = _keywords(moe_hidden_dim=block.units, num_experts=block.experts, top_k=block.top_k, enable_ep=mesh.ep > 1)
     auxiliary = f"aux_loss.coeff = {balanced!a}" if balanced else "aux_loss = None"
     return sizes, ROUTERS.format(normalized=bool(config.norm_topk_prob), auxiliary=auxiliary)
 
 
-def write(plan: Mesh) -> tuple[list[str], str]:
-    job, source, config = plan.job, plan.job.source, plan.job.source.config
+def write(mesh: Mesh) -> tuple[list[str], str]:
+    job, source, config = mesh.job, mesh.job.source, mesh.job.source.config
     qwen, dim, heads = source.shape.family.startswith("qwen3"), source.shape.hidden, source.shape.heads
     limits = {key: getattr(config, key, None) for key in ("sliding_window", "attention_dropout")}
     odd = not qwen and head_size(config) * heads != dim
     require_stated(source, TORCHTITAN.name, unstated(source, FAMILIES, head_dim=odd, **limits))
     (package, rotary, flavors), rope = FAMILIES[source.shape.family], config.rope_parameters
     scaled = rope["rope_type"] == "llama3"
-    parts = [[f"layers.{index}" for index in stage] for stage in plan.layers]
+    parts = [[f"layers.{index}" for index in stage] for stage in mesh.layers]
     parts[0].insert(0, "tok_embeddings")
     parts[-1] += ["norm", "lm_head"]
     pipeline = _keywords(
-        pipeline_parallel_degree=plan.pp,
+        pipeline_parallel_degree=mesh.pp,
         pipeline_parallel_schedule="1F1B",
-        num_pp_microbatches=plan.micro_batches,
+        num_pp_microbatches=mesh.micro_batches,
         pipeline_parallel_module_fqns_per_model_part=parts,
     )
-    shards, tokens = plan.dp if plan.zero else 1, plan.rows * job.seq_len
-    feed_forward, routers = _feed_forward(plan)
+    shards, tokens = mesh.dp if mesh.zero else 1, mesh.rows * job.seq_len
+    feed_forward, routers = _feed_forward(mesh)
     text = RECIPE.format(
         package=package,
-        builder=f"{package}_moe" if plan.expert_blocks else package,
-        imports=(SCALING_IMPORT if scaled else "") + (ULYSSES_IMPORTS if plan.cp > 1 else ""),
-        edits=routers + (ULYSSES if plan.cp > 1 else ""),
-        graphs=NO_GRAPHS if plan.ep > 1 else "",
+        builder=f"{package}_moe" if mesh.expert_blocks else package,
+        imports=(SCALING_IMPORT if scaled else "") + (ULYSSES_IMPORTS if mesh.cp > 1 else ""),
+        edits=routers + (ULYSSES if mesh.cp > 1 else ""),
+        graphs=NO_GRAPHS if mesh.ep > 1 else "",
         rotary=rotary,
         flavor=flavors[source.shape.tied],
         parallelism=_keywords(
-            tensor_parallel_degree=plan.tp,
-            data_parallel_replicate_degree=plan.dp // shards,
+            tensor_parallel_degree=mesh.tp,
+            data_parallel_replicate_degree=mesh.dp // shards,
             data_parallel_shard_degree=shards,
-            fsdp_reshard_after_forward="always" if plan.zero else "default",
+            fsdp_reshard_after_forward="always" if mesh.zero else "default",
         )
-        + (_keywords(context_parallel_degree=plan.cp) if plan.cp > 1 else "")
-        + (_keywords(expert_parallel_degree=plan.ep) if plan.ep > 1 else "")
-        + (pipeline if plan.pp > 1 else ""),
+        + (_keywords(context_parallel_degree=mesh.cp) if mesh.cp > 1 else "")
+        + (_keywords(expert_parallel_degree=mesh.ep) if mesh.ep > 1 else "")
+        + (pipeline if mesh.pp > 1 else ""),
         rope=_keywords(dim=head_size(config), max_context_length=job.seq_len, theta=rope["rope_theta"])
         + (_scaling(rope) if scaled else ""),
-        layers=_keywords(n_layers=sum(plan.stages), dim=dim, n_heads=heads, n_kv_heads=kv_heads(source))
+        layers=_keywords(n_layers=sum(mesh.stages), dim=dim, n_heads=heads, n_kv_heads=kv_heads(source))
         + (_keywords(head_dim=head_size(config)) if qwen else "")
         + feed_forward
         + _keywords(attn_backend="varlen", enable_sp=True),
@@ -179,11 +176,11 @@ def write(plan: Mesh) -> tuple[list[str], str]:
         dim=dim,
         vocabulary=source.shape.vocabulary,
         eps=config.rms_norm_eps,
-        remat="FullActivationRematConfig()" if plan.whole else None,
+        remat="FullActivationRematConfig()" if mesh.recomputed_layers else None,
         seq_len=job.seq_len,
         tokens=tokens,
         step_tokens=job.global_batch * job.seq_len,
-        chunks=gcd(8, tokens // plan.dense.degree),
+        chunks=gcd(8, tokens // mesh.dense.tp),
         assets=source.name if os.path.isdir(source.name) else f"./assets/hf/{source.label}",
     )
     run = "torchrun ... -m torchtitan.train --module THIS_MODULE --config config"

@@ -10,6 +10,7 @@ from autotune.export.megatron import MEGATRON
 from autotune.export.mesh import ExportJob, Mesh
 from autotune.export.nemo import NEMO
 from autotune.export.torchtitan import TORCHTITAN
+from autotune.planner.space import WHOLE
 from trainer.errors import InputError, RunError
 from trainer.files import require_replaceable, require_writable, write_text
 from trainer.models.source import ModelSource
@@ -35,13 +36,13 @@ def export(plan: Plan, target: str, model: str | None, out: Path | None, storage
 
 
 def render(plan: Plan, name: str, source: ModelSource, storage: str | None = None) -> tuple[list[str], str]:
-    """The explanation, and the file that starts with it."""
+    """Returns the explanation's lines, and the text of the file, which starts with them."""
     if plan.lora:
         raise InputError(f"{plan.origin}: is for LoRA, and an export states only the training of every weight.")
     if not (plan.seq_len and plan.global_batch):
         raise InputError(f"{plan.origin}: an export needs seq_len and global_batch. Add both to the plan.")
     target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
-    target.write(Mesh.of(job, 1, (len(source.shape.layers),)))  # A model that it lacks is refused first.
+    target.write(Mesh(job, WHOLE, WHOLE, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
     notes, body = target.write(chosen)
     if unused := [name for name, value in (("torch.compile", plan.compile), ("fallbacks", plan.fallbacks)) if value]:
@@ -61,7 +62,7 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
 
 
 def _printable(text: str) -> str:
-    """No character can end a comment, or steer a terminal."""
+    """Escapes every character that could end a comment or steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -71,7 +72,7 @@ def _signed(text: str) -> str:
 
 
 def _is_export(path: Path) -> bool:
-    """One that its user has edited is not."""
+    """Says whether the file is an export that nobody has edited."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open(encoding="utf-8", errors="replace") as file:

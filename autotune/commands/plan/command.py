@@ -2,9 +2,11 @@
 
 import math
 import tempfile
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from autotune.cost.figures import figures, mesh_words
@@ -25,7 +27,7 @@ from trainer.workers.cluster import MAX_RANKS
 
 MOST_LISTED = 512  # For more ranks, the file has no alternatives, and is kept short.
 
-SEQ_LEN, STEP_TOKENS = 4096, 2**24  # By default, and by default at most.
+SEQ_LEN, STEP_TOKENS = 4096, 2**24  # These are the default length, and the most tokens in a default batch.
 SHOWN = 4
 
 
@@ -39,7 +41,7 @@ class PlanRequest:
     tokens: int | None
     trusted: bool
     lora: Lora | None
-    settings: Settings  # Of the data.
+    settings: Settings  # Only the settings of the data count.
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
@@ -108,10 +110,8 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
                 f"Whole hosts are predicted to be faster: {format_seconds(fewer.time_s)} a step at the same batch, "
                 f"with --world-size {world_size - idle}."
             )
-    if best[1:]:
-        display.report("\nAlternatives, fastest first:")
-    for other in best[1:]:
-        display.report(f"  {format_seconds(other.time_s):>10}  {other.strategy.words}")
+    if lines := [f"  {format_seconds(other.time_s):>10}  {other.strategy.words}" for other in best[1:]]:
+        display.report("\n".join(["\nAlternatives, fastest first:", *lines]))
     if world_size <= MOST_LISTED:
         display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")
     elif world_size <= MAX_RANKS:
@@ -138,21 +138,15 @@ def _survey(sources: DataSources, source: ModelSource, seq_len: int, display: Di
 
 def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:
     """Doubles the hosts until the job fits, and then bisects over whole hosts, and last over the ranks of one more."""
-    low, high = -(-least // node_size) - 1, 1 << (-(-least // node_size) - 1).bit_length()
-    for _ in range(8):  # By then the state is a hundredth of the memory, and the activations are what does not fit.
-        if high * node_size > MAX_WORLD_SIZE or fits(high * node_size):
-            break
-        low, high = high, 2 * high
-    else:
+    ranks = node_size << (math.ceil(least / node_size) - 1).bit_length()
+    # After 8 sizes the state is a hundredth of the memory, and the activations are what does not fit.
+    doubled = takewhile(lambda size: size <= MAX_WORLD_SIZE, (ranks << power for power in range(8)))
+    if not (enough := next(filter(fits, doubled), None)):
         return None
-    if high * node_size > MAX_WORLD_SIZE:
-        return None
-    low, high = low * node_size, high * node_size
-    for step in (node_size, 1):
-        while high - low > step:
-            middle = low + (high - low) // step // 2 * step
-            low, high = (low, middle) if middle >= least and fits(middle) else (middle, high)
-    return high
+    hosts = range(enough, max(least - 1, enough // 2 if enough > ranks else 0), -node_size)[::-1]
+    enough = hosts[bisect_left(hosts[:-1], True, key=fits)]
+    fewer = range(max(least, enough - node_size + 1), enough)
+    return fewer.start + bisect_left(fewer, True, key=fits)
 
 
 def _short(layout: Layout) -> Plan:

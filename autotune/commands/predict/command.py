@@ -22,8 +22,5 @@ def predict(
     if as_json:
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return
-    lines = [
-        f"{given.origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run.",
-        source.shape.tier_words,
-    ]
-    Display().report("\n".join([*lines, *words]))
+    heading = f"{given.origin} on {predicted.hardware}: {mesh_words(layout)}. Nothing was run."
+    Display().report("\n".join([heading, source.shape.tier_words, *words]))

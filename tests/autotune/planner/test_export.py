@@ -7,6 +7,7 @@ import subprocess
 import time
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 from optuna.samplers import RandomSampler
@@ -14,16 +15,19 @@ from optuna.samplers import RandomSampler
 from autotune.commands.export.command import TARGETS, render
 from autotune.cost.figures import by_formula
 from autotune.export.choose import choose
-from autotune.export.mesh import Cut, ExportJob, Mesh, expressible
+from autotune.export.mesh import ExportJob, Mesh, expressible
 from autotune.export.outline import Outline, outline
-from autotune.planner.space import Space
+from autotune.planner.space import WHOLE, Space
+from autotune.report.confirmation import Confirmation
+from autotune.report.findings import Findings
 from autotune.strategy import BlockStrategy
-from autotune.study.record import Study
+from autotune.study.record import Study, TrialRecord
+from autotune.tuner.parameters import parameters
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
-from trainer.units import format_bytes
+from trainer.units import format_bytes, format_seconds
 
 EVEN = {"attention_bias": False, "mlp_bias": False, "num_attention_heads": 12, "num_key_value_heads": 2}
 EVEN |= {"hidden_size": 96, "intermediate_size": 48, "vocab_size": 132, "num_hidden_layers": 4}
@@ -32,6 +36,7 @@ TP2 = {"default": {"tp": 2}}
 STAGES = {"stages": [{"ranks": [0, 1], "layers": 3}, {"ranks": [2, 3], "layers": 1}], "micro_batches": 2}
 ROUTED = {"num_experts": 8, "moe_intermediate_size": 24, "mlp_only_layers": None, "num_key_value_heads": 4}
 CP2 = {"default": {"cp": 2}}
+sharded = BlockStrategy.of
 
 
 def experts(degree, exchange="all_to_all", **others):
@@ -102,8 +107,8 @@ def test_every_export_obeys_its_targets_rules(model):
 def test_an_expressible_plan_is_kept(model, zero, recomputed, way):
     job = ExportJob(model(), 24, 16, 24)
     blocks = fnmatch.filter((block.name for block in job.source.shape.blocks), recomputed)
-    plan = next(Mesh.of(job, 2, (3, 1), 2, zero).recomputing(blocks))
-    assert plan.recomputed == set(blocks) and (plan.whole, plan.mlps) == way
+    plan = Mesh(job, sharded(2), WHOLE, (3, 1), 2, zero).recomputing(blocks)[0]
+    assert plan.recomputed == set(blocks) and (plan.recomputed_layers, plan.recomputes_mlps) == way
     assert choose(as_plan(plan.layout()), job, TARGETS["megatron"])[0] == plan
 
 
@@ -123,16 +128,18 @@ def test_every_listed_mesh_obeys_the_rules_and_exports_as_itself(moe, target):
     listed = list(expressible(job, TARGETS[target]))
     assert len({mesh.words for mesh in listed}) == len(listed)
     for mesh in listed:
-        tp, cp, ep, etp = mesh.tp, mesh.cp, mesh.ep, mesh.experts.tp
+        tp, cp, ep, etp = mesh.tp, mesh.cp, mesh.ep, mesh.expert_tp
         assert (tp * cp * mesh.pp * mesh.dp, mesh.rows * mesh.dp * mesh.micro_batches) == (12, 12)
         assert 12 % (ep * etp * mesh.pp) == 8 % ep == 24 % etp == 0
         if target == "torchtitan":
-            assert etp == 1 and ep >= tp and 4 % (tp * cp) == 0 and mesh.experts.split != "ep"
+            assert etp == 1 and ep >= tp and 4 % (tp * cp) == 0 and mesh.experts.options.split != "ep"
             assert (mesh.dp if mesh.zero else 1) * cp * tp % ep == 0 and (cp == 1 or mesh.zero == 3)
         else:
             assert cp == 1 or 12 % (2 * cp) == 0
     splits = {"tp", "ep_all_to_all"} if target == "torchtitan" else {"tp", "ep", "ep_all_to_all"}
-    assert {(m.dense.split, m.experts.split) for m in listed} == {(d, e) for d in ("tp", "cp") for e in splits}
+    assert {(m.dense.options.split, m.experts.options.split) for m in listed} == {
+        (d, e) for d in ("tp", "cp") for e in splits
+    }
     for mesh in random.Random(0).sample(listed, 60):
         chosen, lines = choose(as_plan(mesh.layout()), job, TARGETS[target])
         assert chosen == mesh and "the plan's own layout, so nothing" in lines[1]
@@ -178,7 +185,7 @@ def test_experts_beside_dense_layers_and_shared_experts(moe, model):
     assert "Shared experts are at the dense blocks' tp 1" in exported(shared, **experts(4, "gather"))
     assert "Shared experts" not in exported(shared, **experts(4))
     text = exported(model("gpt_oss", num_local_experts=8, num_experts_per_tok=2), **TP2)
-    assert "experts with biases cannot be cut by channel" in text and "--expert-tensor-parallel-size=1" in text
+    assert "experts with biases cannot be sharded by channel" in text and "--expert-tensor-parallel-size=1" in text
 
 
 def test_torchtitan_recipe_with_cp_and_ep(moe):
@@ -207,27 +214,27 @@ def test_torchtitan_recipe_with_llama_3s_rotary_scaling(tmp_path):
 @pytest.mark.parametrize(
     ("target", "fields", "dense", "routed", "lost"),
     [
-        ("megatron", experts(4, embed={"tp": 2}), Cut(), Cut(4, "ep_all_to_all"), "a degree for each block."),
+        ("megatron", experts(4, embed={"tp": 2}), WHOLE, sharded(4, "ep_all_to_all"), "a degree for each block."),
         (
             "megatron",
             TP2 | experts(4, "gather", **{"*.attn": {"cp": 2}}),
-            Cut(2, "cp"),
-            Cut(4, "ep"),
+            sharded(2, "cp"),
+            sharded(4, "ep"),
             "other dense blocks.",
         ),
-        ("megatron", {"blocks": {"layers.1.attn": {"cp": 2}}}, Cut(2, "cp"), Cut(), "in chosen layers."),
-        ("megatron", experts(4, **{"*.0.mlp": {"tp": 4}}), Cut(), Cut(4, "ep_all_to_all"), "each expert block."),
+        ("megatron", {"blocks": {"layers.1.attn": {"cp": 2}}}, sharded(2, "cp"), WHOLE, "in chosen layers."),
+        ("megatron", experts(4, **{"*.0.mlp": {"tp": 4}}), WHOLE, sharded(4, "ep_all_to_all"), "each expert block."),
         (
             "megatron",
             experts(6) | {"world_size": 12, "global_batch": 12},
-            Cut(),
-            Cut(4, "ep_all_to_all"),
+            WHOLE,
+            sharded(4, "ep_all_to_all"),
             "ep 6 does not divide 8 experts; its ep 6 by all-to-all.",
         ),
-        ("torchtitan", experts(4, "gather") | {"zero": 3}, Cut(), Cut(4, "ep_all_to_all"), "its ep 4 by gather."),
-        ("torchtitan", experts(4), Cut(), Cut(4, "ep_all_to_all"), "an ep above tp only with ZeRO-3."),
-        ("torchtitan", CP2, Cut(2, "cp"), Cut(), "cp only with ZeRO-3."),
-        ("torchtitan", TP2, Cut(2), Cut(2, "ep_all_to_all"), "does not cut experts by channel."),
+        ("torchtitan", experts(4, "gather") | {"zero": 3}, WHOLE, sharded(4, "ep_all_to_all"), "its ep 4 by gather."),
+        ("torchtitan", experts(4), WHOLE, sharded(4, "ep_all_to_all"), "an ep above tp only with ZeRO-3."),
+        ("torchtitan", CP2, sharded(2, "cp"), WHOLE, "cp only with ZeRO-3."),
+        ("torchtitan", TP2, sharded(2), sharded(2, "ep_all_to_all"), "does not shard experts by channel."),
     ],
 )
 def test_the_nearest_plan_keeps_cp_and_ep(moe, target, fields, dense, routed, lost):
@@ -350,6 +357,16 @@ def test_a_smaller_copy_has_the_same_outline(moe, blocks):
     assert vars(outline(plan, job)) == vars(Outline(job, resolve(plan, job.source.shape)))
 
 
+@pytest.mark.parametrize("dense_layers", [None, (0,)])
+def test_the_pages_mark_as_standard_what_the_planner_does(moe, dense_layers):
+    shape = moe(mlp_only_layers=dense_layers).shape
+    space = Space(shape, 2, 4, splits={(name, split) for name, (b, *_) in shape.classes.items() for split in b.splits})
+    plans = list(map(space.by_class, product(*(cls.shardings for cls in space.classes))))
+    plans += [replace(plan, blocks=plan.blocks | {"layers.2.attn": WHOLE}) for plan in plans]
+    marked = [Confirmation([], None).is_baseline(TrialRecord(0, "complete", p, parameters(space, p))) for p in plans]
+    assert marked == [space.family(plan).standard for plan in plans] and sum(marked) > 6
+
+
 @pytest.fixture
 def staged(searched, tmp_path):
     """The real search's job and profile, with trials of known times. The first is mixed, and wins."""
@@ -387,12 +404,19 @@ def test_the_fastest_expressible_trial_is_compared_like_with_like(staged, tmp_pa
     text = staged((1, 4, 1.0), (2, 1, 1.0), (1, 1, 1.1), (1, 1, 1.2), (1, 2, 1.3), dropped={"3": ""})
     assert re.search(r"trial 4 took .*\(\+20.0%\), from one trial of each, on ", text())
     Study(tmp_path, writable=True).set("confirmation", rounds)
-    assert re.search(r"trial 5 took .*\(\+25.0%\), from the same rounds", text()) and "-batch-size=1 " in text()
+    assert re.search(r"trial 5 took .*\(\+25.0%\), from the turns of both", text()) and "-batch-size=1 " in text()
+    turns = [(0, 1.0), (4, 1.2), (5, 1.3), (4, 1.6), (0, 1.0), (4, 1.6), (0, 1.0)]
+    stored = [{"trial": n, "times_s": [time_s] * 3, "first": at < 3} for at, (n, time_s) in enumerate(turns)]
+    Study(tmp_path, writable=True).set("turns", stored)  # Trial 5 has had only its first turn.
+    shown_s = Findings(tmp_path, Study(tmp_path)).confirmed_s[4]
+    assert shown_s > 2.6 and f"trial 4 took {format_seconds(shown_s)} a step, against the plan's 2.000 s" in text()
     assert "Neither measured" in text(micro_batches=2) and "best uniform" not in text(micro_batches=2)  # Edited.
     assert "Measured" not in text(global_batch=8)  # Another job's study.
     for name in ("study.db", "profile.json"):
         (tmp_path / name).unlink()
     assert re.search(r"Neither measured.*\n.*best uniform plan had tp 1 .*\+50.0%", text())
+    measured = load_plan(tmp_path / "plan.json").measured.model_copy(update={"best_standard_step_time_s": 2.5})
+    assert re.search(r"best standard recipe took .*\+25.0%", text(measured=measured))
 
 
 def test_the_cost_model_chooses_if_no_trial_can(staged):
