@@ -1,17 +1,17 @@
 """A browser that keeps a page's errors and its requests to other places, and a dashboard to point it at."""
 
-import os
 import threading
 from contextlib import contextmanager
 from shutil import which
 
-import pytest
 from optuna.samplers import RandomSampler
 
 from autotune.dashboard.server import open_dashboard
 from autotune.study.record import Study
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# A live page waits 2 s or more between its looks at the folder. Under this clock, it waits a tenth of that.
+HURRY = "const wait = setTimeout; setTimeout = (f, ms, ...rest) => wait(f, f.name === 'follow' ? ms / 10 : ms, ...rest)"
 
 
 @contextmanager
@@ -22,16 +22,8 @@ def chromium():
         yield playwright.chromium.launch(executable_path=which("chromium"), args=FLAGS)
 
 
-def started_browser():
-    """The body of a module's `browser` fixture."""
-    if not which("chromium") and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
-    with chromium() as browser:
-        yield browser
-
-
 @contextmanager
-def visiting(browser, url, width=1280, allowed=()):
+def visiting(browser, url, width=1280, allowed=(), hurried=False):
     """An outside request is stopped, and fails the visit, as does any error in the console that is not `allowed`."""
     page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
     home = "/".join(url.split("/")[:3]) + "/" if url.startswith("http") else url
@@ -39,11 +31,21 @@ def visiting(browser, url, width=1280, allowed=()):
     page.on("console", lambda message: message.type in ("error", "trace") and faults.append(message.text))
     page.on("pageerror", faults.append)
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    if hurried:
+        page.add_init_script(HURRY)
     page.goto(url)
     page.wait_for_selector("body.drawn")
     yield page
     page.close()
     assert not [fault for fault in faults if not any(words in str(fault) for words in allowed)]
+
+
+def at_widths(page, *widths):
+    """Yields each width once the page is drawn at it. A resize costs far less than a visit."""
+    for width in widths:
+        page.set_viewport_size({"width": width, "height": 800})
+        page.evaluate("drawAll().then(() => {})")
+        yield width
 
 
 @contextmanager

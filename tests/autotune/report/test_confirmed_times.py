@@ -5,18 +5,19 @@ import io
 import json
 import re
 from collections import namedtuple
+from itertools import product
 
 import pytest
 
 from autotune.report.display import Display
+from autotune.report.write import report
 from autotune.study.record import Study
 from autotune.study.standings import Standings, Turn, compare
-from tests.autotune.pages import add_trial, new_study, rows, started_browser, visiting
+from tests.autotune.pages import add_trial, new_study, rows, visiting
 from trainer.files import write_record
 from trainer.plan import Measured, Plan, load_plan
 
-browser = pytest.fixture(scope="module")(started_browser)
-Decided = namedtuple("Decided", "folder winner rival speedup")
+Decided = namedtuple("Decided", "folder winner rival speedup kinds")
 BLOCKS = ["embed", *(f"layers.{n}.{kind}" for n in range(2) for kind in ("attn", "mlp")), "head"]
 PIPELINE, MIXED, WHOLE = 0, 1, 2  # The last is at tp 1 too, and had the fastest trial of all.
 
@@ -67,45 +68,55 @@ def searched_in_turns(folder, mixed_s):
     return decide(folder, Standings(turns), True)
 
 
-def decide(folder, standings, naming):
-    winner, (low, speedup, high) = min((PIPELINE, MIXED), key=standings.time_s), compare(standings, MIXED, PIPELINE)
-    named = {"best_standard_trial": PIPELINE, "best_standard_step_time_s": standings.time_s(PIPELINE)}
+def decide(folder, standings, naming, times_s=None):
+    """`naming` says whether the plan names its best standard recipe, as an earlier release's does not."""
+    times_s = times_s or {n: standings.time_s(n) for n in (PIPELINE, MIXED)}
+    winner, (low, speedup, high) = min(times_s, key=times_s.get), compare(standings, MIXED, PIPELINE)
+    named = {"best_standard_trial": PIPELINE, "best_standard_step_time_s": times_s[PIPELINE]}
     named |= {"best_custom_trial": MIXED, "custom_speedup": speedup, "custom_speedup_interval": [low, high]}
-    times_s = standings.time_s(winner), standings.time_s(PIPELINE)
-    write_plan(folder, winner, *times_s, speedup, (low, high), **named if naming else {})
-    return Decided(folder, winner, 1 - winner, speedup)
+    write_plan(folder, winner, times_s[winner], times_s[PIPELINE], speedup, (low, high), **named if naming else {})
+    kinds = ("standard recipe", "custom plan") if naming else ("uniform plan", "mixed plan")
+    return Decided(folder, winner, 1 - winner, speedup, kinds)
 
 
-def tuned_with(folder, mixed_s):
-    """A run's estimates lean on its cost model, and its comparison does not."""
+def tuned_with(folder, mixed_s, earlier=False):
+    """An earlier release's estimates leaned on its cost model, though its comparison did not."""
     add_trials(new_study(folder, in_training=True))
     true_s, study = {PIPELINE: 1.5, MIXED: mixed_s, WHOLE: 1.7}, Study(folder, writable=True)
     turns = [Turn(n, [time_s] * 3, [64] * 3) for n, time_s in true_s.items()] * 2
     stored = [{"trial": t.plan, "times_s": t.times_s, "tokens": t.tokens, "after_a_break": False} for t in turns]
-    estimates_s, winner = {n: (time_s + 1.5) / 2 for n, time_s in true_s.items()}, min(true_s, key=true_s.get)
+    estimates_s = {n: (time_s + 1.5) / 2 if earlier else time_s for n, time_s in true_s.items()}
     study.set("turns", stored)
-    study.set("confirmation", {"step_times_s": [estimates_s]})
-    low, speedup, high = compare(Standings(turns), MIXED, PIPELINE)
-    write_plan(folder, winner, estimates_s[winner], estimates_s[PIPELINE], speedup, (low, high))
-    return Decided(folder, winner, 1 - winner, speedup)
+    study.set(*("confirmation", {"step_times_s": [estimates_s]}) if earlier else ("estimates", estimates_s))
+    return decide(folder, Standings(turns), not earlier, estimates_s)
+
+
+def tuned_earlier(folder, mixed_s):
+    return tuned_with(folder, mixed_s, earlier=True)
 
 
 @pytest.fixture(
-    params=[(how, mixed_s) for how in (searched_with, searched_in_turns, tuned_with) for mixed_s in (1.25, 1.95)]
+    scope="module",
+    params=list(product((searched_with, searched_in_turns, tuned_earlier, tuned_with), (1.25, 1.95))),
+    ids=lambda param: f"{param[0].__name__}-{param[1]}",
 )
-def decided(request, tmp_path):
+def decided(request, tmp_path_factory):
     how, mixed_s = request.param
-    return how(tmp_path / "out", mixed_s)
+    return how(tmp_path_factory.mktemp("decided") / "out", mixed_s)
+
+
+@pytest.fixture(scope="module")
+def page(browser, decided):
+    with visiting(browser, report(decided.folder, None, None).as_uri()) as shown:
+        yield shown
 
 
 def seconds(text):
     return float(text.removesuffix(" s"))
 
 
-def test_the_headline_has_the_numbers_of_the_table_and_names_its_rival(browser, cli, capsys, decided):
-    assert cli("report", decided.folder).status == 0
-    with visiting(browser, (decided.folder / "report.html").as_uri()) as page:
-        verdict, table = page.locator("#verdict").inner_text(), rows(page, "trials")
+def test_the_headline_has_the_numbers_of_the_table_and_names_its_rival(page, capsys, decided):
+    verdict, table = page.locator("#verdict").inner_text(), rows(page, "trials")
     times = [row[2] for row in table]
     assert set(re.findall(r"[\d.]+ s\b", verdict)) <= {cell for row in table for cell in row}
     assert f"{seconds(times[PIPELINE]) / seconds(times[MIXED]):.2f}× as fast" in verdict
@@ -119,17 +130,24 @@ def test_the_headline_has_the_numbers_of_the_table_and_names_its_rival(browser, 
     assert named in verdict and named in capsys.readouterr().out
 
 
-def test_a_loser_does_not_look_faster_beside_the_winner(browser, cli, decided):
-    assert cli("report", decided.folder).status == 0
-    with visiting(browser, (decided.folder / "report.html").as_uri()) as page:
-        for loser in (decided.rival, WHOLE):
-            page.get_by_label("Second trial").select_option(str(loser))
-            headings = page.locator("#differences th").all_inner_texts()
-            assert headings == ["", f"trial {decided.winner}, the winner", f"trial {loser}"]
-            _, won, lost = next(row for row in rows(page, "differences") if row[1].endswith(" s"))
-            assert seconds(won) < seconds(lost)
-        ring = page.locator("[data-figure=history]").evaluate("e => e.data.find(t => t.name === 'winner').y[0]")
-        assert ring == pytest.approx(seconds(won), abs=5e-4)
+def test_the_marks_and_the_default_rival_agree_with_the_verdict(page, decided):
+    marked = page.locator("[data-figure=history]").evaluate("e => Object.fromEntries(e.data.map(t => [t.name, t.x]))")
+    assert [marked[kind] for kind in decided.kinds] == [[PIPELINE, WHOLE], [MIXED]]
+    assert f"The best {decided.kinds[0]}" in page.locator("#verdict").inner_text()
+    menu = page.get_by_label("Second trial")
+    assert menu.get_attribute("data-default") == str(decided.rival)
+    assert f"Trial {decided.rival}, the best {decided.kinds[decided.rival]}: " in menu.text_content()
+
+
+def test_a_loser_does_not_look_faster_beside_the_winner(page, decided):
+    for loser in (decided.rival, WHOLE):
+        page.get_by_label("Second trial").select_option(str(loser))
+        headings = page.locator("#differences th").all_inner_texts()
+        assert headings == ["", f"trial {decided.winner}, the winner", f"trial {loser}"]
+        _, won, lost = next(row for row in rows(page, "differences") if row[1].endswith(" s"))
+        assert seconds(won) < seconds(lost)
+    ring = page.locator("[data-figure=history]").evaluate("e => e.data.find(t => t.name === 'winner').y[0]")
+    assert ring == pytest.approx(seconds(won), abs=5e-4)
 
 
 def test_the_list_of_trials_has_the_confirmed_times_and_the_winner(cli, decided):

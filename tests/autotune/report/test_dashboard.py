@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 from contextlib import ExitStack, closing
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -14,13 +15,14 @@ import pytest
 from autotune.dashboard.hosts import OwnNames
 from autotune.report.display import Display
 from benchmarks.chaos import read_lines
-from tests.autotune.pages import add_trial, new_study, rows, serving, started_browser, visiting
+from tests.autotune import pages
+from tests.autotune.pages import add_trial, new_study, rows, serving
 from tests.autotune.tuner.test_interruptions import autotune, until
 from tests.tiny import write_config
 from trainer.files import claim_folder
 
 expect = pytest.importorskip("playwright.sync_api").expect
-browser = pytest.fixture(scope="module")(started_browser)
+visiting = partial(pages.visiting, hurried=True)
 FIXTURES = Path(__file__).parents[2] / "fixtures/v1"
 ROUTES = ["/", "/dashboard/studies/1", "/stamp", "/plotly.js", "/api/studies", "/api/studies/1", "/csv/1", "/api/meta"]
 SELECT = """(root, word) => {
@@ -127,7 +129,7 @@ def test_a_search_goes_on_under_an_open_log_a_sorted_table_and_a_chosen_trial(br
         page.get_by_text("logs/a.log").click()
         page.get_by_role("button", name="step time").click()
         page.get_by_label("Second trial").select_option("5")
-        assert_kept = take_a_place(page, "history", "mixed", "#search-header", "tokens")
+        assert_kept = take_a_place(page, "history", "custom plan", "#search-header", "tokens")
         scrolled = page.locator("#trial-list .scroll")
         scrolled.evaluate("e => e.scrollTop = 200")
         row = page.locator("#trials tr", has_text="7.000 s")
@@ -200,6 +202,7 @@ def test_the_page_follows_a_real_search(browser, cli, searched, monkeypatch, tmp
             assert_kept()
 
     monkeypatch.setattr(Display, "trial", look)
+    monkeypatch.setattr("autotune.tuner.sampler.MOST_TURNS", 6)
     with serving(tmp_path / "out") as url, visiting(browser, url) as page:
         shows(page, "#verdict", "Waiting for a search")
         assert cli("run", *searched.profiled, "--trials", 4, "--out", "out").status == 0

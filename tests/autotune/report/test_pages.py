@@ -17,7 +17,7 @@ from autotune.report.findings import Findings
 from autotune.report.run_figures import run_figures
 from autotune.report.run_log import RunLog
 from autotune.study.record import Study
-from tests.autotune.pages import add_trial, assert_fits, new_study, rows, serving, started_browser, visiting
+from tests.autotune.pages import add_trial, assert_fits, at_widths, new_study, rows, serving, visiting
 from trainer.units import format_seconds
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -27,7 +27,7 @@ HOSTILE = (
     '![x](http://a.invalid/y) <a href="http://a.invalid">link</a> {{ 7 * 7 }} $(id)'
 )
 SEARCH_FIGURES = ["map", "history", "breakdown", "prediction", "memory", "bandwidth"]
-browser = pytest.fixture(scope="module")(started_browser)
+PHONE = 375
 
 
 @pytest.fixture
@@ -57,8 +57,9 @@ def test_the_report_of_a_real_search(browser, cli, searched, hostile):
         assert drawn(page) == SEARCH_FIGURES and page.locator("h1").text_content() == HOSTILE
         verdict = page.locator("#verdict")
         assert verdict.bounding_box()["y"] + verdict.bounding_box()["height"] < 800
-        if interval := measured.mixed_speedup_interval:
+        if interval := measured.custom_speedup_interval:
             expect(verdict).to_contain_text(f"95% interval of {interval[0]:.2f} to {interval[1]:.2f}")
+        assert "standard recipe" in verdict.inner_text()
         command = shlex.split(page.locator("#command").text_content())
         assert command == ["autotune", "train", "--plan", str(hostile / "plan.json"), "--steps", "100"]
         assert rows(page, "trials")[measured.trial][1] == "complete, winner"
@@ -119,35 +120,36 @@ def test_the_dashboard_of_a_real_search(browser, searched, hostile):
     assert (hostile / "study.db").read_bytes() == stored
 
 
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, copied, width):
+def test_the_winner_comes_first_when_the_fastest_trial_lost(browser, searched, copied):
     add_trial(copied, "complete", step_time_s=1e-4)
     study, measured = Study(copied, writable=True), searched.plan.measured
-    rounds = [times | {"7": 0.9} for times in study.get("confirmation")["step_times_s"]]
-    study.set("confirmation", study.get("confirmation") | {"step_times_s": rounds})
-    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", width) as page:
+    slow_s = [100 * measured.step_time_s] * 3
+    study.set("turns", [*study.turns(), *[{"trial": 7, "times_s": slow_s}] * 2])
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", 390) as page:
         confirmed, degrees = format_seconds(measured.step_time_s), study.trials()[measured.trial].strategy.words
         first = f"Trial {measured.trial} wins, at a confirmed {confirmed} a step: {degrees}."
-        assert page.locator("#verdict p").first.inner_text() == first
         again = rows(page, "trials")[7][2]
         expect(page.locator("#verdict")).to_contain_text(f"fastest single trial, at 0.1 ms, but it took {again}")
         assert Findings(copied, study).confirmed_s[7] > 3 * measured.step_time_s
-        assert_fits(page)
+        for _ in at_widths(page, 390, 1280):
+            assert page.locator("#verdict p").first.inner_text() == first
+            assert_fits(page)
         for query in ("", "?after=8"):
             best = page.request.get(f"{url}/api/studies/1{query}").json()["best_trials"]
             assert [trial["number"] for trial in best] == [measured.trial]
 
 
-@pytest.mark.parametrize("uniform", [True, False])
-def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser, searched, copied, uniform):
+@pytest.mark.parametrize("standard", [True, False])
+def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser, searched, copied, standard):
     study, plan = Study(copied, writable=True), json.loads((copied / "plan.json").read_text())
-    add_trial(copied, "complete", step_time_s=1e-4, tp={"embed": 1 if uniform else 2})
+    add_trial(copied, "complete", step_time_s=1e-4, tp={"embed": 1 if standard else 2})
     study.set("dropped", {"7": "failed in the confirmation: rank 1 was killed by signal 9"})
-    plan["measured"].pop("best_uniform_step_time_s" if uniform else "mixed_speedup_interval", None)
+    plan["measured"].pop("best_standard_step_time_s" if standard else "custom_speedup_interval", None)
     (copied / "plan.json").write_text(json.dumps(plan))
     with serving(copied) as url, visiting(browser, f"{url}/dashboard") as page:
         verdict = page.locator("#verdict").inner_text()
-        assert ("uniform finalist" if uniform else "best mixed plan") + " failed in the confirmation" in verdict
+        assert ("No standard recipe ran" in verdict) == standard and "as fast" not in verdict
+        assert re.search(r"Trial 7 \(.*\) failed in the confirmation", verdict)
         assert "rank 1 was killed" in verdict and rows(page, "trials")[7][1] == "failed"
         assert page.request.get(f"{url}/api/studies/1").json()["trials"][7]["state"] == "Fail"
         assert list(csv.DictReader(io.StringIO(page.request.get(f"{url}/csv/1").text())))[7]["State"] == "FAIL"
@@ -155,7 +157,7 @@ def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser,
 
 def test_the_dashboard_follows_a_search_that_is_deleted_and_begun_again(browser, searched, copied):
     """A request that is under way as the study goes may be answered with 503."""
-    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", allowed=["503"]) as page:
+    with serving(copied) as url, visiting(browser, f"{url}/dashboard/studies/1", 1280, ["503"], hurried=True) as page:
         for path in copied.glob("*.*"):
             path.unlink()
         assert page.request.get(f"{url}/api/studies/1").status == 404
@@ -263,12 +265,11 @@ def test_the_report_of_a_run_that_lost_ranks(browser, cli, tmp_path):
         assert page.locator("#events .text").last.text_content() == HOSTILE
 
 
-@pytest.mark.parametrize("width", [1280, 375])
 @pytest.mark.parametrize(
     ("how", "message", "verdict"),
     [("finished", "", "The run finished, at step 40."), ("diverged", "Step 41 has the loss nan.", "The run diverged")],
 )
-def test_a_run_that_tuned_itself_opens_with_its_end(browser, cli, tmp_path, width, how, message, verdict):
+def test_a_run_that_tuned_itself_opens_with_its_end(browser, cli, tmp_path, how, message, verdict):
     folder = shutil.copytree(FIXTURES / "run", shutil.copytree(FIXTURES / "tuned", tmp_path / "a"), dirs_exist_ok=True)
     account = json.loads((folder / "goodput.json").read_text())
     (folder / "goodput.json").write_text(
@@ -278,18 +279,18 @@ def test_a_run_that_tuned_itself_opens_with_its_end(browser, cli, tmp_path, widt
     steps[19]["eval_loss"], steps[29]["eval_loss"] = 1.25, 2.5
     (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
     assert cli("report", folder).status == 0
-    with visiting(browser, (folder / "report.html").as_uri(), width) as page:
-        on_screen = "all => all.filter(e => e.getBoundingClientRect().bottom < innerHeight).map(e => e.innerText)"
-        first_screen = page.eval_on_selector_all("main p", on_screen)
-        losses = f"loss {steps[-1]['loss']:.4f}", "Held-out loss 2.5000 at step 30, and 1.2500 at its lowest"
-        wanted = (message, *losses, "It lost a rank 3 times", "After step 6: rank 2 was killed")
-        assert first_screen[0].startswith(verdict)
-        assert [words for words in wanted if words not in " ".join(first_screen)] == []
-        expect(page.locator("#verdict")).to_contain_text("Trial 1 wins with all ranks and links")
-        assert_fits(page)
+    with visiting(browser, (folder / "report.html").as_uri(), PHONE) as page:
+        for _ in at_widths(page, PHONE, 1280):
+            on_screen = "all => all.filter(e => e.getBoundingClientRect().bottom < innerHeight).map(e => e.innerText)"
+            first_screen = page.eval_on_selector_all("main p", on_screen)
+            losses = f"loss {steps[-1]['loss']:.4f}", "Held-out loss 2.5000 at step 30, and 1.2500 at its lowest"
+            wanted = (message, *losses, "It lost a rank 3 times", "After step 6: rank 2 was killed")
+            assert first_screen[0].startswith(verdict)
+            assert [words for words in wanted if words not in " ".join(first_screen)] == []
+            expect(page.locator("#verdict")).to_contain_text("Trial 1 wins with all ranks and links")
+            assert_fits(page)
 
 
-@pytest.mark.parametrize("width", [1280, 375])
 @pytest.mark.parametrize(
     ("layers", "ways"),
     [
@@ -297,20 +298,23 @@ def test_a_run_that_tuned_itself_opens_with_its_end(browser, cli, tmp_path, widt
         (6, [("tp", 4), ("tp", 3), ("ep", 4), ("cp", 4), ("ep_all_to_all", 3), ("ep", 3), ("tp", 128), ("tp", 256)]),
     ],
 )
-def test_the_map_tells_splits_apart_and_labels_every_block(browser, cli, tmp_path, width, layers, ways):
+def test_the_map_tells_splits_apart_and_labels_every_block(browser, cli, tmp_path, layers, ways):
     names = ["embed", *(f"layers.{n}.{kind}" for n in range(layers) for kind in ("attn", "mlp")), "head"]
     chosen = dict(zip(names, cycle(ways)))
     tp, split = {name: way[1] for name, way in chosen.items()}, {name: way[0] for name, way in chosen.items()}
     add_trial(new_study(tmp_path), "complete", layers, 1, tp, split=split, zero=dict.fromkeys(names, 3), light=names)
     assert cli("report", tmp_path).status == 0
-    with visiting(browser, (tmp_path / "report.html").as_uri(), width) as page:
-        plot = page.locator("[data-figure=map]")
-        assert len(set(plot.evaluate("e => e.data.map(trace => trace.marker.color)"))) == len(set(ways))
-        sizes = plot.locator(".bartext").evaluate_all("all => all.map(e => e.getBoundingClientRect().width)")
-        assert len(sizes) == len(names) and min(sizes) > 8
-        key = page.locator("#verdict .key li").all_inner_texts()
-        assert len(key) == len(set(ways)) and all(name in " ".join(key) for name in ("embed", "head", "by all-to-all"))
-        assert f"tp {tp['embed']}, lightly recomputed, ZeRO-3: embed" in " ".join(key)
+    with visiting(browser, (tmp_path / "report.html").as_uri(), PHONE) as page:
+        for _ in at_widths(page, PHONE, 1280):
+            plot = page.locator("[data-figure=map]")
+            assert len(set(plot.evaluate("e => e.data.map(trace => trace.marker.color)"))) == len(set(ways))
+            sizes = plot.locator(".bartext").evaluate_all("all => all.map(e => e.getBoundingClientRect().width)")
+            assert len(sizes) == len(names) and min(sizes) > 8
+            key = page.locator("#verdict .key li").all_inner_texts()
+            assert len(key) == len(set(ways)) and all(
+                name in " ".join(key) for name in ("embed", "head", "by all-to-all")
+            )
+            assert f"tp {tp['embed']}, lightly recomputed, ZeRO-3: embed" in " ".join(key)
 
 
 def test_a_long_and_wide_run_keeps_its_spike_and_its_slow_rank(tmp_path):
