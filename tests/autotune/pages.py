@@ -25,7 +25,8 @@ def chromium():
 @contextmanager
 def visiting(browser, url, width=1280, allowed=(), hurried=False):
     """An outside request is stopped, and fails the visit, as does any error in the console that is not `allowed`."""
-    page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
+    page, faults = browser.new_page(), []
+    page.set_viewport_size({"width": width, "height": 800})
     home = "/".join(url.split("/")[:3]) + "/" if url.startswith("http") else url
     page.route(lambda to: not to.startswith(home), lambda route: (faults.append(route.request.url), route.abort()))
     page.on("console", lambda message: message.type in ("error", "trace") and faults.append(message.text))
@@ -33,10 +34,10 @@ def visiting(browser, url, width=1280, allowed=(), hurried=False):
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     if hurried:
         page.add_init_script(HURRY)
-    page.goto(url)
-    page.wait_for_selector("body.drawn")
-    yield page
-    page.close()
+    with page:
+        page.goto(url)
+        page.wait_for_selector("body.drawn")
+        yield page
     assert not [fault for fault in faults if not any(words in str(fault) for words in allowed)]
 
 

@@ -11,4 +11,4 @@ def browser():
     if not which("chromium") and not os.environ.get("CI"):
         pytest.skip("needs chromium on PATH")
     with chromium() as started:
-        yield started
+        yield started.new_context()  # A page opens faster in a context that is there already.
