@@ -27,12 +27,12 @@ from trainer.workers.auth.keys import KEY_BYTES, TICKET, Keyring, find_keys, how
 from trainer.workers.auth.signed import SignedConnection, sign
 
 MAX_RANKS = 16_384
-LEADS_FILES = 4  # For each rank: the lines to its agent and its worker, and its connections to two stores.
+LEADS_FILES = 4  # The lead has so many open for each rank: the lines to its agent and its worker, and two to stores.
 JOIN_S = 900  # Hosts may start minutes apart.
 KEY_S = 10.0  # For how long an agent that is turned away looks for a key, since shared storage may lag.
 LATE_S = 60.0  # For how long the lead then waits for the ranks that it has not heard from, to tell them too.
 RETRY_S = 0.2
-HINT = "tp-autotune/lead"  # Its name in the launcher's store.
+HINT = "tp-autotune/lead"  # The launcher's store has the lead's port under this key.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Meeting:
 
     size: int
     address: str  # The lead's address.
-    port: int  # That of the launcher's store, which no other job on the lead's host has.
+    port: int  # The launcher's store listens here, so no other job on the lead's host has this port.
     one_host: bool
     folders: Sequence[Path] = ()  # Where the lead leaves keys, besides the home folder.
 
@@ -83,7 +83,7 @@ def _listener(address: str, port: int, one_host: bool) -> socket.socket:
 
 
 def host_store(address: str, port: int, one_host: bool) -> Any:
-    """Left to itself, a TCPStore listens on every interface."""
+    """Starts a TCPStore on a socket of ours. Left to itself, it would listen on every interface."""
     from torch.distributed import TCPStore
 
     listener = _listener(address, port, one_host)
@@ -111,7 +111,7 @@ class Cluster:
         self.hosts = tuple(Counter(other.host for other in self.placements).values())
 
     def accept_worker(self, worker: int, timeout_s: float) -> Connection:
-        """Raises EOFError if its agent is lost meanwhile."""
+        """Returns the line to a worker that has just been forked, or raises EOFError if its agent is lost."""
         deadline = time.monotonic() + timeout_s
         with Entrance(self._workers_listener, [self.key]) as entrance:
             entrance.watch(self.agents[worker])
@@ -178,7 +178,7 @@ def join_lead(placement: Placement, meeting: Meeting, store: Any) -> tuple[Conne
 
 
 def _reach_lead(placement: Placement, meeting: Meeting, store: Any) -> SignedConnection:
-    """It keeps trying, since the store may still name the lead of an attempt that has ended."""
+    """Keeps trying to connect, since the store may still name the lead of an attempt that has ended."""
     from torch.distributed import DistError
 
     deadline, ring, denied_at = time.monotonic() + JOIN_S, Keyring(), math.inf
@@ -199,7 +199,7 @@ def _reach_lead(placement: Placement, meeting: Meeting, store: Any) -> SignedCon
 
 
 def _try_keys(placement: Placement, meeting: Meeting, port: int, ring: Keyring) -> SignedConnection:
-    """With no key it still greets the lead, which can then say what is wrong."""
+    """Connects with each key in turn. With none it still greets the lead, which can then say what is wrong."""
     note = json.dumps(asdict(placement)).encode()
     for key in meeting.keys(ring) or [secrets.token_bytes(KEY_BYTES)]:
         with suppress(Denied):

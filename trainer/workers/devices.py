@@ -14,22 +14,6 @@ def have_own_devices(world_size: int, device_type: str) -> bool:
     return device_type == "cuda" or world_size <= len(os.sched_getaffinity(0))
 
 
-def _warn_of_placement(ranks: int, gpus: int) -> None:
-    """Warns of a poor placement, given the numbers of ranks and GPUs on the first host."""
-    if gpus > ranks:
-        warnings.warn(
-            f"This host has {gpus} visible GPUs, but only {ranks} will be used: each launched process takes one. "
-            f"Launch {gpus} a host, with --ntasks-per-node or --nproc-per-node.",
-            stacklevel=1,
-        )
-    elif gpus == 1 < ranks:
-        warnings.warn(
-            "Each task sees only its own GPU, as under --gpus-per-task=1. NCCL may then fail, or not use NVLink. "
-            "Use --gpus-per-node.",
-            stacklevel=1,
-        )
-
-
 def local_world(
     nproc: int | None, cluster: Cluster | None = None, asked_by: str = "--nproc"
 ) -> tuple[tuple[int, ...], str]:
@@ -44,7 +28,18 @@ def local_world(
             )
         if 0 < gpus < cluster.hosts[0] and not (placements[0].bound and gpus == 1):
             raise InputError(f"{cluster.hosts[0]} ranks were launched on a host with {gpus} visible GPUs.")
-        _warn_of_placement(cluster.hosts[0], gpus)
+        if gpus > (here := cluster.hosts[0]):
+            warnings.warn(
+                f"This host has {gpus} visible GPUs, but only {here} will be used: each launched process takes one. "
+                f"Launch {gpus} a host, with --ntasks-per-node or --nproc-per-node.",
+                stacklevel=1,
+            )
+        elif gpus == 1 < here:
+            warnings.warn(
+                "Each task sees only its own GPU, as under --gpus-per-task=1. NCCL may then fail, or not use NVLink. "
+                "Use --gpus-per-node.",
+                stacklevel=1,
+            )
         return cluster.hosts, "cuda" if gpus else "cpu"
     if is_launched():
         raise InputError("This function starts its own ranks. Under torchrun or srun, launch the command: -m autotune.")

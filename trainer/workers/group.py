@@ -20,7 +20,7 @@ from trainer.workers.messages import End, Fork, Launch, LogStack, Lost, Message,
 
 TICK_S = 0.1
 ANSWER_S = 15.0  # A server may take 10 s to reap a worker.
-PATIENT_S = 1800.0  # For a worker that has said that it is busy.
+PATIENT_S = 1800.0  # A worker that has said that it is busy may be silent for so long.
 
 
 @dataclass(slots=True)
@@ -34,9 +34,9 @@ class _Line:
 class WorkerGroup:
     def __init__(self, launcher: Launcher, launch: Launch, cluster: Cluster | None) -> None:
         self._launcher, self._cluster, self._lasting = launcher, cluster, launch.task.lasting
-        self._servers = launcher.serve(launch)  # By worker, while they answer.
+        self._servers = launcher.serve(launch)  # This has each worker's server, for as long as that answers.
         self._lines: dict[int, _Line] = {}
-        self._epoll, self._workers = select.epoll(), dict[int, int]()  # The second is by descriptor.
+        self._epoll, self._workers = select.epoll(), dict[int, int]()  # The second maps descriptors to workers.
         self._lost: list[tuple[int, Message]] = []
         self._now = 0.0  # A clock that stands while this process does, as when a job is suspended.
 
@@ -52,7 +52,7 @@ class WorkerGroup:
         return worker in self._lines
 
     def is_remote(self, worker: int) -> bool:
-        """Whether its server is an agent."""
+        """Returns whether the worker's server is an agent."""
         return bool(self._cluster and worker in self._cluster.agents)
 
     def hostname(self, worker: int) -> str:
@@ -80,7 +80,7 @@ class WorkerGroup:
         self._epoll.register(pipe, select.EPOLLIN)
 
     def log_stacks(self, workers: Iterable[int]) -> None:
-        """Call this before any of them is ended, since those that wait for that one then stop waiting."""
+        """Has these workers log their stacks. Call it before any is ended, which would end the others' waits."""
         for worker in workers:
             try:
                 if server := self._servers.get(worker):

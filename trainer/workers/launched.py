@@ -53,7 +53,7 @@ def _read_environment() -> tuple[Placement, int, str, int, bool]:
 
 @contextmanager
 def _leaving_no_empty(folder: Path | None) -> Iterator[None]:
-    """The lead makes `folder` for a key, before the command has looked at its input and perhaps refused it."""
+    """Removes the new folders that stay empty. The lead makes `folder` for a key, before the input is checked."""
     new = list(takewhile(lambda path: not os.path.lexists(path), [folder, *folder.parents] if folder else []))
     try:
         yield

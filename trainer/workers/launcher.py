@@ -9,12 +9,11 @@ import secrets
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
 from uuid import uuid4
 
 from trainer.environment import for_workers
@@ -34,7 +33,7 @@ def server_command(entry: str, descriptor: int) -> list[str]:
     return [sys.executable, "-c", BOOT.format(entry=entry), str(descriptor), str(Path(__file__).parents[2]), *sys.path]
 
 
-class Launcher:
+class Launcher(AbstractContextManager["Launcher"]):
     def __init__(self, cluster: Cluster | None = None) -> None:
         self._cluster = cluster
         self._start()
@@ -53,7 +52,7 @@ class Launcher:
         theirs.close()
 
     def serve(self, launch: Launch) -> dict[int, Connection]:
-        """Hands a launch to the servers, and returns each worker's."""
+        """Hands a launch to the servers, and returns each worker's server."""
         if self._pipe.closed or self._server.poll() is not None:
             self.close()
             self._start()
@@ -82,9 +81,6 @@ class Launcher:
                 self._server.wait(10)
             os.killpg(self._server.pid, signal.SIGKILL)
         self._server.wait()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -7,7 +7,7 @@ class Membership:
     def __init__(self, world: Iterable[int]) -> None:
         self.alive: dict[int, int] = {}  # The world's workers that have not been lost, each with its rank.
         self.waiting: set[int] = set()  # Those that have started, and can join the next world.
-        self.spares: set[int] = set()  # Those for which it has no slot.
+        self.spares: set[int] = set()  # The world has no slot for these.
         self.regroup({worker: worker for worker in world})
 
     @property

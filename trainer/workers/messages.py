@@ -79,7 +79,7 @@ class Request(Message):
 
 
 class Fence(Message):
-    """Trust no collective that ends from now on. The answer is Fenced."""
+    """Has a worker trust no collective that ends from now on, and answer Fenced."""
 
 
 class Fenced(Answer):
@@ -87,7 +87,7 @@ class Fenced(Answer):
 
 
 class Break(Message):
-    """Fail every collective, and leave the world. The answer is Standing."""
+    """Has a worker fail every collective, leave the world, and answer Standing."""
 
 
 class Standing(Answer):
@@ -100,8 +100,8 @@ class Progress(Message):
 
 
 class Readings(Message):
-    """What the supervisor makes of one round's messages that are plain bytes. Every rank sends one in every step, and
-    those would take too long to unpickle. Each begins with a zero byte, which no pickle does."""
+    """These are one round's messages that came as plain bytes. Every rank sends one in every step, and those would
+    take too long to unpickle. Each begins with a zero byte, which no pickle does."""
 
     workers: list[int]
     records: list[bytes]
@@ -109,7 +109,7 @@ class Readings(Message):
 
 class Failed(Message):
     kind: FaultKind
-    what: str  # The end of a sentence about the worker, as in Lost.
+    what: str  # It ends a sentence that begins with the worker's name, as in Lost.
 
 
 class Lost(Message):
@@ -126,9 +126,9 @@ class Launch(Message):
     device_type: str
     preload: tuple[str, ...]  # Modules that they need. The server imports those that do not start CUDA.
     stopped_s: float  # A worker that a signal has stopped for this long is lost.
-    placement: Placement | None = None  # In a cluster, that of its one worker.
+    placement: Placement | None = None  # In a cluster, a server has one worker, which is placed so.
     store: tuple[str, int, str] | str = ""  # Where the workers meet: an address, a port and a prefix, or a file.
-    key: bytes = field(default=b"", repr=False)  # For their collectives. It is never sent to an agent, which has it.
+    key: bytes = field(default=b"", repr=False)  # It signs their collectives' objects. An agent has it already.
 
 
 class Fork(Message):

@@ -35,7 +35,7 @@ def importing() -> Iterator[None]:
 
 
 def has_started_cuda() -> bool:
-    """Asks the driver too, which a package may have started without torch. Asking does not start it."""
+    """Asks torch and the driver, which a package may have started without torch. Asking starts neither."""
     if torch.cuda.is_initialized():
         return True
     try:

@@ -29,7 +29,7 @@ NCCL_REQUIRED = {
 
 
 def log_to(path: Path) -> None:
-    """A log that is not on shared storage is missing here, and the output then stays where it went."""
+    """Sends this process's output to a log, or leaves it as it is if this host does not see the log's folder."""
     with suppress(OSError):
         sys.stdout.flush()
         with path.open("a") as log:

@@ -105,7 +105,7 @@ def _prepare(launch: Launch, supervisor: Connection, endpoint: Endpoint | None, 
 
 
 def _start_again(restart: _Restart) -> NoReturn:
-    """Only a new program undoes CUDA's start. It keeps the pid and the pipe, so whoever watches it just waits."""
+    """Executes the server anew, which alone undoes CUDA's start. It keeps its pid and pipe, so its watchers wait."""
     pickle.dump(restart, file := _file_in_memory())
     file.seek(0)
     for descriptor in (file.fileno(), restart.supervisor.fileno()):
@@ -120,7 +120,7 @@ def _serve_workers(launch: Launch, supervisor: Connection, endpoint: Endpoint | 
     stopped_ticks, verdicts = Counter[int](), dict[int, str]()
     try:
         while True:
-            while not supervisor.poll(TICK_S):  # In ticks, which stand still while a whole job is suspended.
+            while not supervisor.poll(TICK_S):  # Ticks stand still while a whole job is suspended.
                 for number, process in workers.items():
                     stopped_ticks[number] = stopped_ticks[number] + 1 if _is_stopped(process) else 0
                     if stopped_ticks[number] * TICK_S > launch.stopped_s:

@@ -12,7 +12,7 @@ from trainer.workers.worker import Worker
 
 
 def require_shared(supervisor: Supervisor, read: Iterable[Path | None], written: Path | None) -> None:
-    """What is `read` must be at the same path on each host. `written` must be the same folder, and not a copy."""
+    """Requires what is `read` at the same path on each host, and `written` to be one folder that they share."""
     if not supervisor.cluster or len(supervisor.cluster.hosts) == 1:
         return
     placements, paths = supervisor.cluster.placements, {path: path for path in read if path}

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -21,6 +20,7 @@ from trainer.workers.messages import (
     Failed,
     Fault,
     Faulted,
+    FaultKind,
     Fence,
     Fenced,
     Hello,
@@ -41,13 +41,6 @@ Order = Message | Callable[[int], Message] | None  # One message for all ranks, 
 BLAME_S = 0.3  # After an error, the death that caused it may still be on its way.
 
 
-class State(Enum):
-    EMPTY = auto()  # There are no workers.
-    IDLE = auto()  # They wait for an order.
-    WORKING = auto()  # They carry out an order.
-    FAULTED = auto()  # The world takes no more orders until it is halted or dismissed.
-
-
 class WorkerFailure(RunError):
     def __init__(self, cause: Literal["oom", "crash", "hang"], reason: str, log: Path) -> None:
         super().__init__(f"{reason} (log: {log})")
@@ -60,8 +53,9 @@ class Monitor:
     def __init__(self, timeout_s: float, on_report: Callable[[Any], None] = lambda _: None) -> None:
         self.timeout_s, self._on_report = timeout_s, on_report  # A world has hung when it is silent for so long.
 
-    def describe(self, worker: int, name: str, what: str) -> str:
-        return f"{name} {what}"
+    def describe(self, worker: int, words: str) -> str:
+        """Returns the words about a worker, with whatever else is known of its device."""
+        return words
 
     def take(self, worker: int, message: Message) -> None:
         if not isinstance(message, Progress):
@@ -83,7 +77,7 @@ class Monitor:
 
 
 class Supervisor(ExitStack):
-    """The owner of a command's workers. No worker outlives it."""
+    """It owns a command's workers, and no worker outlives it."""
 
     group: WorkerGroup  # These three exist while there are workers.
     members: Membership
@@ -91,12 +85,13 @@ class Supervisor(ExitStack):
 
     def __init__(self, cluster: Cluster | None = None) -> None:
         super().__init__()
-        self.cluster, self.state, self.faults = cluster, State.EMPTY, list[Fault]()
+        self.cluster, self.has_workers = cluster, False
+        self.faults: list[Fault] = []  # While there are any, the world takes no orders.
         self.preload: Sequence[str] = ()  # Modules that the workers would otherwise each import.
         self._launcher = self.enter_context(Launcher(cluster))
-        self._answer: type = Answer  # What the last order asks for, those that have come, and who still owes one.
+        self._answer: type = Answer  # The last order asks for this kind of answer.
         self._answers: dict[int, Any] = {}
-        self._awaited: set[int] = set()
+        self._awaited: set[int] = set()  # These workers still owe theirs.
         self._counted_at = 0.0
         self._started_for: object = None
         self.callback(self.dismiss)
@@ -121,9 +116,9 @@ class Supervisor(ExitStack):
 
         log.parent.mkdir(parents=True, exist_ok=True)
         with self.guarding():
-            if self.state is State.IDLE:
+            if self.has_workers and not self.faults:
                 self.listen(0)  # A worker that has died since the last call is not this one's fault.
-            if not (alive := self.state is State.IDLE and self._started_for == needs):
+            if not (alive := self.has_workers and not self.faults and self._started_for == needs):
                 self.start(task, world_size, device_type)
             self._started_for, self.monitor = needs, Monitor(silence_s, on_report)
             with suppress(Faulted):
@@ -148,17 +143,16 @@ class Supervisor(ExitStack):
         """Starts new workers, which begin with `task`."""
         self.dismiss()
         task.log.parent.mkdir(parents=True, exist_ok=True)
-        self.group = WorkerGroup(
-            self._launcher, Launch(task, world_size, device_type, tuple(self.preload), STOPPED_S), self.cluster
-        )
-        self.members, self.state = Membership(sorted(self.group.startable)), State.IDLE
+        launch = Launch(task, world_size, device_type, tuple(self.preload), STOPPED_S)
+        self.group = WorkerGroup(self._launcher, launch, self.cluster)
+        self.members, self.has_workers = Membership(sorted(self.group.startable)), True
         for worker in self.members.world:
             self.group.start(worker)
 
     def dismiss(self) -> None:
-        if self.state is not State.EMPTY:
+        if self.has_workers:
             self.group.close()
-        self.state, self.faults = State.EMPTY, []
+        self.has_workers, self.faults = False, []
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -167,35 +161,33 @@ class Supervisor(ExitStack):
             yield
         except BaseException as error:
             if not isinstance(error, RunError):  # It may have come in the middle of an exchange with a server.
-                self.state = State.EMPTY
+                self.has_workers = False
                 self._launcher.close()
             self.dismiss()
             raise
 
     def fail(self, fault: Fault) -> None:
         self.faults.append(fault)
-        self.state = State.FAULTED
         self.monitor.note_fault(fault)
 
     def take_faults(self) -> list[Fault]:
         """Hands the faults to a caller that deals with them. The workers then take orders again."""
-        faults, self.faults, self.state = self.faults, [], State.IDLE
+        faults, self.faults = self.faults, []
         return faults
 
     def ask(self, order: Order, answer: type[A], meanwhile: Callable[[], None] = lambda: None) -> dict[int, A]:
         """Gives the world an order, and returns each worker's answer. Raises Faulted at the first fault."""
-        if self.state is State.IDLE:
-            self.state = State.WORKING
+        if not self.faults:
             self._tell_all(order, answer)
-        while self.state is State.WORKING and self._awaited:
+        while self._awaited and not self.faults:
             if len(self._silent(self.monitor.timeout_s)) == len(self._awaited):
                 self.fail(Fault("hang", f"no rank made progress for {self.monitor.timeout_s:.4g} s."))
             else:
                 self.listen()
                 meanwhile()
-        if self.state is not State.WORKING:
+        if self.faults:
             raise Faulted
-        answers, self._answers, self.state = self._answers, {}, State.IDLE
+        answers, self._answers = self._answers, {}
         return answers
 
     def call_roll(self, order: Message | None, answer: type[A], least_s: float = 0) -> dict[int, A]:
@@ -226,14 +218,14 @@ class Supervisor(ExitStack):
             self.group.tell(self.members.alive, order)
 
     def _silent(self, timeout_s: float) -> list[int]:
-        """It looks at every awaited worker, so it does that only now and then."""
+        """Returns the awaited workers that are silent. That looks at each one, so it is done only now and then."""
         if time.monotonic() - self._counted_at < max(TICK_S, len(self._awaited) / SILENCES_PER_S):
             return []
         self._counted_at = time.monotonic()
         return self.group.silent(self._awaited, timeout_s)
 
-    def describe(self, worker: int, what: str) -> str:
-        return self.monitor.describe(worker, self.members.name(worker), what)
+    def _fault(self, kind: FaultKind, worker: int, what: str) -> Fault:
+        return Fault(kind, self.monitor.describe(worker, f"{self.members.name(worker)} {what}"), worker)
 
     def listen(self, wait_s: float = TICK_S) -> None:
         messages = self.group.listen(wait_s)
@@ -241,14 +233,14 @@ class Supervisor(ExitStack):
         for worker, message in messages:
             match message:
                 case Lost(what):
-                    fault = Fault("lost", self.describe(worker, what), worker)
+                    fault = self._fault("lost", worker, what)
                     if had_joined := worker in self.members.alive:
                         self.fail(fault)
                     self.members.lose(worker)
                     self._awaited.discard(worker)
                     self.monitor.note_loss(fault, had_joined)
                 case Failed(kind, what):
-                    self.fail(Fault(kind, self.describe(worker, what), worker))
+                    self.fail(self._fault(kind, worker, what))
                 case Hello() if worker not in self.members.alive:
                     self.members.waiting.add(worker)
                 case Answer():

@@ -69,7 +69,7 @@ class Worker:
         self._launch, self._pipe = launch, pipe
         cuda = launch.device_type == "cuda"
         self.device = torch.device("cuda", device_index(launch, number)) if cuda else torch.device("cpu")
-        self.transport = Transport() if cuda else _Interruptible()  # For the collectives of a world that may be halted.
+        self.transport = Transport() if cuda else _Interruptible()  # A halt can end its collectives.
         self.asked: set[str] = set()  # The supervisor's requests, and "stop" from a signal.
         self.fenced = False
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -85,7 +85,7 @@ class Worker:
         self.asked.add("stop")
 
     def send(self, message: Message | bytes) -> None:
-        """Bytes arrive among the supervisor's Readings."""
+        """Sends the supervisor a message. Plain bytes arrive among its Readings."""
         with self._sending:
             self._pipe.send_bytes(message) if isinstance(message, bytes) else self._pipe.send(message)
 
@@ -141,7 +141,7 @@ class Worker:
         torch.cuda.empty_cache()
 
     def enter_world(self, generation: int, rank: int, world_size: int, connect_s: float) -> None:
-        """Until connected(), groups time out after `connect_s`: nothing else ends a wait for a peer that has died."""
+        """Joins a world. Until connected(), groups time out after `connect_s`, in case a peer has died."""
         self.require_unfenced()
         self.rank, self.world_size = rank, world_size
         store = open_store(self._launch, f"world-{generation}")
@@ -180,7 +180,7 @@ class Worker:
         self._broken.set()
 
     def await_break(self) -> None:
-        """A worker that failed keeps its connections until all are fenced, so that no peer fails only for that."""
+        """Waits for the Break. A worker that failed keeps its connections until then, so that no peer fails too."""
         self._unwound.set()
         self._broken.wait()
         self._broken.clear()
@@ -225,14 +225,6 @@ def _close_pairs(group: Any) -> None:
             group.recv([torch.empty(1)], peer, UNSENT_TAG).wait(timedelta(milliseconds=1))
 
 
-def _import_on_own_device(worker: Worker, modules: tuple[str, ...]) -> None:
-    """Imports the modules that its server has left out, because they start CUDA."""
-    worker.report(busy=True)
-    for module in modules:
-        importlib.import_module(module)
-    worker.report()
-
-
 def run_worker(launch: Launch, number: int, pipe: Connection) -> None:
     set_up_process(launch, number)
     worker, task = Worker(launch, number, pipe), launch.task
@@ -240,8 +232,11 @@ def run_worker(launch: Launch, number: int, pipe: Connection) -> None:
         if launch.device_type == "cuda":
             torch.cuda.set_device(worker.device)
         torch.ones(1, device=worker.device).sum().item()  # A device that is still broken must not disturb the others.
-        if launch.preload:
-            _import_on_own_device(worker, launch.preload)
+        if launch.preload:  # Its server has left out these modules, because they start CUDA.
+            worker.report(busy=True)
+            for module in launch.preload:
+                importlib.import_module(module)
+            worker.report()
         if task.lasting:
             task.function(worker, *task.args)
         while not task.lasting:

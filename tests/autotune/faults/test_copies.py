@@ -90,7 +90,7 @@ def test_the_second_copy_is_given_up_last_and_the_run_says_so(train):
     ended = train(
         {"world_size": 3, "zero": 3, "copies": 2}, 4, "--memory-limit", limit, faults=[Fault(3, "forward", 1)]
     )
-    assert ended.status == 0 and "from the survivors' state. A second copy no longer fits." in ended.err, ended
+    assert ended.status == 0 and "from the survivors' state. The state replica no longer fits." in ended.err, ended
 
 
 def test_a_spare_takes_a_lost_ranks_place_and_a_repaired_worker_stands_by(train):

@@ -99,7 +99,11 @@ class Simulation:
         return [order for order in (*self.orders, *self.sent) if isinstance(order, kind)]
 
     def notes(self, kind):
-        return [note for note in self.given(orders.Note | orders.NoteRank) if note.kind == kind]
+        return [note for note in self.given(orders.Note) if note.kind == kind]
+
+    def told(self, method):
+        """Returns the arguments of each call of that method of the tuner."""
+        return [order.args for order in self.given(orders.TellTuner) if order.method == method]
 
     @property
     def world_sizes(self):
@@ -145,9 +149,9 @@ class Simulation:
                 self.sizes[report.step], self.trials[report.step] = len(self.members.world), trial
             case orders.Write("set_aside_diverged"):
                 self.saved.remove(self.run.steps)
-            case orders.AskTuner(situation):
+            case orders.AskTuner(cluster):
                 assigned = self.turns.pop(0) if self.turns[1:] else self.turns[0]
-                return (assigned if assigned.plan.world_size == len(situation.workers) else None), self.out_of_memory
+                return (assigned if assigned.plan.world_size == len(cluster.workers) else None), self.out_of_memory
         return None
 
     def _take_faults(self):

@@ -279,7 +279,7 @@ def with_a_slow_rank(plan, steps, slow_steps, **settings):
 def test_tokens_move_off_a_slow_rank_and_back_within_one_world():
     sim = with_a_slow_rank(TWO, 60, range(5, 30)).play()
     assert [message.shares for message in sim.given(Reshare)] == [(8, 4), None] and len(sim.given(Join)) == 1
-    assert [note.rank for note in sim.notes("slow_rank") + sim.notes("rank_recovered")] == [1, 1]
+    assert [note.fields["rank"] for note in sim.notes("slow_rank") + sim.notes("rank_recovered")] == [1, 1]
     sim = with_a_slow_rank(TWO, 60, range(5, 30), rebalance=False).play()
     assert sim.notes("slow_rank") and not sim.given(Reshare)
     sim = with_a_slow_rank(TWO, 60, range(5, 30))
@@ -315,20 +315,20 @@ def test_long_waits_change_the_plan_only_if_a_probe_finds_a_slow_link(link_is_sl
 
 
 def timed_steps(sim):
-    return [[report.step for report in turn.reports] for turn in sim.given(orders.ReportTurn)]
+    return [[report.step for report in reports] for reports, _ in sim.told("timed")]
 
 
 def test_each_plan_is_checked_tries_a_step_and_is_timed_on_the_next_ones():
     sim = Simulation(TWO, 12, turns=[(TWO, 3), (TP, 3), (ZERO, None)]).play()
     assert list(sim.trials.values()) == [0] * 4 + [1] * 4 + [2] * 4 and timed_steps(sim) == [[2, 3, 4], [6, 7, 8]]
-    assert len(sim.given(orders.CheckPlan)) == len(sim.given(orders.ReportPeak)) == 3 and not sim.notes("regrouped")
+    assert len(sim.given(orders.CheckPlan)) == len(sim.told("measured")) == 3 and not sim.notes("regrouped")
 
 
 def test_what_a_switch_costs_leaves_out_the_check():
     def leads_s(check_s):
         sim = Simulation(TWO, 12, turns=[(TWO, 3), (TP, 3), (ZERO, None)])
         sim.before(3, sim.before, orders.CheckPlan, lambda: setattr(sim, "now", sim.now + check_s)).play()
-        return [turn.lead_s for turn in sim.given(orders.ReportTurn)]
+        return [lead_s for _, lead_s in sim.told("timed")]
 
     assert leads_s(100) == leads_s(0) == [None, 4]  # Settling, halting, joining and the step.
 
@@ -344,13 +344,13 @@ def test_a_new_plan_that_fails_is_ruled_out_and_costs_no_step(kind):
     sim = Simulation(TWO, 8, turns=[(TWO, 3), (TP, 3), (TWO, None)])
     planted = (orders.CheckPlan, throw, RunError("It differs.")) if kind == "check" else (TryStep, sim.fail, kind)
     sim.before(3, sim.before, *planted).play()
-    assert list(sim.trials.values()) == [0] * 4 + [2] * 4 and len(sim.given(orders.ReportFailure)) == 1
+    assert list(sim.trials.values()) == [0] * 4 + [2] * 4 and len(sim.told("failed")) == 1
     assert not sim.run.setbacks and not sim.notes("went_back") and not sim.notes("regrouped")
 
 
 def test_a_run_that_diverges_at_its_very_first_step_does_not_blame_the_plan():
     sim = Simulation(TWO, turns=[(TWO, 3)])
-    assert not fails(sim.before(TryStep, sim.fail, "diverged"), "planted", NotFinite).given(orders.ReportFailure)
+    assert not fails(sim.before(TryStep, sim.fail, "diverged"), "planted", NotFinite).told("failed")
 
 
 def test_a_plan_that_has_made_steps_is_ruled_out_by_its_second_crash():
@@ -369,7 +369,7 @@ def test_a_long_stretch_of_work_is_saved_before_a_new_plan_whose_victims_start_a
 def test_the_tuner_does_not_search_in_a_world_that_is_about_to_grow():
     sim = Simulation(TWO, 40, turns=[(TWO, None)], rejoin_after_s=10)
     sim.before(5, sim.kill, 1).play()
-    asked = [(len(order.situation.workers), order.steps_left > 0) for order in sim.given(orders.AskTuner)]
+    asked = [(len(order.cluster.workers), order.steps_left > 0) for order in sim.given(orders.AskTuner)]
     assert asked == [(2, True), (1, False), (2, True)]
 
 

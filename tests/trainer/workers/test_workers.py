@@ -17,7 +17,7 @@ from tests.trainer.strangers import Trace
 from trainer import Plan, Trainer
 from trainer.comm import groups
 from trainer.workers.messages import Release
-from trainer.workers.supervisor import State, Supervisor, WorkerFailure
+from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 
 def own_pid(worker):
@@ -68,7 +68,7 @@ def test_ranks_stay_for_the_next_call_which_has_its_own_log(supervisor, tmp_path
         return supervisor.call(own_pid, world_size=world_size, device_type="cpu", log=tmp_path / name)
 
     first = call("first.log")
-    assert call("second.log") == first and supervisor.state is State.IDLE
+    assert call("second.log") == first and supervisor.has_workers
     assert [(tmp_path / name).read_text().count("called") for name in ("first.log", "second.log")] == [2, 2]
     os.kill(first[1], signal.SIGKILL)
     until(lambda: not alive(killed := psutil.Process(first[1])) and killed.num_threads() == 1)

@@ -11,8 +11,7 @@ import numpy as np
 
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
-from trainer.run.controller.tuner import Situation
-from trainer.run.protocol import StepReport
+from trainer.run.controller.tuner import ClusterState
 from trainer.workers.messages import Fault, Message
 
 T = TypeVar("T")
@@ -133,15 +132,7 @@ class Note(RunOrder):
     kind: str
     message: str
     fields: Mapping[str, Any] = field(default_factory=dict)
-
-
-class NoteRank(RunOrder):
-    """Adds such a line about a rank: its name, `what`, any diagnosis of its device, and `remark`."""
-
-    kind: str
-    rank: int
-    what: str
-    remark: str = ""
+    diagnose: int | None = None  # The message ends with what the GPU's driver says of this worker's device.
 
 
 class Write(RunOrder):
@@ -157,23 +148,17 @@ class Write(RunOrder):
 class AskTuner(RunOrder):
     """Gives the tuner's next Assignment, and if it has none, whether a plan has run out of memory."""
 
-    situation: Situation
+    cluster: ClusterState
     steps_left: int
     held_as: Plan | None
     links_s: dict[Link, float]
 
 
-class ReportPeak(RunOrder):
-    peak_bytes: int
+class TellTuner(RunOrder):
+    """Calls the Tuner's method of that name."""
 
-
-class ReportTurn(RunOrder):
-    reports: list[StepReport]
-    lead_s: float | None
-
-
-class ReportFailure(RunOrder):
-    fault: Fault
+    method: Literal["measured", "timed", "failed"]
+    args: tuple[Any, ...]
 
 
 class BookExcess(RunOrder):

@@ -8,9 +8,9 @@ from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.resilience.stragglers import Stragglers
-from trainer.run.controller.orders import AskTuner, BookExcess, CatchUp, Note, Orders, ReportTurn
+from trainer.run.controller.orders import AskTuner, BookExcess, CatchUp, Note, Orders, TellTuner
 from trainer.run.controller.state import RunState
-from trainer.run.controller.tuner import Situation
+from trainer.run.controller.tuner import ClusterState
 from trainer.run.worker.probe import PROBE_BYTES
 from trainer.units import counted, format_bytes
 
@@ -20,7 +20,7 @@ def choose_plan(run: RunState) -> Orders[Plan | None]:
     slots, slow_s = list(run.members.slots.values()), _slow_links(run)
     if run.tunes and slots:
         byte_s = max(slow_s.values(), default=0) / PROBE_BYTES[run.device_type]
-        out_of_memory = yield from _consult_tuner(run, Situation(tuple(slots), tuple(sorted(slow_s)), byte_s))
+        out_of_memory = yield from _consult_tuner(run, ClusterState(tuple(slots), tuple(sorted(slow_s)), byte_s))
         if run.assigned:
             return run.assigned.plan
         if out_of_memory and len(slots) == run.job.plan.world_size:
@@ -64,18 +64,18 @@ def search_due(run: RunState) -> bool:
     return run.search_put_off and not run.repairing
 
 
-def _consult_tuner(run: RunState, situation: Situation) -> Orders[bool]:
+def _consult_tuner(run: RunState, cluster: ClusterState) -> Orders[bool]:
     """Hands in a turn that is over, and begins another. Returns whether the tuner has no plan for lack of memory."""
-    if (before := run.assigned) and situation == run.situation:
+    if (before := run.assigned) and cluster == run.cluster:
         if not (len(run.timed) >= before.steps if before.steps else search_due(run)):
             return False
         if run.timed:
-            yield ReportTurn(run.timed, run.lead_s)
+            yield TellTuner("timed", (run.timed, run.lead_s))
     paused_at, run.search_put_off = run.now, run.repairing  # A world that is about to grow is not worth a search.
     steps_left, held_as = run.job.settings.steps - run.steps, run.held_as if run.holders else None
-    order = AskTuner(situation, 0 if run.repairing else steps_left, held_as, dict(run.congestion.best_s))
+    order = AskTuner(cluster, 0 if run.repairing else steps_left, held_as, dict(run.congestion.best_s))
     run.assigned, out_of_memory = yield order
-    run.situation, run.timed, run.lead_s, run.switched_at = situation, [], None, None
+    run.cluster, run.timed, run.lead_s, run.switched_at = cluster, [], None, None
     if run.assigned and before and run.assigned.trial != before.trial:
         run.switched_at, run.congestion.unwatched = paused_at, True
     if not run.in_a_turn:

@@ -35,8 +35,8 @@ from trainer.run.controller.orders import (
     Orders,
     PublishWorkers,
     Reported,
-    ReportPeak,
     RunOrder,
+    TellTuner,
     Write,
 )
 from trainer.run.controller.reactions import Event, book_step, react, take_reports, take_signal
@@ -146,7 +146,7 @@ def _regrouping_in_words(run: RunState) -> str:
     source = "the survivors' state" if run.holders else run.stored.name if run.stored else "the start weights"
     count, degrees = counted(len(run.members.world), "rank"), degrees_in_words(run.layout)
     words = f"Going on after step {run.steps} with {count} ({degrees}), from {source}."
-    words += " A second copy no longer fits." if run.plan.copies < run.job.plan.copies else ""
+    words += " The state replica no longer fits." if run.plan.copies < run.job.plan.copies else ""
     return words + (f" Spares left: {len(run.members.spares)}." if run.job.settings.spares else "")
 
 
@@ -290,7 +290,7 @@ def _begin_training(run: RunState) -> Orders[bool]:
         reports = read_reports([answer.report.packed() for answer in tried.values()])
         yield from take_reports(run, Reported(list(tried), reports))
         run.sound.add(run.assigned.trial)
-        yield ReportPeak(max(answer.peak_bytes for answer in tried.values()))
+        yield TellTuner("measured", (max(answer.peak_bytes for answer in tried.values()),))
     return bool(tried)
 
 

@@ -12,14 +12,13 @@ from trainer.run.controller.orders import (
     Closing,
     EndWorker,
     Note,
-    NoteRank,
     Notify,
     Orders,
     PublishWorkers,
     Reported,
-    ReportTurn,
     StartWorker,
     StopSignal,
+    TellTuner,
     Tick,
     WorkerLost,
     Write,
@@ -54,7 +53,7 @@ def react(run: RunState, event: Event) -> Orders[None]:
             yield from take_signal(run, number)
         case Closing():
             if run.assigned and run.timed:
-                yield ReportTurn(run.timed, run.lead_s)
+                yield TellTuner("timed", (run.timed, run.lead_s))
         case (worker, message):
             yield from _take_message(run, worker, message)
 
@@ -65,7 +64,7 @@ def _take_message(run: RunState, worker: int, message: Message) -> Orders[None]:
             yield from _take_finding(run, finding)
         case Mismatch(finding):
             if not run.incomparable:
-                yield Note("unchecked", f"The copies of the state cannot be compared: {finding.what}.")
+                yield Note("unchecked", f"The replicas of the state cannot be compared: {finding.what}.")
             run.incomparable = True
         case Signalled():
             yield from take_signal(run, SIGTERM, worker)
@@ -184,9 +183,10 @@ def _name_slow_ranks(run: RunState, work_s: np.ndarray) -> Orders[None]:
     stragglers = run.stragglers
     assert stragglers
     named, recovered = stragglers.observe(work_s)
-    for rank in named:
-        what = f"is slow: it takes {stragglers.slow[rank]:.1f}× as long as the others for the same work"
-        in_vain = stragglers.moves_widths and stragglers.wanted == stragglers.now
-        yield NoteRank("slow_rank", rank, what, " Under this plan, moving work would not help." if in_vain else "")
-    for rank in recovered:
-        yield NoteRank("rank_recovered", rank, "is up to speed again")
+    for rank in (*named, *recovered):
+        worker, kind, what = run.members.world[rank], "rank_recovered", "is up to speed again."
+        if ratio := stragglers.slow.get(rank):
+            kind, what = "slow_rank", f"is slow: it takes {ratio:.1f}× as long as the others for the same work."
+            if stragglers.moves_widths and stragglers.wanted == stragglers.now:
+                what += " Under this plan, moving work would not help."
+        yield Note(kind, f"{run.members.name(worker)} {what}", {"rank": rank}, diagnose=worker)

@@ -46,7 +46,7 @@ class Resources:
     memory_limit_bytes: int
     advise: Adviser = lambda hosts: ()
     diagnose: Callable[[int], str] = lambda worker: ""  # What the GPU's driver has to say of a worker's device.
-    hosts: tuple[int, ...] = ()  # The number of workers on each. It may be empty for one host.
+    hosts: tuple[int, ...] = ()  # This has the number of workers on each host, and may be empty for one.
     tuner: Tuner | None = None
 
 
@@ -164,18 +164,16 @@ class RunDriver(Monitor):
         self._deliver(orders.Tick({worker for worker in self._run.missing if rejoin_request(folder, worker).exists()}))
         self._journal.tick()
 
-    def describe(self, worker: int, name: str, what: str) -> str:
-        return f"{name} {what.removesuffix('.')}. {self._diagnose(worker)}".rstrip()
+    def describe(self, worker: int, words: str) -> str:
+        return f"{words.removesuffix('.')}. {self._diagnose(worker)}".rstrip()
 
     def _carry_out(self, order: orders.RunOrder) -> Any:
-        job, supervisor, group, journal = self._job, self._supervisor, self._group, self._journal
+        job, supervisor, group, journal, tuner = self._job, self._supervisor, self._group, self._journal, self._tuner
         match order:
             case orders.Write(method, args):
                 getattr(journal, method)(*args)
-            case orders.Note(kind, message, fields):
-                journal.event(kind, message, **fields)
-            case orders.NoteRank(kind, rank, what, remark):
-                journal.event(kind, supervisor.describe(supervisor.members.world[rank], what) + remark, rank=rank)
+            case orders.Note(kind, message, fields, worker):
+                journal.event(kind, message if worker is None else self.describe(worker, message), **fields)
             case orders.AwaitWorkers():
                 supervisor.call_roll(None, Hello)
                 return supervisor.take_faults()
@@ -207,25 +205,15 @@ class RunDriver(Monitor):
                 return (found, read_index(found).step) if (found := newest_good(job.checkpoints)) else None
             case orders.PublishWorkers():
                 self._publish(group.pids)
-            case _:
-                return self._call_tuner(order)
-        return None
-
-    def _call_tuner(self, order: orders.RunOrder) -> Any:
-        tuner, journal = self._tuner, self._journal
-        assert tuner
-        match order:
-            case orders.AskTuner(situation, steps_left, held_as, links_s):
+            case orders.AskTuner(cluster, steps_left, held_as, links_s) if tuner:
                 tuner.links_s = links_s
-                assigned = tuner.assign(situation, steps_left, held_as, journal.event)
+                assigned = tuner.assign(cluster, steps_left, held_as, journal.event)
                 return assigned, not assigned and tuner.out_of_memory
-            case orders.ReportPeak(peak_bytes):
-                tuner.measured(peak_bytes)
-            case orders.ReportTurn(reports, lead_s):
+            case orders.TellTuner("timed", (reports, lead_s)) if tuner:
                 tuner.timed(reports, lead_s, journal.event)
-            case orders.ReportFailure(fault):
-                tuner.failed(fault.kind == "oom", fault.message)
-            case orders.BookExcess():
+            case orders.TellTuner(method, args):
+                getattr(tuner, method)(*args)
+            case orders.BookExcess() if tuner:
                 journal.ledger.move(tuner.take_excess_s(), "tuning")
         return None
 
@@ -233,7 +221,7 @@ class RunDriver(Monitor):
         if self._tuner and self._job.lease.held:
             self._deliver(orders.Closing())
             self._tuner.links_s = dict(self._run.congestion.best_s)
-            self._call_tuner(orders.BookExcess())
+            self._carry_out(orders.BookExcess())
             self._tuner.close(self._journal.event)
 
     def _call(self, function: Callable[..., Any], *args: Any, world_size: int) -> list[Any]:

@@ -38,7 +38,7 @@ class _Measured(RunError):
 def recovery_trial(
     supervisor: Supervisor, plan: Plan, source: ModelSource, resources: Resources, folder: Path, data: Settings | None
 ) -> RecoveryCosts:
-    """Its checkpoint is in `folder` while it runs. With no fallback for the loss, the rank is started again.
+    """Runs the drill, with its checkpoint in `folder`. With no fallback for the loss, the rank is started again.
 
     It trains on the data that `data` names, or else on random tokens.
     """

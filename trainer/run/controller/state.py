@@ -16,7 +16,7 @@ from trainer.resilience.congestion import Congestion
 from trainer.resilience.fallback import Fallbacks
 from trainer.resilience.stragglers import Stragglers
 from trainer.run.controller.orders import Orders, Write
-from trainer.run.controller.tuner import Assignment, Situation
+from trainer.run.controller.tuner import Assignment, ClusterState
 from trainer.run.protocol import PeakMeter, StepReport, StepTried
 from trainer.workers.membership import Membership
 from trainer.workers.messages import Fault, Message
@@ -32,11 +32,11 @@ if TYPE_CHECKING:
 class WorldReports:
     """The reports of a world that trains, held until every rank has reported a step."""
 
-    ranks: np.ndarray  # By worker.
+    ranks: np.ndarray  # This has each worker's rank.
     by_step: dict[int, list[tuple[np.ndarray, np.ndarray]]] = field(default_factory=lambda: defaultdict(list))
     counts: Counter[int] = field(default_factory=Counter)
     last_at: float = 0.0
-    steps: int = 0  # Those that have been booked.
+    steps: int = 0  # So many have been booked.
 
 
 @dataclass
@@ -45,7 +45,7 @@ class RunState:
     members: Membership
     fallbacks: Fallbacks
     device_type: str
-    hosts: tuple[int, ...]  # The number of workers on each. It may be empty for one host.
+    hosts: tuple[int, ...]  # This has the number of workers on each host, and may be empty for one.
     log: PurePath
     startable: Collection[int]  # The workers whose hosts answer.
     now: float
@@ -92,7 +92,7 @@ class RunState:
 
     # The tuner's turns.
     assigned: Assignment | None = None
-    situation: Situation | None = None
+    cluster: ClusterState | None = None
     sound: set[int] = field(default_factory=set)  # The trials that have made a whole step in this start of the run.
     strikes: Counter[int] = field(default_factory=Counter)
     tried: dict[int, StepTried] = field(default_factory=dict)  # A step that does not count yet, by worker.

@@ -3,7 +3,7 @@
 from trainer.checks.arguments import MEND_TABLE
 from trainer.errors import RunError
 from trainer.plan import Plan
-from trainer.run.controller.orders import Abort, Ask, CheckPlan, Note, Orders, ReportFailure
+from trainer.run.controller.orders import Abort, Ask, CheckPlan, Note, Orders, TellTuner
 from trainer.run.controller.state import RunState
 from trainer.run.protocol import StepReport, StepTried, TryStep
 from trainer.workers.messages import Fault, Faulted, FaultKind
@@ -78,7 +78,7 @@ def blame(run: RunState, fault: Fault) -> Orders[bool]:
     else:
         guilty = fault.kind == "oom"
     if guilty:
-        yield ReportFailure(fault)
+        yield TellTuner("failed", (fault.kind == "oom", fault.message))
         yield Note("trial_failed", f"Trial {assigned.trial} is ruled out: {fault.message}")
         run.assigned = None
         for worker in run.members.world:

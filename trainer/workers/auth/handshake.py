@@ -15,10 +15,9 @@ import selectors
 import socket
 import struct
 import time
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Self
 
 from trainer.workers.auth.signed import SIGNATURE_BYTES, SignedConnection, sign
 
@@ -81,12 +80,12 @@ def connect(
         return _connection(plain, key, transcript, is_lead=False)
 
 
-class Entrance:
+class Entrance(AbstractContextManager["Entrance"]):
     """The lead's end of the handshakes on one listener. It waits for no peer, so a silent one holds up no other."""
 
     def __init__(self, listener: socket.socket, keys: list[bytes], expected: int = 1) -> None:
         self._listener, self._keys, self._room = listener, keys, expected + STRANGERS
-        self._unproven: dict[socket.socket, bytes] = {}  # From the oldest on, with all that has been said on each.
+        self._unproven: dict[socket.socket, bytes] = {}  # This has each one's transcript, oldest first.
         self._selector = selectors.DefaultSelector()
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
@@ -147,9 +146,6 @@ class Entrance:
         del self._unproven[plain]
         self._selector.unregister(plain)
         return plain
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         for plain in self._unproven:

@@ -45,7 +45,7 @@ class Keyring:
 
 
 def _home_key() -> list[Path]:
-    """Returns its path, or none for a user who has no home folder, as in some containers."""
+    """Returns the home key's path, or none for a user who has no home folder, as in some containers."""
     with suppress(RuntimeError):
         return [Path.home() / HOME_KEY]
     return []
@@ -95,7 +95,7 @@ def _read(path: Path) -> bytes:
 
 
 def _owner_of_new_files(folder: Path) -> int | None:
-    """NFS may show a user's files, above all root's, under another id."""
+    """Returns the id that this user's files get there. NFS may show them, above all root's, under another id."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
         return os.fstat(file.fileno()).st_uid
     return None
@@ -118,7 +118,6 @@ def offer_keys(folders: Sequence[Path]) -> Iterator[tuple[Keyring, str]]:
 
 
 def find_keys(folders: Sequence[Path], ticket: str) -> Keyring:
-    """Returns an agent's keys."""
     ring = Keyring()
     for path in (*_start_keys(folders, ticket), *_home_key()):
         ring.add(path)
