@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -186,8 +186,7 @@ def claim_folder(folder: Path) -> Iterator[None]:
     filelock cannot serve here, since it has no shared flock with which is_claimed() could look without writing.
     """
     require_writable(folder)
-    with ExitStack() as stack:
-        lock = stack.enter_context((folder / ".lock").open("a"))
+    with (folder / ".lock").open("a") as lock:
         for _ in range(20):  # is_claimed() holds the lock for a moment.
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -27,7 +27,7 @@ def domains_of(layout: Layout) -> list[Groups]:
 
 class RankAssignment:
     def __init__(self, stages: Sequence[Groups], hosts: Sequence[int]) -> None:
-        """`stages` has each one's domains, and `hosts` each worker's host."""
+        """`stages` has each stage's domains, and `hosts` each worker's host."""
         self._stages, self._domains = stages, [domain for domains in stages for domain in domains]
         self._slots: Slots = list(range(self._domains[-1].stop))
         # If the plan's groups cross hosts anyway, any worker may take any slot.
@@ -45,7 +45,7 @@ class RankAssignment:
         return cls(whole_hosts if tunes else domains_of(layout), hosts)
 
     def has_room(self, placed: Collection[int], others: Collection[int], suffice: Suffice) -> bool:
-        """Whether more than the `placed` workers could train, with these others at hand."""
+        """Says whether more than the `placed` workers could train, with these others at hand."""
         found = self._filled({*placed, *others}, suffice)
         return len(found) - found.count(None) > len(placed)
 
@@ -55,7 +55,7 @@ class RankAssignment:
         return {worker: slot for slot, worker in enumerate(self._slots) if worker is not None}
 
     def _filled(self, present: set[int], suffice: Suffice) -> Slots:
-        """A domain stays on one host. If its own has no spare, it may move as a whole to one that has enough."""
+        """Fills the empty slots. A domain stays on one host, but may move as a whole to one that has enough spares."""
         slots = [worker if worker in present else None for worker in self._slots]
         free: dict[int, list[int]] = defaultdict(list)
         for worker in sorted(present.difference(slots)):
@@ -89,7 +89,7 @@ class RankAssignment:
         return slots
 
     def _packed(self, slots: Slots) -> Slots:
-        """A pipeline has its slowest stage's speed. So the worst domains share the last replica, and so on."""
+        """Moves the most damaged domains into the last replicas, since a pipeline has its slowest stage's speed."""
         stages = self._stages
         if len(stages) == 1 or len(stages[0]) == 1 or len({(len(own), len(d)) for own in stages for d in own}) > 1:
             return slots
@@ -105,7 +105,7 @@ class RankAssignment:
 
 
 def _deal(domains: list[tuple[int, Slots]], rows: list[list[Slots]], most: int) -> None:
-    """Adds each to its own stage's row, or if that has `most` already, to another."""
+    """Adds each domain to its own stage's row, or if that has `most` already, to another."""
     moved: list[Slots] = []
     for stage, domain in domains:
         (rows[stage] if len(rows[stage]) < most else moved).append(domain)

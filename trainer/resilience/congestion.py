@@ -7,13 +7,13 @@ from statistics import median
 from trainer.layout.traffic import Link
 
 WINDOW = 6  # So many steps in a row must have unusual waits.
-SLOW, WELL = 3.0, 1.75  # A link's time over its best: to be named, and to have recovered.
+SLOW, WELL = 3.0, 1.75  # A link is named at the first ratio to its best time, and recovers below the second.
 NOTABLE = 0.1  # A wait is unusual only if it has grown by this share of a step.
 RECHECK_S, PROBE_SHARE = 10.0, 0.01  # The least time between probes, and the most of the run that they may take.
 
 
 class Congestion:
-    """What is known of the links, each of which is a pair of workers."""
+    """It keeps what is known of the links, each of which is a pair of workers."""
 
     def __init__(self) -> None:
         self.best_s: dict[Link, float] = {}

@@ -1,4 +1,4 @@
-"""Which plan a run goes on with: when ranks are missing, and when links are slow."""
+"""Chooses the plan that a run goes on with when ranks are missing or links are slow."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -13,13 +13,13 @@ from trainer.layout.shards import Layout, as_plan, resolve
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan, split_key
 
-Adviser = Callable[[tuple[int, ...]], Iterable[Plan]]  # By a profile, the best plans for so many ranks on each host.
+Adviser = Callable[[tuple[int, ...]], Iterable[Plan]]  # It predicts the best plans for so many ranks on each host.
 MOST_WATCHED = 512  # In a larger world, timing the links one at a time would take too long.
-WORTH_A_SWITCH = 0.8  # Of the planned traffic on the slow links.
+WORTH_A_SWITCH = 0.8  # Another plan must put less than this share of the planned traffic on the slow links.
 
 
 def _without_the_lost(layout: Layout, workers: Sequence[int]) -> dict[str, Groups]:
-    """Each group keeps its own survivors, and so stays on its host."""
+    """Returns each block's groups. A group keeps its own survivors, and so stays on its host."""
 
     def survivors(group: range) -> range:
         return range(bisect_left(workers, group.start), bisect_left(workers, group.stop))
@@ -37,7 +37,7 @@ def _without_the_lost(layout: Layout, workers: Sequence[int]) -> dict[str, Group
 
 
 def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout]:
-    """For the surviving `workers`, 2 + 2 becomes 2 + 1. Then come ways that need less memory."""
+    """Yields layouts for the surviving `workers`: first 2 + 2 becomes 2 + 1, and later ones need less memory."""
     groups = _without_the_lost(layout, workers)
     if layout.shape.tied and groups["head"][0].start == 0:
         groups["head"] = groups["embed"]
@@ -48,12 +48,12 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     )
     plain = replace(layout, groups=groups, shares=shares, widths=widths, hosts=None)
     halved = {name: partition(own[0], 2) if len(own) == 1 and own[0][1:] else own for name, own in groups.items()}
-    if halved != groups and layout.step.copies == 1 and layout.survives:  # It keeps its second copy while that fits.
+    if halved != groups and layout.step.copies == 1 and layout.survives:  # Its state stays replicated if it fits.
         yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
     frugal = plain.recomputing(True).with_micro_batches(-(-rows // max(map(len, groups.values()))))
-    copied = {block.name for block in layout.shape.blocks if groups[block.name][1:] or plain.split(block).local}
+    replicated = {block.name for block in layout.shape.blocks if groups[block.name][1:] or plain.split(block).local}
     for base, least in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
-        zero = {name: max(least, layout.options_of(name).zero) if name in copied else 0 for name in groups}
+        zero = {name: max(least, layout.options_of(name).zero) if name in replicated else 0 for name in groups}
         yield base.with_option("zero", zero)
 
 
@@ -77,11 +77,11 @@ class Fallbacks:
         return [plan for plan in self._plan.fallbacks or () if plan.world_size == world_size]
 
     def candidates(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
-        """For fewer workers than the plan's, best first. The second copy is the last thing to be given up."""
+        """Yields the plans for fewer workers, best first. The state replica is the last thing to be given up."""
         for copies in range(self._plan.copies, 0, -1):
-            yield from (plan.placed(hosts, copies=copies) for plan in self._ways(workers, hosts))
+            yield from (plan.placed(hosts, copies=copies) for plan in self._plans_for(workers, hosts))
 
-    def _ways(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
+    def _plans_for(self, workers: Sequence[int], hosts: Sequence[int]) -> Iterator[Plan]:
         # A search measures its fallback with the last rank lost. With another, its groups might straddle hosts.
         placed = min(hosts) == max(hosts) or workers[-1] < len(workers)
         yield from (plan for plan in self._stored(len(workers)) if placed or not plan.measured)
@@ -89,15 +89,15 @@ class Fallbacks:
         yield from map(as_plan, shrunk(self._layout, workers, self._size[0]))
 
     def fits(self, plan: Plan) -> bool:
-        """By its state alone. Its activations are tried, and rule_out() is told if they do not fit."""
+        """Says whether a plan's state fits. Its activations are tried, and rule_out() is told if they do not."""
         return plan not in self._too_large and self.state_bytes(plan) <= self.limit_bytes
 
     def state_bytes(self, plan: Plan) -> int:
         return max(self.layout_of(plan).state_bytes(self._weight_bytes))
 
     def layout_of(self, plan: Plan) -> Layout:
-        """The last one is kept, with what has been worked out from it. In a large world that takes a while."""
-        if (plan, plan._hosts) != (self._last[0], self._last[1].hosts):
+        """Resolves a plan. The last layout is kept, since working out its tables is slow in a large world."""
+        if (plan, plan.hosts) != (self._last[0], self._last[1].hosts):
             self._last = plan, resolve(plan, self._shape)
         return self._last[1]
 
@@ -105,7 +105,7 @@ class Fallbacks:
         self._too_large.append(plan)
 
     def choose(self, workers: Sequence[int], slow: Collection[Link], hosts: Sequence[int] = ()) -> Plan | None:
-        """`workers` are the ranks of the full plan that are left, and `hosts` has the host of each."""
+        """Returns the best plan that fits. `workers` are the full plan's ranks that are left, each on its host."""
         hosts = hosts or [0] * len(workers)
         if len(workers) < self._plan.world_size:
             return next(filter(self.fits, self.candidates(workers, hosts)), None) if workers else None
@@ -130,7 +130,7 @@ class Fallbacks:
 
 
 def degrees_in_words(layout: Layout) -> str:
-    """As in: attn 2+1, mlp 1."""
+    """Describes a layout's degrees in a few words, such as "attn 2+1, mlp 1"."""
     by_kind: dict[str, dict[str, None]] = {}
 
     @cache

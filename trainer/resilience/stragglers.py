@@ -13,9 +13,9 @@ from trainer.layout.balance import Loads, Shares
 from trainer.layout.shards import Layout
 
 SLOW, WELL = 1.3, 1.15  # The slowness at which a rank is named, and below which it has recovered.
-WINDOW, LONGEST_WINDOW = 5, 320  # Steps in a row. Each relapse doubles those that a recovery takes.
-LEAST_LOSS_S = 0.1  # Over a window. Less is a scheduler's noise.
-WORTH_IT, WORTH_NEW_WIDTHS = 0.95, 0.92  # Of the predicted time. New widths take a new world.
+WINDOW, LONGEST_WINDOW = 5, 320  # A verdict takes so many steps in a row. Each relapse doubles a recovery's.
+LEAST_LOSS_S = 0.1  # A rank that loses less over a window shows only a scheduler's noise.
+WORTH_IT, WORTH_NEW_WIDTHS = 0.95, 0.92  # A move must cut the predicted time to this. Widths take a new world.
 
 
 class Division(NamedTuple):
@@ -37,9 +37,9 @@ class Stragglers:
         self.planned = self.wanted = self.now = Division(layout.shares, layout.widths)
         self.layout, self.moves_widths, self._load = layout, moves_widths, self._load_of(self.planned)
         self._planned_load = self._load.max()
-        self.slow: dict[int, float] = {}  # By rank.
-        self._patience: dict[int, int] = {}
-        self._named_at: dict[int, float] = {}  # Its slowness then.
+        self.slow: dict[int, float] = {}  # This has each slow rank's slowness.
+        self._patience: dict[int, int] = {}  # Each must be well for so many steps to have recovered.
+        self._named_at: dict[int, float] = {}  # Each had this slowness when it was named.
         self.use(self.planned)
 
     def _load_of(self, division: Division) -> np.ndarray:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.tiny import make_model, random_plan
 from trainer import InputError, Plan
-from trainer.files import parse_record
+from trainer.files import parse_record, write_record
 from trainer.layout.balance import Loads
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.tokens import attention_groups, token_shards
@@ -159,7 +159,7 @@ def test_the_ledger_goes_on_over_a_resume_and_knows_what_is_repeated(tmp_path, m
     first.book_step(120, {"data_waits": 2}, missing=0.25, exposed_s=4)
     first.mark(1, set())
     first.book_step(130, {"checkpoint_stalls": 1}, missing=0, exposed_s=4.5)
-    first.write(first.account("repeated_work", []))
+    write_record(tmp_path / "goodput.json", first.account("repeated_work", []))
     monkeypatch.setattr(ledger.time, "monotonic", lambda: 9005.0)
     second = ledger.Ledger(tmp_path, "run", started=9000)
     second.go_back(1)

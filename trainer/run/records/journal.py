@@ -12,6 +12,7 @@ import numpy as np
 
 from trainer.checkpoint.format import list_checkpoints, set_aside_after
 from trainer.checkpoint.room import give_way, is_disk_full
+from trainer.files import write_record
 from trainer.run.config.identity import FIXED
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.protocol import StepReport
@@ -42,7 +43,7 @@ class Journal:
         self._job, self.listen, self.lease = job, listen, job.lease
         folder = job.lease.anchor
         self._metrics, self._events = JsonLines(folder / "metrics.jsonl"), JsonLines(folder / EVENTS)
-        self.ledger = Ledger(job.out, run_fingerprint(job), started, folder)
+        self.ledger = Ledger(job.out, run_fingerprint(job), started)
         self.ending = Ending(how="running", steps=job.settings.steps)
         self.ledger.go_back(job.first_step)
         self.timeline = Timeline(folder, self.ledger, job.workers)
@@ -61,11 +62,11 @@ class Journal:
 
     def begin_world(self, workers: Sequence[int]) -> None:
         self._workers, self._warm_up = np.array(workers), self.doing
-        self._absent = 1 - len(workers) / self._job.plan.world_size  # The share of the plan's ranks.
+        self._absent = 1 - len(workers) / self._job.plan.world_size  # This share of the plan's ranks is missing.
         self._first_steps_s: list[float] = []
 
     def book_step(self, at: float, laps_s: Mapping[str, np.ndarray], straggler_waits_s: float | None) -> None:
-        """`laps_s` has each rank's times. A step that is not one to judge the ranks by has no straggler waits."""
+        """Books a step from each rank's laps. One that the ranks are not judged by has None for straggler waits."""
         parts = {cause: float(laps_s[lap].max()) for lap, cause in STALLS.items()}
         if straggler_waits_s is not None:
             parts["straggler_waits"] = straggler_waits_s
@@ -81,7 +82,7 @@ class Journal:
         self.ledger.move(self._absent * self.ledger.book("productive", None, stalls), "lost_capacity")
 
     def book_fault(self, step_s: float) -> None:
-        """Up to a step of the time since the last commit was work. The rest went to noticing the fault."""
+        """Books up to a step of the time since the last commit as work, and the rest as noticing the fault."""
         self.ledger.book("recovery", None, {"repeated_work": step_s})
 
     def step(self, report: StepReport, trial: int | None) -> None:
@@ -106,7 +107,7 @@ class Journal:
 
     def _append(self, line: dict[str, Any]) -> None:
         self._metrics.append(line)
-        self._trackers.add(line)
+        self._trackers.call("add", line)
         self.listen("step", line)
 
     def event(self, kind: str, message: str, **fields: Any) -> None:
@@ -124,7 +125,7 @@ class Journal:
         set_aside_after(self._job.checkpoints, step)
         self._metrics.rewind(step)
         self.ledger.go_back(step)
-        self._trackers.go_back(step)
+        self._trackers.call("go_back", step)
 
     def set_aside_diverged(self) -> None:
         set_aside_after(self._job.checkpoints, self.steps - 1, "diverged")
@@ -144,7 +145,7 @@ class Journal:
 
     def write(self) -> None:
         with suppress(OSError):  # On a full disk, the training goes on.
-            self.ledger.write(self.ledger.account(self.doing, self.missing, self.ending))
+            write_record(self.lease.anchor / FILE, self.ledger.account(self.doing, self.missing, self.ending))
         self._written_at = time.monotonic()
 
     def end(self, how: str, message: str = "") -> None:
@@ -162,11 +163,11 @@ class Journal:
         self._write_last("metrics.jsonl", self._metrics.write)
         self._write_last(EVENTS, self._events.write)
         self._write_last(TIMELINE, self.timeline.lines.write)
-        self._write_last(FILE, partial(self.ledger.write, account))
+        self._write_last(FILE, partial(write_record, self.lease.anchor / FILE, account))
         self.listen("account", account)
 
     def _write_last(self, name: str, write: Callable[[], None]) -> None:
-        """What is not written now is lost, so old checkpoints give way to it."""
+        """Writes a file for the last time. What is not written now is lost, so old checkpoints give way to it."""
         while True:
             try:
                 return write()

@@ -54,7 +54,7 @@ class Lease:
             raise LeaseLost(f"Another start of this run has taken over {self.folder}, so this one stops.")
 
     def require_in_place(self) -> None:
-        """A worker calls this before it writes to the folder."""
+        """Refuses a worker's write to a folder that has moved, or that another start has taken over."""
         if not (self.held and self._owns(self.folder)):
             raise PermissionError(f"{self.folder} is no longer this run's")
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from trainer.errors import InputError
-from trainer.files import Record, parse_record, read_json, set_aside, write_record
+from trainer.files import Record, parse_record, read_json, set_aside
 from trainer.plan import Seconds
 
 FILE, EVENTS, TIMELINE = "goodput.json", "events.jsonl", "timeline.jsonl"
@@ -43,7 +43,7 @@ class Account(Record):
     wall_s: Seconds = 0.0
     goodput: float = 0.0
     seconds: dict[Cause, Seconds] = Field(default_factory=dict)
-    exposed_communication: float = 0.0  # Its share of a step: exposed_s over stepping_s.
+    exposed_communication: float = 0.0  # This share of a step is exposed_s over stepping_s.
     exposed_s: Seconds = 0.0
     stepping_s: Seconds = 0.0
     missing_workers: list[int] = Field(default_factory=list)
@@ -57,7 +57,7 @@ def load_account(folder: Path) -> Account:
 
 
 def _earlier_account(folder: Path, run: str) -> Account:
-    """An account that cannot be carried on is set aside, since it must not stop the training."""
+    """Returns the account so far. One that cannot be carried on is set aside, so that it does not stop the run."""
     if not os.path.lexists(folder / FILE):
         return Account()
     try:
@@ -77,9 +77,8 @@ def _earlier_account(folder: Path, run: str) -> Account:
 class Ledger:
     """Time is booked up to a moment, and the next booking starts there. Moments are on time.monotonic()'s clock."""
 
-    def __init__(self, folder: Path, run: str, started: float, anchor: Path | None = None) -> None:
-        """`anchor` is another path of the folder, by which to write."""
-        earlier, self._path = _earlier_account(folder, run), (anchor or folder) / FILE
+    def __init__(self, folder: Path, run: str, started: float) -> None:
+        earlier = _earlier_account(folder, run)
         self._run, self._booked_until, self._origin = run, started, started - earlier.wall_s
         self.seconds: dict[Cause, float] = {cause: earlier.seconds.get(cause, 0.0) for cause in get_args(Cause)}
         self._exposed_s, self._stepping_s = earlier.exposed_s, earlier.stepping_s
@@ -90,7 +89,7 @@ class Ledger:
         return time.monotonic() - self._origin
 
     def book(self, cause: Cause, until: float | None = None, parts: Mapping[Cause, float] | None = None) -> float:
-        """`parts` take their time first, and `cause` gets the rest, which is returned."""
+        """Books the time up to `until`. `parts` take theirs first, and `cause` gets the rest, which is returned."""
         left_s = max((time.monotonic() if until is None else until) - self._booked_until, 0)
         self._booked_until += left_s
         for part, seconds in (parts or {}).items():
@@ -124,7 +123,7 @@ class Ledger:
         self.move(self.seconds["productive"] - kept_s, "repeated_work")
 
     def account(self, unbooked: Cause, missing: list[int], ending: Ending | None = None) -> Account:
-        """`unbooked` gets the time since the last booking, as it would if the run were killed now."""
+        """Returns the account as if the run were killed now. `unbooked` gets the time since the last booking."""
         wall_s, seconds = self.wall_s, dict(self.seconds)
         seconds[unbooked] += max(self._origin + wall_s - self._booked_until, 0)
         return Account(
@@ -139,6 +138,3 @@ class Ledger:
             productive_at={str(step): seconds for step, seconds in self._productive_at.items()},
             ending=ending,
         )
-
-    def write(self, account: Account) -> None:
-        write_record(self._path, account)

@@ -16,7 +16,7 @@ class JsonLines:
         self._path, self._unwritten = path, b""
 
     def append(self, fields: dict[str, Any]) -> None:
-        """On a full disk the lines wait in memory, and the training goes on."""
+        """Adds a line. On a full disk the lines wait in memory, and the training goes on."""
         valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
         self._unwritten += json.dumps(valid).encode() + b"\n"
         self.flush()
@@ -50,7 +50,7 @@ class JsonLines:
 
 
 def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:
-    """A kill can tear a line, so those that cannot be read are passed over, and `problems` is told."""
+    """Yields each line's object. A kill can tear a line, so one that cannot be read is only noted in `problems`."""
     unread = []
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for number, line in enumerate(lines, 1):

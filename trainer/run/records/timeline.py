@@ -18,7 +18,7 @@ class Sample(Record):
     version: Literal[1] = 1
     step: int
     seconds: dict[Cause, Seconds]  # The ledger so far. Their sum is the time of the sample.
-    # By worker, the means of its steps since the sample before. None for one that made no step.
+    # These are each worker's means over its steps since the sample before, or None if it made no step.
     work_s: list[Seconds | None]
     wait_s: list[Seconds | None]
 

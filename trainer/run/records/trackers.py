@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 from trainer.errors import one_line
 from trainer.files import write_text
@@ -11,8 +11,6 @@ from trainer.run.config.prepare import TrainingJob
 
 
 class TensorBoard:
-    name = "TensorBoard"
-
     def __init__(self, job: TrainingJob, step: int) -> None:
         self._folder = job.out / "tensorboard"
         self._open(step)
@@ -37,8 +35,6 @@ class TensorBoard:
 class Wandb:
     """Every start of a run adds to one run there. The client's own variables name the project, and hold the key."""
 
-    name = "Weights & Biases"
-
     def __init__(self, job: TrainingJob, _: int) -> None:
         import wandb
 
@@ -61,35 +57,29 @@ class Wandb:
 
 class Trackers:
     def __init__(self, job: TrainingJob, step: int, warn: Callable[[str], None]) -> None:
-        self._warn, self._working = warn, list[TensorBoard | Wandb]()
-        kinds: dict[type[TensorBoard | Wandb], bool] = {
-            TensorBoard: job.settings.tensorboard,
-            Wandb: job.settings.wandb,
-        }
-        for kind in filter(kinds.get, kinds):
-            with self._dropping(kind.name):
-                self._working.append(kind(job, step))
+        self._warn, self._working = warn, dict[str, TensorBoard | Wandb]()
+        kinds = ("TensorBoard", TensorBoard, job.settings.tensorboard), ("Weights & Biases", Wandb, job.settings.wandb)
+        for name, kind, wanted in kinds:
+            if wanted:
+                with self._dropping(name):
+                    self._working[name] = kind(job, step)
 
     @contextmanager
     def _dropping(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each client has errors of its own.
-            self._working = [tracker for tracker in self._working if tracker.name != name]
+            self._working.pop(name, None)
             cause = getattr(error, "strerror", None) or one_line(error).rstrip(".")
             self._warn(f"{name} gets no more metrics: {cause}. The training goes on.")
 
-    def add(self, line: dict[str, Any]) -> None:
-        for tracker in self._working:
-            with self._dropping(tracker.name):
-                tracker.add(line)
-
-    def go_back(self, step: int) -> None:
-        for tracker in self._working:
-            with self._dropping(tracker.name):
-                tracker.go_back(step)
+    def call(self, method: Literal["add", "go_back"], argument: Any) -> None:
+        """Calls that method of each tracker that still works."""
+        for name, tracker in list(self._working.items()):
+            with self._dropping(name):
+                getattr(tracker, method)(argument)
 
     def close(self) -> None:
-        for tracker in self._working:
+        for tracker in self._working.values():
             with suppress(Exception):
                 tracker.close()
