@@ -17,7 +17,7 @@ from autotune.planner.planner import Planner
 from autotune.planner.space import Constraints
 from autotune.report.display import Display
 from profiles.devices import find_hardware, usable_memory_bytes
-from profiles.format import Hardware, Profile
+from profiles.format import Hardware, Profile, load_profile
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
 from trainer.blocks.fusion import DEFAULT_ON, is_fused
@@ -223,8 +223,9 @@ def data_identity(data: DataSample | None) -> dict[str, Any]:
     return {"data": data and data.name, "data_fingerprint": data and data.data.rows_fingerprint}
 
 
-def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
-    """Refuses another job's profile. Another batch size is fine, since the cost model scales by tokens."""
+def read_profile(path: Path, request: JobRequest) -> Profile:
+    """Loads a profile, and refuses another job's. Another batch size is fine, since the cost model scales by tokens."""
+    profile = load_profile(path)
     stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
     keys = "model", "model_fingerprint", "nproc", "seq_len", "precision", "lora"
     current = {key: request.identity()[key] for key in keys}
@@ -238,6 +239,7 @@ def check_profile(profile: Profile, path: Path, request: JobRequest) -> None:
     needed |= {"all_gather", "reduce_scatter", "all_reduce"} if request.world_size > 1 else set()
     if lacking := needed - {sample.block for sample in profile.blocks} - {sample.op for sample in profile.collectives}:
         raise InputError(f"{path} has no measurement of {', '.join(sorted(lacking))}. Make the profile again.")
+    return profile
 
 
 def profile_data_words(profile: Profile, data: RunData | None) -> str | None:

@@ -10,10 +10,10 @@ from autotune.job import (
     Job,
     JobData,
     JobRequest,
-    check_profile,
     inspect_hardware,
     job_size,
     profile_data_words,
+    read_profile,
     size_check,
 )
 from autotune.planner.replan import Advice
@@ -25,7 +25,7 @@ from autotune.training.resume import TrainRequest, resumed_request
 from autotune.tuner.run_setup import require_no_search, start_tuning
 from profiles.degrees import hosts_of
 from profiles.devices import usable_memory_bytes
-from profiles.format import Hardware, Profile, load_profile
+from profiles.format import Hardware, Profile
 from profiles.health import Health
 from profiles.measure import measure_profile
 from profiles.sample import DataSample
@@ -127,7 +127,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
                 if has_result(job):
                     return _report_complete(job, display)
             elif job.resumed:
-                require_space(out, job.source, job.resumed, settings.keep_checkpoints, steps_left=True)
+                require_space(out, job.source, job.resumed, settings.keep_checkpoints)
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
@@ -213,6 +213,5 @@ def _find_profile(
         if plan.seq_len and plan.global_batch:
             with suppress(*() if required else (InputError,)):
                 job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0, hosts)
-                check_profile(profile := load_profile(path), path, job)
-                return profile
+                return read_profile(path, job)
     return None

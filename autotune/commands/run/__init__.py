@@ -1,1 +1,1 @@
-"""`autotune run`: from the profile, through trials and their confirmation, to plan.json. See docs/search.md."""
+"""`autotune run`. Its work is in autotune/tuner/tune.py."""

@@ -37,7 +37,7 @@ def run(
     keywords = {each.key: given[each.name] for each in OPTIONS if each.name in given}
     with launched(given.get("out", Path("runs"))) as cluster:
         started = time.monotonic()
-        from autotune.commands.run.command import tune
+        from autotune.tuner.tune import tune
 
         if budget_s := given.get("budget_s"):  # The imports have taken some of it, and the exit will.
             keywords["budget"] = max(budget_s - (time.monotonic() - started) - EXIT_S, 0.001)

@@ -52,15 +52,12 @@ def require_ahead(out: Path, step: int, settings: Settings) -> None:
         raise InputError(f"{out} is at step {step} already, past {end}. That is where to end, and not how much to add.")
 
 
-def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int, steps_left: bool = False) -> None:
+def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int) -> None:
     """A save needs room for the newest checkpoint and the next, and the end for the last one and the model.
 
-    Older checkpoints give way to those. A run that resumes may be complete, and then saves none. So it is refused only
-    once `steps_left` is known.
+    Older checkpoints give way to those.
     """
     folder, shape = out / "checkpoints", source.shape
-    if resumed and not steps_left:
-        return _make_room_to_start(out, source, resumed)
     # A checkpoint has the weights, and two moments for each one that trains.
     size = 4 * shape.elements + 8 * shape.trained_elements + ENTRY_BYTES * sum(len(b.params) for b in shape.blocks)
     whole = shape.elements + sum(math.prod(param.shape) for param in shape.towers)
@@ -92,7 +89,7 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
         )
 
 
-def _make_room_to_start(out: Path, source: ModelSource, resumed: Path) -> None:
+def make_room_to_start(out: Path, source: ModelSource, resumed: Path) -> None:
     """A start writes small files of its own, and a copy of the model's tokenizer."""
     needed = START_BYTES + (_bytes_of(source.folder.glob("*.json")) if source.folder else 0)
     while shutil.disk_usage(out).free < needed and give_way(out / "checkpoints", out, resumed):

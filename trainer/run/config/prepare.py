@@ -21,7 +21,7 @@ from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
 from trainer.run.config.data import DataSources, RunData, find_data, open_run_data
-from trainer.run.config.earlier import earlier_run, require_ahead, require_space
+from trainer.run.config.earlier import earlier_run, make_room_to_start, require_ahead, require_space
 from trainer.run.config.example import describe_data
 from trainer.run.config.identity import model_identity, require_same_run
 from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
@@ -178,7 +178,10 @@ def prepare(
         require_same_run(out, stored, identity)
         if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
             raise InputError(refusal)
-        require_space(out, source, resumed, settings.keep_checkpoints)
+        if resumed:  # It may be complete, and then saves nothing. So its caller checks the space, if steps are left.
+            make_room_to_start(out, source, resumed)
+        else:
+            require_space(out, source, None, settings.keep_checkpoints)
         data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
         identity |= data.identity
         require_same_template(out, stored, identity)

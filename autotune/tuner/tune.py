@@ -1,4 +1,4 @@
-"""`tune`: checks a job, claims its folder, and takes it from the profile to plan.json."""
+"""Checks the job of `autotune run`, claims its folder, and takes it from the profile to plan.json."""
 
 import math
 import os
@@ -11,12 +11,12 @@ from autotune.job import (
     Job,
     JobData,
     JobRequest,
-    check_profile,
     data_identity,
     make_request,
     place,
     profile_data_words,
     profile_job,
+    read_profile,
     require_same,
 )
 from autotune.report.display import Display
@@ -27,7 +27,7 @@ from autotune.study.storage import Database, storage_errors
 from autotune.tuner.search import Search
 from autotune.tuner.trial import run_trial
 from profiles.devices import usable_memory_bytes
-from profiles.format import Profile, load_profile
+from profiles.format import Profile
 from profiles.measure import measure_profile
 from profiles.sample import open_sample
 from trainer.blocks.fusion import check_compiler
@@ -84,9 +84,9 @@ def tune(
     eval_fraction: float | None = None,
     overlong: str | None = None,
     unusable: str | None = None,
-    _cluster: Cluster | None = None,  # The command's, under torchrun or srun.
+    _cluster: Cluster | None = None,  # The command line gives this under torchrun or srun.
 ) -> Plan:
-    """`autotune run` as a function. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
+    """Does what `autotune run` does. Times and sizes are seconds and bytes, or text such as '10m' and '20GiB'.
 
     Raises InputError if the input is refused, and RunError if no plan ran or the winner fails its check.
     """
@@ -99,8 +99,6 @@ def tune(
             raise InputError(f"{name} is {count!r}. Give an int.")
     if not 1 <= trials <= MAX_TRIALS:
         raise InputError(f"--trials is {trials}. Use 1 to {MAX_TRIALS}.")
-    if not 0 <= seed < 2**32:
-        raise InputError(f"--seed is {seed}. Use 0 to {2**32 - 1}.")
     budget_s, started = parse_seconds(budget, "--budget") or math.inf, time.monotonic()
     timeout_s = parse_seconds(trial_timeout, "--trial-timeout")
     mtbf_s = parse_seconds(mtbf, "--mtbf")
@@ -125,7 +123,7 @@ def tune(
         if compile:
             check_compiler(request.device_type, "leave out --compile")
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
-        given = None if profile is None else _read_profile(Path(profile), request)
+        given = None if profile is None else read_profile(Path(profile), request)
         sources, size = own.sources, (request.global_batch, request.seq_len)
         with naming_a_full_disk(folder), claim_folder(folder), storage_errors(folder, database):
             study, stored = _open_folder(folder, request, limit_bytes, database)
@@ -224,16 +222,10 @@ def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, displa
     return plan.model_copy(update={"verified": Verified(largest_error=result.largest_error, layers=len(result.layers))})
 
 
-def _read_profile(path: Path, request: JobRequest) -> Profile:
-    profile = load_profile(path)
-    check_profile(profile, path, request)
-    return profile
-
-
 def _open_folder(
     folder: Path, request: JobRequest, limit_bytes: int | None, database: Database | None
 ) -> tuple[Study | None, Profile | None]:
-    """What an earlier run of this job has left. Another job's files are refused."""
+    """Returns the study and the profile that an earlier start has left, and refuses another job's."""
     study = None
     if holds_a_study(folder):
         study = Study(folder, True, database)
@@ -246,4 +238,4 @@ def _open_folder(
     elif database:
         database.open(create=True)  # So that it is refused before a rank starts.
     stored = folder / "profile.json"
-    return study, _read_profile(stored, request) if os.path.lexists(stored) else None
+    return study, read_profile(stored, request) if os.path.lexists(stored) else None
