@@ -13,7 +13,6 @@ import optuna_dashboard
 from autotune.dashboard.notes import study_note, trial_note
 from autotune.report.display import as_cell
 from autotune.report.findings import Findings
-from autotune.report.search_figures import search_figures
 from autotune.study.record import Study
 
 Response = tuple[str, list[tuple[str, str]], bytes]
@@ -42,17 +41,13 @@ class OptunaRoutes:
 
         best = found.leader and found.leader.number
         if [trial["number"] for trial in detail["best_trials"]] != [best]:
-            every = json.loads(b"".join(self._stock(_get(f"/api/studies/{self.study.id}"), lambda *_: None)))["trials"]
+            get = {"REQUEST_METHOD": "GET", "PATH_INFO": f"/api/studies/{self.study.id}", "wsgi.errors": io.StringIO()}
+            every = json.loads(b"".join(self._stock(get, lambda *_: None)))["trials"]
             detail["best_trials"] = [trial for trial in every if trial["number"] == best]
         attach(detail, study_note(found))
         for trial in (*detail["trials"], *detail["best_trials"]):
             attach(trial, trial_note(found, record := found.trials[trial["number"]]))
             trial["state"] = "Fail" if record.unconfirmed else trial["state"]
-        for figure in search_figures(found):
-            spec = figure.spec
-            title = {"text": figure.title, "x": 0.01, "y": 0.98, "yanchor": "top"}
-            spec["layout"] |= {"title": title, "margin": {"l": 8, "r": 12, "t": 90, "b": 8}}
-            detail["plotly_graph_objects"].append({"id": figure.key, "graph_object": json.dumps(spec)})
         return json.dumps(detail)
 
     def _varied(self, answer: str) -> str:
@@ -70,7 +65,3 @@ class OptunaRoutes:
             row[header.index("State")] = "FAIL"
         csv.writer(safe := io.StringIO()).writerows(map(as_cell, row) for row in (header, *rows))
         return safe.getvalue()
-
-
-def _get(path: str) -> dict[str, Any]:
-    return {"REQUEST_METHOD": "GET", "PATH_INFO": path, "wsgi.errors": io.StringIO()}
