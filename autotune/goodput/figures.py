@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autotune.goodput.simulate import History, Outcome
+from autotune.goodput.simulate import FaultHistory, Outcome
 from autotune.report.figure import BLUE, GREEN, GREY, ORANGE, RED, Figure, axis, bars, line
 from autotune.report.run_figures import CAUSES
 from trainer.units import SECONDS
@@ -18,7 +18,7 @@ LOSS_MEANINGS = {
 }
 
 
-def outage_figures(history: History, outcomes: dict[str, Outcome], days: float) -> list[Figure]:
+def outage_figures(history: FaultHistory, outcomes: dict[str, Outcome], days: float) -> list[Figure]:
     losses = [
         bars(cause.replace("_", " "), list(outcomes), lengths, colour)
         for cause, colour in (CAUSES | {"spares": GREY}).items()

@@ -32,7 +32,7 @@ class Outcome:
     speeds: np.ndarray  # Each holds from one of the history's moments to the next.
 
 
-class History:
+class FaultHistory:
     """Holds the cluster's state from each event to the next."""
 
     def __init__(self, job: SimulatedJob, faults: Faults, stragglers: Faults) -> None:
@@ -86,7 +86,7 @@ class History:
         return float(values[order][np.searchsorted(self.lengths_s[order].cumsum(), share * self.span_s)])
 
 
-def _speeds(job: SimulatedJob, history: History, policy: str, spare_domains: int) -> np.ndarray:
+def _speeds(job: SimulatedJob, history: FaultHistory, policy: str, spare_domains: int) -> np.ndarray:
     """Returns the speed at each moment, relative to that with no GPU out. Spares replace the worst domains."""
     if policy == "restart":
         return 1.0 * (history.at_least("domains", 1) <= spare_domains)
@@ -108,7 +108,7 @@ def _speeds(job: SimulatedJob, history: History, policy: str, spare_domains: int
     return np.maximum(shedding, waiting).clip(0, 1)
 
 
-def simulate(job: SimulatedJob, history: History, policy: str, rolls: np.ndarray) -> Outcome:
+def simulate(job: SimulatedJob, history: FaultHistory, policy: str, rolls: np.ndarray) -> Outcome:
     """Simulates one policy. `rolls` has a number from 0 to 1 for each moment, and is the same for every policy."""
     damaged = history.at_least("domains", 1)
     needed = int(history.usually_at_most(damaged)) * job.tp
@@ -123,7 +123,7 @@ def simulate(job: SimulatedJob, history: History, policy: str, rolls: np.ndarray
 
 
 def _with_spares(
-    job: SimulatedJob, history: History, policy: str, rolls: np.ndarray, spares: int, needed: int
+    job: SimulatedJob, history: FaultHistory, policy: str, rolls: np.ndarray, spares: int, needed: int
 ) -> Outcome:
     speeds = _speeds(job, history, policy, spares // job.tp)
     covered = history.at_least("domains", 1) <= spares // job.tp

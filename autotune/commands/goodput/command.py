@@ -11,7 +11,7 @@ import pandas as pd
 from autotune.goodput.faults import DAY_S, draw_faults
 from autotune.goodput.figures import outage_figures
 from autotune.goodput.options import FailureModel, SimulatedJob
-from autotune.goodput.simulate import COVERED, POLICIES, History, Outcome, rollback_share, simulate
+from autotune.goodput.simulate import COVERED, POLICIES, FaultHistory, Outcome, rollback_share, simulate
 from autotune.report.page import render_page, write_page
 from trainer.units import counted, format_span
 
@@ -64,7 +64,7 @@ def goodput(
     job: SimulatedJob, failures: FailureModel, seed: int, days: float | None, as_json: bool, out: Path | None
 ) -> None:
     faults, stragglers, source = draw_faults(failures, job.gpus, job.node_size, seed)
-    history, days = History(job, faults, stragglers), days or (faults.span_s / DAY_S if failures.trace else 30)
+    history, days = FaultHistory(job, faults, stragglers), days or (faults.span_s / DAY_S if failures.trace else 30)
     rolls = np.random.default_rng([seed, 1]).random(len(history.at_s))
     outcomes = {policy: simulate(job, history, policy, rolls) for policy in POLICIES}
     policies = {policy: _figures(job, outcome, days) for policy, outcome in outcomes.items()}
