@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autotune.commands.run.command import tune
     from autotune.commands.verify.command import verify
+    from autotune.tuner.tune import tune
 
 __all__ = ["tune", "verify"]
 
 
 def __getattr__(name: str) -> Any:
-    if command := {"tune": "run", "verify": "verify"}.get(name):  # Imported late, so that --help needs no torch.
-        return getattr(import_module(f"autotune.commands.{command}.command"), name)
+    if module := {"tune": "tuner.tune", "verify": "commands.verify.command"}.get(name):  # --help must not need torch.
+        return getattr(import_module(f"autotune.{module}"), name)
     raise AttributeError(f"module 'autotune' has no attribute {name!r}")

@@ -80,7 +80,7 @@ def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixin
     source, (_, device_type) = find_model(model), local_world(ranks)
     os.environ.update(CACHING if mixing else {}, DS_ACCELERATOR=device_type)
     # The race compares the losses. A search's own check would add minutes to each case.
-    unchecked = patch("autotune.commands.run.command._verified", lambda _, __, found, *___: found)
+    unchecked = patch("autotune.tuner.tune._verified", lambda _, __, found, *___: found)
     with tempfile.TemporaryDirectory() as scratch, Supervisor() as supervisor, unchecked:
         supervisor.preload = [source.module, "benchmarks.race"]
         out, result = Path(scratch) / "search", {}

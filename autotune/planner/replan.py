@@ -14,25 +14,25 @@ from profiles.format import CollectiveSample, Profile
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import as_plan, resolve
 from trainer.plan import Plan
-from trainer.run.controller.tuner import Situation
+from trainer.run.controller.tuner import ClusterState
 
 MOST_FREE = 8  # More ranks stay near the tuned plan, which is far quicker to solve and moves less state.
 MOST_S = 5.0  # The survivors wait so long for a plan that replicates its state, and as long again for any other.
 
 
-def topology_in(situation: Situation, profile: Profile) -> Topology:
+def topology_in(cluster: ClusterState, profile: Profile) -> Topology:
     """Every link of a slow one's kind, inside hosts or between them, is taken to be as slow."""
     host_of = [host for host, ranks in enumerate(profile.hardware.ranks_by_host) for _ in range(ranks)]
-    inside = any(host_of[a] == host_of[b] for a, b in situation.slow_links)
+    inside = any(host_of[a] == host_of[b] for a, b in cluster.slow_links)
 
     def slowed(sample: CollectiveSample) -> CollectiveSample:
         share = 1 if sample.op == "send_recv" else (1 - 1 / sample.ranks) * (2 if sample.op == "all_reduce" else 1)
-        least_s = share * sample.bytes * situation.byte_s if inside or sample.between_hosts else 0
+        least_s = share * sample.bytes * cluster.byte_s if inside or sample.between_hosts else 0
         return sample.model_copy(update={"time_s": max(sample.time_s, least_s)})
 
     costs = Lookup(profile.model_copy(update={"collectives": list(map(slowed, profile.collectives))}))
-    hosts = tuple(Counter(host_of[worker] for worker in situation.workers).values())
-    speeds = tuple(profile.speeds[worker] for worker in situation.workers) if profile.speeds else None
+    hosts = tuple(Counter(host_of[worker] for worker in cluster.workers).values())
+    speeds = tuple(profile.speeds[worker] for worker in cluster.workers) if profile.speeds else None
     return Topology(costs, hosts, speeds)
 
 

@@ -23,7 +23,7 @@ from trainer.comm.world import weight_bytes
 from trainer.files import write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.plan import Plan
-from trainer.run.controller.tuner import Assignment, Situation, Tell
+from trainer.run.controller.tuner import Assignment, ClusterState, Tell
 from trainer.run.protocol import PeakMeter, StepReport
 from trainer.units import counted, format_seconds
 
@@ -39,12 +39,12 @@ class LiveSearch:
         self.profiling_s = profiling_s
         self.links_s = self._stored_links_s = {(a, b): time_s for a, b, time_s in history.get("links", [])}
         history.set(memory_limit_bytes=job.memory_limit_bytes)
-        # A situation is known by its words. The job as it was launched has None.
+        # A cluster state is known by its words. The job as it was launched has None.
         self._samplers: dict[str | None, PlanSampler] = {}
         self._booked_s: dict[str | None, float] = {}
         self._estimates_s = {str(trial.number): trial.step_time_s for trial in history.trials if trial.timed_steps}
         self._switches_s: list[float] = []
-        self._situation: Situation | None = None
+        self._cluster: ClusterState | None = None
         self._words: str | None = None
         self._running: Strategy | None = None
         self._incumbent: Strategy | None = None  # This is the plan that the run had when its links changed.
@@ -58,10 +58,10 @@ class LiveSearch:
     def out_of_memory(self) -> bool:
         return any(trial.state == "oom" for trial in self._sampler.evidence.trials.values())
 
-    def assign(self, situation: Situation, steps_left: int, held_as: Plan | None, tell: Tell) -> Assignment | None:
+    def assign(self, cluster: ClusterState, steps_left: int, held_as: Plan | None, tell: Tell) -> Assignment | None:
         self._keep_links()
-        if situation != self._situation:
-            self._enter(situation, tell)
+        if cluster != self._cluster:
+            self._enter(cluster, tell)
         sampler, choice = self._sampler, None
         trial = sampler.evidence.trials.get(self._running) if self._running else None
         if trial and trial.state == "running":  # A fault has cut its first turn short.
@@ -86,23 +86,23 @@ class LiveSearch:
             self._stored_links_s = dict(self.links_s)
             self._history.set(links=[[*link, time_s] for link, time_s in self.links_s.items()])
 
-    def _enter(self, situation: Situation, tell: Tell) -> None:
+    def _enter(self, cluster: ClusterState, tell: Tell) -> None:
         self._interrupt()
-        before, self._situation, self._words = self._situation, situation, self._describe(situation)
-        self._incumbent = self._running if before and before.workers == situation.workers else None
+        before, self._cluster, self._words = self._cluster, cluster, self._describe(cluster)
+        self._incumbent = self._running if before and before.workers == cluster.workers else None
         if before or self._words:
             tell("tuning", f"The search reopens {self._words or 'with all ranks and links as at the start'}.")
         if self._words not in self._samplers:
-            planner = self._job.planner(topology_in(situation, self._profile))
+            planner = self._job.planner(topology_in(cluster, self._profile))
             self._samplers[self._words] = PlanSampler(planner, self._history, self._words)
             self._booked_s[self._words] = self._sampler.evidence.excess_s()
         self._settled, self._sampler.after_a_break = False, True
 
-    def _describe(self, situation: Situation) -> str | None:
+    def _describe(self, cluster: ClusterState) -> str | None:
         words = []
-        if lost := sorted(set(range(self._job.world_size)) - set(situation.workers)):
+        if lost := sorted(set(range(self._job.world_size)) - set(cluster.workers)):
             words.append(f"without {'workers' if lost[1:] else 'worker'} {', '.join(map(str, lost))}")
-        if links := [f"{a} and {b}" for a, b in situation.slow_links]:
+        if links := [f"{a} and {b}" for a, b in cluster.slow_links]:
             words.append(f"with {'slow links' if links[1:] else 'a slow link'} between workers {', '.join(links)}")
         return ", and ".join(words) or None
 
@@ -164,7 +164,7 @@ class LiveSearch:
 
     def close(self, tell: Tell) -> None:
         self._keep_links()
-        if self._situation and not self._settled and self._sampler.evidence.able:
+        if self._cluster and not self._settled and self._sampler.evidence.able:
             tell("tuned", self._verdict("ends with the search still open, and the leader is"))
         self._interrupt()
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from autotune.job import Job, check_profile, data_identity, profile_data_words, profile_job
+from autotune.job import Job, data_identity, profile_data_words, profile_job, read_profile
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
 from autotune.study.full_disk import naming_a_full_disk
@@ -15,7 +15,7 @@ from autotune.study.history import History
 from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import storage_errors
 from autotune.tuner.in_run import LiveSearch
-from profiles.format import Profile, load_profile
+from profiles.format import Profile
 from trainer.errors import InputError, RunError
 from trainer.files import set_aside, write_record
 from trainer.run.config.prepare import TrainingJob
@@ -101,7 +101,7 @@ def _stored_profile(out: Path, job: Job, begun: bool) -> Profile | None:
     if not os.path.lexists(path := out / "profile.json"):
         return None
     with suppress(InputError):
-        check_profile(profile := load_profile(path), path, job)
+        profile = read_profile(path, job)
         same_data = profile.data_fingerprint == data_identity(job.data)["data_fingerprint"]
         if profile.hardware_fingerprint == job.hardware.fingerprint and (same_data or begun):
             return profile

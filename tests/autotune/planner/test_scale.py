@@ -170,7 +170,7 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
         {"world_size": 2, "micro_batches": 3, "blocks": {"layers.1.mlp": {"tp": 2, "recompute": True}}}
     )
     (tmp_path / "p.json").write_text(plan.model_copy(update={"alternatives": [odd]}).model_dump_json())
-    with patch("autotune.commands.run.command._verified", lambda _, __, plan, *___: plan):
+    with patch("autotune.tuner.tune._verified", lambda _, __, plan, *___: plan):
         assert cli("run", *searched.profiled, "--start-from", "p.json", "--trials", 4, "--out", "out").status == 0
     first, second, *_ = Study(tmp_path / "out").trials()
     assert first.strategy.tp == {name: block.tp or block.cp for name, block in plan.blocks.items()}

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 
 from autotune.commands.profile import command as profile_command
-from autotune.commands.run import command as run_command
 from autotune.tuner import run_setup as search_setup
+from autotune.tuner import tune as run_command
 from benchmarks.chaos import read_lines
+from profiles.format import load_profile
 
 
 @pytest.fixture
 def no_room(searched, monkeypatch):
     """Makes the writes of one file fail. The profile itself is not measured again."""
     for module in (search_setup, run_command, profile_command):
-        monkeypatch.setattr(
-            module, "profile_job", lambda *_: search_setup.load_profile(searched.folder / "profile.json")
-        )
+        monkeypatch.setattr(module, "profile_job", lambda *_: load_profile(searched.folder / "profile.json"))
 
     def fail(name, code=errno.ENOSPC):
         def failing(method):

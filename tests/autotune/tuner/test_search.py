@@ -228,7 +228,7 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
             [rng.uniform(0.8, 1.2) for _ in range(3)], 1.0, 1000, 1.0, 45.0, None, None, None, False
         )
 
-    for module in ("autotune.commands.run.cli", "autotune.commands.run.command", "autotune.tuner.budget"):
+    for module in ("autotune.commands.run.cli", "autotune.tuner.tune", "autotune.tuner.budget"):
         monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("autotune.tuner.search.run_trial", slow_trial)
     ended = cli("run", *searched.profiled, "--budget", f"{budget_s}s", "--trials", 20, "--out", "out")

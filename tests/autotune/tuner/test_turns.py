@@ -16,7 +16,7 @@ from benchmarks.tables import all_strategies
 from profiles.format import Device, Hardware
 from tests.autotune.ideal import BYTES_PER_S, ideal_profile, planner_for
 from tests.autotune.planner.test_solver import SHAPE
-from trainer.run.controller.tuner import Situation
+from trainer.run.controller.tuner import ClusterState
 
 
 def noisy(scatter, drift, steps=4000):
@@ -106,8 +106,8 @@ def test_plans_that_keep_failing_end_a_runs_tuning():
 def test_the_cost_model_follows_lost_ranks_and_slow_links():
     hardware = Hardware(device_type="cpu", devices=[Device(name="cpu", memory_bytes=1)] * 4, hosts=[2, 2])
     profile = ideal_profile(SHAPE, 4, hardware=hardware, speeds=[1, 1, 0.5, 1])
-    fewer = topology_in(Situation((0, 2, 3), ()), profile)
+    fewer = topology_in(ClusterState((0, 2, 3), ()), profile)
     assert (fewer.hosts, fewer.speeds) == ((1, 2), (1, 0.5, 1))
     for link, expected_s in (((0, 1), 10 / BYTES_PER_S), ((1, 2), 1 / BYTES_PER_S)):
-        costs = topology_in(Situation((0, 1, 2, 3), (link,), 10 / BYTES_PER_S), profile).costs
+        costs = topology_in(ClusterState((0, 1, 2, 3), (link,), 10 / BYTES_PER_S), profile).costs
         assert costs.collective_s("all_reduce", 2, 1, 1000) == pytest.approx(1000 * expected_s), "inside a host"
