@@ -14,12 +14,31 @@ from tests import interface, reference_page
 from trainer import plan
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))}
+PATHS = ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")
+PAGES = {path: path.read_text(encoding="utf-8") for path in PATHS}
 PLAN_PAGE = PAGES[ROOT / "docs/reference/plan.md"]
 
 
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_manual_is_short():
+    words = {path.relative_to(ROOT).as_posix(): len(text.split()) for path, text in PAGES.items()}
+    assert sum(words.values()) <= 25_000
+    assert words["docs/performance.md"] <= 2_000
+
+
+def test_the_readmes_first_commands_are_the_tutorials():
+    """test_the_tutorial runs them, so they work as pasted."""
+    first = blocks(PAGES[ROOT / "README.md"], "sh")[0].splitlines()
+    tutorial = "".join(blocks(PAGES[ROOT / "docs/tutorial.md"], "sh")).splitlines()
+    assert [line for line in tutorial if line in first] == first
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    named = {name for text in PAGES.values() for name in re.findall(r"`((?:autotune|profiles|trainer)/\S*)`", text)}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_page_of_commands_is_the_codes():
@@ -81,4 +100,5 @@ def test_the_tutorial(tmp_path):
     lines = [json.loads(line) for line in (tmp_path / "runs/first/metrics.jsonl").read_text().splitlines()]
     assert [(line["step"], line["world_size"]) for line in lines] == [(n, 2 if n <= 30 else 1) for n in range(1, 41)]
     assert lines[0]["loss"] == pytest.approx(9.7, abs=0.3) and lines[-1]["loss"] < lines[0]["loss"] - 2
+    assert (tmp_path / "runs/exported/config.json").is_file()
     assert ended.stderr.count("Resuming") == 2 and "Ranks that share each block" in ended.stdout
