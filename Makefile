@@ -45,7 +45,7 @@ bench: .venv/installed .venv-cuda/installed
 	for name in host full_size; do $(NULL_GPU) -m benchmarks.$$name || missed=1; done; exit $$missed
 
 # All that a GPU can check. It runs on the machine's own torch and transformers, and needs no network once wheels/ is
-# there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/how-to/check-a-gpu.md.
+# there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/gpu.md.
 OUT ?= runs/gpu
 gpu: | wheels
 	rm -rf build/gpu

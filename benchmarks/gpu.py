@@ -1,4 +1,4 @@
-"""All that a GPU can check, in order of value: python -m benchmarks.gpu [PART...]. See docs/how-to/check-a-gpu.md."""
+"""All that a GPU can check, in order of value: python -m benchmarks.gpu [PART...]. See docs/gpu.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""What one block costs in time and memory, on the ranks of one stage. See docs/cost-model.md."""
+"""What one block costs in time and memory, on the ranks of one stage. See docs/architecture.md."""
 
 import math
 from collections import Counter, defaultdict

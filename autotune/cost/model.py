@@ -1,4 +1,4 @@
-"""Predicts a layout's step time and peak memory from a profile. See docs/cost-model.md.
+"""Predicts a layout's step time and peak memory from a profile. See docs/architecture.md.
 
 Both are sums over the blocks, and maxima of such sums. That is what lets solver.py minimise them exactly.
 """

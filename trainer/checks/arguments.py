@@ -12,7 +12,7 @@ from trainer.models.source import ModelSource
 from trainer.models.tiers import proof_of
 from trainer.plan import Plan
 
-MEND_TABLE = "Mend the table, or write one for this code: see docs/how-to/add-a-family.md."
+MEND_TABLE = "Mend the table, or write one for this code: see docs/reference/families.md."
 
 
 def check_arguments(plan: object, max_grad_norm: float | None, precision: str | None) -> None:

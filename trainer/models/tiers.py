@@ -46,7 +46,7 @@ def table_of(model: Any) -> Family:
     if (proof := proof_of(type(model), model.config)).table is None:
         raise InputError(
             f"{type(model).__name__} cannot be trained rightly. {proof.failures[-1]} "
-            "To write a table for it, see docs/how-to/add-a-family.md."
+            "To write a table for it, see docs/reference/families.md."
         )
     return proof.table
 

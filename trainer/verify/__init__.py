@@ -1,1 +1,1 @@
-"""Checks that a plan trains the same model as one process. See docs/verify.md."""
+"""Checks that a plan trains the same model as one process. See docs/tuning.md."""

@@ -1,4 +1,4 @@
-"""A command that torchrun or srun has started once for each rank. See docs/reference/clusters.md.
+"""A command that torchrun or srun has started once for each rank. See docs/clusters.md.
 
 The first process is the *lead*, which does all that the command does on one machine. Each of the others is an *agent*:
 it connects to the lead, and is the server that forks its own rank's workers.

@@ -14,7 +14,7 @@ from trainer.models.source import find_model
 
 pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 DOCS = Path(__file__).parents[3] / "docs"
-PAGE, HOW_TO = ((DOCS / name).read_text() for name in ("reference/families.md", "how-to/add-a-family.md"))
+PAGE = (DOCS / "reference/families.md").read_text()
 VERIFY = ["verify", "--plan", "plan.json", "--model", "tiny.json"]
 
 
@@ -35,7 +35,7 @@ def test_every_family_is_tested_and_documented():
 
 
 def test_the_example_in_the_docs(cli, tmp_path):
-    code = re.search(r"```python\n(.*?)```", HOW_TO, re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
     assert len(code.splitlines()) < 15
     (tmp_path / "my_families.py").write_text(code)
     write_config(tmp_path / "tiny.json", "starcoder2", residual_dropout=0.1)

@@ -7,7 +7,7 @@ import torch
 from tests.trainer.reference import TOLERANCE
 from trainer.models.source import find_model
 
-PAGE = Path(__file__).parents[3] / "docs/how-to/own-script.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/python.md"
 
 
 def _run(worker, script, folder):

@@ -14,7 +14,7 @@ from tests.trainer.reference import TOLERANCE, adamw, assert_close, assert_shard
 from trainer import InputError, Plan, Trainer
 from trainer.blocks.attention.rotary import rotating_each_example
 
-PAGE = Path(__file__).parents[3] / "docs/how-to/own-script.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/python.md"
 
 
 def stock_log_probs(model, batch):

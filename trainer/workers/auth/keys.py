@@ -1,4 +1,4 @@
-"""The files that hold the secrets by which a job's processes know each other. See docs/reference/clusters.md.
+"""The files that hold the secrets by which a job's processes know each other. See docs/clusters.md.
 
 Only the lead makes them, and an agent looks for them only after that. So the hosts never race to make one.
 """
