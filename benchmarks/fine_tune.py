@@ -18,8 +18,8 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import sft
 from benchmarks.link import over
+from benchmarks.peers import sft
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
 from trainer import Plan
 from trainer.models.source import find_model

@@ -16,24 +16,26 @@ LIMIT_S, GRACE_S = 440, 20
 PARITY = "tests/trainer/parallel/test_parity.py"
 MODELS = "tests/trainer/models/test_todays_models.py"
 SPLITS = "tests/trainer/parallel/test_splits.py"
+RECOVERY = "tests/autotune/faults/test_recovery.py"
 FIRST_PLANS = "2-llama or 3-llama or 4-qwen3 or 2-mixtral or 2-gemma2"
 KILL = "four_ranks_go_down"
 
 
 def parts(device_type: str, out: Path) -> dict[str, list[str]]:
-    """Each part's arguments for Python."""
+    """Returns each part's arguments for Python."""
 
     def tests(words: str, *paths: str) -> list[str]:
         device = ["-m", "gpu", "-k", words] if device_type == "cuda" else ["-k", f"cpu and ({words})"]
         return ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *device, *paths]
 
     def benchmark(case: str) -> list[str]:
-        return ["-m", "benchmarks.one_card", case]
+        return ["-m", "benchmarks.cuda.one_card", case]
 
-    step = [f"tests/trainer/test_{name}.py" for name in ("attention", "fusion", "overlap", "step")]
+    step = [f"tests/trainer/parallel/test_{name}.py" for name in ("attention", "fusion", "overlap")]
+    step.append("tests/trainer/api/test_step.py")
     return {
         "parity": tests(f"random_plans and ({FIRST_PLANS}) or each_zero_stage", PARITY),
-        "kill": tests(KILL, "tests/autotune/faults/test_recovery.py"),
+        "kill": tests(KILL, RECOVERY),
         "race": benchmark("race"),
         "lora": benchmark("lora"),
         "cost": benchmark("cost"),
@@ -46,7 +48,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "splits": tests("test", SPLITS),
         "plans": tests("not random_plans", PARITY),
         "recovery": tests(
-            f"not {KILL}", *(f"tests/autotune/test_{name}.py" for name in ("recovery", "copies", "tuning"))
+            f"not {KILL}", RECOVERY, "tests/autotune/faults/test_copies.py", "tests/autotune/tuner/test_tuning.py"
         ),
         "profile": tests("test", "tests/profiles", "tests/autotune/commands/test_end_to_end.py"),
     }

@@ -1,6 +1,7 @@
 """Whether the tests can fail: python -m benchmarks.mutations [AREA...]
 
 Each fault is planted alone in a copy of the source. Its test must pass without it, and fail with it.
+Two areas run at a time.
 """
 
 import os
@@ -21,8 +22,8 @@ class Mutation(NamedTuple):
     file: str
     right: str
     wrong: str
-    tests: str  # A file of them.
-    keyword: str  # For pytest's -k.
+    tests: str  # This file is under tests/.
+    keyword: str  # pytest's -k gets this.
 
 
 MUTATIONS = {
@@ -122,7 +123,7 @@ MUTATIONS = {
             "autotune/cost/blocks.py",
             "(forwards * tp_forward_s + tp_backward_s)",
             "forwards * tp_forward_s",
-            "autotune/planner.test_solver.py",
+            "autotune/planner/test_solver.py",
             "charges_for_the_bytes",
         ),
         Mutation(
@@ -134,22 +135,42 @@ MUTATIONS = {
             "in_flight",
         ),
     ],
-    "search": [
+    "solver": [
         Mutation(
             "the solver leaves the passing buffers out of the peak",
             "autotune/planner/solver.py",
             "(counts, -held[moment]), (largest, -1))",
             "(counts, -held[moment]))",
-            "autotune/planner.test_solver.py",
+            "autotune/planner/test_solver.py",
             "brute_force",
         ),
+    ],
+    "planner": [
         Mutation(
-            "a mixed plan wins by its mean alone",
-            "autotune/tuner/confirm.py",
-            "speedup > 1 and standings.time_s(first.number) > MIXED * standings.time_s(mixed.number)",
-            "speedup > 1",
-            "autotune/tuner/test_confirm.py",
-            "unproven_gain",
+            "a plan that saves memory needlessly is taken for any gain",
+            "autotune/planner/planner.py",
+            "[not family.standard, by_layer, needless]",
+            "[not family.standard, by_layer]",
+            "autotune/tuner/test_sampler.py",
+            "memory_to_spare",
+        ),
+    ],
+    "tuner": [
+        Mutation(
+            "a custom plan wins though a standard one was measured to be faster",
+            "autotune/tuner/evidence.py",
+            "if winner and self.measured.time_s(baseline) <= self.measured.time_s(winner) * (1 + 1e-9):",
+            "if False:",
+            "autotune/tuner/test_verdict.py",
+            "measured_to_be_faster",
+        ),
+        Mutation(
+            "only one of the best standard and the best custom plan is tried compiled",
+            "autotune/tuner/sampler.py",
+            "self._switched() if len(self._switched()) <= stakes.new_plans else []",
+            "self._switched()",
+            "autotune/tuner/test_sampler.py",
+            "compiled_or_neither",
         ),
     ],
 }
@@ -164,10 +185,17 @@ def plant(mutations: list[Mutation], copy: Path) -> Figures:
     for folder in ("autotune", "benchmarks", "profiles", "tests", "trainer"):
         shutil.copytree(ROOT / folder, copy / folder)
     shutil.copy(ROOT / "pyproject.toml", copy)
+    sound = set()
     for mutation in mutations:
-        if (clean := _test(copy, mutation)).returncode:
-            sys.exit(f"{mutation.tests} -k {mutation.keyword} fails with no fault planted:\n{clean.stdout}")
-        source = (path := copy / mutation.file).read_text()
+        source, test = (path := copy / mutation.file).read_text(), (mutation.tests, mutation.keyword)
+        if source.count(mutation.right) != 1:
+            yield mutation.fault, False, "its text is in the source once", False
+            continue
+        if test not in sound and (clean := _test(copy, mutation)).returncode:
+            print(clean.stdout)
+            yield mutation.fault, False, "its test passes with no fault planted", False
+            continue
+        sound.add(test)
         path.write_text(source.replace(mutation.right, mutation.wrong))
         planted = _test(copy, mutation)
         path.write_text(source)
@@ -177,4 +205,4 @@ def plant(mutations: list[Mutation], copy: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({area: partial(plant, mutations) for area, mutations in MUTATIONS.items()})
+    report({area: partial(plant, mutations) for area, mutations in MUTATIONS.items()}, at_once=2)

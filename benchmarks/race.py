@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from benchmarks.peers import Step
+from benchmarks.peers.trainers import Step
 from profiles.blocks import MutedGroups
 from profiles.memory import CpuMeter
 from trainer import Plan, Trainer
@@ -27,22 +28,22 @@ WARM_UP = 2  # DDP lays its buckets out again in its second step.
 
 
 @dataclass(frozen=True)
-class Floor:
-    """Our trainer on each rank's share of the batch, with no communication."""
+class ComputeOnly:
+    """This baseline is our trainer on each rank's share of the batch, with no communication."""
 
 
-Contender = Plan | Floor | Callable[[Any], Step]
+Contender = Plan | ComputeOnly | Callable[[Any], Step]
 
 
 @dataclass
 class Timing:
     times_s: list[float] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)  # The mean over the ranks.
-    sent_bytes: int = 0  # Over loopback, in the last step.
+    losses: list[float] = field(default_factory=list)  # Each is the mean over the ranks.
+    sent_bytes: int = 0  # The last step sent so much over loopback.
 
 
 def stock_model(source: ModelSource, device: torch.device) -> Any:
-    """With the weights that our trainer starts from."""
+    """Returns the stock model, with the weights that our trainer starts from."""
     skeleton, weights = source.start(0, device)
     params, filled = {param.name: param for block in source.shape.blocks for param in block.params}, {}
     for name, stored in weights:
@@ -55,7 +56,7 @@ def build(worker: Worker, source: ModelSource, contender: Contender) -> Step:
     if callable(contender):
         return contender(stock_model(source, worker.device))
     trainer = Trainer(source, contender if isinstance(contender, Plan) else Plan(world_size=worker.world_size))
-    if isinstance(contender, Floor):
+    if isinstance(contender, ComputeOnly):
         trainer._engine.comm.all_reduce = MutedGroups(worker.rank).all_reduce
     return lambda ids: trainer.step({"input_ids": ids}).loss
 
@@ -91,6 +92,14 @@ def race(
     return timings
 
 
+def require_same_losses(timings: dict[str, Timing]) -> None:
+    """A contender that trains another model than the first has no place in a race."""
+    first = next(iter(timings.values()))
+    for name, timing in timings.items():
+        if not np.allclose(timing.losses[:3], first.losses[:3], rtol=2e-3):
+            raise RuntimeError(f"{name} trains another model: {timing.losses} against {first.losses}")
+
+
 class _LocalMeter(CpuMeter):
     """Counts what a DTensor holds on this rank."""
 
@@ -103,7 +112,7 @@ class _LocalMeter(CpuMeter):
 
 
 def peak_bytes(worker: Worker, source: ModelSource, size: tuple[int, int], contender: Contender) -> int:
-    """Live tensor bytes in the second step, on the CPU."""
+    """Returns the peak of live tensor bytes in the second step, on the CPU."""
     ids = torch.from_numpy(next(random_batches(source.shape.vocabulary, *size, 0)))
     with _LocalMeter([], 2**60) as memory:
         step = build(worker, source, contender)

@@ -1,11 +1,20 @@
 """The runner behind `make gpu`."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 
 from benchmarks import gpu
 from tests.autotune.tuner.test_interruptions import alive, until
+
+
+def test_every_part_names_modules_and_tests_that_exist():
+    parts = gpu.parts("cuda", Path()).values()
+    assert [module for _, module, *_ in parts if not find_spec(module)] == []
+    paths = {word.removeprefix("--ignore=") for words in parts for word in words if "tests/" in word}
+    assert paths and [path for path in paths if not (Path(__file__).parents[1] / path).exists()] == []
 
 
 def test_each_result_is_written_as_it_comes_and_a_failure_stops_nothing(tmp_path):

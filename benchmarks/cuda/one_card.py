@@ -1,4 +1,4 @@
-"""One device, and no download: python -m benchmarks.one_card [CASE...]. On a CPU the sizes are small."""
+"""One device, and no download: python -m benchmarks.cuda.one_card [CASE...]. On a CPU the sizes are small."""
 
 import json
 import subprocess
@@ -10,7 +10,8 @@ import numpy as np
 
 from autotune import tune
 from autotune.study.record import Study
-from benchmarks import peers, sft
+from benchmarks.peers import sft
+from benchmarks.peers import trainers as peers
 from benchmarks.race import Contender, Timing
 from benchmarks.race import race as take_turns
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report

@@ -1,4 +1,4 @@
-"""Uneven widths and degrees, on ranks that each have a fixed share of a core: python -m benchmarks.uneven [CASE...]
+"""Uneven widths and degrees, on ranks with fixed shares of a core: python -m benchmarks.faults.uneven [CASE...]
 
 It needs root, and the cpu controller of cgroup v1.
 """
@@ -17,8 +17,8 @@ from statistics import median
 import numpy as np
 import torch.distributed as dist
 
-from benchmarks.goodput import endless, events, loss_error, steps
-from benchmarks.long_run import train, workers
+from benchmarks.faults.goodput import endless, events, loss_error, steps
+from benchmarks.faults.long_run import train, workers
 from benchmarks.report import AUTOTUNE, MODELS, Figures, paired_ratio, report
 from trainer import Plan, Trainer
 from trainer.data.order import random_batches
@@ -78,7 +78,7 @@ def _pid(worker: Worker) -> int:
 
 def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
     """Two ranks at degree 2 have 0.9 of a core each, and then one has 0.45. The run finds the widths."""
-    from benchmarks import uneven  # Workers cannot import the running script.
+    from benchmarks.faults import uneven  # Workers cannot import the running script.
 
     fields = {"model": model, "world_size": 2, "default": {"tp": 2}, "global_batch": size[0], "seq_len": size[1]}
     folder = out / "slowed"
@@ -91,7 +91,7 @@ def widths(model: str, size: tuple[int, int], out: Path) -> Figures:
         cut, freed_at = events(folder, "rebalanced")[-1], len(steps(folder))
         hold(workers(folder)[1], SLOWED[0])
         wait(30)
-    yield "steps until the widths are cut anew", cut["step"] - slowed_at, "", True
+    yield "steps until the widths change", cut["step"] - slowed_at, "", True
     yield "the slow rank's width, over the other's", cut["widths"][1] / cut["widths"][0], "", True
     times_s = [line["step_time_s"] for line in steps(folder)]
     gain = median(times_s[slowed_at + 1 : cut["step"]]) / median(times_s[cut["step"] + 1 : freed_at])

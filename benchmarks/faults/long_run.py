@@ -1,4 +1,4 @@
-"""Memory, checkpoint stalls and resumes after kills, on CPU ranks: python -m benchmarks.long_run [CASE...]"""
+"""Memory, checkpoint stalls and resumes after kills, on CPU ranks: python -m benchmarks.faults.long_run [CASE...]"""
 
 import json
 import os
@@ -16,18 +16,18 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.report import AUTOTUNE, Figures, report
+from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from profiles.memory import meter
 from trainer import Plan, Trainer
 from trainer.models.source import ModelSource, find_model
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 
-SMALL_LLAMA = Path(__file__).parent / "models" / "small-llama.json"
+SMALL_LLAMA = MODELS / "small-llama.json"
 
 
 def on_ranks(out: Path, world_size: int, function: str, *args: Any) -> list[Any]:
-    from benchmarks import long_run  # Workers cannot import the running script.
+    from benchmarks.faults import long_run  # Workers cannot import the running script.
 
     with Supervisor() as supervisor:
         target = getattr(long_run, function)

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from transformers import AttentionInterface
 
-from benchmarks.peer_layers import cut_layer, sum_inputs_once
+from benchmarks.peers.layers import shard_layer, sum_inputs_once
 from trainer.engine.engine import fused_adamw
 
 Step = Callable[[Tensor], float]
@@ -143,7 +143,7 @@ def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
     both = _by_host(model, hosts) if hosts > 1 else None
     device, mesh, config = model.device, both["inside"] if both else _mesh(model), model.config
     for layer in model.model.layers:
-        cut_layer(layer, mesh, config.num_key_value_heads)
+        shard_layer(layer, mesh, config.num_key_value_heads)
     ends = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),

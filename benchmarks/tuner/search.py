@@ -1,4 +1,4 @@
-"""Whole searches against their targets: python -m benchmarks.search [CASE...]"""
+"""Whole searches against their targets: python -m benchmarks.tuner.search [CASE...]"""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Two hosts of 2 CPU ranks each, joined by 1 Gbit/s: python -m benchmarks.cluster [CASE...]. It needs root."""
+"""Two hosts of 2 CPU ranks each, joined by 1 Gbit/s: python -m benchmarks.tuner.cluster [CASE...]. It needs root."""
 
 import json
 import os
@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks import peers, race
-from benchmarks.goodput import loss_error, steps
-from benchmarks.hosts import TwoHosts, kill_tree
-from benchmarks.long_run import train, workers
+from benchmarks import race
+from benchmarks.faults.goodput import loss_error, steps
+from benchmarks.faults.hosts import TwoHosts, kill_tree
+from benchmarks.faults.long_run import train, workers
+from benchmarks.peers import trainers as peers
 from benchmarks.report import MODELS, Figures, report
 from benchmarks.speed import best_peer, gain
 from profiles.format import load_profile
@@ -43,9 +44,7 @@ def _race(out: Path) -> None:
         supervisor.preload = [source.module, "benchmarks.race"]
         options = {"world_size": 4, "device_type": "cpu", "log": out / "race.log"}
         timings = supervisor.call(race.race, source, size, {"tuned": plan, **PEERS}, 6, **options)[0]
-    for name, timing in timings.items():
-        if abs(timing.losses[2] / timings["tuned"].losses[2] - 1) > 2e-3:
-            raise RuntimeError(f"{name} trains another model: {timing.losses} against {timings['tuned'].losses}")
+    race.require_same_losses(timings)
     (out / "race.json").write_text(json.dumps({name: t.times_s[race.WARM_UP :] for name, t in timings.items()}))
 
 
@@ -54,7 +53,7 @@ def tuned(model: str, size: tuple[int, int], pipelined: bool | None, out: Path) 
     with TwoHosts("1gbit") as hosts:
         job = ["--model", MODELS / f"{model}.json", "--global-batch", size[0], "--seq-len", size[1], "--out", out]
         _on_both(hosts, out, "-m", "autotune", "run", *job, "--trials", 8)
-        _on_both(hosts, out, "-m", "benchmarks.cluster", "--race", out)
+        _on_both(hosts, out, "-m", "benchmarks.tuner.cluster", "--race", out)
     print((out / "host-0.log").read_text())
     for link in load_profile(out / "profile.json").links:
         if link.op == "send_recv":

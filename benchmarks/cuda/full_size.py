@@ -1,4 +1,4 @@
-"""Full-size steps on the null GPU: .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.full_size [CASE...]
+"""Full-size steps on the null GPU: .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.cuda.full_size [CASE...]
 
 The memory is that of torch's own allocator. The traffic is a count, and so a prediction.
 """

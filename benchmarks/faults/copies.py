@@ -1,4 +1,4 @@
-"""What a second copy saves and costs, on 4 CPU ranks: python -m benchmarks.copies [CASE...]. It needs root."""
+"""What a state replica saves and costs, on 4 CPU ranks: python -m benchmarks.faults.copies [CASE...]. It needs root."""
 
 import json
 import os
@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from benchmarks.chaos import SECONDED
-from benchmarks.goodput import endless, events, loss_error, model_for, steps
-from benchmarks.hosts import TwoHosts, kill_tree
+from benchmarks.faults.chaos import SECONDED
+from benchmarks.faults.goodput import endless, events, loss_error, model_for, steps
+from benchmarks.faults.hosts import TwoHosts, kill_tree
+from benchmarks.faults.long_run import train, wait_for, workers
 from benchmarks.link import LINKS, over
-from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, paired_ratio, report
 from trainer import Plan
 from trainer.data.order import random_batches
@@ -51,16 +51,22 @@ def _strike(folder: Path, wait: Callable[..., None], rng: random.Random, fail: C
     return taken_s - sum(old) - 2 * median(later()[1:])
 
 
+def kill_costs_s(folder: Path, fields: dict[str, Any], rng: random.Random) -> list[float]:
+    """Starts a run, and kills two of its ranks, one after the other. A cost includes the step that was interrupted."""
+    costs_s = []
+    with endless(folder.parent, folder.name, fields) as wait:
+        for _ in range(2):
+            victim = rng.choice(workers(folder))
+            wait(1)
+            costs_s.append(_strike(folder, wait, rng, partial(os.kill, victim, signal.SIGKILL)))
+    return costs_s
+
+
 def losses(plan: str, out: Path) -> Figures:
-    """With no checkpoint. A cost includes the step that was cut short."""
+    """Ranks and then a host are lost, in runs that have no checkpoint."""
     fields, rng = {"model": model_for(plan, out), **SIZE, **SECONDED[plan](4)}, random.Random(plan)
-    folders, costs_s = [out / f"killed-{run}" for run in range(2)], []
-    for folder in folders:
-        with endless(out, folder.name, fields) as wait:
-            for _ in range(2):
-                victim = rng.choice(workers(folder))
-                wait(1)
-                costs_s.append(_strike(folder, wait, rng, partial(os.kill, victim, signal.SIGKILL)))
+    folders = [out / f"killed-{run}" for run in range(2)]
+    costs_s = [cost_s for folder in folders for cost_s in kill_costs_s(folder, fields, rng)]
     (file := out / "hosts.json").write_text(json.dumps(fields))
     folders.append(folder := out / "host")
     with TwoHosts("10gbit") as hosts:
@@ -117,7 +123,7 @@ def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[f
 
 
 def _cost(plan: str, out: Path) -> dict[str, list[float]]:
-    from benchmarks import copies  # Workers cannot import the running script.
+    from benchmarks.faults import copies  # Workers cannot import the running script.
 
     fields = {"model": model_for(plan, out), **SECONDED[plan](4), "micro_batches": 4}
     with Supervisor() as supervisor:
@@ -129,7 +135,8 @@ def cost(link: str, out: Path) -> Figures:
     for plan in SECONDED:
         (folder := out / plan).mkdir()
         found = {
-            name: np.array(times_s) for name, times_s in over(link, "benchmarks.copies._cost", plan, folder).items()
+            name: np.array(times_s)
+            for name, times_s in over(link, "benchmarks.faults.copies._cost", plan, folder).items()
         }
         ratio, error = paired_ratio(found["copied"], found["plain"])
         step_s, extra = np.median(found["plain"]), ratio - 1

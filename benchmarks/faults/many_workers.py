@@ -1,4 +1,4 @@
-"""The real supervisor, against simulated workers that speak its protocol: python -m benchmarks.many_workers
+"""The real supervisor, against simulated workers that speak its protocol: python -m benchmarks.faults.many_workers
 
 One process holds the far end of every worker's line, and trains nothing. Starting the workers, and all that they do
 among themselves, is left out. It needs a hard limit of open files above the number of ranks.
@@ -137,8 +137,8 @@ class Crowd:
 def _crowd(steps: int, slows: bool, found: Simulated) -> Iterator[Any]:
     """Stands in for the Launcher."""
     ours, theirs = Pipe()
-    words = [sys.executable, "-m", "benchmarks.many_workers", "--crowd", theirs.fileno(), steps, int(slows)]
-    options = {"pass_fds": [theirs.fileno()], "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[1]}
+    words = [sys.executable, "-m", "benchmarks.faults.many_workers", "--crowd", theirs.fileno(), steps, int(slows)]
+    options = {"pass_fds": [theirs.fileno()], "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2]}
     with subprocess.Popen(list(map(str, words)), **options) as crowd:
         theirs.close()
 

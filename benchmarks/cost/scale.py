@@ -1,4 +1,4 @@
-"""Predictions against published measurements: python -m benchmarks.scale [CASE...].
+"""Predictions against published measurements: python -m benchmarks.cost.scale [CASE...].
 
 PUBLIC_DATA names the folder with those measurements. See docs/prediction.md for what it holds.
 """
@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from autotune.cost.roofline import matmul_s
-from benchmarks import layouts
-from benchmarks.goodput import FAILURES, PERIOD_S, REPAIR_S, under_failures
+from benchmarks.cost import layouts
+from benchmarks.faults.goodput import FAILURES, PERIOD_S, REPAIR_S, under_failures
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from profiles.format import CollectiveSample
 from profiles.known import KNOWN
@@ -125,7 +125,7 @@ def paper(out: Path) -> Figures:
 
 
 def ledger(out: Path) -> Figures:
-    """The simulation gets the schedule, and the cost of a kill from `benchmarks.goodput kills`."""
+    """The simulation gets the schedule, and the cost of a kill from `benchmarks.faults.goodput kills`."""
     under_failures(out, "nonuniform")
     account = load_account(out / "nonuniform")
     measured = {cause: s / (account.wall_s - account.seconds["start_up"]) for cause, s in account.seconds.items()}
@@ -197,22 +197,5 @@ def matmuls(out: Path) -> Figures:
         yield f"{name}: largest error", max(errors), "", True
 
 
-def examples(out: Path) -> Figures:
-    for model, hardware, world_size in [
-        ("8b", "h100-sxm", 8),
-        ("8b", "h100-sxm", 7),
-        ("8b", "l40s", 8),
-        ("70b", "h100-sxm", 512),
-    ]:
-        job = ["--model", MODELS / f"llama-{model}.json", "--hardware", hardware, "--world-size", world_size]
-        print(_run("plan", *job, "--tokens", "1T", "--out", out / "plan.json"))
-        yield (
-            f"{model} on {world_size} {hardware}: MFU",
-            json.loads((out / "plan.json").read_text())["predicted"]["mfu"],
-            "",
-            True,
-        )
-
-
 if __name__ == "__main__":
-    report({case.__name__: case for case in (collectives, matmuls, ranking, published, paper, ledger, size, examples)})
+    report({case.__name__: case for case in (collectives, matmuls, ranking, published, paper, ledger, size)})

@@ -1,4 +1,4 @@
-"""Lost and slow ranks, on CPU ranks: python -m benchmarks.goodput [CASE...]. The link case needs root."""
+"""Lost and slow ranks, on CPU ranks: python -m benchmarks.faults.goodput [CASE...]. The link case needs root."""
 
 import json
 import os
@@ -19,11 +19,10 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
-from autotune.cost.failures import best_interval_s
 from autotune.training import start as command
-from benchmarks.chaos import SECONDED, Saboteur, random_faults, read_lines
+from benchmarks.faults.chaos import SECONDED, Saboteur, random_faults, read_lines
+from benchmarks.faults.long_run import train, wait_for, workers
 from benchmarks.link import over
-from benchmarks.long_run import train, wait_for, workers
 from benchmarks.report import Figures, report
 from trainer import Plan
 from trainer.models.source import DEMO
@@ -97,7 +96,7 @@ def kills(out: Path) -> Figures:
 
 
 def chaos(out: Path, plan: str | None = None) -> Figures:
-    """`plan` names one with a second copy. Otherwise it is two replicas of degree 2."""
+    """`plan` names one with a state replica. Otherwise it is two replicas of degree 2."""
     faults = random_faults(int(os.environ.get("SEED", 0)), 20 if plan else 60, 10, gap=12, seconded=bool(plan))
     np.save(data := out / "ids.npy", np.random.default_rng(0).integers(300, size=4000))
     np.save(held_out := out / "held-out.npy", np.random.default_rng(1).integers(300, size=400))
@@ -131,14 +130,12 @@ def chaos(out: Path, plan: str | None = None) -> Figures:
     yield "stray processes", strays, "0", not strays
 
 
-def _fail_on_schedule(folder: Path, fail: Callable[[int], None], repair: Callable[[], None] = lambda: None) -> int:
+def _fail_on_schedule(folder: Path, fail: Callable[[int], None]) -> int:
     """Returns the tokens of the steps that were gained, and kept, in FAILURES periods."""
     first, start = steps(folder)[-1]["step"], time.monotonic()
     for failure in range(FAILURES):
         time.sleep(max(start + (failure + 1 / 3) * PERIOD_S - time.monotonic(), 0))
         fail(failure)
-        time.sleep(REPAIR_S)
-        repair()
     time.sleep(start + FAILURES * PERIOD_S - time.monotonic())
     return (steps(folder)[-1]["step"] - first) * FOUR["global_batch"] * FOUR["seq_len"]
 
@@ -172,30 +169,8 @@ def failures(out: Path) -> Figures:
     yield "goodput, start-up included", account.goodput, "", True
     error = abs(sum(seconds.values()) / outside_s - 1)
     yield "the causes' sum, off the process's life as timed from outside", error, "0.01 at most", error <= 0.01
-
-    step_s = median(line["step_time_s"] for line in steps(out / "nonuniform"))
-    every = max(round(best_interval_s(seconds["checkpoint_stalls"] / 10, PERIOD_S) / step_s), 1)
-    tokens[f"torchrun, saving every {every} steps"] = _under_torchrun(out / "torchrun", every)
     for name, count in tokens.items():
         yield f"thousand tokens kept in {FAILURES * PERIOD_S} s: {name}", count / 1000, "", True
-
-
-def _under_torchrun(folder: Path, checkpoint_every: int) -> int:
-    def fail(failure: int) -> None:
-        (folder / "broken").touch()
-        os.kill(int((folder / f"pid-{failure}").read_text()), signal.SIGKILL)
-
-    folder.mkdir()
-    (folder / "plan.json").write_text(json.dumps({"model": "demo", **FOUR}))
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 4, "--max-restarts", 99]
-    command = [sys.executable, *torchrun, "-m", "benchmarks.restarting", folder, checkpoint_every]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    with psutil.Popen(list(map(str, command)), env=environment, stderr=subprocess.DEVNULL) as run:
-        try:
-            wait_for(run, lambda: len(steps(folder)) >= 3, 0.02)
-            return _fail_on_schedule(folder, fail, (folder / "broken").unlink)
-        finally:
-            run.terminate()
 
 
 def _rate(folder: Path, wait: Callable[..., None], count: int) -> float:
@@ -251,7 +226,7 @@ def _congest(out: Path) -> list[float]:
 
 def link(out: Path) -> Figures:
     """The link falls from 1 Gbit/s to 200 Mbit/s under data parallelism, whose fallback is degree 2."""
-    named, gain, back_s = over("1gbit", "benchmarks.goodput._congest", out)
+    named, gain, back_s = over("1gbit", "benchmarks.faults.goodput._congest", out)
     yield "steps until the slow link is named", named, "at most 10", named <= 10
     yield "throughput after the switch, over that before it", gain, "over 1", gain > 1
     yield "time until the plan returns, s", back_s, "", True

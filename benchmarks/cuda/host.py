@@ -1,4 +1,6 @@
-"""The host's time for a layer, on the null GPU: .venv-cuda/bin/python -m tests.null_gpu -m benchmarks.host [CASE...]
+"""The host's time for a layer, on the null GPU.
+
+.venv-cuda/bin/python -m tests.null_gpu -m benchmarks.cuda.host [CASE...]
 
 No kernel runs there, so a step's processor time is all the host's. A layer's share is the difference between a deep and
 a shallow model. Stock transformers and the trainer take turns, and each counts with its fastest.

@@ -1,4 +1,4 @@
-"""Whole runs that tune as they train, on the capped link: python -m benchmarks.tuning [CASE...]"""
+"""Whole runs that tune as they train, on the capped link: python -m benchmarks.tuner.tuning [CASE...]"""
 
 import json
 import subprocess
@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from benchmarks.goodput import events, loss_error, steps
+from benchmarks.faults.goodput import events, loss_error, steps
+from benchmarks.faults.long_run import wait_for
 from benchmarks.link import LINKS, over
-from benchmarks.long_run import wait_for
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from benchmarks.tables import JOBS
 from trainer.run.records.ledger import load_account
@@ -57,7 +57,7 @@ def _cap_halfway(out: Path) -> int:
 
 def capped(out: Path) -> Figures:
     """The model of the second table, on a loopback that falls to 200 Mbit/s."""
-    capped_at = over("1gbit", "benchmarks.tuning._cap_halfway", out)
+    capped_at = over("1gbit", "benchmarks.tuner.tuning._cap_halfway", out)
     (reopened,), lines, settled = events(out, "tuning"), steps(out), events(out, "tuned")[-1]
     yield "steps until the search reopens", reopened["step"] - capped_at, "", True
     yield "steps until it settles", settled["step"] - capped_at, "", True

@@ -46,7 +46,7 @@ def sum_inputs_once(layer: Any, mesh: DeviceMesh) -> None:
             parallelize_module(block, mesh, style)
 
 
-def cut_layer(layer: Any, mesh: DeviceMesh, kv_heads: int) -> None:
+def shard_layer(layer: Any, mesh: DeviceMesh, kv_heads: int) -> None:
     """DTensor cannot cut heads that do not divide, so such an attention stays whole, as a DeltaNet does."""
 
     def cut(block: nn.Module, columns: list[str], rows: str) -> None:

@@ -1,0 +1,1 @@
+"""The cost model's predictions against measurements."""

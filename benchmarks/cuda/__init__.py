@@ -1,0 +1,1 @@
+"""Benchmarks for one GPU, and for the null GPU."""

@@ -1,0 +1,1 @@
+"""The other trainers that ours is raced against."""

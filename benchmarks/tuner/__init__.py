@@ -1,0 +1,1 @@
+"""Benchmarks of whole searches, and of runs that tune."""
