@@ -157,12 +157,12 @@ MUTATIONS = {
     ],
     "tuner": [
         Mutation(
-            "a custom plan wins though a standard one was measured to be faster",
-            "autotune/tuner/evidence.py",
-            "if winner and self.measured.time_s(baseline) <= self.measured.time_s(winner) * (1 + 1e-9):",
-            "if False:",
+            "a search's winner is timed only once",
+            "autotune/tuner/sampler.py",
+            "(winner, *near) if counts[plan] < 2",
+            "(winner, *near) if counts[plan] < 1",
             "autotune/tuner/test_verdict.py",
-            "measured_to_be_faster",
+            "clear_contest",
         ),
         Mutation(
             "only one of the best standard and the best custom plan is tried compiled",
