@@ -81,7 +81,7 @@ CASES += [Case(model, True, link) for link in reversed(LINKS) for model in SPLIT
 
 def unverified() -> AbstractContextManager[Any]:
     """Spares a search its check against one process, which would add minutes. A race compares the losses instead."""
-    return patch("autotune.commands.run.command._verified", lambda _, __, found, *___: found)
+    return patch("autotune.tuner.tune._verified", lambda _, __, found, *___: found)
 
 
 def run_case(model: str, size: tuple[int, int], ranks: int, limited: bool, mixing: bool) -> dict[str, Any]:
