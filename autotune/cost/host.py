@@ -1,6 +1,6 @@
 """The host's time to issue a block's forward and backward to a GPU, which cannot run them any faster.
 
-`benchmarks/host.py` measures the table on the null GPU, as differences between plans. See docs/gpu.md.
+`benchmarks/cuda/host.py` measures the table on the null GPU, as differences between plans. See docs/gpu.md.
 """
 
 from typing import NamedTuple

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from autotune import tune
-from benchmarks.chaos import Saboteur, read_lines
+from benchmarks.faults.chaos import Saboteur, read_lines
 from tests.tiny import write_config
 from trainer.run.controller import policy, recovery
 from trainer.run.records.ledger import load_account

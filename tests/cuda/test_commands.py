@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from autotune.study.record import Study
 from autotune.tuner.sampler import Choice, PlanSampler
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.corpora import byte_tokenizer, write_lines
 from tests.tiny import make_model
 from trainer import load_plan

@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.corpora import TEMPLATE, by_hand, byte_tokenizer, opened, random_chats, turns, write_lines
 from tests.tiny import SPECIAL, make_model, random_batch, write_config
 from tests.trainer.data.test_chats import each_alone, every_example, examples

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.corpora import byte_tokenizer, turns, write_lines
 from tests.tiny import write_config
 from trainer.run.config.data import find_data

@@ -15,7 +15,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.corpora import ROLES, TEMPLATE, by_hand, byte_tokenizer, turns, write_lines
 from tests.tiny import SPECIAL, make_model
 from tests.todays import CASES, MULTIMODAL, make_todays

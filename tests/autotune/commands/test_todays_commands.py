@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.corpora import byte_tokenizer, opened, random_chats, write_lines
 from tests.tiny import write_config
 from tests.todays import CASES, make_todays, write_todays

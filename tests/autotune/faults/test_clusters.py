@@ -18,8 +18,8 @@ from autotune.cost.topology import Topology
 from autotune.planner.planner import Planner
 from autotune.study.record import Study
 from autotune.study.storage import Database
-from benchmarks.chaos import read_lines
-from benchmarks.hosts import TwoHosts, can_make_hosts, kill_tree
+from benchmarks.faults.chaos import read_lines
+from benchmarks.faults.hosts import TwoHosts, can_make_hosts, kill_tree
 from profiles.degrees import degree_groups, stage_groups, world_degrees
 from profiles.format import Hardware, load_profile
 from tests.autotune.ideal import ideal_profile

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from autotune.training import start as command
-from benchmarks.chaos import SECONDED, Fault
-from benchmarks.many_workers import simulate
+from benchmarks.faults.chaos import SECONDED, Fault
+from benchmarks.faults.many_workers import simulate
 from tests.autotune.faults.test_recovery import OUT, before_each_step, events, in_lockstep, pretending, world_sizes  # noqa: F401
 from tests.autotune.tuner.test_interruptions import until
 from tests.tiny import write_config

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.autotune.commands.test_trust import weights
 from tests.autotune.faults.test_resume import command, losses  # noqa: F401
 from trainer.checkpoint.format import list_checkpoints

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.chaos import IN_A_RECOVERY, IN_A_STEP, Fault, read_lines
+from benchmarks.faults.chaos import IN_A_RECOVERY, IN_A_STEP, Fault, read_lines
 from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints

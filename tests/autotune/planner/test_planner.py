@@ -90,7 +90,7 @@ def test_experts_cost_less_whole_than_cut_and_an_all_to_alls_wait_is_priced(moe)
     ],
 )
 def test_a_layer_with_little_to_compute_takes_the_hosts_measured_time(fields, measured_ms):
-    """The measurements are of `benchmarks.host`, for a stock layer of 1 ms."""
+    """The measurements are of `benchmarks.cuda.host`, for a stock layer of 1 ms."""
     source = find_model(MODELS / "small-llama.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 64, 8)
     parts_s = predict_layout(resolve(Plan(world_size=8, **fields), source.shape), topology, 8, 64).parts_s

@@ -10,7 +10,7 @@ from autotune.cost.model import CostModel
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
 from autotune.planner import replan, solver
-from benchmarks.many_workers import LIMIT_BYTES, advice_for, plan_for
+from benchmarks.faults.many_workers import LIMIT_BYTES, advice_for, plan_for
 from benchmarks.report import MODELS
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model

@@ -13,7 +13,7 @@ import pytest
 
 from autotune.dashboard.hosts import OwnNames
 from autotune.report.display import Display
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.autotune.pages import add_trial, new_study, rows, serving, started_browser, visiting
 from tests.autotune.tuner.test_interruptions import autotune, until
 from tests.tiny import write_config

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MistralConfig, MistralForC
 from transformers.models.mistral.modeling_mistral import MistralMLP
 
 from autotune.training import start as command
-from benchmarks.chaos import Fault, read_lines
+from benchmarks.faults.chaos import Fault, read_lines
 from tests.autotune.commands.test_verify import Planted, doubled
 from tests.tiny import write_config
 from trainer import Family, InputError, Plan, RunError, load_plan

@@ -18,7 +18,7 @@ from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.roofline import Arithmetic
 from autotune.study.record import Study
 from autotune.tuner import resilience, trial
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from profiles import blocks, measure
 from profiles.format import load_profile
 from profiles.sample import open_sample

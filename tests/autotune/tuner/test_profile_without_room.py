@@ -10,7 +10,7 @@ import pytest
 from autotune.commands.profile import command as profile_command
 from autotune.tuner import run_setup as search_setup
 from autotune.tuner import tune as run_command
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from profiles.format import load_profile
 
 

@@ -17,7 +17,7 @@ from autotune.strategy import BlockStrategy
 from autotune.study.record import Study
 from autotune.tuner import in_run as tuning
 from autotune.tuner.sampler import Choice, PlanSampler
-from benchmarks.chaos import Fault, Saboteur, read_lines
+from benchmarks.faults.chaos import Fault, Saboteur, read_lines
 from tests.autotune.tuner.test_interruptions import alive, autotune, until
 from tests.tiny import write_config
 from trainer import Plan, load_plan

@@ -7,7 +7,7 @@ import pytest
 
 from autotune.study.record import Study
 from autotune.tuner.sampler import Choice, PlanSampler
-from benchmarks.chaos import read_lines
+from benchmarks.faults.chaos import read_lines
 from tests.autotune.tuner.test_own_data import sample_of, save_model
 from tests.autotune.tuner.test_tuning import cut, whole
 from tests.corpora import turns, write_lines

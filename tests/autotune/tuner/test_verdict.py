@@ -5,6 +5,7 @@ from itertools import cycle
 
 import pytest
 
+from autotune.cost.model import Prediction
 from autotune.report.display import comparison_words
 from autotune.tuner.search import stakes_of
 from benchmarks.replay import MIXED, UNIFORM, two_plan_sampler
@@ -72,6 +73,14 @@ def test_a_custom_plan_wins_only_if_it_was_measured_to_be_faster():
     assert found.trial == found.best_custom_trial
     found, _ = searched([1.2, 0.9], predicted_s=0.9, step_s=10)
     assert found.trial == found.best_standard_trial and found.custom_speedup < 1
+
+
+def test_a_prediction_alone_does_not_beat_a_standard_recipe_that_was_measured_to_be_faster():
+    sampler = two_plan_sampler()
+    sampler.planner.predict = lambda plan: Prediction({("compute",): 1 if plan.uniform else 0.8}, [0])
+    for plan, times_s in ((UNIFORM, [0.9, 1.0, 1.1]), (MIXED, [0.91, 1.01, 1.11])):
+        add_turn(sampler, plan, times_s)
+    assert (sampler.evidence.leader(), sampler.evidence.winner()) == (MIXED, UNIFORM)
 
 
 def test_no_difference_is_called_that():
