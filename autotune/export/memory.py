@@ -35,7 +35,7 @@ class RoughMemory:
 
     def excess(self, mesh: Mesh) -> float:
         """The factor by which it may need more than the plan, or 1."""
-        ways = [(cut.shards, mesh.stage_size // cut.shards, mesh.zero) for cut in (mesh.dense, mesh.experts)]
+        ways = [(shards, mesh.stage_size // shards, mesh.zero) for shards in (mesh.tp, mesh.experts.tp)]
         state_bytes = max(
             _state_bytes(dense, *ways[0]) + _state_bytes(routed, *ways[1])
             for dense, routed in self._dense_and_routed(mesh.stages)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from autotune.goodput.simulate import FaultHistory, Outcome
-from autotune.report.figure import BLUE, GREEN, GREY, ORANGE, RED, Figure, axis, bars, line
-from autotune.report.run_figures import CAUSES
+from autotune.report.figure import Figure, axis, bars, line
+from autotune.report.palette import BLUE, GREEN, GREY, ORANGE, RED
+from autotune.report.run_story import CAUSES
 from trainer.units import SECONDS
 
 POINTS = 600
@@ -21,7 +22,7 @@ LOSS_MEANINGS = {
 def outage_figures(history: FaultHistory, outcomes: dict[str, Outcome], days: float) -> list[Figure]:
     losses = [
         bars(cause.replace("_", " "), list(outcomes), lengths, colour)
-        for cause, colour in (CAUSES | {"spares": GREY}).items()
+        for cause, (colour, _) in (CAUSES | {"spares": (GREY, "")}).items()
         if cause != "productive" and any(lengths := [100 * o.shares.get(cause, 0) for o in outcomes.values()])
     ]
     edges_s = np.linspace(0, min(days * SECONDS["d"], history.span_s), POINTS + 1)

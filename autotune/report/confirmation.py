@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from autotune.planner.space import WHOLE
 from autotune.study.record import TrialRecord
 from autotune.study.standings import Standings, Turn
 from trainer.plan import Measured, Plan
@@ -44,18 +43,9 @@ class Confirmation:
                 self.rival, self.times_s[rival.number] = rival, rival_s
 
     def is_baseline(self, trial: TrialRecord) -> bool:
-        """A page has no model at hand, so a trial that the plan does not name is judged by its shardings alone."""
-        if self._by_uniform:
-            return trial.uniform
-        if trial.number in (self._measured.best_standard_trial, self._measured.best_custom_trial):
-            return trial.number == self._measured.best_standard_trial
-        used = {kind: {block.sharding for block in own.values()} for kind, own in trial.strategy.by_kind().items()}
-        dense = {own if own.options.split == "tp" else WHOLE for own in used.get("attn", used["embed"])}
-        experts = {own for own in used.get("mlp", ()) if own.options.split != "tp"}
-        # Dense MLPs beside expert blocks are a class of their own, whose parameters are named as "mlp_like_0.tp" is.
-        mlps = dense | experts if any(name.startswith("mlp_like") for name in trial.params) else experts or dense
-        one_each = len(used.get("attn", dense)) == 1 and len(experts) <= 1
-        return one_each and used["embed"] == used["head"] == dense and used.get("mlp", mlps) <= mlps
+        if trial.number == self._measured.best_standard_trial:
+            return True
+        return trial.uniform if self._by_uniform or trial.standard is None else trial.standard
 
     def _find_rival(self, rival_s: float, fitted_s: dict[int, float]) -> TrialRecord | None:
         measured, others = self._measured, [trial for trial in self._trials if trial.timed_s and not trial.situation]

@@ -48,6 +48,7 @@ class TrialRecord:
     throttled: list[str] | None = None
     situation: str | None = None  # In a run that tunes, it names any ranks that were lost and links that were slow.
     timed_steps: int | None = None  # In such a run, this counts all of its turns.
+    standard: bool | None = None  # It says whether the plan is a standard recipe. An earlier release did not store it.
     stored_strategy: dict[str, Any] = field(default_factory=dict)  # It has the fields as they are stored.
     turns: dict[int, dict[str, Any]] = field(default_factory=dict)  # outcomes() adds them, each by its place among all.
 

@@ -106,6 +106,7 @@ class PlanSampler(BaseSampler):
             *(self, strategy, self._search_space(strategy)),
             predicted_step_time_s=prediction.step_time_s,
             predicted_peak_memory_bytes=prediction.peak_memory_bytes,
+            standard=self.planner.family(strategy).standard,
             situation=self._situation,
             log=log,
         )

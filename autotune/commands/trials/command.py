@@ -16,7 +16,7 @@ from trainer.units import format_bytes, format_seconds
 COLUMNS = """number state tp micro_batches recompute step_time_s predicted_step_time_s tokens_per_s peak_memory_bytes
 predicted_peak_memory_bytes start_s reason log zero compile stages pruned_step_time_s wall_s breakdown_s
 energy_per_token_j throttled light""".split()  # noqa: SIM905
-LAST = ("situation", "timed_steps", "confirmed_step_time_s", "winner")  # In a CSV these come last.
+LAST = ("situation", "timed_steps", "confirmed_step_time_s", "winner", "standard")  # In a CSV these come last.
 UNLISTED = ("params", "strategy", "stored_strategy", "turns")
 LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # A CSV cell joins a list by this.
 

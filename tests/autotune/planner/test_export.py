@@ -7,7 +7,6 @@ import subprocess
 import time
 from dataclasses import replace
 from functools import cache
-from itertools import product
 
 import pytest
 from optuna.samplers import RandomSampler
@@ -18,11 +17,9 @@ from autotune.export.choose import choose
 from autotune.export.mesh import ExportJob, Mesh, expressible
 from autotune.export.outline import Outline, outline
 from autotune.planner.space import WHOLE, Space
-from autotune.report.confirmation import Confirmation
 from autotune.report.findings import Findings
 from autotune.strategy import BlockStrategy
-from autotune.study.record import Study, TrialRecord
-from autotune.tuner.parameters import parameters
+from autotune.study.record import Study
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
 from trainer.layout.shards import as_plan, resolve
@@ -355,16 +352,6 @@ def test_a_smaller_copy_has_the_same_outline(moe, blocks):
     plan = Plan.model_validate({"world_size": 30, "stages": stages, "zero": 1, "blocks": blocks})
     job = ExportJob(moe(), 30, 16, 8)
     assert vars(outline(plan, job)) == vars(Outline(job, resolve(plan, job.source.shape)))
-
-
-@pytest.mark.parametrize("dense_layers", [None, (0,)])
-def test_the_pages_mark_as_standard_what_the_planner_does(moe, dense_layers):
-    shape = moe(mlp_only_layers=dense_layers).shape
-    space = Space(shape, 2, 4, splits={(name, split) for name, (b, *_) in shape.classes.items() for split in b.splits})
-    plans = list(map(space.by_class, product(*(cls.shardings for cls in space.classes))))
-    plans += [replace(plan, blocks=plan.blocks | {"layers.2.attn": WHOLE}) for plan in plans]
-    marked = [Confirmation([], None).is_baseline(TrialRecord(0, "complete", p, parameters(space, p))) for p in plans]
-    assert marked == [space.family(plan).standard for plan in plans] and sum(marked) > 6
 
 
 @pytest.fixture

@@ -163,6 +163,8 @@ def test_a_search_with_no_seed_reaches_ep_cp_and_a_pipeline_and_names_the_best_r
     ran = [row for row in json.loads(cli("trials", "out", "--format", "json").out) if row["state"] == "complete"]
     assert {split[:2] for row in ran for split in row["split"].values()} == {"ep", "cp"}
     measured = load_plan("out/plan.json").measured
+    standard = {row["number"]: row["standard"] for row in ran}
+    assert standard[measured.best_standard_trial] and not standard[measured.best_custom_trial]
     assert any(row["stages"] for row in ran) and measured.step_time_s <= measured.best_standard_step_time_s
 
 

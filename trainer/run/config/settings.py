@@ -35,7 +35,7 @@ class Settings:
     min_lr: float | None = declare(None, "The rate after the decay.", "a tenth of --lr", low=0)
     weight_decay: float = declare(0.0, "Weight decay of the matrices, and not of norms and biases.", low=0)
     max_grad_norm: float = declare(1.0, "Clip the gradient to this norm. 0 turns that off.", low=0)
-    seed: int = declare(0, "Seeds weights, data order, searches and simulations.", low=0, high=2**32 - 1)
+    seed: int = declare(0, "Seeds weights, data order and simulations.", low=0, high=2**32 - 1)
     random_tokens: bool = declare(False, "Train pretrained weights with no --data. It ruins them.", on_only=True)
 
     data: tuple[str, ...] = declare(
