@@ -166,12 +166,8 @@ def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
                 f"{sources[0].name}: the tokenizer has no token that starts or ends a text, so the documents would run "
                 "together. Give --separate-documents, or `--unusable keep` to join them as they are."
             )
-        return {
-            "chats": bool(tokenizing.chats),
-            "dtype": tokenizing.dtype,
-            "longest": tally.longest,
-            "rows": tally.counts,
-        }
+        chats = bool(tokenizing.chats)
+        return {"chats": chats, "dtype": tokenizing.dtype, "longest": tally.longest, "rows": tally.counts}
 
     def file_stamps() -> list[tuple[int, int]]:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths)]

@@ -1,6 +1,7 @@
 """Which rows a step trains on. That depends on the seed and the step alone, and takes no memory to know."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -65,7 +66,5 @@ class Order:
 
 
 def random_batches(vocabulary: int, rows: int, seq_len: int, seed: int, first_step: int = 0) -> Iterator[np.ndarray]:
-    step = first_step
-    while True:
+    for step in itertools.count(first_step):
         yield np.random.default_rng([seed, step]).integers(vocabulary, size=(rows, seq_len))
-        step += 1

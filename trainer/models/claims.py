@@ -45,18 +45,17 @@ class Claims:
         if tensor not in self._left:
             raise InputError(
                 f"{self.origin} shares or computes a weight of shape {shape}, or its family's table lists it twice, "
-                "so it cannot be cut."
+                "so it cannot be sharded."
             )
         name = self._left.pop(tensor)
         if not shape:
             raise InputError(f"{self.origin}: the parameter {name} has no dimension, and the trainer needs one.")
         if segments and (expected := sum(segment.slots * segment.size for segment in segments)) != shape[dim]:
             raise InputError(f"{self.origin}: {name} is {shape[dim]} wide, but by its family's table it is {expected}.")
-        trainable, buffer = (
-            tensor.requires_grad and pattern_of(name) not in self._unused,
-            not isinstance(tensor, nn.Parameter),
+        trainable = tensor.requires_grad and pattern_of(name) not in self._unused
+        return Param(
+            name, shape, dim, segments, trainable, self._scales.get(tensor), not isinstance(tensor, nn.Parameter)
         )
-        return Param(name, shape, dim, segments, trainable, self._scales.get(tensor), buffer)
 
     def whole(self, modules: Iterable[nn.Module | None]) -> list[Param]:
         """Every rank holds these, in fp32."""
@@ -95,5 +94,5 @@ class Claims:
         if self._left:
             raise InputError(
                 f"{self.origin} has the parameter {next(iter(self._left.values()))}, which the table of "
-                f"the family {self._family!r} has no rule to cut. If it is an adapter's, merge that first."
+                f"the family {self._family!r} has no rule to shard. If it is an adapter's, merge that first."
             )

@@ -118,22 +118,13 @@ def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool, re
     config_class = CONFIG_MAPPING[model_type] if isinstance(model_type, str) and model_type in CONFIG_MAPPING else None
     # A multimodal checkpoint keeps its own class, and so its towers.
     mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * ("text_config" in getattr(config_class, "sub_configs", ()))
-    model_class = next(
-        (
-            each[config_class]
-            for each in (*mappings, MODEL_FOR_CAUSAL_LM_MAPPING)
-            if config_class and config_class in each
-        ),
-        None,
-    )
-    if model_class is None:
-        remedy = (
-            "To run the code that comes with it, add --trust-remote-code."
-            if own_code
-            else "Check the name, or update transformers."
-        )
-        raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
-    return model_class, config_class
+    for mapping in (*mappings, MODEL_FOR_CAUSAL_LM_MAPPING):
+        if config_class and config_class in mapping:
+            return mapping[config_class], config_class
+    remedy = "Check the name, or update transformers."
+    if own_code:
+        remedy = "To run the code that comes with it, add --trust-remote-code."
+    raise InputError(f"{name}: transformers has no causal language model of the type {model_type!r}. {remedy}")
 
 
 def open_pretrained(

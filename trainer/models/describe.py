@@ -17,13 +17,11 @@ from trainer.tables import Experts, Family
 
 def describe(model: Any, table: Family | None = None) -> ModelShape:
     """Works on the meta device. A parameter that the family's table does not know is refused, never guessed."""
-    origin, table = type(model).__name__, table or table_of(model)
-    if model.get_output_embeddings() is None:
-        raise InputError(f"{origin} has no language-model head. Load it with AutoModelForCausalLM.")
+    table = table or table_of(model)
     try:
         return _shape(model, table)
     except AttributeError as error:
-        family = model.config.model_type
+        origin, family = type(model).__name__, model.config.model_type
         raise InputError(f"{origin} does not match the table of the family {family!r}: {error}.") from error
 
 
@@ -74,6 +72,7 @@ def _shape(model: Any, family: Family) -> ModelShape:
         field and getattr(config, field) for field in (family.logit_divisor, family.logit_factor, family.logit_cap)
     )
     balanced = [block for block in blocks if isinstance(block.table, Experts) and block.table.balanced]
+    has_auxiliary_loss = balanced and getattr(config, "output_router_logits", False)
     embed = Block("embed", "embed", units, tuple(first), more_out=second.weight.shape[1] if second else 0)
     return ModelShape(
         model.config.model_type,
@@ -84,11 +83,9 @@ def _shape(model: Any, family: Family) -> ModelShape:
         logit_scale=(factor or 1) / (divisor or 1),
         logit_cap=cap or None,
         max_positions=len(positions.weight) if positions else _learned_positions(first),
-        balanced_experts=balanced[0].params[0].shape[0]
-        if balanced and getattr(config, "output_router_logits", False)
-        else 0,
+        balanced_experts=balanced[0].params[0].shape[0] if has_auxiliary_loss else 0,
         unpadded=None if rows else getattr(config, "unpadded_vocab_size", None),
-        towers=tuple(_tower(name, tensor) for name, tensor in towers.items()),
+        towers=tuple(_encoder_param(name, tensor) for name, tensor in towers.items()),
     )
 
 
@@ -101,5 +98,5 @@ def _learned_positions(params: list[Param]) -> int | None:
     return next((param.shape[0] for param in params if param.name.endswith(tables)), None)
 
 
-def _tower(name: str, tensor: Any) -> Param:
+def _encoder_param(name: str, tensor: Any) -> Param:
     return Param(name, tuple(tensor.shape), trainable=False, buffer=not isinstance(tensor, nn.Parameter))

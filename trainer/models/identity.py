@@ -38,9 +38,8 @@ def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
             if isinstance(value, dict):
                 flat |= flatten(value, f"{prefix}{key}.")
             else:
-                flat[prefix + key] = json.dumps(
-                    int(value) if isinstance(value, float) and value.is_integer() else value
-                )
+                is_whole = isinstance(value, float) and value.is_integer()
+                flat[prefix + key] = json.dumps(int(value) if is_whole else value)
         return flat
 
     flat = flatten(json.loads(json.dumps(config.to_dict(), default=str)), "")
@@ -77,18 +76,24 @@ def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[lis
     return found
 
 
-def weight_digests(source: ModelSource) -> dict[str, str]:
-    """Of each parameter's values in fp32, so the format of the files does not count. Random weights have none."""
+def start_identity(source: ModelSource) -> dict[str, Any]:
+    """Returns the fields of a checkpoint's metadata that identify the start weights, whatever format they are in.
+
+    The fingerprint hashes one slice of the last MLP. It names a run's ledger, and is all that a version 1 checkpoint
+    knows of the weights. Later versions also have a digest of each parameter in fp32. Random weights have none.
+    """
     if source.folder is None:
-        return {}
+        return {"model_fingerprint": source.shape.fingerprint, "start_weights": {}}
     params = {param.name: param for block in source.shape.blocks for param in block.params if not param.is_adapter}
-    weights = dict(source.start(0, torch.device("cpu"))[1])
+    weights, last = dict(source.weights(list(params))), source.shape.blocks[-2].params[0]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        return dict(zip(params, pool.map(lambda name: _digest(params[name], weights[name]), params), strict=True))
+        digests = pool.map(lambda param: _digest(param, weights[param.name], stretches(param)), params.values())
+    fingerprint = _digest(last, weights[last.name], [range(1)])
+    return {"model_fingerprint": fingerprint, "start_weights": dict(zip(params, digests, strict=True))}
 
 
-def _digest(param: Param, weight: torch.Tensor | StoredTensor) -> str:
+def _digest(param: Param, weight: torch.Tensor | StoredTensor, spans: list[range]) -> str:
     digest = hashlib.sha256()
-    for span in stretches(param):
+    for span in spans:
         digest.update(weight.narrow(param.dim, span.start, len(span)).detach().contiguous().numpy().data)
     return digest.hexdigest()[:16]

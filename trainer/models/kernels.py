@@ -20,10 +20,10 @@ def slow_kernel_words(model_class: Any, device_type: str) -> str:
     source = inspect.getsource(sys.modules[model_class.__module__])
     packages = set(re.findall(r'@use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)"', source))
     absent = [DISTRIBUTIONS.get(name, name.replace("_", "-")) for name in sorted(packages) if not find_spec(name)]
+    if not absent:
+        return ""
     remedy = f"To use its fast kernels: pip install {' '.join(absent)}"
-    return f"{model_class.__name__} will run transformers' plain PyTorch fallback, which is slow. {remedy}" * bool(
-        absent
-    )
+    return f"{model_class.__name__} will run transformers' plain PyTorch fallback, which is slow. {remedy}"
 
 
 def drop_hub_kernels(model: nn.Module) -> None:

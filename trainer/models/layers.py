@@ -60,12 +60,8 @@ class LayerReader:
 
     def blocks(self) -> list[Block]:
         # A copy that is cut down in depth has empty layers.
-        return [
-            block
-            for at, layer in enumerate(self._layers)
-            if list(layer.parameters())
-            for block in self._layer(at, layer)
-        ]
+        filled = ((index, layer) for index, layer in enumerate(self._layers) if list(layer.parameters()))
+        return [block for index, layer in filled for block in self._layer(index, layer)]
 
     def _layer(self, index: int, layer: nn.Module) -> list[Block]:
         tables, blocks = tables_of(self._family, layer), []
@@ -73,10 +69,9 @@ class LayerReader:
             raise AttributeError(f"layer {index} has none of its blocks")
         modules, types = [layer.get_submodule(t.module) for t in tables], getattr(self._config, "layer_types", None)
         for table, module in zip(tables, modules, strict=True):
-            block = Block(
-                f"layers.{index}.{'attn' if table.mixes else 'mlp'}", "attn" if table.mixes else "mlp", 1, (), index
-            )
-            block = replace(block, table=table, variant=types[index] if types and table.mixes else "")
+            kind: Any = "attn" if table.mixes else "mlp"
+            variant = types[index] if types and table.mixes else ""
+            block = Block(f"layers.{index}.{kind}", kind, 1, (), index, table=table, variant=variant)
             block = self._filled(block, table, module)
             norms = self._claims.whole(map(layer.get_submodule, table.norms))
             if found := self._family.found:
@@ -95,12 +90,12 @@ class LayerReader:
             block = self._attention(block, table, module)
         elif isinstance(table, Recurrent):
             block = self._recurrent(block, table, module)
+        elif isinstance(table, Experts):
+            block = self._experts(block, table, module)
         else:
-            block = (
-                self._experts(block, table, module) if isinstance(table, Experts) else self._mlp(block, table, module)
-            )
+            block = self._mlp(block, table, module)
         if table.dropout:
-            getattr(module, table.dropout)
+            getattr(module, table.dropout)  # This fails if the table names a dropout that the module lacks.
         shared = [param for path in table.shared for param in self._claims.with_matrices(module.get_submodule(path))]
         whole = isinstance(table, Experts) or (isinstance(table, Recurrent) and self._config.model_type in FUSED_MIXERS)
         projected = self._built_in and not (whole or block.more_in or block.more_out)
@@ -122,8 +117,7 @@ class LayerReader:
             return Segment(width // size, size)
 
         for path in table.inputs:
-            weight, _, dim = _projection(module, path)
-            width = weight.shape[dim]
+            width = _outputs(module, path)
             if table.fused == "by_head":
                 segments = [Segment(heads, width // heads)]
             elif table.fused:
@@ -173,11 +167,8 @@ class LayerReader:
         units, params, once = block.units, list(block.params), [f"{table.output}_bias"]
         if (shared := part_at(module, table.shared_expert)) is not None and _inputs(shared, "down_proj"):
             own = self._mlp(block, _present(Mlp(module="", norms=(), inputs=("gate_proj?", "up_proj")), shared), shared)
-            units, params, once = (
-                min(units, own.units),
-                params + list(own.params),
-                [*once, f"{table.shared_expert}.down_proj.bias"],
-            )
+            units, params = min(units, own.units), params + list(own.params)
+            once.append(f"{table.shared_expert}.down_proj.bias")
         else:
             params += self._claims.whole([shared])
         once = [path for path in once if part_at(module, path) is not None]

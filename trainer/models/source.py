@@ -1,7 +1,6 @@
 """What `--model` names: a Hub id, a model folder, a config file or `demo`."""
 
 import copy
-import hashlib
 import importlib.util
 import os
 import sys
@@ -30,6 +29,7 @@ from trainer.models.files.stored import (
     StoredTensor,
     index_weights,
     is_sliceable,
+    read_headers,
     require_all,
     require_tied,
     weight_files,
@@ -114,17 +114,6 @@ class ModelSource:
             warnings.warn(
                 f"{origin}: has sequences of {seq_len} tokens, but the model is made for {made_for}.", stacklevel=2
             )
-
-    def start_fingerprint(self) -> str:
-        """Tells apart stored models of one shape, wherever their files are, by a slice of their last MLP.
-
-        It is all that a version 1 checkpoint knows of the weights, and it names a run's ledger.
-        """
-        if self.folder is None:
-            return self.shape.fingerprint
-        param = self.shape.blocks[-2].params[0]
-        weight = dict(self.start(0, torch.device("cpu"))[1])[param.name]
-        return hashlib.sha256(weight.narrow(param.dim, 0, 1).detach().numpy().tobytes()).hexdigest()[:16]
 
     def skeleton(self, layers: int | None = None) -> Any:
         """With `layers`, it may have only the first so many."""
@@ -238,19 +227,20 @@ def find_model(
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool) -> ModelSource:
     name, shape, stored = source.name, source.shape, None
-    require_right_scales(name, folder, source.quantization)
     elsewhere = getattr(source.config, "transformers_weights", None)
     if not (elsewhere or begun) and all(any(folder.glob(each)) for each in (SINGLE, INDEX, "model-*-of-*.safetensors")):
         raise InputError(f"{name}: has two sets of weights, {SINGLE} and the files of {INDEX}. Move the older away.")
+    files = [folder / file for file in weight_files(folder)]
+    require_right_scales(name, headers := read_headers(*files), source.quantization)
     # Only transformers can read other formats, and layouts that the table does not describe.
-    plain = weight_files(folder) and not (source.quantization or elsewhere or loose_buffers(skeleton, shape))
+    plain = files and not (source.quantization or elsewhere or loose_buffers(skeleton, shape))
     if plain and is_sliceable(skeleton, shape):
         with suppress(*(InputError,) if shape.table.found else ()):
-            stored, left = index_weights(folder, shape, skeleton)
-            unused, unplaced = list(left), {key: file for file, key in left.values()}
+            stored, left = index_weights(folder, headers, shape, skeleton)
+            unused, unplaced = list(left), {header.key: header.file for header in left.values()}
     if stored is None:
         unused = _unused_by_transformers(source)
-        unplaced = unread_by_transformers(folder, skeleton, bool(source.quantization))
+        unplaced = unread_by_transformers(folder, headers, skeleton, bool(source.quantization))
     if not begun:
         require_no_lost_part(name, unused, skeleton, shape.table)
     return replace(source, stored=stored, unplaced=unplaced)

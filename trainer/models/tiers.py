@@ -38,11 +38,11 @@ class Proof(Record):
 def table_of(model: Any) -> Family:
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(f"{type(model).__name__} is no transformers model. Load one with AutoModelForCausalLM.")
+    if model.get_output_embeddings() is None:
+        raise InputError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     table, text_type = FAMILIES.get(model.config.model_type), text_config(model.config).model_type
     if table and text_type in (table.text_types or [text_type]):
         return table
-    if model.get_output_embeddings() is None:
-        raise InputError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     if (proof := proof_of(type(model), model.config)).table is None:
         raise InputError(
             f"{type(model).__name__} cannot be trained rightly. {proof.failures[-1]} "
@@ -84,16 +84,10 @@ def _key(model_class: Any, config: Any, table: Family | None) -> str:
     fields = {
         k: v for k, v in config.to_dict().items() if not k.startswith("_") and k not in ("dtype", "architectures")
     }
-    folder = Path(sys.modules[importable_module(model_class, config)].__file__ or "")
-    code = folder.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [folder]
-    known = [
-        model_class.__qualname__,
-        repr(table),
-        _digest(*sorted(code)),
-        _own_digest(),
-        torch.__version__,
-        transformers.__version__,
-    ]
+    file = Path(sys.modules[importable_module(model_class, config)].__file__ or "")
+    code = file.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [file]
+    versions = torch.__version__, transformers.__version__
+    known = [model_class.__qualname__, repr(table), _digest(*sorted(code)), _own_digest(), *versions]
     return hashlib.sha256(json.dumps([fields, known], default=str).encode()).hexdigest()[:24]
 
 

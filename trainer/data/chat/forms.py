@@ -245,10 +245,8 @@ def _turn(given: Any, name: str) -> tuple[Turn, bool]:
     if not fields.keys() & {"content", "value", "tool_calls", "function_call", "function_calls", "refusal"}:
         raise ValueError(f"{name} has no content. Its keys are {list(fields)!s:.100}")
     content, single = turn.pop("content", content), turn.pop("function_call", None)
-    content, calls = (
-        turn.pop("refusal", None) if content in (None, "") else content,
-        turn.pop("tool_calls", None) or single,
-    )
+    content = turn.pop("refusal", None) if content in (None, "") else content
+    calls = turn.pop("tool_calls", None) or single
     for key in REASONING:
         if isinstance(turn.get(key), list):
             parts = (part.get("text", part) if isinstance(part, dict) else part for part in turn[key])

@@ -67,12 +67,9 @@ class Renderer:
         template, (*before, asked, answer) = self._template, chat.messages
         if asked["content"] != prompt or answer.get("tool_calls") or reasoning_of(answer):
             raise ValueError("its prompt is rendered already, so its completion must be one text, rendered too")
-        given = [
-            words for name in ("tools", "documents") for each in chat.options.get(name, ()) for words in _telling(each)
-        ]
-        absent = next(
-            (each for each in (*(turn["content"] for turn in before), *given) if not contains(prompt, each)), ""
-        )
+        entries = [*chat.options.get("tools", ()), *chat.options.get("documents", ())]
+        expected = [turn["content"] for turn in before] + [words for each in entries for words in _telling(each)]
+        absent = next((each for each in expected if not contains(prompt, each)), "")
         text = prompt + answer["content"]
         is_ended = text.rstrip().endswith(tuple(filter(None, map(str.strip, [*template.endings, template.unwritten]))))
         text += "" if is_ended else template.last_ending
@@ -211,11 +208,9 @@ class Renderer:
                     if not all(contains(given, words) for each in options[name] for words in _telling(each)):
                         return f"the chat template leaves out its {name}"
         for name in (name for name in MESSAGE_FIELDS if any(turn.get(name) for turn in marked)):
+            without = [{key: value for key, value in turn.items() if key != name} for turn in marked]
             with suppress(*FAULTS):
-                if (
-                    self._template.apply([{k: v for k, v in turn.items() if k != name} for turn in marked], options)
-                    == whole
-                ):
+                if self._template.apply(without, options) == whole:
                     return f"the chat template leaves out a message's {name}"
         return ""
 

@@ -100,9 +100,7 @@ class Template:
         """It is None if neither the template nor the tokenizer has a place for reasoning."""
         source = self._tokenizer.get_chat_template()
         thinks = CLOSES in source or OPENS in source or CLOSES in self._special
-        forms: dict[str, Any] = dict.fromkeys(REASONING, THOUGHT) | (
-            {"content": inline(THOUGHT, SAID)} if thinks else {}
-        )
+        forms = dict.fromkeys(REASONING, THOUGHT) | ({"content": inline(THOUGHT, SAID)} if thinks else {})
         for (key, value), options in product(forms.items(), THINKING):
             prompt = self._shown([USER], options, True).rpartition(ASKED)[2].rstrip()
             before, found, after = self._shown([USER, ANSWER | {key: value}], options).partition(THOUGHT)

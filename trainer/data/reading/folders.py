@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from trainer.data.cache import is_entry
@@ -108,18 +107,15 @@ def _is_our_folder(folder: Path) -> bool:
 
 def _sorted_out(name: str, paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     """Returns the data and the notes. It stops at the limit, since listing many files takes long."""
-    notes: list[Path] = []
-
-    def data() -> Iterator[Path]:
-        for path in paths:
-            if not NOTES.fullmatch(path.name):
-                yield path
-            elif path.suffix != ".idx":
-                notes.append(path)
-
-    if len(found := list(islice(data(), MAX_FILES + 1))) > MAX_FILES:
-        raise InputError(f"{name}: holds more files than the limit of {MAX_FILES:,}. Join them into fewer.")
-    return sorted(found), notes
+    data, notes = list[Path](), list[Path]()
+    for path in paths:
+        if not NOTES.fullmatch(path.name):
+            data.append(path)
+        elif path.suffix != ".idx":
+            notes.append(path)
+        if len(data) > MAX_FILES:
+            raise InputError(f"{name}: holds more files than the limit of {MAX_FILES:,}. Join them into fewer.")
+    return sorted(data), notes
 
 
 def _usable(name: str, paths: list[Path], rules: FileRules) -> list[Path]:

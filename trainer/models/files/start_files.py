@@ -9,11 +9,10 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePath
 
-from safetensors import SafetensorError, safe_open
-
+from trainer.errors import InputError
 from trainer.models.configs import is_own_code
 from trainer.models.files.hub import download_files
-from trainer.models.files.stored import weight_files
+from trainer.models.files.stored import read_headers, weight_files
 from trainer.models.source import ModelSource
 
 TOKENIZER_FILES = (
@@ -27,9 +26,8 @@ TENSORS = re.compile(
 )
 TRAINER_STATE = re.compile(r"trainer_state\.json|(all|train|eval)_results\.json|latest|.*\.tfevents\..*")
 TABLES = re.compile(r"\.(jsonl|ndjson|parquet|csv|tsv|arrow|npy)(\.\w+)?$", re.IGNORECASE)  # Also when compressed.
-EXTRA_PARTS = re.compile(
-    r"[^/]*(head|projector|mtp|tokeniz|vocab)[^/]*\.(safetensors|bin|pth?)"
-)  # Not the model's own.
+# Files with such names hold tensors that are not the model's own weights.
+EXTRA_PARTS = re.compile(r"[^/]*(head|projector|mtp|tokeniz|vocab)[^/]*\.(safetensors|bin|pth?)")
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -87,6 +85,6 @@ def _is_extra_part(path: Path, source: ModelSource) -> bool:
     if path.parent != source.folder or path.name.startswith(("model", "consolidated", "adapter_", "optimizer")):
         return False
     shapes = {param.shape for block in source.shape.blocks for param in block.matrices}
-    with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:
-        return not any(tuple(tensors.get_slice(key).get_shape()) in shapes for key in tensors.keys())  # noqa: SIM118
+    with suppress(InputError):
+        return shapes.isdisjoint(header.shape for header in read_headers(path))
     return False

@@ -1,11 +1,11 @@
 """Weights in safetensors files, read a slice at a time, so that a rank never holds more than its shards."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +21,13 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 OLD_BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")  # Stored by older transformers.
 FLOATS = ("F64", "F32", "F16", "BF16")
 STRETCH_ELEMENTS = 2**22  # Stored digests depend on it.
+
+
+class TensorHeader(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -89,40 +96,41 @@ def is_sliceable(skeleton: Any, shape: ModelShape) -> bool:
     return not converts or bool(shape.table.experts and not shape.table.found)
 
 
-def _renamer(skeleton: Any, shape: ModelShape) -> Callable[[str], str]:
-    """From a key of the files to the model's own name. A table that has spellings of its own needs none."""
-    own, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    renamings = [each for each in get_model_conversion_mapping(skeleton) if isinstance(each, WeightRenaming)]
-    return lambda key: (
-        key if key in own or shape.table.stored_as else rename_source_key(key, renamings, [], prefix, own)[0]
-    )
+def read_headers(*files: Path) -> list[TensorHeader]:
+    """Lists the tensors in these safetensors files without reading their values."""
+    headers = []
+    for file in files:
+        try:
+            with safe_open(file, "pt") as tensors:
+                slices = ((key, tensors.get_slice(key)) for key in tensors.keys())  # noqa: SIM118
+                headers += [TensorHeader(file, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices]
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
+    return headers
+
+
+def renamer(skeleton: Any, converts: bool) -> Callable[[str], str]:
+    """Returns transformers' mapping from a stored key to the model's name. `converts` includes fused tensors."""
+    own, prefix, mapping = skeleton.state_dict(), skeleton.base_model_prefix, get_model_conversion_mapping(skeleton)
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if converts and isinstance(each, WeightConverter)]
+    return lambda key: key if key in own else rename_source_key(key, renamings, converters, prefix, own)[0]
 
 
 def index_weights(
-    folder: Path, shape: ModelShape, skeleton: Any
-) -> tuple[dict[str, StoredTensor], dict[str, tuple[Path, str]]]:
-    """Finds each parameter in the files, from their headers.
+    folder: Path, headers: Sequence[TensorHeader], shape: ModelShape, skeleton: Any
+) -> tuple[dict[str, StoredTensor], dict[str, TensorHeader]]:
+    """Returns where each parameter is stored, and the tensors left over, under the model's names for them."""
+    rename = renamer(skeleton, converts=False)
+    left = {each.key if shape.table.stored_as else rename(each.key): each for each in headers}
 
-    It also returns the file and the key of each tensor that is left over, under the name that the model would give it.
-    """
-    every: dict[str, tuple[Path, str]] = {}
-    found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-    rename, prefix = _renamer(skeleton, shape), skeleton.base_model_prefix  # Files may omit that.
-    for file in (folder / name for name in weight_files(folder)):
-        try:
-            with safe_open(file, "pt") as tensors:
-                headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-                every |= {rename(key): (file, key) for key in headers}
-                found |= {
-                    rename(k): (file, k, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS
-                }
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
+    def is_stored(key: str, size: tuple[int, ...]) -> bool:
+        return key in left and left[key].shape == size and left[key].dtype in FLOATS
 
     def parts_of(param: Param, name: str) -> tuple[Part, ...]:
-        for pieces in _spellings(param, name, shape, prefix):
-            if all(key in every and key in found and found[key][2] == size for key, size, _, _ in pieces):
-                return tuple(Part(*every.pop(key), span, expert) for key, _, span, expert in pieces)
+        for pieces in _spellings(param, name, shape, skeleton.base_model_prefix):  # Files may omit that prefix.
+            if all(is_stored(key, size) for key, size, _, _ in pieces):
+                return tuple(Part(*left.pop(key)[:2], span, expert) for key, _, span, expert in pieces)
         return ()
 
     params = [*(param for block in shape.blocks for param in block.params), *shape.towers]
@@ -134,7 +142,7 @@ def index_weights(
         require_tied(folder, all(torch.equal(head.narrow(*at), stored[params[0].name].narrow(*at)) for at in rows))
     require_all(folder, [name for name, tensor in stored.items() if not tensor.parts])
     own = skeleton.state_dict()  # It has the other names of tied weights too.
-    return stored, {name: place for name, place in every.items() if not (name in own or name.endswith(OLD_BUFFERS))}
+    return stored, {name: header for name, header in left.items() if not (name in own or name.endswith(OLD_BUFFERS))}
 
 
 def _spellings(

@@ -47,9 +47,7 @@ def drop_unused_code(tokenizer: Any, folder: Path) -> None:
     if unused_code(tokenizer) and (path := folder / TOKENIZER_CONFIG).exists():
         fields = read_json(path) | {"tokenizer_class": type(tokenizer).__name__}
         named = fields.pop("auto_map", None)
-        others = (
-            {key: value for key, value in named.items() if key != "AutoTokenizer"} if isinstance(named, dict) else {}
-        )
+        others = {key: named[key] for key in named if key != "AutoTokenizer"} if isinstance(named, dict) else {}
         write_json(path, fields | ({"auto_map": others} if others else {}))
 
 

@@ -9,11 +9,9 @@ from zipfile import is_zipfile
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from trainer.errors import InputError
-from trainer.models.files.stored import OLD_BUFFERS, weight_files
+from trainer.models.files.stored import OLD_BUFFERS, TensorHeader, read_headers, renamer
 from trainer.models.parts import pattern_of
 from trainer.tables import Family
 
@@ -26,7 +24,6 @@ OF_OTHER_PROGRAMS = (".k_scale", ".v_scale", ".kv_scale", "._extra_state", "_cac
 def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, table: Family) -> None:
     """Refuses unplaced tensors that belong in the model's own modules, since it would then compute something else."""
     own, prefix = skeleton.state_dict(), f"{skeleton.base_model_prefix}."
-    layers = table.layers
     for ours, theirs in table.stored_as:
         names = [name.replace(theirs, ours) for name in names]
     patterns = set(map(pattern_of, own))
@@ -35,7 +32,7 @@ def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, 
     ]
 
     def layer_of(name: str) -> str | None:
-        found = re.match(rf"(?:{re.escape(prefix)})?{re.escape(layers.removeprefix(prefix))}\.(\d+)\.", name)
+        found = re.match(rf"(?:{re.escape(prefix)})?{re.escape(table.layers.removeprefix(prefix))}\.(\d+)\.", name)
         return found[1] if found else None
 
     ahead = {layer_of(name) for name in names if PREDICTS_AHEAD.search(name)}
@@ -54,22 +51,23 @@ def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, 
         )
 
 
-def unread_by_transformers(folder: Path, skeleton: Any, quantized: bool) -> Unplaced:
-    """Finds them by the renaming that transformers applies. Its own report omits those that it expects to drop."""
-    own, mapping = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
-    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
-    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+def unread_by_transformers(folder: Path, headers: list[TensorHeader], skeleton: Any, quantized: bool) -> Unplaced:
+    """Finds the stored tensors that transformers does not load. Its own report omits those that it expects to drop."""
+    own, rename = skeleton.state_dict(), renamer(skeleton, converts=True)
 
     def is_placed(key: str) -> bool:
         if quantized:  # A scale goes where its weight goes.
             key = re.sub(r"\.(activation|input)_scale$", ".weight", key)
             key = re.sub(r"(_activation)?_(scale_inv|scales?|blocks)$", "", key) if key not in own else key
-        return key in own or rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)[0] in own
+        return rename(key) in own
 
-    elsewhere = getattr(skeleton.config, "transformers_weights", None)
-    names = [elsewhere] if elsewhere and elsewhere.endswith(".safetensors") else weight_files(folder)
-    files = [folder / name for name in names] or sorted(folder.glob("pytorch_model*.bin"))
-    return {key: file for file in files for key in _keys(file) if not (key.endswith(OLD_BUFFERS) or is_placed(key))}
+    if (elsewhere := getattr(skeleton.config, "transformers_weights", None) or "").endswith(".safetensors"):
+        headers = read_headers(folder / elsewhere)
+    stored = {header.key: header.file for header in headers}
+    for file in () if headers else sorted(folder.glob("pytorch_model*.bin")):
+        pickled = torch.load(file, "meta", weights_only=True)
+        stored |= {key: file for key, value in pickled.items() if isinstance(value, Tensor)}
+    return {key: file for key, file in stored.items() if not (key.endswith(OLD_BUFFERS) or is_placed(key))}
 
 
 def read_unplaced(unplaced: Unplaced, quantization: Any) -> Iterator[tuple[str, Tensor]]:
@@ -85,13 +83,6 @@ def read_unplaced(unplaced: Unplaced, quantization: Any) -> Iterator[tuple[str, 
                 scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
             values = values.float() * scales
         yield key, values
-
-
-def _keys(file: Path) -> list[str]:
-    if file.suffix != ".safetensors":
-        return [key for key, value in torch.load(file, "meta", weights_only=True).items() if isinstance(value, Tensor)]
-    with safe_open(file, "pt") as tensors:
-        return list(tensors.keys())
 
 
 def _read(file: Path, key: str) -> Any:

@@ -1,6 +1,7 @@
 """A peft model as the stock model with adapters, and peft's names for its tensors. Only a peft model imports peft."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -48,10 +49,7 @@ def from_peft(model: Any) -> Any:
     for path, wrapper in wrappers.items():
         inner = wrapper.base_layer if isinstance(wrapper, LoraLayer) else wrapper.modules_to_save[name]
         dropped = set(wrapper.modules()) - set(inner.modules())
-        if wrapper.disable_adapters or wrapper.merged_adapters:
-            raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
-        if any(_is_hooked(module) for module in dropped if module is not getattr(wrapper, "original_module", None)):
-            raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+        _require_trainable(path, wrapper, dropped - {getattr(wrapper, "original_module", None)})
         stock.set_submodule(path, inner)
     if base is not model and _is_hooked(model):
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
@@ -76,10 +74,7 @@ def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
     adapter = wrapper.token_adapter
     inner, ids = adapter.base_layer, adapter.token_indices[name]
     stock.set_submodule(path, inner)
-    if adapter.disable_adapters or adapter.merged_adapters:
-        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
-    if _is_hooked(wrapper) or _is_hooked(adapter):
-        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+    _require_trainable(path, adapter, [wrapper, adapter])
     is_end = inner in (stock.get_input_embeddings(), stock.get_output_embeddings())
     if not is_end or inner.weight.requires_grad or not 0 < len(ids) == len(set(ids)) or min(ids) < 0:
         raise InputError(
@@ -87,6 +82,14 @@ def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
             "embedding or the head, and leave the rest of that matrix frozen."
         )
     attach_rows(inner, adapter.trainable_tokens_delta[name], ids)
+
+
+def _require_trainable(path: str, adapter: Any, dropped: Iterable[Any]) -> None:
+    """Refuses an adapter that is switched off, or has a hook on one of the modules that the conversion drops."""
+    if adapter.disable_adapters or adapter.merged_adapters:
+        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
+    if any(map(_is_hooked, dropped)):
+        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from trainer.checkpoint.format import checksum
 from trainer.errors import InputError, one_line
 from trainer.files import scratch_beside, sync
 from trainer.models.source import ModelSource
-from trainer.run.results.model_assets import Changes, Companions, files_in, write_adapter_companions, write_companions
+from trainer.run.results.model_assets import Changes, Companions, files_in, write_adapter_assets, write_companions
 
 ASSETS = "assets"
 
@@ -52,7 +52,7 @@ def store_assets(run: Path, source: ModelSource, changes: Changes) -> Assets:
         (made := scratch / "files").mkdir()
         write_companions(source, changes, made / "model")
         if source.lora:
-            write_adapter_companions(source, changes.tokenizer, made / "model", made / "adapter")
+            write_adapter_assets(source, changes.tokenizer, made / "model", made / "adapter")
         if _digest(folder := run / ASSETS / _digest(made)) != folder.name:
             shutil.rmtree(folder, ignore_errors=True)
             sync(*made.rglob("*"))

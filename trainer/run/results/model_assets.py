@@ -87,7 +87,7 @@ def write_companions(source: ModelSource, changes: Changes, folder: Path) -> Non
         raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
 
 
-def write_adapter_companions(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
+def write_adapter_assets(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
     """With a config.json there, transformers would take the adapter's folder for a whole model's."""
     shutil.copytree(of_model, folder)
     (folder / CONFIG).unlink()
