@@ -1,4 +1,4 @@
-"""The built-in families' tables, and those that users register."""
+"""Holds the tables of the built-in model families, and those that users register."""
 
 from dataclasses import replace
 
@@ -168,7 +168,7 @@ def is_latent(table: object) -> bool:
 
 
 def first_projections(table: Attention | Recurrent | Mlp) -> tuple[str, ...]:
-    """Of a layer's table in a built-in family: the modules that read the block's input, which nothing else does."""
+    """Returns the modules that read a block's input. In a built-in family, nothing else in the block reads it."""
     if not is_latent(table):
         return table.inputs
     first = "q_proj", "q_a_proj", "kv_a_proj_with_mqa"
@@ -176,7 +176,7 @@ def first_projections(table: Attention | Recurrent | Mlp) -> tuple[str, ...]:
 
 
 def is_built_in(model_type: str, family: Family) -> bool:
-    """Whether this is our own table for the type, and not one that was registered or inferred."""
+    """Says whether this is our own table for the type, and not one that was registered or inferred."""
     return family == _BUILT_IN.get(model_type)
 
 

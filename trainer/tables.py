@@ -1,4 +1,4 @@
-"""The tables that say where a model's blocks are, and how they are cut. See docs/reference/families.md.
+"""These tables say where a model's blocks are, and how they are sharded. See docs/reference/families.md.
 
 The defaults describe Llama. A table is plain data, so it travels to the workers with the model's shape. A path that
 ends in "?" may be absent from a layer.
@@ -11,20 +11,20 @@ from typing import ClassVar, Literal
 class _Table:
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]
-            if isinstance(field.default, tuple):  # A list, or one name without its comma.
+            if isinstance(field.default, tuple):  # Users may give a list, or one name without its comma.
                 value = getattr(self, field.name)
                 object.__setattr__(self, field.name, (value,) if isinstance(value, str) else tuple(value))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(_Table):
-    """`module` and `norms` are paths from the layer. The other paths start at `module`."""
+    """Describes an attention block. `module` and `norms` are paths from the layer, and the others start at `module`."""
 
     mixes: ClassVar[bool] = True
 
     module: str = "self_attn"
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # Their outputs and biases are cut.
-    output: str = "o_proj"  # Its input is cut. Its bias is added after the sum.
+    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # Their outputs and biases are sharded.
+    output: str = "o_proj"  # Its input is sharded. Its bias is added after the sum.
     norms: tuple[str, ...] = ("input_layernorm",)  # Modules around the block, which see only a rank's own tokens.
     shared: tuple[str, ...] = ()  # Modules inside it that every rank holds whole, such as a norm of each head.
     dropout: str | None = None  # The module or the rate of a dropout on its output, which is moved after the sum.
@@ -41,7 +41,7 @@ class Attention(_Table):
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent(_Table):
-    """A mixer with a state for each head, such as Gated DeltaNet or Mamba-2. The defaults describe Qwen3.5's."""
+    """Describes a mixer with a state for each head, such as Gated DeltaNet or Mamba-2. The defaults are Qwen3.5's."""
 
     mixes: ClassVar[bool] = True
     dropout: ClassVar[None] = None
@@ -76,7 +76,7 @@ class Mlp(_Table):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Mlp):
-    """A mixture of experts. Every rank of a group holds the router, and its channels of every expert."""
+    """Describes a mixture of experts. Every rank of a group holds the router, and its channels of every expert."""
 
     inputs: tuple[str, ...] = ("experts.gate_up_proj",)
     output: str = "experts.down_proj"
@@ -84,14 +84,14 @@ class Experts(Mlp):
     router: str = "gate"
     jitter: str | None = None  # The attribute with the size of the noise on its input.
     stored_as: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # One expert's matrices, in weight files.
-    shared_expert: str | None = None  # An MLP that every token takes. Its channels are cut in proportion.
+    shared_expert: str | None = None  # An MLP that every token takes. Its channels are sharded in proportion.
     once: tuple[str, ...] = ()  # Other biases that add to the output, and so count on one rank of a group.
     balanced: bool = True  # Whether output_router_logits adds an auxiliary loss.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Uncut(_Table):
-    """A block that stays whole. With no `module`, it is the layer itself."""
+    """Describes a block that is not sharded. With no `module`, the block is the layer itself."""
 
     dropout: ClassVar[None] = None
 
@@ -106,7 +106,7 @@ BlockTable = Attention | Recurrent | Mlp | Uncut
 
 @dataclass(frozen=True, kw_only=True)
 class Traits(_Table):
-    """What trials of a shrunken copy have shown, of a model that has no table. Names have * for each number."""
+    """Records what tracing a shrunken copy showed of a model with no table. Names have * for each number."""
 
     whole: bool = False  # Its layers stay whole, and the model's own forward runs on whole sequences.
     own_ends: bool = False  # So do its embedding and its head.

@@ -1,1 +1,1 @@
-"""Training data: from what `--data` names to each step's batch. See docs/reference/data.md."""
+"""Turns what `--data` names into each step's batch. See docs/reference/data.md."""

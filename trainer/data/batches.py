@@ -1,4 +1,4 @@
-"""A step's rows of a corpus, with their labels and the edges between their documents."""
+"""Reads a step's rows from a corpus, with their labels and their document boundaries."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,21 @@ from trainer.data.corpus import Corpus
 from trainer.data.order import Order
 from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS, TOGGLES_END
 
-LENGTH_STEP = 64  # Rows of one example each are cut after the longest, to a multiple of this.
-SCANNED_TOKENS = 2**22  # At a time, in the search for the longest example.
+LENGTH_STEP = 64  # Rows of one example each are trimmed after the longest, to a multiple of this.
+SCANNED_TOKENS = 2**22  # The search for the longest example reads this many at a time.
 
 
 @dataclass(frozen=True)
 class StepRows:
-    """Arrays of shape (rows, seq_len)."""
+    """Holds a step's batch, as arrays of shape (rows, seq_len)."""
 
     ids: np.ndarray
-    scored: np.ndarray | None = None  # None: every token is.
+    scored: np.ndarray | None = None  # None means that every token is scored.
     positions: np.ndarray | None = None  # They start again at each document.
     padding: np.ndarray | None = None
 
     def widened(self, length: int) -> "StepRows":
-        """Pads rows that were cut after their longest example to this length."""
+        """Pads rows that were trimmed after their longest example to this length."""
         if not (more := length - self.ids.shape[1]):
             return self
         assert self.scored is not None and self.padding is not None
@@ -33,14 +33,18 @@ class StepRows:
 
 
 class Batches:
-    """With `separator`, the documents of plain text are kept apart. Each ends at that token, but see TOGGLES_END."""
+    """Reads batches in the given order.
+
+    With a `separator`, documents of plain text do not attend to each other. Each ends at that token, except where
+    packing.TOGGLES_END says otherwise.
+    """
 
     def __init__(self, corpus: Corpus, order: Order, separator: int | None = None) -> None:
         self._packed = corpus.packed
         self._ids, self._chats, self.order, self._separator = corpus.open(), bool(corpus.chats), order, separator
 
     def read(self, step: int, needed: Callable[[int], Sequence[int]] = range, rows: int | None = None) -> StepRows:
-        """Steps count from 0. Of a batch of so many rows, those that are not `needed` may stay zero."""
+        """Returns the batch of a step, counted from 0. Rows that `needed(rows)` does not list may be left as zeros."""
         order, seq_len = self.order, self.order.seq_len
         rows = rows or order.size(step)
         words, padding = np.zeros((rows, seq_len), np.int64), np.zeros((rows, seq_len), bool)
@@ -64,7 +68,7 @@ class Batches:
         return StepRows(words, ~padding, None, padding) if ends_short else StepRows(words)
 
     def longest_row(self) -> int:
-        """Returns the most tokens that any step's rows have. That is under `seq_len` only where rows are cut."""
+        """Returns the most tokens that any step's rows have. Only unpacked chats can stay under `seq_len`."""
         seq_len, longest = self.order.seq_len, 0
         if not self._chats or self._packed:
             return seq_len

@@ -1,4 +1,4 @@
-"""Tokenized and packed data, each kept in a folder under a hash of all that decides it."""
+"""Caches tokenized and packed data. Each entry is a folder, named by a hash of everything that decides its contents."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ from typing import Any
 from trainer.errors import InputError, one_line
 from trainer.files import read_json, replacing, scratch_beside, sync
 
-VERSION = 2  # Part of every key.
+VERSION = 2  # It is a part of every key.
 FACTS = "facts.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -39,7 +39,10 @@ def tokenizer_digests(tokenizer: Any) -> list[str]:
 
 
 def cached(cache: Path, key: object, make: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-    """`make` fills a folder, and returns what there is to say of it. Of two jobs that do so at once, the first wins."""
+    """Returns the entry for `key` and its metadata. If two jobs make it at once, the first to finish wins.
+
+    If the entry is missing, `make` fills an empty folder and returns the metadata to store with it.
+    """
     entry = cache / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]
     if not entry.exists():
         with _writing_to(cache), scratch_beside(entry) as scratch:
@@ -64,7 +67,7 @@ def cached(cache: Path, key: object, make: Callable[[Path], dict[str, Any]]) -> 
 
 
 def copied(file: Path, folder: Path) -> Path:
-    """For other hosts, which need not see the cache."""
+    """Copies a cached file into `folder`, for hosts that cannot see the cache."""
     if not (copy := folder / f"{file.parent.name}.{file.name}").exists():
         with _writing_to(folder), replacing(copy) as made:
             shutil.copy(file, made)

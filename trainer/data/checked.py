@@ -1,4 +1,4 @@
-"""Reads token ids, and proves that they are those that the run's start read."""
+"""Reads token ids, and checks that they have not changed since the run started."""
 
 import os
 import weakref
@@ -16,7 +16,7 @@ from trainer.errors import RunError
 
 LEAST_BLOCK, LARGEST_BLOCK, MOST_BLOCKS = 2**12, 2**22, 2**20
 MOST_OPEN = 128
-ALWAYS_CHECKED = 2**16  # Larger blocks are dear to read for one row, so only a file that has been touched is checked.
+ALWAYS_CHECKED = 2**16  # Larger blocks are costly to read for one row, so they are checked only in a touched file.
 
 
 class DataChanged(RunError):
@@ -25,7 +25,7 @@ class DataChanged(RunError):
 
 @dataclass(frozen=True)
 class Seal:
-    """What a start saw of a file."""
+    """Records the state of a file when the run started."""
 
     count: int
     stamp: tuple[int, int]
@@ -46,7 +46,7 @@ def stamp(descriptor: int) -> tuple[int, int]:
 
 
 class CheckedIds:
-    """It keeps the file open, so one that is replaced or removed is still read as it was."""
+    """Reads one file's ids. The file stays open, so it is still read as it was if it is replaced or removed."""
 
     def __init__(self, path: Path, dtype: str, offset: int, seal: Seal) -> None:
         self._path, self._dtype, self._offset, self._seal = path, np.dtype(dtype), offset, seal
@@ -86,7 +86,7 @@ class CheckedIds:
 
 
 class JoinedIds:
-    """A span of several files' ids, end to end. Only the first files stay open, since a process may open few."""
+    """Reads a span of several files' concatenated ids. Only the first files stay open, to spare file descriptors."""
 
     def __init__(self, files: Sequence[CheckedIds], span: range) -> None:
         self._files, self._span, self._starts = files, span, [0, *accumulate(map(len, files))]

@@ -1,4 +1,4 @@
-"""A run's data as checked files of ids: given, or made once from text and chats."""
+"""Opens a run's data as checked files of token ids. Text and chats are tokenized once, and then come from the cache."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from trainer.data.text import Encoder
 from trainer.data.tokenizing import Reading, Tokenizing
 from trainer.errors import InputError
 
-Bar = Callable[[str], AbstractContextManager[Callable[[float], None]]]  # From a title to a progress bar.
+Bar = Callable[[str], AbstractContextManager[Callable[[float], None]]]  # It makes a progress bar with a title.
 
 
 def no_bar(_: str) -> AbstractContextManager[Callable[[float], None]]:
@@ -63,9 +63,9 @@ class ChatCounts:
 @dataclass(frozen=True)
 class Corpus:
     files: tuple[TokenFile, ...]
-    span: range  # Of their ids, end to end.
-    fingerprint: str  # Of the ids, whatever their format.
-    chats: ChatCounts | None = None  # If set, it is rows of packed examples, in packing.py's words.
+    span: range  # This part of the files' concatenated ids is used.
+    fingerprint: str  # It hashes the ids, whatever their format.
+    chats: ChatCounts | None = None  # If it is set, the files hold rows of examples, with packing.py's flags.
     packed: bool = True
     origin: str = ""  # It is equal for the same files under the same options, whichever release reads them.
     rows: Counter[str] = field(default_factory=Counter)  # These are the counts of tokenizing.py's Tally.
@@ -76,13 +76,13 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Tokens:
-    """This is what the cache holds of some sources of text or chats."""
+    """Describes the cache's entry for some sources of text or chats."""
 
     path: Path
     origin: str
     dtype: str
     chats: bool
-    longest: int  # In tokens, of the examples.
+    longest: int  # The longest example has this many tokens.
     rows: Counter[str]
 
     def require_within(self, name: str, length: int, bound: str, remedy: str) -> None:
@@ -150,7 +150,7 @@ def cached_ids(name: str, path: Path, dtype: str, options: DataOptions, digest: 
 
 
 def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
-    """The result does not depend on the length of a row."""
+    """Tokenizes the sources, unless the cache has them. The result does not depend on the length of a row."""
 
     def make(folder: Path) -> dict[str, Any]:
         encoder = Encoder(options.tokenizer, options.eos)
@@ -204,7 +204,7 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
 def packed(
     name: str, key: object, examples: Iterable[np.ndarray], how: RowRules, held_out: float, options: DataOptions
 ) -> tuple[Corpus, Corpus | None]:
-    """`key` is all that decides the rows. `examples` is read only if the cache lacks them."""
+    """Packs examples into rows, unless the cache has them. `key` must cover everything that decides the rows."""
 
     def make(folder: Path) -> dict[str, Any]:
         with (folder / "training.bin").open("wb") as training, (folder / "held-out.bin").open("wb") as others:

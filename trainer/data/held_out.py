@@ -1,7 +1,7 @@
-"""Takes out of the held-out data what the training data has too.
+"""Removes from the held-out data whatever the training data has too.
 
-Both are compared in passages. A chat, a row or a line of plain text is one. Where there are no such edges, text is cut
-where its own tokens say, so the same text gives the same passages wherever it stands.
+The two are compared in passages. A passage is a chat, a table's row or a line of plain text. Text with no such
+boundaries is split by a rolling hash of its tokens, so the same text gives the same passages wherever it stands.
 """
 
 import hashlib
@@ -21,9 +21,9 @@ from trainer.errors import InputError
 
 BLOCK_TOKENS = 2**22
 WINDOW_TOKENS, MEAN_PASSAGE_BITS = 4, 8  # By its hash, one in 256 runs of 4 tokens ends a passage.
-LONGEST_WHOLE = 1024  # A longer line or document of token ids is cut into passages.
+LONGEST_WHOLE = 1024  # A longer line or document of token ids is split into passages.
 LEAST_LINE, LEAST_PASSAGE = 8, 32  # Shorter ones may be in both by chance.
-MOST_SHARED = 0.5  # Of the held-out passages.
+MOST_SHARED = 0.5  # By default, data with a larger share of such passages is refused.
 
 
 def truly_held_out(name: str, training: Corpus, held_out: Corpus, options: DataOptions) -> tuple[Corpus, int]:
@@ -92,7 +92,7 @@ def _shared(training: Corpus, held_out: Corpus, cutting: Cutting) -> set[bytes]:
 
 
 def _passages(corpus: Corpus, cutting: Cutting) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yields words, the edges of their passages, and whether each passage is telling enough to compare."""
+    """Yields words, the edges of their passages, and whether each passage is long enough to compare."""
     ids, start, opens = corpus.open(), 0, True
     while start < len(ids):
         words = ids[start : start + BLOCK_TOKENS].astype("<u4")

@@ -1,4 +1,4 @@
-"""Files of token ids, with the headers that other trainers give them."""
+"""Opens files of token ids: raw ones, NumPy's, and those of Megatron, llm.c and LitGPT."""
 
 import struct
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ import numpy as np
 from trainer.data.checked import LARGEST_BLOCK, CheckedIds, Seal, block_tokens, checksums, stamp
 from trainer.errors import InputError, one_line
 
-LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By the magic number and version that start 256 int32.
+LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # The key is the header's magic number and version.
 MEGATRON, LIT = b"MMIDIDX\0\0", b"LITPKDS"
-TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Of both of those.
+TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Both formats use these codes.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _is_raw(head: bytes) -> bool:
 
 
 def _described(path: Path, head: bytes) -> TokenFile | None:
-    """One whose header or index states its type, and which has the size that they state."""
+    """Opens a file whose header or index states its type, and checks its size. It returns None for any other file."""
     index, origin = path.with_suffix(".idx"), "its header"
     try:
         if dtype := LLM_C.get(struct.unpack_from("<2i", head.ljust(8))):
@@ -108,7 +108,7 @@ def _open_raw(path: Path, vocabulary: int, dtype: str | None) -> TokenFile:
 
 
 def scanned(tokens: TokenFile, origin: object, vocabulary: int, digest: Any, id_bits: int | None = None) -> TokenFile:
-    """With checksums, once every id is known to be in the vocabulary. `digest` gets the ids, whatever their type."""
+    """Checks that every id is in the vocabulary, and returns the file with its checksums. `digest` gets the ids too."""
     count, sums = (tokens.path.stat().st_size - tokens.offset) // np.dtype(tokens.dtype).itemsize, []
     with tokens.path.open("rb") as file:
         file.seek(tokens.offset)

@@ -1,4 +1,4 @@
-"""Which rows a step trains on. That depends on the seed and the step alone, and takes no memory to know."""
+"""Chooses the rows that a step trains on, from the seed and the step alone, in constant memory."""
 
 import hashlib
 import itertools
@@ -11,9 +11,9 @@ ROUNDS = 4
 
 
 def shuffled(index: int, count: int, key: str) -> int:
-    """Where `index` goes in a permutation of range(count): a Feistel network, applied until it lands in range.
+    """Returns where `index` goes in a permutation of range(count). Stored runs resume in it, so it must not change.
 
-    Stored runs resume in this order, so it must not change.
+    The permutation is a Feistel network, which is applied until the result lands in range.
     """
     half = ((count - 1).bit_length() + 1) // 2
     while True:
@@ -27,7 +27,7 @@ def shuffled(index: int, count: int, key: str) -> int:
 
 @dataclass(frozen=True)
 class Order:
-    """Endless epochs, each in an order of its own."""
+    """Orders the rows for any number of epochs, each with a shuffle of its own."""
 
     tokens: int
     seq_len: int
@@ -49,11 +49,11 @@ class Order:
         return -(-self.rows // self.batch)
 
     def size(self, step: int) -> int:
-        """Steps count from 0 here."""
+        """Returns the number of rows in a step, counted from 0."""
         return min(self.batch, self.rows - step % self.steps_in_epoch * self.batch) if self.whole_epochs else self.batch
 
     def has_short_row(self, step: int, rows: int) -> bool:
-        """Says whether it is among the step's first so many rows."""
+        """Says whether the epoch's incomplete last row is among the step's first `rows` rows."""
         first = step % self.steps_in_epoch * self.batch if self.whole_epochs else step * self.batch % self.rows
         return self.full_rows < min(self.rows, first + rows)
 

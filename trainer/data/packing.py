@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 STARTS, SCORED, PADDING = (np.uint32(1 << bit) for bit in (31, 30, 29))
-TOGGLES_END = SCORED  # In text whose documents are kept apart.
+TOGGLES_END = SCORED  # In text, it marks an end with no end-of-text token, or such a token that is no end.
 IGNORED = -100  # transformers' label for a token with no loss.
 ID_BITS = (1 << 29) - 1
 # Examples are packed among those near them. Each such window can waste a part of one row.
@@ -42,7 +42,10 @@ class RowRules:
 def pack(
     examples: Iterable[np.ndarray], how: RowRules, held_out: float, training: BinaryIO, others: BinaryIO
 ) -> Counter[str]:
-    """An example is held out by a hash of its tokens, so its copies are too. It returns counts for each side."""
+    """Writes the examples as rows to the two files, and returns counts for each.
+
+    An example is held out by a hash of its tokens, so its duplicates are held out too.
+    """
     counts, seq_len = Counter[str](), how.seq_len
     windows: dict[str, list[np.ndarray]] = {"training": [], "held-out": []}
     sizes, files = dict.fromkeys(windows, 0), dict(zip(windows, (training, others), strict=True))
@@ -91,7 +94,7 @@ def examples_in(path: Path) -> Iterator[np.ndarray]:
 
 
 def _write_rows(examples: list[np.ndarray], seq_len: int, file: BinaryIO) -> None:
-    """Best fit, from the longest down."""
+    """Packs the examples by best-fit decreasing, and pads each row."""
     rows: list[list[np.ndarray]] = []
     room: list[tuple[int, int]] = []  # Each row's free tokens and its number, in order.
     for words in sorted(examples, key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""Text as token ids, in memory that does not grow with a document's length."""
+"""Tokenizes text, with working memory that does not grow with a document's length."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-PIECE_CHARS = 2**17  # A tokenizer takes about 200 bytes for each.
+PIECE_CHARS = 2**17  # A tokenizer takes about 200 bytes for each character.
 CONTEXT_CHARS, TRIED_CUTS = 1024, 64
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, eos: int | None) -> None:
         self.tokenizer, self.eos = tokenizer, eos
-        self.recurring = lru_cache(256)(self.plain)  # For short texts that many rows have.
+        self.recurring = lru_cache(256)(self.plain)  # Many rows share some short texts.
         self.opening, self._closing = list[int](), list[int]()
         if tokenizer is not None:  # Rows of token ids need none.
             bare, whole = self.plain("a"), tokenizer("a")["input_ids"]
@@ -28,12 +28,12 @@ class Encoder:
         return list(self._encode(text)["input_ids"])
 
     def ids(self, text: str) -> np.ndarray:
-        """With no special token added."""
+        """Tokenizes text of any length, and adds no special token."""
         pieces = (self.plain(text[start:stop])[known:] for start, stop, known in self._pieces(text))
         return np.concatenate([np.array(piece, "<u4") for piece in pieces])
 
     def located(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """With each token's first character and the one after its last. Only a fast tokenizer knows those."""
+        """Returns the ids and each token's span of characters. It needs a fast tokenizer."""
         ids, places = [], []
         for start, stop, known in self._pieces(text):
             found = self._encode(text[start:stop], return_offsets_mapping=True)
@@ -42,7 +42,7 @@ class Encoder:
         return np.concatenate(ids), np.concatenate(places).reshape(-1, 2)
 
     def document(self, text: str) -> np.ndarray:
-        """It has the tokenizer's own special tokens once, and ends in one end-of-text token."""
+        """Tokenizes a document so that it has the tokenizer's special tokens once, and ends in end-of-text."""
         ids = self.opened(self.ids(text))
         if self._closing and ids[-len(self._closing) :].tolist() != self._closing:
             ids = np.append(ids, np.array(self._closing, "<u4"))
@@ -56,7 +56,7 @@ class Encoder:
         return ids if self.eos is None or self.eos in ids[-1:] else np.append(ids, np.uint32(self.eos))
 
     def _pieces(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Each piece starts with the end of the one before, as context, and comes with the count of those tokens."""
+        """Yields each piece's start and stop, and how many of its tokens only repeat the last piece as context."""
         cut = start = known = 0
         while len(text) - cut > 2 * PIECE_CHARS:
             cut, context = self._cut(text, cut + PIECE_CHARS)
@@ -65,7 +65,7 @@ class Encoder:
         yield start, len(text), known
 
     def _cut(self, text: str, near: int) -> tuple[int, int]:
-        """A place before which the tokens do not depend on what follows, with its context's tokens."""
+        """Finds a place before which the tokens do not depend on what follows, and counts its context's tokens."""
         places = range(near, near + PIECE_CHARS // 2)
         between_words = (at for at in places if text[at] == " " and text[at - 1].isalnum())
         for at in chain(islice(between_words, TRIED_CUTS), places[:TRIED_CUTS]):

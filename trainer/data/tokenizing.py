@@ -49,15 +49,15 @@ class Unreadable:
     cause: str
 
 
-Item = tuple[str, PlainText | Unreadable | Content]  # After its place.
+Item = tuple[str, PlainText | Unreadable | Content]  # The string says where the item is in its file.
 
 
 @dataclass
 class Tally:
-    # Rows, and of those: unreadable, incomplete, documents and with_dropped_reasoning.
+    # The keys are rows, unreadable, incomplete, documents and with_dropped_reasoning.
     counts: Counter[str] = field(default_factory=Counter)
     first_fault: str = ""
-    longest: int = 0  # In tokens, of the examples.
+    longest: int = 0  # The longest example has this many tokens.
 
     def add(self, other: "Tally") -> None:
         self.counts += other.counts
@@ -160,7 +160,9 @@ class Tokenizing:
         return Unreadable(clash)
 
     def _settle(self, chats: bool) -> str:
-        """The first row decides whether the data is text or chats. It returns what is wrong with one of the other."""
+        """Lets the first row decide whether the data is text or chats, and returns the fault of a row of the other
+        kind.
+        """
         if self.chats not in (None, chats) or self._reading.data_format not in (None, "chat" if chats else "text"):
             found, others = ("a chat", "text") if chats else ("text", "chats")
             return f" is {found}, but the data is {others}, and a run takes one of the two"
@@ -203,7 +205,7 @@ class Tokenizing:
         return encoder.opened(encoder.ids(text.chunk)) if text.opens else encoder.ids(text.chunk)
 
     def _row(self, content: Content, tally: Tally) -> tuple[list[np.ndarray], str]:
-        """Returns its examples or documents, and what they lack of the row."""
+        """Returns a row's examples or documents, and a description of what they lose of the row."""
         if isinstance(content, Chat):
             words, rendered = self._chats.words(content)
             tally.counts["with_dropped_reasoning"] += rendered.dropped_reasoning
@@ -245,7 +247,7 @@ def _batched(items: Iterator[Item]) -> Iterator[list[Item]]:
 
 
 def _size(content: PlainText | Unreadable | Content) -> int:
-    """Estimates the work of encoding it, in characters."""
+    """Estimates the work of encoding an item, in characters."""
     if isinstance(content, Chat):
         return 256 + sum(len(turn["content"]) + len(reasoning_of(turn)) for turn in content.messages)
     if isinstance(content, Tokenized):

@@ -1,4 +1,4 @@
-"""What a corpus's rows ask of a model: how far attention reaches, and how many tokens get logits."""
+"""Measures the work that a corpus's rows give a model: how far attention reaches, and how many tokens get logits."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""Stock transformers models: where they come from, how they are cut, and their start weights."""
+"""Finds stock transformers models, describes how they can be sharded, and supplies their start weights."""

@@ -1,4 +1,4 @@
-"""Turns a model's tensors into Params, each once."""
+"""Assigns each of a model's tensors to one block, as a Param that says how it is sharded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -17,6 +17,8 @@ from trainer.tables import Family
 
 
 class Claims:
+    """Tracks the tensors that no block has taken yet, so that none is missed or taken twice."""
+
     def __init__(self, model: Any, family: Family, towers: Collection[str]) -> None:
         self.origin, self._family = type(model).__name__, model.config.model_type
         self._unused = family.found.unused if family.found else ()
@@ -38,7 +40,7 @@ class Claims:
         for name, tensor in model.named_parameters(remove_duplicate=False) if family.found else ():
             inside = name.startswith(f"{family.layers}.")
             users[tensor].add(name.removeprefix(family.layers).split(".")[1] if inside else "")
-        self.reused = {name for tensor, name in self._left.items() if len(users[tensor]) > 1}  # By several layers.
+        self.reused = {name for tensor, name in self._left.items() if len(users[tensor]) > 1}  # Layers share these.
 
     def take(self, tensor: Tensor, dim: int = 0, *segments: Segment) -> Param:
         shape = tuple(tensor.shape)
@@ -58,13 +60,13 @@ class Claims:
         )
 
     def whole(self, modules: Iterable[nn.Module | None]) -> list[Param]:
-        """Every rank holds these, in fp32."""
+        """Takes these modules' tensors as replicated ones, which every rank holds in fp32."""
         present = [module for module in modules if module is not None]
         params = [self.take(tensor) for module in present for tensor in module.parameters() if self._is_own(tensor)]
         return params + [self.take(each) for module in present for each in module.buffers() if each in self._left]
 
     def with_matrices(self, module: nn.Module) -> list[Param]:
-        """The same, but its large matrices come first, and are held as a cut block's are, so ZeRO takes them."""
+        """Takes a module's tensors unsharded. Its large matrices come first, marked so that ZeRO applies to them."""
         large = {
             tensor
             for path, part in module.named_modules()
@@ -85,7 +87,7 @@ class Claims:
         return [self.take(tensor) for tensor, name in list(self._left.items()) if wanted(name)]
 
     def rest_of(self, layer: nn.Module, blocks: list[nn.Module], parameters: bool) -> list[Param]:
-        """The layer's buffers that are left and, if asked, its parameters outside `blocks`."""
+        """Takes the layer's remaining buffers and, with `parameters`, its parameters outside `blocks`."""
         inside = {tensor for block in blocks for tensor in block.parameters()}
         tensors = [*(t for t in layer.parameters() if parameters and t not in inside), *layer.buffers()]
         return [self.take(tensor) for tensor in tensors if tensor in self._left and self._is_own(tensor)]

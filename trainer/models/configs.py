@@ -1,4 +1,4 @@
-"""From a config's fields to transformers' classes, and what is refused on the way."""
+"""Builds transformers' classes from a config's fields, and refuses configs that would not train rightly."""
 
 import copy
 import math
@@ -40,7 +40,7 @@ PORTED_FROM = {
 def read_model(
     name: str, location: str, fields: dict[str, Any], trusted: bool, revision: str | None = None
 ) -> tuple[Any, Any, Any]:
-    """The model on the meta device, its config, and the quantization_config that was taken out of that."""
+    """Returns the model on the meta device, its config, and the quantization_config that was taken out of that."""
     fields = PreTrainedConfig._decode_special_floats(fields)
     if "model_type" not in fields:
         raise InputError(f"{name}: has no model_type, so it is not a transformers config.")
@@ -116,7 +116,7 @@ def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool, re
         model_class: Any = get_class_from_dynamic_module(own_code, location, revision=revision)
         return model_class, model_class.config_class
     config_class = CONFIG_MAPPING[model_type] if isinstance(model_type, str) and model_type in CONFIG_MAPPING else None
-    # A multimodal checkpoint keeps its own class, and so its towers.
+    # A multimodal checkpoint keeps its own class, and so its encoders.
     mappings = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * ("text_config" in getattr(config_class, "sub_configs", ()))
     for mapping in (*mappings, MODEL_FOR_CAUSAL_LM_MAPPING):
         if config_class and config_class in mapping:
@@ -130,7 +130,7 @@ def _classes(name: str, location: str, fields: dict[str, Any], trusted: bool, re
 def open_pretrained(
     location: str | Path, model_class: Any, config: Any, quantization: Any, revision: str | None = None
 ) -> Any:
-    """The whole model in fp32, with transformers' report of the loading."""
+    """Loads the whole model in fp32, and returns it with transformers' report of the loading."""
     config = copy.deepcopy(config)
     if quantization:
         config.quantization_config = quantization | {"dequantize": True}

@@ -16,7 +16,7 @@ from trainer.tables import Experts, Family
 
 
 def describe(model: Any, table: Family | None = None) -> ModelShape:
-    """Works on the meta device. A parameter that the family's table does not know is refused, never guessed."""
+    """Returns the shape of a model, which may be on the meta device. It refuses a parameter that the table lacks."""
     table = table or table_of(model)
     try:
         return _shape(model, table)
@@ -26,7 +26,7 @@ def describe(model: Any, table: Family | None = None) -> ModelShape:
 
 
 def require_stock_ends(model: Any) -> None:
-    """The trainer has its own embedding lookup, head and loss, and new parameters. What was hung on the old is lost."""
+    """Refuses hooks and a custom loss. The trainer has its own embedding lookup, head, loss and parameters."""
     ends = {
         "the model": model,
         "the embedding": model.get_input_embeddings(),

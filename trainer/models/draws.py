@@ -1,7 +1,7 @@
-"""Random start weights that are the same on every GPU.
+"""Draws random start weights that are the same on every GPU.
 
 torch gives each thread of a GPU a random stream of its own, so its values depend on the card's number of SMs. A draw on
-the host would take minutes for a large model. Here each value is a hash of its place, which the GPU computes.
+the host would take minutes for a large model. Here each value is a hash of its index, which the GPU computes.
 """
 
 import math

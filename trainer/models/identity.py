@@ -1,4 +1,4 @@
-"""What makes a model this model: every setting of its config, and every weight."""
+"""Identifies a model by its config and its weights, so that a run resumes only on the model that it began with."""
 
 import hashlib
 import json
@@ -27,9 +27,9 @@ ADJUSTABLE = re.compile(r"drop|jitter|aux_loss|output_router_logits|_token_id$|^
 
 
 def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
-    """Flat, with the defaults filled in, and each value as JSON.
+    """Returns the config as a flat dict of JSON values, with the defaults filled in.
 
-    It also has the adapters' usual scale and any other, and the ids of the tokens whose rows train.
+    It also has the adapters' most common scale and any other, and the ids of the tokens whose rows train.
     """
 
     def flatten(fields: dict[str, Any], prefix: str) -> dict[str, str]:
@@ -59,7 +59,7 @@ def stored_token_ids(values: dict[str, str]) -> dict[str, tuple[int, ...]]:
 
 
 def noise_settings(config: Any, shape: ModelShape) -> list[str]:
-    """Those of the text model that make a training step draw random numbers."""
+    """Returns the text model's settings that make a training step draw random numbers."""
     values = config_values(text_config(config), shape).items()
     unused = "summary_", "classifier_"  # For heads that a language model lacks.
     rates = (key for key, value in values if re.search("drop|jitter", key) and value not in ("0", "null", "false"))
@@ -67,7 +67,10 @@ def noise_settings(config: Any, shape: ModelShape) -> list[str]:
 
 
 def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[list[str], list[str]]:
-    """Those that make it another model, and the others. Keys come and go between versions of transformers."""
+    """Returns the differences that make it another model, and then those that a run may make as it goes.
+
+    Between two versions of transformers only the common keys are compared, since keys come and go.
+    """
     keys = there.keys() | here.keys() if there.get(VERSION) == here[VERSION] else there.keys() & here.keys()
     found: tuple[list[str], list[str]] = [], []
     for key in sorted(keys - {VERSION}):

@@ -1,4 +1,4 @@
-"""Other people's kernels in a model. Those of installed packages are used, and those of the Hub are not."""
+"""Handles third-party kernels in a model. Those of installed packages are used, and those of the Hub are not."""
 
 import inspect
 import re
@@ -29,7 +29,7 @@ def slow_kernel_words(model_class: Any, device_type: str) -> str:
 def drop_hub_kernels(model: nn.Module) -> None:
     """Gives `model` transformers' own forwards again, for good. A forward that its user has set stays.
 
-    A kernel may read weights or sizes that a shard has cut, and may have no backward. transformers' reset_kernels()
+    A kernel may read weights or sizes that are sharded, and may have no backward. transformers' reset_kernels()
     cannot serve: it fails on the meta device and under USE_HUB_KERNELS=NO, and it also undoes the user's forwards.
     """
     kernels = _loaded_forwards()

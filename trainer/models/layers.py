@@ -20,7 +20,7 @@ TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def tables_of(family: Family, layer: nn.Module) -> list[BlockTable]:
-    """The layer's mixer and its token-wise block, with only the paths that it has."""
+    """Returns the tables of a layer's mixer and its token-wise block, without the optional paths that it lacks."""
 
     def fits(table: Any) -> bool:
         needed = "" if isinstance(table, Uncut) else table.router if isinstance(table, Experts) else table.output
@@ -59,7 +59,7 @@ class LayerReader:
         return self._built_in and getattr(attention, "is_kv_shared_layer", False)
 
     def blocks(self) -> list[Block]:
-        # A copy that is cut down in depth has empty layers.
+        # A copy of the model with less depth has empty layers.
         filled = ((index, layer) for index, layer in enumerate(self._layers) if list(layer.parameters()))
         return [block for index, layer in filled for block in self._layer(index, layer)]
 
@@ -200,20 +200,20 @@ class LayerReader:
         return params + self._adapter(module, path, [], segments)
 
     def _adapter(self, module: nn.Module, path: str, inputs: list[Segment], outputs: list[Segment]) -> list[Param]:
-        """The matrix on the projection's cut side is cut with it. Every rank holds the other."""
+        """Takes a projection's LoRA matrices. The one on the sharded side is sharded, and the other replicated."""
         if not isinstance(found := attrgetter(path)(module), Adapted):
             return []
         return [self._claims.take(found.lora_A, 1, *inputs), self._claims.take(found.lora_B, 0, *outputs)]
 
 
 def _plain(experts: Any) -> bool:
-    """Whether these experts are transformers' own, on one of torch's kernels. Any other is the user's choice."""
+    """Says whether these experts are transformers' own, on one of torch's kernels. Any other is the user's choice."""
     kernels = None, "auto", "eager", "batched_mm", "grouped_mm"
     return type(experts).__module__.startswith("transformers.") and experts.config._experts_implementation in kernels
 
 
 def _projection(module: nn.Module, path: str) -> tuple[Any, Any, int]:
-    """Its weight, its bias, and the weight's dimension of outputs."""
+    """Returns a projection's weight, its bias, and the weight's output dimension."""
     found = attrgetter(path)(module)
     if isinstance(found, nn.Parameter):  # A matrix for each expert.
         transposed = getattr(part_at(module, path.rpartition(".")[0]), "is_transposed", False)

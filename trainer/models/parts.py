@@ -1,4 +1,4 @@
-"""Finding one's way in a stock model, which may be on the meta device."""
+"""Finds the parts of a stock model, which may be on the meta device."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 
 def part_at(module: nn.Module, path: str | None) -> Any:
-    """The module or the tensor, or None."""
+    """Returns the module or the tensor at a dotted path, or None if there is none."""
     with suppress(AttributeError):
         return None if path is None else attrgetter(path.removesuffix("?"))(module) if path else module
     return None
@@ -26,7 +26,7 @@ def text_config(config: Any) -> Any:
 
 
 def text_path(model: Any) -> str:
-    """Of a multimodal model, the path to its text model. Of any other, it is empty."""
+    """Returns the path to a multimodal model's text model, and an empty path for any other model."""
     if text_config(model.config) is model.config:
         return ""
     embedding = model.get_input_embeddings()
@@ -35,14 +35,14 @@ def text_path(model: Any) -> str:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters, and the buffers that are weights too. A tensor that has several names is under its first."""
+    """Returns the parameters and the stored floating-point buffers. A tied tensor appears under its first name."""
     saved = model.state_dict(keep_vars=True)
     buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
     return dict(model.named_parameters()) | {n: buffer for n, buffer in buffers if buffer.is_floating_point()}
 
 
 def tower_tensors(model: Any) -> dict[str, Tensor]:
-    """Those of a multimodal model that are neither its text model's nor its head's."""
+    """Returns the tensors of a multimodal model's encoders: all that are outside its text model and its head."""
     if not (path := text_path(model)):
         return {}
     text = {*stored_tensors(model.get_submodule(path)).values(), *model.get_output_embeddings().parameters()}
@@ -50,7 +50,7 @@ def tower_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def stand_in(tensor: Tensor, device: torch.device) -> nn.Parameter:
-    """Zeros that take no memory, for a weight that the stock code may read though its result is not used."""
+    """Returns zeros that take no memory, for a weight that the stock code may read though its result is not used."""
     return nn.Parameter(torch.zeros((), device=device).expand(tensor.shape), requires_grad=False)
 
 

@@ -1,4 +1,4 @@
-"""What `--model` names: a Hub id, a model folder, a config file or `demo`."""
+"""Resolves what `--model` names: a Hub id, a model folder, a config file or `demo`."""
 
 import copy
 import importlib.util
@@ -57,7 +57,7 @@ DEMO = {
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # As plans record it. A path is absolute, so the plan works from any folder.
+    name: str  # Plans record it. A path is absolute, so the plan works from any folder.
     model_class: Any
     config: Any
     shape: ModelShape
@@ -66,7 +66,7 @@ class ModelSource:
     generation: Any  # The generation settings that follow from the config.
     quantization: Any = None  # The quantization_config of the stored weights. `config` has none.
     stored: dict[str, StoredTensor] | None = None  # Where each parameter is, if it can be read by slices.
-    lora: Lora | None = None  # With its defaults spelled out.
+    lora: Lora | None = None  # Its defaults are filled in.
     token_ids: tuple[int, ...] = ()  # Under LoRA, the tokens whose rows of the embedding and the head train too.
     revision: str | None = None  # The commit of a model of the Hub.
     unplaced: Unplaced = field(default_factory=dict)  # Stored tensors that the model does not use.
@@ -90,7 +90,7 @@ class ModelSource:
 
     @property
     def module(self) -> str:
-        """The module that defines the model, for workers to import ahead of time."""
+        """Workers import this module, which defines the model, ahead of time."""
         return importable_module(self.model_class, self.config)
 
     @property
@@ -99,12 +99,12 @@ class ModelSource:
 
     @property
     def paths(self) -> list[Path]:
-        """What a worker reads: the model's code, and its weights."""
+        """A worker must be able to read these: the model's code, and its weights."""
         return [Path(importlib.import_module(self.module).__file__ or ""), *filter(None, [self.folder])]
 
     @property
     def longest(self) -> int | None:
-        """The sequences that it is made for, if its config says."""
+        """This is the longest sequence that the model is made for, if its config says."""
         length = getattr(self.text_config, "max_position_embeddings", None)
         return length if length and length > 0 else None
 
@@ -116,7 +116,7 @@ class ModelSource:
             )
 
     def skeleton(self, layers: int | None = None) -> Any:
-        """With `layers`, it may have only the first so many."""
+        """Builds the model without its weights. With `layers`, it may build only the first so many."""
         config, shape = self.config, self.shape
         if layers and shape.pipelines and not (shape.table.found or shape.table.layer_embedding or shape.towers):
             config = copy.deepcopy(config)
@@ -129,7 +129,7 @@ class ModelSource:
         return skeleton
 
     def start(self, seed: int, device: torch.device, shape: ModelShape | None = None) -> tuple[Any, Weights]:
-        """A skeleton, and the start weights of the parameters in `shape`."""
+        """Returns a skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
         names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
         return skeleton, chain(
@@ -145,7 +145,7 @@ class ModelSource:
     def weights(self, names: Sequence[str], seed: int = 0, device: torch.device = CPU, skeleton: Any = None) -> Weights:
         """Returns these start weights. `skeleton` gets the stored buffers that are not among `names`."""
         if self.folder is None:
-            # From a second skeleton: the first is cut into shards before these are drawn.
+            # This needs a second skeleton, since the first is sharded before these are drawn.
             unknown = bool(self.shape.table.found) or skeleton is None
             fresh = build_skeleton(self.model_class, self.config, unknown)
             return random_weights(fresh, self.shape.table.layers, set(names), seed, device)
@@ -159,7 +159,7 @@ class ModelSource:
 
 
 def _with_rows(weights: Weights, shape: ModelShape) -> Weights:
-    """Follows a matrix with the start of its trained rows, which is what it has there."""
+    """Yields the weights. Each matrix with trainable token rows is followed by its values for those rows."""
     rows = {weight_name(param.name): param for param in shape.adapters if param.token_ids}
     for name, weight in weights:
         yield name, weight
@@ -169,7 +169,7 @@ def _with_rows(weights: Weights, shape: ModelShape) -> Weights:
 
 
 def loose_buffers(skeleton: Any, shape: ModelShape) -> set[str]:
-    """Those that are stored with the weights, but are in no checkpoint: integers, and a registered family's."""
+    """Returns the buffers that the weight files have and checkpoints lack: integers, and a registered family's."""
     known = {param.name for params in (shape.towers, *(block.params for block in shape.blocks)) for param in params}
     return (dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()) - known
 

@@ -1,4 +1,4 @@
-"""A model's table: a built-in or registered one, or else the first that passes the proof, which is remembered."""
+"""Chooses a model's table: a built-in or registered one, or else the first that passes the proof, which is cached."""
 
 import copy
 import fcntl
@@ -32,7 +32,7 @@ _KNOWN: dict[str, "Proof"] = {}
 class Proof(Record):
     version: Literal[1] = 1
     table: Family | None = None
-    failures: tuple[str, ...] = ()  # Of each tier that was tried before it.
+    failures: tuple[str, ...] = ()  # These say why each earlier tier failed.
 
 
 def table_of(model: Any) -> Family:
@@ -52,7 +52,7 @@ def table_of(model: Any) -> Family:
 
 
 def importable_module(model_class: Any, config: Any) -> str:
-    """The module that defines the model."""
+    """Returns the name of the module that defines the model, and refuses one that workers cannot import."""
     if "__main__" in (model_class.__module__, type(config).__module__) or "<locals>" in model_class.__qualname__:
         raise InputError(
             f"{model_class.__name__} is defined in the running script or in a function, so workers cannot import it. "
@@ -80,7 +80,7 @@ def proof_of(model_class: Any, config: Any, table: Family | None = None) -> Proo
 
 
 def _key(model_class: Any, config: Any, table: Family | None) -> str:
-    """Of all that a proof depends on: the config, and the code of the model, of its libraries and of the trainer."""
+    """Hashes all that a proof depends on: the config, and the code of the model, its libraries and the trainer."""
     fields = {
         k: v for k, v in config.to_dict().items() if not k.startswith("_") and k not in ("dtype", "architectures")
     }

@@ -1,4 +1,4 @@
-"""Models without their weights, and random start weights, a layer at a time."""
+"""Builds models without their weights, and draws random start weights a layer at a time."""
 
 import copy
 import hashlib
@@ -38,9 +38,10 @@ def _on_meta(tensor: nn.Parameter) -> nn.Parameter:
 
 
 def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
-    """The model in fp32 with its matrices on the meta device. Buffers and vectors keep what its code gives them.
+    """Builds the model in fp32, with its matrices on the meta device.
 
-    So do the small matrices of an `unknown` model, whose _init_weights may not set them.
+    Buffers and vectors keep the values that its code gives them. So do the small matrices of an `unknown` model, whose
+    _init_weights may not set them.
     """
 
     def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
@@ -83,7 +84,7 @@ def random_weights(skeleton: Any, layers: str, wanted: Collection[str], seed: in
 
 
 def _owner(skeleton: Any, path: str) -> Any:
-    """The innermost model around a module. A tower, or a multimodal model's text model, has rules of its own."""
+    """Returns the model whose _init_weights applies to a module. Encoders and text models have their own."""
     parts = path.split(".")
     around = (skeleton.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
     inner = next(module for module in around if isinstance(module, PreTrainedModel))

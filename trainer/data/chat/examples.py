@@ -1,4 +1,4 @@
-"""A chat as token ids, each with whether it is scored."""
+"""Tokenizes a chat, and marks the tokens that the loss is computed on."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class ChatEncoder:
         return Renderer(self._template)
 
     def words(self, chat: Chat) -> tuple[np.ndarray, Rendered]:
-        """Raises ValueError with what is wrong."""
+        """Returns the chat's ids with packing.py's flags, and its rendering. It raises ValueError for a bad chat."""
         encoder = self._encoder
         if not chat.scored:
             return words_of(np.zeros(1, "<u4"), np.zeros(1, bool)), Rendered("", [])  # It is only counted.
@@ -52,7 +52,7 @@ class ChatEncoder:
         return words_of(whole, np.concatenate(ends)), rendered
 
     def _scored(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
-        """A token is scored if any of it is in a span."""
+        """Returns the ids, and for each whether any of its characters lies in a scored span."""
         text, encoder, spans = rendered.text, self._encoder, np.array(rendered.spans)
         text.encode()
         if not encoder.tokenizer.is_fast:
@@ -74,7 +74,7 @@ class ChatEncoder:
 
     @cached_property
     def _quoting_encoder(self) -> Encoder:
-        """Its boundary tokens have other spellings of the same length, so their usual ones are plain text to it."""
+        """This encoder has its boundary tokens respelled at the same length, so it reads the usual ones as text."""
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast
 

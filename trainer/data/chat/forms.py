@@ -1,4 +1,4 @@
-"""The usual forms of a chat in a dataset's row, each as transformers' messages."""
+"""Converts the common dataset formats for a chat to transformers' list of messages."""
 
 import json
 import math
@@ -43,7 +43,7 @@ Turn = dict[str, Any]
 class Chat:
     messages: list[Turn]
     scored: list[int]  # The assistant's messages that are to be learnt.
-    options: dict[str, Any] = field(default_factory=dict)  # For the template.
+    options: dict[str, Any] = field(default_factory=dict)  # These are passed to the template.
     question: str | None = None  # It is set if a column gave it as text, which may have been rendered already.
     is_bare: bool = False  # Whether it is only a prompt and a completion, which need no template.
     lost: str = ""  # What the row means besides, which the messages cannot hold.
@@ -60,7 +60,7 @@ def reasoning_of(turn: Turn) -> str:
 
 
 def chat_of(row: dict[str, Any]) -> Chat:
-    """Raises ValueError with what is wrong."""
+    """Reads a row as a chat, or raises ValueError with what is wrong."""
     row = lowered(row)
     if listed := next((name for name in LISTS if row.get(name)), None):
         turns, prompt_length, question = _listed(row, listed), 0, None
@@ -87,7 +87,7 @@ def chat_of(row: dict[str, Any]) -> Chat:
 
 
 def _listed(row: dict[str, Any], name: str) -> list[Turn]:
-    """Other columns may hold the start or the end that the list lacks."""
+    """Reads a column of messages, and adds a first question or a last answer that other columns hold."""
     turns = _turns(row[name], name)
     first = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     asking = next(filter(row.get, QUESTIONS), None)
@@ -213,7 +213,10 @@ def _history(row: dict[str, Any]) -> list[Turn]:
 
 
 def _turns(value: Any, name: str) -> list[Turn]:
-    """Calls that have a role of their own join the assistant's message before them. Results follow in order."""
+    """Reads a list of messages.
+
+    A call that has a role of its own joins the assistant's message before it. Results are matched to calls in order.
+    """
     turns, column = list[Turn](), "" if name in LISTS else f" of {name}"
     waiting = deque[dict[str, Any]]()
     for number, each in enumerate(parsed(value, name, list), 1):

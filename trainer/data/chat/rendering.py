@@ -1,4 +1,4 @@
-"""A chat as it is trained: generation's prompt for its last answer, then that answer, with where the assistant speaks.
+"""Renders a chat as generation's prompt for its last answer, then that answer, and finds where the assistant speaks.
 
 A chat's first turns need not render as the start of the whole: templates drop earlier reasoning, move the system
 prompt, and end the last turn in another way. So each message that is not the assistant's gets a mark at both ends, and
@@ -21,7 +21,7 @@ from trainer.data.chat.omissions import contains, left_out
 from trainer.data.chat.template import CLOSES, FAULTS, OPENS, Template, in_common
 
 Span = tuple[int, int]
-Marks = dict[int, list[Span]]  # By the message's place in the chat.
+Marks = dict[int, list[Span]]  # The key is the message's index in the chat.
 MARK = re.compile(r"Zq7x(\d+)([ab])x7qZ")
 QUOTE = "Zq7xqx7qZ"  # It follows the first character of a boundary token that a message only quotes.
 ANY_MARK = re.compile(f"{MARK.pattern}|{QUOTE}|{SHIELD}")
@@ -49,7 +49,7 @@ class Renderer:
         self.boundary = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def render(self, chat: Chat) -> Rendered:
-        """Raises ValueError with what is wrong. Messages after the last scored answer can teach nothing."""
+        """Renders a chat up to its last scored answer, or raises ValueError with what is wrong."""
         if chat.question and self._template.is_rendered(chat.question):
             return self._joined(chat, chat.question)
         chat = replace(chat, messages=self._quoting(chat.messages[: chat.scored[-1] + 1]))
@@ -63,7 +63,7 @@ class Renderer:
             raise ValueError(f"the chat template cannot render it: {error}") from error
 
     def _joined(self, chat: Chat, prompt: str) -> Rendered:
-        """The row's other columns must be in the prompt already."""
+        """Appends the completion to a prompt that came rendered, and so must hold the row's other columns already."""
         template, (*before, asked, answer) = self._template, chat.messages
         if asked["content"] != prompt or answer.get("tool_calls") or reasoning_of(answer):
             raise ValueError("its prompt is rendered already, so its completion must be one text, rendered too")
@@ -275,7 +275,7 @@ def _inside(content: str) -> Span:
 
 
 def _marked(messages: list[Turn], index: int, place: Callable[[str], Span]) -> Turn:
-    """An answer is marked only at its end, and only if another follows it."""
+    """Puts marks at both ends of a message. An answer gets one only at its end, and only if another answer follows."""
     turn, content = messages[index], messages[index]["content"]
     if content.strip() and [each["role"] for each in messages[index : index + 2]] == ["assistant"] * 2:
         stop = place(content)[1]

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, and what small chats show of it: how turns begin and end, and where reasoning goes."""
+"""Probes a chat template with small chats, to learn how its turns begin and end, and where it puts reasoning."""
 
 import json
 import re
@@ -35,7 +35,7 @@ RESULT = {"role": "tool", "name": CALLED, "tool_call_id": "abcdefghi", "content"
 
 @dataclass(frozen=True)
 class ReasoningForm:
-    """How a last answer gets its reasoning under a template."""
+    """Describes how a template renders the reasoning of a last answer."""
 
     key: str | None  # The message's field. "content" means between OPENS and CLOSES, and None that we must write it.
     options: dict[str, Any]  # With these, generation's prompt lets the model reason.
@@ -62,7 +62,7 @@ class Template:
         return str(self._tokenizer.apply_chat_template(messages, **(options | fixed)))
 
     def _shown(self, messages: list[Turn], options: dict[str, Any] | None = None, prompt: bool = False) -> str:
-        """Returns nothing if the template refuses this chat."""
+        """Renders a probe, and returns an empty string if the template refuses it."""
         with suppress(*FAULTS):
             return self.apply(messages, options or {}, prompt)
         return ""
@@ -77,7 +77,7 @@ class Template:
 
     @cached_property
     def boundary_tokens(self) -> list[str]:
-        """These begin or end a turn or a text."""
+        """These tokens begin or end a turn or a text."""
         chat = [{"role": "system", "content": "a"}, USER, ANSWER, USER]
         plain = self._shown(chat, prompt=True) + self._shown(chat[1:], prompt=True) + self._shown(chat[1:3])
         named = {getattr(self._tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad")}

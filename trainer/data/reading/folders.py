@@ -1,4 +1,4 @@
-"""Which files of a folder or a glob are the data: all of them, but for notes, our own output and other splits."""
+"""Selects the data in a folder or a glob: every file except notes, our own output and other splits."""
 
 import glob
 import os
@@ -41,9 +41,9 @@ WAY_OUT = "Name the files that you mean, or match them with a glob. `--unusable 
 
 @dataclass(frozen=True)
 class FileRules:
-    """It says what to take from a name that stands for several files."""
+    """Says which files to take from a name that stands for several."""
 
-    splits: tuple[str, ...] = TRAINING  # The first of these that is there.
+    splits: tuple[str, ...] = TRAINING  # The first of these that exists is taken.
     lenient: bool = False  # If so, what would be refused is left out.
     others: Collection[Path] = ()  # The command names these for another purpose. They are absolute.
 
@@ -57,7 +57,7 @@ def in_folder(name: str, folder: Path, split: str | None, rules: FileRules) -> t
 
 
 def in_glob(pattern: str, rules: FileRules) -> tuple[list[Path], list[Path]] | None:
-    """It is like in_folder(), and returns None if nothing matches."""
+    """Does what in_folder() does for a glob, and returns None if nothing matches."""
     if next(glob.iglob(pattern, recursive=True), None) is None:
         return None
     parts = Path(pattern).parts
@@ -99,7 +99,7 @@ def _is_run_folder(folder: Path) -> bool:
 
 
 def _is_our_folder(folder: Path) -> bool:
-    """That is a run's, a search's, a model's or one of the cache."""
+    """Says whether the folder holds a run, a search, a model or an entry of the cache."""
     configs = (folder / "config.json", folder / "adapter_config.json")
     is_model = any(map(os.path.exists, configs)) and any(folder.glob("*.safetensors"))
     return is_entry(folder) or _is_run_folder(folder) or is_model

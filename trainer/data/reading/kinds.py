@@ -1,4 +1,4 @@
-"""What a file's name says of its contents."""
+"""Tells a file's format from its name."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ KINDS = f"text ({', '.join(TEXT)}) or token ids ({', '.join(IDS)})"
 
 
 def kind_of(name: str) -> str:
-    """Returns its suffix, under any compression's."""
+    """Returns the file's last suffix that is not a compression's."""
     suffixes = [suffix.lower() for suffix in Path(name).suffixes]
     return next((suffix for suffix in reversed(suffixes) if suffix not in COMPRESSED), "")
 

@@ -1,4 +1,4 @@
-"""A source's rows.
+"""Reads the rows of a source.
 
 `datasets` reads Parquet and Arrow. Its readers of JSON and CSV change values: "007" becomes 7.0, a date a timestamp,
 and a tool's argument 1 becomes 1.0 if another row has a fraction there. So those formats are read here.
@@ -24,13 +24,14 @@ MAX_DOCUMENT_CHARS = 2**26
 SPACE = re.compile(r"\s*")
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # Each after its place in the file.
+Rows = Iterator[tuple[str, Row]]  # The string says where the row is in its file.
 
 
 def rows_of(source: DataSource, wanted: Sequence[str], at: Callable[[float], None]) -> Rows:
-    """`wanted` are the columns that may be used, the text's first. `at` is told the fraction that has been read.
+    """Yields a source's rows, and reports the fraction that has been read to `at`.
 
-    Plain text comes in chunks, in the text's column. Stored runs depend on where those end.
+    `wanted` lists the columns that may be used, with the text's first. Plain text comes in chunks, in the text's
+    column. Stored runs depend on where those chunks end.
     """
     if source.kind in (".parquet", ".arrow"):
         yield from _table(source, wanted, at)
@@ -72,7 +73,7 @@ def _lines(path: str, file: TextIO) -> Iterator[str]:
 
 
 def _json(path: str, file: TextIO, _: Sequence[str]) -> Rows:
-    """Either suffix is used for both forms: a list of objects, and an object on each line."""
+    """Reads a list of objects, or an object on each line. People use both .json and .jsonl for either form."""
     listed = file.read(CHUNK_CHARS).lstrip().startswith("[")
     file.seek(0)
     for place, row in _items(path, file) if listed else _line_values(path, file):
@@ -94,7 +95,7 @@ def _line_values(path: str, file: TextIO) -> Iterator[tuple[str, Any]]:
 
 
 def _items(path: str, file: TextIO) -> Iterator[tuple[str, Any]]:
-    """Those of one list, which is never in memory whole."""
+    """Yields the items of one JSON list, without holding the whole list in memory."""
     decoder, text, at = json.JSONDecoder(), file.read(CHUNK_CHARS).lstrip()[1:], 0
 
     def past_space(start: int) -> int:
@@ -205,7 +206,7 @@ def _table(source: DataSource, wanted: Sequence[str], at: Callable[[float], None
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any other has."""
+    """Drops null fields, since Arrow gives each object every key that any other has."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     nested = isinstance(value, list) and value and not isinstance(value[0], int)

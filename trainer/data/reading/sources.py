@@ -1,4 +1,4 @@
-"""What `--data` names: files, globs, folders, saved datasets and datasets of the Hub."""
+"""Resolves what `--data` names: files, globs, folders, saved datasets and datasets of the Hub."""
 
 import os
 import re
@@ -18,13 +18,13 @@ from trainer.errors import InputError, one_line
 
 @dataclass(frozen=True)
 class DataSource:
-    """A file, or a split that `datasets` has opened."""
+    """Stands for one file, or for a split that `datasets` has opened."""
 
-    name: str  # For messages.
+    name: str  # Messages call it this.
     files: tuple[Path, ...]
     dataset: Any = None
     split: str = ""
-    rules: FileRules = field(default_factory=FileRules)  # For an archive.
+    rules: FileRules = field(default_factory=FileRules)  # These select an archive's members.
     beside: tuple[Path, ...] = ()  # The first source of a folder or a glob has the files there that are not read.
 
     @property
@@ -34,7 +34,7 @@ class DataSource:
 
 @contextmanager
 def library(name: str) -> Iterator[Any]:
-    """`datasets`, which takes a second to import. Each of its readers has errors of its own."""
+    """Yields `datasets`, which takes a second to import, and turns its readers' many errors into InputError."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -115,7 +115,7 @@ def _opened(name: str, dataset: Any, split: str) -> DataSource:
 
 
 def unpacked(source: DataSource, scratch: Path) -> Iterator[DataSource]:
-    """Itself, or what it holds if it is compressed. Those files are in `scratch` until the last has been taken."""
+    """Yields the source, or its members if it is compressed. Those stay in `scratch` until the iterator ends."""
     if source.dataset is not None or not is_compressed(source.name):
         yield source
         return

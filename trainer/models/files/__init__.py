@@ -1,1 +1,1 @@
-"""The files of a model's folder: its weights, its tokenizer and the rest."""
+"""Reads the files of a model's folder: its weights, its tokenizer and the rest."""

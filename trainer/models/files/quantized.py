@@ -1,4 +1,4 @@
-"""Which quantized checkpoints transformers turns back into the right weights."""
+"""Refuses the quantized checkpoints that transformers would not dequantize correctly."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The ids of the special tokens that a result's configs state, where its tokenizer is not the start's own."""
+"""Chooses the special token ids for a result's configs, where its tokenizer is not the start model's own."""
 
 import copy
 from contextlib import suppress
@@ -47,7 +47,7 @@ def special_ids(source: ModelSource, tokenizer: Any, named: bool) -> dict[str, A
 
 
 def for_config(source: ModelSource, ids: dict[str, Any]) -> dict[str, Any]:
-    """Returns those that the config can take. Some models count positions from the padding id, or embed it."""
+    """Returns the ids that the config can take. Some models count positions from the padding id, or embed it."""
     config, taken = copy.deepcopy(source.text_config), {}
     for key, value in ids.items():
         if key != PAD or (source.shape.built_in and not source.shape.towers):

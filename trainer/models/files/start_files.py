@@ -1,4 +1,4 @@
-"""Which files of a model's folder go with its trained weights: all but old weights, and data."""
+"""Selects the files of a model's folder that go with its trained weights: all except old weights and data."""
 
 import inspect
 import os
@@ -35,7 +35,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def start_files(source: ModelSource, left_out: Collection[Path] = ()) -> dict[str, Path]:
-    """Returns them by their paths in the folder. Hidden files, and the folders of other models or runs, stay out."""
+    """Returns the files by their relative paths, without hidden ones and the folders of other models or runs."""
     if not (folder := source.folder):
         return {}
     code = inspect.getsource(sys.modules[source.model_class.__module__]) if is_own_code(source.model_class) else ""
@@ -81,7 +81,7 @@ def _stands_apart(folder: Path, skipped: Collection[Path]) -> bool:
 
 
 def _is_extra_part(path: Path, source: ModelSource) -> bool:
-    """Says whether it is a safetensors file beside the weights that has no tensor in the shape of a trained matrix."""
+    """Says whether a file beside the weights is in safetensors, and has no tensor in the shape of a trained matrix."""
     if path.parent != source.folder or path.name.startswith(("model", "consolidated", "adapter_", "optimizer")):
         return False
     shapes = {param.shape for block in source.shape.blocks for param in block.matrices}

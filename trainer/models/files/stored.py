@@ -1,4 +1,4 @@
-"""Weights in safetensors files, read a slice at a time, so that a rank never holds more than its shards."""
+"""Reads weights from safetensors files a slice at a time, so that a rank never holds more than its shards."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ class TensorHeader(NamedTuple):
 class Part:
     file: Path
     key: str
-    span: range  # Along the parameter's cut dimension.
+    span: range  # It lies along the parameter's sharded dimension.
     expert: int | None = None  # Set if the part is one expert's matrix, and so lacks the first dimension.
 
 
@@ -44,7 +44,7 @@ class StoredTensor:
     parts: tuple[Part, ...]
 
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
-        """As Tensor.narrow. The files are unmapped again when it returns."""
+        """Reads the slice that Tensor.narrow would give, in fp32. The files are unmapped again when it returns."""
         box = [range(start, start + length) if at == dim else range(n) for at, n in enumerate(self.param.shape)]
         wanted = torch.empty(list(map(len, box)), dtype=torch.float32)
         needed = [(part, found) for part in self.parts if (found := self._overlap(part, box))]
@@ -55,7 +55,7 @@ class StoredTensor:
         return wanted
 
     def _overlap(self, part: Part, box: list[range]) -> tuple[tuple[slice, ...], ...] | None:
-        """Where the elements that a part and a box both have lie in each of them."""
+        """Returns the intersection of a part and a box, as slices of the part and as slices of the box."""
         stored = [part.span if at == self.param.dim else range(n) for at, n in enumerate(self.param.shape)]
         if part.expert is not None:
             stored[0] = range(part.expert, part.expert + 1)
@@ -68,14 +68,14 @@ class StoredTensor:
         )
 
     def read(self) -> Tensor:
-        """All of one that is stored in one piece, and may have no dimension."""
+        """Reads a whole tensor that is stored in one piece. Unlike narrow(), it can read a scalar."""
         with safe_open(self.parts[0].file, "pt") as tensors:
             whole: Tensor = tensors.get_tensor(self.parts[0].key)
         return whole.float()
 
 
 def stretches(param: Param) -> list[range]:
-    """Cuts a parameter into pieces small enough to hold several of."""
+    """Splits a parameter into pieces that are small enough to hold several of."""
     rows = max(STRETCH_ELEMENTS // param.elements(range(1)), 1)
     return [param.whole[start : start + rows] for start in param.whole[::rows]]
 
@@ -89,7 +89,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def is_sliceable(skeleton: Any, shape: ModelShape) -> bool:
-    """Whether transformers only renames what it loads, or else joins experts as the table says."""
+    """Says whether transformers only renames what it loads, or else joins experts as the table says."""
     converts = any(
         isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton, add_legacy=False)
     )
@@ -148,7 +148,7 @@ def index_weights(
 def _spellings(
     param: Param, name: str, shape: ModelShape, prefix: str
 ) -> Iterator[list[tuple[str, tuple[int, ...], range, int | None]]]:
-    """The ways in which files hold a parameter: each a list of keys, with their shapes, spans and experts."""
+    """Yields each layout in which files may hold a parameter, as a list of (key, shape, span, expert)."""
     renamed = name
     for ours, theirs in shape.table.stored_as:
         renamed = renamed.replace(ours, theirs)
@@ -165,7 +165,7 @@ def _spellings(
 
 
 def as_stored(tensors: dict[Param, Tensor], shape: ModelShape, skeleton: Any) -> Iterator[tuple[str, Tensor]]:
-    """Under the keys of the family's own files, which other programs expect."""
+    """Yields the tensors under the keys of the family's own files, which other programs expect."""
     if not shape.table.stored_as:
         yield from revert_weight_conversion(skeleton, {param.name: each for param, each in tensors.items()}).items()
         return

@@ -1,4 +1,4 @@
-"""A tokenizer's files in a result's folder: which to copy, and the least change that makes them load rightly."""
+"""Copies a tokenizer's files to a result's folder, with the least change that makes them load correctly."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:
-    """It is equal for tokenizers that give the same ids for a text or a chat, wherever their files are."""
+    """Returns a hash that is equal for tokenizers that give the same ids, wherever their files are."""
     if tokenizer is None:
         return None
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
@@ -86,7 +86,7 @@ def write_tokenizer(tokenizer: Any, trusted: bool, folder: Path) -> None:
 
 
 def _write_template(template: str, folder: Path) -> None:
-    """It replaces every copy of the old one, since programs differ in which they read."""
+    """Replaces the chat template in every file that has one, since programs differ in which they read."""
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     for path in (folder / name for name in (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")):

@@ -1,4 +1,4 @@
-"""Stored tensors for which the model has no place. A head of its own is carried along, and a lost part is refused."""
+"""Finds stored tensors that the model does not load. An extra head is carried along, and a lost part is refused."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -71,7 +71,7 @@ def unread_by_transformers(folder: Path, headers: list[TensorHeader], skeleton: 
 
 
 def read_unplaced(unplaced: Unplaced, quantization: Any) -> Iterator[tuple[str, Tensor]]:
-    """Yields them as they are stored, but for fp8 weights, whose scales no config of a result would explain."""
+    """Yields the tensors as they are stored. fp8 weights are dequantized, since a result has no quantization_config."""
     for key, file in unplaced.items():
         if key.endswith("_scale_inv") and key.removesuffix("_scale_inv") in unplaced:
             continue

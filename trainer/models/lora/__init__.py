@@ -1,1 +1,1 @@
-"""LoRA adapters, and their conversion from and to peft."""
+"""Adds LoRA adapters to a model, and converts them from and to peft."""

@@ -1,4 +1,4 @@
-"""A run's adapters in peft's format, for the class that was trained."""
+"""Writes a run's adapters in peft's format, for the class that was trained."""
 
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ def adapter_config(source: ModelSource) -> Any:
         revision=source.revision,
         r=source.lora.rank,
         lora_alpha=source.lora.alpha,  # type: ignore[arg-type]
-        # Whole paths keep the adapters off a tower's projections, and make peft refuse a class with other names.
+        # Whole paths keep the adapters off an encoder's projections, and make peft refuse a class with other names.
         target_modules=source.lora.targets if usual and named == adapted else "|".join(_patterns(adapted, named)),
         trainable_token_indices={path: ids for path, ids in rows.items() if ids} or None,
         fan_in_fan_out=any(isinstance(module, AdaptedConv1D) for module in modules.values()),

@@ -1,4 +1,4 @@
-"""A peft model as the stock model with adapters, and peft's names for its tensors. Only a peft model imports peft."""
+"""Converts a peft model to the stock model with our adapters. peft is imported only if the model is one of its own."""
 
 import copy
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ UNDERSTOOD = {
 
 
 def from_peft(model: Any) -> Any:
-    """The result shares the parameters of `model`, which is not changed. Any other model is returned as it is."""
+    """Returns a converted copy that shares the parameters of `model`. A model without peft is returned as it is."""
     if not (configs := getattr(model, "peft_config", None)):
         return model
     from peft.tuners.lora import Linear, LoraLayer
@@ -55,7 +55,7 @@ def from_peft(model: Any) -> Any:
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
     possible, towers = projections(stock, shape := describe(stock)), {param.name for param in shape.towers}
     for path, wrapper in wrappers.items():
-        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text does not reach a tower.
+        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text skips the encoders.
             continue
         if path not in possible or type(wrapper) is not Linear:
             raise InputError(
@@ -108,7 +108,7 @@ def _require_understood(config: Any) -> None:
 
 
 def peft_key(key: str, shape: ModelShape) -> str:
-    """A key of our state_dict, as it is in that of get_peft_model(model)."""
+    """Returns the key that get_peft_model(model) has for a key of our state_dict."""
     module, _, name = key.rpartition(".")
     if name in ("lora_A", "lora_B"):
         return f"{PREFIX}{key}.default.weight"

@@ -1,4 +1,4 @@
-"""LoRA inside the trainer: the stock model, in which some projections have two more parameters."""
+"""Implements LoRA on the stock model, by giving some of its projections two more parameters."""
 
 import math
 import re
@@ -58,7 +58,7 @@ def attach(module: Any, a: Any, b: Any, scale: float, dropout: float = 0.0) -> N
 
 
 def projections(model: Any, shape: ModelShape) -> dict[str, Any]:
-    """Those that can have an adapter, by path. In a model with experts, only the mixers' can."""
+    """Returns the modules that can have an adapter, by path. In a model with experts, only the mixers' can."""
     routed, found = shape.routed, {}
     uncalled = shape.table.found.uncalled if shape.table.found else ()
     for block in (block for block in shape.layer_blocks if block.mixes_sequence or not routed):
@@ -73,7 +73,7 @@ def projections(model: Any, shape: ModelShape) -> dict[str, Any]:
 
 
 def completed(lora: Lora, model: Any, shape: ModelShape) -> Lora:
-    """With its defaults spelled out."""
+    """Checks the targets, and returns the settings with their defaults filled in."""
     known = sorted({path.rpartition(".")[2] for path in projections(model, shape)})
     targets = known if lora.targets in (None, ["all-linear"]) else sorted(set(lora.targets or ()))
     if unknown := [name for name in targets if name not in known]:
@@ -84,7 +84,7 @@ def completed(lora: Lora, model: Any, shape: ModelShape) -> Lora:
 
 
 def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
-    """Freezes it, and gives it adapters with no values. `lora` is completed."""
+    """Freezes the skeleton, and gives it adapters with no values. `lora` must come from completed()."""
     assert lora.alpha and lora.targets
     skeleton.requires_grad_(False)
     for path, module in projections(skeleton, shape).items():
@@ -96,7 +96,7 @@ def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
 
 
 def new_adapters(shape: ModelShape, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """As peft starts them: A as nn.Linear draws it, and B at zero."""
+    """Initialises the adapters as peft does: A as nn.Linear draws it, and B at zero."""
     for param in (param for param in shape.adapters if not param.token_ids):
         values, bound = torch.zeros(param.shape), 1 / math.sqrt(param.shape[1])
         if param.name.endswith(".lora_A"):

@@ -1,4 +1,4 @@
-"""Rows of a frozen embedding or head that train beside the adapters, as with peft's trainable_token_indices."""
+"""Trains some rows of a frozen embedding or head beside the adapters, as peft's trainable_token_indices does."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -1,1 +1,1 @@
-"""The model files that a run writes."""
+"""Writes the model files that a run leaves behind."""

@@ -1,4 +1,4 @@
-"""What a run keeps of its start in assets/, so that its results and exports need nothing from the start's folder."""
+"""Keeps the start model's assets in the run's assets/, so that results and exports need nothing from its folder."""
 
 import hashlib
 import json
@@ -24,13 +24,13 @@ ASSETS = "assets"
 
 @dataclass(frozen=True)
 class Assets:
-    """One start's files. Their folder is named by its contents, and each checkpoint has that name."""
+    """Holds one start's files. Their folder is named by a hash of its contents, which each checkpoint records."""
 
     folder: Path
 
     @classmethod
     def find(cls, run: Path, metadata: dict[str, Any]) -> "Assets | None":
-        """Returns those of a checkpoint with this metadata, if the run's folder has them unchanged."""
+        """Returns the assets of a checkpoint with this metadata, if the run's folder has them unchanged."""
         folder = run / ASSETS / str(metadata.get(ASSETS))
         return cls(folder) if folder.is_dir() and _digest(folder) == folder.name else None
 
@@ -46,7 +46,7 @@ class Assets:
 
 
 def store_assets(run: Path, source: ModelSource, changes: Changes) -> Assets:
-    """Does now all of the final save that can be done now, so that it cannot fail after the training."""
+    """Writes every file of the result except the weights before training starts, so that a failure comes early."""
     with copying_from(source, run), scratch_beside(run / ASSETS / "files") as scratch:
         _require_safetensors(scratch, run)
         (made := scratch / "files").mkdir()

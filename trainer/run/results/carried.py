@@ -1,4 +1,4 @@
-"""The tensors of a run's model that are in no checkpoint. assets/tensors/ has them, and a checkpoint their manifest."""
+"""Keeps the model's tensors that are in no checkpoint in assets/tensors/. Each checkpoint lists their digests."""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from trainer.models.files.unplaced import read_unplaced
 from trainer.models.source import ModelSource
 from trainer.run.results.assets import ASSETS, copying_from
 
-MANIFEST = "carried"  # Its key in a checkpoint's metadata.
+MANIFEST = "carried"  # This is the manifest's key in a checkpoint's metadata.
 TENSORS = Path(ASSETS, "tensors")
 Manifest = dict[str, dict[str, str]]  # For each field of Carried, the digest of each tensor.
 
 
 def store_carried(run: Path, source: ModelSource, seed: int, manifest: Manifest | None) -> Manifest:
-    """Copies them from the start, unless the run has all that `manifest` lists."""
+    """Copies the tensors from the start model, unless the run has all that `manifest` lists."""
     if not (damage := damage_of(run, manifest)):
         return manifest or {}
     carried = from_start(source, seed, manifest, damage)
@@ -58,7 +58,10 @@ def carried_by(run: Path) -> Carried:
 
 
 def from_start(source: ModelSource, seed: int, manifest: Manifest | None, damage: str) -> Carried:
-    """Reading these fails if they are not those of `manifest`. `damage` says why the run's copy cannot serve."""
+    """Reads the tensors from the start model, lazily, and fails if they are not those of `manifest`.
+
+    `damage` says why the run's own copy cannot serve.
+    """
     frozen = ((key, _narrowest(values)) for key, values in frozen_tensors(source, seed))
     carried = Carried(frozen, read_unplaced(source.unplaced, source.quantization))
     if manifest is None:
@@ -86,6 +89,6 @@ def _digest(values: Tensor) -> str:
 
 
 def _narrowest(values: Tensor) -> Tensor:
-    """Weights are read in fp32, but most were stored in bf16."""
+    """Returns a matrix in bf16 if that loses nothing. Weights are read in fp32, but most were stored in bf16."""
     is_narrow = values.dtype == torch.float32 and values.ndim > 1 and torch.equal(values.bfloat16().float(), values)
     return values.bfloat16() if is_narrow else values

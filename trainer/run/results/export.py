@@ -1,4 +1,4 @@
-"""A run's final weights, as from_pretrained of transformers or of peft loads them."""
+"""Saves a run's final weights, so that from_pretrained of transformers or of peft loads them."""
 
 import filecmp
 import os
@@ -26,7 +26,7 @@ MODEL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def save_model(job: TrainingJob, weights: dict[str, Tensor]) -> str | None:
-    """Returns what went wrong, if anything."""
+    """Writes the run's model or adapter, and returns a message if that fails."""
     try:
         job.lease.require_in_place()
         with replacing(job.result) as folder:

@@ -1,4 +1,6 @@
-"""The files that go with the trained weights. They are the start's own, byte for byte, unless the run changes them."""
+"""Writes the files that go with trained weights. They are the start model's, byte for byte, unless the run changes
+them.
+"""
 
 import copy
 import shutil
@@ -31,7 +33,7 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 
 @dataclass(frozen=True)
 class Changes:
-    """How a result's files differ from the start's."""
+    """Says how a result's files differ from the start model's."""
 
     tokenizer: Any
     tokenized: bool  # Whether that tokenizer read the run's data.
@@ -41,7 +43,7 @@ class Changes:
 
 
 def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
-    """Only text needs one. Otherwise it is just saved with the model, if there is one."""
+    """Loads the run's tokenizer. It returns None if the model has none, and the run neither named nor needs one."""
     try:
         tokenizer = find_tokenizer(name or source.name, source.trusted, None if name else source.revision)
     except InputError:
@@ -88,7 +90,7 @@ def write_companions(source: ModelSource, changes: Changes, folder: Path) -> Non
 
 
 def write_adapter_assets(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
-    """With a config.json there, transformers would take the adapter's folder for a whole model's."""
+    """Fills an adapter's folder. It has no config.json, or transformers would take it for a whole model's."""
     shutil.copytree(of_model, folder)
     (folder / CONFIG).unlink()
     adapter_config(source).save_pretrained(folder)
@@ -98,7 +100,7 @@ def write_adapter_assets(source: ModelSource, tokenizer: Any, of_model: Path, fo
 
 
 def copy_files(files: Companions, folder: Path) -> None:
-    """A copy, and each subfolder that it lies in, is as private as its original."""
+    """Copies files into `folder`. Each copy, and each subfolder that it lies in, is as private as its original."""
     folder.mkdir(exist_ok=True)
     for name, path in files.items():
         target, depth = folder / name, name.count("/")
@@ -157,7 +159,7 @@ def require_generation_config(source: ModelSource) -> None:
 
 
 def _write_generation_config(source: ModelSource, changes: Changes, folder: Path) -> None:
-    """A base model's generation must also stop at the end of a turn, once it has been trained on chats."""
+    """Writes the generation config. A base model that was trained on chats must also stop at the end of a turn."""
     try:
         fields = read_json(folder / GENERATION)
     except InputError:
