@@ -86,8 +86,14 @@ def _key(model_class: Any, config: Any, table: Family | None) -> str:
     }
     file = Path(sys.modules[importable_module(model_class, config)].__file__ or "")
     code = file.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [file]
-    versions = torch.__version__, transformers.__version__
-    known = [model_class.__qualname__, repr(table), _digest(*sorted(code)), _own_digest(), *versions]
+    known = [
+        model_class.__qualname__,
+        repr(table),
+        _digest(*sorted(code)),
+        _own_digest(),
+        torch.__version__,
+        transformers.__version__,
+    ]
     return hashlib.sha256(json.dumps([fields, known], default=str).encode()).hexdigest()[:24]
 
 
