@@ -1,4 +1,4 @@
-"""A model's table: a built-in or registered one, or else the first that passes the proof, which is remembered."""
+"""Chooses a model's table: a built-in or registered one, or else the first that passes the proof, which is cached."""
 
 import copy
 import fcntl
@@ -32,17 +32,17 @@ _KNOWN: dict[str, "Proof"] = {}
 class Proof(Record):
     version: Literal[1] = 1
     table: Family | None = None
-    failures: tuple[str, ...] = ()  # Of each tier that was tried before it.
+    failures: tuple[str, ...] = ()  # These say why each earlier tier failed.
 
 
 def table_of(model: Any) -> Family:
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(f"{type(model).__name__} is no transformers model. Load one with AutoModelForCausalLM.")
+    if model.get_output_embeddings() is None:
+        raise InputError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     table, text_type = FAMILIES.get(model.config.model_type), text_config(model.config).model_type
     if table and text_type in (table.text_types or [text_type]):
         return table
-    if model.get_output_embeddings() is None:
-        raise InputError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     if (proof := proof_of(type(model), model.config)).table is None:
         raise InputError(
             f"{type(model).__name__} cannot be trained rightly. {proof.failures[-1]} "
@@ -52,7 +52,7 @@ def table_of(model: Any) -> Family:
 
 
 def importable_module(model_class: Any, config: Any) -> str:
-    """The module that defines the model."""
+    """Returns the name of the module that defines the model, and refuses one that workers cannot import."""
     if "__main__" in (model_class.__module__, type(config).__module__) or "<locals>" in model_class.__qualname__:
         raise InputError(
             f"{model_class.__name__} is defined in the running script or in a function, so workers cannot import it. "
@@ -80,12 +80,12 @@ def proof_of(model_class: Any, config: Any, table: Family | None = None) -> Proo
 
 
 def _key(model_class: Any, config: Any, table: Family | None) -> str:
-    """Of all that a proof depends on: the config, and the code of the model, of its libraries and of the trainer."""
+    """Hashes all that a proof depends on: the config, and the code of the model, its libraries and the trainer."""
     fields = {
         k: v for k, v in config.to_dict().items() if not k.startswith("_") and k not in ("dtype", "architectures")
     }
-    folder = Path(sys.modules[importable_module(model_class, config)].__file__ or "")
-    code = folder.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [folder]
+    file = Path(sys.modules[importable_module(model_class, config)].__file__ or "")
+    code = file.parent.glob("*.py") if model_class.__module__.startswith("transformers") else [file]
     known = [
         model_class.__qualname__,
         repr(table),

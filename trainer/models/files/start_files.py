@@ -1,4 +1,4 @@
-"""Which files of a model's folder go with its trained weights: all but old weights, and data."""
+"""Selects the files of a model's folder that go with its trained weights: all except old weights and data."""
 
 import inspect
 import os
@@ -9,11 +9,10 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePath
 
-from safetensors import SafetensorError, safe_open
-
+from trainer.errors import InputError
 from trainer.models.configs import is_own_code
 from trainer.models.files.hub import download_files
-from trainer.models.files.stored import weight_files
+from trainer.models.files.stored import read_headers, weight_files
 from trainer.models.source import ModelSource
 
 TOKENIZER_FILES = (
@@ -27,9 +26,8 @@ TENSORS = re.compile(
 )
 TRAINER_STATE = re.compile(r"trainer_state\.json|(all|train|eval)_results\.json|latest|.*\.tfevents\..*")
 TABLES = re.compile(r"\.(jsonl|ndjson|parquet|csv|tsv|arrow|npy)(\.\w+)?$", re.IGNORECASE)  # Also when compressed.
-EXTRA_PARTS = re.compile(
-    r"[^/]*(head|projector|mtp|tokeniz|vocab)[^/]*\.(safetensors|bin|pth?)"
-)  # Not the model's own.
+# Files with such names hold tensors that are not the model's own weights.
+EXTRA_PARTS = re.compile(r"[^/]*(head|projector|mtp|tokeniz|vocab)[^/]*\.(safetensors|bin|pth?)")
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -37,7 +35,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def start_files(source: ModelSource, left_out: Collection[Path] = ()) -> dict[str, Path]:
-    """Returns them by their paths in the folder. Hidden files, and the folders of other models or runs, stay out."""
+    """Returns the files by their relative paths, without hidden ones and the folders of other models or runs."""
     if not (folder := source.folder):
         return {}
     code = inspect.getsource(sys.modules[source.model_class.__module__]) if is_own_code(source.model_class) else ""
@@ -83,10 +81,10 @@ def _stands_apart(folder: Path, skipped: Collection[Path]) -> bool:
 
 
 def _is_extra_part(path: Path, source: ModelSource) -> bool:
-    """Says whether it is a safetensors file beside the weights that has no tensor in the shape of a trained matrix."""
+    """Says whether a file beside the weights is in safetensors, and has no tensor in the shape of a trained matrix."""
     if path.parent != source.folder or path.name.startswith(("model", "consolidated", "adapter_", "optimizer")):
         return False
     shapes = {param.shape for block in source.shape.blocks for param in block.matrices}
-    with suppress(OSError, SafetensorError), safe_open(path, "pt") as tensors:
-        return not any(tuple(tensors.get_slice(key).get_shape()) in shapes for key in tensors.keys())  # noqa: SIM118
+    with suppress(InputError):
+        return shapes.isdisjoint(header.shape for header in read_headers(path))
     return False

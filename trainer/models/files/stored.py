@@ -1,11 +1,11 @@
-"""Weights in safetensors files, read a slice at a time, so that a rank never holds more than its shards."""
+"""Reads weights from safetensors files a slice at a time, so that a rank never holds more than its shards."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,11 +23,18 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 STRETCH_ELEMENTS = 2**22  # Stored digests depend on it.
 
 
+class TensorHeader(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Part:
     file: Path
     key: str
-    span: range  # Along the parameter's cut dimension.
+    span: range  # It lies along the parameter's sharded dimension.
     expert: int | None = None  # Set if the part is one expert's matrix, and so lacks the first dimension.
 
 
@@ -37,7 +44,7 @@ class StoredTensor:
     parts: tuple[Part, ...]
 
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
-        """As Tensor.narrow. The files are unmapped again when it returns."""
+        """Reads the slice that Tensor.narrow would give, in fp32. The files are unmapped again when it returns."""
         box = [range(start, start + length) if at == dim else range(n) for at, n in enumerate(self.param.shape)]
         wanted = torch.empty(list(map(len, box)), dtype=torch.float32)
         needed = [(part, found) for part in self.parts if (found := self._overlap(part, box))]
@@ -48,7 +55,7 @@ class StoredTensor:
         return wanted
 
     def _overlap(self, part: Part, box: list[range]) -> tuple[tuple[slice, ...], ...] | None:
-        """Where the elements that a part and a box both have lie in each of them."""
+        """Returns the intersection of a part and a box, as slices of the part and as slices of the box."""
         stored = [part.span if at == self.param.dim else range(n) for at, n in enumerate(self.param.shape)]
         if part.expert is not None:
             stored[0] = range(part.expert, part.expert + 1)
@@ -61,14 +68,14 @@ class StoredTensor:
         )
 
     def read(self) -> Tensor:
-        """All of one that is stored in one piece, and may have no dimension."""
+        """Reads a whole tensor that is stored in one piece. Unlike narrow(), it can read a scalar."""
         with safe_open(self.parts[0].file, "pt") as tensors:
             whole: Tensor = tensors.get_tensor(self.parts[0].key)
         return whole.float()
 
 
 def stretches(param: Param) -> list[range]:
-    """Cuts a parameter into pieces small enough to hold several of."""
+    """Splits a parameter into pieces that are small enough to hold several of."""
     rows = max(STRETCH_ELEMENTS // param.elements(range(1)), 1)
     return [param.whole[start : start + rows] for start in param.whole[::rows]]
 
@@ -82,47 +89,48 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def is_sliceable(skeleton: Any, shape: ModelShape) -> bool:
-    """Whether transformers only renames what it loads, or else joins experts as the table says."""
+    """Says whether transformers only renames what it loads, or else joins experts as the table says."""
     converts = any(
         isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton, add_legacy=False)
     )
     return not converts or bool(shape.table.experts and not shape.table.found)
 
 
-def _renamer(skeleton: Any, shape: ModelShape) -> Callable[[str], str]:
-    """From a key of the files to the model's own name. A table that has spellings of its own needs none."""
-    own, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    renamings = [each for each in get_model_conversion_mapping(skeleton) if isinstance(each, WeightRenaming)]
-    return lambda key: (
-        key if key in own or shape.table.stored_as else rename_source_key(key, renamings, [], prefix, own)[0]
-    )
+def read_headers(*files: Path) -> list[TensorHeader]:
+    """Lists the tensors in these safetensors files without reading their values."""
+    headers = []
+    for file in files:
+        try:
+            with safe_open(file, "pt") as tensors:
+                slices = ((key, tensors.get_slice(key)) for key in tensors.keys())  # noqa: SIM118
+                headers += [TensorHeader(file, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices]
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
+    return headers
+
+
+def renamer(skeleton: Any, converts: bool) -> Callable[[str], str]:
+    """Returns transformers' mapping from a stored key to the model's name. `converts` includes fused tensors."""
+    own, prefix, mapping = skeleton.state_dict(), skeleton.base_model_prefix, get_model_conversion_mapping(skeleton)
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if converts and isinstance(each, WeightConverter)]
+    return lambda key: key if key in own else rename_source_key(key, renamings, converters, prefix, own)[0]
 
 
 def index_weights(
-    folder: Path, shape: ModelShape, skeleton: Any
-) -> tuple[dict[str, StoredTensor], dict[str, tuple[Path, str]]]:
-    """Finds each parameter in the files, from their headers.
+    folder: Path, headers: Sequence[TensorHeader], shape: ModelShape, skeleton: Any
+) -> tuple[dict[str, StoredTensor], dict[str, TensorHeader]]:
+    """Returns where each parameter is stored, and the tensors left over, under the model's names for them."""
+    rename = renamer(skeleton, converts=False)
+    left = {each.key if shape.table.stored_as else rename(each.key): each for each in headers}
 
-    It also returns the file and the key of each tensor that is left over, under the name that the model would give it.
-    """
-    every: dict[str, tuple[Path, str]] = {}
-    found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-    rename, prefix = _renamer(skeleton, shape), skeleton.base_model_prefix  # Files may omit that.
-    for file in (folder / name for name in weight_files(folder)):
-        try:
-            with safe_open(file, "pt") as tensors:
-                headers = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-                every |= {rename(key): (file, key) for key in headers}
-                found |= {
-                    rename(k): (file, k, tuple(h.get_shape())) for k, h in headers.items() if h.get_dtype() in FLOATS
-                }
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{file}: the weights cannot be read: {one_line(error)}") from error
+    def is_stored(key: str, size: tuple[int, ...]) -> bool:
+        return key in left and left[key].shape == size and left[key].dtype in FLOATS
 
     def parts_of(param: Param, name: str) -> tuple[Part, ...]:
-        for pieces in _spellings(param, name, shape, prefix):
-            if all(key in every and key in found and found[key][2] == size for key, size, _, _ in pieces):
-                return tuple(Part(*every.pop(key), span, expert) for key, _, span, expert in pieces)
+        for pieces in _spellings(param, name, shape, skeleton.base_model_prefix):  # Files may omit that prefix.
+            if all(is_stored(key, size) for key, size, _, _ in pieces):
+                return tuple(Part(*left.pop(key)[:2], span, expert) for key, _, span, expert in pieces)
         return ()
 
     params = [*(param for block in shape.blocks for param in block.params), *shape.towers]
@@ -134,13 +142,13 @@ def index_weights(
         require_tied(folder, all(torch.equal(head.narrow(*at), stored[params[0].name].narrow(*at)) for at in rows))
     require_all(folder, [name for name, tensor in stored.items() if not tensor.parts])
     own = skeleton.state_dict()  # It has the other names of tied weights too.
-    return stored, {name: place for name, place in every.items() if not (name in own or name.endswith(OLD_BUFFERS))}
+    return stored, {name: header for name, header in left.items() if not (name in own or name.endswith(OLD_BUFFERS))}
 
 
 def _spellings(
     param: Param, name: str, shape: ModelShape, prefix: str
 ) -> Iterator[list[tuple[str, tuple[int, ...], range, int | None]]]:
-    """The ways in which files hold a parameter: each a list of keys, with their shapes, spans and experts."""
+    """Yields each layout in which files may hold a parameter, as a list of (key, shape, span, expert)."""
     renamed = name
     for ours, theirs in shape.table.stored_as:
         renamed = renamed.replace(ours, theirs)
@@ -157,7 +165,7 @@ def _spellings(
 
 
 def as_stored(tensors: dict[Param, Tensor], shape: ModelShape, skeleton: Any) -> Iterator[tuple[str, Tensor]]:
-    """Under the keys of the family's own files, which other programs expect."""
+    """Yields the tensors under the keys of the family's own files, which other programs expect."""
     if not shape.table.stored_as:
         yield from revert_weight_conversion(skeleton, {param.name: each for param, each in tensors.items()}).items()
         return
