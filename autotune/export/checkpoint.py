@@ -35,7 +35,7 @@ from trainer.run.results.model_assets import (
     files_in,
     stop_ids_of,
     tokenizer_of,
-    write_companions,
+    write_model_assets,
 )
 
 # A run may change these as it goes. Unlike its dropout, they count when the model is used.
@@ -132,7 +132,7 @@ def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], o
     stop_ids = stop_ids_of(tokenizer, run.get("ends") != "documents") if has_ends else []
     ids = special_ids(source, tokenizer, bool(settings.get("tokenizer")))
     private = [checkpoint.parent, out.parent, *data_paths(data_names(run, source), source)]
-    write_companions(source, Changes(tokenizer, has_ends and "ends" in run, stop_ids, ids, private), out)
+    write_model_assets(source, Changes(tokenizer, has_ends and "ends" in run, stop_ids, ids, private), out)
     current, replaced = config_values(source.config, source.shape), for_config(source, ids)
     trained = {
         key: index.config[key] for key in IN_USE if key in index.config and key in current and key not in replaced

@@ -7,7 +7,7 @@ from trainer.checkpoint.configs import compare_configs
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
 from trainer.models.configs import is_own_code
-from trainer.models.identity import config_values, weight_digests
+from trainer.models.identity import config_values, start_identity
 from trainer.models.source import ModelSource
 
 # The ledger is tied to a run by these, in this order. Files may move, so their names are not among them.
@@ -17,8 +17,7 @@ FIXED = ("model_fingerprint", "seed", "seq_len", "global_batch", "data_fingerpri
 def model_identity(source: ModelSource) -> dict[str, Any]:
     return {
         "model": source.name,
-        "model_fingerprint": source.start_fingerprint(),
-        "start_weights": weight_digests(source),
+        **start_identity(source),
         "own_code": is_own_code(source.model_class),
     }
 

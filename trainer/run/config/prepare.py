@@ -33,7 +33,7 @@ from trainer.run.records.lease import Lease
 from trainer.run.records.metrics import JsonLines
 from trainer.run.results.assets import ASSETS, Assets, store_assets
 from trainer.run.results.carried import MANIFEST, store_carried
-from trainer.run.results.model_assets import Changes, Companions, require_generation_config, stop_ids_of
+from trainer.run.results.model_assets import AssetFiles, Changes, require_generation_config, stop_ids_of
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TrainingJob:
     settings: Settings
     data: RunData
     data_words: str  # The user sees these before the first step.
-    companions: Companions  # They are among the run's assets.
+    asset_files: AssetFiles  # They are among the run's assets.
     identity: dict[str, Any]  # Each checkpoint stores this: the settings, and what a resume must not change.
     resumed: Path | None
     first_step: int  # So many steps are done already.
@@ -220,7 +220,7 @@ def prepare(
             filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
         )
         yield TrainingJob(
-            source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease, changes
+            source, plan, *size, settings, data, words, assets.asset_files, identity, resumed, step, lease, changes
         )
 
 

@@ -55,7 +55,7 @@ def has_result(job: TrainingJob) -> bool:
         for name in weights:
             safe_open(folder / name, "pt")  # It refuses a file that is cut short.
         code = [f"{job.source.module.rpartition('.')[2]}.py"] if job.identity["own_code"] else []
-        others = job.companions.keys() & {*LOADED, *code}
+        others = job.asset_files.keys() & {*LOADED, *code}
         whole = bool(weights) and all((folder / name).exists() for name in others)
         return whole and ending == (run_fingerprint(job), "finished", job.first_step)
     return False

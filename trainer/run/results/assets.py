@@ -17,7 +17,7 @@ from trainer.checkpoint.format import checksum
 from trainer.errors import InputError, one_line
 from trainer.files import scratch_beside, sync
 from trainer.models.source import ModelSource
-from trainer.run.results.model_assets import Changes, Companions, files_in, write_adapter_assets, write_companions
+from trainer.run.results.model_assets import AssetFiles, Changes, files_in, write_adapter_assets, write_model_assets
 
 ASSETS = "assets"
 
@@ -40,7 +40,7 @@ class Assets:
         return self.folder / "model"
 
     @property
-    def companions(self) -> Companions:
+    def asset_files(self) -> AssetFiles:
         """These go with the run's result."""
         return files_in(self.folder / "adapter") or files_in(self.model)
 
@@ -50,7 +50,7 @@ def store_assets(run: Path, source: ModelSource, changes: Changes) -> Assets:
     with copying_from(source, run), scratch_beside(run / ASSETS / "files") as scratch:
         _require_safetensors(scratch, run)
         (made := scratch / "files").mkdir()
-        write_companions(source, changes, made / "model")
+        write_model_assets(source, changes, made / "model")
         if source.lora:
             write_adapter_assets(source, changes.tokenizer, made / "model", made / "adapter")
         if _digest(folder := run / ASSETS / _digest(made)) != folder.name:

@@ -30,7 +30,7 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor]) -> str | None:
     try:
         job.lease.require_in_place()
         with replacing(job.result) as folder:
-            copy_files(job.companions, folder)
+            copy_files(job.asset_files, folder)
             if job.source.lora:
                 write_adapter(weights, folder)
                 share_weights(folder)

@@ -27,7 +27,7 @@ from trainer.models.files.tokenizer_files import (
 from trainer.models.lora.adapter import adapter_config
 from trainer.models.source import ModelSource, find_tokenizer
 
-Companions = dict[str, Path]  # The file to copy to each path in a result's folder.
+AssetFiles = dict[str, Path]  # The file to copy to each path in a result's folder.
 CONFIG, GENERATION = "config.json", "generation_config.json"
 
 
@@ -65,7 +65,7 @@ def stop_ids_of(tokenizer: Any, chats: bool) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def write_companions(source: ModelSource, changes: Changes, folder: Path) -> None:
+def write_model_assets(source: ModelSource, changes: Changes, folder: Path) -> None:
     """Fills a new folder with all of a model but its weights."""
     folder.mkdir()
     tokenizer = changes.tokenizer
@@ -99,7 +99,7 @@ def write_adapter_assets(source: ModelSource, tokenizer: Any, of_model: Path, fo
         drop_tokens_past(source.shape.blocks[0].params[0].shape[0], tokenizer, folder)
 
 
-def copy_files(files: Companions, folder: Path) -> None:
+def copy_files(files: AssetFiles, folder: Path) -> None:
     """Copies files into `folder`. Each copy, and each subfolder that it lies in, is as private as its original."""
     folder.mkdir(exist_ok=True)
     for name, path in files.items():
@@ -116,7 +116,7 @@ def _shared_bits(original: Path, place: Path) -> int:
     return status.st_mode & 0o077 if status.st_gid == place.stat().st_gid else (status.st_mode & 0o007) * 0o011
 
 
-def files_in(folder: Path) -> Companions:
+def files_in(folder: Path) -> AssetFiles:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
