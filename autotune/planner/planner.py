@@ -190,10 +190,13 @@ class Planner:
             yield from self._solved(spanning, offer, factors, limit_bytes, math.inf)
 
     def smallest(self) -> list[Strategy]:
-        """Returns each uniform degree with all that saves memory, from the least predicted peak."""
+        """Returns the widest standard recipe of each pair of splits, with all that saves memory, from the smallest."""
         spanning = (1, True) in self._worlds
-        offers = (offer for family, offer in self._world(1, spanning)[0].offers if family.uniform)
-        return sorted(map(self._solver(spanning).smallest, offers), key=lambda s: self.predict(s).peak_memory_bytes)
+        offers = self._world(1, spanning)[0].offers
+        widest = {(family.attention, family.experts): offer for family, offer in offers if family.standard}
+        return sorted(
+            map(self._solver(spanning).smallest, widest.values()), key=lambda s: self.predict(s).peak_memory_bytes
+        )
 
     def _in_time(self, _: object = None) -> bool:
         return time.monotonic() < self._asked.deadline

@@ -145,6 +145,10 @@ def result_words(plan: Plan, trials: Sequence[TrialRecord], confirmation: Confir
         yield goodput_words(plan, plan.goodput, trials, confirmation), "verdict"
     for trial in (trial for trial in trials if trial.unconfirmed):
         yield f"Trial {trial.number} ({trial.strategy.words}) {trial.reason}", "warning"
+    ran = {trial.strategy for trial in trials if trial.timed_s}
+    for trial in (t for t in trials if t.standard and t.state == "failed" and t.strategy not in ran and not t.uniform):
+        recipe = trial.strategy.recipe_words
+        yield f"The standard recipe of trial {trial.number} ({recipe}) was not timed, and may be faster.", "warning"
     if measured.energy_per_token_j:
         yield f"The GPUs used {measured.energy_per_token_j * 1000:.3g} mJ a token.", "fact"
     if measured.throttled:
@@ -166,10 +170,10 @@ def verdict_words(plan: Plan, winner: TrialRecord, confirmation: Confirmation) -
     if plan.world_size == 1:
         return "One rank has no degrees to choose, so the search chose recomputation, accumulation and compilation."
     if not confirmation.baseline_s:
-        return f"No {base} ran without a failure, so there is none to compare with."
+        return f"No {base} was timed, so there is none to compare with."
     won, wins = confirmation.baseline_won, f"The best {base} wins: {winner.strategy.recipe_words}."
     if not ((speedup := confirmation.speedup) and (interval := confirmation.interval) and rival):
-        alone = f"{wins} No {other} came close and ran without a failure."
+        alone = f"{wins} No {other} completed a trial, so there is none to compare with."
         return alone if won else f"It was not compared with a {base}."
     low, high = interval
     found = comparison_words(low, speedup, high)

@@ -32,7 +32,7 @@ class History:
             if study:
                 study.end_stranded_trials()
                 self.trials, self.turns = study.outcomes(), study.turns()
-        self.earlier = len(self.trials)  # So many trials are from before this start.
+        self.earlier, self.earlier_turns = len(self.trials), len(self.turns)  # So many are from before this start.
         self.changes = 0
         self._dropped: dict[str, str] = self.get("dropped", {})
         self._dropped_oom: list[int] = self.get("dropped_oom", [])

@@ -21,12 +21,12 @@ class Budget:
         """`deadline` is on time.monotonic()'s clock, and `element_s` is the optimizer's time for one element."""
         self._deadline, self._job, self._element_s = deadline, job, element_s
 
-    def turn_deadline(self, known: Evidence, plan: Strategy, step_time_s: float | None = None) -> float | None:
+    def turn_deadline(self, known: Evidence, plan: Strategy) -> float | None:
         """Returns when the plan's turn must have ended to leave time for the rest, or None if it would not have."""
         if self._deadline == math.inf or not (leader := known.leader()):
             return math.inf  # A search must give a plan.
         job, new = self._job, plan not in known.trials
-        turn_s = self._turn_s(known, plan, step_time_s or known.posterior.time_s(plan), new)
+        turn_s = self._turn_s(known, plan, known.expected_s(plan), new)
         leader_s = known.posterior.time_s(leader)
         # A new plan is tried only if there is time after it to confirm the winner.
         rest_s = new * max(self._turn_s(known, leader, leader_s, False), turn_s * self._compiles(plan))

@@ -65,6 +65,10 @@ class Evidence:
         """It has the times by the turns alone. Every figure that is reported comes from here."""
         return Standings(self.turns)
 
+    def expected_s(self, plan: Strategy) -> float:
+        """Returns the posterior's time for any plan, even one that the planner has not proposed."""
+        return Posterior(self._planner, self.turns, [plan]).time_s(plan)
+
     def leader(self, among: Among = bool) -> Strategy | None:
         plans = [plan for plan in self.able if among(self._planner.family(plan))]
         return min(plans, key=self.posterior.time_s) if plans else None

@@ -81,6 +81,12 @@ class PlanSampler(BaseSampler):
             self._evidence = self.history.changes, Evidence(self.planner, self.history, self._situation, self._propose)
         return self._evidence[1]
 
+    @property
+    def out_of_turns(self) -> bool:
+        """Says whether this start has given the plans of this cluster state all the turns that it may."""
+        numbers = {trial.number for trial in self.evidence.trials.values()}
+        return sum(turn["trial"] in numbers for turn in self.history.turns[self.history.earlier_turns :]) >= MOST_TURNS
+
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._search_space(Strategy.from_fields(trial.user_attrs))
 
@@ -119,9 +125,10 @@ class PlanSampler(BaseSampler):
         """Returns None if no plan is left that can run."""
         known = self.evidence
         failures = sum(trial.state in ("oom", "failed") for trial in known.trials.values())
-        exploring = len(known.turns) < MOST_TURNS and (stakes.searching or failures < MOST_FAILURES)
+        patient = stakes.searching or failures < MOST_FAILURES
+        exploring = patient and not self.out_of_turns
         untried = known.untried if exploring and stakes.new_plans > 0 else []
-        if exploring and stakes.new_plans > 0 and (due := next(filter(allowed, self._due(stakes)), None)):
+        if patient and stakes.new_plans > 0 and (due := next(filter(allowed, self._due(stakes)), None)):
             return Choice(due, FEWEST_STEPS)
         if not (leader := known.leader()):
             return None
@@ -228,7 +235,8 @@ class PlanSampler(BaseSampler):
         found = [each.strategy for each in planner.candidates(FAMILIES, goals, belief.factors, limit_bytes)]
         too_large = sum(trial.state == "oom" for trial in known.trials.values())
         if not known.able and (too_large >= MOST_TOO_LARGE or not set(found) - known.trials.keys()):
-            return [plan for plan in planner.smallest() if plan not in known.trials][:1]
+            left = [plan for plan in (*planner.smallest(), *found) if plan not in known.trials]
+            return sorted(left, key=lambda plan: planner.predict(plan).peak_memory_bytes)[:1]
         if not any(planner.family(plan).standard for plan in found):
             nearly = planner.smallest()[:1]
             found += [plan for plan in nearly if planner.predict(plan).peak_memory_bytes < MEMORY_ERROR * limit_bytes]

@@ -99,16 +99,14 @@ class Search:
         spare = 1 if mtbf_s and job.world_size > 1 and trials > 1 else 0  # It is for a plan with replicated state.
         budget = Budget(deadline, job, self._planner.topology.costs.element_s)
         with self._display.bar("Trials") as advance:
-            while choice := sampler.choose(
-                stakes_of(self._history, trials - spare - len(sampler.evidence.trials), deadline < math.inf),
-                lambda plan: budget.turn_deadline(sampler.evidence, plan) is not None,
-            ):
-                if choice.steps is None:
+            while True:
+                new_plans = 0 if self._overran else trials - spare - len(sampler.evidence.trials)
+                stakes = stakes_of(self._history, new_plans, deadline < math.inf)
+                choice = sampler.choose(stakes, lambda plan: bool(budget.turn_deadline(sampler.evidence, plan)))
+                if not (choice and choice.steps):
                     break
                 advance((turns := len(self._history.turns)) / max(trials + 4, turns + 2))
                 self._turn(choice.strategy, choice.steps, budget.turn_deadline(sampler.evidence, choice.strategy) or 0)
-                if self._history.trials[-1].interrupted:
-                    break
             if spare:
                 self._try_surviving(budget, len(sampler.evidence.trials) < trials)
         if not (winner := sampler.evidence.winner()):
@@ -132,15 +130,22 @@ class Search:
         found = {"measured": measured, "tuned_on": job.tuned_on, "goodput": goodput, "fallbacks": fallbacks}
         return self._plan(winner).model_copy(update=found)
 
+    @property
+    def _overran(self) -> bool:
+        """Says whether the budget has ended a trial of this start."""
+        return any(trial.interrupted for trial in self._history.trials[self._history.earlier :])
+
     def _say_why_it_ended(self, trials: int, budget: Budget) -> None:
         known = self._sampler.evidence
-        if len(known.trials) >= trials:
-            reason = "that is what --trials allows"
-        elif self._history.trials[-1].interrupted or any(not budget.turn_deadline(known, p) for p in known.untried[:1]):
+        if self._sampler.out_of_turns:
+            reason = "one start makes no more, and the same command goes on"
+        elif len(known.trials) >= trials:
+            reason = "--trials allows no more plans"
+        elif self._overran or any(not budget.turn_deadline(known, p) for p in known.untried[:1]):
             reason = "the rest of the budget is needed to check the winner"
         else:
-            reason = "no further turn is expected to gain what it costs"
-        counts = f"{counted(len(known.trials), 'trial')} and {counted(len(known.turns), 'turn')}"
+            reason = "more timing is not expected to gain what it costs"
+        counts = f"{counted(len(known.trials), 'trial')}, which were timed {counted(len(known.turns), 'time')} in all"
         self._display.say(f"Stopping after {counts}: {reason}.")
         if self._compiling and not self._job.fused and not any(plan.step.compile for plan in known.trials):
             self._display.say("torch.compile was not tried. That takes a higher --trials or --budget.")
@@ -166,7 +171,7 @@ class Search:
         best = min(found, key=lambda entry: entry.judged_s, default=None)
         if not best or best.strategy in known.trials:
             return
-        if deadline := budget.turn_deadline(known, best.strategy, best.time_s):
+        if deadline := budget.turn_deadline(known, best.strategy):
             self._turn(best.strategy, FEWEST_STEPS, deadline, prunable=False)
 
     def _for_slow_links(self, winner: Strategy, careful: bool) -> list[Plan]:

@@ -207,7 +207,7 @@ def test_a_plan_over_the_memory_limit_is_never_best(cli, tmp_path):
 def test_a_limit_that_no_plan_meets_says_what_is_needed(cli, searched, tmp_path):
     ended = cli("run", *searched.profiled, "--memory-limit", "10KiB", "--out", "out")
     assert ended.status == 1 and "predicted to need" in ended.err and not (tmp_path / "out/plan.json").exists()
-    assert Counter(row["state"] for row in history(cli)) == {"oom": 2}
+    assert Counter(row["state"] for row in history(cli)) == {"oom": 2}, "the smallest with tp, and with cp"
 
 
 def test_a_spent_budget_still_gives_a_confirmed_plan(cli, searched):
@@ -235,6 +235,34 @@ def test_the_budget_holds(cli, searched, monkeypatch, budget_s):
     assert ended.status == 0 and 0.6 * budget_s < now[0] <= budget_s and "over the budget" not in ended.err
 
 
+def test_a_budget_allows_for_plans_that_the_planner_did_not_propose(cli, searched, monkeypatch):
+    """Those are a plan of --start-from, and the best plans with the other setting of torch.compile."""
+    monkeypatch.setattr(
+        "autotune.tuner.search.run_trial", lambda *_: trial.Measurement([1.0], 1.0, 9, 1, 1, *[None] * 4)
+    )
+    monkeypatch.setattr("autotune.tuner.tune._verified", lambda _, __, plan, *___: plan)
+    monkeypatch.setattr("autotune.tuner.sampler.MOST_TURNS", 3)
+    odd = {"micro_batches": 3, "blocks": {"layers.1.mlp": {"tp": 2, "recompute": True}}}
+    command = "run", *searched.profiled, "--budget", "10h", "--compile", "--out", "out"
+    ended = cli(*command, *starting_with(TP1, odd), "--trials", 4)
+    assert [row["compile"] for row in history(cli)] == [False, False, True, True], ended.err
+    assert "the same command goes on" in ended.err
+    assert cli(*command, "--trials", 5).status == 0 and len(history(cli)) == 5, "the limit of turns is for one start"
+
+
+def fails_under_cp(worker, job, plan, terms):
+    if any(block.cp for block in plan.blocks.values()):
+        raise RuntimeError("planted")
+    return pretend(worker, job, plan, terms)
+
+
+def test_the_verdict_says_when_a_standard_recipe_failed(cli, searched, monkeypatch):
+    monkeypatch.setattr(trial, "_train_briefly", fails_under_cp)
+    first = starting_with(TP1, {"blocks": {"*.attn": {"cp": 2}}})
+    ended = cli("run", *searched.profiled, *first, "--trials", 2, "--out", "out")
+    assert "The standard recipe of trial 1 (tp 1, cp 2) was not timed, and may be faster." in ended.out
+
+
 def sleeps_when_mixed(worker, job, plan, terms):
     if len({block.tp for block in plan.blocks.values()}) > 1:
         while True:
@@ -249,6 +277,7 @@ def test_a_trial_that_would_overrun_the_budget_is_ended(cli, searched, monkeypat
     ended = cli("run", *searched.profiled, *starting_with(TP1, TP2, MLPS), "--out", "out")
     assert ended.status == 0 and "the rest of the budget" in ended.err
     assert [record.interrupted for record in Study(Path("out")).trials()] == [False, False, True]
+    assert load_plan("out/plan.json").measured.rounds >= 2, "the time that was kept for the confirmation is used"
 
 
 def slow_unless_tp1(worker, job, plan, terms):
