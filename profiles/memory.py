@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from profiles.sample import DataSample
 from trainer.engine.engine import Engine
+from trainer.private.pytorch import TorchDispatchMode, tree_leaves
 from trainer.run.config.data import as_batch
 from trainer.run.worker.probe import PROBE_BYTES
 from trainer.units import format_bytes

@@ -13,6 +13,7 @@ from trainer.blocks.fusion import fuse
 from trainer.blocks.grouped import ALIGNMENT_BYTES
 from trainer.comm.groups import ProcessGroups
 from trainer.layout.shape import Block, Param
+from trainer.private.hf import GATE, set_experts_kernel
 
 
 def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:
@@ -20,9 +21,9 @@ def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> 
     down = block.params[0]
     if block.expert_width * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
-        experts.config._experts_implementation = "eager"
-    elif fused and hasattr(experts, "_apply_gate"):
-        experts._apply_gate = fuse(experts._apply_gate)
+        set_experts_kernel(experts.config, "eager")
+    elif fused and hasattr(experts, GATE):
+        setattr(experts, GATE, fuse(getattr(experts, GATE)))
     stem = down.name.rpartition(".")[0]
     cut = {p.name.rpartition(".")[2]: p for p in block.params if p.segments and p.name.rpartition(".")[0] == stem}
     experts.forward = partial(_run_experts, experts, experts.forward, cut, dtype)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from trainer.errors import InputError
+from trainer.private.pytorch import keep_graphs_in_order, never_compile, set_recompile_limit
 
 DEFAULT_ON = ("cuda",)  # On a CPU, compiling takes long and gains little.
 MOST_GRAPHS = 256  # For one function. Layers share their code, and past torch's limit of 8 they would run unfused.
@@ -53,13 +54,12 @@ def is_fused(asked: bool | None, device_type: str) -> bool:
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     limit: dict[str, Any] = {"recompile_limit": MOST_GRAPHS}  # torch's own setting misses the backward's thread.
     if "recompile_limit" not in inspect.signature(torch.compile).parameters:  # In torch 2.11 that serves every thread.
-        torch._dynamo.config.recompile_limit = limit.pop("recompile_limit")
-    # Or a recomputation may pick a newer graph than its forward did (pytorch issue 166926).
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+        set_recompile_limit(limit.pop("recompile_limit"))
+    keep_graphs_in_order()
     # A graph break inside a decorator's `try` makes dynamo give up that frame for good, and so between another layer's
     # forward and its recomputation. Decorators therefore never compile, and only what they wrap does.
     wrapper: Any = function
     while hasattr(wrapper, "__wrapped__") and hasattr(wrapper, "__code__"):
-        torch._dynamo.eval_frame.skip_code(wrapper.__code__)
+        never_compile(wrapper)
         wrapper = wrapper.__wrapped__
     return torch.compile(function, options=INDUCTOR, **limit)

@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag, grouped_mm, pad
 
 from trainer.blocks.fusion import fuse
 from trainer.blocks.recompute import keeping_inputs
+from trainer.private.hf import GATE
 from trainer.state.gradients import WeightGradients, add_product
 
 ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
@@ -159,7 +160,7 @@ class GroupedExperts:
         self._name = "gate_up_proj" if experts.has_gate else "up_proj"
         self._first = _Matrices(getattr(experts, self._name), experts.is_transposed, grads)
         self._last = _Matrices(experts.down_proj, experts.is_transposed, grads)
-        self._activation = experts._apply_gate if experts.has_gate else experts.act_fn
+        self._activation = getattr(experts, GATE) if experts.has_gate else experts.act_fn
         self._activate = fuse(_activate) if fused else _activate
 
     def start(

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.blocks.low_rank import LowRank
 from trainer.comm.chunks import Chunks, rows_at
 from trainer.models.lora.projections import ADAPTED, Adapted
+from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
 from trainer.state.gradients import WeightGradients
 
 
@@ -37,8 +38,7 @@ def is_untouched(module: nn.Module) -> bool:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
+    return any(GLOBAL_MODULE_HOOKS) or any(getattr(module, kind) for kind in MODULE_HOOKS)
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -4,22 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trainer.blocks.fusion import fuse
-
-aten = torch.ops.aten
-MATMULS_AND_ATTENTION = [
-    aten.mm.default,
-    aten.addmm.default,
-    aten._grouped_mm.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-]
+from trainer.private.pytorch import MATMULS_AND_ATTENTION
 
 
 def keeping_inputs(function: Callable[..., Any], *inputs: Tensor, early_stop: bool = True) -> Any:

@@ -21,6 +21,7 @@ from trainer.comm.world import upload
 from trainer.data.packing import IGNORED
 from trainer.layout.splits.vocabulary import loss_chunks
 from trainer.models.lora.token_rows import WithTokenRows
+from trainer.private.pytorch import mark_rows_dynamic
 from trainer.state.gradients import WeightGradients, add_product
 
 # Softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
@@ -239,7 +240,7 @@ def _at_any_length(fused: Callable[..., Any], *args: Any) -> Any:
     """The number of scored tokens changes with each batch, so the first graph must serve them all."""
     tensors = [each.detach() if isinstance(each, Tensor) else each for each in args]  # A view's base would be guarded.
     for tensor in (each for each in tensors if isinstance(each, Tensor)):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        mark_rows_dynamic(tensor)
     return fused(*tensors)
 
 

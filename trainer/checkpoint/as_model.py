@@ -19,6 +19,8 @@ from trainer.models.files.stored import INDEX, SINGLE, as_stored
 from trainer.models.identity import LORA_SCALE, stored_token_ids
 from trainer.models.lora.token_rows import weight_name
 from trainer.models.source import ModelSource, loose_buffers
+from trainer.private.hf import fp32_patterns
+from trainer.private.pytorch import is_view
 
 FILE_BYTES = 2**30
 Tensors = Iterable[tuple[str, Tensor]]  # Under their keys in a model's files.
@@ -36,7 +38,7 @@ def write_weights(
 ) -> None:
     """`source` is the model without adapters, and `read` gives each of its parameters by name."""
     skeleton, shape = source.skeleton(), source.shape
-    in_fp32 = source.model_class._keep_in_fp32_modules_strict or ()  # Such as a routing bias.
+    in_fp32 = fp32_patterns(source.model_class)
 
     def converted(key: str, values: Tensor) -> tuple[str, Tensor]:
         if not values.is_floating_point():
@@ -68,7 +70,7 @@ def write_tensors(tensors: Tensors, folder: Path) -> None:
             continue
         if waiting and size + values.nbytes > FILE_BYTES:
             flush()
-        waiting[key] = (values.clone() if values._is_view() else values).contiguous()
+        waiting[key] = (values.clone() if is_view(values) else values).contiguous()
         numbers[key], size, total = files, size + values.nbytes, total + values.nbytes
     if waiting:
         flush()

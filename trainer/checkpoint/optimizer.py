@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainer.checkpoint.format import Index
 from trainer.checkpoint.values import decode, encode
 from trainer.errors import InputError, one_line
+from trainer.private.pytorch import PRE_STEP_HOOKS
 
 GroupSettings = list[dict[str, Any]]
 ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -105,7 +106,7 @@ def _refuse_a_late_scheduler(optimizer: Optimizer, stored_rates: list[tuple[int,
 
     Only the next update can tell such a script from one that goes on with no scheduler.
     """
-    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper that skips Optimizer.__init__ has no hooks.
+    if not hasattr(optimizer, PRE_STEP_HOOKS):  # A wrapper that skips Optimizer.__init__ has no hooks.
         raise InputError("The checkpoint's optimizer had a scheduler. Make the scheduler before load_checkpoint.")
     pending = list(stored_rates)
 

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from trainer.engine.engine import OptimizerFactory
 from trainer.engine.isolation import MOST_ELEMENTS, is_users, isolated
-
-HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+from trainer.private.pytorch import STEP_HOOKS, was_written
 
 
 def same_settings(optimizer: Optimizer) -> OptimizerFactory:
@@ -64,7 +63,7 @@ def with_hooks(factory: OptimizerFactory, real: Optimizer) -> OptimizerFactory:
     def hooked(params: list[nn.Parameter]) -> Optimizer:
         twin = factory(params)
         twins = _twins(real, twin, params)
-        for kind in (kind for kind in HOOKS if hasattr(real, kind)):
+        for kind in (kind for kind in STEP_HOOKS if hasattr(real, kind)):
             hooks = {key: hook for key, hook in getattr(real, kind).items() if not _only_copies(hook, real)}
             setattr(twin, kind, OrderedDict({key: isolated(hook, twins, of_tensor) for key, hook in hooks.items()}))
         return twin
@@ -99,5 +98,5 @@ def _only_copies(hook: Callable[..., Any], real: Optimizer) -> bool:
     except Exception:
         return False
     shapes = {twin.shape for twin, _ in held}
-    untouched = all(twin.grad is grad and not (twin._version or grad._version) for twin, grad in held)
-    return untouched and any(tensor._version and tensor.shape in shapes for tensor in owned)
+    untouched = all(twin.grad is grad and not (was_written(twin) or was_written(grad)) for twin, grad in held)
+    return untouched and any(was_written(tensor) and tensor.shape in shapes for tensor in owned)

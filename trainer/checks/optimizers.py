@@ -16,10 +16,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.checkpoint.optimizer import is_stock, pack
-from trainer.checks.optimizer_twins import HOOKS, same_settings, with_hooks
+from trainer.checks.optimizer_twins import same_settings, with_hooks
 from trainer.comm.world import gathered, on_every_rank
 from trainer.engine.agreement import alike
 from trainer.engine.engine import Engine, OptimizerFactory, named
@@ -28,13 +27,13 @@ from trainer.errors import InputError, one_line
 from trainer.layout.shape import Param
 from trainer.layout.shards import Layout
 from trainer.models.weights import fork_rng
+from trainer.private.pytorch import GLOBAL_STEP_HOOKS, STEP_HOOKS
 
 LEAST_STEPS, MOST_STEPS = 12, 128
 WIDE, NARROW = 288, 72  # The sides of the first stand-in of each shape, and of the others.
 # Some methods begin to look at a whole matrix later than a trial ends, or only for a larger one.
 USUALLY_WHOLE = re.compile(r" (muon|ada ?factor|shampoo|soap|lamb|lars|novo ?grad|ga ?lore)w? ", re.IGNORECASE)
 WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 WATCH_EVERY, DRIFT = 100, 1e-6
 TOLERANCE = 1e-4
 QUANTIZED_TOLERANCE = 0.15  # Sharding moves the edges of the blocks that share a scale, and so changes the rounding.
@@ -117,7 +116,8 @@ class CheckedOptimizer:
 
 
 def hook_ids(optimizer: Optimizer) -> list[int]:
-    return [key for hooks in (*(getattr(optimizer, kind, {}) for kind in HOOKS), *GLOBAL_HOOKS) for key in hooks]
+    own = (getattr(optimizer, kind, {}) for kind in STEP_HOOKS)
+    return [key for hooks in (*own, *GLOBAL_STEP_HOOKS) for key in hooks]
 
 
 def _needs_trial(optimizer: Optimizer) -> bool:
@@ -263,7 +263,7 @@ def _updates(
 
     starts = [draw(param, share, 0.02) for param, share in zip(params, held, strict=True)]
     tensors = [named(nn.Parameter(start.clone()), param.name) for start, param in zip(starts, params, strict=True)]
-    with fork_rng(device), isolating(*GLOBAL_HOOKS), warnings.catch_warnings():
+    with fork_rng(device), isolating(*GLOBAL_STEP_HOOKS), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.seed() if device.type == "cpu" else torch.cuda.seed()  # So that its own noise shows between two runs.
         optimizer = factory(list(tensors))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from trainer.blocks.attention.heads import keep_heads, keep_states
@@ -27,10 +28,10 @@ from trainer.layout.splits.base import members_of
 from trainer.models.lora.projections import ADAPTED, Adapted
 from trainer.models.parts import output_of, part_at, text_path
 from trainer.models.weights import fork_rng, generator
+from trainer.private.hf import set_attention_kernel, set_experts_kernel
+from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
 from trainer.tables import Attention, Experts, Recurrent, Uncut
 
-HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS]
 TOKENS = 8
 # Of the input and of the output's gradient. A clamp shows only where it has values of about its size.
 SCALES = (0.1, 1e-5), (1.0, 1e-3), (12.0, 1.0)
@@ -53,7 +54,7 @@ def _require_right_shards(skeleton: Any, layout: Layout, rank: int, device: torc
     }
     for precision in dict.fromkeys((torch.float32, dtype)) if suspects else ():  # Some kernels take only bf16.
         try:
-            with fork_rng(device), isolating(*GLOBAL_HOOKS), torch.no_grad():
+            with fork_rng(device), isolating(*GLOBAL_MODULE_HOOKS), torch.no_grad():
                 return _try_blocks(skeleton, layout, rank, suspects, device, precision)
         except InputError:
             raise
@@ -80,12 +81,13 @@ def _parts(model: Any, layout: Layout, block: Block) -> dict[str, Any]:
 def _own_code(skeleton: Any, layout: Layout, block: Block) -> list[str]:
     """Lists where a block has the user's code. A hook on the block gets the sum, and the model's file has a proof."""
     proved = type(skeleton).__module__ if is_unproved(type(skeleton), layout.shape) else None
-    places = ["all modules"] * any(GLOBAL_HOOKS)
+    places = ["all modules"] * any(GLOBAL_MODULE_HOOKS)
     for name, part in _parts(skeleton, layout, block).items():
         for path, module in part.named_modules(prefix=name):
             known = is_stock(module) or type(module) in ADAPTED.values() or type(module).__module__ == proved
             patched = "forward" in vars(module) or any(callable(v) and is_users(v) for v in vars(module).values())
-            if patched or not known or (not _gets_sum(block, path) and any(getattr(module, kind) for kind in HOOKS)):
+            hooked = not _gets_sum(block, path) and any(getattr(module, kind) for kind in MODULE_HOOKS)
+            if patched or not known or hooked:
                 places.append(path)
     return places
 
@@ -103,13 +105,14 @@ def _try_blocks(
     twins = {id(tensor): _stand_in(tensor.shape, draws, device) for tensor in skeleton.parameters()}
     model = _copy(skeleton, twins | {id(buffer): buffer.to(device, copy=True) for buffer in skeleton.buffers()}).eval()
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = config._experts_implementation = "eager"  # type: ignore[union-attr]
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            set_attention_kernel(config, "eager")
+            set_experts_kernel(config, "eager")
     for block, places in suspects.items():
         widths = layout.split(block).widths(block, members_of(layout.group(block, rank), layout.widths))
         weights = [(param, part_at(model, param.name)) for param in block.params]
         for path, part in _parts(model, layout, block).items():
-            for kind in HOOKS if _gets_sum(block, path) else ():
+            for kind in MODULE_HOOKS if _gets_sum(block, path) else ():
                 getattr(part, kind).clear()
             trial = _BlockTrial(block, layout, _copy(part, {}), weights, widths, _has(block, places), dtype)
             part.forward = partial(trial.run, part.forward)
@@ -132,7 +135,7 @@ def _copy(module: nn.Module, twins: dict[int, Any]) -> Any:
     copied, functions = copy.deepcopy(module, memo), dict[int, Any]()
     rebind_patches(copied, module)
     for each in copied.modules():
-        own = {name: value for name, value in vars(each).items() if name in HOOKS or callable(value)}
+        own = {name: value for name, value in vars(each).items() if name in MODULE_HOOKS or callable(value)}
         vars(each).update({name: isolated(value, functions) for name, value in own.items()})
         functions[id(own)] = own  # So that no id in there is used again.
     return copied

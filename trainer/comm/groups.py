@@ -14,11 +14,7 @@ from trainer.comm.clock import Stopwatch
 from trainer.comm.pickles import dump_object, load_object
 from trainer.comm.world import synchronize, world_timeout
 from trainer.layout.ranges import disjoint_families
-
-# The groups' own methods, which spare the host torch's wrappers in each call. torch 2.13 renamed these two.
-_Group: Any = dist.ProcessGroup
-_ALL_GATHER = getattr(_Group, "all_gather_single", None) or _Group._allgather_base
-_REDUCE_SCATTER = getattr(_Group, "reduce_scatter_single", None) or _Group._reduce_scatter_base
+from trainer.private.pytorch import ALL_GATHER, REDUCE_SCATTER
 
 Ranks = tuple[int, ...]
 Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
@@ -116,7 +112,7 @@ class ProcessGroups:
         width = max(counts)
         joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
         if self.native:
-            works = self.transport.call(_ALL_GATHER, group, joined, _pad(mine, width))
+            works = self.transport.call(ALL_GATHER, group, joined, _pad(mine, width))
         else:
             parts = dict(zip(ranks, joined.split(counts), strict=True))
             own = parts.pop(self.rank)
@@ -144,7 +140,7 @@ class ProcessGroups:
             if not own:
                 partial.narrow(0, sum(counts[:member]), counts[member]).zero_()
             total = partial.new_empty(max(counts), *partial.shape[1:])
-            works = self.transport.call(_REDUCE_SCATTER, group, total, _pad_parts(partial, counts))
+            works = self.transport.call(REDUCE_SCATTER, group, total, _pad_parts(partial, counts))
             terms = [total if counts[member] == max(counts) else total[: counts[member]]]
         else:
             parts = dict(zip(ranks, partial.split(counts), strict=True))
@@ -206,7 +202,7 @@ class ProcessGroups:
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
             received = flat.new_empty(max(counts))
-            works = self.transport.call(_REDUCE_SCATTER, group, received, _pad_parts(flat, counts))
+            works = self.transport.call(REDUCE_SCATTER, group, received, _pad_parts(flat, counts))
         else:
             received = flat.new_empty(len(ranks), own)
             works = self.transport.launch(

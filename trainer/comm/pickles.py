@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import PosixPath
+from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
-from torch.distributed import distributed_c10d
 
 from trainer.errors import RunError
+from trainer.private.pytorch import StockUnpickler, set_object_picklers
 
 PLAIN = {
     "collections.OrderedDict",  # A tensor's hooks.
@@ -29,8 +30,6 @@ PLAIN = {
 }
 STRANGER = "Something that is no rank of this job may have joined its collectives. Keep other machines off its network."
 
-_c10d: Any = distributed_c10d
-_StockUnpickler = _c10d._unpickler
 _plain_only = ContextVar("plain_only", default=False)  # A checkpoint's thread has collectives of its own.
 _key: bytes | None = None
 
@@ -39,13 +38,14 @@ def sign_objects(key: bytes) -> None:
     """From now on, this process signs the objects of every collective, and refuses those that are not signed."""
     global _key
     _key = key
-    _c10d._pickler, _c10d._unpickler = _SigningPickler, _GuardedUnpickler
+    set_object_picklers(_guarded_unpickler, _signing_pickler)
 
 
 @contextmanager
 def guarded_objects() -> Iterator[None]:
     """Inside this, a process with no key reads only plain values. A script's own collectives stay as they were."""
-    _c10d._unpickler, before = _GuardedUnpickler, _plain_only.set(True)
+    set_object_picklers(_guarded_unpickler)
+    before = _plain_only.set(True)
     try:
         yield
     finally:
@@ -72,20 +72,12 @@ def _signature(key: bytes, pickled: bytes) -> bytes:
     return hmac.digest(key, b"object" + pickled, "sha256")
 
 
-class _SigningPickler:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def dump(self, value: Any) -> None:
-        self._file.write(dump_object(value))
+def _signing_pickler(file: IO[bytes]) -> Any:
+    return SimpleNamespace(dump=lambda value: file.write(dump_object(value)))
 
 
-class _GuardedUnpickler:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def load(self) -> Any:
-        return load_object(self._file.read()) if _key or _plain_only.get() else _StockUnpickler(self._file).load()
+def _guarded_unpickler(file: IO[bytes]) -> Any:
+    return SimpleNamespace(load=lambda: load_object(file.read())) if _key or _plain_only.get() else StockUnpickler(file)
 
 
 class _PlainUnpickler(pickle.Unpickler):

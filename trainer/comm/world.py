@@ -14,6 +14,7 @@ import torch.distributed as dist
 from trainer.comm.pickles import guarded_objects
 from trainer.environment import NCCL
 from trainer.errors import InputError
+from trainer.private.pytorch import group_timeout, nvml_index
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -34,7 +35,7 @@ def default_precision(device_type: str) -> Precision:
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         for index in range(torch.cuda.device_count()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(torch.cuda._get_nvml_device_index(index))
+            handle = pynvml.nvmlDeviceGetHandleByIndex(nvml_index(index))
             if pynvml.nvmlDeviceGetCudaComputeCapability(handle) < AMPERE:
                 return "fp32"
     return "bf16"
@@ -79,8 +80,7 @@ def join_world() -> torch.device:
 
 def world_timeout(device: torch.device) -> timedelta:
     """Returns the default group's timeout, which a new group does not inherit."""
-    world: Any = dist.group.WORLD
-    return world._get_backend(device).options._timeout
+    return group_timeout(dist.group.WORLD, device)
 
 
 def gathered(value: Any, group: Any = None) -> list[Any]:

@@ -23,6 +23,7 @@ from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.models.weights import derive_seed
 from trainer.plan import Plan
+from trainer.private.pytorch import default_store
 
 SAME_BATCH = "Give every rank the whole global batch. With a DistributedSampler, pass local=True."
 
@@ -64,7 +65,7 @@ def check_world(plan: Plan, layout: Layout, device: torch.device, **arguments: o
 
 class Agreement:
     def __init__(self, device: torch.device) -> None:
-        self._store, self._rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        self._store, self._rank = default_store(), dist.get_rank()
         nonce = torch.tensor([secrets.randbits(62)], device=device)  # The store outlives a trainer.
         dist.all_reduce(nonce, dist.ReduceOp.MAX)
         self._keys = (f"tp-autotune/{name}/{call}" for name in nonce.tolist() for call in count())

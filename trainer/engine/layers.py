@@ -23,6 +23,7 @@ from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Phase
 from trainer.models.parts import as_result, output_of, part_at, text_path
+from trainer.private.hf import set_attention_kernel
 from trainer.state.gradients import WeightGradients
 from trainer.state.zero import Zero
 from trainer.tables import Attention
@@ -184,7 +185,7 @@ class ShardedLayers(Layers):
         known = self._shape.built_in and is_stock(self.base) and all(map(is_stock, attentions))
         if known and all(map(can_go_maskless, attentions)):
             for module in (self.base, *attentions):
-                module.config._attn_implementation = MASKLESS
+                set_attention_kernel(module.config, MASKLESS)
 
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
         span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}

@@ -10,6 +10,7 @@ from trainer.comm.groups import Pending, ProcessGroups
 from trainer.layout.order import Bucket
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shards import Layout
+from trainer.private.pytorch import copy_each, norm_each, zero_each
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False, factor: float = 1) -> None:
@@ -104,12 +105,7 @@ class Gradients:
                 local.pending()
         self._launched, self._held = [], []
         self._weight_grads.unwritten = self._weight_grads.weights & self._grads.keys()
-        if others := [grad for shard, grad in self._grads.items() if shard not in self._weight_grads.weights]:
-            torch._foreach_zero_(others)
-
-    def scale(self, factor: float) -> None:
-        if self.buffers:
-            torch._foreach_mul_(self.buffers, factor)
+        zero_each([grad for shard, grad in self._grads.items() if shard not in self._weight_grads.weights])
 
     def launch(self, block: str, ahead: int = 0) -> None:
         """Starts the sums that this block's backward has completed. They run beside the rest of the backward.
@@ -157,7 +153,7 @@ class Gradients:
             if local.staged:
                 squares += sum_of_squares([flat[local.share]])
                 sums = flat.split([part.numel() for part in local.staged])
-                torch._foreach_copy_(local.staged, list(map(Tensor.view_as, sums, local.staged)))
+                copy_each(local.staged, list(map(Tensor.view_as, sums, local.staged)))
                 local.flat = None
             else:
                 counted.append(flat[local.share])
@@ -168,7 +164,7 @@ def sum_of_squares(tensors: list[Tensor]) -> Tensor | float:
     if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
         return 0.0
     if tensors[0].is_cuda:  # A few launches take them all, and sum in a tree.
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+        return torch.stack(norm_each(tensors)).double().square().sum()
     norms = []
     for flat in map(torch.flatten, tensors):  # In rows: one fp32 norm over millions of elements loses three digits.
         body = len(flat) // 4096 * 4096

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.layout.ranges import local_offset
 from trainer.layout.shape import Param
+from trainer.private.pytorch import copy_each
 
 Spans = list[tuple[str, range]]  # Each with its parameter's name.
 View = tuple[Sequence[int], Sequence[int], int]  # A size, strides and an offset, as as_strided() takes them.
@@ -59,13 +60,8 @@ class Packing:
 
     def pack(self, views: list[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         flat = torch.empty(self.elements, dtype=dtype, device=device)
-        copy(self.parts(flat), views)
+        copy_each(self.parts(flat), views)
         return flat
-
-
-def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
 
 
 def _view(tensor: Tensor, size: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 
+from trainer.private.pytorch import PRE_STEP_HOOKS, scale_each
 from trainer.state.gradients import Gradients
 from trainer.state.zero import Zero
 
@@ -12,8 +13,7 @@ def update(optimizer: torch.optim.Optimizer, factor: float, gradients: Gradients
         # The fused kernel divides by this as it reads each gradient, which saves a pass over them all.
         vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, device=zero.device)
     elif factor < 1:
-        gradients.scale(factor)
-        zero.scale(factor)
+        scale_each([*gradients.buffers, *zero.grads.values()], factor)
     try:
         optimizer.step()
     finally:
@@ -23,5 +23,5 @@ def update(optimizer: torch.optim.Optimizer, factor: float, gradients: Gradients
 
 def _scales_gradients(optimizer: torch.optim.Optimizer) -> bool:
     """A subclass or a hook may read the gradients before the kernel does, and must find them clipped."""
-    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer._optimizer_step_pre_hooks
+    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not getattr(optimizer, PRE_STEP_HOOKS)
     return stock and all(group["fused"] for group in optimizer.param_groups)

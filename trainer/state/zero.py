@@ -20,8 +20,9 @@ from trainer.layout.order import zero_buckets
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
+from trainer.private.pytorch import add_each, copy_each, zero_each
 from trainer.state.gradients import sum_of_squares
-from trainer.state.packing import Packing, copy
+from trainer.state.packing import Packing
 
 
 def set_resident(tensor: Tensor, resident: bool) -> None:
@@ -54,7 +55,7 @@ class Zero:
         self._held = {name: layout.held(name, comm.rank) for name in shards}
         self.masters = dict(shards)  # An fp32 shard that is not under ZeRO is its own master.
         self._copied: list[str] = []
-        self._grads: dict[str, Tensor] = {}
+        self.grads: dict[str, Tensor] = {}  # These belong to the masters under ZeRO.
         self._names: dict[str, list[str]] = {}
         self._at_stage_1 = {name for name in shards if layout.zero_of(name) == 1}
         for name, (block, param) in layout.params.items():
@@ -64,7 +65,7 @@ class Zero:
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
-                    self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
+                    self.masters[name].grad = self.grads[name] = torch.zeros_like(values)
             elif shards[name].dtype != torch.float32 and layout.shape.has_master(param):
                 self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
                 self._copied.append(name)
@@ -90,7 +91,7 @@ class Zero:
                 own = [parts[holders.index(self._comm.rank)]]
                 ways = (parts, self._held), (own, self.owned), (own, self._held)
                 every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in ways)
-                views = mine.views((self._grads if trained_only else self.masters).__getitem__)
+                views = mine.views((self.grads if trained_only else self.masters).__getitem__)
                 exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, views))
         return exchanges
 
@@ -101,8 +102,8 @@ class Zero:
 
     @torch.no_grad()
     def refresh_copies(self) -> None:
-        if names := [name for name in self._copied if self._shards[name].numel()]:
-            torch._foreach_copy_([self._shards[name] for name in names], [self.masters[name] for name in names])
+        names = [name for name in self._copied if self._shards[name].numel()]
+        copy_each([self._shards[name] for name in names], [self.masters[name] for name in names])
 
     def drain(self) -> None:
         while self._arriving:  # From a pass that an error ended.
@@ -129,10 +130,10 @@ class Zero:
         while self._arriving:
             exchange, finish = self._arriving.pop(0)
             exchange.every_views = exchange.every_views or exchange.every.views(self._shards.__getitem__)
-            copy(exchange.every_views, exchange.every.parts(arrived := finish()))
+            copy_each(exchange.every_views, exchange.every.parts(arrived := finish()))
             if arrived.dtype == torch.float32 and exchange.names[0] in self._at_stage_1:
                 # Such masters are refilled from their shards, where an aborted gather would leave garbage.
-                copy(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
+                copy_each(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
 
     def free(self, block: str) -> None:
         for name in self._names[block]:
@@ -149,24 +150,23 @@ class Zero:
         for name in self._at_stage_1:
             if self._shards[name].dtype == torch.float32:
                 self._lendable.add(name)
-            set_resident(self._grads[name], False)
-        if kept := [grad for name, grad in self._grads.items() if name not in self._at_stage_1]:
-            torch._foreach_zero_(kept)
+            set_resident(self.grads[name], False)
+        zero_each([grad for name, grad in self.grads.items() if name not in self._at_stage_1])
         try:
             yield
         except BaseException:  # Leave a state that can be saved, or stepped again.
             self._in_flight.clear()
             self._lendable.clear()
             self.publish()
-            for name in self._grads:
+            for name in self.grads:
                 self._shards[name].grad = None
                 self._refill(name)
             raise
 
     def _refill(self, name: str) -> None:
         if name in self._at_stage_1:
-            set_resident(self._grads[name], True)
-            self._grads[name].zero_()
+            set_resident(self.grads[name], True)
+            self.grads[name].zero_()
         if name in self._lent:
             self._lent.remove(name)
             set_resident(self.masters[name], True)
@@ -178,7 +178,7 @@ class Zero:
     def scatter(self, block: str) -> None:
         """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
         self._land()
-        trained = [name for name in self._names[block] if name in self._grads]
+        trained = [name for name in self._names[block] if name in self.grads]
         flats = [self._flat_gradient(exchange) for exchange in self._scatters[block]]
         for name in trained:
             self._shards[name].grad = None
@@ -203,14 +203,9 @@ class Zero:
     def _land(self) -> None:
         while self._in_flight:
             exchange, finish = self._in_flight.pop(0)
-            if parts := exchange.own.parts(finish()):
-                torch._foreach_add_(exchange.own_views, parts)
+            add_each(exchange.own_views, exchange.own.parts(finish()))
 
     def finish(self) -> Tensor | float:
         """Waits for the scatters, and returns this rank's share of the squared gradient norm."""
         self._land()
-        return sum_of_squares(list(self._grads.values()))
-
-    def scale(self, factor: float) -> None:
-        if self._grads:
-            torch._foreach_mul_(list(self._grads.values()), factor)
+        return sum_of_squares(list(self.grads.values()))

@@ -21,6 +21,7 @@ from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
+from trainer.private.hf import set_experts_kernel
 from trainer.tables import Attention, Experts, Family, Mlp, Uncut
 from trainer.verify.cases import Case
 from trainer.workers.worker import Worker
@@ -134,7 +135,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
         filled[id(part_at(skeleton, name))] = weight if param.buffer else nn.Parameter(weight, param.trainable)
     if shape.balanced_experts:
         text_config(skeleton.config).output_router_logits = shape.routed
-    skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
+    set_experts_kernel(skeleton.config, "eager")  # The plainest, and it takes any width.
     return copy.deepcopy(skeleton, filled).to(device).eval()
 
 

@@ -17,6 +17,7 @@ from trainer.errors import InputError, one_line
 from trainer.models.configs import on_meta, with_right_kernel
 from trainer.models.parts import pattern_of, stand_in, text_config, text_path, tower_tensors
 from trainer.models.weights import build_skeleton, fork_rng
+from trainer.private.hf import set_experts_kernel
 
 VOCABULARY, HEADS, HEAD_SIZE, LAYERS = 131, 4, 16, 3
 SMALL_ELEMENTS, MOST_ELEMENTS = 2**21, 2**27
@@ -186,5 +187,5 @@ def noisy_model(model_class: Any, config: Any) -> Any:
             if re.search(r"(q_norm|post_\w+norm)\.weight" if sandwiched else r"linear_attn\.norm\.weight", name):
                 values = values / (4 if sandwiched else 16)
             filled[id(tensor)] = nn.Parameter(values, tensor.requires_grad)
-    skeleton.config._experts_implementation = "eager"
+    set_experts_kernel(skeleton.config, "eager")
     return copy.deepcopy(skeleton, filled).eval()

@@ -18,6 +18,7 @@ from trainer.comm.route import Route
 from trainer.errors import RunError
 from trainer.layout.shape import Block
 from trainer.layout.splits import CONTEXT_PARALLEL
+from trainer.private.hf import set_attention_kernel
 
 BY_SEQUENCE = "tp_autotune_by_sequence"
 Arrival = Callable[[], tuple[Tensor, ...]]
@@ -40,7 +41,7 @@ class ContextKernel:
             group_heads(seen, chunk[member].queries, device)
         self._kernels = list(map(kernel_of, self._seen))
         module.config, module.context_kernel = copy.copy(module.config), self
-        module.config._attn_implementation = BY_SEQUENCE
+        set_attention_kernel(module.config, BY_SEQUENCE)
         self._call: tuple[Route, int, Tensor | None] | None = None
 
     def begin(self, route: Route, seq_len: int, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from trainer.private.hf import attention_kernel, set_attention_kernel
 from trainer.tables import Attention, Recurrent
 
 UNEVEN_KV = "tp_autotune_uneven_kv"
@@ -38,7 +39,7 @@ def keep_heads(attention: Any, table: Attention, heads: range, device: torch.dev
 
 def kernel_of(attention: Any) -> Callable[..., Any]:
     eager = sys.modules[type(attention).forward.__module__].eager_attention_forward
-    kernel: Callable[..., Any] = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
+    kernel: Callable[..., Any] = ALL_ATTENTION_FUNCTIONS.get_interface(attention_kernel(attention.config), eager)
     return kernel
 
 
@@ -54,7 +55,7 @@ def group_heads(attention: Any, heads: range, device: torch.device) -> None:
     attention.kv_of_head = torch.tensor(kv_heads, device=device) - kv_heads[0]
     attention.stock_kernel = kernel_of(attention)
     attention.stock_config, attention.config = attention.config, copy.copy(attention.config)
-    attention.config._attn_implementation = UNEVEN_KV
+    set_attention_kernel(attention.config, UNEVEN_KV)
 
 
 def keep_states(mixer: Any, table: Recurrent, units: int) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trainer.batch import Batch
 from trainer.blocks.attention.kernels import MASKLESS
@@ -18,6 +17,8 @@ from trainer.blocks.attention.visibility import Visibility, Window
 from trainer.comm.world import upload
 from trainer.layout.shape import ModelShape
 from trainer.models.weights import fork_rng
+from trainer.private.hf import attention_kernel
+from trainer.private.pytorch import tree_flatten, tree_unflatten
 from trainer.tables import Recurrent
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Less the hidden states.
@@ -86,7 +87,7 @@ class InputRecorder:
         plain = batch.mask is None and batch.positions is None and (batch.padding is None or not self._rotary.modules)
         if plain and size in self._plain:
             return self._plain[size]
-        maskless = self._base.config._attn_implementation == MASKLESS
+        maskless = attention_kernel(self._base.config) == MASKLESS
         mask: Any = None if batch.mask is None or (maskless and not self._recurrent) else upload(batch.mask, device)
         if maskless:  # With no mask, the model would read the positions back from the device, to look for documents.
             by_type = {"full_attention": Window(None), "linear_attention": mask}

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainer.blocks.attention.flex import attend_in_blocks, takes_heads_of
 from trainer.blocks.attention.tiles import ANY_SHAPE, attend_in_tiles
 from trainer.blocks.attention.visibility import Visibility, Window
+from trainer.private.hf import attention_kernel
+from trainer.private.pytorch import is_in_torch_dispatch_mode
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # The queries, the keys and the values.
 MASKLESS = "tp_autotune_maskless"
@@ -31,7 +32,7 @@ def can_go_maskless(module: Any) -> bool:
     config = module.config
     # Only eager caps the scores, or has sinks.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) or hasattr(module, "sinks") else "sdpa"
-    return bool(config._attn_implementation == kernel and module.is_causal and getattr(config, "is_causal", True))
+    return bool(attention_kernel(config) == kernel and module.is_causal and getattr(config, "is_causal", True))
 
 
 def attend(

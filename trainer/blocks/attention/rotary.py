@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from trainer.batch import Batch
 from trainer.comm.world import upload
+from trainer.private.pytorch import tree_map
 
 Shown = tuple[Batch, Tensor]  # Some rows, and the position_ids that the model was given for them.
 

@@ -16,6 +16,7 @@ from trainer.batch import Batch
 from trainer.blocks.attention.flex import block_mask
 from trainer.comm.world import has_bf16, upload
 from trainer.data.packing import IGNORED
+from trainer.private.pytorch import mark_rows_dynamic
 
 TILE = {"cpu": 128, "cuda": 512}
 
@@ -50,7 +51,7 @@ class Visibility:
         edges = F.pad(starts_RS.flatten().nonzero()[:, 0], (0, 1), value=rows * length).int()
         self.edges, self.lengths = upload(edges, device), edges.diff().tolist()
         # A graph must depend on neither the number of documents nor the longest. It would take a 1 for a constant.
-        torch._dynamo.maybe_mark_dynamic(self.edges, 0)
+        mark_rows_dynamic(self.edges)
         self.longest = DynamicInt(max(*self.lengths, 2))
 
     @cached_property

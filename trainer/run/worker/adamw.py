@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.optim.adamw import adamw
 
+from trainer.private.pytorch import copy_each
+
 LANES = 16  # The floats in a CPU's widest vector.
 MOMENTS = "exp_avg", "exp_avg_sq"
 
@@ -60,7 +62,7 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         _update(values, joined([tensor.grad for tensor in odd]), optimizer.state[odd[0]]["step"] - 1, group)
         for tensors, row in zip(rows(odd), values, strict=True):
             sizes = [len(tail(tensor)) for tensor in tensors]
-            torch._foreach_copy_(list(map(tail, tensors)), row[: sum(sizes)].split(sizes))
+            copy_each(list(map(tail, tensors)), row[: sum(sizes)].split(sizes))
 
 
 def sample_update(device: torch.device) -> Tensor:
