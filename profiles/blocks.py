@@ -18,7 +18,7 @@ from torch import Tensor
 from profiles.degrees import Hosts, block_degrees, degree_groups, world_degrees
 from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
-from profiles.probe_rows import OwnRows, RandomRows
+from profiles.probe_rows import OwnRows, random_rows
 from profiles.sample import fully_scored
 from trainer.batch import Batch
 from trainer.comm.clock import Stopwatch
@@ -174,16 +174,17 @@ def _samples(
 
     embed, vocabulary = layout.shape.blocks[0], source.shape.vocabulary
     held = layout.units(embed, worker.rank) if embed.units > 1 else range(vocabulary)
-    rows = OwnRows(own, held, vocabulary) if own else RandomRows(seq_len, held, vocabulary)
+    rows = OwnRows(own, held, vocabulary) if own else None
     # How evenly the routers share out the tokens depends on their weights, and on all that comes before them.
     # Those are loaded only now, since timing the optimizer has moved every weight.
     for name, whole in source.start(0, device, layout.shape)[1] if layout.shape.routed else ():
         param, master = layout.params[name][1], model.zero.masters[name]
         take(whole, master, model.zero.owned[name], param.dim)
-        if isinstance(rows, OwnRows) and param in embed.matrices:
+        if rows and param in embed.matrices:
             rows.move_embeddings(param, whole, master)
     model.zero.refresh_copies()
-    for batch in map(rows.first, probe.rows):
+    for count in probe.rows:
+        batch = rows.first(count) if rows else random_rows(count, seq_len, held, vocabulary)
         for model.layout in map(layout.recomputing, RECOMPUTATIONS):
             yield from _measure_pass(model, batch, gradients.buffers, limit_bytes, hurry_at)
             worker.report()
@@ -253,7 +254,7 @@ def _measure_pass(
         options = layout.options_of(block.name).in_group_of(len(group))
         if tokens.span(group) and (options.recompute or plain):
             yield BlockSample(
-                block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
+                block=layout.shape.class_of[block.name],
                 split=options.split,
                 degree=len(group),
                 units=len(layout.units(block, rank)) if group[1:] else block.units,

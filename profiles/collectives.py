@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from profiles.degrees import Hosts, crosses, degree_groups, world_degrees
+from profiles.degrees import Hosts, degree_groups, world_degrees
 from profiles.format import CollectiveOp, CollectiveSample, LinkSummary
 from trainer.comm.groups import ProcessGroups, exchange
 from trainer.comm.world import synchronize
@@ -23,20 +24,22 @@ LONGEST_S = 0.1  # The sizes stop growing once one takes this long.
 @dataclass(frozen=True)
 class Sweep:
     op: CollectiveOp
-    groups: tuple[range, ...]
+    groups: tuple[range, ...]  # A rank that is in none of them only waits.
     between_hosts: bool
 
 
 def plan_sweeps(hosts: Hosts) -> list[Sweep]:
     sweeps, world_size = [], sum(hosts)
     ops: tuple[CollectiveOp, ...] = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+    host_of = [host for host, count in enumerate(hosts) for _ in range(count)]
+
+    def crosses(group: range) -> bool:
+        return host_of[group[0]] != host_of[group[-1]]
 
     def add(op: CollectiveOp, groups: Iterable[range]) -> None:
         shared = tuple(group for group in groups if len(group) > 1)
-        alone = set(range(world_size)).difference(*shared)
-        between = any(crosses(hosts, group[0], group[-1]) for group in shared)
         if shared:
-            sweeps.append(Sweep(op, (*shared, *(range(rank, rank + 1) for rank in alone)), between))
+            sweeps.append(Sweep(op, shared, any(map(crosses, shared))))
 
     for degree in world_degrees(hosts)[1:]:
         for op in ops:
@@ -44,7 +47,7 @@ def plan_sweeps(hosts: Hosts) -> list[Sweep]:
         if world_size % degree == 0:  # Between hosts, the replicas of all shards share a link, under ZeRO too.
             for op in ops[:3] if hosts[1:] else ops[2:3]:
                 add(op, (range(first, world_size, degree) for first in range(degree)))
-    add("send_recv", (group for group in degree_groups(hosts, 2) if not crosses(hosts, group[0], group[-1])))
+    add("send_recv", (group for group in degree_groups(hosts, 2) if not crosses(group)))
     if hosts[1:]:
         add("send_recv", (range(rank, rank + hosts[0] + 1, hosts[0]) for rank in range(min(hosts[:2]))))
     return sweeps
@@ -52,27 +55,19 @@ def plan_sweeps(hosts: Hosts) -> list[Sweep]:
 
 def measure_sweep(worker: Worker, sweep: Sweep) -> list[CollectiveSample]:
     """Each time is that of the slowest rank, and is put down to the largest group."""
-    rank_sets = [tuple(group) for group in sweep.groups if len(group) > 1]
-    mine = next(tuple(group) for group in sweep.groups if worker.rank in group)
+    rank_sets = list(map(tuple, sweep.groups))
+    mine = next((ranks for ranks in rank_sets if worker.rank in ranks), ())
     largest = max(sweep.groups, key=len)
     summing = sweep.op == "all_reduce"
     samples: list[CollectiveSample] = []
     comm = ProcessGroups(worker.device, [] if summing else rank_sets, rank_sets if summing else [])
+    link: dict[str, Any] = {"op": sweep.op, "ranks": len(largest), "stride": largest.step}
+    link["between_hosts"] = sweep.between_hosts or None
     size = SMALLEST_BYTES
     while size <= LARGEST_BYTES[worker.device.type] and not (samples and samples[-1].time_s > LONGEST_S):
         share = size // 4 // len(largest)
-        call = _call(comm, sweep.op, mine, share, worker.device) if len(mine) > 1 else lambda: None
-        time_s = _time(worker, call)
-        samples.append(
-            CollectiveSample(
-                op=sweep.op,
-                ranks=len(largest),
-                stride=largest.step,
-                between_hosts=sweep.between_hosts or None,
-                bytes=4 * share * len(largest),
-                time_s=time_s,
-            )
-        )
+        call = _call(comm, sweep.op, mine, share, worker.device) if mine else lambda: None
+        samples.append(CollectiveSample(**link, bytes=4 * share * len(largest), time_s=_time(worker, call)))
         size *= 8
     comm.close()
     torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.

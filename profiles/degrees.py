@@ -23,10 +23,6 @@ def fill_hosts(ranks: int, host_size: int) -> Hosts:
     return tuple(min(host_size, left) for left in range(ranks, 0, -host_size))
 
 
-def crosses(hosts: Hosts, first: int, last: int) -> bool:
-    return any(first < ranks.start <= last for ranks in host_ranks(hosts))
-
-
 def spanned(hosts: Hosts, ranks: Iterable[int]) -> int:
     """Counts the hosts that these ranks are on."""
     spans = host_ranks(hosts)

@@ -119,24 +119,13 @@ def _merge(samples: list[BlockSample]) -> list[BlockSample]:
     """
     points = defaultdict(list)
     for sample in samples:
-        points[sample.block, sample.split, str(sample.recompute), sample.degree, sample.units, sample.tokens].append(
-            sample
-        )
-
-    def time_s(same: list[BlockSample], phase: str) -> float | None:
-        if same[0].recompute:
-            return None
-        times_s: list[float] = [getattr(sample, phase) for sample in same]
-        return max(times_s) if split_key(same[0].split) == "ep" else fmean(times_s)
-
-    return [
-        same[0].model_copy(
-            update={
-                "forward_s": time_s(same, "forward_s"),
-                "backward_s": time_s(same, "backward_s"),
-                "saved_bytes": max(sample.saved_bytes for sample in same),
-                "peak_bytes": max(sample.peak_bytes for sample in same),
-            }
-        )
-        for _, same in sorted(points.items())
-    ]
+        point = sample.block, sample.split, str(sample.recompute), sample.degree, sample.units, sample.tokens
+        points[point].append(sample)
+    merged = []
+    for _, same in sorted(points.items()):
+        of_times = max if split_key(same[0].split) == "ep" else fmean
+        fields: dict[str, Any] = {key: max(getattr(s, key) for s in same) for key in ("saved_bytes", "peak_bytes")}
+        for key in ("forward_s", "backward_s"):
+            fields[key] = None if same[0].recompute else of_times([getattr(s, key) for s in same])
+        merged.append(same[0].model_copy(update=fields))
+    return merged

@@ -1,8 +1,8 @@
 """Live tensor bytes and their peak: from the allocator on a GPU, and by watching each operation on the CPU."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from profiles.sample import DataSample
 from trainer.engine.engine import Engine
+from trainer.layout.state import MOMENT_SLOTS
 from trainer.private.pytorch import TorchDispatchMode, tree_leaves
 from trainer.run.config.data import as_batch
 from trainer.run.worker.probe import PROBE_BYTES
@@ -101,14 +102,9 @@ class CpuMeter(TorchDispatchMode):
         return self._peak, peak
 
 
-@contextmanager
-def meter(device: torch.device, resident: Iterable[Tensor], limit_bytes: int) -> Iterator[CudaMeter | CpuMeter]:
+def meter(device: torch.device, resident: Iterable[Tensor], limit_bytes: int) -> AbstractContextManager[Any]:
     """`resident` are the tensors that exist already. Passing the limit raises MemoryError, at the latest in read()."""
-    if device.type == "cuda":
-        yield CudaMeter(device, limit_bytes)
-    else:
-        with (cpu := CpuMeter(resident, limit_bytes)):
-            yield cpu
+    return nullcontext(CudaMeter(device, limit_bytes)) if device.type == "cuda" else CpuMeter(resident, limit_bytes)
 
 
 def step_peak_bytes(limit_bytes: int, engine: Engine, step: Callable[[], None]) -> int:
@@ -122,10 +118,9 @@ def step_peak_bytes(limit_bytes: int, engine: Engine, step: Callable[[], None]) 
         return memory.read()[1]
 
 
-def backward_peak_bytes(limit_bytes: int, engine: Engine, passes: Callable[[], None]) -> int:
+def backward_peak_bytes(limit_bytes: int, engine: Engine, passes: Callable[[], object]) -> int:
     """Before a run's first update, stand-ins take the room of AdamW's moments."""
-    state = engine.optimizer.state
-    stand_ins = [] if state else [master for master in engine.trained.values() for _ in range(2)]
+    stand_ins = [] if engine.optimizer.state else [master for master in engine.trained.values() for _ in MOMENT_SLOTS]
 
     def with_stand_ins() -> None:
         held = [torch.empty_like(master) for master in stand_ins]
@@ -143,10 +138,6 @@ def heaviest_peak_bytes(limit_bytes: int, sample: DataSample | None, engine: Eng
     at_hand, heaviest = as_batch(batches.read(engine.steps), shape), sample.largest_batch(shape)
     if at_hand.labels >= heaviest.ids[:, 1:].numel():
         return backward_peak_bytes(limit_bytes, engine, passes)
-
-    def rehearse() -> None:
-        engine.forward_backward(heaviest)
-
-    peak_bytes = backward_peak_bytes(limit_bytes, engine, rehearse)
+    peak_bytes = backward_peak_bytes(limit_bytes, engine, lambda: engine.forward_backward(heaviest))
     passes()
     return peak_bytes

@@ -114,14 +114,8 @@ def _samples(test: _Test, op: CollectiveOp) -> Iterator[CollectiveSample]:
                 f"{test.where}: is not {op} on {ranks} ranks, whose busbw is {factor:.3f} times its algbw. "
                 f"Here they are {busbw} and {algbw}. Check --op, and that every rank's line is there."
             )
-        yield CollectiveSample(
-            op=op,
-            ranks=ranks,
-            between_hosts=hosts > 1 or None,
-            hosts=hosts,
-            bytes=size,
-            time_s=round(time_us / 1e6, 12),
-        )
+        between, time_s = hosts > 1 or None, round(time_us / 1e6, 12)
+        yield CollectiveSample(op=op, ranks=ranks, between_hosts=between, hosts=hosts, bytes=size, time_s=time_s)
 
 
 def read_logs(paths: Sequence[Path], ops: Sequence[str] = (), skip_failed: bool = False) -> LinkProfile:

@@ -29,10 +29,8 @@ class Curve(NamedTuple):
     fitted_ranks: tuple[float, float] = (1, 1)  # within this range, and no further.
 
     def bandwidth(self, ranks_on_a_host: float, base: int) -> float:
-        return (
-            self.bytes_per_s
-            * (min(max(ranks_on_a_host, self.fitted_ranks[0]), self.fitted_ranks[1]) / base) ** self.scaling
-        )
+        least, most = self.fitted_ranks
+        return self.bytes_per_s * (min(max(ranks_on_a_host, least), most) / base) ** self.scaling
 
 
 def bus_factor(op: str, ranks: int) -> float:

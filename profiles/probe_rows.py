@@ -13,13 +13,9 @@ from trainer.layout.shape import Param
 from trainer.models.files.stored import StoredTensor, stretches
 
 
-class RandomRows:
-    def __init__(self, seq_len: int, held: range, vocabulary: int) -> None:
-        self._seq_len, self._held, self._vocabulary = seq_len, held, vocabulary
-
-    def first(self, count: int) -> Batch:
-        ids = torch.randint(self._held.start, self._held.stop, (count, self._seq_len))
-        return Batch(ids, torch.randint_like(ids, self._vocabulary))
+def random_rows(count: int, seq_len: int, held: range, vocabulary: int) -> Batch:
+    ids = torch.randint(held.start, held.stop, (count, seq_len))
+    return Batch(ids, torch.randint_like(ids, vocabulary))
 
 
 class OwnRows:

@@ -42,7 +42,7 @@ class BlockOptions(NamedTuple):
 
     def in_group_of(self, size: int) -> "BlockOptions":
         """A rank that is a group by itself has the whole block and exchanges nothing, as under tp."""
-        return self if size > 1 else self._replace(split="tp", chunks=1)
+        return self if size > 1 or (self.split, self.chunks) == ("tp", 1) else self._replace(split="tp", chunks=1)
 
 
 class StepOptions(NamedTuple):
@@ -217,7 +217,7 @@ class Outlook(Record):
     """One plan's measured costs of a save and of a lost rank, and what is predicted from them."""
 
     trial: int
-    survives: bool  # Whether it has a second copy of all its state.
+    survives: bool  # Whether it has a replica of all its state.
     step_time_s: float
     checkpoint_stall_s: float
     checkpoint_write_s: float

@@ -12,7 +12,7 @@ from trainer.plan import Outlook
 if TYPE_CHECKING:  # It imports torch, which the simulation does without.
     from trainer.run.controller.recovery_trial import RecoveryCosts
 
-WHOLE_JOB = 0.1  # Assumed: the share of failures that take every copy, as a host's does.
+WHOLE_JOB = 0.1  # Assumed: the share of failures that take every replica, as a host's does.
 
 
 def best_interval_s(stall_s: float, mtbf_s: float) -> float:
@@ -23,7 +23,7 @@ def best_interval_s(stall_s: float, mtbf_s: float) -> float:
 
 
 def useful_share(interval_s: float, stall_s: float, restart_s: float, mtbf_s: float) -> float:
-    """For failures that send the run back to its last checkpoint."""
+    """Returns the share of time that makes progress, if each failure sends the run back to its last checkpoint."""
     period = (interval_s + stall_s) / mtbf_s
     return interval_s / mtbf_s * math.exp(-restart_s / mtbf_s - period) / -math.expm1(-period)
 

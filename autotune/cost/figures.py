@@ -1,6 +1,7 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
 import warnings
+from collections import defaultdict
 
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
@@ -19,7 +20,7 @@ from trainer.units import SECONDS, counted, format_bytes, format_seconds
 
 
 def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
-    """With the plan's sequences in a step, and their length."""
+    """Returns the model, with the number of sequences in the plan's step and their length."""
     if not (plan.seq_len and plan.global_batch):
         raise InputError(
             f"{plan.origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
@@ -29,12 +30,12 @@ def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[Mode
 
 
 def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) -> Prediction:
-    small, folded = reduce_layout(layout, topology)
-    return CostModel(folded, layout.shape, rows, seq_len).predict(small)
+    small, reduced = reduce_layout(layout, topology)
+    return CostModel(reduced, layout.shape, rows, seq_len).predict(small)
 
 
 def by_formula(source: ModelSource, layout: Layout, rows: int, seq_len: int) -> Prediction:
-    """On H100s in hosts of 8. Its memory holds for any GPU."""
+    """Predicts for H100s in hosts of 8. The memory holds for any GPU."""
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, seq_len, layout.world_size)
     return predict_layout(layout, topology, rows, seq_len)
 
@@ -48,7 +49,7 @@ def figures(
     tokens: int | None,
     data: DataSample | None = None,
 ) -> tuple[Predicted, list[str]]:
-    """With their words. `size` is the sequences of a step, and their length."""
+    """Returns the figures and the lines that report them. `size` is the sequences of a step, and their length."""
     world_size, (rows, seq_len) = layout.world_size, size
     load = data.workload if data else Workload.plain(seq_len)
     prediction, doubted = (
@@ -86,9 +87,9 @@ def _words(
         fit = " It would not fit."
     elif predicted.peak_memory_bytes * (1 + error) > limit_bytes:
         fit = f" It may not fit, since that figure may be {error:.0%} short."
-    shares: dict[str, float] = {}
+    shares: dict[str, float] = defaultdict(float)
     for (cause, *_), seconds in prediction.parts_s.items():
-        shares[PARTS[cause]] = shares.get(PARTS[cause], 0) + seconds / prediction.step_time_s
+        shares[PARTS[cause]] += seconds / prediction.step_time_s
     parts = (f"{name} {share:.0%}" for name, share in sorted(shares.items(), key=lambda s: -s[1]) if share >= 0.005)
     lines = [
         f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
@@ -97,11 +98,8 @@ def _words(
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
     if slow_s := predicted.step_time_at_most_s:
-        lines.insert(
-            1,
-            f"Predicted range: {format_seconds(predicted.step_time_s)} to {format_seconds(slow_s)}, since its "
-            "collectives have more ranks than were measured.",
-        )
+        both = f"{format_seconds(predicted.step_time_s)} to {format_seconds(slow_s)}"
+        lines.insert(1, f"Predicted range: {both}, since its collectives have more ranks than were measured.")
     if tokens and predicted.days:
         days = f"{predicted.days:,.1f}" if predicted.days >= 1 else f"{predicted.days:.2g}"
         lines.append(f"Predicted for {tokens:,} tokens: {days} days, with no failure.")
@@ -122,7 +120,7 @@ PARTS = {
 
 
 def mesh_words(layout: Layout) -> str:
-    """As in: attn: cp 8 × dp 8; mlp: dp 64; 2 stages; 4 micro-batches."""
+    """Describes a layout, as in "attn: cp 8 × dp 8; mlp: dp 64; 2 stages; 4 micro-batches"."""
     by_kind: dict[str, dict[str, None]] = {}
     for block in layout.shape.blocks:
         groups, key = layout.groups[block.name], split_key(layout.options_of(block.name).split)

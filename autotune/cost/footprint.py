@@ -8,67 +8,57 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.layout.shape import SECOND_BYTES, STATE_BYTES, Kind
+from trainer.layout.shape import Kind
+from trainer.layout.state import ElementBytes
 
-# The loss; the backward of the last MLP and attention, and of the first; the embedding's; the end of the step.
+# These are the loss, the backwards of the last and first layer's blocks and of the embedding, and the step's end.
 MOMENTS = LOSS, LAST_MLP, LAST_ATTN, FIRST_MLP, FIRST_ATTN, EMBED, END = range(7)
 
 
 @dataclass(frozen=True)
 class Elements:
-    """Of one block's parameters, by rank."""
+    """Counts the elements of one block's parameters, by rank."""
 
-    whole: np.ndarray  # Outside ZeRO.
-    staged: np.ndarray  # Those of them that are copied to be summed.
-    held: np.ndarray  # Under ZeRO.
-    owned: np.ndarray
-    # The fields above count only what is trained.
-    frozen: np.ndarray  # Those that it keeps: outside ZeRO, or as their owner.
-    frozen_gathered: np.ndarray  # Under ZeRO, those that it holds,
-    frozen_sent: np.ndarray  # and those of them that it owns.
-    padding: np.ndarray  # What NCCL's buffers have besides, where owners have unequal numbers of experts.
-    seconded: np.ndarray  # Other ranks' that it keeps a second copy of: trained ones,
-    frozen_seconded: np.ndarray  # and frozen ones.
+    whole: np.ndarray  # These are trained outside ZeRO,
+    staged: np.ndarray  # and these of them are copied to be summed.
+    held: np.ndarray  # These are trained under ZeRO,
+    owned: np.ndarray  # and it owns these of them.
+    frozen: np.ndarray  # It keeps these outside ZeRO, as their owner, or as a replica.
+    frozen_gathered: np.ndarray  # It holds these under ZeRO,
+    frozen_sent: np.ndarray  # and owns these of them.
+    padding: np.ndarray  # NCCL's buffers have these besides, where owners have unequal numbers of experts.
+    replicated: np.ndarray  # It keeps a replica of the state of these trained elements of other ranks.
 
     @property
     def gathered(self) -> np.ndarray:
         return self.held + self.frozen_gathered
 
 
-def whole_bytes(token_bytes: int) -> int:
-    """For each element outside ZeRO: its state and, in bf16, the copy that compute reads."""
-    return STATE_BYTES + (token_bytes if token_bytes < 4 else 0)
-
-
 def footprint(
-    kind: Kind,
-    zero: int,
-    own: Elements,
-    tied: Elements | None,
-    activations: np.ndarray,
-    accumulating: bool,
-    token_bytes: int,
+    kind: Kind, zero: int, own: Elements, tied: Elements | None, activations: np.ndarray, parts: int, each: ElementBytes
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Held and passing bytes, by moment and rank. `tied` is the embedding's elements, for a head that uses them."""
-    (saved, peak), first, third = activations, zero == 1, zero == 3
-    kept = 4 * own.held if first and accumulating else 0  # Stage 1's gradients, between passes.
-    lent = 4 if token_bytes == 4 else 0  # At stage 1 an fp32 shard repeats its master, which has no memory in a step.
-    lasting = whole_bytes(token_bytes) * own.whole + token_bytes * (own.frozen + own.frozen_seconded)
-    lasting = lasting + SECOND_BYTES * own.seconded
-    landed = 4 * own.staged  # The change at the end of its last backward.
-    if third:
-        lasting = lasting + STATE_BYTES * own.owned
-    elif first:
-        lasting = lasting + kept + (token_bytes * own.held + (12 - lent) * own.owned)
-        landed = (4 + lent) * own.owned - kept + landed
+    """Returns the held and the passing bytes by moment and rank, in a step of so many `parts`, or micro-batches.
+
+    `tied` has the embedding's elements, for a head that uses them.
+    """
+    (saved, peak), accumulating = activations, parts > 1
+    lasting = each.unsharded(0) * own.whole + each.replicated * own.replicated + each.owned * own.owned
+    lasting += each.held(zero) * own.held + ElementBytes.frozen(each.weight).owned * own.frozen
+    landed = each.gradient * own.staged  # This is the change at the end of its last backward.
+    if zero == 1:
+        # An owner's gradient has no memory in a step, and nor has a master that its shard repeats.
+        lent = (each.gradient + each.master * (each.weight == each.master)) * own.owned
+        kept = each.gradient * own.held * accumulating  # The whole gradient lasts between the passes.
+        lasting, landed = lasting + kept - lent, lent - kept + landed
     held, passing = np.zeros((2, len(MOMENTS), len(saved)))
     held += lasting
-    held[END] += landed + 4 * own.seconded
+    held[END] += landed + each.gradient * own.replicated
 
-    cut = tied or own
-    weights = token_bytes * cut.gathered if third else 0
-    arriving = token_bytes * (cut.gathered + cut.padding + cut.owned + cut.frozen_sent) if third else 0
-    gradient, scattering = (4 * cut.held if third or not accumulating else 0), 8 * (own.held + own.padding)
+    used = tied or own
+    weights = each.weight * used.gathered if zero == 3 else 0
+    arriving = each.weight * (used.gathered + used.padding + used.owned + used.frozen_sent) if zero == 3 else 0
+    gradient = each.gradient * used.held if zero == 3 or not accumulating else 0
+    scattering = 2 * each.gradient * (own.held + own.padding)
     if kind == "embed":
         held[:END] += saved
         held[EMBED] += np.maximum(peak - saved + gradient, weights + arriving)

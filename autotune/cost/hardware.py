@@ -27,7 +27,7 @@ NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
 
 @dataclass(frozen=True)
 class HardwareOptions:
-    """As the command line gives it."""
+    """The options that describe the hardware, as the command line gives them."""
 
     name: str
     node_size: int | None = None
@@ -59,9 +59,8 @@ class PlannedCluster:
         self._given, self.gpu, found = given, KNOWN.get(given.name.lower()), None
         if not self.gpu:
             if not os.path.exists(given.name):
-                raise InputError(
-                    f"--hardware is {given.name!r}, which is no file. Give a profile, or {', '.join(KNOWN)}."
-                )
+                known = ", ".join(KNOWN)
+                raise InputError(f"--hardware is {given.name!r}, which is no file. Give a profile, or {known}.")
             found = load_any_profile(Path(given.name))
         links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None
         if isinstance(links, Profile):
@@ -112,9 +111,8 @@ class PlannedCluster:
         if self._given.network_gbps:
             return Network(network.inside, between_hosts(gbps)), f"{gbps:g} Gbit/s a rank"
         if not between.intersection(RINGS):
-            return network, f"an assumed {gbps:g} Gbit/s a rank" + (
-                " for all but sends" if "send_recv" in between else ""
-            )
+            sends = " for all but sends" if "send_recv" in between else ""
+            return network, f"an assumed {gbps:g} Gbit/s a rank{sends}"
         sends = "" if "send_recv" in between else f", with sends at an assumed {gbps:g} Gbit/s"
         return network, f"the measured network{sends}"
 
@@ -124,9 +122,8 @@ class PlannedCluster:
         return fill_hosts(world_size, self.node_size)
 
     def _as_measured(self, world_size: int) -> bool:
-        return bool(
-            self.profile and self.profile.world_size == world_size and self._given == HardwareOptions(self._given.name)
-        )
+        unchanged = self._given == HardwareOptions(self._given.name)
+        return bool(self.profile and self.profile.world_size == world_size and unchanged)
 
     def topology(
         self, source: ModelSource, seq_len: int, world_size: int, doubting: bool = False, data: DataSample | None = None
@@ -166,7 +163,7 @@ class PlannedCluster:
 
     @property
     def memory_error(self) -> float:
-        """How far a predicted peak may be short: by a profile's own counts, or by a formula."""
+        """This is how far a predicted peak may be short. A profile's own counts are closer than a formula."""
         return 0.05 if self.profile else 0.1
 
     def words(self, world_size: int) -> str:

@@ -12,7 +12,7 @@ from trainer.plan import BlockOptions
 # The table is scaled to a host on which a layer of stock transformers' Llama takes this long. That is an assumption,
 # between the 0.56 and the 1.8 ms that two processors have measured.
 STOCK_LAYER_S = 1e-3
-DRIVER_S = 4e-6  # Assumed for a launch. The null GPU's driver takes no time.
+DRIVER_S = 4e-6  # This time for a launch is assumed, since the null GPU's driver takes no time.
 
 
 class HostTerm(NamedTuple):
@@ -23,7 +23,7 @@ class HostTerm(NamedTuple):
 TERMS = {
     "dense": HostTerm(530e-6, 23),  # A block in a group of one.
     "experts": HostTerm(1770e-6, 117),
-    "gather": HostTerm(305e-6, 3),  # What a group adds to a block, by its way of exchanging tokens.
+    "gather": HostTerm(305e-6, 3),  # What a group adds to a block, by its exchange of tokens.
     "cp": HostTerm(1680e-6, 32),
     "ep_all_to_all": HostTerm(1770e-6, 50),
     "chunk": HostTerm(255e-6, 17),  # For each past the first, where only the projections run in chunks.

@@ -10,26 +10,25 @@ import numpy as np
 
 from profiles.format import BlockSample, CollectiveSample, Profile
 from trainer.errors import InputError
+from trainer.layout.state import UPDATE_BYTES
 from trainer.plan import BlockOptions, Recompute, SplitName
-
-OPTIMIZER_BYTES = 44  # Read and written for each element by the norm, the clipping and AdamW.
 
 
 class HardwareCosts(ABC):
     overlap: float
     token_bytes: int
-    element_s: float  # The optimizer's.
-    splits: set[tuple[str, SplitName]]  # Those besides tp that it can price, each with its class's first block.
-    host_factor = 1.0  # On the table of the host's times. It is 0 for a CPU, which is its own host.
+    element_s: float  # The optimizer takes this long for each element.
+    splits: set[tuple[str, SplitName]]  # It can price these besides tp, each with its class's first block.
+    host_factor = 1.0  # It scales the table of the host's times. It is 0 for a CPU, which is its own host.
     attended_share = 1.0  # Attention's arithmetic on the job's documents, over that on rows of one document each.
 
     @abstractmethod
     def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
-        """The forward's and the backward's time."""
+        """Returns the forward's and the backward's time."""
 
     @abstractmethod
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
-        """The saved and the peak bytes."""
+        """Returns the saved and the peak bytes."""
 
     @abstractmethod
     def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
@@ -37,10 +36,10 @@ class HardwareCosts(ABC):
 
     @property
     def copied_byte_s(self) -> float:
-        return 2 * self.element_s / OPTIMIZER_BYTES  # Both wait for memory alone.
+        return 2 * self.element_s / UPDATE_BYTES  # Both wait for memory alone.
 
     def exposed_s(self, traffic_s: float, beside_s: float) -> float:
-        """What traffic adds to a step when this much compute runs beside it."""
+        """Returns what traffic adds to a step when this much compute runs beside it."""
         return traffic_s - self.overlap * min(traffic_s, beside_s)
 
 
@@ -95,9 +94,8 @@ class Lookup(HardwareCosts):
             return s.op, s.ranks, s.stride, s.between_hosts
 
         near = sweep(min(self._profile.collectives, key=distance))
-        return tuple(
-            zip(*sorted((s.bytes, s.time_s) for s in self._profile.collectives if sweep(s) == near), strict=True)
-        )
+        points = sorted((s.bytes, s.time_s) for s in self._profile.collectives if sweep(s) == near)
+        return tuple(zip(*points, strict=True))
 
 
 def _interpolate(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:

@@ -4,15 +4,13 @@ Both are sums over the blocks, and maxima of such sums. That is what lets solver
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, ONCE, PACKING, BlockCost, BlockCosts, Part, Passes, split_parts
-from autotune.cost.footprint import whole_bytes
+from autotune.cost.blocks import GRADIENT, ONCE, BlockCosts, Part, Passes
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import spanned
@@ -20,9 +18,12 @@ from profiles.format import Profile
 from trainer.layout.balance import shares_by_speed
 from trainer.layout.ranges import Groups
 from trainer.layout.schedule import in_flight
-from trainer.layout.shape import UNIT_NAMES, Block, ModelShape
+from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
-from trainer.plan import SplitName
+from trainer.layout.state import ElementBytes
+from trainer.plan import BlockOptions
+
+BlockCounts = tuple[tuple[tuple[str, Groups, BlockOptions], int], ...]  # It has each distinct block of a stage once.
 
 
 @dataclass(frozen=True)
@@ -45,62 +46,42 @@ class CostModel:
         self.topology = topology = on if isinstance(on, Topology) else Topology.of(on)
         self._lookup, self._hosts, self._shape = topology.costs, topology.hosts, shape
         self._rows, self._seq_len = rows, seq_len
-        self._class = {block.name: name for name, blocks in shape.classes.items() for block in blocks}
-        apart = len(topology.hosts) > 1 or topology.mean_copies > 1
-        # Stages that are alike share theirs.
-        self._costs = cache(lambda part, widths, n: BlockCosts(part, shape, rows, seq_len, widths, n > 1, apart))
-        self._part, self.splits, self.copies = cache(topology.part), self._lookup.splits, copies
-        self.blocks: BlockCosts = self._costs(topology, shares_by_speed(topology.speeds), copies)  # With no pipeline.
+        apart = len(topology.hosts) > 1 or topology.mean_multiplicity > 1
+        # Stages that are alike share their costs.
+        shared = cache(
+            lambda part, widths, replicated: BlockCosts(part, shape, rows, seq_len, widths, replicated, apart)
+        )
+        self._costs = cache(lambda ranks, widths, replicated: shared(topology.part(ranks), widths, replicated))
+        self._stage, self._edge_s = cache(self._stage_costs), cache(self._crossing_s)
+        self.splits, self.copies, self._widths = self._lookup.splits, copies, shares_by_speed(topology.speeds)
+        self.blocks: BlockCosts = shared(topology, self._widths, copies > 1)  # These are the costs with no pipeline.
 
     def of_stage(self, ranks: range, layout: Layout | None = None) -> BlockCosts:
-        widths = layout.widths if layout else shares_by_speed(self.topology.speeds)
-        copies = min(layout.step.copies, self.topology.count(range(layout.world_size))) if layout else self.copies
-        return self._costs(self._part(ranks), widths and widths[ranks.start : ranks.stop], copies)
-
-    def parts(self, degrees: Iterable[int]) -> list[Part]:
-        """All that a prediction can have."""
-        parts: list[Part] = [("recompute",), ("zero",), ("optimizer",), ("bubble",), ("edges",), GRADIENT, PACKING]
-        ways: list[tuple[str, SplitName]] = [(kind, "tp") for kind in UNIT_NAMES]
-        ways += sorted({(self._shape.classes[name][0].kind, split) for name, split in self.splits})
-        return [
-            *parts,
-            *dict.fromkeys(part for degree in degrees for way in ways for part in split_parts(*way, degree)),
-        ]
-
-    def swap_s(self, size_bytes: float) -> float:
-        """For two ranks to send each other so much, between hosts if there are several."""
-        ranks = min(sum(self._hosts) or 2, 2)
-        return self._lookup.collective_s("send_recv", ranks, 1, size_bytes, min(len(self._hosts), 2))
+        widths, replicated = self._widths, self.copies > 1
+        if layout:
+            widths = layout.widths
+            replicated = layout.step.copies > 1 and self.topology.count(range(min(layout.world_size, 2))) > 1
+        return self._costs(ranks, widths and widths[ranks.start : ranks.stop], replicated)
 
     def _stage_groups(self, layout: Layout, ranks: range) -> tuple[dict[str, Groups], Passes]:
-        """By block, as if the stage were the whole world."""
-        blocks = layout.blocks_of(ranks[0])
-        distinct = {layout.groups[block.name] for block in blocks}
-        moved = {g: tuple(range(r.start - ranks[0], r.stop - ranks[0]) for r in g) for g in distinct}
-        own = {block.name: moved[layout.groups[block.name]] for block in blocks}
+        """Returns each block's groups and the passes, as if the stage were the whole world."""
+        blocks = layout.stage_blocks[ranks]
+        own = {block.name: _from_zero(layout.groups[block.name]) for block in blocks}
         shares = layout.shares and layout.shares[ranks.start : ranks.stop]
         mixers = [own[block.name] for block in blocks if block.mixes_sequence] or [(range(len(ranks)),)]
         return own, self.of_stage(ranks).passes(mixers, layout.micro_batches, shares)
 
-    def _stage_costs(self, layout: Layout, ranks: range) -> tuple[list[tuple[Block, BlockCost, int]], Passes]:
-        """Each distinct block of a stage, with its count."""
-        model, (own, passes) = self.of_stage(ranks, layout), self._stage_groups(layout, ranks)
-        counts = Counter((self._class[name], groups, layout.options_of(name)) for name, groups in own.items())
-        return [(self._shape.classes[key[0]][0], model.of(*key, passes), n) for key, n in counts.items()], passes
-
     def fastest_chunks(self, layout: Layout) -> dict[str, int]:
-        """By block."""
+        """Returns the fastest number of chunks for each block."""
         found: dict[str, int] = {}
         for ranks in layout.stages:
             model, (own, passes) = self.of_stage(ranks, layout), self._stage_groups(layout, ranks)
-            found |= {
-                n: model.with_fastest_chunks(n, groups, layout.options_of(n), passes).chunks
-                for n, groups in own.items()
-            }
+            for name, groups in own.items():
+                found[name] = model.with_fastest_chunks(name, groups, layout.options_of(name), passes).chunks
         return found
 
     def pass_times_s(self, strategy: Strategy, stages: Groups) -> np.ndarray:
-        """By stage and block: its time for all micro-batches there."""
+        """Returns each block's time for all micro-batches, by stage and block."""
         models = [(self.of_stage(ranks), len(ranks)) for ranks in stages]
         times_s = {(model, size): model.pass_times_s(strategy, size) for model, size in set(models)}
         return np.array([times_s[stage] for stage in models])
@@ -112,46 +93,59 @@ class CostModel:
             return Prediction(stages[0][0], peaks)
         # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
         parts = min(self._rows, layout.micro_batches)
-        crossing_bytes = self._lookup.token_bytes * self._shape.hidden * self._seq_len * self._rows / parts
-        edges_s = []
-        for earlier, later in pairwise(layout.stages):
-            senders = min(self.topology.count(earlier), self.topology.count(later))
-            hosts = spanned(self._hosts, (earlier[0], later[-1]))
-            edges_s.append(self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts))
+        edges_s = [self._edge_s(earlier, later, parts) for earlier, later in pairwise(layout.stages)]
         swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
         busy_s = [sum(s for part, s in parts_s.items() if part not in ONCE) for parts_s, _ in stages]
         slowest = int(np.argmax(np.add(busy_s, swaps_s)))
-        last_done = max(
-            (parts_s for parts_s, _ in stages[: slowest + 1]), key=lambda found: sum(found[p] for p in ONCE)
-        )
+        last_done = max((own for own, _ in stages[: slowest + 1]), key=lambda own: sum(own[part] for part in ONCE))
         parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
         parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
         parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
         if self._shape.tied and self._shape.blocks[0].params[0].trainable:
             groups = [*layout.groups["embed"], *layout.groups["head"]]
             shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
-            parts_s[GRADIENT] += self.topology.replicas_s(
-                "all_reduce", tuple(group[0] for group in groups), shard_bytes
-            )
+            firsts = tuple(group[0] for group in groups)
+            parts_s[GRADIENT] += self.topology.replicas_s("all_reduce", firsts, shard_bytes)
         return Prediction(parts_s, peaks)
 
+    def _crossing_s(self, earlier: range, later: range, parts: int) -> float:
+        """Returns the time for one of so many micro-batches to pass from a stage to the next."""
+        crossing_bytes = self._lookup.token_bytes * self._shape.hidden * self._seq_len * self._rows / parts
+        senders = min(self.topology.count(earlier), self.topology.count(later))
+        hosts = spanned(self._hosts, (earlier[0], later[-1]))
+        return self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts)
+
     def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], int]:
-        costs, passes = self._stage_costs(layout, layout.stages[index])
+        ranks, shape = layout.stages[index], self._shape
+        own, passes = self._stage_groups(layout, ranks)
+        counts = Counter((shape.class_of[name], groups, layout.options_of(name)) for name, groups in own.items())
         waiting = in_flight(index, len(layout.stages), sum(count for _, count in passes)) - 1
+        parts_s, peaks = self._stage(self.of_stage(ranks, layout), tuple(counts.items()), passes, waiting)
+        parts_s = dict(parts_s)
+        if "head" in own and shape.tied and index:  # This stage has a copy of the embedding.
+            elements = np.array([len(layout.units(shape.blocks[-1], rank)) for rank in ranks]) * shape.hidden
+            trained, weight = shape.blocks[0].params[0].trainable, self._lookup.token_bytes
+            peaks = peaks + (ElementBytes(weight) if trained else ElementBytes.frozen(weight)).unsharded(0) * elements
+            parts_s["optimizer",] += trained * float(elements.max()) * self._lookup.element_s
+        return parts_s, int(peaks.max())
+
+    def _stage_costs(
+        self, costs: BlockCosts, counts: BlockCounts, passes: Passes, waiting: int
+    ) -> tuple[dict[Part, float], np.ndarray]:
+        """Returns a stage's times and each rank's peak, while so many more micro-batches are `waiting`."""
         parts_s: dict[Part, float] = defaultdict(float)
         backlog_s, held, passing = np.zeros(2), np.zeros(()), dict[str, np.ndarray]()
-        for block, cost, count in costs:
+        for (name, groups, options), count in counts:
+            cost, kind = costs.of(name, groups, options, passes), self._shape.classes[name][0].kind
             for part, seconds in cost.parts_s.items():
                 parts_s[part] += count * seconds
             backlog_s = backlog_s + count * cost.backlog_s
             held = held + count * (cost.held_bytes + waiting * cost.saved_bytes)
-            passing[block.kind] = np.maximum(passing.get(block.kind, cost.passing_bytes), cost.passing_bytes)
-            if block.kind == "head" and self._shape.tied and index:  # This stage has a copy of its own.
-                elements = np.array([len(layout.units(block, r)) for r in layout.stages[index]]) * self._shape.hidden
-                if self._shape.blocks[0].params[0].trainable:
-                    held = held + whole_bytes(self._lookup.token_bytes) * elements
-                    parts_s["optimizer",] += float(elements.max()) * self._lookup.element_s
-                else:
-                    held = held + self._lookup.token_bytes * elements
+            passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
         parts_s[GRADIENT] += float(backlog_s.max())
-        return dict(parts_s), int((held + sum(passing.values())).max())
+        return parts_s, (held + sum(passing.values())).max(0)
+
+
+@lru_cache(maxsize=4096)
+def _from_zero(groups: Groups) -> Groups:
+    return tuple(range(group.start - groups[0].start, group.stop - groups[0].start) for group in groups)

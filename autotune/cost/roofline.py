@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.lookup import OPTIMIZER_BYTES, HardwareCosts
+from autotune.cost.lookup import HardwareCosts
 from profiles.known import MATMUL_DEPTHS, SMALLEST_MATMUL, Gpu
 from profiles.network import Network
 from trainer.data.workload import Workload
 from trainer.layout.shape import Block, Param
 from trainer.layout.splits import split_of
 from trainer.layout.splits.base import ShardSize
-from trainer.layout.splits.vocabulary import loss_chunks
+from trainer.layout.splits.vocabulary import loss_chunk_tokens
+from trainer.layout.state import UPDATE_BYTES
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions, SplitName
 from trainer.tables import Uncut
@@ -23,7 +24,7 @@ from trainer.tables import Uncut
 ATTENTION = 0.6  # Attention's speed over a large matmul's.
 MEMORY = 0.8  # The share of the memory's bandwidth that a kernel reaches.
 OVERLAP = 0.5  # The share of a collective that compute beside it hides.
-LAUNCH_S = 12e-6  # For one matmul of a loop over experts.
+LAUNCH_S = 12e-6  # Each matmul of a loop over experts takes this long at least.
 TILE = 128, 64, 128  # A matmul computes whole tiles: of rows, of the inner width, and of the outer.
 STATE_PRODUCTS = 4  # A recurrent mixer's multiplications for a token, for each element of its state.
 LOAD_SPREAD = 0.25  # The standard deviation of an expert's tokens, over their mean.
@@ -33,13 +34,13 @@ class Product(NamedTuple):
     """A shard's matrix, or one for each of its experts."""
 
     matrices: int
-    rows: float  # That each takes, for each token of the group.
+    rows: float  # Each matrix takes so many for each token of the group.
     inner: int
     outer: int
 
 
 def busiest_load(experts: int, ranks: int) -> float:
-    """Over the mean, if each of these ranks has so many experts."""
+    """Returns the busiest rank's tokens over the mean, if each of these ranks has so many experts."""
     return 1 + LOAD_SPREAD * math.sqrt(2 * math.log(ranks) / experts)
 
 
@@ -54,8 +55,8 @@ class Arithmetic:
 
     def _products(self, name: str, units: int, split: SplitName = "tp", degree: int = 1) -> dict[Param, Product]:
         block = self.blocks[name]
-        way, found = split_of(block, split), {}
-        width = units if split == "tp" else max(map(len, way.widths(block, degree)))
+        strategy, found = split_of(block, split), {}
+        width = units if split == "tp" else max(map(len, strategy.widths(block, degree)))
         # Heads that do not divide may straddle one more KV head, and the slowest shard counts.
         firsts = range(block.units - width + 1 if block.kind == "attn" and block.units % width else 1)
         for param in (p for p in block.matrices if len(p.shape) == 3 or not block.is_routed(p)):
@@ -64,7 +65,7 @@ class Arithmetic:
             if split != "tp" and block.is_routed(param):
                 found[param] = Product(units, rows * busiest_load(units, degree), *param.shape[:0:-1])
             else:
-                found[param] = Product(math.prod(experts), rows / (degree if way.local else 1), inner, outer)
+                found[param] = Product(math.prod(experts), rows / (degree if strategy.local else 1), inner, outer)
         return found
 
     def _shard(self, name: str, units: int, split: SplitName = "tp", degree: int = 1) -> ShardSize:
@@ -73,16 +74,16 @@ class Arithmetic:
             weights = self.shape.vocabulary * units // block.units * (hidden + block.more_out)
             return ShardSize(weights, weights * self.workload.scored_share if block.kind == "head" else 0, 0, 0, 0, 0)
         products = self.products(name, units, split, degree)
-        copies: float = block.top_k
+        routed: float = block.top_k
         if split == "ep":  # With no wait for the sizes, its buffers have room for any routing.
-            copies = min(block.top_k, units)
+            routed = min(block.top_k, units)
         elif split == "ep_all_to_all":
-            copies = units * products[block.params[0]].rows
+            routed = units * products[block.params[0]].rows
 
         def columns(param: Param, each: Product) -> float:
-            """A token's, on the side of the matrix that is cut."""
+            """Counts a token's columns on the sharded side of the matrix."""
             if block.is_routed(param):
-                return copies * each.inner * each.outer / block.expert_width
+                return routed * each.inner * each.outer / block.expert_width
             if len(param.shape) == 2 and not isinstance(block.table, Uncut):
                 return each.rows * (each.outer, each.inner)[param.dim]
             return math.prod(each) / hidden
@@ -94,17 +95,17 @@ class Arithmetic:
         keys = self.workload.mean_keys(window)
         scores = width * (STATE_PRODUCTS * block.state_size or 2 * keys) if block.mixes_sequence else 0
         weights = sum(p.matrices * p.inner * p.outer for p in products.values())
-        return ShardSize(weights, sum(map(math.prod, products.values())), sum(inputs), output, scores, copies)
+        return ShardSize(weights, sum(map(math.prod, products.values())), sum(inputs), output, scores, routed)
 
     @property
     def token_flops(self) -> float:
-        """Forward and backward, with causal attention and no recomputation."""
+        """Counts the forward and the backward, with causal attention and no recomputation."""
         whole = (self.shard(name, block.units) for name, block in self.blocks.items())
         return 2 * sum((3 if self.trained else 2) * shard.used + 3 * shard.scores for shard in whole)
 
 
 def matmul_s(gpu: Gpu, rows: float, inner: float, outer: float, result_bytes: int = 2) -> float:
-    """At the measured rate. One with more bytes to a FLOP than the smallest measured is slower, as a roofline says."""
+    """Uses the measured rate. A matmul with more bytes to a FLOP than the smallest measured one is slower."""
     if not rows * inner * outer:
         return 0.0
     rate = 1e12 * float(np.interp(inner, MATMUL_DEPTHS, gpu.matmul_tflops))
@@ -125,11 +126,10 @@ class Roofline(HardwareCosts):
         self._score_s = 2e-12 / (ATTENTION * float(np.median(gpu.matmul_tflops)))
         self._byte_s = 1 / (MEMORY * gpu.memory_bytes_per_s)
         self.attended_share = arithmetic.workload.attended_share
-        self.element_s = OPTIMIZER_BYTES * self._byte_s
-        self.splits = {
-            (name, way) for name, (block, *_) in arithmetic.shape.classes.items() for way in block.splits[1:]
-        }
-        self._shard_s = cache(self._time_s)
+        self.element_s = UPDATE_BYTES * self._byte_s
+        classes = arithmetic.shape.classes.items()
+        self.splits = {(name, split) for name, (block, *_) in classes for split in block.splits[1:]}
+        self._shard_s, self._product_s = cache(self._time_s), cache(self._matmuls_s)
 
     def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:
         return self._network.time_s(op, ranks, hosts, size_bytes)
@@ -137,8 +137,8 @@ class Roofline(HardwareCosts):
     def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
         return self._shard_s(block, degree, units, tokens, split)
 
-    def _product_s(self, rows: float, inner: int, outer: int) -> np.ndarray:
-        """The forward's and the backward's. A weight's gradient is read and written in fp32."""
+    def _matmuls_s(self, rows: float, inner: int, outer: int) -> np.ndarray:
+        """Times the forward and the backward. A weight's gradient is read and written in fp32."""
         weight_s = matmul_s(self._gpu, outer, rows, inner, 8) if self._arithmetic.trained else 0
         return np.array([matmul_s(self._gpu, rows, inner, outer), matmul_s(self._gpu, rows, outer, inner) + weight_s])
 
@@ -149,7 +149,7 @@ class Roofline(HardwareCosts):
         if name == "embed" or not tokens:
             return np.array([6, 16]) * hidden * tokens * self._byte_s
         if name == "head":  # Its gradients come with the loss, a chunk at a time.
-            rows, chunks = int(shard.weights / hidden), len(loss_chunks(tokens, hidden))
+            rows, chunks = int(shard.weights / hidden), math.ceil(tokens / loss_chunk_tokens(hidden))
             scored = tokens * self._arithmetic.workload.scored_share  # The others get no logits.
             products_s = chunks * self._product_s(scored / chunks, hidden, rows).sum()
             return np.array([products_s + (moved + 6 * rows * scored) * self._byte_s, 2 * moved * self._byte_s])
@@ -163,7 +163,7 @@ class Roofline(HardwareCosts):
                 total_s[1] += 4 * each.matrices * each.inner * each.outer * self._byte_s
         moved += 2 * tokens * (shard.inputs + shard.output + 3 * shard.experts * hidden)
         copied = {"cp": 4 * shard.inputs + 2 * shard.output, "ep_all_to_all": 3 * min(shard.experts, 1) * hidden}
-        packed = 2 * tokens * copied.get(split, 0)  # For an all-to-all.
+        packed = 2 * tokens * copied.get(split, 0)  # An all-to-all needs these copies.
         return total_s + (np.array([1, 2]) * moved + packed) * self._byte_s
 
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:

@@ -38,8 +38,8 @@ def reduced_topology(topology: Topology, stages: Groups, kept: Sequence[Tiles]) 
     if small == stages:
         return topology, stages
     hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(topology.hosts, tile))
-    copies = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
-    return Topology(topology.costs, hosts, None, copies), small
+    multiplicity = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
+    return Topology(topology.costs, hosts, None, multiplicity), small
 
 
 def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]:

@@ -9,11 +9,12 @@ from autotune.cost.figures import by_formula
 from autotune.cost.model import Prediction
 from autotune.export.mesh import Mesh
 from autotune.export.outline import Outline
-from trainer.layout.shape import STATE_BYTES, ModelShape
+from trainer.layout.shape import ModelShape
+from trainer.layout.state import ElementBytes
 from trainer.plan import Plan
 from trainer.units import format_bytes
 
-UNSHARED_BYTES = {0: STATE_BYTES, 1: STATE_BYTES / 2, 3: 0}  # Of an element's state, what each ZeRO stage leaves whole.
+STATE = ElementBytes()
 
 
 class RoughMemory:
@@ -34,10 +35,10 @@ class RoughMemory:
         )
 
     def excess(self, mesh: Mesh) -> float:
-        """The factor by which it may need more than the plan, or 1."""
-        ways = [(cut.shards, mesh.stage_size // cut.shards, mesh.zero) for cut in (mesh.dense, mesh.experts)]
+        """Returns the factor by which the mesh may need more memory than the plan, or 1."""
+        shardings = [(each.shards, mesh.stage_size // each.shards, mesh.zero) for each in (mesh.dense, mesh.experts)]
         state_bytes = max(
-            _state_bytes(dense, *ways[0]) + _state_bytes(routed, *ways[1])
+            _state_bytes(dense, *shardings[0]) + _state_bytes(routed, *shardings[1])
             for dense, routed in self._dense_and_routed(mesh.stages)
         )
         waiting = min(mesh.pp / mesh.micro_batches, 1) / min(len(self._own.stages) / self._own.micro_batches, 1)
@@ -45,7 +46,7 @@ class RoughMemory:
 
 
 def _elements(shape: ModelShape, stages: tuple[int, ...]) -> list[dict[str, int]]:
-    """By stage and block."""
+    """Counts each block's elements, by stage."""
     counts = {block.name: sum(prod(param.shape) for param in block.params) for block in shape.blocks}
     if shape.tied and stages[1:]:
         counts["head"] = counts["embed"]
@@ -54,11 +55,12 @@ def _elements(shape: ModelShape, stages: tuple[int, ...]) -> list[dict[str, int]
 
 
 def _state_bytes(elements: int, shards: int, replicas: int, zero: int) -> float:
-    return elements / shards * (UNSHARED_BYTES[zero] + (STATE_BYTES - UNSHARED_BYTES[zero]) / replicas)
+    whole = STATE.unsharded(zero)
+    return elements / shards * (whole + (STATE.owned - whole) / replicas)
 
 
 class MemoryLimit:
-    """What a predicted plan was planned for. If it does not record that, its own peak stands in."""
+    """The limit that a predicted plan was made for. If it does not record that, its own peak stands in."""
 
     def __init__(self, limit_bytes: int, recorded: bool) -> None:
         self.limit_bytes, self.recorded = limit_bytes, recorded
@@ -85,7 +87,7 @@ class MemoryLimit:
         return self.peak_bytes(mesh) <= self.limit_bytes
 
     def verdict(self, mesh: Mesh) -> str:
-        """A line for the export. If the mesh does not fit, that is also a warning."""
+        """Returns a line for the export. If the mesh does not fit, that is also a warning."""
         peak, limit = format_bytes(self.peak_bytes(mesh)), format_bytes(self.limit_bytes)
         bound = f"the limit of {limit}" if self.recorded else f"the plan's own predicted {limit}"
         if self.fits(mesh):

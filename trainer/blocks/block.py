@@ -18,12 +18,12 @@ from trainer.blocks.dispatch import Dispatch
 from trainer.blocks.experts import Balance, fit_experts
 from trainer.blocks.fusion import fuse
 from trainer.blocks.grouped import GroupedExperts
-from trainer.blocks.low_rank import draw_kept
 from trainer.blocks.projections import (
     GatherAndProject,
     Handover,
     ProjectAndScatter,
     Projection,
+    draw_kept,
     is_plain,
     is_stock,
     is_untouched,
@@ -54,20 +54,20 @@ class Pass:
     seq_len: int
     layout: Layout
     balance: Balance | None
-    counted_N: Tensor | None  # With `balance`: which of this rank's tokens are no padding.
-    seed: int  # The same on every rank.
-    lent: dict[str, Tensor] = field(default_factory=dict)  # What a block has left for later ones, for own tokens.
+    counted_N: Tensor | None  # With `balance`, this marks the rank's tokens that are not padding.
+    seed: int  # It is the same on every rank.
+    lent: dict[str, Tensor] = field(default_factory=dict)  # Blocks leave these for later ones.
 
 
 @dataclass
 class _Visit:
     """One call of a block, for the exchanges inside its module. A recomputation gets the same one."""
 
-    chunks: Chunks  # The group's.
+    chunks: Chunks
     seq_len: int
     light: bool
     dispatch: Dispatch | None = None
-    chunk: int = 0  # The one that the module is running on.
+    chunk: int = 0  # The module is running on this one.
 
 
 @dataclass
@@ -79,10 +79,10 @@ class ShardCall:
     stock: Callable[..., Tensor]
     inputs: list[Projection]
     output: Projection | None
-    widening: int  # Of the output over the input.
-    has_experts: bool  # Whether they are ours to run.
-    joins_chunks: bool  # Whether the whole module must have all of them at once.
-    rows: int  # In which the module gets the group's tokens, if it gets them all at once.
+    widening: int  # The output has so many more columns than the input.
+    has_experts: bool  # This is true only if the trainer runs them itself.
+    joins_chunks: bool  # The whole module must then have all chunks at once.
+    rows: int  # The module gets the group's tokens in so many rows, if it gets them all at once.
     entered: bool = False  # A second entry or exit is a recomputation's.
     left: bool = False
     keeping_inputs, keeping_matmuls = staticmethod(keeping_inputs), staticmethod(keeping_matmuls)
@@ -93,7 +93,7 @@ class ShardCall:
 
     @property
     def has_projections(self) -> bool:
-        """Whether the first and last matmuls are ours to run, beside the exchanges."""
+        """This says whether the trainer runs the first and last matmuls, beside the exchanges."""
         return bool(self.output and self.route.span)
 
     def whole_module(self, own_NH: Tensor, fused: bool) -> Tensor:
@@ -125,7 +125,7 @@ class ShardCall:
 
 
 class ShardedBlock:
-    """Calls a stock module whose weights are cut. What is not linear in the shards is moved outside the exchange."""
+    """Calls a stock module whose weights are sharded. What is not linear in them moves outside the exchange."""
 
     def __init__(
         self, block: Block, layer: nn.Module, layout: Layout, rank: int, current: Callable[[], Pass], fused: bool
@@ -166,12 +166,12 @@ class ShardedBlock:
             conv.nf = conv.weight.shape[1]
         output = attrgetter(table.output)(module)
         # The bias and the dropout come after the sum, unless a user's code follows them and the sum is whole already.
-        is_cut, ends_there = len(units) < block.units, is_stock(module)
-        if getattr(output, "bias", None) is not None and (is_cut or (ends_there and is_plain(output))):
+        is_shard, ends_there = len(units) < block.units, is_stock(module)
+        if getattr(output, "bias", None) is not None and (is_shard or (ends_there and is_plain(output))):
             self._bias = output.bias
             del output.bias
             output.bias = torch.zeros_like(self._bias) if isinstance(output, Conv1D) else None  # Conv1D needs one.
-        if table.dropout and (is_cut or ends_there):
+        if table.dropout and (is_shard or ends_there):
             dropout = getattr(module, table.dropout)
             self._dropout = dropout if isinstance(dropout, nn.Module) else nn.Dropout(dropout or 0.0)
             setattr(module, table.dropout, nn.Identity() if dropout is self._dropout else 0.0)
@@ -235,7 +235,7 @@ class ShardedBlock:
         return derive_seed(now.seed, self._block.name, path, drawer)
 
     def take_projections(self, layer: nn.Module, weight_grads: WeightGradients) -> None:
-        """Only for a module that is known to use its input in its projections alone, and to end with the last."""
+        """Takes over the first and last matmuls, if the module is known to begin and end with them."""
         module, table = self._module, self._table
         recurrent = isinstance(table, Recurrent)  # Only a stock layer is known to give it its mask by name.
         if not is_stock(module) or (recurrent and not is_stock(layer)):
@@ -244,7 +244,6 @@ class ShardedBlock:
         found = {path: module.get_submodule(path) for path in (*first_projections(table), table.output)}
         if not all(map(is_plain, found.values())):
             return
-        weight_grads.weights.update(projection.weight for projection in found.values())
         module.adapted = nn.ModuleList(each for each in found.values() if isinstance(each, Adapted))  # For eval().
         taken = partial(Projection, weight_grads=weight_grads, mixing=self._block.mixes_sequence)
         self._output = taken(found.pop(table.output))
@@ -310,7 +309,7 @@ class ShardedBlock:
         return cast(own_NH, route.dtype).unsqueeze(0)
 
     def _in_rows(self, arguments: Arguments) -> bool:
-        """Whether the module gets its sequences as rows, and not all its tokens as one."""
+        """Says whether the module gets its sequences as rows, and not all its tokens as one."""
         return self._block.mixes_sequence and not (self._kernel or is_one_row(arguments))
 
     def _cleared(self, mask_N1: Tensor, own_NH: Tensor) -> Tensor:
@@ -336,7 +335,7 @@ class ShardedBlock:
         chunk: int = 0,
     ) -> Tensor:
         self._visit, visit.chunk, (args, kwargs) = visit, chunk, arguments[chunk if arguments[1:] else 0]
-        if not products:  # Those come in rows, and their result stays so. A view would be one more node of the graph.
+        if not products:  # Products come in rows and their result stays so, which spares the graph a view.
             tokens = tokens.unflatten(0, (-1, visit.seq_len) if self._in_rows((args, kwargs)) else (1, -1))
         if self._kernel:
             kwargs = self._kernel.begin(visit.chunks.route, visit.seq_len, kwargs)

@@ -31,7 +31,7 @@ class Dispatch:
         counts = both.new_zeros(2, nowhere + 1).scatter_add_(1, both, torch.ones_like(both))[:, :nowhere]
         gathered_G2CG = route.comm.all_gather(counts[None], route.group, [1] * size).view(size, 2, chunks, size)
         rows_GCG, pairs_GCG = np.array(gathered_G2CG.tolist()).swapaxes(0, 1)
-        self._own_pairs: int | None = None  # If its own tokens stay, and are multiplied while the others travel.
+        self._own_pairs: int | None = None  # It is set if own tokens stay, and are multiplied while others travel.
         if route.comm.overlaps and own_pairs_first(route.counts):
             self._own_pairs = int(pairs_GCG[member, :, member].sum())
             rows_GCG[member, :, member] = pairs_GCG[member, :, member] = 0

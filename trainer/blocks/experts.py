@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trainer.blocks.fusion import fuse
-from trainer.blocks.grouped import ALIGNMENT_BYTES
+from trainer.blocks.matrix import ALIGNMENT_BYTES
 from trainer.comm.groups import ProcessGroups
 from trainer.layout.shape import Block, Param
 from trainer.private.hf import GATE, set_experts_kernel
 
 
 def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:
-    """For a module that runs its own forward, on channels of every expert."""
+    """Prepares a module that runs its own forward on some channels of every expert."""
     down = block.params[0]
     if block.expert_width * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)
@@ -25,8 +25,8 @@ def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> 
     elif fused and hasattr(experts, GATE):
         setattr(experts, GATE, fuse(getattr(experts, GATE)))
     stem = down.name.rpartition(".")[0]
-    cut = {p.name.rpartition(".")[2]: p for p in block.params if p.segments and p.name.rpartition(".")[0] == stem}
-    experts.forward = partial(_run_experts, experts, experts.forward, cut, dtype)
+    sharded = {p.name.rpartition(".")[2]: p for p in block.params if p.segments and p.name.rpartition(".")[0] == stem}
+    experts.forward = partial(_run_experts, experts, experts.forward, sharded, dtype)
 
 
 def keep_routers_exact(model: Any) -> None:
@@ -43,15 +43,14 @@ def _in_fp32(stock: Callable[..., Any], tokens: Tensor, *args: Any, **kwargs: An
 
 
 def _run_experts(
-    experts: Any, stock: Callable[..., Tensor], cut: dict[str, Param], dtype: torch.dtype, *args: Any, **kwargs: Any
+    experts: Any, stock: Callable[..., Tensor], sharded: dict[str, Param], dtype: torch.dtype, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`cut` starts with the output's matrix."""
-    weights = {name: getattr(experts, name) for name in cut}
-    output, down = next(iter(cut.items()))
-    if extra := -weights[output].shape[down.dim] % (
-        ALIGNMENT_BYTES // dtype.itemsize
-    ):  # Channels of zeros add nothing.
-        for name, param in cut.items():
+    """`sharded` starts with the output's matrix."""
+    weights = {name: getattr(experts, name) for name in sharded}
+    output, down = next(iter(sharded.items()))
+    extra = -weights[output].shape[down.dim] % (ALIGNMENT_BYTES // dtype.itemsize)
+    if extra:  # Channels of zeros add nothing.
+        for name, param in sharded.items():
             sections = weights[name].unflatten(param.dim, (len(param.segments), -1))
             widths = (0, 0) * (len(param.shape) - 1 - param.dim) + (0, extra * param.segments[0].size)
             weights[name] = pad(sections, widths).flatten(param.dim, param.dim + 1)
@@ -92,7 +91,7 @@ class Balance:
         self._slope_E = (self._weight * self._choices_E / routed**2).float()
 
     def take_loss(self) -> Tensor | None:
-        """This rank's share of the loss, for the micro-batch whose forward has just ended. Its stage may have none."""
+        """Returns this rank's share of the loss for the forward that has just ended. Its stage may have none."""
         slope_E, sums, self._sums = self._slope_E, self._sums, []
         assert slope_E is not None
         return (torch.stack(sums) * slope_E).sum() if sums else None

@@ -16,7 +16,7 @@ from trainer.errors import InputError
 from trainer.private.pytorch import keep_graphs_in_order, never_compile, set_recompile_limit
 
 DEFAULT_ON = ("cuda",)  # On a CPU, compiling takes long and gains little.
-MOST_GRAPHS = 256  # For one function. Layers share their code, and past torch's limit of 8 they would run unfused.
+MOST_GRAPHS = 256  # Layers share each function, and past torch's limit of 8 they would run unfused.
 # With this, a norm's backward is one kernel or two by the number of tokens, and compiles again as that changes.
 INDUCTOR: dict[str, Any] = {"triton.mix_order_reduction": False}
 

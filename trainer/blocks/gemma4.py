@@ -15,13 +15,12 @@ from trainer.tables import Attention, Experts
 def block_class(block: Block) -> type[ShardedBlock]:
     if isinstance(block.table, Experts) and not block.table.module:
         return ExpertsBesideMlp
-    return (
-        SharingAttention if isinstance(block.table, Attention) and (block.more_in or block.more_out) else ShardedBlock
-    )
+    sharing = isinstance(block.table, Attention) and (block.more_in or block.more_out)
+    return SharingAttention if sharing else ShardedBlock
 
 
 class SharingAttention(ShardedBlock):
-    """One that lends its keys and values to later layers, or borrows them.
+    """An attention that lends its keys and values to later layers, or borrows them.
 
     They travel with each token, to its owner and on to the borrower's group. So the two may have any groups.
     """
@@ -49,18 +48,14 @@ class SharingAttention(ShardedBlock):
         kind, held, shared = self._module.layer_type, self._held, {}
         if width := self._block.more_in:
             tokens, lent = tokens.split([tokens.shape[2] - width, width], 2)
-            shared[kind] = (
-                lent.unflatten(2, (2, self._all, -1))[:, :, :, held.start : held.stop].permute(2, 0, 3, 1, 4).unbind()
-            )
+            held_RS2KD = lent.unflatten(2, (2, self._all, -1))[:, :, :, held.start : held.stop]
+            shared[kind] = held_RS2KD.permute(2, 0, 3, 1, 4).unbind()
         output: Tensor = self._attention(tokens, **kwargs | {"shared_kv_states": shared})[0]
         if not self._block.more_out:
             return output
-        own_RS2KD = torch.stack([each.to(output.dtype) for each in shared[kind]]).permute(1, 3, 0, 2, 4)[
-            :, :, :, self._copied :
-        ]
-        return torch.cat(
-            [output, pad(own_RS2KD, (0, 0, held.start + self._copied, self._all - held.stop)).flatten(2)], 2
-        )
+        own_RS2KD = torch.stack([each.to(output.dtype) for each in shared[kind]]).permute(1, 3, 0, 2, 4)
+        all_RS2KD = pad(own_RS2KD[:, :, :, self._copied :], (0, 0, held.start + self._copied, self._all - held.stop))
+        return torch.cat([output, all_RS2KD.flatten(2)], 2)
 
 
 class ExpertsBesideMlp(ShardedBlock):

@@ -3,26 +3,23 @@
 T counts tokens, K a token's experts, P the pairs of a token and an expert, E experts, and W an expert's channels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, grouped_mm, pad
+from torch.nn.functional import embedding_bag, pad
 
 from trainer.blocks.fusion import fuse
+from trainer.blocks.matrix import ExpertMatrices, is_readable
 from trainer.blocks.recompute import keeping_inputs
 from trainer.private.hf import GATE
-from trainer.state.gradients import WeightGradients, add_product
-
-ALIGNMENT_BYTES = 16  # grouped_mm refuses any other width.
-READABLE = ("cpu",)  # Where the host reads a count without waiting. Elsewhere, buffers have room for any routing.
+from trainer.state.gradients import WeightGradients
 
 
 class Selection:
-    """The pairs that are wanted, in the order of their keys. Spreading and collecting are each other's backward.
+    """Sorts the wanted pairs by their keys. Spreading and collecting are each other's backward.
 
     It has a spare row at the end, so that it is never empty. No sum reads that row, or any other that is not wanted, so
     a kernel may leave those unset.
@@ -41,7 +38,7 @@ class Selection:
         return _Spread.apply(values_TH, self, True)
 
     def collect(self, values_PH: Tensor) -> Tensor:
-        """Each token's sum. Unlike index_add, it rounds once and in a fixed order."""
+        """Sums each token's rows. Unlike index_add, it rounds once and in a fixed order."""
         return _Spread.apply(values_PH, self, False)
 
     def _move(self, values: Tensor, spreading: bool) -> Tensor:
@@ -63,61 +60,15 @@ class _Spread(torch.autograd.Function):
 
 @cache
 def _groups_on_device(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether grouped_mm is one kernel. Elsewhere it is a loop on the host, with a matmul for each expert."""
+    """Says whether grouped_mm is one kernel. Elsewhere it is a loop on the host, with a matmul for each expert."""
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def _product(left: Tensor, right: Tensor, ends_E: Tensor) -> Tensor:
-    """grouped_mm, at any widths. A matrix on the right is for a weight's gradient, and the sum is then over pairs."""
-    inner, outer = (-width % (ALIGNMENT_BYTES // left.element_size()) for width in right.shape[-2:])
-    if right.ndim == 3:
-        padded = (pad(left, (0, inner)), pad(right, (0, outer, 0, inner))) if inner or outer else (left, right)
-        return grouped_mm(*padded, offs=ends_E)[:, : right.shape[2]]
-    extra = -left.shape[1] % (ALIGNMENT_BYTES // left.element_size())
-    padded = (pad(left, (0, extra)), pad(right, (0, outer))) if extra or outer else (left, right)
-    return grouped_mm(padded[0].T, padded[1], offs=ends_E)[:, : left.shape[1], : right.shape[1]]
-
-
-def _by_expert(pairs: Tensor, ends_E: Tensor, dim: int = 0) -> Sequence[Tensor]:
-    sizes = [stop - start for start, stop in pairwise([0, *ends_E.tolist(), pairs.shape[dim]])]
-    return pairs.split_with_sizes(sizes, dim)[:-1]
-
-
-class _Matrices:
-    """One projection of every expert that the rank holds. With `ends_E` on the host, each expert takes a matmul."""
-
-    def __init__(self, weight: Tensor, inputs_first: bool, grads: WeightGradients) -> None:
-        self._weight, self._inputs_first, self._grads = weight, inputs_first, grads
-        grads.weights.add(weight)
-
-    def times(self, rows: Tensor, ends_E: Tensor, backward: bool = False) -> Tensor:
-        weight = self._weight.detach()
-        matrices = weight.mT if self._inputs_first == backward else weight
-        if ends_E.device == rows.device:
-            return _product(rows.contiguous(), matrices, ends_E)
-        out = rows.new_empty(len(rows), matrices.shape[2])
-        for matrix, own, place in zip(matrices, _by_expert(rows, ends_E), _by_expert(out, ends_E), strict=True):
-            if own.shape[0]:
-                torch.mm(own, matrix, out=place)
-        return out
-
-    def accumulate(self, inputs: Callable[[], Tensor], grads: Tensor, ends_E: Tensor) -> None:
-        if not self._weight.requires_grad:
-            return
-        left, right = (each.contiguous() for each in (inputs(), grads)[:: 1 if self._inputs_first else -1])
-        total, first = self._grads.target(self._weight)
-        if ends_E.device == left.device and (left.device.type not in READABLE or left.dtype != torch.float32):
-            (total.copy_ if first else total.add_)(_product(left, right, ends_E))
-            return
-        for own, lefts, rights in zip(total, _by_expert(left.T, ends_E, 1), _by_expert(right, ends_E), strict=True):
-            add_product(own, lefts, rights, first)
 
 
 class _Enter(torch.autograd.Function):
     """It keeps the tokens, and not their copies for each expert."""
 
     @staticmethod
-    def forward(ctx: Any, tokens_TH: Tensor, matrices: _Matrices, pairs: Selection, ends_E: Tensor) -> Tensor:
+    def forward(ctx: Any, tokens_TH: Tensor, matrices: ExpertMatrices, pairs: Selection, ends_E: Tensor) -> Tensor:
         ctx.rest = matrices, pairs, ends_E
         ctx.save_for_backward(tokens_TH)
         return matrices.times(pairs.spread(tokens_TH), ends_E)
@@ -125,14 +76,14 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_PW: Tensor) -> tuple[Tensor, None, None, None]:
         (matrices, pairs, ends_E), (tokens_TH,) = ctx.rest, ctx.saved_tensors
-        matrices.accumulate(lambda: pairs.spread(tokens_TH), grad_PW, ends_E)
+        matrices.accumulate_each(lambda: pairs.spread(tokens_TH), grad_PW, ends_E)
         return pairs.collect(matrices.times(grad_PW, ends_E, backward=True)), None, None, None
 
 
 class _Leave(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inner_PW: Tensor, matrices: _Matrices, pairs: Selection, ends_E: Tensor, again: bool
+        ctx: Any, inner_PW: Tensor, matrices: ExpertMatrices, pairs: Selection, ends_E: Tensor, again: bool
     ) -> Tensor:
         """`again` is for a recomputation, which wants only the tensors that are saved."""
         ctx.rest = matrices, pairs, ends_E
@@ -143,7 +94,7 @@ class _Leave(torch.autograd.Function):
     def backward(ctx: Any, grad_TH: Tensor) -> tuple[Tensor, None, None, None, None]:
         (matrices, pairs, ends_E), (inner_PW,) = ctx.rest, ctx.saved_tensors
         grad_PH = pairs.spread(grad_TH)
-        matrices.accumulate(lambda: inner_PW, grad_PH, ends_E)
+        matrices.accumulate_each(lambda: inner_PW, grad_PH, ends_E)
         return matrices.times(grad_PH, ends_E, backward=True), None, None, None, None
 
 
@@ -156,10 +107,10 @@ class GroupedExperts:
     """Computes what transformers' experts interface does, for the experts `held`. Others add nothing."""
 
     def __init__(self, experts: Any, held: range, grads: WeightGradients, fused: bool) -> None:
-        self._experts, self.held = experts, held
+        self._experts, self._held = experts, held
         self._name = "gate_up_proj" if experts.has_gate else "up_proj"
-        self._first = _Matrices(getattr(experts, self._name), experts.is_transposed, grads)
-        self._last = _Matrices(experts.down_proj, experts.is_transposed, grads)
+        self._first = ExpertMatrices(getattr(experts, self._name), None, experts.is_transposed, grads)
+        self._last = ExpertMatrices(experts.down_proj, None, experts.is_transposed, grads)
         self._activation = getattr(experts, GATE) if experts.has_gate else experts.act_fn
         self._activate = fuse(_activate) if fused else _activate
 
@@ -167,12 +118,12 @@ class GroupedExperts:
         self, tokens_TH: Tensor, chosen_TK: Tensor, weights_TK: Tensor, light: bool, count: int | None = None
     ) -> Callable[[], Tensor]:
         """Runs the input projections, and returns the rest. `count` is the pairs of the experts held, if known."""
-        experts, held, dtype = self._experts, self.held, self._experts.down_proj.dtype
+        experts, held, dtype = self._experts, self._held, self._experts.down_proj.dtype
         here_TK = (chosen_TK >= held.start) & (chosen_TK < held.stop)
         keys_TK = torch.where(here_TK, chosen_TK - held.start, len(held))
-        if count is None and tokens_TH.device.type in READABLE:
+        if count is None and is_readable(tokens_TH):
             count = int(here_TK.sum())
-        elif count is None:
+        elif count is None:  # To read it would be to wait, so the buffers get room for any routing.
             count = len(chosen_TK) * min(chosen_TK.shape[1], len(held))
         pairs = Selection(keys_TK, len(held), count)
         each_E = torch.arange(len(held), device=keys_TK.device)
@@ -183,7 +134,7 @@ class GroupedExperts:
         weights_P = torch.where(pairs.keys_P < len(held), weights_TK.flatten().index_select(0, pairs.pairs_P), 0)
         products_PW = _Enter.apply(tokens_TH.to(dtype), self._first, pairs, ends_E)
         if experts.has_bias:
-            biases = pad(getattr(experts, f"{self._name}_bias"), (0, 0, 0, 1)).float()  # So is their gradient's sum.
+            biases = pad(getattr(experts, f"{self._name}_bias"), (0, 0, 0, 1)).float()  # Their gradient sums in fp32.
             products_PW = products_PW + biases.index_select(0, pairs.keys_P).to(dtype)
         done: list[bool] = []
 

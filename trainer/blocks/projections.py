@@ -4,23 +4,23 @@ A rank multiplies the tokens that it has while the rest are on their way in, and
 their way out. In the backward, the weights' gradients fill those waits too, and go straight into their buckets.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainer.blocks.low_rank import LowRank
+from trainer.blocks.matrix import LowRank, Matrix
 from trainer.comm.chunks import Chunks, rows_at
 from trainer.models.lora.projections import ADAPTED, Adapted
+from trainer.models.weights import fork_rng, seed_device
 from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
 from trainer.state.gradients import WeightGradients
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
+    """Says whether its forward is torch's or transformers' own, and not a subclass's or a patch."""
     homes = []
     function: object = module.forward
     while function:  # transformers wraps the forward of a layer's subclass in a function of its own.
@@ -33,7 +33,7 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether it is stock, and no hook sees what goes in or out."""
+    """Says whether it is stock, and no hook sees what goes in or out."""
     return is_stock(module) and not _is_hooked(module)
 
 
@@ -42,10 +42,20 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether a product with its weight, and with its adapter, is all that the module does."""
+    """Says whether a product with its weight, and with its adapter, is all that the module does."""
     if type(module) in ADAPTED.values():
         return "forward" not in vars(module) and not _is_hooked(module)
     return type(module) in (nn.Linear, Conv1D) and is_untouched(module)
+
+
+@torch.compiler.disable
+def draw_kept(module: Adapted, seed: Callable[[], int], tokens: int) -> Tensor:
+    """Draws an adapter's dropout from the seed alone, so that the backward and ranks with the same input agree."""
+    device = module.lora_A.device
+    with fork_rng(device):
+        seed_device(device, seed())
+        kept_TI = torch.empty(tokens, module.lora_A.shape[1], dtype=torch.bool, device=device)
+        return kept_TI.bernoulli_(1 - module.lora_dropout)
 
 
 class Handover(nn.Module):
@@ -57,39 +67,25 @@ class Handover(nn.Module):
         return self.product
 
 
-class Projection:
+class Projection(Matrix):
     """With `mixing`, its block mixes tokens, so the module between the projections needs them in the group's order."""
 
     def __init__(self, module: Any, weight_grads: WeightGradients, mixing: bool) -> None:
-        self.weight, self._weight_grads, self.mixing = module.weight, weight_grads, mixing
-        self.bias = module.bias if isinstance(module.bias, nn.Parameter) else None
-        self._outputs_first = isinstance(module, nn.Linear)
-        self.adapted = module if isinstance(module, Adapted) else None
+        bias = module.bias if isinstance(module.bias, nn.Parameter) else None
+        super().__init__(module.weight, bias, not isinstance(module, nn.Linear), weight_grads)
+        self._adapted, self._mixing = module if isinstance(module, Adapted) else None, mixing
 
-    def low_rank(self, chunks: Chunks) -> LowRank | None:
-        return LowRank(self.adapted, chunks) if self.adapted else None
-
-    @cached_property
-    def matrix(self) -> Tensor:
-        """Inputs by outputs. ZeRO frees and refills a weight's memory in place, so this view stays good."""
-        weight = self.weight.detach()
-        return weight.T if self._outputs_first else weight
-
-    @cached_property
-    def transposed(self) -> Tensor:
-        return self.matrix.T
+    def for_call(self, chunks: Chunks) -> Matrix | LowRank:
+        if not (adapted := self._adapted):
+            return self
+        kept_TI = chunks.for_work(adapted.draw_kept(len(chunks.route.span))) if adapted.drops else None
+        return LowRank(self, adapted, kept_TI, chunks.route.dtype)
 
     def for_work(self, chunks: Chunks, values_TW: Tensor) -> Tensor:
-        return chunks.for_work(values_TW) if self.mixing else values_TW
+        return chunks.for_work(values_TW) if self._mixing else values_TW
 
     def from_work(self, chunks: Chunks, values_TW: Tensor) -> Tensor:
-        return chunks.from_work(values_TW) if self.mixing else values_TW
-
-    def accumulate(self, inputs: Tensor, grads: Tensor) -> None:
-        if self.weight.requires_grad:
-            self._weight_grads.add(self.weight, *((grads.t(), inputs) if self._outputs_first else (inputs.t(), grads)))
-        if self.bias is not None and self.bias.grad is not None:
-            self.bias.grad.add_(grads.sum(0, dtype=self.bias.dtype))
+        return chunks.from_work(values_TW) if self._mixing else values_TW
 
 
 class GatherAndProject(torch.autograd.Function):
@@ -111,19 +107,13 @@ class GatherAndProject(torch.autograd.Function):
         if regather and again:
             ctx.save_for_backward(own_NH)
             return tuple(own_NH.new_empty(0) for _ in projections)
-        outputs_TW = [own_NH.new_empty(len(chunks.route.span), each.matrix.shape[1]) for each in projections]
-        adapters = [projection.low_rank(chunks) for projection in projections]
+        outputs_TW = [own_NH.new_empty(len(chunks.route.span), each.outputs) for each in projections]
+        matrices = [projection.for_call(chunks) for projection in projections]
         biases = [None if each.bias is None else each.bias.to(own_NH.dtype) for each in projections]
 
         def project(rows: slice, tokens: Tensor) -> None:
-            for projection, bias, adapter, output in zip(projections, biases, adapters, outputs_TW, strict=True):
-                out = rows_at(output, rows)
-                if bias is None:
-                    torch.mm(tokens, projection.matrix, out=out)
-                else:
-                    torch.addmm(bias, tokens, projection.matrix, out=out)
-                if adapter:
-                    adapter.forward(rows, tokens, out)
+            for matrix, bias, output in zip(matrices, biases, outputs_TW, strict=True):
+                matrix.forward(rows, tokens, rows_at(output, rows), bias)
 
         gathered = chunks.gather_into(project, own_NH, keep=not regather)
         ctx.save_for_backward(*([own_NH] if regather else gathered))
@@ -134,24 +124,18 @@ class GatherAndProject(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *in_rows: Tensor) -> tuple[Tensor, None, None, None, None, None]:
         kept, chunks = ctx.saved_tensors, ctx.chunks
-        gathered = chunks.start_gather(kept[0]) if ctx.regather else kept  # Beside the input's gradient.
-        parts = [
-            (projection, projection.low_rank(chunks), projection.for_work(chunks, grad.flatten(0, 1)))
-            for projection, grad in zip(ctx.projections, in_rows, strict=True)
-        ]
+        gathered = chunks.start_gather(kept[0]) if ctx.regather else kept  # It runs beside the input's gradient.
+        pairs = zip(ctx.projections, in_rows, strict=True)
+        parts = [(each.for_call(chunks), each.for_work(chunks, grad.flatten(0, 1))) for each, grad in pairs]
 
         def project_back(rows: slice, out: Tensor) -> None:
-            for index, (projection, adapter, grad_TW) in enumerate(parts):
-                out.addmm_(grads := rows_at(grad_TW, rows), projection.transposed, beta=min(index, 1))
-                if adapter:
-                    adapter.backward(rows, grads, out)
+            for index, (matrix, grad_TW) in enumerate(parts):
+                matrix.backward(rows, rows_at(grad_TW, rows), out, index > 0)
 
         finish = chunks.scatter_from(project_back, kept[0].shape[1], backward=True)
         for rows, tokens in chunks.runs(gathered):
-            for projection, adapter, grad_TW in parts:
-                projection.accumulate(tokens, grads := rows_at(grad_TW, rows))
-                if adapter:
-                    adapter.accumulate(rows, tokens, grads)
+            for matrix, grad_TW in parts:
+                matrix.accumulate(rows, tokens, rows_at(grad_TW, rows))
         return finish(), None, None, None, None, None
 
 
@@ -163,28 +147,23 @@ class ProjectAndScatter(torch.autograd.Function):
         ctx.save_for_backward(in_rows)
         if again:
             return in_rows.new_empty(0)
-        inner_TW, adapter = projection.for_work(chunks, in_rows.flatten(0, -2)), projection.low_rank(chunks)
+        inner_TW, matrix = projection.for_work(chunks, in_rows.flatten(0, -2)), projection.for_call(chunks)
 
         def project(rows: slice, out: Tensor) -> None:
-            torch.mm(inner := rows_at(inner_TW, rows), projection.matrix, out=out)
-            if adapter:
-                adapter.forward(rows, inner, out)
+            matrix.forward(rows, rows_at(inner_TW, rows), out)
 
-        return chunks.scatter_from(project, projection.matrix.shape[1])()
+        return chunks.scatter_from(project, projection.outputs)()
 
     @staticmethod
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None, None]:
         chunks, projection, saved = ctx.chunks, ctx.projection, list[Tensor]()
-        grad_TW, adapter = grad_NH.new_empty(len(chunks.route.span), ctx.size[-1]), projection.low_rank(chunks)
+        grad_TW, matrix = grad_NH.new_empty(len(chunks.route.span), ctx.size[-1]), projection.for_call(chunks)
 
         def project_back(rows: slice, grads: Tensor) -> None:
             if not saved:  # This may recompute the block, so the gather starts first.
                 saved.append(projection.for_work(chunks, ctx.saved_tensors[0].flatten(0, -2)))
-            torch.mm(grads, projection.transposed, out=(out := rows_at(grad_TW, rows)))
-            projection.accumulate(inner := rows_at(saved[0], rows), grads)
-            if adapter:
-                adapter.backward(rows, grads, out)
-                adapter.accumulate(rows, inner, grads)
+            matrix.backward(rows, grads, rows_at(grad_TW, rows))
+            matrix.accumulate(rows, rows_at(saved[0], rows), grads)
 
         chunks.gather_into(project_back, grad_NH, backward=True)
         return projection.from_work(chunks, grad_TW).resize_(ctx.size), None, None, None

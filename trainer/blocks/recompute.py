@@ -16,7 +16,7 @@ def keeping_inputs(function: Callable[..., Any], *inputs: Tensor, early_stop: bo
 
 
 def keeping_matmuls(function: Callable[..., Any], *inputs: Tensor) -> Any:
-    """For a module whose inside is not known. It costs the host more, since it watches every operation."""
+    """Checkpoints a module whose inside is not known. It costs the host more, since it watches every operation."""
     contexts = partial(create_selective_checkpoint_contexts, MATMULS_AND_ATTENTION)
     return checkpoint(function, *inputs, use_reentrant=False, context_fn=contexts)
 

@@ -5,129 +5,126 @@ vocabulary-sized gradient ever exists.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainer.blocks.aligned_head import AlignedHead
 from trainer.blocks.fusion import fuse
+from trainer.blocks.matrix import AlignedHead, Matrix, add_product
 from trainer.comm.chunks import Chunks
 from trainer.comm.route import Route
 from trainer.comm.world import upload
 from trainer.data.packing import IGNORED
-from trainer.layout.splits.vocabulary import loss_chunks
+from trainer.layout.shape import ModelShape
+from trainer.layout.splits.vocabulary import loss_chunk_tokens
 from trainer.models.lora.token_rows import WithTokenRows
 from trainer.private.pytorch import mark_rows_dynamic
-from trainer.state.gradients import WeightGradients, add_product
+from trainer.state.gradients import WeightGradients
 
-# Softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
+# It returns softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
 Gradient = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class TrainedRows:
-    """Those of a frozen matrix's trained rows that lie in a shard.
+class LogitForm(NamedTuple):
+    rows: int  # The logits' columns past these are zeros that stand for no token, and so are the gradient's.
+    factor: float
+    cap: float | None  # Logits become cap × tanh(logits / cap).
 
-    Every rank holds all of the trained rows. It adds only to the gradients of those in its shard, so the sum over the
-    holders counts each token once.
+
+class VocabularyShard:
+    """Some rows of the embedding or of the head. `factor` multiplies the embeddings, or the logits.
+
+    A frozen matrix may have a few trained rows, and every rank holds all of those. It adds only to the gradients of
+    the ones in its shard, so the sum over the holders counts each token once.
     """
 
-    def __init__(self, module: WithTokenRows, rows: range) -> None:
-        self._weight, self._values = module.weight, module.token_rows
-        here = [(place, token - rows.start) for place, token in enumerate(module.token_ids) if token in rows]
-        self._places, self._local = torch.tensor(here, device=self._values.device).unbind(1)
-
-    @classmethod
-    def of(cls, module: nn.Module, rows: range) -> "TrainedRows | None":
-        has_some = isinstance(module, WithTokenRows) and any(token in rows for token in module.token_ids)
-        return cls(module, rows) if has_some else None  # type: ignore[arg-type]
+    def __init__(self, module: Any, rows: range, factor: float) -> None:
+        self._weight, self._rows, self._factor = module.weight, rows, factor
+        tokens = module.token_ids if isinstance(module, WithTokenRows) else ()
+        here = [(place, token - rows.start) for place, token in enumerate(tokens) if token in rows]
+        self._trained: Tensor | None = module.token_rows if here else None
+        if here:
+            self._places, self._local = torch.tensor(here, device=module.token_rows.device).unbind(1)
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Puts them into the shard for a while. Checkpoints and copies of the state see only its frozen values."""
+    def _with_trained_rows(self) -> Iterator[None]:
+        """Puts them into the shard for a while. Checkpoints and replicas of the state see only its frozen values."""
+        if self._trained is None:
+            yield
+            return
         frozen = self._weight.index_select(0, self._local)
-        self._weight.index_copy_(0, self._local, self._values.index_select(0, self._places).to(frozen.dtype))
+        self._weight.index_copy_(0, self._local, self._trained.index_select(0, self._places).to(frozen.dtype))
         try:
             yield
         finally:
             self._weight.index_copy_(0, self._local, frozen)
 
-    def add_lookups(self, local_C: Tensor, grad_CH: Tensor) -> None:
-        self._add((self._local[:, None] == local_C).to(grad_CH.dtype), grad_CH)
-
-    def add_logits(self, hidden_CH: Tensor, grad_CV: Tensor) -> None:
-        self._add(grad_CV.index_select(1, self._local).T, hidden_CH)
-
-    def _add(self, left: Tensor, right: Tensor) -> None:
-        if (grad := self._values.grad) is not None:
+    def _add_to_trained_rows(self, left: Tensor, right: Tensor) -> None:
+        if self._trained is not None and (grad := self._trained.grad) is not None:
             add_product(own := grad.new_empty(len(left), grad.shape[1]), left, right, overwrite=True)
             grad.index_add_(0, self._places, own)
 
-
-@dataclass(frozen=True)
-class VocabularyShard:
-    weight: Tensor
-    rows: range
-    weight_grads: WeightGradients
-    factor: float = 1.0  # On the embeddings, or on the logits.
-    cap: float | None = None  # Logits become cap × tanh(logits / cap).
-    fused: bool = False
-    bias: Tensor | None = None
-    padding_id: int | None = None  # An embedding's row that is not trained.
-    trained: TrainedRows | None = None
-
-    def _with_trained_rows(self) -> AbstractContextManager[None]:
-        return self.trained.in_place() if self.trained else nullcontext()
-
-    def make_grad(self) -> None:
-        """Under ZeRO the gradient exists only from its first use until it is scattered."""
-        if self.weight.requires_grad and self.weight.grad is None:
-            self.weight.grad = self.weight.new_zeros(self.weight.shape, dtype=torch.float32)
-
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row in this shard (any row, if it is in another shard), and whether it is here."""
-        local = ids - self.rows.start
-        return local.clamp(0, len(self.rows) - 1), (local >= 0) & (local < len(self.rows))
+        """Returns each id's row in this shard (any row, if it is in another shard), and whether it is here."""
+        local = ids - self._rows.start
+        return local.clamp(0, len(self._rows) - 1), (local >= 0) & (local < len(self._rows))
+
+
+class EmbeddingShard(VocabularyShard):
+    def __init__(self, module: Any, rows: range) -> None:
+        super().__init__(module, rows, float(getattr(module, "embed_scale", 1)))  # Gemma's has a scale.
+        self._padding_id = module.padding_idx  # That row is not trained.
 
     @torch.no_grad()
     def embed(self, ids_T: Tensor, chunks: Chunks) -> Tensor:
         local_T, here_T = self._locate(chunks.for_work(ids_T))
-        factor_T1 = here_T[:, None] * self.factor
+        factor_T1 = here_T[:, None] * self._factor
 
         def look_up(rows: slice, out: Tensor) -> None:
-            torch.index_select(self.weight, 0, local_T[rows], out=out).mul_(factor_T1[rows])
+            torch.index_select(self._weight, 0, local_T[rows], out=out).mul_(factor_T1[rows])
 
         with self._with_trained_rows():
-            return chunks.route.padded(chunks.scatter_from(look_up, self.weight.shape[1])())
+            return chunks.route.padded(chunks.scatter_from(look_up, self._weight.shape[1])())
 
     @torch.no_grad()
     def embed_backward(self, ids_T: Tensor, grad_NH: Tensor, chunks: Chunks) -> None:
+        if self._weight.requires_grad and self._weight.grad is None:  # Under ZeRO it exists only until it is scattered.
+            self._weight.grad = self._weight.new_zeros(self._weight.shape, dtype=torch.float32)
         local_T, here_T = self._locate(ids_T := chunks.for_work(ids_T))
-        if self.padding_id is not None:
-            here_T &= ids_T != self.padding_id
-        factor_T1 = here_T[:, None] * self.factor
+        if self._padding_id is not None:
+            here_T &= ids_T != self._padding_id
+        factor_T1 = here_T[:, None] * self._factor
 
         def add(rows: slice, grads: Tensor) -> None:
-            if self.weight.grad is not None:
-                self.weight.grad.index_add_(0, local_T[rows], grads * factor_T1[rows])
-            elif self.trained:
-                self.trained.add_lookups(local_T[rows], grads * factor_T1[rows])
+            if self._weight.grad is not None:
+                self._weight.grad.index_add_(0, local_T[rows], grads * factor_T1[rows])
+            elif self._trained is not None:
+                scaled = grads * factor_T1[rows]
+                self._add_to_trained_rows((self._local[:, None] == local_T[rows]).to(scaled.dtype), scaled)
 
         chunks.gather_into(add, chunks.route.sendable(grad_NH), backward=True)
+
+
+class HeadShard(VocabularyShard):
+    def __init__(self, module: Any, rows: range, shape: ModelShape, fused: bool, grads: WeightGradients) -> None:
+        super().__init__(module, rows, shape.logit_scale)
+        self._form = LogitForm(len(rows), shape.logit_scale, shape.logit_cap)
+        self._matrix = Matrix(module.weight, module.bias, False, grads)
+        self._softmax = partial(_fused_softmax, [fuse(_statistics), fuse(_gradient)]) if fused else _softmax_in_place
 
     @torch.no_grad()
     def loss(
         self, hidden_NH: Tensor, targets_T: Tensor, chunks: Chunks, scale: float | Tensor
     ) -> tuple[Tensor, Tensor]:
-        """This rank's share of each token's cross-entropy, and the gradient of their sum at `hidden_NH`.
+        """Returns this rank's share of each token's cross-entropy, and the gradient of their sum at `hidden_NH`.
 
         `targets_T` is on the host. `scale` is a token's weight in that sum: one for all, or one for each.
         """
         route, losses = chunks.route, []
-        scale_T = upload(targets_T != IGNORED, hidden_NH.device) * (scale * self.factor)
+        scale_T = upload(targets_T != IGNORED, hidden_NH.device) * (scale * self._factor)
 
         def score(arriving: Iterator[Tensor]) -> Iterator[Tensor]:
             for hidden, targets, scales in zip(arriving, chunks.dealt(targets_T), chunks.dealt(scale_T), strict=True):
@@ -140,7 +137,7 @@ class VocabularyShard:
 
     @torch.no_grad()
     def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
-        """This rank's share of each token's cross-entropy, with no gradients."""
+        """Returns this rank's share of each token's cross-entropy, with no gradients."""
         with self._with_trained_rows():
             return self._losses(route.gather(hidden_NH), targets_T, route, None)
 
@@ -150,15 +147,12 @@ class VocabularyShard:
         """`backward` is the tokens' weights, and the place for their gradient."""
         targets_T = upload(on_host_T, hidden_TH.device)
         losses_T = hidden_TH.new_zeros(len(hidden_TH), dtype=torch.float32)
-        for rows in loss_chunks(*hidden_TH.shape):
+        size = loss_chunk_tokens(hidden_TH.shape[1])
+        for rows in (slice(start, start + size) for start in range(0, len(hidden_TH), size)):
             kept = _worth_scoring(on_host_T[rows], hidden_TH.device)
             own = (backward[0][rows], backward[1][rows]) if backward else None
             losses_T[rows][kept] = self._chunk_loss(hidden_TH[rows], targets_T[rows], kept, route, own)
         return losses_T
-
-    @cached_property
-    def _softmax(self) -> Callable[..., tuple[Tensor, Tensor, Gradient]]:
-        return partial(_fused_softmax, fuse(_statistics), fuse(_gradient)) if self.fused else _softmax_in_place
 
     def _chunk_loss(
         self,
@@ -169,11 +163,9 @@ class VocabularyShard:
         backward: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         hidden_CH, (local_C, here_C) = hidden[kept], self._locate(targets[kept])
-        head = AlignedHead(self.weight, self.bias)
+        head = AlignedHead(self._matrix)
         softmax = self._softmax if len(hidden_CH) > 1 else _softmax_in_place  # One token would get a graph of its own.
-        target_logit_C, normaliser_C, gradient = softmax(
-            head.logits(hidden_CH), len(self.rows), local_C, self.factor, self.cap
-        )
+        target_logit_C, normaliser_C, gradient = softmax(head.logits(hidden_CH), local_C, self._form)
         if (size := len(route.group)) > 1:  # A collective's size does not depend on the labels.
             sent = normaliser_C.new_zeros(len(targets))
             sent[kept] = normaliser_C
@@ -183,12 +175,12 @@ class VocabularyShard:
             grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
             del gradient  # It holds the logits.
             if isinstance(kept, slice):
-                head.project_back(grad_CV, grad)
+                head.backward(grad_CV, grad)
             else:
-                grad.zero_().index_copy_(0, kept, head.project_back(grad_CV, torch.empty_like(hidden_CH)))
-            head.accumulate(self.weight_grads, hidden_CH, grad_CV)
-            if self.trained:
-                self.trained.add_logits(hidden_CH, grad_CV)
+                grad.zero_().index_copy_(0, kept, head.backward(grad_CV, torch.empty_like(hidden_CH)))
+            head.accumulate(hidden_CH, grad_CV)
+            if self._trained is not None:
+                self._add_to_trained_rows(grad_CV.index_select(1, self._local).T, hidden_CH)
         return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
 
 
@@ -200,14 +192,9 @@ def _worth_scoring(targets: Tensor, device: torch.device) -> slice | Tensor:
     return upload((targets == IGNORED).argsort(stable=True)[:count], device)
 
 
-def _softmax_in_place(
-    padded_CV: Tensor, rows: int, local_C: Tensor, factor: float, cap: float | None
-) -> tuple[Tensor, Tensor, Gradient]:
-    """The target's logit, this shard's log-normaliser, and the gradient, which takes the logits' place in memory.
-
-    The logits' columns past `rows` are zeros that stand for no token, and so are the gradient's.
-    """
-    padded_CV = padded_CV.float()
+def _softmax_in_place(padded_CV: Tensor, local_C: Tensor, form: LogitForm) -> tuple[Tensor, Tensor, Gradient]:
+    """Returns the target's logit, this shard's log-normaliser, and a gradient that takes the logits' memory."""
+    padded_CV, (rows, factor, cap) = padded_CV.float(), form
     logits_CV = padded_CV[:, :rows]
     if factor != 1:
         logits_CV.mul_(factor)
@@ -228,12 +215,11 @@ def _softmax_in_place(
     return target_logit_C, top_C + exp_CV.sum(1).log(), gradient
 
 
-def _fused_softmax(
-    statistics: Callable[..., tuple[Tensor, Tensor]], gradient: Callable[..., Tensor], *logits: Any
-) -> tuple[Tensor, Tensor, Gradient]:
-    """The same in two kernels, which each read the logits as the matmul left them, and make no fp32 copy."""
-    target_logit_C, normaliser_C = _at_any_length(statistics, *logits)
-    return target_logit_C, normaliser_C, partial(_at_any_length, gradient, *logits)
+def _fused_softmax(fused: list[Callable[..., Any]], *logits: Any) -> tuple[Tensor, Tensor, Gradient]:
+    """Does the same in two kernels, which each read the logits as the matmul left them, and make no fp32 copy."""
+    statistics, gradient = (partial(_at_any_length, kernel, *logits) for kernel in fused)
+    target_logit_C, normaliser_C = statistics()
+    return target_logit_C, normaliser_C, gradient
 
 
 def _at_any_length(fused: Callable[..., Any], *args: Any) -> Any:
@@ -244,29 +230,20 @@ def _at_any_length(fused: Callable[..., Any], *args: Any) -> Any:
     return fused(*tensors)
 
 
-def _final(logits_CV: Tensor, factor: float, cap: float | None) -> Tensor:
-    scaled_CV = logits_CV.float() * factor
-    return (scaled_CV / cap).tanh() * cap if cap else scaled_CV
+def _final(logits_CV: Tensor, form: LogitForm) -> Tensor:
+    scaled_CV = logits_CV.float() * form.factor
+    return (scaled_CV / form.cap).tanh() * form.cap if form.cap else scaled_CV
 
 
-def _statistics(
-    padded_CV: Tensor, rows: int, local_C: Tensor, factor: float, cap: float | None
-) -> tuple[Tensor, Tensor]:
-    target_logit_C = _final(padded_CV.gather(1, local_C[:, None])[:, 0], factor, cap)
-    return target_logit_C, _final(padded_CV[:, :rows], factor, cap).logsumexp(1)
+def _statistics(padded_CV: Tensor, local_C: Tensor, form: LogitForm) -> tuple[Tensor, Tensor]:
+    target_logit_C = _final(padded_CV.gather(1, local_C[:, None])[:, 0], form)
+    return target_logit_C, _final(padded_CV[:, : form.rows], form).logsumexp(1)
 
 
 def _gradient(
-    padded_CV: Tensor,
-    rows: int,
-    local_C: Tensor,
-    factor: float,
-    cap: float | None,
-    normaliser_C: Tensor,
-    scale_C: Tensor,
-    hit_C: Tensor,
+    padded_CV: Tensor, local_C: Tensor, form: LogitForm, normaliser_C: Tensor, scale_C: Tensor, hit_C: Tensor
 ) -> Tensor:
-    final_CV, row_V = _final(padded_CV, factor, cap), torch.arange(padded_CV.shape[1], device=padded_CV.device)
+    final_CV, row_V = _final(padded_CV, form), torch.arange(padded_CV.shape[1], device=padded_CV.device)
     grad_CV = (final_CV - normaliser_C[:, None]).exp() * scale_C[:, None] - (row_V == local_C[:, None]) * hit_C[:, None]
-    grad_CV = grad_CV * (1 - (final_CV / cap).square()) if cap else grad_CV
-    return torch.where(row_V < rows, grad_CV, 0).to(padded_CV.dtype)
+    grad_CV = grad_CV * (1 - (final_CV / form.cap).square()) if form.cap else grad_CV
+    return torch.where(row_V < form.rows, grad_CV, 0).to(padded_CV.dtype)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
 from trainer.checkpoint.optimizer import is_stock, load, pack, settings, unpack
-from trainer.comm.first_sends import first_sends
-from trainer.comm.groups import Transport, exchange
+from trainer.comm.groups import Transport, exchange, first_sends
 from trainer.comm.move import move, take
 from trainer.comm.world import gathered, on_every_rank
 from trainer.errors import InputError
@@ -51,7 +50,7 @@ class TrainingState:
             param, master = self.layout.params[name][1], self.masters[name]
             if from_rank_zero and isinstance(whole, Tensor):
                 before = on_rank_zero(param.whole, self.layout.world_size)
-                move(self._transport, whole, before, master, self._owners[name], param.dim)
+                move(self._transport, whole, before, master, self._owners[name], (param.dim, param.dim))
             else:
                 take(whole, master, self.owned[name], param.dim)
             del whole  # Before the next is made.
@@ -68,7 +67,7 @@ class TrainingState:
         for name, tensor in tensors.items():
             param, after = self.layout.params[name][1], wholes[name]
             target = tensor.new_empty(param.shape_of(*after[dist.get_rank()]))
-            move(self._transport, tensor, self._owners[name], target, after, param.dim)
+            move(self._transport, tensor, self._owners[name], target, after, (param.dim, param.dim))
             joined[name] = target.cpu().float()
         return joined
 
@@ -88,9 +87,8 @@ class TrainingState:
         """Returns the live state, and no copy, of the masters or of other `tensors` that the optimizer updates."""
         found = []
         for name, master in (self.masters if tensors is None else tensors).items():
-            found.append(
-                kept := ParamState(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {})
-            )
+            kept = ParamState(self.layout.params[name][1], self._owners[name], {WEIGHT: master.detach()}, {})
+            found.append(kept)
             for key, value in self.optimizer.state.get(master, {}).items():
                 if type(value) is Tensor and value.shape == master.shape and value.is_floating_point():
                     kept.slots[key] = value
@@ -141,10 +139,9 @@ class TrainingState:
         for name, master in self.masters.items():
             slots, kept = contents[name]
             for slot in slots if master in numbering else [WEIGHT]:
-                target = (
-                    master if slot == WEIGHT else kept.setdefault(slot, torch.empty_like(master, dtype=slots[slot]))
-                )
-                read(name, slot, target)
+                if slot != WEIGHT and slot not in kept:
+                    kept[slot] = torch.empty_like(master, dtype=slots[slot])
+                read(name, slot, master if slot == WEIGHT else kept[slot])
             if master in numbering and kept:
                 loaded[numbering[master]] = kept
         load(optimizer, {**optimizer.state_dict(), "state": loaded})

@@ -25,18 +25,15 @@ def same_settings(optimizer: Optimizer) -> OptimizerFactory:
         known = vars(optimizer) | getattr(optimizer, "defaults", {})
         accepted = list(inspect.signature(type(optimizer)).parameters)[1:]
         arguments = {name: known[name] for name in accepted if name in known and _is_plain(known[name])}
-        by_name = {vars(param)["param_name"]: param for param in params}
-        groups = [
-            group | {"params": [by_name[vars(p)["param_name"]] for p in group["params"] if "param_name" in vars(p)]}
-            for group in optimizer.param_groups
-        ]
+        twins = _twins(optimizer, params)
+        groups = [g | {"params": [twins[id(p)] for p in g["params"] if id(p) in twins]} for g in optimizer.param_groups]
         twin = type(optimizer)(groups, **arguments)
         options = {
             name: value
             for name, value in vars(optimizer).items()
             if _is_plain(value) or (is_users(value) and not isinstance(value, Optimizer))
         }
-        vars(twin).update(isolated(options, _twins(optimizer, twin, params)))
+        vars(twin).update(isolated(options, twins | {id(optimizer): twin}))
         return twin
 
     return factory
@@ -47,11 +44,11 @@ def _is_plain(value: object) -> bool:
     return listed or isinstance(value, int | float | str | tuple)
 
 
-def _twins(real: Optimizer, twin: Optimizer, params: list[nn.Parameter]) -> dict[int, Any]:
-    """Maps the ids of the real optimizer and of its shards to their stand-ins."""
+def _twins(real: Optimizer, params: list[nn.Parameter]) -> dict[int, Any]:
+    """Maps the ids of the real optimizer's shards to their stand-ins."""
     by_name = {vars(param)["param_name"]: param for param in params}
     shards = (shard for group in real.param_groups for shard in group["params"] if "param_name" in vars(shard))
-    return {id(real): twin} | {id(shard): by_name[vars(shard)["param_name"]] for shard in shards}
+    return {id(shard): by_name[vars(shard)["param_name"]] for shard in shards}
 
 
 def with_hooks(factory: OptimizerFactory, real: Optimizer) -> OptimizerFactory:
@@ -62,7 +59,7 @@ def with_hooks(factory: OptimizerFactory, real: Optimizer) -> OptimizerFactory:
 
     def hooked(params: list[nn.Parameter]) -> Optimizer:
         twin = factory(params)
-        twins = _twins(real, twin, params)
+        twins = _twins(real, params) | {id(real): twin}
         for kind in (kind for kind in STEP_HOOKS if hasattr(real, kind)):
             hooks = {key: hook for key, hook in getattr(real, kind).items() if not _only_copies(hook, real)}
             setattr(twin, kind, OrderedDict({key: isolated(hook, twins, of_tensor) for key, hook in hooks.items()}))

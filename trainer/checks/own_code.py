@@ -6,6 +6,7 @@ input's gradient. Its weights are views of a few random numbers, so it holds no 
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -101,7 +102,7 @@ def _try_blocks(
     skeleton: Any, layout: Layout, rank: int, suspects: dict[Block, list[str]], device: torch.device, dtype: torch.dtype
 ) -> None:
     """The model's own forward gives each block its mask and its rotary tables."""
-    draws = torch.Generator().manual_seed(0)
+    draws, tolerance = torch.Generator().manual_seed(0), TOLERANCES[dtype]
     twins = {id(tensor): _stand_in(tensor.shape, draws, device) for tensor in skeleton.parameters()}
     model = _copy(skeleton, twins | {id(buffer): buffer.to(device, copy=True) for buffer in skeleton.buffers()}).eval()
     for module in model.modules():
@@ -109,12 +110,13 @@ def _try_blocks(
             set_attention_kernel(config, "eager")
             set_experts_kernel(config, "eager")
     for block, places in suspects.items():
-        widths = layout.split(block).widths(block, members_of(layout.group(block, rank), layout.widths))
+        split, subject = layout.split(block), _has(block, places)
+        widths = split.widths(block, members_of(layout.group(block, rank), layout.widths))
         weights = [(param, part_at(model, param.name)) for param in block.params]
         for path, part in _parts(model, layout, block).items():
             for kind in MODULE_HOOKS if _gets_sum(block, path) else ():
                 getattr(part, kind).clear()
-            trial = _BlockTrial(block, layout, _copy(part, {}), weights, widths, _has(block, places), dtype)
+            trial = _BlockTrial(block, _copy(part, {}), weights, widths, split is not SPLITS["tp"], subject, tolerance)
             part.forward = partial(trial.run, part.forward)
     base = model.get_submodule(path) if (path := text_path(model)) else model.base_model
     with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False):
@@ -141,21 +143,15 @@ def _copy(module: nn.Module, twins: dict[int, Any]) -> Any:
     return copied
 
 
+@dataclass
 class _BlockTrial:
-    def __init__(
-        self,
-        block: Block,
-        layout: Layout,
-        module: nn.Module,
-        weights: list[tuple[Param, Tensor]],
-        widths: tuple[range, ...],
-        subject: str,
-        dtype: torch.dtype,
-    ) -> None:
-        self._block, self._module, self._weights, self._widths = block, module, weights, widths
-        self._table: Any = block.table
-        self._whole_experts = layout.split(block) is not SPLITS["tp"]
-        self._subject, self._tolerance = subject, TOLERANCES[dtype]
+    block: Block
+    module: nn.Module
+    weights: list[tuple[Param, Tensor]]
+    widths: tuple[range, ...]
+    whole_experts: bool
+    subject: str
+    tolerance: float
 
     def run(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Takes the place of the block's forward. Raises InputError if the shards do not add up to the whole."""
@@ -166,22 +162,20 @@ class _BlockTrial:
         return stock(hidden, *rest, **kwargs)
 
     def _compare(self, call: Callable[[range, bool], tuple[Tensor, Tensor]], device: torch.device) -> None:
-        whole = range(self._block.units)
+        whole = range(self.block.units)
         before = generator(device).get_state()
         expected = call(whole, True)
         if not (training := torch.equal(before, generator(device).get_state())):  # Its noise would hide the rest.
             expected = call(whole, False)
-        remedy = (
-            f"Hook the whole block instead, treat each head or channel on its own, or give {self._block.name} tp 1."
-        )
+        remedy = f"Hook the whole block instead, treat each head or channel on its own, or give {self.block.name} tp 1."
         try:
-            shards = [call(units, training) for units in self._widths]
+            shards = [call(units, training) for units in self.widths]
         except Exception as error:
-            raise InputError(f"{self._subject} It fails on this plan's shards: {one_line(error)} {remedy}") from error
+            raise InputError(f"{self.subject} It fails on this plan's shards: {one_line(error)} {remedy}") from error
         for what, wanted, *parts in zip(("output", "gradient"), expected, *shards, strict=True):
-            if not (sum(parts) - wanted).norm() <= self._tolerance * wanted.norm():
+            if not (sum(parts) - wanted).norm() <= self.tolerance * wanted.norm():
                 raise InputError(
-                    f"{self._subject} Under this plan that gets one rank's partial sum, or its slice of the heads or "
+                    f"{self.subject} Under this plan that gets one rank's partial sum, or its slice of the heads or "
                     f"channels, and in a trial the block's {what} changed. {remedy}"
                 )
 
@@ -192,7 +186,7 @@ class _BlockTrial:
         """Returns these units' share of the output and of the input's gradient."""
         module, bias = self._shard(units, hidden.device)
         if lent := kwargs.get("shared_kv_states"):  # Gemma 4's keys and values, from an earlier layer.
-            readers = getattr(self._module, "num_key_value_groups", 1)
+            readers = getattr(self.module, "num_key_value_groups", 1)
             held = slice(units.start // readers, -(-units.stop // readers))
             kwargs = kwargs | {"shared_kv_states": {k: tuple(t[:, held] for t in pair) for k, pair in lent.items()}}
         hidden = hidden.clone().requires_grad_()
@@ -203,9 +197,10 @@ class _BlockTrial:
 
     def _shard(self, units: range, device: torch.device) -> tuple[nn.Module, Tensor | float]:
         """Returns the module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
-        table, is_shard = self._table, len(units) < self._block.units
-        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self._weights}
-        module, bias = _copy(self._module, twins), 0.0
+        table: Any = self.block.table
+        is_shard = len(units) < self.block.units
+        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self.weights}
+        module, bias = _copy(self.module, twins), 0.0
         for each in module.modules():
             for rate in ("attention_dropout", getattr(table, "jitter", None), "p" * isinstance(each, nn.Dropout)):
                 if rate and isinstance(getattr(each, rate, None), float):
@@ -229,13 +224,13 @@ class _BlockTrial:
         return module, bias
 
     def _sliced(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
-        block, table = self._block, self._table
+        block, table = self.block, self.block.table
         once = tuple(path.removesuffix("?") for path in table.once) if isinstance(table, Experts) else ()
         stacked = whole.ndim == 3 and not whole.stride(0)
         values = whole[:1] if stacked else whole
         if param.name.endswith(once):
             values = values * (units.start == 0)
-        elif self._whole_experts and block.is_routed(param):  # A rank has a share of each token's experts.
+        elif self.whole_experts and block.is_routed(param):  # A rank has a share of each token's experts.
             values = values * (len(units) / block.units if param is block.params[0] else 1)
         elif len(units) < block.units and param.segments:
             spans = param.spans(units, block.units)

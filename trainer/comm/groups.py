@@ -17,6 +17,7 @@ from trainer.layout.ranges import disjoint_families
 from trainer.private.pytorch import ALL_GATHER, REDUCE_SCATTER
 
 Ranks = tuple[int, ...]
+Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the global rank of its peer.
 Pending = Callable[[], Tensor]  # A collective that has started. Calling it waits, and gives the result.
 
 
@@ -103,6 +104,13 @@ class ProcessGroups:
         self.transport.wait(works)
         self.mark(cause)
 
+    def _pending(self, works: list[Any], cause: str, result: Pending) -> Pending:
+        def finish() -> Tensor:
+            self._wait(works, cause)
+            return result()
+
+        return finish
+
     def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
         return self.start_gather(mine, ranks, counts)()
 
@@ -120,14 +128,7 @@ class ProcessGroups:
             own.copy_(mine)
         if not weights:
             self._launched_tokens()
-
-        def finish() -> Tensor:
-            self._wait(works, "gradient" if weights else "tp")
-            if joined.shape[0] == sum(counts):
-                return joined
-            return torch.cat([part[:count] for part, count in zip(joined.split(width), counts, strict=True)])
-
-        return finish
+        return self._pending(works, "gradient" if weights else "tp", lambda: _unpad_parts(joined, counts))
 
     def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
         """Sums the members' tensors, and leaves each member its own rows of the sum.
@@ -149,12 +150,7 @@ class ProcessGroups:
             works = start_exchange(self.transport, parts.items(), zip(parts, terms, strict=True), group)
             terms += [mine] if own else []
         self._launched_tokens()
-
-        def finish() -> Tensor:
-            self._wait(works, "tp")
-            return _summed(terms)
-
-        return finish
+        return self._pending(works, "tp", lambda: _summed(terms))
 
     def start_all_to_all(
         self, rows: Tensor, ranks: Sequence[int], sends: list[int], receives: list[int], spare: int = 0
@@ -166,18 +162,13 @@ class ProcessGroups:
         group = self.token_groups[tuple(ranks)]
         works = self.transport.launch(dist.all_to_all_single, filled, sent, receives, sends, group=group)
         self._launched_tokens()
+        return self._pending(works, "tp", lambda: arrived)
 
-        def finish() -> Tensor:
-            self._wait(works, "tp")
-            return arrived
-
-        return finish
-
-    def swap(self, ranks: Ranks, sends: "Messages", receives: "Messages") -> None:
+    def swap(self, ranks: Ranks, sends: Messages, receives: Messages) -> None:
         """Exchanges tokens between two stages."""
         self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")
 
-    def send_state(self, sends: "Messages", receives: "Messages") -> None:
+    def send_state(self, sends: Messages, receives: Messages) -> None:
         """Exchanges tensors between any ranks, for their replicas of the state."""
         everyone = self._gradients[tuple(range(dist.get_world_size()))]
         self._wait(start_exchange(self.transport, sends, receives, everyone), "gradient")
@@ -185,12 +176,7 @@ class ProcessGroups:
     def all_reduce(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Starts a sum in place. gloo corrupts a tensor that is not contiguous."""
         works = self.transport.launch(dist.all_reduce, flat.view(-1), group=self._gradients[ranks])
-
-        def finish() -> Tensor:
-            self._wait(works, "gradient")
-            return flat
-
-        return finish
+        return self._pending(works, "gradient", lambda: flat)
 
     def total(self, values: Tensor) -> Tensor:
         """Sums over the whole world, in place."""
@@ -201,20 +187,12 @@ class ProcessGroups:
         """Starts a reduce-scatter, whose result is this rank's part of the sum."""
         group, own = self._gradients[ranks], counts[ranks.index(self.rank)]
         if self.native:
-            received = flat.new_empty(max(counts))
-            works = self.transport.call(REDUCE_SCATTER, group, received, _pad_parts(flat, counts))
-        else:
-            received = flat.new_empty(len(ranks), own)
-            works = self.transport.launch(
-                dist.all_to_all_single, received.view(-1), flat, [own] * len(ranks), counts, group=group
-            )
-
-        def finish() -> Tensor:
-            self._wait(works, "gradient")
-            total = received if self.native else _summed(list(received))
-            return total if total.shape[0] == own else total[:own]
-
-        return finish
+            total = flat.new_empty(max(counts))
+            works = self.transport.call(REDUCE_SCATTER, group, total, _pad_parts(flat, counts))
+            return self._pending(works, "gradient", lambda: total if total.shape[0] == own else total[:own])
+        terms, sizes = flat.new_empty(len(ranks), own), [own] * len(ranks)
+        works = self.transport.launch(dist.all_to_all_single, terms.view(-1), flat, sizes, counts, group=group)
+        return self._pending(works, "gradient", lambda: _summed(list(terms)))
 
 
 def _splits_in_families() -> bool:
@@ -242,7 +220,10 @@ def _pad_parts(rows: Tensor, counts: list[int]) -> Tensor:
     return rows if min(counts) == width else torch.cat([_pad(part, width) for part in rows.split(counts)])
 
 
-Messages = Iterable[tuple[int, Tensor]]  # Contiguous tensors, each with the global rank of its peer.
+def _unpad_parts(rows: Tensor, counts: list[int]) -> Tensor:
+    if rows.shape[0] == sum(counts):
+        return rows
+    return torch.cat([part[:count] for part, count in zip(rows.split(max(counts)), counts, strict=True)])
 
 
 def start_exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> list[Any]:
@@ -259,6 +240,17 @@ def start_exchange(transport: Transport, sends: Messages, receives: Messages, gr
 
 def exchange(transport: Transport, sends: Messages, receives: Messages, group: Any = None) -> None:
     transport.wait(start_exchange(transport, sends, receives, group))
+
+
+def first_sends(pairs: Iterable[tuple[int, int]], device: torch.device) -> tuple[Messages, Messages]:
+    """Returns this rank's sends and receives of one number for each pair of a source and a target.
+
+    NCCL connects two ranks at their first send, and in a training run it waits for that only for a limited time. So
+    exchange these while the ranks are in step, before any work that may keep one of them for long.
+    """
+    rank, ordered = dist.get_rank(), sorted({(source, target) for source, target in pairs if source != target})
+    sends = [(target, torch.zeros(1, device=device)) for source, target in ordered if source == rank]
+    return sends, [(source, torch.zeros(1, device=device)) for source, target in ordered if target == rank]
 
 
 def relay(transport: Transport, value: Any, device: torch.device) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -59,10 +59,12 @@ class Route:
         )
 
     def launch_gather(self, own_NH: Tensor) -> Pending:
-        return partial(_only, _launch(self.start_gather, self.start_scatter, own_NH))
+        arrive = _launch(self.start_gather, self.start_scatter, own_NH)
+        return lambda: arrive()[0]
 
     def launch_scatter(self, partial_TH: Tensor) -> Pending:
-        return partial(_only, _launch(self.start_scatter, self.start_gather, partial_TH))
+        arrive = _launch(self.start_scatter, self.start_gather, partial_TH)
+        return lambda: arrive()[0]
 
     def sendable(self, own_NH: Tensor) -> Tensor:
         return cast(own_NH if self.owned else own_NH[:0], self.dtype)
@@ -104,10 +106,6 @@ def _launch(there: Launch, back: Launch, *tensors: Tensor) -> Callable[[], tuple
     flight = _Flight(there, back)
     ticket = _Depart.apply(flight, *tensors)
     return lambda: _Arrive.apply(flight, ticket)
-
-
-def _only(finish: Callable[[], tuple[Tensor, ...]]) -> Tensor:
-    return finish()[0]
 
 
 class _Flight:

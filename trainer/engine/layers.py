@@ -177,11 +177,8 @@ class ShardedLayers(Layers):
         self._wrap_layers()
 
     def _go_maskless(self) -> None:
-        attentions = [
-            part_at(self._modules[block.layer], block.table.module)
-            for block in self._blocks
-            if isinstance(block.table, Attention)
-        ]
+        tables = ((self._modules[block.layer], block.table) for block in self._blocks)
+        attentions = [part_at(layer, table.module) for layer, table in tables if isinstance(table, Attention)]
         known = self._shape.built_in and is_stock(self.base) and all(map(is_stock, attentions))
         if known and all(map(can_go_maskless, attentions)):
             for module in (self.base, *attentions):

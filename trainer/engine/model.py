@@ -12,12 +12,12 @@ from trainer.batch import Batch
 from trainer.blocks.block import Pass
 from trainer.blocks.experts import Balance, keep_routers_exact
 from trainer.blocks.fusion import is_fused
-from trainer.blocks.vocabulary import TrainedRows, VocabularyShard
+from trainer.blocks.vocabulary import EmbeddingShard, HeadShard
 from trainer.comm.chunks import Chunks
 from trainer.comm.groups import ProcessGroups
 from trainer.comm.route import Route
 from trainer.comm.world import upload
-from trainer.engine.layers import BlockHooks, Layers, ShardedLayers, Watcher
+from trainer.engine.layers import BlockHooks, ShardedLayers, Watcher
 from trainer.engine.whole import OwnHead, WholeLayers
 from trainer.errors import RunError
 from trainer.layout.shards import Layout
@@ -61,37 +61,23 @@ class ShardedModel:
         keep_routers_exact(skeleton)
         self.zero = Zero(self.params, layout, comm)
         self.weight_grads = WeightGradients()
-        self._embeddings: list[VocabularyShard] = []
-        self._head: VocabularyShard | OwnHead | None = OwnHead() if found and found.own_ends else None
+        self._embeddings: list[EmbeddingShard] = []
+        self._head: HeadShard | OwnHead | None = OwnHead() if found and found.own_ends else None
         if not self._head:
             self._take_ends(skeleton)
         arguments = skeleton, layout, comm.rank, self.zero, dtype
-        self._layers: Layers = (
-            WholeLayers(*arguments)
-            if found and found.whole
-            else ShardedLayers(*arguments, self.fused, self.weight_grads)
-        )
+        whole = found and found.whole
+        self._layers = WholeLayers(*arguments) if whole else ShardedLayers(*arguments, self.fused, self.weight_grads)
         self.base = self._layers.base
 
     def _take_ends(self, skeleton: Any) -> None:
         layout, shape, rank = self.layout, self.layout.shape, self.comm.rank
-        embeddings = skeleton.get_input_embeddings(), part_at(skeleton, shape.table.layer_embedding)
-        for each in filter(None, embeddings) if "embed" in self._groups else ():
-            rows, scale = layout.units(shape.blocks[0], rank), float(getattr(each, "embed_scale", 1))  # As Gemma's has.
-            trained = TrainedRows.of(each, rows)
-            self._embeddings.append(
-                VocabularyShard(
-                    each.weight, rows, self.weight_grads, scale, padding_id=each.padding_idx, trained=trained
-                )
-            )
+        if "embed" in self._groups:
+            modules = skeleton.get_input_embeddings(), part_at(skeleton, shape.table.layer_embedding)
+            self._embeddings = [EmbeddingShard(each, layout.units(shape.blocks[0], rank)) for each in modules if each]
         if "head" in self._groups:
-            head, rows = skeleton.get_output_embeddings(), layout.units(shape.blocks[-1], rank)
-            logits = shape.logit_scale, shape.logit_cap
-            trained = TrainedRows.of(head, rows)
-            self._head = VocabularyShard(
-                head.weight, rows, self.weight_grads, *logits, self.fused, head.bias, trained=trained
-            )
-            self.weight_grads.weights.add(head.weight)
+            rows = layout.units(shape.blocks[-1], rank)
+            self._head = HeadShard(skeleton.get_output_embeddings(), rows, shape, self.fused, self.weight_grads)
 
     def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:
         """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
@@ -143,7 +129,7 @@ class ShardedModel:
         with hooks.around("head"):
             return self._token_losses(self._head, batch, hidden_NH)
 
-    def _token_losses(self, head: VocabularyShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
+    def _token_losses(self, head: HeadShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
         route, losses = self._layers.now.chunks["head"].route, torch.zeros(batch.ids.numel(), device=self.device)
         targets_T = batch.targets.flatten()[route.span.start : route.span.stop]
         losses[route.span.start : route.span.stop] = head.token_losses(hidden_NH, targets_T, route)
@@ -184,7 +170,6 @@ class ShardedModel:
         arriving = [start_NH.grad for start_NH in flight.starts if start_NH.grad is not None]
         if flight.ids_T is not None:
             for embedding, grad in zip(self._embeddings, arriving, strict=True):
-                embedding.make_grad()
                 embedding.embed_backward(flight.ids_T, grad, flight.now.chunks["embed"])
             hooks.watch("backward", "embed")
             hooks.after("embed")
@@ -221,9 +206,8 @@ class ShardedModel:
 
         @cache
         def chunks(group: range, count: int) -> Chunks:
-            return Chunks(
-                Route(self.comm, group, shards.counts(group), shards.span(group), self.dtype, count), self.device
-            )
+            route = Route(self.comm, group, shards.counts(group), shards.span(group), self.dtype, count)
+            return Chunks(route, self.device)
 
         owned, by_block = shards.owned[self.comm.rank], {}
         for block in self._blocks:

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from trainer.batch import Batch
 from trainer.blocks.experts import Balance
-from trainer.comm.first_sends import first_sends
-from trainer.comm.groups import ProcessGroups
+from trainer.comm.groups import ProcessGroups, first_sends
 from trainer.engine.layers import BlockHooks, unwatched
 from trainer.engine.model import InFlight, Scale, ShardedModel
 from trainer.engine.own_loss import OwnLoss
 from trainer.layout.actions import Action, RunPass, StateAction, step_actions
 from trainer.layout.schedule import Compute, Swap
 from trainer.layout.shards import Layout
-from trainer.layout.splits.base import Phase
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
 from trainer.models.weights import derive_seed, seed_device
 from trainer.state.gradients import Gradients
@@ -121,11 +119,8 @@ class Pipeline:
         return BlockHooks(
             lambda block: self._perform(action.blocks[block].before, balance),
             lambda block: self._perform(action.blocks[block].after, balance),
-            self._mark if action.goal in ("forward", "backward") else unwatched,
+            (lambda _, block: self._comm.mark("work", block)) if action.goal in ("forward", "backward") else unwatched,
         )
-
-    def _mark(self, phase: Phase, block: str) -> None:
-        self._comm.mark("work", block)
 
     def _perform(self, actions: Sequence[StateAction], balance: Balance | None) -> None:
         zero = self._model.zero

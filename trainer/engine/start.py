@@ -1,7 +1,7 @@
 """What an engine starts from: a weightless skeleton to shard, and the weights that fill the shards."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from trainer.models.source import ModelSource
 from trainer.models.weights import Weights, weightless_copy
 from trainer.tables import Family
 
+# For each key of the model's state_dict, this has the name of the tensor that the engine keeps, or else its value.
+Entries = dict[str, str | Tensor]
+
 
 class ModelObject:
     """A model that the caller has built, which may have peft's wrappers. It is left unchanged."""
@@ -24,27 +27,20 @@ class ModelObject:
         require_stock_ends(self.model)
 
 
-class StartState(NamedTuple):
-    skeleton: Any
-    weights: Weights
-    # For each key of the model's state_dict, this has the name of the tensor that the engine keeps, or else its value.
-    entries: dict[str, str | Tensor]
-
-
-def start_of(source: ModelSource | ModelObject, seed: int, device: torch.device) -> StartState:
+def start_of(source: ModelSource | ModelObject, seed: int, device: torch.device) -> tuple[Any, Weights, Entries]:
     names = {param.name for block in source.shape.blocks for param in block.params}
     if isinstance(source, ModelObject):
         skeleton, tensors = weightless_copy(source.model), stored_tensors(source.model)
         rebind_patches(skeleton, source.given)
         own = ((name, tensor) for name, tensor in tensors.items() if name in names)
-        return StartState(skeleton, own, _entries(source.given, source.model, names))
+        return skeleton, own, _entries(source.given, source.model, names)
     skeleton, weights = source.start(seed, device)
     entries = _entries(skeleton, skeleton, names | {param.name for param in source.shape.towers})
     if source.lora:
         entries = {peft_key(key, source.shape): entry for key, entry in entries.items()}
-    return StartState(skeleton, weights, entries)
+    return skeleton, weights, entries
 
 
-def _entries(shown: Any, trained: Any, kept: Collection[str]) -> dict[str, str | Tensor]:
+def _entries(shown: Any, trained: Any, kept: Collection[str]) -> Entries:
     names = {tensor: name for name, tensor in stored_tensors(trained).items() if name in kept}
     return {key: names.get(value) or value.detach() for key, value in shown.state_dict(keep_vars=True).items()}

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from trainer.batch import Batch
 from trainer.blocks.attention.rotary import ExampleRotary
-from trainer.blocks.low_rank import draw_kept
+from trainer.blocks.projections import draw_kept
 from trainer.blocks.recompute import keeping_inputs
 from trainer.comm.chunks import Chunks
 from trainer.comm.route import Route
@@ -76,7 +76,7 @@ def _reach(hidden: Tensor, *_: Any, **__: Any) -> None:
 
 
 class OwnHead:
-    """Takes the place of a VocabularyShard, where the model's own head has made the logits."""
+    """Takes the place of a HeadShard, where the model's own head has made the logits."""
 
     def token_losses(self, logits_NV: Tensor, targets_T: Tensor, route: Route) -> Tensor:
         return cross_entropy(logits_NV[: len(targets_T)].float(), upload(targets_T, logits_NV.device), reduction="none")

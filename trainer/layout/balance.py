@@ -41,10 +41,8 @@ class Loads:
             self._terms.append((slice(groups[0].start, groups[-1].stop), ends, weights * parts))
 
     def of(self, shares: Shares) -> np.ndarray:
-        shardings = (
-            (shard_tokens(self._attention, rows, self._seq_len, shares), n) for rows, n in self._passes.items()
-        )
-        return self._for(np.sum([n * np.array(list(map(len, each.owned))) for each, n in shardings], 0))
+        shards = {rows: shard_tokens(self._attention, rows, self._seq_len, shares).owned for rows in self._passes}
+        return self._for(np.sum([n * np.array(list(map(len, shards[rows]))) for rows, n in self._passes.items()], 0))
 
     def _for(self, tokens: np.ndarray, runs: np.ndarray | None = None) -> np.ndarray:
         """Each rank owns `tokens`. With `runs`, which has each rank's, groups that leave their run are left out."""

@@ -11,11 +11,10 @@ from typing import Literal, NamedTuple
 
 from trainer.errors import InputError
 from trainer.families import is_built_in
+from trainer.layout.state import FP32, ElementBytes
 from trainer.plan import SplitName
 from trainer.tables import BlockTable, Family, Recurrent
 
-STATE_BYTES = 16  # For each element that is trained: the weight, its gradient and AdamW's two moments, in fp32.
-SECOND_BYTES = 12  # The same for a replica, which has a gradient only from the end of the backward on.
 Kind = Literal["embed", "attn", "mlp", "head"]
 UNIT_NAMES: dict[Kind, str] = {
     "embed": "vocabulary rows",
@@ -56,7 +55,7 @@ class Param:
     def whole(self) -> range:
         return range(self.shape[self.dim])
 
-    @property
+    @cached_property
     def is_matrix(self) -> bool:
         """A matrix is one of a block's large weights, which compute takes in its own precision."""
         depthwise = len(self.shape) == 3 and self.shape[1] == 1 and self.dim == 0
@@ -139,7 +138,7 @@ class Block:
         """A mixer needs whole sequences. Any other block works on each token alone."""
         return self.kind == "attn"
 
-    @property
+    @cached_property
     def matrices(self) -> list[Param]:
         """In a layer's block, the output projection comes first."""
         return [param for param in self.params if param.is_matrix]
@@ -242,15 +241,17 @@ class ModelShape:
     @property
     def least_state_bytes(self) -> int:
         """This bounds the sum over all ranks from below, under any plan and in any precision."""
-        return STATE_BYTES * self.trained_elements + 2 * (self.elements - self.trained_elements)
+        frozen = self.elements - self.trained_elements
+        return ElementBytes().owned * self.trained_elements + ElementBytes.frozen(2).owned * frozen
 
     @cached_property
     def adapters(self) -> tuple[Param, ...]:
         return tuple(param for block in self.blocks for param in block.params if param.is_adapter)
 
-    def has_master(self, param: Param) -> bool:
-        """A master is in fp32. The frozen matrices under adapters are kept only in the compute's precision."""
-        return param.trainable or not (self.adapters and param.is_matrix)
+    def element_bytes(self, param: Param, weight_bytes: int) -> ElementBytes:
+        """The frozen matrices under adapters have no master in fp32, and are kept only in the compute's precision."""
+        weight = weight_bytes if param.is_matrix else FP32
+        return ElementBytes(weight) if param.trainable else ElementBytes.frozen(weight, has_master=not self.adapters)
 
     @cached_property
     def classes(self) -> dict[str, tuple[Block, ...]]:
@@ -259,6 +260,10 @@ class ModelShape:
         for block in self.blocks:
             alike.setdefault(block.signature, []).append(block)
         return {blocks[0].name: tuple(blocks) for blocks in alike.values()}
+
+    @cached_property
+    def class_of(self) -> dict[str, str]:
+        return {block.name: name for name, blocks in self.classes.items() for block in blocks}
 
     @property
     def fingerprint(self) -> str:

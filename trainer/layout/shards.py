@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from trainer.errors import InputError
 from trainer.layout.placement import StatePlacement
 from trainer.layout.ranges import Groups, Holdings, partition
-from trainer.layout.shape import SECOND_BYTES, STATE_BYTES, Block, ModelShape, Param
+from trainer.layout.shape import Block, ModelShape, Param
 from trainer.layout.splits import split_of, usual_exchange
 from trainer.layout.splits.base import Split, members_of
 from trainer.plan import (
@@ -34,9 +34,9 @@ from trainer.units import counted
 PLAIN = BlockOptions()
 
 
-def zero_stage(param: Param, copies: int, asked: int) -> int:
+def zero_stage(param: Param, replicas: int, asked: int) -> int:
     """ZeRO shards a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
-    applies = copies > 1 and param.is_matrix and (param.trainable or asked == 3)
+    applies = replicas > 1 and param.is_matrix and (param.trainable or asked == 3)
     return asked if applies else 0
 
 
@@ -44,21 +44,18 @@ def zero_stage(param: Param, copies: int, asked: int) -> int:
 class Layout:
     shape: ModelShape
     groups: dict[str, Groups]
-    options: dict[str, BlockOptions] = field(
-        default_factory=dict
-    )  # It has only the blocks that are not at the defaults.
+    options: dict[str, BlockOptions] = field(default_factory=dict)  # It leaves out the blocks at the defaults.
     step: StepOptions = field(default_factory=StepOptions)
     shares: tuple[float, ...] | None = None  # Each rank's share of the tokens. None means even shares.
     widths: tuple[float, ...] | None = None  # Each rank's share of its groups' units.
     hosts: tuple[int, ...] | None = field(default=None, compare=False)  # Each rank's host. None means one host.
 
     def __post_init__(self) -> None:
-        def settled(name: str, own: BlockOptions) -> BlockOptions:
-            """Groups of one rank split nothing."""
+        options = dict(self.options)
+        for name, own in options.items():
             groups = self.groups.get(name) if own != own.in_group_of(1) else None
-            return own.in_group_of(1) if groups and len(groups) == groups[-1].stop - groups[0].start else own
-
-        options = {name: settled(name, own) for name, own in self.options.items()}
+            if groups and len(groups) == groups[-1].stop - groups[0].start:  # Groups of one rank split nothing.
+                options[name] = own.in_group_of(1)
         object.__setattr__(self, "options", {name: own for name, own in options.items() if own != PLAIN})
 
     def split(self, block: Block) -> Split:
@@ -99,7 +96,11 @@ class Layout:
     @cached_property
     def stages(self) -> tuple[range, ...]:
         """This has each stage's ranks. A layout with no pipeline has one stage."""
-        return tuple(dict.fromkeys(map(self.ranks, self.shape.blocks)))
+        return tuple(self.stage_blocks)
+
+    @cached_property
+    def stage_blocks(self) -> dict[range, list[Block]]:
+        return {ranks: list(blocks) for ranks, blocks in groupby(self.shape.blocks, self.ranks)}
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
@@ -113,7 +114,7 @@ class Layout:
         return next(index for index, ranks in enumerate(self.stages) if rank in ranks)
 
     def blocks_of(self, rank: int) -> list[Block]:
-        return [block for block in self.shape.blocks if rank in self.ranks(block)]
+        return self.stage_blocks[self.stages[self.stage_of(rank)]]
 
     def _users(self, name: str) -> list[Block]:
         """A tied matrix is held in the first stage and in the last, and so are its trained rows."""
@@ -142,17 +143,16 @@ class Layout:
 
     def holdings(self, name: str) -> Holdings:
         found: list[tuple[range, ...]] = [()] * self.world_size
+        _, param = self.params[name]
         for block in self._users(name):
-            ranks = self.ranks(block)
-            found[ranks.start : ranks.stop] = self.split(block).holdings(
-                block, self.params[name][1], self.groups[block.name], self.widths
-            )
+            ranks, groups = self.ranks(block), self.groups[block.name]
+            found[ranks.start : ranks.stop] = self.split(block).holdings(block, param, groups, self.widths)
         return found
 
     def zero_of(self, name: str) -> int:
         block, param = self.params[name]
         asked = 0 if self._users(name)[1:] else self.options_of(block.name).zero
-        return zero_stage(param, self.split(block).copies(block, param, self.groups[block.name]), asked)
+        return zero_stage(param, self.split(block).replicas(block, param, self.groups[block.name]), asked)
 
     @cached_property
     def first_alike(self) -> dict[str, str]:
@@ -201,11 +201,8 @@ class Layout:
         """Returns the bytes that each rank keeps between steps, if it computes with weights of `weight_bytes`."""
         weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))  # For an index held, owned, replicated.
         for name, (_, param) in self.params.items():
-            copied = self.zero_of(name) == 1 or (weight_bytes < 4 and param.is_matrix and not self.zero_of(name))
-            each = STATE_BYTES if param.trainable else 4
-            if not self.shape.has_master(param):
-                each, copied = weight_bytes, False
-            sizes = weight_bytes * copied, each, SECOND_BYTES if param.trainable else each
+            each = self.shape.element_bytes(param, weight_bytes)
+            sizes = each.held(self.zero_of(name)), each.owned, each.replicated
             weights[self.first_alike[name]] += param.elements(range(1)) * np.array(sizes)
         return list(map(int, np.sum([sizes @ self.placement(name).counts for name, sizes in weights.items()], 0)))
 
@@ -247,9 +244,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
         b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
     }
     groups: dict[str, Groups] = {}
-    made: dict[
-        object, Groups
-    ] = {}  # Blocks that are sharded alike share their groups, of which there may be thousands.
+    made: dict[object, Groups] = {}  # Blocks that are sharded alike share their groups, which may be thousands.
     listings = {id(entry): entry.listed_groups for entry in entries.values()}
     numbers: dict[object, int] = {}
     numbered = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
@@ -291,10 +286,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
 
 def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
     if split == "cp":
-        has, part = (
-            any(isinstance(block.table, Attention | Uncut) and block.mixes_sequence for block in blocks),
-            "attention",
-        )
+        has, part = any(isinstance(b.table, Attention | Uncut) and b.mixes_sequence for b in blocks), "attention"
     else:
         has, part = any(block.top_k for block in blocks), "experts"
     return f"{split_key(split)} needs the stock {part} of a built-in family" if has else f"it has no {part}"

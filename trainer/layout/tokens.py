@@ -70,9 +70,8 @@ def edge_transfers(
 ) -> tuple[tuple[range, ...], list[Transfer]]:
     """Returns each rank's tokens, and who sends which of them to whom, from a stage to the next or back."""
     owned = token_shards(layout, rows, seq_len).owned
-    ends = [
-        [(part,) if r in ranks and part else () for r, part in enumerate(owned)] for ranks in layout.stages[edge:][:2]
-    ]
+    stages = layout.stages[edge : edge + 2]
+    ends = [[(part,) if rank in ranks and part else () for rank, part in enumerate(owned)] for ranks in stages]
     return owned, transfers(*ends[:: -1 if backward else 1])
 
 
@@ -83,7 +82,6 @@ def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]
         shards = token_shards(layout, len(part), seq_len)
         spans = [span for block in layout.blocks_of(rank) if (span := shards.span(layout.group(block, rank)))]
         if spans:
-            needed += part[
-                min(span.start for span in spans) // seq_len : -(-max(span.stop for span in spans) // seq_len)
-            ]
+            first, stop = min(span.start for span in spans), max(span.stop for span in spans)
+            needed += part[first // seq_len : -(-stop // seq_len)]
     return needed

@@ -13,32 +13,16 @@ from trainer.layout.shards import Layout
 from trainer.private.pytorch import copy_each, norm_each, zero_each
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False, factor: float = 1) -> None:
-    """Adds a product in the precision of compute to a gradient in fp32."""
-    if left.dtype is torch.float32:
-        total.addmm_(left, right, beta=int(not overwrite), alpha=factor)
-    elif left.is_cuda:  # cuBLAS adds its fp32 accumulators to the gradient, with no rounding to bf16 between.
-        torch.addmm(total, left, right, torch.float32, beta=int(not overwrite), alpha=factor, out=total)
-    else:
-        (total.zero_() if overwrite else total).add_(left @ right, alpha=factor)
-
-
 class WeightGradients:
-    """Adds matmuls to weights' fp32 gradients, outside autograd. A step's first overwrites, so none is cleared."""
+    """Tracks the gradients that matmuls write outside autograd. A step's first overwrites, so none needs clearing."""
 
     def __init__(self) -> None:
-        self.weights: set[Tensor] = set()  # Those whose gradients get a product before anything else.
+        self.weights: set[Tensor] = set()  # Their gradients get a product before anything else.
         self.unwritten: set[Tensor] = set()
 
-    def add(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
-        if not weight.requires_grad:
-            return
-        grad, first = self.target(weight)
-        add_product(grad, left, right, first)
-
     def target(self, weight: Tensor) -> tuple[Tensor, bool]:
-        """The weight's gradient, and whether the caller must overwrite it."""
-        if (grad := weight.grad) is None:  # Under ZeRO.
+        """Returns the weight's gradient, and whether the caller must overwrite it."""
+        if (grad := weight.grad) is None:  # Under ZeRO it exists only until it is scattered.
             weight.grad = grad = torch.empty_like(weight, dtype=torch.float32)
             return grad, True
         first = weight in self.unwritten
@@ -49,9 +33,9 @@ class WeightGradients:
 @dataclass
 class _LocalBucket:
     bucket: Bucket
-    share: slice  # What this rank counts in the gradient's norm, so that each element counts once.
+    share: slice  # This rank counts this part in the gradient's norm, so that each element counts once.
     flat: Tensor | None = None
-    staged: list[Tensor] = field(default_factory=list)  # Parts of gradients, copied to `flat` and back each step.
+    staged: list[Tensor] = field(default_factory=list)  # These parts are copied to `flat` and back each step.
     pending: Pending | None = None
 
 
@@ -74,14 +58,14 @@ class Gradients:
         self.buffers: list[Tensor] = []
         for bucket in buckets:
             if comm.rank in bucket.holders:
-                self._due.setdefault(bucket.after, []).append(self._place(bucket, params, layout))
+                self._due.setdefault(bucket.after, []).append(self._place(bucket, layout))
         for name, shard in params.items():  # So that every rank's optimizer has the same kinds of state.
             if shard.requires_grad and not shard.numel() and not layout.zero_of(name):
                 shard.grad = torch.zeros_like(shard, dtype=torch.float32)
         self._grads: dict[Tensor, Tensor] = {shard: shard.grad for shard in params.values() if shard.grad is not None}
 
-    def _place(self, bucket: Bucket, params: dict[str, nn.Parameter], layout: Layout) -> _LocalBucket:
-        held = {name: layout.held(name, self._comm.rank) for name, _ in bucket.pieces}
+    def _place(self, bucket: Bucket, layout: Layout) -> _LocalBucket:
+        params, held = self._params, {name: layout.held(name, self._comm.rank) for name, _ in bucket.pieces}
         own = partition(range(bucket.elements), len(bucket.holders))[bucket.holders.index(self._comm.rank)]
         share = slice(own.start, own.stop)
         if bucket.in_place:
@@ -101,7 +85,7 @@ class Gradients:
 
     def zero(self) -> None:
         for local in self._launched:
-            if local.pending:  # From a step that an error ended. It would write into this one's gradients.
+            if local.pending:  # An error ended its step, and it would write into this one's gradients.
                 local.pending()
         self._launched, self._held = [], []
         self._weight_grads.unwritten = self._weight_grads.weights & self._grads.keys()
@@ -114,9 +98,8 @@ class Gradients:
         """
         self._release()
         for local in self._due.get(block, ()):
-            for shard in self._weight_grads.unwritten.intersection(
-                self._params[name] for name, _ in local.bucket.pieces
-            ):
+            shards = (self._params[name] for name, _ in local.bucket.pieces)
+            for shard in self._weight_grads.unwritten.intersection(shards):
                 self._grads[shard].zero_()  # Its group had no tokens.
             if len(local.bucket.holders) > 1:
                 if local.staged:

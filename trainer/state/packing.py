@@ -15,7 +15,7 @@ from trainer.layout.ranges import local_offset
 from trainer.layout.shape import Param
 from trainer.private.pytorch import copy_each
 
-Spans = list[tuple[str, range]]  # Each with its parameter's name.
+Spans = list[tuple[str, range]]  # Each has its parameter's name.
 View = tuple[Sequence[int], Sequence[int], int]  # A size, strides and an offset, as as_strided() takes them.
 
 
@@ -49,12 +49,12 @@ class Packing:
             start += param.elements(span)
 
     def views(self, tensor_of: Callable[[str], Tensor]) -> list[Tensor]:
-        """Of the parameters' tensors, which must be contiguous."""
-        # Through .data: autograd must not take the refilling of a saved weight for a change.
+        """Returns each place's view of its parameter's tensor, which must be contiguous."""
+        # With .data, autograd does not take the refilling of a saved weight for a change.
         return [_view(tensor_of(place.name).data, *place.in_parameter) for place in self._places]
 
     def parts(self, flat: Tensor) -> list[Tensor]:
-        """The same views of the flat tensor."""
+        """Returns the same places as views of the flat tensor."""
         first = flat.storage_offset()
         return [flat.as_strided(size, strides, first + start) for _, (size, strides, start), _ in self._places]
 

@@ -1,12 +1,11 @@
-"""A rank's second copies of other ranks' state. It gets their summed gradients, and makes the same update."""
+"""A rank's replicas of other ranks' state. It gets their summed gradients, and makes the same update."""
 
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from trainer.comm.first_sends import first_sends
-from trainer.comm.groups import ProcessGroups
+from trainer.comm.groups import ProcessGroups, first_sends
 from trainer.layout.ranges import local_offset
 from trainer.layout.shards import Layout
 
@@ -30,7 +29,7 @@ class SecondCopy:
                 values = master.new_empty(layout.params[name][1].shape_of(*spans))
                 self.tensors[name] = nn.Parameter(values, master.requires_grad)
                 groups.get(master, []).append(self.tensors[name])
-        # Now, since fill() comes after the weights are read, which may take one rank minutes longer than another.
+        # Connect now, since fill() follows the reading of the weights, which may take one rank minutes longer.
         pairs = ((route.source, route.target) for routes in mine.values() for route in routes)
         comm.send_state(*first_sends(pairs, next(iter(masters.values())).device))
 
@@ -47,7 +46,7 @@ class SecondCopy:
 
     @torch.no_grad()
     def take_gradients(self) -> None:
-        """Once they are summed, and before the commit point. They have memory only until the next step begins."""
+        """Gets the summed gradients, before the commit point. They have memory only until the next step begins."""
         for tensor in self.tensors.values():
             tensor.grad = torch.empty_like(tensor) if tensor.requires_grad else None
         self._send(lambda tensor: tensor.grad)
@@ -57,7 +56,7 @@ class SecondCopy:
             tensor.grad = None
 
     def _send(self, of: Callable[[Tensor], Tensor | None]) -> None:
-        """of(tensor) is what travels, for a master and for its copy."""
+        """of(tensor) is what travels, for a master and for its replica."""
         sends = [(peer, view.contiguous()) for peer, view in self._views(of, sending=True)]
         places = list(self._views(of, sending=False))
         receives = [(peer, view if view.is_contiguous() else view.new_empty(view.shape)) for peer, view in places]

@@ -39,12 +39,12 @@ class _ZeroBucket:
     holders: tuple[int, ...]
     counts: list[int]
     names: list[str]
-    every: Packing  # All holders' spans, in the shards.
-    own: Packing  # This rank's, in the masters.
-    own_in_shards: Packing
+    every: Packing  # This places all holders' spans in the shards,
+    own: Packing  # this places the rank's own in the masters,
+    own_in_shards: Packing  # and this places them in the shards.
     # Memory is freed in place, so these stay good.
-    own_views: list[Tensor]  # Of the masters for a gather, and of their gradients for a scatter.
-    every_views: list[Tensor] = field(default_factory=list)  # Of the shards, from their first gather on.
+    own_views: list[Tensor]  # They view the masters for a gather, and their gradients for a scatter.
+    every_views: list[Tensor] = field(default_factory=list)  # They view the shards, from their first gather on.
 
 
 class Zero:
@@ -59,15 +59,16 @@ class Zero:
         self._names: dict[str, list[str]] = {}
         self._at_stage_1 = {name for name in shards if layout.zero_of(name) == 1}
         for name, (block, param) in layout.params.items():
+            sizes = layout.shape.element_bytes(param, shards[name].element_size())
+            dtype = shards[name].dtype if sizes.master == sizes.weight else torch.float32
             if layout.zero_of(name):
-                dtype = torch.float32 if layout.shape.has_master(param) else shards[name].dtype
                 values = torch.empty(param.shape_of(*self.owned[name]), dtype=dtype, device=self.device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
                     self.masters[name].grad = self.grads[name] = torch.zeros_like(values)
-            elif shards[name].dtype != torch.float32 and layout.shape.has_master(param):
-                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
+            elif dtype != shards[name].dtype:
+                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=dtype), param.trainable)
                 self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]
         self._zero_stage = {block.name: layout.options_of(block.name).zero for block in blocks}
@@ -76,21 +77,21 @@ class Zero:
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
         self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
         self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
-        self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
+        self._stale: set[str] = set()  # At stage 1, these blocks' shards are behind their masters.
         self._lendable: set[str] = set()
-        self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
+        self._lent: set[str] = set()  # These masters at stage 1 have given up their memory.
 
     def _exchanges(self, block: Block, trained_only: bool) -> list[_ZeroBucket]:
         exchanges = []
         for bucket in zero_buckets(self._layout, block, trained_only):
             if self._comm.rank in (holders := bucket.holders):
                 params = {name: self._layout.params[name][1] for name, _ in bucket.pieces}
-                cuts = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
-                parts = list(map(list, zip(*cuts, strict=True)))
+                shares = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
+                parts = list(map(list, zip(*shares, strict=True)))
                 counts = [sum(params[name].elements(share) for name, share in part) for part in parts]
                 own = [parts[holders.index(self._comm.rank)]]
-                ways = (parts, self._held), (own, self.owned), (own, self._held)
-                every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in ways)
+                kinds = (parts, self._held), (own, self.owned), (own, self._held)
+                every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in kinds)
                 views = mine.views((self.grads if trained_only else self.masters).__getitem__)
                 exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, views))
         return exchanges
@@ -106,7 +107,7 @@ class Zero:
         copy_each([self._shards[name] for name in names], [self.masters[name] for name in names])
 
     def drain(self) -> None:
-        while self._arriving:  # From a pass that an error ended.
+        while self._arriving:  # An error ended their pass.
             self._arriving.pop()[1]()
         self._land()
 
@@ -183,9 +184,8 @@ class Zero:
         for name in trained:
             self._shards[name].grad = None
         for exchange in self._scatters[block]:
-            self._in_flight.append(
-                (exchange, self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
-            )
+            pending = self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts)
+            self._in_flight.append((exchange, pending))
         for name in trained:
             self._refill(name)
 
@@ -197,7 +197,7 @@ class Zero:
         name, *others = exchange.names
         alone = not others and exchange.every.elements == self._shards[name].numel()
         if alone and self._layout.params[name][1].dim == 0 and len(self._held[name]) == 1:
-            return gradient(name).view(-1)  # The vocabulary's, which is too large to copy.
+            return gradient(name).view(-1)  # The vocabulary's gradient is too large to copy.
         return exchange.every.pack(exchange.every.views(gradient), torch.float32, self.device)
 
     def _land(self) -> None:

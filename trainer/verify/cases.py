@@ -1,5 +1,6 @@
 """What to check: the plan with accumulation on, and on copies with fewer layers when the model is too large."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from trainer.errors import InputError
@@ -36,7 +37,7 @@ class Case:
         logits = self.rows * self.seq_len * shape.vocabulary
         return int((8 * shape.elements + (12 if layout.having("zero") else 8) * shards + 16 * logits) / HEADROOM)
 
-    def keeping(self, layers: list[int]) -> "Case":
+    def keeping(self, layers: Collection[int]) -> "Case":
         shape = self.layout.shape.with_layers(layers)
         groups = {block.name: self.layout.groups[block.name] for block in shape.blocks}
         return replace(self, layout=replace(self.layout, shape=shape, groups=groups))
@@ -53,8 +54,8 @@ def _rows_of_a_pass(plan: Plan, layout: Layout, seq_len: int) -> int:
     groups = {(group, asked[block.name]) for block in mixers for group in layout.groups[block.name] if len(group) > 1}
 
     def in_chunks(rows: int) -> set[tuple[range, int]]:
-        cuts = [token_shards(layout, count, seq_len) for count in (rows, rows + 1) if count]
-        return {(g, most) for g, most in groups for cut in cuts if of_whole_sequences(cut.counts(g), most, seq_len) > 1}
+        both = [token_shards(layout, count, seq_len) for count in (rows, rows + 1) if count]
+        return {(g, most) for g, most in groups for own in both if of_whole_sequences(own.counts(g), most, seq_len) > 1}
 
     trained = in_chunks(own)
     return next(rows for rows in range(min(own, world), own + 1) if in_chunks(rows) >= trained)
@@ -85,13 +86,11 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
             sets.append([layer])
     firsts = {layout.ranks(block): block.layer or 0 for block in reversed(layout.shape.layer_blocks)}
 
-    def in_every_stage(layers: list[int]) -> list[int]:
+    def in_every_stage(layers: list[int]) -> tuple[int, ...]:
         covered = {layout.ranks(block) for block in layout.shape.blocks if block.layer in layers}
-        return [*layers, *(layer for ranks, layer in firsts.items() if ranks not in covered)]
+        return tuple(sorted([*layers, *(layer for ranks, layer in firsts.items() if ranks not in covered)]))
 
-    cases = [
-        whole.keeping(list(kept)) for kept in dict.fromkeys(tuple(sorted(in_every_stage(layers))) for layers in sets)
-    ]
+    cases = list(map(whole.keeping, dict.fromkeys(map(in_every_stage, sets))))
     if (needed := max(case.needed_bytes for case in cases)) > most_bytes:
         raise InputError(
             f"Even with one layer, the check needs {format_bytes(needed)} on each rank, and a rank has "

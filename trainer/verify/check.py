@@ -50,9 +50,8 @@ class Verification:
     def findings(self) -> str:
         errors, findings, tolerance = self.errors, [], self.tolerance
         if wrong := [path for path, error in errors.outputs.items() if error > tolerance]:
-            findings.append(
-                f"The forward first differs in the output of {wrong[0]}, by {errors.outputs[wrong[0]]:.1e}."
-            )
+            error = errors.outputs[wrong[0]]
+            findings.append(f"The forward first differs in the output of {wrong[0]}, by {error:.1e}.")
         for kind, found in (("gradient", errors.gradients), ("update", errors.updates)):
             if wrong := sorted((name for name in found if found[name] > tolerance), key=lambda name: -found[name]):
                 others = f", and {len(wrong) - 1} other {kind}s are wrong too" if wrong[1:] else ""

@@ -28,9 +28,8 @@ from trainer.workers.worker import Worker
 
 CLIP = 0.1
 LEARNING_RATE = 0.5
-LEAST_SHARE = (
-    1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
-)
+# A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+LEAST_SHARE = 1e-3
 ROUNDING = torch.finfo(torch.float32).eps
 
 

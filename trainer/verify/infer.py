@@ -37,9 +37,7 @@ def _inferred(trace: Trace, bare: Family, found: Traits) -> Family | None:
     """Each layer must be at most a mixer and then a token-wise block, with no matrix beside them."""
     tables: dict[Any, Any] = {}
     for layer in trace.layers:
-        children = {
-            name: child for name, child in layer.named_children() if any(p.ndim > 1 for p in child.parameters())
-        }
+        children = {name: own for name, own in layer.named_children() if any(p.ndim > 1 for p in own.parameters())}
         if not children or any(isinstance(each, LINEAR) or each not in trace.results for each in children.values()):
             return None
         names = sorted(children, key=lambda name: trace.calls.index(children[name]))
@@ -95,10 +93,8 @@ def _attention(trace: Trace, module: Any, linear: list[str]) -> Attention | None
     if not size or not 2 <= len(linear) <= 5 or own.keys() - {"sinks"} or hasattr(module, "conv1d"):
         return None
     others = _others(module, linear)
-    widths = {path: {tuple(p.shape) for p in child.parameters()} for path, child in others.items()}
-    shared = [
-        path for path in others if widths[path] == {(getattr(module, size),)} and not list(others[path].children())
-    ]
+    leaves = {path: {tuple(p.shape) for p in own.parameters()} for path, own in others.items() if not [*own.children()]}
+    shared = [path for path, shapes in leaves.items() if shapes == {(getattr(module, size),)}]
     spanning = [path for path in others if path not in shared and hasattr(others[path], "variance_epsilon")]
     if len(shared) + len(spanning) < len(others):
         return None
@@ -137,16 +133,12 @@ def _mlp(trace: Trace, module: Any, linear: list[str]) -> Mlp | None:
 
 def _experts(module: Any) -> Experts | None:
     """Recognizes only the experts that are in transformers' own form."""
-    experts, router = (
-        getattr(module, "experts", None),
-        next((n for n in ("gate", "router") if hasattr(module, n)), None),
-    )
+    experts: Any = getattr(module, "experts", None)
+    router = next((name for name in ("gate", "router") if hasattr(module, name)), None)
     if not (router and hasattr(experts, "is_concatenated")) or getattr(experts, "has_post_expert_norm", False):
         return None
-    assert experts
-    shared = next(
-        (name for name, _ in module.named_children() if part_at(module, f"{name}.up_proj.weight") is not None), None
-    )
+    children = (name for name, _ in module.named_children())
+    shared = next((name for name in children if part_at(module, f"{name}.up_proj.weight") is not None), None)
     if (others := _others(module, ["experts", router, shared or ""]).keys()) - {"shared_expert_gate"}:
         return None
     return Experts(

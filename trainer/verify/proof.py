@@ -38,13 +38,12 @@ def prove(model_class: Any, config: Any, supervisor: Supervisor, log: Path, give
         trace = Trace(noisy_model(model_class, small))
         tables = [given] if given else list(candidates(trace))
     except Exception as error:  # Whatever a model's code raises.
-        return Proof(failures=(_words(error),))
+        unknown = f"It fails in a trial: {type(error).__name__}: {one_line(error)}"
+        return Proof(failures=(str(error) if isinstance(error, InputError) else unknown,))
     whole, copy, failures = on_meta(model_class, config), on_meta(model_class, small), []
+    run = partial(supervisor.call, _compare_rank, model_class, small, device_type="cpu", log=log, silence_s=SILENCE_S)
 
     def fault(case: Case) -> str:
-        run = partial(
-            supervisor.call, _compare_rank, model_class, small, device_type="cpu", log=log, silence_s=SILENCE_S
-        )
         try:
             return Verification(compare_case(run, case, 0, TOLERANCE)[0], [], 0).findings
         except RunError as error:
@@ -82,24 +81,12 @@ def _require_same_head(model: Any, table: Family, trace: Trace) -> None:
         raise InputError(f"Its forward has {fields or 'no scale or cap'} for the logits, which the table does not say.")
 
 
-def _words(error: Exception) -> str:
-    return (
-        str(error)
-        if isinstance(error, InputError)
-        else f"It fails in a trial: {type(error).__name__}: {one_line(error)}"
-    )
-
-
 def _tier(table: Family) -> str:
     if not table.found:
         return "It fails on a shrunken copy"
-    return (
-        "Its own head fails too"
-        if table.found.own_ends
-        else "Whole layers fail"
-        if table.found.whole
-        else "An inferred table fails"
-    )
+    if table.found.own_ends:
+        return "Its own head fails too"
+    return "Whole layers fail" if table.found.whole else "An inferred table fails"
 
 
 def _compare_rank(worker: Worker, model_class: Any, config: Any, case: Case, seed: int) -> Errors:
@@ -117,11 +104,8 @@ def _cases(shape: ModelShape) -> tuple[list[Case], Case | None, Case]:
         groups = {}
         for block in shape.blocks:
             own = (ranks[block.name],) if stages else wanted[block.kind]
-            fitting = (
-                each
-                for each in (own, UNEVEN)
-                if max(map(len, each)) <= block.units and each[0][0] == own[0][0] and each[-1][-1] == own[-1][-1]
-            )
+            covering = (each for each in (own, UNEVEN) if (each[0][0], each[-1][-1]) == (own[0][0], own[-1][-1]))
+            fitting = (each for each in covering if max(map(len, each)) <= block.units)
             groups[block.name] = next(fitting, partition(ranks[block.name], len(ranks[block.name])))
         chosen = {b.name: options if b.layer is not None else options._replace(recompute=False) for b in shape.blocks}
         seq_len = min(SEQ_LEN, shape.max_positions or SEQ_LEN)

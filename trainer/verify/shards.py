@@ -1,7 +1,6 @@
 """Checks each sharding of a kind of block once, on a shrunken copy, so it fits beside a run's own state."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -39,16 +38,14 @@ WHOLE = BlockSharding(1, True, PLAIN, False)
 
 def _sharding(layout: Layout, block: Block) -> BlockSharding:
     sizes, options = set(map(len, layout.groups[block.name])), layout.options_of(block.name)
-    return BlockSharding(
-        max(sizes), len(sizes) == 1, options._replace(chunks=min(options.chunks, 2)), len(layout.stages) > 1
-    )
+    options = options._replace(chunks=min(options.chunks, 2))
+    return BlockSharding(max(sizes), len(sizes) == 1, options, len(layout.stages) > 1)
 
 
 def _shardings(layout: Layout) -> dict[str, list[BlockSharding]]:
     """Lists the shardings of each class of blocks."""
-    return {
-        first: list(dict.fromkeys(_sharding(layout, b) for b in own)) for first, own in layout.shape.classes.items()
-    }
+    classes = layout.shape.classes.items()
+    return {first: list(dict.fromkeys(_sharding(layout, block) for block in own)) for first, own in classes}
 
 
 def _shrunken_copy(source: ModelSource) -> ModelSource:
@@ -133,12 +130,9 @@ def _case(shape: ModelShape, real: Layout, shardings: dict[str, BlockSharding]) 
     middle = stages[len(stages) // 2].start
     halves = [(range(middle), layers // 2), (range(middle, world), layers - layers // 2)]
     ranks = stage_ranks(shape, halves if middle and layers > 1 else [(range(world), layers)])
-    named = defaultdict(
-        lambda: WHOLE, {b.name: shardings[first] for first, own in real.shape.classes.items() for b in own}
-    )
     groups, options = {}, {}
     for block in shape.blocks:
-        sharding, own = named[block.name], ranks[block.name]
+        sharding, own = shardings.get(real.shape.class_of.get(block.name, ""), WHOLE), ranks[block.name]
         degree = min(sharding.degree, split_of(block, sharding.options.split).limit(block)[0])
         groups[block.name], options[block.name] = partition(own, -(-len(own) // degree)), sharding.options
     layout = Layout(shape, groups, options, StepOptions(micro_batches=2, compile=False))

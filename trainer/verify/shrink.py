@@ -117,9 +117,7 @@ def _token(value: Any) -> Any:
 
 
 def _shrink(fields: dict[str, Any], scale: Scale) -> dict[str, Any]:
-    others = [
-        v for k, v in fields.items() if re.search(r"_heads$", k) and not re.search(KV_HEADS, k) and type(v) is int
-    ]
+    others = [v for k, v in fields.items() if k.endswith("_heads") and not re.search(KV_HEADS, k) and type(v) is int]
     # Other counts of heads keep their ratios to each other.
     exact = all((count * scale.by_heads).denominator == 1 for count in others)
     small = {name: _field(str(name), value, scale, exact) for name, value in fields.items()}
@@ -130,9 +128,8 @@ def _field(name: str, value: Any, scale: Scale, exact: bool) -> Any:
     if isinstance(value, dict):
         if name.endswith(("vision_config", "audio_config", "id2label")):
             return copy.deepcopy(value)
-        return _shrink(
-            {k: v for k, v in value.items() if not (str(k).isdigit() and int(k) >= scale.kept_layers)}, scale
-        )
+        kept = {k: v for k, v in value.items() if not (str(k).isdigit() and int(k) >= scale.kept_layers)}
+        return _shrink(kept, scale)
     if isinstance(value, list | tuple):
         if name in ("short_factor", "long_factor"):
             return value[: int(len(value) * scale.by_size)]

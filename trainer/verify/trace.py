@@ -48,18 +48,14 @@ class Trace:
         params = {n: p for n, p in self.model.named_parameters() if p.requires_grad and n not in towers}
 
         def unreached(root: Tensor) -> set[str]:
-            grads, by_pattern = (
-                torch.autograd.grad(root, list(params.values()), retain_graph=True, allow_unused=True),
-                defaultdict(list),
-            )
+            grads = torch.autograd.grad(root, list(params.values()), retain_graph=True, allow_unused=True)
+            by_pattern = defaultdict(list)
             for name, grad in zip(params, grads, strict=True):
                 by_pattern[pattern_of(name)].append(grad is None)
             return {pattern for pattern, absent in by_pattern.items() if all(absent)}
 
-        unused, called = (
-            unreached(self._output.loss),
-            {pattern_of(n) for n, m in self.model.named_modules() if m in self.results},
-        )
+        unused = unreached(self._output.loss)
+        called = {pattern_of(name) for name, module in self.model.named_modules() if module in self.results}
         after = unreached(output_of(self.results[self.layers[-1]]).sum()) - unused
         linear = {pattern_of(name) for name, module in self.model.named_modules() if isinstance(module, nn.Linear)}
         unshifted = logits.shape[:2] == self._ids.shape and cross_entropy(logits.flatten(0, 1), self._ids.flatten())
@@ -99,18 +95,15 @@ class Trace:
         config = text_config(self.model.config).to_dict()
         if name := next((name for name in config if re.search(r"layer_?drop", name) and config[name]), None):
             raise InputError(f"With {name} above 0, each rank would skip other layers. Set it to 0.")
-        before, state = (
-            {n: t.clone() for n, t in stored_tensors(self.model).items() if t.stride() != (0,) * t.ndim},
-            torch.get_rng_state(),
-        )
+        before = {n: t.clone() for n, t in stored_tensors(self.model).items() if t.stride() != (0,) * t.ndim}
+        state = torch.get_rng_state()
         self.model.train()
         for module in self.model.modules():
             module.training &= not isinstance(module, nn.Dropout)
         loss = self.model(input_ids=self._ids, labels=self._ids, use_cache=False).loss
         self.model.eval()
-        if name := next(
-            (n for n, t in stored_tensors(self.model).items() if n in before and not t.equal(before[n])), None
-        ):
+        after = stored_tensors(self.model).items()
+        if name := next((n for n, t in after if n in before and not t.equal(before[n])), None):
             raise InputError(f"Its forward changes {name}, which each rank would do in another way.")
         if state.equal(torch.get_rng_state()) and not _close(loss, self._output.loss):
             raise InputError("Its loss in training differs from that in evaluation, by more than dropout.")
@@ -125,16 +118,13 @@ class Trace:
 
         with suppress(Exception), torch.no_grad(), head.register_forward_hook(plant):
             found = self._logits(self._ids).flatten()[: len(tried)]
-            numbers = {
-                k: v for k, v in text_config(self.model.config).to_dict().items() if type(v) in (int, float) and v > 0
-            }
+            config = text_config(self.model.config).to_dict()
+            numbers = {name: value for name, value in config.items() if type(value) in (int, float) and value > 0}
             named = [name for name in numbers if re.search(r"logit|head_mult|output_mult|mup", name)]
-            scales = [{}, *({way: name} for name in named for way in ("logit_factor", "logit_divisor"))]
+            scales = [{}, *({key: name} for name in named for key in ("logit_factor", "logit_divisor"))]
             # A field at 1 would pass for no scale. Its value is part of what the proof is remembered by.
             for fields in (scale | cap for scale in scales for cap in [{}, *({"logit_cap": name} for name in named)]):
-                factor, divisor, cap = (
-                    numbers.get(fields.get(way)) for way in ("logit_factor", "logit_divisor", "logit_cap")
-                )
+                factor, divisor, cap = (numbers.get(fields.get(f"logit_{key}")) for key in ("factor", "divisor", "cap"))
                 scaled = tried * (factor or 1) / (divisor or 1)
                 if torch.allclose(found, (scaled / cap).tanh() * cap if cap else scaled, rtol=1e-5, atol=0):
                     return fields

@@ -97,7 +97,7 @@ class ContextKernel:
         return arriving
 
     def _inputs(self, arriving: list[Arrival], seq_len: int) -> Iterator[list[Tensor]]:
-        """Each chunk's queries, keys and values. Those last two may be the ones of the chunk before."""
+        """Yields each chunk's queries, keys and values. The last two may be those of the chunk before."""
         (_, key_size, value_size), shared = self._sizes, list[Tensor]()
         for arrive, own in zip(arriving, (chunk[self._member] for chunk in self._chunks), strict=True):
             sizes = (len(own.queries), key_size), (len(own.sent), key_size), (len(own.sent), value_size)

@@ -5,7 +5,7 @@ The rows lie end to end. T counts their tokens, B the blocks of those, A heads, 
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,20 @@ from torch.nn.functional import pad
 from trainer.blocks.fusion import fuse
 
 BLOCK = 128
-WIDE_HEADS_BYTES = 160 * 2**10  # Of shared memory. An A100 has 163 KiB, and an L40S or a consumer's card 99.
+WIDE_HEADS_BYTES = 160 * 2**10  # An A100's shared memory is 163 KiB, and an L40S's or a consumer card's 99.
+
+
+class Scoring(NamedTuple):
+    """How the products of queries and keys become attention's weights."""
+
+    scale: float
+    dropout: float
+    cap: float | None
+    sinks_A: Tensor | None  # Each head's sink is the score of one more key, whose value is zero.
 
 
 def takes_heads_of(size: int, device: torch.device) -> bool:
-    """Whether its Triton kernels compile for such heads, and fit in this GPU's shared memory."""
+    """Says whether its Triton kernels compile for such heads, and fit in this GPU's shared memory."""
     gpu: Any = torch.cuda.get_device_properties(device)
     return 16 <= size <= (512 if gpu.shared_memory_per_block_optin >= WIDE_HEADS_BYTES else 128)
 
@@ -44,18 +53,16 @@ def block_mask(first_RS: Tensor, keys_RS: Tensor | None) -> BlockMask:
 
 
 def _listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
-    """For each block of queries, how many blocks of keys are chosen, and their numbers, which come first."""
+    """Returns the count of chosen blocks of keys for each block of queries, and their numbers, which come first."""
     chosen = chosen_BB.int()[None, None]
     return chosen.sum(-1, dtype=torch.int32), chosen.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def attend_in_blocks(
-    inputs_TAD: Sequence[Tensor], blocks: BlockMask, scale: float, cap: float | None, sinks_A: Tensor | None
-) -> Tensor:
+def attend_in_blocks(inputs_TAD: Sequence[Tensor], blocks: BlockMask, scoring: Scoring) -> Tensor:
     """`inputs_TAD` is the queries, the keys and the values. All are copied, so that their strides never change."""
     tokens = len(inputs_TAD[0])
     filled = (torch.cat([each, each.new_zeros(blocks.shape[-1] - tokens, *each.shape[1:])]) for each in inputs_TAD)
-    return _fused()(*(each.contiguous() for each in filled), blocks, scale, cap, sinks_A)[:tokens]
+    return _fused()(*(each.contiguous() for each in filled), blocks, scoring)[:tokens]
 
 
 @cache
@@ -63,15 +70,9 @@ def _fused() -> Callable[..., Tensor]:
     return fuse(_attend)
 
 
-def _attend(
-    query_TAD: Tensor,
-    key: Tensor,
-    value: Tensor,
-    blocks: BlockMask,
-    scale: float,
-    cap: float | None,
-    sinks_A: Tensor | None,
-) -> Tensor:
+def _attend(query_TAD: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scoring: Scoring) -> Tensor:
+    scale, _, cap, sinks_A = scoring
+
     def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert cap
         return (score / cap).tanh() * cap

@@ -1,4 +1,4 @@
-"""Tells a stock attention module which heads it has left, once its weights are cut."""
+"""Tells a stock attention module which heads it has left, once its weights are sharded."""
 
 import copy
 import sys
@@ -59,7 +59,7 @@ def group_heads(attention: Any, heads: range, device: torch.device) -> None:
 
 
 def keep_states(mixer: Any, table: Recurrent, units: int) -> None:
-    """The same for a recurrent mixer, which has so many of its units left."""
+    """Tells a recurrent mixer that it has so many of its units left."""
     total = getattr(mixer, table.units)
     for name in (table.units, *table.sizes):
         setattr(mixer, name, getattr(mixer, name) // total * units)

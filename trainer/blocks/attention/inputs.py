@@ -21,11 +21,11 @@ from trainer.private.hf import attention_kernel
 from trainer.private.pytorch import tree_flatten, tree_unflatten
 from trainer.tables import Recurrent
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Less the hidden states.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # They leave out the hidden states.
 LayerInputs = dict[int, Arguments]  # By layer.
 Rows = range | tuple[int, ...]
 Scalar = bool | int | float | str | None
-POSITIONS = "position_embeddings", "position_ids"  # The arguments that have an entry for each token.
+POSITIONS = "position_embeddings", "position_ids"  # These arguments have an entry for each token.
 MOST_SHAPES = 16  # cuDNN, the fastest kernel for plain rows on some GPUs, builds a plan for each shape that it meets.
 
 
@@ -39,7 +39,7 @@ def rows_of(span: range, seq_len: int) -> range:
 
 
 def is_one_row(arguments: Arguments) -> bool:
-    """Whether a mixer with these takes its rows end to end."""
+    """Says whether a mixer with these arguments takes its rows end to end."""
     return Visibility in map(type, (*arguments[0], *arguments[1].values()))
 
 
@@ -73,11 +73,11 @@ class InputRecorder:
         self.recording: LayerInputs | None = None  # While it is set, the layers must only fill it in.
         self._plain: dict[tuple[int, int], LayerInputs] = {}
         self._shapes: set[tuple[int, ...]] = set()
-        self._varied = False  # Once it is set, plain rows go the way of packed ones, so that one graph serves both.
+        self._varied = False  # Once it is set, plain rows are treated as packed, so that one graph serves both.
         self._rotary = ExampleRotary(base)
 
     def embeddings(self, first: Tensor, second: Tensor | None = None) -> dict[str, Tensor]:
-        """As the model's forward takes them."""
+        """Returns the embeddings as the keywords that the model's forward takes."""
         by_layer = {} if second is None else {"per_layer_inputs": second.unflatten(-1, (len(self._base.layers), -1))}
         return {"inputs_embeds": first, **by_layer}
 

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from trainer.blocks.attention.flex import attend_in_blocks, takes_heads_of
+from trainer.blocks.attention.flex import Scoring, attend_in_blocks, takes_heads_of
 from trainer.blocks.attention.tiles import ANY_SHAPE, attend_in_tiles
 from trainer.blocks.attention.visibility import Visibility, Window
 from trainer.private.hf import attention_kernel
@@ -22,13 +22,13 @@ from trainer.private.pytorch import is_in_torch_dispatch_mode
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # The queries, the keys and the values.
 MASKLESS = "tp_autotune_maskless"
-LEAST_DOCUMENT = 8  # Of a mean length in tokens, below which tiles are faster than a call for each document.
+LEAST_DOCUMENT = 8  # Below this mean length in tokens, tiles are faster than a call for each document.
 # torch 2.11's kernel takes grouped heads too, without being told.
 GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def can_go_maskless(module: Any) -> bool:
-    """Whether this computes what a built-in family's attention module would. Another kernel is the user's choice."""
+    """Says whether attend() computes what a built-in family's module would. Another kernel is the user's choice."""
     config = module.config
     # Only eager caps the scores, or has sinks.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) or hasattr(module, "sinks") else "sdpa"
@@ -47,12 +47,12 @@ def attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """`s_aux` has each head's sink: the score of one more key, whose value is zero."""
+    """This is the kernel that the stock modules call. `s_aux` has the heads' sinks."""
     inputs, scale = (query_RASD, key_RASD, value_RASD), query_RASD.shape[-1] ** -0.5 if scaling is None else scaling
     if seen is None:
         return _attend_causally(module, *_alike(inputs), dropout, scale)[..., : value_RASD.shape[-1]], None
     if seen.has_holes or dropout or softcap or s_aux is not None or not has_flash(query_RASD, value_RASD, seen):
-        return _attend_to_some(module, inputs, seen, dropout, scale, softcap, s_aux), None
+        return _attend_to_some(module, inputs, seen, Scoring(scale, dropout, softcap, s_aux)), None
     arguments: list[Any] = [*_end_to_end(_alike(inputs)), seen.edges, seen.edges, seen.longest, seen.longest]
     window = ((seen.window or 0) - 1, 0)  # The keys before and after the query's own, or -1 for all.
     output_TAD: Any = varlen_attn(*arguments, scale=scale, window_size=window, **GROUPED)
@@ -82,7 +82,7 @@ def _end_to_end(inputs_RASD: Inputs) -> Inputs:
 
 
 def _as_given(output_TAD: Tensor, value_RASD: Tensor, blind_RS: Tensor | None) -> Tensor:
-    """With the values' rows and size. As from SDPA, a query that sees no key gets zeros."""
+    """Restores the values' rows and size. As from SDPA, a query that sees no key gets zeros."""
     if blind_RS is not None:
         output_TAD = output_TAD.masked_fill(blind_RS.view(-1, 1, 1), 0)
     return output_TAD.unflatten(0, (len(value_RASD), -1))[..., : value_RASD.shape[-1]]
@@ -98,19 +98,11 @@ def _attend_causally(module: Any, query: Tensor, key: Tensor, value: Tensor, dro
 
 
 @torch.compiler.disable  # Each batch has other documents, and would get a graph of its own.
-def _attend_to_some(
-    module: Any,
-    inputs_RASD: Inputs,
-    seen: Visibility,
-    dropout: float,
-    scale: float,
-    cap: float | None,
-    sinks_A: Tensor | None,
-) -> Tensor:
-    inputs_TAD = _end_to_end(_alike(inputs_RASD))
+def _attend_to_some(module: Any, inputs_RASD: Inputs, seen: Visibility, scoring: Scoring) -> Tensor:
+    inputs_TAD, (scale, dropout, cap, sinks_A) = _end_to_end(_alike(inputs_RASD)), scoring
     plain = not (seen.causal or seen.has_holes or dropout or cap) and sinks_A is None
     if not (dropout or (cap and seen.blind_RS is not None)) and has_flex(inputs_TAD[0], seen):
-        output_TAD = attend_in_blocks(inputs_TAD, seen.blocks, scale, cap, sinks_A)
+        output_TAD = attend_in_blocks(inputs_TAD, seen.blocks, scoring)
     elif plain and _by_document(inputs_TAD[0], seen):
         documents = zip(*(each.split(seen.lengths) for each in inputs_TAD), strict=True)
         output_TAD = torch.cat([_attend_within(scale, *document) for document in documents])
@@ -120,7 +112,7 @@ def _attend_to_some(
             with sdpa_kernel(ANY_SHAPE):
                 output_TAD = _attend_causally(module, query, key, value, dropout, scale).flatten(0, 1)
         else:
-            output_TAD = attend_in_tiles(query, key, value, seen, dropout, scale, cap, sinks_A).flatten(0, 1)
+            output_TAD = attend_in_tiles(query, key, value, seen, scoring).flatten(0, 1)
     return _as_given(output_TAD, inputs_RASD[2], None if cap else seen.blind_RS)
 
 

@@ -16,7 +16,7 @@ from trainer.batch import Batch
 from trainer.comm.world import upload
 from trainer.private.pytorch import tree_map
 
-Shown = tuple[Batch, Tensor]  # Some rows, and the position_ids that the model was given for them.
+Shown = tuple[Batch, Tensor]  # It has some rows, and the position_ids that the model was given for them.
 
 
 def depends_on_length(module: nn.Module) -> bool:
@@ -58,7 +58,7 @@ class ExampleRotary:
 
 
 def _left_padding(batch: Batch) -> Tensor | int:
-    """Returns each row's, unless positions are given. Taking it off changes no distance between two tokens."""
+    """Counts each row's padding, unless positions are given. Taking it off changes no distance between tokens."""
     return batch.real.int().argmax(1, keepdim=True) if batch.positions is None else 0
 
 

@@ -11,49 +11,32 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from trainer.blocks.attention.flex import Scoring
 from trainer.blocks.attention.visibility import Visibility
 
-# All kernels but cuDNN's, which builds a plan for each new shape, in about half a second.
+# These are all kernels but cuDNN's, which builds a plan for each new shape, in about half a second.
 ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def attend_in_tiles(
-    query_RASD: Tensor,
-    key: Tensor,
-    value: Tensor,
-    seen: Visibility,
-    dropout: float,
-    scale: float,
-    cap: float | None,
-    sinks_A: Tensor | None,
-) -> Tensor:
+def attend_in_tiles(query_RASD: Tensor, key: Tensor, value: Tensor, seen: Visibility, scoring: Scoring) -> Tensor:
     outputs = []
     for queries, keys in seen.tiles:
-        tile = partial(_attend_tile, seen, queries, keys, dropout, scale, cap, sinks_A)
+        tile = partial(_attend_tile, seen, queries, keys, scoring)
         if len(seen.tiles) > 1:  # Kept, the tiles' masks would add up to the dense one.
-            tile = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=bool(dropout))
+            tile = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=bool(scoring.dropout))
         outputs.append(tile(query_RASD[:, :, queries], key[:, :, keys], value[:, :, keys]))
     return torch.cat(outputs, 1)
 
 
 def _attend_tile(
-    seen: Visibility,
-    queries: slice,
-    keys: slice,
-    dropout: float,
-    scale: float,
-    cap: float | None,
-    sinks_A: Tensor | None,
-    query_RACD: Tensor,
-    key: Tensor,
-    value: Tensor,
+    seen: Visibility, queries: slice, keys: slice, scoring: Scoring, query_RACD: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     query_C1 = torch.arange(queries.start, queries.stop, device=key.device)[:, None]
     key_K = torch.arange(keys.start, keys.stop, device=key.device)
     mask_RCK = (key_K <= query_C1) & (key_K >= seen.first_RS[:, queries, None])
     if seen.keys_RS is not None:
         mask_RCK &= seen.keys_RS[:, None, keys]
-    size = value.shape[-1]
+    size, (scale, dropout, cap, sinks_A) = value.shape[-1], scoring
     if sinks_A is not None:
         query_RACD, key, value = _with_sinks(query_RACD, key, value, sinks_A / scale)
         mask_RCK = F.pad(mask_RCK, (0, 1), value=True)

@@ -35,12 +35,12 @@ class Visibility:
         self, batch: Batch, window: int | None, capped: bool, sinks: bool, device: torch.device, fused: bool
     ) -> None:
         self.window, self.fused, self._capped, self._device = window, fused, capped, device
-        self.on_ampere = device.type == "cuda" and has_bf16(device)  # Or on a later GPU.
+        self.on_ampere = device.type == "cuda" and has_bf16(device)  # Later GPUs count too.
         self.size = rows, length = batch.ids.shape
         index_S = torch.arange(length)
         starts_RS, self._keys_RS = _documents(batch, capped)
         self._first_RS = first_RS = (starts_RS * index_S).cummax(1).values.maximum(index_S + 1 - (window or length))
-        self.blind_RS: Tensor | None = None  # Padding that sees no key at all. It matters only if it is scored.
+        self.blind_RS: Tensor | None = None  # This marks padding that sees no key at all, if any of it is scored.
         if batch.mask is not None:
             before_RS = F.pad((batch.mask != 0).cumsum(1), (1, 0))
             blind_RS = before_RS[:, 1:] == before_RS.gather(1, first_RS)
@@ -56,12 +56,12 @@ class Visibility:
 
     @cached_property
     def first_RS(self) -> Tensor:
-        """The first key that each query may see."""
+        """This has the first key that each query may see."""
         return upload(self._first_RS, self._device)
 
     @cached_property
     def keys_RS(self) -> Tensor | None:
-        """Which tokens are keys, if that is not all of them."""
+        """This marks the tokens that are keys, unless all of them are."""
         return None if self._keys_RS is None else upload(self._keys_RS, self._device)
 
     @cached_property
@@ -70,7 +70,7 @@ class Visibility:
 
     @cached_property
     def tiles(self) -> list[tuple[slice, slice]]:
-        """The queries of each, and the keys that any of them sees."""
+        """This has each tile's queries, and the keys that any of them sees."""
         length, tile, found = self.size[1], TILE[self._device.type], []
         # In transformers' eager kernel, a query that sees no key attends to its whole row.
         whole = self._capped and self.blind_RS is not None
@@ -82,7 +82,7 @@ class Visibility:
 
 
 def _documents(batch: Batch, capped: bool) -> tuple[Tensor, Tensor | None]:
-    """Where a document starts, and which tokens are keys, if the starts do not say it all.
+    """Marks where each document starts, and also the keys if the starts do not say it all.
 
     As in transformers, positions that do not follow on start a document only in a batch with no attention mask.
     """

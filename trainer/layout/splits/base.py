@@ -13,9 +13,7 @@ from trainer.plan import BlockOptions, Recompute
 
 Op = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send_recv"]
 Phase = Literal["forward", "backward"]
-Members = (
-    int | tuple[float, ...]
-)  # A group: its size if it is sharded evenly, or else each member's share of the width.
+Members = int | tuple[float, ...]  # A group is its size if it is sharded evenly, or else its shares of the width.
 OVERLAP_ROWS = 64
 
 
@@ -90,7 +88,7 @@ class Split(ABC):
         """Counts the calls that a member makes of its shard to hide an exchange, past the one that a profile times."""
         return 0
 
-    def copies(self, block: Block, param: Param, groups: Groups) -> int:
+    def replicas(self, block: Block, param: Param, groups: Groups) -> int:
         """Counts the replicas of a matrix."""
         return groups[-1].stop - groups[0].start if self.local and not block.is_routed(param) else len(groups)
 

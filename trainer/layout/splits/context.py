@@ -56,13 +56,9 @@ class ContextParallel(TensorParallel):
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
         chunks = self.heads(block, len(counts), options.chunks)
-        there, back = (
-            [max(max(counts) * sum(widths), sum(counts) * max(widths)) for widths in direction]
-            for direction in (
-                [[own.there for own in each] for each in chunks],
-                [[own.back for own in each] for each in chunks],
-            )
-        )
+
+        def most(widths: list[int]) -> int:
+            return max(max(counts) * sum(widths), sum(counts) * max(widths))
 
         def listed(arriving: list[int], leaving: list[int], backward: bool) -> list[Exchange]:
             """Half of the kernels run beside the later chunks' arrival, and half beside the earlier ones' return."""
@@ -71,6 +67,8 @@ class ContextParallel(TensorParallel):
             pairs = zip(sizes, (*shares, *shares[::-1]), strict=True)
             return [Exchange("all_to_all", size, beside_inner=share) for size, share in pairs]
 
+        there = [most([own.there for own in chunk]) for chunk in chunks]
+        back = [most([own.back for own in chunk]) for chunk in chunks]
         forward, backward = listed(there, back, False), listed(back, there, True)
         kept = not options.recompute or (recomputation(block, options) == "light" and block.projected)
         return forward if phase == "forward" else backward if kept else [*forward, *backward]

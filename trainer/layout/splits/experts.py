@@ -57,12 +57,9 @@ class ExpertAllToAll(ExpertParallel):
         own = min(counts) / sum(counts) if own_pairs_first(counts) else 0.0
         # Of the rest of the work, half runs beside the later chunks' way there, and half beside the earlier ones' back.
         shares = list(zip(shared_out(own, 0, len(chunks)), shared_out(0, (1 - own) / 2, len(chunks)), strict=True))
-        used = [
-            (block.is_routed(param), param.elements(param.whole) * block.share_used(param)) for param in block.matrices
-        ]
-        routed = sum(n for is_routed, n in used if is_routed) / sum(
-            n for _, n in used
-        )  # A shared expert hides nothing.
+        # A shared expert hides nothing.
+        used = {param: param.elements(param.whole) * block.share_used(param) for param in block.matrices}
+        routed = sum(n for param, n in used.items() if block.is_routed(param)) / sum(used.values())
 
         def listed(*, at_input: bool, backward: bool) -> list[Exchange]:
             """Lists the exchanges at the experts' input, which carry the routing too, or at their output."""

@@ -1,5 +1,7 @@
 """Shards the embedding and the head by rows of the vocabulary."""
 
+from collections import Counter
+
 from trainer.layout.chunks import chunk_counts, ordered, shared_out
 from trainer.layout.shape import Block, ModelShape
 from trainer.layout.splits.base import Exchange, Op, Phase, ShardSize, Split, own_rows_first
@@ -22,7 +24,8 @@ class VocabularyParallel(Split):
         besides = zip(by_chunk, shared_out(0, logits, chunks), strict=True)
         found = [Exchange("all_gather", sum(sizes) * shape.hidden, beside) for sizes, beside in besides]
         for number, sizes in enumerate(by_chunk, 1):
-            found += [Exchange("all_gather", len(counts) * size) for size in sizes]
+            for size, count in Counter(sizes).items():  # Only the last may be smaller.
+                found += [Exchange("all_gather", len(counts) * size)] * count
             found.append(Exchange("reduce_scatter", sum(sizes) * shape.hidden, logits if number < chunks else 0))
         return found
 
@@ -45,14 +48,15 @@ class VocabularyParallel(Split):
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
         if block.kind == "embed" or options.chunks == 1:  # A lookup reads only its own rows of the weight.
             return 0
-        whole = len(loss_chunks(sum(counts), shape.hidden))
+        whole = -(-sum(counts) // loss_chunk_tokens(shape.hidden))
         return sum(map(len, self._loss_sizes(shape, options, counts))) - whole
 
     @staticmethod
     def _loss_sizes(shape: ModelShape, options: BlockOptions, counts: list[int]) -> list[list[int]]:
         """Lists the tokens of each product of the logits, for each chunk of the exchange."""
-        spans = (range(sum(chunk)) for chunk in chunk_counts(counts, options.chunks))
-        return [[len(span[rows]) for rows in loss_chunks(len(span), shape.hidden)] for span in spans]
+        size = loss_chunk_tokens(shape.hidden)
+        parts = (divmod(sum(chunk), size) for chunk in chunk_counts(counts, options.chunks))
+        return [[size] * whole + [rest] * bool(rest) for whole, rest in parts]
 
     def activation_bytes(
         self, block: Block, options: BlockOptions, size: ShardSize, hidden: int, tokens: int, group_size: int
@@ -61,14 +65,13 @@ class VocabularyParallel(Split):
         if block.kind == "embed":
             # The gathered gradient, and its fp32 copy. That is made for the rank's own rows, and then for the others.
             return 2 * own, 2 * gathered * (group_size > 1) + 4 * max(gathered - own, own) + 8 * own
-        logits = 4 * size.weights / hidden * min(tokens, loss_chunks(1, hidden)[0].stop)  # A chunk's, and its gradient.
+        logits = 4 * size.weights / hidden * min(tokens, loss_chunk_tokens(hidden))  # A chunk's, and its gradient.
         return 4 * own, logits + 4 * gathered + 2 * own
 
 
-def loss_chunks(tokens: int, hidden: int) -> list[slice]:
+def loss_chunk_tokens(hidden: int) -> int:
     """The loss takes this many tokens at a time, so its logits are about half the size of the head's shard.
 
     Each chunk reads and writes that shard's fp32 gradient. On a GPU, the matmul hides that only with some 2,000 tokens.
     """
-    size = max(hidden // 2, 2048 if hidden >= 1024 else 32)
-    return [slice(start, start + size) for start in range(0, tokens, size)]
+    return max(hidden // 2, 2048 if hidden >= 1024 else 32)

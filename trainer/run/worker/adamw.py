@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.optim.adamw import adamw
 
+from trainer.layout.state import MOMENT_SLOTS
 from trainer.private.pytorch import copy_each
 
 LANES = 16  # The floats in a CPU's widest vector.
-MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 def make_adamw(params: list[nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
@@ -46,11 +46,8 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         return pad(flat, (0, -len(flat) % LANES))
 
     def rows(tensors: list[Tensor]) -> list[list[Tensor]]:
-        state = optimizer.state
-        return [
-            tensors,
-            *([state[t][key] if state.get(t) else torch.zeros_like(t) for t in tensors] for key in MOMENTS),
-        ]
+        states = [(tensor, optimizer.state.get(tensor)) for tensor in tensors]
+        return [tensors, *([own[key] if own else torch.zeros_like(t) for t, own in states] for key in MOMENT_SLOTS)]
 
     before = [
         (group, odd, torch.stack(list(map(joined, rows(odd)))))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.checkpoint.state import ParamState
-from trainer.comm.move import move_across
+from trainer.comm.move import move
 from trainer.engine.engine import Engine
 from trainer.layout.ranges import local_offset
 from trainer.layout.shards import Layout
@@ -50,7 +50,7 @@ def take_over(engine: Engine, held: SurvivingState | None, before: Layout, ranks
     def read(name: str, slot: str, target: Tensor) -> None:
         source, owners = mine[name].slots[slot] if mine else target, before.owners_among(name, ranks)
         dims = before.params[name][1].dim, engine.layout.params[name][1].dim
-        move_across(engine.comm.transport, source, owners, target, engine.layout.owners(name), dims)
+        move(engine.comm.transport, source, owners, target, engine.layout.owners(name), dims)
 
     engine.steps = shared[0]
     engine.state.fill(shared[1], read)

@@ -10,16 +10,8 @@ from trainer.layout.shards import Layout
 from trainer.layout.tokens import rows_needed
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.protocol import Mismatch
+from trainer.run.worker import integrity
 from trainer.run.worker.elastic import SurvivingState, state_parts
-from trainer.run.worker.integrity import (
-    UNALIKE,
-    Finding,
-    Part,
-    compare_copies,
-    compare_gradients,
-    sketch_gradient,
-    turned_rows,
-)
 from trainer.workers.worker import Halted, Worker
 
 # Reads the next step's batch. Of so many rows, the function gives those that this rank needs. None: the usual ones.
@@ -40,26 +32,26 @@ class Guard:
         parts = [(kept, before.owners_among(kept.param.name, own)[0]) for kept in held.state] if held else []
         self._compare(parts, before, ranks)
 
-    def _compare(self, parts: list[Part], layout: Layout, ranks: Sequence[int | None]) -> None:
+    def _compare(self, parts: list[integrity.Part], layout: Layout, ranks: Sequence[int | None]) -> None:
         if self._settings.compare_every and len(ranks) > 1:
-            self._settle(compare_copies(parts, layout, ranks, self._worker.transport, self._worker.device))
+            self._settle(integrity.compare_copies(parts, layout, ranks, self._worker.transport, self._worker.device))
 
     def rehearse(self, engine: Engine, read: Reader) -> Tensor:
         """Makes the next step's gradient with each row on other ranks, and returns its sketch."""
         layout = engine.layout
 
         def needed(rows: int) -> list[int]:
-            turned = turned_rows(layout, rows)
+            turned = integrity.turned_rows(layout, rows)
             return [turned[row] for row in rows_needed(layout, self._worker.rank, rows, self._seq_len)]
 
         batch = read(engine, needed)
-        engine.forward_backward(batch.rows(turned_rows(layout, len(batch.ids))))
+        engine.forward_backward(batch.rows(integrity.turned_rows(layout, len(batch.ids))))
         self._worker.report(busy=engine.model.fused)
-        return sketch_gradient(engine)
+        return integrity.sketch_gradient(engine)
 
     def audit(self, engine: Engine, rehearsed: Tensor, loss: float) -> None:
         """Compares the step's own gradient, once that is made, with the rehearsed one."""
-        self._settle(compare_gradients(engine, rehearsed, loss))
+        self._settle(integrity.compare_gradients(engine, rehearsed, loss))
         self._audited = engine.steps + 1
 
     def before_saving(self, engine: Engine, read: Reader) -> None:
@@ -68,11 +60,11 @@ class Guard:
         if self._settings.audit_every and self._audited != engine.steps:
             rehearsed = self.rehearse(engine, read)
             loss = engine.forward_backward(read(engine, None)).result.loss
-            self._settle(compare_gradients(engine, rehearsed, loss))
+            self._settle(integrity.compare_gradients(engine, rehearsed, loss))
 
-    def _settle(self, finding: Finding | None) -> None:
+    def _settle(self, finding: integrity.Finding | None) -> None:
         self._worker.require_unfenced()  # Or it may have come from an aborted collective.
         if finding and self._worker.rank == 0:
             self._worker.send(Mismatch(finding))
-        if finding and finding != UNALIKE:
+        if finding and finding != integrity.UNALIKE:
             raise Halted

@@ -72,10 +72,8 @@ def compare_copies(
     for kept, spans in parts:
         for span, holders in shared(layout.first_alike[name := kept.param.name]):
             if any(span.start in own for own in spans):
-                views = [
-                    t.narrow(kept.param.dim, local_offset(spans, span), len(span))
-                    for _, t in sorted(kept.slots.items())
-                ]
+                part = kept.param.dim, local_offset(spans, span), len(span)
+                views = [tensor.narrow(*part) for _, tensor in sorted(kept.slots.items())]
                 places.append((name, span, holders))
                 sums.append(torch.stack([_checksum(view, device) for view in (*views, *kept.others.values())]))
     on_host = torch.cat(sums).cpu().split(list(map(len, sums)))

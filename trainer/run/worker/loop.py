@@ -25,31 +25,9 @@ from trainer.engine.engine import Commit, Engine, StepResult
 from trainer.errors import InputError, NotFinite, RunError
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import rows_needed
+from trainer.run import protocol
 from trainer.run.config.data import as_batch
 from trainer.run.config.prepare import TrainingJob
-from trainer.run.protocol import (
-    Briefing,
-    Call,
-    Done,
-    Evaluated,
-    Finish,
-    Go,
-    Join,
-    LinkTimes,
-    Paused,
-    PeakMeter,
-    Ready,
-    Reshare,
-    Saved,
-    Saving,
-    Settle,
-    Signalled,
-    Source,
-    StepReport,
-    StepTried,
-    TimeLinks,
-    TryStep,
-)
 from trainer.run.results.export import save_model
 from trainer.run.worker.adamw import equal_tails, make_adamw
 from trainer.run.worker.elastic import SurvivingState, into_held, take_over
@@ -77,7 +55,7 @@ def work(worker: Worker, job: TrainingJob) -> None:
         steps = loop.stand_down()
         worker.leave_world()
         if "stop" in worker.asked:
-            worker.send(Signalled())
+            worker.send(protocol.Signalled())
         worker.send(Standing(steps))
 
 
@@ -101,33 +79,33 @@ class _Loop:
         worker = self._worker
         while True:
             match order := worker.receive():
-                case Join():
+                case protocol.Join():
                     worker.report(busy=True)
                     self._join(order)
-                case Call(function, args):
+                case protocol.Call(function, args):
                     worker.report(busy=True)
                     value = function(worker, *args)
                     worker.require_unfenced()
                     worker.send(Result(value))
-                case TryStep(meter):
+                case protocol.TryStep(meter):
                     assert self._incoming
                     worker.send(self._try_step(self._incoming, meter))
-                case Reshare(shares):
+                case protocol.Reshare(shares):
                     assert self._engine
                     self._engine.reshare(relay(worker.transport, shares, worker.device))
-                    worker.send(Done())
-                case Go():
+                    worker.send(protocol.Done())
+                case protocol.Go():
                     self._engine, self._incoming, self._held = self._incoming or self._engine, None, None
                     assert self._engine
                     self._train(self._engine, order)
-                case TimeLinks(best_s):
-                    worker.send(LinkTimes(probe_links(best_s, worker.device, worker.transport)))
-                case Settle():
+                case protocol.TimeLinks(best_s):
+                    worker.send(protocol.LinkTimes(probe_links(best_s, worker.device, worker.transport)))
+                case protocol.Settle():
                     self._await_save()
-                    worker.send(Done())
-                case Finish(save):
+                    worker.send(protocol.Done())
+                case protocol.Finish(save):
                     worker.report(busy=True)
-                    worker.send(Done(self._finish(save)))
+                    worker.send(protocol.Done(self._finish(save)))
                 case _:
                     raise TypeError(f"{order!r} is no order of a training run.")
 
@@ -149,7 +127,7 @@ class _Loop:
             engine.apply(result)
         self._engine = engine
 
-    def _take_state(self, order: Join) -> SurvivingState | None:
+    def _take_state(self, order: protocol.Join) -> SurvivingState | None:
         if not order.holds:
             self._engine = self._held = None
         if engine := self._engine:
@@ -159,7 +137,7 @@ class _Loop:
             self._held = into_held(engine)
         return self._held
 
-    def _join(self, order: Join) -> None:
+    def _join(self, order: protocol.Join) -> None:
         worker, job, self._rank = self._worker, self._job, order.rank
         shape, settings, held = job.source.shape, job.settings, self._take_state(order)
         self._guard = Guard(worker, job)
@@ -167,18 +145,17 @@ class _Loop:
         gc.collect()
         torch.cuda.empty_cache()  # NCCL cannot use what torch has cached.
         worker.enter_world(order.generation, self._rank, order.world_size, order.connect_s)
-        briefing: Briefing = relay(worker.transport, order.briefing, worker.device)
+        briefing: protocol.Briefing = relay(worker.transport, order.briefing, worker.device)
         plan, source = briefing.plan, briefing.source
         if not plan:
-            assert held and isinstance(source, Source)
-            worker.send(Done(self._rescue(held, source, briefing.checkpoints)))
+            assert held and isinstance(source, protocol.Source)
+            worker.send(protocol.Done(self._rescue(held, source, briefing.checkpoints)))
             return
-        if isinstance(source, Source) and source.plan != plan and worker.device.type == "cuda":
+        if isinstance(source, protocol.Source) and source.plan != plan and worker.device.type == "cuda":
             torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
         if held:
-            held.make_room(
-                resolve(plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank], worker.device
-            )
+            new_bytes = resolve(plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank]
+            held.make_room(new_bytes, worker.device)
             torch.cuda.empty_cache()
         optimizer = partial(make_adamw, weight_decay=settings.weight_decay)
         # The device is given, so that the engine makes no world of its own if an abort has just ended this one.
@@ -195,7 +172,7 @@ class _Loop:
         engine.checkpoints.connect()
         engine.checkpoints.guard = job.lease.require_in_place
         worker.connected()
-        if isinstance(source, Source):
+        if isinstance(source, protocol.Source):
             self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
             take_over(engine, held, before, source.ranks)
         elif source:
@@ -206,9 +183,9 @@ class _Loop:
         engine.fill_replica()
         worker.require_unfenced()
         self._incoming = engine
-        worker.send(Ready())
+        worker.send(protocol.Ready())
 
-    def _rescue(self, held: SurvivingState, source: Source, folder: Path) -> str | None:
+    def _rescue(self, held: SurvivingState, source: protocol.Source, folder: Path) -> str | None:
         job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._worker.device)
         saver.connect()
         self._worker.connected()
@@ -217,7 +194,7 @@ class _Loop:
         header = held.header | {"metadata": encode(job.identity)}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
-    def _try_step(self, engine: Engine, meter: PeakMeter) -> StepTried:
+    def _try_step(self, engine: Engine, meter: protocol.PeakMeter) -> protocol.StepTried:
         worker, commits = self._worker, list[Commit]()
         worker.report(busy=engine.model.fused)
         if self._held:
@@ -232,8 +209,8 @@ class _Loop:
         synchronize(worker.device)
         worker.require_unfenced()
         timed = time.monotonic() - start, _by_cause(watch)
-        report = StepReport(engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
-        return StepTried(report, peak_bytes)
+        report = protocol.StepReport(engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
+        return protocol.StepTried(report, peak_bytes)
 
     def _begin_step(self, engine: Engine, watch: Stopwatch) -> Batch:
         batch = self._next_batch(engine)
@@ -243,7 +220,7 @@ class _Loop:
         engine.comm.watch = watch
         return batch
 
-    def _train(self, engine: Engine, order: Go) -> None:
+    def _train(self, engine: Engine, order: protocol.Go) -> None:
         worker, job, settings = self._worker, self._job, self._job.settings
         if engine.model.fused:
             worker.report(busy=True)
@@ -277,7 +254,8 @@ class _Loop:
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
             counts = batch.tokens, batch.labels
-            worker.send(StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts).packed())
+            report = protocol.StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts)
+            worker.send(report.packed())
             self._update(result)
             watch.mark("update")
             committed = now
@@ -288,7 +266,7 @@ class _Loop:
             elif settings.compares_at(step):
                 self._guard.compare(engine)
                 watch.mark("checks")
-        worker.send(Paused("stop" in worker.asked, _by_cause(watch)))
+        worker.send(protocol.Paused("stop" in worker.asked, _by_cause(watch)))
 
     def _next_batch(self, engine: Engine, needed: Callable[[int], list[int]] | None = None) -> Batch:
         job, shape = self._job, self._job.source.shape
@@ -311,7 +289,7 @@ class _Loop:
         worker.asked.discard("save")
         worker.report(busy=True)
         if self._rank == 0:  # Or a resumed run might lack the step's line, or its time in the ledger.
-            worker.send(Saving())
+            worker.send(protocol.Saving())
             worker.receive()
             worker.report(busy=True)
         paused = time.monotonic()
@@ -327,7 +305,8 @@ class _Loop:
                 if not worker.fenced:  # The other ranks' threads would wait for this one.
                     _report(worker, error)
             elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with Done.
-                worker.send(Saved(step, started - paused, time.monotonic() - started, str(error) if error else None))
+                problem = str(error) if error else None
+                worker.send(protocol.Saved(step, started - paused, time.monotonic() - started, problem))
 
         future.add_done_callback(tell)
         return future
@@ -344,7 +323,7 @@ class _Loop:
             if (batch := as_batch(rows, job.source.shape)).labels:
                 total, labels = total + engine.evaluate(batch)[0], labels + batch.labels
         self._worker.require_unfenced()
-        self._worker.send(Evaluated(engine.steps, total / max(labels, 1)))
+        self._worker.send(protocol.Evaluated(engine.steps, total / max(labels, 1)))
         watch.mark("evaluation")
         return time.monotonic() - start
 
