@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from statistics import median
 
@@ -31,7 +32,7 @@ from trainer.engine.model import ShardedModel
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import token_shards
+from trainer.layout.tokens import attention_groups, shard_tokens, token_shards
 from trainer.models.source import ModelSource
 from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
 from trainer.state.gradients import Gradients, sum_of_squares
@@ -68,12 +69,13 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused:
             options[block.name] = BlockOptions(split=split)
         return Layout(reduced, groups, options, StepOptions(compile=fused))
 
-    probes = []
+    probes, shards = [], cache(lambda attention, count: shard_tokens(attention, count, seq_len))
     for degree, splits in product(world_degrees(hosts), PROBED):
         uniform, spanning = layout(degree, degree, splits), layout(degree, sum(hosts), set(splits) - {"cp"})
         if uniform.options or not splits:
             probes.append(Probe(uniform, tuple(sizes)))
-        other = [n for n in sizes if token_shards(spanning, n, seq_len) != token_shards(uniform, n, seq_len)]
+        narrow, wide = (frozenset(attention_groups(each)) for each in (uniform, spanning))
+        other = [n for n in sizes if shards(narrow, n) != shards(wide, n)] if narrow != wide else []
         if other and (spanning.options or not splits):
             probes.append(Probe(spanning, tuple(other)))
     return probes

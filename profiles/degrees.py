@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
@@ -29,6 +29,7 @@ def spanned(hosts: Hosts, ranks: Iterable[int]) -> int:
     return len({bisect_right(spans, rank, key=attrgetter("start")) for rank in ranks})
 
 
+@lru_cache(maxsize=4096)
 def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
     """Returns the hosts of these ranks, as a world of their own."""
     spans = host_ranks(hosts)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class BlockCosts:
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
         self._passes, self._passes_s = cache(self._token_shards), cache(self._slowest_s)
+        self.with_fastest_chunks = cache(self._with_fastest_chunks)
         self._neighbours, self._distinct = cache(self._neighbour_s), cache(self._distinct_groups)
         self._saved, self._chunks = cache(self._activations), cache(self._fastest_chunks)
 
@@ -90,7 +91,7 @@ class BlockCosts:
     def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, options, passes)
 
-    def with_fastest_chunks(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockOptions:
+    def _with_fastest_chunks(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockOptions:
         """Judges by the block's own passes, so that each block's chunks can be chosen alone."""
         whole = options._replace(zero=0, chunks=1)
         return options._replace(chunks=self._chunks(self._class[block], groups, whole, passes))
@@ -175,11 +176,13 @@ class BlockCosts:
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
 
-        activations = np.max([self._saved(name, groups, running._replace(chunks=1), shards) for shards, _ in passes], 0)
+        unchunked = running._replace(chunks=1)
+        activations = reduce(np.maximum, (self._saved(name, groups, unchunked, shards) for shards, _ in passes))
         if options.chunks > 1 and layer and not (block.projected or split_of(block, options.split).local):
             # Autograd holds the gradients of a stock module's matrices from its last chunk's backward to its first's.
             stock = (p for p in block.matrices if p.trainable and not (block.experts and block.is_routed(p)))
-            activations[1] += lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
+            more_bytes = lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
+            activations = activations + np.array([[0], [more_bytes]])
         tied = None if used is own else used.elements
         memory = footprint(
             block.kind, zero, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)

@@ -10,6 +10,8 @@ Holdings = Sequence[tuple[range, ...]]  # For each rank, the spans of one parame
 
 def partition(span: range, parts: int, align: int = 1) -> tuple[range, ...]:
     """Splits `span` into near-equal runs, at multiples of `align` from its start."""
+    if parts == 1:  # A large world has many groups of one.
+        return (span,)
     edges = [span.start + (2 * len(span) * i + parts * align) // (2 * parts * align) * align for i in range(parts)]
     return tuple(range(a, b) for a, b in pairwise([*edges, span.stop]))
 
