@@ -117,8 +117,8 @@ def merged_weights(checkpoint: Path, index: Index, source: ModelSource) -> Calla
 
 def frozen_tensors(source: ModelSource, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Yields the model's own tensors that no checkpoint has, since they do not train."""
-    skeleton, shape, towers = source.skeleton(), source.shape, source.tower_weights(seed)
-    yield from as_stored({param: towers[param.name] for param in shape.towers}, shape, skeleton)
+    skeleton, shape, encoders = source.skeleton(), source.shape, source.encoder_weights(seed)
+    yield from as_stored({param: encoders[param.name] for param in shape.encoders}, shape, skeleton)
     if buffers := loose_buffers(skeleton, shape):
         started, _ = source.start(seed, torch.device("cpu"))
         yield from ((name, started.get_buffer(name)) for name in sorted(buffers))

@@ -32,7 +32,7 @@ from trainer.models.source import ModelSource
 from trainer.models.weights import fork_rng
 from trainer.plan import Plan
 from trainer.state.gradients import Gradients
-from trainer.state.replicas import SecondCopy
+from trainer.state.replicas import StateReplica
 from trainer.state.update import update
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
@@ -116,7 +116,7 @@ class Engine:
         self.grads = {master: master.grad for master in masters.values()}
         self.pipeline, self.local_rows = Pipeline(model, self._gradients), LocalRows(layout.shape, device)
         self.checkpoints = Checkpoints(self.state, config, device)
-        self.replica: SecondCopy | None = None
+        self.replica: StateReplica | None = None
         if optimizer:
             self.use_optimizer(optimizer(list(self.trained.values())))
 
@@ -127,7 +127,7 @@ class Engine:
     def use_optimizer(self, optimizer: Optimizer) -> None:
         self.state.adopt(optimizer)
         if min(self.layout.step.copies, self.layout.world_size) > 1:
-            self.replica = SecondCopy(self.layout, self.state.masters, optimizer, self.comm)
+            self.replica = StateReplica(self.layout, self.state.masters, optimizer, self.comm)
 
     def load_start_weights(self) -> None:
         """Each rank reads its own shards of a stored model. Those of a model object come from rank 0."""
@@ -193,7 +193,7 @@ class Engine:
         whole = self.state.collect(self.state.masters)
         if self.comm.rank:
             return {}
-        whole |= self._source.tower_weights(self.seed) if self._source else {}
+        whole |= self._source.encoder_weights(self.seed) if self._source else {}
         return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
 
     def close(self) -> BaseException | None:

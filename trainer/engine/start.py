@@ -35,7 +35,7 @@ def start_of(source: ModelSource | ModelObject, seed: int, device: torch.device)
         own = ((name, tensor) for name, tensor in tensors.items() if name in names)
         return skeleton, own, _entries(source.given, source.model, names)
     skeleton, weights = source.start(seed, device)
-    entries = _entries(skeleton, skeleton, names | {param.name for param in source.shape.towers})
+    entries = _entries(skeleton, skeleton, names | {param.name for param in source.shape.encoders})
     if source.lora:
         entries = {peft_key(key, source.shape): entry for key, entry in entries.items()}
     return skeleton, weights, entries

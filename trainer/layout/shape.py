@@ -160,7 +160,7 @@ class ModelShape:
     max_positions: int | None = None  # With learned positions, the longest sequence.
     balanced_experts: int = 0  # The number of experts, if the router's auxiliary loss is on.
     unpadded: int | None = None  # The logits that a model's own head keeps, if it drops some.
-    towers: tuple[Param, ...] = ()  # The tensors of a multimodal model that text does not reach.
+    encoders: tuple[Param, ...] = ()  # The tensors of a multimodal model that text does not reach.
 
     @property
     def vocabulary(self) -> int:
@@ -277,6 +277,6 @@ class ModelShape:
     def summary(self) -> str:
         lora = f", of which LoRA trains {self.trained_elements:,}" if self.adapters else ""
         size = f"{self.elements:,} parameters{lora}"
-        if towers := sum(math.prod(param.shape) for param in self.towers if not param.buffer):
-            size += f", and {towers:,} in encoders that stay as they are"
+        if encoders := sum(math.prod(param.shape) for param in self.encoders if not param.buffer):
+            size += f", and {encoders:,} in encoders that stay as they are"
         return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {size}"

@@ -10,7 +10,7 @@ from trainer.layout.ranges import local_offset
 from trainer.layout.shards import Layout
 
 
-class SecondCopy:
+class StateReplica:
     """Its tensors join the optimizer, which must be a fused AdamW: that also clips their gradients."""
 
     def __init__(

@@ -18,7 +18,7 @@ from trainer.engine.engine import Engine
 from trainer.engine.start import ModelObject
 from trainer.errors import RunError
 from trainer.layout.tokens import micro_batch_rows, token_shards
-from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
+from trainer.models.parts import as_result, encoder_tensors, output_of, part_at, stand_in, text_config
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
 from trainer.private.hf import set_experts_kernel
@@ -123,7 +123,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     for index in set(range(len(layers))) - set(case.layers):
         layers[index] = _Skipped(layers[index], shape.table.found.layer_returns if shape.table.found else 0)
     filled: dict[int, Tensor] = {
-        id(tensor): stand_in(tensor, device) for tensor in tower_tensors(skeleton).values() if tensor.is_meta
+        id(tensor): stand_in(tensor, device) for tensor in encoder_tensors(skeleton).values() if tensor.is_meta
     }
     for name, stored in weights:
         param = case.layout.params[name][1]

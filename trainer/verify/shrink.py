@@ -15,7 +15,7 @@ from torch import nn
 
 from trainer.errors import InputError, one_line
 from trainer.models.configs import on_meta, with_right_kernel
-from trainer.models.parts import pattern_of, stand_in, text_config, text_path, tower_tensors
+from trainer.models.parts import encoder_tensors, pattern_of, stand_in, text_config, text_path
 from trainer.models.weights import build_skeleton, fork_rng
 from trainer.private.hf import set_experts_kernel
 
@@ -83,7 +83,7 @@ def shrunken(model_class: Any, config: Any) -> Any:
 
 
 def _elements(model: Any) -> int:
-    return sum(p.numel() for p in model.parameters()) - sum(t.numel() for t in tower_tensors(model).values())
+    return sum(p.numel() for p in model.parameters()) - sum(t.numel() for t in encoder_tensors(model).values())
 
 
 def _attempts(config: Any, kinds: list[frozenset[object]], elements: int) -> Iterator[dict[str, Any]]:
@@ -171,7 +171,7 @@ def _number(name: str, value: int, scale: Scale, exact: bool) -> int:
 def noisy_model(model_class: Any, config: Any) -> Any:
     """Builds the same model in every process, in eval mode. No weight is zero or one, which would hide faults."""
     skeleton, cpu = build_skeleton(model_class, config), torch.device("cpu")
-    filled = {id(tensor): stand_in(tensor, cpu) for tensor in tower_tensors(skeleton).values() if tensor.is_meta}
+    filled = {id(tensor): stand_in(tensor, cpu) for tensor in encoder_tensors(skeleton).values() if tensor.is_meta}
     sandwiched = any("pre_feedforward" in name for name, _ in skeleton.named_parameters())
     with fork_rng(cpu), torch.no_grad():
         torch.default_generator.manual_seed(0)

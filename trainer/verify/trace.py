@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from trainer.errors import InputError
-from trainer.models.parts import as_result, output_of, pattern_of, stored_tensors, text_config, tower_tensors
+from trainer.models.parts import as_result, encoder_tensors, output_of, pattern_of, stored_tensors, text_config
 from trainer.tables import Traits
 from trainer.verify.shrink import layers_path
 
@@ -44,8 +44,8 @@ class Trace:
 
     def traits(self) -> Traits:
         self._require_same_in_training()
-        towers, logits = tower_tensors(self.model), self._output.logits.detach()
-        params = {n: p for n, p in self.model.named_parameters() if p.requires_grad and n not in towers}
+        encoders, logits = encoder_tensors(self.model), self._output.logits.detach()
+        params = {n: p for n, p in self.model.named_parameters() if p.requires_grad and n not in encoders}
 
         def unreached(root: Tensor) -> set[str]:
             grads = torch.autograd.grad(root, list(params.values()), retain_graph=True, allow_unused=True)
