@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from statistics import median
 
@@ -18,7 +19,7 @@ from torch import Tensor
 from profiles.degrees import Hosts, block_degrees, degree_groups, world_degrees
 from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
-from profiles.probe_rows import OwnRows, RandomRows
+from profiles.probe_rows import OwnRows, random_rows
 from profiles.sample import fully_scored
 from trainer.batch import Batch
 from trainer.comm.clock import Stopwatch
@@ -31,7 +32,7 @@ from trainer.engine.model import ShardedModel
 from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import token_shards
+from trainer.layout.tokens import attention_groups, shard_tokens, token_shards
 from trainer.models.source import ModelSource
 from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
 from trainer.state.gradients import Gradients, sum_of_squares
@@ -68,12 +69,13 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused:
             options[block.name] = BlockOptions(split=split)
         return Layout(reduced, groups, options, StepOptions(compile=fused))
 
-    probes = []
+    probes, shards = [], cache(lambda attention, count: shard_tokens(attention, count, seq_len))
     for degree, splits in product(world_degrees(hosts), PROBED):
         uniform, spanning = layout(degree, degree, splits), layout(degree, sum(hosts), set(splits) - {"cp"})
         if uniform.options or not splits:
             probes.append(Probe(uniform, tuple(sizes)))
-        other = [n for n in sizes if token_shards(spanning, n, seq_len) != token_shards(uniform, n, seq_len)]
+        narrow, wide = (frozenset(attention_groups(each)) for each in (uniform, spanning))
+        other = [n for n in sizes if shards(narrow, n) != shards(wide, n)] if narrow != wide else []
         if other and (spanning.options or not splits):
             probes.append(Probe(spanning, tuple(other)))
     return probes
@@ -174,16 +176,17 @@ def _samples(
 
     embed, vocabulary = layout.shape.blocks[0], source.shape.vocabulary
     held = layout.units(embed, worker.rank) if embed.units > 1 else range(vocabulary)
-    rows = OwnRows(own, held, vocabulary) if own else RandomRows(seq_len, held, vocabulary)
+    rows = OwnRows(own, held, vocabulary) if own else None
     # How evenly the routers share out the tokens depends on their weights, and on all that comes before them.
     # Those are loaded only now, since timing the optimizer has moved every weight.
     for name, whole in source.start(0, device, layout.shape)[1] if layout.shape.routed else ():
         param, master = layout.params[name][1], model.zero.masters[name]
         take(whole, master, model.zero.owned[name], param.dim)
-        if isinstance(rows, OwnRows) and param in embed.matrices:
+        if rows and param in embed.matrices:
             rows.move_embeddings(param, whole, master)
     model.zero.refresh_copies()
-    for batch in map(rows.first, probe.rows):
+    for count in probe.rows:
+        batch = rows.first(count) if rows else random_rows(count, seq_len, held, vocabulary)
         for model.layout in map(layout.recomputing, RECOMPUTATIONS):
             yield from _measure_pass(model, batch, gradients.buffers, limit_bytes, hurry_at)
             worker.report()
@@ -253,7 +256,7 @@ def _measure_pass(
         options = layout.options_of(block.name).in_group_of(len(group))
         if tokens.span(group) and (options.recompute or plain):
             yield BlockSample(
-                block=next(name for name, blocks in layout.shape.classes.items() if block in blocks),
+                block=layout.shape.class_of[block.name],
                 split=options.split,
                 degree=len(group),
                 units=len(layout.units(block, rank)) if group[1:] else block.units,

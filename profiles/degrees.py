@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
@@ -23,16 +23,13 @@ def fill_hosts(ranks: int, host_size: int) -> Hosts:
     return tuple(min(host_size, left) for left in range(ranks, 0, -host_size))
 
 
-def crosses(hosts: Hosts, first: int, last: int) -> bool:
-    return any(first < ranks.start <= last for ranks in host_ranks(hosts))
-
-
 def spanned(hosts: Hosts, ranks: Iterable[int]) -> int:
     """Counts the hosts that these ranks are on."""
     spans = host_ranks(hosts)
     return len({bisect_right(spans, rank, key=attrgetter("start")) for rank in ranks})
 
 
+@lru_cache(maxsize=4096)
 def hosts_of(hosts: Hosts, ranks: range) -> Hosts:
     """Returns the hosts of these ranks, as a world of their own."""
     spans = host_ranks(hosts)

@@ -95,7 +95,7 @@ QWEN_TOWER = {
     "out_hidden_size": 36,
     "patch_size": 2,
 }
-# Each multimodal family's text model, and its vision tower.
+# Each multimodal family's text model, and its vision encoder.
 MULTIMODAL = {
     "qwen3_5": (TODAY["qwen3.5"], QWEN_TOWER),
     # In transformers 5.17 this class ignores the config's output_router_logits.
@@ -119,10 +119,10 @@ CASES = [*TODAY, *MULTIMODAL]
 
 def fields_of(case, **changes):
     if case in MULTIMODAL:
-        (family, own), tower = MULTIMODAL[case]
+        (family, own), encoder = MULTIMODAL[case]
         tied = {"tie_word_embeddings": changes.get("tie_word_embeddings", False)}
         text = fields_of(family, **own | tied | changes)
-        return {"model_type": case, "text_config": text, "vision_config": dict(tower), **tied}
+        return {"model_type": case, "text_config": text, "vision_config": dict(encoder), **tied}
     family, own = TODAY.get(case, (case, {}))
     fields = {"model_type": family, **SIZES, **own, **changes}
     return copy.deepcopy({key: value for key, value in fields.items() if value is not None or key == "q_lora_rank"})

@@ -15,7 +15,6 @@ from trainer.layout.shards import Layout
 Tiles = dict[range, int]  # Each tile has the number of tiles that it stands for.
 SMALL = 16  # A stage of so few ranks stays as it is.
 WIDEST = 32  # The planner lets a group span hosts up to so many ranks.
-MOST_UNEQUAL = 64  # In a larger world, the planner takes ranks of unequal speed to be equal.
 MOST_RANKS = 2048  # A reduced stage has no more.
 
 
@@ -23,7 +22,7 @@ def tiles_of(topology: Topology, ranks: range, spanning: bool) -> Tiles:
     """Returns the tiles that serve any plan of a stage: its first hosts, and one of each other size."""
     hosts = hosts_of(topology.hosts, ranks)
     spans = [range(ranks.start + host.start, ranks.start + host.stop) for host in host_ranks(hosts)]
-    if len(ranks) <= SMALL or (topology.speeds and sum(topology.hosts) <= MOST_UNEQUAL):
+    if len(ranks) <= SMALL or topology.speeds:
         return {ranks: 1}
     if len(set(hosts)) > 1:
         return {spans[hosts.index(size)]: count for size, count in Counter(hosts).items()}
@@ -38,8 +37,8 @@ def reduced_topology(topology: Topology, stages: Groups, kept: Sequence[Tiles]) 
     if small == stages:
         return topology, stages
     hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(topology.hosts, tile))
-    copies = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
-    return Topology(topology.costs, hosts, None, copies), small
+    multiplicity = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
+    return Topology(topology.costs, hosts, None, multiplicity), small
 
 
 def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]:

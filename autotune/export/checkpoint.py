@@ -110,7 +110,7 @@ def _named_model(name: str, run: dict[str, Any], trusted: bool, with_weights: bo
     if not (folder := source.folder):
         return source
     has_weights = source.revision or weight_files(folder) or any(folder.glob("pytorch_model*.bin"))
-    needed = with_weights or has_weights or source.shape.towers or loose_buffers(source.skeleton(), source.shape)
+    needed = with_weights or has_weights or source.shape.encoders or loose_buffers(source.skeleton(), source.shape)
     return find_model(name, True, trusted, revision=source.revision, begun=True) if needed else source
 
 

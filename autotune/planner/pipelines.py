@@ -30,13 +30,15 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
     """
     stages, layers = layer_s.shape
     slowest, back, ends = np.where(np.arange(layers + 1), np.inf, 0.0), [], np.arange(layers + 1)
+    sizes = ends[None] - ends[:, None]  # By start and end.
+    barred = {count: np.where((sizes > 0) & (sizes <= count), 0, np.inf) for count in set(most)}
     for stage in range(stages):
-        before_s, sizes = np.append(0, np.cumsum(layer_s[stage])), ends[None] - ends[:, None]  # By start and end.
+        before_s = np.append(0, np.cumsum(layer_s[stage]))
         own_s = before_s[None] - before_s[:, None] + (first_s if stage == 0 else 0)
         own_s += last_s if stage == stages - 1 else 0
-        both_s = np.where((sizes > 0) & (sizes <= most[stage]), np.maximum(own_s, slowest[:, None]), np.inf)
-        slowest = both_s.min(0)
+        both_s = np.maximum(own_s, slowest[:, None], out=own_s) + barred[most[stage]]
         back.append(both_s.argmin(0))
+        slowest = both_s[back[-1], ends]
     if slowest[-1] == np.inf:
         return None
     edges = [layers]

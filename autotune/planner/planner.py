@@ -113,7 +113,7 @@ class Planner:
         own = [hosts_of(whole.hosts, stage) for stage in ranks]
         tiles = [tiles_of(whole, stage, len(set(own)) == 1 and spanning) for stage in ranks]
         topology, small = reduced_topology(whole, ranks, tiles)
-        reduced = small if topology.copies else ()
+        reduced = small if topology.multiplicity else ()
         # The real groups repeat a tile's only if they stay inside hosts, or the tile's hosts are all alike.
         ragged = reduced and len({*whole.hosts}) > 1
         degrees = world_degrees((max(topology.hosts),) if ragged else hosts_of(topology.hosts, max(small, key=len)))
@@ -129,7 +129,7 @@ class Planner:
             degrees = sorted({max(d for d in degrees if d <= own) for own in {1, *like.tp.values()}})
             splits = {entry for entry in splits if entry[1] in like.having("split").values()}
         # With more micro-batches, a tile would have no sequence.
-        most = math.ceil(self._rows / min(topology.part(stage).mean_copies for stage in small))
+        most = math.ceil(self._rows / min(topology.part(stage).mean_multiplicity for stage in small))
         space = Space(
             self._shape, small[-1].stop, most, self._asked, topology.speeds, topology.hosts, reduced, degrees, splits
         )
@@ -218,7 +218,7 @@ class Planner:
         return list(shortlist.found.values())
 
     def _spans(self, offer: Offer) -> bool:
-        return any(sharding.tp > max(self.topology.hosts) for own in offer for sharding in own)
+        return max(sharding.tp for own in offer for sharding in own) > max(self.topology.hosts)
 
     def _pipelined(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
         """Opens each offer, and then fits each plan on its frontier, in the order of their hoped-for times."""

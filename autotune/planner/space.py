@@ -120,7 +120,7 @@ class Space:
         """Says whether any of the class's matrices has a second holder among so many ranks."""
         block = self.shape.classes[cls.members[0][0]][0]
         split, one = split_of(block, sharding.options.split), (range(ranks),)
-        held_twice = any(split.copies(block, matrix, one) > 1 for matrix in block.matrices)
+        held_twice = any(split.replicas(block, matrix, one) > 1 for matrix in block.matrices)
         return sharding.tp < ranks or bool(self._reduced) or held_twice
 
     def stage_ranks(self, stages: int) -> Groups:

@@ -20,7 +20,7 @@ from trainer.engine.pipeline import Pipeline
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.worker import elastic, loop
 from trainer.state.gradients import Gradients
-from trainer.state.replicas import SecondCopy
+from trainer.state.replicas import StateReplica
 from trainer.workers.worker import Worker
 
 IN_A_STEP = ("forward", "backward", "gradient sync", "commit", "optimizer", "save", "evaluation")
@@ -49,17 +49,17 @@ class Fault:
     how: str = "kill"  # Or "stop", "hang", "raise", "await spare", the seconds of a delay, or as in "flip exp_avg 31".
 
 
-def random_faults(seed: int, count: int, first_step: int, gap: int, seconded: bool = False) -> list[Fault]:
+def random_faults(seed: int, count: int, first_step: int, gap: int, replicated: bool = False) -> list[Fault]:
     """Each point comes in turn. Some faults have a second on their heels, in the same step or in the recovery."""
     rng, faults, points = random.Random(seed), [], []
     step = first_step
     while len(faults) < count:
-        points = points or rng.sample([*IN_A_STEP, *["second copy"] * seconded], len(IN_A_STEP) + seconded)
+        points = points or rng.sample([*IN_A_STEP, *["second copy"] * replicated], len(IN_A_STEP) + replicated)
         how = rng.choices(["kill", "stop", "hang", "raise"], [11, 5, 1, 3])[0]
         point = points.pop()  # A save that hangs gets half an hour.
         faults.append(Fault(step, point, rng.randrange(12), "kill" if (point, how) == ("save", "hang") else how))
         if rng.random() < 0.45:
-            point = rng.choice([*IN_A_RECOVERY, *IN_A_RECOVERY, "forward", "backward", *["copying"] * seconded])
+            point = rng.choice([*IN_A_RECOVERY, *IN_A_RECOVERY, "forward", "backward", *["copying"] * replicated])
             faults.append(Fault(step, point, rng.randrange(12), rng.choice(["kill", "kill", "stop"])))
         step += gap
     return faults
@@ -128,8 +128,8 @@ class Saboteur:
         self._before(Engine, "forward_backward", begin)
         self._before(Pipeline, "_mark", in_last_mixer)
         self._before(Gradients, "finish", "gradient sync")
-        self._before(SecondCopy, "take_gradients", "second copy")
-        self._before(SecondCopy, "fill", "copying")
+        self._before(StateReplica, "take_gradients", "second copy")
+        self._before(StateReplica, "fill", "copying")
         self._before(loop, "_by_cause", "commit")  # Past the commit point, and before the report of it.
         self._before(torch.optim.AdamW, "step", "optimizer")
         self._before(save, "save_file", "save")
@@ -139,7 +139,7 @@ class Saboteur:
         self._before(loop, "save_model", "export")
         self._before(dist, "new_group", "connecting")
         self._before(dist, "split_group", "connecting")
-        self._before(elastic, "move_across", lambda _, source, *__: "transfer" if source.ndim > 1 else "")
+        self._before(elastic, "move", lambda _, source, *__: "transfer" if source.ndim > 1 else "")
         loop.work(worker, job)
 
 

@@ -97,10 +97,10 @@ def losses(plan: str, out: Path) -> Figures:
 def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[float]]:
     """A save counts until it is written. Nothing would hide that if every step had one."""
     source = find_model(fields["model"])
-    plain, seconded = (Engine(source, Plan(**fields | {"copies": copies})) for copies in (1, 2))
-    seconded.fill_replica()
+    plain, replicated = (Engine(source, Plan(**fields | {"copies": copies})) for copies in (1, 2))
+    replicated.fill_replica()
     found: dict[str, list[float]] = {"plain": [], "copied": [], "saving": [], "sending": []}
-    send, batches = seconded.replica.take_gradients, random_batches(16384, *LARGE, 0)
+    send, batches = replicated.replica.take_gradients, random_batches(16384, *LARGE, 0)
 
     def timed(name: str, action: Callable[[], Any]) -> None:
         dist.barrier()
@@ -112,13 +112,13 @@ def _race(worker: Worker, fields: dict[str, Any], out: Path) -> dict[str, list[f
 
     for turn in range(ROUNDS + 1):
         batch = {"input_ids": next(batches)}
-        for name, trainer in [("plain", plain), ("copied", seconded)][:: (-1) ** turn]:
+        for name, trainer in [("plain", plain), ("copied", replicated)][:: (-1) ** turn]:
             timed(name, partial(trainer.step, batch))
     for turn in range(5):  # Only now: more updates would give the two trainers different routing.
         timed(
             "saving", lambda turn=turn: plain.checkpoints.save(out / f"saved-{turn}", plain.steps, 0, 1, None).result()
         )
-        timed("sending", lambda: (send(), seconded.optimizer.step()))
+        timed("sending", lambda: (send(), replicated.optimizer.step()))
     return {name: times_s[1:] for name, times_s in found.items()}
 
 

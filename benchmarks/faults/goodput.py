@@ -97,7 +97,7 @@ def kills(out: Path) -> Figures:
 
 def chaos(out: Path, plan: str | None = None) -> Figures:
     """`plan` names one with a state replica. Otherwise it is two replicas of degree 2."""
-    faults = random_faults(int(os.environ.get("SEED", 0)), 20 if plan else 60, 10, gap=12, seconded=bool(plan))
+    faults = random_faults(int(os.environ.get("SEED", 0)), 20 if plan else 60, 10, gap=12, replicated=bool(plan))
     np.save(data := out / "ids.npy", np.random.default_rng(0).integers(300, size=4000))
     np.save(held_out := out / "held-out.npy", np.random.default_rng(1).integers(300, size=400))
     options = {

@@ -28,7 +28,7 @@ def adamw(params):
 
 
 def assert_close(actual, expected, what, floor=0.0):
-    if torch.equal(actual, expected.cpu()):  # A tower's bounds are infinite.
+    if torch.equal(actual, expected.cpu()):  # A encoder's bounds are infinite.
         return
     error, size = (actual - expected.cpu()).norm().item(), max(expected.norm().item(), floor)
     assert error <= TOLERANCE * size, f"{what}: error {error:.3g} against a norm of {size:.3g}"
@@ -107,7 +107,7 @@ def assert_shards_match(trainer, reference, rank):
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
     for name, whole in reference.named_parameters():
-        if name in {tower.name for tower in engine.layout.shape.towers}:
+        if name in {encoder.name for encoder in engine.layout.shape.encoders}:
             assert whole.grad is None
             continue
         shard, dim = engine.state.masters[name], engine.layout.params[name][1].dim

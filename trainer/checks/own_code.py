@@ -6,12 +6,14 @@ input's gradient. Its weights are views of a few random numbers, so it holds no 
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from trainer.blocks.attention.heads import keep_heads, keep_states
@@ -27,10 +29,10 @@ from trainer.layout.splits.base import members_of
 from trainer.models.lora.projections import ADAPTED, Adapted
 from trainer.models.parts import output_of, part_at, text_path
 from trainer.models.weights import fork_rng, generator
+from trainer.private.hf import set_attention_kernel, set_experts_kernel
+from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
 from trainer.tables import Attention, Experts, Recurrent, Uncut
 
-HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS]
 TOKENS = 8
 # Of the input and of the output's gradient. A clamp shows only where it has values of about its size.
 SCALES = (0.1, 1e-5), (1.0, 1e-3), (12.0, 1.0)
@@ -53,7 +55,7 @@ def _require_right_shards(skeleton: Any, layout: Layout, rank: int, device: torc
     }
     for precision in dict.fromkeys((torch.float32, dtype)) if suspects else ():  # Some kernels take only bf16.
         try:
-            with fork_rng(device), isolating(*GLOBAL_HOOKS), torch.no_grad():
+            with fork_rng(device), isolating(*GLOBAL_MODULE_HOOKS), torch.no_grad():
                 return _try_blocks(skeleton, layout, rank, suspects, device, precision)
         except InputError:
             raise
@@ -80,12 +82,13 @@ def _parts(model: Any, layout: Layout, block: Block) -> dict[str, Any]:
 def _own_code(skeleton: Any, layout: Layout, block: Block) -> list[str]:
     """Lists where a block has the user's code. A hook on the block gets the sum, and the model's file has a proof."""
     proved = type(skeleton).__module__ if is_unproved(type(skeleton), layout.shape) else None
-    places = ["all modules"] * any(GLOBAL_HOOKS)
+    places = ["all modules"] * any(GLOBAL_MODULE_HOOKS)
     for name, part in _parts(skeleton, layout, block).items():
         for path, module in part.named_modules(prefix=name):
             known = is_stock(module) or type(module) in ADAPTED.values() or type(module).__module__ == proved
             patched = "forward" in vars(module) or any(callable(v) and is_users(v) for v in vars(module).values())
-            if patched or not known or (not _gets_sum(block, path) and any(getattr(module, kind) for kind in HOOKS)):
+            hooked = not _gets_sum(block, path) and any(getattr(module, kind) for kind in MODULE_HOOKS)
+            if patched or not known or hooked:
                 places.append(path)
     return places
 
@@ -99,19 +102,21 @@ def _try_blocks(
     skeleton: Any, layout: Layout, rank: int, suspects: dict[Block, list[str]], device: torch.device, dtype: torch.dtype
 ) -> None:
     """The model's own forward gives each block its mask and its rotary tables."""
-    draws = torch.Generator().manual_seed(0)
+    draws, tolerance = torch.Generator().manual_seed(0), TOLERANCES[dtype]
     twins = {id(tensor): _stand_in(tensor.shape, draws, device) for tensor in skeleton.parameters()}
     model = _copy(skeleton, twins | {id(buffer): buffer.to(device, copy=True) for buffer in skeleton.buffers()}).eval()
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = config._experts_implementation = "eager"  # type: ignore[union-attr]
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            set_attention_kernel(config, "eager")
+            set_experts_kernel(config, "eager")
     for block, places in suspects.items():
-        widths = layout.split(block).widths(block, members_of(layout.group(block, rank), layout.widths))
+        split, subject = layout.split(block), _has(block, places)
+        widths = split.widths(block, members_of(layout.group(block, rank), layout.widths))
         weights = [(param, part_at(model, param.name)) for param in block.params]
         for path, part in _parts(model, layout, block).items():
-            for kind in HOOKS if _gets_sum(block, path) else ():
+            for kind in MODULE_HOOKS if _gets_sum(block, path) else ():
                 getattr(part, kind).clear()
-            trial = _BlockTrial(block, layout, _copy(part, {}), weights, widths, _has(block, places), dtype)
+            trial = _BlockTrial(block, _copy(part, {}), weights, widths, split is not SPLITS["tp"], subject, tolerance)
             part.forward = partial(trial.run, part.forward)
     base = model.get_submodule(path) if (path := text_path(model)) else model.base_model
     with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False):
@@ -132,27 +137,21 @@ def _copy(module: nn.Module, twins: dict[int, Any]) -> Any:
     copied, functions = copy.deepcopy(module, memo), dict[int, Any]()
     rebind_patches(copied, module)
     for each in copied.modules():
-        own = {name: value for name, value in vars(each).items() if name in HOOKS or callable(value)}
+        own = {name: value for name, value in vars(each).items() if name in MODULE_HOOKS or callable(value)}
         vars(each).update({name: isolated(value, functions) for name, value in own.items()})
         functions[id(own)] = own  # So that no id in there is used again.
     return copied
 
 
+@dataclass
 class _BlockTrial:
-    def __init__(
-        self,
-        block: Block,
-        layout: Layout,
-        module: nn.Module,
-        weights: list[tuple[Param, Tensor]],
-        widths: tuple[range, ...],
-        subject: str,
-        dtype: torch.dtype,
-    ) -> None:
-        self._block, self._module, self._weights, self._widths = block, module, weights, widths
-        self._table: Any = block.table
-        self._whole_experts = layout.split(block) is not SPLITS["tp"]
-        self._subject, self._tolerance = subject, TOLERANCES[dtype]
+    block: Block
+    module: nn.Module
+    weights: list[tuple[Param, Tensor]]
+    widths: tuple[range, ...]
+    whole_experts: bool
+    subject: str
+    tolerance: float
 
     def run(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Takes the place of the block's forward. Raises InputError if the shards do not add up to the whole."""
@@ -163,22 +162,20 @@ class _BlockTrial:
         return stock(hidden, *rest, **kwargs)
 
     def _compare(self, call: Callable[[range, bool], tuple[Tensor, Tensor]], device: torch.device) -> None:
-        whole = range(self._block.units)
+        whole = range(self.block.units)
         before = generator(device).get_state()
         expected = call(whole, True)
         if not (training := torch.equal(before, generator(device).get_state())):  # Its noise would hide the rest.
             expected = call(whole, False)
-        remedy = (
-            f"Hook the whole block instead, treat each head or channel on its own, or give {self._block.name} tp 1."
-        )
+        remedy = f"Hook the whole block instead, treat each head or channel on its own, or give {self.block.name} tp 1."
         try:
-            shards = [call(units, training) for units in self._widths]
+            shards = [call(units, training) for units in self.widths]
         except Exception as error:
-            raise InputError(f"{self._subject} It fails on this plan's shards: {one_line(error)} {remedy}") from error
+            raise InputError(f"{self.subject} It fails on this plan's shards: {one_line(error)} {remedy}") from error
         for what, wanted, *parts in zip(("output", "gradient"), expected, *shards, strict=True):
-            if not (sum(parts) - wanted).norm() <= self._tolerance * wanted.norm():
+            if not (sum(parts) - wanted).norm() <= self.tolerance * wanted.norm():
                 raise InputError(
-                    f"{self._subject} Under this plan that gets one rank's partial sum, or its slice of the heads or "
+                    f"{self.subject} Under this plan that gets one rank's partial sum, or its slice of the heads or "
                     f"channels, and in a trial the block's {what} changed. {remedy}"
                 )
 
@@ -189,7 +186,7 @@ class _BlockTrial:
         """Returns these units' share of the output and of the input's gradient."""
         module, bias = self._shard(units, hidden.device)
         if lent := kwargs.get("shared_kv_states"):  # Gemma 4's keys and values, from an earlier layer.
-            readers = getattr(self._module, "num_key_value_groups", 1)
+            readers = getattr(self.module, "num_key_value_groups", 1)
             held = slice(units.start // readers, -(-units.stop // readers))
             kwargs = kwargs | {"shared_kv_states": {k: tuple(t[:, held] for t in pair) for k, pair in lent.items()}}
         hidden = hidden.clone().requires_grad_()
@@ -200,9 +197,10 @@ class _BlockTrial:
 
     def _shard(self, units: range, device: torch.device) -> tuple[nn.Module, Tensor | float]:
         """Returns the module as ShardedBlock adapts it, with dropout off, and the bias that is added after it."""
-        table, is_shard = self._table, len(units) < self._block.units
-        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self._weights}
-        module, bias = _copy(self._module, twins), 0.0
+        table: Any = self.block.table
+        is_shard = len(units) < self.block.units
+        twins = {id(tensor): self._sliced(param, tensor, units) for param, tensor in self.weights}
+        module, bias = _copy(self.module, twins), 0.0
         for each in module.modules():
             for rate in ("attention_dropout", getattr(table, "jitter", None), "p" * isinstance(each, nn.Dropout)):
                 if rate and isinstance(getattr(each, rate, None), float):
@@ -226,13 +224,13 @@ class _BlockTrial:
         return module, bias
 
     def _sliced(self, param: Param, whole: Tensor, units: range) -> nn.Parameter:
-        block, table = self._block, self._table
+        block, table = self.block, self.block.table
         once = tuple(path.removesuffix("?") for path in table.once) if isinstance(table, Experts) else ()
         stacked = whole.ndim == 3 and not whole.stride(0)
         values = whole[:1] if stacked else whole
         if param.name.endswith(once):
             values = values * (units.start == 0)
-        elif self._whole_experts and block.is_routed(param):  # A rank has a share of each token's experts.
+        elif self.whole_experts and block.is_routed(param):  # A rank has a share of each token's experts.
             values = values * (len(units) / block.units if param is block.params[0] else 1)
         elif len(units) < block.units and param.segments:
             spans = param.spans(units, block.units)

@@ -19,7 +19,7 @@ from trainer.tables import Family
 class Claims:
     """Tracks the tensors that no block has taken yet, so that none is missed or taken twice."""
 
-    def __init__(self, model: Any, family: Family, towers: Collection[str]) -> None:
+    def __init__(self, model: Any, family: Family, encoders: Collection[str]) -> None:
         self.origin, self._family = type(model).__name__, model.config.model_type
         self._unused = family.found.unused if family.found else ()
         # The checkpoints of a registered family have never had its buffers.
@@ -28,7 +28,7 @@ class Claims:
         self._left = {
             tensor: name
             for name, tensor in tensors.items()
-            if name not in towers and (tensor.ndim or isinstance(tensor, nn.Parameter))
+            if name not in encoders and (tensor.ndim or isinstance(tensor, nn.Parameter))
         }
         self._scales: dict[Tensor, float] = {
             matrix: module.lora_scale

@@ -10,7 +10,7 @@ from trainer.layout.shape import Block, ModelShape, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.layers import LayerReader
 from trainer.models.lora.token_rows import WithTokenRows
-from trainer.models.parts import part_at, pattern_of, text_config, tower_tensors
+from trainer.models.parts import encoder_tensors, part_at, pattern_of, text_config
 from trainer.models.tiers import table_of
 from trainer.tables import Experts, Family
 
@@ -44,8 +44,8 @@ def require_stock_ends(model: Any) -> None:
 
 
 def _shape(model: Any, family: Family) -> ModelShape:
-    config, towers, found = text_config(model.config), tower_tensors(model), family.found
-    claims = Claims(model, family, towers.keys())
+    config, encoders, found = text_config(model.config), encoder_tensors(model), family.found
+    claims = Claims(model, family, encoders.keys())
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     (vocabulary, hidden), tied = embedding.weight.shape, head.weight is embedding.weight
     units, rows = (1, []) if found and found.own_ends else (vocabulary, [Segment(vocabulary, 1)])
@@ -85,7 +85,7 @@ def _shape(model: Any, family: Family) -> ModelShape:
         max_positions=len(positions.weight) if positions else _learned_positions(first),
         balanced_experts=balanced[0].params[0].shape[0] if has_auxiliary_loss else 0,
         unpadded=None if rows else getattr(config, "unpadded_vocab_size", None),
-        towers=tuple(_encoder_param(name, tensor) for name, tensor in towers.items()),
+        encoders=tuple(_encoder_param(name, tensor) for name, tensor in encoders.items()),
     )
 
 

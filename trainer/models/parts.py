@@ -41,7 +41,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | {n: buffer for n, buffer in buffers if buffer.is_floating_point()}
 
 
-def tower_tensors(model: Any) -> dict[str, Tensor]:
+def encoder_tensors(model: Any) -> dict[str, Tensor]:
     """Returns the tensors of a multimodal model's encoders: all that are outside its text model and its head."""
     if not (path := text_path(model)):
         return {}

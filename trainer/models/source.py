@@ -118,7 +118,7 @@ class ModelSource:
     def skeleton(self, layers: int | None = None) -> Any:
         """Builds the model without its weights. With `layers`, it may build only the first so many."""
         config, shape = self.config, self.shape
-        if layers and shape.pipelines and not (shape.table.found or shape.table.layer_embedding or shape.towers):
+        if layers and shape.pipelines and not (shape.table.found or shape.table.layer_embedding or shape.encoders):
             config = copy.deepcopy(config)
             config.num_hidden_layers = layers
         skeleton = build_skeleton(self.model_class, config)
@@ -136,8 +136,8 @@ class ModelSource:
             _with_rows(self.weights(names, seed, device, skeleton), shape), new_adapters(shape, seed)
         )
 
-    def tower_weights(self, seed: int) -> dict[str, torch.Tensor]:
-        if not (names := [param.name for param in self.shape.towers]):
+    def encoder_weights(self, seed: int) -> dict[str, torch.Tensor]:
+        if not (names := [param.name for param in self.shape.encoders]):
             return {}
         weights = self.weights(names, seed)
         return {name: each.read() if isinstance(each, StoredTensor) else each.detach() for name, each in weights}
@@ -170,7 +170,7 @@ def _with_rows(weights: Weights, shape: ModelShape) -> Weights:
 
 def loose_buffers(skeleton: Any, shape: ModelShape) -> set[str]:
     """Returns the buffers that the weight files have and checkpoints lack: integers, and a registered family's."""
-    known = {param.name for params in (shape.towers, *(block.params for block in shape.blocks)) for param in params}
+    known = {param.name for params in (shape.encoders, *(block.params for block in shape.blocks)) for param in params}
     return (dict(skeleton.named_buffers()).keys() & skeleton.state_dict().keys()) - known
 
 

@@ -20,8 +20,9 @@ from trainer.layout.order import zero_buckets
 from trainer.layout.ranges import local_offset, partition
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
+from trainer.private.pytorch import add_each, copy_each, zero_each
 from trainer.state.gradients import sum_of_squares
-from trainer.state.packing import Packing, copy
+from trainer.state.packing import Packing
 
 
 def set_resident(tensor: Tensor, resident: bool) -> None:
@@ -38,12 +39,12 @@ class _ZeroBucket:
     holders: tuple[int, ...]
     counts: list[int]
     names: list[str]
-    every: Packing  # All holders' spans, in the shards.
-    own: Packing  # This rank's, in the masters.
-    own_in_shards: Packing
+    every: Packing  # This places all holders' spans in the shards,
+    own: Packing  # this places the rank's own in the masters,
+    own_in_shards: Packing  # and this places them in the shards.
     # Memory is freed in place, so these stay good.
-    own_views: list[Tensor]  # Of the masters for a gather, and of their gradients for a scatter.
-    every_views: list[Tensor] = field(default_factory=list)  # Of the shards, from their first gather on.
+    own_views: list[Tensor]  # They view the masters for a gather, and their gradients for a scatter.
+    every_views: list[Tensor] = field(default_factory=list)  # They view the shards, from their first gather on.
 
 
 class Zero:
@@ -54,19 +55,20 @@ class Zero:
         self._held = {name: layout.held(name, comm.rank) for name in shards}
         self.masters = dict(shards)  # An fp32 shard that is not under ZeRO is its own master.
         self._copied: list[str] = []
-        self._grads: dict[str, Tensor] = {}
+        self.grads: dict[str, Tensor] = {}  # These belong to the masters under ZeRO.
         self._names: dict[str, list[str]] = {}
         self._at_stage_1 = {name for name in shards if layout.zero_of(name) == 1}
         for name, (block, param) in layout.params.items():
+            sizes = layout.shape.element_bytes(param, shards[name].element_size())
+            dtype = shards[name].dtype if sizes.master == sizes.weight else torch.float32
             if layout.zero_of(name):
-                dtype = torch.float32 if layout.shape.has_master(param) else shards[name].dtype
                 values = torch.empty(param.shape_of(*self.owned[name]), dtype=dtype, device=self.device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
                 self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
-                    self.masters[name].grad = self._grads[name] = torch.zeros_like(values)
-            elif shards[name].dtype != torch.float32 and layout.shape.has_master(param):
-                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=torch.float32), param.trainable)
+                    self.masters[name].grad = self.grads[name] = torch.zeros_like(values)
+            elif dtype != shards[name].dtype:
+                self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=dtype), param.trainable)
                 self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]
         self._zero_stage = {block.name: layout.options_of(block.name).zero for block in blocks}
@@ -75,22 +77,22 @@ class Zero:
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
         self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
         self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
-        self._stale: set[str] = set()  # Blocks at stage 1 whose shards are behind their masters.
+        self._stale: set[str] = set()  # At stage 1, these blocks' shards are behind their masters.
         self._lendable: set[str] = set()
-        self._lent: set[str] = set()  # Masters at stage 1 that have given up their memory.
+        self._lent: set[str] = set()  # These masters at stage 1 have given up their memory.
 
     def _exchanges(self, block: Block, trained_only: bool) -> list[_ZeroBucket]:
         exchanges = []
         for bucket in zero_buckets(self._layout, block, trained_only):
             if self._comm.rank in (holders := bucket.holders):
                 params = {name: self._layout.params[name][1] for name, _ in bucket.pieces}
-                cuts = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
-                parts = list(map(list, zip(*cuts, strict=True)))
+                shares = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
+                parts = list(map(list, zip(*shares, strict=True)))
                 counts = [sum(params[name].elements(share) for name, share in part) for part in parts]
                 own = [parts[holders.index(self._comm.rank)]]
-                ways = (parts, self._held), (own, self.owned), (own, self._held)
-                every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in ways)
-                views = mine.views((self._grads if trained_only else self.masters).__getitem__)
+                kinds = (parts, self._held), (own, self.owned), (own, self._held)
+                every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in kinds)
+                views = mine.views((self.grads if trained_only else self.masters).__getitem__)
                 exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, views))
         return exchanges
 
@@ -101,11 +103,11 @@ class Zero:
 
     @torch.no_grad()
     def refresh_copies(self) -> None:
-        if names := [name for name in self._copied if self._shards[name].numel()]:
-            torch._foreach_copy_([self._shards[name] for name in names], [self.masters[name] for name in names])
+        names = [name for name in self._copied if self._shards[name].numel()]
+        copy_each([self._shards[name] for name in names], [self.masters[name] for name in names])
 
     def drain(self) -> None:
-        while self._arriving:  # From a pass that an error ended.
+        while self._arriving:  # An error ended their pass.
             self._arriving.pop()[1]()
         self._land()
 
@@ -129,10 +131,10 @@ class Zero:
         while self._arriving:
             exchange, finish = self._arriving.pop(0)
             exchange.every_views = exchange.every_views or exchange.every.views(self._shards.__getitem__)
-            copy(exchange.every_views, exchange.every.parts(arrived := finish()))
+            copy_each(exchange.every_views, exchange.every.parts(arrived := finish()))
             if arrived.dtype == torch.float32 and exchange.names[0] in self._at_stage_1:
                 # Such masters are refilled from their shards, where an aborted gather would leave garbage.
-                copy(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
+                copy_each(exchange.own_in_shards.views(self._shards.__getitem__), exchange.own_views)
 
     def free(self, block: str) -> None:
         for name in self._names[block]:
@@ -149,24 +151,23 @@ class Zero:
         for name in self._at_stage_1:
             if self._shards[name].dtype == torch.float32:
                 self._lendable.add(name)
-            set_resident(self._grads[name], False)
-        if kept := [grad for name, grad in self._grads.items() if name not in self._at_stage_1]:
-            torch._foreach_zero_(kept)
+            set_resident(self.grads[name], False)
+        zero_each([grad for name, grad in self.grads.items() if name not in self._at_stage_1])
         try:
             yield
         except BaseException:  # Leave a state that can be saved, or stepped again.
             self._in_flight.clear()
             self._lendable.clear()
             self.publish()
-            for name in self._grads:
+            for name in self.grads:
                 self._shards[name].grad = None
                 self._refill(name)
             raise
 
     def _refill(self, name: str) -> None:
         if name in self._at_stage_1:
-            set_resident(self._grads[name], True)
-            self._grads[name].zero_()
+            set_resident(self.grads[name], True)
+            self.grads[name].zero_()
         if name in self._lent:
             self._lent.remove(name)
             set_resident(self.masters[name], True)
@@ -178,14 +179,13 @@ class Zero:
     def scatter(self, block: str) -> None:
         """Starts the scatter of a block's gradients. It runs beside the backward of the next block."""
         self._land()
-        trained = [name for name in self._names[block] if name in self._grads]
+        trained = [name for name in self._names[block] if name in self.grads]
         flats = [self._flat_gradient(exchange) for exchange in self._scatters[block]]
         for name in trained:
             self._shards[name].grad = None
         for exchange in self._scatters[block]:
-            self._in_flight.append(
-                (exchange, self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts))
-            )
+            pending = self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts)
+            self._in_flight.append((exchange, pending))
         for name in trained:
             self._refill(name)
 
@@ -197,20 +197,15 @@ class Zero:
         name, *others = exchange.names
         alone = not others and exchange.every.elements == self._shards[name].numel()
         if alone and self._layout.params[name][1].dim == 0 and len(self._held[name]) == 1:
-            return gradient(name).view(-1)  # The vocabulary's, which is too large to copy.
+            return gradient(name).view(-1)  # The vocabulary's gradient is too large to copy.
         return exchange.every.pack(exchange.every.views(gradient), torch.float32, self.device)
 
     def _land(self) -> None:
         while self._in_flight:
             exchange, finish = self._in_flight.pop(0)
-            if parts := exchange.own.parts(finish()):
-                torch._foreach_add_(exchange.own_views, parts)
+            add_each(exchange.own_views, exchange.own.parts(finish()))
 
     def finish(self) -> Tensor | float:
         """Waits for the scatters, and returns this rank's share of the squared gradient norm."""
         self._land()
-        return sum_of_squares(list(self._grads.values()))
-
-    def scale(self, factor: float) -> None:
-        if self._grads:
-            torch._foreach_mul_(list(self._grads.values()), factor)
+        return sum_of_squares(list(self.grads.values()))

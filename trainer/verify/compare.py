@@ -18,18 +18,18 @@ from trainer.engine.engine import Engine
 from trainer.engine.start import ModelObject
 from trainer.errors import RunError
 from trainer.layout.tokens import micro_batch_rows, token_shards
-from trainer.models.parts import as_result, output_of, part_at, stand_in, text_config, tower_tensors
+from trainer.models.parts import as_result, encoder_tensors, output_of, part_at, stand_in, text_config
 from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed, generator
+from trainer.private.hf import set_experts_kernel
 from trainer.tables import Attention, Experts, Family, Mlp, Uncut
 from trainer.verify.cases import Case
 from trainer.workers.worker import Worker
 
 CLIP = 0.1
 LEARNING_RATE = 0.5
-LEAST_SHARE = (
-    1e-3  # A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
-)
+# A gradient that is zero but for rounding, such as a key bias's, is judged against this share of all.
+LEAST_SHARE = 1e-3
 ROUNDING = torch.finfo(torch.float32).eps
 
 
@@ -123,7 +123,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     for index in set(range(len(layers))) - set(case.layers):
         layers[index] = _Skipped(layers[index], shape.table.found.layer_returns if shape.table.found else 0)
     filled: dict[int, Tensor] = {
-        id(tensor): stand_in(tensor, device) for tensor in tower_tensors(skeleton).values() if tensor.is_meta
+        id(tensor): stand_in(tensor, device) for tensor in encoder_tensors(skeleton).values() if tensor.is_meta
     }
     for name, stored in weights:
         param = case.layout.params[name][1]
@@ -134,7 +134,7 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
         filled[id(part_at(skeleton, name))] = weight if param.buffer else nn.Parameter(weight, param.trainable)
     if shape.balanced_experts:
         text_config(skeleton.config).output_router_logits = shape.routed
-    skeleton.config._experts_implementation = "eager"  # The plainest, and it takes any width.
+    set_experts_kernel(skeleton.config, "eager")  # The plainest, and it takes any width.
     return copy.deepcopy(skeleton, filled).to(device).eval()
 
 

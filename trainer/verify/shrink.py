@@ -15,8 +15,9 @@ from torch import nn
 
 from trainer.errors import InputError, one_line
 from trainer.models.configs import on_meta, with_right_kernel
-from trainer.models.parts import pattern_of, stand_in, text_config, text_path, tower_tensors
+from trainer.models.parts import encoder_tensors, pattern_of, stand_in, text_config, text_path
 from trainer.models.weights import build_skeleton, fork_rng
+from trainer.private.hf import set_experts_kernel
 
 VOCABULARY, HEADS, HEAD_SIZE, LAYERS = 131, 4, 16, 3
 SMALL_ELEMENTS, MOST_ELEMENTS = 2**21, 2**27
@@ -82,7 +83,7 @@ def shrunken(model_class: Any, config: Any) -> Any:
 
 
 def _elements(model: Any) -> int:
-    return sum(p.numel() for p in model.parameters()) - sum(t.numel() for t in tower_tensors(model).values())
+    return sum(p.numel() for p in model.parameters()) - sum(t.numel() for t in encoder_tensors(model).values())
 
 
 def _attempts(config: Any, kinds: list[frozenset[object]], elements: int) -> Iterator[dict[str, Any]]:
@@ -116,9 +117,7 @@ def _token(value: Any) -> Any:
 
 
 def _shrink(fields: dict[str, Any], scale: Scale) -> dict[str, Any]:
-    others = [
-        v for k, v in fields.items() if re.search(r"_heads$", k) and not re.search(KV_HEADS, k) and type(v) is int
-    ]
+    others = [v for k, v in fields.items() if k.endswith("_heads") and not re.search(KV_HEADS, k) and type(v) is int]
     # Other counts of heads keep their ratios to each other.
     exact = all((count * scale.by_heads).denominator == 1 for count in others)
     small = {name: _field(str(name), value, scale, exact) for name, value in fields.items()}
@@ -129,9 +128,8 @@ def _field(name: str, value: Any, scale: Scale, exact: bool) -> Any:
     if isinstance(value, dict):
         if name.endswith(("vision_config", "audio_config", "id2label")):
             return copy.deepcopy(value)
-        return _shrink(
-            {k: v for k, v in value.items() if not (str(k).isdigit() and int(k) >= scale.kept_layers)}, scale
-        )
+        kept = {k: v for k, v in value.items() if not (str(k).isdigit() and int(k) >= scale.kept_layers)}
+        return _shrink(kept, scale)
     if isinstance(value, list | tuple):
         if name in ("short_factor", "long_factor"):
             return value[: int(len(value) * scale.by_size)]
@@ -173,7 +171,7 @@ def _number(name: str, value: int, scale: Scale, exact: bool) -> int:
 def noisy_model(model_class: Any, config: Any) -> Any:
     """Builds the same model in every process, in eval mode. No weight is zero or one, which would hide faults."""
     skeleton, cpu = build_skeleton(model_class, config), torch.device("cpu")
-    filled = {id(tensor): stand_in(tensor, cpu) for tensor in tower_tensors(skeleton).values() if tensor.is_meta}
+    filled = {id(tensor): stand_in(tensor, cpu) for tensor in encoder_tensors(skeleton).values() if tensor.is_meta}
     sandwiched = any("pre_feedforward" in name for name, _ in skeleton.named_parameters())
     with fork_rng(cpu), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -186,5 +184,5 @@ def noisy_model(model_class: Any, config: Any) -> Any:
             if re.search(r"(q_norm|post_\w+norm)\.weight" if sandwiched else r"linear_attn\.norm\.weight", name):
                 values = values / (4 if sandwiched else 16)
             filled[id(tensor)] = nn.Parameter(values, tensor.requires_grad)
-    skeleton.config._experts_implementation = "eager"
+    set_experts_kernel(skeleton.config, "eager")
     return copy.deepcopy(skeleton, filled).eval()

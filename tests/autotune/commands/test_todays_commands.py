@@ -51,10 +51,10 @@ def test_a_search_and_a_run_on_chats(cli, tmp_path, case, lora):
     )
     torch.testing.assert_close(saved(IDS).logits, exported(IDS).logits, atol=1e-4, rtol=1e-4)
     assert each_alone(exported, chats).item() < second["loss"]
-    towers = [name for name in model.state_dict() if ".visual." in name]
-    assert bool(towers) == (case != "gpt-oss")
+    encoders = [name for name in model.state_dict() if ".visual." in name]
+    assert bool(encoders) == (case != "gpt-oss")
     for result in (exported, *[saved] * (not lora)):
-        assert all(torch.equal(result.state_dict()[name], model.state_dict()[name]) for name in towers)
+        assert all(torch.equal(result.state_dict()[name], model.state_dict()[name]) for name in encoders)
 
 
 @pytest.mark.parametrize("case", ["nemotron-h", "gemma4", pytest.param("deepseek-v3", marks=pytest.mark.slow)])
@@ -87,8 +87,8 @@ def test_a_model_with_whole_layers_from_the_search_to_its_export(cli):
 def test_a_prediction_needs_only_the_config_and_counts_the_stock_models_parameters(cli, case):
     path = write_todays(Path("config.json"), case, quantization_config={"quant_method": "gptq"})
     stock, shape = read_model("", "", json.loads(path.read_text()), False)[0], find_model(path).shape
-    towers = sum(torch.Size(param.shape).numel() for param in shape.towers if not param.buffer)
-    assert shape.elements + towers == sum(param.numel() for param in stock.parameters())
+    encoders = sum(torch.Size(param.shape).numel() for param in shape.encoders if not param.buffer)
+    assert shape.elements + encoders == sum(param.numel() for param in stock.parameters())
     ended = cli(
         "plan", "--model", path, "--hardware", "h100-sxm", "--world-size", 4, "--seq-len", 32, "--out", "plan.json"
     )

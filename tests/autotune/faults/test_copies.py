@@ -32,7 +32,7 @@ def on_hosts(monkeypatch):
     return lambda *hosts: monkeypatch.setattr(command, "Resources", lambda *args: replace(make(*args), hosts=hosts))
 
 
-def seconded(name):
+def replicated(name):
     write_config(Path("tiny.json"), "mixtral" if name == "ep" else "mistral")
     return SECONDED[name](2)
 
@@ -47,7 +47,7 @@ def seconded(name):
     ],
 )
 def test_with_two_copies_two_kills_need_no_checkpoint(train, name, points):
-    ended = train(seconded(name), 8, faults=[Fault(3, points[0], 1), Fault(6, points[1], 0)])
+    ended = train(replicated(name), 8, faults=[Fault(3, points[0], 1), Fault(6, points[1], 0)])
     assert ended.status == 0 and world_sizes()[-1] == 2 and ended.err.count("2 copies), from the survivors") == 2, ended
     assert not events("corruption")
     train.assert_undisturbed()
@@ -72,16 +72,18 @@ def loses_workers(worker, job, lost, step=3):
 )
 def test_with_two_copies_a_whole_host_may_go(train, on_hosts, name, hosts, lost):
     on_hosts(*hosts)
-    ended = train(seconded(name), 6, work=partial(loses_workers, lost=lost))
+    ended = train(replicated(name), 6, work=partial(loses_workers, lost=lost))
     assert ended.status == 0 and world_sizes() == [4] * 3 + [4 - len(lost)] * 3 and not events("went_back"), ended
     train.assert_undisturbed()
 
 
 def test_a_loss_of_both_copies_takes_the_checkpoint_and_adapters_have_copies_too(train):
     options = "--lora-rank", 2, "--checkpoint-every", 2
-    ended = train(seconded("tp 4"), 7, *options, work=partial(loses_workers, lost=(1, 2), step=5))
+    ended = train(replicated("tp 4"), 7, *options, work=partial(loses_workers, lost=(1, 2), step=5))
     assert ended.status == 0 and "2 copies), from step-" in ended.err, ended
-    assert train(seconded("ZeRO-3"), 10, faults=[Fault(9, "backward", 2)]).status == 0 and len(events("went_back")) == 1
+    assert (
+        train(replicated("ZeRO-3"), 10, faults=[Fault(9, "backward", 2)]).status == 0 and len(events("went_back")) == 1
+    )
     train.assert_undisturbed(*options)
 
 

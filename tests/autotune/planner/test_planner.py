@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -164,8 +163,7 @@ def test_at_the_most_ranks_the_planner_prices_a_few_hosts(monkeypatch):
     source, priced, build = find_model(MODELS / "llama-8b.json"), [], CostModel.__init__
     monkeypatch.setattr(CostModel, "__init__", lambda own, on, *rest: priced.append(on) or build(own, on, *rest))
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, 16_384)
-    speeds = (1.0, 0.9) * 8192
-    planner = Planner(replace(topology, speeds=speeds), source.shape, 16_384, 4096, 70 * GIB)
+    planner = Planner(topology, source.shape, 16_384, 4096, 70 * GIB)
     sampler = PlanSampler(planner, History())
     first = sampler.choose(Stakes(1000, 30, searching=True)).strategy
     assert max(sum(on.hosts) for on in priced) <= 32 * 32 and planner.space.layout(first).world_size == 16_384

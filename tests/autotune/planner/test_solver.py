@@ -88,7 +88,7 @@ def test_the_solver_finds_what_brute_force_finds(world_size, layers, tied, rows,
     assert solver.fastest(0.99 * peaks[0], {}) is None
     for share in (0, 0.02, 0.1, 0.3, 0.6, 1):
         limit = 1.0001 * peaks[int(share * (len(peaks) - 1))]
-        factors = {part: 2 ** rng.uniform(-2, 2) for part in model.parts(range(1, 6))}
+        factors = {part: 2 ** rng.uniform(-2, 2) for part in sorted({k for p in predicted.values() for k in p.parts_s})}
         times_s = {c: sum(factors[part] * s for part, s in p.parts_s.items()) for c, p in predicted.items()}
         fitting = [candidate for candidate in every if predicted[candidate].peak_memory_bytes <= limit]
         some = tuple(map(tuple, map(set, space.shardings(rng.choice(fitting)))))

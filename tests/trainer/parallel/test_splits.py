@@ -14,7 +14,7 @@ from tests.trainer.api.test_own_loop import descend, one_process, stock_log_prob
 from tests.trainer.parallel.test_attention import batches_of_each_kind
 from tests.trainer.reference import adamw, assert_close, assert_shards_match, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, RunError, Trainer
-from trainer.blocks import grouped
+from trainer.blocks import grouped, matrix
 from trainer.blocks.attention import visibility
 from trainer.engine.engine import Engine
 from trainer.layout import order
@@ -42,7 +42,7 @@ def as_on_a_gpu(on):
             result[offs[-1] :] = torch.nan
         return result
 
-    grouped.READABLE, grouped.grouped_mm = ((), poisoned) if on else (("cpu",), torch.nn.functional.grouped_mm)
+    matrix.READABLE, matrix.grouped_mm = ((), poisoned) if on else (("cpu",), torch.nn.functional.grouped_mm)
 
 
 def random_cases(worker, cases, count):
@@ -147,7 +147,7 @@ def overlapped(worker):
     with Trainer(
         make_model("mixtral", num_hidden_layers=1), Plan(world_size=2, default={"ep": 2, "exchange": "all_to_all"})
     ) as trainer:
-        deal, times = trainer._engine.comm.start_all_to_all, grouped._Matrices.times
+        deal, times = trainer._engine.comm.start_all_to_all, matrix.ExpertMatrices.times
 
         def noted(rows, *more):
             finish = deal(rows, *more)
@@ -155,7 +155,7 @@ def overlapped(worker):
             return lambda: (events.extend(")" * (rows.shape[1] == 36)), finish())[1]
 
         trainer._engine.comm.start_all_to_all = noted
-        grouped._Matrices.times = lambda *args, **options: (events.append("x"), times(*args, **options))[1]
+        matrix.ExpertMatrices.times = lambda *args, **options: (events.append("x"), times(*args, **options))[1]
         trainer.step(batches[0])
     return "".join(events)
 

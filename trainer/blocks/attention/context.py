@@ -18,6 +18,7 @@ from trainer.comm.route import Route
 from trainer.errors import RunError
 from trainer.layout.shape import Block
 from trainer.layout.splits import CONTEXT_PARALLEL
+from trainer.private.hf import set_attention_kernel
 
 BY_SEQUENCE = "tp_autotune_by_sequence"
 Arrival = Callable[[], tuple[Tensor, ...]]
@@ -40,7 +41,7 @@ class ContextKernel:
             group_heads(seen, chunk[member].queries, device)
         self._kernels = list(map(kernel_of, self._seen))
         module.config, module.context_kernel = copy.copy(module.config), self
-        module.config._attn_implementation = BY_SEQUENCE
+        set_attention_kernel(module.config, BY_SEQUENCE)
         self._call: tuple[Route, int, Tensor | None] | None = None
 
     def begin(self, route: Route, seq_len: int, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +97,7 @@ class ContextKernel:
         return arriving
 
     def _inputs(self, arriving: list[Arrival], seq_len: int) -> Iterator[list[Tensor]]:
-        """Each chunk's queries, keys and values. Those last two may be the ones of the chunk before."""
+        """Yields each chunk's queries, keys and values. The last two may be those of the chunk before."""
         (_, key_size, value_size), shared = self._sizes, list[Tensor]()
         for arrive, own in zip(arriving, (chunk[self._member] for chunk in self._chunks), strict=True):
             sizes = (len(own.queries), key_size), (len(own.sent), key_size), (len(own.sent), value_size)

@@ -50,7 +50,7 @@ def for_config(source: ModelSource, ids: dict[str, Any]) -> dict[str, Any]:
     """Returns the ids that the config can take. Some models count positions from the padding id, or embed it."""
     config, taken = copy.deepcopy(source.text_config), {}
     for key, value in ids.items():
-        if key != PAD or (source.shape.built_in and not source.shape.towers):
+        if key != PAD or (source.shape.built_in and not source.shape.encoders):
             with suppress(Exception):  # A config's class checks its fields, with errors of its own.
                 setattr(config, key, value)
                 taken[key] = value

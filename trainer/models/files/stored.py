@@ -133,7 +133,7 @@ def index_weights(
                 return tuple(Part(*left.pop(key)[:2], span, expert) for key, _, span, expert in pieces)
         return ()
 
-    params = [*(param for block in shape.blocks for param in block.params), *shape.towers]
+    params = [*(param for block in shape.blocks for param in block.params), *shape.encoders]
     stored = {param.name: StoredTensor(param, parts_of(param, param.name)) for param in params}
     if shape.tied and (head := StoredTensor(params[0], parts_of(params[0], "lm_head.weight"))).parts:
         if not stored[params[0].name].parts:

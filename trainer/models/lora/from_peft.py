@@ -53,9 +53,9 @@ def from_peft(model: Any) -> Any:
         stock.set_submodule(path, inner)
     if base is not model and _is_hooked(model):
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
-    possible, towers = projections(stock, shape := describe(stock)), {param.name for param in shape.towers}
+    possible, encoders = projections(stock, shape := describe(stock)), {param.name for param in shape.encoders}
     for path, wrapper in wrappers.items():
-        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text skips the encoders.
+        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in encoders:  # Text skips the encoders.
             continue
         if path not in possible or type(wrapper) is not Linear:
             raise InputError(

@@ -60,7 +60,7 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     folder, shape = out / "checkpoints", source.shape
     # A checkpoint has the weights, and two moments for each one that trains.
     size = 4 * shape.elements + 8 * shape.trained_elements + ENTRY_BYTES * sum(len(b.params) for b in shape.blocks)
-    whole = shape.elements + sum(math.prod(param.shape) for param in shape.towers)
+    whole = shape.elements + sum(math.prod(param.shape) for param in shape.encoders)
     result = 4 * (shape.trained_elements if source.lora else whole)
     reusable = [path for path in list_checkpoints(folder).values() if resumed and path <= resumed]
     reusable += folder.glob(".step-*")  # A killed save has left these.

@@ -208,7 +208,7 @@ def prepare(
         assets = _assets(out, source, Changes(tokenizer, sources.has_text, stop_ids, ids, private), stored, identity)
         identity["assets"] = assets.folder.name
         identity[MANIFEST] = store_carried(out, source, settings.seed, stored.get(MANIFEST))
-        if not resumed and (source.shape.towers or source.unplaced):  # Those have just taken some of the room.
+        if not resumed and (source.shape.encoders or source.unplaced):  # Those have just taken some of the room.
             require_space(out, source, resumed, settings.keep_checkpoints)
         lease = Lease(out)
         if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.optim.adamw import adamw
 
+from trainer.layout.state import MOMENT_SLOTS
+from trainer.private.pytorch import copy_each
+
 LANES = 16  # The floats in a CPU's widest vector.
-MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 def make_adamw(params: list[nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
@@ -44,11 +46,8 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         return pad(flat, (0, -len(flat) % LANES))
 
     def rows(tensors: list[Tensor]) -> list[list[Tensor]]:
-        state = optimizer.state
-        return [
-            tensors,
-            *([state[t][key] if state.get(t) else torch.zeros_like(t) for t in tensors] for key in MOMENTS),
-        ]
+        states = [(tensor, optimizer.state.get(tensor)) for tensor in tensors]
+        return [tensors, *([own[key] if own else torch.zeros_like(t) for t, own in states] for key in MOMENT_SLOTS)]
 
     before = [
         (group, odd, torch.stack(list(map(joined, rows(odd)))))
@@ -60,7 +59,7 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         _update(values, joined([tensor.grad for tensor in odd]), optimizer.state[odd[0]]["step"] - 1, group)
         for tensors, row in zip(rows(odd), values, strict=True):
             sizes = [len(tail(tensor)) for tensor in tensors]
-            torch._foreach_copy_(list(map(tail, tensors)), row[: sum(sizes)].split(sizes))
+            copy_each(list(map(tail, tensors)), row[: sum(sizes)].split(sizes))
 
 
 def sample_update(device: torch.device) -> Tensor:
