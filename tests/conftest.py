@@ -6,6 +6,10 @@ from collections import namedtuple
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
+# A spinning thread would starve the test beside it. The libraries read these as they are imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 import torch
 import transformers
@@ -13,13 +17,14 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 from autotune.cli import main
+from profiles.measure import measure_profile
 from tests import shared_cores
 from tests.tiny import unfused
+from tests.trainer.once import FOLDER_VARIABLE, once
 from trainer.families import FAMILIES
 from trainer.workers.launcher import Launcher
 from trainer.workers.supervisor import Supervisor
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # In the ranks. A spinning thread would starve the test beside it.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
@@ -27,13 +32,14 @@ with suppress(OSError):  # With more ranks than cores, threads that preempt each
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 MODELS = sorted({f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES})
+PRELOAD = (*MODELS, shared_cores.__name__, "tests.profiles.shared_links", "tests.tiny")
 Ended = namedtuple("Ended", "status out err")
 
 
 class SharedLauncher(Launcher):
     def serve(self, launch):
         """Each command sets a list of its own, and a test may have killed the server."""
-        return super().serve(replace(launch, preload=(*launch.preload, *MODELS, shared_cores.__name__)))
+        return super().serve(replace(launch, preload=(*launch.preload, *PRELOAD)))
 
 
 @pytest.fixture(scope="session")
@@ -72,10 +78,14 @@ def on_ranks(supervisor, device_type, tmp_path):
 
 
 def pytest_configure(config):
-    """Tokenized data goes to a cache of the tests' own."""
+    """Tokenized data and the results that tests share go to folders of the session's own."""
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["HF_ASSETS_CACHE"] = os.environ["HF_DATASETS_CACHE"] = constants.HF_ASSETS_CACHE = cache.name
+    if not hasattr(config, "workerinput"):  # The processes of pytest-xdist inherit it.
+        results = tempfile.TemporaryDirectory()
+        config.add_cleanup(results.cleanup)
+        os.environ[FOLDER_VARIABLE] = results.name
 
 
 def pytest_collection_finish():
@@ -111,6 +121,18 @@ def sharing(launcher):
             yield
 
     return shared
+
+
+@pytest.fixture
+def shared_profiles(monkeypatch):
+    """The tests that ask for this measure each job's profile once between them."""
+
+    def profiled(supervisor, source, hardware, rows, seq_len, log, on_progress, hurry_at, fused, data):
+        job = source.shape.fingerprint, source.lora, hardware.fingerprint, rows, seq_len, fused, data and data.record
+        arguments = supervisor, source, hardware, rows, seq_len, log, on_progress, hurry_at, fused, data
+        return once(("profile", job), lambda: measure_profile(*arguments)).model_copy(update={"model": source.name})
+
+    monkeypatch.setattr("autotune.job.measure_profile", profiled)
 
 
 @pytest.fixture

@@ -5,14 +5,19 @@ import json
 import random
 import tempfile
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+from tests.trainer.once import once
 from trainer import Plan
 from trainer.blocks import fusion
 from trainer.data.order import shuffled
+
+get_checkpoint_conversion_mapping("llama")  # Its first call compiles 1,000 patterns, which each fork would do again.
 
 SIZES = {
     "vocab_size": 131,
@@ -86,24 +91,52 @@ def write_config(path, family="llama", **changes):
     return path
 
 
-def reloaded(model, **options):
-    """Returns `model` as a user gets it: from a saved folder, with from_pretrained's defaults, and so in eval mode."""
-    model.should_save_on_this_rank = lambda *_: True  # Each rank makes its own, and transformers saves on rank 0 alone.
+def saved_files(model):
+    model.should_save_on_this_rank = lambda *_: True  # Any rank may make one, and transformers saves on rank 0 alone.
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return type(model).from_pretrained(folder, **options)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def make_model(family="llama", seed=0, **changes):
-    """Biases and norm weights start at random values, since zeros and ones hide faults."""
+def loaded(model_class, files, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        return model_class.from_pretrained(folder, **options)
+
+
+def reloaded(model, **options):
+    """Returns `model` as a user gets it: from a saved folder, with from_pretrained's defaults, and so in eval mode."""
+    return loaded(type(model), saved_files(model), **options)
+
+
+def built_once(build, *args, seed, **options):
+    """Returns reloaded(build(*args)) under this seed. It is built and saved once a session, and loaded at each call."""
+
+    def saved():
+        model = build(*args)
+        return type(model), saved_files(model), torch.get_rng_state().numpy()
+
     torch.manual_seed(seed)
-    fields = config_fields(family, **changes)
+    model_class, files, random_state = once((build.__module__, build.__name__, args, seed), saved)
+    torch.set_rng_state(torch.from_numpy(random_state))  # What a caller draws next must not depend on who built it.
+    return loaded(model_class, files, **options)
+
+
+def noisy(fields):
+    """Biases and norm weights start at random values, since zeros and ones hide faults."""
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     with torch.no_grad():
         for param in model.parameters():
             param.add_(torch.randn_like(param) * (0.3 if param.ndim == 1 else 0.1))
+    return model
+
+
+def make_model(family="llama", seed=0, **changes):
+    fields = config_fields(family, **changes)
     # A saved config does not keep the choice of a kernel.
-    return reloaded(model, **{key: value for key, value in fields.items() if key.endswith("_implementation")})
+    kernels = {key: value for key, value in fields.items() if key.endswith("_implementation")}
+    return built_once(noisy, fields, seed=seed, **kernels)
 
 
 def random_groups(rng, world_size):
