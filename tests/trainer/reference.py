@@ -3,9 +3,12 @@
 import copy
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from packaging.version import Version
 
@@ -67,52 +70,93 @@ def record_launches(comm):
     return launches
 
 
+class StockStep(NamedTuple):
+    """The stock model after a step. It holds arrays, which are quicker to send than tensors."""
+
+    loss: float
+    grad_norm: float
+    weights: dict
+    grads: dict
+
+
+def snapshot(reference, loss=math.nan, grad_norm=math.nan):
+    def array(tensor):
+        return tensor.detach().cpu().numpy().copy()
+
+    params = dict(reference.named_parameters())
+    grads = {name: array(param.grad) for name, param in params.items() if param.grad is not None}
+    return StockStep(loss, grad_norm, {name: array(param) for name, param in params.items()}, grads)
+
+
+def stock_step(reference, optimizer, loss, max_grad_norm=1.0):
+    optimizer.zero_grad()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
+    optimizer.step()
+    return snapshot(reference, loss.item(), norm.item())
+
+
+def from_first_rank(worker, compute):
+    """Returns compute() on every rank. CPU ranks share their cores, so there the first computes it for all."""
+    if worker.device.type != "cpu" or dist.get_world_size() == 1:
+        return compute()
+    dist.broadcast_object_list(result := [None if worker.rank else compute()])
+    return result[0]
+
+
 def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, max_grad_norm=1.0, native=None):
     """Checks the loss, the norm, every gradient, every weight, every copy of one, and the order of the collectives."""
-    reference = stock_copy(model, worker.device).train()
-    reference.config._experts_implementation = "eager"  # The default refuses widths such as 53.
-    reference_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
+    if OLD_TRANSFORMERS and model.config.model_type == "gpt_oss":
+        # That stock model lets packed documents see each other, so it is no reference.
+        batches = [batch for batch in batches if "position_ids" not in batch]
+    # The copy comes first, so that it is of the model as the trainer got it.
+    reference = None if worker.rank and worker.device.type == "cpu" else stock_copy(model, worker.device).train()
+
+    def train_reference(table):
+        reference.config._experts_implementation = "eager"  # The default refuses widths such as 53.
+        stock_optimizer = optimizer([param for param in reference.parameters() if param.requires_grad])
+        losses = (stock_loss(reference, batch, table, worker.device) for batch in batches)
+        return [stock_step(reference, stock_optimizer, loss, max_grad_norm) for loss in losses]
+
     with Trainer(model, plan, optimizer, max_grad_norm, precision="fp32") as trainer:
         engine = trainer._engine
         if native is not None:
             engine.comm.native = native
         launches = record_launches(engine.comm)
-        for batch in batches:
-            if OLD_TRANSFORMERS and model.config.model_type == "gpt_oss" and "position_ids" in batch:
-                continue  # That stock model lets packed documents see each other, so it is no reference.
-            reference_optimizer.zero_grad()
-            (loss := stock_loss(reference, batch, engine.layout.shape.table, worker.device)).backward()
-            norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm or float("inf"))
-            reference_optimizer.step()
-
+        steps = from_first_rank(worker, lambda: train_reference(engine.layout.shape.table))
+        for batch, expected in zip(batches, steps, strict=True):
             launches.clear()
             result = trainer.step(batch)
-            assert result.loss == pytest.approx(loss.item(), rel=TOLERANCE)
-            assert result.grad_norm == pytest.approx(norm.item(), rel=TOLERANCE)
+            assert result.loss == pytest.approx(expected.loss, rel=TOLERANCE)
+            assert result.grad_norm == pytest.approx(expected.grad_norm, rel=TOLERANCE)
             order = step_order(engine.layout, *batch["input_ids"].shape)
             order = (replace(each, elements=0) if each.op in ("send_recv", "all_to_all") else each for each in order)
             assert launches == [collective for collective in order if worker.rank in collective.ranks]
-            assert_shards_match(engine, reference, worker.rank)
-
-        weights = trainer.full_state_dict()
-        assert list(weights) == (list(reference.state_dict()) if worker.rank == 0 else [])
-        for name, weight in weights.items():
-            assert_close(weight, reference.state_dict()[name], name)
+            assert_shards_match(engine, expected, worker.rank)
+        assert_same_state(trainer.full_state_dict(), {} if worker.rank else reference.state_dict())
     worker.report()
 
 
+def assert_same_state(actual, expected):
+    assert list(actual) == list(expected)
+    for name, weight in actual.items():
+        assert_close(weight, expected[name], name)
+
+
 def assert_shards_match(trainer, reference, rank):
+    """`reference` is the stock model, or a StockStep of it."""
     engine = trainer._engine if isinstance(trainer, Trainer) else trainer
-    grads = [param.grad for param in reference.parameters() if param.grad is not None]
+    expected = reference if isinstance(reference, StockStep) else snapshot(reference)
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
-    floor = 1e-3 * torch.nn.utils.get_total_norm(grads).item()
-    for name, whole in reference.named_parameters():
-        if name in {tower.name for tower in engine.layout.shape.towers}:
-            assert whole.grad is None
+    floor = 1e-3 * math.hypot(*map(np.linalg.norm, expected.grads.values()))
+    encoders = {tower.name for tower in engine.layout.shape.towers}
+    for name, whole in expected.weights.items():
+        if name in encoders:
+            assert name not in expected.grads
             continue
         shard, dim = engine.state.masters[name], engine.layout.params[name][1].dim
-        owned = [index for span in engine.layout.owners(name)[rank] for index in span]
-        indices = torch.tensor(owned, dtype=torch.long, device=whole.device)
-        assert_close(shard.detach().cpu(), whole.detach().index_select(dim, indices), name)
-        if whole.grad is not None:
-            assert_close(shard.grad.cpu(), whole.grad.index_select(dim, indices), f"gradient of {name}", floor)
+        owned = np.array([index for span in engine.layout.owners(name)[rank] for index in span], dtype=int)
+        assert_close(shard.detach().cpu(), torch.from_numpy(whole.take(owned, dim)), name)
+        if name in expected.grads:
+            grad = torch.from_numpy(expected.grads[name].take(owned, dim))
+            assert_close(shard.grad.cpu(), grad, f"gradient of {name}", floor)

@@ -75,10 +75,11 @@ def test_the_documents_and_windows_that_flash_attention_is_given(on_ranks):
 def in_bf16(worker):
     """On a GPU, only bf16 reaches the flash kernel."""
     for family in ("llama", "qwen2"):
+        model = make_model(family)
         for kind, batch in batches_of_each_kind(40).items():
             grads = []
             for precision in ("fp32", "bf16"):
-                with Trainer(make_model(family), Plan(world_size=1), sgd, None, precision=precision) as trainer:
+                with Trainer(model, Plan(world_size=1), sgd, None, precision=precision) as trainer:
                     trainer.step(batch)
                     grads.append(
                         torch.cat([master.grad.flatten() for master in trainer._engine.state.masters.values()])

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, pad
 
 from tests.tiny import SPECIAL, make_model, random_pipeline
 from tests.todays import CASES, MROPE, make_todays, plan_for, with_splits
-from tests.trainer.reference import TOLERANCE, adamw, assert_shards_match, sgd, stock_copy
+from tests.trainer.api.test_own_loop import one_process
+from tests.trainer.reference import TOLERANCE, adamw, assert_shards_match, from_first_rank, sgd, stock_step
 from trainer import Plan, Trainer
 from trainer.batch import read_batch
 from trainer.families import FAMILIES
@@ -83,28 +84,33 @@ def arrangements(rows, model, shape):
 
 
 def each_alone(reference, examples):
-    total = 0
+    total, remembers = 0, "dynamic" in str(getattr(text_config(reference.config), "rope_parameters", None))
     for ids in (ids.to(reference.device) for ids in examples):
-        with torch.no_grad():
-            reference(ids[None, :2], use_cache=False)  # Dynamic NTK then forgets the example before.
+        if remembers:
+            with torch.no_grad():
+                reference(ids[None, :2], use_cache=False)  # Dynamic NTK then forgets the example before.
         total += cross_entropy(reference(ids[None], use_cache=False).logits[0, :-1], ids[1:], reduction="sum")
     return total / sum(len(ids) - 1 for ids in examples)
 
 
-def assert_trains_each_alone(worker, model, plan, optimizer=sgd):
-    rows, reference = draw_rows(), stock_copy(model, worker.device).train()
-    reference.config._experts_implementation = "eager"
-    stock_optimizer = optimizer(list(reference.parameters()))
-    with Trainer(model, plan, optimizer, None, precision="fp32") as trainer:
-        for kind, batch in arrangements(rows, model, trainer._engine.layout.shape):
-            print(f"{model.config.model_type}, {kind}: {plan.model_dump_json(exclude_none=True)}", flush=True)
-            stock_optimizer.zero_grad()
-            (loss := each_alone(reference, [ids for row in rows for ids in row])).backward()
-            stock_optimizer.step()
-            assert trainer.evaluate(batch) == pytest.approx(loss.item(), rel=TOLERANCE)
-            assert trainer.step(batch).loss == pytest.approx(loss.item(), rel=TOLERANCE)
-            assert_shards_match(trainer, reference, worker.rank)
-    worker.report()
+def assert_trains_each_alone(worker, model, *plans, optimizer=sgd):
+    rows = draw_rows()
+    batches = dict(arrangements(rows, model, describe(model)))
+
+    def train_reference():
+        reference, examples = one_process(model, worker.device), [ids for row in rows for ids in row]
+        stock_optimizer = optimizer(list(reference.parameters()))
+        return [stock_step(reference, stock_optimizer, each_alone(reference, examples), None) for _ in batches]
+
+    steps = from_first_rank(worker, train_reference)
+    for plan in plans:
+        with Trainer(model, plan, optimizer, None, precision="fp32") as trainer:
+            for (kind, batch), expected in zip(batches.items(), steps, strict=True):
+                print(f"{model.config.model_type}, {kind}: {plan.model_dump_json(exclude_none=True)}", flush=True)
+                assert trainer.evaluate(batch) == pytest.approx(expected.loss, rel=TOLERANCE)
+                assert trainer.step(batch).loss == pytest.approx(expected.loss, rel=TOLERANCE)
+                assert_shards_match(trainer, expected, worker.rank)
+        worker.report()
 
 
 def one_rank(worker, rope):
@@ -120,8 +126,8 @@ def under_plans(worker):
     for rope, optimizer in (("longrope", adamw), ("dynamic", sgd)):
         rng, shape = random.Random(rope), describe(model := ROPES[rope]())
         by_sequence = Plan(world_size=3, micro_batches=2, blocks={"*.attn": {"cp": 3, "recompute": True}})
-        for plan in (by_sequence, random_pipeline(rng, 3, 2, 2), with_splits(rng, plan_for(rng, 3, shape), shape)):
-            assert_trains_each_alone(worker, model, plan, optimizer)
+        plans = by_sequence, random_pipeline(rng, 3, 2, 2), with_splits(rng, plan_for(rng, 3, shape), shape)
+        assert_trains_each_alone(worker, model, *plans, optimizer=optimizer)
 
 
 def test_under_cp_pipelines_and_random_plans(on_ranks):

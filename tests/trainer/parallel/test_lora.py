@@ -1,14 +1,24 @@
 """LoRA against peft in one process."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 
 from tests.tiny import SPECIAL, make_model, random_batch
-from tests.trainer.api.test_own_loop import descend, one_process, plans
-from tests.trainer.reference import adamw, assert_close, assert_shards_match, sgd
+from tests.trainer.api.test_own_loop import one_process, plans
+from tests.trainer.reference import (
+    TOLERANCE,
+    adamw,
+    assert_same_state,
+    assert_shards_match,
+    from_first_rank,
+    sgd,
+    snapshot,
+    stock_step,
+)
 from trainer import InputError, Plan, Trainer
 from trainer.models.lora.from_peft import from_peft
 from trainer.models.source import find_model
@@ -37,25 +47,33 @@ def adapted(family, tied=False, **options):
     return model
 
 
+def peft_steps(model, batches, make_optimizer, device):
+    """Returns each step of peft in one process, under the trainer's names, and peft's own last state."""
+    reference, steps = one_process(model, device), []
+    optimizer = make_optimizer([param for param in reference.parameters() if param.requires_grad])
+    for batch in batches:
+        loss = reference(**{k: v.to(device) for k, v in batch.items()}, use_cache=False).loss
+        step = stock_step(reference, optimizer, loss)
+        steps.append(snapshot(from_peft(reference), step.loss, step.grad_norm))
+    return steps, {name: weight.cpu().numpy() for name, weight in reference.state_dict().items()}
+
+
 def like_peft(worker, families, cases=CASES, make_optimizer=sgd):
     for family in families:
         (tied, options), rng = cases.get(family, (False, {})), random.Random(f"{family} {worker.world_size}")
         model = adapted(family, tied, **options)
         for plan in plans(rng, worker.world_size, tied):
             print(f"{family}: {plan.model_dump_json(exclude_none=True)}", flush=True)
-            reference = one_process(model, worker.device)
-            optimizer = make_optimizer([param for param in reference.parameters() if param.requires_grad])
+            batches = [random_batch(rng, 5, 11, padded) for padded in (False, True)]
+            steps, state = from_first_rank(worker, partial(peft_steps, model, batches, make_optimizer, worker.device))
             with Trainer(model, plan, make_optimizer, precision="fp32") as trainer:
-                for padded in (False, True):
-                    batch = random_batch(rng, 5, 11, padded)
-                    loss = reference(**{k: v.to(worker.device) for k, v in batch.items()}, use_cache=False).loss
+                for batch, expected in zip(batches, steps, strict=True):
                     result = trainer.step(batch)
-                    assert (result.loss, result.grad_norm) == descend(reference, optimizer, loss)
-                    assert_shards_match(trainer, from_peft(reference), worker.rank)
-                weights = trainer.full_state_dict()
-                assert list(weights) == (list(reference.state_dict()) if worker.rank == 0 else [])
-                for name, weight in weights.items():
-                    assert_close(weight, reference.state_dict()[name], name)
+                    assert result.loss == pytest.approx(expected.loss, rel=TOLERANCE)
+                    assert result.grad_norm == pytest.approx(expected.grad_norm, rel=TOLERANCE)
+                    assert_shards_match(trainer, expected, worker.rank)
+                whole = {name: torch.from_numpy(weight) for name, weight in state.items()}
+                assert_same_state(trainer.full_state_dict(), {} if worker.rank else whole)
             worker.report()
 
 

@@ -87,8 +87,9 @@ def every_kind_of_row(worker):
     visibility.TILE[worker.device.type] = 6
     plan = Plan(world_size=worker.world_size, default={"cp": worker.world_size})
     for case in ("gpt-oss", "deepseek-v3", "gemma4-sharing", "ministral3", "gemma2", "phi3", "llama"):
+        model = build(case)
         for batch in batches_of_each_kind(20).values():
-            assert_trains_like_one_process(worker, build(case), plan, [batch])
+            assert_trains_like_one_process(worker, model, plan, [batch])
 
 
 def test_cp_takes_every_kind_of_row_with_windows_sinks_and_heads_that_do_not_divide(on_ranks):
