@@ -1,6 +1,7 @@
 """`autotune train` with no plan. Whatever its trials do, a run must equal one process."""
 
 import json
+import math
 import os
 import signal
 import time
@@ -25,13 +26,14 @@ from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.engine import Engine
 from trainer.layout.shards import resolve
 from trainer.models.source import find_model
-from trainer.run.controller import plans, recovery
+from trainer.resilience import congestion
+from trainer.run.controller import plans, policy, recovery
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
 from trainer.verify import shards
 
-pytestmark = pytest.mark.alone
 OUT = Path("out")
+SLOW_LINK = congestion.SLOW
 JOB = [
     "--model",
     "tiny.json",
@@ -49,7 +51,14 @@ JOB = [
 
 
 @pytest.fixture
-def train(cli, monkeypatch, tmp_path):
+def steady(monkeypatch, shared_profiles):
+    """A test beside this one can neither make a link look slow, nor make a world time out as it connects."""
+    monkeypatch.setattr(congestion, "SLOW", math.inf)
+    monkeypatch.setitem(policy.CONNECT_S, "cpu", 20)
+
+
+@pytest.fixture
+def train(cli, steady, monkeypatch, tmp_path):
     monkeypatch.setattr(recovery, "have_own_devices", lambda *_: False)
     monkeypatch.setattr("autotune.tuner.posterior.OWN_ERROR", 0.3)  # So that a second plan has a chance.
     write_config(tmp_path / "tiny.json", "mistral", tie_word_embeddings=True)
@@ -288,6 +297,7 @@ def slowed(from_step, worker, job):
     loop.work(worker, job)
 
 
+@pytest.mark.alone
 def test_a_slow_link_reopens_the_search_and_the_report_says_so(train, monkeypatch):
     choose = PlanSampler.choose
 
@@ -297,7 +307,8 @@ def test_a_slow_link_reopens_the_search_and_the_report_says_so(train, monkeypatc
         return choose(sampler, stakes._replace(steps_left=10**4 if len(sampler.evidence.turns) < 6 else 0), *others)
 
     monkeypatch.setattr(PlanSampler, "choose", whole_at_first)
-    monkeypatch.setattr("trainer.resilience.congestion.RECHECK_S", 0)
+    monkeypatch.setattr(congestion, "RECHECK_S", 0)
+    monkeypatch.setattr(congestion, "SLOW", SLOW_LINK)
     train(50, work=partial(slowed, 10))
     (reopened,), last = events("tuning"), Study(OUT).trials()[trials_by_step()[-1]]
     assert 10 < reopened["step"] < 20 and last.situation and last.strategy != Study(OUT).trials()[0].strategy

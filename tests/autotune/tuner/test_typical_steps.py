@@ -1,5 +1,6 @@
 """A plan's time comes from typical steps, and its memory from the heaviest batch, whatever step its turn meets."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,9 @@ BATCH = 4
 
 
 @pytest.fixture
-def tuned(cli, monkeypatch):
+def tuned(cli, shared_profiles, monkeypatch):
     """Gives two plans a turn each, and returns the study."""
+    monkeypatch.setattr("trainer.resilience.congestion.SLOW", math.inf)  # A test beside it may make a link look slow.
     choose = PlanSampler.choose
 
     def run(out, *options, first=whole, then=cut):
