@@ -35,7 +35,7 @@ from trainer.run.results.model_assets import (
     files_in,
     stop_ids_of,
     tokenizer_of,
-    write_companions,
+    write_model_assets,
 )
 
 # A run may change these as it goes. Unlike its dropout, they count when the model is used.
@@ -50,7 +50,7 @@ def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, tr
         with replacing(out) as made, holding_newest(folder, made.parent) as (checkpoint, held):
             index = read_index(held)
             name = _write(checkpoint, held, index, model, dtype, made, trusted)
-            keep_users_files(out, made)  # Any that have come meanwhile.
+            keep_users_files(out, made)  # The user may have put files there meanwhile.
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"The export could not be written to {out}: {one_line(error)}. "
@@ -101,7 +101,7 @@ def _carried(folder: Path, run: dict[str, Any], model: str | None, seed: int, tr
 
 
 def _named_model(name: str, run: dict[str, Any], trusted: bool, with_weights: bool = False) -> ModelSource:
-    """Its weights are read if it has any, for those that no checkpoint holds."""
+    """Finds the model, with its weights if it has any, since some tensors are in no checkpoint."""
     revision = run.get("revision") if name == run.get("model") else None
     trusted = trusted and run.get("own_code", True)
     source = find_model(name, False, trusted, revision=revision)
@@ -132,7 +132,7 @@ def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], o
     stop_ids = stop_ids_of(tokenizer, run.get("ends") != "documents") if has_ends else []
     ids = special_ids(source, tokenizer, bool(settings.get("tokenizer")))
     private = [checkpoint.parent, out.parent, *data_paths(data_names(run, source), source)]
-    write_companions(source, Changes(tokenizer, has_ends and "ends" in run, stop_ids, ids, private), out)
+    write_model_assets(source, Changes(tokenizer, has_ends and "ends" in run, stop_ids, ids, private), out)
     current, replaced = config_values(source.config, source.shape), for_config(source, ids)
     trained = {
         key: index.config[key] for key in IN_USE if key in index.config and key in current and key not in replaced

@@ -1,4 +1,4 @@
-"""What makes a model this model: every setting of its config, and every weight."""
+"""Identifies a model by its config and its weights, so that a run resumes only on the model that it began with."""
 
 import hashlib
 import json
@@ -27,9 +27,9 @@ ADJUSTABLE = re.compile(r"drop|jitter|aux_loss|output_router_logits|_token_id$|^
 
 
 def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
-    """Flat, with the defaults filled in, and each value as JSON.
+    """Returns the config as a flat dict of JSON values, with the defaults filled in.
 
-    It also has the adapters' usual scale and any other, and the ids of the tokens whose rows train.
+    It also has the adapters' most common scale and any other, and the ids of the tokens whose rows train.
     """
 
     def flatten(fields: dict[str, Any], prefix: str) -> dict[str, str]:
@@ -38,9 +38,8 @@ def config_values(config: Any, shape: ModelShape) -> dict[str, str]:
             if isinstance(value, dict):
                 flat |= flatten(value, f"{prefix}{key}.")
             else:
-                flat[prefix + key] = json.dumps(
-                    int(value) if isinstance(value, float) and value.is_integer() else value
-                )
+                is_whole = isinstance(value, float) and value.is_integer()
+                flat[prefix + key] = json.dumps(int(value) if is_whole else value)
         return flat
 
     flat = flatten(json.loads(json.dumps(config.to_dict(), default=str)), "")
@@ -60,7 +59,7 @@ def stored_token_ids(values: dict[str, str]) -> dict[str, tuple[int, ...]]:
 
 
 def noise_settings(config: Any, shape: ModelShape) -> list[str]:
-    """Those of the text model that make a training step draw random numbers."""
+    """Returns the text model's settings that make a training step draw random numbers."""
     values = config_values(text_config(config), shape).items()
     unused = "summary_", "classifier_"  # For heads that a language model lacks.
     rates = (key for key, value in values if re.search("drop|jitter", key) and value not in ("0", "null", "false"))
@@ -68,7 +67,10 @@ def noise_settings(config: Any, shape: ModelShape) -> list[str]:
 
 
 def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[list[str], list[str]]:
-    """Those that make it another model, and the others. Keys come and go between versions of transformers."""
+    """Returns the differences that make it another model, and then those that a run may make as it goes.
+
+    Between two versions of transformers only the common keys are compared, since keys come and go.
+    """
     keys = there.keys() | here.keys() if there.get(VERSION) == here[VERSION] else there.keys() & here.keys()
     found: tuple[list[str], list[str]] = [], []
     for key in sorted(keys - {VERSION}):
@@ -77,18 +79,24 @@ def config_differences(there: dict[str, str], here: dict[str, str]) -> tuple[lis
     return found
 
 
-def weight_digests(source: ModelSource) -> dict[str, str]:
-    """Of each parameter's values in fp32, so the format of the files does not count. Random weights have none."""
+def start_identity(source: ModelSource) -> dict[str, Any]:
+    """Returns the fields of a checkpoint's metadata that identify the start weights, whatever format they are in.
+
+    The fingerprint hashes one slice of the last MLP. It names a run's ledger, and is all that a version 1 checkpoint
+    knows of the weights. Later versions also have a digest of each parameter in fp32. Random weights have none.
+    """
     if source.folder is None:
-        return {}
+        return {"model_fingerprint": source.shape.fingerprint, "start_weights": {}}
     params = {param.name: param for block in source.shape.blocks for param in block.params if not param.is_adapter}
-    weights = dict(source.start(0, torch.device("cpu"))[1])
+    weights, last = dict(source.weights(list(params))), source.shape.blocks[-2].params[0]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        return dict(zip(params, pool.map(lambda name: _digest(params[name], weights[name]), params), strict=True))
+        digests = pool.map(lambda param: _digest(param, weights[param.name], stretches(param)), params.values())
+    fingerprint = _digest(last, weights[last.name], [range(1)])
+    return {"model_fingerprint": fingerprint, "start_weights": dict(zip(params, digests, strict=True))}
 
 
-def _digest(param: Param, weight: torch.Tensor | StoredTensor) -> str:
+def _digest(param: Param, weight: torch.Tensor | StoredTensor, spans: list[range]) -> str:
     digest = hashlib.sha256()
-    for span in stretches(param):
+    for span in spans:
         digest.update(weight.narrow(param.dim, span.start, len(span)).detach().contiguous().numpy().data)
     return digest.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Which files of a folder or a glob are the data: all of them, but for notes, our own output and other splits."""
+"""Selects the data in a folder or a glob: every file except notes, our own output and other splits."""
 
 import glob
 import os
@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from trainer.data.cache import is_entry
@@ -42,9 +41,9 @@ WAY_OUT = "Name the files that you mean, or match them with a glob. `--unusable 
 
 @dataclass(frozen=True)
 class FileRules:
-    """It says what to take from a name that stands for several files."""
+    """Says which files to take from a name that stands for several."""
 
-    splits: tuple[str, ...] = TRAINING  # The first of these that is there.
+    splits: tuple[str, ...] = TRAINING  # The first of these that exists is taken.
     lenient: bool = False  # If so, what would be refused is left out.
     others: Collection[Path] = ()  # The command names these for another purpose. They are absolute.
 
@@ -58,7 +57,7 @@ def in_folder(name: str, folder: Path, split: str | None, rules: FileRules) -> t
 
 
 def in_glob(pattern: str, rules: FileRules) -> tuple[list[Path], list[Path]] | None:
-    """It is like in_folder(), and returns None if nothing matches."""
+    """Does what in_folder() does for a glob, and returns None if nothing matches."""
     if next(glob.iglob(pattern, recursive=True), None) is None:
         return None
     parts = Path(pattern).parts
@@ -100,7 +99,7 @@ def _is_run_folder(folder: Path) -> bool:
 
 
 def _is_our_folder(folder: Path) -> bool:
-    """That is a run's, a search's, a model's or one of the cache."""
+    """Says whether the folder holds a run, a search, a model or an entry of the cache."""
     configs = (folder / "config.json", folder / "adapter_config.json")
     is_model = any(map(os.path.exists, configs)) and any(folder.glob("*.safetensors"))
     return is_entry(folder) or _is_run_folder(folder) or is_model
@@ -108,18 +107,15 @@ def _is_our_folder(folder: Path) -> bool:
 
 def _sorted_out(name: str, paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     """Returns the data and the notes. It stops at the limit, since listing many files takes long."""
-    notes: list[Path] = []
-
-    def data() -> Iterator[Path]:
-        for path in paths:
-            if not NOTES.fullmatch(path.name):
-                yield path
-            elif path.suffix != ".idx":
-                notes.append(path)
-
-    if len(found := list(islice(data(), MAX_FILES + 1))) > MAX_FILES:
-        raise InputError(f"{name}: holds more files than the limit of {MAX_FILES:,}. Join them into fewer.")
-    return sorted(found), notes
+    data, notes = list[Path](), list[Path]()
+    for path in paths:
+        if not NOTES.fullmatch(path.name):
+            data.append(path)
+        elif path.suffix != ".idx":
+            notes.append(path)
+        if len(data) > MAX_FILES:
+            raise InputError(f"{name}: holds more files than the limit of {MAX_FILES:,}. Join them into fewer.")
+    return sorted(data), notes
 
 
 def _usable(name: str, paths: list[Path], rules: FileRules) -> list[Path]:

@@ -1,6 +1,7 @@
-"""A peft model as the stock model with adapters, and peft's names for its tensors. Only a peft model imports peft."""
+"""Converts a peft model to the stock model with our adapters. peft is imported only if the model is one of its own."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -26,7 +27,7 @@ UNDERSTOOD = {
 
 
 def from_peft(model: Any) -> Any:
-    """The result shares the parameters of `model`, which is not changed. Any other model is returned as it is."""
+    """Returns a converted copy that shares the parameters of `model`. A model without peft is returned as it is."""
     if not (configs := getattr(model, "peft_config", None)):
         return model
     from peft.tuners.lora import Linear, LoraLayer
@@ -48,16 +49,13 @@ def from_peft(model: Any) -> Any:
     for path, wrapper in wrappers.items():
         inner = wrapper.base_layer if isinstance(wrapper, LoraLayer) else wrapper.modules_to_save[name]
         dropped = set(wrapper.modules()) - set(inner.modules())
-        if wrapper.disable_adapters or wrapper.merged_adapters:
-            raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
-        if any(_is_hooked(module) for module in dropped if module is not getattr(wrapper, "original_module", None)):
-            raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+        _require_trainable(path, wrapper, dropped - {getattr(wrapper, "original_module", None)})
         stock.set_submodule(path, inner)
     if base is not model and _is_hooked(model):
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
     possible, towers = projections(stock, shape := describe(stock)), {param.name for param in shape.towers}
     for path, wrapper in wrappers.items():
-        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text does not reach a tower.
+        if isinstance(wrapper, ModulesToSaveWrapper) or f"{path}.weight" in towers:  # Text skips the encoders.
             continue
         if path not in possible or type(wrapper) is not Linear:
             raise InputError(
@@ -76,10 +74,7 @@ def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
     adapter = wrapper.token_adapter
     inner, ids = adapter.base_layer, adapter.token_indices[name]
     stock.set_submodule(path, inner)
-    if adapter.disable_adapters or adapter.merged_adapters:
-        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
-    if _is_hooked(wrapper) or _is_hooked(adapter):
-        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
+    _require_trainable(path, adapter, [wrapper, adapter])
     is_end = inner in (stock.get_input_embeddings(), stock.get_output_embeddings())
     if not is_end or inner.weight.requires_grad or not 0 < len(ids) == len(set(ids)) or min(ids) < 0:
         raise InputError(
@@ -87,6 +82,14 @@ def _unwrap_token_rows(stock: Any, path: str, wrapper: Any, name: str) -> None:
             "embedding or the head, and leave the rest of that matrix frozen."
         )
     attach_rows(inner, adapter.trainable_tokens_delta[name], ids)
+
+
+def _require_trainable(path: str, adapter: Any, dropped: Iterable[Any]) -> None:
+    """Refuses an adapter that is switched off, or has a hook on one of the modules that the conversion drops."""
+    if adapter.disable_adapters or adapter.merged_adapters:
+        raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
+    if any(map(_is_hooked, dropped)):
+        raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -105,7 +108,7 @@ def _require_understood(config: Any) -> None:
 
 
 def peft_key(key: str, shape: ModelShape) -> str:
-    """A key of our state_dict, as it is in that of get_peft_model(model)."""
+    """Returns the key that get_peft_model(model) has for a key of our state_dict."""
     module, _, name = key.rpartition(".")
     if name in ("lora_A", "lora_B"):
         return f"{PREFIX}{key}.default.weight"

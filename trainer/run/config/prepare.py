@@ -21,7 +21,7 @@ from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
 from trainer.run.config.data import DataSources, RunData, find_data, open_run_data
-from trainer.run.config.earlier import earlier_run, require_ahead, require_space
+from trainer.run.config.earlier import earlier_run, make_room_to_start, require_ahead, require_space
 from trainer.run.config.example import describe_data
 from trainer.run.config.identity import model_identity, require_same_run
 from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
@@ -33,7 +33,7 @@ from trainer.run.records.lease import Lease
 from trainer.run.records.metrics import JsonLines
 from trainer.run.results.assets import ASSETS, Assets, store_assets
 from trainer.run.results.carried import MANIFEST, store_carried
-from trainer.run.results.model_assets import Changes, Companions, require_generation_config, stop_ids_of
+from trainer.run.results.model_assets import AssetFiles, Changes, require_generation_config, stop_ids_of
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TrainingJob:
     settings: Settings
     data: RunData
     data_words: str  # The user sees these before the first step.
-    companions: Companions  # They are among the run's assets.
+    asset_files: AssetFiles  # They are among the run's assets.
     identity: dict[str, Any]  # Each checkpoint stores this: the settings, and what a resume must not change.
     resumed: Path | None
     first_step: int  # So many steps are done already.
@@ -178,7 +178,10 @@ def prepare(
         require_same_run(out, stored, identity)
         if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
             raise InputError(refusal)
-        require_space(out, source, resumed, settings.keep_checkpoints)
+        if resumed:  # It may be complete, and then saves nothing. So its caller checks the space, if steps are left.
+            make_room_to_start(out, source, resumed)
+        else:
+            require_space(out, source, None, settings.keep_checkpoints)
         data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
         identity |= data.identity
         require_same_template(out, stored, identity)
@@ -217,7 +220,7 @@ def prepare(
             filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
         )
         yield TrainingJob(
-            source, plan, *size, settings, data, words, assets.companions, identity, resumed, step, lease, changes
+            source, plan, *size, settings, data, words, assets.asset_files, identity, resumed, step, lease, changes
         )
 
 

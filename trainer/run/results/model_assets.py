@@ -1,4 +1,6 @@
-"""The files that go with the trained weights. They are the start's own, byte for byte, unless the run changes them."""
+"""Writes the files that go with trained weights. They are the start model's, byte for byte, unless the run changes
+them.
+"""
 
 import copy
 import shutil
@@ -25,13 +27,13 @@ from trainer.models.files.tokenizer_files import (
 from trainer.models.lora.adapter import adapter_config
 from trainer.models.source import ModelSource, find_tokenizer
 
-Companions = dict[str, Path]  # The file to copy to each path in a result's folder.
+AssetFiles = dict[str, Path]  # The file to copy to each path in a result's folder.
 CONFIG, GENERATION = "config.json", "generation_config.json"
 
 
 @dataclass(frozen=True)
 class Changes:
-    """How a result's files differ from the start's."""
+    """Says how a result's files differ from the start model's."""
 
     tokenizer: Any
     tokenized: bool  # Whether that tokenizer read the run's data.
@@ -41,7 +43,7 @@ class Changes:
 
 
 def tokenizer_of(source: ModelSource, name: str | None, template: Path | None, needed: bool) -> Any:
-    """Only text needs one. Otherwise it is just saved with the model, if there is one."""
+    """Loads the run's tokenizer. It returns None if the model has none, and the run neither named nor needs one."""
     try:
         tokenizer = find_tokenizer(name or source.name, source.trusted, None if name else source.revision)
     except InputError:
@@ -63,7 +65,7 @@ def stop_ids_of(tokenizer: Any, chats: bool) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def write_companions(source: ModelSource, changes: Changes, folder: Path) -> None:
+def write_model_assets(source: ModelSource, changes: Changes, folder: Path) -> None:
     """Fills a new folder with all of a model but its weights."""
     folder.mkdir()
     tokenizer = changes.tokenizer
@@ -87,8 +89,8 @@ def write_companions(source: ModelSource, changes: Changes, folder: Path) -> Non
         raise InputError(f"{source.name}: the trained model could not be saved: {one_line(error)}") from error
 
 
-def write_adapter_companions(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
-    """With a config.json there, transformers would take the adapter's folder for a whole model's."""
+def write_adapter_assets(source: ModelSource, tokenizer: Any, of_model: Path, folder: Path) -> None:
+    """Fills an adapter's folder. It has no config.json, or transformers would take it for a whole model's."""
     shutil.copytree(of_model, folder)
     (folder / CONFIG).unlink()
     adapter_config(source).save_pretrained(folder)
@@ -97,8 +99,8 @@ def write_adapter_companions(source: ModelSource, tokenizer: Any, of_model: Path
         drop_tokens_past(source.shape.blocks[0].params[0].shape[0], tokenizer, folder)
 
 
-def copy_files(files: Companions, folder: Path) -> None:
-    """A copy, and each subfolder that it lies in, is as private as its original."""
+def copy_files(files: AssetFiles, folder: Path) -> None:
+    """Copies files into `folder`. Each copy, and each subfolder that it lies in, is as private as its original."""
     folder.mkdir(exist_ok=True)
     for name, path in files.items():
         target, depth = folder / name, name.count("/")
@@ -114,7 +116,7 @@ def _shared_bits(original: Path, place: Path) -> int:
     return status.st_mode & 0o077 if status.st_gid == place.stat().st_gid else (status.st_mode & 0o007) * 0o011
 
 
-def files_in(folder: Path) -> Companions:
+def files_in(folder: Path) -> AssetFiles:
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
@@ -157,7 +159,7 @@ def require_generation_config(source: ModelSource) -> None:
 
 
 def _write_generation_config(source: ModelSource, changes: Changes, folder: Path) -> None:
-    """A base model's generation must also stop at the end of a turn, once it has been trained on chats."""
+    """Writes the generation config. A base model that was trained on chats must also stop at the end of a turn."""
     try:
         fields = read_json(folder / GENERATION)
     except InputError:
