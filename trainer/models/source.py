@@ -230,7 +230,9 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool)
     elsewhere = getattr(source.config, "transformers_weights", None)
     if not (elsewhere or begun) and all(any(folder.glob(each)) for each in (SINGLE, INDEX, "model-*-of-*.safetensors")):
         raise InputError(f"{name}: has two sets of weights, {SINGLE} and the files of {INDEX}. Move the older away.")
-    files = [folder / file for file in weight_files(folder)]
+    # transformers must go first here, since it checks the name in the config, and downloads that file.
+    unused = _unused_by_transformers(source) if elsewhere else []
+    files = [folder / file for file in weight_files(folder, elsewhere)]
     require_right_scales(name, headers := read_headers(*files), source.quantization)
     # Only transformers can read other formats, and layouts that the table does not describe.
     plain = files and not (source.quantization or elsewhere or loose_buffers(skeleton, shape))

@@ -1,5 +1,6 @@
 """Start weights: what is in the files is what is trained."""
 
+import json
 import re
 
 import pytest
@@ -78,6 +79,19 @@ def test_two_sets_of_weights_are_refused(tmp_path):
     store(tmp_path, make_model(seed=1).state_dict(), "model.safetensors")
     with pytest.raises(InputError, match="two sets of weights"):
         find_model(tmp_path)
+
+
+@pytest.mark.parametrize("named", ["chosen.safetensors", "chosen.safetensors.index.json"])
+def test_a_stale_file_beside_the_weights_that_the_config_names_is_not_read(tmp_path, named):
+    tensors = make_model().state_dict()
+    store(tmp_path, tensors | {"mtp.fc.weight": torch.ones(3, 5)}, "model.safetensors", transformers_weights=named)
+    (tmp_path / "model.safetensors").rename(tmp_path / "chosen.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "chosen.safetensors")}
+    (tmp_path / "chosen.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "model.safetensors").write_text("Stale.")
+    source = find_model(tmp_path)
+    torch.testing.assert_close(start_weights(source), dict(tensors), atol=0, rtol=0)
+    assert source.unplaced == {"mtp.fc.weight": tmp_path / "chosen.safetensors"}
 
 
 def test_a_cut_off_file_is_named(tmp_path):

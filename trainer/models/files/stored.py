@@ -80,11 +80,15 @@ def stretches(param: Param) -> list[range]:
     return [param.whole[start : start + rows] for start in param.whole[::rows]]
 
 
-def weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE] if (folder / SINGLE).exists() else []
-    if not isinstance(files := read_json(folder / INDEX).get("weight_map"), dict):
-        raise InputError(f"{folder / INDEX}: has no weight_map.")
+def weight_files(folder: Path, named: str | None = None) -> list[str]:
+    """Lists the safetensors files that transformers loads. A config's transformers_weights may have `named` them."""
+    name = named or (SINGLE if (folder / SINGLE).exists() else INDEX)
+    if not (folder / name).exists() or not name.endswith((".safetensors", ".safetensors.index.json")):
+        return []
+    if name.endswith(".safetensors"):
+        return [name]
+    if not isinstance(files := read_json(folder / name).get("weight_map"), dict):
+        raise InputError(f"{folder / name}: has no weight_map.")
     return sorted(set(map(str, files.values())))
 
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainer.errors import InputError
-from trainer.models.files.stored import OLD_BUFFERS, TensorHeader, read_headers, renamer
+from trainer.models.files.stored import OLD_BUFFERS, TensorHeader, renamer
 from trainer.models.parts import pattern_of
 from trainer.tables import Family
 
@@ -61,8 +61,6 @@ def unread_by_transformers(folder: Path, headers: list[TensorHeader], skeleton: 
             key = re.sub(r"(_activation)?_(scale_inv|scales?|blocks)$", "", key) if key not in own else key
         return rename(key) in own
 
-    if (elsewhere := getattr(skeleton.config, "transformers_weights", None) or "").endswith(".safetensors"):
-        headers = read_headers(folder / elsewhere)
     stored = {header.key: header.file for header in headers}
     for file in () if headers else sorted(folder.glob("pytorch_model*.bin")):
         pickled = torch.load(file, "meta", weights_only=True)
