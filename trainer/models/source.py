@@ -74,8 +74,10 @@ class ModelSource:
     def with_lora(self, lora: Lora | None) -> "ModelSource":
         if lora is None:
             return self
-        adapted = replace(self, lora=completed(lora, self.skeleton(), self.shape), token_ids=())
-        return replace(adapted, shape=describe(adapted.skeleton(), self.shape.table))
+        skeleton = build_skeleton(self.model_class, self.config)
+        lora = completed(lora, skeleton, self.shape)
+        add_adapters(skeleton, self.shape, lora)
+        return replace(self, lora=lora, token_ids=(), shape=describe(skeleton, self.shape.table))
 
     def with_token_rows(self, token_ids: tuple[int, ...]) -> "ModelSource":
         if token_ids == self.token_ids:
@@ -241,7 +243,7 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool)
             stored, left = index_weights(folder, headers, shape, skeleton)
             unused, unplaced = list(left), {header.key: header.file for header in left.values()}
     if stored is None:
-        unused = _unused_by_transformers(source)
+        unused = unused if elsewhere else _unused_by_transformers(source)
         unplaced = unread_by_transformers(folder, headers, skeleton, bool(source.quantization))
     if not begun:
         require_no_lost_part(name, unused, skeleton, shape.table)

@@ -45,8 +45,11 @@ def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
     """
 
     def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
-        kept = tensor.ndim < 2 or tensor.is_meta or (unknown and tensor.numel() <= SMALL_ELEMENTS)
-        return tensor if kept else _on_meta(tensor)
+        if tensor.ndim < 2 or tensor.is_meta or (unknown and tensor.numel() <= SMALL_ELEMENTS):
+            return tensor
+        empty: Any = _on_meta(tensor)
+        empty._is_hf_initialized = True  # transformers then skips it. A draw on the meta device runs slowly, in Python.
+        return empty
 
     with register_module_parameter_registration_hook(without_values), fork_rng(CPU):
         seed_device(CPU, 0)

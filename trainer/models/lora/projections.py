@@ -83,7 +83,7 @@ def completed(lora: Lora, model: Any, shape: ModelShape) -> Lora:
     return Lora(rank=lora.rank, alpha=lora.alpha or 2.0 * lora.rank, targets=targets)
 
 
-def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
+def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> None:
     """Freezes the skeleton, and gives it adapters with no values. `lora` must come from completed()."""
     assert lora.alpha and lora.targets
     skeleton.requires_grad_(False)
@@ -92,7 +92,6 @@ def add_adapters(skeleton: Any, shape: ModelShape, lora: Lora) -> Any:
             outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.shape[::-1]
             a, b = (torch.empty(size, device="meta") for size in ((lora.rank, inputs), (outputs, lora.rank)))
             attach(module, nn.Parameter(a), nn.Parameter(b), lora.alpha / lora.rank)
-    return skeleton
 
 
 def new_adapters(shape: ModelShape, seed: int) -> Iterator[tuple[str, Tensor]]:
