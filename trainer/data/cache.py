@@ -21,6 +21,10 @@ FACTS = "facts.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def json_digest(value: object, digits: int = 16) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:digits]
+
+
 def file_digests(paths: Iterable[Path]) -> list[str]:
     def digest(path: Path) -> str:
         with path.open("rb") as file:
@@ -43,7 +47,7 @@ def cached(cache: Path, key: object, make: Callable[[Path], dict[str, Any]]) -> 
 
     If the entry is missing, `make` fills an empty folder and returns the metadata to store with it.
     """
-    entry = cache / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]
+    entry = cache / json_digest([VERSION, key], 24)
     if not entry.exists():
         with _writing_to(cache), scratch_beside(entry) as scratch:
             (made := scratch / entry.name).mkdir(0o700)

@@ -24,12 +24,15 @@ class DataChanged(RunError):
 
 
 @dataclass(frozen=True)
-class Seal:
-    """Records the state of a file when the run started."""
+class TokenFile:
+    """Describes a file of ids. ids.scanned() fills in the last three fields, with its state when the run starts."""
 
-    count: int
-    stamp: tuple[int, int]
-    checksums: bytes  # A CRC-32 for each block.
+    path: Path
+    dtype: str
+    offset: int = 0
+    count: int = 0
+    stamp: tuple[int, int] = (0, 0)
+    checksums: bytes = b""  # A CRC-32 for each block.
 
 
 def block_tokens(count: int) -> int:
@@ -48,29 +51,29 @@ def stamp(descriptor: int) -> tuple[int, int]:
 class CheckedIds:
     """Reads one file's ids. The file stays open, so it is still read as it was if it is replaced or removed."""
 
-    def __init__(self, path: Path, dtype: str, offset: int, seal: Seal) -> None:
-        self._path, self._dtype, self._offset, self._seal = path, np.dtype(dtype), offset, seal
+    def __init__(self, file: TokenFile) -> None:
+        self._file, self._dtype = file, np.dtype(file.dtype)
         self._descriptor: int | None = None
 
     def __len__(self) -> int:
-        return self._seal.count
+        return self._file.count
 
     def __getitem__(self, span: slice) -> np.ndarray:
         (start, stop, _), block = span.indices(len(self)), block_tokens(len(self))
         try:
-            if block > ALWAYS_CHECKED and stamp(self.hold()) == self._seal.stamp:
+            if block > ALWAYS_CHECKED and stamp(self.hold()) == self._file.stamp:
                 return self._read(start, stop)
             first, last = start // block, -(-stop // block)
             ids = self._read(first * block, min(last * block, len(self)))
         except OSError as error:
-            raise DataChanged(f"The data {self._path} can no longer be read: {error.strerror}.") from error
-        if checksums(ids, block) != self._seal.checksums[4 * first : 4 * last]:
-            raise DataChanged(f"The data {self._path} has changed since the run started. Put it back to resume.")
+            raise DataChanged(f"The data {self._file.path} can no longer be read: {error.strerror}.") from error
+        if checksums(ids, block) != self._file.checksums[4 * first : 4 * last]:
+            raise DataChanged(f"The data {self._file.path} has changed since the run started. Put it back to resume.")
         return ids[start - first * block : stop - first * block]
 
     def hold(self) -> int:
         if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_RDONLY)
+            self._descriptor = os.open(self._file.path, os.O_RDONLY)
             self._close = weakref.finalize(self, os.close, self._descriptor)
         return self._descriptor
 
@@ -81,16 +84,17 @@ class CheckedIds:
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         size = self._dtype.itemsize
-        content = os.pread(self.hold(), (stop - start) * size, self._offset + start * size)
+        content = os.pread(self.hold(), (stop - start) * size, self._file.offset + start * size)
         return np.frombuffer(content, self._dtype, len(content) // size)
 
 
 class JoinedIds:
     """Reads a span of several files' concatenated ids. Only the first files stay open, to spare file descriptors."""
 
-    def __init__(self, files: Sequence[CheckedIds], span: range) -> None:
-        self._files, self._span, self._starts = files, span, [0, *accumulate(map(len, files))]
-        for file in files[:MOST_OPEN]:
+    def __init__(self, files: Sequence[TokenFile], span: range) -> None:
+        self._files, self._span = [CheckedIds(file) for file in files], span
+        self._starts = [0, *accumulate(file.count for file in files)]
+        for file in self._files[:MOST_OPEN]:
             with suppress(OSError):  # The first read reports it.
                 file.hold()
 

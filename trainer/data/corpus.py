@@ -1,7 +1,6 @@
 """Opens a run's data as checked files of token ids. Text and chats are tokenized once, and then come from the cache."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.cache import cached, copied, file_digests, tokenizer_digests
-from trainer.data.checked import JoinedIds
-from trainer.data.ids import TokenFile, open_ids, scanned
+from trainer.data.cache import cached, copied, file_digests, json_digest, tokenizer_digests
+from trainer.data.checked import JoinedIds, TokenFile
+from trainer.data.ids import open_ids, scanned
 from trainer.data.packing import ID_BITS, RowRules, examples_in, pack, scored_count
 from trainer.data.reading.kinds import IDS, is_compressed
 from trainer.data.reading.sources import DataSource, naming_the_file
@@ -72,7 +71,7 @@ class Corpus:
     rows: Counter[str] = field(default_factory=Counter)  # These are the counts of tokenizing.py's Tally.
 
     def open(self) -> JoinedIds:
-        return JoinedIds([file.open() for file in self.files], self.span)
+        return JoinedIds(self.files, self.span)
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def open_data(
             origins.append(tokens.origin)
             rows += tokens.rows
     count, seq_len = sum(file.count for file in files), options.seq_len
-    whole = Corpus(tuple(files), range(count), digest.hexdigest()[:16], origin=_digest(origins), rows=rows)
+    whole = Corpus(tuple(files), range(count), digest.hexdigest()[:16], origin=json_digest(origins), rows=rows)
     if count < 2:
         raise InputError(f"{name}: has {count} tokens, so there is nothing to predict.")
     if not held_out:
@@ -139,10 +138,6 @@ def open_data(
         raise InputError(f"{name}: has {count} tokens, too few to train on a sequence of {seq_len} and hold out one.")
     training = replace(whole, span=range(kept * seq_len), fingerprint=f"{whole.fingerprint}:{kept}")
     return training, replace(whole, span=range(kept * seq_len, count), rows=Counter())
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def cached_ids(name: str, path: Path, dtype: str, options: DataOptions, digest: Any) -> TokenFile:
@@ -182,7 +177,7 @@ def tokenized(sources: Sequence[DataSource], options: DataOptions) -> Tokens:
         key = [file_digests(paths), kinds, tokenizer_digests(options.tokenizer), options.eos, astuple(options.reading)]
         entry, facts = cached(options.cache, key, make)
     return Tokens(
-        entry / "ids.bin", _digest(key), facts["dtype"], facts["chats"], facts["longest"], Counter(facts["rows"])
+        entry / "ids.bin", json_digest(key), facts["dtype"], facts["chats"], facts["longest"], Counter(facts["rows"])
     )
 
 
@@ -199,7 +194,7 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
         tokens.require_within(name, how.longest, f"a row of {how.longest:,} tokens", remedy)
     key = [tokens.path.parent.name, astuple(how), held_out]
     training, others = packed(name, key, examples_in(tokens.path), how, held_out, options)
-    return replace(training, origin=_digest([tokens.origin, *key[1:]]), rows=tokens.rows), others
+    return replace(training, origin=json_digest([tokens.origin, *key[1:]]), rows=tokens.rows), others
 
 
 def packed(

@@ -1,35 +1,18 @@
 """Opens files of token ids: raw ones, NumPy's, and those of Megatron, llm.c and LitGPT."""
 
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.data.checked import LARGEST_BLOCK, CheckedIds, Seal, block_tokens, checksums, stamp
+from trainer.data.checked import LARGEST_BLOCK, TokenFile, block_tokens, checksums, stamp
 from trainer.errors import InputError, one_line
 
 LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # The key is the header's magic number and version.
 MEGATRON, LIT = b"MMIDIDX\0\0", b"LITPKDS"
 TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Both formats use these codes.
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    path: Path
-    dtype: str
-    offset: int = 0
-    seal: Seal | None = None
-
-    @property
-    def count(self) -> int:
-        assert self.seal
-        return self.seal.count
-
-    def open(self) -> CheckedIds:
-        assert self.seal
-        return CheckedIds(self.path, self.dtype, self.offset, self.seal)
 
 
 def open_ids(path: Path, vocabulary: int, seq_len: int, dtype: str | None) -> TokenFile:
@@ -125,4 +108,4 @@ def scanned(tokens: TokenFile, origin: object, vocabulary: int, digest: Any, id_
             sums.append(checksums(part, block_tokens(count)))
         if stamp(file.fileno()) != before:
             raise InputError(f"{origin}: changed while it was read. Wait until it is written.")
-    return replace(tokens, seal=Seal(count, before, b"".join(sums)))
+    return replace(tokens, count=count, stamp=before, checksums=b"".join(sums))

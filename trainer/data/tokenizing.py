@@ -160,9 +160,7 @@ class Tokenizing:
         return Unreadable(clash)
 
     def _settle(self, chats: bool) -> str:
-        """Lets the first row decide whether the data is text or chats, and returns the fault of a row of the other
-        kind.
-        """
+        """Lets the first row decide between text and chats, and returns the fault of a row of the other kind."""
         if self.chats not in (None, chats) or self._reading.data_format not in (None, "chat" if chats else "text"):
             found, others = ("a chat", "text") if chats else ("text", "chats")
             return f" is {found}, but the data is {others}, and a run takes one of the two"

@@ -25,12 +25,8 @@ class ChatEncoder:
         self._encoder = encoder
 
     @cached_property
-    def _template(self) -> Template:
-        return Template(self._encoder.tokenizer)
-
-    @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self._template)
+        return Renderer(Template(self._encoder.tokenizer))
 
     def words(self, chat: Chat) -> tuple[np.ndarray, Rendered]:
         """Returns the chat's ids with packing.py's flags, and its rendering. It raises ValueError for a bad chat."""
@@ -78,7 +74,7 @@ class ChatEncoder:
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast
 
-        names = {token: RENAMED + token[1:] for token in self._template.boundary_tokens}
+        names = {token: RENAMED + token[1:] for token in self._renderer.template.boundary_tokens}
         spec: dict[str, Any] = json.loads(self._encoder.tokenizer.backend_tokenizer.to_str())
         model = spec["model"]
         for token in spec["added_tokens"]:

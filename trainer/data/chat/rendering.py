@@ -44,16 +44,16 @@ class Rendered:
 
 class Renderer:
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self.template = template
         tokens = sorted(template.boundary_tokens, key=len, reverse=True)
         self.boundary = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def render(self, chat: Chat) -> Rendered:
         """Renders a chat up to its last scored answer, or raises ValueError with what is wrong."""
-        if chat.question and self._template.is_rendered(chat.question):
+        if chat.question and self.template.is_rendered(chat.question):
             return self._joined(chat, chat.question)
         chat = replace(chat, messages=self._quoting(chat.messages[: chat.scored[-1] + 1]))
-        chat = adapted(replace(chat, options=self._quoting(chat.options)), self._template)
+        chat = adapted(replace(chat, options=self._quoting(chat.options)), self.template)
         try:
             try:
                 return self._render(chat, chat.messages)
@@ -64,7 +64,7 @@ class Renderer:
 
     def _joined(self, chat: Chat, prompt: str) -> Rendered:
         """Appends the completion to a prompt that came rendered, and so must hold the row's other columns already."""
-        template, (*before, asked, answer) = self._template, chat.messages
+        template, (*before, asked, answer) = self.template, chat.messages
         if asked["content"] != prompt or answer.get("tool_calls") or reasoning_of(answer):
             raise ValueError("its prompt is rendered already, so its completion must be one text, rendered too")
         entries = [*chat.options.get("tools", ()), *chat.options.get("documents", ())]
@@ -84,7 +84,7 @@ class Renderer:
         return list(map(self._quoting, value)) if isinstance(value, list) else value
 
     def _render(self, chat: Chat, messages: list[Turn]) -> Rendered:
-        last, options, apply = len(messages) - 1, chat.options, self._template.apply
+        last, options, apply = len(messages) - 1, chat.options, self.template.apply
         marked, whole = self._marked_chat(messages, options)
         if last:
             prompt = apply(marked[:last], options, prompt=True)
@@ -99,7 +99,7 @@ class Renderer:
         text, marks = prompt + answer, _marks_in(prompt)
         spans = self._earlier_spans(marked, prompt, marks, options)
         if (stop := self._end(text, len(prompt), len(text))) is None:  # Or the model would never learn to stop.
-            text += self._template.after_a_call if messages[last].get("tool_calls") else self._template.unwritten
+            text += self.template.after_a_call if messages[last].get("tool_calls") else self.template.unwritten
         spans[last] = len(prompt), stop or len(text)
         lost, dropped = self._omissions(chat, {at: text[slice(*span)] for at, span in spans.items()}, marks)
         lost = chat.lost or lost or self._ignored_option(marked, whole, options)
@@ -119,10 +119,10 @@ class Renderer:
         )
 
     def _marked_chat(self, messages: list[Turn], options: dict[str, Any]) -> tuple[list[Turn], str]:
-        text = self._template.apply(messages, options)
+        text = self.template.apply(messages, options)
         for place in (_at_the_ends, _inside):  # A template may look at how a message starts or ends.
             marked = [_marked(messages, index, place) for index in range(len(messages))]
-            if MARK.sub("", whole := self._template.apply(marked, options)) == text:
+            if MARK.sub("", whole := self.template.apply(marked, options)) == text:
                 return marked, whole
         raise ValueError("it rewrites the other messages, so the answers cannot be told from them")
 
@@ -132,7 +132,7 @@ class Renderer:
         header = MARK.split(prompt)[-1]
         if whole.startswith(prompt) and not reasoning_of(turn) and OPENS not in header:
             return answer
-        if not (form := self._template.reasoning):
+        if not (form := self.template.reasoning):
             return answer
         tag = LAST_TAG.match(form.opening)
         is_open = bool(tag and header.rstrip().endswith(form.opening[tag.start(1) :].rstrip()))
@@ -144,7 +144,7 @@ class Renderer:
         return answer
 
     def _earlier_spans(self, marked: list[Turn], prompt: str, marks: Marks, options: dict[str, Any]) -> dict[int, Span]:
-        apply, contexts = self._template.apply, dict(_contexts(marked[:-1]))
+        apply, contexts = self.template.apply, dict(_contexts(marked[:-1]))
         starts = {
             at: _start(self._in_context(marked, at, context, options), prompt, marks)
             if at
@@ -152,7 +152,7 @@ class Renderer:
             for at, context in contexts.items()
         }
         others = (start for at, spans in marks.items() if at not in starts for start, _ in spans)
-        edges, ending = sorted([*starts.values(), *others, len(prompt)]), self._template.written_ending
+        edges, ending = sorted([*starts.values(), *others, len(prompt)]), self.template.written_ending
         spans = {}
         for at, start in starts.items():
             limit = edges[min(bisect_right(edges, start), len(edges) - 1)]
@@ -168,16 +168,16 @@ class Renderer:
     def _in_context(self, marked: list[Turn], index: int, context: list[Turn], options: dict[str, Any]) -> str:
         """Returns a prompt that ends as the one for this answer does."""
         with suppress(*FAULTS):
-            return self._template.apply(context, options, prompt=True)
-        return self._template.apply(marked[:index], options, prompt=True)
+            return self.template.apply(context, options, prompt=True)
+        return self.template.apply(marked[:index], options, prompt=True)
 
     def _first_start(self, marked: list[Turn], text: str, options: dict[str, Any]) -> int:
         """A template renders no prompt for an empty chat, so this compares chats that open with other answers."""
         others = ([{"role": "assistant", "content": word}, *marked[1:]] for word in ("a", "b"))
-        return min(in_common(self._template.apply(other, options), text) for other in others)
+        return min(in_common(self.template.apply(other, options), text) for other in others)
 
     def _end(self, text: str, start: int, limit: int) -> int | None:
-        endings = self._template.endings
+        endings = self.template.endings
         return max((at + len(each) for each in endings if (at := text.rfind(each, start, limit)) >= 0), default=None)
 
     def _omissions(self, chat: Chat, answers: dict[int, str], marks: Marks) -> tuple[str, int]:
@@ -191,7 +191,7 @@ class Renderer:
             missing = left_out(turn, MARK.sub("", answers[at]))
             if at < len(chat.messages) - 1:
                 # Some templates treat the words beside a call as its reasoning.
-                beside = turn.get("tool_calls") and self._template.shows_words_beside_a_call
+                beside = turn.get("tool_calls") and self.template.shows_words_beside_a_call
                 reasoning = {"the reasoning", *(["the text"] if beside else [])}
                 dropped += bool(reasoning & set(missing))
                 missing = [part for part in missing if part not in reasoning]
@@ -202,7 +202,7 @@ class Renderer:
         """Tools and documents are lost if the template shows none, unless a message before the first answer does."""
         for name in filter(options.get, ("tools", "documents")):
             with suppress(*FAULTS):
-                if self._template.apply(marked, {k: v for k, v in options.items() if k != name}) == whole:
+                if self.template.apply(marked, {k: v for k, v in options.items() if k != name}) == whole:
                     roles = [turn["role"] for turn in marked]
                     given = "".join(turn["content"] for turn in marked[: roles.index("assistant")])
                     if not all(contains(given, words) for each in options[name] for words in _telling(each)):
@@ -210,7 +210,7 @@ class Renderer:
         for name in (name for name in MESSAGE_FIELDS if any(turn.get(name) for turn in marked)):
             without = [{key: value for key, value in turn.items() if key != name} for turn in marked]
             with suppress(*FAULTS):
-                if self._template.apply(without, options) == whole:
+                if self.template.apply(without, options) == whole:
                     return f"the chat template leaves out a message's {name}"
         return ""
 
@@ -265,7 +265,8 @@ def _agreement(part: str, whole: str, marks: Marks) -> int:
 
 
 def _at_the_ends(content: str) -> Span:
-    return len(content) - len(content.lstrip()), max(len(content.rstrip()), len(content) - len(content.lstrip()))
+    start = len(content) - len(content.lstrip())
+    return start, start + len(content.strip())
 
 
 def _inside(content: str) -> Span:

@@ -1,7 +1,5 @@
 """Keeps the start model's assets in the run's assets/, so that results and exports need nothing from its folder."""
 
-import hashlib
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from trainer.checkpoint.format import checksum
+from trainer.data.cache import json_digest
 from trainer.errors import InputError, one_line
 from trainer.files import scratch_beside, sync
 from trainer.models.source import ModelSource
@@ -85,5 +84,4 @@ def _require_safetensors(scratch: Path, run: Path) -> None:
 
 
 def _digest(folder: Path) -> str:
-    sums = {name: checksum(path) for name, path in files_in(folder).items()}
-    return hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:16]
+    return json_digest({name: checksum(path) for name, path in files_in(folder).items()})

@@ -1,6 +1,4 @@
-"""Writes the files that go with trained weights. They are the start model's, byte for byte, unless the run changes
-them.
-"""
+"""Writes the files that go with trained weights: the start model's, byte for byte, unless the run changes them."""
 
 import copy
 import shutil
