@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import huggingface_hub
@@ -25,7 +25,7 @@ CHAT, HELD_OUT = turns("Snow?", "White."), turns("Coal?", "Black.")
 VOCABULARY, END = 263, 262
 LORA = ["--lora-rank", 2]
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"
-IDS = torch.tensor([by_hand(byte_tokenizer(), HELD_OUT)[0]])
+IDS, LABELS = (torch.tensor([each]) for each in by_hand(byte_tokenizer(), HELD_OUT))
 
 
 def save_base(model=None, folder="base", **tokenizer):
@@ -74,17 +74,23 @@ def as_an_earlier_release_stored_it(**changes):
     shutil.rmtree("run/assets")
 
 
-@pytest.mark.parametrize("lora", [[], LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("case", [*SPECIAL, *CASES])
-def test_every_familys_outputs_load_with_the_trained_logits(ok, case, lora):
-    """The trainer's own held-out loss is the judge. The end of a turn starts as another token's twin."""
+@cache
+def with_twin_end(case):
+    """Returns a model in which the end of a turn starts as another token's twin."""
     fields = {"vocab_size": VOCABULARY, "tie_word_embeddings": len(case) % 2 == 0}
     fields |= {"vocab_size_per_layer_input": VOCABULARY} if "gemma4" in case else {}
     fields |= {"original_max_position_embeddings": 64} if case == "phi3" else {}
     model = (make_model if case in SPECIAL else make_todays)(case, **fields)
     for matrix in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
         matrix.data[END] = matrix.data[END - 1]
-    save_base(model)
+    return model
+
+
+@pytest.mark.parametrize("lora", [[], LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("case", [*SPECIAL, *CASES])
+def test_every_familys_outputs_load_with_the_trained_logits(ok, case, lora):
+    """The trainer's own held-out loss is the judge."""
+    model = save_base(with_twin_end(case))
     write_lines(Path("held-out.jsonl"), [{"messages": HELD_OUT}])
     ok(training("--eval-data", "held-out.jsonl", *lora, steps=2))
     os.rename("base", "moved")
@@ -99,9 +105,9 @@ def test_every_familys_outputs_load_with_the_trained_logits(ok, case, lora):
     )
     assert not any(problems.values()) and type(exported) is type(model)
     assert load_file("exported/model.safetensors").keys() == load_file("base/model.safetensors").keys()
-    logits, labels = exported(IDS).logits, torch.tensor(by_hand(byte_tokenizer(), HELD_OUT)[1])
+    logits = exported(IDS).logits
     torch.testing.assert_close(saved(IDS).logits, logits, atol=1e-4, rtol=1e-4)
-    loss = torch.nn.functional.cross_entropy(logits[0, :-1], labels[1:]).item()
+    loss = torch.nn.functional.cross_entropy(logits[0, :-1], LABELS[0, 1:]).item()
     assert loss == pytest.approx(read_lines(Path("run/metrics.jsonl"))[-1]["eval_loss"], rel=1e-4)
     assert not torch.allclose(logits[..., END], logits[..., END - 1], atol=1e-3)
 

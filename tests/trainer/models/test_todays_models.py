@@ -65,10 +65,10 @@ def test_a_stage_needs_no_mixer(on_ranks):
 def every_kind_of_row(worker):
     visibility.TILE[worker.device.type] = 6
     for case in ("gpt-oss", "deepseek-v3", "gemma4-sharing", "ministral3"):
-        plan = Plan(world_size=2, default={"tp": 2, "recompute": "light"})
+        model, plan = make_todays(case), Plan(world_size=2, default={"tp": 2, "recompute": "light"})
         for batch in batches_of_each_kind(20).values():  # From the same weights, or Gemma 4's rounding would grow.
-            assert_trains_like_one_process(worker, make_todays(case), plan, [batch])
-        with Trainer(make_todays(case), plan) as trainer, Squares() as squares:
+            assert_trains_like_one_process(worker, model, plan, [batch])
+        with Trainer(model, plan) as trainer, Squares() as squares:
             trainer.step(batches_of_each_kind(600)["long documents"])
         assert not squares.count, case
 
@@ -125,7 +125,8 @@ def resumed_from_files(worker, folder):
     for case in CASES:
         rng, source = random.Random(case), find_model(folder / case)
         assert source.stored, f"{case} is read by slices"
-        batches, reference = [random_batch(rng, 3, 7) for _ in range(2)], one_process(make_todays(case), worker.device)
+        start = source.model_class.from_pretrained(folder / case)
+        batches, reference = [random_batch(rng, 3, 7) for _ in range(2)], one_process(start, worker.device)
         optimizer = adamw([param for param in reference.parameters() if param.requires_grad])
         for step, model in enumerate((source, find_model(folder / case / "config.json"))):
             with Trainer(model, plan_for(rng, worker.world_size, source.shape), adamw, precision="fp32") as trainer:
@@ -142,8 +143,9 @@ def resumed_from_files(worker, folder):
 
 
 def test_a_checkpoint_reshards_and_is_exported_as_the_original_class(on_ranks, cli, tmp_path):
-    for case in CASES:
-        make_todays(case).save_pretrained(tmp_path / case)
+    starts = {case: make_todays(case) for case in CASES}
+    for case, start in starts.items():
+        start.save_pretrained(tmp_path / case)
         (tmp_path / case / "preprocessor_config.json").write_text("{}")
     for case, expected in on_ranks(2, resumed_from_files, tmp_path)[0].items():
         ended = cli(
@@ -153,7 +155,7 @@ def test_a_checkpoint_reshards_and_is_exported_as_the_original_class(on_ranks, c
         before, after = (load_file(tmp_path / name / "model.safetensors") for name in (case, f"{case}.hf"))
         assert before.keys() == after.keys(), case
         assert (tmp_path / f"{case}.hf/preprocessor_config.json").exists()
-        model, problems = type(make_todays(case)).from_pretrained(f"{case}.hf", output_loading_info=True)
+        model, problems = type(starts[case]).from_pretrained(f"{case}.hf", output_loading_info=True)
         assert not any(problems.values()) and type(model).__name__.endswith("Generation") == (case in MULTIMODAL)
         for name, tensor in model.state_dict().items():
             if not torch.equal(tensor, torch.from_numpy(expected[name])):
