@@ -7,7 +7,7 @@ import re
 import torch
 from transformers import CONFIG_MAPPING
 
-from tests.tiny import MOE, SIZES, add_chunks, random_groups, random_pipeline, random_recompute, reloaded
+from tests.tiny import MOE, SIZES, add_chunks, built_once, random_groups, random_pipeline, random_recompute
 from trainer import Plan
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.configs import read_model
@@ -133,10 +133,10 @@ def write_todays(path, case, **changes):
     return path
 
 
-def make_todays(case, seed=0, **changes):
+def noisy(case, fields):
     """Biases, norm weights and routing biases start at random values."""
-    on_meta, config, _ = read_model(case, "", fields_of(case, **changes), False)
-    torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]):
+        on_meta, config, _ = read_model(case, "", fields, False)
     model = type(on_meta)._from_config(config)
     assert type(config) is CONFIG_MAPPING[config.model_type]
     with torch.no_grad():
@@ -145,7 +145,11 @@ def make_todays(case, seed=0, **changes):
         for name, weight in model.named_parameters() if case.startswith("gemma4") else ():
             # Nothing else scales its scores or its blocks' outputs, so the stock model would magnify its own rounding.
             weight.mul_(0.25 if re.search(r"(q_norm|post_\w+)\.weight", name) else 1)
-    return reloaded(model)
+    return model
+
+
+def make_todays(case, seed=0, **changes):
+    return built_once(noisy, case, fields_of(case, **changes), seed=seed)
 
 
 def plan_for(rng, world_size, shape, stages=1):

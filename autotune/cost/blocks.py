@@ -97,6 +97,8 @@ class BlockCosts:
         return options._replace(chunks=self._chunks(self._class[block], groups, whole, passes))
 
     def _fastest_chunks(self, name: str, groups: Groups, whole: BlockOptions, passes: Passes) -> int:
+        """It ignores that hidden traffic leaves the links less idle time for the gradient sums."""
+
         def times_s(chunks: int) -> tuple[float, float]:
             """Returns the whole time, and the part of it that waits for exchanges."""
             found_s = [self._passes_s(name, groups, whole._replace(chunks=chunks), tokens)[:-1] for tokens, _ in passes]

@@ -1,7 +1,8 @@
 """The bytes that one block keeps on each rank, at the moments at which a step's memory can peak.
 
 The memory at a moment is the sum of every block's *held* bytes, plus the largest *passing* bytes among the attentions,
-plus the largest among the MLPs: only one block of each kind has its buffers at a time.
+plus the largest among the MLPs: only one block of each kind has its buffers at a time. The order of a class's blocks
+is not known, so the block with the largest buffers is taken to be in the worst place.
 """
 
 from dataclasses import dataclass

@@ -39,7 +39,10 @@ def term_s(name: str) -> float:
 
 
 def host_s(block: Block, options: BlockOptions, group_size: int) -> float:
-    """`options` must be fitted to the group, and have ZeRO only if the block has replicas."""
+    """`options` must be fitted to the group, and have ZeRO only if the block has replicas.
+
+    A recurrent mixer was not measured, and counts as a dense block.
+    """
     module_s, again = term_s("experts" if block.top_k else "dense"), recomputation(block, options)
     module_s += term_s("lora") * any(param.is_adapter for param in block.params)
     module_s += term_s("light" if again == "light" else "recompute") * bool(again)

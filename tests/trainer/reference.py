@@ -149,7 +149,7 @@ def assert_shards_match(trainer, reference, rank):
     expected = reference if isinstance(reference, StockStep) else snapshot(reference)
     # A gradient that is zero but for rounding, such as a key bias's, is judged against the others' size.
     floor = 1e-3 * math.hypot(*map(np.linalg.norm, expected.grads.values()))
-    encoders = {tower.name for tower in engine.layout.shape.towers}
+    encoders = {encoder.name for encoder in engine.layout.shape.encoders}
     for name, whole in expected.weights.items():
         if name in encoders:
             assert name not in expected.grads

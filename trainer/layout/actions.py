@@ -69,7 +69,8 @@ def first_in_line(layout: Layout, blocks: Sequence[Block]) -> dict[str, str]:
     """Maps each block whose gradient buckets let the backward's next block go first to that next block.
 
     The next block can do little until its tokens have come, while a bucket has the rest of the backward. So a bucket
-    waits for one of its collectives for each chunk that its group takes.
+    waits for one of its collectives for each chunk that its group takes. ZeRO's reduce-scatters do not wait in this
+    way, since that would keep a whole gradient alive for longer.
     """
     return {
         block.name: following.name

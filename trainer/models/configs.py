@@ -14,12 +14,12 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    PreTrainedConfig,
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from trainer.errors import InputError, one_line
 from trainer.models.parts import text_config
+from trainer.private import hf
 
 MAX_LAYERS = 1024
 # transformers builds a model with any number for these, which then fails or turns NaN at its first step.
@@ -41,7 +41,7 @@ def read_model(
     name: str, location: str, fields: dict[str, Any], trusted: bool, revision: str | None = None
 ) -> tuple[Any, Any, Any]:
     """Returns the model on the meta device, its config, and the quantization_config that was taken out of that."""
-    fields = PreTrainedConfig._decode_special_floats(fields)
+    fields = hf.with_special_floats(fields)
     if "model_type" not in fields:
         raise InputError(f"{name}: has no model_type, so it is not a transformers config.")
     parts = [fields, *([text] if isinstance(text := fields.get("text_config"), dict) else [])]
@@ -63,13 +63,13 @@ def read_model(
 
 def with_right_kernel(config: Any) -> Any:
     if getattr(text_config(config), "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # sdpa drops the cap, and older transformers choose it anyway.
+        hf.set_attention_kernel(config, "eager")  # sdpa drops the cap, and older transformers choose it anyway.
     return config
 
 
 def on_meta(model_class: Any, config: Any) -> Any:
     with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+        return hf.from_config(model_class, config)
 
 
 def _check_fields(name: str, fields: dict[str, Any]) -> None:

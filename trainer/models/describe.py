@@ -12,6 +12,8 @@ from trainer.models.layers import LayerReader
 from trainer.models.lora.token_rows import WithTokenRows
 from trainer.models.parts import encoder_tensors, part_at, pattern_of, text_config
 from trainer.models.tiers import table_of
+from trainer.private import hf
+from trainer.private.pytorch import hooks_of
 from trainer.tables import Experts, Family
 
 
@@ -32,14 +34,13 @@ def require_stock_ends(model: Any) -> None:
         "the embedding": model.get_input_embeddings(),
         "the head": model.get_output_embeddings(),
     }
-    hooked = [name for name, tensor in model.named_parameters() if tensor._backward_hooks]
+    hooked = [name for name, tensor in model.named_parameters() if hooks_of(tensor)]
     for name, module in ends.items():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values()]
         # gradient_checkpointing_enable() adds this one, which changes no value.
-        hooked += [name for hook in hooks if getattr(hook, "__name__", "") != "make_inputs_require_grads"]
+        hooked += [name for hook in hooks_of(module) if getattr(hook, "__name__", "") != "make_inputs_require_grads"]
     if hooked:
         raise InputError(f"There is a hook on {hooked[0]}, which the trainer would not run. Remove it.")
-    if hasattr(model, "_loss_function"):
+    if hf.has_own_loss(model):
         raise InputError("The model has a loss_function of its own, but the trainer computes cross-entropy alone.")
 
 

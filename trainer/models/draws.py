@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer.private.pytorch import TorchDispatchMode, tree_leaves, tree_map_only, works_in_place
 
 PIECE_ELEMENTS = 2**24  # Each needs about 10 bytes of scratch memory, while the device is full of weights.
 # The constants of the generator SplitMix64.
@@ -74,4 +74,4 @@ def _on_host(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     device = kwargs.get("device") or (given[0].device if given else "cpu")
     host_args, options = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
     result: Tensor = func(*host_args, **(options | {"device": "cpu"} if "device" in options else options))
-    return kwargs.get("out", given[0]).copy_(result) if func._schema.is_mutable else result.to(device)
+    return kwargs.get("out", given[0]).copy_(result) if works_in_place(func) else result.to(device)

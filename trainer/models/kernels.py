@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from trainer.private import hf
+
 DISTRIBUTIONS = {"fla": "flash-linear-attention"}
 
 
@@ -32,7 +34,7 @@ def drop_hub_kernels(model: nn.Module) -> None:
     A kernel may read weights or sizes that are sharded, and may have no backward. transformers' reset_kernels()
     cannot serve: it fails on the meta device and under USE_HUB_KERNELS=NO, and it also undoes the user's forwards.
     """
-    kernels = _loaded_forwards()
+    kernels = [layer.forward for layer in hf.loaded_hub_layers()]
     for module in model.modules():
         for switch in ("_use_kernels", "_kernels_mode"):  # With these, train() and eval() put the kernels back.
             vars(module).pop(switch, None)
@@ -48,10 +50,3 @@ def forward_without_hub(module: nn.Module) -> Callable[..., Any]:
     function: Any = getattr(module.forward, "__func__", None)
     wrapped = getattr(function, "__globals__", {}).get("__name__", "").startswith("kernels.")
     return MethodType(function.__wrapped__, module) if wrapped and hasattr(function, "__wrapped__") else module.forward
-
-
-def _loaded_forwards() -> list[Any]:
-    """Returns the forward of each layer that the `kernels` package has loaded in this process."""
-    repository = getattr(sys.modules.get("kernels"), "LayerRepository", None)
-    loaded = getattr(inspect.getmodule(repository), "_CACHED_LAYER", {})
-    return [layer.forward for layer in loaded.values()]

@@ -14,6 +14,7 @@ from trainer.layout.shape import Block, Kernel, Param, Segment
 from trainer.models.claims import Claims
 from trainer.models.lora.projections import Adapted
 from trainer.models.parts import part_at, text_config
+from trainer.private import hf
 from trainer.tables import Attention, BlockTable, Experts, Family, Mlp, Recurrent, Uncut
 
 TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -209,7 +210,7 @@ class LayerReader:
 def _plain(experts: Any) -> bool:
     """Says whether these experts are transformers' own, on one of torch's kernels. Any other is the user's choice."""
     kernels = None, "auto", "eager", "batched_mm", "grouped_mm"
-    return type(experts).__module__.startswith("transformers.") and experts.config._experts_implementation in kernels
+    return type(experts).__module__.startswith("transformers.") and hf.experts_kernel(experts.config) in kernels
 
 
 def _projection(module: nn.Module, path: str) -> tuple[Any, Any, int]:

@@ -16,6 +16,7 @@ from trainer.models.draws import SameOnEveryCard
 from trainer.models.files.stored import StoredTensor
 from trainer.models.kernels import drop_hub_kernels
 from trainer.models.parts import part_at, stored_tensors
+from trainer.private import hf
 
 Weights = Iterator[tuple[str, torch.Tensor | StoredTensor]]
 SMALL_ELEMENTS = 2**20
@@ -47,13 +48,12 @@ def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
     def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
         if tensor.ndim < 2 or tensor.is_meta or (unknown and tensor.numel() <= SMALL_ELEMENTS):
             return tensor
-        empty: Any = _on_meta(tensor)
-        empty._is_hf_initialized = True  # transformers then skips it. A draw on the meta device runs slowly, in Python.
+        hf.mark_initialized(empty := _on_meta(tensor))  # A draw on the meta device runs slowly, in Python.
         return empty
 
     with register_module_parameter_registration_hook(without_values), fork_rng(CPU):
         seed_device(CPU, 0)
-        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+        return hf.from_config(model_class, config)
 
 
 def random_weights(skeleton: Any, layers: str, wanted: Collection[str], seed: int, device: torch.device) -> Weights:
@@ -75,7 +75,7 @@ def random_weights(skeleton: Any, layers: str, wanted: Collection[str], seed: in
         draws = SameOnEveryCard(derive_seed(seed, path)) if device.type == "cuda" else nullcontext()
         with fork_rng(CPU), torch.no_grad(), draws:
             seed_device(CPU, derive_seed(seed, path))
-            module.apply(_owner(skeleton, path)._init_weights)
+            module.apply(hf.initializer(_owner(skeleton, path)))
         for name in names:
             weight = part_at(module, name.removeprefix(path + "."))
             if weight.detach().sum().isnan():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode  # noqa: F401
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten  # noqa: F401
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten  # noqa: F401
 
 _c10d: Any = torch.distributed.distributed_c10d
 _Group: Any = torch.distributed.ProcessGroup
@@ -77,3 +77,26 @@ def keep_graphs_in_order() -> None:
 def never_compile(function: Any) -> None:
     """Unlike torch.compiler.disable, this changes the function itself, and what it calls still compiles."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def hooks_of(owner: Any) -> list[Any]:
+    """Returns the hooks of a module or of a tensor."""
+    return [hook for kind in MODULE_HOOKS for hook in (getattr(owner, kind, None) or {}).values()]
+
+
+def works_in_place(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
+def live_groups() -> dict[Any, str]:
+    """Returns each process group with its backend's name. Another thread may be making groups."""
+    return {group: backend for group, (backend, _) in list(_c10d._world.pg_map.items())}
+
+
+def restart_group_names() -> None:
+    """Groups are named by a count, which a failed entry into a world leaves raised."""
+    _c10d._world.group_count = 0
+
+
+def abort_world() -> None:
+    _c10d._abort_process_group()

@@ -20,10 +20,10 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from trainer.comm.groups import Transport
 from trainer.comm.world import start_world, synchronize
+from trainer.private.pytorch import abort_world, live_groups, restart_group_names
 from trainer.workers.messages import (
     Break,
     Failed,
@@ -146,11 +146,11 @@ class Worker:
         self.rank, self.world_size = rank, world_size
         store = open_store(self._launch, f"world-{generation}")
         store.set_timeout(timeout := timedelta(seconds=connect_s))
-        c10d._world.group_count = 0  # Groups are named by this count, and an entry that fails leaves it raised.
+        restart_group_names()
         start_world(self.device.type, self.device.index, store=store, rank=rank, world_size=world_size, timeout=timeout)
 
     def connected(self) -> None:
-        for group in list(c10d._world.pg_map):
+        for group in live_groups():
             group.set_timeout(COLLECTIVE_TIMEOUT)
         # A group's end waits for its collectives, and such a receive for its timeout.
         threading.Thread(target=self._retired.clear, daemon=True).start()
@@ -161,7 +161,7 @@ class Worker:
         """Makes every collective fail, until the main thread has come out. That may be making new groups."""
         while True:
             unwound = self._unwound.is_set()
-            for group, (backend, _) in list(c10d._world.pg_map.items()):
+            for group, backend in live_groups().items():
                 if backend == "gloo":
                     _close_pairs(group)
             if isinstance(self.transport, _Interruptible) and not self.transport.given_up.done():
@@ -188,7 +188,7 @@ class Worker:
     def leave_world(self) -> None:
         """Leaves the world after await_break(). It raises if the device has failed."""
         if dist.is_initialized():
-            self._retired += c10d._world.pg_map
+            self._retired += live_groups()
             dist.destroy_process_group()
         if isinstance(self.transport, _Interruptible):
             self.transport.waiter.shutdown(wait=False)
@@ -207,12 +207,12 @@ def _abort_communicators(transport: Transport) -> None:
     NCCL wants no thread inside it during an abort, so this waits for a launch to return, and keeps the next one out.
     A launch that does not return is stuck behind a kernel that only the abort can end, as when torch's watchdog aborts.
     """
-    groups = [group for group, (backend, _) in list(c10d._world.pg_map.items()) if backend != "gloo"]
+    groups = [group for group, backend in live_groups().items() if backend != "gloo"]
     locked = transport.launching.acquire(timeout=LAUNCH_S)
     try:
         with ThreadPoolExecutor(max(len(groups), 1)) as pool:
             list(pool.map(lambda group: group.abort(), groups))
-        c10d._abort_process_group()
+        abort_world()
     finally:
         if locked:
             transport.launching.release()

@@ -156,7 +156,7 @@ def test_a_search_weighs_its_batches_alike_and_resumes_only_on_its_own_data(cli,
     assert first.status == 0 and "warning: The profile was made on random tokens, and this job is on chats" in first.err
     assert load_plan("own/plan.json").measured.step_time_s == pytest.approx(0.4), "each batch's median, averaged"
     ended = cli("run", *SIZE, *search, "--out", "random")
-    assert load_plan("random/plan.json").measured.step_time_s == pytest.approx(0.2) and "profile was" not in ended.err
+    assert Study(Path("random")).trials()[0].step_time_s == pytest.approx(0.2) and "profile was" not in ended.err
 
     for out, data, words in [
         ("own", [], "timed on chats.jsonl, and this job is on random tokens"),

@@ -176,6 +176,51 @@ def _(name):
     assert "e_score_correction_bias" in getattr(transformers.DeepseekV3ForCausalLM, name)
 
 
+@case("_schema")
+def _(name):
+    assert torch.ops.aten.add_.Tensor._schema.is_mutable and not torch.ops.aten.add.Tensor._schema.is_mutable
+
+
+@case("_world", "_abort_process_group")
+def _(name):
+    assert isinstance(c10d._world.pg_map, dict) and isinstance(c10d._world.group_count, int)
+    assert inspect.signature(c10d._abort_process_group).bind()
+
+
+@case("_decode_special_floats")
+def _(name):
+    assert transformers.PreTrainedConfig._decode_special_floats({"a": {"__float__": "Infinity"}}) == {"a": torch.inf}
+
+
+@case("_from_config", "_init_weights", "_is_hf_initialized")
+def _(name):
+    model = transformers.MixtralForCausalLM._from_config(mixtral().config, dtype=torch.float32)
+    for marked in (False, True):
+        linear = torch.nn.Linear(2, 2)
+        linear.weight.detach().fill_(9)
+        linear.weight._is_hf_initialized = marked
+        model._init_weights(linear)
+        assert bool((linear.weight == 9).all()) == marked
+
+
+@case("_keys_to_ignore_on_load_unexpected")
+def _(name):
+    assert any("mtp" in pattern for pattern in getattr(transformers.Qwen3NextForCausalLM, name))
+
+
+@case("_loss_function")
+def _(name):
+    model = mixtral()
+    assert not hasattr(model, name)
+    model.loss_function = print
+    assert getattr(model, name) is print
+
+
+@case("_CACHED_LAYER")
+def _(name):
+    assert isinstance(getattr(inspect.getmodule(pytest.importorskip("kernels").LayerRepository), name), dict)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_private_name_still_does_what_the_trainer_needs(name):
     CASES[name](name)

@@ -13,6 +13,7 @@ from torch import Tensor
 from trainer.errors import InputError
 from trainer.models.files.stored import OLD_BUFFERS, TensorHeader, renamer
 from trainer.models.parts import pattern_of
+from trainer.private import hf
 from trainer.tables import Family
 
 Unplaced = dict[str, Path]  # The file of each key.
@@ -27,9 +28,7 @@ def require_no_lost_part(origin: object, names: Collection[str], skeleton: Any, 
     for ours, theirs in table.stored_as:
         names = [name.replace(theirs, ours) for name in names]
     patterns = set(map(pattern_of, own))
-    ignored = [
-        p for module in skeleton.modules() for p in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    ]
+    ignored = [pattern for module in skeleton.modules() for pattern in hf.ignored_on_load(module)]
 
     def layer_of(name: str) -> str | None:
         found = re.match(rf"(?:{re.escape(prefix)})?{re.escape(table.layers.removeprefix(prefix))}\.(\d+)\.", name)

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from typing import Any
 
-from torch import nn
-
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.describe import describe
 from trainer.models.lora.projections import attach, projections
 from trainer.models.lora.token_rows import attach_rows
+from trainer.private.pytorch import hooks_of
 
 PREFIX = "base_model.model."
 # The options that only decide where the adapters are, their scale and dropout, their start, and what else is trained.
@@ -51,7 +50,7 @@ def from_peft(model: Any) -> Any:
         dropped = set(wrapper.modules()) - set(inner.modules())
         _require_trainable(path, wrapper, dropped - {getattr(wrapper, "original_module", None)})
         stock.set_submodule(path, inner)
-    if base is not model and _is_hooked(model):
+    if base is not model and hooks_of(model):
         raise InputError("There is a hook on the model, which the trainer would not run. Remove it.")
     possible, encoders = projections(stock, shape := describe(stock)), {param.name for param in shape.encoders}
     for path, wrapper in wrappers.items():
@@ -88,12 +87,8 @@ def _require_trainable(path: str, adapter: Any, dropped: Iterable[Any]) -> None:
     """Refuses an adapter that is switched off, or has a hook on one of the modules that the conversion drops."""
     if adapter.disable_adapters or adapter.merged_adapters:
         raise InputError(f"The adapter of {path} is disabled or merged, so it would not train. Undo that.")
-    if any(map(_is_hooked, dropped)):
+    if any(map(hooks_of, dropped)):
         raise InputError(f"There is a hook on the adapter of {path}, which the trainer would not run. Remove it.")
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def _require_understood(config: Any) -> None:
