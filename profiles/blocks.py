@@ -42,7 +42,7 @@ from trainer.workers.worker import Worker
 
 MAX_RANK_TOKENS = 2**15  # Past this a block's cost is linear in its tokens, and is extrapolated.
 REPEATS, MOST_REPEATS = 3, 9
-TIMED_S = 1.0  # Passes beyond REPEATS are timed while they have taken less than this.
+TIMED_S = 0.3  # A pass is timed twice, and then again while its repeats have taken less than this.
 PROBED: tuple[tuple[SplitName, ...], ...] = (), ("cp", "ep"), ("ep_all_to_all",)  # A probe's splits, besides tp.
 
 
@@ -242,7 +242,7 @@ def _measure_pass(
     laps = defaultdict(list)
     start = time.monotonic()
     for done in range(MOST_REPEATS if plain else 0):
-        if (done and time.monotonic() > hurry_at) or (done >= REPEATS and time.monotonic() > start + TIMED_S):
+        if (done and time.monotonic() > hurry_at) or (done >= 2 and time.monotonic() > start + TIMED_S):
             break
         watch = Stopwatch(model.device)
         model.forward_backward(batch, scale, watch.mark)

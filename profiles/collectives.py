@@ -102,7 +102,9 @@ def _time(worker: Worker, call: Callable[[], object]) -> float:
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         return slowest.item()
 
-    calls = min(max(int(0.02 / lap_s(1)), 1), 20)  # The same on every rank.
+    if (first_s := lap_s(1)) > LONGEST_S:  # So long a call varies little, but a first one may also connect its ranks.
+        return min(first_s, lap_s(1))
+    calls = min(max(int(0.02 / first_s), 1), 20)  # This is the same on every rank.
     return median(lap_s(calls) for _ in range(3))
 
 

@@ -29,7 +29,7 @@ from trainer.workers.worker import Worker
 # A first turn lasts until FEWEST_STEPS have taken TIMED_S, or for MOST_STEPS, or until any number have taken LONG_S.
 # On the job's own data, a trial ends only after a whole pass over its batches, so that all plans time the same.
 FEWEST_STEPS, MOST_STEPS = 3, 20
-TIMED_S, LONG_S = 0.25, 1.5
+TIMED_S, LONG_S = 0.25, 1.0
 COMPILE_S = 600  # The longest that torch.compile may take.
 
 
