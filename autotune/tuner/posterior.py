@@ -38,7 +38,7 @@ class Posterior(Standings[Hashable]):
         replicas = np.array([REPLICAS_ERROR * (part[0] in REPLICAS) for part in parts])
         errors = shares @ (np.outer(replicas, replicas) + np.diag([PART_ERRORS[p[0]] ** 2 for p in parts])) @ shares.T
 
-        # The planner's handicap is a prior like any other: the larger it is, the more doubtful, and measurements undo it.
+        # The planner's handicap is a prior like any other. It has its own doubt, so measurements undo it.
         handicaps, families = np.array(list(map(planner.handicap, plans))), list(map(planner.family, plans))
         switched = np.array([plan.step.compile != planner.space.asked.compiled for plan in plans])
         errors[:size, :size] += (

@@ -119,8 +119,11 @@ class Pipeline:
         return BlockHooks(
             lambda block: self._perform(action.blocks[block].before, balance),
             lambda block: self._perform(action.blocks[block].after, balance),
-            (lambda _, block: self._comm.mark("work", block)) if action.goal in ("forward", "backward") else unwatched,
+            self._mark if action.goal in ("forward", "backward") else unwatched,
         )
+
+    def _mark(self, phase: str, block: str) -> None:
+        self._comm.mark("work", block)
 
     def _perform(self, actions: Sequence[StateAction], balance: Balance | None) -> None:
         zero = self._model.zero
