@@ -148,7 +148,7 @@ def test_a_finalist_that_failed_in_the_confirmation_shows_so_everywhere(browser,
     (copied / "plan.json").write_text(json.dumps(plan))
     with serving(copied) as url, visiting(browser, f"{url}/dashboard") as page:
         verdict = page.locator("#verdict").inner_text()
-        assert ("No standard recipe ran" in verdict) == standard and "as fast" not in verdict
+        assert ("No standard recipe was timed" in verdict) == standard and "as fast" not in verdict
         assert re.search(r"Trial 7 \(.*\) failed in the confirmation", verdict)
         assert "rank 1 was killed" in verdict and rows(page, "trials")[7][1] == "failed"
         assert page.request.get(f"{url}/api/studies/1").json()["trials"][7]["state"] == "Fail"

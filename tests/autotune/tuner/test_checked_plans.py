@@ -47,7 +47,7 @@ def test_a_wrong_table_is_refused_even_under_a_plan_that_was_verified(train, mon
     monkeypatch.setitem(FAMILIES, "granite", Family())
     for plan in (TP, {"world_size": 1, "verified": {"largest_error": 1e-6, "layers": 2}}):
         ended = train(plan, 2)
-        assert ended.status == 2 and "The gradient of" in ended.err and "add-a-family" in ended.err, ended.err
+        assert ended.status == 2 and "The gradient of" in ended.err and "families.md" in ended.err, ended.err
         assert not read_lines(Path("out/metrics.jsonl")) and not Path("out/model").exists()
 
 

@@ -324,7 +324,7 @@ class SquashedMlp(torch.nn.Module):
 
 def with_a_wrong_table(worker):
     register_family("granite", Family())
-    with pytest.raises(InputError, match=r"logits_scaling.*add-a-family"):
+    with pytest.raises(InputError, match=r"logits_scaling.*families.md"):
         Trainer(make_model("granite"), Plan(world_size=1))
 
 
