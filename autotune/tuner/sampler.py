@@ -183,11 +183,11 @@ class PlanSampler(BaseSampler):
                 yield from (plan for plan in sorted(hopes, key=hopes.__getitem__) if hopes[plan] < 0)
             return
         yield from lacking(standard, timed) + lacking(uniform, timed) + lacking(custom, tried) * self._compiling
-        if base := known.leader(standard):  # The gain is claimed against it, so it is tuned as well as the winner is.
-            yield from (p for p in known.untried if standard(family(p)) and self.hope(p, base, 0) < -math.log(TIE))
         # Both are switched or neither, or the comparison would be one-sided.
         switched = self._switched() if len(self._switched()) <= stakes.new_plans else []
         if stakes.new_plans > len(switched):
+            if base := known.leader(standard):  # The gain is claimed against it, so it is tuned as well as the winner.
+                yield from (p for p in known.untried if standard(family(p)) and self.hope(p, base, 0) < -math.log(TIE))
             families, time_s = set(map(family, tried)), known.posterior.time_s
             unlike, reach_s = [p for p in known.untried if family(p) not in families], FAR_BEHIND * time_s(leader)
             yield from (p for among in KINDS for p in lacking(among, tried) if time_s(p) < max(reach_s, CHEAP_S))

@@ -70,11 +70,12 @@ def train(cli, device_type, monkeypatch, tmp_path, references):
 
     def run(fields, steps, *options, faults=(), work=None, out="out"):
         (marks := tmp_path / f"marks-{time.monotonic()}").mkdir()
-        saboteur, before = Saboteur(list(faults), marks), len(psutil.Process().children(recursive=True))
+        saboteur, before = Saboteur(list(faults), marks), set(psutil.Process().children(recursive=True))
         monkeypatch.setattr(recovery, "work", work or (saboteur if faults else loop.work))
         ended = cli(*words(fields, steps, *options, out=out))
         assert saboteur.struck == len(faults), ended.err
-        assert len(psutil.Process().children(recursive=True)) <= max(before, 1)
+        left = set(psutil.Process().children(recursive=True)) - before
+        assert len(left) <= 1 and left <= set(psutil.Process().children()), "only the session's server may have begun"
         return ended
 
     def reference(steps, options):

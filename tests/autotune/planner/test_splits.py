@@ -158,7 +158,7 @@ def test_the_words_and_the_pictures_name_each_split():
 
 def test_a_search_with_no_seed_reaches_ep_cp_and_a_pipeline_and_names_the_best_recipe(cli):
     write_config(Path("tiny.json"), "qwen3_moe", num_hidden_layers=2, num_experts=6)
-    ended = cli("run", "--model", "tiny.json", "--seq-len", 16, "--global-batch", 4, "--trials", 6, "--out", "out")
+    ended = cli("run", "--model", "tiny.json", "--seq-len", 16, "--global-batch", 4, "--out", "out")
     assert ended.status == 0 and "standard recipe" in ended.out, ended.err
     ran = [row for row in json.loads(cli("trials", "out", "--format", "json").out) if row["state"] == "complete"]
     assert {split[:2] for row in ran for split in row["split"].values()} == {"ep", "cp"}

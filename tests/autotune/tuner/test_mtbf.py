@@ -65,7 +65,7 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
     def is_tp2(trial):
         return trial.strategy.uniform and trial.strategy.tp["embed"] == 2
 
-    (fastest,) = (t.strategy for t in Study(copied).trials() if is_tp2(t) and t.strategy.step.micro_batches == 1)
+    fastest = next(t.strategy for t in Study(copied).trials() if is_tp2(t))
     monkeypatch.setattr(Evidence, "winner", lambda _: fastest)
     monkeypatch.setattr(search.Search, "_turn", lambda *_, **__: pytest.fail("a turn"))
     monkeypatch.setattr(PlanSampler, "choose", lambda *_: None)

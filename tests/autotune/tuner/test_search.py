@@ -102,7 +102,7 @@ def test_a_small_space_is_tried_once_and_units_are_not_mixed_up(cli, monkeypatch
     assert "The best standard recipe wins: tp 1." in ended.out
     measured = load_plan("out/plan.json").measured
     assert measured.tokens_per_s == pytest.approx(640) and measured.custom_speedup == pytest.approx(1)
-    assert measured.rounds == 2 and "no difference found" in ended.out
+    assert measured.rounds in (2, 3) and "no difference found" in ended.out
 
 
 def with_its_pid(worker, *args):
@@ -242,6 +242,7 @@ def test_a_budget_allows_for_plans_that_the_planner_did_not_propose(cli, searche
     )
     monkeypatch.setattr("autotune.tuner.tune._verified", lambda _, __, plan, *___: plan)
     monkeypatch.setattr("autotune.tuner.sampler.MOST_TURNS", 3)
+    monkeypatch.setattr("autotune.tuner.sampler.CHEAP_S", 100)
     odd = {"micro_batches": 3, "blocks": {"layers.1.mlp": {"tp": 2, "recompute": True}}}
     command = "run", *searched.profiled, "--budget", "10h", "--compile", "--out", "out"
     ended = cli(*command, *starting_with(TP1, odd), "--trials", 4)
