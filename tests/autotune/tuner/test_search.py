@@ -359,8 +359,9 @@ def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(c
 
 
 @pytest.mark.slow
-def test_zero_is_chosen_where_a_block_cannot_be_cut_and_its_memory_is_predicted(cli, tmp_path):
-    # One wide head: attention holds most of the weights, and only ZeRO can divide them.
+def test_zero_is_chosen_where_a_block_cannot_be_cut_and_its_memory_is_predicted(cli, monkeypatch, tmp_path):
+    # One wide head: attention holds most of the weights, and with no pipeline only ZeRO can divide them.
+    monkeypatch.setattr("autotune.planner.planner.MOST_STAGES", 1)
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256, "num_hidden_layers": 8}
     job = ["--model", write_config(tmp_path / "tiny.json", "mistral", **sizes), "--seq-len", 4, "--trials", 4]
     ended = cli("run", *job, "--memory-limit", "3.9MB", "--out", "out")
