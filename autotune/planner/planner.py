@@ -166,7 +166,20 @@ class Planner:
         return next(iter(self.candidates(1)), None)
 
     def fits(self) -> bool:
-        return bool(self._search(_Shortlist(1, ()), {}, self.limit_bytes, any_will_do=True))
+        """Says whether any plan fits. Of the pipelines it tries only the leanest, with the most micro-batches."""
+        limit_bytes = self.limit_bytes
+        if self._shape.least_state_bytes > limit_bytes * self._world_size:
+            return False
+        for stages, spanning in self._worlds:
+            if stages == 1:
+                if self._solver(spanning).fits(limit_bytes):
+                    return True
+                continue
+            most = {offer: each for family, offer, each in self._pipelines(stages, spanning) if not family.standard}
+            for offer, each in most.items():
+                if any(each.fitted(lean, limit_bytes) for _, lean in list(each.frontier(limit_bytes, {}, offer))[-1:]):
+                    return True
+        return False
 
     def candidates(
         self,
@@ -201,20 +214,16 @@ class Planner:
     def _in_time(self, _: object = None) -> bool:
         return time.monotonic() < self._asked.deadline
 
-    def _search(
-        self, shortlist: _Shortlist, factors: Factors, limit_bytes: float, any_will_do: bool = False
-    ) -> list[Candidate]:
+    def _search(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> list[Candidate]:
         if self._asked.among is not None:
             listed = (self._candidate(strategy, factors) for strategy in self._asked.among)
             return [entry for entry in listed if entry.prediction.peak_memory_bytes <= limit_bytes]
         if self._shape.least_state_bytes > limit_bytes * self._world_size:
             return []
         # Where memory is short the pipelines are quick to find, and their times then spare most integer programs.
-        for search in (self._pipelined, self._flat)[:: -1 if any_will_do else 1]:
+        for search in (self._pipelined, self._flat):
             for strategy in search(shortlist, factors, limit_bytes):
                 shortlist.keep(self._candidate(strategy, factors))
-                if any_will_do:
-                    return list(shortlist.found.values())
         return list(shortlist.found.values())
 
     def _spans(self, offer: Offer) -> bool:

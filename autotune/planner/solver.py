@@ -59,6 +59,12 @@ class Solver:
                 best_s, best = found
         return best and self._space.chunked(self._model, best)
 
+    def fits(self, limit_bytes: float) -> bool:
+        """Tries the fewest and the most micro-batches. The first keeps no gradients, and the second few activations."""
+        counts = self._space.micro_batch_options
+        ends = (program for program in self._programs if program.micro_batches in (counts[0], counts[-1]))
+        return any(p.at_least_s({}, self._any) < math.inf and p.solve(limit_bytes, {}, self._any) for p in ends)
+
     def smallest(self, offer: Offer) -> Strategy:
         able = (program for program in self._programs if program.at_least_s({}, offer) < math.inf)
         solved = filter(None, (program.solve(math.inf, None, offer) for program in able))
@@ -103,7 +109,7 @@ class _Program:
     """
 
     def __init__(self, space: Space, model: CostModel, micro_batches: int, passes: Passes, edges: Edges | None) -> None:
-        self._space, self._micro_batches, self._edges = space, micro_batches, edges
+        self._space, self.micro_batches, self._edges = space, micro_batches, edges
         self._columns = [
             (cls, choice)
             for cls in space.classes
@@ -254,4 +260,4 @@ class _Program:
     def _strategy(self, counts: np.ndarray) -> Strategy:
         taken = [column for column, count in zip(self._columns, counts, strict=True) for _ in range(round(count))]
         choices = ([choice for other, choice in taken if other is cls] for cls in self._space.classes)
-        return self._space.strategy(choices, self._micro_batches)
+        return self._space.strategy(choices, self.micro_batches)
