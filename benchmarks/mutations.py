@@ -167,8 +167,8 @@ MUTATIONS = {
         Mutation(
             "only one of the best standard and the best custom plan is tried compiled",
             "autotune/tuner/sampler.py",
-            "self._switched() if len(self._switched()) <= stakes.new_plans else []",
-            "self._switched()",
+            "len(switched := self._switched()) > stakes.new_plans:",
+            "len(switched := self._switched()) > math.inf:",
             "autotune/tuner/test_sampler.py",
             "compiled_or_neither",
         ),

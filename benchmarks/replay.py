@@ -18,10 +18,9 @@ from autotune.cost.lookup import Lookup
 from autotune.cost.model import Prediction
 from autotune.cost.topology import Topology
 from autotune.planner.planner import MIXING, Planner
-from autotune.planner.space import ANY, Constraints, PlanFamily
+from autotune.planner.space import ANY, Constraints, PlanFamily, is_standard
 from autotune.strategy import BlockStrategy, Strategy
 from autotune.study.history import History
-from autotune.tuner.evidence import standard
 from autotune.tuner.sampler import FEWEST_STEPS, PlanSampler, Stakes
 from autotune.tuner.search import stakes_of
 from benchmarks import tables
@@ -171,7 +170,7 @@ def duel(speedup: float, noise: Sequence[float], seed: int, command: str) -> tup
     machine, sampler = Machine(lambda plan: 1 if plan.uniform else 1 / speedup, noise, seed), two_plan_sampler()
 
     def claimed(winner: Strategy) -> bool:
-        found = sampler.evidence.against(standard, winner)[2]
+        found = sampler.evidence.against(is_standard, winner)[2]
         return bool(found and found.low > 1)
 
     if command == "train":  # A run writes its plan after every turn.

@@ -7,7 +7,7 @@ import heapq
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import count, islice, product, takewhile
@@ -17,7 +17,7 @@ from autotune.cost.symmetry import reduced_topology, tiles_of
 from autotune.cost.topology import Topology
 from autotune.planner.pipelines import PipelineSet, pipeline_offers
 from autotune.planner.solver import Factors, Solver, weighted_s
-from autotune.planner.space import ANY, Constraints, Offer, PlanFamily, Space, micro_batch_counts
+from autotune.planner.space import ANY, Among, Constraints, Offer, PlanFamily, Space, micro_batch_counts
 from autotune.strategy import Strategy
 from profiles.degrees import hosts_of, stage_groups, world_degrees
 from trainer.layout.shape import ModelShape
@@ -29,11 +29,6 @@ MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many o
 # degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
 MIXING = 1.05
 SPANNING = 1.2  # This is for groups across hosts, whose exchanges wait for a shared network in every block.
-
-# A goal asks for the best plan of some families, even if many others are faster, up to so many times the best time.
-Goal = tuple[Callable[[PlanFamily], bool], float]
-STANDARD: Goal = (lambda family: family.standard), math.inf
-UNIFORM: Goal = (lambda family: family.uniform), math.inf
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ class Candidate:
 class _Shortlist:
     """It keeps what has been found, and says how fast a plan must be to be of interest."""
 
-    def __init__(self, families: int, goals: Collection[Goal]) -> None:
+    def __init__(self, families: int, goals: Collection[Among]) -> None:
         self._families, self._goals = families, goals
         self.found: dict[Strategy, Candidate] = {}
         self._best_s: dict[PlanFamily, float] = {}
@@ -70,9 +65,9 @@ class _Shortlist:
             bars_s = [ranked_s[self._families - 1], first_s / (SPANNING if family.spanning else 1)] * bool(
                 self._families
             )
-            for wanted, reach in self._goals:
+            for wanted in self._goals:
                 if wanted(family):
-                    bars_s.append(min([reach * ranked_s[0], *(s for own, s in self._best_s.items() if wanted(own))]))
+                    bars_s.append(min((s for own, s in self._best_s.items() if wanted(own)), default=math.inf))
             self._bars_s[family] = min(max(bars_s, default=0), self._best_s.get(family, math.inf))
         return self._bars_s[family]
 
@@ -184,13 +179,13 @@ class Planner:
     def candidates(
         self,
         families: int,
-        goals: Collection[Goal] = (),
+        goals: Collection[Among] = (),
         factors: Factors | None = None,
         limit_bytes: float | None = None,
     ) -> list[Candidate]:
         """Returns plans that fit, with the one to take first.
 
-        They include the best plan of so many of the fastest families, and the best for each goal.
+        They include the best plan of so many of the fastest families, and the best among each goal's families.
         """
         limit_bytes = self.limit_bytes if limit_bytes is None else limit_bytes
         found = self._search(_Shortlist(families, goals), factors or {}, limit_bytes)

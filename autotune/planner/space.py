@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -67,6 +67,21 @@ class PlanFamily(NamedTuple):
     @property
     def uniform(self) -> bool:
         return self.standard and self.attention == self.experts == "tp"
+
+
+Among = Callable[[PlanFamily], bool]  # It picks some of the families.
+
+
+def is_standard(family: PlanFamily) -> bool:
+    return family.standard
+
+
+def is_uniform(family: PlanFamily) -> bool:
+    return family.uniform
+
+
+def is_custom(family: PlanFamily) -> bool:
+    return not family.standard
 
 
 def micro_batch_counts(ranks: int, rows: int) -> list[int]:

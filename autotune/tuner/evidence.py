@@ -6,27 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from autotune.planner.planner import Planner
-from autotune.planner.space import PlanFamily
+from autotune.planner.space import Among, is_standard, is_uniform
 from autotune.strategy import Strategy
 from autotune.study.history import History
 from autotune.study.record import TrialRecord
 from autotune.study.standings import Comparison, Standings, Turn, compare
 from autotune.tuner.posterior import Posterior
 from trainer.plan import Measured
-
-Among = Callable[[PlanFamily], bool]
-
-
-def standard(family: PlanFamily) -> bool:
-    return family.standard
-
-
-def uniform(family: PlanFamily) -> bool:
-    return family.uniform
-
-
-def custom(family: PlanFamily) -> bool:
-    return not family.standard
 
 
 class Evidence:
@@ -76,7 +62,7 @@ class Evidence:
     def winner(self) -> Strategy | None:
         """Returns the leader, unless the best standard or uniform plan was measured to be as fast."""
         winner = self.leader()
-        for baseline in filter(None, map(self.leader, (standard, uniform))):
+        for baseline in filter(None, map(self.leader, (is_standard, is_uniform))):
             if winner and self.measured.time_s(baseline) <= self.measured.time_s(winner) * (1 + 1e-9):
                 winner = baseline
         return winner
@@ -93,12 +79,12 @@ class Evidence:
     def result(self, winner: Strategy, step_tokens: float) -> Measured:
         trial, time_s = self.trials[winner], self.measured.time_s
         fields: dict[str, Any] = {}
-        base, other, found = self.against(uniform, winner)
+        base, other, found = self.against(is_uniform, winner)
         if base:
             fields |= {"best_uniform_step_time_s": time_s(base), "best_uniform_tp": base.tp["embed"]}
         if found:
             fields |= {"mixed_speedup": found.speedup, "mixed_speedup_interval": [found.low, found.high]}
-        base, other, found = self.against(standard, winner)
+        base, other, found = self.against(is_standard, winner)
         if base:
             fields |= {"best_standard_trial": self.trials[base].number, "best_standard_step_time_s": time_s(base)}
         if other:

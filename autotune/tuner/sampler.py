@@ -13,9 +13,10 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
 from autotune.planner.planner import Planner
+from autotune.planner.space import Among, is_custom, is_standard, is_uniform
 from autotune.strategy import Strategy
 from autotune.study.history import History
-from autotune.tuner.evidence import Among, Evidence, custom, standard, uniform
+from autotune.tuner.evidence import Evidence
 from autotune.tuner.parameters import parameters
 from autotune.tuner.posterior import Posterior
 
@@ -31,7 +32,7 @@ CAN_WIN, PLAUSIBLE = 2.0, 0.75
 RIVAL_STEPS = 200  # A run with so many steps left times a rival whatever the switch costs.
 # A search tries each kind of parallelism once, since the cost model may be wrong in kind.
 KINDS: tuple[Among, ...] = (
-    custom,
+    is_custom,
     lambda family: family.experts != "tp",
     lambda family: family.attention == "cp",
     lambda family: family.stages > 1,
@@ -172,7 +173,7 @@ class PlanSampler(BaseSampler):
             return [] if any(among(family(p)) for p in tried) else [p for p in known.untried if among(family(p))]
 
         timed, tried = list(known.turn_counts), list(known.trials)
-        if not tried or stakes.new_plans > 1 or not lacking(standard, timed):
+        if not tried or stakes.new_plans > 1 or not lacking(is_standard, timed):
             yield from (seed for seed in self._seeds if seed not in known.trials)
         if not (leader := known.leader()):
             yield from known.untried
@@ -182,18 +183,24 @@ class PlanSampler(BaseSampler):
                 hopes = {plan: self.hope(plan, leader, CAN_WIN) for plan in known.untried}
                 yield from (plan for plan in sorted(hopes, key=hopes.__getitem__) if hopes[plan] < 0)
             return
-        yield from lacking(standard, timed) + lacking(uniform, timed) + lacking(custom, tried) * self._compiling
+        yield from (
+            lacking(is_standard, timed) + lacking(is_uniform, timed) + lacking(is_custom, tried) * self._compiling
+        )
         # Both are switched or neither, or the comparison would be one-sided.
-        switched = self._switched() if len(self._switched()) <= stakes.new_plans else []
+        if len(switched := self._switched()) > stakes.new_plans:
+            switched = []
         if stakes.new_plans > len(switched):
-            if base := known.leader(standard):  # The gain is claimed against it, so it is tuned as well as the winner.
-                yield from (p for p in known.untried if standard(family(p)) and self.hope(p, base, 0) < -math.log(TIE))
+            # The gain is claimed against the best standard recipe, so that is tuned as well as the winner.
+            if base := known.leader(is_standard):
+                yield from (
+                    p for p in known.untried if is_standard(family(p)) and self.hope(p, base, 0) < -math.log(TIE)
+                )
             families, time_s = set(map(family, tried)), known.posterior.time_s
             unlike, reach_s = [p for p in known.untried if family(p) not in families], FAR_BEHIND * time_s(leader)
             yield from (p for among in KINDS for p in lacking(among, tried) if time_s(p) < max(reach_s, CHEAP_S))
             yield from (plan for plan in unlike if self.hope(plan, leader) < 0 or time_s(plan) < CHEAP_S)
-            if sum(custom(family(plan)) for plan in tried) < FEWEST_CHEAP:
-                yield from (plan for plan in known.untried if custom(family(plan)) and time_s(plan) < CHEAP_S)
+            if sum(is_custom(family(plan)) for plan in tried) < FEWEST_CHEAP:
+                yield from (plan for plan in known.untried if is_custom(family(plan)) and time_s(plan) < CHEAP_S)
         yield from switched
 
     def _twin(self, plan: Strategy) -> Strategy:
@@ -203,14 +210,14 @@ class PlanSampler(BaseSampler):
         """Returns the best standard and the best custom plan with the other setting of torch.compile, once each."""
         known, usual = self.evidence, self.planner.space.asked.compiled
         done = {self.planner.family(plan).standard for plan in known.trials if plan.step.compile != usual}
-        leaders = (known.leader(among) for kind, among in ((True, standard), (False, custom)) if kind not in done)
+        leaders = (known.leader(among) for kind, among in ((True, is_standard), (False, is_custom)) if kind not in done)
         return [self._twin(plan) for plan in leaders if plan and self._compiling]
 
     def _unconfirmed(self, leader: Strategy, proving: bool) -> Iterator[Strategy]:
         """The fastest of many first turns flatters, so the plans that the verdict names are timed again."""
         known = self.evidence
         winner, counts = known.winner() or leader, known.turn_counts
-        base, other, found = known.against(standard, winner)
+        base, other, found = known.against(is_standard, winner)
         near = (p for p in (base, other) if p and known.posterior.gap(p, winner)[0] < math.log(CONTENDING))
         yield from (plan for plan in (winner, *near) if counts[plan] < 2)
         if winner != leader:  # The turns disagree with all else that is known.
@@ -231,7 +238,7 @@ class PlanSampler(BaseSampler):
         planner, plans = self.planner, [turn.plan for turn in known.turns]
         turns = known.turns[: max(map(plans.index, known.turn_counts), default=0) + 1]
         belief, limit_bytes = Posterior(planner, turns), self.usable_bytes(known)
-        goals = [(among, math.inf) for among in (standard, uniform, *KINDS[1:])]
+        goals = is_standard, is_uniform, *KINDS[1:]
         found = [each.strategy for each in planner.candidates(FAMILIES, goals, belief.factors, limit_bytes)]
         too_large = sum(trial.state == "oom" for trial in known.trials.values())
         if not known.able and (too_large >= MOST_TOO_LARGE or not set(found) - known.trials.keys()):

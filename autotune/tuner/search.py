@@ -10,12 +10,12 @@ from statistics import fmean, median
 
 from autotune.cost.topology import Topology
 from autotune.job import Job
+from autotune.planner.space import is_standard, is_uniform
 from autotune.report.display import Display
 from autotune.strategy import Strategy
 from autotune.study.history import History
 from autotune.study.record import INTERRUPTED, UNCONFIRMED, Study, TrialRecord
 from autotune.tuner.budget import Budget
-from autotune.tuner.evidence import standard, uniform
 from autotune.tuner.resilience import RecoveryTrials, for_slow_links
 from autotune.tuner.sampler import FEWEST_STEPS, PlanSampler, Stakes
 from autotune.tuner.trial import Measurement, Terms, run_trial
@@ -154,7 +154,7 @@ class Search:
         """Adds the uniform degrees that may be faster, but whose trials failed or were never reached."""
         known, hope = self._sampler.evidence, self._sampler.hope
         failed = [plan for plan, trial in known.trials.items() if trial.state == "failed"]
-        missed = [plan for plan in known.untried if not known.leader(uniform) or hope(plan, winner) < 0]
+        missed = [plan for plan in known.untried if not known.leader(is_uniform) or hope(plan, winner) < 0]
         settled = {plan.tp["embed"] for plan in known.trials if plan.uniform and plan not in failed}
         degrees = sorted({plan.tp["embed"] for plan in failed + missed if plan.uniform} - settled)
         return known.result(winner, self._job.step_tokens).model_copy(update={"unmeasured_uniform_tp": degrees or None})
@@ -192,7 +192,7 @@ class Search:
     def _to_beat_s(self, strategy: Strategy) -> float:
         """A baseline is compared only with its own kind. An earlier start's times may be from a quieter machine."""
         family = self._planner.family
-        among = next((kind for kind in (uniform, standard) if kind(family(strategy))), bool)
+        among = next((kind for kind in (is_uniform, is_standard) if kind(family(strategy))), bool)
         trials = (t for t in self._history.trials[self._history.earlier :] if t.state == "complete")
         alike = (t for t in trials if t.strategy.step.compile in (self._job.fused, strategy.step.compile))
         return min((t.step_time_s for t in alike if t.step_time_s and among(family(t.strategy))), default=math.inf)

@@ -12,7 +12,8 @@ from pathlib import Path
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
 from autotune.planner.length import fitted_length, fitted_rows, memory_holds
-from autotune.planner.planner import MIXING, SPANNING, STANDARD, UNIFORM, Candidate, Goal, Planner
+from autotune.planner.planner import MIXING, SPANNING, Candidate, Planner
+from autotune.planner.space import Among, is_standard, is_uniform
 from autotune.report.display import Display
 from profiles.sample import DataSample, open_sample
 from trainer.errors import InputError
@@ -74,7 +75,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         topology = cluster.topology(source, seq_len, ranks, data=data)
         return Planner(topology, source.shape, rows or rows_on(ranks), row_length, planned_bytes)
 
-    found = (planner := planner_on(world_size)).candidates(SHOWN, (STANDARD, UNIFORM))
+    found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
     if not found:
         least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / planned_bytes))
         enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
@@ -101,7 +102,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         display.picture(first.strategy)
     display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
     display.report(f"It fits even if that memory is {cluster.memory_error:.0%} short, which is about its error.")
-    roomier = [] if first.strategy.uniform else planner.candidates(0, [UNIFORM], limit_bytes=limit_bytes)
+    roomier = [] if first.strategy.uniform else planner.candidates(0, [is_uniform], limit_bytes=limit_bytes)
     display.report("\n".join(_choice_words(best, found, roomier)))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
         fewer = planner_on(world_size - idle, rows).best()
@@ -167,13 +168,13 @@ def _short(layout: Layout) -> Plan:
     return whole.model_copy(update={"blocks": blocks})
 
 
-def _fastest(found: list[Candidate], goal: Goal) -> Candidate | None:
-    return min((entry for entry in found if goal[0](entry.family)), key=lambda entry: entry.time_s, default=None)
+def _fastest(found: list[Candidate], among: Among) -> Candidate | None:
+    return min((entry for entry in found if among(entry.family)), key=lambda entry: entry.time_s, default=None)
 
 
 def _choice_words(best: list[Candidate], found: list[Candidate], with_no_headroom: list[Candidate]) -> Iterator[str]:
-    first, standard = best[0], _fastest(found, STANDARD)
-    uniform, roomier = _fastest(found, UNIFORM), _fastest(with_no_headroom, UNIFORM)
+    first, standard = best[0], _fastest(found, is_standard)
+    uniform, roomier = _fastest(found, is_uniform), _fastest(with_no_headroom, is_uniform)
     gain = uniform.time_s / first.time_s if uniform else math.inf
     if first.family.standard:
         yield f"It is a standard recipe: {first.strategy.recipe_words}."

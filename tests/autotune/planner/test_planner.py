@@ -12,7 +12,8 @@ from autotune.cost.figures import by_formula, predict_layout
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel
 from autotune.cost.roofline import matmul_s
-from autotune.planner.planner import MIXING, SPANNING, STANDARD, UNIFORM, Planner
+from autotune.planner.planner import MIXING, SPANNING, Planner
+from autotune.planner.space import is_standard, is_uniform
 from autotune.strategy import Strategy
 from autotune.study.history import History
 from autotune.tuner.parameters import parameters
@@ -124,7 +125,7 @@ def test_an_moe_gets_ep_with_headroom_and_a_gain_from_that_headroom_is_named(cli
 def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
     source = find_model(MODELS / f"{model}.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, world_size)
-    first, *others = Planner(topology, source.shape, rows, 4096, gib * GIB).candidates(50, [UNIFORM])
+    first, *others = Planner(topology, source.shape, rows, 4096, gib * GIB).candidates(50, [is_uniform])
     others.sort(key=lambda each: each.time_s)
     uniform = next(each for each in (first, *others) if each.family.uniform)
     assert others[0].time_s < first.time_s and others[0].handicap > first.handicap, "the faster is an alternative"
@@ -136,7 +137,7 @@ def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
 def test_one_degree_of_cp_is_as_simple_as_one_of_tp():
     source = find_model(MODELS / "llama-8b.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 131072, 8)
-    first, *others = Planner(topology, source.shape, 2, 131072, 65 * GIB).candidates(1, [UNIFORM])
+    first, *others = Planner(topology, source.shape, 2, 131072, 65 * GIB).candidates(1, [is_uniform])
     uniform = next(each for each in others if each.family.uniform)
     assert {block.sharding.words[0] for block in first.strategy.blocks.values()} <= {"tp 1", "cp 4", "cp 8"}
     assert first.handicap == 1 and first.time_s < uniform.time_s < MIXING * first.time_s
@@ -167,7 +168,7 @@ def test_at_the_most_ranks_the_planner_prices_a_few_hosts(monkeypatch):
     sampler = PlanSampler(planner, History())
     first = sampler.choose(Stakes(1000, 30, searching=True)).strategy
     assert max(sum(on.hosts) for on in priced) <= 32 * 32 and planner.space.layout(first).world_size == 16_384
-    assert first == planner.candidates(1, [STANDARD])[0].strategy and parameters(planner.space, first)
+    assert first == planner.candidates(1, [is_standard])[0].strategy and parameters(planner.space, first)
 
 
 def test_a_logs_hosts_are_the_plans(tmp_path):

@@ -8,8 +8,7 @@ import pytest
 from optuna.samplers import RandomSampler
 
 from autotune.cost.model import Prediction
-from autotune.planner.planner import UNIFORM
-from autotune.planner.space import Constraints
+from autotune.planner.space import Constraints, is_uniform
 from autotune.study.history import History
 from autotune.study.record import Study
 from autotune.study.standings import Turn
@@ -48,7 +47,7 @@ def simulated(ranks, limit_bytes, trials, truth=None, compiled=None, excess=1.0,
         sampler.add_turn(number, [time_s] * choice.steps)
     assert len({trial.strategy for trial in history.trials}) == len(history.trials), "no plan has two trials"
     factors = {part: (truth or {}).get(part[0], 1) for part in sampler.evidence.posterior.factors}
-    every = planner.candidates(1000, [UNIFORM], factors, limit_bytes / excess)
+    every = planner.candidates(1000, [is_uniform], factors, limit_bytes / excess)
     best_s, standard_s = (min(true_s(c.strategy) for c in every if c.family.standard or free) for free in (True, False))
     found = {"winner_s": true_s(choice.strategy), "best_s": best_s, "standard_s": standard_s}
     return SimpleNamespace(trials=history.trials, planner=planner, known=sampler.evidence, **found)
