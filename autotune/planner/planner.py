@@ -27,6 +27,7 @@ MOST_DEGREES = 7  # Past this, each degree divides the next. Others would divide
 MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many of the most promising.
 # The best of many predictions flatters, so a simpler plan comes first unless the other gains this much. That holds for
 # degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
+# Needless ZeRO-3 counts twice: its gathers share the link with all other traffic, and hide less well than predicted.
 MIXING = 1.05
 SPANNING = 1.2  # This is for groups across hosts, whose exchanges wait for a shared network in every block.
 
@@ -150,7 +151,8 @@ class Planner:
         family, by_layer = self.family(strategy), any(len(set(own)) > 1 for own in self.space.shardings(strategy))
         saving = not strategy.stages and bool(strategy.having("zero") or strategy.step.micro_batches > 1)
         needless = saving and self.predict(self._plain(strategy)).peak_memory_bytes <= self.limit_bytes
-        return MIXING ** [not family.standard, by_layer, needless].count(True) * (SPANNING if family.spanning else 1)
+        doubts = [not family.standard, by_layer, needless, needless and 3 in strategy.having("zero").values()]
+        return MIXING ** doubts.count(True) * (SPANNING if family.spanning else 1)
 
     def _candidate(self, strategy: Strategy, factors: Factors) -> Candidate:
         prediction = self.predict(strategy)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from autotune.planner.planner import Planner
-from autotune.planner.space import Among, is_standard, is_uniform
+from autotune.planner.space import Among, is_custom, is_standard, is_uniform
 from autotune.strategy import Strategy
 from autotune.study.history import History
 from autotune.study.record import TrialRecord
@@ -60,10 +60,15 @@ class Evidence:
         return min(plans, key=self.posterior.time_s) if plans else None
 
     def winner(self) -> Strategy | None:
-        """Returns the leader, unless the best standard or uniform plan was measured to be as fast."""
+        """Returns the leader, unless the best standard or uniform plan was measured to be as fast.
+
+        A custom plan is the best of many, which flatters it. So it must be ahead by more than the turns' own error.
+        """
         winner = self.leader()
         for baseline in filter(None, map(self.leader, (is_standard, is_uniform))):
-            if winner and self.measured.time_s(baseline) <= self.measured.time_s(winner) * (1 + 1e-9):
+            assert winner
+            ahead, doubt = self.measured.gap(baseline, winner)
+            if ahead <= doubt * is_custom(self._planner.family(winner)) + 1e-9:
                 winner = baseline
         return winner
 

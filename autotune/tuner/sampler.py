@@ -25,6 +25,7 @@ SWITCHES_PER_TURN = 2  # A turn lasts as long as so many switches, unless it is 
 LEAST_GAIN = 0.001  # No switch is made for less, however long the run.
 MOST_TURNS, MOST_FAILURES = 120, 6
 MOST_TOO_LARGE = 2  # When so many plans have run out of memory and none has run, the smallest is next.
+OOM_MARGIN = 0.98  # Each plan that runs out of memory lowers the next ones' limit by this factor more.
 MEMORY_ERROR = 1.1  # A standard recipe that is predicted to be this far over the limit may still fit.
 FAMILIES = 8  # The planner is asked for the best plans of so many.
 # A plan can win if an error of so many standard deviations would make it win, and is plausible if a smaller one would.
@@ -261,5 +262,6 @@ class PlanSampler(BaseSampler):
         )
         predicted = [(self.planner.predict(trial.strategy).peak_memory_bytes, trial) for trial in usual]
         excess = [trial.peak_memory_bytes / own for own, trial in predicted if trial.peak_memory_bytes]
-        too_large = [0.98 * own for own, trial in predicted if trial.state == "oom"]
-        return min([self.planner.limit_bytes / max(excess, default=1), *too_large])
+        too_large = [own for own, trial in predicted if trial.state == "oom"]
+        margin = OOM_MARGIN ** len(too_large)
+        return min([self.planner.limit_bytes / max(excess, default=1), *(margin * own for own in too_large)])

@@ -39,6 +39,10 @@ def test_in_a_tie_the_simpler_plan_wins():
     assert judge([[1.0, 0.9]] * 3).trial == 1
 
 
+def test_a_custom_plan_that_leads_by_less_than_the_noise_does_not_win():
+    assert judge([[1.0, 0.9], [1.0, 1.08], [1.0, 0.97]]).trial == 0
+
+
 def test_noise_alone_rarely_proves_a_gain():
     rng = random.Random(0)
     searches = ([[rng.lognormvariate(0, 0.1) for _ in range(2)] for _ in range(6)] for _ in range(400))
