@@ -123,7 +123,7 @@ class Trainer:
         It is (rows, seq_len - 1), and the same on every rank. Dropout is off, and it has no gradient.
         """
         whole, differs = self._read(batch, local)
-        found = log_probs(self._engine.comm, self._engine.pipeline.evaluate(whole))
+        found = log_probs(self._engine.comm, self._engine.token_losses(whole))
         if self._agreement:
             self._agreement.settle(bool(self._engine.comm.total(found.new_full((1,), differs))))
         return found

@@ -1,15 +1,18 @@
 """A step's batch is checked on the host, where its labels are shifted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from trainer.data.packing import IGNORED
 from trainer.errors import InputError
+from trainer.layout.documents.pieces import Pieces
+from trainer.layout.documents.work import Documents
 from trainer.layout.shape import ModelShape
 
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -25,6 +28,10 @@ class Batch:
     mask: Tensor | None = None
     positions: Tensor | None = None
     padding: Tensor | None = None  # What was added to fill the rows.
+    begins: Tensor | None = None  # It marks the examples' first tokens, where the positions may not show them.
+    reach: Tensor | None = None  # For a rotary embedding that needs it, this has the length of each token's example.
+    pieces: Pieces | None = None  # It is set in a micro-batch whose documents are placed. That has one row.
+    turned: bool = False  # An audit sets it, so that each document runs on other ranks than usual.
 
     @property
     def labels(self) -> int:
@@ -48,13 +55,42 @@ class Batch:
     @property
     def starts(self) -> Tensor:
         """This marks the first token of each example."""
+        if self.begins is not None:
+            return self.begins
         if self.mask is None:
             return pad(self.position_ids.diff() != 1, (1, 0), value=True)
         return self.real & (self.real.cumsum(1) == 1)
 
+    @property
+    def is_plain(self) -> bool:
+        """This says whether each row is one example that fills it, with no positions given."""
+        if self.positions is not None or self.begins is not None:
+            return False
+        return (self.mask is None and self.padding is None) or bool(self.real.all())
+
+    def documents(self) -> Documents | None:
+        """Returns None if the batch must stay in its rows: if it is plain, has holes, or has labels on its padding."""
+        if self.is_plain:
+            return None
+        real, scored = self.real.numpy(), self.targets.numpy() != IGNORED
+        starts = self.starts.numpy() & real
+        if not real.any() or (scored & ~real).any() or (real[:, 1:] & ~real[:, :-1] & ~starts[:, 1:]).any():
+            return None
+        firsts = np.flatnonzero(starts)
+        return Documents(firsts, *(np.add.reduceat(each.ravel(), firsts, dtype=int) for each in (real, scored)))
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        changed: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
+        return replace(self, **changed)
+
     def rows(self, rows: range | tuple[int, ...]) -> "Batch":
         part = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
-        return replace(self, **{name: tensor[part] for name, tensor in vars(self).items() if tensor is not None})
+        return self._changed(lambda tensor: tensor[part])
+
+    def taken(self, places: Tensor | slice) -> "Batch":
+        """Returns these of its flattened tokens as one row. None of them may be padding."""
+        real = replace(self, positions=self.position_ids, mask=None, padding=None)
+        return real._changed(lambda tensor: tensor.reshape(-1)[places][None])
 
 
 def read_batch(batch: Mapping[str, Any] | Batch, shape: ModelShape) -> Batch:

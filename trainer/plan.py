@@ -51,6 +51,7 @@ class StepOptions(NamedTuple):
     micro_batches: int = 1
     compile: bool | None = None  # None leaves it to the device.
     copies: int = 1
+    placement: Literal["documents", "rows"] | None = None  # None places documents wherever the model allows.
 
 
 def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
@@ -238,11 +239,13 @@ class Plan(Record):
     world_size: Annotated[int, Field(ge=1, le=MAX_WORLD_SIZE)]
     seq_len: Annotated[int, Field(ge=2)] | None = None
     global_batch: Count | None = None
+    batch_tokens: Annotated[int, Field(ge=2, le=MAX_STEP_TOKENS)] | None = None  # With it, seq_len bounds a document.
     lora: Lora | None = None
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
     copies: Annotated[int, Field(ge=1, le=2)] = 1  # With 2, all state has a replica on another rank.
+    placement: Literal["documents", "rows"] | None = None
     shares: ByRank | None = None  # Each rank's share of the tokens.
     widths: ByRank | None = None  # Each rank's share of its groups' heads, channels, experts and rows.
     stages: list[Stage] | None = None
@@ -260,6 +263,10 @@ class Plan(Record):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.batch_tokens and self.global_batch:
+            raise ValueError("has both batch_tokens and global_batch, which are two ways to size a step. Keep one.")
+        if self.batch_tokens and self.placement == "rows":
+            raise ValueError('has the placement "rows", but a step of batch_tokens has no rows. Remove one of the two.')
         if self.global_batch is not None and self.micro_batches > self.global_batch:
             raise ValueError(f"micro_batches is {self.micro_batches}, more than global_batch ({self.global_batch}).")
         if (tokens := (self.seq_len or 1) * (self.global_batch or 1)) > MAX_STEP_TOKENS:
@@ -269,7 +276,7 @@ class Plan(Record):
                 raise ValueError(f"has {len(given)} {key} for {self.world_size} ranks. Give one for each rank.")
         lists = ("fallbacks", "alternatives")
         for name, index, other in ((n, i, plan) for n in lists for i, plan in enumerate(getattr(self, n) or ())):
-            for key in ("model", "seq_len", "global_batch", "lora", *lists):
+            for key in ("model", "seq_len", "global_batch", "batch_tokens", "lora", *lists):
                 if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
                     raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
         staged = [rank for stage in self.stages or () for rank in stage.ranks]

@@ -47,7 +47,7 @@ def busiest_load(experts: int, ranks: int) -> float:
 class Arithmetic:
     def __init__(self, source: ModelSource, seq_len: int, workload: Workload | None = None) -> None:
         """With no `workload`, each row is one document of `seq_len` tokens, and all of them are scored."""
-        self.shape, self._config = source.shape, source.text_config
+        self.shape = source.shape
         self.workload = workload or Workload.plain(seq_len)
         self.trained = not source.lora  # Whether the matrices get gradients. The adapters' own products are left out.
         self.blocks = {block.name: block for block in source.shape.blocks}
@@ -91,8 +91,7 @@ class Arithmetic:
         output, *inputs = list(starmap(columns, products.items())) or [0]
         width = hidden if isinstance(block.table, Uncut) else output
         width *= degree * units / block.units if split == "cp" else 1  # Its heads need not be an even share.
-        window = getattr(self._config, "sliding_window", None) if block.variant != "full_attention" else None
-        keys = self.workload.mean_keys(window)
+        keys = self.workload.mean_keys(block.window)
         scores = width * (STATE_PRODUCTS * block.state_size or 2 * keys) if block.mixes_sequence else 0
         weights = sum(p.matrices * p.inner * p.outer for p in products.values())
         return ShardSize(weights, sum(map(math.prod, products.values())), sum(inputs), output, scores, routed)

@@ -40,7 +40,7 @@ def fitted_length(usual: int, source: ModelSource, sources: DataSources, out: Pa
 
 def fitted_rows(rows: int, usual: int, seq_len: int, source: ModelSource) -> int:
     """A step keeps its tokens. Where each chat has a row of its own, it has as many at any length."""
-    return max(round(rows * usual / seq_len), 1) if source.shape.packs else rows
+    return max(round(rows * usual / seq_len), 1) if source.shape.packs and not source.shape.recurrent else rows
 
 
 class _InFp32(Roofline):

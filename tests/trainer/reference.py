@@ -13,6 +13,8 @@ import transformers
 from packaging.version import Version
 
 from trainer import Trainer
+from trainer.batch import read_batch
+from trainer.engine.micro_batches import ByRows
 from trainer.layout.order import Collective, step_order
 from trainer.models.kernels import drop_hub_kernels
 from trainer.verify.compare import stock_loss
@@ -61,13 +63,32 @@ def record_launches(comm):
     spy("start_scatter", "reduce_scatter")
     spy("scatter_gradients", "reduce_scatter")
     spy("all_reduce", "all_reduce")
-    swap, deal = comm.swap, comm.start_all_to_all
+    swap, deal, among = comm.swap, comm.start_all_to_all, comm.start_among
+
+    def with_peers(rows, ranks, sends, receives):
+        launches.extend(
+            Collective("send_recv", tuple(sorted((comm.rank, peer))), 1) for peer in sorted({*sends, *receives})
+        )
+        return among(rows, ranks, sends, receives)
+
+    comm.start_among = with_peers
     comm.start_all_to_all = lambda rows, ranks, *sizes: (
         launches.append(Collective("all_to_all", tuple(ranks), 0)),
         deal(rows, ranks, *sizes),
     )[1]
     comm.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
     return launches
+
+
+def assert_one_order(launches):
+    """NCCL needs one order of all collectives that every rank's launches keep. This acts them out, each blocking."""
+    dist.all_gather_object(stacks := [None] * dist.get_world_size(), launches[::-1])
+    while any(stacks):
+        due = (stack[-1] for stack in stacks if stack)
+        ready = next((each for each in due if all(stacks[rank][-1:] == [each] for rank in each.ranks)), None)
+        assert ready, f"The ranks wait for each other: {[stack[-1:] for stack in stacks]}"
+        for rank in ready.ranks:
+            stacks[rank].pop()
 
 
 class StockStep(NamedTuple):
@@ -129,9 +150,14 @@ def assert_trains_like_one_process(worker, model, plan, batches, optimizer=sgd, 
             result = trainer.step(batch)
             assert result.loss == pytest.approx(expected.loss, rel=TOLERANCE)
             assert result.grad_norm == pytest.approx(expected.grad_norm, rel=TOLERANCE)
-            order = step_order(engine.layout, *batch["input_ids"].shape)
-            order = (replace(each, elements=0) if each.op in ("send_recv", "all_to_all") else each for each in order)
-            assert launches == [collective for collective in order if worker.rank in collective.ranks]
+            if isinstance(engine.divide(read_batch(batch, engine.layout.shape)), ByRows):
+                order = step_order(engine.layout, *batch["input_ids"].shape)
+                order = (
+                    replace(each, elements=0) if each.op in ("send_recv", "all_to_all") else each for each in order
+                )
+                assert launches == [collective for collective in order if worker.rank in collective.ranks]
+            else:
+                assert_one_order(launches)
             assert_shards_match(engine, expected, worker.rank)
         assert_same_state(trainer.full_state_dict(), {} if worker.rank else reference.state_dict())
     worker.report()

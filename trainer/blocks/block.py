@@ -1,7 +1,7 @@
 """One rank's shard of an attention or an MLP. Its split, in layout/splits/, decides what is exchanged and when."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,12 +12,14 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from trainer.blocks.attention.context import ContextKernel
-from trainer.blocks.attention.heads import keep_heads, keep_states, span_norm
+from trainer.blocks.attention.heads import keep_heads, keep_states, kv_heads_of, span_norm
 from trainer.blocks.attention.inputs import Arguments, is_one_row
+from trainer.blocks.attention.split import SplitAttention
 from trainer.blocks.dispatch import Dispatch
-from trainer.blocks.experts import Balance, fit_experts
+from trainer.blocks.experts import fit_experts
 from trainer.blocks.fusion import fuse
 from trainer.blocks.grouped import GroupedExperts
+from trainer.blocks.passes import Pass
 from trainer.blocks.projections import (
     GatherAndProject,
     Handover,
@@ -29,6 +31,7 @@ from trainer.blocks.projections import (
     is_untouched,
 )
 from trainer.blocks.recompute import keeping_inputs, keeping_matmuls, norm_function, wrap_norm
+from trainer.blocks.recurrent import Recurrence
 from trainer.comm.chunks import Chunks
 from trainer.comm.route import Route, cast
 from trainer.errors import InputError
@@ -44,19 +47,6 @@ from trainer.models.weights import derive_seed
 from trainer.plan import BlockOptions
 from trainer.state.gradients import WeightGradients
 from trainer.tables import Attention, Experts, Mlp, Recurrent, Uncut
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What the blocks need to know of the micro-batch in progress."""
-
-    chunks: dict[str, Chunks]  # By block.
-    seq_len: int
-    layout: Layout
-    balance: Balance | None
-    counted_N: Tensor | None  # With `balance`, this marks the rank's tokens that are not padding.
-    seed: int  # It is the same on every rank.
-    lent: dict[str, Tensor] = field(default_factory=dict)  # Blocks leave these for later ones.
 
 
 @dataclass
@@ -153,6 +143,7 @@ class ShardedBlock:
         self._experts: GroupedExperts | None = None
         self._holder_E: Tensor
         self._kernel: ContextKernel | None = None
+        self._recurrence: Recurrence | None = None
         self._visit: _Visit | None = None
 
     def adapt(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
@@ -189,6 +180,12 @@ class ShardedBlock:
             module.store_full_length_kv = False
         if isinstance(table, Recurrent):
             keep_states(module, table, len(units))
+            self._recurrence = Recurrence(module, block, units) if block.by_document and ends_there else None
+            if self._split.local and not self._recurrence:
+                raise InputError(f"{block.name} has cp, but its mixer has a forward of its own. Use tp.")
+        if block.kernel:
+            fetcher = lambda window: self._current().fetcher(block, window)  # noqa: E731
+            module.split_attention = SplitAttention(fetcher, kv_heads_of(module, units))
         if isinstance(table, Attention) and self._split.local:
             self._kernel = ContextKernel(module, block, self._size, self._member, self._chunks, device)
         if isinstance(table, Attention) and len(units) < block.units:
@@ -268,7 +265,12 @@ class ShardedBlock:
 
     def _options(self) -> BlockOptions:
         """With no backward to come, nothing is recomputed."""
-        options = self._current().layout.options_of(self._block.name)
+        now, block = self._current(), self._block
+        options = now.layout.options_of(block.name)
+        if now.pool and block.mixes_sequence and recomputation(block, options) == "light":
+            # All ranks must repeat the exchange of split documents, or none, whatever hooks each of them has.
+            repeated = is_latent(self._table) or block.by_document or not block.projected
+            options = options._replace(recompute=repeated or ("light" if self._output else False))
         return options if torch.is_grad_enabled() else options._replace(recompute=False)
 
     @torch.compiler.disable
@@ -310,7 +312,19 @@ class ShardedBlock:
 
     def _in_rows(self, arguments: Arguments) -> bool:
         """Says whether the module gets its sequences as rows, and not all its tokens as one."""
-        return self._block.mixes_sequence and not (self._kernel or is_one_row(arguments))
+        return self._block.mixes_sequence and not (self._kernel or self._by_document or is_one_row(arguments))
+
+    @property
+    def _by_document(self) -> bool:
+        """This says whether it is a recurrence that must be told of this pass's documents."""
+        return self._current().by_document(self._block)
+
+    def _run_documents(self, tokens_1TH: Tensor) -> Tensor:
+        now, block = self._current(), self._block
+        if not self._recurrence:  # Its own forward gets the documents as rows.
+            return now.document_rows(block).run(self._unfused, [tokens_1TH[0]])[None]
+        fetcher = now.fetcher(block) if now.pool or (self._split.local and not now.placed) else None
+        return self._recurrence(tokens_1TH, now.document_rows(block), fetcher)
 
     def _cleared(self, mask_N1: Tensor, own_NH: Tensor) -> Tensor:
         """A stock recurrent mixer clears its input at the padding. That must come before the products that we make."""
@@ -342,7 +356,8 @@ class ShardedBlock:
         for handover, product in zip(self._inputs, products, strict=True):
             vars(handover)["product"] = product  # A module's own __setattr__ is slow.
         try:
-            output = (self._stock if fused else self._unfused)(tokens, *args, **kwargs)
+            stock = self._stock if fused else self._unfused
+            output = self._run_documents(tokens) if self._by_document else stock(tokens, *args, **kwargs)
         finally:
             self._visit = None
             for handover in self._inputs:

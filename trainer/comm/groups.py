@@ -164,6 +164,16 @@ class ProcessGroups:
         self._launched_tokens()
         return self._pending(works, "tp", lambda: arrived)
 
+    def start_among(
+        self, rows: Tensor, ranks: Sequence[int], sends: dict[int, int], receives: dict[int, int]
+    ) -> Pending:
+        """Does what an all-to-all does, but only with the peers that are named. No other member makes the call."""
+        arrived = rows.new_empty(sum(receives.values()), *rows.shape[1:])
+        pairs = (sends, rows.contiguous()), (receives, arrived)
+        sent, filled = (zip(own, each.split(list(own.values())) if own else (), strict=True) for own, each in pairs)
+        works = start_exchange(self.transport, sent, filled, self.token_groups.get(tuple(ranks)))
+        return self._pending(works, "tp", lambda: arrived)
+
     def swap(self, ranks: Ranks, sends: Messages, receives: Messages) -> None:
         """Exchanges tokens between two stages."""
         self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")

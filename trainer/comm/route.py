@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.comm.groups import Pending, ProcessGroups
+from trainer.layout.documents.step import exchanging_pools
 from trainer.layout.shards import Layout
 
 Launch = Callable[[Tensor], Pending]
@@ -52,18 +53,18 @@ class Route:
         self, sends: list[int], receives: list[int], *tensors: Tensor, spares: tuple[int, int] = (0, 0)
     ) -> Callable[[], tuple[Tensor, ...]]:
         """`spares` counts the rows that each tensor has past those it sends, and each result past those it gets."""
-        return _launch(
+        return launch(
             lambda rows: self.comm.start_all_to_all(rows, self.group, sends, receives, spares[1]),
             lambda rows: self.comm.start_all_to_all(rows, self.group, receives, sends, spares[0]),
             *tensors,
         )
 
     def launch_gather(self, own_NH: Tensor) -> Pending:
-        arrive = _launch(self.start_gather, self.start_scatter, own_NH)
+        arrive = launch(self.start_gather, self.start_scatter, own_NH)
         return lambda: arrive()[0]
 
     def launch_scatter(self, partial_TH: Tensor) -> Pending:
-        arrive = _launch(self.start_scatter, self.start_gather, partial_TH)
+        arrive = launch(self.start_scatter, self.start_gather, partial_TH)
         return lambda: arrive()[0]
 
     def sendable(self, own_NH: Tensor) -> Tensor:
@@ -96,12 +97,13 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
 def connect_all_to_all(layout: Layout, comm: ProcessGroups, device: torch.device) -> None:
     """NCCL connects two ranks at their first send, and an all-to-all is sends."""
     blocks = (block for block in layout.blocks_of(comm.rank) if layout.split(block).local)
-    for group in sorted({tuple(layout.group(block, comm.rank)) for block in blocks}):
+    pools = {tuple(pool) for pool in exchanging_pools(layout) if comm.rank in pool and comm.native}
+    for group in sorted({tuple(layout.group(block, comm.rank)) for block in blocks} | pools):
         if len(ones := [1] * len(group)) > 1:
             comm.start_all_to_all(torch.zeros(len(group), device=device), group, ones, ones)()
 
 
-def _launch(there: Launch, back: Launch, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+def launch(there: Launch, back: Launch, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
     """Starts an exchange whose backward is `back`. What runs between its launch and its wait overlaps `back` too."""
     flight = _Flight(there, back)
     ticket = _Depart.apply(flight, *tensors)

@@ -12,12 +12,14 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from trainer.batch import Batch, read_batch
 from trainer.blocks.fusion import check_compiler
 from trainer.comm.world import DTYPES, Precision, has_bf16
+from trainer.data.packing import IGNORED
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
@@ -69,7 +71,7 @@ class Agreement:
         nonce = torch.tensor([secrets.randbits(62)], device=device)  # The store outlives a trainer.
         dist.all_reduce(nonce, dist.ReduceOp.MAX)
         self._keys = (f"tp-autotune/{name}/{call}" for name in nonce.tolist() for call in count())
-        self._key = ""
+        self._key, self._outlined = "", False
 
     def read(self, batch: Mapping[str, Any] | Batch, shape: ModelShape, rates: list[float]) -> tuple[Batch, bool]:
         """Returns the batch to run, and this rank's vote. A rank that differs runs a blank one of the others' shape."""
@@ -77,29 +79,48 @@ class Agreement:
         mine: dict[str, Any] = {"rank": self._rank, "rates": repr(rates)}
         try:
             whole = read_batch(batch, shape)
-            mine |= {"size": list(whole.ids.shape), "digest": _digest(whole)}
+            mine |= {"size": list(whole.ids.shape), "digest": _digest(whole), "plain": whole.is_plain}
         except InputError as error:
             mine["fault"] = str(error)
         first = json.loads(self._store.compare_set(self._key, "", json.dumps(mine)))
         if "fault" in first:
             raise InputError(mine.get("fault") or f"On rank {first['rank']}: {first['fault']}")
+        if first["rank"] == self._rank and not first["plain"]:
+            self._store.set(f"{self._key}/outline", _outline(whole))
+        self._outlined = not first["plain"]
         if not (difference := _difference(mine, first)):
             return whole, False
         self._store.set(f"{self._key}/differs", difference)
-        blank = torch.zeros(first["size"], dtype=torch.long)
-        return Batch(blank, blank), True
+        return _blank(first["size"], None if first["plain"] else self._store.get(f"{self._key}/outline")), True
 
     def settle(self, voted: bool) -> None:
         """Raises if a rank differed. Call it after the step's sum, when every rank has read the digest."""
         if voted and self._store.check([f"{self._key}/differs"]):
             raise InputError(self._store.get(f"{self._key}/differs").decode())
         if self._rank == 0:
-            self._store.delete_key(self._key)
+            for suffix in ("", "/outline")[: 1 + self._outlined]:
+                self._store.delete_key(self._key + suffix)
+
+
+def _outline(batch: Batch) -> bytes:
+    """Packs all that a step's collectives depend on: where the documents, the padding and the labels are."""
+    marks = torch.stack([batch.starts, batch.real, batch.targets != IGNORED])
+    return bytes([batch.mask is not None]) + zlib.compress(np.packbits(marks.numpy()).data, 1)
+
+
+def _blank(size: list[int], outline: bytes | None) -> Batch:
+    ids = torch.zeros(size, dtype=torch.long)
+    if outline is None:
+        return Batch(ids, ids)
+    bits = np.unpackbits(np.frombuffer(zlib.decompress(outline[1:]), np.uint8), count=3 * ids.numel())
+    starts, real, scored = torch.from_numpy(bits).bool().view(3, *size)
+    given = {"mask": real.long()} if outline[0] else {"padding": ~real}
+    return Batch(ids, ids.masked_fill(~scored, IGNORED), positions=ids, begins=starts, **given)
 
 
 def _digest(batch: Batch) -> int:
     digest = 0
-    for tensor in (batch.ids, batch.targets, batch.mask, batch.positions):
+    for tensor in (batch.ids, batch.targets, batch.mask, batch.positions, batch.padding):
         if tensor is not None:
             digest = zlib.crc32(tensor.long().contiguous().numpy().data, digest)
     return digest

@@ -17,8 +17,9 @@ from trainer.checkpoint.state import TrainingState
 from trainer.comm.groups import ProcessGroups, Transport
 from trainer.comm.route import connect_all_to_all
 from trainer.comm.world import Precision, join_world
-from trainer.engine.agreement import agreed_dtype, check_world
+from trainer.engine.agreement import agreed_dtype, alike, check_world
 from trainer.engine.local_rows import LocalRows
+from trainer.engine.micro_batches import Divider, Spread
 from trainer.engine.model import ShardedModel
 from trainer.engine.own_loss import OwnLoss
 from trainer.engine.pipeline import Pipeline, connect_edges
@@ -50,6 +51,7 @@ class Commit:
 
     result: StepResult
     votes: list[bool]  # For each vote, this says whether any rank cast it.
+    spread: Spread
 
 
 def fused_adamw(params: list[nn.Parameter], lr: float = 1e-4) -> Optimizer:
@@ -86,8 +88,10 @@ class Engine:
         self.layout = layout = resolve(plan, source.shape)
         self.device = device = device or join_world()
         config, dtype = config_values(source.config, layout.shape), agreed_dtype(precision, device)
-        limit = max_grad_norm and float(max_grad_norm)
-        check_world(plan, layout, device, configs=config, seeds=seed, precisions=dtype, clipping_norms=limit)
+        limit, sizes = max_grad_norm and float(max_grad_norm), plan.batch_tokens and (plan.batch_tokens, plan.seq_len)
+        check_world(
+            plan, layout, device, step_sizes=sizes, configs=config, seeds=seed, precisions=dtype, clipping_norms=limit
+        )
         self.seed, self.steps, self.closed = seed, 0, False
         self._source, self._max_grad_norm = source if isinstance(source, ModelSource) else None, max_grad_norm
 
@@ -103,6 +107,7 @@ class Engine:
             if check:
                 check(skeleton, layout, device, dtype)
             self.model = model = ShardedModel(skeleton, layout, comm, device, dtype)
+            model.places = alike([model.places], device)[0] and model.places  # Only some ranks' mixers may be patched.
             self.state = TrainingState(layout, model.zero, comm.transport)
             if load:
                 self.load_start_weights()
@@ -115,6 +120,7 @@ class Engine:
         self.trained = {name: named(master, name) for name, master in masters.items() if master.requires_grad}
         self.grads = {master: master.grad for master in masters.values()}
         self.pipeline, self.local_rows = Pipeline(model, self._gradients), LocalRows(layout.shape, device)
+        self.divide = Divider(model, plan)
         self.checkpoints = Checkpoints(self.state, config, device)
         self.replica: StateReplica | None = None
         if optimizer:
@@ -155,7 +161,7 @@ class Engine:
         if self.replica:
             self.replica.drop_gradients()
         with zero.stepping(), fork_rng(self.device), torch.enable_grad():
-            loss = self.pipeline.accumulate(batch, self.seed, self.steps, own)
+            loss = self.pipeline.accumulate(parts := self.divide(batch), self.seed, self.steps, own)
         totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
         if zero.in_use:
             totals[0] += zero.finish()
@@ -163,7 +169,7 @@ class Engine:
             self.replica.take_gradients()
         # This is the commit point, and the one wait for the device.
         squared_norm, mean_loss, *counted = self.comm.total(totals).tolist()
-        return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted])
+        return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted], parts.spread)
 
     def require_finite(self, result: StepResult) -> None:
         if not math.isfinite(result.loss + result.grad_norm):
@@ -183,9 +189,14 @@ class Engine:
         self.apply(result := self.forward_backward(read_batch(batch, self.layout.shape)).result)
         return result
 
+    def token_losses(self, batch: Batch) -> Tensor:
+        """Returns this rank's share of each token's cross-entropy, with dropout off."""
+        with torch.inference_mode(False):  # What a pass caches must serve a later step too.
+            return self.pipeline.evaluate(self.divide(batch))
+
     def evaluate(self, batch: Batch, vote: bool = False) -> tuple[float, bool]:
         """Returns the sum of the labels' cross-entropies with dropout off, and whether any rank cast its vote."""
-        loss = self.pipeline.evaluate(batch).sum(dtype=torch.float64)
+        loss = self.token_losses(batch).sum(dtype=torch.float64)
         total, votes = self.comm.total(torch.stack([loss, loss.new_full((), vote)])).tolist()
         return total, votes > 0
 
@@ -212,6 +223,7 @@ class Engine:
         if not self.closed:
             self.closed, self.replica = True, None
             del self.model, self.state, self.trained, self.grads, self.pipeline, self.checkpoints, self._gradients
+            del self.divide
             gc.collect()  # The wrapped modules refer back to the model.
 
     def __enter__(self) -> Self:

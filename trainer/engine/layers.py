@@ -13,8 +13,9 @@ from torch import Tensor
 from trainer.batch import Batch
 from trainer.blocks.attention.inputs import Arguments, InputRecorder, LayerInputs, Recorded, Rows, for_part, rows_of
 from trainer.blocks.attention.kernels import MASKLESS, can_go_maskless
-from trainer.blocks.block import Pass, ShardedBlock
+from trainer.blocks.block import ShardedBlock
 from trainer.blocks.gemma4 import block_class
+from trainer.blocks.passes import Pass
 from trainer.blocks.projections import is_stock
 from trainer.blocks.recompute import wrap_norm
 from trainer.comm.world import upload
@@ -58,6 +59,7 @@ class Reached(Exception):
 
 class Layers(ABC):
     base: Any  # The module whose forward is run.
+    places = False  # Whether its mixers can take documents that have left their rows.
 
     def __init__(self, skeleton: Any, layout: Layout, rank: int, zero: Zero, dtype: torch.dtype) -> None:
         self._shape, self._gathers, self._dtype, self._device = layout.shape, zero.in_use, dtype, zero.device
@@ -99,6 +101,10 @@ class Layers(ABC):
 
     @abstractmethod
     def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any: ...
+
+    def prepared(self, batch: Batch) -> Batch:
+        """Returns a step's batch, ready for its documents to be placed."""
+        return batch
 
     def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
         return index not in self._own
@@ -183,10 +189,18 @@ class ShardedLayers(Layers):
         if known and all(map(can_go_maskless, attentions)):
             for module in (self.base, *attentions):
                 set_attention_kernel(module.config, MASKLESS)
+            recurrences = (
+                part_at(self._modules[b.layer], b.table.module) for b in self._mixers if b.table and b.by_document
+            )
+            self.places = all(map(is_stock, recurrences))
+
+    def prepared(self, batch: Batch) -> Batch:
+        return self._recorder.rotary.prepared(batch)
 
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
         span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}
-        self._inputs = {own: self._recorder.record(batch, own) for own in dict.fromkeys(chain(*self._rows.values()))}
+        wanted, splitting = dict.fromkeys(chain(*self._rows.values())), bool(self.now.pool)
+        self._inputs = {own: self._recorder.record(batch, own or range(1), splitting and bool(own)) for own in wanted}
         try:
             output = self.base(
                 **self._recorder.embeddings(*(tensor[None] for tensor in embedded)),
@@ -200,7 +214,9 @@ class ShardedLayers(Layers):
 
     def _rows_of(self, mixer: Block) -> list[Rows]:
         chunks, seq_len = self.now.chunks[mixer.name], self.now.seq_len
-        apart = len(chunks) > 1 and self.now.layout.split(mixer).by_sequence(mixer)
+        if self.now.placed:
+            return [chunks.route.span]
+        apart = len(chunks) > 1 and self.now.layout.split(mixer).by_sequence(mixer) and not self.now.by_document(mixer)
         return [rows_of(chunks.route.span, seq_len), *(chunks.sequences(seq_len) if apart else ())]
 
     def _by_chunk(self, block: Block, given: Arguments) -> list[Arguments]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.batch import Batch
-from trainer.blocks.block import Pass
 from trainer.blocks.experts import Balance, keep_routers_exact
 from trainer.blocks.fusion import is_fused
+from trainer.blocks.passes import Pass
 from trainer.blocks.vocabulary import EmbeddingShard, HeadShard
 from trainer.comm.chunks import Chunks
 from trainer.comm.groups import ProcessGroups
@@ -20,8 +20,9 @@ from trainer.comm.world import upload
 from trainer.engine.layers import BlockHooks, ShardedLayers, Watcher
 from trainer.engine.whole import OwnHead, WholeLayers
 from trainer.errors import RunError
+from trainer.layout.documents.step import exchanging_pools
 from trainer.layout.shards import Layout
-from trainer.layout.tokens import token_shards
+from trainer.layout.tokens import TokenShards, token_shards
 from trainer.models.parts import part_at, stand_in, text_config
 from trainer.state.gradients import WeightGradients
 from trainer.state.zero import Zero, set_resident
@@ -56,7 +57,8 @@ class ShardedModel:
         self.seed = 0  # For what all ranks of a group must draw alike.
         self._blocks = blocks = layout.blocks_of(comm.rank)
         self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
-        self._routes: dict[tuple[int, int], tuple[Layout, range, dict[str, Chunks]]] = {}
+        self._routes: dict[tuple[int, int], tuple[Layout, TokenShards, dict[str, Chunks]]] = {}
+        self._pool = next((pool for pool in exchanging_pools(layout) if comm.rank in pool), None)
         self.params = self._allocate(skeleton)
         keep_routers_exact(skeleton)
         self.zero = Zero(self.params, layout, comm)
@@ -68,7 +70,8 @@ class ShardedModel:
         arguments = skeleton, layout, comm.rank, self.zero, dtype
         whole = found and found.whole
         self._layers = WholeLayers(*arguments) if whole else ShardedLayers(*arguments, self.fused, self.weight_grads)
-        self.base = self._layers.base
+        self.base, self.prepared = self._layers.base, self._layers.prepared
+        self.places = layout.places and self._layers.places
 
     def _take_ends(self, skeleton: Any) -> None:
         layout, shape, rank = self.layout, self.layout.shape, self.comm.rank
@@ -181,10 +184,12 @@ class ShardedModel:
         self.backward(self.forward(batch, None, loss_scale, hooks), None, hooks)
 
     def _forward(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None) -> InFlight:
-        rows, seq_len = batch.ids.shape
-        owned, chunks = self._route(rows, seq_len)
+        shards, chunks = self._route(batch)
+        owned, pool = shards.owned[self.comm.rank], self._pool if batch.pieces else None
         counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
-        self._layers.begin(now := Pass(chunks, seq_len, self.layout, balance, counted_N, self.seed), hooks)
+        self._layers.begin(
+            now := Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool), hooks
+        )
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]
         if "embed" in self._groups:
@@ -197,26 +202,30 @@ class ShardedModel:
         hidden_NH = self._layers.forward(batch, owned, embedded, arrived_NH)
         return InFlight(now, ids_T, starts, hidden_NH, torch.zeros((), dtype=torch.float64, device=self.device))
 
-    def _route(self, rows: int, seq_len: int) -> tuple[range, dict[str, Chunks]]:
-        """Returns this rank's tokens in a micro-batch of this size, and how they travel to each block."""
-        layout, owned, by_block = self._routes.get((rows, seq_len), (None, range(0), {}))
-        if layout is self.layout:  # A profile changes it, and so does a run that gives its ranks new shares.
-            return owned, by_block
-        shards = token_shards(self.layout, rows, seq_len)
+    def _route(self, batch: Batch) -> tuple[TokenShards, dict[str, Chunks]]:
+        """Returns each rank's tokens in a micro-batch, and how this rank's travel to each block."""
+        size = rows, seq_len = len(batch.ids), batch.ids.shape[1]
+        if batch.pieces:
+            return batch.pieces.shards, self._chunks(batch.pieces.shards, seq_len, placed=True)
+        # A profile changes the layout, and so does a run that gives its ranks new shares.
+        if size not in self._routes or self._routes[size][0] is not self.layout:
+            self._routes = dict(list(self._routes.items())[1 - KEPT_ROUTES :])
+            shards = token_shards(self.layout, rows, seq_len)
+            self._routes[size] = self.layout, shards, self._chunks(shards, seq_len, placed=False)
+        return self._routes[size][1:]
 
+    def _chunks(self, shards: TokenShards, seq_len: int, placed: bool) -> dict[str, Chunks]:
         @cache
         def chunks(group: range, count: int) -> Chunks:
             route = Route(self.comm, group, shards.counts(group), shards.span(group), self.dtype, count)
             return Chunks(route, self.device)
 
-        owned, by_block = shards.owned[self.comm.rank], {}
+        by_block, alone = {}, range(self.comm.rank, self.comm.rank + 1)
         for block in self._blocks:
-            group, options = self._groups[block.name], self.layout.options_of(block.name)
-            fitted = self.layout.split(block).fitted(block, options, shards.counts(group), seq_len)
-            by_block[block.name] = chunks(group, fitted.chunks)
-        self._routes = dict(list(self._routes.items())[1 - KEPT_ROUTES :])
-        self._routes[rows, seq_len] = self.layout, owned, by_block
-        return owned, by_block
+            split, options = self.layout.split(block), self.layout.options_of(block.name)
+            group = alone if placed and block.mixes_sequence and split.local else self._groups[block.name]
+            by_block[block.name] = chunks(group, split.fitted(block, options, shards.counts(group), seq_len).chunks)
+        return by_block
 
     def _to_device(self, tensor: Tensor, span: range) -> Tensor:
         return upload(tensor.reshape(-1)[span.start : span.stop], self.device)

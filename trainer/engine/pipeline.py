@@ -10,9 +10,11 @@ from trainer.batch import Batch
 from trainer.blocks.experts import Balance
 from trainer.comm.groups import ProcessGroups, first_sends
 from trainer.engine.layers import BlockHooks, unwatched
+from trainer.engine.micro_batches import MicroBatches
 from trainer.engine.model import InFlight, Scale, ShardedModel
 from trainer.engine.own_loss import OwnLoss
 from trainer.layout.actions import Action, RunPass, StateAction, step_actions
+from trainer.layout.documents.step import crossing_pairs
 from trainer.layout.schedule import Compute, Swap
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
@@ -28,8 +30,8 @@ def connect_edges(layout: Layout, comm: ProcessGroups, device: torch.device, row
     sizes = set(map(len, micro_batch_rows(rows, layout.micro_batches)))
     for edge, ranks in enumerate(layout.edges):
         if comm.rank in ranks:
-            moves = (move for size in sizes for move in edge_transfers(layout, edge, size, seq_len, False)[1])
-            pairs = {(move.source, move.target) for move in moves}
+            moves = (move for size in sizes for move in edge_transfers(layout, edge, size, seq_len, False))
+            pairs = {(move.source, move.target) for move in moves} | crossing_pairs(layout, edge)
             comm.swap(ranks, *first_sends(pairs | {pair[::-1] for pair in pairs}, device))
 
 
@@ -41,66 +43,66 @@ class Pipeline:
         self._stage = model.layout.stage_of(model.comm.rank)
         self._actions = cache(partial(step_actions, model.layout, self._stage))
 
-    def accumulate(self, whole: Batch, seed: int, step: int, own: OwnLoss | None = None) -> Tensor:
+    def accumulate(self, parts: MicroBatches, seed: int, step: int, own: OwnLoss | None = None) -> Tensor:
         """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
 
-        def start(rows: range) -> Batch:
+        def start(part: int) -> Batch:
             # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
-            seed_device(model.device, derive_seed(seed, step, self._comm.rank, rows.start))
-            model.seed = derive_seed(seed, step, rows.start)
-            return whole.rows(rows)
+            seed_device(model.device, derive_seed(seed, step, self._comm.rank, parts.name(part)))
+            model.seed = derive_seed(seed, step, parts.name(part))
+            return parts.batch(part)
 
-        model, flights = self._model, dict[int, InFlight]()
-        passes = micro_batch_rows(len(whole.ids), model.layout.micro_batches)
-        scales: Sequence[Scale] = [1 / max(whole.labels, 1)] * len(passes)
-        if own and len(passes) == len(model.layout.stages) == 1:
-            scales = [own.weights]
+        def own_weights(losses: Tensor) -> Tensor:
+            assert own
+            return own.weights(parts.put(losses.new_zeros(whole.ids.shape), 0, losses)).flatten()[parts.places(0)]
+
+        model, whole, flights = self._model, parts.whole, dict[int, InFlight]()
+        scales: Sequence[Scale] = [1 / max(whole.labels, 1)] * len(parts)
+        if own and len(parts) == len(model.layout.stages) == 1:
+            scales = [own_weights]
         elif own:  # The first backward needs every token's log-probability, so those take a forward of their own.
-            scales = own.weights(self._token_losses(whole, start)).split(list(map(len, passes)))
+            weights = own.weights(self._token_losses(parts, start)).flatten()
+            scales = [weights[parts.places(part)] for part in range(len(parts))]
         loss, balance = torch.zeros((), dtype=torch.float64, device=model.device), model.new_balance()
 
         def work(action: RunPass, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor | None:
             part = action.part
             if action.goal == "count":
-                return model.count_choices(start(passes[part]), arrived_NH, hooks, balance)
+                return model.count_choices(start(part), arrived_NH, hooks, balance)
             if action.goal == "backward":
                 return model.backward(flights.pop(part), arrived_NH, hooks)
-            flights[part] = model.forward(start(passes[part]), arrived_NH, scales[part], hooks, balance)
+            flights[part] = model.forward(start(part), arrived_NH, scales[part], hooks, balance)
             loss.add_(flights[part].loss)
             return flights[part].hidden_NH.detach()
 
         try:
-            self._execute(self._actions(len(passes), training=True), whole, passes, work, balance)
+            self._execute(self._actions(len(parts), training=True), parts, work, balance)
         finally:
             self._comm.on_tokens = None  # After an error, an evaluation's tokens must not launch this step's buckets.
         return loss + own.share if own else loss
 
-    @torch.inference_mode(False)  # What a pass caches must serve a later step too.
-    def evaluate(self, whole: Batch) -> Tensor:
+    def evaluate(self, parts: MicroBatches) -> Tensor:
         """Returns this rank's share of each token's cross-entropy, with dropout off."""
         self._model.zero.refresh_copies()
         self._model.base.eval()
         try:
-            return self._token_losses(whole, whole.rows)
+            return self._token_losses(parts, parts.batch)
         finally:
             self._model.base.train()
 
-    def _token_losses(self, whole: Batch, start: Callable[[range], Batch]) -> Tensor:
-        model, passes = self._model, micro_batch_rows(len(whole.ids), self._model.layout.micro_batches)
-        losses = torch.zeros(whole.ids.shape, device=model.device)
+    def _token_losses(self, parts: MicroBatches, start: Callable[[int], Batch]) -> Tensor:
+        model, losses_RS = self._model, torch.zeros(parts.whole.ids.shape, device=self._model.device)
 
         def work(action: RunPass, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
-            result = model.token_losses(start(rows := passes[action.part]), arrived_NH, hooks)
+            result = model.token_losses(start(action.part), arrived_NH, hooks)
             if self._comm.rank in model.layout.stages[-1]:
-                losses[rows.start : rows.stop] = result
+                parts.put(losses_RS, action.part, result)
             return result
 
-        self._execute(self._actions(len(passes), training=False), whole, passes, work)
-        return losses
+        self._execute(self._actions(len(parts), training=False), parts, work)
+        return losses_RS
 
-    def _execute(
-        self, actions: list[Action], whole: Batch, passes: Sequence[range], work: Work, balance: Balance | None = None
-    ) -> None:
+    def _execute(self, actions: list[Action], parts: MicroBatches, work: Work, balance: Balance | None = None) -> None:
         ends = {"forward": len(self._model.layout.stages) - 1, "backward": 0}
         leaving: dict[Compute, Tensor | None] = {}
         arrived: dict[Compute, Tensor] = {}
@@ -108,7 +110,7 @@ class Pipeline:
             if isinstance(action, StateAction):
                 self._perform([action], balance)
             elif isinstance(action, Swap):
-                self._swap(action, passes, whole.ids.shape[1], leaving, arrived)
+                arrived |= self._swap(action, parts, leaving)
             else:
                 key = Compute(action.phase, action.part)
                 leaving[key] = work(action, arrived.pop(key, None), self._hooks(action, balance))
@@ -145,25 +147,18 @@ class Pipeline:
                     assert balance
                     balance.settle()
 
-    def _swap(
-        self,
-        swap: Swap,
-        passes: Sequence[range],
-        seq_len: int,
-        leaving: dict[Compute, Tensor | None],
-        arrived: dict[Compute, Tensor],
-    ) -> None:
-        layout, rank, device, dtype = self._model.layout, self._comm.rank, self._model.device, self._model.dtype
-        sends, receives = [], []
+    def _swap(self, swap: Swap, parts: MicroBatches, leaving: dict[Compute, Tensor | None]) -> dict[Compute, Tensor]:
+        """Returns what has arrived from the edge's other stage."""
+        other, dtype = swap.edge + (swap.edge == self._stage), self._model.dtype
+        sends: list[tuple[int, Tensor]] = []
+        receives, buffers = list[tuple[int, Tensor]](), {}
         for run in swap.carried:
-            owned, moves = edge_transfers(layout, swap.edge, len(passes[run.part]), seq_len, run.phase == "backward")
-            sending = (run.phase == "forward") == (swap.edge == self._stage)
-            if not sending:  # A rank that owns no token carries one row of zeros.
-                arrived[run] = torch.zeros(max(len(owned[rank]), 1), layout.shape.hidden, dtype=dtype, device=device)
-            tokens_NH, first = leaving.pop(run) if sending else arrived[run], owned[rank].start
-            assert tokens_NH is not None
-            for move in moves:
-                rows = tokens_NH[move.span.start - first : move.span.stop - first]
-                sends += [(move.target, rows.to(dtype).contiguous())] if move.source == rank else []
-                receives += [(move.source, rows)] if move.target == rank else []
-        self._comm.swap(layout.edges[swap.edge], sends, receives)
+            if (run.phase == "forward") == (swap.edge == self._stage):
+                tokens_NH = leaving.pop(run)
+                assert tokens_NH is not None
+                sends += parts.outgoing(run.part, other, tokens_NH.to(dtype))
+            else:
+                buffers[run], own = parts.incoming(run.part, other, dtype)
+                receives += own
+        self._comm.swap(self._model.layout.edges[swap.edge], sends, receives)
+        return {run: parts.in_own_order(run.part, other, buffer) for run, buffer in buffers.items()}

@@ -11,6 +11,7 @@ from functools import cache
 from typing import TypeVar
 
 from trainer.layout.actions import BALANCE, StateAction, first_in_line, step_actions
+from trainer.layout.documents.step import exchanging_pools
 from trainer.layout.ranges import pieces
 from trainer.layout.schedule import Swap
 from trainer.layout.shape import Block, Param
@@ -162,4 +163,5 @@ def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple
     replicas = {bucket.holders for block in layout.shape.blocks for bucket in zero_buckets(layout, block, False)}
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
+    tokens |= set(map(tuple, exchanging_pools(layout)))
     return sorted(tokens | set(layout.edges)), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)

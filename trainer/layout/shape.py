@@ -112,11 +112,15 @@ class Block:
     state_size: int = 0  # Of each channel of a recurrent mixer.
     experts: int = 0  # Their number, if the trainer can run them itself, and so share them out whole.
     kernel: Kernel | None = None  # Of an attention that mixes its tokens nowhere else.
+    window: int | None = None  # The most keys that a query sees, for predictions.
+    by_document: bool = False  # Whether it is a recurrence that the trainer can run on any documents and units.
 
     @property
     def splits(self) -> tuple[SplitName, ...]:
         """These are the strategies by which a group can shard it."""
-        return ("tp", "ep", "ep_all_to_all") if self.experts else ("tp", "cp") if self.kernel else ("tp",)
+        if self.experts:
+            return "tp", "ep", "ep_all_to_all"
+        return ("tp", "cp") if self.kernel or self.by_document else ("tp",)
 
     def is_routed(self, param: Param) -> bool:
         """Says whether a parameter is a large tensor with a slice for each expert."""
@@ -167,10 +171,13 @@ class ModelShape:
         return self.unpadded or self.blocks[0].params[0].shape[0]
 
     @cached_property
+    def recurrent(self) -> bool:
+        return any(isinstance(block.table, Recurrent) for block in self.blocks)
+
+    @cached_property
     def packs(self) -> bool:
         """This says whether packed documents can be kept apart."""
-        recurrent = any(isinstance(block.table, Recurrent) for block in self.blocks)
-        return self.table.found.packs if self.table.found else not recurrent
+        return self.table.found.packs if self.table.found else self.built_in or not self.recurrent
 
     @cached_property
     def pipelines(self) -> bool:

@@ -86,6 +86,11 @@ class Layout:
         return self.step.micro_batches
 
     @property
+    def places(self) -> bool:
+        """This says whether a step's documents may leave their rows. Only our own attention kernel allows that."""
+        return self.shape.built_in and self.step.placement != "rows"
+
+    @property
     def world_size(self) -> int:
         return self.groups["head"][-1].stop
 
@@ -219,6 +224,11 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             f"({shape.summary}). Tune a plan for this model."
         )
     shape.require_length(plan.seq_len or 0, origin)
+    if (plan.batch_tokens or plan.placement == "documents") and not shape.built_in:
+        raise InputError(
+            f"{origin}: only a built-in family's documents can be placed freely, as a step sized in tokens needs. "
+            f"{shape.tier_words} Size the step with global_batch, and leave placement out."
+        )
     chosen: dict[str, BlockPlan] = {}
     known = [block.name for block in shape.blocks]
     for pattern, entry in plan.blocks.items():

@@ -65,14 +65,12 @@ def token_shards(layout: Layout, rows: int, seq_len: int) -> TokenShards:
     return shard_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 
 
-def edge_transfers(
-    layout: Layout, edge: int, rows: int, seq_len: int, backward: bool
-) -> tuple[tuple[range, ...], list[Transfer]]:
-    """Returns each rank's tokens, and who sends which of them to whom, from a stage to the next or back."""
+def edge_transfers(layout: Layout, edge: int, rows: int, seq_len: int, backward: bool) -> list[Transfer]:
+    """Says who sends which tokens to whom, from a stage to the next or back."""
     owned = token_shards(layout, rows, seq_len).owned
     stages = layout.stages[edge : edge + 2]
     ends = [[(part,) if rank in ranks and part else () for rank, part in enumerate(owned)] for ranks in stages]
-    return owned, transfers(*ends[:: -1 if backward else 1])
+    return transfers(*ends[:: -1 if backward else 1])
 
 
 def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:

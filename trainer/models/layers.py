@@ -72,7 +72,9 @@ class LayerReader:
         for table, module in zip(tables, modules, strict=True):
             kind: Any = "attn" if table.mixes else "mlp"
             variant = types[index] if types and table.mixes else ""
-            block = Block(f"layers.{index}.{kind}", kind, 1, (), index, table=table, variant=variant)
+            slides = table.mixes and variant != "full_attention"
+            window = getattr(self._config, "sliding_window", None) if slides else None
+            block = Block(f"layers.{index}.{kind}", kind, 1, (), index, table=table, variant=variant, window=window)
             block = self._filled(block, table, module)
             norms = self._claims.whole(map(layer.get_submodule, table.norms))
             if found := self._family.found:
@@ -153,7 +155,8 @@ class LayerReader:
         for path in table.per_head:
             weight = module.get_parameter(path)
             params.append(self._claims.take(weight, 0, *segments(path, len(weight))))
-        return replace(block, units=units, params=tuple(params), state_size=getattr(module, table.state_size))
+        state_size = getattr(module, table.state_size)
+        return replace(block, units=units, params=tuple(params), state_size=state_size, by_document=self._built_in)
 
     def _mlp(self, block: Block, table: Mlp, module: Any) -> Block:
         channels = _inputs(module, table.output)

@@ -27,6 +27,9 @@ MATMULS_AND_ATTENTION = [
     _aten._scaled_dot_product_flash_attention.default,
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
+# Unlike SDPA, these give and take the log-normalisers.
+CPU_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 # A group's own methods spare the host torch's wrappers in each call. torch 2.13 renamed these two.
 ALL_GATHER = getattr(_Group, "all_gather_single", None) or _Group._allgather_base
 REDUCE_SCATTER = getattr(_Group, "reduce_scatter_single", None) or _Group._reduce_scatter_base

@@ -39,7 +39,7 @@ class ContextKernel:
         self._seen = [copy.copy(module) for _ in self._chunks]
         for seen, chunk in zip(self._seen, self._chunks, strict=True):
             group_heads(seen, chunk[member].queries, device)
-        self._kernels = list(map(kernel_of, self._seen))
+        self._kernels, self._stock_kernel = list(map(kernel_of, self._seen)), kernel_of(module)
         module.config, module.context_kernel = copy.copy(module.config), self
         set_attention_kernel(module.config, BY_SEQUENCE)
         self._call: tuple[Route, int, Tensor | None] | None = None
@@ -55,6 +55,8 @@ class ContextKernel:
             rows = table.expand(len(route.span) // length, *table.shape[1:])[first : -(-tokens.stop // length)]
             return rows.flatten(0, 1)[None, tokens.start - first * length : tokens.stop - first * length]
 
+        if len(route.group) == 1:  # The documents are placed, and so this rank keeps its own.
+            return kwargs
         tokens = route.own if route.owned else slice(0, 1)
         self._call = route, seq_len, kwargs.get("position_ids")
         return {name: own(value) if name in POSITIONS else value for name, value in kwargs.items()}
@@ -65,7 +67,8 @@ class ContextKernel:
 
     @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        assert self._call
+        if not self._call:
+            return self._stock_kernel(self._module, query, key, value, *args, **kwargs)
         (route, seq_len, positions), self._call, member = self._call, None, self._member
         if "position_ids" in kwargs:  # Flash attention finds the documents by them.
             kwargs["position_ids"] = positions

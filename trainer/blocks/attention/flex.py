@@ -33,22 +33,25 @@ def takes_heads_of(size: int, device: torch.device) -> bool:
     return 16 <= size <= (512 if gpu.shared_memory_per_block_optin >= WIDE_HEADS_BYTES else 128)
 
 
-def block_mask(first_RS: Tensor, keys_RS: Tensor | None) -> BlockMask:
-    """A query sees the keys from its `first_RS` up to itself. torch's own function would test every pair.
+def block_mask(first_RS: Tensor, keys_RS: Tensor | None, before: int = 0) -> BlockMask:
+    """A query sees the keys from its `first_RS` up to itself, which lies `before` keys later than its own place.
 
-    The tokens are filled up to whole blocks, and to two at least, since one block would get a graph of its own.
+    torch's own function would test every pair. The tokens are filled up to whole blocks, and to two at least, since one
+    block would get a graph of its own.
     """
     tokens, device = first_RS.numel(), first_RS.device
-    index_T = torch.arange(max(-(-tokens // BLOCK), 2) * BLOCK, dtype=torch.int32, device=device)
-    first_T = torch.cat([(first_RS + index_T[: tokens : first_RS.shape[1], None]).flatten().int(), index_T[tokens:]])
+    queries = max(-(-tokens // BLOCK), 2) * BLOCK
+    index_T = torch.arange(queries + -(-before // BLOCK) * BLOCK, dtype=torch.int32, device=device)
+    last_T = index_T[:queries] + before
+    first_T = torch.cat([(first_RS + index_T[: tokens : first_RS.shape[1], None]).flatten().int(), last_T[tokens:]])
     keys_T = index_T >= 0 if keys_RS is None else pad(keys_RS.flatten(), (0, len(index_T) - tokens), value=True)
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= first_T[query]) & keys_T[key]
+        return (key <= last_T[query]) & (key >= first_T[query]) & keys_T[key]
 
-    start_B, firsts = index_T[::BLOCK], first_T.view(-1, BLOCK)  # The firsts never fall.
-    some_BB = (start_B <= start_B[:, None]) & (start_B + BLOCK > firsts[:, :1])
-    all_BB = (start_B < start_B[:, None]) & (start_B >= firsts[:, -1:]) & keys_T.view(-1, BLOCK).all(1)
+    start_B, firsts, lasts = index_T[::BLOCK], first_T.view(-1, BLOCK), last_T.view(-1, BLOCK)  # Neither ever falls.
+    some_BB = (start_B <= lasts[:, -1:]) & (start_B + BLOCK > firsts[:, :1])
+    all_BB = (start_B + BLOCK <= lasts[:, :1]) & (start_B >= firsts[:, -1:]) & keys_T.view(-1, BLOCK).all(1)
     return BlockMask.from_kv_blocks(*_listed(some_BB & ~all_BB), *_listed(all_BB), BLOCK, sees)
 
 
@@ -60,9 +63,9 @@ def _listed(chosen_BB: Tensor) -> tuple[Tensor, Tensor]:
 
 def attend_in_blocks(inputs_TAD: Sequence[Tensor], blocks: BlockMask, scoring: Scoring) -> Tensor:
     """`inputs_TAD` is the queries, the keys and the values. All are copied, so that their strides never change."""
-    tokens = len(inputs_TAD[0])
-    filled = (torch.cat([each, each.new_zeros(blocks.shape[-1] - tokens, *each.shape[1:])]) for each in inputs_TAD)
-    return _fused()(*(each.contiguous() for each in filled), blocks, scoring)[:tokens]
+    sized = zip(inputs_TAD, (*blocks.shape[-2:], blocks.shape[-1]), strict=True)
+    filled = (torch.cat([each, each.new_zeros(size - len(each), *each.shape[1:])]) for each, size in sized)
+    return _fused()(*(each.contiguous() for each in filled), blocks, scoring)[: len(inputs_TAD[0])]
 
 
 @cache

@@ -19,7 +19,7 @@ from trainer.tables import Attention, Recurrent
 UNEVEN_KV = "tp_autotune_uneven_kv"
 
 
-def _kv_heads(attention: Any, heads: range) -> list[int]:
+def kv_heads_of(attention: Any, heads: range) -> list[int]:
     return [head // getattr(attention, "num_key_value_groups", 1) for head in heads]
 
 
@@ -27,7 +27,7 @@ def keep_heads(attention: Any, table: Attention, heads: range, device: torch.dev
     attention.config = copy.copy(attention.config)
     sizes = {
         table.heads: len(heads),
-        table.kv_heads: len(set(_kv_heads(attention, heads))),
+        table.kv_heads: len(set(kv_heads_of(attention, heads))),
         table.width: len(heads) * attrgetter(table.head_size)(attention),
     }
     for path, size in sizes.items():
@@ -45,7 +45,7 @@ def kernel_of(attention: Any) -> Callable[..., Any]:
 
 def group_heads(attention: Any, heads: range, device: torch.device) -> None:
     """Tells its kernel which of these heads read which KV head."""
-    kv_heads = _kv_heads(attention, heads)
+    kv_heads = kv_heads_of(attention, heads)
     readers = set(Counter(kv_heads).values())
     if len(readers) == 1:
         attention.num_key_value_groups = readers.pop()

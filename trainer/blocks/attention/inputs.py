@@ -4,7 +4,7 @@ They are recorded in a pass of the stock model over those sequences, with its la
 """
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor
 from trainer.batch import Batch
 from trainer.blocks.attention.kernels import MASKLESS
 from trainer.blocks.attention.rotary import ExampleRotary
-from trainer.blocks.attention.visibility import Visibility, Window
+from trainer.blocks.attention.visibility import SplitVisibility, Visibility, Window
 from trainer.comm.world import upload
 from trainer.layout.shape import ModelShape
 from trainer.models.weights import fork_rng
 from trainer.private.hf import attention_kernel
 from trainer.private.pytorch import tree_flatten, tree_unflatten
-from trainer.tables import Recurrent
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # They leave out the hidden states.
 LayerInputs = dict[int, Arguments]  # By layer.
@@ -40,7 +39,7 @@ def rows_of(span: range, seq_len: int) -> range:
 
 def is_one_row(arguments: Arguments) -> bool:
     """Says whether a mixer with these arguments takes its rows end to end."""
-    return Visibility in map(type, (*arguments[0], *arguments[1].values()))
+    return any(isinstance(each, Visibility | SplitVisibility) for each in (*arguments[0], *arguments[1].values()))
 
 
 def for_part(given: Arguments, whole: Arguments, part: Arguments) -> Arguments | None:
@@ -68,23 +67,25 @@ class InputRecorder:
     def __init__(self, base: Any, shape: ModelShape, device: torch.device, dtype: torch.dtype, fused: bool) -> None:
         self._base, self._device, self._dtype, self._fused = base, device, dtype, fused
         self._widths = list(filter(None, (shape.hidden, shape.blocks[0].more_out)))
-        self._recurrent = any(isinstance(block.table, Recurrent) for block in shape.blocks)
+        self._recurrent = shape.recurrent
         self._sinks = bool(shape.table.attn and shape.table.attn.per_head)
         self.recording: LayerInputs | None = None  # While it is set, the layers must only fill it in.
         self._plain: dict[tuple[int, int], LayerInputs] = {}
         self._shapes: set[tuple[int, ...]] = set()
         self._varied = False  # Once it is set, plain rows are treated as packed, so that one graph serves both.
-        self._rotary = ExampleRotary(base)
+        self.rotary = ExampleRotary(base)
 
     def embeddings(self, first: Tensor, second: Tensor | None = None) -> dict[str, Tensor]:
         """Returns the embeddings as the keywords that the model's forward takes."""
         by_layer = {} if second is None else {"per_layer_inputs": second.unflatten(-1, (len(self._base.layers), -1))}
         return {"inputs_embeds": first, **by_layer}
 
-    def record(self, batch: Batch, rows: Rows) -> LayerInputs:
-        seq_len, device = batch.ids.shape[1], self._device
-        batch, size = batch.rows(rows), (len(rows), seq_len)
-        plain = batch.mask is None and batch.positions is None and (batch.padding is None or not self._rotary.modules)
+    def record(self, batch: Batch, rows: Rows, splitting: bool = False) -> LayerInputs:
+        """In a placed micro-batch, `rows` is a span of its tokens. With `splitting`, documents may be split."""
+        span = range(rows[0], rows[-1] + 1)
+        batch, device = batch.taken(slice(span.start, span.stop)) if batch.pieces else batch.rows(rows), self._device
+        size = _, seq_len = len(batch.ids), batch.ids.shape[1]
+        plain = batch.mask is None and batch.positions is None and (batch.padding is None or not self.rotary.modules)
         if plain and size in self._plain:
             return self._plain[size]
         maskless = attention_kernel(self._base.config) == MASKLESS
@@ -96,30 +97,39 @@ class InputRecorder:
         zero = torch.zeros((), dtype=self._dtype, device=device)
         blank = self.embeddings(*(zero.expand(*size, width) for width in self._widths))
         recorded: LayerInputs = {}
-        self.recording, self._rotary.shown = recorded, (batch, positions)
+        self.recording, self.rotary.shown = recorded, (batch, positions)
         try:
             # The embedding's dropout must not use up random numbers.
             with torch.no_grad(), fork_rng(device), suppress(Recorded):
                 self._base(**blank, attention_mask=mask, position_ids=positions, use_cache=False)
         finally:
-            self.recording = self._rotary.shown = None
-        inputs = self._with_visibility(recorded, batch)
+            self.recording = self.rotary.shown = None
+        inputs = self._with_visibility(recorded, batch, span if splitting else None)
         if plain:  # Keep one length's only, or batches of many lengths would grow this without bound.
             self._plain = {key: kept for key, kept in self._plain.items() if key[1] == seq_len}
             self._plain[size] = inputs
         return inputs
 
-    def _with_visibility(self, recorded: LayerInputs, batch: Batch) -> LayerInputs:
+    def _with_visibility(self, recorded: LayerInputs, batch: Batch, split: range | None) -> LayerInputs:
         capped = bool(getattr(self._base.config, "attn_logit_softcapping", None))
         if not self._varied:
             self._shapes.add(batch.ids.shape)
             packed = batch.positions is not None and bool((batch.positions.diff() != 1).any())
-            if packed or len(self._shapes) > MOST_SHAPES:
+            if packed or batch.pieces or len(self._shapes) > MOST_SHAPES:
                 self._varied, self._plain = True, {}
 
         @cache
-        def seen_through(window: Window) -> Visibility | None:
-            seen = Visibility(batch, window.size, capped, self._sinks, self._device, self._fused)
+        def seen_through(window: Window) -> Visibility | SplitVisibility | None:
+            kernel: dict[str, Any] = {
+                "capped": capped,
+                "sinks": self._sinks,
+                "device": self._device,
+                "fused": self._fused,
+            }
+            seen_in = partial(Visibility, window=window.size, **kernel)
+            if split:
+                return SplitVisibility(batch, split, window.size, seen_in)
+            seen = seen_in(batch)
             return None if seen.causal and not self._varied else seen
 
         @cache

@@ -4,6 +4,7 @@ R counts rows, S a row's tokens, T the tokens of all rows, A heads, and D a head
 """
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainer.blocks.attention.flex import Scoring, attend_in_blocks, takes_heads_of
+from trainer.blocks.attention.offset import OffsetAttention
 from trainer.blocks.attention.tiles import ANY_SHAPE, attend_in_tiles
-from trainer.blocks.attention.visibility import Visibility, Window
+from trainer.blocks.attention.visibility import SplitVisibility, Visibility, Window
 from trainer.private.hf import attention_kernel
 from trainer.private.pytorch import is_in_torch_dispatch_mode
 
@@ -40,7 +42,7 @@ def attend(
     query_RASD: Tensor,
     key_RASD: Tensor,
     value_RASD: Tensor,
-    seen: Visibility | None,
+    seen: Visibility | SplitVisibility | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -48,12 +50,16 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """This is the kernel that the stock modules call. `s_aux` has the heads' sinks."""
+    if isinstance(seen, SplitVisibility):
+        return module.split_attention(module, query_RASD, key_RASD, value_RASD, seen, dropout, scaling, softcap, s_aux)
     inputs, scale = (query_RASD, key_RASD, value_RASD), query_RASD.shape[-1] ** -0.5 if scaling is None else scaling
     if seen is None:
         return _attend_causally(module, *_alike(inputs), dropout, scale)[..., : value_RASD.shape[-1]], None
     if seen.has_holes or dropout or softcap or s_aux is not None or not has_flash(query_RASD, value_RASD, seen):
         return _attend_to_some(module, inputs, seen, Scoring(scale, dropout, softcap, s_aux)), None
-    arguments: list[Any] = [*_end_to_end(_alike(inputs)), seen.edges, seen.edges, seen.longest, seen.longest]
+    # With more keys than queries, the flash kernel aligns the last of each.
+    key_edges, most_keys = (seen.key_edges, seen.longest + seen.before) if seen.before else (seen.edges, seen.longest)
+    arguments: list[Any] = [*_end_to_end(_alike(inputs)), seen.edges, key_edges, seen.longest, most_keys]
     window = ((seen.window or 0) - 1, 0)  # The keys before and after the query's own, or -1 for all.
     output_TAD: Any = varlen_attn(*arguments, scale=scale, window_size=window, **GROUPED)
     return _as_given(output_TAD, value_RASD, seen.blind_RS), None
@@ -103,11 +109,15 @@ def _attend_to_some(module: Any, inputs_RASD: Inputs, seen: Visibility, scoring:
     plain = not (seen.causal or seen.has_holes or dropout or cap) and sinks_A is None
     if not (dropout or (cap and seen.blind_RS is not None)) and has_flex(inputs_TAD[0], seen):
         output_TAD = attend_in_blocks(inputs_TAD, seen.blocks, scoring)
+    elif plain and seen.before and _by_document(inputs_TAD[0], seen):
+        output_TAD = OffsetAttention.apply(*(each.transpose(0, 1)[None] for each in inputs_TAD), scale)[0].transpose(
+            0, 1
+        )
     elif plain and _by_document(inputs_TAD[0], seen):
         documents = zip(*(each.split(seen.lengths) for each in inputs_TAD), strict=True)
         output_TAD = torch.cat([_attend_within(scale, *document) for document in documents])
     else:
-        query, key, value = (each.unflatten(0, seen.size).transpose(1, 2) for each in inputs_TAD)
+        query, key, value = (each.unflatten(0, (seen.size[0], -1)).transpose(1, 2) for each in inputs_TAD)
         if seen.causal:
             with sdpa_kernel(ANY_SHAPE):
                 output_TAD = _attend_causally(module, query, key, value, dropout, scale).flatten(0, 1)
@@ -119,7 +129,7 @@ def _attend_to_some(module: Any, inputs_RASD: Inputs, seen: Visibility, scoring:
 def _by_document(query: Tensor, seen: Visibility) -> bool:
     """On a CPU a call costs little, and the causal kernel needs no mask."""
     few = sum(seen.lengths) >= LEAST_DOCUMENT * len(seen.lengths)
-    return query.device.type == "cpu" and few and seen.longest <= (seen.window or seen.longest)
+    return query.device.type == "cpu" and few and seen.before + seen.longest <= (seen.window or math.inf)
 
 
 def _attend_within(scale: float, *inputs_SAD: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ batches. Here each example gets the frequencies that it would have alone. R coun
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,13 @@ class ExampleRotary:
         self.shown: Shown | None = None  # Set it before the model runs. With None, the modules make no tables.
         for module in self.modules:
             module.cpu().forward = partial(self._rotate, module.forward, _unscaled_length(module))
+
+    def prepared(self, batch: Batch) -> Batch:
+        """Writes into a batch what these modules read from its rows, so that its documents can leave them."""
+        if not self.modules:
+            return batch
+        reach = _example_lengths(batch).view(batch.ids.shape)
+        return replace(batch, positions=batch.position_ids - _left_padding(batch), reach=reach)
 
     def _rotate(
         self, stock: Callable[..., Any], unscaled: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
@@ -64,6 +72,8 @@ def _left_padding(batch: Batch) -> Tensor | int:
 
 def _example_lengths(batch: Batch) -> Tensor:
     """Returns the length of each token's example, which is its furthest position plus one."""
+    if batch.reach is not None:
+        return batch.reach
     examples = batch.starts.index_fill(1, torch.tensor(0), True).flatten().cumsum(0)
     reach = ((batch.position_ids - _left_padding(batch) + 1) * batch.real).flatten().long()
     return reach.new_zeros(len(reach) + 1).scatter_reduce(0, examples, reach, "amax")[examples]

@@ -31,7 +31,7 @@ def attend_in_tiles(query_RASD: Tensor, key: Tensor, value: Tensor, seen: Visibi
 def _attend_tile(
     seen: Visibility, queries: slice, keys: slice, scoring: Scoring, query_RACD: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    query_C1 = torch.arange(queries.start, queries.stop, device=key.device)[:, None]
+    query_C1 = torch.arange(queries.start + seen.before, queries.stop + seen.before, device=key.device)[:, None]
     key_K = torch.arange(keys.start, keys.stop, device=key.device)
     mask_RCK = (key_K <= query_C1) & (key_K >= seen.first_RS[:, queries, None])
     if seen.keys_RS is not None:

@@ -3,8 +3,10 @@
 It is worked out on the host, once for all layers, so that no kernel makes the host wait.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,27 +34,39 @@ class Visibility:
     """A module that is given one gets its rows end to end, as one row. So its graph serves a batch of any shape."""
 
     def __init__(
-        self, batch: Batch, window: int | None, capped: bool, sinks: bool, device: torch.device, fused: bool
+        self,
+        batch: Batch,
+        window: int | None,
+        capped: bool,
+        sinks: bool,
+        device: torch.device,
+        fused: bool,
+        before: int = 0,
     ) -> None:
+        """A batch that is one piece of a document has so many keys `before` its own."""
+        self.before = before
         self.window, self.fused, self._capped, self._device = window, fused, capped, device
         self.on_ampere = device.type == "cuda" and has_bf16(device)  # Later GPUs count too.
         self.size = rows, length = batch.ids.shape
         index_S = torch.arange(length)
         starts_RS, self._keys_RS = _documents(batch, capped)
-        self._first_RS = first_RS = (starts_RS * index_S).cummax(1).values.maximum(index_S + 1 - (window or length))
+        nearest_S = index_S + before + 1 - (window or before + length)
+        self._first_RS = first_RS = (starts_RS * index_S).cummax(1).values.maximum(nearest_S)
         self.blind_RS: Tensor | None = None  # This marks padding that sees no key at all, if any of it is scored.
         if batch.mask is not None:
             before_RS = F.pad((batch.mask != 0).cumsum(1), (1, 0))
             blind_RS = before_RS[:, 1:] == before_RS.gather(1, first_RS)
             self.blind_RS = upload(blind_RS, device) if (blind_RS & (batch.targets != IGNORED)).any() else None
         self.has_holes = self._keys_RS is not None
-        self.causal = not (capped or sinks or first_RS.any() or self.has_holes) and self.blind_RS is None
+        self.causal = not (capped or sinks or before or first_RS.any() or self.has_holes) and self.blind_RS is None
 
         edges = F.pad(starts_RS.flatten().nonzero()[:, 0], (0, 1), value=rows * length).int()
         self.edges, self.lengths = upload(edges, device), edges.diff().tolist()
         # A graph must depend on neither the number of documents nor the longest. It would take a 1 for a constant.
         mark_rows_dynamic(self.edges)
         self.longest = DynamicInt(max(*self.lengths, 2))
+        if before:
+            self.key_edges = upload(torch.tensor([0, before + length], dtype=torch.int32), device)
 
     @cached_property
     def first_RS(self) -> Tensor:
@@ -66,7 +80,7 @@ class Visibility:
 
     @cached_property
     def blocks(self) -> BlockMask:
-        return block_mask(self.first_RS, self.keys_RS)
+        return block_mask(self.first_RS, self.keys_RS, self.before)
 
     @cached_property
     def tiles(self) -> list[tuple[slice, slice]]:
@@ -76,9 +90,40 @@ class Visibility:
         whole = self._capped and self.blind_RS is not None
         for start in range(0, length, tile):
             queries = slice(start, min(start + tile, length))
-            keys = slice(0, length) if whole else slice(int(self._first_RS[:, queries].min()), queries.stop)
-            found.append((queries, keys))
+            keys = slice(int(self._first_RS[:, queries].min()), self.before + queries.stop)
+            found.append((queries, slice(0, length) if whole else keys))
         return found
+
+
+class Section(NamedTuple):
+    """Some of a group's tokens: a run of whole documents, or one piece of a split `document`."""
+
+    document: int | None
+    keys: range  # A piece sees these tokens of its document.
+    size: int
+    seen: Visibility
+
+
+class SplitVisibility:
+    """Takes the place of a Visibility among ranks that may have pieces of one document."""
+
+    def __init__(self, batch: Batch, span: range, window: int | None, seen_in: Callable[..., Visibility]) -> None:
+        """`batch` has the tokens `span` of a placed micro-batch. `seen_in` takes a part of that, and its `before`."""
+        self.window, self.sections, pieces, at = window, list[Section](), batch.pieces, span.start
+        assert pieces
+
+        def add(stop: int, document: int | None = None, keys: range = range(0)) -> None:
+            if size := stop - at:
+                own = batch.taken(slice(at - span.start, stop - span.start))
+                self.sections.append(Section(document, keys, size, seen_in(own, before=max(len(keys) - size, 0))))
+
+        numbers = pieces.numbers(span)
+        for document, within, flat in map(pieces.piece, numbers[~pieces.whole[numbers]]):
+            add(flat.start)
+            at = flat.start
+            add(flat.stop, document, range(max(within.start + 1 - window, 0) if window else 0, within.stop))
+            at = flat.stop
+        add(span.stop)
 
 
 def _documents(batch: Batch, capped: bool) -> tuple[Tensor, Tensor | None]:

@@ -31,7 +31,10 @@ class ContextParallel(TensorParallel):
     local = True
 
     def run(self, block: Block, options: BlockOptions, shard: Any, own_NH: Any) -> Any:
-        if block.projected and not shard.has_projections and recomputation(block, options) == "light":
+        light = recomputation(block, options) == "light"
+        if light and block.by_document:
+            options = options._replace(recompute=True)
+        elif light and block.projected and not shard.has_projections:
             options = options._replace(recompute=False)  # It would repeat exchanges that a peer with no hooks does not.
         return super().run(block, options, shard, own_NH)
 
@@ -55,6 +58,8 @@ class ContextParallel(TensorParallel):
     def _exchanges(
         self, shape: ModelShape, block: Block, phase: Phase, options: BlockOptions, counts: list[int]
     ) -> list[Exchange]:
+        if block.by_document:
+            return self._of_recurrence(block, phase, options, counts)
         chunks = self.heads(block, len(counts), options.chunks)
 
         def most(widths: list[int]) -> int:
@@ -72,6 +77,16 @@ class ContextParallel(TensorParallel):
         forward, backward = listed(there, back, False), listed(back, there, True)
         kept = not options.recompute or (recomputation(block, options) == "light" and block.projected)
         return forward if phase == "forward" else backward if kept else [*forward, *backward]
+
+    @staticmethod
+    def _of_recurrence(block: Block, phase: Phase, options: BlockOptions, counts: list[int]) -> list[Exchange]:
+        """These sizes are for sequences that span the group. One that lies on a single rank does not travel."""
+        output, *inputs = (param.shape[param.dim] for param in block.matrices)
+        forward = [Exchange("all_to_all", max(counts) * width) for width in (sum(inputs), output)]
+        return forward if phase == "forward" else [*forward * bool(options.recompute), *forward[::-1]]
+
+    def takes_chunks(self, block: Block) -> bool:
+        return super().takes_chunks(block) and not block.by_document
 
     def repeats(self, shape: ModelShape, block: Block, options: BlockOptions, counts: list[int]) -> float:
         """Only the kernel is called again, and it has no weights."""

@@ -141,7 +141,7 @@ def _options(settings: Settings, model: ModelSource, tokenizer: Any, seq_len: in
         overlong=settings.overlong,
         model_length=model.longest,
         bar=bar,
-        packs=model.shape.packs,
+        packs=model.shape.packs and not model.shape.recurrent,  # For a hybrid, --global-batch counts chats.
     )
 
 

@@ -1,6 +1,7 @@
 """When a worker makes the checks of integrity.py, and what it does with a finding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Guard:
             return [turned[row] for row in rows_needed(layout, self._worker.rank, rows, self._seq_len)]
 
         batch = read(engine, needed)
-        engine.forward_backward(batch.rows(integrity.turned_rows(layout, len(batch.ids))))
+        engine.forward_backward(replace(batch.rows(integrity.turned_rows(layout, len(batch.ids))), turned=True))
         self._worker.report(busy=engine.model.fused)
         return integrity.sketch_gradient(engine)
 

@@ -1,0 +1,106 @@
+"""Deals documents to bins, which are micro-batches or ranks, so that both the cost and the tokens are even.
+
+Tokens decide the memory, so a bin's have a limit. The large documents go first, one at a time, and one that fits no bin
+is split. The small ones then fill what is left, many at a time.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+SLACK = 0.06  # A bin may have this much more than its share of the tokens, or this much less.
+TOLERANCE = 0.03  # A document stays whole if its bin then passes its share of the cost by no more than this.
+LEAST_PART = 64  # A bin's part of a split document has about so many tokens at least.
+TIERS = 1 / 16, 1 / 64, 1 / 256, 0  # A document is small below the first of these shares of a bin's cost.
+
+
+class Dealt(NamedTuple):
+    bins: np.ndarray  # This has each document's bin, or -1 if it is split.
+    parts: dict[int, list[tuple[int, int]]]  # For each split document, this has its bins with their tokens.
+    tokens: np.ndarray  # These two are by bin.
+    costs: np.ndarray
+
+
+def deal(lengths: np.ndarray, costs: np.ndarray, weights: np.ndarray, splitting: bool) -> Dealt:
+    """Each bin's share is in proportion to its weight."""
+    if len(weights) == 1 or not len(lengths):
+        totals = (np.full(len(weights), each.sum(), float) for each in (lengths, costs))
+        return Dealt(np.zeros(len(lengths), int), {}, *totals)
+    bins, order = _Bins(lengths, costs, weights / weights.sum()), np.argsort(-costs, kind="stable")
+    edges = np.searchsorted(-costs[order], -np.array(TIERS) * costs.sum() / len(weights), "right")
+    for document in order[: edges[0]].tolist():
+        bins.add_large(document, splitting)
+    for start, stop in pairwise(edges):
+        if stop > start:
+            bins.add_small(order[start:stop])
+    return bins.dealt
+
+
+class _Bins:
+    def __init__(self, lengths: np.ndarray, costs: np.ndarray, shares: np.ndarray) -> None:
+        self._lengths, self._costs, self._shares = lengths, costs, shares
+        self.dealt = Dealt(np.full(len(lengths), -1), {}, np.zeros(len(shares)), np.zeros(len(shares)))
+        self._least, self._most = (np.ceil(shares * lengths.sum() * (1 + side * SLACK)) for side in (-1, 1))
+        self._even = shares * costs.sum()
+        # A bin that a long document has made costly is filled with the cheapest tokens: those of the first third.
+        cheapest = np.argsort(costs / lengths, kind="stable")
+        third = cheapest[: 1 + np.searchsorted(lengths[cheapest].cumsum(), lengths.sum() / 3)]
+        self._lean = float(costs[third].sum() / lengths[third].sum())
+        self._allowed = self._even + np.maximum(TOLERANCE * self._even, self._lean * LEAST_PART / 2)
+
+    def _room(self, density: float, levels: np.ndarray, most: np.ndarray) -> np.ndarray:
+        """Counts the tokens of this cost that each bin can take, and still end at its level once it is filled."""
+        tokens, spare = self.dealt.tokens, levels - self.dealt.costs
+        room = np.minimum(most - tokens, spare / density)
+        if density > self._lean:
+            lacking = np.maximum(self._least - tokens, 0)
+            room = np.minimum(room, (spare - lacking * self._lean) / (density - self._lean))
+        return np.asarray(room)
+
+    def add_large(self, document: int, splitting: bool) -> None:
+        bins, parts, tokens, costs = self.dealt
+        length, cost = int(self._lengths[document]), float(self._costs[document])
+        most = self._most + LEAST_PART / 2 if splitting else self._most
+        fits = self._room(cost / length, self._allowed, most) >= length
+        if not (whole := fits.any()) and splitting and len(shared := self._parts(length, cost / length)) > 1:
+            parts[document] = shared
+            for place, count in shared:
+                tokens[place] += count
+                costs[place] += cost * count / length
+            return
+        if whole or (fits := tokens + length <= most).any():
+            place = int(np.where(fits, (costs + cost) / self._shares, np.inf).argmin())
+        else:
+            place = int(((tokens + length) / self._shares).argmin())
+        bins[document] = place
+        tokens[place] += length
+        costs[place] += cost
+
+    def _parts(self, length: int, density: float) -> list[tuple[int, int]]:
+        """Takes the fewest bins that have room for the document between them."""
+        rooms = (self._room(density, levels, self._most).clip(0) for levels in (self._even, self._allowed))
+        room = next((each for each in rooms if each.sum() >= length), (self._most - self.dealt.tokens).clip(0))
+        order = np.argsort(-room, kind="stable")
+        count = min(1 + int(np.searchsorted(room[order].cumsum(), length)), length // LEAST_PART)
+        chosen = np.sort(order[: max(count, 1)])
+        counts = np.diff(np.rint(room[chosen].cumsum() * length / room[chosen].sum()).astype(int), prepend=0)
+        return [(place, count) for place, count in zip(chosen.tolist(), counts.tolist(), strict=True) if count]
+
+    def add_small(self, documents: np.ndarray) -> None:
+        """Raises the cheapest bins to one level, as water would."""
+        bins, _, tokens, costs = self.dealt
+        lengths, own = self._lengths[documents], self._costs[documents]
+        total = lengths.sum()
+        density, room = own.sum() / total, (self._most - tokens).clip(0)
+        levels = np.sort(np.append(costs, costs + room * density) / np.tile(self._shares, 2))
+
+        def taken(level: np.ndarray) -> np.ndarray:
+            return np.asarray(((level[..., None] * self._shares - costs) / density).clip(0, room))
+
+        quotas = taken(np.array(np.interp(total, taken(levels).sum(1), levels)))
+        order = np.argsort(-quotas, kind="stable")
+        places = np.searchsorted(quotas[order].cumsum(), lengths.cumsum() - lengths / 2)
+        bins[documents] = chosen = order[places.clip(max=len(order) - 1)]
+        tokens += np.bincount(chosen, lengths, len(order))
+        costs += np.bincount(chosen, own, len(order))
