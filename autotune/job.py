@@ -4,22 +4,22 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from autotune.cost.model import Prediction
 from autotune.cost.topology import Topology
-from autotune.planner.length import fitted_length, fitted_rows, memory_holds
+from autotune.planner.length import fitted_length, fitted_rows, memory_holds, sized_in_tokens
 from autotune.planner.planner import Planner
 from autotune.planner.space import Constraints
 from autotune.report.display import Display
+from profiles.data.sample import DataSample
 from profiles.devices import find_hardware, usable_memory_bytes
 from profiles.format import Hardware, Profile, load_profile
 from profiles.measure import measure_profile
-from profiles.sample import DataSample
 from trainer.blocks.fusion import DEFAULT_ON, is_fused
 from trainer.capacity import most_rank_bytes, require_room
 from trainer.comm.world import default_precision
@@ -31,6 +31,7 @@ from trainer.models.source import ModelSource, find_model
 from trainer.plan import Lora, Plan, Predicted, TunedOn
 from trainer.run.config.data import DataSources, RunData, find_data, other_data_words
 from trainer.run.config.settings import Settings
+from trainer.step_size import StepSize
 from trainer.workers.cluster import Cluster
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
@@ -46,9 +47,14 @@ class JobRequest:
     world_size: int
     device_type: str
     seq_len: int
-    global_batch: int
+    global_batch: int | None
     seed: int
     hosts: tuple[int, ...]  # This has the number of ranks on each host.
+    batch_tokens: int | None = field(default=None, kw_only=True)
+
+    @property
+    def size(self) -> StepSize:
+        return StepSize(self.global_batch, self.seq_len, self.batch_tokens)
 
     @property
     def rank_hosts(self) -> list[int]:
@@ -59,8 +65,7 @@ class JobRequest:
             "model": self.source.name,
             "model_fingerprint": self.source.shape.fingerprint,
             "nproc": self.world_size,
-            "seq_len": self.seq_len,
-            "global_batch": self.global_batch,
+            **self.size._asdict(),
             "seed": self.seed,
             "precision": default_precision(self.device_type),
             "lora": self.source.lora and self.source.lora.model_dump(),
@@ -76,24 +81,31 @@ class Job(JobRequest):
     data: DataSample | None = None  # The profile and the trials run on this. None means random tokens.
 
     @property
+    def rows(self) -> int:
+        """These are a step's rows, or those that stand for its documents."""
+        return self.size.in_rows(self.world_size, bool(self.data))[0]
+
+    @property
     def row_length(self) -> int:
         """It is under `seq_len` if each chat has a row of its own, and none is that long."""
+        if self.batch_tokens:
+            return self.size.in_rows(self.world_size, bool(self.data))[1]
         return self.data.workload.row_length if self.data else self.seq_len
 
     @property
     def step_tokens(self) -> float:
         """These are the tokens in a trial's step. As in training, padding does not count."""
-        return self.data.step_tokens if self.data else self.global_batch * self.seq_len
+        return self.data.step_tokens if self.data else self.rows * self.seq_len
 
     def planner(self, topology: Topology, copies: int = 1, surviving: bool = False) -> Planner:
         """Returns the planner of this job on the topology's ranks. A profile of one host does not list it."""
         asked = Constraints(copies, surviving, compiled=self.fused, compiled_by_default=self.device_type in DEFAULT_ON)
         topology = replace(topology, hosts=topology.hosts or self.hosts)
-        return Planner(topology, self.source.shape, self.global_batch, self.row_length, self.memory_limit_bytes, asked)
+        return Planner(topology, self.source.shape, self.rows, self.row_length, self.memory_limit_bytes, asked)
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
-        fields = {"model": self.source.name, "seq_len": self.seq_len, "global_batch": self.global_batch}
+        fields = {"model": self.source.name, **self.size._asdict()}
         return as_plan(layout).model_copy(update=fields | {"lora": self.source.lora, "predicted": predicted})
 
     @property
@@ -116,6 +128,7 @@ class JobData:
     out: Path  # It takes the token ids if no cache can.
     bar: Bar
     limit_bytes: int | None = None
+    in_rows: bool = False  # A job that was begun or profiled in rows keeps to them.
 
     @cached_property
     def sources(self) -> DataSources:
@@ -132,21 +145,24 @@ def job_size(
     device_type: str,
     seq_len: int | None,
     rows: int | None,
+    tokens: int | None,
     data: JobData | None = None,
-) -> tuple[int, int]:
-    """Returns a sequence's length and a step's sequences, with their defaults."""
+) -> StepSize:
+    """Fills in the defaults. Under either way of sizing it, a step has the same tokens by default."""
     gpu, world_size = device_type == "cuda", sum(hosts)
-    usual_rows = (4 if gpu else 1) * world_size
-    if seq_len is None:
-        seq_len = usual = min(1024 if gpu else 128, source.longest or 1024)
-        if data:
-            usable = USABLE_SHARE * min(most_rank_bytes(device_type, hosts[0]), 2**50)
-            holds = memory_holds(source, hosts, device_type, data.limit_bytes or int(usable))
-            seq_len = fitted_length(usual, source, data.sources, data.out, holds, data.bar)
-            usual_rows = fitted_rows(usual_rows, usual, seq_len, source)
-    rows = usual_rows if rows is None else rows
-    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
-    return seq_len, rows
+    in_tokens = sized_in_tokens(source, data.sources if data and not data.in_rows else None, rows, tokens)
+    usual_rows, usual = (4 if gpu else 1) * world_size, seq_len or min(1024 if gpu else 128, source.longest or 1024)
+    if seq_len is None and data:
+        usable = USABLE_SHARE * min(most_rank_bytes(device_type, hosts[0]), 2**50)
+        holds = memory_holds(source, hosts, device_type, data.limit_bytes or int(usable), in_tokens)
+        seq_len = fitted_length(usual, source, data.sources, data.out, holds, data.bar, in_tokens)
+    seq_len = seq_len or usual
+    if in_tokens:
+        size = StepSize(None, seq_len, tokens or usual_rows * usual)
+    else:
+        size = StepSize(rows or fitted_rows(usual_rows, usual, seq_len, source), seq_len)
+    parse_record(Plan, {"world_size": world_size, **size._asdict()}, "The job")
+    return size
 
 
 def make_request(
@@ -161,14 +177,16 @@ def make_request(
     limit_bytes: int | None = None,
     lora: Lora | None = None,
     data: JobData | None = None,
+    tokens: int | None = None,
 ) -> JobRequest:
     hosts, device_type = local_world(nproc, cluster)
     world_size = sum(hosts)
-    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": global_batch}, "The job")
+    asked = {"seq_len": seq_len, "global_batch": global_batch, "batch_tokens": tokens}
+    parse_record(Plan, {"world_size": world_size, **asked}, "The job")
     source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora)
-    seq_len, rows = job_size(source, hosts, device_type, seq_len, global_batch, data)
+    rows, seq_len, tokens = job_size(source, hosts, device_type, seq_len, global_batch, tokens, data)
     source.check_length(seq_len, "The job")
-    return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts)
+    return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts, batch_tokens=tokens)
 
 
 @contextmanager
@@ -242,6 +260,13 @@ def read_profile(path: Path, request: JobRequest) -> Profile:
     return profile
 
 
+def profiled_in_rows(path: str | os.PathLike[str] | None) -> bool:
+    """A profile that cannot be read is refused later, with its cause."""
+    with suppress(InputError):
+        return bool(path and not load_profile(Path(path)).batch_tokens)
+    return False
+
+
 def profile_data_words(profile: Profile, data: RunData | None) -> str | None:
     """Returns a warning if the profile was measured on other rows than the job's."""
     if other := other_data_words(profile.data_name, profile.data_fingerprint, data):
@@ -252,6 +277,6 @@ def profile_data_words(profile: Profile, data: RunData | None) -> str | None:
 def profile_job(supervisor: Supervisor, job: Job, log: Path, display: Display, hurry_at: float = math.inf) -> Profile:
     with display.bar("Profiling") as advance:
         return measure_profile(
-            *(supervisor, job.source, job.hardware, job.global_batch, job.seq_len),
+            *(supervisor, job.source, job.hardware, job.rows, job.seq_len),
             *(log, advance, hurry_at, job.fused, job.data),
         )

@@ -149,8 +149,8 @@ MUTATIONS = {
         Mutation(
             "a plan that saves memory needlessly is taken for any gain",
             "autotune/planner/planner.py",
-            "[not family.standard, by_layer, needless]",
-            "[not family.standard, by_layer]",
+            ', needless, needless and 3 in strategy.having("zero").values()]',
+            "]",
             "autotune/tuner/test_sampler.py",
             "memory_to_spare",
         ),

@@ -3,8 +3,9 @@
 import copy
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -75,12 +76,19 @@ def race(
 ) -> dict[Any, Timing]:
     """The warm-up is in the result. It ends there if its last step was slower than `hopeless_s`."""
     steps = {name: build(worker, source, contender) for name, contender in contenders.items()}
+    batches = islice(random_batches(source.shape.vocabulary, *size, 0), WARM_UP + rounds)
+    return take_turns(worker, steps, map(torch.from_numpy, batches), hopeless_s)
+
+
+def take_turns(
+    worker: Worker, steps: dict[Any, Any], batches: Iterable[Any], hopeless_s: float = float("inf")
+) -> dict[Any, Timing]:
     timings = {name: Timing() for name in steps}
-    for turn, ids in zip(range(WARM_UP + rounds), random_batches(source.shape.vocabulary, *size, 0), strict=False):
+    for turn, batch in enumerate(batches):
         for name in random.Random(turn).sample(list(steps), len(steps)):
             dist.barrier()
             sent, start = _sent_bytes(), time.perf_counter()
-            loss = steps[name](torch.from_numpy(ids))
+            loss = steps[name](batch)
             synchronize(worker.device)
             mine = torch.tensor([time.perf_counter() - start, loss], dtype=torch.float64, device=worker.device)
             dist.all_gather(every := [torch.empty_like(mine) for _ in range(worker.world_size)], mine)

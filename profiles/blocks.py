@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from profiles.data.probe_rows import OwnRows, random_rows
+from profiles.data.sample import fully_scored
 from profiles.degrees import Hosts, block_degrees, degree_groups, world_degrees
 from profiles.format import BlockSample, OptimizerSample
 from profiles.memory import meter, require_within
-from profiles.probe_rows import OwnRows, random_rows
-from profiles.sample import fully_scored
 from trainer.batch import Batch
 from trainer.comm.clock import Stopwatch
 from trainer.comm.groups import Pending, ProcessGroups
@@ -52,12 +52,17 @@ class Probe:
     rows: tuple[int, ...]
 
 
-def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False) -> list[Probe]:
-    """Probes each split and degree at a few sizes, and again where wide attention would shard tokens otherwise."""
+def plan_probes(
+    shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused: bool = False, placed: bool = False
+) -> list[Probe]:
+    """Probes each split and degree at a few sizes, and again where wide attention would shard tokens otherwise.
+
+    Documents that are `placed` freely have no use for cp, and any rank can have a share of them.
+    """
     reduced = shape.with_layers({blocks[0].layer for blocks in shape.classes.values()})
     sizes = [min(rows, sum(hosts) * max(1, MAX_RANK_TOKENS // seq_len))]
-    while sizes[0] > 1:
-        sizes.insert(0, -(-sizes[0] // 4))
+    while sizes[0] > (sum(hosts) if placed else 1):
+        sizes.insert(0, max(-(-sizes[0] // 4), sum(hosts) * placed))
 
     def layout(degree: int, attention: int, splits: Collection[SplitName]) -> Layout:
         groups, options = {}, {}
@@ -70,13 +75,13 @@ def plan_probes(shape: ModelShape, hosts: Hosts, rows: int, seq_len: int, fused:
         return Layout(reduced, groups, options, StepOptions(compile=fused))
 
     probes, shards = [], cache(lambda attention, count: shard_tokens(attention, count, seq_len))
-    for degree, splits in product(world_degrees(hosts), PROBED):
+    for degree, splits in product(world_degrees(hosts), (set(own) - {"cp"} if placed else own for own in PROBED)):
         uniform, spanning = layout(degree, degree, splits), layout(degree, sum(hosts), set(splits) - {"cp"})
         if uniform.options or not splits:
             probes.append(Probe(uniform, tuple(sizes)))
         narrow, wide = (frozenset(attention_groups(each)) for each in (uniform, spanning))
         other = [n for n in sizes if shards(narrow, n) != shards(wide, n)] if narrow != wide else []
-        if other and (spanning.options or not splits):
+        if other and not placed and (spanning.options or not splits):
             probes.append(Probe(spanning, tuple(other)))
     return probes
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
+from trainer.layout.documents.load import DocumentLoad
 from trainer.plan import Count, Lora, Positive, Recompute, Seconds, SplitName
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
@@ -116,12 +117,25 @@ class LinkSummary(_Collective):
     bandwidth_bytes_per_s: float  # `bytes` over `time_s` of the largest: nccl-tests' algbw.
 
 
+class ProfiledDocuments(Record):
+    """These are the fields of a DocumentLoad."""
+
+    lengths: Annotated[list[Annotated[list[Count], Field(min_length=2, max_length=2)]], Field(min_length=1)]
+    longest: Count
+    filled: Positive
+
+    @classmethod
+    def of(cls, load: DocumentLoad) -> Self:
+        return cls(lengths=list(map(list, load.lengths)), longest=load.longest, filled=load.filled)
+
+
 class ProfiledData(Record):
     """This names the data whose rows the blocks ran on."""
 
     name: str
     fingerprint: str
     attended_share: Positive  # Attention's arithmetic, over that of rows which are one document each.
+    documents: ProfiledDocuments | None = None  # It is set for a step that is sized in tokens.
 
 
 class Profile(Record):
@@ -130,7 +144,8 @@ class Profile(Record):
     model_fingerprint: str
     world_size: Count
     seq_len: Count
-    global_batch: Count
+    global_batch: Count  # With `batch_tokens`, these are the rows that stand for the documents.
+    batch_tokens: Count | None = None
     lora: Lora | None = None
     data: ProfiledData | None = None  # None means random tokens.
     precision: Literal["fp32", "bf16"]
@@ -148,6 +163,12 @@ class Profile(Record):
     @property
     def data_name(self) -> str | None:
         return self.data.name if self.data else None
+
+    @property
+    def documents(self) -> DocumentLoad | None:
+        if not (own := self.data and self.data.documents):
+            return None
+        return DocumentLoad(tuple((length, count) for length, count in own.lengths), own.longest, own.filled)
 
     @property
     def data_fingerprint(self) -> str | None:

@@ -11,9 +11,10 @@ from typing import Any
 
 from profiles.blocks import Probe, measure_probe, plan_probes
 from profiles.collectives import Sweep, measure_overlap, measure_sweep, plan_sweeps, summarize
+from profiles.data.attention import LongDocuments
+from profiles.data.sample import DataSample
 from profiles.devices import usable_memory_bytes
 from profiles.format import BlockSample, Hardware, OptimizerSample, Profile
-from profiles.sample import DataSample
 from profiles.speeds import measure_speeds
 from trainer.comm.world import default_precision
 from trainer.errors import RunError
@@ -44,7 +45,9 @@ def measure_profile(
     """
     world_size, limit_bytes = len(hardware.devices), usable_memory_bytes(hardware)
     row_length = data.workload.row_length if data else seq_len
-    probes = plan_probes(source.shape, hardware.ranks_by_host, rows, row_length, fused)
+    probes = plan_probes(
+        source.shape, hardware.ranks_by_host, rows, row_length, fused, bool(data and data.workload.load)
+    )
     sweeps = plan_sweeps(hardware.ranks_by_host)
     results = supervisor.call(
         _measure_rank,
@@ -69,6 +72,7 @@ def measure_profile(
         world_size=world_size,
         seq_len=seq_len,
         global_batch=rows,
+        batch_tokens=data.data.order.step_tokens if data and data.data.order and data.workload.load else None,
         lora=source.lora,
         data=data.record if data else None,
         precision=default_precision(hardware.device_type),
@@ -105,6 +109,9 @@ def _measure_rank(
         elif isinstance(task, Sweep):
             swept.append(measure_sweep(worker, task))
         worker.report(done / (len(probes) + len(sweeps)) if worker.rank == 0 else None)
+    if own and data and data.workload.load:
+        long = LongDocuments(source.shape, data.workload.load, own, worker.device)
+        samples = [long.added_to(each) if isinstance(each, BlockSample) else each for each in samples]
     return samples, swept, overlap, speeds
 
 

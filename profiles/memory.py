@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from profiles.sample import DataSample
+from profiles.data.sample import DataSample
 from trainer.engine.engine import Engine
 from trainer.layout.state import MOMENT_SLOTS
 from trainer.private.pytorch import TorchDispatchMode, tree_leaves

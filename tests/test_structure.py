@@ -16,7 +16,8 @@ from benchmarks.mutations import MUTATIONS
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in docs/architecture.md. A module imports only from its own line and from those above it here.
 ORDER = [
-    "trainer.errors trainer.units trainer.files trainer.environment trainer.tables trainer.families trainer.plan",
+    "trainer.errors trainer.units trainer.files trainer.environment trainer.tables trainer.families",
+    "trainer.step_size trainer.plan",
     "trainer.private",
     "trainer.layout",
     "trainer.resilience",

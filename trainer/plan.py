@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
+from trainer.step_size import StepSize
 
 MAX_WORLD_SIZE = 2**17
 MAX_STEP_TOKENS = 2**28
@@ -308,12 +309,24 @@ class Plan(Record):
         return BlockOptions(**found, split=entry.split)
 
     @property
+    def size(self) -> StepSize | None:
+        """This is None if the plan leaves any of it open."""
+        sized = self.global_batch or self.batch_tokens
+        return StepSize(self.global_batch, self.seq_len, self.batch_tokens) if sized and self.seq_len else None
+
+    @property
     def step_options(self) -> StepOptions:
         return StepOptions(*(getattr(self, name) for name in StepOptions._fields))
 
     def completed(self, **given: int | None) -> "Plan":
         """Fills in what the plan leaves to its caller. A value that contradicts the plan is refused."""
         fields = self.model_dump(exclude_none=True)
+        for key, other in permutations(("global_batch", "batch_tokens")):
+            if given.get(key) and other in fields:
+                raise InputError(
+                    f"{self._origin}: sizes its step by {other}, but {key} was asked for. Leave that out, or tune a "
+                    "plan for it."
+                )
         for key, value in given.items():
             if value is not None and fields.setdefault(key, value) != value:
                 raise InputError(

@@ -8,6 +8,7 @@ from functools import cache, reduce
 
 import numpy as np
 
+from autotune.cost.documents import fetch_s, fetched_bytes
 from autotune.cost.footprint import Elements, footprint
 from autotune.cost.groups import GroupLoad, group_costs
 from autotune.cost.topology import Topology
@@ -83,6 +84,9 @@ class BlockCosts:
 
     def _token_shards(self, attention: frozenset[Groups], micro_batches: int, shares: Shares) -> Passes:
         """Of the replicas that a stage stands for when it is reduced by symmetry, the busiest counts."""
+        if load := self._lookup.documents:  # They are spread as evenly as single tokens would be.
+            tokens = self._rows * self._seq_len * load.filled / micro_batches / self._topology.mean_multiplicity
+            return ((shard_tokens(attention, math.ceil(tokens), 1, shares), micro_batches),)
         counts = Counter[int]()
         for rows, count in micro_batch_sizes(self._rows, micro_batches):
             counts[math.ceil(rows / self._topology.mean_multiplicity)] += count
@@ -152,6 +156,8 @@ class BlockCosts:
             parts_s[compute] += count * (forwards * forward_s + backward_s)
             parts_s["recompute",] += count * again_s
             parts_s[traffic] += count * (forwards * tp_forward_s + tp_backward_s)
+            tokens = shards.owned[-1].stop / len(groups)
+            parts_s[traffic] += count * fetch_s(self._topology, block, groups, options, tokens, forward_s + backward_s)
             before_s, after_s = self._neighbours(name, shards)
             if zero == 3:
                 backward_traffic_s = scatters * own.scatter_s + regathers * own.gather_s
@@ -186,6 +192,8 @@ class BlockCosts:
             more_bytes = lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
             activations = activations + np.array([[0], [more_bytes]])
         tied = None if used is own else used.elements
+        if (load := lookup.documents) and 2 * load.longest > self._rows * self._seq_len:
+            micro_batches += 1  # A step with the longest document may need one more.
         memory = footprint(
             block.kind, zero, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
         )
@@ -221,9 +229,12 @@ class BlockCosts:
             found = {width: self._lookup.shard_bytes(name, own, size, width, tokens) for width in set(widths)}
             return [found[width] for width in widths]
 
-        block = self._block(name)
-        found = (by_member(members_of(group, self._widths), len(shards.span(group))) for group in groups)
-        return np.transpose([each for own in found for each in own])
+        block, many, more = self._block(name), float(self._topology.mean_multiplicity), 1.0
+        if load := self._lookup.documents:
+            more = load.heaviest(shards.owned[-1].stop * many, round(groups[-1].stop * many))
+        found = (by_member(members_of(group, self._widths), round(more * len(shards.span(group)))) for group in groups)
+        fetched = fetched_bytes(self._topology, block, groups, options, more * shards.owned[-1].stop / len(groups))
+        return np.asarray(np.transpose([each for own in found for each in own]) + fetched)
 
     def _weight_cost(self, name: str, groups: Groups, zero: int, strategy: SplitName) -> _Weights:
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
@@ -9,24 +10,25 @@ from autotune.cost.roofline import Arithmetic
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
 from autotune.strategy import on_blocks
-from profiles.sample import DataSample
+from profiles.data.sample import DataSample
 from trainer.data.workload import Workload
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
 from trainer.plan import Plan, Predicted, split_key
 from trainer.run.config.prepare import model_of
+from trainer.step_size import StepSize
 from trainer.units import SECONDS, counted, format_bytes, format_seconds
 
 
 def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
     """Returns the model, with the number of sequences in the plan's step and their length."""
-    if not (plan.seq_len and plan.global_batch):
+    if not plan.size:
         raise InputError(
             f"{plan.origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
             "predict` --seq-len and --global-batch."
         )
-    return model_of(plan, model, trusted, weights=False), (plan.global_batch, plan.seq_len)
+    return model_of(plan, model, trusted, weights=False), plan.size.in_rows(plan.world_size, has_documents=False)
 
 
 def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) -> Prediction:
@@ -44,14 +46,18 @@ def figures(
     layout: Layout,
     cluster: PlannedCluster,
     source: ModelSource,
-    size: tuple[int, int],
+    size: StepSize,
     limit_bytes: int,
     tokens: int | None,
     data: DataSample | None = None,
 ) -> tuple[Predicted, list[str]]:
-    """Returns the figures and the lines that report them. `size` is the sequences of a step, and their length."""
-    world_size, (rows, seq_len) = layout.world_size, size
+    """Returns the figures and the lines that report them."""
+    world_size, seq_len = layout.world_size, size.seq_len
     load = data.workload if data else Workload.plain(seq_len)
+    placed = cluster.profile.documents if cluster.profile else load.load
+    rows, length = size.in_rows(world_size, bool(placed))
+    if size.batch_tokens and placed:
+        load = replace(load, row_length=length, documents=placed.lengths)
     prediction, doubted = (
         predict_layout(layout, cluster.topology(source, seq_len, world_size, doubting, data), rows, load.row_length)
         for doubting in (False, True)
@@ -62,7 +68,7 @@ def figures(
             "collectives on far more, so its step is given as a range. Give --links from the whole cluster.",
             stacklevel=2,
         )
-    padded_rate = rows * load.row_length / prediction.step_time_s
+    padded_rate = rows * load.row_length * (placed.filled if placed else 1) / prediction.step_time_s
     rate = padded_rate * load.filled_share  # As in training, padding does not count as tokens.
     flops = padded_rate * Arithmetic(source, seq_len, load).token_flops
     predicted = Predicted(

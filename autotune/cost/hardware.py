@@ -10,12 +10,12 @@ from pathlib import Path
 from autotune.cost.lookup import Lookup
 from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.topology import Topology
+from profiles.data.sample import DataSample
 from profiles.degrees import Hosts, fill_hosts
 from profiles.devices import GPU_SHARE, usable_memory_bytes
 from profiles.format import LinkProfile, Profile, load_any_profile
 from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
 from profiles.network import RINGS, Network
-from profiles.sample import DataSample
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 from trainer.run.config.data import other_data_words

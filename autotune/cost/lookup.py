@@ -10,6 +10,7 @@ import numpy as np
 
 from profiles.format import BlockSample, CollectiveSample, Profile
 from trainer.errors import InputError
+from trainer.layout.documents.load import DocumentLoad
 from trainer.layout.state import UPDATE_BYTES
 from trainer.plan import BlockOptions, Recompute, SplitName
 
@@ -21,6 +22,7 @@ class HardwareCosts(ABC):
     splits: set[tuple[str, SplitName]]  # It can price these besides tp, each with its class's first block.
     host_factor = 1.0  # It scales the table of the host's times. It is 0 for a CPU, which is its own host.
     attended_share = 1.0  # Attention's arithmetic on the job's documents, over that on rows of one document each.
+    documents: DocumentLoad | None = None  # It is set if the step is sized in tokens.
 
     @abstractmethod
     def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
@@ -47,6 +49,7 @@ class Lookup(HardwareCosts):
     def __init__(self, profile: Profile) -> None:
         self._profile, self.overlap = profile, profile.overlap
         self.attended_share = profile.data.attended_share if profile.data else 1.0
+        self.documents = profile.documents
         self.token_bytes = 2 if profile.precision == "bf16" else 4
         self.host_factor = float(profile.hardware.device_type == "cuda")
         self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)

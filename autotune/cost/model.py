@@ -5,17 +5,19 @@ Both are sums over the blocks, and maxima of such sums. That is what lets solver
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from autotune.cost.blocks import GRADIENT, ONCE, BlockCosts, Part, Passes
+from autotune.cost.documents import as_placed
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import spanned
 from profiles.format import Profile
 from trainer.layout.balance import shares_by_speed
+from trainer.layout.documents.work import Rates
 from trainer.layout.ranges import Groups
 from trainer.layout.schedule import in_flight
 from trainer.layout.shape import ModelShape
@@ -56,6 +58,10 @@ class CostModel:
         self.splits, self.copies, self._widths = self._lookup.splits, copies, shares_by_speed(topology.speeds)
         self.blocks: BlockCosts = shared(topology, self._widths, copies > 1)  # These are the costs with no pipeline.
 
+    @cached_property
+    def _rates(self) -> Rates:
+        return Rates.of(self._shape)
+
     def of_stage(self, ranks: range, layout: Layout | None = None) -> BlockCosts:
         widths, replicated = self._widths, self.copies > 1
         if layout:
@@ -87,6 +93,7 @@ class CostModel:
         return np.array([times_s[stage] for stage in models])
 
     def predict(self, layout: Layout) -> Prediction:
+        layout = as_placed(layout) if self._lookup.documents else layout
         stages = [self._predict_stage(layout, index) for index in range(len(layout.stages))]
         peaks = [peak for _, peak in stages]
         if len(stages) == 1:
@@ -100,6 +107,8 @@ class CostModel:
         last_done = max((own for own, _ in stages[: slowest + 1]), key=lambda own: sum(own[part] for part in ONCE))
         parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
         parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
+        if load := self._lookup.documents:  # The costliest micro-batch comes first, and the others follow it closely.
+            parts_s["bubble",] *= load.slowest_part(self._rates, self._rows * self._seq_len, parts)
         parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
         if self._shape.tied and self._shape.blocks[0].params[0].trainable:
             groups = [*layout.groups["embed"], *layout.groups["head"]]

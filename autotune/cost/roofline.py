@@ -124,10 +124,11 @@ class Roofline(HardwareCosts):
         self._gpu, self._network, self._arithmetic = gpu, network, arithmetic
         self._score_s = 2e-12 / (ATTENTION * float(np.median(gpu.matmul_tflops)))
         self._byte_s = 1 / (MEMORY * gpu.memory_bytes_per_s)
-        self.attended_share = arithmetic.workload.attended_share
+        self.attended_share, self.documents = arithmetic.workload.attended_share, arithmetic.workload.load
         self.element_s = UPDATE_BYTES * self._byte_s
         classes = arithmetic.shape.classes.items()
         self.splits = {(name, split) for name, (block, *_) in classes for split in block.splits[1:]}
+        self.splits -= {(name, "cp") for name, _ in classes if self.documents}  # It would be the same as tp 1.
         self._shard_s, self._product_s = cache(self._time_s), cache(self._matmuls_s)
 
     def collective_s(self, op: str, ranks: int, stride: int, size_bytes: float, hosts: int = 1) -> float:

@@ -1,4 +1,4 @@
-"""The default size of a step on chats: rows that hold the longest one, and fewer of them."""
+"""The default size of a step on a job's own data, whose longest example must fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -12,19 +12,31 @@ from autotune.planner.planner import Planner
 from profiles.known import KNOWN
 from trainer.data.batches import LENGTH_STEP
 from trainer.data.corpus import Bar
+from trainer.data.workload import Workload
+from trainer.errors import InputError
+from trainer.layout.documents.load import DocumentLoad
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions
-from trainer.run.config.data import DataSources, labelled_examples
+from trainer.run.config.data import DataSources, labelled_examples, longest_text
+from trainer.step_size import StepSize
 
 Holds = Callable[[int], bool]  # It says whether any plan has the memory for a row of this length.
 
 
-def fitted_length(usual: int, source: ModelSource, sources: DataSources, out: Path, holds: Holds, bar: Bar) -> int:
-    """Returns `usual`, or more if an example needs it and the model and the memory allow it."""
+def fitted_length(
+    usual: int, source: ModelSource, sources: DataSources, out: Path, holds: Holds, bar: Bar, in_tokens: bool = False
+) -> int:
+    """Returns `usual`, or more if an example needs it and the model and the memory allow it.
+
+    Text counts too if the step is sized `in_tokens`. In rows it is split in any case.
+    """
     if not sources.training:
         return usual
-    examples = labelled_examples(sources, source, out, bar)
-    if (longest := max((each.longest for each in examples.values()), default=0)) <= usual:
+    examples = labelled_examples(sources, source, out, bar, in_tokens)
+    longest = max((each.longest for each in examples.values()), default=0)
+    if in_tokens and " ".join(sources.settings.data) not in examples:
+        longest = max(longest, longest_text(sources, source, out, bar))
+    if longest <= usual:
         return usual
     wanted = -(-longest // LENGTH_STEP) * LENGTH_STEP
     wanted = min(wanted, source.longest or wanted)
@@ -36,6 +48,15 @@ def fitted_length(usual: int, source: ModelSource, sources: DataSources, out: Pa
         bound = f"the {length:,} tokens that any plan is predicted to hold in memory"
         tokens.require_within(name, length, bound, "Use more ranks or more memory")
     return length
+
+
+def sized_in_tokens(source: ModelSource, sources: DataSources | None, rows: int | None, tokens: int | None) -> bool:
+    """Says whether a new job's step is sized in tokens. `rows` and `tokens` are what was asked for."""
+    if tokens is not None and not source.shape.built_in:
+        raise InputError(f"--batch-tokens needs a built-in family. {source.shape.tier_words} Use --global-batch.")
+    if tokens is not None or rows is not None or not sources:
+        return tokens is not None
+    return source.shape.built_in and sources.has_documents and sources.settings.separate_documents is not False
 
 
 def fitted_rows(rows: int, usual: int, seq_len: int, source: ModelSource) -> int:
@@ -50,12 +71,16 @@ class _InFp32(Roofline):
         return 2 * super().shard_bytes(block, options, degree, units, tokens)
 
 
-def memory_holds(source: ModelSource, hosts: tuple[int, ...], device_type: str, limit_bytes: int) -> Holds:
+def memory_holds(
+    source: ModelSource, hosts: tuple[int, ...], device_type: str, limit_bytes: int, in_tokens: bool = False
+) -> Holds:
     """It needs no profile. A plan's memory does not depend on the card, so any known one stands in."""
     gpu, costs = KNOWN["h100-sxm"], Roofline if device_type == "cuda" else _InFp32
 
     def holds(seq_len: int) -> bool:
-        topology = Topology(costs(gpu, gpu.network, Arithmetic(source, seq_len)), hosts)
-        return Planner(topology, source.shape, 1, seq_len, limit_bytes).fits()
+        size = StepSize(None, seq_len, seq_len).in_rows(sum(hosts), in_tokens)
+        load = DocumentLoad(((seq_len, 1),), seq_len) if in_tokens else None
+        arithmetic = Arithmetic(source, seq_len, Workload(size[1], ((seq_len, 1),), load=load))
+        return Planner(Topology(costs(gpu, gpu.network, arithmetic), hosts), source.shape, *size, limit_bytes).fits()
 
     return holds

@@ -40,14 +40,15 @@ class Advice:
     """Gives a run the planner's choice for the ranks that are left. Replicated state stays replicated, if that fits."""
 
     def __init__(self, costs: HardwareCosts, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
-        assert plan.global_batch and plan.seq_len
+        assert plan.size
         self._costs, self._plan, self._shape, self._limit_bytes = costs, plan, shape, limit_bytes
-        self._size, self._layout = (plan.global_batch, plan.seq_len), resolve(plan, shape)
+        self._size, self._layout = plan.size, resolve(plan, shape)
         self._flat: dict[Hosts, Strategy] = {}  # With no stages, it does not matter which host has lost the rank.
 
     def _planner(self, hosts: Hosts, asked: Constraints = ANY) -> Planner:
         """It takes the ranks to be equally fast. The run finds those that are not."""
-        return Planner(Topology(self._costs, hosts), self._shape, *self._size, self._limit_bytes, asked)
+        size = self._size.in_rows(sum(hosts), bool(self._costs.documents))
+        return Planner(Topology(self._costs, hosts), self._shape, *size, self._limit_bytes, asked)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
         own = self._plan.copies

@@ -11,7 +11,7 @@ from typing import TypeVar
 from autotune.report.confirmation import Confirmation
 from autotune.report.display import result_words, train_command
 from autotune.study.record import Study, TrialRecord
-from autotune.study.winner import winning_trial
+from autotune.study.winner import stored_size, winning_trial
 from profiles.format import load_profile
 from trainer.errors import InputError
 from trainer.files import is_claimed
@@ -39,6 +39,7 @@ class Findings:
         tuned_on = self.plan and self.plan.tuned_on
         stored = study.get("memory_limit_bytes") or self.job.get("memory_limit_bytes")
         self.memory_limit_bytes: int | None = stored or (tuned_on.memory_limit_bytes if tuned_on else None)
+        self._placement = f" {words}" if self.plan and (words := study.get("placement_words")) else ""
         self.command = train_command(self.plan, folder, study.get("train_flags", [])) if self.plan else None
 
         self.confirmation, measured = Confirmation(self.trials, self.plan), self.plan and self.plan.measured
@@ -110,9 +111,9 @@ class Findings:
     def setting(self) -> str:
         job, counts = self.job, Counter(trial.state for trial in self.trials)
         tried = ", ".join(f"{count:,} {state}" for state, count in counts.most_common()) or "none"
-        batch = f"{job['global_batch']} × {job['seq_len']} tokens a step in {job['precision']}"
+        batch = f"{stored_size(job).words} in {job['precision']}"
         batch += f", timed on {job['data']}" if job.get("data") else ""
-        return f"{job['hardware']}. {batch}. Trials: {tried}."
+        return f"{job['hardware']}. {batch}. Trials: {tried}.{self._placement}"
 
     @property
     def sentences(self) -> list[tuple[str, str]]:

@@ -83,7 +83,18 @@ def _curves(log: RunLog) -> list[Figure]:
     along = axis("step", **whole_ticks(len(steps) * size))
     both = {"xaxis": along, "yaxis": axis("tokens/s", rangemode="tozero"), "yaxis2": ranks}
     loss = Figure("loss", "Loss", caption, losses, {"xaxis": along, "yaxis": axis("loss"), "showlegend": True})
-    return [loss, Figure("throughput", "Throughput", caption, rates, both)]
+    figures = [loss, Figure("throughput", "Throughput", caption, rates, both)]
+    if log.metrics["imbalance"].isna().all():
+        return figures
+    left = _listed(100 * (groups["imbalance"].mean() - 1).clip(lower=0))
+    placed = [
+        line("longest document", steps, _listed(groups["longest_document"].max()), BLUE),
+        line("imbalance", steps, left, ORANGE) | {"yaxis": "y2"},
+    ]
+    percent = axis("imbalance, %", overlaying="y", side="right", rangemode="tozero", showgrid=False, tickmode="auto")
+    layout = {"xaxis": along, "yaxis": axis("tokens", rangemode="tozero"), "yaxis2": percent, "showlegend": True}
+    note = f"The imbalance is the busiest rank's predicted arithmetic above the mean. {caption}".strip()
+    return [*figures, Figure("documents", "Documents", note, placed, layout)]
 
 
 def _workers(log: RunLog, unit: str) -> list[Figure]:

@@ -15,7 +15,7 @@ from trainer.run.records.metrics import read_lines
 from trainer.run.records.timeline import Sample
 
 MOST_POINTS, MOST_ROWS = 1500, 128  # Past these, neighbouring steps or workers are shown as one.
-METRICS = ("step", "loss", "tokens_per_s", "world_size", "eval_loss")
+METRICS = ("step", "loss", "tokens_per_s", "world_size", "eval_loss", "documents", "longest_document", "imbalance")
 RETRACTED = ["start_up", "recovery", "repeated_work"]  # The ledger may later move productive time to these.
 
 

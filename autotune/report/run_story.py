@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Container, Iterator
 
+import pandas as pd
+
 from autotune.report.palette import BLUE, BROWN, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, TEAL, YELLOW
 from autotune.report.run_log import RunLog
 from trainer.run.records.ledger import Cause
+from trainer.units import counted
 
 ENDINGS = {
     "finished": "The run finished, at step {step}.",
@@ -56,6 +59,8 @@ def run_story(log: RunLog) -> Iterator[tuple[str, str]]:
         yield f"The run got to step {step:,}. Its files do not say how it ended.", "verdict"
     if len(log.metrics):
         yield _losses(log), "strong"
+    if len(placed := log.metrics.dropna(subset=["documents", "longest_document", "imbalance"])):
+        yield _documents(placed), "fact"
     yield from _faults(log)
     yield from ((words, "fact") for words in _latest(log, ("tuning", "tuned"), MOST_DECISIONS))
 
@@ -72,6 +77,16 @@ def _losses(log: RunLog) -> str:
     if lowest["eval_loss"] < newest["eval_loss"]:
         words += f", and {_loss(lowest['eval_loss'])} at its lowest, at step {lowest['step']:,.0f}"
     return f"{words}."
+
+
+def _documents(placed: pd.DataFrame) -> str:
+    usual, most = placed.median(), placed.max()
+    return (
+        f"The median step has {counted(round(usual['documents']), 'document')}, and its longest has "
+        f"{usual['longest_document']:,.0f} tokens. The longest of all had {most['longest_document']:,.0f}. Once they "
+        f"are placed, the busiest rank has {max(usual['imbalance'] - 1, 0):.1%} more arithmetic than the mean in the "
+        f"median step, and {max(most['imbalance'] - 1, 0):.1%} in the worst."
+    )
 
 
 def _faults(log: RunLog) -> Iterator[tuple[str, str]]:

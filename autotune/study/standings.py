@@ -36,7 +36,9 @@ class Turn(Generic[K]):
 
     @classmethod
     def stored(cls, plan: K, fields: Mapping[str, Any]) -> "Turn[K]":
-        return cls(plan, fields["times_s"], fields.get("tokens", ()), fields.get("after_a_break", False))
+        return cls(
+            plan, fields["times_s"], fields.get("work", fields.get("tokens", ())), fields.get("after_a_break", False)
+        )
 
 
 class Comparison(NamedTuple):

@@ -7,6 +7,11 @@ from autotune.strategy import BlockStrategy, Strategy
 from autotune.study.record import TrialRecord
 from profiles.format import Profile
 from trainer.plan import Plan
+from trainer.step_size import StepSize
+
+
+def stored_size(job: dict[str, Any]) -> StepSize:
+    return StepSize(job["global_batch"], job["seq_len"], job.get("batch_tokens"))
 
 
 def winning_trial(
@@ -30,7 +35,7 @@ def winning_trial(
         step = step._replace(compile=tried.step.compile and job.get("precision") == "bf16")
     same = (
         Strategy(blocks, step, tuple(stage.layers for stage in plan.stages or ())) == tried
-        and (plan.world_size, plan.seq_len, plan.global_batch) == (job["nproc"], job["seq_len"], job["global_batch"])
+        and (plan.world_size, plan.size) == (job["nproc"], stored_size(job))
         and (not profile or bool(plan.shares) == bool(profile.speeds))
     )
     return trial if same else None

@@ -22,7 +22,7 @@ def announce(job: TrainingJob, display: Display, ranks: int, spares: int, device
     data = " and ".join(settings.data) or "random tokens (no --data)"
     display.say(
         f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
-        f"{data}, {job.rows} × {job.seq_len} tokens a step."
+        f"{data}, {job.plan.size and job.plan.size.words}."
     )
     standing_by = f" and {counted(spares, 'spare')}" if settings.spares else ""
     display.say(f"It has {counted(ranks, 'rank')}{standing_by}. {rate_words}")

@@ -13,6 +13,7 @@ from autotune.job import (
     inspect_hardware,
     job_size,
     profile_data_words,
+    profiled_in_rows,
     read_profile,
     size_check,
 )
@@ -23,12 +24,12 @@ from autotune.training.check import check_plan
 from autotune.training.messages import announce, complete_words, ending_words, listener
 from autotune.training.resume import TrainRequest, resumed_request
 from autotune.tuner.run_setup import require_no_search, start_tuning
+from profiles.data.sample import DataSample
 from profiles.degrees import hosts_of
 from profiles.devices import usable_memory_bytes
 from profiles.format import Hardware, Profile
 from profiles.health import Health
 from profiles.measure import measure_profile
-from profiles.sample import DataSample
 from trainer.blocks.fusion import check_compiler, is_fused
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
@@ -41,6 +42,7 @@ from trainer.run.config.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, 
 from trainer.run.config.stored_settings import StoredSettings
 from trainer.run.controller.complete import has_result, require_same_training
 from trainer.run.controller.recovery import Resources, train_elastically
+from trainer.step_size import StepSize
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
 from trainer.workers.supervisor import Supervisor
@@ -76,12 +78,13 @@ def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
 
 def _sized(run: TrainRequest, plan: Plan, data: JobData, earlier: Index | None, display: Display) -> Plan:
     """Gives the plan the size of its step and its adapters."""
-    settings, size = data.settings, (data.settings.seq_len, data.settings.global_batch)
-    if not run.plan and None in size:
+    settings = data.settings
+    size = {name: getattr(settings, name) for name in StepSize._fields}
+    if not (plan := plan.completed(**size)).size and (plan.batch_tokens or not run.plan):
         source = model_of(plan, settings.model, run.trusted, weights=False, earlier=earlier)
         launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
-        size = job_size(source, hosts_of(launched, range(plan.world_size)), device_type, *size, data)
-    plan = plan.completed(seq_len=size[0], global_batch=size[1])
+        hosts, asked = hosts_of(launched, range(plan.world_size)), (plan.seq_len, plan.global_batch, plan.batch_tokens)
+        plan = plan.completed(**job_size(source, hosts, device_type, *asked, data)._asdict())
     if (lora := settings.lora(plan.lora)) and not plan.lora and (plan.measured or plan.predicted):
         display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
     return plan.model_copy(update={"lora": lora})
@@ -91,7 +94,8 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
     display, settings = Display(), Settings(**stored.values)
     if tunes := settings.tune and not run.plan:
         require_no_search(out)
-    data = JobData(settings, out, display.bar, settings.memory_limit_bytes)
+    in_rows = bool(earlier and earlier.metadata.get("global_batch")) or profiled_in_rows(settings.profile)
+    data = JobData(settings, out, display.bar, settings.memory_limit_bytes, in_rows)
     plan = _sized(run, plan, data, earlier, display)
     wanted, asked_by = plan.world_size + settings.spares, f"{plan.origin}: world_size" if run.plan else "--nproc"
     asked_by += " with --spares" if settings.spares else ""
@@ -145,9 +149,20 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
             check_plan(supervisor, job, ranks, device_type, usable_memory_bytes(hardware), display)
             tuner = None
             if tunes and not complete:
-                request = source, plan.world_size, device_type, job.seq_len, job.rows, settings.seed, hosts
-                sample = DataSample.of(job.data, settings, source.shape)
-                placed = Job(*request, hardware, limit_bytes, None, is_fused(None, device_type), sample)
+                request = (
+                    source,
+                    plan.world_size,
+                    device_type,
+                    plan.seq_len or 0,
+                    plan.global_batch,
+                    settings.seed,
+                    hosts,
+                )
+                sample, fused = (
+                    DataSample.of(job.data, settings, source.shape, job.seq_len),
+                    is_fused(None, device_type),
+                )
+                placed = Job(*request, hardware, limit_bytes, None, fused, sample, batch_tokens=plan.batch_tokens)
                 tuner = start_tuning(supervisor, placed, job, profile if settings.profile else None, display)
             elif not tunes and profile and (other := profile_data_words(profile, job.data)):
                 display.say(f"{other} This run uses it only to replan after a loss.")
@@ -210,7 +225,7 @@ def _find_profile(
 ) -> Profile | None:
     """Passes over a profile of another job if it only lies beside the plan, or if an earlier start named it."""
     for path in filter(None, (named, Path(plan.origin).with_name("profile.json"))):
-        if plan.seq_len and plan.global_batch:
+        if plan.seq_len:
             with suppress(*() if required else (InputError,)):
                 job = JobRequest(source, plan.world_size, device_type, plan.seq_len, plan.global_batch, 0, hosts)
                 return read_profile(path, job)

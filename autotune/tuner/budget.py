@@ -30,7 +30,7 @@ class Budget:
         leader_s = known.posterior.time_s(leader)
         # A new plan is tried only if there is time after it to confirm the winner.
         rest_s = new * max(self._turn_s(known, leader, leader_s, False), turn_s * self._compiles(plan))
-        token_s = leader_s * job.world_size / (job.global_batch * job.row_length)
+        token_s = leader_s * job.world_size / (job.rows * job.row_length)
         rest_s += (
             CHECK_STARTS * (known.trials[leader].start_s or 0)
             + CHECK_UPDATES * self._element_s * job.source.shape.elements

@@ -146,7 +146,9 @@ class LiveSearch:
             peak_bytes, self._peak_bytes = self._peak_bytes or None, 0
             rate = median(tokens) / time_s
             history.tell(number, "complete", step_time_s=time_s, tokens_per_s=rate, peak_memory_bytes=peak_bytes)
-        self._sampler.add_turn(number, times_s, step=reports[-1].step, tokens=tokens)
+        # Where lengths vary widely, a step's time follows its attention as much as its tokens.
+        work = {"work": [round(report.spread.work) for report in reports]} if self._job.batch_tokens else {}
+        self._sampler.add_turn(number, times_s, step=reports[-1].step, tokens=tokens, **work)
         self._write_result()
         if first:
             tell("trial", f"Trial {number} takes {format_seconds(time_s)} a step in its first turn: {strategy.words}.")
@@ -195,7 +197,7 @@ class LiveSearch:
             return
         with suppress(OSError):  # On a full disk, the training goes on.
             if leader := known.leader():
-                measured = known.result(leader, median(n for turn in known.turns for n in turn.tokens))
+                measured = known.result(leader, median(n for turn in self._history.turns for n in turn["tokens"]))
                 plan = self._plan(leader).model_copy(update={"measured": measured, "tuned_on": self._job.tuned_on})
                 write_record(self._folder / "plan.json", plan)
             else:

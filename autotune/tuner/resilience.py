@@ -39,9 +39,9 @@ ROUNDS = 2  # The two rivals are timed so often, in turns.
 def for_slow_links(winner: Layout, others: Sequence[tuple[Layout, float]], job: Job) -> list[Plan]:
     """Returns the plans that need some link the least. `others` has the layouts that ran, each with its step time."""
     others = sorted(others, key=lambda other: other[1])[:MOST_COMPARED]
-    carried = [link_elements(layout, job.global_batch, job.seq_len) for layout, _ in others]
+    carried = [link_elements(layout, job.rows, job.row_length) for layout, _ in others]
     relieved = Counter[int]()
-    for link, elements in link_elements(winner, job.global_batch, job.seq_len).items():
+    for link, elements in link_elements(winner, job.rows, job.row_length).items():
         least, index = min(((found[link], index) for index, found in enumerate(carried)), default=(elements, 0))
         if least < WORTH_A_SWITCH * elements:
             relieved[index] += 1
@@ -109,7 +109,7 @@ class RecoveryTrials:
         shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
         adviser, hosts = Advice(Lookup(self._profile), plan, shape, limit_bytes), self._job.rank_hosts[:-1]
         topology = Topology(Lookup(self._profile), hosts_of(job.hosts, range(job.world_size)))
-        size = job.global_batch, job.seq_len
+        size = job.rows, job.row_length
         fallbacks = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))
         for _ in range(FALLBACKS_TRIED):
             if len(timed) == FALLBACKS_TIMED or not (each := fallbacks.choose(range(job.world_size), (), hosts)):

@@ -147,7 +147,7 @@ def _batches(job: Job) -> tuple[Iterator[Any], Iterator[Any]]:
     shape = job.source.shape
     if job.data:
         return cycle([job.data.largest_batch(shape)]), cycle(job.data.timed_batches(shape))
-    plain = ({"input_ids": ids} for ids in random_batches(shape.vocabulary, job.global_batch, job.seq_len, job.seed))
+    plain = ({"input_ids": ids} for ids in random_batches(shape.vocabulary, job.rows, job.seq_len, job.seed))
     return plain, plain
 
 
@@ -166,8 +166,8 @@ def _measure(worker: Worker, engine: Engine, job: Job, terms: Terms) -> RankResu
         step()  # The compiler's own buffers must not count.
     peak = step_peak_bytes(job.memory_limit_bytes, engine, step) if terms.detailed else 0
     uncompiled = engine.model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
-    if not terms.detailed:  # No step has warmed it up.
-        step()
+    if not terms.detailed:  # No step has warmed it up. One with the longest document may take many times as long.
+        step(timed if job.batch_tokens else largest)
     if uncompiled:
         step()
     for _ in range(_shape_steps(job, engine.model.fused)):

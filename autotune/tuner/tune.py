@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.job import (
@@ -16,6 +17,7 @@ from autotune.job import (
     place,
     profile_data_words,
     profile_job,
+    profiled_in_rows,
     read_profile,
     require_same,
 )
@@ -26,10 +28,10 @@ from autotune.study.record import Study, holds_a_study
 from autotune.study.storage import Database, storage_errors
 from autotune.tuner.search import Search
 from autotune.tuner.trial import run_trial
+from profiles.data.sample import open_sample
 from profiles.devices import usable_memory_bytes
 from profiles.format import Profile
 from profiles.measure import measure_profile
-from profiles.sample import open_sample
 from trainer.blocks.fusion import check_compiler
 from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
@@ -56,6 +58,7 @@ def tune(
     nproc: int | None = None,
     seq_len: int | None = None,
     global_batch: int | None = None,
+    batch_tokens: int | None = None,
     trials: int = 12,
     budget: str | float | None = None,
     memory_limit: str | int | None = None,
@@ -76,7 +79,7 @@ def tune(
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     data_format: str | None = None,
     data_cache: str | os.PathLike[str] | None = None,
-    separate_documents: bool = False,
+    separate_documents: bool | None = None,
     text_column: str = Settings.text_column,
     tokenizer: str | os.PathLike[str] | None = None,
     chat_template: str | os.PathLike[str] | None = None,
@@ -94,6 +97,7 @@ def tune(
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
     counts = {"nproc": nproc, "seq_len": seq_len, "global_batch": global_batch, "trials": trials, "seed": seed}
+    counts["batch_tokens"] = batch_tokens
     for name, count in counts.items():
         if count is not None and not isinstance(count, int):
             raise InputError(f"{name} is {count!r}. Give an int.")
@@ -106,30 +110,43 @@ def tune(
     display, database = Display(quiet), None if storage is None else Database(storage)
     flags = ["--families", os.fspath(families)] if families else []
     flags += ["--trust-remote-code"] if trust_remote_code else []
-    flags += _data_flags(settings)
 
     with Supervisor(_cluster) as supervisor:
         if families is not None:
             import_families(Path(families))
         first = None if start_from is None else load_plan(start_from)
         if first:
-            seq_len, global_batch = seq_len or first.seq_len, global_batch or first.global_batch
+            seq_len = seq_len or first.seq_len
+            if global_batch is None and batch_tokens is None:
+                global_batch, batch_tokens = first.global_batch, first.batch_tokens
         lora = lora_of(lora_rank, lora_alpha, lora_targets, first.lora if first else None)
-        own = JobData(settings, Path(out or "runs"), display.bar, limit_bytes)
-        request = make_request(
-            _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora, own
-        )
+        own = JobData(settings, Path(out or "runs"), display.bar, limit_bytes, profiled_in_rows(profile))
+        asked = _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
+        request = make_request(*asked, own, batch_tokens)
+        folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
+        if settings.data and _was_begun_in_joined_rows(folder, database):
+            settings = replace(settings, separate_documents=bool(settings.separate_documents))
+            own = replace(own, settings=settings, in_rows=True)
+            request = make_request(*asked, own, batch_tokens)
+        flags += _data_flags(settings)
         seeds = _seeds(first, request) if first else []
         if compile:
             check_compiler(request.device_type, "leave out --compile")
-        folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         given = None if profile is None else read_profile(Path(profile), request)
-        sources, size = own.sources, (request.global_batch, request.seq_len)
         with naming_a_full_disk(folder), claim_folder(folder), storage_errors(folder, database):
             study, stored = _open_folder(folder, request, limit_bytes, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
-            sample = open_sample(sources, settings, request.source, size, folder, len(request.hosts) > 1, display.bar)
+            sample = open_sample(
+                own.sources,
+                settings,
+                request.source,
+                request.size,
+                request.world_size,
+                folder,
+                len(request.hosts) > 1,
+                display.bar,
+            )
             opened = sample.data if sample else None
             if study:
                 _require_same_data(study, folder, opened)
@@ -144,7 +161,7 @@ def tune(
                 study = Study.create(folder, identity | hardware, database)
             display.say(
                 f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
-                f"on {job.hardware.summary}\nat {job.global_batch} × {job.seq_len} tokens a step, "
+                f"on {job.hardware.summary}\nat {job.size.words}, "
                 f"within {format_bytes(job.memory_limit_bytes)} a rank.\n{job.source.shape.tier_words}"
             )
             if sample:
@@ -171,6 +188,10 @@ def tune(
             study.set("train_flags", flags)
             with reporting(lambda: folder, display, study):
                 plan = search.run(trials, started + budget_s, mtbf_s)
+                study.set(
+                    "placement_words",
+                    placement := sample and sample.placement_words(resolve(plan, job.source.shape), plan),
+                )
                 plan = _verified(supervisor, job, plan, folder, display)
                 write_record(folder / "plan.json", plan)
     if (taken_s := time.monotonic() - started) > budget_s:
@@ -178,6 +199,8 @@ def tune(
             f"This ended {format_seconds(taken_s - budget_s)} over the budget. "
             "The profile, the trials until one completes, and the check run even past it."
         )
+    if placement:
+        display.say(placement)
     display.result(plan, study.outcomes(), folder, flags, sample.name if sample else None)
     return plan
 
@@ -187,8 +210,14 @@ def _data_flags(settings: Settings) -> list[str]:
     flags = []
     for name, value in settings.of_data.items():
         for each in value if isinstance(value, tuple) else [value]:
-            flags += [option(name)] if each is True else [option(name), str(each)]
+            flags += [option(name if each else f"no_{name}")] if isinstance(each, bool) else [option(name), str(each)]
     return flags
+
+
+def _was_begun_in_joined_rows(folder: Path, database: Database | None) -> bool:
+    """A study that names no batch_tokens, not even as null, had rows and joined documents as its defaults."""
+    with storage_errors(folder, database):
+        return holds_a_study(folder) and "batch_tokens" not in Study(folder, False, database).get("job")
 
 
 def _require_same_data(study: Study, folder: Path, data: RunData | None) -> None:
@@ -199,7 +228,7 @@ def _require_same_data(study: Study, folder: Path, data: RunData | None) -> None
 
 
 def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
-    job = {"world_size": request.world_size, "seq_len": request.seq_len, "global_batch": request.global_batch}
+    job = {"world_size": request.world_size, **request.size._asdict()}
     for index, other in enumerate(plan.alternatives or ()):
         other.set_origin(f"{plan.origin}: alternatives.{index}")
     return [resolve(each.completed(**job), request.source.shape) for each in (plan, *(plan.alternatives or ()))]

@@ -34,7 +34,7 @@ def _mesh(model: Any) -> DeviceMesh:
     return DeviceMesh.from_group(dist.group.WORLD, model.device.type)
 
 
-def _update(optimizer: torch.optim.Optimizer) -> None:
+def update(optimizer: torch.optim.Optimizer) -> None:
     """clip_grad_norm_ and fused AdamW each refuse a mix of meshes, or DTensors with tensors, so those are grouped."""
     groups = [group["params"] for group in optimizer.param_groups]
     norms = (nn.utils.get_total_norm([param.grad for param in params], foreach=True) for params in groups)
@@ -47,7 +47,7 @@ def _update(optimizer: torch.optim.Optimizer) -> None:
     optimizer.zero_grad()
 
 
-def _optimizer(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+def grouped_adamw(params: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     kinds: dict[DeviceMesh | None, Any] = {}
     for param in params:
         kinds.setdefault(param.device_mesh if isinstance(param, DTensor) else None, []).append(param)
@@ -65,7 +65,7 @@ def _backward(wrapped: Any, ids: Tensor, passes: int) -> Tensor:
 def _data_parallel(
     wrapped: Any, device: torch.device, passes: int = 1, accumulating: Any = nullcontext, optimizer: Any = None
 ) -> Step:
-    optimizer = optimizer or _optimizer(wrapped.parameters())
+    optimizer = optimizer or grouped_adamw(wrapped.parameters())
 
     def step(ids: Tensor) -> float:
         total = 0.0
@@ -73,7 +73,7 @@ def _data_parallel(
         for part in parts:
             with accumulating() if part is not parts[-1] else nullcontext():
                 total += _backward(wrapped, part, len(parts))
-        _update(optimizer)
+        update(optimizer)
         return float(total)
 
     return step
@@ -151,7 +151,7 @@ def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
     parallelize_module(model, mesh, ends, src_data_rank=None)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    optimizer, sums = _optimizer(model.parameters()), []
+    optimizer, sums = grouped_adamw(model.parameters()), []
 
     @torch.no_grad()
     def start_sum(param: Tensor) -> None:
@@ -168,7 +168,7 @@ def dtensor(model: Any, passes: int = 1, hosts: int = 1) -> Step:
             total += _backward_by_vocabulary(model, part, mesh, len(parts))
             while sums:
                 sums.pop().wait()
-        _update(optimizer)
+        update(optimizer)
         return float(total)
 
     return step
@@ -195,7 +195,7 @@ def distributed_config(model: Any, passes: int = 1, reshard: bool = False, **fie
         if not reshard:  # An fsdp_plan can say this of the layers, but not of the experts.
             model.set_reshard_after_forward(False)
         return _data_parallel(model, device, passes, nullcontext if reshard else partial(_silent, model))
-    optimizer, mesh = _optimizer(model.parameters()), model._mesh_manager.get_mesh("tp")
+    optimizer, mesh = grouped_adamw(model.parameters()), model._mesh_manager.get_mesh("tp")
     for layer in model.model.layers:
         sum_inputs_once(layer, mesh)
 
@@ -204,13 +204,13 @@ def distributed_config(model: Any, passes: int = 1, reshard: bool = False, **fie
     def step(ids: Tensor) -> float:
         parts = ids.to(device).chunk(passes)
         total = sum(backward(model, part, passes=len(parts)) for part in parts)
-        _update(optimizer)
+        update(optimizer)
         return float(total)
 
     return step
 
 
-def _start_deepspeed(device: torch.device) -> Any:
+def start_deepspeed(device: torch.device) -> Any:
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(DS_ACCELERATOR=device.type, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
     import deepspeed
@@ -219,7 +219,7 @@ def _start_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _engine(model: Any, passes: int, sections: dict[str, Any], mpu: Any = None) -> Any:
+def deepspeed_engine(model: Any, passes: int, sections: dict[str, Any], mpu: Any = None) -> Any:
     """At ZeRO stage 0. DeepSpeed keeps its groups in globals, so a process has only one kind of engine."""
     config = sections | {
         "train_micro_batch_size_per_gpu": 1,  # It only counts samples with this.
@@ -228,7 +228,7 @@ def _engine(model: Any, passes: int, sections: dict[str, Any], mpu: Any = None) 
         "zero_optimization": {"stage": 0},
         "torch_autocast": {"enabled": model.device.type == "cuda", "dtype": "bfloat16"},
     }
-    return _start_deepspeed(model.device).initialize(model=model, optimizer=fused_adamw, config=config, mpu=mpu)[0]
+    return start_deepspeed(model.device).initialize(model=model, optimizer=fused_adamw, config=config, mpu=mpu)[0]
 
 
 def autotp(model: Any, passes: int = 1, vocabulary: bool = False, experts: bool = False, dense: bool = True) -> Step:
@@ -241,7 +241,7 @@ def autotp(model: Any, passes: int = 1, vocabulary: bool = False, experts: bool 
         sections["tensor_parallel"] |= {"vocab_parallel_lm_head": True, "vocab_parallel_embedding": untied}
     if experts:
         sections["expert_parallel"] = {"enabled": True, "autoep_size": size}
-    engine = _engine(model, passes, sections)
+    engine = deepspeed_engine(model, passes, sections)
 
     def step(ids: Tensor) -> float:
         total = 0.0
@@ -258,7 +258,7 @@ def autotp(model: Any, passes: int = 1, vocabulary: bool = False, experts: bool 
 def ulysses(model: Any, passes: int = 1) -> Step:
     """DeepSpeed's sequence parallelism: each rank has a piece of every sequence, and in attention some of the heads."""
     device, rank, size = model.device, dist.get_rank(), dist.get_world_size()
-    _start_deepspeed(device)
+    start_deepspeed(device)
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 
     # It replaces the attention that it is given for the whole process, so it gets sdpa under another name.
@@ -270,7 +270,7 @@ def ulysses(model: Any, passes: int = 1) -> Step:
         total, parts = 0.0, ids.to(device).chunk(passes)
         if engine is None:  # It must be told the rows of a pass.
             mpu = UlyssesSPAttentionHF.register_with_transformers(model, name, size, len(parts[0]))
-            engine = _engine(model, len(parts), {"sequence_parallel_size": size}, mpu)
+            engine = deepspeed_engine(model, len(parts), {"sequence_parallel_size": size}, mpu)
         for part in parts:
             positions = torch.arange(part.shape[1], device=device).expand_as(part)
             whole = (part, positions, nn.functional.pad(part[:, 1:], (0, 1), value=-100))

@@ -289,7 +289,8 @@ class ShardedBlock:
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
         options = self._options()
         visit = _Visit(chunks, now.seq_len, recomputation(self._block, options) == "light")
-        mask_RS = given[1].get("attention_mask") if self._clears_padding else None
+        clears = self._clears_padding and (route.owned or not self._split.local)
+        mask_RS = given[1].get("attention_mask") if clears else None
         if mask_RS is not None:
             given = given[0], given[1] | {"attention_mask": None}
         call = ShardCall(

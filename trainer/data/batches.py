@@ -1,6 +1,6 @@
 """Reads a step's rows from a corpus, with their labels and their document boundaries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,11 +61,14 @@ class Batches:
             used = slice(_used_length(flags[2]))
             return StepRows(words[:, used] & ID_BITS, flags[0][:, used], None, flags[2][:, used])
         if self._separator is not None:
-            ids = words & ID_BITS
-            ends = (ids == self._separator) ^ (words & TOGGLES_END != 0)
-            starts = np.pad(ends[:, :-1], ((0, 0), (1, 0)))
-            return StepRows(ids, ~starts & ~padding, _positions(starts), padding)
+            starts = np.pad(document_ends(words, self._separator)[:, :-1], ((0, 0), (1, 0)))
+            return StepRows(words & ID_BITS, ~starts & ~padding, _positions(starts), padding)
         return StepRows(words, ~padding, None, padding) if ends_short else StepRows(words)
+
+    def first_steps(self, count: int, needed: Callable[[int], Sequence[int]] = range) -> Iterator[StepRows]:
+        """Yields up to so many batches, in which no row comes twice."""
+        rows, batch = min(self.order.rows, count * self.order.batch), self.order.batch
+        return (self.read(step, needed, min(batch, rows - first)) for step, first in enumerate(range(0, rows, batch)))
 
     def longest_row(self) -> int:
         """Returns the most tokens that any step's rows have. Only unpacked chats can stay under `seq_len`."""
@@ -78,6 +81,11 @@ class Batches:
             if longest >= seq_len:
                 return seq_len
         return longest
+
+
+def document_ends(words: np.ndarray, separator: int | None) -> np.ndarray:
+    """Marks the last token of each document of text."""
+    return np.asarray((words & ID_BITS == separator) ^ (words & TOGGLES_END != 0))
 
 
 def _used_length(padding: np.ndarray) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from trainer.data.cache import cached, copied, file_digests, json_digest, tokenizer_digests
 from trainer.data.checked import JoinedIds, TokenFile
 from trainer.data.ids import open_ids, scanned
-from trainer.data.packing import ID_BITS, RowRules, examples_in, pack, scored_count
+from trainer.data.packing import ID_BITS, Packing, RowRules, examples_in, pack, scored_count
 from trainer.data.reading.kinds import IDS, is_compressed
 from trainer.data.reading.sources import DataSource, naming_the_file
 from trainer.data.text import Encoder
@@ -41,7 +41,7 @@ class DataOptions:
     model_length: int | None = None  # The most tokens that the model is made for.
     copy_to: Path | None = None  # Where the ranks read what is cached, if they may not see the cache.
     bar: Bar = no_bar
-    packs: bool = True  # If not, each example gets a row of its own.
+    packs: Packing = True
     known: dict[str, "Tokens"] = field(default_factory=dict)  # This data is tokenized already, by its name.
 
     @property
@@ -66,7 +66,7 @@ class Corpus:
     span: range  # This part of the files' concatenated ids is used.
     fingerprint: str  # It hashes the ids, whatever their format.
     chats: ChatCounts | None = None  # If it is set, the files hold rows of examples, with packing.py's flags.
-    packed: bool = True
+    packed: Packing = True
     origin: str = ""  # It is equal for the same files under the same options, whichever release reads them.
     rows: Counter[str] = field(default_factory=Counter)  # These are the counts of tokenizing.py's Tally.
 
@@ -134,6 +134,7 @@ def open_data(
         raise InputError(f"{name}: has {count} tokens, so there is nothing to predict.")
     if not held_out:
         return whole, None
+    seq_len = 2 if options.packs == "no rows" else seq_len
     if (kept := count // seq_len - max(round(count // seq_len * held_out), 1)) < 1:
         raise InputError(f"{name}: has {count} tokens, too few to train on a sequence of {seq_len} and hold out one.")
     training = replace(whole, span=range(kept * seq_len), fingerprint=f"{whole.fingerprint}:{kept}")
@@ -190,8 +191,10 @@ def _examples(name: str, tokens: Tokens, options: DataOptions, held_out: float) 
         tokens.require_within(name, how.longest, bound, "Take a model for longer texts")
     elif not how.overlong:
         needed = min(tokens.longest, options.model_length or tokens.longest)
-        remedy = f"Use rows of at least {needed}, as a job with no --seq-len and no plan does"
-        tokens.require_within(name, how.longest, f"a row of {how.longest:,} tokens", remedy)
+        bound, remedy = f"a row of {how.longest:,} tokens", f"Use rows of at least {needed}"
+        if how.packs == "no rows":
+            bound, remedy = f"the seq_len of {how.longest:,} tokens", f"Use a --seq-len of at least {needed}"
+        tokens.require_within(name, how.longest, bound, f"{remedy}, as a job with no --seq-len and no plan does")
     key = [tokens.path.parent.name, astuple(how), held_out]
     training, others = packed(name, key, examples_in(tokens.path), how, held_out, options)
     return replace(training, origin=json_digest([tokens.origin, *key[1:]]), rows=tokens.rows), others

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.batches import document_ends
 from trainer.data.cache import cached
 from trainer.data.corpus import Corpus, DataOptions, cached_ids, packed
-from trainer.data.packing import ID_BITS, PADDING, STARTS, TOGGLES_END, examples_in
+from trainer.data.packing import ID_BITS, PADDING, STARTS, examples_in
 from trainer.errors import InputError
 
 BLOCK_TOKENS = 2**22
@@ -100,8 +101,7 @@ def _passages(corpus: Corpus, cutting: Cutting) -> Iterator[tuple[np.ndarray, np
         if corpus.chats:
             natural = np.append(words & STARTS != 0, True)
         else:
-            ends = (plain == cutting.eos) ^ (words & TOGGLES_END != 0)
-            natural = np.append(opens, ends | np.isin(plain, cutting.line_ends))
+            natural = np.append(opens, document_ends(words, cutting.eos) | np.isin(plain, cutting.line_ends))
         cuts = natural.copy()
         if not (corpus.chats or cutting.by_rows):
             inner = np.flatnonzero(_window_hashes(plain) >> (32 - MEAN_PASSAGE_BITS) == 0) + WINDOW_TOKENS

@@ -48,6 +48,17 @@ class Order:
     def steps_in_epoch(self) -> int:
         return -(-self.rows // self.batch)
 
+    @property
+    def step_tokens(self) -> int:
+        return self.batch * self.seq_len
+
+    def steps_in(self, epochs: int) -> int:
+        return epochs * self.steps_in_epoch
+
+    def is_short(self, step: int) -> bool:
+        """Says whether it has fewer rows than the others, as an epoch's last step may."""
+        return self.size(step) < self.size(0)
+
     def size(self, step: int) -> int:
         """Returns the number of rows in a step, counted from 0."""
         return min(self.batch, self.rows - step % self.steps_in_epoch * self.batch) if self.whole_epochs else self.batch

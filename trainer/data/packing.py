@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ IGNORED = -100  # transformers' label for a token with no loss.
 ID_BITS = (1 << 29) - 1
 # Examples are packed among those near them. Each such window can waste a part of one row.
 WINDOW_TOKENS, WINDOW_ROWS = 2**22, 128
+Packing = bool | Literal["no rows"]  # With False each example has its own row, and with no rows they lie end to end.
 
 
 def words_of(ids: np.ndarray, scored: np.ndarray) -> np.ndarray:
@@ -36,7 +37,7 @@ class RowRules:
     seq_len: int
     longest: int  # An example may have this many tokens.
     overlong: str | None  # What to do with a longer one: "cut", "drop" or "split".
-    packs: bool  # If not, each example gets a row of its own.
+    packs: Packing
 
 
 def pack(
@@ -59,6 +60,9 @@ def pack(
         counts.update({f"{side} examples": int(bool(pieces)), f"{side} overlong": int(len(words) > how.longest)})
         for piece in pieces:
             counts.update({f"{side} tokens": len(piece), f"{side} scored": scored_count(piece)})
+            if how.packs == "no rows":
+                files[side].write(piece.astype("<u4").data)
+                continue
             windows[side].append(piece)
             sizes[side] += len(piece)
             if not how.packs or sizes[side] >= max(WINDOW_TOKENS, WINDOW_ROWS * seq_len):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.data.batches import StepRows
+from trainer.layout.documents.load import DocumentLoad, Lengths, mean_keys
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,10 @@ class Workload:
     """Each share is of all the places in a row, padding included, since the model runs on that too."""
 
     row_length: int
-    documents: tuple[tuple[int, int], ...]  # Each length that attention runs over, with how often it occurs.
+    documents: Lengths  # Attention runs over these.
     scored_share: float = 1.0
     filled_share: float = 1.0
+    load: DocumentLoad | None = None  # It is set if the step is sized in tokens. Its rows then only stand for those.
 
     @classmethod
     def plain(cls, seq_len: int) -> "Workload":
@@ -35,9 +37,7 @@ class Workload:
 
     def mean_keys(self, window: int | None = None) -> float:
         """Returns the number of keys that a token sees on average, under causal attention with this window."""
-        lengths, counts = np.array(self.documents, float).T
-        reach = np.minimum(lengths, window or self.row_length)
-        return float(np.average(reach - reach**2 / (2 * lengths), weights=lengths * counts))
+        return mean_keys(self.documents, window)
 
     @property
     def attended_share(self) -> float:

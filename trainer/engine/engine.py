@@ -88,9 +88,16 @@ class Engine:
         self.layout = layout = resolve(plan, source.shape)
         self.device = device = device or join_world()
         config, dtype = config_values(source.config, layout.shape), agreed_dtype(precision, device)
-        limit, sizes = max_grad_norm and float(max_grad_norm), plan.batch_tokens and (plan.batch_tokens, plan.seq_len)
+        limit = max_grad_norm and float(max_grad_norm)
         check_world(
-            plan, layout, device, step_sizes=sizes, configs=config, seeds=seed, precisions=dtype, clipping_norms=limit
+            plan,
+            layout,
+            device,
+            batch_tokens=plan.batch_tokens,
+            configs=config,
+            seeds=seed,
+            precisions=dtype,
+            clipping_norms=limit,
         )
         self.seed, self.steps, self.closed = seed, 0, False
         self._source, self._max_grad_norm = source if isinstance(source, ModelSource) else None, max_grad_norm

@@ -13,7 +13,7 @@ from trainer.batch import Batch
 from trainer.comm.groups import Messages
 from trainer.comm.world import upload
 from trainer.engine.model import ShardedModel
-from trainer.layout.documents.step import Placement, Placer
+from trainer.layout.documents.step import PlacedStage, Placer
 from trainer.layout.documents.work import Documents
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
@@ -23,11 +23,12 @@ Crossing = tuple[list[tuple[int, int]], Tensor | None]
 
 
 class Spread(NamedTuple):
-    """Describes a step's documents, and how evenly they were placed. All three are 0 for a step of plain rows."""
+    """Describes a step's documents, and how evenly they were placed. All are 0 for a step of plain rows."""
 
     documents: int = 0
     longest: int = 0
     imbalance: float = 0.0  # The busiest rank's predicted arithmetic over the mean, summed over the micro-batches.
+    work: float = 0.0  # Their arithmetic is that of so many scored tokens with no attention.
 
 
 class MicroBatches(ABC):
@@ -116,18 +117,23 @@ class ByDocuments(MicroBatches):
         super().__init__(whole, placer.layout, rank, device)
         self._documents, self._placer = documents, placer
         self._chosen = placer.micro_batches(documents, most_tokens)
-        self._placed: dict[tuple[int, int], Placement] = {}
+        self._placed: dict[tuple[int, int], PlacedStage] = {}
         self._crossings: dict[tuple[int, int], Crossing] = {}
         own = [self._placement(part, self._stage) for part in range(len(self))]
         self._places = [torch.from_numpy(each.pieces.places(documents.firsts)) for each in own]
         even = placer.rates.costs(documents.lengths, documents.scored).sum()
         imbalance = float(sum(each.slowest for each in own) / even)
-        self.spread = Spread(len(documents.lengths), int(documents.lengths.max()), imbalance)
+        self.spread = Spread(
+            len(documents.lengths),
+            int(documents.lengths.max()),
+            imbalance,
+            float(even / (placer.rates.token + placer.rates.label)),
+        )
 
     def __len__(self) -> int:
         return len(self._chosen)
 
-    def _placement(self, part: int, stage: int) -> Placement:
+    def _placement(self, part: int, stage: int) -> PlacedStage:
         if (part, stage) not in self._placed:
             self._placed[part, stage] = self._placer.place(
                 self._documents, self._chosen[part], stage, self.whole.turned
@@ -167,7 +173,7 @@ class Divider:
 
     def __init__(self, model: ShardedModel, plan: Plan) -> None:
         self._model, self._placer = model, Placer(model.layout)
-        self._planned = plan.batch_tokens and max(plan.batch_tokens // plan.micro_batches, plan.seq_len or 0)
+        self._planned = plan.batch_tokens and math.ceil(plan.batch_tokens / plan.micro_batches)
         self._ahead: tuple[Batch, MicroBatches] | None = None
 
     def look_ahead(self, batch: Batch) -> None:

@@ -28,7 +28,6 @@ from trainer.plan import (
     chosen_options,
     split_key,
 )
-from trainer.tables import Attention, Uncut
 from trainer.units import counted
 
 PLAIN = BlockOptions()
@@ -250,9 +249,14 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             f"{origin}: default has {split_key(usual)}, which the model cannot take: {_lacking(shape.blocks, usual)}."
         )
     whole = plan.default.model_copy(update=dict.fromkeys((*GROUP_KEYS, "exchange")))
-    entries = {
-        b.name: chosen.get(b.name, plan.default if b.units > 1 and usual in b.splits else whole) for b in shape.blocks
-    }
+    widest = plan.default.degree or max(map(len, plan.default.listed_groups or [()]))
+
+    def takes_default(block: Block) -> bool:
+        """A degree of cp that suits the attention may be past a recurrence's units."""
+        too_few = usual == "cp" and block.by_document and widest > block.units
+        return block.units > 1 and usual in block.splits and not too_few
+
+    entries = {b.name: chosen.get(b.name, plan.default if takes_default(b) else whole) for b in shape.blocks}
     groups: dict[str, Groups] = {}
     made: dict[object, Groups] = {}  # Blocks that are sharded alike share their groups, which may be thousands.
     listings = {id(entry): entry.listed_groups for entry in entries.values()}
@@ -296,7 +300,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
 
 def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
     if split == "cp":
-        has, part = any(isinstance(b.table, Attention | Uncut) and b.mixes_sequence for b in blocks), "attention"
+        has, part = any(block.mixes_sequence for block in blocks), "attention"
     else:
         has, part = any(block.top_k for block in blocks), "experts"
     return f"{split_key(split)} needs the stock {part} of a built-in family" if has else f"it has no {part}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.engine.engine import Engine
+from trainer.engine.micro_batches import Spread
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.run.worker.integrity import Finding
@@ -19,6 +20,7 @@ REPORT = np.dtype(
     [
         *[("zero", "<i8"), ("step", "<i8"), ("loss", "<f8"), ("grad_norm", "<f8"), ("step_time_s", "<f8")],
         *[("laps_s", "<f8", len(LAPS)), ("tokens", "<i8"), ("labels", "<i8")],
+        *[("documents", "<i8"), ("longest", "<i8"), ("imbalance", "<f8"), ("work", "<f8")],
     ]
 )
 # Runs a step's forward and backward, which it is given, and returns the peak memory. It raises past the limit.
@@ -101,18 +103,19 @@ class StepReport(Message):
     laps_s: dict[str, float]  # Those of LAPS that it had since the commit before, in the device's time.
     tokens: int  # Without padding.
     labels: int
+    spread: Spread = Spread()
 
     def packed(self) -> bytes:
         """Returns the report as it travels, which is as one of the supervisor's Readings."""
         laps_s = [self.laps_s.get(lap, 0.0) for lap in LAPS]
         row = 0, self.step, self.loss, self.grad_norm, self.step_time_s, laps_s, self.tokens, self.labels
-        return np.array(row, REPORT).tobytes()
+        return np.array((*row, *self.spread), REPORT).tobytes()
 
     @classmethod
     def unpacked(cls, row: np.void) -> "StepReport":
-        _, step, loss, grad_norm, step_time_s, _, tokens, labels = row.item()
+        _, step, loss, grad_norm, step_time_s, _, tokens, labels, *spread = row.item()
         laps = {lap: lap_s for lap, lap_s in zip(LAPS, row["laps_s"].tolist(), strict=True) if lap_s}
-        return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels)
+        return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels, Spread(*spread))
 
 
 def read_reports(records: list[bytes]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`autotune export`: chooses a plan, and writes it under comments that explain it."""
 
 import hashlib
+import math
 import os
 import sys
 from pathlib import Path
@@ -39,12 +40,15 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     """Returns the explanation's lines, and the text of the file, which starts with them."""
     if plan.lora:
         raise InputError(f"{plan.origin}: is for LoRA, and an export states only the training of every weight.")
-    if not (plan.seq_len and plan.global_batch):
+    if not (size := plan.size):
         raise InputError(f"{plan.origin}: an export needs seq_len and global_batch. Add both to the plan.")
-    target, job = TARGETS[name], ExportJob(source, plan.world_size, plan.seq_len, plan.global_batch)
+    rows = size.global_batch or math.ceil(size.in_rows(1, has_documents=False)[0] / plan.world_size) * plan.world_size
+    target, job = TARGETS[name], ExportJob(source, plan.world_size, size.seq_len, rows)
     target.write(Mesh(job, WHOLE, WHOLE, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
     notes, body = target.write(chosen)
+    if size.batch_tokens:
+        account.append(f"The plan has {size.words}. The export has {rows:,} rows of that length in their place.")
     if unused := [name for name, value in (("torch.compile", plan.compile), ("fallbacks", plan.fallbacks)) if value]:
         account.append(f"Not exported: {' and '.join(unused)}.")
     lines = [

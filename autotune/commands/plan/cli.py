@@ -19,11 +19,24 @@ def plan(
 ) -> None:
     """Predict the best plan for a cluster that is not at hand."""
     data, lora, seq_len, rows = data_settings(vars(settings)), settings.lora(), settings.seq_len, settings.global_batch
-    parse_record(Plan, {"world_size": world_size, "seq_len": seq_len, "global_batch": rows}, "The job")
+    parse_record(
+        Plan,
+        {"world_size": world_size, "seq_len": seq_len, "global_batch": rows, "batch_tokens": settings.batch_tokens},
+        "The job",
+    )
     from autotune.commands.plan import command
 
     register(settings.families)
     request = command.PlanRequest(
-        model, world_size, seq_len, rows, settings.memory_limit_bytes, tokens, trust_remote_code, lora, data
+        model,
+        world_size,
+        seq_len,
+        rows,
+        settings.memory_limit_bytes,
+        tokens,
+        trust_remote_code,
+        lora,
+        data,
+        settings.batch_tokens,
     )
     command.plan(request, interconnect.cluster_of(hardware), out)

@@ -11,18 +11,19 @@ from pathlib import Path
 
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
-from autotune.planner.length import fitted_length, fitted_rows, memory_holds
+from autotune.planner.length import fitted_length, fitted_rows, memory_holds, sized_in_tokens
 from autotune.planner.planner import MIXING, SPANNING, Candidate, Planner
 from autotune.planner.space import Among, is_standard, is_uniform
 from autotune.report.display import Display
-from profiles.sample import DataSample, open_sample
+from profiles.data.sample import open_sample
 from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import Layout, as_plan
-from trainer.models.source import ModelSource, find_model
+from trainer.models.source import find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
-from trainer.run.config.data import DataSources, find_data
+from trainer.run.config.data import find_data
 from trainer.run.config.settings import Settings
+from trainer.step_size import StepSize
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import MAX_RANKS
 
@@ -43,9 +44,15 @@ class PlanRequest:
     trusted: bool
     lora: Lora | None
     settings: Settings  # Only the settings of the data count.
+    batch_tokens: int | None = None
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:  # It takes the token ids if no cache can.
+        _plan(request, cluster, out, Path(scratch))
+
+
+def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Path) -> None:
     require_replaceable(
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
@@ -54,26 +61,43 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     sources = find_data(request.settings)
     planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
     seq_len = usual = request.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
+    in_rows = cluster.profile and not cluster.profile.batch_tokens
+    in_tokens = sized_in_tokens(source, None if in_rows else sources, request.global_batch, request.batch_tokens)
     if cluster.profile and not request.seq_len:
         seq_len = usual = cluster.profile.seq_len
     elif not request.seq_len:
-        holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned_bytes)
-        seq_len = fitted_length(usual, source, sources, out.parent, holds, display.bar)
+        holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned_bytes, in_tokens)
+        seq_len = fitted_length(usual, source, sources, out.parent, holds, display.bar, in_tokens)
     source.check_length(seq_len, "The job")
 
-    def rows_on(ranks: int) -> int:
+    def size_on(ranks: int) -> StepSize:
         each = cluster.profile.global_batch / cluster.profile.world_size if cluster.profile else 4
+        if in_tokens:
+            profiled = cluster.profile and cluster.profile.batch_tokens
+            rank_tokens = profiled / cluster.profile.world_size if cluster.profile and profiled else each * usual
+            return StepSize(None, seq_len, request.batch_tokens or min(math.ceil(rank_tokens * ranks), STEP_TOKENS))
         rows = fitted_rows(math.ceil(each * ranks), usual, seq_len, source)
-        return request.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1)
+        return StepSize(request.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1), seq_len)
 
-    job = {"model": source.name, "lora": source.lora, "seq_len": seq_len, "global_batch": (rows := rows_on(world_size))}
+    job = {"model": source.name, "lora": source.lora, **(size := size_on(world_size))._asdict()}
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
-    data = _survey(sources, source, seq_len, display)
-    row_length = data.workload.row_length if data else seq_len
+    data = open_sample(
+        sources,
+        request.settings,
+        source,
+        size if in_tokens else StepSize(1, seq_len),
+        world_size,
+        scratch,
+        False,
+        display.bar,
+    )
 
-    def planner_on(ranks: int, rows: int | None = None) -> Planner:
-        topology = cluster.topology(source, seq_len, ranks, data=data)
-        return Planner(topology, source.shape, rows or rows_on(ranks), row_length, planned_bytes)
+    def planner_on(ranks: int, size: StepSize | None = None) -> Planner:
+        rows, length = (size or size_on(ranks)).in_rows(
+            ranks, bool(data or (cluster.profile and cluster.profile.batch_tokens))
+        )
+        length = data.workload.row_length if data and not in_tokens else length
+        return Planner(cluster.topology(source, seq_len, ranks, data=data), source.shape, rows, length, planned_bytes)
 
     found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
     if not found:
@@ -87,13 +111,13 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
         )
     first, best = found[0], _shown(found)
     layout = planner.space.layout(first.strategy)
-    predicted, words = figures(layout, cluster, source, (rows, seq_len), limit_bytes, request.tokens, data)
+    predicted, words = figures(layout, cluster, source, size, limit_bytes, request.tokens, data)
     others = [as_plan(planner.space.layout(other.strategy)) for other in best[1:]] if world_size <= MOST_LISTED else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
     display.report(f"A predicted plan for {source.name} ({source.shape.summary})\n{source.shape.tier_words}")
-    display.report(f"on {predicted.hardware},\nat {rows:,} × {seq_len:,} tokens a step. Nothing was run.\n")
+    display.report(f"on {predicted.hardware},\nat {size.words}. Nothing was run.\n")
     if data:
         display.report(f"It is priced for {data.words}.\n")
     if first.strategy.uniform:
@@ -105,7 +129,7 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
     roomier = [] if first.strategy.uniform else planner.candidates(0, [is_uniform], limit_bytes=limit_bytes)
     display.report("\n".join(_choice_words(best, found, roomier)))
     if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
-        fewer = planner_on(world_size - idle, rows).best()
+        fewer = planner_on(world_size - idle, size).best()
         if fewer and fewer.time_s < predicted.step_time_s:
             display.report(
                 f"Whole hosts are predicted to be faster: {format_seconds(fewer.time_s)} a step at the same batch, "
@@ -127,14 +151,6 @@ def _shown(found: list[Candidate]) -> list[Candidate]:
     for each in sorted(found, key=lambda entry: entry.time_s):
         by_family.setdefault(each.family, each)
     return [found[0], *(each for each in by_family.values() if each is not found[0])][:SHOWN]
-
-
-def _survey(sources: DataSources, source: ModelSource, seq_len: int, display: Display) -> DataSample | None:
-    """Only the rows' lengths and labels are needed, so the size of a batch does not matter."""
-    if not sources.training:
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        return open_sample(sources, sources.settings, source, (1, seq_len), Path(scratch), False, display.bar)
 
 
 def smallest_world(fits: Callable[[int], bool], least: int, node_size: int) -> int | None:

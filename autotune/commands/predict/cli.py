@@ -4,6 +4,7 @@ from autotune.commands.options import HARDWARE, JSON, PLAN, TOKENS, TRUST, Inter
 from trainer.plan import load_plan
 from trainer.run.config.declare import options_of
 from trainer.run.config.settings import STEP, Settings
+from trainer.step_size import StepSize
 
 
 def predict(
@@ -16,7 +17,7 @@ def predict(
     trust_remote_code: bool = TRUST,
 ) -> None:
     """Predict a plan's step time and memory."""
-    loaded = load_plan(plan).completed(seq_len=settings.seq_len, global_batch=settings.global_batch)
+    loaded = load_plan(plan).completed(**{name: getattr(settings, name) for name in StepSize._fields})
     from autotune.commands.predict import command
 
     register(settings.families)

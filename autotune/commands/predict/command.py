@@ -16,9 +16,10 @@ def predict(
     as_json: bool,
     trusted: bool,
 ) -> None:
-    source, (rows, seq_len) = model_to_predict(given, model, trusted)
+    source, _ = model_to_predict(given, model, trusted)
+    assert given.size
     layout = resolve(given, source.shape)
-    predicted, words = figures(layout, cluster, source, (rows, seq_len), cluster.limit_bytes(limit_bytes), tokens)
+    predicted, words = figures(layout, cluster, source, given.size, cluster.limit_bytes(limit_bytes), tokens)
     if as_json:
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return

@@ -17,8 +17,8 @@ def profile(
     trust_remote_code: bool = TRUST,
 ) -> None:
     """Measure the blocks of a --model, the collectives and the devices. Or read collectives from nccl-tests' logs."""
-    data, lora = data_settings(vars(settings)), settings.lora()
-    measures = settings.model or settings.nproc or settings.seq_len or settings.global_batch or lora or data.data
+    data_settings(vars(settings)), settings.lora()  # These refuse options that do not go together.
+    measures = settings != Settings(families=settings.families)
     if from_nccl_tests and logs and not measures:
         from autotune.commands.profile.logs import import_logs
 

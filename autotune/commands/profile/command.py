@@ -9,8 +9,8 @@ from autotune.job import JobData, make_request, place, profile_job, size_check
 from autotune.report.display import Display
 from autotune.strategy import BlockStrategy
 from autotune.study.full_disk import naming_a_full_disk
+from profiles.data.sample import open_sample
 from profiles.format import load_profile
-from profiles.sample import open_sample
 from trainer.files import require_replaceable, require_writable, write_record
 from trainer.models.source import find_model
 from trainer.run.config.settings import Settings, data_settings
@@ -24,16 +24,25 @@ def profile(cluster: Cluster | None, model: str, given: Settings, out: Path, tru
     display, settings, lora = Display(), data_settings(vars(given)), given.lora()
     with naming_a_full_disk(out.parent), ExitStack() as stack, Supervisor(cluster) as supervisor:
         own, asked = JobData(settings, out.parent, display.bar), (given.nproc, given.seq_len, given.global_batch)
-        request = make_request(cluster, model, *asked, 0, False, trusted, lora=lora, data=own)
+        request = make_request(
+            cluster, model, *asked, 0, False, trusted, lora=lora, data=own, tokens=given.batch_tokens
+        )
         require_writable(out.parent)
         require_replaceable(out, load_profile, "a profile")
         log = out.with_name(f"{out.name}.log")
         kept = log.exists()
-        size, data = (request.global_batch, request.seq_len), None
+        data = None
         if settings.data:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".tokens-", dir=out.parent)))
             data = open_sample(
-                own.sources, settings, request.source, size, scratch, len(request.hosts) > 1, display.bar
+                own.sources,
+                settings,
+                request.source,
+                request.size,
+                request.world_size,
+                scratch,
+                len(request.hosts) > 1,
+                display.bar,
             )
         if data and request.source.shape.routed:  # Only the stored routers send these tokens where training will.
             source = find_model(model, True, trusted, size_check(request.hosts, request.device_type, None), lora)

@@ -8,6 +8,7 @@ from trainer.errors import InputError
 from trainer.plan import load_plan
 from trainer.run.config.declare import declare, options_of
 from trainer.run.config.settings import Settings
+from trainer.step_size import StepSize
 from trainer.workers.launched import launched
 
 
@@ -27,7 +28,8 @@ def train(
     trust_remote_code: bool = TRUST,
 ) -> None:
     """Train, and save the model. The same command again resumes, under any plan, and keeps settings that it omits."""
-    for pair in (("steps", "epochs"), ("eval_data", "eval_fraction")):  # A flag also beats its alternative in a file.
+    for pair in (("steps", "epochs"), ("eval_data", "eval_fraction"), ("global_batch", "batch_tokens")):
+        # A flag also beats its alternative in a file.
         in_file = [name for name in pair if source(context, name) == "DEFAULT_MAP"]
         if given.keys() >= set(pair) and len(in_file) == 1:
             del given[in_file[0]]
@@ -38,7 +40,7 @@ def train(
     with launched(out or Path("runs")) as cluster:
         started, nproc, plan = time.monotonic(), given.get("nproc"), None
         if "plan" in given:
-            size = {name: given.get(name) for name in ("seq_len", "global_batch")}
+            size = {name: given.get(name) for name in StepSize._fields}
             plan = load_plan(given["plan"]).completed(world_size=nproc, **size)
         from autotune.training import start
 

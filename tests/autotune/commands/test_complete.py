@@ -28,7 +28,7 @@ def test_a_setting_that_no_step_would_use_is_refused(cli, refused, command):
         (["--lr", 1e-5], "--lr changes from 0.001 to 1e-05"),
         (["--weight-decay", 0.1], "--weight-decay changes from 0.0 to 0.1"),
         (["--unset", "lr"], "--lr changes from 0.001 to 0.0003"),
-        (["--separate-documents"], "--separate-documents changes from off to on"),
+        (["--separate-documents"], "--separate-documents changes from unset to on"),
     ]:
         message = refused(*job, *option)
         assert words in message and "another --out" in message and "raise --epochs" in message

@@ -54,20 +54,25 @@ def write_chats(name, lengths):
 
 
 @pytest.mark.parametrize(
-    ("longest", "options", "size"), [(220, ["--nproc", 2], "1 × 256"), (900, ["--global-batch", 3], "3 × 960")]
+    ("longest", "options", "size"),
+    [
+        (220, ["--nproc", 2], "about 256 tokens a step, in documents of up to 256"),
+        (900, ["--global-batch", 3], "3 × 960 tokens a step"),
+    ],
 )
 def test_the_default_length_fits_the_longest_chat(cli, longest, options, size):
     write_chats("a.jsonl", lengths := [9] * 20 + [longest])
     ended = cli(*TRAIN, "--data", "a.jsonl", "--epochs", 1, *options)
-    assert ended.status == 0 and f"{size} tokens a step" in ended.err, ended
+    assert ended.status == 0 and size in ended.err, ended
     assert sum(line["scored_tokens"] for line in read_lines(Path("run/metrics.jsonl"))) == sum(lengths) + len(lengths)
-    assert re.search(r"([\d,]+) tokens came in.* scored tokens of \1, in rows", ended.err)
+    assert re.search(r"([\d,]+) tokens came in.* scored tokens of \1[,.] ", ended.err)
 
 
 @pytest.mark.parametrize(
     ("fields", "options", "bound"),
     [
-        ({}, ["--seq-len", 1024], "a row of 1,024 tokens"),
+        ({}, ["--seq-len", 1024], "the seq_len of 1,024 tokens"),
+        ({}, ["--seq-len", 1024, "--global-batch", 1], "a row of 1,024 tokens"),
         ({"max_position_embeddings": 512}, [], "the 512 tokens that the model is made for"),
         ({"hidden_size": 256}, ["--memory-limit", "40MiB"], "tokens that any plan is predicted to hold"),
     ],
@@ -90,7 +95,7 @@ def test_a_plan_is_predicted_for_the_longest_chat(cli):
         == 0
     )
     plan = json.loads(Path("plan.json").read_text())
-    assert (plan["seq_len"], plan["global_batch"]) == (8064, 4)
+    assert (plan["seq_len"], plan["batch_tokens"]) == (8064, 8 * 4096)
 
 
 def test_a_copy_of_the_training_data_is_no_held_out_data(refused):

@@ -36,7 +36,7 @@ def test_a_search_and_a_run_on_chats(cli, tmp_path, case, lora):
     run = cli(
         "train", "--plan", "search/plan.json", "--data", "chats.jsonl", "--epochs", 2, "--lr", 0.01, "--out", "out"
     )
-    assert run.status == 0 and ("cannot keep packed chats apart" in run.err) == (case != "gpt-oss"), run.err
+    assert run.status == 0 and ("each chat has a row of its own" in run.err) == (case != "gpt-oss"), run.err
     first, second = read_lines(Path("out/metrics.jsonl"))
     chats = every_example(opened("chats.jsonl", tmp_path / "cache", tokenizer, 263, 64))
     assert first["loss"] == pytest.approx(each_alone(model, chats).item(), rel=1e-4) and second["loss"] < first["loss"]

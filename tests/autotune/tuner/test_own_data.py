@@ -20,8 +20,8 @@ from autotune.study.record import Study
 from autotune.tuner import resilience, trial
 from benchmarks.faults.chaos import read_lines
 from profiles import blocks, measure
+from profiles.data.sample import open_sample
 from profiles.format import load_profile
-from profiles.sample import open_sample
 from tests import interface
 from tests.corpora import by_hand, byte_tokenizer, random_chats, turns, write_lines
 from tests.tiny import make_model, write_config
@@ -36,6 +36,7 @@ from trainer.run.config.data import find_data
 from trainer.run.config.settings import DATA_SETTINGS, Settings, option
 from trainer.run.controller import recovery, recovery_trial
 from trainer.run.worker import loop
+from trainer.step_size import StepSize
 
 CHATS = random_chats(random.Random(0), 60)
 SIZE = ["--model", "base", "--nproc", 2, "--seq-len", 64, "--global-batch", 4]
@@ -58,7 +59,7 @@ def save_model(folder, family, **fields):
 
 def sample_of(source, name, size, several_hosts=False, **options):
     settings = Settings(data=(name,), **options)
-    return open_sample(find_data(settings), settings, source, size, Path.cwd(), several_hosts, no_bar)
+    return open_sample(find_data(settings), settings, source, StepSize(*size), 2, Path.cwd(), several_hosts, no_bar)
 
 
 def plain(batch):

@@ -93,6 +93,15 @@ def _(name):
     assert name == "_python_dispatch" or getattr(torch.ops.aten, name).default in seen
 
 
+@case("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _(name):
+    query, key, value = (torch.randn(1, heads, 3, 8, requires_grad=True) for heads in (2, 1, 1))
+    output, normalisers = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)
+    grads = getattr(torch.ops.aten, name)(output, query, key, value, output, normalisers, 0.0, True)
+    torch.testing.assert_close(grads, torch.autograd.grad(output, (query, key, value), output))
+    torch.testing.assert_close(normalisers[0, :, 0], query[0, :, 0] @ key[0, 0, 0] / 8**0.5)
+
+
 @case("_pytree")
 def _(name):
     home, tree = import_module(f"torch.utils.{name}"), (1, [2, 3])

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from tests.trainer.api.test_own_loop import descend, one_process
 from tests.trainer.parallel.test_attention import Squares, batches_of_each_kind
 from tests.trainer.reference import OLD_TRANSFORMERS, adamw, assert_close, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer
+from trainer.batch import read_batch
 from trainer.blocks.attention import visibility
+from trainer.families import FAMILIES
 from trainer.layout import order
 from trainer.layout.splits import base
 from trainer.models import kernels
@@ -170,8 +173,9 @@ def test_a_checkpoint_reshards_and_is_exported_as_the_original_class(on_ranks, c
 
 def packed_rows(worker):
     packed = {"input_ids": torch.arange(8)[None], "position_ids": torch.arange(8)[None] % 5}
-    with Trainer(make_todays("qwen3.5"), Plan(world_size=1)) as trainer, pytest.raises(InputError, match="packed"):
-        trainer.step(packed)
+    shape = describe(make_todays("qwen3.5"), replace(FAMILIES["qwen3_5_text"], text_types=("its own",)))
+    with pytest.raises(InputError, match="packed"):  # Only a built-in recurrence is run on each document alone.
+        read_batch(packed, shape)
     staged = Plan(world_size=2, stages=[{"ranks": [0], "layers": 2}, {"ranks": [1], "layers": 2}])
     with pytest.raises(InputError, match="cannot be split between its layers"):
         Trainer(make_todays("gemma4-sharing"), staged)

@@ -94,7 +94,7 @@ def every_mixer(worker):
     for case, (recompute, chunks) in product(cases, zip(RECOMPUTATIONS, (4, 2, 3), strict=True)):
         model = make_todays(case) if case in TODAY else registered(case, sliding_window=4)
         plan = Plan(world_size=size, blocks={"*.attn": {"tp": size, "recompute": recompute, "chunks": chunks}})
-        batches = rows_of_each_kind(4 * size)[: 2 + describe(model).packs]
+        batches = rows_of_each_kind(4 * size)[: 3 - describe(model).recurrent]  # A stock hybrid leaks when packed.
         for batch in (*batches, random_batch(random.Random(0), 1, 2)):
             print(case, recompute, list(batch), flush=True)
             assert_trains_like_one_process(worker, model, plan, [batch])

@@ -332,11 +332,7 @@ def test_a_module_that_a_split_would_get_wrong_is_refused(on_ranks):
     [
         ("llama", {"default": {"ep": 2}}, "default has ep, which the model cannot take: it has no experts"),
         ("qwen3_moe", {"blocks": {"*.mlp": {"ep": 2}}}, "layers.0.mlp has ep, which it cannot take: it has no experts"),
-        (
-            "qwen3.5",
-            {"blocks": {"*.attn": {"cp": 2}}},
-            "layers.0.attn has cp, which it cannot take: it has no attention",
-        ),
+        ("qwen3.5", {"blocks": {"*.attn": {"cp": 8}}}, "layers.0.attn has a group of 8 ranks, but the block has 5"),
         ("llama", {"blocks": {"embed": {"cp": 2}}}, "embed has cp, which it cannot take"),
         ("mixtral", {"default": {"ep": 8}}, "the block has 5 experts"),
         ("mixtral", {"default": {"cp": 8}}, "the block has 6 heads"),

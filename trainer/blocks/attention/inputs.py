@@ -3,6 +3,7 @@
 They are recorded in a pass of the stock model over those sequences, with its layers stubbed out.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -126,7 +127,7 @@ class InputRecorder:
                 "device": self._device,
                 "fused": self._fused,
             }
-            seen_in = partial(Visibility, window=window.size, **kernel)
+            seen_in: Callable[..., Visibility] = partial(Visibility, window=window.size, **kernel)
             if split:
                 return SplitVisibility(batch, split, window.size, seen_in)
             seen = seen_in(batch)

@@ -12,7 +12,9 @@ import numpy as np
 SLACK = 0.06  # A bin may have this much more than its share of the tokens, or this much less.
 TOLERANCE = 0.03  # A document stays whole if its bin then passes its share of the cost by no more than this.
 LEAST_PART = 64  # A bin's part of a split document has about so many tokens at least.
-TIERS = 1 / 16, 1 / 64, 1 / 256, 0  # A document is small below the first of these shares of a bin's cost.
+TIERS = 1 / 16, 1 / 64, 1 / 256, 1 / 2048, 0  # A document is small below the first of these shares of a bin's cost.
+CAUTIONS = 0, 0.4, 0.8  # An uneven result is dealt again with long documents spread wider, which sends more keys.
+GOLDEN = (5**0.5 - 1) / 2  # The multiples of this, modulo 1, are spread as evenly as any can be.
 
 
 class Dealt(NamedTuple):
@@ -27,26 +29,35 @@ def deal(lengths: np.ndarray, costs: np.ndarray, weights: np.ndarray, splitting:
     if len(weights) == 1 or not len(lengths):
         totals = (np.full(len(weights), each.sum(), float) for each in (lengths, costs))
         return Dealt(np.zeros(len(lengths), int), {}, *totals)
-    bins, order = _Bins(lengths, costs, weights / weights.sum()), np.argsort(-costs, kind="stable")
+    order, shares = np.argsort(-costs, kind="stable"), weights / weights.sum()
     edges = np.searchsorted(-costs[order], -np.array(TIERS) * costs.sum() / len(weights), "right")
-    for document in order[: edges[0]].tolist():
-        bins.add_large(document, splitting)
-    for start, stop in pairwise(edges):
-        if stop > start:
-            bins.add_small(order[start:stop])
-    return bins.dealt
+    # A bin that a long document has made costly is filled with the cheapest tokens: those of the first third.
+    cheapest = np.argsort(costs / lengths, kind="stable")
+    third = cheapest[: 1 + np.searchsorted(lengths[cheapest].cumsum(), lengths.sum() / 3)]
+    lean, mean = costs[third].sum() / lengths[third].sum(), costs.sum() / lengths.sum()
+    best, least = None, np.inf
+    for caution in CAUTIONS:
+        bins = _Bins(lengths, costs, shares, lean + caution * (mean - lean))
+        for document in order[: edges[0]].tolist():
+            bins.add_large(document, splitting)
+        for start, stop in pairwise(edges):
+            if stop > start:
+                bins.add_small(order[start:stop])
+        if (excess := (bins.dealt.costs / shares).max() / costs.sum() - 1) < least - TOLERANCE:
+            best, least = bins.dealt, excess
+        if least <= 2 * TOLERANCE or not splitting:
+            break
+    assert best
+    return best
 
 
 class _Bins:
-    def __init__(self, lengths: np.ndarray, costs: np.ndarray, shares: np.ndarray) -> None:
-        self._lengths, self._costs, self._shares = lengths, costs, shares
+    def __init__(self, lengths: np.ndarray, costs: np.ndarray, shares: np.ndarray, lean: float) -> None:
+        """`lean` is the cost of each token that is expected to fill a bin after its large documents."""
+        self._lengths, self._costs, self._shares, self._lean = lengths, costs, shares, lean
         self.dealt = Dealt(np.full(len(lengths), -1), {}, np.zeros(len(shares)), np.zeros(len(shares)))
         self._least, self._most = (np.ceil(shares * lengths.sum() * (1 + side * SLACK)) for side in (-1, 1))
         self._even = shares * costs.sum()
-        # A bin that a long document has made costly is filled with the cheapest tokens: those of the first third.
-        cheapest = np.argsort(costs / lengths, kind="stable")
-        third = cheapest[: 1 + np.searchsorted(lengths[cheapest].cumsum(), lengths.sum() / 3)]
-        self._lean = float(costs[third].sum() / lengths[third].sum())
         self._allowed = self._even + np.maximum(TOLERANCE * self._even, self._lean * LEAST_PART / 2)
 
     def _room(self, density: float, levels: np.ndarray, most: np.ndarray) -> np.ndarray:
@@ -80,25 +91,30 @@ class _Bins:
     def _parts(self, length: int, density: float) -> list[tuple[int, int]]:
         """Takes the fewest bins that have room for the document between them."""
         rooms = (self._room(density, levels, self._most).clip(0) for levels in (self._even, self._allowed))
-        room = next((each for each in rooms if each.sum() >= length), (self._most - self.dealt.tokens).clip(0))
+        if (room := next((each for each in rooms if each.sum() >= length), None)) is None:
+            room = self._quotas(length, density)
         order = np.argsort(-room, kind="stable")
         count = min(1 + int(np.searchsorted(room[order].cumsum(), length)), length // LEAST_PART)
         chosen = np.sort(order[: max(count, 1)])
         counts = np.diff(np.rint(room[chosen].cumsum() * length / room[chosen].sum()).astype(int), prepend=0)
         return [(place, count) for place, count in zip(chosen.tolist(), counts.tolist(), strict=True) if count]
 
-    def add_small(self, documents: np.ndarray) -> None:
-        """Raises the cheapest bins to one level, as water would."""
-        bins, _, tokens, costs = self.dealt
-        lengths, own = self._lengths[documents], self._costs[documents]
-        total = lengths.sum()
-        density, room = own.sum() / total, (self._most - tokens).clip(0)
+    def _quotas(self, total: int, density: float) -> np.ndarray:
+        """Shares out so many tokens of this cost as water would, which raises the cheapest bins to one level."""
+        costs, room = self.dealt.costs, (self._most - self.dealt.tokens).clip(0)
         levels = np.sort(np.append(costs, costs + room * density) / np.tile(self._shares, 2))
 
         def taken(level: np.ndarray) -> np.ndarray:
             return np.asarray(((level[..., None] * self._shares - costs) / density).clip(0, room))
 
-        quotas = taken(np.array(np.interp(total, taken(levels).sum(1), levels)))
+        return taken(np.array(np.interp(total, taken(levels).sum(1), levels)))
+
+    def add_small(self, documents: np.ndarray) -> None:
+        """They come from the costliest down. They are mixed, so that any run of them costs what the others do."""
+        bins, _, tokens, costs = self.dealt
+        documents = documents[np.argsort(np.arange(len(documents)) * GOLDEN % 1, kind="stable")]
+        lengths, own = self._lengths[documents], self._costs[documents]
+        quotas = self._quotas(lengths.sum(), own.sum() / lengths.sum())
         order = np.argsort(-quotas, kind="stable")
         places = np.searchsorted(quotas[order].cumsum(), lengths.cumsum() - lengths / 2)
         bins[documents] = chosen = order[places.clip(max=len(order) - 1)]

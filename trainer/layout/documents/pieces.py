@@ -56,7 +56,7 @@ class Pieces:
     @cached_property
     def _split(self) -> dict[int, list[Piece]]:
         found = defaultdict(list)
-        for piece in map(self.piece, np.flatnonzero(~self.whole)):
+        for piece in map(self.piece, np.flatnonzero(~self.whole).tolist()):
             found[piece.document].append(piece)
         return {document: sorted(own, key=lambda piece: piece.within.start) for document, own in found.items()}
 

@@ -57,7 +57,7 @@ def crossing_pairs(layout: Layout, edge: int) -> set[tuple[int, int]]:
     return set(product(earlier, later)) if len(earlier) * len(later) <= POOL_RANKS**2 else set()
 
 
-class Placement(NamedTuple):
+class PlacedStage(NamedTuple):
     """One micro-batch on one stage."""
 
     pieces: Pieces
@@ -77,9 +77,11 @@ class Placer:
         count = min(max(self.layout.micro_batches, math.ceil(lengths.sum() / most)), len(lengths))
         while (dealt := deal(lengths, costs, np.ones(count), splitting=False)).tokens.max() > most:
             count += 1 + count // 16
-        return [own for own in _by_bin(dealt.bins, count) if len(own)]
+        # In a pipeline, micro-batches of similar cost must be neighbours, or each long one would stall it anew.
+        by_bin = _by_bin(dealt.bins, count)
+        return [by_bin[part] for part in np.argsort(-dealt.costs, kind="stable") if len(by_bin[part])]
 
-    def place(self, documents: Documents, chosen: np.ndarray, stage: int, turned: bool = False) -> Placement:
+    def place(self, documents: Documents, chosen: np.ndarray, stage: int, turned: bool = False) -> PlacedStage:
         """Places the `chosen` documents on a stage. If `turned`, each rank gets its neighbour's usual ones."""
         pools, lengths = self.pools(stage), documents.lengths[chosen]
         costs = self.rates.costs(lengths, documents.scored[chosen])
@@ -102,7 +104,7 @@ class Placer:
             owned[run.start : run.stop] = partition_by(range(*ends), self._shares[run.start : run.stop].tolist())
         _, numbers, offsets, sizes = np.concatenate(by_pool).T
         pieces = Pieces(numbers, offsets, sizes, sizes == documents.lengths[numbers], TokenShards(tuple(owned)))
-        return Placement(pieces, slowest)
+        return PlacedStage(pieces, slowest)
 
 
 def _by_bin(bins: np.ndarray, count: int) -> list[np.ndarray]:

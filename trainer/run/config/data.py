@@ -14,6 +14,7 @@ from trainer.batch import Batch, read_batch
 from trainer.data.batches import Batches, StepRows
 from trainer.data.chat.forms import Chat
 from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_data, tokenized
+from trainer.data.documents import DocumentBatches, DocumentOrder, index_documents
 from trainer.data.held_out import truly_held_out
 from trainer.data.items import Tokenized
 from trainer.data.order import Order
@@ -26,8 +27,10 @@ from trainer.data.tokenizing import Reading, first_content
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
+from trainer.plan import MAX_STEP_TOKENS
 from trainer.run.config.settings import Settings
 from trainer.run.results.model_assets import tokenizer_of
+from trainer.step_size import StepSize
 
 NO_DATA = "random tokens"
 OTHER_FILES = ("model", "tokenizer", "chat_template", "profile", "plan", "families")  # These are never read as data.
@@ -43,6 +46,23 @@ class DataSources:
     has_text: bool  # If so, they need a tokenizer.
     tokens: dict[str, Tokens] = field(default_factory=dict)  # This has what is tokenized so far, by the data's name.
     _tokenizers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_documents(self) -> bool:
+        """This says whether the training data is a table of chats or texts, and not a stream of text or ids."""
+        return bool(self.training) and all(is_text(each) and each.kind not in PLAIN for each in self.training)
+
+    def keeps_apart(self, model: ModelSource, tokenizer: Any, in_tokens: bool) -> bool:
+        """Says whether documents do not see each other. In a file of ids, where they end is only a guess."""
+        asked = self.settings.separate_documents
+        if in_tokens and asked is False and self.training:
+            raise InputError(
+                "A step that is sized in tokens keeps its documents apart. Use --global-batch to join them."
+            )
+        if in_tokens or asked is not None:
+            return in_tokens or bool(asked)
+        text = bool(self.training) and all(map(is_text, self.training + self.held_out))
+        return text and model.shape.packs and (self.has_documents or _end_of_text(model, tokenizer) is not None)
 
     def tokenizer(self, model: ModelSource) -> Any:
         if model.name not in self._tokenizers:
@@ -68,8 +88,8 @@ def find_data(settings: Settings) -> DataSources:
     return DataSources(settings, training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
 
 
-def _reading(settings: Settings) -> Reading:
-    return Reading(settings.text_column, settings.data_format, settings.unusable, settings.separate_documents)
+def _reading(settings: Settings, separate: bool = False) -> Reading:
+    return Reading(settings.text_column, settings.data_format, settings.unusable, separate)
 
 
 def _usable(sources: list[DataSource], reading: Reading) -> list[DataSource]:
@@ -87,13 +107,14 @@ def _usable(sources: list[DataSource], reading: Reading) -> list[DataSource]:
 class RunData:
     training: Corpus | None  # None means random tokens.
     held_out: Corpus | None
-    order: Order | None
+    order: Order | DocumentOrder | None
     separator: int | None
     identity: dict[str, Any]  # The run's checkpoints store this.
     passed_over: tuple[Path, ...] = ()  # These lie in the data's folders, and are not read.
     shared_tokens: int = 0  # So many held-out tokens were found in the training data.
     none_held_out: bool = False  # All of them were, which only `--unusable keep` allows.
     batches_change: bool = False  # The run resumes, and had other ids from the same data.
+    held_out_order: Order | DocumentOrder | None = None
 
     @property
     def name(self) -> str:
@@ -105,19 +126,23 @@ class RunData:
         if not self.training:
             return None
         separated = self.separator is not None and not self.training.chats
-        return self.training.fingerprint + (f"/{self.separator}" if separated else "")
+        form = "/documents" if isinstance(self.order, DocumentOrder) else ""
+        return self.training.fingerprint + (f"/{self.separator}" if separated else "") + form
 
     @property
     def paths(self) -> list[Path]:
-        return [file.path for corpus in (self.training, self.held_out) if corpus for file in corpus.files]
+        edges = [order.path for order in (self.order, self.held_out_order) if isinstance(order, DocumentOrder)]
+        return [file.path for corpus in (self.training, self.held_out) if corpus for file in corpus.files] + edges
 
-    def batches(self) -> Batches | None:
-        return Batches(self.training, self.order, self.separator) if self.training and self.order else None
-
-    def held_out_batches(self, rows: int, seq_len: int) -> Batches | None:
-        if not self.held_out:
+    def batches(self, held_out: bool = False) -> Batches | DocumentBatches | None:
+        corpus, order = (self.held_out, self.held_out_order) if held_out else (self.training, self.order)
+        if not (corpus and order):
             return None
-        return Batches(self.held_out, Order(len(self.held_out.span), seq_len, rows, 0, False), self.separator)
+        return (
+            DocumentBatches(corpus, order)
+            if isinstance(order, DocumentOrder)
+            else Batches(corpus, order, self.separator)
+        )
 
 
 def other_data_words(name: str | None, fingerprint: str | None, data: RunData | None) -> str | None:
@@ -129,30 +154,47 @@ def other_data_words(name: str | None, fingerprint: str | None, data: RunData | 
     return f"on {name or NO_DATA}, and this job is on {data.name if data else NO_DATA}"
 
 
-def _options(settings: Settings, model: ModelSource, tokenizer: Any, seq_len: int, out: Path, bar: Bar) -> DataOptions:
+def _options(
+    sources: DataSources, model: ModelSource, tokenizer: Any, size: StepSize, out: Path, bar: Bar
+) -> DataOptions:
+    settings, in_tokens = sources.settings, bool(size.batch_tokens)
     return DataOptions(
         vocabulary=model.shape.vocabulary,
-        seq_len=seq_len,
+        seq_len=size.seq_len,
         cache=settings.data_cache or _default_cache(out),
         tokenizer=tokenizer,
         eos=_end_of_text(model, tokenizer),
-        reading=_reading(settings),
+        reading=_reading(settings, sources.keeps_apart(model, tokenizer, in_tokens)),
         token_dtype=settings.token_dtype,
         overlong=settings.overlong,
         model_length=model.longest,
         bar=bar,
-        packs=model.shape.packs and not model.shape.recurrent,  # For a hybrid, --global-batch counts chats.
+        # For a hybrid, --global-batch counts chats.
+        packs="no rows" if in_tokens else model.shape.packs and not model.shape.recurrent,
     )
 
 
-def labelled_examples(sources: DataSources, model: ModelSource, out: Path, bar: Bar) -> dict[str, Tokens]:
+def labelled_examples(
+    sources: DataSources, model: ModelSource, out: Path, bar: Bar, in_tokens: bool = False
+) -> dict[str, Tokens]:
     """Tokenizes the training and the held-out data, and returns by name those whose examples must fit in a row."""
     settings = sources.settings
-    options = _options(settings, model, sources.tokenizer(model), 0, out, bar)
+    options = _options(sources, model, sources.tokenizer(model), StepSize(None, 0, int(in_tokens)), out, bar)
     for names, side in ((settings.data, sources.training), (settings.eval_data, sources.held_out)):
         if side and all(map(is_text, side)):
             sources.tokens[" ".join(names)] = tokenized(side, options)
     return {name: tokens for name, tokens in sources.tokens.items() if tokens.chats}
+
+
+def longest_text(sources: DataSources, model: ModelSource, out: Path, bar: Bar) -> int:
+    """Returns the length of the training data's longest document, if that is text or ids, within the model's own."""
+    size = StepSize(None, model.longest or MAX_STEP_TOKENS, 1)
+    options = replace(
+        _options(sources, model, sources.tokenizer(model), size, out, bar), known=sources.tokens, seq_len=1
+    )
+    corpus, _ = open_data(" ".join(sources.settings.data), sources.training, options)
+    path = index_documents(corpus, _separator(model, options, sources), replace(options, seq_len=size.seq_len))
+    return DocumentOrder(path, 1, 0).longest()[1]
 
 
 def open_run_data(
@@ -160,28 +202,37 @@ def open_run_data(
     settings: Settings,
     model: ModelSource,
     tokenizer: Any,
-    size: tuple[int, int],
+    size: StepSize,
     out: Path,
     earlier: tuple[int, dict[str, Any]],
     several_hosts: bool,
     bar: Bar,
 ) -> RunData:
-    """Opens the data in rows. `earlier` is the step and the identity of the checkpoint that the run resumes from."""
-    (rows, seq_len), (step, stored), name = size, earlier, " ".join(settings.data)
+    """Opens the data in steps. `earlier` is the step and the identity of the checkpoint that the run resumes from."""
+    (rows, seq_len, tokens), (step, stored), name = size, earlier, " ".join(settings.data)
     stored = stored if "data_fingerprint" in stored else {}  # A script's checkpoint knows nothing of the data.
-    options = _options(settings, model, tokenizer, seq_len, out, bar)
+    options = _options(sources, model, tokenizer, size, out, bar)
     copy_to = out / "tokens" if several_hosts and not settings.data_cache else None
     options = replace(options, copy_to=copy_to, known=sources.tokens)
     if stored:  # A run keeps the length at which it began to truncate.
         options = replace(options, model_length=stored.get("model_length"))
-    separator = _separator(settings, model, options.eos, sources)
+    separator = _separator(model, options, sources)
+
+    def order_of(
+        corpus: Corpus, seed: int, whole_epochs: bool = False, short_row: bool = True
+    ) -> Order | DocumentOrder:
+        if tokens:
+            return DocumentOrder(index_documents(corpus, separator, options), tokens, seed)
+        return Order(len(corpus.span), seq_len, rows or 1, seed, whole_epochs, short_row)
+
     training = held_out = order = None
     if settings.data:
         training, held_out = open_data(name, sources.training, options, settings.eval_fraction or 0)
         whole_epochs = stored.get("whole_epochs", False) if stored else bool(training.chats)
-        short_row = stored.get("short_row", whole_epochs) if stored else True
-        order = Order(len(training.span), seq_len, rows, settings.seed, whole_epochs, short_row)
-        if settings.epochs and not whole_epochs:
+        order = order_of(
+            training, settings.seed, whole_epochs, stored.get("short_row", whole_epochs) if stored else True
+        )
+        if settings.epochs and isinstance(order, Order) and not whole_epochs:
             order = _by_epochs(order, step, out)
     if settings.eval_data:
         held_out, _ = open_data(" ".join(settings.eval_data), sources.held_out, options)
@@ -197,21 +248,25 @@ def open_run_data(
         "ids_fingerprint": fingerprint,
         "data_origin": training and training.origin,
         "model_length": options.model_length,
-        "whole_epochs": bool(order and order.whole_epochs),
-        "short_row": bool(order and order.short_row),
+        "whole_epochs": isinstance(order, Order) and order.whole_epochs,
+        "short_row": isinstance(order, Order) and order.short_row,
     }
     beside = tuple(path for source in sources.training for path in source.beside)
-    return RunData(
-        training, held_out, order, separator, identity, beside, shared, bool(shared) and held_out is given, changed
-    )
+    found = beside, shared, bool(shared) and held_out is given, changed, order_of(held_out, 0) if held_out else None
+    return RunData(training, held_out, order, separator, identity, *found)
 
 
-def _separator(settings: Settings, model: ModelSource, eos: int | None, sources: DataSources) -> int | None:
-    if not settings.separate_documents:
+def _separator(model: ModelSource, options: DataOptions, sources: DataSources) -> int | None:
+    if not options.reading.separate:
         return None
+    eos, asked = options.eos, sources.settings.separate_documents
     if not model.shape.packs:
         raise InputError("--separate-documents is not possible: this model cannot keep the documents of a row apart.")
-    if eos is None and any(not is_text(each) or each.kind in PLAIN for each in sources.training + sources.held_out):
+    if (
+        asked
+        and eos is None
+        and any(not is_text(each) or each.kind in PLAIN for each in sources.training + sources.held_out)
+    ):
         raise InputError("--separate-documents needs an end-of-text token, and the tokenizer and the config have none.")
     return -1 if eos is None else eos  # Rows mark their own ends.
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.batches import Batches
 from trainer.data.corpus import Corpus
+from trainer.data.documents import DocumentOrder
 from trainer.run.config.data import RunData
 from trainer.run.config.settings import Settings
 from trainer.units import counted
@@ -18,12 +20,15 @@ FATES = {"cut": "cut", "drop": "left out", "split": "split"}
 def describe_data(data: RunData, tokenizer: Any, settings: Settings) -> str:
     if not (data.training and data.order):
         return ""
-    in_order = min(data.order.tokens, data.order.rows * data.order.seq_len)
-    epoch = f"An epoch is {counted(data.order.steps_in_epoch, 'step')}."
+    order, tokens = data.order, len(data.training.span)
+    in_order = tokens if isinstance(order, DocumentOrder) else min(tokens, order.rows * order.seq_len)
+    epoch = f"An epoch is {counted(order.steps_in(1), 'step')}."
     if data.training.chats:
         lines = [f"{_chats(data.training, settings)} {epoch}"]
     else:
-        lines = [f"{data.order.tokens:,} tokens came in, and {in_order:,} train. {epoch}"]
+        lines = [f"{tokens:,} tokens came in, and {in_order:,} train. {epoch}"]
+    if isinstance(order, DocumentOrder):
+        lines.append(f"There are {order.words}.")
     lines += _rows(data.training, settings)
     if files := data.passed_over:
         more = f" and {len(files) - SHOWN_FILES:,} more" if files[SHOWN_FILES:] else ""
@@ -40,14 +45,12 @@ def describe_data(data: RunData, tokenizer: Any, settings: Settings) -> str:
             "saved it, or the data has changed. The run keeps its step and its optimizer."
         )
     if data.training.chats and tokenizer is not None and (batches := data.batches()):
-        rows = batches.read(0, rows=1)
-        assert rows.padding is not None and rows.scored is not None
+        rows = batches.read(0, rows=1) if isinstance(batches, Batches) else batches.read(0)
+        assert rows.scored is not None
         starts = np.flatnonzero(() if rows.positions is None else rows.positions[0] == 0)[1:]
-        length = next(iter(starts), np.count_nonzero(~rows.padding[0]))
+        length = next(iter(starts), rows.ids.shape[1] if rows.padding is None else np.count_nonzero(~rows.padding[0]))
         if not data.training.packed:
-            lines.append(
-                "This model cannot keep packed chats apart, so each has a row, and --global-batch counts chats."
-            )
+            lines.append("For this model each chat has a row of its own, so --global-batch counts chats.")
         lines.append("An example, in which only what is between [[ and ]] is scored:")
         example = _marked(rows.ids[0, :length].tolist(), rows.scored[0, :length].tolist(), tokenizer)
         lines += [f"  | {line}" for line in example.split("\n")]
@@ -59,8 +62,9 @@ def _chats(corpus: Corpus, settings: Settings) -> str:
     assert chats
     words = (
         f"{chats.given_tokens:,} tokens came in. {counted(chats.examples, 'chat')}, with {chats.scored:,} scored "
-        f"tokens of {chats.tokens:,}, in rows that are {chats.tokens / len(corpus.span):.1%} full."
+        f"tokens of {chats.tokens:,}"
     )
+    words += "." if corpus.packed == "no rows" else f", in rows that are {chats.tokens / len(corpus.span):.1%} full."
     if chats.overlong:
         words += (
             f" Too long, and {FATES[settings.overlong or 'cut']}: {counted(chats.overlong, 'chat')}, which loses "

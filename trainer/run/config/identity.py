@@ -37,7 +37,7 @@ def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any])
         return key in stored and key in current and stored[key] != current[key]
 
     differences = []
-    for key in ("model", "seed", "seq_len", "global_batch", "data"):
+    for key in ("model", "seed", "seq_len", "global_batch", "batch_tokens", "data"):
         if differs(f"{key}_fingerprint" if f"{key}_fingerprint" in current else key) or (
             key == "model" and differs("start_weights")
         ):

@@ -40,7 +40,7 @@ from trainer.run.results.model_assets import AssetFiles, Changes, require_genera
 class TrainingJob:
     source: ModelSource
     plan: Plan
-    rows: int
+    rows: int  # If the step is sized in tokens, these are the rows that stand for it. The plan has its real size.
     seq_len: int
     settings: Settings
     data: RunData
@@ -146,19 +146,20 @@ def prepare(
     `template_given` says that the command itself gives the settings' chat template, and not the checkpoint.
     `earlier` is the newest index in `out`. `sources` is the settings' data, if the caller has found it already.
     """
-    if plan.seq_len is None or plan.global_batch is None:
+    if not (size := plan.size):
         raise InputError(
-            f"{plan.origin}: needs seq_len and global_batch. Add them, or give --seq-len and --global-batch."
+            f"{plan.origin}: needs seq_len and global_batch, or else batch_tokens. Add them, or give --seq-len and "
+            "--global-batch, or --batch-tokens."
         )
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and not find_spec(package):
             raise InputError(f"--{package} needs the package of that name: pip install {package}.")
-    source.shape.require_length(plan.seq_len, plan.origin)
+    source.shape.require_length(size.seq_len, plan.origin)
     if settings.audit_every and (noisy := noise_settings(source.config, source.shape)):
         raise InputError(
             f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
         )
-    sources, size = sources or find_data(settings), (plan.global_batch, plan.seq_len)
+    sources = sources or find_data(settings)
     if earlier:
         sources.tokens.clear()  # They may be from another tokenizer than the run's own.
         tokenizer = resumed_tokenizer(source, settings, plan, sources.has_text, out, earlier.metadata, template_given)
@@ -170,7 +171,7 @@ def prepare(
     with claim_folder(out):
         identity = model_identity(source)
         identity |= {"revision": source.revision} | tokenizer_identity(tokenizer, settings, sources.has_text)
-        identity |= {"seed": settings.seed, "seq_len": plan.seq_len, "global_batch": plan.global_batch}
+        identity |= {"seed": settings.seed, **size._asdict()}
         saved = list_checkpoints(out / "checkpoints")
         if earlier and source.lora:
             source = source.with_token_rows(next(iter(stored_token_ids(earlier.config).values()), ()))
@@ -187,13 +188,13 @@ def prepare(
         require_same_template(out, stored, identity)
         require_same_run(out, stored, identity)
         if settings.epochs and data.order:
-            steps = settings.epochs * data.order.steps_in_epoch
+            steps = data.order.steps_in(settings.epochs)
             settings = replace(settings, steps=max(steps, step) if data.batches_change else steps)
             require_ahead(out, step, settings)
         identity |= stored_form(settings, plan)
         chats = bool(data.training and data.training.chats)
         if not (resumed or chats):
-            _require_known_positions(source, plan.seq_len, plan.origin)
+            _require_known_positions(source, size.seq_len, plan.origin)
         if (sources.has_text or chats) and data.training and tokenizer is not None:
             identity["ends"] = "answers" if chats else "documents"
         if not resumed:
@@ -220,7 +221,18 @@ def prepare(
             filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
         )
         yield TrainingJob(
-            source, plan, *size, settings, data, words, assets.asset_files, identity, resumed, step, lease, changes
+            source,
+            plan,
+            *size.in_rows(plan.world_size, bool(data.training)),
+            settings,
+            data,
+            words,
+            assets.asset_files,
+            identity,
+            resumed,
+            step,
+            lease,
+            changes,
         )
 
 

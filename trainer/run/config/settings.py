@@ -43,7 +43,9 @@ class Settings:
     )
     data_format: Literal["text", "chat"] | None = declare(None, "If a row has both.", "by the columns", group=DATA)
     data_cache: Path | None = declare(None, "Holds tokenized data.", "$HF_HOME/assets/tp-autotune", group=DATA)
-    separate_documents: bool = declare(False, "Keep attention within each document of plain text.", group=DATA)
+    separate_documents: bool | None = declare(
+        None, "Keep attention within each document.", "on for text, and with --batch-tokens", group=DATA
+    )
     text_column: str = declare("text", "The column that holds the documents.", group=DATA, once=True)
     tokenizer: str | None = declare(None, "A Hub id or a folder.", "the model's", group=DATA)
     chat_template: Path | None = declare(None, "A Jinja file.", "the tokenizer's", group=DATA)
@@ -63,14 +65,20 @@ class Settings:
     eval_batches: int = declare(20, "The most batches in an evaluation.", low=1)
     seq_len: int | None = declare(
         None,
-        "Tokens in a sequence.",
-        "the plan's; else 1024 on GPUs, 128 on CPUs, 4096 or the profile's for `plan`; more for longer chats",
+        "Tokens in a row, or with --batch-tokens the most in a document.",
+        "the plan's; else 1024 on GPUs, 128 on CPUs, 4096 or the profile's for `plan`; more for longer documents",
         group=STEP,
     )
     global_batch: int | None = declare(
         None,
-        "Sequences in a step.",
+        "Rows in a step.",
         "the plan's; else 4 per GPU, 1 per CPU rank; fewer for longer chats; at most 16M tokens for `plan`",
+        group=STEP,
+    )
+    batch_tokens: int | None = declare(
+        None,
+        "About so many tokens in a step, in whole documents. It takes the place of --global-batch.",
+        "the plan's; else, for chats and tables of documents, as many as the default rows have",
         group=STEP,
     )
     lora_rank: int | None = declare(None, "Train only LoRA adapters, of this rank.", group=LORA)
@@ -113,6 +121,8 @@ class Settings:
             raise InputError("--min-lr is where the decay ends, so it needs --decay-steps.")
         if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
             raise InputError(f"--min-lr is where the decay ends, so it must not be above --lr, which is {self.lr:g}.")
+        if self.batch_tokens is not None and self.global_batch is not None:
+            raise InputError("--batch-tokens and --global-batch are two ways to size a step. Leave out one of the two.")
         if self.random_tokens and self.data:
             raise InputError("--random-tokens takes the place of --data. Leave out one of the two.")
         if self.eval_every and not self.evaluates:

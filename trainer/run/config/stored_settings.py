@@ -12,14 +12,16 @@ from trainer.checkpoint.format import Index
 from trainer.errors import InputError
 from trainer.plan import Plan
 from trainer.run.config.settings import SETTINGS, Settings, option
+from trainer.step_size import StepSize
 from trainer.units import format_bytes
 
 DEFAULTS = {each.name: each.default for each in SETTINGS if each.name not in ("steps", "epochs")}
 PATHS = [each.name for each in SETTINGS if Path in get_args(each.kind)]
 PATHS_OR_NAMES = ("model", "tokenizer")
 LISTS = [each.name for each in SETTINGS if each.default == ()]  # One value is stored as itself, and none as null.
-# A run whose checkpoint lacks these began when its data was not refused for them, and must not be now.
-UNSTORED = {"overlong": "cut", "unusable": "keep"}
+# A run whose checkpoint lacks these began when its data was read in this way, and must go on so.
+UNSTORED = {"overlong": "cut", "unusable": "keep", "separate_documents": False}
+SIZES = StepSize._fields
 # Unsetting a key here also unsets its value, which means nothing without it.
 GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every", "nproc": "plan"}
 
@@ -27,7 +29,7 @@ GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": 
 def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
     """Returns what a checkpoint stores of the settings. Paths are absolute, so that the run resumes from any folder."""
     values = {name: getattr(settings, name) for name in DEFAULTS}
-    values |= {"seq_len": plan.seq_len, "global_batch": plan.global_batch}
+    values |= {name: getattr(plan, name) for name in SIZES}
     if settings.plan:
         values["nproc"] = plan.world_size
     if lora := plan.lora:
@@ -80,7 +82,7 @@ class StoredSettings:
         return {
             name: f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}"
             for name, old in self.before.items()
-            if now[name] != old and name not in ("seq_len", "global_batch", "model")
+            if now[name] != old and name not in (*SIZES, "model")
         }
 
     def has_moved(self, name: str) -> bool:
@@ -93,7 +95,9 @@ class StoredSettings:
 def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None, plan: Plan) -> StoredSettings:
     dropped = _named(unset, given)
     before = {k: v for k, v in index.metadata.get("settings", {}).items() if k in DEFAULTS} if index else {}
-    dropped |= {name for name in ("seq_len", "global_batch") if getattr(plan, name)}
+    dropped |= {name for name in SIZES if getattr(plan, name)}
+    if given.keys() & (ways := {"global_batch", "batch_tokens"}) or plan.global_batch or plan.batch_tokens:
+        dropped |= ways  # If the run had the other one, it is refused as another run.
     if index and plan.model not in (None, index.metadata.get("plans")):  # A plan for another model names it anew.
         dropped.add("model")
     if "plan" in given:

@@ -6,6 +6,7 @@ from signal import SIGTERM
 
 import numpy as np
 
+from trainer.resilience.stragglers import WELL
 from trainer.run.controller import turns
 from trainer.run.controller.orders import (
     Abort,
@@ -24,7 +25,6 @@ from trainer.run.controller.orders import (
     Write,
 )
 from trainer.run.controller.state import RunState, WorldReports
-from trainer.run.controller.typical import is_short
 from trainer.run.protocol import LAPS, Evaluated, Mismatch, Saved, Saving, Signalled, StepReport
 from trainer.run.worker.integrity import UNALIKE, Finding
 from trainer.workers.messages import Fault, Message
@@ -169,8 +169,9 @@ def book_step(run: RunState, held: WorldReports, step: int) -> Orders[None]:
     laps_s = dict(zip(LAPS, reports["laps_s"].T, strict=True))
     is_whole = held.counts.pop(step) == len(run.members.world)
     held.steps += 1
-    # A world's first step makes its buffers, or compiles. In a short step, some ranks have less work than others.
-    if is_whole and held.steps > 1 and not is_short(run.job.data.order, step - 1):
+    # A world's first step makes its buffers, or compiles. In a small step, some ranks have less work than others.
+    uneven = reports["imbalance"].max() > WELL or ((order := run.job.data.order) and order.is_short(step - 1))
+    if is_whole and held.steps > 1 and not uneven:
         assert run.stragglers
         waits_s = run.stragglers.lost_s(laps_s["work"], laps_s["update"])
         waits_s += run.congestion.observe(float(laps_s["wait"].min()), float(reports["step_time_s"][0]))

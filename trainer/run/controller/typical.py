@@ -6,16 +6,11 @@ from itertools import count, islice
 import numpy as np
 
 from trainer.data.batches import Batches
-from trainer.data.order import Order
+from trainer.data.documents import DocumentBatches
 
 # The survey takes the full steps that training begins with: about this many tokens, within these numbers of steps.
 SURVEYED_TOKENS, FEWEST_SURVEYED, MOST_SURVEYED = 2**21, 3, 32
 LEAST_SPREAD = math.log(2)
-
-
-def is_short(order: Order | None, step: int) -> bool:
-    """Whether it has fewer rows than the others, as an epoch's last step may. Steps count from 0."""
-    return order is not None and order.size(step) < order.size(0)
 
 
 class TypicalSteps:
@@ -24,10 +19,10 @@ class TypicalSteps:
     Where the steps vary more, the factor is as wide as it takes for half of them. Steps count from 0.
     """
 
-    def __init__(self, batches: Batches) -> None:
+    def __init__(self, batches: Batches | DocumentBatches) -> None:
         self._batches, order = batches, batches.order
-        wanted = min(max(SURVEYED_TOKENS // (order.batch * order.seq_len), FEWEST_SURVEYED), MOST_SURVEYED)
-        steps = list(islice((step for step in count() if not is_short(order, step)), wanted))
+        wanted = min(max(SURVEYED_TOKENS // order.step_tokens, FEWEST_SURVEYED), MOST_SURVEYED)
+        steps = list(islice((step for step in count() if not order.is_short(step)), wanted))
         sizes = np.array([self._log_sizes(step) for step in steps])
         self._usual = np.median(sizes, axis=0)
         distances = abs(sizes - self._usual).max(axis=1)
@@ -35,7 +30,7 @@ class TypicalSteps:
         self.first = [step for step, distance in zip(steps, distances, strict=True) if distance <= self._spread]
 
     def __contains__(self, step: int) -> bool:
-        if is_short(self._batches.order, step):
+        if self._batches.order.is_short(step):
             return False
         return bool(abs(self._log_sizes(step) - self._usual).max() <= self._spread)
 

@@ -95,6 +95,8 @@ class Journal:
             line["trial"] = trial
         if job.data.training and job.data.training.chats:
             line["scored_tokens"] = report.labels
+        if (spread := report.spread).documents:
+            line |= {"documents": spread.documents, "longest_document": spread.longest, "imbalance": spread.imbalance}
         if job.settings.evaluates_at(report.step):
             self._unevaluated = line
         else:

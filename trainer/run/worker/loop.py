@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,7 +74,8 @@ class _Loop:
         self._incoming: Engine | None = None
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
         self._guard = Guard(worker, job)
-        self._batches, self._held_out = job.data.batches(), job.data.held_out_batches(job.rows, job.seq_len)
+        self._batches, self._held_out = job.data.batches(), job.data.batches(held_out=True)
+        self._ahead: tuple[int, Batch] | None = None  # This is a step's batch that was read early, with its number.
 
     def follow_orders(self) -> None:
         worker = self._worker
@@ -161,7 +163,7 @@ class _Loop:
         # The device is given, so that the engine makes no world of its own if an abort has just ended this one.
         engine = Engine(
             job.source,
-            plan,
+            plan.model_copy(update={"batch_tokens": job.plan.batch_tokens}),
             optimizer,
             settings.max_grad_norm or None,
             seed=settings.seed,
@@ -209,7 +211,9 @@ class _Loop:
         synchronize(worker.device)
         worker.require_unfenced()
         timed = time.monotonic() - start, _by_cause(watch)
-        report = protocol.StepReport(engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels)
+        report = protocol.StepReport(
+            engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels, commits[0].spread
+        )
         return protocol.StepTried(report, peak_bytes)
 
     def _begin_step(self, engine: Engine, watch: Stopwatch) -> Batch:
@@ -232,6 +236,8 @@ class _Loop:
         committed = time.monotonic()
 
         def votes() -> list[bool]:
+            if worker.device.type == "cuda":  # All of the step is launched, so the host would only wait.
+                self._look_ahead(engine)
             return [bool(worker.asked & {"pause", "stop"}), "save" in worker.asked]
 
         until = settings.steps if order.until is None else min(settings.steps, order.until)
@@ -253,7 +259,7 @@ class _Loop:
                 engine.checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
-            counts = batch.tokens, batch.labels
+            counts = batch.tokens, batch.labels, commit.spread
             report = protocol.StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts)
             worker.send(report.packed())
             self._update(result)
@@ -270,10 +276,20 @@ class _Loop:
 
     def _next_batch(self, engine: Engine, needed: Callable[[int], list[int]] | None = None) -> Batch:
         job, shape = self._job, self._job.source.shape
+        if self._ahead and self._ahead[0] == engine.steps:
+            return self._ahead[1]
         if self._batches:
             return as_batch(self._batches.read(engine.steps, needed or partial(self._needed, engine)), shape)
         ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, engine.steps))
         return read_batch({"input_ids": ids}, shape)
+
+    def _look_ahead(self, engine: Engine) -> None:
+        """Reads and places the next step's documents. Plain rows need neither, and are read only where they run."""
+        job, step = self._job, engine.steps + 1
+        if self._batches and job.data.training and (job.data.training.chats or job.data.separator is not None):
+            with suppress(DataChanged):  # This step is sound, and the next one will raise it.
+                self._ahead = step, as_batch(self._batches.read(step), job.source.shape)
+                engine.divide.look_ahead(self._ahead[1])
 
     def _needed(self, engine: Engine, rows: int) -> list[int]:
         return rows_needed(engine.layout, self._rank, rows, self._job.seq_len)
@@ -316,9 +332,7 @@ class _Loop:
         job, start = self._job, time.monotonic()
         batches, total, labels = self._held_out, 0.0, 0
         assert batches
-        sequences = min(batches.order.rows, job.settings.eval_batches * job.rows)
-        for step, first in enumerate(range(0, sequences, job.rows)):
-            rows = batches.read(step, partial(self._needed, engine), min(job.rows, sequences - first))
+        for rows in batches.first_steps(job.settings.eval_batches, partial(self._needed, engine)):
             self._worker.report(busy=engine.model.fused)
             if (batch := as_batch(rows, job.source.shape)).labels:
                 total, labels = total + engine.evaluate(batch)[0], labels + batch.labels

@@ -1,0 +1,1 @@
+"""Steps of uneven documents: python -m benchmarks.documents [CASE...]"""

@@ -1,0 +1,1 @@
+"""The parts of a job's own data that profiles and trials run on."""
