@@ -1,5 +1,6 @@
 """Describes the job that is tuned, and keeps one job's profile and study from serving another."""
 
+import copy
 import math
 import os
 import tempfile
@@ -101,6 +102,9 @@ class Job(JobRequest):
         """Returns the planner of this job on the topology's ranks. A profile of one host does not list it."""
         asked = Constraints(copies, surviving, compiled=self.fused, compiled_by_default=self.device_type in DEFAULT_ON)
         topology = replace(topology, hosts=topology.hosts or self.hosts)
+        if (load := self.data.workload.load if self.data else None) != topology.costs.documents:
+            topology = replace(topology, costs=copy.copy(topology.costs))  # The profile is of other data.
+            topology.costs.documents = load
         return Planner(topology, self.source.shape, self.rows, self.row_length, self.memory_limit_bytes, asked)
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:

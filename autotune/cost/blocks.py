@@ -192,8 +192,7 @@ class BlockCosts:
             more_bytes = lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
             activations = activations + np.array([[0], [more_bytes]])
         tied = None if used is own else used.elements
-        if (load := lookup.documents) and 2 * load.longest > self._rows * self._seq_len:
-            micro_batches += 1  # A step with the longest document may need one more.
+        micro_batches += lookup.documents.more_parts(self._rows * self._seq_len) if lookup.documents else 0
         memory = footprint(
             block.kind, zero, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
         )

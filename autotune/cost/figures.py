@@ -25,8 +25,8 @@ def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[Mode
     """Returns the model, with the number of sequences in the plan's step and their length."""
     if not plan.size:
         raise InputError(
-            f"{plan.origin}: a prediction needs seq_len and global_batch. Add them to the plan, or give `autotune "
-            "predict` --seq-len and --global-batch."
+            f"{plan.origin}: a prediction needs seq_len and global_batch, or batch_tokens. Add them to the plan, or "
+            "give them to `autotune predict` as options."
         )
     return model_of(plan, model, trusted, weights=False), plan.size.in_rows(plan.world_size, has_documents=False)
 

@@ -128,7 +128,9 @@ class CostModel:
         ranks, shape = layout.stages[index], self._shape
         own, passes = self._stage_groups(layout, ranks)
         counts = Counter((shape.class_of[name], groups, layout.options_of(name)) for name, groups in own.items())
-        waiting = in_flight(index, len(layout.stages), sum(count for _, count in passes)) - 1
+        parts, tokens, load = sum(count for _, count in passes), self._rows * self._seq_len, self._lookup.documents
+        waiting: float = in_flight(index, len(layout.stages), parts + (load.more_parts(tokens) if load else 0)) - 1
+        waiting = min(waiting, load.beside_heaviest(tokens, parts)) if load else waiting
         parts_s, peaks = self._stage(self.of_stage(ranks, layout), tuple(counts.items()), passes, waiting)
         parts_s = dict(parts_s)
         if "head" in own and shape.tied and index:  # This stage has a copy of the embedding.
@@ -139,7 +141,7 @@ class CostModel:
         return parts_s, int(peaks.max())
 
     def _stage_costs(
-        self, costs: BlockCosts, counts: BlockCounts, passes: Passes, waiting: int
+        self, costs: BlockCosts, counts: BlockCounts, passes: Passes, waiting: float
     ) -> tuple[dict[Part, float], np.ndarray]:
         """Returns a stage's times and each rank's peak, while so many more micro-batches are `waiting`."""
         parts_s: dict[Part, float] = defaultdict(float)

@@ -79,7 +79,7 @@ def placing(_: Path) -> Figures:
         placer = Placer(resolve(Plan(world_size=1024, micro_batches=count), shape))
         placer.pools(0)
         start = time.perf_counter()
-        parts = placer.micro_batches(documents, lengths.sum() // count)
+        parts = placer.micro_batches(documents, lengths.sum())
         slowest, taken_s = sum(placer.place(documents, own, 0).slowest for own in parts), time.perf_counter() - start
         yield f"100,000 documents, 1,024 ranks, {count} micro-batches: s", taken_s, "under 0.5", taken_s < 0.5
         yield "its imbalance", slowest / placer.rates.costs(lengths, lengths - 1).sum(), "", True

@@ -97,7 +97,7 @@ def cluster_times_s(model: Path, lengths: np.ndarray, ranks: int, rows: int) -> 
     def placed(layout: Layout) -> float:
         placer, own = Placer(layout), np.concatenate(steps[0])
         documents = Documents(own.cumsum() - own, own, own)
-        parts = placer.micro_batches(documents, rows * CONTEXT // layout.micro_batches)
+        parts = placer.micro_batches(documents, rows * CONTEXT)
         return sum(placer.place(documents, chosen, 0).slowest for chosen in parts) / row_costs[0].sum()
 
     def in_order(layout: Layout) -> float:

@@ -92,7 +92,10 @@ class DataSample:
         """Returns a batch that needs as much memory as any step's can."""
         if isinstance(batches := self._open(), DocumentBatches):
             return fully_scored(as_batch(heaviest_step(batches), shape))
-        return fully_scored(as_batch(batches.read(0).widened(self.workload.row_length), shape))
+        batch = fully_scored(as_batch(batches.read(0).widened(self.workload.row_length), shape))
+        if batch.positions is not None:  # A document that fills its row has the most keys to be fetched.
+            batch.positions[0] = torch.arange(batch.ids.shape[1])
+        return batch
 
     def typical_rows(self, shape: ModelShape, count: int) -> Batch:
         """Returns so many of the training's rows, of which the first few are always typical. Scarce rows repeat."""
@@ -111,7 +114,7 @@ class DataSample:
         for step in range(min(PLACED_STEPS, order.steps_in(1))):
             lengths = order.spans(*order.documents(step))[1]
             documents = Documents(lengths.cumsum() - lengths, lengths, lengths * self.workload.scored_share)
-            parts = placer.micro_batches(documents, plan.batch_tokens // plan.micro_batches)
+            parts = placer.micro_batches(documents, plan.batch_tokens)
             slowest = sum(placer.place(documents, chosen, 0).slowest for chosen in parts)
             figures.append((slowest, placer.rates.costs(lengths, documents.scored).sum()))
         left = sum(slowest for slowest, _ in figures) / sum(even for _, even in figures) - 1

@@ -42,7 +42,7 @@ def test_plain_rows_of_ever_new_lengths_leave_cudnn(tmp_path):
     ("case", "fields", "plan", "kernel"),
     [
         ("gpt-oss", {}, TWO_WAYS, "flex_attention"),
-        ("gpt-oss", {}, Plan(world_size=2, default={"cp": 2, "recompute": True}), "flex_attention"),
+        ("gpt-oss", {}, Plan(world_size=2, placement="rows", default={"cp": 2, "recompute": True}), "flex_attention"),
         ("gemma2", {}, Plan(world_size=2, default={"tp": 2, "recompute": "light"}), "flex_attention"),
         ("gemma4-moe", {"head_dim": 256, "global_head_dim": 512}, TWO_WAYS, "flex_attention"),
         ("gpt-oss", {}, Plan(world_size=2, default={"tp": 2}, compile=False), "fmha"),

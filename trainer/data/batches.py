@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.data.corpus import Corpus
 from trainer.data.order import Order
-from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS, TOGGLES_END
+from trainer.data.packing import ID_BITS, PADDING, SCORED, STARTS, document_ends
 
 LENGTH_STEP = 64  # Rows of one example each are trimmed after the longest, to a multiple of this.
 SCANNED_TOKENS = 2**22  # The search for the longest example reads this many at a time.
@@ -81,11 +81,6 @@ class Batches:
             if longest >= seq_len:
                 return seq_len
         return longest
-
-
-def document_ends(words: np.ndarray, separator: int | None) -> np.ndarray:
-    """Marks the last token of each document of text."""
-    return np.asarray((words & ID_BITS == separator) ^ (words & TOGGLES_END != 0))
 
 
 def _used_length(padding: np.ndarray) -> int:

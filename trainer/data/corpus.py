@@ -14,13 +14,14 @@ import numpy as np
 from trainer.data.cache import cached, copied, file_digests, json_digest, tokenizer_digests
 from trainer.data.checked import JoinedIds, TokenFile
 from trainer.data.ids import open_ids, scanned
-from trainer.data.packing import ID_BITS, Packing, RowRules, examples_in, pack, scored_count
+from trainer.data.packing import ID_BITS, Packing, RowRules, document_ends, examples_in, pack, scored_count
 from trainer.data.reading.kinds import IDS, is_compressed
 from trainer.data.reading.sources import DataSource, naming_the_file
 from trainer.data.text import Encoder
 from trainer.data.tokenizing import Reading, Tokenizing
 from trainer.errors import InputError
 
+NEAR_TOKENS = 2**18
 Bar = Callable[[str], AbstractContextManager[Callable[[float], None]]]  # It makes a progress bar with a title.
 
 
@@ -134,11 +135,24 @@ def open_data(
         raise InputError(f"{name}: has {count} tokens, so there is nothing to predict.")
     if not held_out:
         return whole, None
-    seq_len = 2 if options.packs == "no rows" else seq_len
+    if options.packs == "no rows" and (kept := _nearest_edge(whole, round(count * (1 - held_out)), options.eos)):
+        return _divided(whole, kept, f"at {kept}")
+    seq_len = 2 if options.packs == "no rows" else seq_len  # It is one run of text.
     if (kept := count // seq_len - max(round(count // seq_len * held_out), 1)) < 1:
         raise InputError(f"{name}: has {count} tokens, too few to train on a sequence of {seq_len} and hold out one.")
-    training = replace(whole, span=range(kept * seq_len), fingerprint=f"{whole.fingerprint}:{kept}")
-    return training, replace(whole, span=range(kept * seq_len, count), rows=Counter())
+    return _divided(whole, kept * seq_len, str(kept))
+
+
+def _divided(whole: Corpus, tokens: int, mark: str) -> tuple[Corpus, Corpus]:
+    training = replace(whole, span=range(tokens), fingerprint=f"{whole.fingerprint}:{mark}")
+    return training, replace(whole, span=whole.span[tokens:], rows=Counter())
+
+
+def _nearest_edge(whole: Corpus, wanted: int, eos: int | None) -> int | None:
+    """Returns the edge between two documents that is nearest to this place, if any is near."""
+    start, stop = max(wanted - NEAR_TOKENS, 0), min(wanted + NEAR_TOKENS, len(whole.span) - 2)
+    edges = start + 1 + np.flatnonzero(document_ends(whole.open()[start:stop], eos)) if stop > start else ()
+    return int(min(edges, key=lambda edge: abs(edge - wanted))) if len(edges) else None
 
 
 def cached_ids(name: str, path: Path, dtype: str, options: DataOptions, digest: Any) -> TokenFile:

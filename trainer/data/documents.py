@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.batches import StepRows, document_ends
+from trainer.data.batches import StepRows
 from trainer.data.cache import cached, copied
 from trainer.data.corpus import Corpus, DataOptions
-from trainer.data.packing import ID_BITS, SCORED, STARTS
+from trainer.data.packing import ID_BITS, SCORED, STARTS, document_ends
 from trainer.units import counted
 
 SCANNED_TOKENS, SHUFFLED_AT_ONCE = 2**22, 2**16

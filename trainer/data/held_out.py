@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.batches import document_ends
 from trainer.data.cache import cached
 from trainer.data.corpus import Corpus, DataOptions, cached_ids, packed
-from trainer.data.packing import ID_BITS, PADDING, STARTS, examples_in
+from trainer.data.packing import ID_BITS, PADDING, STARTS, document_ends, examples_in
 from trainer.errors import InputError
 
 BLOCK_TOKENS = 2**22

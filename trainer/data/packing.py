@@ -32,6 +32,11 @@ def document_words(ids: np.ndarray, eos: int | None) -> np.ndarray:
     return np.asarray(ids | toggled * TOGGLES_END)
 
 
+def document_ends(words: np.ndarray, eos: int | None) -> np.ndarray:
+    """Marks the last token of each document of text."""
+    return np.asarray((words & ID_BITS == eos) ^ (words & TOGGLES_END != 0))
+
+
 @dataclass(frozen=True)
 class RowRules:
     seq_len: int

@@ -19,6 +19,8 @@ from trainer.layout.shards import Layout
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
 from trainer.plan import Plan
 
+# Under a plan for rows that has cp, a step is placed only if no document has over so many times a rank's tokens.
+MOST_FETCHED = 2
 Crossing = tuple[list[tuple[int, int]], Tensor | None]
 
 
@@ -112,11 +114,11 @@ class ByRows(MicroBatches):
 
 class ByDocuments(MicroBatches):
     def __init__(
-        self, whole: Batch, documents: Documents, placer: Placer, most_tokens: int, rank: int, device: torch.device
+        self, whole: Batch, documents: Documents, placer: Placer, planned_tokens: int, rank: int, device: torch.device
     ) -> None:
         super().__init__(whole, placer.layout, rank, device)
         self._documents, self._placer = documents, placer
-        self._chosen = placer.micro_batches(documents, most_tokens)
+        self._chosen = placer.micro_batches(documents, planned_tokens)
         self._placed: dict[tuple[int, int], PlacedStage] = {}
         self._crossings: dict[tuple[int, int], Crossing] = {}
         own = [self._placement(part, self._stage) for part in range(len(self))]
@@ -173,7 +175,11 @@ class Divider:
 
     def __init__(self, model: ShardedModel, plan: Plan) -> None:
         self._model, self._placer = model, Placer(model.layout)
-        self._planned = plan.batch_tokens and math.ceil(plan.batch_tokens / plan.micro_batches)
+        self._planned = plan.batch_tokens
+        # A plan for rows that has cp was sized with no fetched keys, so this has the ranks of its largest such stage.
+        layout = model.layout
+        stages = (layout.ranks(block) for block in layout.shape.blocks if layout.options_of(block.name).split == "cp")
+        self._in_context = 0 if plan.batch_tokens else max(map(len, stages), default=0)
         self._ahead: tuple[Batch, MicroBatches] | None = None
 
     def look_ahead(self, batch: Batch) -> None:
@@ -183,10 +189,13 @@ class Divider:
         model, layout = self._model, self._model.layout
         if self._ahead and self._ahead[0] is batch and self._ahead[1].layout is layout:
             return self._ahead[1]
-        if not (model.places and (documents := batch.documents())):
+        documents, rows = batch.documents() if model.places else None, math.ceil(len(batch.ids) / layout.micro_batches)
+        row_tokens = rows * batch.ids.shape[1]  # A micro-batch would have so many, if it stayed in its rows.
+        if not documents or (
+            self._in_context and documents.lengths.max() > MOST_FETCHED * row_tokens / self._in_context
+        ):
             return ByRows(batch, layout, model.comm.rank, model.device)
         if self._placer.layout is not layout:  # The ranks have new shares.
             self._placer = Placer(layout)
-        # No micro-batch may take much more memory than the plan was made for, or than its rows would.
-        most_tokens = self._planned or math.ceil(len(batch.ids) / layout.micro_batches) * batch.ids.shape[1]
-        return ByDocuments(model.prepared(batch), documents, self._placer, most_tokens, model.comm.rank, model.device)
+        planned = self._planned or row_tokens * layout.micro_batches
+        return ByDocuments(model.prepared(batch), documents, self._placer, planned, model.comm.rank, model.device)

@@ -14,6 +14,7 @@ from autotune.export.torchtitan import TORCHTITAN
 from autotune.planner.space import WHOLE
 from trainer.errors import InputError, RunError
 from trainer.files import require_replaceable, require_writable, write_text
+from trainer.layout.shards import resolve
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.prepare import model_of
@@ -41,14 +42,19 @@ def render(plan: Plan, name: str, source: ModelSource, storage: str | None = Non
     if plan.lora:
         raise InputError(f"{plan.origin}: is for LoRA, and an export states only the training of every weight.")
     if not (size := plan.size):
-        raise InputError(f"{plan.origin}: an export needs seq_len and global_batch. Add both to the plan.")
-    rows = size.global_batch or math.ceil(size.in_rows(1, has_documents=False)[0] / plan.world_size) * plan.world_size
+        raise InputError(f"{plan.origin}: an export needs seq_len and global_batch, or batch_tokens. Add them.")
+    layout = resolve(plan, source.shape)
+    replicas = min(len(layout.groups[block.name]) for block in source.shape.blocks if block.mixes_sequence)
+    rows = size.global_batch or math.ceil(size.in_rows(1, has_documents=False)[0] / replicas) * replicas
     target, job = TARGETS[name], ExportJob(source, plan.world_size, size.seq_len, rows)
     target.write(Mesh(job, WHOLE, WHOLE, (len(source.shape.layers),)))  # A model that it lacks is refused first.
     chosen, account = choose(plan, job, target, storage)
     notes, body = target.write(chosen)
     if size.batch_tokens:
-        account.append(f"The plan has {size.words}. The export has {rows:,} rows of that length in their place.")
+        account.append(
+            f"The plan has {size.words}. The export has {rows:,} rows of that length in their place, "
+            f"which is {rows * size.seq_len / size.batch_tokens:.2f} times as many tokens. Each replica needs a row."
+        )
     if unused := [name for name, value in (("torch.compile", plan.compile), ("fallbacks", plan.fallbacks)) if value]:
         account.append(f"Not exported: {' and '.join(unused)}.")
     lines = [

@@ -61,8 +61,9 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     sources = find_data(request.settings)
     planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
     seq_len = usual = request.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
-    in_rows = cluster.profile and not cluster.profile.batch_tokens
-    in_tokens = sized_in_tokens(source, None if in_rows else sources, request.global_batch, request.batch_tokens)
+    in_tokens = sized_in_tokens(source, sources, request.global_batch, request.batch_tokens)
+    if cluster.profile and request.global_batch is None and request.batch_tokens is None:
+        in_tokens = bool(cluster.profile.batch_tokens)
     if cluster.profile and not request.seq_len:
         seq_len = usual = cluster.profile.seq_len
     elif not request.seq_len:

@@ -10,6 +10,7 @@ import torch
 
 from autotune.study.record import Study
 from benchmarks.faults.chaos import read_lines
+from benchmarks.report import MODELS
 from tests.corpora import byte_tokenizer, write_lines
 from tests.tiny import make_model, write_config
 from tests.todays import make_todays
@@ -85,6 +86,21 @@ def test_held_out_texts_are_each_evaluated_alone(cli, texts):
     assert ended.status == 0 and metrics()[0]["eval_loss"] == pytest.approx(alone(model, held, 1024), rel=1e-4), ended
 
 
+def test_a_fraction_is_held_out_in_whole_texts(cli, texts):
+    model = base()
+    ended = cli(*TRAIN[:-1], 0, "--eval-fraction", 0.1, "--steps", 1, "--nproc", 1, "--no-tune", "--out", "run")
+    assert ended.status == 0 and metrics()[0]["eval_loss"] == pytest.approx(alone(model, texts[-3:], 1024), rel=1e-4), (
+        ended
+    )
+
+
+def test_an_export_has_a_row_for_each_replica_and_says_how_many_tokens_that_is(cli):
+    plan = {"model": str(MODELS / "llama-8b.json"), "world_size": 64, "seq_len": 8192, "batch_tokens": 4 * 8192}
+    Path("plan.json").write_text(json.dumps(plan | {"default": {"tp": 8}}))
+    ended = cli("export", "--plan", "plan.json", "--to", "megatron", "--out", "run.sh")
+    assert "--global-batch-size=8" in Path("run.sh").read_text() and "2.00 times as many tokens" in ended.out, ended
+
+
 def test_rows_keep_documents_apart_unless_told_not_to(cli, texts):
     model, rows = base(2048), [*TRAIN, "--seq-len", 2048, "--global-batch", 1, "--steps", 1, "--nproc", 1, "--no-tune"]
     assert cli(*rows, "--out", "run").status == cli(*rows, "--no-separate-documents", "--out", "joined").status == 0
@@ -119,6 +135,11 @@ def test_a_search_writes_a_plan_that_every_command_takes(cli):
     assert cli("predict", "--plan", "tune/plan.json", "--hardware", "h100-sxm").status == 0
     own = json.loads(cli("predict", "--plan", "tune/plan.json", "--hardware", "tune/profile.json", "--json").out)
     assert own["step_time_s"] == pytest.approx(plan.predicted.step_time_s, rel=0.01)
+    assert (
+        cli("plan", "--model", "base", "--world-size", 2, "--hardware", "tune/profile.json", "--out", "p.json").status
+        == 0
+    )
+    assert load_plan("p.json").size == plan.size
     ended = cli("train", "--plan", "tune/plan.json", "--data", "texts.jsonl", "--steps", 2, "--global-batch", 2)
     assert ended.status == 2 and "sizes its step by batch_tokens" in ended.err
 

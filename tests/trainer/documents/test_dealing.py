@@ -1,6 +1,7 @@
 """The placement of documents, as pure arithmetic."""
 
 from functools import cache
+from itertools import product
 
 import numpy as np
 from hypothesis import given
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.report import MODELS
 from trainer import Plan
-from trainer.layout.documents.dealing import LEAST_PART, SLACK, TIERS, TOLERANCE
+from trainer.layout.documents.dealing import LEAST_PART, MOST_TOKENS, SLACK, TOLERANCE
 from trainer.layout.documents.step import Placer, exchanging_pools
 from trainer.layout.documents.work import Documents
 from trainer.layout.shards import resolve
@@ -48,13 +49,13 @@ def test_each_token_is_placed_once_and_no_rank_has_much_over_its_share(lengths, 
     pieces = placed(lengths, turned, world_size=len(shares), shares=shares).pieces
     assert sorted(pieces.places(documents_of(lengths).firsts)) == list(range(sum(lengths)))
     assert {span.stop for span in pieces.shards.owned} <= set(pieces.edges.tolist())
-    most = sum(lengths) * (np.array(shares) / sum(shares) * (1 + SLACK) + TIERS[0] / len(shares)) + 2 * LEAST_PART
+    most = sum(lengths) * np.array(shares) / sum(shares) * MOST_TOKENS + 2 * LEAST_PART
     assert (pieces.shards.counts(range(len(shares))) <= most).all()
 
 
 @given(LENGTHS, st.integers(1, 6), st.integers(1000, 50_000))
 def test_a_micro_batch_has_no_more_than_the_plan_allows_or_one_document(lengths, count, most):
-    parts = placer_of(world_size=1, micro_batches=count).micro_batches(documents_of(lengths), most)
+    parts = placer_of(world_size=1, micro_batches=count).micro_batches(documents_of(lengths), count * most)
     assert sorted(np.concatenate(parts)) == list(range(len(lengths)))
     assert max(np.array(lengths)[own].sum() for own in parts) <= max(most * (1 + SLACK), *lengths)
 
@@ -71,6 +72,13 @@ def test_heavy_tailed_lengths_are_balanced_and_only_the_long_ones_are_split():
         assert lengths[list(split)].min() > 2 * np.median(lengths)
 
 
+def test_middling_documents_beside_a_very_long_one_do_not_overfill_a_rank():
+    for seed, ranks in product(range(10), (16, 64)):
+        lengths = np.append(2**17, np.random.default_rng(seed).lognormal(6.4, 1.2, 3 * ranks).astype(int) + 2)
+        counts = placed(lengths, world_size=ranks).pieces.shards.counts(range(ranks))
+        assert max(counts) <= MOST_TOKENS * lengths.sum() / ranks + LEAST_PART
+
+
 def test_a_slow_rank_gets_its_share_of_the_cost():
     fields = {"world_size": 3, "shares": [2, 1, 2]}
     costs = rank_costs(placer_of(**fields), placed([50_000, *[700] * 60], **fields).pieces, 3)
@@ -81,7 +89,7 @@ def test_a_pipelines_micro_batches_have_equal_cost():
     placer = placer_of(world_size=2, micro_batches=4, stages=[{"ranks": [r], "layers": 16} for r in (0, 1)])
     documents = documents_of([6000, 5000, 3000, *range(20, 1000, 7)])
     costs = placer.rates.costs(documents.lengths, documents.scored)
-    totals = [costs[own].sum() for own in placer.micro_batches(documents, documents.lengths.sum() // 4)]
+    totals = [costs[own].sum() for own in placer.micro_batches(documents, documents.lengths.sum())]
     assert len(totals) == 4 and max(totals) < 1.02 * min(totals)
 
 

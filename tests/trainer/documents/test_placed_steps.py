@@ -45,6 +45,7 @@ def random_cases(worker, case, count):
         rng, model = random.Random(f"{case} {worker.world_size} {seed}"), model_of(case, seed)
         shape = describe(model)
         plan = with_splits(rng, plan_for(rng, worker.world_size, shape, 1 + (seed % 3 == 2 and shape.pipelines)), shape)
+        plan = plan.model_copy(update={"batch_tokens": 100})
         if seed % 2:
             plan = plan.model_copy(update={"shares": [rng.randint(1, 3) for _ in range(worker.world_size)]})
         print(plan.model_dump_json(exclude_none=True), flush=True)
@@ -118,6 +119,20 @@ def hybrids_in_rows(worker, case):
 @pytest.mark.parametrize("case", HYBRIDS)
 def test_a_hybrid_keeps_packed_documents_apart_in_their_rows_too(on_ranks, case):
     on_ranks(3, hybrids_in_rows, case)
+
+
+def planned_for_rows(worker):
+    dealing.LEAST_PART = 4
+    steps = [random_documents(random.Random(0), lengths) for lengths in ([30, 20, 14], [60, 4])]
+    for tokens, expected in ((None, [True, False]), (64, [True, True])):
+        plan = Plan(world_size=4, default={"cp": 4}, batch_tokens=tokens)
+        assert [
+            bool(batch.pieces) for batch in assert_trains_like_each_alone(worker, make_model(), plan, steps)
+        ] == expected
+
+
+def test_under_cp_a_plan_for_rows_never_fetches_the_keys_of_a_whole_row(on_ranks):
+    on_ranks(4, planned_for_rows)
 
 
 def in_the_callers_order(worker):

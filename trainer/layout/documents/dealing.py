@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 SLACK = 0.06  # A bin may have this much more than its share of the tokens, or this much less.
+MOST_TOKENS = 1 + 2 * SLACK  # One small document may take it past that, so memory is planned for this.
 TOLERANCE = 0.03  # A document stays whole if its bin then passes its share of the cost by no more than this.
 LEAST_PART = 64  # A bin's part of a split document has about so many tokens at least.
-TIERS = 1 / 16, 1 / 64, 1 / 256, 1 / 2048, 0  # A document is small below the first of these shares of a bin's cost.
+# A document is small if it has less than the first of these shares of a bin, both in cost and in tokens.
+TIERS = SLACK, 1 / 64, 1 / 256, 1 / 2048, 0
 CAUTIONS = 0, 0.4, 0.8  # An uneven result is dealt again with long documents spread wider, which sends more keys.
 GOLDEN = (5**0.5 - 1) / 2  # The multiples of this, modulo 1, are spread as evenly as any can be.
 
@@ -29,8 +31,10 @@ def deal(lengths: np.ndarray, costs: np.ndarray, weights: np.ndarray, splitting:
     if len(weights) == 1 or not len(lengths):
         totals = (np.full(len(weights), each.sum(), float) for each in (lengths, costs))
         return Dealt(np.zeros(len(lengths), int), {}, *totals)
-    order, shares = np.argsort(-costs, kind="stable"), weights / weights.sum()
-    edges = np.searchsorted(-costs[order], -np.array(TIERS) * costs.sum() / len(weights), "right")
+    shares = weights / weights.sum()
+    sizes = np.maximum(costs / costs.sum(), lengths / lengths.sum()) / max(shares.min(), shares.mean() / 4)
+    order = np.argsort(-sizes, kind="stable")
+    edges = np.searchsorted(-sizes[order], -np.array(TIERS), "right")
     # A bin that a long document has made costly is filled with the cheapest tokens: those of the first third.
     cheapest = np.argsort(costs / lengths, kind="stable")
     third = cheapest[: 1 + np.searchsorted(lengths[cheapest].cumsum(), lengths.sum() / 3)]
@@ -99,9 +103,13 @@ class _Bins:
         counts = np.diff(np.rint(room[chosen].cumsum() * length / room[chosen].sum()).astype(int), prepend=0)
         return [(place, count) for place, count in zip(chosen.tolist(), counts.tolist(), strict=True) if count]
 
-    def _quotas(self, total: int, density: float) -> np.ndarray:
-        """Shares out so many tokens of this cost as water would, which raises the cheapest bins to one level."""
+    def _quotas(self, total: int, density: float, margin: int = 0) -> np.ndarray:
+        """Shares out so many tokens of this cost as water would, which raises the cheapest bins to one level.
+
+        Each bin keeps `margin` tokens of its limit free, if the others have room.
+        """
         costs, room = self.dealt.costs, (self._most - self.dealt.tokens).clip(0)
+        room = spare if (spare := (room - margin).clip(0)).sum() >= total else room
         levels = np.sort(np.append(costs, costs + room * density) / np.tile(self._shares, 2))
 
         def taken(level: np.ndarray) -> np.ndarray:
@@ -110,11 +118,11 @@ class _Bins:
         return taken(np.array(np.interp(total, taken(levels).sum(1), levels)))
 
     def add_small(self, documents: np.ndarray) -> None:
-        """They come from the costliest down. They are mixed, so that any run of them costs what the others do."""
+        """They come from the largest down. They are mixed, so that any run of them costs what the others do."""
         bins, _, tokens, costs = self.dealt
         documents = documents[np.argsort(np.arange(len(documents)) * GOLDEN % 1, kind="stable")]
         lengths, own = self._lengths[documents], self._costs[documents]
-        quotas = self._quotas(lengths.sum(), own.sum() / lengths.sum())
+        quotas = self._quotas(lengths.sum(), own.sum() / lengths.sum(), lengths.max())
         order = np.argsort(-quotas, kind="stable")
         places = np.searchsorted(quotas[order].cumsum(), lengths.cumsum() - lengths / 2)
         bins[documents] = chosen = order[places.clip(max=len(order) - 1)]

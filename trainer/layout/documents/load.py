@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.layout.documents.dealing import LEAST_PART, SLACK
+from trainer.layout.documents.dealing import LEAST_PART, MOST_TOKENS, SLACK
 from trainer.layout.documents.step import POOL_RANKS
 from trainer.layout.documents.work import Rates, seen_keys
 
@@ -37,10 +37,18 @@ class DocumentLoad(NamedTuple):
         """Returns the most that a rank's tokens can be over their mean, if a micro-batch has `tokens` on average."""
         planned = (1 + SLACK) * tokens / self.filled
         longest = max(self.longest * max(ranks / POOL_RANKS, 1), min(self.longest, LEAST_PART) * ranks)
-        return (1 + SLACK * (ranks > 1)) * max(planned, longest) / tokens
+        return (MOST_TOKENS if ranks > 1 else 1) * max(planned, longest) / tokens
+
+    def more_parts(self, tokens: int) -> int:
+        """Counts the micro-batches that a step with the longest document may have beyond its plan's."""
+        return int(2 * self.longest > tokens)
+
+    def beside_heaviest(self, tokens: int, parts: int) -> float:
+        """Returns the most tokens that a step can have beside its largest micro-batch, in units of that."""
+        return max(tokens, tokens / 2 + self.longest) / max(tokens / parts, self.longest) - 1
 
     def slowest_part(self, rates: Rates, tokens: float, parts: int) -> float:
-        """Returns the expected cost of a step's costliest micro-batch over the mean, since each document stays in one."""
+        """Returns the expected cost of a step's costliest micro-batch over the mean. Each document stays in one."""
         sizes, counts = np.array(self.lengths, float).T
         costs, in_a_step = rates.costs(sizes, sizes), counts * tokens * self.filled / (sizes @ counts)
         none_longer = np.exp(in_a_step.cumsum() - in_a_step.sum())

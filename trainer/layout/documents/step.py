@@ -70,10 +70,13 @@ class Placer:
         self.pools = cache(lambda stage: stage_pools(layout, layout.stages[stage]))
         self._shares = np.array(layout.shares or [1.0] * layout.world_size)
 
-    def micro_batches(self, documents: Documents, most_tokens: int) -> list[np.ndarray]:
-        """Lists each one's documents. There are more than the plan has if one would have over `most_tokens`."""
+    def micro_batches(self, documents: Documents, planned_tokens: int) -> list[np.ndarray]:
+        """Lists each one's documents. The plan's micro-batches are made for a step of `planned_tokens`.
+
+        There are more of them if one would otherwise pass both its share of those and the longest document.
+        """
         lengths, costs = documents.lengths, self.rates.costs(documents.lengths, documents.scored)
-        most = max(most_tokens * (1 + SLACK), lengths.max())
+        most = max(planned_tokens / self.layout.micro_batches * (1 + SLACK), lengths.max())
         count = min(max(self.layout.micro_batches, math.ceil(lengths.sum() / most)), len(lengths))
         while (dealt := deal(lengths, costs, np.ones(count), splitting=False)).tokens.max() > most:
             count += 1 + count // 16

@@ -28,7 +28,7 @@ def describe_data(data: RunData, tokenizer: Any, settings: Settings) -> str:
     else:
         lines = [f"{tokens:,} tokens came in, and {in_order:,} train. {epoch}"]
     if isinstance(order, DocumentOrder):
-        lines.append(f"There are {order.words}.")
+        lines.append(f"That is {order.words}.")
     lines += _rows(data.training, settings)
     if files := data.passed_over:
         more = f" and {len(files) - SHOWN_FILES:,} more" if files[SHOWN_FILES:] else ""
