@@ -57,15 +57,18 @@ def _fixed_plans(model: str) -> Iterator[tuple[str, Plan]]:
 def corpus(link: str, model: str, scale: int, _: Path) -> Figures:
     """The lengths shrink with the model's widths, which keeps attention's share of the arithmetic."""
     contenders: dict[str, Any] = dict(_fixed_plans(model))
+    aimed = (link, model) == ("1gbit", LLAMA)
+    contenders |= {"floor": Floor()} if aimed else {}
     if model == LLAMA:
-        contenders |= {"FSDP2": peers.fsdp2, "TRL": peers.trl} | (
-            {"Ulysses": peers.ulysses} if find_spec("deepspeed") else {}
-        )
+        contenders |= {"FSDP2": peers.fsdp2, "TRL": peers.trl}
+        contenders |= {"Ulysses": peers.ulysses} if find_spec("deepspeed") else {}
     steps = full_rows(real_lengths(20_000, scale, 0), 4, CONTEXT // scale)[:STEPS]
     totals_s = {name: sum(own) for name, own in _race(link, model, 4, contenders, steps).items()}
     for name, total_s in totals_s.items():
         yield f"{name}: tokens/s", STEPS * 4 * CONTEXT / scale / total_s, "", True
-    ours_s, aimed = totals_s.pop("placed"), (link, model) == ("1gbit", LLAMA)
+    ours_s = totals_s.pop("placed")
+    if aimed:
+        yield "time over the floor", ours_s / totals_s.pop("floor"), "", True
     for words, target, fixed in (("fixed plan", 1.25, True), ("other trainer", 2, False)):
         if others_s := [total_s for name, total_s in totals_s.items() if name.startswith("rows") == fixed]:
             gain = min(others_s) / ours_s
