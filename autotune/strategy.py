@@ -27,6 +27,8 @@ UNCOMPILED = StepOptions(compile=False)
 def option_words(name: str, value: Any) -> str:
     if name in ("chunks", "copies"):
         return f"{value} {name}"
+    if name == "offload":
+        return f"offloaded {' and '.join(value)}"
     return OPTION_WORDS.get((name, value), name if value is True else f"{name} {value}")
 
 
@@ -127,6 +129,7 @@ class Strategy:
         """An option that the study's release lacked has its default."""
         values = {option: fields.get(option, {}) for option in BlockOptions._fields}
         values["recompute"] = dict.fromkeys(fields.get("light", ()), "light") | dict.fromkeys(values["recompute"], True)
+        values["offload"] = {name: tuple(kinds) for name, kinds in values["offload"].items()}
         blocks = {
             name: BlockStrategy(
                 tp, BlockOptions(**{option: own[name] for option, own in values.items() if name in own})

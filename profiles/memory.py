@@ -14,6 +14,7 @@ from trainer.layout.state import MOMENT_SLOTS
 from trainer.private.pytorch import TorchDispatchMode, tree_leaves
 from trainer.run.config.data import as_batch
 from trainer.run.worker.probe import PROBE_BYTES
+from trainer.state.host import is_offloaded, mark_offloaded
 from trainer.units import format_bytes
 
 # What a training run takes beyond its trial: the buffers of a link's probe, and NCCL's for sends between any two ranks.
@@ -71,14 +72,15 @@ class CpuMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        on_host = bool(args) and isinstance(args[0], Tensor) and is_offloaded(args[0])  # As a device would be.
         for output in (result,) if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(output, Tensor) and not output.is_meta:
-                self._count(output)
+                self._count(mark_offloaded(output) if on_host else output)
         return result
 
     def _count(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        key, size = id(storage), storage.nbytes()
+        key, size = id(storage), 0 if is_offloaded(tensor) else storage.nbytes()
         if key not in self._storages:
 
             def forget(_: object) -> None:
@@ -111,7 +113,9 @@ def step_peak_bytes(limit_bytes: int, engine: Engine, step: Callable[[], None]) 
     if (device := engine.device).type == "cuda":
         return peak_reserved_bytes(device, step, limit_bytes)
     state = engine.optimizer.state
-    resident: list[Any] = [t for master in state for t in (master, master.grad, *state[master].values())]
+    resident: list[Any] = [t for m in state if not is_offloaded(m) for t in (m, m.grad, *state[m].values())]
+    for tensor in (t for m in state if is_offloaded(m) for t in (m.grad, *state[m].values()) if t is not None):
+        mark_offloaded(tensor)
     resident += [*engine.model.params.values(), *engine.state.masters.values(), *engine.grads.values()]
     with meter(device, [tensor for tensor in resident if tensor is not None], limit_bytes) as memory:
         step()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from itertools import chain, permutations
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -25,6 +25,8 @@ ByRank = list[Annotated[float, Field(ge=1e-6, le=1e9)]]  # In any unit.
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
 SplitName = Literal["tp", "ep", "ep_all_to_all", "cp"]  # "ep" gathers and scatters.
+Offload = Literal["optimizer", "weights", "activations"]
+BY_RANK = "shares", "widths", "state_shares"
 GROUP_KEYS = "tp", "groups", "ep", "cp"
 RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.
 
@@ -40,6 +42,17 @@ class BlockOptions(NamedTuple):
     zero: int = 0
     split: SplitName = "tp"  # An entry says it by the key that has its groups, and by its exchange.
     chunks: int = 1
+    offload: tuple[Offload, ...] = ()  # They are in the order of Offload.
+
+    @property
+    def state_on_host(self) -> bool:
+        """Offloaded weights are fetched from their masters, so those are in host memory in both cases."""
+        return "optimizer" in self.offload or "weights" in self.offload
+
+    @property
+    def zero_stage(self) -> int:
+        """Offloaded state is sharded too. At stage 2 the weights stay, and each micro-batch's gradient leaves."""
+        return 3 if "weights" in self.offload else max(self.zero, 2 * self.state_on_host)
 
     def in_group_of(self, size: int) -> "BlockOptions":
         """A rank that is a group by itself has the whole block and exchanges nothing, as under tp."""
@@ -75,6 +88,7 @@ class BlockPlan(Record):
     recompute: Recompute | None = None
     zero: ZeroStage | None = None
     chunks: Annotated[int, Field(ge=1, le=MAX_CHUNKS)] | None = None
+    offload: list[Offload] | None = None
 
     @field_validator("recompute", mode="before")
     @classmethod
@@ -103,6 +117,7 @@ class BlockPlan(Record):
     @classmethod
     def of(cls, sharing: int | list[list[int]], options: BlockOptions) -> Self:
         fields, key = chosen_options(options._replace(split="tp")), split_key(options.split)
+        fields |= {"offload": list(options.offload)} if options.offload else {}
         if key == "ep":
             fields["exchange"] = "gather" if options.split == "ep" else "all_to_all"
         return cls.model_validate(fields | {"groups" if key == "tp" and isinstance(sharing, list) else key: sharing})
@@ -244,11 +259,13 @@ class Plan(Record):
     lora: Lora | None = None
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
+    offload: list[Offload] | None = None  # For those blocks too.
     compile: bool | None = None  # Whether element-wise work is fused. By default it is on a GPU.
     copies: Annotated[int, Field(ge=1, le=2)] = 1  # With 2, all state has a replica on another rank.
     placement: Literal["documents", "rows"] | None = None
     shares: ByRank | None = None  # Each rank's share of the tokens.
     widths: ByRank | None = None  # Each rank's share of its groups' heads, channels, experts and rows.
+    state_shares: ByRank | None = None  # Each rank's share of the state that ZeRO or offloading shards.
     stages: list[Stage] | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
@@ -272,7 +289,7 @@ class Plan(Record):
             raise ValueError(f"micro_batches is {self.micro_batches}, more than global_batch ({self.global_batch}).")
         if (tokens := (self.seq_len or 1) * (self.global_batch or 1)) > MAX_STEP_TOKENS:
             raise ValueError(f"seq_len × global_batch is {tokens:,} tokens a step. The limit is {MAX_STEP_TOKENS:,}.")
-        for key in ("shares", "widths"):
+        for key in BY_RANK:
             if (given := getattr(self, key)) is not None and len(given) != self.world_size:
                 raise ValueError(f"has {len(given)} {key} for {self.world_size} ranks. Give one for each rank.")
         lists = ("fallbacks", "alternatives")
@@ -306,6 +323,7 @@ class Plan(Record):
         """What an entry leaves out comes from the plan's key of that name, if there is one."""
         given = (source.__dict__.items() for source in (self, entry))
         found = {k: v for k, v in chain(*given) if k in BlockOptions._fields and v is not None}
+        found["offload"] = tuple(kind for kind in get_args(Offload) if kind in found.get("offload", ()))
         return BlockOptions(**found, split=entry.split)
 
     @property

@@ -34,7 +34,7 @@ class Replica:
         self.gpus, self._count = self.tp * len(layout.stages), ranks // self.tp
         self.batch = -(-size[0] // self._count)
         # With ZeRO, or with one replica, some state has a single holder, unless the plan has state replicas.
-        replicated = all(len(g) > 1 and not layout.options_of(name).zero for name, g in layout.groups.items())
+        replicated = all(len(g) > 1 and not layout.options_of(name).zero_stage for name, g in layout.groups.items())
         self.survives = (replicated and self._count > 1) or layout.step.copies > 1
         whole = predict_layout(layout, topology, *size)
         if whole.peak_memory_bytes > limit_bytes:

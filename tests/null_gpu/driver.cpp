@@ -264,6 +264,8 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
   return *pointer = take(size, cudaMemoryTypeHost), cudaSuccess;
 }
 cudaError_t cudaFreeHost(void* pointer) { return give_back(pointer), cudaSuccess; }
+cudaError_t cudaHostRegister(void*, size_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return *total = TOTAL_BYTES, *free = TOTAL_BYTES - used_bytes, cudaSuccess;
 }

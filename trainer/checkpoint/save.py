@@ -23,6 +23,7 @@ from trainer.comm.world import on_every_rank, world_timeout
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.ranges import Holdings, deal_out, local_offset
+from trainer.state.host import is_offloaded
 
 LARGEST = 1e19  # The square of a larger weight overflows, so no norm of it is finite.
 
@@ -160,7 +161,11 @@ def _shares(owners: tuple[tuple[range, ...], ...]) -> Holdings:
 
 
 def _snapshot(state: list[ParamState]) -> tuple[dict[str, Tensor], list[ParamState]]:
-    """Returns copies of what this rank writes, and the state with its slots emptied."""
+    """Returns copies of what this rank writes, and the state with its slots emptied.
+
+    The host may have no room for a second copy of offloaded state. So that is written from where it lies, and the
+    next update waits for the save.
+    """
 
     def copy(values: Any) -> Any:
         # Not pinned: torch rounds that up to powers of two, and keeps it.
@@ -172,7 +177,9 @@ def _snapshot(state: list[ParamState]) -> tuple[dict[str, Tensor], list[ParamSta
             start = local_offset(kept.owners[rank], span)
             for slot, values in kept.slots.items():
                 key = form.tensor_key(kept.param.name, slot, span.start)
-                tensors[key] = copy(values.narrow(kept.param.dim, start, len(span)))
+                part = values.narrow(kept.param.dim, start, len(span))
+                in_place = is_offloaded(kept.slots[form.WEIGHT]) and part.shape == values.shape
+                tensors[key] = values if in_place else copy(part)
         others = {key: copy(value) if isinstance(value, Tensor) else value for key, value in kept.others.items()}
         emptied = {slot: torch.empty(0, dtype=values.dtype) for slot, values in kept.slots.items()}
         outlines.append(replace(kept, slots=emptied, others=others))

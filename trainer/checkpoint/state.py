@@ -63,7 +63,7 @@ class TrainingState:
         wholes = {name: on_rank_zero(self.layout.params[name][1].whole, self.layout.world_size) for name in tensors}
         # The last stage's first send would otherwise come only when rank 0 has copied all the others to the host.
         pairs = ((each.source, 0) for name in tensors for each in transfers(self._owners[name], wholes[name]))
-        exchange(self._transport, *first_sends(pairs, next(iter(self.masters.values())).device))
+        exchange(self._transport, *first_sends(pairs, self._zero.device))
         for name, tensor in tensors.items():
             param, after = self.layout.params[name][1], wholes[name]
             target = tensor.new_empty(param.shape_of(*after[dist.get_rank()]))

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from trainer.checkpoint.optimizer import is_stock, pack
 from trainer.checks.optimizer_twins import same_settings, with_hooks
-from trainer.comm.world import gathered, on_every_rank
+from trainer.comm.world import gathered, on_every_rank, wire_device
 from trainer.engine.agreement import alike
 from trainer.engine.engine import Engine, OptimizerFactory, named
 from trainer.engine.isolation import isolating
@@ -148,7 +148,7 @@ def _require_same_settings(optimizer: Optimizer, shards: dict[str, nn.Parameter]
 
     found = {tensor: settings(group) for group in optimizer.param_groups for tensor in group["params"]}
     mine = [(type(optimizer).__name__, found.get(shard)) if shard.numel() else None for shard in shards.values()]
-    for name, same in zip(shards, alike(mine, next(iter(shards.values())).device), strict=True):
+    for name, same in zip(shards, alike(mine, wire_device()), strict=True):
         if not same:
             raise InputError(
                 f"The ranks' optimizers have different settings for {name}. Give every rank the same, and make groups "
@@ -171,7 +171,7 @@ def _trial(
     real: Optimizer, factory: OptimizerFactory, shards: dict[str, nn.Parameter], layout: Layout
 ) -> dict[str, list[float]] | None:
     """Raises InputError if it fails. Returns samples of its updates for the ranks to compare, if it could be tried."""
-    kind, device = type(real).__name__, next(iter(shards.values())).device
+    kind, device = type(real).__name__, wire_device()
     subject = f"{kind} with its step hooks" if hook_ids(real) else kind
     closure = inspect.signature(type(real).step).parameters.get("closure")
     if closure and closure.default is closure.empty:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.comm.groups import Transport, exchange
+from trainer.comm.world import wire_device
 from trainer.layout.ranges import Holdings, local_offset, pieces
 from trainer.layout.transfers import transfers
 from trainer.models.files.stored import StoredTensor
@@ -32,15 +33,18 @@ def move(
     @cache
     def outgoing(piece: range, span: range) -> Tensor:
         values = source.narrow(old, local_offset(before[rank], piece), len(piece))
-        return (values if old == new else values.narrow(new, span.start, len(span))).to(target).contiguous()
+        return (
+            (values if old == new else values.narrow(new, span.start, len(span))).to(device, target.dtype).contiguous()
+        )
 
-    (old, new), rank = dims, dist.get_rank()
+    (old, new), rank, device = dims, dist.get_rank(), wire_device()
     sends, receives, copies = [], [], []
     for giver, taker, piece, span in _parts(before, after, old != new, rank):
         if taker == rank:
             place = target.narrow(new, local_offset(after[rank], span), len(span))
             place = place if old == new else place.narrow(old, piece.start, len(piece))
-            copies.append((place, values := outgoing(piece, span) if giver == rank else place.new_empty(place.shape)))
+            values = outgoing(piece, span) if giver == rank else place.new_empty(place.shape, device=device)
+            copies.append((place, values))
             receives += [] if giver == rank else [(giver, values)]
         elif giver == rank:
             sends.append((taker, outgoing(piece, span)))

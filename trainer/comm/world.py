@@ -78,6 +78,12 @@ def join_world() -> torch.device:
     return start_world(device_type, 0, store=dist.HashStore(), rank=0, world_size=1)
 
 
+def wire_device() -> torch.device:
+    """Returns the device whose tensors this world can send."""
+    on_nccl = "nccl" in dist.get_backend_config()
+    return torch.device("cuda", torch.cuda.current_device()) if on_nccl else torch.device("cpu")
+
+
 def world_timeout(device: torch.device) -> timedelta:
     """Returns the default group's timeout, which a new group does not inherit."""
     return group_timeout(dist.group.WORLD, device)

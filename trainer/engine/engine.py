@@ -188,6 +188,8 @@ class Engine:
     def apply(self, result: StepResult) -> None:
         """Clips the gradients of the last forward_backward() and updates the weights. It needs no other rank."""
         self.require_finite(result)
+        if self.model.zero.uploaded:  # A save reads offloaded state in place.
+            self.checkpoints.wait()
         factor = 1.0 if self._max_grad_norm is None else self._max_grad_norm / (result.grad_norm + 1e-6)
         update(self.optimizer, min(factor, 1.0), self._gradients, self.model.zero)
         self.steps += 1

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from trainer.layout.shards import Layout
 from trainer.layout.splits.base import Phase
 from trainer.models.parts import as_result, output_of, part_at, text_path
 from trainer.private.hf import set_attention_kernel
+from trainer.state.activations import OffloadedActivations
 from trainer.state.gradients import WeightGradients
 from trainer.state.zero import Zero
 from trainer.tables import Attention
@@ -69,6 +70,8 @@ class Layers(ABC):
         self._has_head = rank in layout.stages[-1]
         self._returns = found.layer_returns if (found := layout.shape.table.found) else 0
         self._modules = skeleton.get_submodule(layout.shape.table.layers)
+        self._offloading = {b.name for b in self._blocks if "activations" in layout.options_of(b.name).offload}
+        self._activations = OffloadedActivations(zero.streams, zero.device, skeleton.parameters())
         # The state of the pass in progress.
         self.now: Pass
         self.finished: set[str] = set()
@@ -94,6 +97,7 @@ class Layers(ABC):
             hidden = reached.hidden
         finally:
             self._arrived = None
+            self._activations.end_forward()
         return hidden.flatten(0, -2)[: None if owned else 1]
 
     @abstractmethod
@@ -119,13 +123,20 @@ class Layers(ABC):
         elif index == self._first:
             hidden = hidden.to(self._dtype)  # Learned positions are in fp32.
             self._hooks.watch("forward", "embed")
-        result = self._call_layer(index, stock, hidden, args, kwargs)
-        self._hooks.watch("forward", self._own[index][-1].name)
+        offloads = any(block.name in self._offloading for block in self._own[index])
+        with self._activations.saving() if offloads else nullcontext():
+            result = self._call_layer(index, stock, hidden, args, kwargs)
+        self._end_forward(self._own[index][-1].name)
         if index == self._last and not self._has_head:  # Nor must what follows the last layer be done before the last.
             raise Reached(output_of(result))
         if index == self._last:
             self._tell_on_backward(output_of(result), "head")
         return result
+
+    def _end_forward(self, block: str) -> None:
+        if self._offloading:
+            self._activations.end_block(block in self._offloading)
+        self._hooks.watch("forward", block)
 
     def _fetch_on_backward(self, output: Tensor, block: str) -> None:
         if output.requires_grad and self._gathers:
@@ -250,7 +261,7 @@ class ShardedLayers(Layers):
         if self._shape.table.found:  # Its layer may add to this in place, which would drop a view's hooks.
             hidden = hidden.clone()
         if following := self._following.get(block.name):  # The layer's last block ends with the layer.
-            self._hooks.watch("forward", block.name)
+            self._end_forward(block.name)
             self._tell_on_backward(hidden, following)
         self._fetch_on_backward(hidden, block.name)
         assert block.table

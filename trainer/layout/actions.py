@@ -19,7 +19,7 @@ from trainer.layout.splits.base import Phase
 Goal = Literal["forward", "backward", "count", "score"]
 Verb = Literal[
     "drain",  # Waits for ZeRO's collectives of the pass before, so that their buffers do not add to this one's peak.
-    "gather",  # Starts the all-gather of a block's weights.
+    "gather",  # Starts the all-gather of a block's weights, which may come from host memory.
     "fetch",  # Waits for that gather, and puts the weights in place.
     "free",  # Frees the gathered weights.
     "scatter",  # Starts the reduce-scatter of a block's gradients under ZeRO.
@@ -96,7 +96,7 @@ def _stage_actions(
     blocks: Sequence[StageBlock], stage: int, stages: int, parts: int, training: bool, balanced: bool
 ) -> list[Action]:
     actions: list[Action] = []
-    stale = frozenset(block.weights for block in blocks if block.zero == 1)  # These are gathered once a step.
+    stale = frozenset(block.weights for block in blocks if block.zero in (1, 2))  # These are gathered once a step.
     plan_pass = cache(partial(_plan_pass, blocks, stages == 1))  # Most micro-batches' passes are alike.
 
     def add(scheduled: Sequence[tuple[Goal, int] | Swap]) -> None:
@@ -155,7 +155,7 @@ def _plan_pass(
     for block in running if backward else ():
         if last:
             after[block.name].append(StateAction("reduce", block.name, block.yields_to))
-        if block.weights == block.name and (block.zero == 3 or (block.zero == 1 and last)):
+        if block.weights == block.name and (block.zero > 1 or (block.zero == 1 and last)):
             after[block.name].append(StateAction("scatter", block.name))
     if balances:
         after[running[-1].name].append(BALANCE)

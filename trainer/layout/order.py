@@ -124,7 +124,7 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
         if action.verb in ("gather", "scatter"):
             op: Op = "all_gather" if action.verb == "gather" else "reduce_scatter"
             found = zero_buckets(layout, named[action.block], trained_only=action.verb == "scatter")
-            return [Collective(op, bucket.holders, bucket.elements) for bucket in found]
+            return [Collective(op, bucket.holders, bucket.elements) for bucket in found if bucket.holders[1:]]
         if action.verb == "reduce":  # A bucket that two stages share is listed for the first, which comes to it last.
             due = (each for each in buckets if each.after == action.block and each.holders[0] in layout.stages[stage])
             return [Collective("all_reduce", each.holders, each.elements) for each in due if len(each.holders) > 1]

@@ -30,9 +30,11 @@ def _pairing(hosts: tuple[int, ...], world_size: int) -> tuple[Sequence[int], li
 class StatePlacement:
     """Places one parameter's state. `hosts` has each rank's host, or one for all, or is None for no replica."""
 
-    def __init__(self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, held: Holdings, zero: bool, hosts: tuple[int, ...] | None, shares: Sequence[float] | None = None
+    ) -> None:
         self._held, self._zero, self._hosts = held, zero, hosts
-        self.owners = deal_out(held) if zero else held
+        self.owners = deal_out(held, shares) if zero else held
 
     @cached_property
     def routes(self) -> list[Transfer]:

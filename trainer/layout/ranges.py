@@ -41,11 +41,16 @@ def pieces(held: Holdings, more_edges: Iterable[int] = ()) -> list[tuple[range, 
     return [(range(a, b), tuple(ranks)) for (a, b), ranks in zip(pairwise(edges), holders, strict=True)]
 
 
-def deal_out(held: Holdings) -> Holdings:
-    """Gives each index to just one of its holders, evenly."""
+def owned_spans(span: range, holders: Sequence[int], shares: Sequence[float] | None) -> tuple[range, ...]:
+    """Splits a piece among its holders, evenly or by the ranks' `shares`."""
+    return partition_by(span, [shares[rank] for rank in holders]) if shares else partition(span, len(holders))
+
+
+def deal_out(held: Holdings, shares: Sequence[float] | None = None) -> Holdings:
+    """Gives each index to just one of its holders."""
     owned: list[tuple[range, ...]] = [()] * len(held)
     for span, holders in pieces(held):
-        for rank, share in zip(holders, partition(span, len(holders)), strict=True):
+        for rank, share in zip(holders, owned_spans(span, holders, shares), strict=True):
             if share:
                 owned[rank] += (share,)
     return owned

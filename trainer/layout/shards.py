@@ -17,6 +17,7 @@ from trainer.layout.shape import Block, ModelShape, Param
 from trainer.layout.splits import split_of, usual_exchange
 from trainer.layout.splits.base import Split, members_of
 from trainer.plan import (
+    BY_RANK,
     GROUP_KEYS,
     BlockOptions,
     BlockPlan,
@@ -33,10 +34,14 @@ from trainer.units import counted
 PLAIN = BlockOptions()
 
 
-def zero_stage(param: Param, replicas: int, asked: int) -> int:
-    """ZeRO shards a block's matrices among its replicas. Norms, biases and routers are too small to be worth it."""
-    applies = replicas > 1 and param.is_matrix and (param.trainable or asked == 3)
-    return asked if applies else 0
+def zero_stage(param: Param, replicas: int, options: BlockOptions) -> int:
+    """ZeRO shards a block's matrices among its replicas. Norms, biases and routers are too small to be worth it.
+
+    An offloaded matrix has a stage even if it has one holder, since it moves at the same moments.
+    """
+    stage = options.zero_stage
+    applies = (replicas > 1 or options.state_on_host) and param.is_matrix and (param.trainable or stage == 3)
+    return stage if applies else 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Layout:
     shares: tuple[float, ...] | None = None  # Each rank's share of the tokens. None means even shares.
     widths: tuple[float, ...] | None = None  # Each rank's share of its groups' units.
     hosts: tuple[int, ...] | None = field(default=None, compare=False)  # Each rank's host. None means one host.
+    state_shares: tuple[float, ...] | None = None  # Each rank's share of the state that its holders shard.
 
     def __post_init__(self) -> None:
         options = dict(self.options)
@@ -155,8 +161,17 @@ class Layout:
 
     def zero_of(self, name: str) -> int:
         block, param = self.params[name]
-        asked = 0 if self._users(name)[1:] else self.options_of(block.name).zero
+        asked = PLAIN if self._users(name)[1:] else self.options_of(block.name)
         return zero_stage(param, self.split(block).replicas(block, param, self.groups[block.name]), asked)
+
+    def on_host(self, name: str) -> bool:
+        """Says whether a parameter's master, its gradient and its optimizer state are in host memory."""
+        return self.options_of(self.params[name][0].name).state_on_host and bool(self.zero_of(name))
+
+    @property
+    def shards_state(self) -> bool:
+        """This says whether any block has ZeRO, or offloaded state."""
+        return any(own.zero_stage for own in self.options.values())
 
     @cached_property
     def first_alike(self) -> dict[str, str]:
@@ -178,7 +193,9 @@ class Layout:
     def placement(self, name: str) -> StatePlacement:
         if (name := self.first_alike[name]) not in self._placements:
             hosts = self.hosts or (0,) if self.step.copies > 1 else None
-            self._placements[name] = StatePlacement(self.holdings(name), bool(self.zero_of(name)), hosts)
+            self._placements[name] = StatePlacement(
+                self.holdings(name), bool(self.zero_of(name)), hosts, self.state_shares
+            )
         return self._placements[name]
 
     def owners(self, name: str) -> Holdings:
@@ -202,11 +219,11 @@ class Layout:
         return self.fewest_replicas() > 1
 
     def state_bytes(self, weight_bytes: int = 4) -> list[int]:
-        """Returns the bytes that each rank keeps between steps, if it computes with weights of `weight_bytes`."""
+        """Returns the bytes that each device keeps between steps, if it computes with weights of `weight_bytes`."""
         weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))  # For an index held, owned, replicated.
         for name, (_, param) in self.params.items():
             each = self.shape.element_bytes(param, weight_bytes)
-            sizes = each.held(self.zero_of(name)), each.owned, each.replicated
+            sizes = each.held(self.zero_of(name)), *((0, 0) if self.on_host(name) else (each.owned, each.replicated))
             weights[self.first_alike[name]] += param.elements(range(1)) * np.array(sizes)
         return list(map(int, np.sum([sizes @ self.placement(name).counts for name, sizes in weights.items()], 0)))
 
@@ -268,10 +285,12 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             made[key] = _groups(entry, stages[name], f"{origin}: {name}")
         groups[name] = made[key]
     options = {name: plan.options_of(entry) for name, entry in entries.items()}
-    options |= {name: options[name]._replace(recompute=False) for name in ("embed", "head")}  # Nothing to make again.
-    if tied and (groups["embed"], options["embed"].zero) != (groups["head"], options["head"].zero):
+    for name in ("embed", "head"):  # They save nothing for a backward.
+        offload = tuple(kind for kind in options[name].offload if kind != "activations")
+        options[name] = options[name]._replace(recompute=False, offload=offload)
+    if tied and len({(groups[name], options[name].zero, options[name].offload) for name in ("embed", "head")}) > 1:
         raise InputError(
-            f"{origin}: embed and head have different groups or zero, but this model ties their weights. "
+            f"{origin}: embed and head have different groups, zero or offload, but this model ties their weights. "
             "Give both the same."
         )
     for block in shape.blocks:
@@ -294,8 +313,8 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
                 f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "
                 f"Use at most {most} ranks a group."
             )
-    shares, widths = (tuple(given) if given else None for given in (plan.shares, plan.widths))
-    return Layout(shape, groups, options, plan.step_options, shares, widths, plan.hosts)
+    by_rank: dict[str, Any] = {key: tuple(given) for key in BY_RANK if (given := getattr(plan, key))}
+    return Layout(shape, groups, options, plan.step_options, hosts=plan.hosts, **by_rank)
 
 
 def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
@@ -317,11 +336,9 @@ def as_plan(layout: Layout) -> Plan:
     stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
     plan = Plan(
         world_size=layout.world_size,
-        widths=list(layout.widths) if layout.widths else None,
-        shares=list(layout.shares) if layout.shares else None,
         stages=stages if len(stages) > 1 else None,
         blocks=blocks,
-        **layout.step._asdict(),
+        **layout.step._asdict() | {key: list(given) for key in BY_RANK if (given := getattr(layout, key))},
     )
     return plan.placed(layout.hosts)
 

@@ -34,6 +34,11 @@ class ElementBytes(NamedTuple):
         """Returns what every holder keeps besides, between steps. Stage 3 shards the weight too."""
         return 0 if zero == 3 or (not zero and self.weight == self.master) else self.weight
 
+    @property
+    def offloaded(self) -> int:
+        """An owner keeps this in host memory. The device fetches the weight, so it is there beside a wider master."""
+        return self.owned + self.weight * (self.weight != self.master)
+
     def unsharded(self, zero: int) -> int:
         """Returns all that a stage leaves whole on each holder while the micro-batches' gradients add up."""
         return self.held(zero) + {0: self.owned, 1: self.gradient, 3: 0}[zero]

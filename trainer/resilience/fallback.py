@@ -41,12 +41,14 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     groups = _without_the_lost(layout, workers)
     if layout.shape.tied and groups["head"][0].start == 0:
         groups["head"] = groups["embed"]
-        layout = layout.with_option("zero", {"head": layout.options_of("embed").zero})
+        for option in ("zero", "offload"):
+            layout = layout.with_option(option, {"head": getattr(layout.options_of("embed"), option)})
     # Unequal widths are for unequal devices, and those keep their shares too.
     shares, widths = (
         own and layout.widths and tuple(own[w] for w in workers) for own in (layout.shares, layout.widths)
     )
-    plain = replace(layout, groups=groups, shares=shares, widths=widths, hosts=None)
+    state_shares = layout.state_shares and tuple(layout.state_shares[w] for w in workers)
+    plain = replace(layout, groups=groups, shares=shares, widths=widths, hosts=None, state_shares=state_shares)
     halved = {name: partition(own[0], 2) if len(own) == 1 and own[0][1:] else own for name, own in groups.items()}
     if halved != groups and layout.step.copies == 1 and layout.survives:  # Its state stays replicated if it fits.
         yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
@@ -149,5 +151,6 @@ def degrees_in_words(layout: Layout) -> str:
         shown.append(f"{len(layout.stages)} stages")
     if zero := layout.having("zero"):
         shown.append(f"ZeRO-{max(zero.values())}")
+    shown += ["offloading"] * bool(layout.having("offload"))
     shown += ["recomputation"] * bool(layout.having("recompute"))
     return ", ".join(shown + ["2 copies"] * (min(layout.step.copies, layout.world_size) > 1))

@@ -11,7 +11,8 @@ def update(optimizer: torch.optim.Optimizer, factor: float, gradients: Gradients
     """Multiplies the gradients by `factor`, and updates the masters."""
     if factor < 1 and _scales_gradients(optimizer):
         # The fused kernel divides by this as it reads each gradient, which saves a pass over them all.
-        vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, device=zero.device)
+        # torch copies it to each device without a wait, which is safe only from the host.
+        vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, device="cpu" if zero.uploaded else zero.device)
     elif factor < 1:
         scale_each([*gradients.buffers, *zero.grads.values()], factor)
     try:

@@ -6,22 +6,27 @@ at stage 3. Its gradient lives only until the block's backward ends, and is then
 
 In bf16 a matrix outside ZeRO has a master too, of its whole shard. The shard is a copy that each step makes once.
 A frozen matrix under LoRA has no fp32 form: its master is its shard, or under ZeRO its spans in bf16.
+
+An offloaded master is in host memory with its gradient, and is uploaded before each gather. Each micro-batch's
+gradient is scattered, added on the device to the sum so far, and downloaded, so the host waits for none of it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from trainer.comm.groups import Pending, ProcessGroups
 from trainer.layout.order import zero_buckets
-from trainer.layout.ranges import local_offset, partition
+from trainer.layout.ranges import local_offset, owned_spans
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.private.pytorch import add_each, copy_each, zero_each
 from trainer.state.gradients import sum_of_squares
+from trainer.state.host import CopyStreams, host_zeros
 from trainer.state.packing import Packing
 
 
@@ -42,9 +47,11 @@ class _ZeroBucket:
     every: Packing  # This places all holders' spans in the shards,
     own: Packing  # this places the rank's own in the masters,
     own_in_shards: Packing  # and this places them in the shards.
+    on_host: bool
     # Memory is freed in place, so these stay good.
     own_views: list[Tensor]  # They view the masters for a gather, and their gradients for a scatter.
     every_views: list[Tensor] = field(default_factory=list)  # They view the shards, from their first gather on.
+    squares: Tensor | float | None = None  # On the host: those of the own gradient, once this step has sent it there.
 
 
 class Zero:
@@ -57,43 +64,61 @@ class Zero:
         self._copied: list[str] = []
         self.grads: dict[str, Tensor] = {}  # These belong to the masters under ZeRO.
         self._names: dict[str, list[str]] = {}
+        self.streams = CopyStreams(self.device)
+        self.uploaded: dict[str, Tensor] = {}  # Each offloaded master has its values here, in the shard's type.
         self._at_stage_1 = {name for name in shards if layout.zero_of(name) == 1}
         for name, (block, param) in layout.params.items():
             sizes = layout.shape.element_bytes(param, shards[name].element_size())
             dtype = shards[name].dtype if sizes.master == sizes.weight else torch.float32
             if layout.zero_of(name):
+                self._names.setdefault(block.name, []).append(name)
+            if layout.on_host(name):
+                self._offload(name, param.shape_of(*self.owned[name]), dtype, param.trainable)
+            elif layout.zero_of(name):
                 values = torch.empty(param.shape_of(*self.owned[name]), dtype=dtype, device=self.device)
                 self.masters[name] = nn.Parameter(values, param.trainable)
-                self._names.setdefault(block.name, []).append(name)
                 if param.trainable:
                     self.masters[name].grad = self.grads[name] = torch.zeros_like(values)
             elif dtype != shards[name].dtype:
                 self.masters[name] = nn.Parameter(torch.empty_like(shards[name], dtype=dtype), param.trainable)
                 self._copied.append(name)
         blocks = [block for block in layout.shape.blocks if block.name in self._names]
-        self._zero_stage = {block.name: layout.options_of(block.name).zero for block in blocks}
+        self._zero_stage = {block.name: layout.options_of(block.name).zero_stage for block in blocks}
         self.in_use = bool(blocks)
         self._gathers = {block.name: self._exchanges(block, trained_only=False) for block in blocks}
         self._scatters = {block.name: self._exchanges(block, trained_only=True) for block in blocks}
-        self._in_flight: list[tuple[_ZeroBucket, Pending]] = []
+        self._in_flight: list[tuple[_ZeroBucket, list[Pending]]] = []  # Each has the terms of its sum.
+        self._downloads: list[Callable[[], object]] = []
+        self._uncast: set[str] = set()  # These offloaded masters are ahead of their `uploaded` values.
         self._arriving: list[tuple[_ZeroBucket, Pending]] = []  # The weights of the next use.
-        self._stale: set[str] = set()  # At stage 1, these blocks' shards are behind their masters.
+        self._stale: set[str] = set()  # Below stage 3, these blocks' shards are behind their masters.
         self._lendable: set[str] = set()
         self._lent: set[str] = set()  # These masters at stage 1 have given up their memory.
+
+    def _offload(self, name: str, size: tuple[int, ...], dtype: torch.dtype, trainable: bool) -> None:
+        """Only what crosses the link is pinned."""
+        pinned, narrow = self.device.type == "cuda", self._shards[name].dtype
+        self.uploaded[name] = values = host_zeros(size, narrow, pinned)
+        self.masters[name] = nn.Parameter(values if dtype == narrow else host_zeros(size, dtype, False), trainable)
+        if trainable:
+            self.masters[name].grad = self.grads[name] = host_zeros(size, dtype, pinned)
 
     def _exchanges(self, block: Block, trained_only: bool) -> list[_ZeroBucket]:
         exchanges = []
         for bucket in zero_buckets(self._layout, block, trained_only):
             if self._comm.rank in (holders := bucket.holders):
                 params = {name: self._layout.params[name][1] for name, _ in bucket.pieces}
-                shares = [[(name, share) for share in partition(span, len(holders))] for name, span in bucket.pieces]
+                dealt = partial(owned_spans, holders=holders, shares=self._layout.state_shares)
+                shares = [[(name, share) for share in dealt(span)] for name, span in bucket.pieces]
                 parts = list(map(list, zip(*shares, strict=True)))
                 counts = [sum(params[name].elements(share) for name, share in part) for part in parts]
                 own = [parts[holders.index(self._comm.rank)]]
                 kinds = (parts, self._held), (own, self.owned), (own, self._held)
                 every, mine, in_shards = (Packing(spans, params, stored) for spans, stored in kinds)
-                views = mine.views((self.grads if trained_only else self.masters).__getitem__)
-                exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, views))
+                on_host = next(iter(params)) in self.uploaded
+                tensors = self.grads if trained_only else self.uploaded if on_host else self.masters
+                views = mine.views(tensors.__getitem__)
+                exchanges.append(_ZeroBucket(holders, counts, list(params), every, mine, in_shards, on_host, views))
         return exchanges
 
     def adopt_gradients(self) -> None:
@@ -110,12 +135,26 @@ class Zero:
         while self._arriving:  # An error ended their pass.
             self._arriving.pop()[1]()
         self._land()
+        self._await_downloads()  # The next micro-batch uploads these sums again.
 
+    @torch.no_grad()
     def gather(self, block: str) -> None:
-        """At stage 1 it does nothing if an evaluation has gathered the block since the last update."""
+        """Below stage 3 it does nothing if an evaluation has gathered the block since the last update."""
+        for name in self._uncast.intersection(self._names[block]):
+            self._uncast.remove(name)
+            self.uploaded[name].copy_(self.masters[name])
         for exchange in self._gathers[block] if self._zero_stage[block] == 3 or block in self._stale else ():
-            own = exchange.own.pack(exchange.own_views, self._shards[exchange.names[0]].dtype, self.device)
-            self._arriving.append((exchange, self._comm.start_gather(own, exchange.holders, exchange.counts, True)))
+            start = partial(self._start_gather, exchange)
+            # The collective is launched from the copies' stream, so that it waits for the upload and compute does not.
+            self._arriving.append(
+                (exchange, partial(_twice, self.streams.upload(start)) if exchange.on_host else start())
+            )
+
+    def _start_gather(self, exchange: _ZeroBucket) -> Pending:
+        own = exchange.own.pack(exchange.own_views, self._shards[exchange.names[0]].dtype, self.device)
+        if not exchange.holders[1:]:
+            return lambda: own
+        return self._comm.start_gather(own, exchange.holders, exchange.counts, True)
 
     def fetch(self, block: str) -> None:
         for name in self._names[block]:
@@ -142,7 +181,8 @@ class Zero:
 
     def publish(self) -> None:
         """Notes that the masters have changed."""
-        self._stale = {block for block, zero_stage in self._zero_stage.items() if zero_stage == 1}
+        self._stale = {block for block, zero_stage in self._zero_stage.items() if zero_stage < 3}
+        self._uncast = {name for name, values in self.uploaded.items() if values.dtype != self.masters[name].dtype}
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -152,17 +192,27 @@ class Zero:
             if self._shards[name].dtype == torch.float32:
                 self._lendable.add(name)
             set_resident(self.grads[name], False)
-        zero_each([grad for name, grad in self.grads.items() if name not in self._at_stage_1])
+        zero_each([grad for name, grad in self._device_grads().items() if name not in self._at_stage_1])
+        for exchange in self._host_scatters():
+            exchange.squares = None
         try:
             yield
         except BaseException:  # Leave a state that can be saved, or stepped again.
+            self.streams.join()
             self._in_flight.clear()
+            self._downloads.clear()
             self._lendable.clear()
             self.publish()
             for name in self.grads:
                 self._shards[name].grad = None
                 self._refill(name)
             raise
+
+    def _device_grads(self) -> dict[str, Tensor]:
+        return {name: grad for name, grad in self.grads.items() if name not in self.uploaded}
+
+    def _host_scatters(self) -> list[_ZeroBucket]:
+        return [exchange for own in self._scatters.values() for exchange in own if exchange.on_host]
 
     def _refill(self, name: str) -> None:
         if name in self._at_stage_1:
@@ -184,10 +234,18 @@ class Zero:
         for name in trained:
             self._shards[name].grad = None
         for exchange in self._scatters[block]:
-            pending = self._comm.scatter_gradients(flats.pop(0), exchange.holders, exchange.counts)
-            self._in_flight.append((exchange, pending))
+            self._in_flight.append((exchange, self._start_scatter(exchange, flats.pop(0))))
         for name in trained:
             self._refill(name)
+
+    def _start_scatter(self, exchange: _ZeroBucket, flat: Tensor) -> list[Pending]:
+        if exchange.holders[1:]:
+            terms = [self._comm.scatter_gradients(flat, exchange.holders, exchange.counts)]
+        else:
+            terms = [lambda: flat]
+        if exchange.squares is not None:
+            terms.append(self.streams.upload(partial(exchange.own.pack, exchange.own_views, flat.dtype, self.device)))
+        return terms
 
     def _flat_gradient(self, exchange: _ZeroBucket) -> Tensor:
         def gradient(name: str) -> Tensor:
@@ -200,12 +258,32 @@ class Zero:
             return gradient(name).view(-1)  # The vocabulary's gradient is too large to copy.
         return exchange.every.pack(exchange.every.views(gradient), torch.float32, self.device)
 
+    def _await_downloads(self) -> None:
+        while self._downloads:
+            self._downloads.pop()()
+
     def _land(self) -> None:
+        self._await_downloads()
         while self._in_flight:
-            exchange, finish = self._in_flight.pop(0)
-            add_each(exchange.own_views, exchange.own.parts(finish()))
+            exchange, terms = self._in_flight.pop(0)
+            total = terms.pop(0)()
+            while terms:
+                total.add_(terms.pop()())
+            if exchange.on_host:
+                exchange.squares = sum_of_squares([total])
+                copies = partial(copy_each, exchange.own_views, exchange.own.parts(total), True)
+                self._downloads.append(self.streams.download(copies))
+            else:
+                add_each(exchange.own_views, exchange.own.parts(total))
 
     def finish(self) -> Tensor | float:
         """Waits for the scatters, and returns this rank's share of the squared gradient norm."""
         self._land()
-        return sum_of_squares(list(self.grads.values()))
+        self._await_downloads()
+        on_host = (exchange.squares for exchange in self._host_scatters() if exchange.squares is not None)
+        return sum(on_host, sum_of_squares(list(self._device_grads().values())))
+
+
+def _twice(pending: Callable[[], Pending]) -> Tensor:
+    """Waits for an upload, and then for the gather behind it."""
+    return pending()()

@@ -35,7 +35,7 @@ class Case:
         layout, shape = self.layout, self.layout.shape
         shards = max(map(layout.elements, range(layout.world_size)))
         logits = self.rows * self.seq_len * shape.vocabulary
-        return int((8 * shape.elements + (12 if layout.having("zero") else 8) * shards + 16 * logits) / HEADROOM)
+        return int((8 * shape.elements + (12 if layout.shards_state else 8) * shards + 16 * logits) / HEADROOM)
 
     def keeping(self, layers: Collection[int]) -> "Case":
         shape = self.layout.shape.with_layers(layers)

@@ -41,11 +41,18 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     if form == "csv":
         degrees = pd.DataFrame(frame.pop("tp").tolist()).add_prefix("tp.")
         zero, splits, chunks = (_by_block(frame, option) for option in ("zero", "split", "chunks"))
+        offloads = [{name: " ".join(kinds) for name, kinds in (own or {}).items()} for own in frame.pop("offload")]
+        offload = pd.DataFrame(offloads).add_prefix("offload.")
         laps = pd.json_normalize([split or {} for split in frame.pop("breakdown_s")]).add_suffix("_s")
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
         last = pd.DataFrame({name: frame.pop(name) for name in LAST})
-        return frame.assign(**lists).join([degrees, zero, laps, splits, chunks, last]).to_csv(index=False).rstrip("\n")
+        return (
+            frame.assign(**lists)
+            .join([degrees, zero, laps, splits, chunks, last, offload])
+            .to_csv(index=False)
+            .rstrip("\n")
+        )
     if not trials:
         return "No trial has started yet."
     table = pd.DataFrame(

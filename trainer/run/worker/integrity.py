@@ -118,7 +118,7 @@ def sketch_gradient(engine: Engine) -> Tensor:
     signs = 2.0 * torch.randint(2, (SKETCHED,), generator=torch.Generator().manual_seed(0)).to(engine.device) - 1
     sums = []
     for flat in (master.grad.view(-1) for master in engine.trained.values() if master.grad is not None):
-        body, rest = flat.split([len(flat) - len(flat) % SKETCHED, len(flat) % SKETCHED])
+        body, rest = flat.to(engine.device).split([len(flat) - len(flat) % SKETCHED, len(flat) % SKETCHED])
         sums += [rows.view(-1, SKETCHED) @ signs for rows in (body, pad(rest, (0, SKETCHED - len(rest))))]
     return torch.cat(sums).double()
 

@@ -123,6 +123,8 @@ class _Loop:
         return self._engine.steps if self._engine else self._held.header["step"] if self._held else None
 
     def _update(self, result: StepResult) -> None:
+        if self._engine and self._engine.model.zero.uploaded:
+            self._await_save()
         engine, self._engine = self._engine, None  # If the update fails, it may be half done.
         assert engine
         with equal_tails(engine.optimizer):
