@@ -64,7 +64,7 @@ wheels:
 	rm -rf build/wheels
 	$(PYTHON) -m pip wheel -q --no-deps -w build/wheels .
 	$(DOWNLOAD) alembic pydantic sqlalchemy
-	$(DOWNLOAD) --no-deps accelerate bottle colorlog narwhals optuna optuna-dashboard peft plotly
+	$(DOWNLOAD) --no-deps accelerate bitsandbytes bottle colorlog narwhals optuna optuna-dashboard peft plotly
 	$(DOWNLOAD) --no-deps datasets dill multiprocess trl xxhash
 	mv build/wheels wheels
 

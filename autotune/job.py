@@ -29,7 +29,7 @@ from trainer.errors import InputError, RunError
 from trainer.files import parse_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import ModelSource, find_model
-from trainer.plan import Lora, Plan, Predicted, TunedOn
+from trainer.plan import Lora, Plan, Predicted, Quantize, TunedOn
 from trainer.run.config.data import DataSources, RunData, find_data, other_data_words
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
@@ -70,6 +70,7 @@ class JobRequest:
             "seed": self.seed,
             "precision": default_precision(self.device_type),
             "lora": self.source.lora and self.source.lora.model_dump(),
+            "quantize": self.source.quantize,
         }
 
 
@@ -109,8 +110,9 @@ class Job(JobRequest):
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
-        fields = {"model": self.source.name, **self.size._asdict()}
-        return as_plan(layout).model_copy(update=fields | {"lora": self.source.lora, "predicted": predicted})
+        return as_plan(layout).model_copy(
+            update=self.source.job_fields | self.size._asdict() | {"predicted": predicted}
+        )
 
     @property
     def tuned_on(self) -> TunedOn:
@@ -182,12 +184,15 @@ def make_request(
     lora: Lora | None = None,
     data: JobData | None = None,
     tokens: int | None = None,
+    quantize: Quantize | None = None,
 ) -> JobRequest:
     hosts, device_type = local_world(nproc, cluster)
     world_size = sum(hosts)
     asked = {"seq_len": seq_len, "global_batch": global_batch, "batch_tokens": tokens}
     parse_record(Plan, {"world_size": world_size, **asked}, "The job")
-    source = find_model(model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora)
+    source = find_model(
+        model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora, quantize=quantize
+    )
     rows, seq_len, tokens = job_size(source, hosts, device_type, seq_len, global_batch, tokens, data)
     source.check_length(seq_len, "The job")
     return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts, batch_tokens=tokens)
@@ -249,7 +254,7 @@ def read_profile(path: Path, request: JobRequest) -> Profile:
     """Loads a profile, and refuses another job's. Another batch size is fine, since the cost model scales by tokens."""
     profile = load_profile(path)
     stored = {**profile.model_dump(exclude={"blocks", "collectives"}), "nproc": profile.world_size}
-    keys = "model", "model_fingerprint", "nproc", "seq_len", "precision", "lora"
+    keys = "model", "model_fingerprint", "nproc", "seq_len", "precision", "lora", "quantize"
     current = {key: request.identity()[key] for key in keys}
     if profile.model_fingerprint == request.source.shape.fingerprint:
         del current["model"]

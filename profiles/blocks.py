@@ -33,6 +33,8 @@ from trainer.layout.order import gradient_buckets
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import attention_groups, shard_tokens, token_shards
+from trainer.models.files.blockwise import sample_record
+from trainer.models.lora.quantized import as_held
 from trainer.models.source import ModelSource
 from trainer.plan import RECOMPUTATIONS, BlockOptions, SplitName, StepOptions
 from trainer.state.gradients import Gradients, sum_of_squares
@@ -170,8 +172,11 @@ def _samples(
     require_within(layout.state_bytes(weight_bytes(device.type))[worker.rank], limit_bytes)
     skeleton = source.skeleton(1 + (layout.shape.blocks[-2].layer or 0))
     model = ShardedModel(skeleton, layout, comm, device, DTYPES[default_precision(device.type)])
-    for master in model.zero.masters.values():
-        master.detach().uniform_(-0.03, 0.03)
+    for name, master in model.zero.masters.items():
+        if (quantized := layout.params[name][1].unpacked) and quantized.quantized:
+            master.copy_(sample_record(quantized.quantized))
+        else:
+            master.detach().uniform_(-0.03, 0.03)
     gradients = Gradients(model.params, layout, gradient_buckets(layout), comm, model.weight_grads)
     model.zero.adopt_gradients()
     if source.lora:
@@ -186,7 +191,9 @@ def _samples(
     # Those are loaded only now, since timing the optimizer has moved every weight.
     for name, whole in source.start(0, device, layout.shape)[1] if layout.shape.routed else ():
         param, master = layout.params[name][1], model.zero.masters[name]
-        take(whole, master, model.zero.owned[name], param.dim)
+        if param.unpacked and source.quantization and not source.stored:  # Its config alone says that it is quantized.
+            continue
+        take(as_held(whole, param, device), master, model.zero.owned[name], param.dim)
         if rows and param in embed.matrices:
             rows.move_embeddings(param, whole, master)
     model.zero.refresh_copies()

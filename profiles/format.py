@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json
 from trainer.layout.documents.load import DocumentLoad
-from trainer.plan import Count, Lora, Positive, Recompute, Seconds, SplitName
+from trainer.plan import Count, Lora, Positive, Quantize, Recompute, Seconds, SplitName
 
 CollectiveOp = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
@@ -147,6 +147,7 @@ class Profile(Record):
     global_batch: Count  # With `batch_tokens`, these are the rows that stand for the documents.
     batch_tokens: Count | None = None
     lora: Lora | None = None
+    quantize: Quantize | None = None
     data: ProfiledData | None = None  # None means random tokens.
     precision: Literal["fp32", "bf16"]
     compiled: bool | None = None  # Whether the blocks ran fused.

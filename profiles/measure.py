@@ -67,13 +67,12 @@ def measure_profile(
             f"{format_bytes(limit_bytes)} a rank at any degree. Use more ranks or a shorter --seq-len."
         )
     return Profile(
-        model=source.name,
+        **source.job_fields,
         model_fingerprint=source.shape.fingerprint,
         world_size=world_size,
         seq_len=seq_len,
         global_batch=rows,
         batch_tokens=data.data.order.step_tokens if data and data.data.order and data.workload.load else None,
-        lora=source.lora,
         data=data.record if data else None,
         precision=default_precision(hardware.device_type),
         compiled=fused or None,

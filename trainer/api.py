@@ -50,9 +50,9 @@ class Trainer:
         self._unbalanced: str | None = None  # It refuses the first step, and so lets a checkpoint's run go on.
         check = None if isinstance(model, ModelSource) else check_own_code  # A command checks its own plans.
         if isinstance(model, str | os.PathLike):
-            model = find_model(model, lora=plan.lora)
+            model = find_model(model, lora=plan.lora, quantize=plan.quantize)
             self._unbalanced = None if model.folder else unbalanced_refusal(model.config, model.shape)
-        source = model if isinstance(model, ModelSource) else ModelObject(model)
+        source = model if isinstance(model, ModelSource) else ModelObject(model, quantize=plan.quantize)
         check_trainable(source, plan)
         if plan.copies > 1:  # Only `autotune train` can recover from a replica of the state.
             warnings.warn('"copies" is for `autotune train`. Trainer keeps no replica of the state.', stacklevel=2)

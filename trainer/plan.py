@@ -26,6 +26,7 @@ ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
 SplitName = Literal["tp", "ep", "ep_all_to_all", "cp"]  # "ep" gathers and scatters.
 Offload = Literal["optimizer", "weights", "activations"]
+Quantize = Literal["nf4"]
 BY_RANK = "shares", "widths", "state_shares"
 GROUP_KEYS = "tp", "groups", "ep", "cp"
 RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.
@@ -257,6 +258,7 @@ class Plan(Record):
     global_batch: Count | None = None
     batch_tokens: Annotated[int, Field(ge=2, le=MAX_STEP_TOKENS)] | None = None  # With it, seq_len bounds a document.
     lora: Lora | None = None
+    quantize: Quantize | None = None  # Under LoRA, the frozen matrices are held in this format.
     micro_batches: Count = 1
     zero: ZeroStage | None = None  # For the blocks whose entries do not say.
     offload: list[Offload] | None = None  # For those blocks too.
@@ -294,7 +296,7 @@ class Plan(Record):
                 raise ValueError(f"has {len(given)} {key} for {self.world_size} ranks. Give one for each rank.")
         lists = ("fallbacks", "alternatives")
         for name, index, other in ((n, i, plan) for n in lists for i, plan in enumerate(getattr(self, n) or ())):
-            for key in ("model", "seq_len", "global_batch", "batch_tokens", "lora", *lists):
+            for key in ("model", "seq_len", "global_batch", "batch_tokens", "lora", "quantize", *lists):
                 if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
                     raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
         staged = [rank for stage in self.stages or () for rank in stage.ranks]

@@ -140,7 +140,7 @@ class PlannedCluster:
                 f"{self._given.name} is the profile of {profile.model} at {profile.seq_len} tokens a sequence, and "
                 f"this is {source.name} at {seq_len}. Make a profile for this job."
             )
-        if profile.lora != source.lora:
+        if (profile.lora, profile.quantize) != (source.lora, source.quantize):
             raise InputError(f"{self._given.name} was measured with other LoRA options. Make a profile for this job.")
         if data and (other := other_data_words(profile.data_name, profile.data_fingerprint, data.data)):
             raise InputError(

@@ -87,7 +87,7 @@ def _sized(run: TrainRequest, plan: Plan, data: JobData, earlier: Index | None, 
         plan = plan.completed(**job_size(source, hosts, device_type, *asked, data)._asdict())
     if (lora := settings.lora(plan.lora)) and not plan.lora and (plan.measured or plan.predicted):
         display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
-    return plan.model_copy(update={"lora": lora})
+    return plan.model_copy(update={"lora": lora, "quantize": settings.quantize or plan.quantize})
 
 
 def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index | None, out: Path) -> int:

@@ -38,7 +38,7 @@ from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families
-from trainer.plan import Plan, Verified, load_plan, lora_of
+from trainer.plan import Plan, Quantize, Verified, load_plan, lora_of
 from trainer.run.config.data import RunData, other_data_words
 from trainer.run.config.settings import Settings, data_settings, option
 from trainer.units import counted, format_bytes, format_seconds, parse_bytes, parse_seconds
@@ -76,6 +76,7 @@ def tune(
     lora_rank: int | None = None,
     lora_alpha: float | None = None,
     lora_targets: str | None = None,
+    quantize: Quantize | None = None,
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     data_format: str | None = None,
     data_cache: str | os.PathLike[str] | None = None,
@@ -93,7 +94,7 @@ def tune(
 
     Raises InputError if the input is refused, and RunError if no plan ran or the winner fails its check.
     """
-    settings = data_settings(locals(), seed)
+    settings = replace(data_settings(locals(), seed), quantize=quantize)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model is a {type(model).__name__}. Give a Hub id, a model folder, a config file or 'demo'.")
     counts = {"nproc": nproc, "seq_len": seq_len, "global_batch": global_batch, "trials": trials, "seed": seed}
@@ -116,18 +117,18 @@ def tune(
             import_families(Path(families))
         first = None if start_from is None else load_plan(start_from)
         if first:
-            seq_len = seq_len or first.seq_len
+            seq_len, quantize = seq_len or first.seq_len, quantize or first.quantize
             if global_batch is None and batch_tokens is None:
                 global_batch, batch_tokens = first.global_batch, first.batch_tokens
         lora = lora_of(lora_rank, lora_alpha, lora_targets, first.lora if first else None)
         own = JobData(settings, Path(out or "runs"), display.bar, limit_bytes, profiled_in_rows(profile))
         asked = _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
-        request = make_request(*asked, own, batch_tokens)
+        request = make_request(*asked, own, batch_tokens, quantize)
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         if settings.data and _was_begun_in_joined_rows(folder, database):
             settings = replace(settings, separate_documents=bool(settings.separate_documents))
             own = replace(own, settings=settings, in_rows=True)
-            request = make_request(*asked, own, batch_tokens)
+            request = make_request(*asked, own, batch_tokens, quantize)
         flags += _data_flags(settings)
         seeds = _seeds(first, request) if first else []
         if compile:

@@ -1,6 +1,5 @@
 """Every matmul that the trainer makes on a weight, outside autograd.
 
-`Matrix.operand` is the only reader of a weight's values here, so a quantized or offloaded weight changes that alone.
 T counts tokens, I inputs, O outputs, E experts, R an adapter's rank, and V a head's rows.
 """
 

@@ -22,7 +22,9 @@ from trainer.layout.ranges import Holdings
 from trainer.layout.shape import ModelShape, Param
 from trainer.layout.shards import Layout
 from trainer.layout.transfers import on_rank_zero, transfers
+from trainer.models.files.blockwise import dequantize
 from trainer.models.files.stored import Part, StoredTensor
+from trainer.models.lora.quantized import as_held
 from trainer.models.weights import Weights, derive_seed
 from trainer.state.zero import Zero
 
@@ -47,14 +49,18 @@ class TrainingState:
 
     def load_weights(self, weights: Weights, from_rank_zero: bool) -> None:
         for name, whole in weights:
-            param, master = self.layout.params[name][1], self.masters[name]
-            if from_rank_zero and isinstance(whole, Tensor):
-                before = on_rank_zero(param.whole, self.layout.world_size)
-                move(self._transport, whole, before, master, self._owners[name], (param.dim, param.dim))
-            else:
-                take(whole, master, self.owned[name], param.dim)
+            self._load_weight(name, whole, from_rank_zero)
             del whole  # Before the next is made.
         self._zero.publish()
+
+    def _load_weight(self, name: str, whole: Tensor | StoredTensor, from_rank_zero: bool) -> None:
+        param, master = self.layout.params[name][1], self.masters[name]
+        values = as_held(whole, param, self._zero.device)
+        if not from_rank_zero:
+            return take(values, master, self.owned[name], param.dim)
+        before, dim = on_rank_zero(param.whole, self.layout.world_size), param.dim
+        own = master if dist.get_rank() else values.narrow(dim, 0, len(param.whole))
+        move(self._transport, own, before, master, self._owners[name], (dim, dim))
 
     def collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Joins tensors that are sharded as the masters are, on rank 0."""
@@ -68,7 +74,8 @@ class TrainingState:
             param, after = self.layout.params[name][1], wholes[name]
             target = tensor.new_empty(param.shape_of(*after[dist.get_rank()]))
             move(self._transport, tensor, self._owners[name], target, after, (param.dim, param.dim))
-            joined[name] = target.cpu().float()
+            form = param.unpacked.quantized if param.unpacked and target.numel() else None
+            joined[name] = dequantize(target.cpu(), form, torch.float32) if form else target.cpu().float()
         return joined
 
     @cached_property
@@ -80,7 +87,9 @@ class TrainingState:
         """It is equal for ranks that hold the same shards, in the same places of their optimizers."""
         names = {master: name for name, master in self.masters.items()}
         order = [[names.get(tensor) for tensor in group["params"]] for group in self.optimizer.param_groups]
-        by_expert = [name for name, (block, param) in self.layout.params.items() if param not in block.params]
+        by_expert = [
+            name for name, (block, param) in self.layout.params.items() if (param.unpacked or param) not in block.params
+        ]
         return f"{derive_seed(self.owned, order, *by_expert):x}"
 
     def kept(self, tensors: Mapping[str, Tensor] | None = None) -> list[ParamState]:

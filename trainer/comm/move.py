@@ -12,6 +12,7 @@ from trainer.comm.world import wire_device
 from trainer.layout.ranges import Holdings, local_offset, pieces
 from trainer.layout.transfers import transfers
 from trainer.models.files.stored import StoredTensor
+from trainer.models.lora.quantized import Packed
 
 
 def _parts(before: Holdings, after: Holdings, crossing: bool, rank: int) -> Iterator[tuple[int, int, range, range]]:
@@ -54,7 +55,7 @@ def move(
 
 
 @torch.no_grad()
-def take(whole: Tensor | StoredTensor, target: Tensor, held: tuple[range, ...], dim: int) -> None:
+def take(whole: Tensor | StoredTensor | Packed, target: Tensor, held: tuple[range, ...], dim: int) -> None:
     """Fills `target` with the spans `held` of a tensor that this rank can read whole."""
     for span in held:
         target.narrow(dim, local_offset(held, span), len(span)).copy_(whole.narrow(dim, span.start, len(span)))

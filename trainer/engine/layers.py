@@ -63,7 +63,8 @@ class Layers(ABC):
     places = False  # Whether its mixers can take documents that have left their rows.
 
     def __init__(self, skeleton: Any, layout: Layout, rank: int, zero: Zero, dtype: torch.dtype) -> None:
-        self._shape, self._gathers, self._dtype, self._device = layout.shape, zero.in_use, dtype, zero.device
+        self._shape, self._dtype, self._device = layout.shape, dtype, zero.device
+        self._gathers = zero.in_use or bool(layout.shape.quantized)
         self._blocks = [block for block in layout.blocks_of(rank) if block.layer is not None]
         self._own = {own[0].layer: own for own in layout.shape.layers if rank in layout.ranks(own[0])}
         self._first, self._last = self._blocks[0].layer, self._blocks[-1].layer

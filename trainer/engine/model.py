@@ -25,6 +25,7 @@ from trainer.layout.shards import Layout
 from trainer.layout.tokens import TokenShards, token_shards
 from trainer.models.parts import part_at, stand_in, text_config
 from trainer.state.gradients import WeightGradients
+from trainer.state.unpacking import Unpacker
 from trainer.state.zero import Zero, set_resident
 
 # A token's weight in the loss: one for all, one for each, or a function that makes those from token_losses().
@@ -59,6 +60,7 @@ class ShardedModel:
         self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
         self._routes: dict[tuple[int, int], tuple[Layout, TokenShards, dict[str, Chunks]]] = {}
         self._pool = next((pool for pool in exchanging_pools(layout) if comm.rank in pool), None)
+        self._unpacker = Unpacker(layout, comm.rank, dtype)
         self.params = self._allocate(skeleton)
         keep_routers_exact(skeleton)
         self.zero = Zero(self.params, layout, comm)
@@ -86,13 +88,15 @@ class ShardedModel:
         """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
         params, by_identity = {}, {}
         for name, (block, param) in self.layout.params.items():
-            dtype = self.dtype if param.is_matrix else torch.float32
+            dtype = torch.uint8 if param.unpacked else self.dtype if param.is_matrix else torch.float32
             size = param.shape_of(*(held := self.layout.held(name, self.comm.rank)))
             shard = torch.empty(size, dtype=dtype, device=self.device)
             params[name] = nn.Parameter(shard, param.trainable)
-            params[name].grad_dtype = torch.float32
+            if not param.unpacked:
+                params[name].grad_dtype = torch.float32
             if held:
-                by_identity[part_at(skeleton, name)] = params[name]
+                weight = self._unpacker.weight_of(name, shard) if param.unpacked else params[name]
+                by_identity[part_at(skeleton, name)] = weight
             set_resident(shard, self.layout.zero_of(name) != 3)
             if param.trainable and not param.segments:
                 params[name].register_hook(partial(self._require_in_time, name, block.name))
@@ -107,6 +111,17 @@ class ShardedModel:
         # Otherwise the gradient would be lost, but only at sizes where a bucket happens to end at this block.
         if block in self._layers.finished:
             raise RunError(f"The family's table puts {name} in {block}, but the model uses it before that block.")
+
+    def _unpacking(self, hooks: BlockHooks) -> BlockHooks:
+        def before(block: str) -> None:
+            hooks.before(block)
+            self._unpacker.unpack(block)
+
+        def after(block: str) -> None:
+            self._unpacker.drop(block)
+            hooks.after(block)
+
+        return BlockHooks(before, after, hooks.watch) if self.layout.shape.quantized else hooks
 
     def chunks_of(self, block: str) -> int:
         """Counts the chunks that this rank's group takes for a block, in the pass that is under way."""
@@ -163,7 +178,7 @@ class ShardedModel:
 
     def backward(self, flight: InFlight, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor | None:
         """Adds a micro-batch's partial gradients to the shards'. Returns the gradient for the stage before."""
-        self._layers.begin(flight.now, hooks)
+        self._layers.begin(flight.now, self._unpacking(hooks))
         grad_NH = flight.grad_NH if self._head else arrived_NH
         assert grad_NH is not None
         roots, grads = [flight.hidden_NH], [grad_NH.to(flight.hidden_NH.dtype)]
@@ -187,9 +202,8 @@ class ShardedModel:
         shards, chunks = self._route(batch)
         owned, pool = shards.owned[self.comm.rank], self._pool if batch.pieces else None
         counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
-        self._layers.begin(
-            now := Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool), hooks
-        )
+        now = Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool)
+        self._layers.begin(now, self._unpacking(hooks))
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]
         if "embed" in self._groups:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from trainer.engine.isolation import rebind_patches
+from trainer.errors import InputError
 from trainer.models.describe import describe, require_stock_ends
 from trainer.models.lora.from_peft import from_peft, peft_key
+from trainer.models.lora.quantized import asked_formats, with_formats
 from trainer.models.parts import stored_tensors
 from trainer.models.source import ModelSource
 from trainer.models.weights import Weights, weightless_copy
@@ -21,9 +23,15 @@ Entries = dict[str, str | Tensor]
 class ModelObject:
     """A model that the caller has built, which may have peft's wrappers. It is left unchanged."""
 
-    def __init__(self, given: Any, table: Family | None = None) -> None:
+    def __init__(self, given: Any, table: Family | None = None, quantize: str | None = None) -> None:
+        if getattr(given, "is_quantized", False):
+            raise InputError(
+                "The model object was loaded quantized. Pass its name or its folder in its place, with `lora` in the "
+                'plan, or load it unquantized and give the plan "quantize": "nf4".'
+            )
         self.given, self.model = given, from_peft(given)
-        self.shape, self.config = describe(self.model, table), self.model.config
+        shape, self.config = describe(self.model, table), self.model.config
+        self.shape = with_formats(shape, asked_formats(self.model, shape, quantize))
         require_stock_ends(self.model)
 
 

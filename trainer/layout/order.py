@@ -85,11 +85,11 @@ def gradient_buckets(layout: Layout) -> list[Bucket]:
 
 def zero_buckets(layout: Layout, block: Block, trained_only: bool) -> list[Bucket]:
     """Buckets a block's pieces under ZeRO. Their holders gather the weights, and scatter the gradients' sum."""
-    buckets: dict[tuple[int, ...], Bucket] = {}
-    for param in layout.split(block).params(block):
+    buckets: dict[tuple[tuple[int, ...], bool], Bucket] = {}
+    for _, param in (layout.params[each.name] for each in block.params):
         if layout.zero_of(param.name) and (param.trainable or not trained_only):
             for span, holders in pieces(layout.holdings(param.name)):
-                bucket = buckets.setdefault(holders, Bucket(holders, block.name))
+                bucket = buckets.setdefault((holders, bool(param.unpacked)), Bucket(holders, block.name))  # One dtype.
                 bucket.pieces.append((param.name, span))
                 bucket.elements += param.elements(span)
     return list(buckets.values())

@@ -40,6 +40,30 @@ class Segment:
         return range(units.start * self.slots // total_units, (units.stop * self.slots + rounding) // total_units)
 
 
+class Quantized(NamedTuple):
+    """A matrix in 4 bits is a record for each block of its inputs, which has their codes and then their scale."""
+
+    format: str  # It is bitsandbytes' nf4 or fp4, or mxfp4.
+    axis: int  # The dimension of the inputs.
+
+    @property
+    def block(self) -> int:
+        return 32 if self.format == "mxfp4" else 64
+
+    @property
+    def record_bytes(self) -> int:
+        return self.block // 2 + (1 if self.format == "mxfp4" else FP32)
+
+    def fits(self, param: "Param") -> bool:
+        """A shard's inputs must be one span, so that it can be cut from the blocks that cover it."""
+        in_one = param.dim != self.axis or len(param.segments) == 1
+        return self.axis >= 0 and in_one and not param.shape[self.axis] % self.block
+
+    def covering(self, span: range, dim: int) -> range:
+        """Returns the records that a span of values needs."""
+        return range(span.start // self.block, -(-span.stop // self.block)) if dim == self.axis else span
+
+
 @dataclass(frozen=True)
 class Param:
     name: str
@@ -50,6 +74,16 @@ class Param:
     lora_scale: float | None = None  # For an adapter's A and B: the factor on their product.
     buffer: bool = False  # Stored with the weights and never trained, such as a routing bias.
     token_ids: tuple[int, ...] = ()  # For rows that train in the place of a frozen embedding's or head's.
+    quantized: Quantized | None = None
+    unpacked: "Param | None" = None  # A packed parameter holds the bytes of this one.
+
+    @cached_property
+    def packed(self) -> "Param":
+        """This is the tensor that ranks hold, send and store. It is the parameter itself, unless that is quantized."""
+        if not (form := self.quantized):
+            return self
+        blocks = (size // form.block if dim == form.axis else size for dim, size in enumerate(self.shape))
+        return replace(self, shape=(*blocks, form.record_bytes), quantized=None, unpacked=self)
 
     @property
     def whole(self) -> range:
@@ -58,7 +92,7 @@ class Param:
     @cached_property
     def is_matrix(self) -> bool:
         """A matrix is one of a block's large weights, which compute takes in its own precision."""
-        depthwise = len(self.shape) == 3 and self.shape[1] == 1 and self.dim == 0
+        depthwise = len(self.shape) == 3 and self.shape[1] == 1 and self.dim == 0 and not self.unpacked
         return bool(self.segments) and len(self.shape) > 1 and not (self.is_adapter or depthwise)
 
     @property
@@ -67,6 +101,8 @@ class Param:
 
     def spans(self, units: range, total_units: int) -> tuple[range, ...]:
         """Returns the indices along `dim` that these units need. A shard stores its spans end to end."""
+        if self.unpacked and (form := self.unpacked.quantized):
+            return tuple(form.covering(span, self.dim) for span in self.unpacked.spans(units, total_units))
         if not self.segments or len(units) == total_units:
             return (self.whole,)
         spans, offset = [], 0
@@ -134,7 +170,7 @@ class Block:
 
     @property
     def signature(self) -> tuple[object, ...]:
-        shapes = tuple(param.shape for param in self.params)
+        shapes = tuple(param.packed.shape for param in self.params)
         return self.kind, self.units, self.variant, self.more_in, self.more_out, shapes
 
     @property
@@ -248,8 +284,17 @@ class ModelShape:
     @property
     def least_state_bytes(self) -> int:
         """This bounds the sum over all ranks from below, under any plan and in any precision."""
-        frozen = self.elements - self.trained_elements
-        return ElementBytes().owned * self.trained_elements + ElementBytes.frozen(2).owned * frozen
+        frozen = self.elements - self.trained_elements - sum(math.prod(param.shape) for param in self.quantized)
+        packed = sum(math.prod(param.packed.shape) for param in self.quantized)
+        return ElementBytes().owned * self.trained_elements + ElementBytes.frozen(2).owned * frozen + packed
+
+    @cached_property
+    def quantized(self) -> tuple[Param, ...]:
+        return tuple(param for block in self.blocks for param in block.params if param.quantized)
+
+    @property
+    def quantized_as(self) -> str | None:
+        return " and ".join(sorted({param.quantized.format for param in self.quantized if param.quantized})) or None
 
     @cached_property
     def adapters(self) -> tuple[Param, ...]:
@@ -257,7 +302,7 @@ class ModelShape:
 
     def element_bytes(self, param: Param, weight_bytes: int) -> ElementBytes:
         """The frozen matrices under adapters have no master in fp32, and are kept only in the compute's precision."""
-        weight = weight_bytes if param.is_matrix else FP32
+        weight = 1 if param.unpacked else weight_bytes if param.is_matrix else FP32
         return ElementBytes(weight) if param.trainable else ElementBytes.frozen(weight, has_master=not self.adapters)
 
     @cached_property
@@ -283,7 +328,9 @@ class ModelShape:
     @property
     def summary(self) -> str:
         lora = f", of which LoRA trains {self.trained_elements:,}" if self.adapters else ""
-        size = f"{self.elements:,} parameters{lora}"
+        size = f"{self.elements:,} parameters{lora}" + (
+            f", on matrices in {self.quantized_as}" if self.quantized else ""
+        )
         if encoders := sum(math.prod(param.shape) for param in self.encoders if not param.buffer):
             size += f", and {encoders:,} in encoders that stay as they are"
         return f"{self.family}, {len(self.layers)} layers, hidden {self.hidden}, {size}"

@@ -135,7 +135,8 @@ class Layout:
 
     @cached_property
     def params(self) -> dict[str, tuple[Block, Param]]:
-        return {param.name: (block, param) for block in self.shape.blocks for param in self.split(block).params(block)}
+        """These are the tensors that ranks hold, so a quantized parameter is packed."""
+        return {p.name: (block, p.packed) for block in self.shape.blocks for p in self.split(block).params(block)}
 
     def group(self, block: Block, rank: int) -> range:
         return next(group for group in self.groups[block.name] if rank in group)
@@ -144,12 +145,13 @@ class Layout:
         group = self.group(block, rank)
         return self.split(block).units(block, members_of(group, self.widths))[rank - group.start]
 
-    def held(self, name: str, rank: int) -> tuple[range, ...]:
+    def held(self, name: str, rank: int, unpacked: bool = False) -> tuple[range, ...]:
         block = next((user for user in self._users(name) if rank in self.ranks(user)), None)
         if not block:
             return ()
-        group = self.group(block, rank)
-        return self.split(block).spans(block, self.params[name][1], members_of(group, self.widths), rank - group.start)
+        group, param = self.group(block, rank), self.params[name][1]
+        param = (unpacked and param.unpacked) or param
+        return self.split(block).spans(block, param, members_of(group, self.widths), rank - group.start)
 
     def holdings(self, name: str) -> Holdings:
         found: list[tuple[range, ...]] = [()] * self.world_size

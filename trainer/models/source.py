@@ -22,7 +22,8 @@ from trainer.models.balancing import with_balancing
 from trainer.models.configs import open_pretrained, read_model, require_meant_class
 from trainer.models.describe import describe
 from trainer.models.files.hub import ADAPTER, download_config, download_weights
-from trainer.models.files.quantized import require_known_method, require_right_scales
+from trainer.models.files.packed import find_packed
+from trainer.models.files.quantized import REMEDY, method_of, require_known_method, require_right_scales
 from trainer.models.files.stored import (
     INDEX,
     SINGLE,
@@ -36,11 +37,12 @@ from trainer.models.files.stored import (
 )
 from trainer.models.files.unplaced import Unplaced, require_no_lost_part, unread_by_transformers
 from trainer.models.lora.projections import add_adapters, completed, new_adapters
+from trainer.models.lora.quantized import NEEDS_LORA, announced_formats, asked_formats, input_axes, with_formats
 from trainer.models.lora.token_rows import add_token_rows, weight_name
 from trainer.models.parts import stored_tensors, text_config
 from trainer.models.tiers import importable_module
 from trainer.models.weights import CPU, Weights, build_skeleton, random_weights
-from trainer.plan import Lora
+from trainer.plan import Lora, Quantize
 
 DEMO = {
     "model_type": "llama",
@@ -70,20 +72,38 @@ class ModelSource:
     token_ids: tuple[int, ...] = ()  # Under LoRA, the tokens whose rows of the embedding and the head train too.
     revision: str | None = None  # The commit of a model of the Hub.
     unplaced: Unplaced = field(default_factory=dict)  # Stored tensors that the model does not use.
+    quantize: Quantize | None = None  # It is set if the job asks for it, and not if the weights come quantized.
 
-    def with_lora(self, lora: Lora | None) -> "ModelSource":
+    def with_lora(self, lora: Lora | None, quantize: Quantize | None = None) -> "ModelSource":
+        """The frozen matrices stay quantized if they come so. Otherwise they are held as `quantize` says."""
         if lora is None:
+            if quantize:
+                raise InputError(f"{NEEDS_LORA} Add --lora-rank, or leave out --quantize.")
             return self
         skeleton = build_skeleton(self.model_class, self.config)
         lora = completed(lora, skeleton, self.shape)
         add_adapters(skeleton, self.shape, lora)
-        return replace(self, lora=lora, token_ids=(), shape=describe(skeleton, self.shape.table))
+        shape = describe(skeleton, self.shape.table)
+        packed = {name: each.param.quantized for name, each in (self.stored or {}).items() if each.param.quantized}
+        formats = packed if self.stored else announced_formats(skeleton, shape, self.quantization)
+        shape = with_formats(shape, formats or asked_formats(skeleton, shape, quantize))
+        if quantize and shape.quantized_as != quantize:
+            raise InputError(f"{self.name}: comes in {shape.quantized_as}, and stays so. Leave out --quantize.")
+        return replace(self, lora=lora, quantize=quantize, token_ids=(), shape=shape)
 
     def with_token_rows(self, token_ids: tuple[int, ...]) -> "ModelSource":
         if token_ids == self.token_ids:
             return self
-        adapted = replace(self, token_ids=token_ids)
-        return replace(adapted, shape=describe(adapted.skeleton(), self.shape.table))
+        adapted, formats = (
+            replace(self, token_ids=token_ids),
+            {p.name: p.quantized for p in self.shape.quantized if p.quantized},
+        )
+        return replace(adapted, shape=with_formats(describe(adapted.skeleton(), self.shape.table), formats))
+
+    @property
+    def job_fields(self) -> dict[str, Any]:
+        """These are the keys by which a plan or a profile says what trains."""
+        return {"model": self.name, "lora": self.lora, "quantize": self.quantize}
 
     @property
     def label(self) -> str:
@@ -184,6 +204,7 @@ def find_model(
     lora: Lora | None = None,
     revision: str | None = None,
     begun: bool = False,
+    quantize: Quantize | None = None,
 ) -> ModelSource:
     """Checks a model and, with `weights`, downloads and checks those too. It allocates no weights.
 
@@ -217,14 +238,21 @@ def find_model(
         shape = with_balancing(type(skeleton), config, shape)
     source = ModelSource(name, type(skeleton), config, shape, folder, trust_remote_code, generation, quantization)
     source = replace(source, revision=commit)
-    adapted = source.with_lora(lora)
+    adapted = source.with_lora(lora, quantize)
     if not (weights and folder):
         return adapted
     if not os.path.exists(name):
         before_download(adapted)
         download_weights(name, folder)
         _require_no_adapter(name, folder)
-    return replace(_with_weights(source, folder, skeleton, begun), lora=adapted.lora, shape=adapted.shape)
+    source = _with_weights(source, folder, skeleton, begun)
+    if quantization:  # The files say better than the config which matrices are quantized.
+        adapted = (source if source.stored else replace(source, quantization=None)).with_lora(lora, quantize)
+        if not adapted.shape.quantized:
+            warnings.warn(
+                f"{name}: its quantized weights are dequantized, and the result is not quantized.", stacklevel=2
+            )
+    return replace(source, lora=adapted.lora, quantize=quantize, shape=adapted.shape)
 
 
 def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool) -> ModelSource:
@@ -237,12 +265,16 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool)
     files = [folder / file for file in weight_files(folder, elsewhere)]
     require_right_scales(name, headers := read_headers(*files), source.quantization)
     # Only transformers can read other formats, and layouts that the table does not describe.
-    plain = files and not (source.quantization or elsewhere or loose_buffers(skeleton, shape))
+    plain = files and not (method_of(source.quantization) == "fp8" or elsewhere or loose_buffers(skeleton, shape))
     if plain and is_sliceable(skeleton, shape):
+        axes = input_axes(skeleton, shape) if source.quantization else {}
+        packed, others = find_packed(name, headers, shape, skeleton, axes) if source.quantization else ({}, headers)
         with suppress(*(InputError,) if shape.table.found else ()):
-            stored, left = index_weights(folder, headers, shape, skeleton)
+            stored, left = index_weights(folder, others, shape, skeleton, packed)
             unused, unplaced = list(left), {header.key: header.file for header in left.values()}
     if stored is None:
+        if method_of(source.quantization) == "bitsandbytes":
+            raise InputError(f"{name}: its weights of bitsandbytes cannot be read by slices. {REMEDY}")
         unused = unused if elsewhere else _unused_by_transformers(source)
         unplaced = unread_by_transformers(folder, headers, skeleton, bool(source.quantization))
     if not begun:
@@ -253,8 +285,6 @@ def _with_weights(source: ModelSource, folder: Path, skeleton: Any, begun: bool)
 def _unused_by_transformers(source: ModelSource) -> list[str]:
     """Loads the model once, to check its files. Returns the tensors that transformers did not expect."""
     name = source.name
-    if source.quantization:
-        warnings.warn(f"{name}: its quantized weights are dequantized, and the result is not quantized.", stacklevel=4)
     model, report = open_pretrained(name, source.model_class, source.config, source.quantization, source.revision)
     require_all(name, [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
     require_tied(

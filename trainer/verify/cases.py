@@ -8,6 +8,7 @@ from trainer.layout.chunks import of_whole_sequences
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout, as_plan
 from trainer.layout.tokens import token_shards
+from trainer.models.lora.quantized import with_formats
 from trainer.plan import Plan
 from trainer.units import format_bytes
 
@@ -67,7 +68,8 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
     It takes as many of those at a time as fit. A single layer may take up to `most_bytes`.
     """
     seq_len = min(plan.seq_len or LONGEST, LONGEST, layout.shape.max_positions or LONGEST)
-    checked = replace(layout, step=layout.step._replace(micro_batches=2, copies=1))
+    step = layout.step._replace(micro_batches=2, copies=1)
+    checked = replace(layout, shape=with_formats(layout.shape, {}), step=step)  # The stock model has no 4-bit form.
     whole = Case(checked, 2 * _rows_of_a_pass(plan, layout, seq_len) + 1, seq_len)
     if whole.needed_bytes <= limit_bytes:
         return [whole]

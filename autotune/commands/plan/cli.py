@@ -38,5 +38,6 @@ def plan(
         lora,
         data,
         settings.batch_tokens,
+        settings.quantize,
     )
     command.plan(request, interconnect.cluster_of(hardware), out)

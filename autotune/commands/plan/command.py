@@ -20,7 +20,7 @@ from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import find_model
-from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
+from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, Quantize, load_plan
 from trainer.run.config.data import find_data
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
@@ -45,6 +45,7 @@ class PlanRequest:
     lora: Lora | None
     settings: Settings  # Only the settings of the data count.
     batch_tokens: int | None = None
+    quantize: Quantize | None = None
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
@@ -56,7 +57,10 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     require_replaceable(
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
-    source, world_size = find_model(request.model, False, request.trusted, lora=request.lora), request.world_size
+    source, world_size = (
+        find_model(request.model, False, request.trusted, lora=request.lora, quantize=request.quantize),
+        request.world_size,
+    )
     limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
     sources = find_data(request.settings)
     planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
@@ -80,7 +84,7 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         rows = fitted_rows(math.ceil(each * ranks), usual, seq_len, source)
         return StepSize(request.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1), seq_len)
 
-    job = {"model": source.name, "lora": source.lora, **(size := size_on(world_size))._asdict()}
+    job = source.job_fields | (size := size_on(world_size))._asdict()
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
     data = open_sample(
         sources,

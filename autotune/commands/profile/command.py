@@ -25,7 +25,16 @@ def profile(cluster: Cluster | None, model: str, given: Settings, out: Path, tru
     with naming_a_full_disk(out.parent), ExitStack() as stack, Supervisor(cluster) as supervisor:
         own, asked = JobData(settings, out.parent, display.bar), (given.nproc, given.seq_len, given.global_batch)
         request = make_request(
-            cluster, model, *asked, 0, False, trusted, lora=lora, data=own, tokens=given.batch_tokens
+            cluster,
+            model,
+            *asked,
+            0,
+            False,
+            trusted,
+            lora=lora,
+            data=own,
+            tokens=given.batch_tokens,
+            quantize=given.quantize,
         )
         require_writable(out.parent)
         require_replaceable(out, load_profile, "a profile")
@@ -45,7 +54,14 @@ def profile(cluster: Cluster | None, model: str, given: Settings, out: Path, tru
                 display.bar,
             )
         if data and request.source.shape.routed:  # Only the stored routers send these tokens where training will.
-            source = find_model(model, True, trusted, size_check(request.hosts, request.device_type, None), lora)
+            source = find_model(
+                model,
+                True,
+                trusted,
+                size_check(request.hosts, request.device_type, None),
+                lora,
+                quantize=given.quantize,
+            )
         else:  # The folder may hold no weights yet.
             source = replace(request.source, folder=None)
         request = replace(request, source=source)

@@ -1,4 +1,4 @@
-"""Refuses the quantized checkpoints that transformers would not dequantize correctly."""
+"""Refuses the quantized checkpoints that would not be read correctly."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 from trainer.errors import InputError
 from trainer.models.files.stored import TensorHeader
 
-DEQUANTIZED = ("fp8", "mxfp4")
+READABLE = ("fp8", "mxfp4", "bitsandbytes")
 REMEDY = "Use the unquantized model."
 
 
+def method_of(quantization: Any) -> Any:
+    if not isinstance(quantization, dict) or not quantization:
+        return quantization
+    method = quantization.get("quant_method", "bitsandbytes")
+    return "bitsandbytes in 8 bits" if method == "bitsandbytes" and not quantization.get("load_in_4bit") else method
+
+
 def require_known_method(name: str, quantization: Any) -> None:
-    method = quantization.get("quant_method", "bitsandbytes") if isinstance(quantization, dict) else quantization
-    if quantization and method not in DEQUANTIZED:
+    if (method := method_of(quantization)) and method not in READABLE:
         raise InputError(
             f"{name}: has weights quantized by {method}, which cannot be trained. {REMEDY} "
-            f"Only {' and '.join(DEQUANTIZED)} are dequantized."
+            "Only fp8, mxfp4 and the 4 bits of bitsandbytes can be read."
         )
 
 

@@ -122,9 +122,12 @@ def renamer(skeleton: Any, converts: bool) -> Callable[[str], str]:
 
 
 def index_weights(
-    folder: Path, headers: Sequence[TensorHeader], shape: ModelShape, skeleton: Any
+    folder: Path, headers: Sequence[TensorHeader], shape: ModelShape, skeleton: Any, known: dict[str, StoredTensor]
 ) -> tuple[dict[str, StoredTensor], dict[str, TensorHeader]]:
-    """Returns where each parameter is stored, and the tensors left over, under the model's names for them."""
+    """Returns where each parameter is stored, and the tensors left over, under the model's names for them.
+
+    The `known` parameters have been found already, and are not among the `headers`.
+    """
     rename = renamer(skeleton, converts=False)
     left = {each.key if shape.table.stored_as else rename(each.key): each for each in headers}
 
@@ -138,13 +141,13 @@ def index_weights(
         return ()
 
     params = [*(param for block in shape.blocks for param in block.params), *shape.encoders]
-    stored = {param.name: StoredTensor(param, parts_of(param, param.name)) for param in params}
+    stored = {param.name: StoredTensor(param, parts_of(param, param.name)) for param in params} | known
     if shape.tied and (head := StoredTensor(params[0], parts_of(params[0], "lm_head.weight"))).parts:
         if not stored[params[0].name].parts:
             stored[params[0].name] = head
         rows = ((0, span.start, len(span)) for span in stretches(params[0]))
         require_tied(folder, all(torch.equal(head.narrow(*at), stored[params[0].name].narrow(*at)) for at in rows))
-    require_all(folder, [name for name, tensor in stored.items() if not tensor.parts])
+    require_all(folder, [name for name, tensor in stored.items() if not (tensor.parts or name in known)])
     own = skeleton.state_dict()  # It has the other names of tied weights too.
     return stored, {name: header for name, header in left.items() if not (name in own or name.endswith(OLD_BUFFERS))}
 

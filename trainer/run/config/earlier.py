@@ -34,7 +34,7 @@ def earlier_run(
         return None, 0, {}, []
     index = read_index(resumed)
     before, now = index.metadata.get("settings", {}), stored_form(settings, plan)["settings"]
-    for name in ("lora_rank", "lora_alpha", "lora_targets", "eval_fraction") if before else ():
+    for name in ("lora_rank", "lora_alpha", "lora_targets", "quantize", "eval_fraction") if before else ():
         if before.get(name) != now[name]:
             raise InputError(
                 f"{out} holds another run: {option(name)} is {before.get(name) or 'unset'} there and "

@@ -89,7 +89,9 @@ def model_of(
     """
     name = model_name(plan, model)
     revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
-    source = find_model(name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier))
+    source = find_model(
+        name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier), plan.quantize
+    )
     if plan.model is not None and plan.model not in (name, source.name):
         meant = plan.tuned_on.model_fingerprint if plan.tuned_on else _fingerprint(plan.model, trust_remote_code)
         if meant != source.shape.fingerprint:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.errors import InputError
-from trainer.plan import Lora, lora_of
+from trainer.plan import Lora, Quantize, lora_of
 from trainer.run.config.declare import declare, option, options_of
 from trainer.units import parse_bytes, parse_seconds
 
@@ -84,6 +84,7 @@ class Settings:
     lora_rank: int | None = declare(None, "Train only LoRA adapters, of this rank.", group=LORA)
     lora_alpha: float | None = declare(None, "The scale is this over the rank.", "twice the rank", group=LORA)
     lora_targets: str | None = declare(None, "As in q_proj,v_proj.", "all but the experts", group=LORA, once=True)
+    quantize: Quantize | None = declare(None, "Hold the frozen matrices in 4 bits.", "as they come", group=LORA)
 
     checkpoint_every: int | None = declare(None, "Steps between saves.", "the plan's, else 10 minutes", low=1)
     keep_checkpoints: int = declare(3, "How many of the newest checkpoints to keep.", low=1)

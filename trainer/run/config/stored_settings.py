@@ -34,6 +34,7 @@ def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
         values["nproc"] = plan.world_size
     if lora := plan.lora:
         values |= {
+            "quantize": plan.quantize,
             "lora_rank": lora.rank,
             "lora_alpha": lora.alpha,
             "lora_targets": ",".join(lora.targets or ()) or None,

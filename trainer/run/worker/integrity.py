@@ -43,7 +43,7 @@ UNALIKE = Finding("the ranks' devices round AdamW's update in different ways")
 
 def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
     """Sums the bit patterns, and wraps around. That is exact, so the order of the elements does not matter."""
-    bits = torch.int32 if tensor.element_size() == 4 else torch.int16
+    bits = {4: torch.int32, 2: torch.int16, 1: torch.uint8}[tensor.element_size()]
     return tensor.view(bits).sum(dtype=bits).to(device, torch.int64)
 
 
