@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from trainer.checkpoint.as_model import Carried, merged_weights, write_weights
+from trainer.checkpoint.base import base_reader
 from trainer.checkpoint.format import Index, read_index
 from trainer.checkpoint.held import holding_newest
 from trainer.checkpoint.values import decode
@@ -70,9 +71,9 @@ def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype:
     if assets := next(filter(None, (Assets.find(place, run) for place in places)), None):
         name, source = run["model"], _matching(checkpoint, index, find_model(assets.model, False, trusted))
         copy_files(files_in(assets.model), out)
-        carried = _carried(assets.folder.parent.parent, run, model, index.seed, trusted)
+        carried = _carried(assets.folder.parent.parent, run, model, index, trusted)
     else:
-        if not (name := model or run.get("model")):
+        if not (name := model or run.get("model") or (index.base and index.base.model)):
             raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its other files.")
         try:
             listed = any(run.get(MANIFEST, {}).values())
@@ -83,21 +84,22 @@ def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype:
         carried = from_start(source, index.seed, run.get(MANIFEST), f"{checkpoint} is without its run's assets/.")
     untied = {"tie_word_embeddings": False} if _is_untied(index) and not source.shape.tied else {}
     edit_config(out, dtype, (), **untied)
-    write_weights(source, merged_weights(held, index, source), carried, getattr(torch, dtype), out)
+    frozen = base_reader(checkpoint, index.base, model, trusted) if index.base else None
+    write_weights(source, merged_weights(held, index, source, frozen), carried, getattr(torch, dtype), out)
     return str(name)
 
 
-def _carried(folder: Path, run: dict[str, Any], model: str | None, seed: int, trusted: bool) -> Carried:
+def _carried(folder: Path, run: dict[str, Any], model: str | None, index: Index, trusted: bool) -> Carried:
     """Returns the tensors that the run in `folder` keeps, or those of its start if they are damaged."""
     if not (damage := damage_of(folder, run.get(MANIFEST))):
-        if model:
+        if model and not (index.base and index.base.model):
             warnings.warn("--model is not used, since the run has stored all that the export needs.", stacklevel=2)
         return carried_by(folder)
     try:
         start = _named_model(model or run["model"], run, trusted, with_weights=True)
     except InputError as error:
         raise InputError(f"{damage} Restore that folder, or give the run's start with --model. {error}") from error
-    return from_start(start, seed, run.get(MANIFEST), damage)
+    return from_start(start, index.seed, run.get(MANIFEST), damage)
 
 
 def _named_model(name: str, run: dict[str, Any], trusted: bool, with_weights: bool = False) -> ModelSource:
@@ -142,7 +144,7 @@ def _write_named_files(source: ModelSource, index: Index, run: dict[str, Any], o
 
 def _is_untied(index: Index) -> bool:
     """peft's modules_to_save unties the embedding and the head, and leaves the config as it is."""
-    return index.config.get("tie_word_embeddings") == "true" and "lm_head.weight" in index.params
+    return index.config.get("tie_word_embeddings") == "true" and "lm_head.weight" in index.shapes
 
 
 def _matching(checkpoint: Path, index: Index, source: ModelSource) -> ModelSource:
@@ -154,7 +156,7 @@ def _matching(checkpoint: Path, index: Index, source: ModelSource) -> ModelSourc
         source = replace(source, shape=describe(source.skeleton(), source.shape.table))
     params = {param.name: list(param.shape) for block in source.shape.blocks for param in block.params}
     adapters = (".lora_A", ".lora_B", *(rows := stored_token_ids(index.config)))
-    if {key: param.shape for key, param in index.params.items() if not key.endswith(adapters)} != params:
+    if {key: shape for key, shape in index.shapes.items() if not key.endswith(adapters)} != params:
         raise InputError(f"{checkpoint} is of another model: ({index.model}) there, and ({source.shape.summary}) here.")
     if source.shape.tied and any(name.startswith("lm_head.") for name in rows):
         raise InputError(

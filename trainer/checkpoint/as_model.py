@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from trainer.checkpoint.format import Index
-from trainer.checkpoint.state import stored_slot
+from trainer.checkpoint.format import Index, stored_slot
 from trainer.errors import InputError
 from trainer.models.files.stored import INDEX, SINGLE, as_stored
 from trainer.models.identity import LORA_SCALE, stored_token_ids
@@ -93,12 +92,16 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def merged_weights(checkpoint: Path, index: Index, source: ModelSource) -> Callable[[str], Tensor]:
-    """Returns a reader of a checkpoint's parameters, with what their adapters have learnt."""
+def merged_weights(
+    checkpoint: Path, index: Index, source: ModelSource, frozen: Callable[[str], Tensor] | None
+) -> Callable[[str], Tensor]:
+    """Returns a reader of a checkpoint's parameters, with what their adapters have learnt. `frozen` reads its base."""
     skeleton = source.skeleton()
     rows = {weight_name(name): (name, ids) for name, ids in stored_token_ids(index.config).items()}
 
     def read(name: str) -> Tensor:
+        if frozen and name not in index.params:
+            return frozen(name)
         stored = index.params[name]
         return stored_slot(checkpoint, index, name).narrow(stored.dim, 0, stored.shape[stored.dim])
 

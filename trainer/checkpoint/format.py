@@ -6,16 +6,19 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from trainer.checkpoint.values import encode, mend_version_1
 from trainer.errors import InputError
 from trainer.files import Record, parse_record, read_json, set_aside
+from trainer.layout.shape import Param
+from trainer.models.files.stored import Part, StoredTensor
 
 INDEX, SUMS = "index.json", "SHA256SUMS"
 WEIGHT = "weight"
+BASE = "base-"  # The folder of a stored base begins so.
 PACKED = "optimizer"  # The key of a state_dict that is stored whole.
 MAX_INDEX_BYTES = 2**30
 
@@ -30,8 +33,24 @@ class StoredParam(Record):
     dtypes: dict[str, str] = Field(default_factory=dict)  # Of the slots that are not fp32.
 
 
+class FrozenParam(Record):
+    shape: list[int]
+    digest: str | None = None  # Of its values in the named model.
+    format: str | None = None  # These are the fields of Quantized, if it trained in 4 bits.
+    axis: int | None = None
+
+
+class Base(Record):
+    """It says where the frozen weights under LoRA are: in a `model`, or in a `folder` beside the checkpoint."""
+
+    model: str | None = None
+    revision: str | None = None
+    folder: Annotated[str, Field(pattern=rf"^{BASE}\w+$")] | None = None
+    params: dict[str, FrozenParam]
+
+
 class Index(Record):
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     step: int
     seed: int
     model: str
@@ -45,6 +64,13 @@ class Index(Record):
     config: dict[str, str] = Field(default_factory=dict)
     metadata: dict[str, Any]  # As values.encode() gives it.
     params: dict[str, StoredParam]
+    base: Base | None = None
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """This has every parameter of the model, wherever it is stored."""
+        frozen = {name: param.shape for name, param in self.base.params.items()} if self.base else {}
+        return frozen | {name: param.shape for name, param in self.params.items()}
 
 
 def folder_name(step: int) -> str:
@@ -82,7 +108,16 @@ def read_index(checkpoint: Path) -> Index:
     fields = read_json(checkpoint / INDEX, MAX_INDEX_BYTES)
     if fields.get("version") == 1:
         fields |= {"version": 2, "metadata": encode(mend_version_1(fields.get("metadata")))}
+    if fields.get("version") == 2:  # It has the frozen weights too, so it has no base.
+        fields["version"] = 3
     return parse_record(Index, fields, checkpoint / INDEX)
+
+
+def stored_slot(checkpoint: Path, index: Index, name: str, slot: str = WEIGHT) -> StoredTensor:
+    """Returns one tensor of a parameter's state, which is read from the ranks' files only where it is asked for."""
+    stored = index.params[name]
+    parts = (Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in stored.spans)
+    return StoredTensor(Param(name, tuple(stored.shape), stored.dim), tuple(parts))
 
 
 def newest_index(folder: Path) -> Index | None:

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.checkpoint.format import list_checkpoints
+from trainer.checkpoint.format import BASE, list_checkpoints, read_index
+from trainer.errors import InputError
 
 
 def is_disk_full(error: object) -> bool:
@@ -26,6 +28,17 @@ def give_way(folder: Path, needed_in: Path, newest: Path | None = None) -> bool:
                 discard(oldest)
                 return not oldest.exists()
     return False
+
+
+def discard_unused_bases(folder: Path) -> None:
+    """Checkpoints that were set aside count too. If one of them cannot be read, all bases stay."""
+    bases = [path for path in folder.glob(f"{BASE}*") if re.fullmatch(rf"{BASE}[0-9a-f]{{12}}", path.name)]
+    with suppress(InputError):
+        used = {
+            index.base.folder for index in map(read_index, folder.glob("step-*") if bases[1:] else ()) if index.base
+        }
+        for base in (base for base in bases if used and base.name not in used):
+            discard(base)
 
 
 def discard(path: Path) -> None:

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trainer.checkpoint import format as form
-from trainer.checkpoint.room import discard, give_way, is_disk_full
+from trainer.checkpoint.room import discard, discard_unused_bases, give_way, is_disk_full
 from trainer.checkpoint.state import ParamState
 from trainer.checkpoint.values import dtype_name
-from trainer.comm.world import on_every_rank, world_timeout
+from trainer.comm.world import gathered, on_every_rank, world_timeout
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import sync
 from trainer.layout.ranges import Holdings, deal_out, local_offset
@@ -46,9 +46,15 @@ class Saver:
     ) -> Future[Path]:
         self.connect()
         self.wait()
-        tensors, outlines = _snapshot(state)
+        base: form.Base | None = header["base"]
+        writes: list[tuple[Any, ...]] = []
+        if base and base.folder and not gathered((folder / base.folder).exists(), self._group)[0]:
+            frozen = _snapshot([kept for kept in state if kept.param.name in base.params])
+            writes.append((folder / base.folder, None, header | {"base": None, "metadata": {}}, *frozen))
+        tensors, outlines = _snapshot([kept for kept in state if not (base and kept.param.name in base.params)])
         tensors |= {} if packed is None else {form.PACKED: packed}
-        self.pending = self._thread.submit(self._write, folder, keep, header, tensors, outlines)
+        writes.append((folder / form.folder_name(header["step"]), keep, header, tensors, outlines))
+        self.pending = self._thread.submit(lambda: [self._write(*each) for each in writes][-1])
         return self.pending
 
     def prune(self, folder: Path, keep: int) -> None:
@@ -59,6 +65,7 @@ class Saver:
         self.guard()
         for old in list(form.list_checkpoints(folder).values())[:-keep]:
             discard(old)
+        discard_unused_bases(folder)
 
     def wait(self) -> None:
         if self.pending:
@@ -70,10 +77,15 @@ class Saver:
             dist.destroy_process_group(self._group)
 
     def _write(
-        self, folder: Path, keep: int, header: dict[str, Any], tensors: dict[str, Tensor], outlines: list[ParamState]
+        self,
+        target: Path,
+        keep: int | None,
+        header: dict[str, Any],
+        tensors: dict[str, Tensor],
+        outlines: list[ParamState],
     ) -> Path:
-        rank, target = dist.get_rank(), folder / form.folder_name(header["step"])
-        partial = folder / f".{target.name}.partial"
+        rank, folder = dist.get_rank(), target.parent
+        partial = folder / f".{form.folder_name(header['step'])}.partial"
 
         def prepare() -> None:
             self.guard()
@@ -99,7 +111,8 @@ class Saver:
             sync(partial / form.SUMS, partial)
             partial.rename(target)
             sync(folder)
-            self._prune(folder, keep)
+            if keep:
+                self._prune(folder, keep)
 
         def make_room(error: RunError) -> bool:
             """On a full disk the oldest checkpoint gives way. The newest never does."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, tensor_key
+from trainer.checkpoint.format import PACKED, WEIGHT, Index, rank_file, read_index, stored_slot
 from trainer.checkpoint.optimizer import is_stock, load, pack, settings, unpack
 from trainer.comm.groups import Transport, exchange, first_sends
 from trainer.comm.move import move, take
@@ -23,7 +23,7 @@ from trainer.layout.shape import ModelShape, Param
 from trainer.layout.shards import Layout
 from trainer.layout.transfers import on_rank_zero, transfers
 from trainer.models.files.blockwise import dequantize
-from trainer.models.files.stored import Part, StoredTensor
+from trainer.models.files.stored import StoredTensor
 from trainer.models.lora.quantized import as_held
 from trainer.models.weights import Weights, derive_seed
 from trainer.state.zero import Zero
@@ -43,6 +43,7 @@ class TrainingState:
     def __init__(self, layout: Layout, zero: Zero, transport: Transport) -> None:
         self.layout, self._zero, self._transport = layout, zero, transport
         self.masters, self.owned = zero.masters, zero.owned
+        self.has_start_weights = False
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer, self.first_settings = optimizer, settings(optimizer)
@@ -51,6 +52,7 @@ class TrainingState:
         for name, whole in weights:
             self._load_weight(name, whole, from_rank_zero)
             del whole  # Before the next is made.
+        self.has_start_weights = True
         self._zero.publish()
 
     def _load_weight(self, name: str, whole: Tensor | StoredTensor, from_rank_zero: bool) -> None:
@@ -145,7 +147,7 @@ class TrainingState:
         optimizer.state.clear()
         numbering = {t: n for n, t in enumerate(t for group in optimizer.param_groups for t in group["params"])}
         loaded: dict[int, dict[str, Any]] = {}
-        for name, master in self.masters.items():
+        for name, master in ((name, master) for name, master in self.masters.items() if name in contents):
             slots, kept = contents[name]
             for slot in slots if master in numbering else [WEIGHT]:
                 if slot != WEIGHT and slot not in kept:
@@ -159,22 +161,17 @@ class TrainingState:
 
 def require_compatible(checkpoint: Path, index: Index, shape: ModelShape, optimizer: str) -> None:
     params = {param.name: list(param.shape) for block in shape.blocks for param in block.params}
-    stored = {name: param.shape for name, param in index.params.items()}
-    if index.model_fingerprint != shape.fingerprint or stored != params:
+    if index.model_fingerprint != shape.fingerprint or index.shapes != params:
         raise InputError(f"{checkpoint} is of another model: ({index.model}) there, and ({shape.summary}) here.")
     if index.optimizer != optimizer:
         raise InputError(f"{checkpoint} holds the state of {index.optimizer}, but the optimizer here is {optimizer}.")
 
 
-def stored_slot(checkpoint: Path, index: Index, name: str, slot: str = WEIGHT) -> StoredTensor:
-    """Returns one tensor of a parameter's state, which is read from the ranks' files only where it is asked for."""
-    stored = index.params[name]
-    parts = (Part(checkpoint / rank_file(r), tensor_key(name, slot, a), range(a, b)) for r, a, b in stored.spans)
-    return StoredTensor(Param(name, tuple(stored.shape), stored.dim), tuple(parts))
-
-
-def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
-    """Each rank reads only its own spans."""
+def fill_from(state: TrainingState, checkpoint: Path, index: Index, base: Path | None = None) -> None:
+    """Each rank reads only its own spans. `base` is the folder of the frozen weights, if they are stored."""
+    places = dict.fromkeys(index.params, (checkpoint, index))
+    if base:
+        places |= dict.fromkeys((frozen := read_index(base)).params, (base, frozen))
     optimizer = state.optimizer
     if index.whole_states and not all(gathered(state.shards_key in index.whole_states)):
         raise InputError(
@@ -183,14 +180,15 @@ def fill_from(state: TrainingState, checkpoint: Path, index: Index) -> None:
         )
 
     def read(name: str, slot: str, target: Tensor) -> None:
-        take(stored_slot(checkpoint, index, name, slot), target, state.owned[name], state.layout.params[name][1].dim)
+        take(stored_slot(*places[name], name, slot), target, state.owned[name], state.layout.params[name][1].dim)
 
     contents = {
         name: (
             {slot: getattr(torch, stored.dtypes.get(slot, "float32")) for slot in stored.slots},
             stored.numbers | {key: torch.tensor(value) for key, value in stored.scalars.items()},
         )
-        for name, stored in index.params.items()
+        for name, (_, own) in places.items()
+        for stored in [own.params[name]]
     }
     state.fill(contents, read)
     if index.whole_states:

@@ -128,7 +128,7 @@ class Engine:
         self.grads = {master: master.grad for master in masters.values()}
         self.pipeline, self.local_rows = Pipeline(model, self._gradients), LocalRows(layout.shape, device)
         self.divide = Divider(model, plan)
-        self.checkpoints = Checkpoints(self.state, config, device)
+        self.checkpoints = Checkpoints(self.state, config, device, self._source)
         self.replica: StateReplica | None = None
         if optimizer:
             self.use_optimizer(optimizer(list(self.trained.values())))

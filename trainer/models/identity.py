@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -87,12 +88,22 @@ def start_identity(source: ModelSource) -> dict[str, Any]:
     """
     if source.folder is None:
         return {"model_fingerprint": source.shape.fingerprint, "start_weights": {}}
-    params = {param.name: param for block in source.shape.blocks for param in block.params if not param.is_adapter}
-    weights, last = dict(source.weights(list(params))), source.shape.blocks[-2].params[0]
+    params = [param for block in source.shape.blocks for param in block.params if not param.is_adapter]
+    weights, last = dict(source.weights([param.name for param in params])), source.shape.blocks[-2].params[0]
+    return {
+        "model_fingerprint": _digest(last, weights[last.name], [range(1)]),
+        "start_weights": _digests(params, weights),
+    }
+
+
+def weight_digests(source: ModelSource, params: Sequence[Param]) -> dict[str, str]:
+    """Returns the digests that start_identity() has for these parameters."""
+    return _digests(params, dict(source.weights([param.name for param in params])))
+
+
+def _digests(params: Sequence[Param], weights: dict[str, torch.Tensor | StoredTensor]) -> dict[str, str]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        digests = pool.map(lambda param: _digest(param, weights[param.name], stretches(param)), params.values())
-    fingerprint = _digest(last, weights[last.name], [range(1)])
-    return {"model_fingerprint": fingerprint, "start_weights": dict(zip(params, digests, strict=True))}
+        return dict(pool.map(lambda param: (param.name, _digest(param, weights[param.name], stretches(param))), params))
 
 
 def _digest(param: Param, weight: torch.Tensor | StoredTensor, spans: list[range]) -> str:

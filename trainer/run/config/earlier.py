@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.format import list_checkpoints, newest_good, read_index
+from trainer.checkpoint.format import BASE, list_checkpoints, newest_good, read_index
 from trainer.checkpoint.room import give_way
 from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
@@ -58,8 +58,13 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     Older checkpoints give way to those.
     """
     folder, shape = out / "checkpoints", source.shape
-    # A checkpoint has the weights, and two moments for each one that trains.
-    size = 4 * shape.elements + 8 * shape.trained_elements + ENTRY_BYTES * sum(len(b.params) for b in shape.blocks)
+    # A checkpoint has the weights, and two moments for each one that trains. Under LoRA it has no frozen weights.
+    frozen = 4 * (shape.elements - shape.trained_elements)
+    size = (
+        12 * shape.trained_elements
+        + (0 if source.lora else frozen)
+        + ENTRY_BYTES * sum(len(b.params) for b in shape.blocks)
+    )
     whole = shape.elements + sum(math.prod(param.shape) for param in shape.encoders)
     result = 4 * (shape.trained_elements if source.lora else whole)
     reusable = [path for path in list_checkpoints(folder).values() if resumed and path <= resumed]
@@ -68,6 +73,9 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     free = shutil.disk_usage(place).free
     room = free + sum(_bytes_of(path.glob("*")) for path in reusable if not path.is_symlink())
     room -= min(START_BYTES + size // 100, result)  # The metrics and the logs will grow.
+    room -= (
+        frozen if source.lora and not (source.folder or any(folder.glob(f"{BASE}*"))) else 0
+    )  # These are stored once.
     shared = place.stat().st_dev == out.stat().st_dev
     kept = f"The checkpoint {resumed} is kept. " if resumed else ""
     if (short := size + max(size, result if shared else 0) - room) > 0:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.checkpoint.format import Base
 from trainer.checkpoint.state import ParamState
 from trainer.comm.move import move
 from trainer.engine.engine import Engine
@@ -41,10 +42,10 @@ def take_over(engine: Engine, held: SurvivingState | None, before: Layout, ranks
     `held` is not changed, so this can be done again after another fault.
     """
     mine = {kept.param.name: kept for kept in held.state} if held else {}
-    shared: list[Any] = [None, None]
+    shared: list[Any] = [None, None, None]
     if held:
         contents = {name: (dict.fromkeys(k.slots, torch.float32), _on_host(k.others)) for name, k in mine.items()}
-        shared = [held.header["step"], contents]
+        shared = [held.header["step"], contents, held.header["base"] and held.header["base"].model_dump()]
     dist.broadcast_object_list(shared, next(rank for rank, old in enumerate(ranks) if old is not None))
 
     def read(name: str, slot: str, target: Tensor) -> None:
@@ -52,7 +53,7 @@ def take_over(engine: Engine, held: SurvivingState | None, before: Layout, ranks
         dims = before.params[name][1].dim, engine.layout.params[name][1].dim
         move(engine.comm.transport, source, owners, target, engine.layout.owners(name), dims)
 
-    engine.steps = shared[0]
+    engine.steps, engine.checkpoints.base = shared[0], shared[2] and Base.model_validate(shared[2])
     engine.state.fill(shared[1], read)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from trainer.batch import Batch, read_batch
+from trainer.checkpoint.base import named_base
 from trainer.checkpoint.room import give_way, is_disk_full
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.values import encode
@@ -175,6 +176,8 @@ class _Loop:
         )
         engine.checkpoints.connect()
         engine.checkpoints.guard = job.lease.require_in_place
+        if shape.adapters and job.source.folder:
+            engine.checkpoints.base = named_base(job.source, job.identity["start_weights"])
         worker.connected()
         if isinstance(source, protocol.Source):
             self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
