@@ -18,16 +18,17 @@ from autotune.planner.planner import Planner
 from autotune.planner.space import Constraints
 from autotune.report.display import Display
 from profiles.data.sample import DataSample
-from profiles.devices import find_hardware, usable_memory_bytes
+from profiles.devices import find_hardware, memory_limits
 from profiles.format import Hardware, Profile, load_profile
 from profiles.measure import measure_profile
 from trainer.blocks.fusion import DEFAULT_ON, is_fused
-from trainer.capacity import most_rank_bytes, require_room
+from trainer.capacity import hoped_limits, require_room
 from trainer.comm.world import default_precision
 from trainer.data.corpus import Bar
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
 from trainer.layout.shards import Layout, as_plan
+from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Lora, Plan, Predicted, Quantize, TunedOn
 from trainer.run.config.data import DataSources, RunData, find_data, other_data_words
@@ -77,7 +78,7 @@ class JobRequest:
 @dataclass(frozen=True)
 class Job(JobRequest):
     hardware: Hardware
-    memory_limit_bytes: int
+    limits: MemoryLimits
     trial_timeout_s: float | None
     fused: bool = False  # If so, the profile and the trials are compiled. The best plans try both.
     data: DataSample | None = None  # The profile and the trials run on this. None means random tokens.
@@ -103,10 +104,12 @@ class Job(JobRequest):
         """Returns the planner of this job on the topology's ranks. A profile of one host does not list it."""
         asked = Constraints(copies, surviving, compiled=self.fused, compiled_by_default=self.device_type in DEFAULT_ON)
         topology = replace(topology, hosts=topology.hosts or self.hosts)
+        fewer = sum(topology.hosts) < self.world_size
+        limits = self.limits.for_any_rank() if fewer else self.limits
         if (load := self.data.workload.load if self.data else None) != topology.costs.documents:
             topology = replace(topology, costs=copy.copy(topology.costs))  # The profile is of other data.
             topology.costs.documents = load
-        return Planner(topology, self.source.shape, self.rows, self.row_length, self.memory_limit_bytes, asked)
+        return Planner(topology.within(limits), self.source.shape, self.rows, self.row_length, limits.most, asked)
 
     def plan_of(self, layout: Layout, prediction: Prediction) -> Plan:
         predicted = Predicted(step_time_s=prediction.step_time_s, peak_memory_bytes=prediction.peak_memory_bytes)
@@ -122,7 +125,8 @@ class Job(JobRequest):
             hardware=self.hardware.summary,
             hardware_fingerprint=self.hardware.fingerprint,
             precision=default_precision(self.device_type),
-            memory_limit_bytes=self.memory_limit_bytes,
+            memory_limit_bytes=self.limits.most,
+            memory_limit_bytes_by_rank=list(self.limits.by_rank) if self.limits.unequal else None,
         )
 
 
@@ -130,10 +134,9 @@ class Job(JobRequest):
 class JobData:
     """This is the data whose longest chat the default length must fit."""
 
-    settings: Settings
+    settings: Settings  # Those of the data and of the memory count.
     out: Path  # It takes the token ids if no cache can.
     bar: Bar
-    limit_bytes: int | None = None
     in_rows: bool = False  # A job that was begun or profiled in rows keeps to them.
 
     @cached_property
@@ -141,8 +144,22 @@ class JobData:
         return find_data(self.settings)
 
 
-def size_check(hosts: tuple[int, ...], device_type: str, limit_bytes: int | None) -> Callable[[ModelSource], None]:
-    return lambda source: require_room(source, sum(hosts), most_rank_bytes(device_type, hosts[0]), limit_bytes)
+def size_check(hosts: tuple[int, ...], device_type: str, settings: Settings | None) -> Callable[[ModelSource], None]:
+    """A user's limit above a rank's memory is taken at its word. A lower one is left to the search."""
+    asked, host_bytes = (settings.memory_limit_bytes, settings.host_memory_bytes) if settings else (None, None)
+    both = (hoped_limits(hosts, device_type, each, host_bytes) for each in (asked, None))
+    limits = max(both, key=lambda each: each.total(sum(hosts)))
+    return lambda source: require_room(source, sum(hosts), limits)
+
+
+def asked_memory(settings: Settings) -> dict[str, Any]:
+    """Returns what a study stores of the options for memory."""
+    asked = settings.memory_limit_bytes
+    return {
+        "memory_limit_bytes": max(asked) if isinstance(asked, tuple) else asked,
+        "memory_limit_bytes_by_rank": list(asked) if isinstance(asked, tuple) else None,
+        "host_memory_bytes": settings.host_memory_bytes,
+    }
 
 
 def job_size(
@@ -159,8 +176,10 @@ def job_size(
     in_tokens = sized_in_tokens(source, data.sources if data and not data.in_rows else None, rows, tokens)
     usual_rows, usual = (4 if gpu else 1) * world_size, seq_len or min(1024 if gpu else 128, source.longest or 1024)
     if seq_len is None and data:
-        usable = USABLE_SHARE * min(most_rank_bytes(device_type, hosts[0]), 2**50)
-        holds = memory_holds(source, hosts, device_type, data.limit_bytes or int(usable), in_tokens)
+        asked = data.settings.memory_limit_bytes, data.settings.host_memory_bytes
+        holds = memory_holds(
+            source, hosts, device_type, hoped_limits(hosts, device_type, *asked, USABLE_SHARE), in_tokens
+        )
         seq_len = fitted_length(usual, source, data.sources, data.out, holds, data.bar, in_tokens)
     seq_len = seq_len or usual
     if in_tokens:
@@ -180,7 +199,6 @@ def make_request(
     seed: int,
     weights: bool,
     trust_remote_code: bool,
-    limit_bytes: int | None = None,
     lora: Lora | None = None,
     data: JobData | None = None,
     tokens: int | None = None,
@@ -191,7 +209,12 @@ def make_request(
     asked = {"seq_len": seq_len, "global_batch": global_batch, "batch_tokens": tokens}
     parse_record(Plan, {"world_size": world_size, **asked}, "The job")
     source = find_model(
-        model, weights, trust_remote_code, size_check(hosts, device_type, limit_bytes), lora, quantize=quantize
+        model,
+        weights,
+        trust_remote_code,
+        size_check(hosts, device_type, data.settings if data else None),
+        lora,
+        quantize=quantize,
     )
     rows, seq_len, tokens = job_size(source, hosts, device_type, seq_len, global_batch, tokens, data)
     source.check_length(seq_len, "The job")
@@ -217,7 +240,7 @@ def inspect_hardware(supervisor: Supervisor, world_size: int, device_type: str) 
 def place(
     supervisor: Supervisor,
     request: JobRequest,
-    memory_limit_bytes: int | None = None,
+    settings: Settings | None = None,
     timeout_s: float | None = None,
     may_compile: bool = True,
     data: DataSample | None = None,
@@ -225,12 +248,15 @@ def place(
     """Finds the hardware, and refuses a model that no plan could fit in it."""
     supervisor.preload = [request.source.module, *supervisor.preload]
     hardware = inspect_hardware(supervisor, request.world_size, request.device_type)
-    usable = usable_memory_bytes(hardware)
-    require_room(request.source, request.world_size, usable, memory_limit_bytes)
+    asked, host_bytes = (settings.memory_limit_bytes, settings.host_memory_bytes) if settings else (None, None)
+    limits, usable = (memory_limits(hardware, each, host_bytes) for each in (asked, None))
+    require_room(
+        request.source, request.world_size, max(limits, usable, key=lambda each: each.total(request.world_size))
+    )
     return Job(
         **vars(request),
         hardware=hardware,
-        memory_limit_bytes=memory_limit_bytes or usable,
+        limits=limits,
         trial_timeout_s=timeout_s,
         fused=may_compile and is_fused(None, request.device_type),
         data=data,

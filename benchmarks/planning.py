@@ -73,7 +73,7 @@ def proposals(_: Path) -> Figures:
     for name in PROPOSED:
         source, history, start = find_model(MODELS / f"{name}.json", False), History(), time.perf_counter()
         topology = cluster.topology(source, SEQ_LEN, RANKS)
-        planner = Planner(topology, source.shape, RANKS, SEQ_LEN, cluster.limit_bytes(None))
+        planner = Planner(topology, source.shape, RANKS, SEQ_LEN, cluster.limits(RANKS).most)
         choice = PlanSampler(planner, history).choose(stakes_of(history, 12, False))
         time_s = time.perf_counter() - start
         print(f"{name}: {choice.strategy.words if choice else 'no plan'}")

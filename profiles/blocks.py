@@ -104,9 +104,11 @@ class MutedGroups(ProcessGroups):
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
-    def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
-        joined = _repeated(mine, sum(counts))
-        return lambda: joined
+    def start_gather(
+        self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False, joined: Tensor | None = None
+    ) -> Pending:
+        repeated = _repeated(mine, sum(counts))
+        return lambda: repeated
 
     def start_scatter(self, partial: Tensor, ranks: Sequence[int], counts: list[int], own: bool = True) -> Pending:
         mine = partial.split(counts)[ranks.index(self.rank)]

@@ -16,10 +16,12 @@ import torch.distributed as dist
 from profiles.degrees import Hosts, host_ranks, hosts_of
 from profiles.format import Connection, Device, Hardware
 from trainer.comm.world import gathered
+from trainer.limits import MOST_UNEQUAL, MemoryLimits, Sizes
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 
-GPU_SHARE = 0.9
+GPU_SHARE, RAM_SHARE = 0.9, 0.8
+ALIKE = 1.15  # GPUs whose usable memory differs by less all get the least, which keeps their plans even.
 COMMUNICATORS_BYTES = 3 * 2**30  # Left free for those that a plan makes. Its trial finds what they really take.
 PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "same board",
@@ -66,7 +68,13 @@ def own_device(worker: Worker) -> Device:
     if worker.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(worker.device)
         free_bytes = torch.cuda.mem_get_info(worker.device)[0]
-        return Device(name=gpu.name, memory_bytes=gpu.total_memory, uuid=gpu_uuid(worker.device), free_bytes=free_bytes)
+        return Device(
+            name=gpu.name,
+            memory_bytes=gpu.total_memory,
+            uuid=gpu_uuid(worker.device),
+            free_bytes=free_bytes,
+            host_memory_bytes=psutil.virtual_memory().total,
+        )
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     clock = psutil.cpu_freq()
@@ -133,9 +141,22 @@ def _connection(a: int, b: int, first: Any, second: Any) -> Connection:
 
 
 def usable_memory_bytes(hardware: Hardware) -> int:
-    """Returns what a rank may reserve for tensors. The rest is for CUDA, NCCL, other programs or the system."""
+    """Returns what every rank may reserve for tensors. The rest is for CUDA, NCCL, other programs or the system."""
+    return min(_usable_by_rank(hardware))
+
+
+def memory_limits(hardware: Hardware, asked: Sizes | None = None, host_bytes: int | None = None) -> MemoryLimits:
+    """Finds the limits that are not given. A CPU rank's own memory is the host's, so by default it offloads nothing."""
+    usable = _usable_by_rank(hardware)
+    alike = max(usable) < ALIKE * min(usable) or len(usable) > MOST_UNEQUAL
+    if host_bytes is None:
+        host_bytes = int(RAM_SHARE * min(device.host_memory_bytes or 0 for device in hardware.devices))
+    return MemoryLimits.of(asked or (min(usable) if alike else usable), hardware.ranks_by_host, host_bytes)
+
+
+def _usable_by_rank(hardware: Hardware) -> tuple[int, ...]:
     if hardware.device_type == "cpu":
-        return int(0.8 * min(device.memory_bytes for device in hardware.devices) / max(hardware.ranks_by_host))
+        return (int(RAM_SHARE * min(device.memory_bytes for device in hardware.devices) / max(hardware.ranks_by_host)),)
     sharing = Counter(device.uuid for device in hardware.devices if device.uuid)
 
     def usable(gpu: Device) -> float:
@@ -143,4 +164,4 @@ def usable_memory_bytes(hardware: Hardware) -> int:
         spare = min(COMMUNICATORS_BYTES, free / 4) if hardware.devices[1:] else 0
         return min(GPU_SHARE * gpu.memory_bytes, free - spare) / max(sharing[gpu.uuid or ""], 1)
 
-    return int(min(map(usable, hardware.devices)))
+    return tuple(int(usable(gpu)) for gpu in hardware.devices)

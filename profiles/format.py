@@ -22,6 +22,7 @@ class Device(Record):
     memory_bytes: int  # For a CPU, the whole machine's.
     uuid: str | None = None
     free_bytes: int | None = None  # On a GPU, what was left with this rank's context and first communicator made.
+    host_memory_bytes: int | None = None  # For a GPU, its machine's.
     threads: int | None = None
     max_clock_mhz: int | None = None
     max_memory_clock_mhz: int | None = None
@@ -94,6 +95,13 @@ class OptimizerSample(Record):
     time_s: Seconds
 
 
+class OffloadSample(Record):
+    """These are one rank's times, while all ranks of its host do the same."""
+
+    byte_s: Seconds  # For a copy between the device and pinned host memory.
+    element_s: Seconds  # For the update in host memory, and the weight's cast there.
+
+
 class _Collective(Record):
     op: CollectiveOp
     ranks: Count
@@ -158,6 +166,7 @@ class Profile(Record):
     speeds: list[Positive] | None = None  # By rank, if they differ. The times below are at speed 1.
     links: list[LinkSummary]
     optimizer: Annotated[list[OptimizerSample], Field(min_length=1)]
+    offload: OffloadSample | None = None
     blocks: list[BlockSample]
     collectives: list[CollectiveSample]
 

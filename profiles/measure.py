@@ -14,7 +14,8 @@ from profiles.collectives import Sweep, measure_overlap, measure_sweep, plan_swe
 from profiles.data.attention import LongDocuments
 from profiles.data.sample import DataSample
 from profiles.devices import usable_memory_bytes
-from profiles.format import BlockSample, Hardware, OptimizerSample, Profile
+from profiles.format import BlockSample, Hardware, OffloadSample, OptimizerSample, Profile
+from profiles.offload import measure_offload
 from profiles.speeds import measure_speeds
 from trainer.comm.world import default_precision
 from trainer.errors import RunError
@@ -60,6 +61,7 @@ def measure_profile(
     )
     _, swept, overlap, speeds = results[0]
     samples = [_scaled(s, speeds[rank] if speeds else 1) for rank, (own, *_) in enumerate(results) for s in own]
+    offloads = [sample for own, *_ in results for sample in own if isinstance(sample, OffloadSample)]
     blocks = _merge([sample for sample in samples if isinstance(sample, BlockSample)])
     if source.shape.classes.keys() - {sample.block for sample in blocks}:
         raise RunError(
@@ -83,6 +85,7 @@ def measure_profile(
         speeds=speeds,
         links=[summarize(sweep) for sweep in swept],
         optimizer=[sample for sample in samples if isinstance(sample, OptimizerSample)],
+        offload=max(offloads, key=lambda sample: sample.byte_s),
         blocks=blocks,
         collectives=[sample for sweep in swept for sample in sweep],
     )
@@ -111,7 +114,7 @@ def _measure_rank(
     if own and data and data.workload.load:
         long = LongDocuments(source.shape, data.workload.load, own, worker.device)
         samples = [long.added_to(each) if isinstance(each, BlockSample) else each for each in samples]
-    return samples, swept, overlap, speeds
+    return [*samples, measure_offload(worker.device)], swept, overlap, speeds
 
 
 def _scaled(sample: BlockSample | OptimizerSample, factor: float) -> BlockSample | OptimizerSample:

@@ -11,6 +11,7 @@ from torch import Tensor
 from profiles.data.sample import DataSample
 from trainer.engine.engine import Engine
 from trainer.layout.state import MOMENT_SLOTS
+from trainer.limits import MemoryLimits
 from trainer.private.pytorch import TorchDispatchMode, tree_leaves
 from trainer.run.config.data import as_batch
 from trainer.run.worker.probe import PROBE_BYTES
@@ -134,8 +135,11 @@ def backward_peak_bytes(limit_bytes: int, engine: Engine, passes: Callable[[], o
     return step_peak_bytes(limit_bytes, engine, with_stand_ins)
 
 
-def heaviest_peak_bytes(limit_bytes: int, sample: DataSample | None, engine: Engine, passes: Callable[[], None]) -> int:
+def heaviest_peak_bytes(
+    limits: MemoryLimits, sample: DataSample | None, engine: Engine, passes: Callable[[], None]
+) -> int:
     """The step at hand may be short, or have few labels. Then the heaviest batch is measured, and makes no update."""
+    limit_bytes = limits.at(engine.comm.rank) if len(limits.by_rank) == engine.layout.world_size else limits.most
     if not (sample and (batches := sample.data.batches())):
         return backward_peak_bytes(limit_bytes, engine, passes)
     shape = engine.layout.shape

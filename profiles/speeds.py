@@ -7,17 +7,17 @@ import torch
 import torch.distributed as dist
 
 from trainer.comm.world import gathered, synchronize
+from trainer.limits import MOST_UNEQUAL
 from trainer.workers.devices import have_own_devices
 from trainer.workers.worker import Worker
 
 LAPS, LAP_S = 4, 0.05  # A lap outlasts a scheduler's time slice, so a core that is shared shows.
 ALIKE = 1.2
-MOST_RANKS = 128  # Unequal ranks have no symmetry, so the planner would price each one. A run rebalances them itself.
 
 
 def measure_speeds(worker: Worker) -> list[float] | None:
     """Returns each rank's speed over the median's, or None if all are alike."""
-    if not 1 < worker.world_size <= MOST_RANKS or not have_own_devices(worker.world_size, worker.device.type):
+    if not 1 < worker.world_size <= MOST_UNEQUAL or not have_own_devices(worker.world_size, worker.device.type):
         return None
     cuda = worker.device.type == "cuda"
     side = 4096 if cuda else 256

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up, as in docs/architecture.md. A module imports only from its own line and from those above it here.
 ORDER = [
     "trainer.errors trainer.units trainer.files trainer.environment trainer.tables trainer.families",
-    "trainer.step_size trainer.plan",
+    "trainer.step_size trainer.plan trainer.limits",
     "trainer.private",
     "trainer.layout",
     "trainer.resilience",

@@ -1,23 +1,43 @@
 """Refuses a model that no plan could fit in the ranks' memory."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 import pynvml
 
 from trainer.errors import InputError
+from trainer.limits import MemoryLimits, Sizes
 from trainer.models.source import ModelSource
-from trainer.units import format_bytes
+from trainer.plan import Lora
+from trainer.units import counted, format_bytes
+
+SUGGESTED = Lora(rank=16)
 
 
-def require_room(source: ModelSource, world_size: int, rank_bytes: float, limit_bytes: int | None = None) -> None:
-    """A user's `limit_bytes` above `rank_bytes` is taken at its word."""
-    if (least := source.shape.least_state_bytes // world_size) > max(rank_bytes, limit_bytes or 0):
-        raise InputError(
-            f"{source.name} has {source.shape.elements:,} parameters. Even cut over all {world_size} ranks, "
-            f"its weights, gradients and optimizer state take {format_bytes(least)} a rank, and a rank has "
-            f"{format_bytes(int(rank_bytes))}. Use more memory, or a smaller model."
-        )
+def require_room(source: ModelSource, world_size: int, limits: MemoryLimits) -> None:
+    if (least := source.shape.least_state_bytes) <= (total := limits.total(world_size)):
+        return
+    words = ""
+    with suppress(InputError):
+        quantized, options = in_four_bits(source)
+        needed = quantized.shape.least_state_bytes
+        words = f" With {options} they take {format_bytes(needed)}, which {'fits' if needed <= total else 'is too much too'}."
+    raise InputError(
+        f"{source.name} has {source.shape.elements:,} parameters. Its weights, gradients and optimizer state take "
+        f"{format_bytes(least)}, which is {format_bytes(least - total)} more than {counted(world_size, 'rank')} can hold"
+        f"{', even with offloading' if limits.host_bytes else ''}. Use more memory, or a smaller model.{words}"
+    )
+
+
+def in_four_bits(source: ModelSource) -> tuple[ModelSource, str]:
+    """Returns the job under LoRA on 4-bit matrices, and the options that make it so. Raises InputError if it is, or cannot be."""
+    if source.shape.quantized:
+        raise InputError(f"{source.name} is in 4 bits already.")
+    lora, options = source.lora or SUGGESTED, [] if source.lora else [f"--lora-rank {SUGGESTED.rank}"]
+    if not source.lora and (adapted := source.with_lora(lora)).shape.quantized:
+        return adapted, options[0]
+    return source.with_lora(lora, "nf4"), " ".join([*options, "--quantize nf4"])
 
 
 def most_rank_bytes(device_type: str, local_ranks: int) -> float:
@@ -32,3 +52,12 @@ def most_rank_bytes(device_type: str, local_ranks: int) -> float:
         finally:
             pynvml.nvmlShutdown()
     return float("inf")
+
+
+def hoped_limits(
+    hosts: Sequence[int], device_type: str, asked: Sizes | None, host_bytes: int | None, share: float = 1
+) -> MemoryLimits:
+    """Stands in for the limits until the workers have measured them. It takes a `share` of what is not given."""
+    if host_bytes is None:
+        host_bytes = int(share * psutil.virtual_memory().total) if device_type == "cuda" else 0
+    return MemoryLimits.of(asked or int(share * min(most_rank_bytes(device_type, hosts[0]), 2**50)), hosts, host_bytes)

@@ -14,11 +14,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from trainer.errors import InputError
+from trainer.errors import InputError, one_line
 
 MAX_JSON_BYTES = 64 * 2**20
+MAX_YAML_BYTES = 2**20
 WRITING = ".writing"
 
 
@@ -48,6 +50,31 @@ def read_json(path: Path, limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     if not isinstance(value := read_any_json(path, limit_bytes), dict):
         raise InputError(f"{path}: must hold one JSON object, but holds a {type(value).__name__}.")
     return value
+
+
+def compose_yaml(path: Path) -> list[tuple[yaml.Node, yaml.Node]] | None:
+    """Returns the keys and values of a YAML file, unconverted, or None if it has something else."""
+    try:
+        with path.open("rb") as file:
+            if len(content := file.read(MAX_YAML_BYTES + 1)) > MAX_YAML_BYTES:
+                raise InputError(f"{path}: is larger than the limit of {MAX_YAML_BYTES >> 20} MiB.")
+        root = yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read as YAML: {one_line(error)}") from error
+    return list(root.value) if isinstance(root, yaml.MappingNode) else None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads a YAML file of keys with plain values, which stay text."""
+    entries = compose_yaml(path)
+    if not entries or not all(isinstance(node, yaml.ScalarNode) for entry in entries for node in entry):
+        raise InputError(f"{path}: must hold keys with one plain value each.")
+    try:
+        return _unique_keys([(key.value, node.value) for key, node in entries])
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from error
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

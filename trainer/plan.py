@@ -214,6 +214,8 @@ class Predicted(Record):
     days: float | None = None
     hardware: str | None = None
     memory_limit_bytes: int | None = None
+    peak_memory_bytes_by_rank: list[int] | None = None
+    offloaded_bytes: int | None = None  # It is the most that a rank keeps in host memory.
     step_time_at_most_s: float | None = None  # If the collectives have far more ranks than were measured.
 
 
@@ -228,7 +230,8 @@ class TunedOn(Record):
     hardware: str
     hardware_fingerprint: str
     precision: str
-    memory_limit_bytes: int
+    memory_limit_bytes: int  # It is the largest, if the ranks have limits of their own.
+    memory_limit_bytes_by_rank: list[int] | None = None
 
 
 class Outlook(Record):

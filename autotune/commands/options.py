@@ -30,7 +30,9 @@ FOLDER = declare(None, "The --out folder of a search or a run.", positional=True
 STORAGE = declare(None, "An Optuna database URL for the study.", "the folder's own")
 TOKENS = declare(None, "A token budget to count the days for, such as 15T.", parse=parse_count)
 JSON = declare(False, "Print JSON.", on_only=True)
-HARDWARE_HELP = "a100-sxm, h100-sxm, h200-sxm, b200, l40s, or a file from `autotune profile`."
+HARDWARE_HELP = (
+    "A known card such as h100-sxm or rtx4090, a card's YAML file, a mix such as 2xrtx4090+2xl4, or a profile."
+)
 HARDWARE = declare(None, HARDWARE_HELP, group="Hardware", metavar="NAME_OR_PROFILE")
 
 
@@ -38,7 +40,10 @@ HARDWARE = declare(None, HARDWARE_HELP, group="Hardware", metavar="NAME_OR_PROFI
 class Interconnect:
     node_size: int | None = declare(None, "GPUs in a host.", "the profile's, else 8", group="Hardware", low=1, high=72)
     network: float | None = declare(
-        None, "Gbit/s per GPU between hosts.", "as measured, else 400, or 200 for a100-sxm and l40s", group="Hardware"
+        None,
+        "Gbit/s per GPU between hosts.",
+        "as measured, else 400 for h100-sxm, h200-sxm and b200, or 200",
+        group="Hardware",
     )
     links: Path | None = declare(None, "Made by `profile --from-nccl-tests`.", group="Hardware", once=True)
 

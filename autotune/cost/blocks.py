@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from trainer.plan import BlockOptions, SplitName
 
 Part = tuple[str, ...]  # A cause of time, and what it is of. The trials correct each part by a factor.
 GRADIENT: Part = ("gradient",)
+OFFLOAD: Part = ("offload",)
 PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenShards, int], ...]  # It counts the micro-batches of each size. The last ends the step.
@@ -65,10 +67,19 @@ class _Weights:
 
 class BlockCosts:
     def __init__(
-        self, on: Topology, shape: ModelShape, rows: int, seq_len: int, widths: Shares, replicated: bool, apart: bool
+        self,
+        on: Topology,
+        shape: ModelShape,
+        rows: int,
+        seq_len: int,
+        widths: Shares,
+        replicated: bool,
+        apart: bool,
+        state_shares: Shares = None,
     ) -> None:
         """If the state is `replicated`, each piece has a replica. That is on another host if the ranks are `apart`."""
         self._widths, self._replicated, self._apart = widths, replicated, apart
+        self._state_shares = np.array(state_shares or ())
         self._topology, self._lookup, self._hosts, self._speeds = on, on.costs, on.hosts, on.speeds
         self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.layers)
         self._class, self._group = shape.class_of, group_costs(on.costs, shape, seq_len).times_s
@@ -97,7 +108,7 @@ class BlockCosts:
 
     def _with_fastest_chunks(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockOptions:
         """Judges by the block's own passes, so that each block's chunks can be chosen alone."""
-        whole = options._replace(zero=0, chunks=1)
+        whole = options._replace(zero=0, chunks=1, offload=())
         return options._replace(chunks=self._chunks(self._class[block], groups, whole, passes))
 
     def _fastest_chunks(self, name: str, groups: Groups, whole: BlockOptions, passes: Passes) -> int:
@@ -128,7 +139,7 @@ class BlockCosts:
         attention = {degree_groups(hosts, own.tp) for name, own in set(chosen) if self._block(name).mixes_sequence}
         passes, times_s = self.passes(attention, strategy.step.micro_batches), {}
         for name, block in set(chosen):
-            cost = self._cost(name, degree_groups(hosts, block.tp), block.options._replace(zero=0), passes)
+            cost = self._cost(name, degree_groups(hosts, block.tp), block.options._replace(zero=0, offload=()), passes)
             times_s[name, block] = sum(seconds for part, seconds in cost.parts_s.items() if part not in ONCE)
         return [times_s[each] for each in chosen]
 
@@ -137,13 +148,17 @@ class BlockCosts:
         return self._shape.classes[self._class[name]][0]
 
     def _block_cost(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
-        lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero
-        own = self._weights(name, groups, zero, options.split)
+        lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero_stage
+        state = BlockOptions(
+            zero=options.zero, offload=tuple(kind for kind in options.offload if kind != "activations")
+        )
+        own = self._weights(name, groups, state, options.split)
         split = () if options.split == "tp" else (options.split,)
         compute, traffic = ("compute", block.kind, str(degree), *split), ("tp", block.kind, *split)
-        running = options._replace(zero=0)
-        used = self._weights("embed", groups, zero, "tp") if block.kind == "head" and self._shape.tied else own
-        issued = options if lookup.host_factor and zero == 3 and used.gather_s else running  # ZeRO busies the host.
+        running = options._replace(zero=0, offload=())
+        used = self._weights("embed", groups, state, "tp") if block.kind == "head" and self._shape.tied else own
+        moves = zero > 1 and used.elements.gathered.any()
+        issued = running._replace(zero=3) if lookup.host_factor and moves else running  # ZeRO busies the host.
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
         tally = block_tally(block.kind, zero, bool(self._shape.balanced_experts), micro_batches)
         forwards, gathers, regathers, scatters = (tally[action] / micro_batches for action in PRICED)
@@ -159,7 +174,15 @@ class BlockCosts:
             tokens = shards.owned[-1].stop / len(groups)
             parts_s[traffic] += count * fetch_s(self._topology, block, groups, options, tokens, forward_s + backward_s)
             before_s, after_s = self._neighbours(name, shards)
-            if zero == 3:
+            if options.state_on_host:
+                uploaded = lookup.token_bytes * (used.elements.owned + used.elements.frozen_sent).max()
+                copied = regathers * uploaded + scatters * 4 * own.elements.owned.max()
+                parts_s[OFFLOAD] += count * gathers * lookup.offloading_s(uploaded, before_s)
+                parts_s[OFFLOAD] += count * lookup.offloading_s(copied, after_s)
+            if "activations" in options.offload:
+                saved = self._saved(name, groups, running._replace(chunks=1), shards)[0].max()
+                parts_s[OFFLOAD] += count * (lookup.offloading_s(saved, before_s) + lookup.offloading_s(saved, after_s))
+            if zero > 1:
                 backward_traffic_s = scatters * own.scatter_s + regathers * own.gather_s
                 parts_s["zero",] += count * gathers * lookup.exposed_s(used.gather_s, before_s)
                 parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
@@ -169,8 +192,10 @@ class BlockCosts:
             parts_s["zero",] += tally["forward", "fetch"] * lookup.exposed_s(own.gather_s, before_s)
             parts_s[PACKING] += 3 * copy_s
         elements = own.elements
-        updated = elements.whole + elements.owned + elements.replicated
+        owned = elements.owned + elements.replicated
+        updated = elements.whole + owned * (not options.state_on_host)
         parts_s["optimizer",] = (updated / (self._speeds or 1)).max() * lookup.element_s
+        parts_s["optimizer",] += options.state_on_host * owned.max() * lookup.offload.element_s
         parts_s[GRADIENT] = 2 * lookup.copied_byte_s * 4 * elements.staged.max()
         if sent_bytes := 4 * elements.replicated.max():  # It is sent after the backward, so nothing hides it.
             parts_s[GRADIENT] += lookup.collective_s("send_recv", 2, 1, sent_bytes, 1 + self._apart)
@@ -194,10 +219,10 @@ class BlockCosts:
         tied = None if used is own else used.elements
         micro_batches += lookup.documents.more_parts(self._rows * self._seq_len) if lookup.documents else 0
         memory = footprint(
-            block.kind, zero, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
+            block.kind, options, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
         )
         parts_s = {part: float(seconds) for part, seconds in parts_s.items()}
-        return BlockCost(parts_s, backlog_s, *memory, activations[0])
+        return BlockCost(parts_s, backlog_s, *memory)
 
     def _distinct_groups(self, groups: Groups, shards: TokenShards) -> set[GroupLoad]:
         def load(group: range) -> GroupLoad:
@@ -235,31 +260,34 @@ class BlockCosts:
         fetched = fetched_bytes(self._topology, block, groups, options, more * shards.owned[-1].stop / len(groups))
         return np.asarray(np.transpose([each for own in found for each in own]) + fetched)
 
-    def _weight_cost(self, name: str, groups: Groups, zero: int, strategy: SplitName) -> _Weights:
+    def _weight_cost(self, name: str, groups: Groups, state: BlockOptions, strategy: SplitName) -> _Weights:
+        """A quantized matrix counts as so many elements of a weight as have its bytes."""
         lookup, block, world = self._lookup, self._block(name), groups[-1].stop
         split = split_of(block, strategy)
-        by_holders: dict[tuple[tuple[int, ...], bool, bool], np.ndarray] = defaultdict(lambda: np.zeros(2))
-        times, elements = np.zeros((3, world)), Elements(*np.zeros((9, world)))
+        by_holders: dict[tuple[tuple[int, ...], bool, bool], Any] = defaultdict(float)
+        times, elements = np.zeros((3, world)), Elements(*np.zeros((10, world)))
         count_of, time_s = self._topology.count, self._topology.replicas_s
-        for param in split.params(block):
+        for param in (each.packed for each in split.params(block)):
             replicas = math.ceil(split.replicas(block, param, groups) * self._topology.mean_multiplicity)
             found = pieces(split.holdings(block, param, groups, self._widths))
-            sharded = bool(zero_stage(param, replicas, zero))
-            alike = held_alike(found)
+            sharded, alike = bool(zero_stage(param, replicas, state)), held_alike(found)
+            size = param.elements(range(1)) / (lookup.token_bytes if param.unpacked else 1)
             for span, holders in found:
-                owned = len(span) / count_of(holders)
+                owned = len(span) * self._owned_shares(holders)
                 if strategy != "tp" and block.is_routed(param):
-                    owned = math.ceil(owned)  # ZeRO shares out whole experts, and the fullest owner counts.
-                by_holders[holders, sharded, param.trainable] += param.elements(span), owned * param.elements(range(1))
+                    owned = np.ceil(owned)  # ZeRO shares out whole experts, and the fullest owner counts.
+                by_holders[holders, sharded, param.trainable] += size * np.append(len(span), owned)
                 summed = count_of(holders) > 1 and param.trainable and not sharded
-                elements.staged[list(holders)] += param.elements(span) if summed and holders not in alike else 0
-        for (holders, sharded, trained), (count, share) in by_holders.items():
-            ranks, padded = list(holders), share * count_of(holders)
+                elements.staged[list(holders)] += size * len(span) if summed and holders not in alike else 0
+        for (holders, sharded, trained), sums in by_holders.items():
+            count, share = sums[0], sums[1:]
+            ranks, padded = list(holders), share.max() * count_of(holders)
             # Its partner is taken to be a rank like it, so it keeps as much for another as it sends.
             if self._replicated and (sharded or self._exposed(holders)):
                 (elements.replicated if trained else elements.frozen)[ranks] += share
             if sharded:
                 elements.padding[ranks] += padded - count if lookup.token_bytes < 4 else 0  # Only NCCL pads.
+                elements.alone[ranks] += count * (count_of(holders) == 1)
                 times[2, ranks] += time_s("all_gather", holders, lookup.token_bytes * padded)
             if sharded and trained:
                 elements.held[ranks] += count
@@ -276,6 +304,13 @@ class BlockCosts:
             else:
                 elements.frozen[ranks] += count
         return _Weights(elements, *times.max(1))
+
+    def _owned_shares(self, holders: tuple[int, ...]) -> np.ndarray:
+        """Returns each holder's share of a piece, or one for all."""
+        if not self._state_shares.size:
+            return np.array([1 / self._topology.count(holders)])
+        shares: np.ndarray = self._state_shares[list(holders)]
+        return shares / shares.sum()
 
     def _exposed(self, holders: tuple[int, ...]) -> bool:
         """Says whether one failure could take all of these holders."""

@@ -1,10 +1,11 @@
 """Any plan's predicted figures on a cluster, and their words."""
 
+import math
 import warnings
 from collections import defaultdict
 from dataclasses import replace
 
-from autotune.cost.hardware import HardwareOptions, PlannedCluster
+from autotune.cost.hardware import HOST_BYTES, HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.roofline import Arithmetic
 from autotune.cost.symmetry import reduce_layout
@@ -14,11 +15,14 @@ from profiles.data.sample import DataSample
 from trainer.data.workload import Workload
 from trainer.errors import InputError
 from trainer.layout.shards import Layout
+from trainer.limits import MemoryLimits, sizes_words
 from trainer.models.source import ModelSource
 from trainer.plan import Plan, Predicted, split_key
 from trainer.run.config.prepare import model_of
 from trainer.step_size import StepSize
 from trainer.units import SECONDS, counted, format_bytes, format_seconds
+
+MOST_SHOWN = 16  # More peaks than this are only in the JSON.
 
 
 def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[ModelSource, tuple[int, int]]:
@@ -33,7 +37,8 @@ def model_to_predict(plan: Plan, model: str | None, trusted: bool) -> tuple[Mode
 
 def predict_layout(layout: Layout, topology: Topology, rows: int, seq_len: int) -> Prediction:
     small, reduced = reduce_layout(layout, topology)
-    return CostModel(reduced, layout.shape, rows, seq_len).predict(small)
+    found = CostModel(reduced, layout.shape, rows, seq_len).predict(small)
+    return replace(found, rank_peaks_bytes=[found.rank_peaks_bytes[rank] for rank in reduced.stand_ins])
 
 
 def by_formula(source: ModelSource, layout: Layout, rows: int, seq_len: int) -> Prediction:
@@ -47,7 +52,7 @@ def figures(
     cluster: PlannedCluster,
     source: ModelSource,
     size: StepSize,
-    limit_bytes: int,
+    limits: MemoryLimits,
     tokens: int | None,
     data: DataSample | None = None,
 ) -> tuple[Predicted, list[str]]:
@@ -75,32 +80,54 @@ def figures(
         step_time_s=prediction.step_time_s,
         peak_memory_bytes=prediction.peak_memory_bytes,
         tokens_per_s=rate,
-        mfu=flops / (cluster.gpu.flops * world_size) if cluster.gpu else None,
+        mfu=flops / peak_flops if (peak_flops := cluster.flops(world_size)) else None,
         days=tokens / rate / SECONDS["d"] if tokens else None,
         hardware=cluster.words(world_size),
-        memory_limit_bytes=limit_bytes,
+        memory_limit_bytes=limits.most,
+        peak_memory_bytes_by_rank=list(prediction.rank_peaks_bytes),
+        offloaded_bytes=max(prediction.offloaded_bytes) or None,
         step_time_at_most_s=doubted.step_time_s if far else None,
     )
-    return predicted, _words(predicted, prediction, limit_bytes, cluster.memory_error, tokens)
+    memory = _memory_words(prediction, limits, cluster.memory_error, max(cluster.hosts(world_size)))
+    return predicted, _words(predicted, prediction, memory, tokens)
 
 
-def _words(
-    predicted: Predicted, prediction: Prediction, limit_bytes: int, error: float, tokens: int | None
-) -> list[str]:
+def _memory_words(prediction: Prediction, limits: MemoryLimits, error: float, ranks_on_host: int) -> list[str]:
+    def fit(share: float) -> str:
+        if share > 1:
+            return " It would not fit."
+        return f" It may not fit, since that figure may be {error:.0%} short." if share * (1 + error) > 1 else ""
+
+    peaks, most = prediction.rank_peaks_bytes, format_bytes(prediction.peak_memory_bytes)
+    verdict = fit(max(peak / limits.at(rank) for rank, peak in enumerate(peaks)))
+    if limits.unequal:
+        lines = [
+            f"Predicted memory by rank: {sizes_words(peaks)} at the peak, of {sizes_words(limits.by_rank)}.{verdict}"
+        ]
+    else:
+        lines = [f"Predicted memory: {most} a rank at the peak, of {format_bytes(limits.most)}.{verdict}"]
+        if 0 < (by_rank := sizes_words(peaks)).count(",") < MOST_SHOWN:
+            lines.append(f"Predicted peaks by rank: {by_rank}.")
+    if offloaded := max(prediction.offloaded_bytes) * ranks_on_host:
+        host = limits.host_bytes * ranks_on_host
+        of = (
+            f"an assumed {format_bytes(host)} (--host-memory)"
+            if math.isclose(host, HOST_BYTES, rel_tol=1e-6)
+            else format_bytes(host)
+        )
+        lines.append(f"Predicted offloading: {format_bytes(offloaded)} a host, of {of}.{fit(offloaded / max(host, 1))}")
+    return lines
+
+
+def _words(predicted: Predicted, prediction: Prediction, memory: list[str], tokens: int | None) -> list[str]:
     used = f", {predicted.mfu:.1%} MFU" if predicted.mfu else ""
-    fit = ""
-    if predicted.peak_memory_bytes > limit_bytes:
-        fit = " It would not fit."
-    elif predicted.peak_memory_bytes * (1 + error) > limit_bytes:
-        fit = f" It may not fit, since that figure may be {error:.0%} short."
     shares: dict[str, float] = defaultdict(float)
     for (cause, *_), seconds in prediction.parts_s.items():
         shares[PARTS[cause]] += seconds / prediction.step_time_s
     parts = (f"{name} {share:.0%}" for name, share in sorted(shares.items(), key=lambda s: -s[1]) if share >= 0.005)
     lines = [
         f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
-        f"Predicted memory: {format_bytes(predicted.peak_memory_bytes)} a rank at the peak, of "
-        f"{format_bytes(limit_bytes)}.{fit}",
+        *memory,
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
     if slow_s := predicted.step_time_at_most_s:
@@ -118,6 +145,7 @@ PARTS = {
     "tp": "traffic inside groups",
     "zero": "ZeRO traffic",
     "packing": "ZeRO traffic",
+    "offload": "offloading",
     "gradient": "gradient traffic",
     "optimizer": "optimizer",
     "bubble": "pipeline bubble",

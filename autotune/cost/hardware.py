@@ -1,27 +1,32 @@
-"""What --hardware names, with its options: a known GPU, a profile of nccl-tests, or a profile of the model."""
+"""What --hardware names, with its options: a card or a mix of them, a profile of nccl-tests, or a profile of the model."""
 
 import math
-import os
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
+from statistics import median
 
 from autotune.cost.lookup import Lookup
 from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.topology import Topology
+from profiles.cards import find_cards
 from profiles.data.sample import DataSample
 from profiles.degrees import Hosts, fill_hosts
-from profiles.devices import GPU_SHARE, usable_memory_bytes
+from profiles.devices import GPU_SHARE, memory_limits
 from profiles.format import LinkProfile, Profile, load_any_profile
-from profiles.known import KNOWN, Gpu, between_hosts, gpu_named
+from profiles.known import KNOWN, Gpu, between_hosts, gpu_named, pcie_curve
 from profiles.network import RINGS, Network
 from trainer.errors import InputError
+from trainer.limits import MemoryLimits, Sizes
 from trainer.models.source import ModelSource
 from trainer.run.config.data import other_data_words
 from trainer.units import counted, format_bytes
 
 NODE_SIZE, MAX_NODE_SIZE = 8, 72
+HOST_BYTES = 2**38  # Each host is assumed to have this much for offloading.
 NETWORK_GBPS = 400.0  # For a profile of one host whose GPU is not known.
 
 
@@ -48,20 +53,33 @@ class _Extended(Lookup):
         return super().collective_s(op, ranks, stride, size_bytes)
 
 
+def _rate(card: Gpu) -> float:
+    return median(card.matmul_tflops)
+
+
+def _weakest(cards: list[Gpu]) -> Gpu:
+    """The slowest card is the unit of speed. Cards of different kinds have no NVLink, and talk at the worst link's rate."""
+    if len(kinds := set(cards)) == 1:
+        return cards[0]
+    host = min(card.host_bytes_per_s for card in kinds)
+    curve = pcie_curve(min(0.8 * host, *(card.all_gather.bytes_per_s for card in kinds)) / 1e9)
+    return min(cards, key=_rate)._replace(all_gather=curve, all_reduce=curve, host_bytes_per_s=host)
+
+
 class PlannedCluster:
-    """Hosts of one kind, as many as a plan needs."""
+    """Hosts of one kind, as many as a plan needs, or a mix of cards."""
 
     def __init__(self, given: HardwareOptions) -> None:
         if given.node_size is not None and not 1 <= given.node_size <= MAX_NODE_SIZE:
             raise InputError(f"--node-size is {given.node_size}. Use 1 to {MAX_NODE_SIZE}.")
         if given.network_gbps is not None and not 0.001 <= given.network_gbps <= 1e5:
             raise InputError(f"--network is {given.network_gbps}. Give each GPU's Gbit/s, from 0.001 to 100000.")
-        self._given, self.gpu, found = given, KNOWN.get(given.name.lower()), None
-        if not self.gpu:
-            if not os.path.exists(given.name):
-                known = ", ".join(KNOWN)
-                raise InputError(f"--hardware is {given.name!r}, which is no file. Give a profile, or {known}.")
-            found = load_any_profile(Path(given.name))
+        self._given, (self.gpu, self.cards) = (
+            given,
+            find_cards(given.name),
+        )  # `cards` has each rank's, if they are counted.
+        self.gpu = _weakest(self.cards) if self.cards else self.gpu
+        found = None if self.gpu else load_any_profile(Path(given.name))
         links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None
         if isinstance(links, Profile):
             raise InputError(f"--links is {given.links}. Give a file from `autotune profile --from-nccl-tests`.")
@@ -132,8 +150,11 @@ class PlannedCluster:
         network = replace(self.network, doubting=doubting)
         if not (profile := self.profile):
             assert self.gpu
-            costs = Roofline(self.gpu, network, Arithmetic(source, seq_len, data.workload if data else None))
-            return Topology(costs, self.hosts(world_size))
+            arithmetic, hosts = Arithmetic(source, seq_len, data.workload if data else None), self.hosts(world_size)
+            speeds = tuple(round(_rate(card) / _rate(self.gpu), 2) for card in self._mix(world_size))
+            return Topology(
+                Roofline(self.gpu, network, arithmetic, max(hosts)), hosts, speeds if len(set(speeds)) > 1 else None
+            )
         lacking = source.shape.classes.keys() - {sample.block for sample in profile.blocks}
         if lacking or (profile.model_fingerprint, profile.seq_len) != (source.shape.fingerprint, seq_len):
             raise InputError(
@@ -151,15 +172,36 @@ class PlannedCluster:
             return replace(Topology.of(profile), hosts=self.hosts(world_size))
         return Topology(_Extended(profile, network, self._inside_refitted), self.hosts(world_size))
 
-    def limit_bytes(self, asked: int | None) -> int:
+    def _mix(self, world_size: int) -> list[Gpu]:
+        """Returns each rank's card, if they differ."""
+        if self.cards and len(self.cards) != world_size and self.mixed:
+            raise InputError(
+                f"--hardware has {counted(len(self.cards), 'card')}, but the job has {counted(world_size, 'rank')}."
+            )
+        return self.cards if self.mixed else []
+
+    @cached_property
+    def mixed(self) -> bool:
+        return len(set(self.cards)) > 1
+
+    def flops(self, world_size: int) -> float | None:
+        return self.gpu and (sum(card.flops for card in self._mix(world_size)) or self.gpu.flops * world_size)
+
+    def limits(self, world_size: int, asked: Sizes | None = None, host_bytes: int | None = None) -> MemoryLimits:
+        usable: Sizes
         if self.profile:
-            usable = usable_memory_bytes(self.profile.hardware)
+            measured = memory_limits(self.profile.hardware)
+            usable = measured.by_rank if self._as_measured(world_size) else measured.least
         else:
             assert self.gpu
-            usable = int(GPU_SHARE * self.gpu.memory_gib * 2**30)
-        if asked and asked > usable / GPU_SHARE:
-            warnings.warn(f"--memory-limit is {format_bytes(asked)}, which is more than a rank has.", stacklevel=2)
-        return asked or usable
+            usable = tuple(int(GPU_SHARE * card.memory_gib * 2**30) for card in self._mix(world_size) or [self.gpu])
+        if host_bytes is None:
+            host_bytes = 0 if self.profile and self.profile.hardware.device_type == "cpu" else HOST_BYTES
+        most, found = (MemoryLimits.of(each, self.hosts(world_size), host_bytes) for each in (usable, asked or usable))
+        ranks = range(max(len(most.by_rank), len(found.by_rank)))
+        if over := [found.at(rank) for rank in ranks if found.at(rank) > most.at(rank) / GPU_SHARE + 1]:
+            warnings.warn(f"--memory-limit is {format_bytes(over[0])}, which is more than a rank has.", stacklevel=2)
+        return found
 
     @property
     def memory_error(self) -> float:
@@ -173,4 +215,7 @@ class PlannedCluster:
         hosts = self.hosts(world_size)
         sizes = " and ".join(f"{counted(n, 'host')} of {size}" for size, n in Counter(hosts).items())
         placed = f", in {sizes}, over {self._between_words}" if len(hosts) > 1 else ""
-        return f"{world_size:,} × {device}{placed}" + (", with the collectives of nccl-tests" if self._links else "")
+        mix = " + ".join(f"{len(list(run))} × {card.name}" for card, run in groupby(self._mix(world_size)))
+        return f"{mix or f'{world_size:,} × {device}'}{placed}" + (
+            ", with the collectives of nccl-tests" if self._links else ""
+        )

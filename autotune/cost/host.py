@@ -29,7 +29,7 @@ TERMS = {
     "chunk": HostTerm(255e-6, 17),  # For each past the first, where only the projections run in chunks.
     "light": HostTerm(1030e-6, 3),
     "recompute": HostTerm(1180e-6, 7),
-    "zero": HostTerm(435e-6, 15),  # At stage 3.
+    "zero": HostTerm(435e-6, 15),  # At stage 3. Offloaded state is assumed to take as much.
     "lora": HostTerm(245e-6, 31),
 }
 
@@ -49,4 +49,4 @@ def host_s(block: Block, options: BlockOptions, group_size: int) -> float:
     exchange_s = term_s(options.split if options.split in TERMS else "gather") * (group_size > 1)
     whole_s = term_s("chunk") if block.projected else module_s + exchange_s
     chunk_s = exchange_s if options.split == "cp" else whole_s
-    return module_s + exchange_s + (options.chunks - 1) * chunk_s + term_s("zero") * (options.zero == 3)
+    return module_s + exchange_s + (options.chunks - 1) * chunk_s + term_s("zero") * (options.zero_stage > 1)

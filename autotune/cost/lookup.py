@@ -8,11 +8,14 @@ from statistics import median
 
 import numpy as np
 
-from profiles.format import BlockSample, CollectiveSample, Profile
+from profiles.format import BlockSample, CollectiveSample, OffloadSample, Profile
 from trainer.errors import InputError
 from trainer.layout.documents.load import DocumentLoad
 from trainer.layout.state import UPDATE_BYTES
 from trainer.plan import BlockOptions, Recompute, SplitName
+
+# These are assumed. A copy takes no processors from compute. A host's update moves about 50 bytes, at 50 GB/s.
+COPY_OVERLAP, HOST_ELEMENT_S = 0.9, 1e-9
 
 
 class HardwareCosts(ABC):
@@ -23,6 +26,7 @@ class HardwareCosts(ABC):
     host_factor = 1.0  # It scales the table of the host's times. It is 0 for a CPU, which is its own host.
     attended_share = 1.0  # Attention's arithmetic on the job's documents, over that on rows of one document each.
     documents: DocumentLoad | None = None  # It is set if the step is sized in tokens.
+    offload: OffloadSample
 
     @abstractmethod
     def shard_s(self, block: str, degree: int, units: int, tokens: int, split: SplitName = "tp") -> np.ndarray:
@@ -44,12 +48,22 @@ class HardwareCosts(ABC):
         """Returns what traffic adds to a step when this much compute runs beside it."""
         return traffic_s - self.overlap * min(traffic_s, beside_s)
 
+    def offloading_s(self, size_bytes: float, beside_s: float) -> float:
+        """Returns what a copy to or from host memory adds. On a CPU, nothing runs beside it."""
+        copy_s = size_bytes * self.offload.byte_s
+        return copy_s - COPY_OVERLAP * bool(self.host_factor) * min(copy_s, beside_s)
+
+
+def assumed_offload(bytes_per_s: float, ranks_on_host: int) -> OffloadSample:
+    return OffloadSample(byte_s=1 / bytes_per_s, element_s=HOST_ELEMENT_S * ranks_on_host)
+
 
 class Lookup(HardwareCosts):
     def __init__(self, profile: Profile) -> None:
         self._profile, self.overlap = profile, profile.overlap
         self.attended_share = profile.data.attended_share if profile.data else 1.0
         self.documents = profile.documents
+        self.offload = profile.offload or assumed_offload(25e9, max(profile.hardware.ranks_by_host))
         self.token_bytes = 2 if profile.precision == "bf16" else 4
         self.host_factor = float(profile.hardware.device_type == "cuda")
         self.element_s = median(sample.time_s / sample.elements for sample in profile.optimizer)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.lookup import HardwareCosts
+from autotune.cost.lookup import HardwareCosts, assumed_offload
 from profiles.known import MATMUL_DEPTHS, SMALLEST_MATMUL, Gpu
 from profiles.network import Network
 from trainer.data.workload import Workload
@@ -27,6 +27,7 @@ OVERLAP = 0.5  # The share of a collective that compute beside it hides.
 LAUNCH_S = 12e-6  # Each matmul of a loop over experts takes this long at least.
 TILE = 128, 64, 128  # A matmul computes whole tiles: of rows, of the inner width, and of the outer.
 STATE_PRODUCTS = 4  # A recurrent mixer's multiplications for a token, for each element of its state.
+UNPACK_BYTES = {"nf4": 4, "fp4": 4, "mxfp4": 16}  # To unpack an element reads and writes so much.
 LOAD_SPREAD = 0.25  # The standard deviation of an expert's tokens, over their mean.
 
 
@@ -37,6 +38,10 @@ class Product(NamedTuple):
     rows: float  # Each matrix takes so many for each token of the group.
     inner: int
     outer: int
+
+    @property
+    def elements(self) -> int:
+        return self.matrices * self.inner * self.outer
 
 
 def busiest_load(experts: int, ranks: int) -> float:
@@ -93,7 +98,7 @@ class Arithmetic:
         width *= degree * units / block.units if split == "cp" else 1  # Its heads need not be an even share.
         keys = self.workload.mean_keys(block.window)
         scores = width * (STATE_PRODUCTS * block.state_size or 2 * keys) if block.mixes_sequence else 0
-        weights = sum(p.matrices * p.inner * p.outer for p in products.values())
+        weights = sum(each.elements for each in products.values())
         return ShardSize(weights, sum(map(math.prod, products.values())), sum(inputs), output, scores, routed)
 
     @property
@@ -120,7 +125,8 @@ def matmul_s(gpu: Gpu, rows: float, inner: float, outer: float, result_bytes: in
 class Roofline(HardwareCosts):
     token_bytes, overlap = 2, OVERLAP
 
-    def __init__(self, gpu: Gpu, network: Network, arithmetic: Arithmetic) -> None:
+    def __init__(self, gpu: Gpu, network: Network, arithmetic: Arithmetic, ranks_on_host: int = 8) -> None:
+        self.offload = assumed_offload(gpu.host_bytes_per_s, ranks_on_host)
         self._gpu, self._network, self._arithmetic = gpu, network, arithmetic
         self._score_s = 2e-12 / (ATTENTION * float(np.median(gpu.matmul_tflops)))
         self._byte_s = 1 / (MEMORY * gpu.memory_bytes_per_s)
@@ -159,8 +165,10 @@ class Roofline(HardwareCosts):
             looped = each.matrices > 1 and not self._gpu.groups_matmuls
             product_s = self._product_s(each.rows * tokens, each.inner, each.outer)
             total_s += each.matrices * np.maximum(product_s, np.array([1, 2]) * (LAUNCH_S if looped else 0))
+            if param.quantized:
+                total_s += UNPACK_BYTES[param.quantized.format] * each.elements * self._byte_s
             if block.is_routed(param) and self._arithmetic.trained:  # Their gradient is made in bf16, and then added.
-                total_s[1] += 4 * each.matrices * each.inner * each.outer * self._byte_s
+                total_s[1] += 4 * each.elements * self._byte_s
         moved += 2 * tokens * (shard.inputs + shard.output + 3 * shard.experts * hidden)
         copied = {"cp": 4 * shard.inputs + 2 * shard.output, "ep_all_to_all": 3 * min(shard.experts, 1) * hidden}
         packed = 2 * tokens * copied.get(split, 0)  # An all-to-all needs these copies.
@@ -169,4 +177,6 @@ class Roofline(HardwareCosts):
     def shard_bytes(self, block: str, options: BlockOptions, degree: int, units: int, tokens: int) -> np.ndarray:
         own, hidden = self._arithmetic.blocks[block], self._arithmetic.shape.hidden
         size = self._arithmetic.shard(block, units, options.split, degree)
-        return np.array(split_of(own, options.split).activation_bytes(own, options, size, hidden, tokens, degree))
+        saved, peak = split_of(own, options.split).activation_bytes(own, options, size, hidden, tokens, degree)
+        products = self._arithmetic.products(block, units, options.split, degree) if own.layer is not None else {}
+        return np.array([saved, peak + 2 * sum(each.elements for param, each in products.items() if param.quantized)])

@@ -22,7 +22,7 @@ def tiles_of(topology: Topology, ranks: range, spanning: bool) -> Tiles:
     """Returns the tiles that serve any plan of a stage: its first hosts, and one of each other size."""
     hosts = hosts_of(topology.hosts, ranks)
     spans = [range(ranks.start + host.start, ranks.start + host.stop) for host in host_ranks(hosts)]
-    if len(ranks) <= SMALL or topology.speeds:
+    if len(ranks) <= SMALL or topology.speeds or topology.room:
         return {ranks: 1}
     if len(set(hosts)) > 1:
         return {spans[hosts.index(size)]: count for size, count in Counter(hosts).items()}
@@ -38,25 +38,27 @@ def reduced_topology(topology: Topology, stages: Groups, kept: Sequence[Tiles]) 
         return topology, stages
     hosts = tuple(count for tiles in kept for tile in tiles for count in hosts_of(topology.hosts, tile))
     multiplicity = tuple(count for tiles in kept for tile, count in tiles.items() for _ in tile)
-    return Topology(topology.costs, hosts, None, multiplicity), small
+    return Topology(topology.costs, hosts, None, multiplicity, host_room=topology.host_room), small
 
 
 def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]:
     """A tile ends where a host and every block's group do."""
-    kept, moved, first = [], {}, 0
+    kept, moved, first, stand_ins = [], {}, 0, list[int]()
     for ranks in layout.stages:
         groupings = list({id(g): g for g in (layout.groups[b.name] for b in layout.blocks_of(ranks[0]))}.values())
         host_ends = {ranks.start + host.stop for host in host_ranks(hosts_of(topology.hosts, ranks))}
         stops = [[group.stop for group in groups] for groups in groupings]
         ends = sorted(host_ends.intersection(*stops))
-        whole = len(ranks) <= SMALL or topology.speeds or layout.shares or layout.widths
+        unequal = topology.speeds or topology.room or layout.shares or layout.widths or layout.state_shares
+        whole, tiled = len(ranks) <= SMALL or unequal, list[range]()
         kinds: dict[tuple[tuple[int, ...], ...], range] = {}
-        tiles = Counter[range]()
         for start, stop in pairwise([ranks.start, *([ranks.stop] if whole else ends)]):
             inside = (own[bisect_left(own, start + 1) : bisect_left(own, stop + 1)] for own in stops)
             kind = tuple(tuple(end - start for end in found) for found in inside)
-            tiles[kinds.setdefault(kind, range(start, stop))] += 1
-        kept.append(tiles)
+            tiled.append(kinds.setdefault(kind, range(start, stop)))
+        kept.append(tiles := Counter(tiled))
+        starts = dict(zip(tiles, accumulate(map(len, tiles), initial=first), strict=False))
+        stand_ins += (rank for tile in tiled for rank in range(starts[tile], starts[tile] + len(tile)))
         if (size := sum(map(len, tiles))) > MOST_RANKS:
             raise InputError(
                 f"The plan has a stage with no pattern that repeats within {MOST_RANKS:,} ranks, which is the limit "
@@ -66,5 +68,5 @@ def reduce_layout(layout: Layout, topology: Topology) -> tuple[Layout, Topology]
             sizes = [b - a for kind in kinds for a, b in pairwise([0, *kind[index]])]
             moved[id(groups)] = tuple(range(a, b) for a, b in pairwise(accumulate(sizes, initial=first)))
         first += size
-    small, _ = reduced_topology(topology, layout.stages, kept)
+    small = replace(reduced_topology(topology, layout.stages, kept)[0], stand_ins=tuple(stand_ins))
     return replace(layout, groups={name: moved[id(groups)] for name, groups in layout.groups.items()}), small

@@ -13,6 +13,7 @@ from autotune.goodput.options import SimulatedJob
 from profiles.degrees import degree_groups, fill_hosts
 from trainer.errors import InputError
 from trainer.layout.shards import Layout, resolve
+from trainer.limits import Sizes
 from trainer.plan import RECOMPUTATIONS, Plan
 from trainer.units import format_bytes
 
@@ -83,12 +84,14 @@ class Replica:
 
 
 def under_plan(
-    job: SimulatedJob, plan: Plan, cluster: PlannedCluster, model: str | None, limit_bytes: int | None, trusted: bool
+    job: SimulatedJob, plan: Plan, cluster: PlannedCluster, model: str | None, asked: Sizes | None, trusted: bool
 ) -> SimulatedJob:
     """Gives the job the plan's sizes and its predicted times."""
     source, size = model_to_predict(plan, model, trusted)
     topology = cluster.topology(source, size[1], plan.world_size)
-    replica = Replica(resolve(plan, source.shape), topology, size, cluster.limit_bytes(limit_bytes), plan.origin)
+    if (limits := cluster.limits(plan.world_size, asked)).unequal or cluster.mixed:
+        raise InputError("The simulation is of equal GPUs. Give --hardware one kind, and --memory-limit one size.")
+    replica = Replica(resolve(plan, source.shape), topology, size, limits.most, plan.origin)
     if (job.tp or replica.tp, job.replica_gpus or replica.gpus) != (replica.tp, replica.gpus):
         raise InputError(
             f"{plan.origin} has tp {replica.tp} and replicas of {replica.gpus} GPUs. Leave out those options."

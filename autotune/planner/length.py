@@ -15,6 +15,7 @@ from trainer.data.corpus import Bar
 from trainer.data.workload import Workload
 from trainer.errors import InputError
 from trainer.layout.documents.load import DocumentLoad
+from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions
 from trainer.run.config.data import DataSources, labelled_examples, longest_text
@@ -72,7 +73,7 @@ class _InFp32(Roofline):
 
 
 def memory_holds(
-    source: ModelSource, hosts: tuple[int, ...], device_type: str, limit_bytes: int, in_tokens: bool = False
+    source: ModelSource, hosts: tuple[int, ...], device_type: str, limits: MemoryLimits, in_tokens: bool = False
 ) -> Holds:
     """It needs no profile. A plan's memory does not depend on the card, so any known one stands in."""
     gpu, costs = KNOWN["h100-sxm"], Roofline if device_type == "cuda" else _InFp32
@@ -81,6 +82,7 @@ def memory_holds(
         size = StepSize(None, seq_len, seq_len).in_rows(sum(hosts), in_tokens)
         load = DocumentLoad(((seq_len, 1),), seq_len) if in_tokens else None
         arithmetic = Arithmetic(source, seq_len, Workload(size[1], ((seq_len, 1),), load=load))
-        return Planner(Topology(costs(gpu, gpu.network, arithmetic), hosts), source.shape, *size, limit_bytes).fits()
+        topology = Topology(costs(gpu, gpu.network, arithmetic), hosts).within(limits)
+        return Planner(topology, source.shape, *size, limits.most).fits()
 
     return holds

@@ -88,6 +88,7 @@ class PipelineSet:
         self._costs, self._hosts = model.of_stage(ranks), hosts_of(space.hosts, ranks)
         self._passes = self._costs.passes([degree_groups(self._hosts, degree)], micro_batches)
         self._waiting = sum(in_flight(stage, stages, micro_batches) - 1 for stage in range(stages)) / stages
+        self._room = sum(np.mean(model.topology.part(own).room or 1) for own in space.stage_ranks(stages))
         self._column, self.fitted = cache(self._cost), cache(self._fit)
 
     def _options(self, block: str, choice: BlockStrategy) -> BlockOptions:
@@ -103,7 +104,7 @@ class PipelineSet:
         passes_s = {part: len(members) * sum(cost.parts_s.get(part, 0) for cost in costs) for part in parts}
         once_s = {part: passes_s.pop(part) for part in ONCE}
         once_s[GRADIENT] += len(members) * sum(cost.backlog_s[0] for cost in costs)
-        held = sum(cost.held_bytes[LOSS] + self._waiting * cost.saved_bytes for cost in costs)
+        held = sum((cost.held_bytes + self._waiting * cost.saved_bytes)[LOSS] for cost in costs)
         return _Column(choice, len(members) * float(np.max(held)), passes_s, once_s)
 
     def _estimate_s(self, passes_s: Sequence[float], once_s: float) -> float:
@@ -128,7 +129,7 @@ class PipelineSet:
         for index, (cls, shardings) in enumerate(zip(space.classes, offer, strict=True)):
             tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
             choices = (
-                c for c in space.choices(cls, ranks) if c.sharding in shardings and not (tied and c.options.zero)
+                c for c in space.choices(cls, ranks) if c.sharding in shardings and not (tied and c.options.zero_stage)
             )
             own = (self._column(index, choice) for choice in choices)
             columns.append([(bubble * weighted_s(c.passes_s, factors) + weighted_s(c.once_s, factors), c) for c in own])
@@ -140,7 +141,7 @@ class PipelineSet:
         chosen = [min(own, key=lambda entry: entry[0]) for own in columns]
         hoped_s = estimate_s()
         while True:
-            if sum(column.bytes for _, column in chosen) <= limit_bytes * self._stages:
+            if sum(column.bytes for _, column in chosen) <= limit_bytes * self._room:
                 yield hoped_s, space.by_class((column.choice for _, column in chosen), self._micro_batches)
             hoped_s = estimate_s()  # fitted() may undo some of the next step.
             steps = [

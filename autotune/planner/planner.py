@@ -8,7 +8,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import count, islice, product, takewhile
 
@@ -20,14 +20,17 @@ from autotune.planner.solver import Factors, Solver, weighted_s
 from autotune.planner.space import ANY, Among, Constraints, Offer, PlanFamily, Space, micro_batch_counts
 from autotune.strategy import Strategy
 from profiles.degrees import hosts_of, stage_groups, world_degrees
+from trainer.layout.balance import shares_by_room
 from trainer.layout.shape import ModelShape
 
 MOST_STAGES = 64
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would divide the tokens in too many ways.
+MOST_OFFLOADING = 16  # A larger world is offered offloading only if its state takes half of its memory.
 MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many of the most promising.
 # The best of many predictions flatters, so a simpler plan comes first unless the other gains this much. That holds for
 # degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
 # Needless ZeRO-3 counts twice: its gathers share the link with all other traffic, and hide less well than predicted.
+# Offloading counts once, since it takes host memory and makes a save stall the next update.
 MIXING = 1.05
 SPANNING = 1.2  # This is for groups across hosts, whose exchanges wait for a shared network in every block.
 
@@ -77,9 +80,18 @@ class Planner:
     def __init__(
         self, topology: Topology, shape: ModelShape, rows: int, seq_len: int, limit_bytes: int, asked: Constraints = ANY
     ) -> None:
-        self.topology, self._shape, self._rows, self._asked = topology, shape, rows, asked
+        """`limit_bytes` is the largest of the ranks' limits, and the topology has the others as shares of it."""
+        self.topology, self._shape, self._rows = topology, shape, rows
         self._seq_len, self.limit_bytes = seq_len, limit_bytes
         self._world_size = world_size = sum(topology.hosts)
+        self._room = sum(topology.room or [world_size])  # It is all the memory, in units of the limit.
+        tight = world_size <= MOST_OFFLOADING or shape.least_state_bytes > self._room * limit_bytes / 2
+        if topology.host_room and tight:
+            asked, self._room = replace(asked, offloading=True), self._room + topology.host_room * world_size
+        if topology.room:
+            limits = [limit_bytes * share for share in topology.room]
+            asked = replace(asked, state_shares=shares_by_room(limits, topology.speeds, shape.least_state_bytes))
+        self._asked = asked
         self._world, self.predict = cache(self._reduced), cache(self._predict)
         self.family, self.handicap = cache(lambda strategy: self.space.family(strategy)), cache(self._handicap)
         self._solver = cache(lambda spanning: Solver(*self._world(1, spanning)))
@@ -95,6 +107,10 @@ class Planner:
         self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
         if like := asked.like:
             self._worlds = [(min(len(like.stages) or 1, world_size), max(like.tp.values()) > max(topology.hosts))]
+
+    @property
+    def total_bytes(self) -> float:
+        return self._room * self.limit_bytes
 
     @cached_property
     def space(self) -> Space:
@@ -133,7 +149,9 @@ class Planner:
             sizes = {min(map(sum, own)), min(len(hosts) * max(hosts) for hosts in own)}
             counts = {min(n, most) for size in sizes for n in micro_batch_counts(size, self._rows)}
             space.micro_batch_options = sorted(counts)
-        return space, CostModel(topology, self._shape, self._rows, self._seq_len, self._asked.copies)
+        return space, CostModel(
+            topology, self._shape, self._rows, self._seq_len, self._asked.copies, self._asked.state_shares
+        )
 
     def _world_of(self, strategy: Strategy) -> tuple[Space, CostModel]:
         family = self.family(strategy)
@@ -150,8 +168,9 @@ class Planner:
     def _handicap(self, strategy: Strategy) -> float:
         family, by_layer = self.family(strategy), any(len(set(own)) > 1 for own in self.space.shardings(strategy))
         saving = not strategy.stages and bool(strategy.having("zero") or strategy.step.micro_batches > 1)
-        needless = saving and self.predict(self._plain(strategy)).peak_memory_bytes <= self.limit_bytes
+        needless = saving and self.predict(self._plain(strategy)).needed_bytes <= self.limit_bytes
         doubts = [not family.standard, by_layer, needless, needless and 3 in strategy.having("zero").values()]
+        doubts.append(bool(strategy.having("offload")))
         return MIXING ** doubts.count(True) * (SPANNING if family.spanning else 1)
 
     def _candidate(self, strategy: Strategy, factors: Factors) -> Candidate:
@@ -165,7 +184,7 @@ class Planner:
     def fits(self) -> bool:
         """Says whether any plan fits. Of the pipelines it tries only the leanest, with the most micro-batches."""
         limit_bytes = self.limit_bytes
-        if self._shape.least_state_bytes > limit_bytes * self._world_size:
+        if self._shape.least_state_bytes > limit_bytes * self._room:
             return False
         for stages, spanning in self._worlds:
             if stages == 1:
@@ -204,9 +223,7 @@ class Planner:
         spanning = (1, True) in self._worlds
         offers = self._world(1, spanning)[0].offers
         widest = {(family.attention, family.experts): offer for family, offer in offers if family.standard}
-        return sorted(
-            map(self._solver(spanning).smallest, widest.values()), key=lambda s: self.predict(s).peak_memory_bytes
-        )
+        return sorted(map(self._solver(spanning).smallest, widest.values()), key=lambda s: self.predict(s).needed_bytes)
 
     def _in_time(self, _: object = None) -> bool:
         return time.monotonic() < self._asked.deadline
@@ -214,8 +231,8 @@ class Planner:
     def _search(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> list[Candidate]:
         if self._asked.among is not None:
             listed = (self._candidate(strategy, factors) for strategy in self._asked.among)
-            return [entry for entry in listed if entry.prediction.peak_memory_bytes <= limit_bytes]
-        if self._shape.least_state_bytes > limit_bytes * self._world_size:
+            return [entry for entry in listed if entry.prediction.needed_bytes <= limit_bytes]
+        if self._shape.least_state_bytes > limit_bytes * self._room:
             return []
         # Where memory is short the pipelines are quick to find, and their times then spare most integer programs.
         for search in (self._pipelined, self._flat):
@@ -270,7 +287,7 @@ class Planner:
         if strategy := self._solver(spanning).fastest(limit_bytes, factors, offer, to_beat_s):
             yield strategy
             plain = self._plain(strategy)
-            if plain != strategy and self.predict(plain).peak_memory_bytes <= limit_bytes:
+            if plain != strategy and self.predict(plain).needed_bytes <= limit_bytes:
                 yield plain
 
     def _alike_by_class(self, strategy: Strategy) -> list[Offer]:

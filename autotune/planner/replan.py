@@ -13,6 +13,7 @@ from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import as_plan, resolve
+from trainer.limits import MemoryLimits
 from trainer.plan import Plan
 from trainer.run.controller.tuner import ClusterState
 
@@ -39,16 +40,16 @@ def topology_in(cluster: ClusterState, profile: Profile) -> Topology:
 class Advice:
     """Gives a run the planner's choice for the ranks that are left. Replicated state stays replicated, if that fits."""
 
-    def __init__(self, costs: HardwareCosts, plan: Plan, shape: ModelShape, limit_bytes: int) -> None:
+    def __init__(self, costs: HardwareCosts, plan: Plan, shape: ModelShape, limits: MemoryLimits) -> None:
         assert plan.size
-        self._costs, self._plan, self._shape, self._limit_bytes = costs, plan, shape, limit_bytes
+        self._costs, self._plan, self._shape, self._limits = costs, plan, shape, limits.for_any_rank()
         self._size, self._layout = plan.size, resolve(plan, shape)
         self._flat: dict[Hosts, Strategy] = {}  # With no stages, it does not matter which host has lost the rank.
 
     def _planner(self, hosts: Hosts, asked: Constraints = ANY) -> Planner:
-        """It takes the ranks to be equally fast. The run finds those that are not."""
+        """It takes the ranks to be equally fast, and as small as the smallest. The run finds those that are slow."""
         size = self._size.in_rows(sum(hosts), bool(self._costs.documents))
-        return Planner(Topology(self._costs, hosts), self._shape, *size, self._limit_bytes, asked)
+        return Planner(Topology(self._costs, hosts).within(self._limits), self._shape, *size, self._limits.most, asked)
 
     def _solve(self, hosts: Hosts) -> Strategy | None:
         own = self._plan.copies

@@ -110,6 +110,7 @@ class _Program:
 
     def __init__(self, space: Space, model: CostModel, micro_batches: int, passes: Passes, edges: Edges | None) -> None:
         self._space, self.micro_batches, self._edges = space, micro_batches, edges
+        self._tightness = model.topology.tightness
         self._columns = [
             (cls, choice)
             for cls in space.classes
@@ -169,8 +170,8 @@ class _Program:
     @cached_property
     def _memory(self) -> tuple[np.ndarray, np.ndarray, float]:
         """Has the held and the passing bytes by moment and column, and their unit. Ranks that are alike count once."""
-        held = np.transpose([np.sum([cost.held_bytes for cost in costs], 0).ravel() for costs in self._costs])
-        passing = np.transpose([costs[0].passing_bytes.ravel() for costs in self._costs])
+        held = np.transpose([(self._tightness * sum(c.held_bytes for c in costs)).ravel() for costs in self._costs])
+        passing = np.transpose([(self._tightness * costs[0].passing_bytes).ravel() for costs in self._costs])
         unit = float((held * self._sizes).max())
         held, passing = np.hsplit(np.unique(np.hstack([held, passing]), axis=0) / unit, 2)
         return held, passing, unit

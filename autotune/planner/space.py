@@ -11,13 +11,13 @@ from typing import NamedTuple
 from autotune.cost.model import CostModel
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import Hosts, block_degrees, degree_groups, hosts_of, stage_groups
-from trainer.layout.balance import shares_by_speed
+from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.ranges import Groups
 from trainer.layout.shape import Kind, ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.splits import split_of
 from trainer.layout.splits.base import members_of
-from trainer.plan import RECOMPUTATIONS, Recompute, SplitName, StepOptions
+from trainer.plan import RECOMPUTATIONS, Offload, Recompute, SplitName, StepOptions
 
 WHOLE = BlockStrategy()
 Offer = tuple[tuple[BlockStrategy, ...], ...]  # It lists the shardings that each class may take.
@@ -45,6 +45,8 @@ class Constraints:
     compiled: bool = False  # This is how the profile ran.
     compiled_by_default: bool = False  # This is how the device runs a plan that does not say.
     degrees_only: bool = False  # No option is chosen but the splits and the degrees.
+    offloading: bool = False  # The planner sets this and the next from the memory.
+    state_shares: Shares = None
 
 
 ANY = Constraints()
@@ -147,12 +149,23 @@ class Space:
             return list(cls.shardings)
         # ZeRO-1 shards the optimizer's state, which frozen weights lack.
         zero_stages = (0,) if self.asked.surviving else (0, 3) if self.shape.adapters else (0, 1, 3)
-        return [
+        found = [
             sharding._replace(options=sharding.options._replace(recompute=recompute, zero=zero))
             for sharding in cls.shardings
             for recompute in cls.recomputations
             for zero in (zero_stages if self._has_replicas(cls, sharding, ranks or self.world_size) else [0])
         ]
+        return found + [other for choice in found for other in self._offloaded(choice)] * self.asked.offloading
+
+    def _offloaded(self, choice: BlockStrategy) -> Iterator[BlockStrategy]:
+        """Offloaded state is sharded as it is. All of a block's activations would take far longer to copy than to make."""
+        options = choice.options
+        states: list[tuple[Offload, ...]] = [()]
+        if not (options.zero or self.asked.surviving):
+            states += [("weights",)] if self.shape.adapters else [("optimizer",), ("weights",)]
+        saved: list[tuple[Offload, ...]] = [(), ("activations",)] if options.recompute is True else [()]
+        for offload in filter(None, (state + more for state in states for more in saved)):
+            yield choice._replace(options=options._replace(offload=offload))
 
     def strategy(self, by_class: Iterable[Iterable[BlockStrategy]], micro_batches: int = 1) -> Strategy:
         """Deals each class's choices to its members, so that the degrees fall with depth.
@@ -163,7 +176,7 @@ class Space:
 
         def depth_order(block: BlockStrategy) -> tuple[object, ...]:
             own = block.options
-            return block.tp, own.split, own.recompute is True, own.zero, bool(own.recompute)
+            return block.tp, own.split, own.offload, own.recompute is True, own.zero, bool(own.recompute)
 
         found = {
             name: choice
@@ -261,6 +274,8 @@ class Space:
         layout = strategy.layout(
             self.shape, stages, lambda own, tp: degree_groups(hosts_of(self.hosts, own), tp, own[0])
         )
+        if self.asked.state_shares and layout.shards_state:
+            layout = replace(layout, state_shares=self.asked.state_shares)
         if not (shares := shares_by_speed(self._speeds)):
             return layout
         unequal = any(members_of(group, shares) != len(group) for own in set(layout.groups.values()) for group in own)

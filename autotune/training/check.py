@@ -12,7 +12,13 @@ from trainer.workers.supervisor import Supervisor
 
 
 def check_plan(
-    supervisor: Supervisor, job: TrainingJob, ranks: int, device_type: str, usable_bytes: int, display: Display
+    supervisor: Supervisor,
+    job: TrainingJob,
+    ranks: int,
+    device_type: str,
+    limit_bytes: int,
+    usable_bytes: int,
+    display: Display,
 ) -> None:
     """Checks a registered table or a model's own code, and notes in the job's identity that the run is a checked one.
 
@@ -22,7 +28,7 @@ def check_plan(
     if is_unproved(source.model_class, source.shape) and job.first_step < job.settings.steps:
         # With ranks missing, the run takes another plan, which is checked as that of any recovery is.
         plan = job.plan if ranks == job.plan.world_size else Plan(world_size=ranks)
-        memory = min(job.settings.memory_limit_bytes or usable_bytes, usable_bytes), usable_bytes
+        memory = min(limit_bytes, usable_bytes), usable_bytes
         log = job.out / "logs" / "verify.log"
         try:
             with display.bar("Verifying") as advance:

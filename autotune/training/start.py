@@ -26,7 +26,7 @@ from autotune.training.resume import TrainRequest, resumed_request
 from autotune.tuner.run_setup import require_no_search, start_tuning
 from profiles.data.sample import DataSample
 from profiles.degrees import hosts_of
-from profiles.devices import usable_memory_bytes
+from profiles.devices import memory_limits, usable_memory_bytes
 from profiles.format import Hardware, Profile
 from profiles.health import Health
 from profiles.measure import measure_profile
@@ -34,6 +34,7 @@ from trainer.blocks.fusion import check_compiler, is_fused
 from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
+from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.earlier import require_space
@@ -95,7 +96,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
     if tunes := settings.tune and not run.plan:
         require_no_search(out)
     in_rows = bool(earlier and earlier.metadata.get("global_batch")) or profiled_in_rows(settings.profile)
-    data = JobData(settings, out, display.bar, settings.memory_limit_bytes, in_rows)
+    data = JobData(settings, out, display.bar, in_rows)
     plan = _sized(run, plan, data, earlier, display)
     wanted, asked_by = plan.world_size + settings.spares, f"{plan.origin}: world_size" if run.plan else "--nproc"
     asked_by += " with --spares" if settings.spares else ""
@@ -106,7 +107,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
         check_compiler(device_type, 'remove "compile" from the plan')
     is_fused(plan.compile, device_type)  # For its warning, which a worker would only write to its log.
     with Supervisor(run.cluster) as supervisor:
-        check_size = size_check(hosts, device_type, settings.memory_limit_bytes)
+        check_size = size_check(hosts, device_type, settings)
 
         def before_download(source: ModelSource) -> None:
             check_size(source)
@@ -139,14 +140,14 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
             require_shared(supervisor, [*source.paths, *job.data.paths], out)
             supervisor.preload = modules
             hardware = inspect_hardware(supervisor, ranks, device_type)
-            limit_bytes = _memory_limit_bytes(plan, settings, hardware, display)
-            adviser = Advice(Lookup(profile), plan, source.shape, limit_bytes) if profile else lambda _: ()
+            limits = _memory_limits(plan, settings, hardware, display)
+            adviser = Advice(Lookup(profile), plan, source.shape, limits) if profile else lambda _: ()
             announce(job, display, ranks, workers - ranks, device_type, rate_words)
             if stored.taken_words:
                 display.say(stored.taken_words)
             for change in (*changes.values(), *in_config):
                 display.say(f"{change}.")
-            check_plan(supervisor, job, ranks, device_type, usable_memory_bytes(hardware), display)
+            check_plan(supervisor, job, ranks, device_type, limits.least, usable_memory_bytes(hardware), display)
             tuner = None
             if tunes and not complete:
                 request = (
@@ -162,7 +163,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
                     DataSample.of(job.data, settings, source.shape, job.seq_len),
                     is_fused(None, device_type),
                 )
-                placed = Job(*request, hardware, limit_bytes, None, fused, sample, batch_tokens=plan.batch_tokens)
+                placed = Job(*request, hardware, limits, None, fused, sample, batch_tokens=plan.batch_tokens)
                 tuner = start_tuning(supervisor, placed, job, profile if settings.profile else None, display)
             elif not tunes and profile and (other := profile_data_words(profile, job.data)):
                 display.say(f"{other} This run uses it only to replan after a loss.")
@@ -171,7 +172,7 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
                 Health(hardware.devices) as health,
                 display.bar("Training") as advance,
             ):
-                resources = Resources(device_type, limit_bytes, adviser, health.describe, all_hosts, tuner)
+                resources = Resources(device_type, limits.most, adviser, health.describe, all_hosts, tuner)
                 listen = listener(job, display, advance)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
@@ -180,17 +181,17 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
     return stopped_by
 
 
-def _memory_limit_bytes(plan: Plan, settings: Settings, hardware: Hardware, display: Display) -> int:
-    """Returns a rank's limit. The plan's own holds only on the hardware that it was tuned on."""
-    limit_bytes = usable_memory_bytes(hardware)
+def _memory_limits(plan: Plan, settings: Settings, hardware: Hardware, display: Display) -> MemoryLimits:
+    """The plan's own limits hold only on the hardware that it was tuned on."""
+    asked = settings.memory_limit_bytes
     if plan.tuned_on and plan.tuned_on.hardware_fingerprint != hardware.fingerprint:
         display.warn(
             f"The plan was tuned on other hardware: {plan.tuned_on.hardware}. This is {hardware.summary}. "
             "It trains the same model here, but another plan may be faster."
         )
     elif plan.tuned_on:
-        limit_bytes = plan.tuned_on.memory_limit_bytes
-    return settings.memory_limit_bytes or limit_bytes
+        asked = asked or tuple(plan.tuned_on.memory_limit_bytes_by_rank or ()) or plan.tuned_on.memory_limit_bytes
+    return memory_limits(hardware, asked, settings.host_memory_bytes)
 
 
 def _require_data(source: ModelSource, settings: Settings, earlier: Index | None) -> None:

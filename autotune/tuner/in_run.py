@@ -35,10 +35,10 @@ HOST_SHARE = 0.8  # The state that waits may take this share of a host's memory.
 class LiveSearch:
     def __init__(self, job: Job, profile: Profile, history: History, folder: Path, profiling_s: float) -> None:
         self._job, self._profile, self._history, self._folder = job, profile, history, folder
-        self.meter: PeakMeter = partial(heaviest_peak_bytes, job.memory_limit_bytes, job.data)
+        self.meter: PeakMeter = partial(heaviest_peak_bytes, job.limits, job.data)
         self.profiling_s = profiling_s
         self.links_s = self._stored_links_s = {(a, b): time_s for a, b, time_s in history.get("links", [])}
-        history.set(memory_limit_bytes=job.memory_limit_bytes)
+        history.set(memory_limit_bytes=job.limits.most)
         # A cluster state is known by its words. The job as it was launched has None.
         self._samplers: dict[str | None, PlanSampler] = {}
         self._booked_s: dict[str | None, float] = {}

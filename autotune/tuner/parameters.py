@@ -32,6 +32,8 @@ def parameters(space: Space, strategy: Strategy) -> dict[str, tuple[Any, BaseDis
     add_count("light_blocks", sum(own.recompute == "light" for own in options), blocks - 2)
     add_count("zero1", int(any(own.zero for own in options)), 1)
     add_count("zero3_blocks", sum(own.zero == 3 for own in options), blocks)
+    if space.asked.offloading:
+        add_count("offloaded_blocks", sum(bool(own.offload) for own in options), blocks)
     add_count("stages", len(strategy.stages) or 1, space.world_size, 1)
     add_count("compile", int(bool(strategy.step.compile)), 1)
     return found

@@ -16,7 +16,7 @@ from autotune.study.standings import Standings, Turn
 
 # These are relative standard deviations. Together they give the errors that docs/performance.md reports.
 PART_ERRORS = {"compute": 0.08, "recompute": 0.3, "tp": 0.4, "gradient": 0.15, "zero": 0.15, "optimizer": 0.25}
-PART_ERRORS |= {"packing": 0.6, "bubble": 0.25, "edges": 0.4}
+PART_ERRORS |= {"packing": 0.6, "offload": 0.4, "bubble": 0.25, "edges": 0.4}
 # Gradient sums and ZeRO use the same links, so most of their error is shared. Otherwise one noisy turn with a little
 # ZeRO would set the price of plans that do little else.
 REPLICAS, REPLICAS_ERROR = ("gradient", "zero"), 0.37

@@ -95,7 +95,7 @@ class RecoveryTrials:
                 self._supervisor,
                 plan,
                 job.source,
-                Resources(job.device_type, job.memory_limit_bytes, hosts=job.hosts),
+                Resources(job.device_type, job.limits.most, hosts=job.hosts),
                 self._out,
                 job.data.settings if job.data else None,
             )
@@ -106,8 +106,8 @@ class RecoveryTrials:
     def _fallback(self, plan: Plan) -> Plan | None:
         """Returns the faster of the first plans for one rank fewer that run within the limit."""
         job = replace(self._job, world_size=self._job.world_size - 1)
-        shape, limit_bytes, timed = job.source.shape, job.memory_limit_bytes, list[tuple[bool, float, Plan]]()
-        adviser, hosts = Advice(Lookup(self._profile), plan, shape, limit_bytes), self._job.rank_hosts[:-1]
+        shape, limit_bytes, timed = job.source.shape, job.limits.most, list[tuple[bool, float, Plan]]()
+        adviser, hosts = Advice(Lookup(self._profile), plan, shape, job.limits), self._job.rank_hosts[:-1]
         topology = Topology(Lookup(self._profile), hosts_of(job.hosts, range(job.world_size)))
         size = job.rows, job.row_length
         fallbacks = Fallbacks(plan, shape, size, limit_bytes, adviser, weight_bytes=weight_bytes(job.device_type))

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from autotune.job import Job, data_identity, profile_data_words, profile_job, read_profile
+from autotune.job import Job, asked_memory, data_identity, profile_data_words, profile_job, read_profile
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
 from autotune.study.full_disk import naming_a_full_disk
@@ -76,7 +76,7 @@ def _open_study(run: TrainingJob, job: Job, display: Display) -> Study:
     """Returns an earlier start's study if its times still hold, and otherwise a new one."""
     out, anchor, data = run.out, run.lease.anchor, data_identity(job.data)  # The anchor follows a folder that moves.
     identity = job.identity() | data
-    identity |= {"memory_limit_bytes": run.settings.memory_limit_bytes, "release": version("tp-autotune")}
+    identity |= asked_memory(run.settings) | {"release": version("tp-autotune")}
     identity |= {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
     with storage_errors(out, None):
         if os.path.lexists(out / "study.db"):

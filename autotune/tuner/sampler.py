@@ -244,10 +244,10 @@ class PlanSampler(BaseSampler):
         too_large = sum(trial.state == "oom" for trial in known.trials.values())
         if not known.able and (too_large >= MOST_TOO_LARGE or not set(found) - known.trials.keys()):
             left = [plan for plan in (*planner.smallest(), *found) if plan not in known.trials]
-            return sorted(left, key=lambda plan: planner.predict(plan).peak_memory_bytes)[:1]
+            return sorted(left, key=lambda plan: planner.predict(plan).needed_bytes)[:1]
         if not any(planner.family(plan).standard for plan in found):
             nearly = planner.smallest()[:1]
-            found += [plan for plan in nearly if planner.predict(plan).peak_memory_bytes < MEMORY_ERROR * limit_bytes]
+            found += [plan for plan in nearly if planner.predict(plan).needed_bytes < MEMORY_ERROR * limit_bytes]
         leaders = sorted(known.able, key=belief.time_s)[:1]
         for centre in dict.fromkeys([*found[:1], *leaders]):
             found += planner.near(centre, belief.factors, limit_bytes)
@@ -260,8 +260,10 @@ class PlanSampler(BaseSampler):
         usual = (
             trial for plan, trial in known.trials.items() if plan.step.compile == self.planner.space.asked.compiled
         )
-        predicted = [(self.planner.predict(trial.strategy).peak_memory_bytes, trial) for trial in usual]
-        excess = [trial.peak_memory_bytes / own for own, trial in predicted if trial.peak_memory_bytes]
-        too_large = [own for own, trial in predicted if trial.state == "oom"]
+        predicted = [(self.planner.predict(trial.strategy), trial) for trial in usual]
+        excess = [
+            trial.peak_memory_bytes / own.peak_memory_bytes for own, trial in predicted if trial.peak_memory_bytes
+        ]
+        too_large = [own.needed_bytes for own, trial in predicted if trial.state == "oom"]
         margin = OOM_MARGIN ** len(too_large)
         return min([self.planner.limit_bytes / max(excess, default=1), *(margin * own for own in too_large)])

@@ -10,6 +10,7 @@ from statistics import fmean, median
 
 from autotune.cost.topology import Topology
 from autotune.job import Job
+from autotune.planner.shortfall import four_bit_words, shortfall_words
 from autotune.planner.space import is_standard, is_uniform
 from autotune.report.display import Display
 from autotune.strategy import Strategy
@@ -237,7 +238,12 @@ class Search:
         log = self._out / str(first.log)
         message = f"No plan ran in {len(failed)} trials. Trial {first.number}: {first.reason} (log: {log})."
         if first.state == "oom":
-            least = min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
-            message += f" The smallest of them is predicted to need {format_bytes(least)} a rank."
-            message += " Give a higher --memory-limit or more ranks, with another --out."
+            job, least = self._job, min(trial.predicted_peak_memory_bytes or 0 for trial in failed)
+            words = [
+                f"The smallest of them is predicted to need {format_bytes(least)} a rank.",
+                shortfall_words(self._sampler.planner, job.limits),
+                four_bit_words(job.source, job.hosts, job.device_type, job.limits, job.seq_len),
+                "Give a higher --memory-limit or more ranks, with another --out.",
+            ]
+            message = " ".join(filter(None, [message, *words]))
         return message

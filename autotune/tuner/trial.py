@@ -137,7 +137,7 @@ def run_trial(supervisor: Supervisor, job: Job, plan: Plan, log: Path, terms: Te
 
 def _train_briefly(worker: Worker, job: Job, plan: Plan, terms: Terms) -> RankResult:
     shape, device = job.source.shape, worker.device
-    require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.memory_limit_bytes)
+    require_within(resolve(plan, shape).state_bytes(weight_bytes(device.type))[worker.rank], job.limits.at(worker.rank))
     with Engine(job.source, plan, seed=job.seed) as engine:
         return _measure(worker, engine, job, terms)
 
@@ -164,7 +164,7 @@ def _measure(worker: Worker, engine: Engine, job: Job, terms: Terms) -> RankResu
 
     if terms.detailed and device.type == "cuda":
         step()  # The compiler's own buffers must not count.
-    peak = step_peak_bytes(job.memory_limit_bytes, engine, step) if terms.detailed else 0
+    peak = step_peak_bytes(job.limits.at(worker.rank), engine, step) if terms.detailed else 0
     uncompiled = engine.model.fused and device.type == "cpu"  # Nothing is compiled under the CPU's meter.
     if not terms.detailed:  # No step has warmed it up. One with the longest document may take many times as long.
         step(timed if job.batch_tokens else largest)

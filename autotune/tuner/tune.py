@@ -12,6 +12,7 @@ from autotune.job import (
     Job,
     JobData,
     JobRequest,
+    asked_memory,
     data_identity,
     make_request,
     place,
@@ -36,12 +37,13 @@ from trainer.blocks.fusion import check_compiler
 from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
 from trainer.layout.shards import Layout, resolve
+from trainer.limits import parse_host_memory, parse_limits
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families
 from trainer.plan import Plan, Quantize, Verified, load_plan, lora_of
 from trainer.run.config.data import RunData, other_data_words
 from trainer.run.config.settings import Settings, data_settings, option
-from trainer.units import counted, format_bytes, format_seconds, parse_bytes, parse_seconds
+from trainer.units import counted, format_seconds, parse_seconds
 from trainer.verify.shards import check_within
 from trainer.workers.cluster import Cluster
 from trainer.workers.shared import require_shared
@@ -61,7 +63,8 @@ def tune(
     batch_tokens: int | None = None,
     trials: int = 12,
     budget: str | float | None = None,
-    memory_limit: str | int | None = None,
+    memory_limit: str | int | Sequence[str | int] | None = None,
+    host_memory: str | int | None = None,
     profile: str | os.PathLike[str] | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -107,7 +110,11 @@ def tune(
     budget_s, started = parse_seconds(budget, "--budget") or math.inf, time.monotonic()
     timeout_s = parse_seconds(trial_timeout, "--trial-timeout")
     mtbf_s = parse_seconds(mtbf, "--mtbf")
-    limit_bytes = parse_bytes(memory_limit, "--memory-limit")
+    settings = replace(
+        settings,
+        memory_limit_bytes=parse_limits(memory_limit, "--memory-limit"),
+        host_memory_bytes=parse_host_memory(host_memory, "--host-memory"),
+    )
     display, database = Display(quiet), None if storage is None else Database(storage)
     flags = ["--families", os.fspath(families)] if families else []
     flags += ["--trust-remote-code"] if trust_remote_code else []
@@ -121,8 +128,8 @@ def tune(
             if global_batch is None and batch_tokens is None:
                 global_batch, batch_tokens = first.global_batch, first.batch_tokens
         lora = lora_of(lora_rank, lora_alpha, lora_targets, first.lora if first else None)
-        own = JobData(settings, Path(out or "runs"), display.bar, limit_bytes, profiled_in_rows(profile))
-        asked = _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, limit_bytes, lora
+        own = JobData(settings, Path(out or "runs"), display.bar, profiled_in_rows(profile))
+        asked = _cluster, model, nproc, seq_len, global_batch, seed, True, trust_remote_code, lora
         request = make_request(*asked, own, batch_tokens, quantize)
         folder = Path(f"runs/tune-{request.source.label}" if out is None else out)
         if settings.data and _was_begun_in_joined_rows(folder, database):
@@ -135,7 +142,7 @@ def tune(
             check_compiler(request.device_type, "leave out --compile")
         given = None if profile is None else read_profile(Path(profile), request)
         with naming_a_full_disk(folder), claim_folder(folder), storage_errors(folder, database):
-            study, stored = _open_folder(folder, request, limit_bytes, database)
+            study, stored = _open_folder(folder, request, settings, database)
             if given and stored and given != stored:
                 raise InputError(f"{folder} holds a profile.json that differs from {profile}. {ELSEWHERE}")
             sample = open_sample(
@@ -153,17 +160,17 @@ def tune(
                 _require_same_data(study, folder, opened)
             supervisor.preload = [f.__module__ for f in (measure_profile, run_trial, check_within)]
             require_shared(supervisor, [*request.source.paths, *(opened.paths if opened else ())], folder)
-            job = place(supervisor, request, limit_bytes, timeout_s, compile is not False, sample)
+            job = place(supervisor, request, settings, timeout_s, compile is not False, sample)
             hardware = {"hardware": job.hardware.summary, "hardware_fingerprint": job.hardware.fingerprint}
             if study:
                 require_same(study.get("job"), hardware, f"{folder} holds a study from other hardware", ELSEWHERE)
             else:
-                identity = {**job.identity(), **data_identity(sample), "memory_limit_bytes": limit_bytes}
+                identity = {**job.identity(), **data_identity(sample), **asked_memory(settings)}
                 study = Study.create(folder, identity | hardware, database)
             display.say(
                 f"{'Resuming' if study.trials() else 'Tuning'} {job.source.name} ({job.source.shape.summary})\n"
                 f"on {job.hardware.summary}\nat {job.size.words}, "
-                f"within {format_bytes(job.memory_limit_bytes)} a rank.\n{job.source.shape.tier_words}"
+                f"within {job.limits.words}.\n{job.source.shape.tier_words}"
             )
             if sample:
                 display.say(f"Every trial times {counted(sample.timed_count, 'typical step')} on {sample.words}.")
@@ -185,7 +192,7 @@ def tune(
             if not stored:
                 write_record(folder / "profile.json", used)
             search = Search(supervisor, job, used, study, folder, display, job.fused or bool(compile), seeds)
-            study.set("memory_limit_bytes", job.memory_limit_bytes)
+            study.set("memory_limit_bytes", job.limits.most)
             study.set("train_flags", flags)
             with reporting(lambda: folder, display, study):
                 plan = search.run(trials, started + budget_s, mtbf_s)
@@ -237,7 +244,7 @@ def _seeds(plan: Plan, request: JobRequest) -> list[Layout]:
 
 def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, display: Display) -> Plan:
     usable = usable_memory_bytes(job.hardware)
-    memory = min(job.memory_limit_bytes, usable), usable
+    memory = min(job.limits.least, usable), usable
     log, unverified = folder / "logs" / "verify.log", folder / "plan.unverified.json"
     try:
         with display.bar("Verifying") as advance:
@@ -253,7 +260,7 @@ def _verified(supervisor: Supervisor, job: Job, plan: Plan, folder: Path, displa
 
 
 def _open_folder(
-    folder: Path, request: JobRequest, limit_bytes: int | None, database: Database | None
+    folder: Path, request: JobRequest, settings: Settings, database: Database | None
 ) -> tuple[Study | None, Profile | None]:
     """Returns the study and the profile that an earlier start has left, and refuses another job's."""
     study = None
@@ -261,7 +268,7 @@ def _open_folder(
         study = Study(folder, True, database)
         if study.in_training:
             raise InputError(f"{folder} holds the study of a training run. {ELSEWHERE}")
-        identity = {**request.identity(), "memory_limit_bytes": limit_bytes}
+        identity = {**request.identity(), **asked_memory(settings)}
         require_same(study.get("job"), identity, f"{folder} holds another job's study", ELSEWHERE)
     elif os.path.lexists(folder / "plan.json"):
         raise InputError(f"{folder} holds a plan.json that is not from this search, and would be lost. {ELSEWHERE}")

@@ -85,7 +85,7 @@ def cluster_times_s(model: Path, lengths: np.ndarray, ranks: int, rows: int) -> 
 
     def best(size: tuple[int, int], workload: Workload) -> tuple[float, str]:
         costs = Roofline(cluster.gpu, cluster.network, Arithmetic(source, CONTEXT, workload))
-        limit_bytes = int(cluster.limit_bytes(None) / (1 + cluster.memory_error))
+        limit_bytes = int(cluster.limits(1).most / (1 + cluster.memory_error))
         planner, found = Planner(Topology(costs, cluster.hosts(ranks)), source.shape, *size, limit_bytes), []
         for each in planner.candidates(1000):
             layout, parts_s = planner.space.layout(each.strategy), each.prediction.parts_s

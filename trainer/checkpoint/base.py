@@ -68,7 +68,8 @@ def find_base(checkpoint: Path, base: Base, model: str | None = None, trusted: b
         source = find_model(name, True, trusted, revision=base.revision if name == base.model else None, begun=True)
     except InputError as error:
         raise InputError(
-            f"{checkpoint} holds only adapters, and their base cannot be read. If it has moved, give it as the model. {error}"
+            f"{checkpoint} holds only adapters, and their base cannot be read. If it has moved, give it as the model. "
+            f"{error}"
         ) from error
     known = [param for block in source.shape.blocks for param in block.params if param.name in base.params]
     require_same_weights(checkpoint, base, source.name, weight_digests(source, known) if source.folder else {})

@@ -114,11 +114,19 @@ class ProcessGroups:
     def all_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int]) -> Tensor:
         return self.start_gather(mine, ranks, counts)()
 
-    def start_gather(self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False) -> Pending:
+    def gather_buffers(self, counts: list[int], ranks: Ranks, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Returns flat tensors for `mine` and `joined`, with which start_gather() allocates nothing."""
+        sizes = [max(counts)] * len(counts) if self.native else counts
+        return [torch.empty(size, dtype=dtype, device=device) for size in (sizes[ranks.index(self.rank)], sum(sizes))]
+
+    def start_gather(
+        self, mine: Tensor, ranks: Sequence[int], counts: list[int], weights: bool = False, joined: Tensor | None = None
+    ) -> Pending:
         """Joins the members' rows, of which they have `counts`."""
         group, mine = (self._gradients if weights else self.token_groups)[tuple(ranks)], mine.contiguous()
         width = max(counts)
-        joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
+        if joined is None:
+            joined = mine.new_empty(width * len(ranks) if self.native else sum(counts), *mine.shape[1:])
         if self.native:
             works = self.transport.call(ALL_GATHER, group, joined, _pad(mine, width))
         else:

@@ -98,3 +98,16 @@ def _fill(rows: int, fixed: np.ndarray, each: np.ndarray, firsts: list[int], sta
 def shares_by_speed(speeds: Sequence[float] | None) -> Shares:
     """These shares serve for the tokens and for the widths alike."""
     return tuple(round(speed, 4) for speed in speeds) if speeds else None
+
+
+def shares_by_room(limits: Sequence[float], speeds: Sequence[float] | None, state_bytes: float) -> Shares:
+    """Returns shares of the state that are as even as the limits allow, and leave each rank room for its work.
+
+    What the state does not take, up to half of all memory, is left free in proportion to the ranks' speeds.
+    """
+    room, work = np.array(limits, float), np.array(speeds or [1.0] * len(limits))
+    free = min(max(room.sum() - state_bytes, 0), room.sum() / 2)
+    most = np.maximum(room - free * work / work.sum(), room / 50)
+    levels = (state_bytes - np.append(0, np.cumsum(ordered := np.sort(most))[:-1])) / np.arange(len(most), 0, -1)
+    shares = np.minimum(most, next((level for level, own in zip(levels, ordered, strict=True) if level <= own), np.inf))
+    return tuple((shares / shares.max()).round(4).clip(1e-4).tolist()) if np.ptp(shares) else None

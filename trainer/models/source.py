@@ -21,6 +21,7 @@ from trainer.layout.shape import ModelShape
 from trainer.models.balancing import with_balancing
 from trainer.models.configs import open_pretrained, read_model, require_meant_class
 from trainer.models.describe import describe
+from trainer.models.files.blockwise import require_bitsandbytes
 from trainer.models.files.hub import ADAPTER, download_config, download_weights
 from trainer.models.files.packed import find_packed
 from trainer.models.files.quantized import REMEDY, method_of, require_known_method, require_right_scales
@@ -239,6 +240,8 @@ def find_model(
     source = ModelSource(name, type(skeleton), config, shape, folder, trust_remote_code, generation, quantization)
     source = replace(source, revision=commit)
     adapted = source.with_lora(lora, quantize)
+    if weights and quantize:
+        require_bitsandbytes(f"--quantize {quantize}")
     if not (weights and folder):
         return adapted
     if not os.path.exists(name):

@@ -50,6 +50,7 @@ class CopyStreams:
 
     A copy begins after the compute that is queued, and its tensors live until compute has been made to wait for it.
     So the allocator needs no record_stream(), under which memory would depend on how far the host runs ahead.
+    Allocate them beforehand, since each stream has a pool of memory that the others cannot use.
     """
 
     def __init__(self, device: torch.device) -> None:

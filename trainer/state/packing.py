@@ -60,7 +60,7 @@ class Packing:
 
     def pack(self, views: list[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         flat = torch.empty(self.elements, dtype=dtype, device=device)
-        copy_each(self.parts(flat), views, True)  # An upload from pinned memory must not block.
+        copy_each(self.parts(flat), views)
         return flat
 
 

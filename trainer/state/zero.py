@@ -144,17 +144,30 @@ class Zero:
             self._uncast.remove(name)
             self.uploaded[name].copy_(self.masters[name])
         for exchange in self._gathers[block] if self._zero_stage[block] == 3 or block in self._stale else ():
-            start = partial(self._start_gather, exchange)
-            # The collective is launched from the copies' stream, so that it waits for the upload and compute does not.
-            self._arriving.append(
-                (exchange, partial(_twice, self.streams.upload(start)) if exchange.on_host else start())
-            )
+            self._arriving.append((exchange, self._start_gather(exchange)))
 
     def _start_gather(self, exchange: _ZeroBucket) -> Pending:
-        own = exchange.own.pack(exchange.own_views, self._shards[exchange.names[0]].dtype, self.device)
-        if not exchange.holders[1:]:
-            return lambda: own
-        return self._comm.start_gather(own, exchange.holders, exchange.counts, True)
+        dtype, holders, counts = self._shards[exchange.names[0]].dtype, exchange.holders, exchange.counts
+        if not exchange.on_host:
+            return self._comm.start_gather(
+                exchange.own.pack(exchange.own_views, dtype, self.device), holders, counts, True
+            )
+        if not holders[1:]:
+            return self._upload(exchange, dtype)
+        own, joined = self._comm.gather_buffers(counts, holders, dtype, self.device)
+
+        def upload_and_gather() -> Pending:
+            """Launched from the copies' stream, the collective waits for the upload, and compute does not."""
+            copy_each(exchange.own.parts(own), exchange.own_views, True)
+            return self._comm.start_gather(own, holders, counts, True, joined)
+
+        uploading = self.streams.upload(upload_and_gather)
+        return lambda: uploading()()
+
+    def _upload(self, exchange: _ZeroBucket, dtype: torch.dtype) -> Pending:
+        flat = torch.empty(exchange.own.elements, dtype=dtype, device=self.device)
+        uploading = self.streams.upload(partial(copy_each, exchange.own.parts(flat), exchange.own_views, True))
+        return lambda: (uploading(), flat)[1]
 
     def fetch(self, block: str) -> None:
         for name in self._names[block]:
@@ -244,7 +257,7 @@ class Zero:
         else:
             terms = [lambda: flat]
         if exchange.squares is not None:
-            terms.append(self.streams.upload(partial(exchange.own.pack, exchange.own_views, flat.dtype, self.device)))
+            terms.append(self._upload(exchange, flat.dtype))
         return terms
 
     def _flat_gradient(self, exchange: _ZeroBucket) -> Tensor:
@@ -282,8 +295,3 @@ class Zero:
         self._await_downloads()
         on_host = (exchange.squares for exchange in self._host_scatters() if exchange.squares is not None)
         return sum(on_host, sum_of_squares(list(self._device_grads().values())))
-
-
-def _twice(pending: Callable[[], Pending]) -> Tensor:
-    """Waits for an upload, and then for the gather behind it."""
-    return pending()()

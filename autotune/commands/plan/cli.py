@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from autotune.commands.options import HARDWARE, MODEL, TOKENS, TRUST, Interconnect, register
+from trainer.errors import InputError
 from trainer.files import parse_record
 from trainer.plan import MAX_WORLD_SIZE, Plan
 from trainer.run.config.declare import declare, options_of
@@ -10,9 +11,11 @@ from trainer.run.config.settings import DATA, LORA, STEP, Settings, data_setting
 def plan(
     model: str = MODEL,
     hardware: str = HARDWARE,
-    world_size: int = declare(None, f"Ranks, at most {MAX_WORLD_SIZE:,}.", low=1, high=MAX_WORLD_SIZE),
+    world_size: int | None = declare(
+        None, f"Ranks, at most {MAX_WORLD_SIZE:,}.", "the cards that --hardware counts", low=1, high=MAX_WORLD_SIZE
+    ),
     out: Path = declare(None, "The plan file to write."),
-    settings: Settings = options_of(Settings, STEP, DATA, LORA, "memory_limit_bytes", "families"),
+    settings: Settings = options_of(Settings, STEP, DATA, LORA, "memory_limit_bytes", "host_memory_bytes", "families"),
     interconnect: Interconnect = options_of(Interconnect),
     tokens: int | None = TOKENS,
     trust_remote_code: bool = TRUST,
@@ -21,23 +24,18 @@ def plan(
     data, lora, seq_len, rows = data_settings(vars(settings)), settings.lora(), settings.seq_len, settings.global_batch
     parse_record(
         Plan,
-        {"world_size": world_size, "seq_len": seq_len, "global_batch": rows, "batch_tokens": settings.batch_tokens},
+        {
+            "world_size": world_size or 1,
+            "seq_len": seq_len,
+            "global_batch": rows,
+            "batch_tokens": settings.batch_tokens,
+        },
         "The job",
     )
     from autotune.commands.plan import command
 
     register(settings.families)
-    request = command.PlanRequest(
-        model,
-        world_size,
-        seq_len,
-        rows,
-        settings.memory_limit_bytes,
-        tokens,
-        trust_remote_code,
-        lora,
-        data,
-        settings.batch_tokens,
-        settings.quantize,
-    )
-    command.plan(request, interconnect.cluster_of(hardware), out)
+    cluster = interconnect.cluster_of(hardware)
+    if not (world_size := world_size or len(cluster.cards)):
+        raise InputError("Give --world-size, or count the cards in --hardware, as in 4xrtx4090.")
+    command.plan(command.PlanRequest(model, world_size, tokens, trust_remote_code, lora, data, settings), cluster, out)

@@ -5,7 +5,7 @@ import tempfile
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
 from autotune.planner.length import fitted_length, fitted_rows, memory_holds, sized_in_tokens
 from autotune.planner.planner import MIXING, SPANNING, Candidate, Planner
+from autotune.planner.shortfall import four_bit_words, shortfall_words
 from autotune.planner.space import Among, is_standard, is_uniform
 from autotune.report.display import Display
 from profiles.data.sample import open_sample
@@ -20,7 +21,7 @@ from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import find_model
-from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, Quantize, load_plan
+from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
 from trainer.run.config.data import find_data
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
@@ -37,15 +38,11 @@ SHOWN = 4
 class PlanRequest:
     model: str
     world_size: int
-    seq_len: int | None
-    global_batch: int | None
-    limit_bytes: int | None
     tokens: int | None
     trusted: bool
     lora: Lora | None
-    settings: Settings  # Only the settings of the data count.
-    batch_tokens: int | None = None
-    quantize: Quantize | None = None
+    data: Settings  # Only the settings of the data count.
+    given: Settings
 
 
 def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
@@ -54,24 +51,25 @@ def plan(request: PlanRequest, cluster: PlannedCluster, out: Path) -> None:
 
 
 def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Path) -> None:
+    given = request.given
     require_replaceable(
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
     source, world_size = (
-        find_model(request.model, False, request.trusted, lora=request.lora, quantize=request.quantize),
+        find_model(request.model, False, request.trusted, lora=request.lora, quantize=given.quantize),
         request.world_size,
     )
-    limit_bytes, display = cluster.limit_bytes(request.limit_bytes), Display()
-    sources = find_data(request.settings)
-    planned_bytes = int(limit_bytes / (1 + cluster.memory_error))
-    seq_len = usual = request.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
-    in_tokens = sized_in_tokens(source, sources, request.global_batch, request.batch_tokens)
-    if cluster.profile and request.global_batch is None and request.batch_tokens is None:
+    limits, display = cluster.limits(world_size, given.memory_limit_bytes, given.host_memory_bytes), Display()
+    sources = find_data(request.data)
+    planned = limits.scaled(1 / (1 + cluster.memory_error))
+    seq_len = usual = given.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
+    in_tokens = sized_in_tokens(source, sources, given.global_batch, given.batch_tokens)
+    if cluster.profile and given.global_batch is None and given.batch_tokens is None:
         in_tokens = bool(cluster.profile.batch_tokens)
-    if cluster.profile and not request.seq_len:
+    if cluster.profile and not given.seq_len:
         seq_len = usual = cluster.profile.seq_len
-    elif not request.seq_len:
-        holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned_bytes, in_tokens)
+    elif not given.seq_len:
+        holds = memory_holds(source, cluster.hosts(world_size), "cuda", planned, in_tokens)
         seq_len = fitted_length(usual, source, sources, out.parent, holds, display.bar, in_tokens)
     source.check_length(seq_len, "The job")
 
@@ -80,15 +78,15 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         if in_tokens:
             profiled = cluster.profile and cluster.profile.batch_tokens
             rank_tokens = profiled / cluster.profile.world_size if cluster.profile and profiled else each * usual
-            return StepSize(None, seq_len, request.batch_tokens or min(math.ceil(rank_tokens * ranks), STEP_TOKENS))
+            return StepSize(None, seq_len, given.batch_tokens or min(math.ceil(rank_tokens * ranks), STEP_TOKENS))
         rows = fitted_rows(math.ceil(each * ranks), usual, seq_len, source)
-        return StepSize(request.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1), seq_len)
+        return StepSize(given.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1), seq_len)
 
     job = source.job_fields | (size := size_on(world_size))._asdict()
     parse_record(Plan, {"world_size": world_size, **job}, "The job")
     data = open_sample(
         sources,
-        request.settings,
+        request.data,
         source,
         size if in_tokens else StepSize(1, seq_len),
         world_size,
@@ -102,21 +100,31 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
             ranks, bool(data or (cluster.profile and cluster.profile.batch_tokens))
         )
         length = data.workload.row_length if data and not in_tokens else length
-        return Planner(cluster.topology(source, seq_len, ranks, data=data), source.shape, rows, length, planned_bytes)
+        own = replace(planned, host_bytes=planned.host_bytes * max(hosts) // max(cluster.hosts(ranks)))
+        return Planner(
+            cluster.topology(source, seq_len, ranks, data=data).within(own), source.shape, rows, length, own.most
+        )
 
+    hosts, alike = cluster.hosts(world_size), not (limits.unequal or cluster.mixed)
     found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
     if not found:
-        least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / planned_bytes))
-        enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
-        remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
-        raise InputError(
+        words = [
             f"{source.name} is predicted not to fit on {cluster.words(world_size)}, at {seq_len} tokens a sequence and "
-            f"{format_bytes(limit_bytes)} a rank, with {cluster.memory_error:.0%} of headroom. "
-            + (remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
-        )
+            f"{limits.words}, with {cluster.memory_error:.0%} of headroom.",
+            shortfall_words(planner, planned),
+            four_bit_words(source, hosts, "cuda", planned, seq_len),
+        ]
+        if alike:
+            least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / (planned.most + planned.host_bytes)))
+            enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
+            remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
+            words.append(remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
+        raise InputError(" ".join(filter(None, words)))
     first, best = found[0], _shown(found)
     layout = planner.space.layout(first.strategy)
-    predicted, words = figures(layout, cluster, source, size, limit_bytes, request.tokens, data)
+    predicted, words = figures(layout, cluster, source, size, limits, request.tokens, data)
+    if world_size > MOST_LISTED:
+        predicted = predicted.model_copy(update={"peak_memory_bytes_by_rank": None})
     others = [as_plan(planner.space.layout(other.strategy)) for other in best[1:]] if world_size <= MOST_LISTED else []
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
@@ -131,9 +139,9 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         display.picture(first.strategy)
     display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
     display.report(f"It fits even if that memory is {cluster.memory_error:.0%} short, which is about its error.")
-    roomier = [] if first.strategy.uniform else planner.candidates(0, [is_uniform], limit_bytes=limit_bytes)
+    roomier = [] if first.strategy.uniform else planner.candidates(0, [is_uniform], limit_bytes=limits.most)
     display.report("\n".join(_choice_words(best, found, roomier)))
-    if world_size > cluster.node_size and (idle := world_size % cluster.node_size):
+    if alike and world_size > cluster.node_size and (idle := world_size % cluster.node_size):
         fewer = planner_on(world_size - idle, size).best()
         if fewer and fewer.time_s < predicted.step_time_s:
             display.report(

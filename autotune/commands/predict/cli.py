@@ -10,7 +10,7 @@ from trainer.step_size import StepSize
 def predict(
     plan: Path = PLAN,
     hardware: str = HARDWARE,
-    settings: Settings = options_of(Settings, "model", STEP, "memory_limit_bytes", "families"),
+    settings: Settings = options_of(Settings, "model", STEP, "memory_limit_bytes", "host_memory_bytes", "families"),
     interconnect: Interconnect = options_of(Interconnect),
     tokens: int | None = TOKENS,
     json: bool = JSON,
@@ -22,4 +22,4 @@ def predict(
 
     register(settings.families)
     cluster = interconnect.cluster_of(hardware)
-    command.predict(loaded, cluster, settings.model, settings.memory_limit_bytes, tokens, json, trust_remote_code)
+    command.predict(loaded, cluster, settings, tokens, json, trust_remote_code)

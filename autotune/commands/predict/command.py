@@ -5,21 +5,22 @@ from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
 from trainer.layout.shards import resolve
 from trainer.plan import Plan
+from trainer.run.config.settings import Settings
 
 
 def predict(
     given: Plan,
     cluster: PlannedCluster,
-    model: str | None,
-    limit_bytes: int | None,
+    settings: Settings,
     tokens: int | None,
     as_json: bool,
     trusted: bool,
 ) -> None:
-    source, _ = model_to_predict(given, model, trusted)
+    source, _ = model_to_predict(given, settings.model, trusted)
     assert given.size
     layout = resolve(given, source.shape)
-    predicted, words = figures(layout, cluster, source, given.size, cluster.limit_bytes(limit_bytes), tokens)
+    limits = cluster.limits(given.world_size, settings.memory_limit_bytes, settings.host_memory_bytes)
+    predicted, words = figures(layout, cluster, source, given.size, limits, tokens)
     if as_json:
         print(predicted.model_dump_json(exclude_none=True, indent=2))
         return

@@ -27,7 +27,9 @@ class SearchOptions:
 
 
 OPTIONS = options_of(SearchOptions)
-OPTIONS += options_of(Settings, STEP, DATA, LORA, "nproc", "memory_limit_bytes", "seed", "families")
+OPTIONS += options_of(
+    Settings, STEP, DATA, LORA, "nproc", "memory_limit_bytes", "host_memory_bytes", "seed", "families"
+)
 
 
 def run(

@@ -8,10 +8,10 @@ from typing import Any
 import typer
 import yaml
 
-from trainer.errors import InputError, one_line
+from trainer.errors import InputError
+from trainer.files import compose_yaml
 from trainer.run.config.settings import SETTINGS
 
-MAX_BYTES = 2**20
 NULL = "tag:yaml.org,2002:null"
 # These are the names that other trainers give to some options.
 ELSEWHERE = {"learning_rate": "lr", "num_train_epochs": "epochs", "max_steps": "steps", "output_dir": "out"}
@@ -22,7 +22,9 @@ def read_config(context: typer.Context, path: Path) -> None:
     """Makes the file's values the options' defaults. They stay text, and so are read exactly as flags are."""
     options: dict[Any, Any] = {param.name: param for param in context.command.params if param.name != "config"}
     settings, values = {each.key: each for each in SETTINGS}, dict[str, Any]()
-    for key, node in _entries(path):
+    if (entries := compose_yaml(path)) is None:
+        raise InputError(f"{path}: must hold options with their values, such as `lr: 1e-4`.")
+    for key, node in entries:
         where, name = f"{path}: line {key.start_mark.line + 1}", str(key.value).lstrip("-").replace("-", "_").lower()
         if name not in options:
             close = "".join(
@@ -32,7 +34,7 @@ def read_config(context: typer.Context, path: Path) -> None:
         if name in values:
             raise InputError(f"{where}: {name} is given twice. Keep one.")
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        takes_several = options[name].multiple or name == "lora_targets"
+        takes_several = options[name].multiple or name in ("lora_targets", "memory_limit")
         if not all(isinstance(item, yaml.ScalarNode) for item in items) or (len(items) != 1 and not takes_several):
             raise InputError(f"{where}: {name} takes one plain value{', or a list of them' if takes_several else ''}.")
         words = [os.path.expanduser(item.value) for item in items if item.tag != NULL]
@@ -44,18 +46,3 @@ def read_config(context: typer.Context, path: Path) -> None:
         except (typer.BadParameter, InputError) as error:
             raise InputError(f"{where}: {name}: {getattr(error, 'message', error)}") from error
     context.default_map = {name: value for name, value in values.items() if value is not None}
-
-
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    try:
-        with path.open("rb") as file:
-            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise InputError(f"{path}: is larger than the limit of {MAX_BYTES >> 20} MiB.")
-        root = yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: cannot be read as YAML: {one_line(error)}") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path}: must hold options with their values, such as `lr: 1e-4`.")
-    return list(root.value)

@@ -1,14 +1,15 @@
 """Checks a plan against one process, and reports the errors."""
 
 import os
+from collections.abc import Sequence
 
 from autotune.job import inspect_hardware, scratch_log
 from autotune.report.display import Display
 from profiles.devices import usable_memory_bytes
 from trainer.layout.shards import resolve
+from trainer.limits import MemoryLimits, parse_limits
 from trainer.plan import Plan, load_plan
 from trainer.run.config.prepare import model_for
-from trainer.units import parse_bytes
 from trainer.verify.cases import plan_cases
 from trainer.verify.check import check
 from trainer.workers.cluster import Cluster
@@ -21,7 +22,7 @@ def verify(
     plan: Plan | str | os.PathLike[str],
     model: str | os.PathLike[str] | None = None,
     *,
-    memory_limit: str | int | None = None,
+    memory_limit: str | int | Sequence[str | int] | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
     quiet: bool = False,
@@ -29,7 +30,8 @@ def verify(
 ) -> float:
     """Does what `autotune verify` does. Returns the largest relative error, or raises RunError with what differs."""
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
-    limit_bytes = parse_bytes(memory_limit, "--memory-limit")
+    asked = parse_limits(memory_limit, "--memory-limit")
+    limit_bytes = asked and MemoryLimits.of(asked, [plan.world_size]).least
     display = Display(quiet)
     _, device_type = local_world(plan.world_size, _cluster, f"{plan.origin}: world_size")
     with Supervisor(_cluster) as supervisor:

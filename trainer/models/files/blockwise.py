@@ -22,6 +22,7 @@ def require_bitsandbytes(reason: str) -> None:
 
 @cache
 def _operations() -> Any:
+    require_bitsandbytes("A matrix in 4 bits")
     import bitsandbytes  # noqa: F401
 
     return torch.ops.bitsandbytes

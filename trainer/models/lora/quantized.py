@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape, Param, Quantized
-from trainer.models.files.blockwise import dequantize, quantize, require_bitsandbytes
+from trainer.models.files.blockwise import dequantize, quantize
 from trainer.models.files.packed import StoredPacked
 from trainer.models.files.quantized import method_of
 from trainer.models.files.stored import StoredTensor
@@ -47,7 +47,6 @@ def asked_formats(model: Any, shape: ModelShape, format: str | None) -> dict[str
         return {}
     if not shape.adapters:
         raise InputError(f"{NEEDS_LORA} Train an adapter, or leave out quantize.")
-    require_bitsandbytes(f"Quantizing to {format}")
     if not (found := formats_of(model, shape, format)):
         raise InputError(f"No frozen matrix of this model has a multiple of 64 inputs, as {format} needs.")
     return found

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.errors import InputError
+from trainer.limits import Sizes, parse_host_memory, parse_limits
 from trainer.plan import Lora, Quantize, lora_of
 from trainer.run.config.declare import declare, option, options_of
-from trainer.units import parse_bytes, parse_seconds
+from trainer.units import parse_seconds
 
 EVAL_EVERY = 100
 FROM_RANDOM, FULL, LORA = "training from random weights", "a full fine-tune", "LoRA"
@@ -101,11 +102,17 @@ class Settings:
     compare_every: int = declare(50, "Steps between checks of replicas for flipped bits; 0 is never.", low=0)
     audit_every: int | None = declare(None, "Repeat every Nth step on other ranks, and compare.", "never", low=1)
     nproc: int | None = declare(None, "Ranks.", "the plan's; else those launched, the visible GPUs, or 2 on CPUs")
-    memory_limit_bytes: int | None = declare(
+    memory_limit_bytes: Sizes | None = declare(
         None,
-        "For each rank.",
-        "up to 90% of a GPU, or its share of 80% of RAM, or in `train` the plan's",
-        parse=parse_bytes,
+        "For all ranks, or for each, as in 20GiB,70GiB.",
+        "up to 90% of each GPU, or its share of 80% of RAM, or in `train` the plan's",
+        parse=parse_limits,
+    )
+    host_memory_bytes: int | None = declare(
+        None,
+        "Each host's memory for offloading; 0 is none.",
+        "80% of RAM on GPUs, 0 on CPUs, 256GiB in a prediction",
+        parse=parse_host_memory,
     )
     profile: Path | None = declare(None, "A profile to tune or replan by.", "the profile.json beside the plan")
 

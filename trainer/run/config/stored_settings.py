@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
+from trainer.limits import parse_limits
 from trainer.plan import Plan
 from trainer.run.config.settings import SETTINGS, Settings, option
 from trainer.step_size import StepSize
@@ -45,6 +46,8 @@ def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
     for name in LISTS:
         listed = list(map(_absolute, values[name]))
         values[name] = listed if listed[1:] else next(iter(listed), None)
+    if isinstance(limits := values["memory_limit_bytes"], tuple):
+        values["memory_limit_bytes"] = ",".join(f"{size}B" for size in limits)
     return {"settings": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in values.items()}, "plans": plan.model}
 
 
@@ -61,6 +64,8 @@ def _is_local(path: str) -> bool:
 def _setting(name: str, stored: Any) -> Any:
     if name in LISTS:
         return (stored,) if isinstance(stored, str) else tuple(stored or ())
+    if name == "memory_limit_bytes":
+        return parse_limits(stored, option(name))
     return Path(stored) if name in PATHS and stored else stored
 
 
@@ -103,6 +108,11 @@ def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None
         dropped.add("model")
     if "plan" in given:
         dropped.add("nproc")
+    if (
+        isinstance(before.get("memory_limit_bytes"), str)
+        and before["memory_limit_bytes"].count(",") + 1 != plan.world_size
+    ):
+        dropped.add("memory_limit_bytes")  # They are for each of the earlier ranks.
     if "tune" in given:
         dropped.add("plan")
     taken = {k: v for k, v in before.items() if k not in given and k not in dropped and _setting(k, v) != DEFAULTS[k]}
@@ -142,5 +152,6 @@ def _shown(name: str, value: Any) -> str:
     if isinstance(value, list):
         return shlex.join(value)
     if name.endswith("_bytes"):
-        return format_bytes(value).replace(" ", "")
+        sizes = parse_limits(value, option(name)) if value else 0
+        return ",".join(map(format_bytes, sizes if isinstance(sizes, tuple) else [sizes or 0])).replace(" ", "")
     return f"{value:g}s" if name.endswith("_s") else shlex.quote(str(value))

@@ -17,7 +17,8 @@ from trainer.run.results.model_assets import CONFIG, GENERATION
 
 # These say how a run is carried out and watched, and change none of its results. Any other setting may.
 OPERATING = {
-    *("plan", "nproc", "tune", "spares", "families", "profile", "memory_limit_bytes", "data_cache"),
+    *("plan", "nproc", "tune", "spares", "families", "profile", "data_cache"),
+    *("memory_limit_bytes", "host_memory_bytes"),
     *("checkpoint_every", "keep_checkpoints", "eval_every", "eval_batches", "tensorboard", "wandb"),
     *("hang_timeout_s", "rejoin_after_s", "rebalance", "compare_every", "audit_every"),
 }
