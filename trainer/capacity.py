@@ -18,20 +18,20 @@ SUGGESTED = Lora(rank=16)
 def require_room(source: ModelSource, world_size: int, limits: MemoryLimits) -> None:
     if (least := source.shape.least_state_bytes) <= (total := limits.total(world_size)):
         return
-    words = ""
+    words = [
+        f"{source.name} has {source.shape.elements:,} parameters. Its weights, gradients and optimizer state take "
+        f"{format_bytes(least)}, which is {format_bytes(least - total)} more than {counted(world_size, 'rank')} can "
+        f"hold{', even with offloading' if limits.host_bytes else ''}. Use more memory, or a smaller model."
+    ]
     with suppress(InputError):
         quantized, options = in_four_bits(source)
-        needed = quantized.shape.least_state_bytes
-        words = f" With {options} they take {format_bytes(needed)}, which {'fits' if needed <= total else 'is too much too'}."
-    raise InputError(
-        f"{source.name} has {source.shape.elements:,} parameters. Its weights, gradients and optimizer state take "
-        f"{format_bytes(least)}, which is {format_bytes(least - total)} more than {counted(world_size, 'rank')} can hold"
-        f"{', even with offloading' if limits.host_bytes else ''}. Use more memory, or a smaller model.{words}"
-    )
+        verdict = "fits" if (needed := quantized.shape.least_state_bytes) <= total else "is still too much"
+        words.append(f"With {options} they take {format_bytes(needed)}, which {verdict}.")
+    raise InputError(" ".join(words))
 
 
 def in_four_bits(source: ModelSource) -> tuple[ModelSource, str]:
-    """Returns the job under LoRA on 4-bit matrices, and the options that make it so. Raises InputError if it is, or cannot be."""
+    """Returns the job on 4-bit matrices, and the options for that. Raises InputError if it is so, or cannot be."""
     if source.shape.quantized:
         raise InputError(f"{source.name} is in 4 bits already.")
     lora, options = source.lora or SUGGESTED, [] if source.lora else [f"--lora-rank {SUGGESTED.rank}"]

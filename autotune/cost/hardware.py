@@ -1,4 +1,4 @@
-"""What --hardware names, with its options: a card or a mix of them, a profile of nccl-tests, or a profile of the model."""
+"""What --hardware names, with its options: a card, a mix of cards, a profile of nccl-tests, or one of the model."""
 
 import math
 import warnings
@@ -58,7 +58,7 @@ def _rate(card: Gpu) -> float:
 
 
 def _weakest(cards: list[Gpu]) -> Gpu:
-    """The slowest card is the unit of speed. Cards of different kinds have no NVLink, and talk at the worst link's rate."""
+    """The slowest card is the unit of speed. A mix has no NVLink, and talks at the rate of its worst link."""
     if len(kinds := set(cards)) == 1:
         return cards[0]
     host = min(card.host_bytes_per_s for card in kinds)

@@ -158,7 +158,7 @@ class Space:
         return found + [other for choice in found for other in self._offloaded(choice)] * self.asked.offloading
 
     def _offloaded(self, choice: BlockStrategy) -> Iterator[BlockStrategy]:
-        """Offloaded state is sharded as it is. All of a block's activations would take far longer to copy than to make."""
+        """Offloaded state is always sharded. Activations take longer to copy than to make, so only inputs leave."""
         options = choice.options
         states: list[tuple[Offload, ...]] = [()]
         if not (options.zero or self.asked.surviving):

@@ -27,6 +27,7 @@ from autotune.planner.replan import Advice
 from benchmarks.report import MODELS, Figures, report
 from trainer import Plan
 from trainer.layout.ranges import partition
+from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource, find_model
 from trainer.run import protocol
 from trainer.run.config.data import RunData
@@ -164,7 +165,7 @@ def plan_for(source: ModelSource, ranks: int, count: int) -> Plan:
 def advice_for(source: ModelSource, plan: Plan) -> Advice:
     """The H100's specifications stand in for a profile."""
     costs = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, plan.world_size).costs
-    return Advice(costs, plan, source.shape, LIMIT_BYTES)
+    return Advice(costs, plan, source.shape, MemoryLimits((LIMIT_BYTES,)))
 
 
 def simulate(out: Path, ranks: int, model: str, steps: int, slows: bool = False, stages: int = 1) -> Simulated:

@@ -20,6 +20,7 @@ from tests.null_gpu.device import counts, leaving_free, null_gpu
 from tests.null_gpu.traffic import counting_traffic
 from tests.tiny import write_config
 from trainer import Plan, Trainer
+from trainer.limits import MemoryLimits
 from trainer.models.source import find_model
 from trainer.plan import BlockOptions
 
@@ -87,7 +88,7 @@ def test_a_profile_and_a_trial_run_and_a_trial_is_judged_by_what_the_gpu_has_fre
     assert {sample.op for sweep in swept for sample in sweep} >= {"all_reduce", "all_gather", "reduce_scatter"}
 
     def run(limit_bytes=GIB, free_bytes=70 * GIB):
-        job = Job(source, 2, "cuda", 16, 4, 0, (2,), hardware, limit_bytes, None, True)
+        job = Job(source, 2, "cuda", 16, 4, 0, (2,), hardware, MemoryLimits((limit_bytes,)), None, True)
         with null_gpu(1, 2), leaving_free(free_bytes):
             plan = Plan(world_size=2, zero=1, blocks={"*.mlp": {"tp": 2, "recompute": "light"}})
             return trial._train_briefly(worker_of(1, 2), job, plan, trial.Terms())

@@ -16,6 +16,7 @@ from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
 from trainer import Plan
 from trainer.layout.shards import resolve
+from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
 from trainer.models.source import find_model
 
@@ -52,7 +53,7 @@ def test_a_large_world_keeps_its_stages_and_its_copy_and_fits(monkeypatch, stage
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_profile_advises_a_plan_that_survives_the_next_loss(hosts, copies):
     plan = Plan(world_size=40, seq_len=8, global_batch=40, default={"tp": 2}, copies=copies)
-    (found,) = replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)(hosts)
+    (found,) = replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, MemoryLimits((2**30,)))(hosts)
     layout = resolve(found, SHAPE)
     assert layout.world_size == sum(hosts) and found.copies == copies and layout.survives
     assert stays_on_hosts(layout, hosts)
@@ -69,7 +70,7 @@ def test_no_program_may_outlast_the_deadline(monkeypatch):
     limits_s, solve = [], solver.milp
     monkeypatch.setattr(solver, "milp", lambda *a, **k: limits_s.append(k["options"]["time_limit"]) or solve(*a, **k))
     plan = Plan(world_size=4, seq_len=512, global_batch=4, default={"tp": 2})
-    assert list(replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 3 * 10**6)((3,)))
+    assert list(replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, MemoryLimits((3 * 10**6,)))((3,)))
     assert limits_s and max(limits_s) < replan.MOST_S
 
 
@@ -84,5 +85,5 @@ def test_a_vain_search_for_a_plan_with_a_copy_leaves_time_for_one_without(monkey
         monkeypatch.setattr(f"autotune.planner.{module}.time", SimpleNamespace(monotonic=lambda: now_s[0]))
     monkeypatch.setattr(replan.Planner, "best", slow_with_a_copy)
     plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}, copies=2)
-    (found,) = replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)((3,))
+    (found,) = replan.Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, MemoryLimits((2**30,)))((3,))
     assert found.copies == 1

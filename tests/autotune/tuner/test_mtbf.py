@@ -28,6 +28,7 @@ from tests.tiny import make_model
 from trainer import Plan, load_plan
 from trainer.layout.shards import resolve
 from trainer.layout.tokens import token_shards
+from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
 from trainer.run.controller.recovery_trial import RecoveryCosts
 
@@ -92,9 +93,11 @@ def test_mtbf_measures_both_plans_and_stores_a_fallback(cli, searched, copied, m
 
 def test_the_profile_advises_a_second_copy_while_one_fits():
     plan, costs = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}), Lookup(ideal_profile(SHAPE, 4))
-    (roomy,), (tight,) = (list(Advice(costs, plan, SHAPE, limit)((3,))) for limit in (2**30, 13 * SHAPE.elements))
+    (roomy,), (tight,) = (
+        list(Advice(costs, plan, SHAPE, MemoryLimits((limit,)))((3,))) for limit in (2**30, 13 * SHAPE.elements)
+    )
     assert resolve(roomy, SHAPE).survives and not resolve(tight, SHAPE).survives
-    assert not list(Advice(costs, plan, SHAPE, 1000)((3,)))
+    assert not list(Advice(costs, plan, SHAPE, MemoryLimits((1000,)))((3,)))
 
 
 def test_a_slow_device_gets_fewer_tokens_from_the_start():
@@ -133,7 +136,7 @@ def test_mtbf_tries_second_owners_where_replicas_do_not_fit(monkeypatch):
     monkeypatch.setattr(search, "_resumed", lambda _: History())
 
     def tried(limit_bytes):
-        job = Job(SimpleNamespace(shape=SHAPE), 4, "cpu", 8, 4, 0, (4,), None, limit_bytes, None)
+        job = Job(SimpleNamespace(shape=SHAPE), 4, "cpu", 8, 4, 0, (4,), None, MemoryLimits((limit_bytes,)), None)
         each, found = search.Search(None, job, ideal_profile(SHAPE, 4), None, None, Display(), False), []
         each._turn = lambda strategy, *_, **__: found.append(strategy)
         each._try_surviving(SimpleNamespace(turn_deadline=lambda *_: 1), True)
@@ -146,7 +149,7 @@ def test_mtbf_tries_second_owners_where_replicas_do_not_fit(monkeypatch):
 def test_across_hosts_the_solver_keeps_each_group_on_its_host_and_keeps_the_copy():
     plan = Plan(world_size=4, seq_len=8, global_batch=4, default={"tp": 2}, copies=2)
     for hosts in ((2, 1), (1, 2)):
-        (found,) = Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, 2**30)(hosts)
+        (found,) = Advice(Lookup(ideal_profile(SHAPE, 4)), plan, SHAPE, MemoryLimits((2**30,)))(hosts)
         groups = {group for own in resolve(found, SHAPE).groups.values() for group in own}
         assert found.copies == 2 and all(len(group) == 3 or hosts[0] not in group[1:] for group in groups)
 
