@@ -39,12 +39,12 @@ docs: .venv/installed
 
 bench: .venv/installed .venv-cuda/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
-	missed=0; for name in speed recipes documents planning replay fine_tune every_model cuda.one_card \
+	missed=0; for name in speed recipes documents cards planning replay fine_tune every_model cuda.one_card \
 	  tuner.search tuner.tuning tuner.cluster cost.prediction cost.scale \
 	  faults.long_run faults.goodput faults.copies faults.uneven faults.many_workers; do \
 	  $(BIN)/python -m benchmarks.$$name || missed=1; \
 	done; \
-	for name in cuda.host cuda.full_size; do $(NULL_GPU) -m benchmarks.$$name || missed=1; done; exit $$missed
+	for name in cuda.host cuda.full_size cuda.small_cards; do $(NULL_GPU) -m benchmarks.$$name || missed=1; done; exit $$missed
 
 # All that a GPU can check. It runs on the machine's own torch and transformers, and needs no network once wheels/ is
 # there. PARTS picks some parts, and REHEARSE=1 uses CPU ranks. See docs/gpu.md.

@@ -38,6 +38,8 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "kill": tests(KILL, RECOVERY),
         "race": benchmark("race"),
         "lora": benchmark("lora"),
+        "offload": benchmark("offload"),
+        "nf4": benchmark("nf4"),
         "cost": benchmark("cost"),
         "commands": benchmark("commands"),
         "nvml": ["-m", "tests.profiles.nvml_tape", str(out / "nvml.json")],

@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -66,20 +66,24 @@ def _distinct(entrants: Iterable[Entrant]) -> list[Entrant]:
     return list({each.plan.model_dump_json(): each for each in entrants}.values())
 
 
-@contextmanager
-def equal_shares(ranks: int) -> Iterator[None]:
+def equal_shares(ranks: int) -> AbstractContextManager[None]:
     """If there are more ranks than cores, holds every worker to an equal share, or an idle one would lend its own."""
-    if ranks <= (cores := len(os.sched_getaffinity(0))):
-        yield
-        return
+    cores = len(os.sched_getaffinity(0))
+    return nullcontext() if ranks <= cores else held_to(lambda _: BUSY_SHARE * cores / ranks)
+
+
+@contextmanager
+def held_to(share_of: Callable[[int], float | None]) -> Iterator[None]:
+    """Holds each worker to a share of a core, by its number."""
     listen, held = Supervisor.listen, set[int]()
 
     def listen_and_hold(supervisor: Supervisor, *args: Any) -> None:
         listen(supervisor, *args)
-        for pid in set(supervisor.group.pids.values()) - held:
-            held.add(pid)
-            with suppress(ProcessLookupError):
-                hold(pid, BUSY_SHARE * cores / ranks)
+        for worker, pid in supervisor.group.pids.items():
+            if pid not in held and (share := share_of(worker)):
+                held.add(pid)
+                with suppress(ProcessLookupError):
+                    hold(pid, share)
 
     with quotas() as hold, patch.object(Supervisor, "listen", listen_and_hold):
         yield

@@ -68,12 +68,35 @@ def race(out: Path) -> Figures:
     yield "gain over the faster stock loop", gain, f"{least} or more", gain >= least
 
 
-def lora(out: Path) -> Figures:
+def offload(out: Path) -> Figures:
+    """Every weight trains with its state in host memory, against FSDP2's offloading in each of its two ways."""
+    model, size, passes = ("qwen2.5-1.5b.json", (64, 1024), 8) if GPU else ("small-llama.json", (4, 64), 2)
+    source, speeds, timings = find_model(MODELS / model), {}, {}
+    contenders: dict[str, Contender] = {
+        f"ours, {kind}": Plan(world_size=1, micro_batches=passes, offload=[kind]) for kind in ("optimizer", "weights")
+    }
+    for name, reshard in (("FSDP2, weights kept", False), ("FSDP2, weights freed", True)):
+        contenders[name] = partial(peers.fsdp2, reshard=reshard, passes=passes, offload=True)
+    with Supervisor() as supervisor:
+        where = {"world_size": 1, "device_type": "cuda" if GPU else "cpu", "log": out / "ranks.log"}
+        for name, contender in contenders.items():
+            timings |= supervisor.call(take_turns, source, size, {name: contender}, 2, **where)[0]
+            supervisor.dismiss()
+            speeds[name] = size[0] * size[1] / min(timings[name].times_s[1:])
+            yield f"{name}: tokens/s", speeds[name], "", True
+    error = max(abs(timing.losses[-1] / timings[name].losses[-1] - 1) for timing in timings.values())
+    yield "last losses against FSDP2's, relative", error, "under 0.01", error < 0.01
+    for kind, peer in (("optimizer", "kept"), ("weights", "freed")):
+        gain = speeds[f"ours, {kind}"] / speeds[f"FSDP2, weights {peer}"]
+        yield f"{kind}: gain over FSDP2 with its weights {peer}", gain, "1 or more" * GPU, gain >= 1 or not GPU
+
+
+def lora(out: Path, quantize: str | None = None) -> Figures:
     """LoRA on packed chats against TRL's SFTTrainer, with each of its ways to batch. Each runs alone."""
     model, size, steps = ("qwen2.5-1.5b.json", (8, 2048), (4, 8)) if GPU else ("small-llama.json", (2, 256), (1, 3))
     tokenizer = byte_tokenizer(template=MARKED_TEMPLATE, eos_token="<|end|>")
     chats = sft.made_up_chats(out / "chats.jsonl", 2000, size[1] // 4)
-    job, rates = sft.chat_job(MODELS / model, Lora(rank=16), tokenizer, chats, size, out / "cache"), {}
+    job, rates = sft.chat_job(MODELS / model, Lora(rank=16), tokenizer, chats, size, out / "cache", quantize), {}
     contenders = {"ours": (Plan(world_size=1), None)}
     contenders |= {f"TRL, {name}": (None, settings) for name, settings in sft.trl_settings(job, 1).items()}
     with Supervisor() as supervisor:
@@ -124,4 +147,6 @@ def commands(out: Path) -> Figures:
 
 
 if __name__ == "__main__":
-    report({case.__name__: case for case in (race, lora, cost, commands)})
+    report(
+        {case.__name__: case for case in (race, offload, lora, cost, commands)} | {"nf4": partial(lora, quantize="nf4")}
+    )

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from benchmarks.race import stock_model
 from trainer import Plan, Trainer
@@ -54,13 +54,19 @@ def made_up_chats(path: Path, count: int, longest: int) -> Path:
 
 
 def chat_job(
-    model: str | Path, lora: Lora | None, tokenizer: Any, data: Path, size: tuple[int, int], cache: Path
+    model: str | Path,
+    lora: Lora | None,
+    tokenizer: Any,
+    data: Path,
+    size: tuple[int, int],
+    cache: Path,
+    quantize: str | None = None,
 ) -> ChatJob:
     base, sources = find_model(model), find_sources(str(data), FileRules())
     options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id, overlong="cut")
     chats = [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
     corpus, _ = open_data(str(data), sources, options)
-    return ChatJob(base, find_model(model, lora=lora), tokenizer, chats, corpus, *size)
+    return ChatJob(base, find_model(model, lora=lora, quantize=quantize), tokenizer, chats, corpus, *size)
 
 
 @dataclass
@@ -168,6 +174,14 @@ def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int,
     adapters = lora and LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
     kind = "activation" if hasattr(SFTConfig, "activation_checkpointing") else "gradient"  # As a GPU image's has it.
     with tempfile.TemporaryDirectory() as scratch:
+        if job.source.quantize:
+            model.save_pretrained(scratch)
+            config = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=model.dtype
+            )
+            model = AutoModelForCausalLM.from_pretrained(
+                scratch, quantization_config=config, device_map={"": worker.device}
+            )
         options = {
             **{"max_steps": steps, "max_length": job.seq_len, "assistant_only_loss": True, "learning_rate": 1e-4},
             **{"use_cpu": not cuda, "bf16": cuda, "optim": "adamw_torch_fused", f"{kind}_checkpointing": False},

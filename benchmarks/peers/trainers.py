@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
@@ -38,7 +38,9 @@ def update(optimizer: torch.optim.Optimizer) -> None:
     """clip_grad_norm_ and fused AdamW each refuse a mix of meshes, or DTensors with tensors, so those are grouped."""
     groups = [group["params"] for group in optimizer.param_groups]
     norms = (nn.utils.get_total_norm([param.grad for param in params], foreach=True) for params in groups)
-    norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
+    norm = torch.stack(
+        [n.to(n.device_mesh.device_type).full_tensor().to(n.device) if isinstance(n, DTensor) else n for n in norms]
+    ).norm()
     if norm.device.type == "cuda" or norm > 1:
         for params in groups:
             grads = [p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad for p in params]
@@ -98,13 +100,16 @@ def _by_host(model: Any, hosts: int) -> DeviceMesh:
     )
 
 
-def fsdp2(model: Any, reshard: bool = False, passes: int = 1, hosts: int = 1) -> Step:
+def fsdp2(model: Any, reshard: bool = False, passes: int = 1, hosts: int = 1, offload: bool = False) -> Step:
     """With several hosts, each has a replica that is sharded inside it."""
     device, mesh = model.device, _mesh(model) if hosts == 1 else _by_host(model, hosts)
     precision = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, torch.float32)
+    policies = {"mp_policy": precision} | (
+        {"offload_policy": CPUOffloadPolicy(device.type == "cuda")} if offload else {}
+    )
     for layer in model.model.layers:
-        fully_shard(layer, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision)
-    fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=precision)
+        fully_shard(layer, mesh=mesh, reshard_after_forward=reshard, **policies)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False, **policies)
     return _data_parallel(model, device, passes, nullcontext if reshard else partial(_silent, model))
 
 

@@ -37,6 +37,7 @@ struct State {
 };
 
 constexpr size_t TOTAL_BYTES = size_t{81559} << 20, PAGE_BYTES = 4096, KEPT_UPLOAD_BYTES = 1 << 20;
+constexpr size_t UNWRITTEN_BYTES = 1 << 22;  // A larger download touches no page, so offloaded state takes no RAM.
 std::atomic<long> counts[KINDS], handles{4096};
 std::atomic<long> used_bytes;  // Below 0 if a test has made the card larger.
 std::atomic<bool> has_uploads;
@@ -282,7 +283,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaM
     std::lock_guard held(state().lock);
     state().uploads[target].assign(static_cast<const char*>(source), size);
     has_uploads = true;
-  } else if (kind == cudaMemcpyDeviceToHost) {
+  } else if (kind == cudaMemcpyDeviceToHost && size < UNWRITTEN_BYTES) {
     std::lock_guard held(state().lock);
     memset(target, 0, size);
     if (auto upload = state().uploads.find(source); upload != state().uploads.end())
