@@ -1,5 +1,7 @@
 """Offloading and 4-bit weights on torch's CUDA build."""
 
+import gc
+
 import pytest
 import torch
 
@@ -43,7 +45,7 @@ def test_copies_have_their_own_streams_and_the_host_waits_once(monkeypatch, tmp_
     "fields", [{"default": {"tp": 2}}, {"zero": 3, "compile": False}, {"offload": ["weights"], "compile": False}]
 )
 def test_four_bits_add_no_wait(tmp_path, fields):
-    config = tiny_config(tmp_path, "llama", hidden_size=128, intermediate_size=192)
+    config = tiny_config(tmp_path, "llama", hidden_size=192, intermediate_size=256)
     with null_gpu(0, 2), Trainer(config, Plan(world_size=2, lora={"rank": 8}, quantize="nf4", **fields)) as trainer:
         assert_one_wait(calls := calls_of_a_step(trainer, BATCH))
         assert calls.launched("DequantizeBlockwise") == 2 * len(trainer._engine.layout.shape.quantized)
@@ -52,6 +54,7 @@ def test_four_bits_add_no_wait(tmp_path, fields):
 def reserved_bytes(source, plan, rank=0):
     """Returns the most that torch reserves in a step of the plan's size."""
     batch = {"input_ids": torch.zeros(plan.global_batch, plan.seq_len, dtype=torch.long)}
+    gc.collect()
     with null_gpu(rank, plan.world_size), Trainer(source, plan) as trainer:
         trainer._engine.forward_backward(read := trainer._read(batch)[0])
         on_device = [master for master in trainer._engine.trained.values() if master.is_cuda]

@@ -112,7 +112,7 @@ class Checkpoints(Saver):
     def header(self, step: int, seed: int) -> dict[str, Any]:
         shape, optimizer = self._state.layout.shape, self._state.optimizer
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        header = {"step": step, "seed": seed, "base": self.base, "optimizer": type(optimizer).__name__}
+        header: dict[str, Any] = {"step": step, "seed": seed, "base": self.base, "optimizer": type(optimizer).__name__}
         header |= {"config": self._config, "changed_settings": changes(optimizer, self._state.first_settings)}
         return header | {"model": shape.summary, "model_fingerprint": shape.fingerprint, "learning_rates": rates}
 

@@ -268,7 +268,7 @@ def resolve(plan: Plan, shape: ModelShape) -> Layout:
             f"{origin}: default has {split_key(usual)}, which the model cannot take: {_lacking(shape.blocks, usual)}."
         )
     whole = plan.default.model_copy(update=dict.fromkeys((*GROUP_KEYS, "exchange")))
-    widest = plan.default.degree or max(map(len, plan.default.listed_groups or [()]))
+    widest = plan.default.degree or max(map(len, plan.default.listed_groups or [[]]))
 
     def takes_default(block: Block) -> bool:
         """A degree of cp that suits the attention may be past a recurrence's units."""
@@ -336,11 +336,13 @@ def as_plan(layout: Layout) -> Plan:
 
     blocks = {name: entry(groups, layout.options_of(name)) for name, groups in layout.groups.items()}
     stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
+    by_rank: dict[str, Any] = {key: list(given) for key in BY_RANK if (given := getattr(layout, key))}
     plan = Plan(
         world_size=layout.world_size,
         stages=stages if len(stages) > 1 else None,
         blocks=blocks,
-        **layout.step._asdict() | {key: list(given) for key in BY_RANK if (given := getattr(layout, key))},
+        **layout.step._asdict(),
+        **by_rank,
     )
     return plan.placed(layout.hosts)
 

@@ -7,6 +7,7 @@ import math
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +46,11 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
     return host_zeros([size], torch.uint8, False)
 
 
+def _after(compute: torch.cuda.Stream, done: Any, result: T, _kept_alive: object) -> T:
+    compute.wait_event(done)
+    return result
+
+
 class CopyStreams:
     """Has a stream for each direction, since the link carries both at once. The host waits for neither.
 
@@ -72,8 +78,7 @@ class CopyStreams:
         stream.wait_stream(compute)
         with torch.cuda.stream(stream):
             result = copies()
-        done = stream.record_event()
-        return lambda: (copies, compute.wait_event(done), result)[2]
+        return partial(_after, compute, stream.record_event(), result, copies)
 
     def join(self) -> None:
         """After an error, this keeps compute off the memory of the copies that were left unfinished."""

@@ -77,7 +77,8 @@ def like_peft(worker, folder, quantize, load):
 @pytest.mark.parametrize("device_type", ["cpu"])  # The reference is quantized on the CPU.
 @pytest.mark.parametrize(("world_size", "family"), [(3, "llama"), (2, "gpt2")])
 def test_quantizing_matches_peft_with_bitsandbytes(on_ranks, tmp_path, world_size, family):
-    make_model(family, **SIZES, tie_word_embeddings=False).save_pretrained(folder := tmp_path / family)
+    sizes = SIZES | {"n_inner": SIZES["intermediate_size"]} if family == "gpt2" else SIZES
+    make_model(family, **sizes, tie_word_embeddings=False).save_pretrained(folder := tmp_path / family)
     on_ranks(world_size, like_peft, folder, "nf4", partial(in_4_bits, folder))
 
 
@@ -133,7 +134,7 @@ def model_object(worker, folder):
         error = (held[name] - adapted.get_parameter(name)).norm() / held[name].norm()
         assert 0.05 < error < 0.12 and len(held[name][0, 0, :64].unique()) <= 16
         adapted.load_state_dict(held)
-        assert loss == pytest.approx(adapted(**batch).loss.item(), rel=TOLERANCE)
+        assert loss == pytest.approx(adapted(**batch, output_router_logits=False).loss.item(), rel=TOLERANCE)
 
 
 def test_a_model_object_and_its_experts_are_quantized(on_ranks, tmp_path):
@@ -142,7 +143,7 @@ def test_a_model_object_and_its_experts_are_quantized(on_ranks, tmp_path):
 
 
 def test_what_cannot_be_quantized_is_refused(tmp_path):
-    make_model("llama", hidden_size=48, intermediate_size=80).save_pretrained(tmp_path / "narrow")
+    make_model("llama", hidden_size=36, intermediate_size=80).save_pretrained(tmp_path / "narrow")
     with pytest.raises(InputError, match="only under LoRA"):
         find_model(tmp_path / "narrow", quantize="nf4")
     with pytest.raises(InputError, match="multiple of 64 inputs"):
