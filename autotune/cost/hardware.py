@@ -74,10 +74,8 @@ class PlannedCluster:
             raise InputError(f"--node-size is {given.node_size}. Use 1 to {MAX_NODE_SIZE}.")
         if given.network_gbps is not None and not 0.001 <= given.network_gbps <= 1e5:
             raise InputError(f"--network is {given.network_gbps}. Give each GPU's Gbit/s, from 0.001 to 100000.")
-        self._given, (self.gpu, self.cards) = (
-            given,
-            find_cards(given.name),
-        )  # `cards` has each rank's, if they are counted.
+        self._given = given
+        self.gpu, self.cards = find_cards(given.name)  # `cards` has each rank's, if they are counted.
         self.gpu = _weakest(self.cards) if self.cards else self.gpu
         found = None if self.gpu else load_any_profile(Path(given.name))
         links = load_any_profile(given.links) if given.links else found if isinstance(found, LinkProfile) else None

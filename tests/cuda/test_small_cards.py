@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autotune.cost.figures import by_formula
-from tests.cuda.steps import assert_one_wait, calls_of_a_step, full_size_config, tiny_config
+from tests.cuda.steps import GIB, assert_one_wait, calls_of_a_step, full_size_config, tiny_config
 from tests.null_gpu.device import null_gpu
 from trainer import Plan, Trainer
 from trainer.layout.shards import resolve
@@ -78,4 +78,6 @@ def test_the_memory_formula_follows_the_allocator(tmp_path, lora, fields):
     path = full_size_config(tmp_path, "llama-8b", num_hidden_layers=4, vocab_size=32000)
     source = find_model(path, lora=lora, quantize=plan.quantize)
     predicted = by_formula(source, resolve(plan, source.shape), 4, 2048).peak_memory_bytes
-    assert predicted == pytest.approx(reserved_bytes(source, plan), rel=0.1)
+    reserved = reserved_bytes(source, plan)
+    assert predicted == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
+    assert 0 < reserved - predicted < GIB / 2, "what the allocator holds besides does not grow with the depth"

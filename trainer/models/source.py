@@ -95,10 +95,8 @@ class ModelSource:
     def with_token_rows(self, token_ids: tuple[int, ...]) -> "ModelSource":
         if token_ids == self.token_ids:
             return self
-        adapted, formats = (
-            replace(self, token_ids=token_ids),
-            {p.name: p.quantized for p in self.shape.quantized if p.quantized},
-        )
+        adapted = replace(self, token_ids=token_ids)
+        formats = {param.name: param.quantized for param in self.shape.quantized if param.quantized}
         return replace(adapted, shape=with_formats(describe(adapted.skeleton(), self.shape.table), formats))
 
     @property

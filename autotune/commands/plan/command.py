@@ -55,10 +55,8 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     require_replaceable(
         out, lambda path: (old := load_plan(path)).predicted and not old.measured, "an earlier predicted plan"
     )
-    source, world_size = (
-        find_model(request.model, False, request.trusted, lora=request.lora, quantize=given.quantize),
-        request.world_size,
-    )
+    source = find_model(request.model, False, request.trusted, lora=request.lora, quantize=given.quantize)
+    world_size = request.world_size
     limits, display = cluster.limits(world_size, given.memory_limit_bytes, given.host_memory_bytes), Display()
     sources = find_data(request.data)
     planned = limits.scaled(1 / (1 + cluster.memory_error))

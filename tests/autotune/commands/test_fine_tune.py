@@ -184,6 +184,7 @@ def test_a_search_and_a_prediction_know_of_lora(cli, tmp_path):
 
     model = Path(__file__).parents[3] / "benchmarks/models/llama-8b.json"
     job = f"plan --model {model} --hardware h100-sxm --world-size 1 --seq-len 4096 --global-batch 8 --out plan.json"
+    job += " --host-memory 0"
     assert cli(*job.split()).status != 0, "16 bytes a weight do not fit"
     assert cli(*job.split(), "--lora-rank", 16).status == 0
     assert load_plan("plan.json").predicted.peak_memory_bytes > 16e9

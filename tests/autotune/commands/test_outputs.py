@@ -94,7 +94,7 @@ def test_every_familys_outputs_load_with_the_trained_logits(ok, case, lora):
     write_lines(Path("held-out.jsonl"), [{"messages": HELD_OUT}])
     ok(training("--eval-data", "held-out.jsonl", *lora, steps=2))
     os.rename("base", "moved")
-    ok(exporting())
+    ok(exporting(*["--model", "moved"] * bool(lora)))  # A LoRA checkpoint has no copy of its base.
     os.rename("moved", "base")
 
     kind = AutoModelForImageTextToText if case in MULTIMODAL else AutoModelForCausalLM

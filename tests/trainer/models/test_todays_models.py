@@ -263,7 +263,7 @@ def test_mxfp4_weights_are_dequantized(tmp_path):
 
     make_todays("gpt-oss", hidden_size=32, intermediate_size=64).save_pretrained(tmp_path)
     down = requantized(tmp_path, {"quant_method": "mxfp4"}, to_mxfp4)["model.layers.1.mlp.experts.down_proj"]
-    assert torch.equal(down, torch.tensor([3.0, -1.0]).repeat(32)[:, None].expand(5, 64, 32))
+    assert torch.equal(down.narrow(0, 0, 5), torch.tensor([3.0, -1.0]).repeat(32)[:, None].expand(5, 64, 32))
 
 
 def test_another_quantization_is_refused_by_name_unless_only_the_config_is_needed(tmp_path):

@@ -20,7 +20,8 @@ from trainer.run.config.settings import Settings, option
 from trainer.run.config.stored_settings import stored_form
 from trainer.units import format_bytes
 
-ENTRY_BYTES = 2**10  # A parameter's entries in a checkpoint's index and headers take about this much.
+ENTRY_BYTES = 768  # A parameter's entries in a checkpoint's index and headers take about this much.
+BASE_ENTRY_BYTES = 128  # Under LoRA, a frozen one has only a line in the index.
 START_BYTES = 2**16
 
 
@@ -60,11 +61,9 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     folder, shape = out / "checkpoints", source.shape
     # A checkpoint has the weights, and two moments for each one that trains. Under LoRA it has no frozen weights.
     frozen = 4 * (shape.elements - shape.trained_elements)
-    size = (
-        12 * shape.trained_elements
-        + (0 if source.lora else frozen)
-        + ENTRY_BYTES * sum(len(b.params) for b in shape.blocks)
-    )
+    params = [param for block in shape.blocks for param in block.params]
+    entries = sum(BASE_ENTRY_BYTES if source.lora and not param.trainable else ENTRY_BYTES for param in params)
+    size = 12 * shape.trained_elements + (0 if source.lora else frozen) + entries
     whole = shape.elements + sum(math.prod(param.shape) for param in shape.encoders)
     result = 4 * (shape.trained_elements if source.lora else whole)
     reusable = [path for path in list_checkpoints(folder).values() if resumed and path <= resumed]
@@ -73,9 +72,8 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     free = shutil.disk_usage(place).free
     room = free + sum(_bytes_of(path.glob("*")) for path in reusable if not path.is_symlink())
     room -= min(START_BYTES + size // 100, result)  # The metrics and the logs will grow.
-    room -= (
-        frozen if source.lora and not (source.folder or any(folder.glob(f"{BASE}*"))) else 0
-    )  # These are stored once.
+    if source.lora and not (source.folder or any(folder.glob(f"{BASE}*"))):
+        room -= frozen  # These are stored once.
     shared = place.stat().st_dev == out.stat().st_dev
     kept = f"The checkpoint {resumed} is kept. " if resumed else ""
     if (short := size + max(size, result if shared else 0) - room) > 0:
