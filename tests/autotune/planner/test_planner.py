@@ -112,7 +112,7 @@ def test_llama_405b_keeps_its_groups_inside_hosts_and_is_predicted_near_its_publ
 
 
 def test_an_moe_gets_ep_with_headroom_and_a_gain_from_that_headroom_is_named(cli, moe):
-    plan, out, _ = planned(cli, moe, 8)
+    plan, out, _ = planned(cli, moe, 8, "--host-memory", 0)
     assert all(plan.blocks[f"layers.{layer}.mlp"].ep for layer in range(48))
     assert 1.1 * plan.predicted.peak_memory_bytes <= plan.predicted.memory_limit_bytes == 72 * GIB
     needed = re.search(r"headroom in memory. If ([\d.]+) GiB fits, a uniform plan takes ([\d.]+) s", out)

@@ -114,25 +114,18 @@ def test_a_plan_is_what_predict_says_of_it(cli, monkeypatch, tmp_path, world_siz
     ended = cli("plan", "--model", SMALL, "--world-size", world_size, "--seq-len", 512, *options, "--out", "p.json")
     assert ended.status == 0 and "Predicted gain over the best uniform plan" in ended.out
     stored = json.loads((tmp_path / "p.json").read_text())
-    assert json.loads(cli("predict", "--plan", "p.json", *options, "--json").out) == (predicted := stored["predicted"])
+    again = json.loads(cli("predict", "--plan", "p.json", *options, "--json").out)
+    assert len(again["peak_memory_bytes_by_rank"]) == world_size
+    if world_size > 512:  # A plan does not list so many.
+        del again["peak_memory_bytes_by_rank"]
+    assert again == (predicted := stored["predicted"])
     assert not {"measured", "tuned_on"} & stored.keys() and predicted["peak_memory_bytes"] <= 150 * 2**20
     assert predicted["days"] * 86400 == pytest.approx(2e12 / (4 * world_size * 512) * predicted["step_time_s"])
 
 
 def test_a_model_that_does_not_fit_gets_the_smallest_world(cli, refused, tmp_path):
-    job = [
-        "plan",
-        "--model",
-        SMALL,
-        "--hardware",
-        "b200",
-        "--seq-len",
-        64,
-        "--memory-limit",
-        "80MiB",
-        "--out",
-        "p.json",
-    ]
+    job = ["plan", "--model", SMALL, "--hardware", "b200", "--seq-len", 64, "--out", "p.json"]
+    job += ["--memory-limit", "80MiB", "--host-memory", 0]
     least = int(refused(*job, "--world-size", 2).rpartition(" ")[2].rstrip(".\n"))
     assert "not to fit" in refused(*job, "--world-size", least - 1) and not (tmp_path / "p.json").exists()
     assert cli(*job, "--world-size", least).status == 0
@@ -181,7 +174,7 @@ def test_the_best_few_are_a_searchs_first_trials(cli, refused, searched, tmp_pat
     ("options", "cause"),
     [
         (["--world-size", 131073], "Use 1 to 131,072"),
-        (["--hardware", "h300"], "Give a profile, or a100-sxm"),
+        (["--hardware", "h300"], "no file and no known card. Give a profile"),
         (["--network", "nan"], "--network is nan"),
         (["--node-size", 0], "--node-size is 0"),
         (["--tokens", "many"], "--tokens is 'many'"),
