@@ -93,8 +93,8 @@ MUTATIONS = {
         Mutation(
             "a save writes the live tensors, and not a copy",
             "trainer/checkpoint/save.py",
-            "copy(values.narrow(kept.param.dim, start, len(span)))",
-            "values.narrow(kept.param.dim, start, len(span)).contiguous()",
+            "values if in_place else copy(part)",
+            "part.contiguous()",
             "trainer/api/test_checkpoint.py",
             "during_a_save",
         ),

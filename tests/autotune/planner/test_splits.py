@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.cost.footprint import END
 from autotune.cost.model import CostModel
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
@@ -89,7 +90,7 @@ def test_zero_shares_out_whole_experts():
         layout.options_of("layers.1.mlp"),
         model.blocks.passes([layout.groups["layers.1.attn"]], 1),
     )
-    assert cost.held_bytes[-1].max() == 16 * (2 * 3 * 36 * 29 + 6 * 36 + 36)
+    assert cost.held_bytes[END].max() == 16 * (2 * 3 * 36 * 29 + 6 * 36 + 36)
 
 
 def test_zero_cuts_what_every_rank_of_one_group_holds_whole():

@@ -13,8 +13,8 @@ from trainer.plan import GROUP_KEYS, BlockOptions, BlockPlan, Plan, StepOptions
 
 ROOT = Path(__file__).parents[3]
 DECLARED = {
-    "    zero: int = 0\n": "    offload: bool = False\n",
-    "    recompute: Recompute | None = None\n": "    offload: bool | None = None\n",
+    "    zero: int = 0\n": "    spill: bool = False\n",
+    "    recompute: Recompute | None = None\n": "    spill: bool | None = None\n",
     "    compile: bool | None = None  # None leaves it to the device.\n": "    lanes: int = 1\n",
     "    micro_batches: Count = 1\n": "    lanes: Count = 1\n",
 }
@@ -34,21 +34,21 @@ from trainer.models.source import find_model
 from trainer.plan import Measured
 
 job, source = {"seq_len": 8, "global_batch": 2}, find_model("tiny.json")
-plan = Plan(world_size=2, lanes=4, blocks={"*.1.mlp": {"offload": True}}, **job)
+plan = Plan(world_size=2, lanes=4, blocks={"*.1.mlp": {"spill": True}}, **job)
 space, layout = Space(source.shape, 2, 2), resolve(plan, source.shape)
 strategy, study = space.strategy_for(layout), Study.create(Path(), {})
 study.ask(RandomSampler(), {}, **strategy.to_fields())
 study.tell(0, "complete", 1.0)
 (trial,) = study.trials()
-assert space.layout(trial.strategy) == layout and layout.options_of("layers.1.mlp").offload
-assert trial.strategy.words == "uniform tp 1, offload on 1 block, lanes 4"
-assert "tp 1, offload" in [run.words for run in layer_runs(trial.strategy)]
+assert space.layout(trial.strategy) == layout and layout.options_of("layers.1.mlp").spill
+assert trial.strategy.words == "uniform tp 1, spill on 1 block, lanes 4"
+assert "tp 1, spill" in [run.words for run in layer_runs(trial.strategy)]
 (row,) = json.loads(render_trials(Path(), "json"))
-assert (row["offload"], row["lanes"]) == ({"layers.1.mlp": True}, 4) and "offload" in render_trials(Path(), "csv")
+assert (row["spill"], row["lanes"]) == ({"layers.1.mlp": True}, 4) and "spill" in render_trials(Path(), "csv")
 tuned = as_plan(layout).model_copy(update=job | {"measured": Measured(step_time_s=1.0, trial=0)})
 assert winning_trial(tuned, job | {"nproc": 2}, [trial], None) == trial
 assert not winning_trial(tuned.model_copy(update={"lanes": 2}), job | {"nproc": 2}, [trial], None)
-assert 'Given up: the option "lanes"; the option "offload".' in render(plan, "megatron", source)[0]
+assert 'Given up: the option "lanes"; the option "spill".' in render(plan, "megatron", source)[0]
 """
 
 

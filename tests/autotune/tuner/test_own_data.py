@@ -136,7 +136,8 @@ def test_trials_the_confirmation_and_probes_get_the_batches_of_the_training(cli,
     assert len(steps) > 3 and len(trials) >= 3 + 1, "three trials, and the winner's second turn"
     for largest, *timed in trials:
         assert timed and timed == steps[:3] * (len(timed) // 3)
-        assert largest[::2] == steps[0][::2] and min(map(min, largest[1])) >= 0, "memory is measured with all labels"
+        assert largest[0] == steps[0][0] and min(map(min, largest[1])) >= 0, "memory is measured with all labels"
+        assert largest[2] == [list(range(64)), *steps[0][2][1:]], "and with a document that fills its row"
     assert len(probed := rows_of(*spied("probes.pickle"))) == 4 and probed <= rows_of(steps)
 
     lines, measured = read_lines(Path("out/metrics.jsonl")), load_plan("search/plan.json").measured
