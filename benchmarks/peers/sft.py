@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from benchmarks.race import stock_model
@@ -175,7 +176,8 @@ def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int,
     kind = "activation" if hasattr(SFTConfig, "activation_checkpointing") else "gradient"  # As a GPU image's has it.
     with tempfile.TemporaryDirectory() as scratch:
         if job.source.quantize:
-            model.save_pretrained(scratch)
+            save_model(model, f"{scratch}/model.safetensors", {"format": "pt"})  # save_pretrained writes on one rank.
+            model.config.save_pretrained(scratch)
             config = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=model.dtype
             )
