@@ -26,7 +26,12 @@ from autotune.commands.verify.cli import verify
 from trainer.errors import InputError, RunError
 
 COMMANDS = run, train, rejoin, verify, profile, trials, dashboard, report, export, plan, predict, goodput
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _show_version(asked: bool) -> None:

@@ -31,7 +31,8 @@ from trainer.layout.shards import Layout, as_plan
 from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Lora, Plan, Predicted, Quantize, TunedOn
-from trainer.run.config.data import DataSources, RunData, find_data, other_data_words
+from trainer.run.config.data import RunData, other_data_words, with_added_tokens
+from trainer.run.config.finding import DataSources, find_data
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
 from trainer.workers.cluster import Cluster
@@ -143,6 +144,9 @@ class JobData:
     def sources(self) -> DataSources:
         return find_data(self.settings)
 
+    def grown(self, source: ModelSource) -> ModelSource:
+        return with_added_tokens(source, self.sources, self.out, self.bar)
+
 
 def size_check(hosts: tuple[int, ...], device_type: str, settings: Settings | None) -> Callable[[ModelSource], None]:
     """A user's limit above a rank's memory is taken at its word. A lower one is left to the search."""
@@ -173,7 +177,9 @@ def job_size(
 ) -> StepSize:
     """Fills in the defaults. Under either way of sizing it, a step has the same tokens by default."""
     gpu, world_size = device_type == "cuda", sum(hosts)
-    in_tokens = sized_in_tokens(source, data.sources if data and not data.in_rows else None, rows, tokens)
+    in_tokens = sized_in_tokens(
+        source, data.sources if data and (data.sources.pairs or not data.in_rows) else None, rows, tokens
+    )
     usual_rows, usual = (4 if gpu else 1) * world_size, seq_len or min(1024 if gpu else 128, source.longest or 1024)
     if seq_len is None and data:
         asked = data.settings.memory_limit_bytes, data.settings.host_memory_bytes
@@ -183,7 +189,9 @@ def job_size(
         seq_len = fitted_length(usual, source, data.sources, data.out, holds, data.bar, in_tokens)
     seq_len = seq_len or usual
     if in_tokens:
-        size = StepSize(None, seq_len, tokens or usual_rows * usual)
+        size = StepSize(
+            None, seq_len, tokens or (rows * seq_len if rows else usual_rows * usual)
+        )  # Pairs fill those rows.
     else:
         size = StepSize(rows or fitted_rows(usual_rows, usual, seq_len, source), seq_len)
     parse_record(Plan, {"world_size": world_size, **size._asdict()}, "The job")
@@ -216,6 +224,7 @@ def make_request(
         lora,
         quantize=quantize,
     )
+    source = data.grown(source) if data else source
     rows, seq_len, tokens = job_size(source, hosts, device_type, seq_len, global_batch, tokens, data)
     source.check_length(seq_len, "The job")
     return JobRequest(source, world_size, device_type, seq_len, rows, seed, hosts, batch_tokens=tokens)

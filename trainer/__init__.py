@@ -1,5 +1,6 @@
 """Trains a transformers model under a plan. Only the names in `__all__` are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, RunError
@@ -9,6 +10,7 @@ from trainer.tables import Attention, Experts, Family, Mlp
 
 if TYPE_CHECKING:
     from trainer.api import Trainer
+    from trainer.state.muon import MuonAdamW
 
 __all__ = [
     "Attention",
@@ -16,6 +18,7 @@ __all__ = [
     "Family",
     "InputError",
     "Mlp",
+    "MuonAdamW",
     "Plan",
     "RunError",
     "Trainer",
@@ -25,8 +28,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":  # Imported late, so that reading a plan does not import torch.
-        from trainer.api import Trainer
-
-        return Trainer
+    if module := {"Trainer": "api", "MuonAdamW": "state.muon"}.get(name):  # Reading a plan must not need torch.
+        return getattr(import_module(f"trainer.{module}"), name)
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -22,7 +22,7 @@ from trainer.engine.engine import Engine, OptimizerFactory, StepResult, fused_ad
 from trainer.engine.own_loss import LossFunction, OwnLoss, log_probs
 from trainer.engine.start import ModelObject
 from trainer.errors import InputError, RunError
-from trainer.models.balancing import unbalanced_refusal
+from trainer.models.balancing import require_movable_bias, unbalanced_refusal
 from trainer.models.source import ModelSource, find_model
 from trainer.models.weights import derive_seed
 from trainer.plan import Plan
@@ -33,7 +33,7 @@ class Trainer:
 
     `model` is anything that `--model` takes, or a transformers causal LM, which may have peft's LoRA. An object is left
     unchanged, and its weights on rank 0 are the start. `optimizer` gets this rank's shards. `seed` decides dropout, and
-    random start weights.
+    random start weights. With a `router_bias_rate`, each step moves the experts' routing bias by so much.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Trainer:
         *,
         precision: Precision | None = None,
         seed: int = 0,
+        router_bias_rate: float = 0.0,
     ) -> None:
         check_arguments(plan, max_grad_norm, precision)
         self._unbalanced: str | None = None  # It refuses the first step, and so lets a checkpoint's run go on.
@@ -54,10 +55,16 @@ class Trainer:
             self._unbalanced = None if model.folder else unbalanced_refusal(model.config, model.shape)
         source = model if isinstance(model, ModelSource) else ModelObject(model, quantize=plan.quantize)
         check_trainable(source, plan)
+        if not 0 <= router_bias_rate < math.inf:
+            raise InputError(f"router_bias_rate is {router_bias_rate}. Use a number from 0 up, such as 0.001.")
+        if router_bias_rate:
+            require_movable_bias(source.shape, "router_bias_rate")
         if plan.copies > 1:  # Only `autotune train` can recover from a replica of the state.
             warnings.warn('"copies" is for `autotune train`. Trainer keeps no replica of the state.', stacklevel=2)
             plan = plan.model_copy(update={"copies": 1})
         self._engine = engine = Engine(source, plan, None, max_grad_norm, precision=precision, seed=seed, check=check)
+        if router_bias_rate:
+            engine.watch_experts(router_bias_rate)
         try:
             self._checked = CheckedOptimizer.made_by(optimizer, engine)
         except InputError:  # Every rank raises it, so they all get here.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,13 @@ from trainer.layout.documents.work import Documents
 from trainer.layout.shape import ModelShape
 
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+
+
+class Pairs(NamedTuple):
+    """Says that a batch's one row has pairs of examples: a prompt with its chosen and with its rejected answer."""
+
+    reference: np.ndarray  # For each pair, the start model's log-probability of the first less that of the second.
+    beta: float
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,20 @@ class Batch:
     reach: Tensor | None = None  # For a rotary embedding that needs it, this has the length of each token's example.
     pieces: Pieces | None = None  # It is set in a micro-batch whose documents are placed. That has one row.
     turned: bool = False  # An audit sets it, so that each document runs on other ranks than usual.
+    pairs: Pairs | None = None  # If it is set, the loss is DPO's.
+
+    @property
+    def scored(self) -> Tensor:
+        return self.targets != IGNORED
 
     @property
     def labels(self) -> int:
-        return int((self.targets != IGNORED).sum())
+        return int(self.scored.sum())
+
+    @property
+    def terms(self) -> int:
+        """The loss is a mean over so many labels or pairs."""
+        return len(self.pairs.reference) if self.pairs else self.labels
 
     @property
     def tokens(self) -> int:

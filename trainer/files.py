@@ -179,6 +179,10 @@ def write_record(path: Path, record: Record) -> None:
     write_text(path, "{\n" + ",\n".join(f'  "{key}": {field(value)}' for key, value in fields.items()) + "\n}\n")
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+
+
 def require_writable(folder: Path) -> None:
     """Makes `folder`, and proves that it takes files."""
     try:

@@ -3,7 +3,9 @@
 pydantic's ByteSize cannot serve here: it takes 20 as bytes and 20G as powers of ten, and it ignores trailing text.
 """
 
+import math
 import re
+from contextlib import suppress
 
 from trainer.errors import InputError
 
@@ -42,6 +44,20 @@ def parse_count(text: str, option: str) -> int:
     if match and 1 <= (count := float(match[1]) * 1000 ** " kmbt".index(match[2] or " ")) <= 1e18:
         return round(count)
     raise InputError(f"{option} is {text!r}. Give a count up to 1e18, such as 300B, 15T or 2e12.")
+
+
+def parse_betas(text: str, option: str) -> str:
+    """Returns the two numbers in one spelling, with a comma between them."""
+    with suppress(ValueError):
+        first, second = map(float, text.strip(" ()[]").replace(",", " ").split())
+        if 0 <= first < 1 and 0 <= second < 1:
+            return f"{first},{second}"
+    raise InputError(f"{option} is {text!r}. Give two numbers from 0 to below 1, as in 0.9,0.95.")
+
+
+def part_of(count: int, share: float) -> int:
+    """Rounds up, but not for the error of a float: 0.07 of 100 is 7."""
+    return math.ceil(float(f"{count * share:.15g}"))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""`autotune export --checkpoint DIR --to hf`: any checkpoint as a model folder."""
+"""`autotune export --checkpoint DIR`: any checkpoint as a model folder, or as a peft adapter."""
 
 import copy
 import json
@@ -11,20 +11,25 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from trainer.checkpoint.as_model import Carried, merged_weights, write_weights
+from trainer.checkpoint.as_model import Carried, merged_weights, share_weights, stored_reader, write_weights
 from trainer.checkpoint.base import base_reader
 from trainer.checkpoint.format import Index, read_index
 from trainer.checkpoint.held import holding_newest
 from trainer.checkpoint.values import decode
 from trainer.errors import InputError, RunError, one_line
-from trainer.files import replacing, require_replaceable, require_writable
+from trainer.files import read_json, replacing, require_replaceable, require_writable, write_json
 from trainer.models.configs import require_meant_class
 from trainer.models.describe import describe
+from trainer.models.files.hub import ADAPTER
 from trainer.models.files.special_ids import for_config, special_ids
 from trainer.models.files.stored import weight_files
 from trainer.models.files.tokenizer_files import tokenizer_fingerprint
 from trainer.models.identity import LORA_SCALE, LORA_TOKENS, config_differences, config_values, stored_token_ids
+from trainer.models.lora.adapter import adapter_config, write_adapter
+from trainer.models.lora.experts import FUSED, HALVES, SUFFIX
+from trainer.models.lora.peft_form import FACTORS
 from trainer.models.source import ModelSource, find_model, loose_buffers
+from trainer.plan import Lora
 from trainer.run.config.private_data import data_names, data_paths
 from trainer.run.results.assets import Assets
 from trainer.run.results.carried import MANIFEST, carried_by, damage_of, from_start
@@ -43,41 +48,94 @@ from trainer.run.results.model_assets import (
 IN_USE = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
 
 
-def export_checkpoint(folder: Path, model: str | None, dtype: str, out: Path, trusted: bool) -> None:
+def export_checkpoint(
+    folder: Path, model: str | None, dtype: str, out: Path, trusted: bool, adapter: bool = False
+) -> None:
     require_replaceable(out, lambda path: path.is_dir() and not any(path.iterdir()), "an empty folder")
     folder = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     require_writable((out := Path(os.path.realpath(out))).parent)
     try:
         with replacing(out) as made, holding_newest(folder, made.parent) as (checkpoint, held):
             index = read_index(held)
-            name = _write(checkpoint, held, index, model, dtype, made, trusted)
+            name = (_write_adapter if adapter else _write)(checkpoint, held, index, model, dtype, made, trusted)
             keep_users_files(out, made)  # The user may have put files there meanwhile.
     except (OSError, SafetensorError) as error:
         raise RunError(
             f"The export could not be written to {out}: {one_line(error)}. "
             "If the disk is full, free some space, or choose another --out or a narrower --dtype."
         ) from error
-    merged = ", with its adapter merged" if LORA_SCALE in index.config else ""
-    print(f"Wrote step {index.step} of {name} to {out}, in {dtype}{merged}.")
+    how = ", as an adapter" if adapter else ", with its adapter merged" if LORA_SCALE in index.config else ""
+    print(f"Wrote step {index.step} of {name} to {out}, in {dtype}{how}.")
+
+
+def _run_of(checkpoint: Path, index: Index, trusted: bool) -> tuple[dict[str, Any], Assets | None]:
+    """Returns what the checkpoint knows of its run, which is nothing if it is a script's own, and the run's assets."""
+    metadata = decode(index.metadata)
+    run = metadata if {"model_fingerprint", "data_fingerprint"} <= metadata.keys() else {}
+    if run.get("own_code") and not trusted:
+        raise InputError(f"{checkpoint} is of a model with code of its own. To run that, add --trust-remote-code.")
+    places = (Path(os.path.abspath(checkpoint)).parent.parent, checkpoint.resolve().parent.parent)
+    return run, next(filter(None, (Assets.find(place, run) for place in places)), None)
+
+
+def _name_of(checkpoint: Path, index: Index, run: dict[str, Any], model: str | None) -> str:
+    if not (name := model or run.get("model") or (index.base and index.base.model)):
+        raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its other files.")
+    return str(name)
+
+
+def _write_adapter(
+    checkpoint: Path, held: Path, index: Index, model: str | None, dtype: str, out: Path, trusted: bool
+) -> str:
+    """Returns the model's name. It reads none of the base's weights."""
+    if LORA_SCALE not in index.config:
+        raise InputError(f"{checkpoint} is of a run that trains every weight, so it has no adapter. Use --to hf.")
+    run, assets = _run_of(checkpoint, index, trusted)
+    name, rows = _name_of(checkpoint, index, run, model), stored_token_ids(index.config)
+    shapes = {key: tuple(shape) for key, shape in index.shapes.items() if key.endswith(FACTORS) or key in rows}
+    if assets:
+        copy_files(assets.asset_files, out)
+        if model:
+            write_json(out / ADAPTER, read_json(out / ADAPTER) | {"base_model_name_or_path": model, "revision": None})
+    else:
+        revision = index.base.revision if index.base and name == index.base.model else None
+        source = find_model(name, False, trusted, revision=revision).with_vocabulary(run.get("grown_to", 0))
+        _matching(checkpoint, index, source)
+        source = source.with_lora(_lora_of(shapes, index)).with_token_rows(next(iter(rows.values()), ()))
+        scales = [key for key in index.config if key.startswith(f"{LORA_SCALE}.")]
+        whole = index.base and index.params.keys() - shapes.keys()
+        if scales or whole or shapes != {param.name: param.shape for param in source.shape.adapters}:
+            raise InputError(
+                f"{checkpoint} trains whole weights too, or has adapters that differ by layer. Use --to hf, or save "
+                "Trainer.full_state_dict() with peft."
+            )
+        adapter_config(source).save_pretrained(out)
+    read = stored_reader(held, index)
+    write_adapter({key: read(key).to(getattr(torch, dtype)) for key in shapes}, out)
+    share_weights(out)
+    return name
+
+
+def _lora_of(shapes: dict[str, tuple[int, ...]], index: Index) -> Lora:
+    ranks = {key.split(".")[-2].removesuffix(SUFFIX): own[-2] for key, own in shapes.items() if key.endswith(".lora_A")}
+    rank = min(ranks.values())
+    targets = {*ranks} - {FUSED} | {*HALVES} if ranks.get(FUSED) == 2 * rank else ranks
+    return Lora(rank=rank, alpha=float(index.config[LORA_SCALE]) * rank, targets=sorted(targets))
 
 
 def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype: str, out: Path, trusted: bool) -> str:
     """Returns the model's name. The checkpoint's files are read from `held`."""
-    metadata = decode(index.metadata)
-    run = metadata if {"model_fingerprint", "data_fingerprint"} <= metadata.keys() else {}  # Or it is a script's own.
-    if run.get("own_code") and not trusted:
-        raise InputError(f"{checkpoint} is of a model with code of its own. To run that, add --trust-remote-code.")
-    places = (Path(os.path.abspath(checkpoint)).parent.parent, checkpoint.resolve().parent.parent)
-    if assets := next(filter(None, (Assets.find(place, run) for place in places)), None):
+    run, assets = _run_of(checkpoint, index, trusted)
+    if assets:
         name, source = run["model"], _matching(checkpoint, index, find_model(assets.model, False, trusted))
         copy_files(files_in(assets.model), out)
         carried = _carried(assets.folder.parent.parent, run, model, index, trusted)
     else:
-        if not (name := model or run.get("model") or (index.base and index.base.model)):
-            raise InputError(f"{checkpoint} does not name its model. Give that with --model, for its other files.")
+        name = _name_of(checkpoint, index, run, model)
         try:
             listed = any(run.get(MANIFEST, {}).values())
-            source = _matching(checkpoint, index, _named_model(name, run, trusted, with_weights=listed))
+            source = _named_model(name, run, trusted, with_weights=listed).with_vocabulary(run.get("grown_to", 0))
+            source = _matching(checkpoint, index, source)
             _write_named_files(replace(source, trusted=trusted), index, run, out, checkpoint)
         except InputError as error:
             raise InputError(str(error) if model else f"{error} --model gives the config and the tokenizer.") from error
@@ -155,7 +213,7 @@ def _matching(checkpoint: Path, index: Index, source: ModelSource) -> ModelSourc
         source.config.tie_word_embeddings = source.text_config.tie_word_embeddings = False
         source = replace(source, shape=describe(source.skeleton(), source.shape.table))
     params = {param.name: list(param.shape) for block in source.shape.blocks for param in block.params}
-    adapters = (".lora_A", ".lora_B", *(rows := stored_token_ids(index.config)))
+    adapters = (*FACTORS, *(rows := stored_token_ids(index.config)))
     if {key: shape for key, shape in index.shapes.items() if not key.endswith(adapters)} != params:
         raise InputError(f"{checkpoint} is of another model: ({index.model}) there, and ({source.shape.summary}) here.")
     if source.shape.tied and any(name.startswith("lm_head.") for name in rows):

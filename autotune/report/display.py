@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from autotune.report.confirmation import Confirmation
@@ -59,16 +59,29 @@ class Display:
         _Console(stderr=True, soft_wrap=True).print(Text(f"warning: {message}", "yellow"))
 
     @contextmanager
-    def bar(self, title: str) -> Iterator[Callable[[float], None]]:
-        """Yields a function that takes the fraction done. A log file gets the title alone."""
+    def progress(self, title: str, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+        """Yields a function that takes the fraction done and words to show. A log file gets the title alone."""
         if hidden := not self._err.is_terminal:
             self.say(f"{title}...")
-        columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         # Drawing takes processor time from the ranks that are being timed, so it is rare.
-        with Progress(*columns, console=self._err, disable=hidden, refresh_per_second=1) as progress:
-            task = progress.add_task(title, total=1)
-            yield lambda fraction: progress.update(task, completed=fraction)
-            progress.update(task, completed=1)
+        with Progress(TextColumn(title), *columns, console=self._err, disable=hidden, refresh_per_second=1) as progress:
+            progress.update(task := progress.add_task("", total=1), completed=done)
+            yield lambda fraction, words: progress.update(task, completed=fraction, description=words)
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[[float], None]]:
+        """This is for work that is all done when it returns."""
+        with self.progress(title) as show:
+            yield lambda fraction: show(fraction, "")
+            show(1, "")
+
+    def busy(self, title: str) -> Progress:
+        """Shows on a terminal how long some work has taken, whose end is not known."""
+        columns = SpinnerColumn(), TextColumn(title), TimeElapsedColumn()
+        progress = Progress(*columns, console=self._err, disable=not self._err.is_terminal, transient=True)
+        progress.add_task(title)
+        return progress
 
     def trial(self, trial: TrialRecord) -> None:
         outcome = format_seconds(trial.step_time_s) if trial.step_time_s else trial.state

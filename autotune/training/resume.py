@@ -31,6 +31,8 @@ class TrainRequest:
     started: float  # It is on time.monotonic()'s clock.
     cluster: Cluster | None = None
     nproc: int | None = None
+    new_mix: bool = False
+    dry: bool = False
 
 
 def resumed_request(

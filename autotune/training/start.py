@@ -22,8 +22,9 @@ from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.training.check import check_plan
 from autotune.training.messages import announce, complete_words, ending_words, listener
+from autotune.training.recipe import adapter_at, as_trained, implied_by, with_rates
 from autotune.training.resume import TrainRequest, resumed_request
-from autotune.tuner.run_setup import require_no_search, start_tuning
+from autotune.tuner.run_setup import is_too_short, require_no_search, start_tuning
 from profiles.data.sample import DataSample
 from profiles.degrees import hosts_of
 from profiles.devices import memory_limits, usable_memory_bytes
@@ -35,11 +36,12 @@ from trainer.checkpoint.format import Index, list_checkpoints, newest_index
 from trainer.errors import InputError
 from trainer.files import parse_record
 from trainer.limits import MemoryLimits
+from trainer.models.lora.start_adapter import StartAdapter
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.earlier import require_space
 from trainer.run.config.prepare import TrainingJob, model_for, model_name, model_of, prepare
-from trainer.run.config.settings import DEFAULT_RATES, FROM_RANDOM, FULL, LORA, Settings
+from trainer.run.config.settings import Settings, default_folder
 from trainer.run.config.stored_settings import StoredSettings
 from trainer.run.controller.complete import has_result, require_same_training
 from trainer.run.controller.recovery import Resources, train_elastically
@@ -51,19 +53,17 @@ from trainer.workers.supervisor import Supervisor
 
 def train(run: TrainRequest) -> int:
     """Returns the signal that stopped the run, or 0 if it reached its last step."""
-    plan = run.plan or _data_parallel(run)
-    out = run.out or _default_folder(model_name(plan, run.given.get("model")))
-    earlier = newest_index(out / "checkpoints")
+    plan, adapter = run.plan or _data_parallel(run), adapter_at(run.given)
+    given = implied_by(adapter) | run.given
+    out = run.out or default_folder(model_name(plan, given.get("model")))
+    if not (earlier := newest_index(out / "checkpoints")):
+        run = replace(run, given=given)
     run, stored = resumed_request(run, plan, earlier, out)
     try:
-        return _train(run, run.plan or _data_parallel(run, stored.values.get("spares", 0)), stored, earlier, out)
+        plan = run.plan or _data_parallel(run, stored.values.get("spares", 0))
+        return _train(run, plan, stored, earlier, out, adapter or adapter_at(stored.values))
     except InputError as error:
         raise InputError(f"{error} {stored.taken_words}".strip()) from error
-
-
-def _default_folder(model: str) -> Path:
-    path = Path(os.path.abspath(os.path.expanduser(model)))
-    return Path(f"runs/train-{path.stem if os.path.isfile(path) else path.name}")
 
 
 def _data_parallel(run: TrainRequest, spares: int = 0) -> Plan:
@@ -81,17 +81,27 @@ def _sized(run: TrainRequest, plan: Plan, data: JobData, earlier: Index | None, 
     """Gives the plan the size of its step and its adapters."""
     settings = data.settings
     size = {name: getattr(settings, name) for name in StepSize._fields}
-    if not (plan := plan.completed(**size)).size and (plan.batch_tokens or not run.plan):
+    if (plan := plan.completed(**size)).global_batch and plan.seq_len and data.sources.pairs:
+        plan = plan.model_copy(update={"global_batch": None, "batch_tokens": plan.global_batch * plan.seq_len})
+    if not plan.size and (plan.batch_tokens or not run.plan):
         source = model_of(plan, settings.model, run.trusted, weights=False, earlier=earlier)
         launched, device_type = local_world(None if run.cluster else plan.world_size, run.cluster)
         hosts, asked = hosts_of(launched, range(plan.world_size)), (plan.seq_len, plan.global_batch, plan.batch_tokens)
-        plan = plan.completed(**job_size(source, hosts, device_type, *asked, data)._asdict())
+        source = source if earlier else data.grown(source)
+        plan = plan.model_copy(update=job_size(source, hosts, device_type, *asked, data)._asdict())
     if (lora := settings.lora(plan.lora)) and not plan.lora and (plan.measured or plan.predicted):
         display.warn("The plan was chosen for training every weight. Under LoRA, another plan may be faster.")
     return plan.model_copy(update={"lora": lora, "quantize": settings.quantize or plan.quantize})
 
 
-def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index | None, out: Path) -> int:
+def _train(
+    run: TrainRequest,
+    plan: Plan,
+    stored: StoredSettings,
+    earlier: Index | None,
+    out: Path,
+    adapter: StartAdapter | None,
+) -> int:
     display, settings = Display(), Settings(**stored.values)
     if tunes := settings.tune and not run.plan:
         require_no_search(out)
@@ -113,9 +123,11 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
             check_size(source)
             _require_data(source, settings, earlier)
 
-        source = model_for(plan, settings.model, run.trusted, before_download, earlier)
+        revision = adapter.revision if adapter and adapter.model == settings.model else None
+        source = model_for(plan, settings.model, run.trusted, before_download, earlier, revision)
         _require_data(source, settings, earlier)
-        settings, rate_words = _with_rate(settings, source)
+        source = as_trained(source, data, adapter, earlier)
+        settings, rate_words = with_rates(settings, source, data.sources.pairs, bool(earlier))
         plan = plan.model_copy(update={"lora": source.lora})
         modules = [source.module, "trainer.run.worker.loop", *([measure_profile.__module__] if tunes else [])]
         profile = _find_profile(plan, settings.profile, "profile" in run.given, source, hosts, device_type)
@@ -124,20 +136,31 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
             local_world(wanted, run.cluster, asked_by)
         several_hosts, own_template = len(all_hosts) > 1, "chat_template" in run.given
         with prepare(
-            plan, source, settings, out, several_hosts, display.bar, own_template, earlier, data.sources
+            plan,
+            source,
+            settings,
+            out,
+            several_hosts,
+            display.bar,
+            own_template,
+            earlier,
+            data.sources,
+            run.new_mix,
+            run.dry,
         ) as job:
             changes, in_config = stored.changes(settings, plan), list(job.config_changes)
             if complete := job.first_step == job.settings.steps:
                 require_same_training(job, stored, changes, in_config)
                 if has_result(job):
-                    return _report_complete(job, display)
+                    return _report_complete(job, display, run.dry)
             elif job.resumed:
-                require_space(out, job.source, job.resumed, settings.keep_checkpoints)
+                require_space(out, job.source, job.resumed, settings)
             if ranks < plan.world_size:
                 display.warn(
                     f"The plan is for {plan.world_size} ranks, and the run goes on with the {ranks} that were launched."
                 )
-            require_shared(supervisor, [*source.paths, *job.data.paths], out)
+            if not run.dry:  # It writes a file there.
+                require_shared(supervisor, [*source.paths, *job.data.paths], out)
             supervisor.preload = modules
             hardware = inspect_hardware(supervisor, ranks, device_type)
             limits = _memory_limits(plan, settings, hardware, display)
@@ -147,6 +170,12 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
                 display.say(stored.taken_words)
             for change in (*changes.values(), *in_config):
                 display.say(f"{change}.")
+            if tunes and not complete and is_too_short(job, "tune" in run.given, hosts, device_type, limits):
+                tunes = False
+                display.say("The run is too short to gain from tuning, so each rank holds the whole model. See --tune.")
+            if run.dry:
+                display.report(f"This is a dry run. Without --dry-run, it trains in {out}.")
+                return 0
             check_plan(supervisor, job, ranks, device_type, limits.least, usable_memory_bytes(hardware), display)
             tuner = None
             if tunes and not complete:
@@ -170,10 +199,10 @@ def _train(run: TrainRequest, plan: Plan, stored: StoredSettings, earlier: Index
             with (
                 reporting(lambda: job.out if job.lease.held else None, display),
                 Health(hardware.devices) as health,
-                display.bar("Training") as advance,
+                display.progress("Training", job.first_step / job.settings.steps) as show,
             ):
                 resources = Resources(device_type, limits.most, adviser, health.describe, all_hosts, tuner)
-                listen = listener(job, display, advance)
+                listen = listener(job, display, show)
                 last, stopped_by = train_elastically(
                     job, supervisor, resources, listen, run.started, out / "logs" / "train.log"
                 )
@@ -203,17 +232,9 @@ def _require_data(source: ModelSource, settings: Settings, earlier: Index | None
         )
 
 
-def _with_rate(settings: Settings, source: ModelSource) -> tuple[Settings, str]:
-    """Gives the settings a learning rate if they have none, and says what the rate is."""
-    if settings.lr is not None:
-        return settings, f"The learning rate is {settings.lr:g}."
-    rate = DEFAULT_RATES[kind := LORA if source.lora else FULL if source.folder else FROM_RANDOM]
-    return replace(settings, lr=rate), f"The learning rate is {rate:g}, the default for {kind}. --lr sets another."
-
-
-def _report_complete(job: TrainingJob, display: Display) -> int:
+def _report_complete(job: TrainingJob, display: Display, dry: bool) -> int:
     """Ends a run that has its result already. It starts no worker."""
-    if not (job.out / "report.html").exists():
+    if not (dry or (job.out / "report.html").exists()):
         with reporting(lambda: job.out, display):
             pass
     end = "--epochs" if job.settings.epochs else "--steps"

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from autotune.job import Job, asked_memory, data_identity, profile_data_words, profile_job, read_profile
+from autotune.planner.length import holds_untuned
 from autotune.report.display import Display
 from autotune.report.run_log import holds_a_run
 from autotune.study.full_disk import naming_a_full_disk
@@ -18,10 +19,12 @@ from autotune.tuner.in_run import LiveSearch
 from profiles.format import Profile
 from trainer.errors import InputError, RunError
 from trainer.files import set_aside, write_record
+from trainer.limits import MemoryLimits
 from trainer.run.config.prepare import TrainingJob
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 
 LONG_RUN = 1000  # For fewer steps, the profile times each block only once.
+SHORT_RUN = 25  # A profile takes about as long as so many steps.
 
 
 def require_no_search(out: Path) -> None:
@@ -37,6 +40,13 @@ def require_no_search(out: Path) -> None:
             f"{out} holds a plan.json or a study that is not from a run's own tuning, and would be lost. To train "
             f"under that plan, give --plan {out / 'plan.json'}. Otherwise give --no-tune, or another --out."
         )
+
+
+def is_too_short(run: TrainingJob, asked: bool, hosts: tuple[int, ...], device_type: str, limits: MemoryLimits) -> bool:
+    """Says whether a profile would cost more than any plan could save. A run that needs a plan to fit is tuned."""
+    has_profile = run.settings.profile or os.path.lexists(run.out / "profile.json")
+    is_short = run.settings.steps - run.first_step < SHORT_RUN
+    return is_short and not (asked or has_profile) and holds_untuned(run, hosts, device_type, limits)
 
 
 def start_tuning(

@@ -46,6 +46,6 @@ def heaviest_step(batches: DocumentBatches) -> StepRows:
     """Returns a step that has the longest document, and as many other tokens as can be beside it."""
     order = batches.order
     start, length = order.longest()
-    others = min(max(order.step_tokens - length, order.step_tokens // 2), int(order.edges[-1]) - length)
+    others = min(max(order.step_tokens - length, order.step_tokens // 2), order.tokens - length)
     starts, lengths = _first_documents(order, others) if others else (np.empty(0, int),) * 2
     return batches.joined(np.append(starts, start), np.append(lengths, length))

@@ -18,7 +18,8 @@ from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
-from trainer.run.config.data import DataSources, RunData, as_batch, open_run_data
+from trainer.run.config.data import RunData, as_batch, open_run_data
+from trainer.run.config.finding import DataSources
 from trainer.run.config.settings import Settings
 from trainer.run.controller.typical import TypicalSteps
 from trainer.step_size import StepSize

@@ -1,7 +1,7 @@
 """One rank's shard of an attention or an MLP. Its split, in layout/splits/, decides what is exchanged and when."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -56,6 +56,8 @@ class _Visit:
     chunks: Chunks
     seq_len: int
     light: bool
+    loads_E: Tensor | None  # The experts' loads are added here.
+    counted: set[int] = field(default_factory=set)  # These chunks are in those loads.
     dispatch: Dispatch | None = None
     chunk: int = 0  # The module is running on this one.
 
@@ -149,7 +151,8 @@ class ShardedBlock:
     def adapt(self, weight_grads: WeightGradients, device: torch.device, dtype: torch.dtype) -> None:
         block, module, table, units = self._block, self._module, self._table, self.widths
         for path, adapted in module.named_modules():
-            if isinstance(adapted, Adapted):
+            # Gemma 4's experts have the whole layer as their module.
+            if isinstance(adapted, Adapted) and any(p.name.endswith(f".{path}.lora_A") for p in block.params):
                 adapted.draw_kept = partial(self._draw_kept, adapted, path)
         if isinstance(table, Uncut):
             return
@@ -211,10 +214,22 @@ class ShardedBlock:
     def _run_experts(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         visit = self._visit
         assert self._experts and visit
+        if visit.loads_E is not None and visit.chunk not in visit.counted:
+            self._count(visit, visit.loads_E, chosen)
         if not self._split.local:
             return self._experts.start(tokens, chosen, weights, visit.light)()
         visit.dispatch = visit.dispatch or Dispatch(visit.chunks.route, self._holder_E, chosen)
         return visit.dispatch.run(self._experts, tokens, weights, visit.light)
+
+    def _count(self, visit: _Visit, loads_E: Tensor, chosen_TK: Tensor) -> None:
+        """Each token counts once. Where a whole group routes it, its first member does that."""
+        visit.counted.add(visit.chunk)
+        now, route = self._current(), visit.chunks.route
+        span = now.shards.owned[route.comm.rank] if self._split.local else range(0) if self._member else route.span
+        if span:
+            real_T = now.real(span)
+            real_T = real_T if len(real_T) == len(chosen_TK) else visit.chunks.dealt(real_T)[visit.chunk]
+            loads_E.scatter_add_(0, chosen_TK.flatten(), real_T[:, None].expand_as(chosen_TK).flatten())
 
     @torch.compiler.disable
     def _draw_kept(self, adapted: Adapted, path: str, tokens: int) -> Tensor:
@@ -227,7 +242,7 @@ class ShardedBlock:
     def _dropout_seed(self, path: str) -> int:
         """The input projections of a group all read the same tokens. Each output projection has inputs of its own."""
         route = (now := self._current()).chunks[self._block.name].route
-        own = self._split.local or path == getattr(self._table, "output", None)
+        own = self._split.local or path.split(".")[-1] == getattr(self._table, "output", "").split(".")[-1]
         drawer = route.comm.rank if own else route.group.start
         return derive_seed(now.seed, self._block.name, path, drawer)
 
@@ -288,7 +303,8 @@ class ShardedBlock:
             logits_NE, _, chosen_NK = self._module.get_submodule(self._table.router)(own_NH)
             now.balance.observe(logits_NE, chosen_NK, now.counted_N)
         options = self._options()
-        visit = _Visit(chunks, now.seq_len, recomputation(self._block, options) == "light")
+        loads_E = now.loads.get(self._block.name) if now.loads else None
+        visit = _Visit(chunks, now.seq_len, recomputation(self._block, options) == "light", loads_E)
         clears = self._clears_padding and (route.owned or not self._split.local)
         mask_RS = given[1].get("attention_mask") if clears else None
         if mask_RS is not None:

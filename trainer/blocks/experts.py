@@ -13,11 +13,13 @@ from trainer.blocks.fusion import fuse
 from trainer.blocks.matrix import ALIGNMENT_BYTES
 from trainer.comm.groups import ProcessGroups
 from trainer.layout.shape import Block, Param
+from trainer.models.lora.experts import require_no_adapter
 from trainer.private.hf import GATE, set_experts_kernel
 
 
 def fit_experts(experts: Any, block: Block, dtype: torch.dtype, fused: bool) -> None:
     """Prepares a module that runs its own forward on some channels of every expert."""
+    require_no_adapter(experts, block.name)
     down = block.params[0]
     if block.expert_width * dtype.itemsize % ALIGNMENT_BYTES:
         experts.config = copy.copy(experts.config)

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from trainer.blocks.fusion import fuse
-from trainer.blocks.matrix import ExpertMatrices, is_readable
+from trainer.blocks.matrix import ExpertMatrices, LowRankExperts, is_readable
 from trainer.blocks.recompute import keeping_inputs
+from trainer.models.lora.experts import adapter_of
 from trainer.private.hf import GATE
 from trainer.state.gradients import WeightGradients
 
@@ -103,14 +104,19 @@ def _activate(activation: Callable[[Tensor], Tensor], products_PW: Tensor, weigh
     return (activation(products_PW) * weights_P[:, None]).to(products_PW.dtype)
 
 
+def _matrices(experts: Any, name: str, grads: WeightGradients) -> ExpertMatrices:
+    if adapter := adapter_of(experts, name):
+        return LowRankExperts(getattr(experts, name), adapter, experts.is_transposed, grads)
+    return ExpertMatrices(getattr(experts, name), None, experts.is_transposed, grads)
+
+
 class GroupedExperts:
     """Computes what transformers' experts interface does, for the experts `held`. Others add nothing."""
 
     def __init__(self, experts: Any, held: range, grads: WeightGradients, fused: bool) -> None:
         self._experts, self._held = experts, held
         self._name = "gate_up_proj" if experts.has_gate else "up_proj"
-        self._first = ExpertMatrices(getattr(experts, self._name), None, experts.is_transposed, grads)
-        self._last = ExpertMatrices(experts.down_proj, None, experts.is_transposed, grads)
+        self._first, self._last = (_matrices(experts, name, grads) for name in (self._name, "down_proj"))
         self._activation = getattr(experts, GATE) if experts.has_gate else experts.act_fn
         self._activate = fuse(_activate) if fused else _activate
 

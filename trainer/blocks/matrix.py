@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, linear, pad
 
 from trainer.comm.route import cast
+from trainer.models.lora.experts import ExpertAdapter
 from trainer.models.lora.projections import Adapted
 from trainer.state.gradients import WeightGradients
 
@@ -150,25 +151,58 @@ class ExpertMatrices(Matrix):
     """One projection of every expert that the rank holds. With `ends_E` on the host, each expert takes a matmul."""
 
     def times(self, rows: Tensor, ends_E: Tensor, backward: bool = False) -> Tensor:
-        matrices = self.operand(backward)
-        if ends_E.device == rows.device:
-            return _grouped(rows.contiguous(), matrices, ends_E)
-        out = rows.new_empty(len(rows), matrices.shape[2])
-        for matrix, own, place in zip(matrices, _by_expert(rows, ends_E), _by_expert(out, ends_E), strict=True):
-            if own.shape[0]:
-                torch.mm(own, matrix, out=place)
-        return out
+        return _times_each(rows, self.operand(backward), ends_E)
 
     def accumulate_each(self, inputs: Callable[[], Tensor], grads: Tensor, ends_E: Tensor) -> None:
-        if not self.weight.requires_grad:
-            return
-        left, right = (each.contiguous() for each in (inputs(), grads)[:: 1 if self._inputs_first else -1])
-        total, first = self.grads.target(self.weight)
-        if ends_E.device == left.device and not (is_readable(left) and left.dtype == torch.float32):
-            (total.copy_ if first else total.add_)(_grouped(left, right, ends_E))
-            return
-        for own, lefts, rights in zip(total, _by_expert(left.T, ends_E, 1), _by_expert(right, ends_E), strict=True):
-            add_product(own, lefts, rights, first)
+        if self.weight.requires_grad:
+            left, right = (inputs(), grads)[:: 1 if self._inputs_first else -1]
+            _add_each(*self.grads.target(self.weight), left, right, ends_E)
+
+
+class LowRankExperts(ExpertMatrices):
+    """The same with a LoRA adapter for each expert. The sum of a matrix and its adapter is never made."""
+
+    def __init__(self, weight: Tensor, adapter: ExpertAdapter, inputs_first: bool, grads: WeightGradients) -> None:
+        super().__init__(weight, None, inputs_first, grads)
+        self._a, self._b, self._scale = adapter.lora_A, adapter.lora_B, adapter.lora_scale
+
+    def _low(self, rows: Tensor, ends_E: Tensor, backward: bool) -> Tensor:
+        factor = self._b.detach() if backward else self._a.detach().mT
+        return _times_each(rows, cast(factor, rows.dtype), ends_E) * self._scale
+
+    def times(self, rows: Tensor, ends_E: Tensor, backward: bool = False) -> Tensor:
+        factor = cast(self._a.detach() if backward else self._b.detach().mT, rows.dtype)
+        return (
+            super().times(rows, ends_E, backward).add_(_times_each(self._low(rows, ends_E, backward), factor, ends_E))
+        )
+
+    def accumulate_each(self, inputs: Callable[[], Tensor], grads: Tensor, ends_E: Tensor) -> None:
+        rows = inputs()
+        super().accumulate_each(lambda: rows, grads, ends_E)
+        if self._a.grad is not None:
+            _add_each(self._a.grad, False, self._low(grads, ends_E, backward=True), rows, ends_E)
+        if self._b.grad is not None:
+            _add_each(self._b.grad, False, grads, self._low(rows, ends_E, backward=False), ends_E)
+
+
+def _times_each(rows: Tensor, matrices: Tensor, ends_E: Tensor) -> Tensor:
+    if ends_E.device == rows.device:
+        return _grouped(rows.contiguous(), matrices, ends_E)
+    out = rows.new_empty(len(rows), matrices.shape[2])
+    for matrix, own, place in zip(matrices, _by_expert(rows, ends_E), _by_expert(out, ends_E), strict=True):
+        if own.shape[0]:
+            torch.mm(own, matrix, out=place)
+    return out
+
+
+def _add_each(total: Tensor, overwrite: bool, left: Tensor, right: Tensor, ends_E: Tensor) -> None:
+    """Adds to each expert's gradient the product of its rows of `left`, transposed, and of `right`."""
+    left, right = left.contiguous(), right.contiguous()
+    if ends_E.device == left.device and not (is_readable(left) and left.dtype == torch.float32):
+        (total.copy_ if overwrite else total.add_)(_grouped(left, right, ends_E))
+        return
+    for own, lefts, rights in zip(total, _by_expert(left.T, ends_E, 1), _by_expert(right, ends_E), strict=True):
+        add_product(own, lefts, rights, overwrite)
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ from trainer.blocks.experts import Balance
 from trainer.blocks.recurrent import DocumentRows
 from trainer.comm.chunks import Chunks
 from trainer.comm.fetch import Fetcher
+from trainer.comm.world import upload
 from trainer.layout.documents.fetching import MixerRows
 from trainer.layout.documents.pieces import Pieces
 from trainer.layout.documents.step import mixer_groups
@@ -35,6 +36,7 @@ class Pass:
     seed: int  # It is the same on every rank.
     device: torch.device
     pool: range | None = None  # If the documents are placed, one may be split among these ranks.
+    loads: dict[str, Tensor] | None = None  # If it is set, each block adds up there the tokens that choose each expert.
     lent: dict[str, Tensor] = field(default_factory=dict)  # Blocks leave these for later ones.
     _shared: dict[object, Any] = field(default_factory=dict)
 
@@ -56,6 +58,12 @@ class Pass:
     @cached_property
     def packed(self) -> bool:
         return self.batch.mask is None and not self.batch.is_plain and bool(self.batch.starts[:, 1:].any())
+
+    def real(self, span: range) -> Tensor:
+        """Returns 1 for each of these tokens, or 0 if it is padding."""
+        return self._once(
+            span, lambda: upload(self.batch.real.reshape(-1)[span.start : span.stop].double(), self.device)
+        )
 
     def by_document(self, block: Block) -> bool:
         """Says whether a block is a recurrence whose stock forward cannot take this pass's tokens as they are."""

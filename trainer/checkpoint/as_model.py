@@ -16,6 +16,7 @@ from trainer.checkpoint.format import Index, stored_slot
 from trainer.errors import InputError
 from trainer.models.files.stored import INDEX, SINGLE, as_stored
 from trainer.models.identity import LORA_SCALE, stored_token_ids
+from trainer.models.lora.experts import SUFFIX, with_adapter
 from trainer.models.lora.token_rows import weight_name
 from trainer.models.source import ModelSource, loose_buffers
 from trainer.private.hf import fp32_patterns
@@ -92,6 +93,18 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
+def stored_reader(
+    checkpoint: Path, index: Index, frozen: Callable[[str], Tensor] | None = None
+) -> Callable[[str], Tensor]:
+    def read(name: str) -> Tensor:
+        if frozen and name not in index.params:
+            return frozen(name)
+        stored = index.params[name]
+        return stored_slot(checkpoint, index, name).narrow(stored.dim, 0, stored.shape[stored.dim])
+
+    return read
+
+
 def merged_weights(
     checkpoint: Path, index: Index, source: ModelSource, frozen: Callable[[str], Tensor] | None
 ) -> Callable[[str], Tensor]:
@@ -99,18 +112,17 @@ def merged_weights(
     skeleton = source.skeleton()
     rows = {weight_name(name): (name, ids) for name, ids in stored_token_ids(index.config).items()}
 
-    def read(name: str) -> Tensor:
-        if frozen and name not in index.params:
-            return frozen(name)
-        stored = index.params[name]
-        return stored_slot(checkpoint, index, name).narrow(stored.dim, 0, stored.shape[stored.dim])
+    read = stored_reader(checkpoint, index, frozen)
 
     def merged(name: str) -> Tensor:
-        values, path = read(name), name.removesuffix(".weight")
-        if f"{path}.lora_A" in index.params:
+        values = read(name)
+        for path in (
+            path for path in (name.removesuffix(".weight"), name + SUFFIX) if f"{path}.lora_A" in index.params
+        ):
             scale = float(index.config.get(f"{LORA_SCALE}.{path}", index.config[LORA_SCALE]))
-            outputs_first = values.T if isinstance(skeleton.get_submodule(path), Conv1D) else values
-            outputs_first.addmm_(read(f"{path}.lora_B"), read(f"{path}.lora_A"), alpha=scale)
+            module = skeleton.get_submodule(name.rpartition(".")[0])
+            inputs_first = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            values = with_adapter(values, read(f"{path}.lora_A"), read(f"{path}.lora_B"), scale, inputs_first)
         if name in rows:
             values[list(rows[name][1])] = read(rows[name][0])
         return values

@@ -71,6 +71,8 @@ def find_base(checkpoint: Path, base: Base, model: str | None = None, trusted: b
             f"{checkpoint} holds only adapters, and their base cannot be read. If it has moved, give it as the model. "
             f"{error}"
         ) from error
+    if embedding := base.params.get(source.shape.blocks[0].params[0].name):
+        source = source.with_vocabulary(embedding.shape[0])
     known = [param for block in source.shape.blocks for param in block.params if param.name in base.params]
     require_same_weights(checkpoint, base, source.name, weight_digests(source, known) if source.folder else {})
     return source

@@ -4,6 +4,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from trainer.checkpoint.base import (
     stored_base,
 )
 from trainer.checkpoint.configs import compare_configs
-from trainer.checkpoint.format import Base, Index, newest_good, read_index, set_aside_after
+from trainer.checkpoint.format import WEIGHT, Base, Index, newest_good, read_index, set_aside_after
 from trainer.checkpoint.optimizer import changes, resume_settings
 from trainer.checkpoint.save import Saver
 from trainer.checkpoint.state import TrainingState, fill_from, require_compatible
@@ -69,6 +70,7 @@ class Checkpoints(Saver):
         self._source = source if source and source.folder else None
         self.base = stored_base(self._shape) if self._shape.adapters and not self._source else None
         self._saved: tuple[Any, ...] = ()  # The folder, step and metadata of the last save or load.
+        self._newest: Future[Path] | None = None  # This stands for that checkpoint.
         self._last: _Saving | None = None
 
     def save(self, folder: Path, step: int, seed: int, keep: int, metadata: Mapping[str, Any] | None) -> Future[Path]:
@@ -79,7 +81,7 @@ class Checkpoints(Saver):
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"metadata cannot be saved: {error}. Use plain values and tensors.") from error
         self.wait()
-        place, last = folder.absolute(), self.pending
+        place, last = folder.absolute(), self._newest
         if last and self._saved[:2] == (place, step) and not Future.exception(last):
             if metadata is not None and stored != self._saved[2]:
                 raise InputError(f"Step {step} is saved in {folder} already, with other metadata. Save it once.")
@@ -91,8 +93,14 @@ class Checkpoints(Saver):
         future = self.start(state, place, keep, header, packed)
         if dist.get_rank() == 0:
             future.add_done_callback(_warn_of_failure)
-        self.pending = self._last = _Saving(future)
+        self.pending = self._newest = self._last = _Saving(future)
         return self._last
+
+    def save_best(self, folder: Path, step: int, seed: int, metadata: Mapping[str, Any]) -> Future[Path]:
+        """Saves the weights alone, in the place of those that `folder` has as the best."""
+        self.base = self._own_base()
+        weights = [replace(kept, slots={WEIGHT: kept.slots[WEIGHT]}, others={}) for kept in self._state.kept()]
+        return self.start(weights, folder.absolute(), 0, self.header(step, seed) | {"metadata": encode(dict(metadata))})
 
     def _own_base(self) -> Base | None:
         """Digests are made only when they are first needed, and the ranks share that work."""
@@ -161,6 +169,7 @@ class Checkpoints(Saver):
         self.base = base
         self.pending, self._saved = Future(), (checkpoint.absolute().parent, index.step, index.metadata)
         self.pending.set_result(checkpoint)
+        self._newest = self.pending
 
     def _without_frozen(self, checkpoint: Path, index: Index) -> tuple[Index, Base]:
         """A checkpoint before version 3 has the frozen weights, never in 4 bits. They are read from there and stored

@@ -19,6 +19,7 @@ from trainer.models.files.stored import Part, StoredTensor
 INDEX, SUMS = "index.json", "SHA256SUMS"
 WEIGHT = "weight"
 BASE = "base-"  # The folder of a stored base begins so.
+BEST = "best"  # Under this key of its metadata, a copy of the best weights has their held-out loss.
 PACKED = "optimizer"  # The key of a state_dict that is stored whole.
 MAX_INDEX_BYTES = 2**30
 
@@ -127,6 +128,15 @@ def newest_index(folder: Path) -> Index | None:
             if f"{checksum(checkpoint / INDEX)}  {INDEX}".encode() in (checkpoint / SUMS).read_bytes():
                 return read_index(checkpoint)
     return None
+
+
+def best_in(folder: Path) -> dict[Path, Index]:
+    """Returns the copies of a run's best weights. Any other checkpoint there is the user's."""
+    found = {}
+    for path in list_checkpoints(folder).values():
+        with suppress(InputError):
+            found[path] = read_index(path)
+    return {path: index for path, index in found.items() if BEST in index.metadata}
 
 
 def damage(checkpoint: Path) -> str | None:

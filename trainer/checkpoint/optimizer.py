@@ -15,14 +15,15 @@ from trainer.checkpoint.format import Index
 from trainer.checkpoint.values import decode, encode
 from trainer.errors import InputError, one_line
 from trainer.private.pytorch import PRE_STEP_HOOKS
+from trainer.state.muon import MuonAdamW
 
 GroupSettings = list[dict[str, Any]]
 ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    """A stock optimizer is known to update each element on its own, with state that any plan can reshard."""
-    return type(optimizer) in (getattr(torch.optim, name) for name in ELEMENTWISE)
+    """A stock optimizer is known to give the same result under any plan, with state that any plan can reshard."""
+    return type(optimizer) in (MuonAdamW, *(getattr(torch.optim, name) for name in ELEMENTWISE))
 
 
 def pack(optimizer: Optimizer) -> Tensor:

@@ -44,6 +44,7 @@ class Saver:
     def start(
         self, state: list[ParamState], folder: Path, keep: int, header: dict[str, Any], packed: Tensor | None = None
     ) -> Future[Path]:
+        """With a `keep` of 0, it takes the place of the best weights in `folder`, whatever their step."""
         self.connect()
         self.wait()
         base: form.Base | None = header["base"]
@@ -87,9 +88,13 @@ class Saver:
         rank, folder = dist.get_rank(), target.parent
         partial = folder / f".{form.folder_name(header['step'])}.partial"
 
+        outdone: list[Path] = []
+
         def prepare() -> None:
             self.guard()
-            if later := [step for step in form.list_checkpoints(folder) if step >= header["step"]]:
+            outdone[:] = form.best_in(folder) if keep == 0 else ()
+            saved = (step for step, path in form.list_checkpoints(folder).items() if path not in outdone)
+            if later := [step for step in saved if step >= header["step"]]:
                 raise FileExistsError(f"{form.folder_name(later[-1])} is there already. Load it, or use another folder")
             for stale in folder.glob(".step-*"):
                 discard(stale)
@@ -109,8 +114,12 @@ class Saver:
             lines = [f"{form.checksum(partial / form.INDEX)}  {form.INDEX}\n", *sums]
             (partial / form.SUMS).write_text("".join(lines), encoding="ascii")
             sync(partial / form.SUMS, partial)
+            if target in outdone:
+                discard(target)
             partial.rename(target)
             sync(folder)
+            for path in set(outdone) - {target}:
+                discard(path)
             if keep:
                 self._prune(folder, keep)
 

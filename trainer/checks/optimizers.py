@@ -38,7 +38,7 @@ WATCH_EVERY, DRIFT = 100, 1e-6
 TOLERANCE = 1e-4
 QUANTIZED_TOLERANCE = 0.15  # Sharding moves the edges of the blocks that share a scale, and so changes the rounding.
 SAMPLED = 16  # The elements of a stand-in's update that the ranks compare.
-REMEDY = "Use an element-wise optimizer such as AdamW, or a plan with tp 1, no ZeRO and one stage."
+REMEDY = "Use an element-wise optimizer such as AdamW, trainer.MuonAdamW, or a plan with tp 1, no ZeRO and one stage."
 SAME_DRAWS = (
     "Turn its noise off, or let it draw from a generator of its own that has the same fixed seed on every rank, under "
     "a plan with tp 1, no ZeRO and one stage."

@@ -26,14 +26,16 @@ from trainer.layout.shape import Block, Param
 from trainer.layout.shards import Layout
 from trainer.layout.splits import SPLITS
 from trainer.layout.splits.base import members_of
+from trainer.models.lora.experts import MERGING, ExpertAdapter
 from trainer.models.lora.projections import ADAPTED, Adapted
 from trainer.models.parts import output_of, part_at, text_path
 from trainer.models.weights import fork_rng, generator
 from trainer.private.hf import set_attention_kernel, set_experts_kernel
-from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS
+from trainer.private.pytorch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, hooks_of
 from trainer.tables import Attention, Experts, Recurrent, Uncut
 
 TOKENS = 8
+OURS = (*ADAPTED.values(), ExpertAdapter)
 # Of the input and of the output's gradient. A clamp shows only where it has values of about its size.
 SCALES = (0.1, 1e-5), (1.0, 1e-3), (12.0, 1.0)
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
@@ -85,9 +87,9 @@ def _own_code(skeleton: Any, layout: Layout, block: Block) -> list[str]:
     places = ["all modules"] * any(GLOBAL_MODULE_HOOKS)
     for name, part in _parts(skeleton, layout, block).items():
         for path, module in part.named_modules(prefix=name):
-            known = is_stock(module) or type(module) in ADAPTED.values() or type(module).__module__ == proved
+            known = is_stock(module) or type(module) in OURS or type(module).__module__ == proved
             patched = "forward" in vars(module) or any(callable(v) and is_users(v) for v in vars(module).values())
-            hooked = not _gets_sum(block, path) and any(getattr(module, kind) for kind in MODULE_HOOKS)
+            hooked = not _gets_sum(block, path) and any(hook not in MERGING for hook in hooks_of(module))
             if patched or not known or hooked:
                 places.append(path)
     return places

@@ -51,8 +51,7 @@ class Batches:
         ends_short = order.has_short_row(step, rows)
         # Every rank divides by the batch's count of labels.
         for index in range(rows) if self._chats or self._separator is not None or ends_short else needed(rows):
-            start = order.row(step, index) * seq_len
-            found = self._ids[start : start + seq_len]
+            found = self._ids[order.span(step, index)]
             words[index, : len(found)], padding[index, len(found) :] = found, True
         if self._chats:
             flags = [words & flag != 0 for flag in (SCORED, STARTS, PADDING)]

@@ -14,7 +14,17 @@ import numpy as np
 from trainer.data.cache import cached, copied, file_digests, json_digest, tokenizer_digests
 from trainer.data.checked import JoinedIds, TokenFile
 from trainer.data.ids import open_ids, scanned
-from trainer.data.packing import ID_BITS, Packing, RowRules, document_ends, examples_in, pack, scored_count
+from trainer.data.packing import (
+    ID_BITS,
+    Packing,
+    RowRules,
+    document_ends,
+    examples_in,
+    length_of,
+    pack,
+    scored_count,
+    sides_of,
+)
 from trainer.data.reading.kinds import IDS, is_compressed
 from trainer.data.reading.sources import DataSource, naming_the_file
 from trainer.data.text import Encoder
@@ -94,7 +104,8 @@ class Tokens:
         for words in examples_in(self.path):
             if labels := scored_count(words):
                 count, scored = count + 1, scored + labels
-                over, past = over + (len(words) > length), past + scored_count(words[length:])
+                over += length_of(words) > length
+                past += sum(scored_count(side[length:]) for side in sides_of(words))
         raise InputError(
             f"{name}: {over:,} of its {count:,} examples are longer than {bound}, and the longest has {self.longest:,} "
             f"tokens. {past / scored:.1%} of the scored tokens ({past:,}) lie past that length. {remedy}, or say what "
@@ -115,8 +126,8 @@ def open_data(
         for text, group in groupby(sources, is_text):
             alike = list(group)
             if not text:
-                if options.reading.data_format == "chat":
-                    raise InputError(f"{alike[0].name}: holds token ids, but --data-format is chat.")
+                if (form := options.reading.data_format) in ("chat", "pairs"):
+                    raise InputError(f"{alike[0].name}: holds token ids, but --data-format is {form}.")
                 reading = options.vocabulary, options.seq_len, options.token_dtype
                 opened = ((each.name, open_ids(each.files[0], *reading)) for each in alike)
                 files += [scanned(file, origin, options.vocabulary, digest) for origin, file in opened]

@@ -1,7 +1,7 @@
 """Steps that are sets of documents: where a corpus's documents are, and which of them each step takes."""
 
 import hashlib
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +13,8 @@ import numpy as np
 from trainer.data.batches import StepRows
 from trainer.data.cache import cached, copied
 from trainer.data.corpus import Corpus, DataOptions
-from trainer.data.packing import ID_BITS, SCORED, STARTS, document_ends
-from trainer.units import counted
+from trainer.data.packing import ID_BITS, RESTARTS, SCORED, STARTS, document_ends
+from trainer.units import counted, part_of
 
 SCANNED_TOKENS, SHUFFLED_AT_ONCE = 2**22, 2**16
 ROUNDS = 4
@@ -41,7 +41,7 @@ def index_documents(corpus: Corpus, separator: int | None, options: DataOptions)
             file.write(bytes(8))
             for stops in filter(len, _document_starts(corpus, None if corpus.chats else separator)):
                 starts, last = np.append(last, stops[:-1]), stops[-1]
-                long = stops - starts > longest
+                long = (stops - starts > longest) & (not corpus.chats)  # Each side of a pair fits by itself.
                 cuts = (np.arange(a + longest, b, longest) for a, b in zip(starts[long], stops[long], strict=True))
                 file.write(np.sort(np.concatenate([stops, *cuts])).astype("<i8").data)
         return {}
@@ -97,6 +97,10 @@ class DocumentOrder:
     def count(self) -> int:
         return len(self.edges) - 1
 
+    @property
+    def tokens(self) -> int:
+        return int(self.edges[-1])
+
     def longest(self) -> tuple[int, int]:
         """Returns the start and the length of the longest document."""
         found = []
@@ -121,9 +125,12 @@ class DocumentOrder:
         chosen = shuffled_places(np.arange(place, place + stop - first), self.count, f"{self.seed} {epoch}")
         return np.asarray(self.edges[chosen]), np.asarray(self.edges[chosen + 1] - self.edges[chosen])
 
+    def _left_in_epoch(self, first: int) -> int:
+        return self.count - first % self.count
+
     def _add_steps(self) -> None:
         first, found = self._ends[-1] if self._ends else 0, list[int]()
-        left, size = self.count - first % self.count, SHUFFLED_AT_ONCE
+        left, size = self._left_in_epoch(first), SHUFFLED_AT_ONCE
         while not found:
             totals, at = np.append(0, self.spans(first, first + min(size, left))[1].cumsum()), 0
             while at < len(totals) - 1:
@@ -140,10 +147,15 @@ class DocumentOrder:
             self._add_steps()
         return self._ends[step - 1] if step else 0, self._ends[step]
 
-    def steps_in(self, epochs: int) -> int:
-        while not self._ends or self._ends[-1] < epochs * self.count:
+    def taken(self, steps: int) -> int:
+        """Counts the documents of so many steps."""
+        return self.documents(steps)[0]
+
+    def steps_in(self, epochs: float) -> int:
+        wanted = part_of(self.count, epochs)
+        while not self._ends or self._ends[-1] < wanted:
             self._add_steps()
-        return bisect_right(self._ends, epochs * self.count)
+        return bisect_left(self._ends, wanted) + 1
 
     def is_short(self, step: int) -> bool:
         """An epoch's last step may have few tokens."""
@@ -168,5 +180,9 @@ class DocumentBatches:
     def joined(self, starts: np.ndarray, lengths: np.ndarray) -> StepRows:
         words = np.concatenate([self._ids[a : a + n] for a, n in zip(starts.tolist(), lengths.tolist(), strict=True)])
         positions = np.arange(len(words)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        if self._chats:
+            positions -= positions[
+                np.maximum.accumulate(((positions == 0) | (words & RESTARTS != 0)) * np.arange(len(words)))
+            ]
         scored = words & SCORED != 0 if self._chats else positions > 0
         return StepRows((words & ID_BITS)[None], scored[None], positions[None])

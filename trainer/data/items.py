@@ -1,4 +1,4 @@
-"""Tells from a row's columns what it is: a document, a chat, or token ids with or without labels."""
+"""Tells from a row's columns what it is: a document, a chat, a pair, or token ids with or without labels."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -8,11 +8,13 @@ import numpy as np
 
 from trainer.data.chat import forms as chats
 from trainer.data.chat.forms import LISTS, MEDIA, Chat, chat_of, is_chat, lowered, parsed, weighs_nothing
+from trainer.data.chat.pairs import PAIR_COLUMNS, Pair, pair_of
 from trainer.data.packing import ID_BITS, IGNORED, words_of
 from trainer.data.reading.rows import Row, matches
 
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # A token with a 0 is not scored.
 COLUMNS = (*chats.COLUMNS, "input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS, *MEDIA)
+COLUMNS += PAIR_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Tokenized:
     lost: str = ""
 
 
-Content = Document | Chat | Tokenized
+Content = Document | Chat | Pair | Tokenized
 
 
 class NoColumn(ValueError):
@@ -37,7 +39,7 @@ class NoColumn(ValueError):
 
 def content_of(row: Row, column: str, data_format: str | None, has_template: bool) -> Content | None:
     """Returns None for a document that is empty or weighs nothing, and raises ValueError with what is wrong."""
-    content = _content(row, column, data_format, has_template)
+    content = pair_of(row) if data_format == "pairs" else _content(row, column, data_format, has_template)
     if not isinstance(content, Chat) and weighs_nothing(row):
         return None
     if media := next((name for name in row if name.lower() in MEDIA and _has_any(row[name])), None):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainer.units import part_of
+
 ROUNDS = 4
 
 
@@ -52,8 +54,8 @@ class Order:
     def step_tokens(self) -> int:
         return self.batch * self.seq_len
 
-    def steps_in(self, epochs: int) -> int:
-        return epochs * self.steps_in_epoch
+    def steps_in(self, epochs: float) -> int:
+        return part_of(self.steps_in_epoch, epochs)
 
     def is_short(self, step: int) -> bool:
         """Says whether it has fewer rows than the others, as an epoch's last step may."""
@@ -67,6 +69,16 @@ class Order:
         """Says whether the epoch's incomplete last row is among the step's first `rows` rows."""
         first = step % self.steps_in_epoch * self.batch if self.whole_epochs else step * self.batch % self.rows
         return self.full_rows < min(self.rows, first + rows)
+
+    def span(self, step: int, index: int) -> slice:
+        """Returns the tokens of one of a step's rows."""
+        start = self.row(step, index) * self.seq_len
+        return slice(start, min(start + self.seq_len, self.tokens))
+
+    def taken(self, steps: int) -> int:
+        """Counts the rows of so many steps."""
+        epochs, rest = divmod(steps, self.steps_in_epoch) if self.whole_epochs else (0, steps)
+        return epochs * self.rows + rest * self.batch
 
     def row(self, step: int, index: int) -> int:
         if self.whole_epochs:

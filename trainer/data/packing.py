@@ -12,6 +12,7 @@ import numpy as np
 
 STARTS, SCORED, PADDING = (np.uint32(1 << bit) for bit in (31, 30, 29))
 TOGGLES_END = SCORED  # In text, it marks an end with no end-of-text token, or such a token that is no end.
+RESTARTS = PADDING  # A pair is stored as one example, never in rows. This marks the first token of its rejected side.
 IGNORED = -100  # transformers' label for a token with no loss.
 ID_BITS = (1 << 29) - 1
 # Examples are packed among those near them. Each such window can waste a part of one row.
@@ -23,6 +24,22 @@ def words_of(ids: np.ndarray, scored: np.ndarray) -> np.ndarray:
     words = ids | scored * SCORED
     words[:1] = ids[:1] | STARTS  # Nothing predicts it.
     return words
+
+
+def joined_pair(chosen: np.ndarray, rejected: np.ndarray) -> np.ndarray:
+    words = np.concatenate([chosen, rejected])
+    words[len(chosen)] ^= STARTS | RESTARTS
+    return words
+
+
+def sides_of(words: np.ndarray) -> list[np.ndarray]:
+    """Returns the two sequences of a pair, or else the example itself."""
+    second = int((words & RESTARTS).argmax())
+    return [words[:second], words[second:]] if second else [words]
+
+
+def length_of(words: np.ndarray) -> int:
+    return max(map(len, sides_of(words)))
 
 
 def document_words(ids: np.ndarray, eos: int | None) -> np.ndarray:
@@ -62,7 +79,7 @@ def pack(
             continue
         pieces = [piece.copy() for piece in _fitted(words, how) if scored_count(piece)]
         counts.update({f"{side} given_tokens": len(words), f"{side} given_scored": given})
-        counts.update({f"{side} examples": int(bool(pieces)), f"{side} overlong": int(len(words) > how.longest)})
+        counts.update({f"{side} examples": int(bool(pieces)), f"{side} overlong": int(length_of(words) > how.longest)})
         for piece in pieces:
             counts.update({f"{side} tokens": len(piece), f"{side} scored": scored_count(piece)})
             if how.packs == "no rows":
@@ -84,7 +101,12 @@ def scored_count(words: np.ndarray) -> int:
 
 def _fitted(words: np.ndarray, how: RowRules) -> list[np.ndarray]:
     """Each piece of a split starts with the last token of the one before, so that every label stays."""
-    if len(words) <= how.longest or how.overlong == "cut":
+    if length_of(words) <= how.longest:
+        return [words]
+    if (sides := sides_of(words))[1:]:  # A pair that is cut must keep some of each answer.
+        cut = [side[: how.longest] for side in sides]
+        return [np.concatenate(cut)] if how.overlong == "cut" and all(map(scored_count, cut)) else []
+    if how.overlong == "cut":
         return [words[: how.longest]]
     starts = range(0, len(words) - 1, max(how.longest - 1, 1)) if how.overlong == "split" else ()
     pieces = (words[start : start + how.longest] for start in starts)

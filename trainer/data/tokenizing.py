@@ -14,8 +14,9 @@ import numpy as np
 
 from trainer.data.chat.examples import ChatEncoder
 from trainer.data.chat.forms import Chat, reasoning_of
+from trainer.data.chat.pairs import Pair
 from trainer.data.items import COLUMNS, Content, Document, NoColumn, Tokenized, content_of
-from trainer.data.packing import SCORED, document_words
+from trainer.data.packing import SCORED, document_words, length_of
 from trainer.data.pool import mapped
 from trainer.data.reading.kinds import PLAIN, TEXT
 from trainer.data.reading.rows import Row, rows_of
@@ -33,7 +34,7 @@ class Reading:
     """These options decide the ids, together with the files and the tokenizer."""
 
     text_column: str = "text"
-    data_format: str | None = None  # "text" or "chat", or None to tell from the columns.
+    data_format: str | None = None  # "text", "chat" or "pairs", or None to tell from the columns.
     unusable: str | None = None  # "drop" or "keep". None refuses.
     separate: bool = False  # Whether documents will be kept apart.
 
@@ -151,7 +152,7 @@ class Tokenizing:
                     yield where, self._of_the_datas_kind(content, row)
 
     def _of_the_datas_kind(self, content: Content, row: Row) -> Content | Unreadable:
-        chats = content.labelled if isinstance(content, Tokenized) else isinstance(content, Chat)
+        chats = content.labelled if isinstance(content, Tokenized) else isinstance(content, Chat | Pair)
         if not (clash := self._settle(chats)):
             return content
         with suppress(ValueError):
@@ -161,7 +162,8 @@ class Tokenizing:
 
     def _settle(self, chats: bool) -> str:
         """Lets the first row decide between text and chats, and returns the fault of a row of the other kind."""
-        if self.chats not in (None, chats) or self._reading.data_format not in (None, "chat" if chats else "text"):
+        fitting = (None, "chat", "pairs") if chats else (None, "text")
+        if self.chats not in (None, chats) or self._reading.data_format not in fitting:
             found, others = ("a chat", "text") if chats else ("text", "chats")
             return f" is {found}, but the data is {others}, and a run takes one of the two"
         self.chats = chats
@@ -193,7 +195,7 @@ class Tokenizing:
                 tally.first_fault = tally.first_fault or where + fault
             if found and (not fault or self._reading.unusable == "keep"):
                 parts += found
-                tally.longest = max([tally.longest, *(len(each) for each in found if (each & SCORED).any())])
+                tally.longest = max([tally.longest, *(length_of(each) for each in found if (each & SCORED).any())])
         return b"".join(part.astype(dtype).tobytes() for part in parts), tally
 
     def _plain(self, text: PlainText) -> np.ndarray:
@@ -208,6 +210,9 @@ class Tokenizing:
             words, rendered = self._chats.words(content)
             tally.counts["with_dropped_reasoning"] += rendered.dropped_reasoning
             return [words], content.lost or rendered.lost
+        if isinstance(content, Pair):
+            words, lost = self._chats.pair_words(content)
+            return [words], lost
         if isinstance(content, Document):
             content.text.encode()
             documents = [self._encoder.document(content.text)]
@@ -223,12 +228,19 @@ class Tokenizing:
         return documents, content.lost
 
 
-def first_content(source: DataSource, reading: Reading) -> Content | None:
-    """Returns what a table's first row is. A compressed one is unpacked for that. Its faults are named later."""
+def first_row(source: DataSource, reading: Reading) -> Row | None:
+    """Returns a table's first row. A compressed one is unpacked for that. Its faults are named later."""
     with suppress(InputError, OSError, ValueError), tempfile.TemporaryDirectory() as scratch:
         for table in (each for each in unpacked(source, Path(scratch)) if each.kind in TEXT and each.kind not in PLAIN):
             for _, row in rows_of(table, [reading.text_column, *COLUMNS], lambda _: None):
-                return content_of(row, reading.text_column, reading.data_format, True)
+                return row
+    return None
+
+
+def first_content(source: DataSource, reading: Reading) -> Content | None:
+    with suppress(ValueError):
+        if row := first_row(source, reading):
+            return content_of(row, reading.text_column, reading.data_format, True)
     return None
 
 
@@ -248,6 +260,8 @@ def _size(content: PlainText | Unreadable | Content) -> int:
     """Estimates the work of encoding an item, in characters."""
     if isinstance(content, Chat):
         return 256 + sum(len(turn["content"]) + len(reasoning_of(turn)) for turn in content.messages)
+    if isinstance(content, Pair):
+        return _size(content.chosen) + _size(content.rejected)
     if isinstance(content, Tokenized):
         return 16 + sum(map(len, content.parts))
     if isinstance(content, Unreadable):

@@ -4,11 +4,13 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 from torch.optim import Optimizer
 
 from trainer.batch import Batch, read_batch
@@ -23,20 +25,26 @@ from trainer.engine.micro_batches import Divider, Spread
 from trainer.engine.model import ShardedModel
 from trainer.engine.own_loss import OwnLoss
 from trainer.engine.pipeline import Pipeline, connect_edges
+from trainer.engine.preferences import PairLoss, margins
+from trainer.engine.routing import ExpertLoad
 from trainer.engine.start import ModelObject, start_of
 from trainer.errors import InputError, NotFinite
 from trainer.layout.order import communicators, gradient_buckets
 from trainer.layout.shards import Layout, resolve
 from trainer.models.identity import config_values
 from trainer.models.kernels import slow_kernel_words
+from trainer.models.lora.peft_form import as_in_peft
 from trainer.models.source import ModelSource
 from trainer.models.weights import fork_rng
 from trainer.plan import Plan
 from trainer.state.gradients import Gradients
+from trainer.state.muon import MuonAdamW, Orthogonalizer
 from trainer.state.replicas import StateReplica
 from trainer.state.update import update
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+PAIR_FIGURES, LOAD_FIGURES = ("margin", "accuracy"), ("expert_load", "idle_experts")
+FIGURES = *PAIR_FIGURES, *LOAD_FIGURES
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Commit:
     result: StepResult
     votes: list[bool]  # For each vote, this says whether any rank cast it.
     spread: Spread
+    figures: dict[str, float]  # It has those of FIGURES that the step has.
 
 
 def fused_adamw(params: list[nn.Parameter], lr: float = 1e-4) -> Optimizer:
@@ -130,6 +139,8 @@ class Engine:
         self.divide = Divider(model, plan)
         self.checkpoints = Checkpoints(self.state, config, device, self._source)
         self.replica: StateReplica | None = None
+        self._muon: Orthogonalizer | None = None
+        self._load: ExpertLoad | None = None
         if optimizer:
             self.use_optimizer(optimizer(list(self.trained.values())))
 
@@ -141,6 +152,19 @@ class Engine:
         self.state.adopt(optimizer)
         if min(self.layout.step.copies, self.layout.world_size) > 1:
             self.replica = StateReplica(self.layout, self.state.masters, optimizer, self.comm)
+        self._muon = None
+        if isinstance(optimizer, MuonAdamW):
+            self._muon = Orthogonalizer(optimizer, self.layout, self.state.masters, self._replicas, self.comm)
+
+    @property
+    def _replicas(self) -> Mapping[str, Tensor]:
+        return self.replica.tensors if self.replica else {}
+
+    def watch_experts(self, bias_rate: float) -> None:
+        """From now on, each step counts the experts' loads, and its update moves their routing bias by so much."""
+        if any(block.experts for block in self.layout.shape.blocks):
+            self._load = ExpertLoad(self.layout, self.comm.rank, self.device, bias_rate)
+            self.model.loads = self._load.by_block
 
     def load_start_weights(self) -> None:
         """Each rank reads its own shards of a stored model. Those of a model object come from rank 0."""
@@ -167,16 +191,34 @@ class Engine:
         self._gradients.zero()
         if self.replica:
             self.replica.drop_gradients()
-        with zero.stepping(), fork_rng(self.device), torch.enable_grad():
-            loss = self.pipeline.accumulate(parts := self.divide(batch), self.seed, self.steps, own)
-        totals = torch.cat([self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())])
+        if self._load:
+            self._load.counts.zero_()
+        pairs = PairLoss(batch, self.comm) if batch.pairs else None
+        quiet = self.pipeline.without_dropout() if pairs else nullcontext()  # The reference had none.
+        with zero.stepping(), fork_rng(self.device), torch.enable_grad(), quiet:
+            loss = self.pipeline.accumulate(parts := self.divide(batch), self.seed, self.steps, own or pairs)
+        sums = [self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())]
+        voted, names = len(sums) - 1, [*(PAIR_FIGURES if pairs else ()), *(LOAD_FIGURES if self._load else ())]
+        totals = torch.cat([*sums, *([pairs.figures] if pairs else []), *([self._load.counts] if self._load else [])])
         if zero.in_use:
             totals[0] += zero.finish()
         if self.replica:
             self.replica.take_gradients()
-        # This is the commit point, and the one wait for the device.
-        squared_norm, mean_loss, *counted = self.comm.total(totals).tolist()
-        return Commit(StepResult(mean_loss, math.sqrt(squared_norm)), [count > 0 for count in counted], parts.spread)
+        totals = self.comm.total(totals)
+        if self._load:
+            first, counts = totals.tensor_split([-len(self._load.counts)])
+            totals = torch.cat([first, self._load.settle(counts)])
+        # This is the commit point, and the one wait for the device. Muon has a second of each.
+        squared_norm, mean_loss, *rest = totals.tolist()
+        result = StepResult(mean_loss, math.sqrt(squared_norm))
+        if self._muon and math.isfinite(result.loss + result.grad_norm):
+            self._muon.prepare(self._clipping(result))
+            self.comm.total(loss.new_zeros(1)).tolist()
+        figures = dict(zip(names, rest[voted:], strict=True))
+        return Commit(result, [count > 0 for count in rest[:voted]], parts.spread, figures)
+
+    def _clipping(self, result: StepResult) -> float:
+        return 1.0 if self._max_grad_norm is None else min(self._max_grad_norm / (result.grad_norm + 1e-6), 1.0)
 
     def require_finite(self, result: StepResult) -> None:
         if not math.isfinite(result.loss + result.grad_norm):
@@ -190,8 +232,9 @@ class Engine:
         self.require_finite(result)
         if self.model.zero.uploaded:  # A save reads offloaded state in place.
             self.checkpoints.wait()
-        factor = 1.0 if self._max_grad_norm is None else self._max_grad_norm / (result.grad_norm + 1e-6)
-        update(self.optimizer, min(factor, 1.0), self._gradients, self.model.zero)
+        if self._load:
+            self._load.update_biases(self.state.masters, self._replicas)
+        update(self.optimizer, self._clipping(result), self._gradients, self.model.zero)
         self.steps += 1
 
     def step(self, batch: Mapping[str, Any] | Batch) -> StepResult:
@@ -204,8 +247,11 @@ class Engine:
             return self.pipeline.evaluate(self.divide(batch))
 
     def evaluate(self, batch: Batch, vote: bool = False) -> tuple[float, bool]:
-        """Returns the sum of the labels' cross-entropies with dropout off, and whether any rank cast its vote."""
-        loss = self.token_losses(batch).sum(dtype=torch.float64)
+        """Returns the sum of the loss's terms with dropout off, and whether any rank cast its vote."""
+        losses = self.token_losses(batch)
+        if batch.pairs:
+            losses = -logsigmoid(margins(batch, self.comm.total(losses))) / self.layout.world_size
+        loss = losses.sum(dtype=torch.float64)
         total, votes = self.comm.total(torch.stack([loss, loss.new_full((), vote)])).tolist()
         return total, votes > 0
 
@@ -214,7 +260,10 @@ class Engine:
         if self.comm.rank:
             return {}
         whole |= self._source.encoder_weights(self.seed) if self._source else {}
-        return {key: whole[entry] if isinstance(entry, str) else entry.cpu() for key, entry in self._entries.items()}
+        return {
+            key: as_in_peft(own, whole[own]) if isinstance(own, str) else own.cpu()
+            for key, own in self._entries.items()
+        }
 
     def close(self) -> BaseException | None:
         """Waits for a save, and frees the process groups and the memory. Returns the save's error, if none saw it."""
@@ -230,7 +279,7 @@ class Engine:
     def release(self) -> None:
         """Frees the memory alone, which needs no other rank."""
         if not self.closed:
-            self.closed, self.replica = True, None
+            self.closed, self.replica, self._muon, self._load = True, None, None, None
             del self.model, self.state, self.trained, self.grads, self.pipeline, self.checkpoints, self._gradients
             del self.divide
             gc.collect()  # The wrapped modules refer back to the model.

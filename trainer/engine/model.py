@@ -56,6 +56,7 @@ class ShardedModel:
         found = layout.shape.table.found
         self.fused, self.stock = is_fused(layout.step.compile, device.type), skeleton.train()
         self.seed = 0  # For what all ranks of a group must draw alike.
+        self.loads: dict[str, Tensor] | None = None  # If it is set, a step counts the experts' tokens there.
         self._blocks = blocks = layout.blocks_of(comm.rank)
         self._groups = {block.name: layout.group(block, comm.rank) for block in blocks}
         self._routes: dict[tuple[int, int], tuple[Layout, TokenShards, dict[str, Chunks]]] = {}
@@ -202,7 +203,8 @@ class ShardedModel:
         shards, chunks = self._route(batch)
         owned, pool = shards.owned[self.comm.rank], self._pool if batch.pieces else None
         counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
-        now = Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool)
+        loads = self.loads if torch.is_grad_enabled() else None
+        now = Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool, loads)
         self._layers.begin(now, self._unpacking(hooks))
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]

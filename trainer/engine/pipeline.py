@@ -1,6 +1,7 @@
 """Runs a rank's part of a step's micro-batches, and moves tokens over the edges between stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -13,6 +14,7 @@ from trainer.engine.layers import BlockHooks, unwatched
 from trainer.engine.micro_batches import MicroBatches
 from trainer.engine.model import InFlight, Scale, ShardedModel
 from trainer.engine.own_loss import OwnLoss
+from trainer.engine.preferences import PairLoss
 from trainer.layout.actions import Action, RunPass, StateAction, step_actions
 from trainer.layout.documents.step import crossing_pairs
 from trainer.layout.schedule import Compute, Swap
@@ -43,7 +45,7 @@ class Pipeline:
         self._stage = model.layout.stage_of(model.comm.rank)
         self._actions = cache(partial(step_actions, model.layout, self._stage))
 
-    def accumulate(self, parts: MicroBatches, seed: int, step: int, own: OwnLoss | None = None) -> Tensor:
+    def accumulate(self, parts: MicroBatches, seed: int, step: int, own: OwnLoss | PairLoss | None = None) -> Tensor:
         """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
 
         def start(part: int) -> Batch:
@@ -84,9 +86,14 @@ class Pipeline:
     def evaluate(self, parts: MicroBatches) -> Tensor:
         """Returns this rank's share of each token's cross-entropy, with dropout off."""
         self._model.zero.refresh_copies()
+        with self.without_dropout():
+            return self._token_losses(parts, parts.batch)
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
         self._model.base.eval()
         try:
-            return self._token_losses(parts, parts.batch)
+            yield
         finally:
             self._model.base.train()
 

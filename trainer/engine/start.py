@@ -9,7 +9,8 @@ from torch import Tensor
 from trainer.engine.isolation import rebind_patches
 from trainer.errors import InputError
 from trainer.models.describe import describe, require_stock_ends
-from trainer.models.lora.from_peft import from_peft, peft_key
+from trainer.models.lora.from_peft import from_peft
+from trainer.models.lora.peft_form import model_keys
 from trainer.models.lora.quantized import asked_formats, with_formats
 from trainer.models.parts import stored_tensors
 from trainer.models.source import ModelSource
@@ -45,10 +46,10 @@ def start_of(source: ModelSource | ModelObject, seed: int, device: torch.device)
     skeleton, weights = source.start(seed, device)
     entries = _entries(skeleton, skeleton, names | {param.name for param in source.shape.encoders})
     if source.lora:
-        entries = {peft_key(key, source.shape): entry for key, entry in entries.items()}
+        entries = {theirs: entries[key] for key, theirs in model_keys(entries, source.shape).items()}
     return skeleton, weights, entries
 
 
 def _entries(shown: Any, trained: Any, kept: Collection[str]) -> Entries:
-    names = {tensor: name for name, tensor in stored_tensors(trained).items() if name in kept}
+    names = {getattr(each, "original", each): name for name, each in stored_tensors(trained).items() if name in kept}
     return {key: names.get(value) or value.detach() for key, value in shown.state_dict(keep_vars=True).items()}

@@ -159,9 +159,16 @@ class Block:
         return ("tp", "cp") if self.kernel or self.by_document else ("tp",)
 
     def is_routed(self, param: Param) -> bool:
-        """Says whether a parameter is a large tensor with a slice for each expert."""
+        """Says whether a parameter has a slice for each expert."""
         home = self.params[0].name.rpartition(".")[0]
+        if param.is_adapter:
+            return bool(self.experts) and param.name.startswith(f"{home}.")
         return bool(self.experts and param.segments) and param.name.rpartition(".")[0] == home
+
+    @property
+    def routing_bias(self) -> Param | None:
+        """Some families add this to the scores by which a token's experts are chosen, to balance them."""
+        return next((p for p in self.params if self.experts and p.name.endswith(".e_score_correction_bias")), None)
 
     @property
     def expert_width(self) -> int:

@@ -42,17 +42,33 @@ def unbalanced_refusal(config: Any, shape: ModelShape) -> str | None:
     )
 
 
-def balancing_words(config: Any, shape: ModelShape) -> str | None:
+def balancing_words(config: Any, shape: ModelShape, bias_rate: float | None = None) -> str | None:
     """Returns a sentence on how the experts are balanced, for a model whose experts train."""
     if not _trains_experts(shape):
         return None
+    by_bias = f"Each step moves the experts' routing bias by {bias_rate or 0:g}, to balance them." if bias_rate else ""
     if shape.balanced_experts and (coefficient := text_config(config).router_aux_loss_coef):
-        return f"The training loss includes {coefficient:g} × the auxiliary loss that balances the experts."
+        by_loss = f"The training loss includes {coefficient:g} × the auxiliary loss that balances the experts."
+        return f"{by_loss} {by_bias}".strip()
+    if by_bias:
+        return by_bias
     if any("e_score_correction_bias" in param.name for block in shape.blocks for param in block.params):
-        return "The experts are not balanced: as in transformers, their routing bias stays as it is."
+        moved = " --router-bias-rate moves it." * can_move_bias(shape)
+        return f"The experts are not balanced: as in transformers, their routing bias stays as it is.{moved}"
     if name := _coefficient_name(config):
         return f"The experts are not balanced: as in transformers, {name} alone does not turn an auxiliary loss on."
     return "The experts are not balanced: the config has no auxiliary loss."
+
+
+def can_move_bias(shape: ModelShape) -> bool:
+    """An adapter has no place for a routing bias."""
+    return not shape.adapters and any(block.routing_bias for block in shape.blocks)
+
+
+def require_movable_bias(shape: ModelShape, name: str) -> None:
+    if not can_move_bias(shape):
+        cause = "under LoRA it is frozen" if shape.adapters else f"the trainer knows of none in {shape.family}"
+        raise InputError(f"{name} moves the experts' routing bias, but {cause}. Leave that out.")
 
 
 def _trains_experts(shape: ModelShape) -> bool:

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.errors import InputError
 from trainer.families import is_built_in
 from trainer.layout.shape import Param, Segment
+from trainer.models.lora.experts import ExpertAdapter
 from trainer.models.lora.projections import Adapted
 from trainer.models.parts import pattern_of, stored_tensors
 from trainer.tables import Family
@@ -33,7 +34,7 @@ class Claims:
         self._scales: dict[Tensor, float] = {
             matrix: module.lora_scale
             for module in model.modules()
-            if isinstance(module, Adapted)
+            if isinstance(module, Adapted | ExpertAdapter)
             for matrix in (module.lora_A, module.lora_B)
         }
         users = defaultdict(set)

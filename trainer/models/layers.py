@@ -12,6 +12,7 @@ from trainer.errors import InputError
 from trainer.families import FUSED_MIXERS, is_built_in
 from trainer.layout.shape import Block, Kernel, Param, Segment
 from trainer.models.claims import Claims
+from trainer.models.lora.experts import SUFFIX
 from trainer.models.lora.projections import Adapted
 from trainer.models.parts import part_at, text_config
 from trainer.private import hf
@@ -205,9 +206,10 @@ class LayerReader:
 
     def _adapter(self, module: nn.Module, path: str, inputs: list[Segment], outputs: list[Segment]) -> list[Param]:
         """Takes a projection's LoRA matrices. The one on the sharded side is sharded, and the other replicated."""
-        if not isinstance(found := attrgetter(path)(module), Adapted):
+        if not isinstance(found := attrgetter(path)(module), Adapted) and not (found := part_at(module, path + SUFFIX)):
             return []
-        return [self._claims.take(found.lora_A, 1, *inputs), self._claims.take(found.lora_B, 0, *outputs)]
+        last = found.lora_A.ndim - 1
+        return [self._claims.take(found.lora_A, last, *inputs), self._claims.take(found.lora_B, last - 1, *outputs)]
 
 
 def _plain(experts: Any) -> bool:

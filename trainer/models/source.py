@@ -39,9 +39,11 @@ from trainer.models.files.stored import (
 from trainer.models.files.unplaced import Unplaced, require_no_lost_part, unread_by_transformers
 from trainer.models.lora.projections import add_adapters, completed, new_adapters
 from trainer.models.lora.quantized import NEEDS_LORA, announced_formats, asked_formats, input_axes, with_formats
+from trainer.models.lora.start_adapter import StartAdapter
 from trainer.models.lora.token_rows import add_token_rows, weight_name
 from trainer.models.parts import stored_tensors, text_config
 from trainer.models.tiers import importable_module
+from trainer.models.vocabulary import GrownTensor, with_rows
 from trainer.models.weights import CPU, Weights, build_skeleton, random_weights
 from trainer.plan import Lora, Quantize
 
@@ -74,6 +76,9 @@ class ModelSource:
     revision: str | None = None  # The commit of a model of the Hub.
     unplaced: Unplaced = field(default_factory=dict)  # Stored tensors that the model does not use.
     quantize: Quantize | None = None  # It is set if the job asks for it, and not if the weights come quantized.
+    lora_dropout: float = 0.0
+    adapter: StartAdapter | None = None  # The adapters start from its values.
+    ungrown: "ModelSource | None" = None  # If the vocabulary has grown, this is the model as it is stored.
 
     def with_lora(self, lora: Lora | None, quantize: Quantize | None = None) -> "ModelSource":
         """The frozen matrices stay quantized if they come so. Otherwise they are held as `quantize` says."""
@@ -99,6 +104,24 @@ class ModelSource:
         formats = {param.name: param.quantized for param in self.shape.quantized if param.quantized}
         return replace(adapted, shape=with_formats(describe(adapted.skeleton(), self.shape.table), formats))
 
+    def with_vocabulary(self, rows: int) -> "ModelSource":
+        if rows <= self.shape.vocabulary:
+            return self
+        text_config(config := copy.deepcopy(self.config)).vocab_size = rows
+        grown = replace(self, config=config, shape=with_rows(self.shape, rows), ungrown=self.ungrown or self)
+        built = stored_tensors(grown.skeleton())
+        if self.shape.unpadded or any(built[p.name].shape != p.shape for b in grown.shape.blocks for p in b.params):
+            raise InputError(
+                f"The tokenizer has {rows:,} tokens and {self.name} has {self.shape.vocabulary:,}, but the trainer "
+                "cannot grow this model's embedding. Call resize_token_embeddings() on it, and save it."
+            )
+        return grown
+
+    def with_adapter(self, adapter: StartAdapter) -> "ModelSource":
+        source = self.with_vocabulary(max(adapter.token_ids, default=0) + 1).with_token_rows(adapter.token_ids)
+        adapter.require_fit(source.shape, self.name)
+        return replace(source, adapter=adapter)
+
     @property
     def job_fields(self) -> dict[str, Any]:
         """These are the keys by which a plan or a profile says what trains."""
@@ -121,7 +144,8 @@ class ModelSource:
     @property
     def paths(self) -> list[Path]:
         """A worker must be able to read these: the model's code, and its weights."""
-        return [Path(importlib.import_module(self.module).__file__ or ""), *filter(None, [self.folder])]
+        weights = filter(None, [self.folder, self.adapter.file if self.adapter else None])
+        return [Path(importlib.import_module(self.module).__file__ or ""), *weights]
 
     @property
     def longest(self) -> int | None:
@@ -144,7 +168,7 @@ class ModelSource:
             config.num_hidden_layers = layers
         skeleton = build_skeleton(self.model_class, config)
         if self.lora:
-            add_adapters(skeleton, shape, self.lora)
+            add_adapters(skeleton, shape, self.lora, self.lora_dropout)
             if self.token_ids:
                 add_token_rows(skeleton, self.token_ids)
         return skeleton
@@ -153,9 +177,8 @@ class ModelSource:
         """Returns a skeleton, and the start weights of the parameters in `shape`."""
         skeleton, shape = self.skeleton(), shape or self.shape
         names = [param.name for block in shape.blocks for param in block.params if not param.is_adapter]
-        return skeleton, chain(
-            _with_rows(self.weights(names, seed, device, skeleton), shape), new_adapters(shape, seed)
-        )
+        weights = chain(_with_rows(self.weights(names, seed, device, skeleton), shape), new_adapters(shape, seed))
+        return skeleton, self.adapter.over(weights, self.shape) if self.adapter else weights
 
     def encoder_weights(self, seed: int) -> dict[str, torch.Tensor]:
         if not (names := [param.name for param in self.shape.encoders]):
@@ -170,6 +193,16 @@ class ModelSource:
             unknown = bool(self.shape.table.found) or skeleton is None
             fresh = build_skeleton(self.model_class, self.config, unknown)
             return random_weights(fresh, self.shape.table.layers, set(names), seed, device)
+        if self.ungrown:
+            ends = (self.shape.blocks[0], self.shape.blocks[-1])
+            grown, known = (
+                {p.name: p for block in ends for p in block.params if p.segments},
+                self.ungrown.shape.vocabulary,
+            )
+            return (
+                (name, GrownTensor(grown[name], (), weight, known) if name in grown else weight)
+                for name, weight in self.ungrown.weights(names, seed, device, skeleton)
+            )
         if self.stored:
             return ((name, self.stored[name]) for name in names)
         stored, _ = open_pretrained(self.folder, self.model_class, self.config, self.quantization)

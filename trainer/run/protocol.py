@@ -1,13 +1,14 @@
 """A training run's orders and answers, beyond those of workers/messages.py."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainer.engine.engine import Engine
+from trainer.engine.engine import FIGURES, Engine
 from trainer.engine.micro_batches import Spread
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
@@ -21,6 +22,7 @@ REPORT = np.dtype(
         *[("zero", "<i8"), ("step", "<i8"), ("loss", "<f8"), ("grad_norm", "<f8"), ("step_time_s", "<f8")],
         *[("laps_s", "<f8", len(LAPS)), ("tokens", "<i8"), ("labels", "<i8")],
         *[("documents", "<i8"), ("longest", "<i8"), ("imbalance", "<f8"), ("work", "<f8")],
+        ("figures", "<f8", len(FIGURES)),  # NaN stands for one that the step lacks.
     ]
 )
 # Runs a step's forward and backward, which it is given, and returns the peak memory. It raises past the limit.
@@ -104,18 +106,21 @@ class StepReport(Message):
     tokens: int  # Without padding.
     labels: int
     spread: Spread = Spread()
+    figures: dict[str, float] = field(default_factory=dict)
 
     def packed(self) -> bytes:
         """Returns the report as it travels, which is as one of the supervisor's Readings."""
         laps_s = [self.laps_s.get(lap, 0.0) for lap in LAPS]
         row = 0, self.step, self.loss, self.grad_norm, self.step_time_s, laps_s, self.tokens, self.labels
-        return np.array((*row, *self.spread), REPORT).tobytes()
+        figures = [self.figures.get(name, math.nan) for name in FIGURES]
+        return np.array((*row, *self.spread, figures), REPORT).tobytes()
 
     @classmethod
     def unpacked(cls, row: np.void) -> "StepReport":
-        _, step, loss, grad_norm, step_time_s, _, tokens, labels, *spread = row.item()
+        _, step, loss, grad_norm, step_time_s, _, tokens, labels, *spread, _ = row.item()
         laps = {lap: lap_s for lap, lap_s in zip(LAPS, row["laps_s"].tolist(), strict=True) if lap_s}
-        return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels, Spread(*spread))
+        figures = {name: own for name, own in zip(FIGURES, row["figures"].tolist(), strict=True) if not math.isnan(own)}
+        return cls(step, loss, grad_norm, step_time_s, laps, tokens, labels, Spread(*spread), figures)
 
 
 def read_reports(records: list[bytes]) -> np.ndarray:
@@ -130,8 +135,18 @@ class Mismatch(Message):
 
 
 class Evaluated(Message):
-    step: int
+    step: int  # It is 0 for the start weights.
     loss: float
+    by_set: dict[str, float] = field(default_factory=dict)
+
+
+class BestUnsaved(Message):
+    from_thread = True
+    problem: str
+
+
+class Referenced(Message):
+    done: float  # DPO's reference is known for this share of the batches.
 
 
 class Saving(Message):

@@ -13,7 +13,7 @@ from trainer.state.host import mark_offloaded
 
 
 class StateReplica:
-    """Its tensors join the optimizer, which must be a fused AdamW: that also clips their gradients."""
+    """Its tensors join the optimizer, which must be a fused AdamW or MuonAdamW: those also clip their gradients."""
 
     def __init__(
         self, layout: Layout, masters: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, comm: ProcessGroups

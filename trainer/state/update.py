@@ -4,6 +4,7 @@ import torch
 
 from trainer.private.pytorch import PRE_STEP_HOOKS, scale_each
 from trainer.state.gradients import Gradients
+from trainer.state.muon import MuonAdamW
 from trainer.state.zero import Zero
 
 
@@ -24,5 +25,5 @@ def update(optimizer: torch.optim.Optimizer, factor: float, gradients: Gradients
 
 def _scales_gradients(optimizer: torch.optim.Optimizer) -> bool:
     """A subclass or a hook may read the gradients before the kernel does, and must find them clipped."""
-    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not getattr(optimizer, PRE_STEP_HOOKS)
-    return stock and all(group["fused"] for group in optimizer.param_groups)
+    stock = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, MuonAdamW)
+    return stock and not getattr(optimizer, PRE_STEP_HOOKS) and all(group["fused"] for group in optimizer.param_groups)

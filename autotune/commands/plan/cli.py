@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from autotune.commands.early import require_hardware, require_named
 from autotune.commands.options import HARDWARE, MODEL, TOKENS, TRUST, Interconnect, register
 from trainer.errors import InputError
 from trainer.files import parse_record
@@ -32,6 +33,8 @@ def plan(
         },
         "The job",
     )
+    require_hardware(hardware)
+    require_named(vars(settings) | {"model": model})
     from autotune.commands.plan import command
 
     register(settings.families)

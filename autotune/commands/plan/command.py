@@ -22,7 +22,8 @@ from trainer.files import parse_record, require_replaceable, require_writable, w
 from trainer.layout.shards import Layout, as_plan
 from trainer.models.source import find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
-from trainer.run.config.data import find_data
+from trainer.run.config.data import with_added_tokens
+from trainer.run.config.finding import find_data
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
 from trainer.units import format_bytes, format_seconds
@@ -58,7 +59,7 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     source = find_model(request.model, False, request.trusted, lora=request.lora, quantize=given.quantize)
     world_size = request.world_size
     limits, display = cluster.limits(world_size, given.memory_limit_bytes, given.host_memory_bytes), Display()
-    sources = find_data(request.data)
+    source = with_added_tokens(source, sources := find_data(request.data), out.parent, display.bar)
     planned = limits.scaled(1 / (1 + cluster.memory_error))
     seq_len = usual = given.seq_len or min(SEQ_LEN, source.longest or SEQ_LEN)
     in_tokens = sized_in_tokens(source, sources, given.global_batch, given.batch_tokens)
@@ -76,7 +77,8 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         if in_tokens:
             profiled = cluster.profile and cluster.profile.batch_tokens
             rank_tokens = profiled / cluster.profile.world_size if cluster.profile and profiled else each * usual
-            return StepSize(None, seq_len, given.batch_tokens or min(math.ceil(rank_tokens * ranks), STEP_TOKENS))
+            asked = given.batch_tokens or (given.global_batch or 0) * seq_len  # Pairs fill those rows.
+            return StepSize(None, seq_len, asked or min(math.ceil(rank_tokens * ranks), STEP_TOKENS))
         rows = fitted_rows(math.ceil(each * ranks), usual, seq_len, source)
         return StepSize(given.global_batch or max(min(rows, STEP_TOKENS // seq_len), 1), seq_len)
 
@@ -104,7 +106,8 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         )
 
     hosts, alike = cluster.hosts(world_size), not (limits.unequal or cluster.mixed)
-    found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
+    with display.busy("Planning"):
+        found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
     if not found:
         words = [
             f"{source.name} is predicted not to fit on {cluster.words(world_size)}, at {seq_len} tokens a sequence and "
@@ -114,7 +117,8 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         ]
         if alike:
             least = max(world_size + 1, math.ceil(source.shape.least_state_bytes / (planned.most + planned.host_bytes)))
-            enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
+            with display.busy("It does not fit. Looking for the smallest world that does"):
+                enough = smallest_world(lambda ranks: planner_on(ranks).fits(), least, cluster.node_size)
             remedy = f"The smallest --world-size at which it is predicted to fit is {enough}."
             words.append(remedy if enough else "More ranks would not help. Use a shorter --seq-len, or more memory.")
         raise InputError(" ".join(filter(None, words)))

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from autotune.commands.early import require_hardware, require_named
 from autotune.commands.options import HARDWARE, JSON, PLAN, TOKENS, TRUST, Interconnect, register
 from trainer.plan import load_plan
 from trainer.run.config.declare import options_of
@@ -18,6 +19,8 @@ def predict(
 ) -> None:
     """Predict a plan's step time and memory."""
     loaded = load_plan(plan).completed(**{name: getattr(settings, name) for name in StepSize._fields})
+    require_hardware(hardware)
+    require_named(vars(settings))
     from autotune.commands.predict import command
 
     register(settings.families)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from autotune.commands.early import require_named
 from autotune.commands.options import TRUST, register
 from trainer.errors import InputError
 from trainer.run.config.declare import declare, options_of
@@ -26,6 +27,7 @@ def profile(
     if from_nccl_tests or logs or op or skip_failed or settings.model is None:
         raise InputError("Give --model and its options, or --from-nccl-tests with at least one log, and not both.")
     with launched(out.parent) as cluster:
+        require_named(vars(settings))
         from autotune.commands.profile import command
 
         register(settings.families)

@@ -61,7 +61,7 @@ def profile(cluster: Cluster | None, model: str, given: Settings, out: Path, tru
                 size_check(request.hosts, request.device_type, None),
                 lora,
                 quantize=given.quantize,
-            )
+            ).with_vocabulary(request.source.shape.vocabulary)
         else:  # The folder may hold no weights yet.
             source = replace(request.source, folder=None)
         request = replace(request, source=source)

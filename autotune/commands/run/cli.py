@@ -2,6 +2,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.commands.early import require_named
 from autotune.commands.options import MODEL, STORAGE, TRUST, Given
 from trainer.run.config.declare import declare, options_of
 from trainer.run.config.settings import DATA, LORA, STEP, Settings
@@ -39,6 +40,7 @@ def run(
     keywords = {each.key: given[each.name] for each in OPTIONS if each.name in given}
     with launched(given.get("out", Path("runs"))) as cluster:
         started = time.monotonic()
+        require_named(given | {"model": model})
         from autotune.tuner.tune import tune
 
         if budget_s := given.get("budget_s"):  # The imports have taken some of it, and the exit will.

@@ -1,13 +1,16 @@
+import os
 import time
 from pathlib import Path
 
 import typer
 
+from autotune.commands.early import require_named
 from autotune.commands.options import FOLDER, TRUST, Given, register, source
 from trainer.errors import InputError
 from trainer.plan import load_plan
 from trainer.run.config.declare import declare, options_of
-from trainer.run.config.settings import Settings
+from trainer.run.config.settings import Settings, default_folder
+from trainer.run.config.stored_settings import unset_names
 from trainer.step_size import StepSize
 from trainer.workers.launched import launched
 
@@ -25,10 +28,19 @@ def train(
     out: Path | None = declare(None, "The run's folder.", "runs/train-MODEL"),
     given: Given = options_of(Settings),
     unset: tuple[str, ...] = declare((), "A stored setting to reset on resuming, or 'all'.", "none", metavar="NAME"),
+    new_mix: bool = declare(False, "Let a resumed run move to other --data, and keep its optimizer.", on_only=True),
+    dry_run: bool = declare(
+        False, "Check and print what the run would do. Only the token cache is written.", on_only=True
+    ),
     trust_remote_code: bool = TRUST,
 ) -> None:
     """Train, and save the model. The same command again resumes, under any plan, and keeps settings that it omits."""
-    for pair in (("steps", "epochs"), ("eval_data", "eval_fraction"), ("global_batch", "batch_tokens")):
+    for pair in (
+        ("steps", "epochs"),
+        ("eval_data", "eval_fraction"),
+        ("global_batch", "batch_tokens"),
+        ("warmup_steps", "warmup_ratio"),
+    ):
         # A flag also beats its alternative in a file.
         in_file = [name for name in pair if source(context, name) == "DEFAULT_MAP"]
         if given.keys() >= set(pair) and len(in_file) == 1:
@@ -42,10 +54,20 @@ def train(
         if "plan" in given:
             size = {name: given.get(name) for name in StepSize._fields}
             plan = load_plan(given["plan"]).completed(world_size=nproc, **size)
+        unset_names(unset, given)
+        model = given.get("model") or (plan and plan.model)
+        folder = out or (default_folder(model) if model else Path("runs"))
+        # With only an adapter to name the model, any run there may be this one.
+        begun = any(map(os.path.lexists, (folder / "checkpoints", *folder.glob("train-*/checkpoints"))))
+        require_named(given, begun)
+        if not begun:
+            Settings(**given)
         from autotune.training import start
 
         register(given.get("families"))
-        request = start.TrainRequest(plan, given, unset, out, trust_remote_code, started, cluster, nproc)
+        request = start.TrainRequest(
+            plan, given, unset, out, trust_remote_code, started, cluster, nproc, new_mix, dry_run
+        )
         if stopped_by := start.train(request):
             raise typer.Exit(128 + stopped_by)
 

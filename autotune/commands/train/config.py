@@ -16,6 +16,7 @@ NULL = "tag:yaml.org,2002:null"
 # These are the names that other trainers give to some options.
 ELSEWHERE = {"learning_rate": "lr", "num_train_epochs": "epochs", "max_steps": "steps", "output_dir": "out"}
 ELSEWHERE |= {"batch_size": "global_batch", "max_length": "seq_len", "dataset": "data", "base_model": "model"}
+ELSEWHERE |= {"lr_scheduler": "schedule", "lr_scheduler_type": "schedule", "adam_epsilon": "eps", "beta": "dpo_beta"}
 
 
 def read_config(context: typer.Context, path: Path) -> None:
@@ -34,7 +35,7 @@ def read_config(context: typer.Context, path: Path) -> None:
         if name in values:
             raise InputError(f"{where}: {name} is given twice. Keep one.")
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        takes_several = options[name].multiple or name in ("lora_targets", "memory_limit")
+        takes_several = options[name].multiple or name in ("lora_targets", "memory_limit", "betas")
         if not all(isinstance(item, yaml.ScalarNode) for item in items) or (len(items) != 1 and not takes_several):
             raise InputError(f"{where}: {name} takes one plain value{', or a list of them' if takes_several else ''}.")
         words = [os.path.expanduser(item.value) for item in items if item.tag != NULL]

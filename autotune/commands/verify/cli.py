@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from autotune.commands.early import require_named
 from autotune.commands.options import PLAN, TRUST, register
 from trainer.plan import load_plan
 from trainer.run.config.declare import options_of
@@ -15,6 +16,7 @@ def verify(
     """Compare a plan's loss, gradients and update with one process's, on as many layers as fit in memory."""
     with launched() as cluster:
         loaded = load_plan(plan)
+        require_named(vars(settings))
         from autotune.commands.verify.command import verify
 
         register(settings.families)

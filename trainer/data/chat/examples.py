@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat.forms import Chat
+from trainer.data.chat.pairs import Pair
 from trainer.data.chat.rendering import Rendered, Renderer
 from trainer.data.chat.template import Template
-from trainer.data.packing import words_of
+from trainer.data.packing import SCORED, joined_pair, words_of
 from trainer.data.text import Encoder
 
 NO_TEMPLATE = "the tokenizer has no chat template. Give one with --chat-template, or a tokenizer with --tokenizer"
@@ -33,7 +34,7 @@ class ChatEncoder:
         encoder = self._encoder
         if not chat.scored:
             return words_of(np.zeros(1, "<u4"), np.zeros(1, bool)), Rendered("", [])  # It is only counted.
-        if encoder.tokenizer.chat_template:
+        if encoder.tokenizer.chat_template and not chat.is_plain:
             rendered = self._renderer.render(chat)
             ids, scored = self._scored(rendered)
             whole = opened = encoder.opened(ids) if rendered.joined else ids
@@ -46,6 +47,14 @@ class ChatEncoder:
             raise ValueError(NO_TEMPLATE)
         ends = np.zeros(len(opened) - len(ids), bool), scored, np.ones(len(whole) - len(opened), bool)
         return words_of(whole, np.concatenate(ends)), rendered
+
+    def pair_words(self, pair: Pair) -> tuple[np.ndarray, str]:
+        """Returns a pair as one example, and what it loses. As in TRL, an answer is scored to the template's end."""
+        (chosen, first), (rejected, second) = self.words(pair.chosen), self.words(pair.rejected)
+        for words in (chosen, rejected):
+            if len(scored := np.flatnonzero(words & SCORED)):
+                words[scored[-1] :] |= SCORED
+        return joined_pair(chosen, rejected), pair.lost or first.lost or second.lost
 
     def _scored(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ids, and for each whether any of its characters lies in a scored span."""

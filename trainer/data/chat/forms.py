@@ -47,6 +47,7 @@ class Chat:
     question: str | None = None  # It is set if a column gave it as text, which may have been rendered already.
     is_bare: bool = False  # Whether it is only a prompt and a completion, which need no template.
     lost: str = ""  # What the row means besides, which the messages cannot hold.
+    is_plain: bool = False  # Whether it is such a prompt and completion, which no template may render.
 
 
 def is_chat(row: dict[str, Any]) -> bool:
@@ -88,7 +89,7 @@ def chat_of(row: dict[str, Any]) -> Chat:
 
 def _listed(row: dict[str, Any], name: str) -> list[Turn]:
     """Reads a column of messages, and adds a first question or a last answer that other columns hold."""
-    turns = _turns(row[name], name)
+    turns = turns_of(row[name], name)
     first = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     asking = next(filter(row.get, QUESTIONS), None)
     if asking and [turn["role"] for turn in turns[first : first + 1]] == ["assistant"]:
@@ -128,7 +129,7 @@ def weighs_nothing(row: dict[str, Any]) -> bool:
 
 def _lost(row: dict[str, Any], turns: list[Turn], system: str, reasoning: str) -> str:
     if name := next(filter(row.get, PREFERENCES), None):
-        return f"{name} holds an answer to avoid, and only the answers to learn are trained"
+        return f"{name} holds an answer to avoid, which only DPO trains on. For that, give --data-format pairs"
     for name in VERDICTS:
         # Elsewhere, a label of 0 is a class.
         is_verdict = name != "label" or "completion" in row or str(row.get(name)).lower() == "false"
@@ -202,7 +203,7 @@ def _text(value: Any, name: str) -> str:
 
 
 def _side(value: Any, role: str, name: str) -> list[Turn]:
-    return _turns(value, name) if isinstance(value, list) else [{"role": role, "content": _text(value, name)}]
+    return turns_of(value, name) if isinstance(value, list) else [{"role": role, "content": _text(value, name)}]
 
 
 def _history(row: dict[str, Any]) -> list[Turn]:
@@ -212,7 +213,7 @@ def _history(row: dict[str, Any]) -> list[Turn]:
     return [turn for said, answer in pairs for turn in _side(said, "user", "history") + _side(answer, "assistant", "")]
 
 
-def _turns(value: Any, name: str) -> list[Turn]:
+def turns_of(value: Any, name: str) -> list[Turn]:
     """Reads a list of messages.
 
     A call that has a role of its own joins the assistant's message before it. Results are matched to calls in order.

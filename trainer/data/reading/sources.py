@@ -1,5 +1,6 @@
 """Resolves what `--data` names: files, globs, folders, saved datasets and datasets of the Hub."""
 
+import glob
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from trainer.data.cache import NO_ROOM
 from trainer.data.reading.folders import FileRules, in_folder, in_glob, split_among
 from trainer.data.reading.kinds import KINDS, TEXT, is_compressed, is_data, kind_of
 from trainer.errors import InputError, one_line
+
+WITH_SPLIT = re.compile(r"([^:]+)(?::([^:\[]+))??(?::([^:\[]+(?:\[.*\])?))?")  # A name, its subset and its split.
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,29 @@ def _find(name: str, rules: FileRules) -> list[DataSource]:
         return _in_folder(name, None, None, rules)
     if found := in_glob(name, rules):
         return _files(*found, rules)
-    parts = re.fullmatch(r"([^:]+)(?::([^:\[]+))??(?::([^:\[]+(?:\[.*\])?))?", name)
+    parts = WITH_SPLIT.fullmatch(name)
     if parts and os.path.isdir(parts[1]):
         return _in_folder(parts[1], parts[2], parts[3], rules)
-    if parts and re.fullmatch(r"\w[\w.-]*/[\w.-]+", parts[1]) and not is_data(Path(parts[1])):
+    if parts and _may_be_on_the_hub(parts[1]):
         return [_published(parts[1], parts[2], parts[3], rules.splits)]
-    raise InputError(f"{name}: No such file or folder. A dataset of the Hub is named as OWNER/NAME.")
+    raise _not_found(name)
+
+
+def _may_be_on_the_hub(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_data(Path(name))
+
+
+def _not_found(name: str) -> InputError:
+    return InputError(f"{name}: No such file or folder. A dataset of the Hub is named as OWNER/NAME.")
+
+
+def require_findable(name: str) -> None:
+    """Refuses at once what find_sources() could not find. It opens nothing."""
+    parts = WITH_SPLIT.fullmatch(path := os.path.expanduser(name))
+    if os.path.exists(path) or os.path.exists(f"{path}.idx") or glob.escape(path) != path:
+        return
+    if not (parts and (os.path.isdir(parts[1]) or _may_be_on_the_hub(parts[1]))):
+        raise _not_found(path)
 
 
 def _files(taken: list[Path], passed_over: list[Path], rules: FileRules) -> list[DataSource]:

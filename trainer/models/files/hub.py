@@ -8,7 +8,6 @@ import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from trainer.errors import InputError, one_line
-from trainer.models.files.stored import INDEX, SINGLE, weight_files
 
 ADAPTER = "adapter_config.json"
 # These are asked for by name if a repository cannot be listed.
@@ -30,6 +29,8 @@ def download_config(name: str, revision: str | None) -> Path:
 
 
 def download_weights(name: str, snapshot: Path) -> None:
+    from trainer.models.files.stored import INDEX, SINGLE, weight_files  # A name is checked before torch is imported.
+
     try:
         _download_if_there(name, ADAPTER, snapshot)
         if not _download_if_there(name, SINGLE, snapshot):

@@ -1,10 +1,10 @@
-"""Finds and opens a run's data, and gives the batches that its ranks read."""
+"""Opens a run's data, and gives the batches that its ranks read."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,109 +12,47 @@ from huggingface_hub import constants
 
 from trainer.batch import Batch, read_batch
 from trainer.data.batches import Batches, StepRows
-from trainer.data.chat.forms import Chat
 from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_data, tokenized
 from trainer.data.documents import DocumentBatches, DocumentOrder, index_documents
 from trainer.data.held_out import truly_held_out
-from trainer.data.items import Tokenized
+from trainer.data.mix import Mix
 from trainer.data.order import Order
-from trainer.data.packing import IGNORED
-from trainer.data.reading.folders import HELD_OUT, TRAINING, FileRules
-from trainer.data.reading.kinds import PLAIN, is_compressed
-from trainer.data.reading.rows import is_readable
-from trainer.data.reading.sources import DataSource, find_sources
-from trainer.data.tokenizing import Reading, first_content
+from trainer.data.packing import ID_BITS, IGNORED
+from trainer.data.reading.kinds import PLAIN
+from trainer.data.reading.sources import DataSource
 from trainer.errors import InputError
+from trainer.files import nearest_existing
 from trainer.layout.shape import ModelShape
 from trainer.models.source import ModelSource
 from trainer.plan import MAX_STEP_TOKENS
+from trainer.run.config.finding import DataSources, end_of_text
+from trainer.run.config.mixing import FIRST_STAGE, MIX, POSITIONS, mix_identity, mixed, new_stage, short_names
 from trainer.run.config.settings import Settings
-from trainer.run.results.model_assets import tokenizer_of
 from trainer.step_size import StepSize
 
 NO_DATA = "random tokens"
-OTHER_FILES = ("model", "tokenizer", "chat_template", "profile", "plan", "families")  # These are never read as data.
+SCANNED_TOKENS = 2**22
 
 
-@dataclass(frozen=True)
-class DataSources:
-    """These are the files that the settings name. It keeps its tokenizer and its tokens, so that each is made once."""
-
-    settings: Settings
-    training: list[DataSource]
-    held_out: list[DataSource]
-    has_text: bool  # If so, they need a tokenizer.
-    tokens: dict[str, Tokens] = field(default_factory=dict)  # This has what is tokenized so far, by the data's name.
-    _tokenizers: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def has_documents(self) -> bool:
-        """This says whether the training data is a table of chats or texts, and not a stream of text or ids."""
-        return bool(self.training) and all(is_text(each) and each.kind not in PLAIN for each in self.training)
-
-    def keeps_apart(self, model: ModelSource, tokenizer: Any, in_tokens: bool) -> bool:
-        """Says whether documents do not see each other. In a file of ids, where they end is only a guess."""
-        asked = self.settings.separate_documents
-        if in_tokens and asked is False and self.training:
-            raise InputError(
-                "A step that is sized in tokens keeps its documents apart. Use --global-batch to join them."
-            )
-        if in_tokens or asked is not None:
-            return in_tokens or bool(asked)
-        text = bool(self.training) and all(map(is_text, self.training + self.held_out))
-        return text and model.shape.packs and (self.has_documents or _end_of_text(model, tokenizer) is not None)
-
-    def tokenizer(self, model: ModelSource) -> Any:
-        if model.name not in self._tokenizers:
-            name, template = self.settings.tokenizer, self.settings.chat_template
-            self._tokenizers[model.name] = tokenizer_of(model, name, template, self.has_text)
-        return self._tokenizers[model.name]
-
-
-def find_data(settings: Settings) -> DataSources:
-    reading = _reading(settings)
-    named = (getattr(settings, name) for name in OTHER_FILES)
-    others = frozenset(Path(os.path.abspath(path)) for path in named if path)
-
-    def find(names: Sequence[str], splits: tuple[str, ...]) -> list[DataSource]:
-        found = (find_sources(name, FileRules(splits, bool(settings.unusable), others)) for name in names)
-        return [source for each in found for source in (_usable(each, reading) if settings.unusable else each)]
-
-    def needs_tokenizer(sources: list[DataSource]) -> bool:
-        text = next(filter(is_text, sources), None)
-        return bool(text and (is_compressed(text.name) or not isinstance(first_content(text, reading), Tokenized)))
-
-    training, held_out = find(settings.data, TRAINING), find(settings.eval_data, HELD_OUT)
-    return DataSources(settings, training, held_out, needs_tokenizer(training) or needs_tokenizer(held_out))
-
-
-def _reading(settings: Settings, separate: bool = False) -> Reading:
-    return Reading(settings.text_column, settings.data_format, settings.unusable, separate)
-
-
-def _usable(sources: list[DataSource], reading: Reading) -> list[DataSource]:
-    """Leaves out a folder's plain text if it cannot be decoded, or if the folder has chats."""
-    if not (sources[1:] and any(source.kind in PLAIN for source in sources)):
-        return sources
-    table = next((source for source in sources if source.kind not in PLAIN), None)
-    has_chats = bool(table and isinstance(first_content(table, reading), Chat))
-    left_out = {each.files[0] for each in sources if each.kind in PLAIN and (has_chats or not is_readable(each))}
-    first, *rest = [source for source in sources if source.files[0] not in left_out] or sources
-    return [replace(first, beside=(*sources[0].beside, *sorted(left_out))), *rest]
+class HeldOut(NamedTuple):
+    name: str
+    corpus: Corpus
+    order: Order | DocumentOrder
+    shared_tokens: int  # So many of its tokens were found in the training data.
+    is_trained_on: bool  # All of them were, which only `--unusable keep` allows.
 
 
 @dataclass(frozen=True)
 class RunData:
     training: Corpus | None  # None means random tokens.
-    held_out: Corpus | None
     order: Order | DocumentOrder | None
     separator: int | None
     identity: dict[str, Any]  # The run's checkpoints store this.
+    held_out: Sequence[HeldOut] = ()
+    mix: Mix | None = None
+    pairs: bool = False
     passed_over: tuple[Path, ...] = ()  # These lie in the data's folders, and are not read.
-    shared_tokens: int = 0  # So many held-out tokens were found in the training data.
-    none_held_out: bool = False  # All of them were, which only `--unusable keep` allows.
     batches_change: bool = False  # The run resumes, and had other ids from the same data.
-    held_out_order: Order | DocumentOrder | None = None
 
     @property
     def name(self) -> str:
@@ -131,18 +69,27 @@ class RunData:
 
     @property
     def paths(self) -> list[Path]:
-        edges = [order.path for order in (self.order, self.held_out_order) if isinstance(order, DocumentOrder)]
-        return [file.path for corpus in (self.training, self.held_out) if corpus for file in corpus.files] + edges
-
-    def batches(self, held_out: bool = False) -> Batches | DocumentBatches | None:
-        corpus, order = (self.held_out, self.held_out_order) if held_out else (self.training, self.order)
-        if not (corpus and order):
-            return None
-        return (
-            DocumentBatches(corpus, order)
-            if isinstance(order, DocumentOrder)
-            else Batches(corpus, order, self.separator)
+        parts: list[Any] = [*(self.mix.sources if self.mix else ()), *self.held_out]
+        orders, corpora = (
+            [self.order, *(each.order for each in parts)],
+            [self.training, *(each.corpus for each in parts)],
         )
+        edges = [order.path for order in orders if isinstance(order, DocumentOrder)]
+        return list(dict.fromkeys([file.path for corpus in corpora if corpus for file in corpus.files] + edges))
+
+    def batches(self) -> Batches | DocumentBatches | None:
+        return self.batches_of(self.training, self.order) if self.training and self.order else None
+
+    def batches_of(self, corpus: Corpus, order: Order | DocumentOrder) -> Batches | DocumentBatches:
+        if isinstance(order, DocumentOrder):
+            return DocumentBatches(corpus, order)
+        return Batches(corpus, order, self.separator)
+
+    def progress(self, steps: int) -> dict[str, Any]:
+        """Returns what a checkpoint stores of a mix after so many steps, so that a later mix can go on from there."""
+        if not (self.mix and self.order):
+            return {}
+        return {POSITIONS: self.identity[MIX]["starts"] | self.mix.positions(self.order.taken(steps))}
 
 
 def other_data_words(name: str | None, fingerprint: str | None, data: RunData | None) -> str | None:
@@ -163,8 +110,8 @@ def _options(
         seq_len=size.seq_len,
         cache=settings.data_cache or _default_cache(out),
         tokenizer=tokenizer,
-        eos=_end_of_text(model, tokenizer),
-        reading=_reading(settings, sources.keeps_apart(model, tokenizer, in_tokens)),
+        eos=end_of_text(model, tokenizer),
+        reading=sources.reading(sources.keeps_apart(model, tokenizer, in_tokens)),
         token_dtype=settings.token_dtype,
         overlong=settings.overlong,
         model_length=model.longest,
@@ -178,11 +125,10 @@ def labelled_examples(
     sources: DataSources, model: ModelSource, out: Path, bar: Bar, in_tokens: bool = False
 ) -> dict[str, Tokens]:
     """Tokenizes the training and the held-out data, and returns by name those whose examples must fit in a row."""
-    settings = sources.settings
     options = _options(sources, model, sources.tokenizer(model), StepSize(None, 0, int(in_tokens)), out, bar)
-    for names, side in ((settings.data, sources.training), (settings.eval_data, sources.held_out)):
-        if side and all(map(is_text, side)):
-            sources.tokens[" ".join(names)] = tokenized(side, options)
+    for name, files, _ in (*sources.parts, *sources.sets):
+        if all(map(is_text, files)):
+            sources.tokens[name] = tokenized(files, options)
     return {name: tokens for name, tokens in sources.tokens.items() if tokens.chats}
 
 
@@ -192,9 +138,29 @@ def longest_text(sources: DataSources, model: ModelSource, out: Path, bar: Bar) 
     options = replace(
         _options(sources, model, sources.tokenizer(model), size, out, bar), known=sources.tokens, seq_len=1
     )
-    corpus, _ = open_data(" ".join(sources.settings.data), sources.training, options)
-    path = index_documents(corpus, _separator(model, options, sources), replace(options, seq_len=size.seq_len))
-    return DocumentOrder(path, 1, 0).longest()[1]
+    separator, whole = _separator(model, options, sources), replace(options, seq_len=size.seq_len)
+    corpora = (open_data(name, files, options)[0] for name, files, _ in sources.parts)
+    return max(DocumentOrder(index_documents(corpus, separator, whole), 1, 0).longest()[1] for corpus in corpora)
+
+
+def with_added_tokens(model: ModelSource, sources: DataSources, out: Path, bar: Bar) -> ModelSource:
+    """Grows the vocabulary to the tokenizer's, if the data has a token that was added past its end.
+
+    Some tokenizers come with such a token, and their models must stay as they are unless it is used.
+    """
+    if not sources.has_text or (tokenizer := sources.tokenizer(model)) is None:
+        return model
+    rows, added = model.shape.vocabulary, set(tokenizer.get_added_vocab().values())
+    if not (past := {index for index in tokenizer.get_vocab().values() if index >= rows}) or not past <= added:
+        return model
+    options = _options(sources, model, tokenizer, StepSize(None, 0, int(sources.pairs)), out, bar)
+    for _, files, _ in (*sources.parts, *sources.sets):
+        if all(map(is_text, files)) and (tokens := tokenized(files, options)).path.stat().st_size:
+            ids = np.memmap(tokens.path, tokens.dtype, "r")
+            parts = (ids[at : at + SCANNED_TOKENS].astype("<u4") for at in range(0, len(ids), SCANNED_TOKENS))
+            if any((part & ID_BITS).max() >= rows for part in parts):
+                return model.with_vocabulary(max(past) + 1)
+    return model
 
 
 def open_run_data(
@@ -207,10 +173,16 @@ def open_run_data(
     earlier: tuple[int, dict[str, Any]],
     several_hosts: bool,
     bar: Bar,
+    new_mix: bool = False,
 ) -> RunData:
-    """Opens the data in steps. `earlier` is the step and the identity of the checkpoint that the run resumes from."""
-    (rows, seq_len, tokens), (step, stored), name = size, earlier, " ".join(settings.data)
+    """Opens the data in steps. `earlier` is the step and the identity of the checkpoint that the run resumes from.
+
+    With `new_mix`, that run may have had other data.
+    """
+    (rows, seq_len, tokens), (step, stored) = size, earlier
     stored = stored if "data_fingerprint" in stored else {}  # A script's checkpoint knows nothing of the data.
+    if sources.pairs and not tokens:
+        raise InputError("DPO packs its pairs into a step that is sized in tokens. Use --batch-tokens.")
     options = _options(sources, model, tokenizer, size, out, bar)
     copy_to = out / "tokens" if several_hosts and not settings.data_cache else None
     options = replace(options, copy_to=copy_to, known=sources.tokens)
@@ -225,35 +197,52 @@ def open_run_data(
             return DocumentOrder(index_documents(corpus, separator, options), tokens, seed)
         return Order(len(corpus.span), seq_len, rows or 1, seed, whole_epochs, short_row)
 
-    training = held_out = order = None
-    if settings.data:
-        training, held_out = open_data(name, sources.training, options, settings.eval_fraction or 0)
-        whole_epochs = stored.get("whole_epochs", False) if stored else bool(training.chats)
-        order = order_of(
-            training, settings.seed, whole_epochs, stored.get("short_row", whole_epochs) if stored else True
-        )
+    opened = [open_data(name, files, options, settings.eval_fraction or 0) for name, files, _ in sources.parts]
+    corpora = [corpus for corpus, _ in opened]
+    fingerprint, origin = mix_identity(sources.parts, corpora)
+    changed = bool(stored) and stored.get("ids_fingerprint", stored.get("data_fingerprint")) != fingerprint
+    is_same_run = bool(stored) and (not changed or _has_same_origin(stored, settings, sources, corpora, origin))
+    moves = bool(new_mix and stored and corpora) and not is_same_run
+    if moves and bool(stored.get("pairs")) != sources.pairs:
+        raise InputError(f"--new-mix cannot move {out} to or from DPO. Start a new run from its result.")
+    training, order, mix, stage = next(iter(corpora), None), None, None, {}
+    whole_epochs = stored.get("whole_epochs", False) if stored else bool(training and training.chats)
+    short_row = stored.get("short_row", whole_epochs) if stored else True
+    if corpora and (moves or MIX in stored or sources.parts[0].share):
+        if settings.epochs:
+            raise InputError("The sources of a mix each have epochs of their own. Say where it ends with --steps.")
+        orders = [order_of(corpus, settings.seed, whole_epochs, short_row) for corpus in corpora]
+        stage = {MIX: new_stage(step, stored, corpora, orders) if moves else stored.get(MIX, FIRST_STAGE)}
+        mix, order = mixed(sources.parts, corpora, orders, stage[MIX])
+        training = mix.joined(fingerprint or "", origin or "")
+    elif training:
+        order = order_of(training, settings.seed, whole_epochs, short_row)
         if settings.epochs and isinstance(order, Order) and not whole_epochs:
             order = _by_epochs(order, step, out)
-    if settings.eval_data:
-        held_out, _ = open_data(" ".join(settings.eval_data), sources.held_out, options)
-    shared, given = 0, held_out
-    if training and held_out:
-        held_out, shared = truly_held_out(" ".join(settings.eval_data) or name, training, held_out, options)
-    fingerprint = training and training.fingerprint
-    changed = bool(stored) and stored.get("ids_fingerprint", stored.get("data_fingerprint")) != fingerprint
-    is_same_run = bool(stored) and (not changed or _has_same_origin(stored, settings, sources, training))
+
+    given = [(part.name, own) for part, (_, own) in zip(sources.parts, opened, strict=True) if own]
+    given += [(name, open_data(name, files, options)[0]) for name, files, _ in sources.sets]
+    held_out = []
+    for (name, corpus), short_name in zip(given, short_names([name for name, _ in given]), strict=True):
+        rest, shared = corpus, 0
+        for trained in corpora:
+            rest, found = truly_held_out(name, trained, rest, options)
+            shared += found
+        held_out.append(HeldOut(short_name, rest, order_of(rest, 0), shared, bool(shared) and rest is corpus))
     identity = {
-        "data": name or NO_DATA,
-        "data_fingerprint": stored.get("data_fingerprint") if is_same_run else fingerprint,  # It names the run.
+        "data": " ".join(settings.data) or NO_DATA,
+        "data_fingerprint": stored.get("data_fingerprint")
+        if is_same_run or moves
+        else fingerprint,  # It names the run.
         "ids_fingerprint": fingerprint,
-        "data_origin": training and training.origin,
+        "data_origin": origin,
         "model_length": options.model_length,
         "whole_epochs": isinstance(order, Order) and order.whole_epochs,
         "short_row": isinstance(order, Order) and order.short_row,
     }
+    identity |= stage | ({"pairs": True} if sources.pairs else {})
     beside = tuple(path for source in sources.training for path in source.beside)
-    found = beside, shared, bool(shared) and held_out is given, changed, order_of(held_out, 0) if held_out else None
-    return RunData(training, held_out, order, separator, identity, *found)
+    return RunData(training, order, separator, identity, held_out, mix, sources.pairs, beside, changed and not moves)
 
 
 def _separator(model: ModelSource, options: DataOptions, sources: DataSources) -> int | None:
@@ -271,15 +260,17 @@ def _separator(model: ModelSource, options: DataOptions, sources: DataSources) -
     return -1 if eos is None else eos  # Rows mark their own ends.
 
 
-def _has_same_origin(stored: dict[str, Any], settings: Settings, sources: DataSources, training: Corpus | None) -> bool:
+def _has_same_origin(
+    stored: dict[str, Any], settings: Settings, sources: DataSources, corpora: list[Corpus], origin: str | None
+) -> bool:
     """Says whether other ids come from the same data, because a later release reads it more correctly."""
-    if not training or not stored.get("data_fingerprint"):
+    if not corpora or not stored.get("data_fingerprint"):
         return False
     if "data_origin" in stored:
-        return bool(stored["data_origin"] == training.origin)
+        return bool(stored["data_origin"] == origin)
     # The checkpoint knows only names. One file of ids with no header can be read in only one way.
     first = sources.training[0]
-    if not (is_text(first) or sources.training[1:] or _may_have_a_header(first, training)):
+    if not (is_text(first) or sources.training[1:] or _may_have_a_header(first, corpora[0])):
         return False
 
     def last_parts(value: Any) -> list[str]:
@@ -299,18 +290,9 @@ def _may_have_a_header(source: DataSource, corpus: Corpus) -> bool:
     return source.kind == ".bin" and bool(corpus.files[0].offset or source.files[0].with_suffix(".idx").exists())
 
 
-def _end_of_text(model: ModelSource, tokenizer: Any) -> int | None:
-    if tokenizer is not None and tokenizer.eos_token_id is not None:
-        return int(tokenizer.eos_token_id)
-    ids = getattr(model.text_config, "eos_token_id", None)
-    listed = ids if isinstance(ids, list) else [ids]
-    return next((token for token in listed if token is not None and 0 <= token < model.shape.vocabulary), None)
-
-
 def _default_cache(out: Path) -> Path:
     cache = Path(constants.HF_ASSETS_CACHE) / "tp-autotune"
-    nearest = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
-    return cache if os.access(nearest, os.W_OK) else out / "tokens"
+    return cache if os.access(nearest_existing(cache), os.W_OK) else out / "tokens"
 
 
 def _by_epochs(order: Order, step: int, out: Path) -> Order:

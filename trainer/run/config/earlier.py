@@ -13,6 +13,7 @@ from trainer.checkpoint.room import give_way
 from trainer.checkpoint.state import require_compatible
 from trainer.checkpoint.values import decode
 from trainer.errors import InputError
+from trainer.files import nearest_existing
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.identity import require_same_config
@@ -41,7 +42,7 @@ def earlier_run(
                 f"{out} holds another run: {option(name)} is {before.get(name) or 'unset'} there and "
                 f"{now[name] or 'unset'} here. Choose another --out."
             )
-    require_compatible(resumed, index, source.shape, "AdamW")
+    require_compatible(resumed, index, source.shape, {"adamw": "AdamW", "muon": "MuonAdamW"}[settings.optimizer])
     config_changes = require_same_config(out, index, source)
     require_ahead(out, index.step, settings)
     return resumed, index.step, decode(index.metadata), config_changes
@@ -49,16 +50,16 @@ def earlier_run(
 
 def require_ahead(out: Path, step: int, settings: Settings) -> None:
     if 0 < settings.steps < step:
-        end = f"--epochs {settings.epochs}" if settings.epochs else f"--steps {settings.steps}"
+        end = f"--epochs {settings.epochs:g}" if settings.epochs else f"--steps {settings.steps}"
         raise InputError(f"{out} is at step {step} already, past {end}. That is where to end, and not how much to add.")
 
 
-def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: int) -> None:
+def require_space(out: Path, source: ModelSource, resumed: Path | None, settings: Settings) -> None:
     """A save needs room for the newest checkpoint and the next, and the end for the last one and the model.
 
     Older checkpoints give way to those.
     """
-    folder, shape = out / "checkpoints", source.shape
+    folder, shape, keep = out / "checkpoints", source.shape, settings.keep_checkpoints
     # A checkpoint has the weights, and two moments for each one that trains. Under LoRA it has no frozen weights.
     frozen = 4 * (shape.elements - shape.trained_elements)
     params = [param for block in shape.blocks for param in block.params]
@@ -68,13 +69,15 @@ def require_space(out: Path, source: ModelSource, resumed: Path | None, keep: in
     result = 4 * (shape.trained_elements if source.lora else whole)
     reusable = [path for path in list_checkpoints(folder).values() if resumed and path <= resumed]
     reusable += folder.glob(".step-*")  # A killed save has left these.
-    place = folder if folder.exists() else out
+    place = folder if folder.exists() else nearest_existing(out)
     free = shutil.disk_usage(place).free
     room = free + sum(_bytes_of(path.glob("*")) for path in reusable if not path.is_symlink())
     room -= min(START_BYTES + size // 100, result)  # The metrics and the logs will grow.
     if source.lora and not (source.folder or any(folder.glob(f"{BASE}*"))):
         room -= frozen  # These are stored once.
-    shared = place.stat().st_dev == out.stat().st_dev
+    if settings.evaluates and settings.keep_best and not resumed:  # The best weights too stay until the next are whole.
+        room -= 2 * 4 * shape.trained_elements
+    shared = place.stat().st_dev == nearest_existing(out).stat().st_dev
     kept = f"The checkpoint {resumed} is kept. " if resumed else ""
     if (short := size + max(size, result if shared else 0) - room) > 0:
         raise InputError(

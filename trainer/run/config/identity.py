@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.configs import compare_configs
-from trainer.checkpoint.format import Index
+from trainer.checkpoint.format import Index, checksum
 from trainer.errors import InputError
 from trainer.models.configs import is_own_code
 from trainer.models.identity import config_values, start_identity
@@ -19,6 +19,8 @@ def model_identity(source: ModelSource) -> dict[str, Any]:
         "model": source.name,
         **start_identity(source),
         "own_code": is_own_code(source.model_class),
+        **({"grown_to": source.shape.vocabulary} if source.ungrown else {}),
+        **({"start_adapter": checksum(source.adapter.file)[:16]} if source.adapter else {}),
     }
 
 
@@ -49,8 +51,12 @@ def require_same_run(out: Path, stored: dict[str, Any], current: dict[str, Any])
     if differs("own_code"):
         begun, remedy = ("with", "Give that again") if stored["own_code"] else ("without", "Leave that out")
         raise InputError(f"{out} was begun {begun} --trust-remote-code. {remedy}, or choose another --out.")
+    if "start_adapter" in current and "data" in stored and stored.get("start_adapter") != current["start_adapter"]:
+        differences.append("it did not start from this --adapter")
     if differences:
-        raise _another_run(out, differences)
+        only_data = differs("data_fingerprint") and not differences[1:] and current["data_fingerprint"]
+        remedy = " To go on with this data and the run's optimizer, add --new-mix." if only_data else ""
+        raise InputError(f"{_another_run(out, differences)}{remedy}")
 
 
 def _another_run(out: Path, differences: list[str]) -> InputError:

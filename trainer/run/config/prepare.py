@@ -1,6 +1,8 @@
 """Checks a training run's model, data and folder, and makes the job that its ranks are given."""
 
+import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +14,7 @@ from typing import Any
 from trainer.checkpoint.format import Index, list_checkpoints, set_aside_after
 from trainer.data.corpus import Bar, no_bar
 from trainer.errors import InputError
-from trainer.files import WRITING, claim_folder
+from trainer.files import WRITING, claim_folder, is_claimed, nearest_existing
 from trainer.layout.shards import resolve
 from trainer.models.balancing import unbalanced_refusal
 from trainer.models.files.special_ids import special_ids
@@ -20,9 +22,10 @@ from trainer.models.files.tokenizer_files import require_meant_tokenizer
 from trainer.models.identity import noise_settings, stored_token_ids
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Plan
-from trainer.run.config.data import DataSources, RunData, find_data, open_run_data
+from trainer.run.config.data import RunData, open_run_data
 from trainer.run.config.earlier import earlier_run, make_room_to_start, require_ahead, require_space
 from trainer.run.config.example import describe_data
+from trainer.run.config.finding import DataSources, find_data
 from trainer.run.config.identity import model_identity, require_same_run
 from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
 from trainer.run.config.settings import Settings
@@ -68,6 +71,14 @@ class TrainingJob:
     def checkpoints(self) -> Path:
         return self.out / "checkpoints"
 
+    @property
+    def best(self) -> Path:
+        return self.out / "best"
+
+    def metadata(self, steps: int) -> dict[str, Any]:
+        """Returns what the checkpoint after so many steps stores."""
+        return self.identity | self.data.progress(steps)
+
 
 def model_name(plan: Plan, model: str | None) -> str:
     if (name := model or plan.model) is None:
@@ -82,13 +93,14 @@ def model_of(
     weights: bool,
     before_download: Callable[[ModelSource], None] = lambda _: None,
     earlier: Index | None = None,
+    revision: str | None = None,
 ) -> ModelSource:
     """Finds the plan's model, or `model` if it has the same shape.
 
     A run that resumes from `earlier` takes a model of the Hub at the revision with which it began.
     """
     name = model_name(plan, model)
-    revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else None
+    revision = earlier.metadata.get("revision") if earlier and earlier.metadata.get("model") == name else revision
     source = find_model(
         name, weights, trust_remote_code, before_download, plan.lora, revision, bool(earlier), plan.quantize
     )
@@ -108,6 +120,7 @@ def model_for(
     trust_remote_code: bool = False,
     check_size: Callable[[ModelSource], None] = lambda _: None,
     earlier: Index | None = None,
+    revision: str | None = None,
 ) -> ModelSource:
     """Finds the model with its weights, and checks that the plan and its fallbacks fit it."""
 
@@ -115,7 +128,7 @@ def model_for(
         resolve(plan, source.shape)
         check_size(source)
 
-    source = model_of(plan, model, trust_remote_code, True, before_download, earlier)
+    source = model_of(plan, model, trust_remote_code, True, before_download, earlier, revision)
     resolve(plan, source.shape)
     for index, fallback in enumerate(plan.fallbacks or ()):
         fallback.set_origin(f"{plan.origin}: fallbacks.{index}")
@@ -142,11 +155,14 @@ def prepare(
     template_given: bool = False,
     earlier: Index | None = None,
     sources: DataSources | None = None,
+    new_mix: bool = False,
+    dry: bool = False,
 ) -> Iterator[TrainingJob]:
     """Claims `out` and reads the data. Whatever is wrong with the input is found here, before a rank starts.
 
     `template_given` says that the command itself gives the settings' chat template, and not the checkpoint.
     `earlier` is the newest index in `out`. `sources` is the settings' data, if the caller has found it already.
+    With `new_mix`, the run in `out` may have had other data. A `dry` job leaves `out` alone, and cannot train.
     """
     if not (size := plan.size):
         raise InputError(
@@ -161,6 +177,8 @@ def prepare(
         raise InputError(
             f"--audit-every compares two runs of a step, but the config's {noisy[0]} makes them differ. Set that to 0."
         )
+    if settings.audit_every and settings.lora_dropout:
+        raise InputError("--audit-every compares two runs of a step, but --lora-dropout makes them differ.")
     sources = sources or find_data(settings)
     if earlier:
         sources.tokens.clear()  # They may be from another tokenizer than the run's own.
@@ -170,7 +188,7 @@ def prepare(
         tokenizer = sources.tokenizer(source)
         if sources.has_text:
             require_meant_tokenizer(settings.tokenizer or source.name, tokenizer)
-    with claim_folder(out):
+    with _stand_in(out) if dry else claim_folder(out) as stand_in:
         identity = model_identity(source)
         identity |= {"revision": source.revision} | tokenizer_identity(tokenizer, settings, sources.has_text)
         identity |= {"seed": settings.seed, **size._asdict()}
@@ -181,12 +199,16 @@ def prepare(
         require_same_run(out, stored, identity)
         if not (resumed or source.folder) and (refusal := unbalanced_refusal(source.config, source.shape)):
             raise InputError(refusal)
-        if resumed:  # It may be complete, and then saves nothing. So its caller checks the space, if steps are left.
+        if not resumed:  # One that is may be complete, and then saves nothing. So its caller checks the space.
+            require_space(out, source, None, settings)
+        elif not dry:
             make_room_to_start(out, source, resumed)
-        else:
-            require_space(out, source, None, settings.keep_checkpoints)
-        data = open_run_data(sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar)
-        identity |= data.identity
+        arguments = sources, settings, source, tokenizer, size, out, (step, stored), several_hosts, bar, new_mix
+        identity |= (data := open_run_data(*arguments)).identity
+        if "start_adapter" in stored and not source.adapter:
+            if data.pairs:
+                raise InputError(f"{out} needs the adapter that it started from, as DPO's reference. Give --adapter.")
+            identity["start_adapter"] = stored["start_adapter"]
         require_same_template(out, stored, identity)
         require_same_run(out, stored, identity)
         if settings.epochs and data.order:
@@ -208,17 +230,20 @@ def prepare(
         private = [file for each in (*sources.training, *sources.held_out) for file in each.files]
         private += [out, out / ASSETS, *data_paths(names | dropped, source)]
         ids = special_ids(source, tokenizer, bool(settings.tokenizer))
-        assets = _assets(out, source, Changes(tokenizer, sources.has_text, stop_ids, ids, private), stored, identity)
-        identity["assets"] = assets.folder.name
-        identity[MANIFEST] = store_carried(out, source, settings.seed, stored.get(MANIFEST))
-        if not resumed and (source.shape.encoders or source.unplaced):  # Those have just taken some of the room.
-            require_space(out, source, resumed, settings.keep_checkpoints)
-        lease = Lease(out)
-        if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has gone on saving.
-            resumed, step, _, changes = earlier_run(out, source, settings, plan)
-        _remove_leftovers(out)
-        set_aside_after(out / "checkpoints", step)
-        JsonLines(out / "metrics.jsonl").rewind(step)
+        changed = Changes(tokenizer, sources.has_text, stop_ids, ids, private)
+        identity["assets"] = (assets := _assets(stand_in or out, source, changed, stored, identity)).folder.name
+        if dry:
+            (lease := Lease(stand_in or out)).folder = out
+        else:
+            identity[MANIFEST] = store_carried(out, source, settings.seed, stored.get(MANIFEST))
+            if not resumed and (source.shape.encoders or source.unplaced):  # Those have just taken some of the room.
+                require_space(out, source, resumed, settings)
+            lease = Lease(out)
+            if saved != list_checkpoints(out / "checkpoints"):  # An older start that the lock missed has saved more.
+                resumed, step, _, changes = earlier_run(out, source, settings, plan)
+            _remove_leftovers(out)
+            set_aside_after(out / "checkpoints", step)
+            JsonLines(out / "metrics.jsonl").rewind(step)
         words = "\n".join(
             filter(None, [describe_data(data, tokenizer, settings), token_rows_words(source.token_ids, tokenizer)])
         )
@@ -236,6 +261,17 @@ def prepare(
             lease,
             changes,
         )
+
+
+@contextmanager
+def _stand_in(out: Path) -> Iterator[Path]:
+    """Checks `out` as claim_folder() would, and yields a scratch folder that takes a dry run's files."""
+    if is_claimed(out):
+        raise InputError(f"{out} is in use by a running job. Wait for it, or choose another --out.")
+    if not ((place := nearest_existing(out)).is_dir() and os.access(place, os.W_OK)):
+        raise InputError(f"Cannot write to the folder {out}: {place} is no writable folder. Choose another --out.")
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
 
 
 def _assets(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.reading.folders import HELD_OUT, TRAINING, FileRules, in_folder
+from trainer.data.reading.weights import split_weight
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 
@@ -26,7 +27,7 @@ def data_names(metadata: dict[str, Any], source: ModelSource) -> set[str]:
 def data_paths(names: Iterable[str], source: ModelSource) -> list[Path]:
     """Returns the files and the folders that these names mean, in any form that --data takes."""
     found = list[Path]()
-    for name in map(os.path.expanduser, names):
+    for name in {os.path.expanduser(form) for each in names for form in (each, split_weight(each)[0])}:
         # Megatron names a pair of files by either one, or by their prefix.
         prefix = name[:-4] if name.endswith((".bin", ".idx")) else name
         forms = [name, name.partition(":")[0], f"{prefix}.bin", f"{prefix}.idx"]

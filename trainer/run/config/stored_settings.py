@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-from trainer.checkpoint.format import Index
+from trainer.data.reading.weights import split_weight
 from trainer.errors import InputError
 from trainer.limits import parse_limits
 from trainer.plan import Plan
@@ -16,15 +16,21 @@ from trainer.run.config.settings import SETTINGS, Settings, option
 from trainer.step_size import StepSize
 from trainer.units import format_bytes
 
+if TYPE_CHECKING:  # A mistyped --unset is refused before torch is imported.
+    from trainer.checkpoint.format import Index
+
 DEFAULTS = {each.name: each.default for each in SETTINGS if each.name not in ("steps", "epochs")}
 PATHS = [each.name for each in SETTINGS if Path in get_args(each.kind)]
 PATHS_OR_NAMES = ("model", "tokenizer")
 LISTS = [each.name for each in SETTINGS if each.default == ()]  # One value is stored as itself, and none as null.
 # A run whose checkpoint lacks these began when its data was read in this way, and must go on so.
 UNSTORED = {"overlong": "cut", "unusable": "keep", "separate_documents": False}
+# A checkpoint that lacks these had their defaults.
+LATER = {name: DEFAULTS[name] for name in ("betas", "eps", "schedule", "warmup_ratio", "lora_dropout")}
 SIZES = StepSize._fields
 # Unsetting a key here also unsets its value, which means nothing without it.
 GO_WITH = {"decay_steps": "min_lr", "eval_data": "eval_every", "eval_fraction": "eval_every", "nproc": "plan"}
+GO_WITH |= {"schedule": "decay_ratio"}
 
 
 def stored_form(settings: Settings, plan: Plan) -> dict[str, Any]:
@@ -57,7 +63,8 @@ def _absolute(name: str) -> str:
     return os.path.abspath(path) if _is_local(path) else name
 
 
-def _is_local(path: str) -> bool:
+def _is_local(name: str) -> bool:
+    path, _ = split_weight(name)
     return bool(glob.glob(path, recursive=True)) or any(map(os.path.exists, (path, f"{path}.idx", path.split(":")[0])))
 
 
@@ -87,25 +94,29 @@ class StoredSettings:
         now = stored_form(settings, plan)["settings"]
         return {
             name: f"{option(name)} changes from {_shown(name, old)} to {_shown(name, now[name])}"
-            for name, old in self.before.items()
+            for name, old in (self.before and LATER | self.before).items()
             if now[name] != old and name not in (*SIZES, "model")
         }
 
     def has_moved(self, name: str) -> bool:
         """Says whether the setting names a file that is no longer where the checkpoint saw it."""
-        stored = self.before[name]
+        stored = self.before.get(name)
         names = stored if isinstance(stored, list) else [stored]
         return any(isinstance(each, str) and os.path.isabs(each) and not _is_local(each) for each in names)
 
 
-def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None, plan: Plan) -> StoredSettings:
-    dropped = _named(unset, given)
+def take_over(given: dict[str, Any], unset: Collection[str], index: "Index | None", plan: Plan) -> StoredSettings:
+    dropped = unset_names(unset, given)
     before = {k: v for k, v in index.metadata.get("settings", {}).items() if k in DEFAULTS} if index else {}
     dropped |= {name for name in SIZES if getattr(plan, name)}
     if given.keys() & (ways := {"global_batch", "batch_tokens"}) or plan.global_batch or plan.batch_tokens:
         dropped |= ways  # If the run had the other one, it is refused as another run.
     if index and plan.model not in (None, index.metadata.get("plans")):  # A plan for another model names it anew.
         dropped.add("model")
+    if given.keys() & (ways := {"warmup_steps", "warmup_ratio"}):
+        dropped |= ways
+    if given.get("schedule", "wsd") != "wsd":
+        dropped |= {"decay_ratio", *(("decay_steps", "min_lr") if given["schedule"] == "constant" else ())}
     if "plan" in given:
         dropped.add("nproc")
     if (
@@ -125,7 +136,7 @@ def take_over(given: dict[str, Any], unset: Collection[str], index: Index | None
     return StoredSettings({k: _setting(k, v) for k, v in taken.items()} | given, taken, before, notes)
 
 
-def _named(unset: Collection[str], given: dict[str, Any]) -> set[str]:
+def unset_names(unset: Collection[str], given: dict[str, Any]) -> set[str]:
     names = {option(name).removeprefix("--"): name for name in DEFAULTS}
     found = set[str]()
     for word in (part.strip().lstrip("-").replace("_", "-") for words in unset for part in words.split(",")):

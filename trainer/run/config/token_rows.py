@@ -16,14 +16,17 @@ MOST_NAMED = 8
 
 
 def tokens_to_train(source: ModelSource, corpus: Corpus | None, tokenizer: Any) -> tuple[int, ...]:
+    """The rows that were added to the vocabulary train too, used or not, since no base has them."""
+    grown = range(source.ungrown.shape.vocabulary, source.shape.vocabulary) if source.ungrown else ()
+    given = {*grown, *source.token_ids} if source.lora else set()
     if not (source.lora and source.folder and corpus):
-        return ()
+        return tuple(sorted(given))
     words, seen = corpus.open(), np.zeros(source.shape.vocabulary, bool)
     for start in range(0, len(words), READ_TOKENS):
         part = words[start : start + READ_TOKENS]
         seen[part[part & PADDING == 0] & ID_BITS] = True
     added = [] if tokenizer is None else [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
-    return untrained_tokens(source, torch.from_numpy(seen.nonzero()[0]), added)
+    return tuple(sorted(given.union(untrained_tokens(source, torch.from_numpy(seen.nonzero()[0]), added))))
 
 
 def token_rows_words(token_ids: tuple[int, ...], tokenizer: Any) -> str:

@@ -8,7 +8,7 @@ from trainer.errors import InputError
 from trainer.models.files.hub import ADAPTER
 from trainer.models.files.stored import weight_files
 from trainer.models.files.tokenizer_files import TOKENIZER_CONFIG
-from trainer.models.lora.adapter import ADAPTER_WEIGHTS
+from trainer.models.lora.peft_form import ADAPTER_WEIGHTS
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.config.stored_settings import StoredSettings
 from trainer.run.records.journal import run_fingerprint
@@ -19,7 +19,7 @@ from trainer.run.results.model_assets import CONFIG, GENERATION
 OPERATING = {
     *("plan", "nproc", "tune", "spares", "families", "profile", "data_cache"),
     *("memory_limit_bytes", "host_memory_bytes"),
-    *("checkpoint_every", "keep_checkpoints", "eval_every", "eval_batches", "tensorboard", "wandb"),
+    *("checkpoint_every", "keep_checkpoints", "eval_every", "eval_batches", "keep_best", "tensorboard", "wandb"),
     *("hang_timeout_s", "rejoin_after_s", "rebalance", "compare_every", "audit_every"),
 }
 # The data's fingerprint vouches for these.

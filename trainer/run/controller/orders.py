@@ -140,7 +140,7 @@ class Write(RunOrder):
 
     method: Literal[
         "turn_to", "begin_world", "step", "evaluated", "saving", "go_back", "set_aside_diverged", "set_missing",
-        "stopping", "book_step", "book_pause", "book_fault",
+        "stopping", "book_step", "book_pause", "book_fault", "referenced",
     ]  # fmt: skip
     args: tuple[Any, ...] = ()
 

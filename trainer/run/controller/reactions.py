@@ -25,7 +25,17 @@ from trainer.run.controller.orders import (
     Write,
 )
 from trainer.run.controller.state import RunState, WorldReports
-from trainer.run.protocol import LAPS, Evaluated, Mismatch, Saved, Saving, Signalled, StepReport
+from trainer.run.protocol import (
+    LAPS,
+    BestUnsaved,
+    Evaluated,
+    Mismatch,
+    Referenced,
+    Saved,
+    Saving,
+    Signalled,
+    StepReport,
+)
 from trainer.run.worker.integrity import UNALIKE, Finding
 from trainer.workers.messages import Fault, Message
 
@@ -68,9 +78,14 @@ def _take_message(run: RunState, worker: int, message: Message) -> Orders[None]:
             run.incomparable = True
         case Signalled():
             yield from take_signal(run, SIGTERM, worker)
-        case Evaluated(step, loss):
+        case Evaluated(step, loss, by_set):
             run.unevaluated &= step != run.steps
-            yield Write("evaluated", (step, loss))
+            yield Write("evaluated", (step, loss, by_set))
+        case Referenced(done):
+            yield Write("referenced", (done,))
+        case BestUnsaved(problem):
+            if not run.faulted:
+                yield Note("save_failed", f"{problem} The training goes on.", {"problem": problem})
         case Saving():
             run.save_wanted, run.saved_at = True, run.now
             yield Write("saving")

@@ -22,7 +22,7 @@ from trainer.run.records.timeline import Timeline
 from trainer.run.records.trackers import Trackers
 
 # A listener is told of each "step" with its metrics, each "event" with its fields, each "warning", of
-# "stopping", and last of the "account".
+# "stopping", of the "start_loss" on held-out data, of how far DPO's "reference" is, and last of the "account".
 Listener = Callable[[str, Any], None]
 WRITE_EVERY_S = 2.0
 STALLS: dict[str, Cause] = {  # The ledger's cause for each of a step's laps that is not productive.
@@ -51,6 +51,7 @@ class Journal:
         self.missing: list[int] = []
         self.steps = job.first_step
         self._unevaluated: dict[str, Any] | None = None  # A line that waits for its step's evaluation.
+        self._start_losses: dict[str, Any] = {}  # The line of step 1 has these.
         self._written_at = 0.0
         self._trackers = Trackers(job, self.steps, lambda message: listen("warning", message))
 
@@ -97,19 +98,27 @@ class Journal:
             line["scored_tokens"] = report.labels
         if (spread := report.spread).documents:
             line |= {"documents": spread.documents, "longest_document": spread.longest, "imbalance": spread.imbalance}
+        line |= report.figures | (self._start_losses if report.step == 1 else {})
         if job.settings.evaluates_at(report.step):
             self._unevaluated = line
         else:
             self._append(line)
 
-    def evaluated(self, step: int, loss: float) -> None:
+    def evaluated(self, step: int, loss: float, by_set: dict[str, float]) -> None:
+        if not (step or self._start_losses):
+            self._start_losses = {"start_eval_loss": loss, "start_eval_loss_by_set": by_set}
+            self.listen("start_loss", (loss, by_set))
         if (line := self._unevaluated) and step == self.steps:
             self._unevaluated = None
-            self._append(line | {"eval_loss": loss})
+            self._append(line | {"eval_loss": loss, "eval_loss_by_set": by_set})
+
+    def referenced(self, done: float) -> None:
+        self.listen("reference", done)
 
     def _append(self, line: dict[str, Any]) -> None:
         self._metrics.append(line)
-        self._trackers.call("add", line)
+        nested = {f"{key}/{name}": own for key, by in line.items() if isinstance(by, dict) for name, own in by.items()}
+        self._trackers.call("add", {key: value for key, value in line.items() if not isinstance(value, dict)} | nested)
         self.listen("step", line)
 
     def event(self, kind: str, message: str, **fields: Any) -> None:

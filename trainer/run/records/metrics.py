@@ -17,8 +17,7 @@ class JsonLines:
 
     def append(self, fields: dict[str, Any]) -> None:
         """Adds a line. On a full disk the lines wait in memory, and the training goes on."""
-        valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-        self._unwritten += json.dumps(valid).encode() + b"\n"
+        self._unwritten += json.dumps(_as_json(fields)).encode() + b"\n"
         self.flush()
 
     def flush(self) -> None:
@@ -47,6 +46,12 @@ class JsonLines:
         waiting = (unended + self._unwritten).splitlines()
         self._unwritten = b"".join(line + b"\n" for line in waiting if _step_of(line) <= step)
         self.flush()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_lines(path: Path, problems: list[str]) -> Iterator[dict[str, Any]]:

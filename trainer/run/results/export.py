@@ -16,7 +16,8 @@ from trainer.checkpoint.as_model import share_weights, write_weights
 from trainer.errors import InputError, one_line
 from trainer.files import replacing
 from trainer.models.files.start_files import is_tokenizer_file
-from trainer.models.lora.adapter import ADAPTER_WEIGHTS, write_adapter
+from trainer.models.lora.adapter import write_adapter
+from trainer.models.lora.peft_form import ADAPTER_WEIGHTS
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.results.assets import ASSETS
 from trainer.run.results.carried import MANIFEST, carried_by, damage_of, from_start

@@ -146,6 +146,11 @@ def _write_config(source: ModelSource, folder: Path) -> None:
     elif own_class(getattr(source.config, "auto_map", None)) or not source.folder:
         dropped.append("auto_map")  # That code is not what was trained.
     edit_config(folder, None, dropped, architectures=[source.model_class.__name__])
+    if source.ungrown:
+        fields = read_json(folder / CONFIG)
+        for part in (fields.get("text_config") or fields, *[fields] * ("vocab_size" in fields)):
+            part["vocab_size"] = source.shape.vocabulary
+        write_json(folder / CONFIG, fields)
 
 
 def require_generation_config(source: ModelSource) -> None:

@@ -11,24 +11,27 @@ from torch.optim.adamw import adamw
 
 from trainer.layout.state import MOMENT_SLOTS
 from trainer.private.pytorch import copy_each
+from trainer.run.config.settings import Settings
+from trainer.state.muon import MuonAdamW, adamw_settings
 
 LANES = 16  # The floats in a CPU's widest vector.
 
 
-def make_adamw(params: list[nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
+def make_optimizer(params: list[nn.Parameter], settings: Settings) -> torch.optim.Optimizer:
     """Matrices decay. Norms and biases do not."""
     groups = [
-        {"params": [param for param in params if param.ndim > 1], "weight_decay": weight_decay},
+        {"params": [param for param in params if param.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, fused=True)
+    first, second = map(float, settings.betas.split(","))
+    if settings.optimizer == "muon":
+        return MuonAdamW(groups, betas=(first, second), eps=settings.eps)
+    return torch.optim.AdamW(groups, betas=(first, second), eps=settings.eps, fused=True)
 
 
 def _update(values: Tensor, grad: Tensor, done: Tensor, group: dict[str, Any]) -> None:
     """`values` has rows of weights and of their two moments, which have had `done` updates."""
-    settings: dict[str, Any] = {key: group[key] for key in ("lr", "weight_decay", "eps")}
-    settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
-    adamw([values[0]], [grad], [values[1]], [values[2]], [], [done], fused=True, **settings)
+    adamw([values[0]], [grad], [values[1]], [values[2]], [], [done], fused=True, **adamw_settings(group))
 
 
 @contextmanager
@@ -49,10 +52,11 @@ def equal_tails(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         states = [(tensor, optimizer.state.get(tensor)) for tensor in tensors]
         return [tensors, *([own[key] if own else torch.zeros_like(t) for t, own in states] for key in MOMENT_SLOTS)]
 
+    hidden = getattr(optimizer, "hidden", None) or ()
     before = [
         (group, odd, torch.stack(list(map(joined, rows(odd)))))
         for group in optimizer.param_groups
-        if (odd := [tensor for tensor in group["params"] if tensor.is_cpu and tensor.numel() % LANES])
+        if (odd := [t for t in group["params"] if t.is_cpu and t.numel() % LANES and t not in hidden])
     ]
     yield
     for group, odd, values in before:  # The step has left the gradients clipped.

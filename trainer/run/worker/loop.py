@@ -21,6 +21,7 @@ from trainer.checkpoint.values import encode
 from trainer.comm.clock import Stopwatch
 from trainer.comm.groups import relay
 from trainer.comm.world import synchronize, weight_bytes
+from trainer.data.batches import StepRows
 from trainer.data.checked import DataChanged
 from trainer.data.order import random_batches
 from trainer.engine.engine import Commit, Engine, StepResult
@@ -31,11 +32,13 @@ from trainer.run import protocol
 from trainer.run.config.data import as_batch
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.results.export import save_model
-from trainer.run.worker.adamw import equal_tails, make_adamw
+from trainer.run.worker.adamw import equal_tails, make_optimizer
 from trainer.run.worker.elastic import SurvivingState, into_held, take_over
+from trainer.run.worker.evaluation import Evaluator
 from trainer.run.worker.guard import Guard
 from trainer.run.worker.probe import probe_links
-from trainer.workers.messages import Failed, FaultKind, Hello, Result, Standing
+from trainer.run.worker.references import References
+from trainer.workers.messages import Failed, FaultKind, Hello, Message, Result, Standing
 from trainer.workers.process import is_out_of_memory, log_error
 from trainer.workers.worker import Halted, Worker
 
@@ -75,7 +78,8 @@ class _Loop:
         self._incoming: Engine | None = None
         self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
         self._guard = Guard(worker, job)
-        self._batches, self._held_out = job.data.batches(), job.data.batches(held_out=True)
+        self._batches, self._evaluator = job.data.batches(), Evaluator(worker, job, self._batch_of)
+        self._references = References(worker, job) if job.data.pairs else None
         self._ahead: tuple[int, Batch] | None = None  # This is a step's batch that was read early, with its number.
 
     def follow_orders(self) -> None:
@@ -162,7 +166,7 @@ class _Loop:
             new_bytes = resolve(plan, shape).state_bytes(weight_bytes(worker.device.type))[self._rank]
             held.make_room(new_bytes, worker.device)
             torch.cuda.empty_cache()
-        optimizer = partial(make_adamw, weight_decay=settings.weight_decay)
+        optimizer = partial(make_optimizer, settings=settings)
         # The device is given, so that the engine makes no world of its own if an abort has just ended this one.
         engine = Engine(
             job.source,
@@ -178,14 +182,17 @@ class _Loop:
         engine.checkpoints.guard = job.lease.require_in_place
         if shape.adapters and job.source.folder:
             engine.checkpoints.base = named_base(job.source, job.identity["start_weights"])
+        engine.watch_experts(settings.router_bias_rate or 0.0)
         worker.connected()
+        if self._references:
+            self._references.complete(engine)
         if isinstance(source, protocol.Source):
             self._guard.compare_held(held, before := resolve(source.plan, shape), source.ranks)
             take_over(engine, held, before, source.ranks)
         elif source:
             index = engine.checkpoints.restore(source)
             engine.steps, engine.seed = index.step, index.seed
-        else:
+        elif not engine.state.has_start_weights:
             engine.load_start_weights()
         engine.fill_replica()
         worker.require_unfenced()
@@ -198,7 +205,7 @@ class _Loop:
         self._worker.connected()
         self._guard.compare_held(held, before, source.ranks)
         state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
-        header = held.header | {"metadata": encode(job.identity)}
+        header = held.header | {"metadata": encode(job.metadata(held.header["step"]))}
         return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
 
     def _try_step(self, engine: Engine, meter: protocol.PeakMeter) -> protocol.StepTried:
@@ -206,7 +213,10 @@ class _Loop:
         worker.report(busy=engine.model.fused)
         if self._held:
             self._held.to_host()
-        start, watch = time.monotonic(), Stopwatch(worker.device)
+        watch = Stopwatch(worker.device)
+        if self._job.settings.evaluates and not engine.steps:
+            self._evaluate(engine, watch)
+        start = time.monotonic()
         batch = self._begin_step(engine, watch)
         peak_bytes = meter(engine, lambda: commits.append(engine.forward_backward(batch)))
         engine.comm.watch, result = None, commits[0].result
@@ -215,10 +225,7 @@ class _Loop:
             engine.apply(result)
         synchronize(worker.device)
         worker.require_unfenced()
-        timed = time.monotonic() - start, _by_cause(watch)
-        report = protocol.StepReport(
-            engine.steps, result.loss, result.grad_norm, *timed, batch.tokens, batch.labels, commits[0].spread
-        )
+        report = _report_of(engine.steps, commits[0], time.monotonic() - start, _by_cause(watch), batch)
         return protocol.StepTried(report, peak_bytes)
 
     def _begin_step(self, engine: Engine, watch: Stopwatch) -> Batch:
@@ -234,7 +241,7 @@ class _Loop:
         if engine.model.fused:
             worker.report(busy=True)
         pausing, watch = False, Stopwatch(worker.device)
-        if order.evaluate:
+        if order.evaluate or (settings.evaluates and not engine.steps and order.until != 0):
             self._evaluate(engine, watch)
         if order.save:
             self._checked_save(engine, watch)
@@ -264,9 +271,7 @@ class _Loop:
                 engine.checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
             self._unproven = False
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
-            counts = batch.tokens, batch.labels, commit.spread
-            report = protocol.StepReport(step, result.loss, result.grad_norm, now - committed, laps_s, *counts)
-            worker.send(report.packed())
+            worker.send(_report_of(step, commit, now - committed, laps_s, batch).packed())
             self._update(result)
             watch.mark("update")
             committed = now
@@ -279,12 +284,16 @@ class _Loop:
                 watch.mark("checks")
         worker.send(protocol.Paused("stop" in worker.asked, _by_cause(watch)))
 
+    def _batch_of(self, rows: StepRows) -> Batch:
+        batch = as_batch(rows, self._job.source.shape)
+        return self._references.attach(batch) if self._references else batch
+
     def _next_batch(self, engine: Engine, needed: Callable[[int], list[int]] | None = None) -> Batch:
         job, shape = self._job, self._job.source.shape
         if self._ahead and self._ahead[0] == engine.steps:
             return self._ahead[1]
         if self._batches:
-            return as_batch(self._batches.read(engine.steps, needed or partial(self._needed, engine)), shape)
+            return self._batch_of(self._batches.read(engine.steps, needed or partial(self._needed, engine)))
         ids = next(random_batches(shape.vocabulary, job.rows, job.seq_len, job.settings.seed, engine.steps))
         return read_batch({"input_ids": ids}, shape)
 
@@ -293,7 +302,7 @@ class _Loop:
         job, step = self._job, engine.steps + 1
         if self._batches and job.data.training and (job.data.training.chats or job.data.separator is not None):
             with suppress(DataChanged):  # This step is sound, and the next one will raise it.
-                self._ahead = step, as_batch(self._batches.read(step), job.source.shape)
+                self._ahead = step, self._batch_of(self._batches.read(step))
                 engine.divide.look_ahead(self._ahead[1])
 
     def _needed(self, engine: Engine, rows: int) -> list[int]:
@@ -317,32 +326,33 @@ class _Loop:
         # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
         self._unproven = job.settings.keep_checkpoints == 1 and engine.steps < job.settings.steps
         keep = 2 if self._unproven else job.settings.keep_checkpoints
-        future = engine.checkpoints.save(job.checkpoints, engine.steps, engine.seed, keep, job.identity)
+        future = engine.checkpoints.save(job.checkpoints, engine.steps, engine.seed, keep, job.metadata(engine.steps))
         worker.report()
         started, step = time.monotonic(), engine.steps
 
-        def tell(_: Future[Path]) -> None:
-            if isinstance(error := future.exception(), Exception) and type(error) is not RunError:
-                if not worker.fenced:  # The other ranks' threads would wait for this one.
-                    _report(worker, error)
-            elif self._rank == 0 and not last:  # The last one's failure ends the run, and is told with Done.
-                problem = str(error) if error else None
-                worker.send(protocol.Saved(step, started - paused, time.monotonic() - started, problem))
+        def saved(problem: str | None) -> Message | None:
+            """The last one's failure ends the run, and is told with Done."""
+            return None if last else protocol.Saved(step, started - paused, time.monotonic() - started, problem)
 
-        future.add_done_callback(tell)
+        future.add_done_callback(partial(self._tell, saved))
         return future
 
+    def _tell(self, message_of: Callable[[str | None], Message | None], save: Future[Path]) -> None:
+        """Follows a save. Rank 0 sends the message that is made of its problem, or of None."""
+        if isinstance(error := save.exception(), Exception) and type(error) is not RunError:
+            if not self._worker.fenced:  # The other ranks' threads would wait for this one.
+                _report(self._worker, error)
+        elif self._rank == 0 and (message := message_of(str(error) if error else None)):
+            self._worker.send(message)
+
     def _evaluate(self, engine: Engine, watch: Stopwatch) -> float:
-        """Evaluates the same sequences each time, each of them once. Returns the time that it took."""
-        job, start = self._job, time.monotonic()
-        batches, total, labels = self._held_out, 0.0, 0
-        assert batches
-        for rows in batches.first_steps(job.settings.eval_batches, partial(self._needed, engine)):
-            self._worker.report(busy=engine.model.fused)
-            if (batch := as_batch(rows, job.source.shape)).labels:
-                total, labels = total + engine.evaluate(batch)[0], labels + batch.labels
-        self._worker.require_unfenced()
-        self._worker.send(protocol.Evaluated(engine.steps, total / max(labels, 1)))
+        """Returns the time that it took."""
+        start, loss = time.monotonic(), self._evaluator.evaluate(engine, partial(self._needed, engine))
+        if saving := self._evaluator.keep_if_best(engine, loss):
+            saving.add_done_callback(
+                partial(self._tell, lambda problem: protocol.BestUnsaved(problem) if problem else None)
+            )
+        self._worker.report(busy=engine.model.fused)
         watch.mark("evaluation")
         return time.monotonic() - start
 
@@ -385,6 +395,11 @@ class _Loop:
                 break
             self._worker.report(busy=True)
         return problem
+
+
+def _report_of(step: int, commit: Commit, time_s: float, laps_s: dict[str, float], batch: Batch) -> protocol.StepReport:
+    result, counts = commit.result, (batch.tokens, batch.labels, commit.spread, commit.figures)
+    return protocol.StepReport(step, result.loss, result.grad_norm, time_s, laps_s, *counts)
 
 
 def _trained_weights(engine: Engine) -> dict[str, torch.Tensor]:
