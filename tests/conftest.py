@@ -108,7 +108,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def sharing(launcher):
-    """A context in which commands use the session's launcher, and trials take the fewest steps and are not cut."""
+    """A context in which commands use the session's launcher, and trials take the fewest steps, and short runs tune."""
 
     @contextmanager
     def shared():
@@ -118,6 +118,7 @@ def sharing(launcher):
             patch.setattr("autotune.tuner.search.PROVING_TURNS", 0)
             patch.setattr("autotune.tuner.search.HORIZON", 0)
             patch.setattr("autotune.tuner.search.HOPELESS", float("inf"))
+            patch.setattr("autotune.tuner.run_setup.SHORT_RUN", 0)
             yield
 
     return shared

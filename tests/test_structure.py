@@ -93,7 +93,7 @@ def test_a_command_does_not_import_another():
         return module.split(".")[2] if module.startswith("autotune.commands.") else None
 
     pairs = {(command(module), command(used)) for module in GRAPH for used in GRAPH[module]}
-    assert {(a, b) for a, b in pairs if a and b not in (None, a, "options")} == set()
+    assert {(a, b) for a, b in pairs if a and b not in (None, a, "options", "early")} == set()
 
 
 def test_no_folder_has_over_16_files():

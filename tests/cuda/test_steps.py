@@ -1,8 +1,10 @@
 """Random plans on the CUDA and NCCL branch. torch's own checks refuse any operation that mixes devices."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,12 +12,14 @@ from tests.cuda.steps import assert_one_wait, calls_of_a_step, packed_batch
 from tests.null_gpu.device import null_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
 from tests.todays import plan_for, write_todays
-from trainer import Plan, Trainer
+from trainer import MuonAdamW, Plan, Trainer
+from trainer.batch import Pairs, read_batch
 from trainer.comm.groups import Transport
 from trainer.engine.engine import Engine
 from trainer.layout.shards import as_plan, resolve
 from trainer.models.source import find_model
-from trainer.run.worker.adamw import make_adamw
+from trainer.run.config.settings import Settings
+from trainer.run.worker.adamw import make_optimizer
 from trainer.run.worker.elastic import into_held, state_parts
 from trainer.run.worker.integrity import compare_copies, compare_gradients, sketch_gradient
 
@@ -43,7 +47,7 @@ def test_a_second_copy_adds_no_wait_and_the_checks_mix_no_devices(tmp_path):
     for fields in ({"zero": 3}, {"zero": 1}, {"default": {"tp": 3}, "widths": [1, 2, 1]}, {"default": {"cp": 3}}):
         plan = Plan(world_size=3, compile=False, **fields).placed([0, 0, 0], copies=2)
         with null_gpu(1, 3):
-            engine = Engine(source, plan, partial(make_adamw, weight_decay=0.1))
+            engine = Engine(source, plan, partial(make_optimizer, settings=Settings(weight_decay=0.1)))
             engine.fill_replica()
             assert_one_wait(calls_of_a_step(engine, random_batch(random.Random(0), 6, 16)))
             engine.fill_replica()
@@ -99,6 +103,27 @@ def test_lora_under_random_plans_waits_once(tmp_path):
     for plan in (random_plan(rng, 3, 2), random_plan(rng, 3, 2), random_pipeline(rng, 3, 2, 2)):
         with null_gpu(2, 3), Trainer(source, plan) as trainer:
             assert_one_wait(calls_of_a_step(trainer, batch))
+
+
+@pytest.mark.parametrize("split", ["tp", "ep"])
+def test_muon_adds_one_wait_and_the_routing_bias_and_adapters_on_experts_none(tmp_path, split):
+    config = write_todays(tmp_path / "tiny.json", "glm4-moe", hidden_size=48)
+    batch = packed_batch(random.Random(0), 6, 16)
+    for lora in (None, {"rank": 4, "targets": ["gate_proj", "up_proj", "down_proj"]}):
+        plan = Plan(world_size=3, compile=False, zero=3, lora=lora, blocks={"layers.1.mlp": {split: 3}})
+        with null_gpu(1, 3), Trainer(config, plan, MuonAdamW, router_bias_rate=0 if lora else 1e-3) as trainer:
+            waits = calls_of_a_step(trainer, batch).waits
+            assert waits.total() == 2 and all(place.startswith("engine.py") for place in waits), waits
+
+
+@pytest.mark.parametrize("fields", [{"default": {"tp": 2}}, {"micro_batches": 2, "zero": 3}])
+def test_dpo_adds_no_wait(tmp_path, fields):
+    source = find_model(write_config(tmp_path / "tiny.json", hidden_size=72))
+    positions = torch.cat([torch.arange(length) for length in (9, 14, 20, 5)])[None]
+    batch = read_batch({"input_ids": positions + 3, "position_ids": positions}, source.shape)
+    with null_gpu(1, 2):
+        engine = Engine(source, Plan(world_size=2, compile=False, **fields))
+        assert_one_wait(calls_of_a_step(engine, replace(batch, pairs=Pairs(np.zeros(2), 0.1))))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.faults.chaos import read_lines
 from tests.corpora import byte_tokenizer, turns, write_lines
 from tests.tiny import write_config
-from trainer.run.config.data import find_data
+from trainer.run.config.finding import find_data
 from trainer.run.config.settings import Settings
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/v2"

@@ -32,7 +32,7 @@ from trainer.data.workload import Workload, most_typical
 from trainer.engine.engine import Engine
 from trainer.engine.model import ShardedModel
 from trainer.models.source import find_model
-from trainer.run.config.data import find_data
+from trainer.run.config.finding import find_data
 from trainer.run.config.settings import DATA_SETTINGS, Settings, option
 from trainer.run.controller import recovery, recovery_trial
 from trainer.run.worker import loop

@@ -21,8 +21,9 @@ from trainer.layout.ranges import pieces
 from trainer.layout.shards import as_plan, resolve
 from trainer.layout.splits.base import shard_width
 from trainer.models.describe import describe
+from trainer.run.config.settings import Settings
 from trainer.run.worker import integrity
-from trainer.run.worker.adamw import equal_tails, make_adamw, sample_update
+from trainer.run.worker.adamw import equal_tails, make_optimizer, sample_update
 from trainer.run.worker.elastic import state_parts
 from trainer.run.worker.integrity import compare_copies, find_suspects, turned_rows
 
@@ -105,7 +106,7 @@ def test_an_update_does_not_depend_on_an_elements_place():
     start, *grads = torch.randn(30, 203, generator=generator)
     spans = [slice(0, 192), slice(3, 34), slice(5, 20), slice(100, 191)]
     tensors = [torch.nn.Parameter(start[span].clone()[None]) for span in spans]
-    optimizer = make_adamw(tensors, 0.1)
+    optimizer = make_optimizer(tensors, Settings(weight_decay=0.1))
     for grad in grads:
         for tensor, span in zip(tensors, spans, strict=True):
             tensor.grad = grad[span].clone()[None]
@@ -119,7 +120,7 @@ def test_an_update_does_not_depend_on_an_elements_place():
 
 
 def stepped(worker, model, plan, rng, precision="fp32"):
-    optimizer = partial(make_adamw, weight_decay=0.1)
+    optimizer = partial(make_optimizer, settings=Settings(weight_decay=0.1))
     engine = Engine(ModelObject(model), plan, optimizer, 0.1, precision=precision, transport=worker.transport)
     engine.fill_replica()
     for _ in range(3):

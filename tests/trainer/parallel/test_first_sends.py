@@ -9,7 +9,8 @@ from tests.tiny import write_config
 from trainer import Plan, Trainer
 from trainer.engine.engine import Engine
 from trainer.models.source import find_model
-from trainer.run.worker.adamw import make_adamw
+from trainer.run.config.settings import Settings
+from trainer.run.worker.adamw import make_optimizer
 
 
 def routes(exchanges):
@@ -18,7 +19,7 @@ def routes(exchanges):
 
 def fills_its_copies(worker, source):
     plan = Plan(world_size=3, zero=1).placed([0, 0, 0], copies=2)
-    optimizer = partial(make_adamw, weight_decay=0.0)
+    optimizer = partial(make_optimizer, settings=Settings(weight_decay=0.0))
     with (
         patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as exchange,
         Engine(source, plan, optimizer, transport=worker.transport, load=False) as engine,
