@@ -14,6 +14,9 @@ def require_named(given: Mapping[str, Any], begun: bool = False) -> None:
     for name in ("families", "profile", *(() if begun else ("chat_template", "adapter"))):
         if (path := given.get(name)) and not os.path.exists(os.path.expanduser(path)):
             raise InputError(f"{option(name)} {path}: No such file or folder.")
+    if (path := given.get("adapter")) and not begun and not _exists(os.path.join(path, "adapter_config.json")):
+        inner = os.path.join(path, "adapter")
+        raise InputError(f"--adapter {path} has no adapter_config.json.{f' Give {inner}.' * _exists(inner)}")
     if names := [*(given.get("data") or ()), *(given.get("eval_data") or ())]:
         from trainer.data.reading.sources import require_findable
         from trainer.data.reading.weights import weighted_names

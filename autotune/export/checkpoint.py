@@ -111,7 +111,8 @@ def _write_adapter(
             )
         adapter_config(source).save_pretrained(out)
     read = stored_reader(held, index)
-    write_adapter({key: read(key).to(getattr(torch, dtype)) for key in shapes}, out)
+    in_nf4 = index.base and any(param.format == "nf4" for param in index.base.params.values())
+    write_adapter({key: read(key).to(getattr(torch, dtype)) for key in shapes}, out, "nf4" if in_nf4 else None)
     share_weights(out)
     return name
 

@@ -4,13 +4,14 @@ import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from autotune.report.display import Display
 from autotune.report.run_story import CAUSE_MEANINGS
 from trainer.models.balancing import balancing_words
 from trainer.models.kernels import slow_kernel_words
+from trainer.run.config.identity import MEASURED_SINCE, measures_of
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.config.settings import DPO_BETA
 from trainer.run.records.journal import Listener
@@ -26,7 +27,7 @@ RECENT_STEPS = 100  # The time left goes by so many, with their saves and evalua
 def announce(job: TrainingJob, display: Display, ranks: int, spares: int, device_type: str, rate_words: str) -> None:
     source, settings = job.source, job.settings
     start = job.resumed or ("its pretrained weights" if source.folder else "random weights")
-    start = f"{start} and {source.adapter.file.parent}" if source.adapter and not job.resumed else start
+    start = f"{start} and {settings.adapter}" if source.adapter and not job.resumed else start
     data = " and ".join(settings.data) or "random tokens (no --data)"
     display.say(
         f"{'Resuming' if job.resumed else 'Training'} {source.name} from {start}, on "
@@ -49,6 +50,8 @@ def _recipe_words(job: TrainingJob) -> str:
         f"It trains {shape.trained_elements:,} of {shape.elements:,} parameters with {optimizer}{objective}, for "
         f"{counted(left, 'step')}{f', to step {settings.steps:,}' * bool(job.first_step)}."
     )
+    if shape.quantized:
+        words += f" The frozen matrices are in {shape.quantized_as}."
     if ungrown := job.source.ungrown:
         words += f" The vocabulary grows from {ungrown.shape.vocabulary:,} to {shape.vocabulary:,} tokens."
     return words
@@ -82,13 +85,19 @@ def _held_out_words(job: TrainingJob) -> list[str]:
     ]
     if not (found and job.settings.evaluates):
         return []
-    step, first, by_set = next(each for each in found if each[2].keys() == found[-1][2].keys())
-    last_step, last, last_by_set = found[-1]
-    if step == last_step:
-        return []
-    words = [f"The held-out loss {_change(first, last)}{f', since step {step:,}' * bool(step)}."]
-    if len(by_set) > 1:
-        words += [f"  On {name} it {_change(loss, last_by_set[name])}." for name, loss in by_set.items()]
+    (last_step, last, last_by_set), words = found[-1], []
+    measures = measures_of(job.data, job.settings)
+    since = {name: job.identity[MEASURED_SINCE][measure] for name, measure in measures.items()}
+
+    def earliest(names: Collection[str]) -> list[tuple[int, Any, dict[str, Any]]]:
+        start = max(since.get(name, last_step) for name in names)
+        return [each for each in found[:-1] if (each[0] > start or not start) and each[2].keys() >= set(names)]
+
+    for step, first, _ in [each for each in earliest(last_by_set) if each[2].keys() == last_by_set.keys()][:1]:
+        words.append(f"The held-out loss {_change(first, last, step)}.")
+    for name, loss in last_by_set.items() if len(last_by_set) > 1 else ():
+        subject = f"  On {name} it" if words[:1] and words[0].startswith("The") else f"On {name} the held-out loss"
+        words += [f"{subject} {_change(by_set[name], loss, step)}." for step, _, by_set in earliest([name])[:1]]
     loss, best = stored_best(job)
     if 0 < best < last_step:
         to = "adapter" if job.source.lora else "hf"
@@ -97,10 +106,11 @@ def _held_out_words(job: TrainingJob) -> list[str]:
     return words
 
 
-def _change(first: float | str | None, last: float | str | None) -> str:
+def _change(first: float | str | None, last: float | str | None, step: int) -> str:
     if not (isinstance(first, float) and isinstance(last, float)):
         return "is not a finite number"
-    return f"{'fell' if last < first else 'did not fall: it went'} from {first:.4f} to {last:.4f}"
+    since = f", since step {step:,}" * bool(step)
+    return f"{'fell' if last < first else 'did not fall: it went'} from {first:.4f} to {last:.4f}{since}"
 
 
 def listener(job: TrainingJob, display: Display, show: Callable[[float, str], None]) -> Listener:

@@ -1,13 +1,17 @@
 """Completes a run's settings and its model with what follows from its data, its adapter and its start."""
 
 import os
+import shutil
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from autotune.job import JobData
 from trainer.checkpoint.format import Index
 from trainer.errors import InputError
+from trainer.files import replacing
 from trainer.models.balancing import can_move_bias, require_movable_bias
+from trainer.models.files.hub import ADAPTER
 from trainer.models.files.tokenizer_files import TOKENIZER_CONFIG
 from trainer.models.lora.start_adapter import StartAdapter, read_adapter
 from trainer.models.source import ModelSource
@@ -21,11 +25,29 @@ from trainer.run.config.settings import (
     ROUTER_BIAS_RATE,
     Settings,
 )
+from trainer.run.config.stored_settings import StoredSettings
+
+KEPT_ADAPTER = "start-adapter"
 
 
 def adapter_at(values: dict[str, Any]) -> StartAdapter | None:
     """A run that has begun can do without the adapter that its settings name."""
     return read_adapter(folder) if (folder := values.get("adapter")) and os.path.exists(folder) else None
+
+
+def keep_adapter(adapter: StartAdapter, out: Path) -> None:
+    """Its own run may go on and write over it, and DPO needs it for as long as there are new pairs."""
+    with replacing(out / KEPT_ADAPTER) as folder:
+        folder.mkdir()
+        for name in (ADAPTER, adapter.file.name):
+            shutil.copy(adapter.file.parent / name, folder)
+
+
+def kept_adapter(out: Path, stored: StoredSettings) -> StartAdapter | None:
+    """Returns a resumed run's copy of its start adapter, unless the command names another."""
+    named, before = (each.get("adapter") for each in (stored.values, stored.before))
+    is_same = before and (not named or os.path.abspath(named) == os.path.abspath(before))
+    return adapter_at({"adapter": out / KEPT_ADAPTER}) if is_same else None
 
 
 def implied_by(adapter: StartAdapter | None) -> dict[str, Any]:
@@ -34,7 +56,7 @@ def implied_by(adapter: StartAdapter | None) -> dict[str, Any]:
         return {}
     lora, folder = adapter.lora, adapter.file.parent
     values = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": ",".join(lora.targets or ())}
-    values |= {"lora_dropout": adapter.dropout, "model": adapter.model}
+    values |= {"lora_dropout": adapter.dropout, "model": adapter.model, "quantize": adapter.quantize}
     values |= {"tokenizer": str(folder) if (folder / TOKENIZER_CONFIG).exists() else None}
     return {name: value for name, value in values.items() if value}
 

@@ -22,7 +22,7 @@ from autotune.report.display import Display
 from autotune.report.write import reporting
 from autotune.training.check import check_plan
 from autotune.training.messages import announce, complete_words, ending_words, listener
-from autotune.training.recipe import adapter_at, as_trained, implied_by, with_rates
+from autotune.training.recipe import adapter_at, as_trained, implied_by, keep_adapter, kept_adapter, with_rates
 from autotune.training.resume import TrainRequest, resumed_request
 from autotune.tuner.run_setup import is_too_short, require_no_search, start_tuning
 from profiles.data.sample import DataSample
@@ -45,6 +45,7 @@ from trainer.run.config.settings import Settings, default_folder
 from trainer.run.config.stored_settings import StoredSettings
 from trainer.run.controller.complete import has_result, require_same_training
 from trainer.run.controller.recovery import Resources, train_elastically
+from trainer.run.worker.evaluation import set_aside_best
 from trainer.step_size import StepSize
 from trainer.workers.devices import local_world
 from trainer.workers.shared import require_shared
@@ -61,7 +62,9 @@ def train(run: TrainRequest) -> int:
     run, stored = resumed_request(run, plan, earlier, out)
     try:
         plan = run.plan or _data_parallel(run, stored.values.get("spares", 0))
-        return _train(run, plan, stored, earlier, out, adapter or adapter_at(stored.values))
+        return _train(
+            run, plan, stored, earlier, out, kept_adapter(out, stored) or adapter or adapter_at(stored.values)
+        )
     except InputError as error:
         raise InputError(f"{error} {stored.taken_words}".strip()) from error
 
@@ -176,6 +179,10 @@ def _train(
             if run.dry:
                 display.report(f"This is a dry run. Without --dry-run, it trains in {out}.")
                 return 0
+            if not complete and (moved := set_aside_best(job)):
+                display.say(f"The earlier best weights are of another run or measure, so they are now in {moved}.")
+            if adapter and not job.resumed:
+                keep_adapter(adapter, out)
             check_plan(supervisor, job, ranks, device_type, limits.least, usable_memory_bytes(hardware), display)
             tuner = None
             if tunes and not complete:

@@ -113,7 +113,8 @@ def test_muon_adds_one_wait_and_the_routing_bias_and_adapters_on_experts_none(tm
         plan = Plan(world_size=3, compile=False, zero=3, lora=lora, blocks={"layers.1.mlp": {split: 3}})
         with null_gpu(1, 3), Trainer(config, plan, MuonAdamW, router_bias_rate=0 if lora else 1e-3) as trainer:
             waits = calls_of_a_step(trainer, batch).waits
-            assert waits.total() == 2 and all(place.startswith("engine.py") for place in waits), waits
+            files = sorted(place.partition(":")[0] for place in waits.elements())
+            assert files == ["dispatch.py"] * (split == "ep") + ["engine.py"] * 2  # An all-to-all needs its sizes.
 
 
 @pytest.mark.parametrize("fields", [{"default": {"tp": 2}}, {"micro_batches": 2, "zero": 3}])

@@ -155,7 +155,7 @@ class DocumentOrder:
         wanted = part_of(self.count, epochs)
         while not self._ends or self._ends[-1] < wanted:
             self._add_steps()
-        return bisect_left(self._ends, wanted) + 1
+        return bisect_left(self._ends, wanted) + bool(wanted)
 
     def is_short(self, step: int) -> bool:
         """An epoch's last step may have few tokens."""

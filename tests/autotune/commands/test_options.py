@@ -14,7 +14,7 @@ from autotune.commands.run.cli import run
 from autotune.training import start
 from tests.autotune.commands.test_given_data import MODEL, write_chats, write_model
 from trainer.data import corpus
-from trainer.run.config import data, prepare
+from trainer.run.config import finding, prepare
 
 
 def test_every_option_states_its_default_and_has_one_name():
@@ -52,8 +52,9 @@ def test_a_run_reads_each_input_once(cli, monkeypatch):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: calls.update([name]) or function(*args))
 
-    for watched in [(data, "find_sources"), (data, "tokenizer_of"), (corpus, "file_digests"), (start, "newest_index")]:
+    for watched in [(finding, "find_sources"), (finding, "tokenizer_of"), (corpus, "file_digests")]:
         count(*watched)
+    count(start, "newest_index")
     count(prepare, "find_model")
     write_model()
     write_chats("a.jsonl", [9, 200])

@@ -119,7 +119,7 @@ def test_a_run_keeps_its_settings(cli, refused, command, tmp_path, monkeypatch):
     assert cli(*bare(1, 8)).status == 0
     assert [(line["lr"], "eval_loss" in line) for line in metrics(Path("out"))[6:]] == [(1e-4, False)] * 2
     assert "seed is 3 there and 0 here" in refused(*command(1, 9, "--unset", "all"))
-    assert "lr, warmup-steps" in refused(*bare(1, 9, "--unset", "rate"))
+    assert "lr, betas" in refused(*bare(1, 9, "--unset", "rate"))
     assert "both given and unset" in refused(*bare(1, 9, "--unset", "lr", "--lr", 1))
     os.rename("ids.npy", "moved.npy")
     assert "Taken over from the checkpoint" in refused(*bare(1, 9))

@@ -127,3 +127,12 @@ def test_added_tokens_that_the_data_lacks_leave_the_model_as_it_is(cli):
     (tokenizer := byte_tokenizer()).add_tokens(["<image>"])
     saved_base(tokenizer=tokenizer)
     assert "grows" not in passed(cli("train", "--model", "base", *JOB, "--steps", 1, "--dry-run")).err
+
+
+def test_an_adapter_from_4_bit_weights_goes_on_from_those(cli):
+    saved_base(make_model(vocab_size=263, max_position_embeddings=512, hidden_size=36, intermediate_size=64))
+    job = [*JOB, "--steps", 1, "--nproc", 1]
+    passed(cli("train", "--model", "base", *job, "--lora-rank", 2, "--quantize", "nf4", "--out", "first"))
+    passed(cli("export", "--checkpoint", "first", "--to", "adapter", "--out", "exported"))
+    for adapter in ("first/adapter", "exported"):
+        assert "frozen matrices are in nf4" in passed(cli("train", "--adapter", adapter, *job, "--dry-run")).err

@@ -70,8 +70,12 @@ def test_an_adapter_is_its_own_reference_as_in_trl(cli):
         ).unlink()  # A resume makes it again, from the start and not the checkpoint.
     model = AutoPeftModelForCausalLM.from_pretrained("first/adapter", is_trainable=True)
     assert_same_figures(by_trl(model, rows, 3))
+    passed(cli("train", "--out", "first", "--steps", 3))  # It writes over the adapter.
+    passed(cli("train", "--adapter", "first/adapter", *TRAIN[3:], "--steps", 4))
     Path("first").rename("gone")
-    ended = cli("train", "--out", "run", "--steps", 4)
+    passed(cli("train", "--out", "run", "--steps", 5))
+    Path("run/start-adapter").rename("lost")
+    ended = cli("train", "--out", "run", "--steps", 6)
     assert ended.status == 2 and "needs the adapter that it started from" in ended.err
 
 
@@ -98,3 +102,9 @@ def test_a_bad_pair_is_refused_with_its_cause(cli, row, options, cause):
         print(json.dumps(row), file=file)
     ended = cli(*TRAIN, "--steps", 1, *options)
     assert ended.status == 2 and cause in ended.err, ended
+
+
+def test_a_mix_of_pairs_and_chats_is_refused(refused):
+    saved_base(), write_chats("chats.jsonl", 8), write_pairs("pairs.jsonl", 5)
+    mix = ["--data", "chats.jsonl:1", "--data", "pairs.jsonl:1"]
+    assert "A mix takes one kind" in refused("train", "--model", "base", *mix, "--steps", 1)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,20 @@ def test_each_held_out_set_has_its_loss_from_before_step_1_and_the_best_weights_
     assert metrics("again")[0]["start_eval_loss_by_set"] == pytest.approx(best["eval_loss_by_set"], rel=1e-4)
 
 
+def test_best_weights_that_cannot_be_compared_are_kept_apart_and_so_are_losses(cli):
+    write_texts("near.jsonl", 30, "abc"), write_texts("far.jsonl", 12, "xyz")
+    job = [*TRAIN, "--eval-data", "near.jsonl", "--eval-data", "far.jsonl", "--no-tune", "--eval-every", 2]
+    passed(cli(*job, "--lr", 1e-2, "--steps", 2))
+    write_texts("far.jsonl", 12, "uvw")
+    ended = passed(cli(*job, "--lr", 1.0, "--steps", 4))
+    assert "now in run/best.1" in ended.err and "On near.jsonl the held-out loss" in ended.out
+    assert "far.jsonl" not in ended.out and "The held-out loss" not in ended.out
+    shutil.rmtree("run/checkpoints"), shutil.rmtree("run/model")  # As if it was killed before its first save.
+    assert "now in run/best.2" in passed(cli(*job, "--lr", 1e-4, "--steps", 2)).err
+    kept = {str(path.parent): int(path.name[5:]) for path in Path("run").glob("best*/step-*")}
+    assert kept == {"run/best.1": 2, "run/best.2": 4, "run/best": 2}
+
+
 def test_a_short_run_profiles_only_if_asked_or_if_it_needs_a_plan_to_fit(cli, monkeypatch):
     real = run_setup.is_too_short
 
@@ -105,6 +120,7 @@ def in_a_process(*words, **environment):
         ("train --model base --data a.jsonl:1 --data b.jsonl:2 --steps 1", "b.jsonl: No such file"),
         ("train --model base --data a.jsonl --eval-data b.jsonl --steps 1", "b.jsonl: No such file"),
         ("train --adapter mine --steps 1", "--adapter mine: No such"),
+        ("train --adapter base --steps 1", "has no adapter_config.json"),
         ("train --model base --steps 1 --optimiser muon", "--optimizer"),
         ("train --model base --steps 1 --schedule liner", "linear"),
         ("train --model base --steps 1 --unset rate", "--unset is 'rate'"),

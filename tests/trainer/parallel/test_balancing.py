@@ -101,6 +101,7 @@ def test_a_stored_run_is_not_refused_for_it_and_a_routing_bias_is_named(cli, mon
     config = write_todays(tmp_path / "tiny.json", "deepseek-v3", aux_loss_alpha=0.001)
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("trainer.models.balancing.COEFFICIENTS", ())
+        earlier_release.setattr("autotune.training.recipe.can_move_bias", lambda _: False)
         train(cli, config, "run")
     said, _ = train(cli, config, "run", steps=2)
     assert "Resuming" in said and "routing bias stays as it is" in said

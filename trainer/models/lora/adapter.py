@@ -60,6 +60,6 @@ def _patterns(adapted: list[str], named: list[str]) -> list[str]:
     return sorted({path.replace(".", r"\.").replace("*", r"\d+") for path in general})
 
 
-def write_adapter(weights: dict[str, Tensor], folder: Path) -> None:
+def write_adapter(weights: dict[str, Tensor], folder: Path, quantize: str | None) -> None:
     tensors = {stored_key(name, weights): as_in_peft(name, weight) for name, weight in weights.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"} | ({"quantize": quantize} if quantize else {}))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -34,6 +35,7 @@ class StartAdapter:
     revision: str | None
     shapes: dict[str, tuple[int, ...]]  # These are by the file's keys,
     rows: dict[str, tuple[int, ...]]  # and so are the ids of its trained rows.
+    quantize: str | None  # If `autotune train` made it, this is what its run had.
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -92,7 +94,9 @@ def read_adapter(folder: Path) -> StartAdapter:
     }
     lora = _lora_of(folder, config, shapes)
     model = config.base_model_name_or_path or None
-    return StartAdapter(folder / ADAPTER_WEIGHTS, lora, config.lora_dropout, model, config.revision, shapes, rows)
+    with safe_open(file := folder / ADAPTER_WEIGHTS, "pt") as tensors:
+        quantize = (tensors.metadata() or {}).get("quantize")
+    return StartAdapter(file, lora, config.lora_dropout, model, config.revision, shapes, rows, quantize)
 
 
 def _lora_of(folder: Path, config: Any, keys: Collection[str]) -> Lora:

@@ -100,7 +100,10 @@ def find_data(settings: Settings) -> DataSources:
     else:
         parts = [find(settings.data, TRAINING)] if settings.data else []
     sets = [find([name], HELD_OUT) for name in dict.fromkeys(settings.eval_data)]
-    pairs = bool(parts) and _has_pairs(parts[0].sources[0], reading)
+    paired = {_has_pairs(part.sources[0], reading): part.name for part in parts}
+    if len(paired) > 1:
+        raise InputError(f"{paired[True]} has pairs for DPO, and {paired[False]} has none. A mix takes one kind.")
+    pairs = True in paired
     if pairs and settings.overlong == "split":
         raise InputError("DPO compares whole answers, so a pair cannot be split. Use --overlong cut or drop.")
     if settings.dpo_beta and not pairs:

@@ -5,13 +5,17 @@ from typing import Any
 
 from trainer.checkpoint.configs import compare_configs
 from trainer.checkpoint.format import Index, checksum
+from trainer.data.cache import json_digest
 from trainer.errors import InputError
 from trainer.models.configs import is_own_code
 from trainer.models.identity import config_values, start_identity
 from trainer.models.source import ModelSource
+from trainer.run.config.data import RunData
+from trainer.run.config.settings import Settings
 
 # The ledger is tied to a run by these, in this order. Files may move, so their names are not among them.
 FIXED = ("model_fingerprint", "seed", "seq_len", "global_batch", "data_fingerprint")
+MEASURED_SINCE = "measured_since"  # For each of measures_of(), a checkpoint has the step after which it came in.
 
 
 def model_identity(source: ModelSource) -> dict[str, Any]:
@@ -66,3 +70,9 @@ def _another_run(out: Path, differences: list[str]) -> InputError:
         f"To start from that run's final weights, "
         + (f"{merged}." if (out / "adapter").exists() else f"add --model {out / 'model'}.")
     )
+
+
+def measures_of(data: RunData, settings: Settings) -> dict[str, str]:
+    """Returns a digest for each held-out set, which is equal for those of its losses that can be compared."""
+    how = settings.eval_batches, settings.dpo_beta
+    return {each.name: json_digest([each.corpus.fingerprint, each.corpus.span.start, *how]) for each in data.held_out}

@@ -26,7 +26,7 @@ from trainer.run.config.data import RunData, open_run_data
 from trainer.run.config.earlier import earlier_run, make_room_to_start, require_ahead, require_space
 from trainer.run.config.example import describe_data
 from trainer.run.config.finding import DataSources, find_data
-from trainer.run.config.identity import model_identity, require_same_run
+from trainer.run.config.identity import MEASURED_SINCE, measures_of, model_identity, require_same_run
 from trainer.run.config.private_data import EARLIER_DATA, data_names, data_paths
 from trainer.run.config.settings import Settings
 from trainer.run.config.stored_settings import stored_form
@@ -216,6 +216,9 @@ def prepare(
             settings = replace(settings, steps=max(steps, step) if data.batches_change else steps)
             require_ahead(out, step, settings)
         identity |= stored_form(settings, plan)
+        since = stored.get(MEASURED_SINCE)
+        measures = measures_of(data, settings).values()
+        identity[MEASURED_SINCE] = {each: 0 if since is None else since.get(each, step) for each in measures}
         chats = bool(data.training and data.training.chats)
         if not (resumed or chats):
             _require_known_positions(source, size.seq_len, plan.origin)

@@ -171,7 +171,8 @@ class Settings:
             raise InputError("--decay-ratio needs --schedule wsd.")
         if self.decay_steps is not None and rates.name == "constant":
             raise InputError("--decay-steps is where a decay ends, so it cannot go with --schedule constant.")
-        if rates.name != "constant" and 0 < rates.end <= rates.warmup and (self.decay_steps or self.warmup_steps):
+        is_asked = self.decay_steps or self.warmup_steps or self.warmup_ratio == 1
+        if rates.name != "constant" and 0 < rates.end <= rates.warmup and is_asked:
             raise InputError(
                 f"{'--decay-steps' if self.decay_steps else 'The last step'} is {rates.end}. It is the step at which "
                 f"the decay ends, so it must be after the warm-up's {rates.warmup}."

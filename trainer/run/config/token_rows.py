@@ -36,6 +36,6 @@ def token_rows_words(token_ids: tuple[int, ...], tokenizer: Any) -> str:
     names = shown if tokenizer is None else tokenizer.convert_ids_to_tokens(shown)
     listed = ", ".join(map(repr, names)) + " and others" * (len(token_ids) > MOST_NAMED)
     return (
-        f"The model has never learnt {counted(len(token_ids), 'token')} of the data ({listed}), so the adapter also "
+        f"The base model has never learnt {counted(len(token_ids), 'token')} ({listed}), so the adapter also "
         "trains those rows of the embedding and the head."
     )

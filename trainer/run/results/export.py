@@ -33,7 +33,7 @@ def save_model(job: TrainingJob, weights: dict[str, Tensor]) -> str | None:
         with replacing(job.result) as folder:
             copy_files(job.asset_files, folder)
             if job.source.lora:
-                write_adapter(weights, folder)
+                write_adapter(weights, folder, job.source.quantize)
                 share_weights(folder)
             else:
                 edit_config(folder, "float32")

@@ -12,22 +12,31 @@ from trainer.checkpoint.format import BEST, best_in
 from trainer.data.batches import StepRows
 from trainer.data.cache import json_digest
 from trainer.engine.engine import Engine
+from trainer.files import set_aside
 from trainer.run import protocol
-from trainer.run.config.identity import FIXED
+from trainer.run.config.identity import MEASURED_SINCE
 from trainer.run.config.prepare import TrainingJob
 from trainer.workers.worker import Worker
 
 
 def measure_of(job: TrainingJob) -> str:
     """It is equal for held-out losses that can be compared."""
-    sets = sorted((each.corpus.fingerprint, each.corpus.span.start) for each in job.data.held_out)
-    return json_digest([[job.identity[key] for key in FIXED], sets, job.settings.eval_batches, job.settings.dpo_beta])
+    return json_digest(sorted(job.identity[MEASURED_SINCE]))
 
 
 def stored_best(job: TrainingJob) -> tuple[float, int]:
     """Returns the held-out loss of the run's best weights and their step, or infinity and 0."""
     stored = ((index.metadata[BEST], index.step) for index in best_in(job.best).values())
     return min(((best["loss"], step) for best, step in stored if best["of"] == measure_of(job)), default=(math.inf, 0))
+
+
+def set_aside_best(job: TrainingJob) -> Path | None:
+    """Moves the best weights of another run, or by another measure, to where this start will not replace them."""
+    measures = {index.metadata[BEST]["of"] for index in best_in(job.best).values()}
+    compares = job.settings.evaluates and job.settings.keep_best
+    if measures and (not job.resumed or (compares and measures != {measure_of(job)})):
+        return set_aside(job.best, f"{BEST}.{{}}")
+    return None
 
 
 class Evaluator:
