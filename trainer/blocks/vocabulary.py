@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.blocks.figures import ScoreForm, joined_figures, shard_terms
 from trainer.blocks.fusion import fuse
 from trainer.blocks.matrix import AlignedHead, Matrix, add_product
 from trainer.comm.chunks import Chunks
@@ -26,6 +27,7 @@ from trainer.state.gradients import WeightGradients
 
 # It returns softmax minus one-hot, from the whole vocabulary's log-normaliser and the weights of those two terms.
 Gradient = Callable[[Tensor, Tensor, Tensor], Tensor]
+CACHED_LOGITS = 2**18  # So many stay in a CPU's cache from one pass over them to the next.
 
 
 class LogitForm(NamedTuple):
@@ -109,26 +111,32 @@ class EmbeddingShard(VocabularyShard):
 
 
 class HeadShard(VocabularyShard):
-    def __init__(self, module: Any, rows: range, shape: ModelShape, fused: bool, grads: WeightGradients) -> None:
-        super().__init__(module, rows, shape.logit_scale)
-        self._form = LogitForm(len(rows), shape.logit_scale, shape.logit_cap)
-        self._matrix = Matrix(module.weight, module.bias, False, grads)
+    def __init__(
+        self, module: Any, rows: range, shape: ModelShape, fused: bool, grads: WeightGradients, scoring: ScoreForm
+    ) -> None:
+        super().__init__(module, rows, shape.logit_scale / scoring.temperature)
+        self._form = LogitForm(len(rows), self._factor, shape.logit_cap and shape.logit_cap / scoring.temperature)
+        self._matrix, self._vocabulary = Matrix(module.weight, module.bias, False, grads), shape.vocabulary
         self._softmax = partial(_fused_softmax, [fuse(_statistics), fuse(_gradient)]) if fused else _softmax_in_place
+        self._terms = partial(_at_any_length, fuse(_terms)) if fused and scoring.figures else _terms_by_blocks
+        self._scoring = scoring
 
     @torch.no_grad()
     def loss(
         self, hidden_NH: Tensor, targets_T: Tensor, chunks: Chunks, scale: float | Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns this rank's share of each token's cross-entropy, and the gradient of their sum at `hidden_NH`.
+        """Returns this rank's share of each token's score, and the gradient of the cross-entropies' sum.
 
-        `targets_T` is on the host. `scale` is a token's weight in that sum: one for all, or one for each.
+        `targets_T` is on the host. `scale` is a token's weight in that sum: one for all, or one for each. With one for
+        each, the caller has had the scores already, so these have no figures.
         """
-        route, losses = chunks.route, []
+        route, losses, shape = chunks.route, [], () if isinstance(scale, Tensor) else self._scoring.shape
         scale_T = upload(targets_T != IGNORED, hidden_NH.device) * (scale * self._factor)
 
         def score(arriving: Iterator[Tensor]) -> Iterator[Tensor]:
             for hidden, targets, scales in zip(arriving, chunks.dealt(targets_T), chunks.dealt(scale_T), strict=True):
-                losses.append(self._losses(hidden, targets, route, (scales, grad := torch.empty_like(hidden))))
+                grad = torch.empty_like(hidden)
+                losses.append(self._losses(hidden, targets, route, shape, (scales, grad)))
                 yield grad
 
         with self._with_trained_rows():
@@ -137,21 +145,26 @@ class HeadShard(VocabularyShard):
 
     @torch.no_grad()
     def token_losses(self, hidden_NH: Tensor, targets_T: Tensor, route: Route) -> Tensor:
-        """Returns this rank's share of each token's cross-entropy, with no gradients."""
+        """Returns this rank's share of each token's score, with no gradients."""
         with self._with_trained_rows():
-            return self._losses(route.gather(hidden_NH), targets_T, route, None)
+            return self._losses(route.gather(hidden_NH), targets_T, route, self._scoring.shape, None)
 
     def _losses(
-        self, hidden_TH: Tensor, on_host_T: Tensor, route: Route, backward: tuple[Tensor, Tensor] | None
+        self,
+        hidden_TH: Tensor,
+        on_host_T: Tensor,
+        route: Route,
+        shape: tuple[int, ...],
+        backward: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
         """`backward` is the tokens' weights, and the place for their gradient."""
         targets_T = upload(on_host_T, hidden_TH.device)
-        losses_T = hidden_TH.new_zeros(len(hidden_TH), dtype=torch.float32)
+        losses_T = hidden_TH.new_zeros(len(hidden_TH), *shape, dtype=torch.float32)
         size = loss_chunk_tokens(hidden_TH.shape[1])
         for rows in (slice(start, start + size) for start in range(0, len(hidden_TH), size)):
             kept = _worth_scoring(on_host_T[rows], hidden_TH.device)
             own = (backward[0][rows], backward[1][rows]) if backward else None
-            losses_T[rows][kept] = self._chunk_loss(hidden_TH[rows], targets_T[rows], kept, route, own)
+            losses_T[rows][kept] = self._chunk_loss(hidden_TH[rows], targets_T[rows], kept, route, bool(shape), own)
         return losses_T
 
     def _chunk_loss(
@@ -160,16 +173,25 @@ class HeadShard(VocabularyShard):
         targets: Tensor,
         kept: slice | Tensor,
         route: Route,
+        figures: bool,
         backward: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
+        def of_group(own_C: Tensor) -> Tensor:
+            """A collective's size does not depend on the labels."""
+            sent = own_C.new_zeros(len(targets), *own_C.shape[1:])
+            sent[kept] = own_C
+            return route.comm.all_gather(sent[None], route.group, [1] * len(route.group))[:, kept]
+
         hidden_CH, (local_C, here_C) = hidden[kept], self._locate(targets[kept])
         head = AlignedHead(self._matrix)
         softmax = self._softmax if len(hidden_CH) > 1 else _softmax_in_place  # One token would get a graph of its own.
-        target_logit_C, normaliser_C, gradient = softmax(head.logits(hidden_CH), local_C, self._form)
-        if (size := len(route.group)) > 1:  # A collective's size does not depend on the labels.
-            sent = normaliser_C.new_zeros(len(targets))
-            sent[kept] = normaliser_C
-            normaliser_C = route.comm.all_gather(sent[None], route.group, [1] * size).logsumexp(0)[kept]
+        padded_CV, alone = head.logits(hidden_CH), len(route.group) == 1
+        if figures:
+            terms_CK = (self._terms if len(hidden_CH) > 1 else _terms)(padded_CV, local_C, self._form)
+            figures_CK = joined_figures(terms_CK[None] if alone else of_group(terms_CK), terms_CK, self._vocabulary)
+        target_logit_C, normaliser_C, gradient = softmax(padded_CV, local_C, self._form)
+        del padded_CV
+        normaliser_C = normaliser_C if alone else of_group(normaliser_C).logsumexp(0)
         if backward:
             scale_C, grad = backward[0][kept], backward[1]
             grad_CV = gradient(normaliser_C, scale_C, here_C * scale_C).to(route.dtype)
@@ -181,7 +203,8 @@ class HeadShard(VocabularyShard):
             head.accumulate(hidden_CH, grad_CV)
             if self._trained is not None:
                 self._add_to_trained_rows(grad_CV.index_select(1, self._local).T, hidden_CH)
-        return (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
+        losses_C = (normaliser_C - target_logit_C) * here_C  # The target's holder counts it.
+        return torch.column_stack([losses_C, figures_CK * here_C[:, None]]) if figures else losses_C
 
 
 def _worth_scoring(targets: Tensor, device: torch.device) -> slice | Tensor:
@@ -233,6 +256,15 @@ def _at_any_length(fused: Callable[..., Any], *args: Any) -> Any:
 def _final(logits_CV: Tensor, form: LogitForm) -> Tensor:
     scaled_CV = logits_CV.float() * form.factor
     return (scaled_CV / form.cap).tanh() * form.cap if form.cap else scaled_CV
+
+
+def _terms(padded_CV: Tensor, local_C: Tensor, form: LogitForm) -> Tensor:
+    return shard_terms(_final(padded_CV[:, : form.rows], form), local_C)
+
+
+def _terms_by_blocks(padded_CV: Tensor, local_C: Tensor, form: LogitForm) -> Tensor:
+    size = max(CACHED_LOGITS // form.rows, 1) if padded_CV.is_cpu else len(padded_CV)
+    return torch.cat([_terms(*block, form) for block in zip(padded_CV.split(size), local_C.split(size), strict=True)])
 
 
 def _statistics(padded_CV: Tensor, local_C: Tensor, form: LogitForm) -> tuple[Tensor, Tensor]:

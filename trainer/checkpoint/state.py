@@ -80,6 +80,13 @@ class TrainingState:
             joined[name] = dequantize(target.cpu(), form, torch.float32) if form else target.cpu().float()
         return joined
 
+    def on_all(self, name: str, shard: Tensor, device: torch.device) -> Tensor:
+        """Joins a tensor that is sharded as this master is, on every rank."""
+        param = self.layout.params[name][1]
+        whole, after = shard.new_empty(param.shape, device=device), [(param.whole,)] * self.layout.world_size
+        move(self._transport, shard, self._owners[name], whole, after, (param.dim, param.dim))
+        return whole
+
     @cached_property
     def _owners(self) -> dict[str, Holdings]:
         return {name: self.layout.owners(name) for name in self.masters}

@@ -57,7 +57,7 @@ def start_world(device_type: str, local_rank: int, **options: object) -> torch.d
     return device
 
 
-def join_world() -> torch.device:
+def join_world(device_type: str | None = None) -> torch.device:
     """Uses the default process group. If there is none, makes it from torchrun's variables, or for this process."""
     if dist.is_initialized():
         if "nccl" not in dist.get_backend_config():
@@ -71,7 +71,7 @@ def join_world() -> torch.device:
         if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0 and torch.cuda.device_count() > 1:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # The script has left every rank on GPU 0.
         return torch.device("cuda", torch.cuda.current_device())
-    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
     if "RANK" in os.environ:
         return start_world(device_type, int(os.environ.get("LOCAL_RANK", 0)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 from torch.optim import Optimizer
 
 from trainer.batch import Batch, read_batch
+from trainer.blocks.figures import PLAIN, ScoreForm
 from trainer.checkpoint.checkpoints import Checkpoints
 from trainer.checkpoint.state import TrainingState
 from trainer.comm.groups import ProcessGroups, Transport
@@ -23,7 +24,7 @@ from trainer.engine.agreement import agreed_dtype, alike, check_world
 from trainer.engine.local_rows import LocalRows
 from trainer.engine.micro_batches import Divider, Spread
 from trainer.engine.model import ShardedModel
-from trainer.engine.own_loss import OwnLoss
+from trainer.engine.own_loss import Weigher
 from trainer.engine.pipeline import Pipeline, connect_edges
 from trainer.engine.preferences import PairLoss, margins
 from trainer.engine.routing import ExpertLoad
@@ -93,6 +94,7 @@ class Engine:
         transport: Transport | None = None,
         load: bool = True,
         check: Callable[[Any, Layout, torch.device, torch.dtype], None] | None = None,
+        scoring: ScoreForm = PLAIN,
     ) -> None:
         self.layout = layout = resolve(plan, source.shape)
         self.device = device = device or join_world()
@@ -122,7 +124,7 @@ class Engine:
                 warnings.warn(words, stacklevel=2)
             if check:
                 check(skeleton, layout, device, dtype)
-            self.model = model = ShardedModel(skeleton, layout, comm, device, dtype)
+            self.model = model = ShardedModel(skeleton, layout, comm, device, dtype, scoring)
             model.places = alike([model.places], device)[0] and model.places  # Only some ranks' mixers may be patched.
             self.state = TrainingState(layout, model.zero, comm.transport)
             if load:
@@ -182,9 +184,16 @@ class Engine:
         self.layout = self.model.layout = replace(self.layout, shares=shares)
 
     def forward_backward(
-        self, batch: Batch, votes: Callable[[], list[bool]] = lambda: [False, False], own: OwnLoss | None = None
+        self,
+        batch: Batch,
+        votes: Callable[[], list[bool]] = lambda: [False, False],
+        own: Weigher | Tensor | None = None,
+        scores: Tensor | None = None,
     ) -> Commit:
-        """Runs a step up to its update, and changes no state. This rank's `votes` travel with the closing sum."""
+        """Runs a step up to its update, and changes no state. This rank's `votes` travel with the closing sum.
+
+        See Pipeline.accumulate() for `own` and `scores`.
+        """
         zero = self.model.zero
         for master, grad in self.grads.items():
             master.grad = grad  # The caller's optimizer.zero_grad() may have dropped it.
@@ -196,7 +205,7 @@ class Engine:
         pairs = PairLoss(batch, self.comm) if batch.pairs else None
         quiet = self.pipeline.without_dropout() if pairs else nullcontext()  # The reference had none.
         with zero.stepping(), fork_rng(self.device), torch.enable_grad(), quiet:
-            loss = self.pipeline.accumulate(parts := self.divide(batch), self.seed, self.steps, own or pairs)
+            loss = self.pipeline.accumulate(parts := self.divide(batch), self.seed, self.steps, pairs or own, scores)
         sums = [self._gradients.finish(loss), *(loss.new_full((1,), vote) for vote in votes())]
         voted, names = len(sums) - 1, [*(PAIR_FIGURES if pairs else ()), *(LOAD_FIGURES if self._load else ())]
         totals = torch.cat([*sums, *([pairs.figures] if pairs else []), *([self._load.counts] if self._load else [])])
@@ -242,7 +251,7 @@ class Engine:
         return result
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """Returns this rank's share of each token's cross-entropy, with dropout off."""
+        """Returns this rank's share of each token's score, with dropout off."""
         with torch.inference_mode(False):  # What a pass caches must serve a later step too.
             return self.pipeline.evaluate(self.divide(batch))
 

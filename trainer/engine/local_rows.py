@@ -1,7 +1,8 @@
 """Joins the rows that each rank has read for itself into the global batch. Only the hosts take part."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -23,13 +24,8 @@ class LocalRows:
 
     def join(self, batch: Mapping[str, Any] | Batch) -> Batch:
         """Concatenates the rows in the order of the ranks. Every rank raises, or none."""
-        if self._group is None:
-            self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
-        found = on_every_rank(lambda: self._read(batch), group=self._group)
-        if not (parts := [own for own in found if own]):
+        if not (parts := [own for own in self._of_all(lambda: self._read(batch)) if own]):
             raise InputError("No rank has any rows.")
-        if len({(part.mask is None, part.positions is None) for part in parts}) > 1:
-            raise InputError("Only some ranks' rows have attention_mask or position_ids. Give all the same keys.")
         if parts[1:] and all(torch.equal(part.ids, parts[0].ids) for part in parts):
             warnings.warn(
                 "With local=True each rank passes its own rows, but all passed the same. The batch has each of them "
@@ -37,6 +33,20 @@ class LocalRows:
                 stacklevel=4,
             )
         return _stacked(parts)
+
+    def join_each(self, batches: Callable[[], Sequence[Mapping[str, Any]]]) -> tuple[Batch, list[slice]]:
+        """Joins several batches of each rank, and says which rows are this rank's."""
+        found = self._of_all(lambda: [self._read(batch) for batch in batches()])
+        parts = [part for own in found for part in own]
+        if not all(parts):
+            raise InputError("A batch has no rows.")
+        edges = [*accumulate((len(part.ids) for part in parts), initial=0)][sum(map(len, found[: dist.get_rank()])) :]
+        return _stacked(parts), [slice(*pair) for pair in pairwise(edges[: len(found[dist.get_rank()]) + 1])]
+
+    def _of_all(self, read: Callable[[], Any]) -> list[Any]:
+        if self._group is None:
+            self._group = dist.new_group(backend="gloo", timeout=world_timeout(self._device))
+        return on_every_rank(read, group=self._group)
 
     def _read(self, batch: Mapping[str, Any] | Batch) -> Batch | None:
         """Returns None for a rank that has run out of rows."""
@@ -55,6 +65,8 @@ class LocalRows:
 
 def _stacked(parts: list[Batch]) -> Batch:
     """Shorter rows are padded on the right, where no real token attends."""
+    if len({(part.mask is None, part.positions is None) for part in parts}) > 1:
+        raise InputError("Only some ranks' rows have attention_mask or position_ids. Give all the same keys.")
     length = max(part.ids.shape[1] for part in parts)
 
     def stack(tensors: list[Any], value: int = 0) -> Any:

@@ -54,7 +54,7 @@ class MicroBatches(ABC):
 
     def put(self, values_RS: Tensor, part: int, own: Tensor) -> Tensor:
         """Writes a micro-batch's values, one for each token, into the step's."""
-        values_RS.view(-1)[self.places(part)] = own.flatten()
+        values_RS.flatten(0, 1)[self.places(part)] = own.flatten(0, 1)
         return values_RS
 
     def name(self, part: int) -> int:

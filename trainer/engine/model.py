@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.batch import Batch
 from trainer.blocks.experts import Balance, keep_routers_exact
+from trainer.blocks.figures import PLAIN, ScoreForm, cross_entropies
 from trainer.blocks.fusion import is_fused
 from trainer.blocks.passes import Pass
 from trainer.blocks.vocabulary import EmbeddingShard, HeadShard
@@ -45,15 +46,22 @@ class InFlight:
     loss: Tensor  # This rank's share.
     grad_NH: Tensor | None = None  # The loss's, at `hidden_NH`.
     auxiliary: Tensor | None = None
+    scores_T: Tensor | None = None  # They are of the head's tokens, if those all have one weight.
 
 
 class ShardedModel:
     def __init__(
-        self, skeleton: Any, layout: Layout, comm: ProcessGroups, device: torch.device, dtype: torch.dtype
+        self,
+        skeleton: Any,
+        layout: Layout,
+        comm: ProcessGroups,
+        device: torch.device,
+        dtype: torch.dtype,
+        scoring: ScoreForm = PLAIN,
     ) -> None:
         """Takes over `skeleton`, a weightless model. Layers that the layout lacks are passed over."""
         self.layout, self.comm, self.device, self.dtype = layout, comm, device, dtype
-        found = layout.shape.table.found
+        found, self.scoring = layout.shape.table.found, scoring
         self.fused, self.stock = is_fused(layout.step.compile, device.type), skeleton.train()
         self.seed = 0  # For what all ranks of a group must draw alike.
         self.loads: dict[str, Tensor] | None = None  # If it is set, a step counts the experts' tokens there.
@@ -67,7 +75,7 @@ class ShardedModel:
         self.zero = Zero(self.params, layout, comm)
         self.weight_grads = WeightGradients()
         self._embeddings: list[EmbeddingShard] = []
-        self._head: HeadShard | OwnHead | None = OwnHead() if found and found.own_ends else None
+        self._head: HeadShard | OwnHead | None = OwnHead(scoring) if found and found.own_ends else None
         if not self._head:
             self._take_ends(skeleton)
         arguments = skeleton, layout, comm.rank, self.zero, dtype
@@ -83,7 +91,9 @@ class ShardedModel:
             self._embeddings = [EmbeddingShard(each, layout.units(shape.blocks[0], rank)) for each in modules if each]
         if "head" in self._groups:
             rows = layout.units(shape.blocks[-1], rank)
-            self._head = HeadShard(skeleton.get_output_embeddings(), rows, shape, self.fused, self.weight_grads)
+            self._head = HeadShard(
+                skeleton.get_output_embeddings(), rows, shape, self.fused, self.weight_grads, self.scoring
+            )
 
     def _allocate(self, skeleton: nn.Module) -> dict[str, nn.Parameter]:
         """Puts an unfilled shard in the place of each parameter. Tied parameters stay one tensor."""
@@ -141,7 +151,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def token_losses(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
-        """Returns this rank's share of each token's cross-entropy, or else the activations for the next stage."""
+        """Returns this rank's share of each token's score, or else the activations for the next stage."""
         hidden_NH = self._forward(batch, arrived_NH, hooks, None).hidden_NH
         if not self._head:
             return hidden_NH
@@ -149,10 +159,18 @@ class ShardedModel:
             return self._token_losses(self._head, batch, hidden_NH)
 
     def _token_losses(self, head: HeadShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
-        route, losses = self._layers.now.chunks["head"].route, torch.zeros(batch.ids.numel(), device=self.device)
+        route = self._layers.now.chunks["head"].route
         targets_T = batch.targets.flatten()[route.span.start : route.span.stop]
-        losses[route.span.start : route.span.stop] = head.token_losses(hidden_NH, targets_T, route)
-        return losses.view(batch.ids.shape)
+        return self.among_all(batch, head.token_losses(hidden_NH, targets_T, route))
+
+    def among_all(self, batch: Batch, scores_T: Tensor) -> Tensor:
+        """Puts the scores of the head's tokens in their places in the micro-batch that is under way."""
+        span, scores = self._layers.now.chunks["head"].route.span, self.no_scores(batch)
+        scores.flatten(0, 1)[span.start : span.stop] = scores_T
+        return scores
+
+    def no_scores(self, batch: Batch) -> Tensor:
+        return torch.zeros(*batch.ids.shape, *self.scoring.shape, device=self.device)
 
     def forward(
         self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, hooks: BlockHooks, balance: Balance | None = None
@@ -168,9 +186,9 @@ class ShardedModel:
                     scale = scale(self._token_losses(self._head, batch, flight.hidden_NH))
                 if isinstance(scale, Tensor):
                     scale = scale.flatten()[span]
-                losses_T, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, scale)
+                scores_T, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, scale)
                 if not isinstance(scale, Tensor):
-                    flight.loss = losses_T.sum(dtype=torch.float64) * scale
+                    flight.loss, flight.scores_T = cross_entropies(scores_T).sum(dtype=torch.float64) * scale, scores_T
         if balance and (auxiliary := balance.take_loss()) is not None:
             flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
         if self._head:

@@ -4,6 +4,7 @@ By the chain rule, its gradient is that of a cross-entropy in which each token h
 its log-probability. So the function only ever sees that small tensor, and the usual backward does the rest.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -27,14 +28,23 @@ def log_probs(comm: ProcessGroups, losses_RS: Tensor) -> Tensor:
     return -comm.total(losses_RS)[:, :-1]
 
 
-class OwnLoss:
+class Weigher(ABC):
+    share: Tensor  # This rank's share of the loss, once it has made the weights.
+
+    @abstractmethod
+    def weights(self, losses_RS: Tensor) -> Tensor:
+        """Takes this rank's share of each token's score, and returns each token's weight in the cross-entropy.
+
+        Every rank calls it at the same place.
+        """
+
+
+class OwnLoss(Weigher):
     def __init__(self, function: LossFunction, whole: Batch, comm: ProcessGroups, seed: int) -> None:
         self._function, self._whole, self._comm, self._seed = function, whole, comm, seed
-        self.share: Tensor  # This rank's share of the loss.
         self.differs = False  # Whether its function disagrees with the other ranks'.
 
     def weights(self, losses_RS: Tensor) -> Tensor:
-        """Returns each token's weight in the cross-entropy. Every rank calls it at the same place."""
         given, ranks = log_probs(self._comm, losses_RS).requires_grad_(), dist.get_world_size()
         seed_device(given.device, self._seed)  # If the function draws random numbers, all ranks draw the same.
         loss = self._function(given.clone())  # It may work in place.

@@ -13,8 +13,7 @@ from trainer.comm.groups import ProcessGroups, first_sends
 from trainer.engine.layers import BlockHooks, unwatched
 from trainer.engine.micro_batches import MicroBatches
 from trainer.engine.model import InFlight, Scale, ShardedModel
-from trainer.engine.own_loss import OwnLoss
-from trainer.engine.preferences import PairLoss
+from trainer.engine.own_loss import Weigher
 from trainer.layout.actions import Action, RunPass, StateAction, step_actions
 from trainer.layout.documents.step import crossing_pairs
 from trainer.layout.schedule import Compute, Swap
@@ -45,8 +44,19 @@ class Pipeline:
         self._stage = model.layout.stage_of(model.comm.rank)
         self._actions = cache(partial(step_actions, model.layout, self._stage))
 
-    def accumulate(self, parts: MicroBatches, seed: int, step: int, own: OwnLoss | PairLoss | None = None) -> Tensor:
-        """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss."""
+    def accumulate(
+        self,
+        parts: MicroBatches,
+        seed: int,
+        step: int,
+        own: Weigher | Tensor | None = None,
+        scores: Tensor | None = None,
+    ) -> Tensor:
+        """Adds every micro-batch's gradients to the shards', and returns this rank's share of the loss.
+
+        `own` makes each token's weight in the cross-entropy, or has them, and the loss then leaves that part out. With
+        no `own`, `scores` gets this rank's share of each token's score.
+        """
 
         def start(part: int) -> Batch:
             # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
@@ -55,15 +65,15 @@ class Pipeline:
             return parts.batch(part)
 
         def own_weights(losses: Tensor) -> Tensor:
-            assert own
-            return own.weights(parts.put(losses.new_zeros(whole.ids.shape), 0, losses)).flatten()[parts.places(0)]
+            assert isinstance(own, Weigher)
+            return own.weights(parts.put(model.no_scores(whole), 0, losses)).flatten()[parts.places(0)]
 
         model, whole, flights = self._model, parts.whole, dict[int, InFlight]()
         scales: Sequence[Scale] = [1 / max(whole.labels, 1)] * len(parts)
-        if own and len(parts) == len(model.layout.stages) == 1:
+        if isinstance(own, Weigher) and len(parts) == len(model.layout.stages) == 1:
             scales = [own_weights]
-        elif own:  # The first backward needs every token's log-probability, so those take a forward of their own.
-            weights = own.weights(self._token_losses(parts, start)).flatten()
+        elif own is not None:  # A weigher needs every token's score before the first backward, and so one more forward.
+            weights = (own.weights(self._token_losses(parts, start)) if isinstance(own, Weigher) else own).flatten()
             scales = [weights[parts.places(part)] for part in range(len(parts))]
         loss, balance = torch.zeros((), dtype=torch.float64, device=model.device), model.new_balance()
 
@@ -73,18 +83,20 @@ class Pipeline:
                 return model.count_choices(start(part), arrived_NH, hooks, balance)
             if action.goal == "backward":
                 return model.backward(flights.pop(part), arrived_NH, hooks)
-            flights[part] = model.forward(start(part), arrived_NH, scales[part], hooks, balance)
-            loss.add_(flights[part].loss)
-            return flights[part].hidden_NH.detach()
+            flights[part] = flight = model.forward(batch := start(part), arrived_NH, scales[part], hooks, balance)
+            loss.add_(flight.loss)
+            if scores is not None and flight.scores_T is not None:
+                parts.put(scores, part, model.among_all(batch, flight.scores_T))
+            return flight.hidden_NH.detach()
 
         try:
             self._execute(self._actions(len(parts), training=True), parts, work, balance)
         finally:
             self._comm.on_tokens = None  # After an error, an evaluation's tokens must not launch this step's buckets.
-        return loss + own.share if own else loss
+        return loss + own.share if isinstance(own, Weigher) else loss
 
     def evaluate(self, parts: MicroBatches) -> Tensor:
-        """Returns this rank's share of each token's cross-entropy, with dropout off."""
+        """Returns this rank's share of each token's score, with dropout off."""
         self._model.zero.refresh_copies()
         with self.without_dropout():
             return self._token_losses(parts, parts.batch)
@@ -98,7 +110,7 @@ class Pipeline:
             self._model.base.train()
 
     def _token_losses(self, parts: MicroBatches, start: Callable[[int], Batch]) -> Tensor:
-        model, losses_RS = self._model, torch.zeros(parts.whole.ids.shape, device=self._model.device)
+        model, losses_RS = self._model, self._model.no_scores(parts.whole)
 
         def work(action: RunPass, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
             result = model.token_losses(start(action.part), arrived_NH, hooks)

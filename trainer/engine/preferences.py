@@ -8,6 +8,7 @@ from torch.nn.functional import logsigmoid, pad
 from trainer.batch import Batch
 from trainer.comm.groups import ProcessGroups
 from trainer.comm.world import upload
+from trainer.engine.own_loss import Weigher
 
 
 def log_ratios(batch: Batch, losses_RS: Tensor) -> Tensor:
@@ -25,13 +26,12 @@ def margins(batch: Batch, losses_RS: Tensor) -> Tensor:
     return batch.pairs.beta * (log_ratios(batch, losses_RS) - reference_P)
 
 
-class PairLoss:
-    """It gives the tokens their weights as an OwnLoss does, with no wait for the device."""
+class PairLoss(Weigher):
+    """It makes the weights with no wait for the device."""
 
     def __init__(self, whole: Batch, comm: ProcessGroups) -> None:
         self._whole, self._comm = whole, comm
-        self.share: Tensor  # This is the rank's share of the loss,
-        self.figures: Tensor  # and these are its shares of the mean margin, and of the pairs with a positive one.
+        self.figures: Tensor  # These are the rank's shares of the mean margin, and of the pairs with a positive one.
 
     def weights(self, losses_RS: Tensor) -> Tensor:
         whole, ranks = self._whole, dist.get_world_size()

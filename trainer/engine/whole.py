@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from trainer.batch import Batch
 from trainer.blocks.attention.rotary import ExampleRotary
+from trainer.blocks.figures import ScoreForm, cross_entropies, joined_figures, shard_terms
 from trainer.blocks.projections import draw_kept
 from trainer.blocks.recompute import keeping_inputs
 from trainer.comm.chunks import Chunks
@@ -78,12 +79,23 @@ def _reach(hidden: Tensor, *_: Any, **__: Any) -> None:
 class OwnHead:
     """Takes the place of a HeadShard, where the model's own head has made the logits."""
 
+    def __init__(self, scoring: ScoreForm) -> None:
+        self._scoring = scoring
+
     def token_losses(self, logits_NV: Tensor, targets_T: Tensor, route: Route) -> Tensor:
-        return cross_entropy(logits_NV[: len(targets_T)].float(), upload(targets_T, logits_NV.device), reduction="none")
+        logits_TV, targets_T = logits_NV[: len(targets_T)].float(), upload(targets_T, logits_NV.device)
+        if self._scoring.temperature != 1:
+            logits_TV = logits_TV / self._scoring.temperature
+        losses_T = cross_entropy(logits_TV, targets_T, reduction="none")
+        if not self._scoring.figures:
+            return losses_T
+        terms_TK = shard_terms(logits_TV.detach().clone(), targets_T.clamp(min=0))
+        figures_TK = joined_figures(terms_TK[None], terms_TK, logits_TV.shape[1])
+        return torch.column_stack([losses_T, figures_TK * (targets_T >= 0)[:, None]])
 
     def loss(
         self, logits_NV: Tensor, targets_T: Tensor, chunks: Chunks, scale: float | Tensor
     ) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            losses_T = self.token_losses(kept_NV := logits_NV.detach().requires_grad_(), targets_T, chunks.route)
-            return losses_T.detach(), torch.autograd.grad((losses_T * scale).sum(), kept_NV)[0]
+            scores_T = self.token_losses(kept_NV := logits_NV.detach().requires_grad_(), targets_T, chunks.route)
+            return scores_T.detach(), torch.autograd.grad((cross_entropies(scores_T) * scale).sum(), kept_NV)[0]
