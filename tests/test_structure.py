@@ -29,7 +29,7 @@ ORDER = [
     "trainer.checkpoint",
     "trainer.engine",
     "trainer.checks",
-    "trainer.api",
+    "trainer.api trainer.inside",
     "trainer.workers",
     "trainer.verify",
     "trainer.run",
@@ -163,7 +163,7 @@ def test_the_bounds_of_the_dependencies_are_those_that_ci_tests():
     assert all({bound.operator for bound in own} == {">=", "<"} for own in ranges.values())
     pins = (ROOT / ".ci/run").read_text() + str(project["optional-dependencies"]["null-gpu"])
     tested = {"torch": re.findall(r"torch==([\d.]+)", pins)}
-    tested |= {name: [version(name)] for name in ("peft", "transformers")}
+    tested |= {name: [version(name)] for name in ("accelerate", "peft", "transformers")}
     for name, releases in tested.items():
         (major, _), minors = Version(releases[0]).release[:2], {Version(each).minor for each in releases}
         assert {minor for minor in range(100) if f"{major}.{minor}" in ranges[name]} == minors, name

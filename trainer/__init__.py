@@ -10,6 +10,7 @@ from trainer.tables import Attention, Experts, Family, Mlp
 
 if TYPE_CHECKING:
     from trainer.api import Trainer
+    from trainer.inside.subclass import with_plan
     from trainer.state.muon import MuonAdamW
 
 __all__ = [
@@ -24,10 +25,12 @@ __all__ = [
     "Trainer",
     "load_plan",
     "register_family",
+    "with_plan",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if module := {"Trainer": "api", "MuonAdamW": "state.muon"}.get(name):  # Reading a plan must not need torch.
+    modules = {"Trainer": "api", "MuonAdamW": "state.muon", "with_plan": "inside.subclass"}
+    if module := modules.get(name):  # Reading a plan must not need torch.
         return getattr(import_module(f"trainer.{module}"), name)
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")

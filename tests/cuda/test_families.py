@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda.steps import assert_one_wait, calls_of_a_step, packed_batch, tiny_config
 from tests.null_gpu.device import in_process, null_gpu
-from tests.tiny import SPECIAL, config_fields, random_batch
+from tests.tiny import SPECIAL, config_fields, random_batch, write_config
 from tests.todays import CASES, fields_of
 from trainer import InputError, Plan, Trainer
 from trainer.comm.world import default_precision
@@ -77,3 +77,11 @@ def in_bf16(config):
 def test_bf16_is_refused_on_a_t4(tmp_path):
     with pytest.raises(InputError, match="older than Ampere"):
         in_process({"NULL_GPU_SM": "75"}, in_bf16, tiny_config(tmp_path, "llama"))
+
+
+@pytest.mark.parametrize(("tied", "fields"), [(True, {"zero": 3}), (False, {"default": {"tp": 2}})])
+def test_token_rows_mix_no_devices_and_add_no_wait(tmp_path, tied, fields):
+    plan = Plan(world_size=2, compile=False, lora={"rank": 4}, **fields)
+    source = find_model(write_config(tmp_path / "tiny.json", hidden_size=72, tie_word_embeddings=tied), lora=plan.lora)
+    with null_gpu(1, 2), Trainer(source.with_token_rows((3, 100, 130)), plan) as trainer:
+        assert_one_wait(calls_of_a_step(trainer, packed_batch(random.Random(0), 4, 16)))

@@ -36,8 +36,7 @@ def require_stock_ends(model: Any) -> None:
     }
     hooked = [name for name, tensor in model.named_parameters() if hooks_of(tensor)]
     for name, module in ends.items():
-        # gradient_checkpointing_enable() adds this one, which changes no value.
-        hooked += [name for hook in hooks_of(module) if getattr(hook, "__name__", "") != "make_inputs_require_grads"]
+        hooked += [name] * bool(hooks_of(module))
     if hooked:
         raise InputError(f"There is a hook on {hooked[0]}, which the trainer would not run. Remove it.")
     if hf.has_own_loss(model):

@@ -83,8 +83,9 @@ def never_compile(function: Any) -> None:
 
 
 def hooks_of(owner: Any) -> list[Any]:
-    """Returns the hooks of a module or of a tensor."""
-    return [hook for kind in MODULE_HOOKS for hook in (getattr(owner, kind, None) or {}).values()]
+    """Returns the hooks of a module or of a tensor, but for one of activation checkpointing that changes no value."""
+    hooks = (hook for kind in MODULE_HOOKS for hook in (getattr(owner, kind, None) or {}).values())
+    return [hook for hook in hooks if getattr(hook, "__name__", "") != "make_inputs_require_grads"]
 
 
 def works_in_place(operation: Any) -> bool:

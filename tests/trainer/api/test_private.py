@@ -230,6 +230,37 @@ def _(name):
     assert isinstance(getattr(inspect.getmodule(pytest.importorskip("kernels").LayerRepository), name), dict)
 
 
+@case("_fused_forward")
+def _(name):
+    import_module("trl.trainer.utils").add_fused_lm_head(model := mixtral(), 0.5, outputs=("log_probs", "entropy"))
+    function = model.forward.__func__
+    given = inspect.getclosurevars(function).nonlocals
+    assert (function.__code__.co_name, given["temperature"], len(given["outputs"])) == (name, 0.5, 2)
+
+
+@case("_metrics")
+def _(name):
+    for kind in ("SFT", "DPO", "KTO", "GRPO"):
+        assert f"self.{name}[mode]" in inspect.getsource(getattr(import_module("trl"), f"{kind}Trainer").log)
+
+
+@case("_tokenize_prompts")
+def _(name):
+    assert "return prompt_ids, images" in inspect.getsource(getattr(import_module("trl").GRPOTrainer, name))
+
+
+@case("_dist")
+def _(name):
+    sender = import_module("trl.generation.vllm_generation").VLLMGeneration
+    assert f"with self.{name}.gather_params(" in inspect.getsource(sender._iter_model_params)
+
+
+@case("_is_accelerate_prepared")
+def _(name):
+    optimizer = Mock(**{name: True})
+    assert import_module("accelerate").Accelerator.prepare_optimizer(Mock(_optimizers=[]), optimizer) is optimizer
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_private_name_still_does_what_the_trainer_needs(name):
     CASES[name](name)

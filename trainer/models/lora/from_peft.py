@@ -39,6 +39,7 @@ def from_peft(model: Any) -> Any:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     stock = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
     del stock.peft_config
+    stock.disable_input_require_grads()  # Its hook may be on one of the wrappers that go.
     for path, module in list(stock.named_modules()):
         if isinstance(module, TrainableTokensWrapper):
             _unwrap_token_rows(stock, path, module, name)
