@@ -1,7 +1,6 @@
 """Fine-tuning on chats against TRL's SFTTrainer. The two take turns, a step each, in the same processes."""
 
 import json
-import os
 import random
 import tempfile
 import time
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from safetensors.torch import save_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
+from benchmarks.post_training.turns import as_launched
 from benchmarks.race import stock_model
 from trainer import Plan, Trainer
 from trainer.comm.world import synchronize
@@ -54,6 +54,11 @@ def made_up_chats(path: Path, count: int, longest: int) -> Path:
     return path
 
 
+def chats_in(data: Path) -> list[list[dict[str, str]]]:
+    sources = find_sources(str(data), FileRules())
+    return [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
+
+
 def chat_job(
     model: str | Path,
     lora: Lora | None,
@@ -65,9 +70,8 @@ def chat_job(
 ) -> ChatJob:
     base, sources = find_model(model), find_sources(str(data), FileRules())
     options = DataOptions(base.shape.vocabulary, size[1], cache, tokenizer, tokenizer.eos_token_id, overlong="cut")
-    chats = [chat_of(row).messages for source in sources for _, row in rows_of(source, COLUMNS, lambda _: None)]
     corpus, _ = open_data(str(data), sources, options)
-    return ChatJob(base, find_model(model, lora=lora, quantize=quantize), tokenizer, chats, corpus, *size)
+    return ChatJob(base, find_model(model, lora=lora, quantize=quantize), tokenizer, chats_in(data), corpus, *size)
 
 
 @dataclass
@@ -156,10 +160,7 @@ def take_turns(
 
 
 def _run_trl(worker: Worker, job: ChatJob, settings: dict[str, Any], steps: int, turns: _Turns) -> None:
-    rank, size, threads = str(worker.rank), str(worker.world_size), torch.get_num_threads()
-    if worker.world_size > 1:
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS=str(threads))
+    as_launched(worker)
     import datasets
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer

@@ -1,0 +1,1 @@
+"""Post-training: DPO, Muon, and with_plan against the stock trainers."""
