@@ -34,9 +34,16 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     (a, b, c), tall = NEWTON_SCHULZ, matrices.shape[-2] > matrices.shape[-1]
     x, add_product = matrices.mT if tall else matrices, torch.baddbmm if matrices.ndim == 3 else torch.addmm
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    wide = torch.float32 if x.is_cpu else x.dtype  # Many CPUs multiply in bf16 dozens of times slower.
+
+    def rounded(product: Tensor) -> Tensor:
+        return product.bfloat16().to(wide)
+
+    x = x.to(wide)
     for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = rounded(x @ x.mT)
+        x = rounded(add_product(x, rounded(add_product(gram, gram, gram, beta=b, alpha=c)), x, beta=a))
+    x = x.bfloat16()
     return x.mT if tall else x
 
 
