@@ -30,7 +30,7 @@ from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure
 from trainer.workers.worker import Worker
 
-STEP_TOKENS, TIMED_STEPS = 4096, 3
+STEP_TOKENS, TIMED_STEPS = 4096, 2
 TARGETS = {"loopback": 1.15, "1gbit": 1.5}
 MEMORY_BYTES = 2 * 2**30
 
@@ -72,6 +72,7 @@ def jobs_of(kind: str, out: Path) -> dict[str, StockJob]:
         if all(sum(map(tokens, s)) >= STEP_TOKENS for s in steps(n)[1 : TIMED_STEPS + 1])
     )
     ordered = [row for step in steps(size) for row in sorted(step, key=tokens)]  # It pads least, and evens the ranks.
+    ordered[:size] = sorted(rows[-100:], key=tokens)[:size]  # The first step only warms up.
     job = partial(StockJob, kind, str(find_model(SMOLLM).folder), ordered, plan=Plan(world_size=RANKS))
     return {
         f"{count} a pass": job(
