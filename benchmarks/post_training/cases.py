@@ -32,7 +32,7 @@ from trainer.workers.worker import Worker
 
 STEP_TOKENS, TIMED_STEPS = 4096, 2
 TARGETS = {"loopback": 1.15, "1gbit": 1.5}
-MEMORY_BYTES = 2 * 2**30
+MEMORY_BYTES = 5 * 2**29  # DDP's weights, gradients, buckets and moments alone take more.
 
 
 def on_ranks(ranks: int, function: Any, *args: Any) -> Any:
@@ -42,7 +42,12 @@ def on_ranks(ranks: int, function: Any, *args: Any) -> Any:
 
 
 def turns(job: StockJob, names: list[str], timed: int) -> dict[str, float]:
-    """Returns each one's tokens a second after a first step, and a step's tokens."""
+    """Returns each one's tokens a second after a first step, and a step's tokens.
+
+    Two trainers of DPO do not fit in 24 GiB together, so each of those runs its steps in processes of its own.
+    """
+    if job.kind == "DPO" and names[1:]:
+        return {key: value for name in names for key, value in turns(job, [name], timed).items()}
     found = {name: sum(values[1:]) for name, values in on_ranks(RANKS, take_turns, job, names, timed + 1).items()}
     return {name: found["tokens"] / found[name] for name in names} | {"tokens": found["tokens"] / timed}
 
@@ -73,7 +78,8 @@ def jobs_of(kind: str, out: Path) -> dict[str, StockJob]:
     )
     ordered = [row for step in steps(size) for row in sorted(step, key=tokens)]  # It pads least, and evens the ranks.
     ordered[:size] = sorted(rows[-100:], key=tokens)[:size]  # The first step only warms up.
-    job = partial(StockJob, kind, str(find_model(SMOLLM).folder), ordered, plan=Plan(world_size=RANKS))
+    plan = Plan(world_size=RANKS, micro_batches=4 if kind == "SFT" else 1)  # More would cost DPO another forward.
+    job = partial(StockJob, kind, str(find_model(SMOLLM).folder), ordered, plan=plan)
     return {
         f"{count} a pass": job(
             {"per_device_train_batch_size": count, "gradient_accumulation_steps": size // RANKS // count}
@@ -94,12 +100,13 @@ def race(kind: str, out: Path) -> Figures:
         yield f"{link}: TRL's tokens/s, at {found['tokens']:.0f} a step", found["TRL"], "", True
         gain = found["with_plan"] / found["TRL"]
         yield f"{link}: with_plan's gain", gain, f"{least} or more", gain >= least
-    found = turns(job, ["with_plan" if kind == "SFT" else "TRL", "own"], TIMED_STEPS)
+        if (kind, link) == ("DPO", "loopback"):
+            gain = turns(job, ["own"], TIMED_STEPS)["own"] / found["TRL"]
+            yield "loopback: the gain of `autotune train`", gain, "2 or more", gain >= 2
     if kind == "SFT":
+        found = turns(job, ["with_plan", "own"], TIMED_STEPS)
         cost = found["own"] / found["with_plan"] - 1
         yield "with_plan's cost over Trainer", cost, "under 0.03", cost < 0.03
-    else:
-        yield "the gain of `autotune train`", (gain := found["own"] / found["TRL"]), "2 or more", gain >= 2
 
 
 def train_within(worker: Worker, job: StockJob, planned: bool) -> None:

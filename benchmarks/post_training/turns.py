@@ -103,12 +103,18 @@ def own_steps(job: StockJob, trainer: Any) -> Iterator[None]:
         yield
 
 
+def _data_only(trainer: Any) -> Any:
+    for model in (trainer.model, trainer.ref_model):
+        model.to("meta")
+    return trainer
+
+
 def take_turns(worker: Worker, job: StockJob, names: list[str], steps: int) -> dict[str, list[float]]:
     """Returns the times of the steps of each of "TRL", "with_plan" and "own" that is named, and the steps' tokens."""
     as_launched(worker)
     with tempfile.TemporaryDirectory() as out:
         trainers = {name: stock_trainer(job, name == "with_plan", out, steps + 1) for name in names if name != "own"}
-        first = next(iter(trainers.values()))
+        first = next(iter(trainers.values()), None) or _data_only(stock_trainer(job, True, out, 1))
         running = {name: stock_steps(trainers[name]) if name in trainers else own_steps(job, first) for name in names}
         found: dict[str, list[float]] = {name: [] for name in (*names, "tokens")}
         for step, examples in zip(range(steps), step_batches(first), strict=False):
