@@ -22,7 +22,7 @@ from trainer.inside.sharded import ShardedObject
 
 Rows = Mapping[str, Any]
 # These say again what position_ids say, or ask for outputs that a step does without.
-IDLE = {"use_cache", "return_dict", "output_router_logits", "num_items_in_batch", "fused_lm_head", "seq_lengths"}
+IDLE = {"use_cache", "return_dict", "num_items_in_batch", "fused_lm_head", "seq_lengths"}
 IDLE |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 IDLE |= {"output_attentions", "output_hidden_states"}
 MEDIA_MARKS = "token_type_ids", "mm_token_type_ids"  # In a multimodal model, all are 0 for text.
@@ -83,11 +83,11 @@ class StandIn:
         return self._engine.local_rows.join_each(lambda: [self._readable(rows) for rows in several])
 
     def _readable(self, rows: Rows) -> Rows:
-        multimodal = bool(self._engine.layout.shape.encoders)
+        shape = self._engine.layout.shape
         for key, value in rows.items():
-            if not (
-                key in KEYS or key in IDLE or value is None or (multimodal and key in MEDIA_MARKS and not value.any())
-            ):
+            is_text = key in MEDIA_MARKS and shape.encoders and not (value is not None and value.any())
+            as_planned = key == "output_router_logits" and bool(value) == bool(shape.balanced_experts)
+            if not (key in KEYS or key in IDLE or value is None or is_text or as_planned):
                 raise InputError(f"with_plan cannot honour the model's input {key}. It takes {', '.join(KEYS)}.")
         return {key: rows.get(key) for key in KEYS}
 

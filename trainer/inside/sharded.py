@@ -15,7 +15,7 @@ from trainer.comm.move import take
 from trainer.comm.world import Precision
 from trainer.engine.engine import Engine
 from trainer.engine.start import ModelObject
-from trainer.errors import RunError
+from trainer.errors import InputError, RunError
 from trainer.models.lora.peft_form import as_in_peft, by_expert
 from trainer.models.parts import part_at, stored_tensors, text_config
 from trainer.models.weights import CPU
@@ -38,9 +38,12 @@ def as_source(model: Any, quantize: Quantize | None = None, balance: float | Non
         del base.forward
     if REFERENCE in getattr(twin, "peft_config", ()):
         twin.delete_adapter(REFERENCE)
-    if balance is not None and hasattr(config := text_config(base.config), "output_router_logits"):
+    routes = hasattr(config := text_config(base.config), "output_router_logits")
+    if routes and balance is not None:
         config.output_router_logits, config.router_aux_loss_coef = bool(balance), balance
     source = ModelObject(twin, quantize=quantize)
+    if routes and balance and not source.shape.balanced_experts:
+        raise InputError("with_plan cannot honour router_aux_loss_coef for this model's routers. Set it to 0.")
     source.given = model  # A user's patches refer to its modules.
     return source
 
