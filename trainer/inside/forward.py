@@ -4,8 +4,8 @@ The stock trainer makes its loss from the log-probabilities that it gets, and it
 are then the tokens' weights in the engine's step. R counts rows, S a row's tokens, and K the parts of a score.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -71,12 +71,22 @@ class StandIn:
         self.sharded, self._engine, base = sharded, sharded.engine, sharded.base
         self.calls: list[TrainedCall] = []  # Those with a gradient, in this step.
         self._offered: list[Offer] = []
+        self._passes_on = False
         self._stock, self._patch = base.forward, vars(base).get("forward")
         base.forward = wraps(base.forward)(lambda *args, **kwargs: self._forward(*args, **kwargs))
 
     def remove(self) -> None:
         del self.sharded.base.forward
         vars(self.sharded.base).update({"forward": self._patch} if self._patch else {})
+
+    @contextmanager
+    def passing_on(self, passes: bool) -> Iterator[None]:
+        """A callback may run on one rank alone, so its calls go to the whole model."""
+        before, self._passes_on = self._passes_on, passes
+        try:
+            yield
+        finally:
+            self._passes_on = before
 
     def join(self, several: Sequence[Rows]) -> tuple[Batch, list[slice]]:
         """Returns the rows of all ranks, and the places of this rank's."""
@@ -106,8 +116,8 @@ class StandIn:
 
     def _forward(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **given: Any) -> Any:
         rows = given | {"input_ids": input_ids, "attention_mask": attention_mask}
-        if given.get("labels") is None:
-            if torch.is_grad_enabled():
+        if self._passes_on or given.get("labels") is None:
+            if torch.is_grad_enabled() and not self._passes_on:
                 raise InputError(NO_LOGITS.format("the logits"))
             self.sharded.require_whole()
             return self._stock(**rows)

@@ -23,6 +23,9 @@ MASTER = "fp32_master"  # A parameter of a lower precision has this in its state
 
 class ShardedOptimizer(AcceleratedOptimizer):
     def __init__(self, optimizer: torch.optim.Optimizer, sharded: ShardedObject) -> None:
+        own = set(sharded.model.parameters())
+        if any(param not in own for group in optimizer.param_groups for param in group["params"]):
+            raise InputError("with_plan cannot honour an optimizer that has parameters from outside the model.")
         super().__init__(optimizer, device_placement=False)
         mark_prepared(self)
         self._sharded, self._engine, begun = sharded, sharded.engine, optimizer.state_dict()

@@ -22,6 +22,7 @@ ARGUMENTS = {
     "cast_lm_head_to_fp32": KERNELS,
     "neftune_noise_alpha": "The trainer has its own embedding lookup, which adds no noise.",
     "auto_find_batch_size": "The plan's micro-batches decide how much memory a step takes.",
+    "enable_jit_checkpoint": "All ranks must save at the same step.",
     "sync_ref_model": "The sharded reference model keeps its weights.",
     "entropy_coef": "The entropy has no gradient here.",
     "use_adaptive_entropy": "The entropy has no gradient here.",

@@ -22,7 +22,8 @@ MAKING_THE_LOSS = {"training_step", "compute_loss", "_compute_loss", "_compute_k
 
 def known_loss(trainer: Any) -> str | None:
     """Returns the module of the trainer's loss, unless other code has a part in it."""
-    homes = [kind.__module__ for kind in type(trainer).__mro__ if MAKING_THE_LOSS & vars(kind).keys()]
+    methods = [vars(kind)[name] for kind in type(trainer).__mro__ for name in MAKING_THE_LOSS & vars(kind).keys()]
+    homes = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods]  # A patch shows there.
     homes = [home for home in homes if not home.startswith("trainer.inside.")]
     return homes[0] if {*homes} <= {*PLAIN, *PREFERENCES} and not MAKING_THE_LOSS & vars(trainer).keys() else None
 
@@ -47,6 +48,8 @@ class AccumulatedStep:
 
     def from_calls(self) -> None:
         """Follows the stock steps of all the batches."""
+        if any(param.grad is not None for param in self._policy.sharded.originals.values()):
+            raise InputError("with_plan cannot honour a loss that reads the model's parameters, which are in shards.")
         whole, places = self._policy.join([call.rows for call in self._policy.calls] or [_no_call()])
         self.commit = self._engine.forward_backward(whole, own=self._policy.take_weights(whole, places))
         self.auxiliary = self.commit.result.loss

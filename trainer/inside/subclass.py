@@ -1,9 +1,7 @@
 """`with_plan`, and the methods that it overrides. The stock loop, loaders, losses and callbacks stay as they are."""
 
-import dis
-import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from trainer.comm.world import join_world
 from trainer.environment import NCCL
 from trainer.errors import InputError, NotFinite
 from trainer.inside import settings
+from trainer.inside.callbacks import events_with_weights
 from trainer.inside.forward import StandIn
 from trainer.inside.optimizer import ShardedOptimizer
 from trainer.inside.sharded import ShardedObject, as_source
@@ -87,7 +86,8 @@ class UnderPlan:
         plan, balance = self.plan.model_copy(update={"copies": 1}), getattr(self, "router_aux_loss_coef", None)
         check_trainable(as_source(self.model), plan)
         common = plan, settings.precision_of(self), self.args.seed
-        self._policy = StandIn(ShardedObject(self.model, *common, self.args.max_grad_norm or None, balance))
+        clipping = max(self.args.max_grad_norm, 0) or None
+        self._policy = StandIn(ShardedObject(self.model, *common, clipping, balance))
         if (reference := getattr(self, "ref_model", None)) is not None:
             self._reference = StandIn(ShardedObject(reference.requires_grad_(False), *common, None, 0.0))
         if balance:
@@ -135,14 +135,16 @@ class UnderPlan:
         """For training, the stock code calls this once it has loaded the weights and made the optimizer."""
 
         def call_event(event: str, *args: Any, **kwargs: Any) -> Any:
-            if any(_uses_model(getattr(callback, event)) for callback in self.callback_handler.callbacks):
-                self.gather_weights()
-            return stock(event, *args, **kwargs)
+            if event in events:
+                policy.sharded.gather()
+            with policy.passing_on(event in events):
+                return stock(event, *args, **kwargs)
 
         if training:
             self._shard()
             assert self._policy
-            self.optimizer = ShardedOptimizer(self.optimizer, self._policy.sharded)
+            policy, events = self._policy, events_with_weights(self.callback_handler.callbacks)
+            self.optimizer = ShardedOptimizer(self.optimizer, policy.sharded)
             stock, self.callback_handler.call_event = self.callback_handler.call_event, call_event
         return model
 
@@ -194,7 +196,7 @@ class UnderPlan:
         return _stock(self)._finalize_training(*args, **kwargs)
 
     def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._sharded():
+        with self._sharded(), self._policy.passing_on(False):
             return _stock(self).evaluation_loop(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -204,13 +206,13 @@ class UnderPlan:
         with self._sharded():
             return _stock(self)._precompute_ref_logps(*args, **kwargs)
 
-    def _generate_single_turn(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         """vLLM fetches the weights one at a time. transformers' generation needs them all on the device."""
         sharded = self._policy.sharded
         if not self.use_vllm:
             sharded.gather(sharded.engine.device)
         with nullcontext() if self.use_vllm else self.accelerator.autocast():
-            generated = _stock(self)._generate_single_turn(*args, **kwargs)
+            generated = _stock(self)._generate(*args, **kwargs)
         if self.is_in_train:
             sharded.hollow()
         return generated
@@ -232,10 +234,3 @@ class UnderPlan:
 
 def _stock(trainer: UnderPlan) -> Any:
     return super(UnderPlan, trainer)
-
-
-def _uses_model(method: Callable[..., Any]) -> bool:
-    """Says whether a callback's code for an event names a model. transformers' own read no weights."""
-    if method.__module__.startswith("transformers."):
-        return False
-    return any("model" in str(each.argval) for each in dis.get_instructions(inspect.unwrap(method)))

@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,8 @@ def _stored(out: Path) -> Plan | None:
 
 def _first_batches(trainer: Any, shape: ModelShape) -> list[Batch]:
     """It reads a loader of its own, and leaves the job's order of the data as it was."""
+    if isinstance(trainer.train_dataset, Iterator):
+        raise InputError("train_dataset can be read only once, and the tuning would use some of it up. Give a plan.")
     with fork_rng(CPU):
         loader = trainer.get_train_dataloader()
         batches = list(islice(loader, SAMPLED_STEPS * trainer.args.gradient_accumulation_steps))

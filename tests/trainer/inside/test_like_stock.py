@@ -1,6 +1,7 @@
 """A script with with_plan, against the same script under DDP on the same ranks."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -74,7 +75,7 @@ def test_random_plans_log_and_train_as_the_stock_trainer_does(on_ranks, tmp_path
 
 SETTINGS = {
     "Trainer": [
-        {"average_tokens_across_devices": False, "optim": "sgd", "max_grad_norm": 0},
+        {"average_tokens_across_devices": False, "optim": "sgd", "max_grad_norm": -1},
         {"max_steps": -1, "num_train_epochs": 2, "rows": 11, "lr_scheduler_type": "cosine", "eval_on_start": True},
     ],
     "SFT": [
@@ -123,6 +124,8 @@ def with_own_code(worker, model, out):
 
     rng = random.Random(0)
     compare(worker, "Trainer", model, out, random_plan(rng, worker, model, 2), Squared)
+    with patch.object(transformers.Trainer, "compute_loss", Squared.compute_loss):
+        compare(worker, "Trainer", model, out, random_plan(rng, worker, model))
     compare(worker, "SFT", model, out, random_plan(rng, worker, model), extra=own_optimizer, max_grad_norm=0)
     ours = compare(worker, "DPO", model, out, random_plan(rng, worker, model), extra=trained_adapter)
     assert isinstance(ours.model, PeftModel) and "ref" in ours.model.peft_config

@@ -26,7 +26,7 @@ OVERRIDDEN = {
     "_save_optimizer_and_scheduler": ("Trainer", "_save_checkpoint", "output_dir"),
     "_load_optimizer_and_scheduler": ("Trainer", "_prepare_for_training", "checkpoint"),
     "_precompute_ref_logps": ("DPO", "__init__", None),
-    "_generate_single_turn": ("GRPO", "_generate", None),
+    "_generate": ("GRPO", "_generate_and_score_completions", None),
 }
 OURS = {"_shard", "_unshard", "_unsharding", "_sharded", "_foresee", "gather_weights"}
 

@@ -63,19 +63,17 @@ def with_callbacks(worker, model, out):
     seen = []
 
     class Watching(transformers.TrainerCallback):
-        def on_evaluate(self, args, state, control, model, **kwargs):
-            if state.is_world_process_zero:
-                seen.append(
-                    model.generate(
-                        torch.tensor([[65]]), max_new_tokens=1, output_logits=True, return_dict_in_generate=True
-                    ).logits[0]
-                )
+        def on_train_begin(self, *_, model, **__):
+            self.watched = model
+
+        def on_evaluate(self, *_, **__):
+            seen.append(self.watched(ids := torch.tensor([[65, 66]]), labels=ids).logits.detach())
 
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 9}
     options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
 
     def extra():
-        return {"callbacks": [Watching(), transformers.EarlyStoppingCallback(2)]}
+        return {"callbacks": [Watching()] * (worker.rank == 0) + [transformers.EarlyStoppingCallback(2)]}
 
     ours = compare(worker, "SFT", model, out, PLANS[2], extra=extra, warmup_steps=0, save_total_limit=2, **options)
     assert (ours.state.global_step, ours.state.best_global_step) == (3, 1)
@@ -160,6 +158,10 @@ def refusing(worker, model, out):
         def compute_loss(self, model, inputs, **_):
             return model(inputs["input_ids"]).logits.mean()
 
+    class Penalty(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss + model.lm_head.weight.norm()
+
     for kind, stock, options, cause in (
         ("SFT", None, {"neftune_noise_alpha": 5}, "neftune_noise_alpha"),
         ("SFT", None, {"extra": {"compute_metrics": print}}, "compute_metrics. It needs the full logits"),
@@ -172,11 +174,15 @@ def refusing(worker, model, out):
         with pytest.raises(InputError, match=cause):
             make_trainer(with_plan(stock or stock_class(kind), PLANS[1]), kind, model, out, **options)
     start = transformers.AutoModelForCausalLM.from_pretrained(model)
-    for stock, plan, cause in ((Logits, 1, "'logits'"), (NoLabels, 1, "the logits"), (Logits, 2, "for 2 ranks")):
+    late = (Logits, 1, "'logits'"), (NoLabels, 1, "the logits"), (Logits, 2, "for 2 ranks"), (Penalty, 1, "parameters")
+    for stock, plan, cause in late:
         trainer = make_trainer(with_plan(stock, PLANS[plan]), "Trainer", model, out)
         with pytest.raises(InputError, match=cause):
             trainer.train()
         assert_same_weights(trainer.model, start)
+    outside = {"optimizers": (torch.optim.SGD(start.parameters()), None)}
+    with pytest.raises(InputError, match="outside the model"):
+        make_trainer(with_plan(Logits, PLANS[1]), "Trainer", model, out, extra=outside).train()
     for arguments, keywords in (([trainer], {}), ([Logits, 3], {}), ([Logits, PLANS[1]], {"trials": 1})):
         with pytest.raises(InputError, match="plan"):
             with_plan(*arguments, **keywords)
