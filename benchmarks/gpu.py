@@ -33,6 +33,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
 
     step = [f"tests/trainer/parallel/test_{name}.py" for name in ("attention", "fusion", "overlap")]
     step.append("tests/trainer/api/test_step.py")
+    elsewhere = PARITY, MODELS, SPLITS, "tests/trainer/inside"  # The last needs a newer transformers than an image has.
     return {
         "parity": tests(f"random_plans and ({FIRST_PLANS}) or each_zero_stage", PARITY),
         "kill": tests(KILL, RECOVERY),
@@ -44,7 +45,7 @@ def parts(device_type: str, out: Path) -> dict[str, list[str]]:
         "commands": benchmark("commands"),
         "nvml": ["-m", "tests.profiles.nvml_tape", str(out / "nvml.json")],
         "step": tests("test", *step),
-        "state": tests("test", "tests/trainer", *(f"--ignore={path}" for path in (PARITY, MODELS, SPLITS, *step))),
+        "state": tests("test", "tests/trainer", *(f"--ignore={path}" for path in (*elsewhere, *step))),
         "families": tests("random_plans and 2-", PARITY),
         "models": tests("test", MODELS),
         "splits": tests("test", SPLITS),
