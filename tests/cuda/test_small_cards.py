@@ -9,7 +9,9 @@ from autotune.cost.figures import by_formula
 from tests.cuda.steps import GIB, assert_one_wait, calls_of_a_step, full_size_config, tiny_config
 from tests.null_gpu.device import null_gpu
 from trainer import Plan, Trainer
+from trainer.layout.shape import Quantized
 from trainer.layout.shards import resolve
+from trainer.models.files.blockwise import dequantize, sample_record
 from trainer.models.source import find_model
 from trainer.plan import Lora
 from trainer.state import activations, zero
@@ -81,3 +83,10 @@ def test_the_memory_formula_follows_the_allocator(tmp_path, lora, fields):
     reserved = reserved_bytes(source, plan)
     assert predicted == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
     assert 0 < reserved - predicted < GIB / 2, "what the allocator holds besides does not grow with the depth"
+
+
+def test_mxfp4_is_unpacked_on_the_device():
+    form = Quantized("mxfp4", 1)
+    with null_gpu():
+        values = dequantize(sample_record(form).expand(3, 2, -1).cuda(), form, torch.bfloat16)
+        assert values.is_cuda and values.shape == (3, 2 * form.block)

@@ -82,6 +82,7 @@ def test_a_table_that_fits_but_is_wrong_fails_the_check(cli, tmp_path, model, fa
 def test_a_bad_families_file(refused, tmp_path):
     (tmp_path / "broken_families.py").write_text("import trainer\ntrainer.register_family('x', None)")
     (tmp_path / "json.py").write_text("")
+    write_config(tmp_path / "tiny.json")
     for name, cause in [("absent.py", "No such file"), ("broken_families.py", "takes a"), ("json.py", "Rename")]:
         assert cause in refused(*VERIFY, "--families", name)
 

@@ -52,13 +52,19 @@ def _pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.tensor([[low, high] for high in values for low in values], dtype=dtype, device=device)
 
 
+@cache
+def _powers(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Has the value of each scale of MXFP4. On a GPU, exp2 would have to be compiled as the step runs."""
+    return (torch.arange(256.0, device="cpu")[:, None] - E8M0_BIAS).exp2().to(device, dtype)
+
+
 def dequantize(records: Tensor, form: Quantized, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """Returns the values. A GPU's kernel writes them straight to `out` if that has their size and their order."""
     codes, scales = records.tensor_split([form.block // 2], -1)
     size = (*records.shape[:-1], form.block)
     if form.format == "mxfp4":
         blocks = embedding(codes.int(), _pairs(records.device, dtype)).view(size)
-        blocks *= (scales.float() - E8M0_BIAS).exp2_().to(dtype)
+        blocks *= embedding(scales[..., 0].int(), _powers(records.device, dtype))
     else:
         flat = codes.contiguous().view(-1, 1), scales.contiguous().view(-1).view(torch.float32)
         arguments = *flat, form.block, form.format, size, dtype
