@@ -75,11 +75,9 @@ class Search:
         self._supervisor, self._job, self._profile, self._out, self._display = supervisor, job, profile, out, display
         self._planner = planner = job.planner(Topology.of(profile))
         self._compiling, self._history = compiling, _resumed(study)
-        if (
-            not planner.topology.costs.splits
-            and job.world_size > 1
-            and any(b.splits[1:] for b in job.source.shape.blocks)
-        ):
+        splits = {split for block in job.source.shape.blocks for split in block.splits[1:]}
+        splits -= {"cp"} if planner.topology.costs.documents else set()  # Placing documents takes its place.
+        if splits and job.world_size > 1 and not planner.topology.costs.splits:
             display.warn(
                 "The profile has no measurement of ep or cp, so neither is searched. For those, make a new profile, "
                 "or give another --out."

@@ -17,6 +17,8 @@ ARGUMENTS = {
     "fsdp": SHARDS,
     "parallelism_config": SHARDS,
     "fp16": "The trainer has no loss scaling. It trains in bf16 or in fp32.",
+    "fp16_full_eval": "An evaluation has the training's precision.",
+    "bf16_full_eval": "An evaluation has the training's precision.",
     "label_smoothing_factor": LOGITS,
     "use_liger_kernel": KERNELS,
     "cast_lm_head_to_fp32": KERNELS,
@@ -29,6 +31,7 @@ ARGUMENTS = {
     "use_transformers_continuous_batching": "It casts the model's weights in place.",
 }
 FUNCTIONS = "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"
+REPLACED = "_clip_grad_norm", "_get_grad_norm", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 WHOLE_LAYERS = re.compile("lomo|galore|apollo|layerwise")
 
 
@@ -42,6 +45,12 @@ def check_training_arguments(args: Any) -> None:
             raise refusal(name, reason)
     if WHOLE_LAYERS.search(optimizer := getattr(args.optim, "value", args.optim)):
         raise refusal(f"optim={optimizer!r}", "It needs whole matrices.")
+
+
+def check_class(stock: type) -> None:
+    for name in REPLACED:
+        if not getattr(stock, name).__module__.startswith(("transformers.", "trl.", "trainer.inside.")):
+            raise refusal(f"{stock.__name__}.{name}", "The plan has its own in that place.")
 
 
 def check_launch(accelerator: Any, args: Any) -> None:

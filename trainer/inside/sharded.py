@@ -14,6 +14,7 @@ from trainer.checks.own_code import check_own_code
 from trainer.comm.move import take
 from trainer.comm.world import Precision
 from trainer.engine.engine import Engine
+from trainer.engine.isolation import is_users
 from trainer.engine.start import ModelObject
 from trainer.errors import InputError, RunError
 from trainer.models.lora.peft_form import as_in_peft, by_expert
@@ -36,6 +37,8 @@ def as_source(model: Any, quantize: Quantize | None = None, balance: float | Non
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     if fused_head(base := base_of(twin)) is not None:
         del base.forward
+    elif is_users(base.forward) and ("forward" in vars(base) or type(base).__module__.startswith("transformers.")):
+        raise InputError("with_plan cannot honour a patch of the model's own forward. Make the loss in compute_loss.")
     if REFERENCE in getattr(twin, "peft_config", ()):
         twin.delete_adapter(REFERENCE)
     routes = hasattr(config := text_config(base.config), "output_router_logits")

@@ -44,6 +44,7 @@ def with_plan(stock: Stock, plan: Plan | str | os.PathLike[str] | None = None, *
         raise InputError(f"with_plan does not take {odd[0]}. With no plan, it takes {', '.join(TUNING)}.")
     if not isinstance(plan, Plan | str | os.PathLike | None):
         raise InputError(f"plan is a {type(plan).__name__}. Pass a Plan or its path.")
+    settings.check_class(stock)
     plan = plan if isinstance(plan, Plan | None) else load_plan(plan)
     bases = (stock,) if issubclass(stock, UnderPlan) else (UnderPlan, stock)
     made: Any = type(stock.__name__, bases, {"plan": plan, "_tuning": tuning, "__module__": __name__})
@@ -183,6 +184,7 @@ class UnderPlan:
         elif "labels" not in batches[0]:
             raise InputError("The batch has no labels. Use a data_collator that makes them.")
         is_mean = kind in PLAIN and getattr(args, "loss_type", "nll") == "nll" and args.average_tokens_across_devices
+        is_mean = is_mean and self.loss_is_scaled_for_ga is not False
         self._accumulated.foreseen(batches, int(labels) if is_mean and labels is not None else None)
 
     def _clip_grad_norm(self: Any, model: Any) -> Any:

@@ -39,6 +39,8 @@ def tuned_plan(trainer: Any, options: Mapping[str, Any], device: torch.device) -
     if (first := _stored(out)) and first.world_size != ranks:
         out /= f"{ranks}-ranks"
     if plan := _stored(out):
+        if dist.get_rank() == 0:
+            print(f"The plan is the earlier {out / 'plan.json'}. To tune again, use another folder.", file=sys.stderr)
         return plan
     if trainer.train_dataset is None:
         return Plan(world_size=ranks)

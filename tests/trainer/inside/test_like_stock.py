@@ -124,6 +124,8 @@ def with_own_code(worker, model, out):
 
     rng = random.Random(0)
     compare(worker, "Trainer", model, out, random_plan(rng, worker, model, 2), Squared)
+    unscaled = type("Unscaled", (transformers.Trainer,), {"loss_is_scaled_for_ga": False})
+    compare(worker, "Trainer", model, out, random_plan(rng, worker, model), unscaled)
     with patch.object(transformers.Trainer, "compute_loss", Squared.compute_loss):
         compare(worker, "Trainer", model, out, random_plan(rng, worker, model))
     compare(worker, "SFT", model, out, random_plan(rng, worker, model), extra=own_optimizer, max_grad_norm=0)

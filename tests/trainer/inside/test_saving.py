@@ -119,12 +119,15 @@ def to_vllm(worker, model, out):
 
     as_launched(worker)
 
+    def send():
+        sent.append({})
+        for name, weight in sender._iter_named_params():
+            sent[-1][name] = weight.clone()
+            whole.append(sum(not each.isnan().any() for each in trained))
+
     class Sending(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
-            sent.append({})
-            for name, weight in sender._iter_named_params():
-                sent[-1][name] = weight.clone()
-                whole.append(sum(not each.isnan().any() for each in trained))
+            send()
 
     for lora in (None, ALL_LINEAR):
         sent = []
@@ -180,6 +183,20 @@ def refusing(worker, model, out):
         with pytest.raises(InputError, match=cause):
             trainer.train()
         assert_same_weights(trainer.model, start)
+
+    class Freezing(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            return [each.grad.zero_() for each in model.lm_head.parameters()]
+
+    planned = with_plan(transformers.Trainer, PLANS[1])
+    with pytest.raises(InputError, match="Freezing"):
+        make_trainer(planned, "Trainer", model, out, extra={"callbacks": [Freezing()]}).train()
+    patched = make_trainer(planned, "Trainer", model, out)
+    patched.model.forward = lambda input_ids, **_: None
+    with pytest.raises(InputError, match="own forward"):
+        patched.train()
+    with pytest.raises(InputError, match="_clip_grad_norm"):
+        with_plan(type("Clipping", (transformers.Trainer,), {"_clip_grad_norm": lambda *_: None}), PLANS[1])
     outside = {"optimizers": (torch.optim.SGD(start.parameters()), None)}
     with pytest.raises(InputError, match="outside the model"):
         make_trainer(with_plan(Logits, PLANS[1]), "Trainer", model, out, extra=outside).train()
