@@ -123,12 +123,12 @@ def test_spares_and_audits_are_refused_where_they_cannot_work(train, cli):
 def narrow_for_a_while(worker, job):
     accumulate, work = Pipeline.accumulate, pretending()
 
-    def slowed(pipeline, batch, seed, step, own):
+    def slowed(pipeline, batch, seed, step, *rest):
         layout = pipeline._model.layout
         head = layout.shape.blocks[-1]
         slowness = 2.5 if worker.rank and 3 <= step < 18 else 1
         work(step, 0.4 * len(layout.units(head, worker.rank)) / head.units * slowness)
-        return accumulate(pipeline, batch, seed, step, own)
+        return accumulate(pipeline, batch, seed, step, *rest)
 
     Pipeline.accumulate = slowed
     loop.work(worker, job)

@@ -343,10 +343,10 @@ def pretending():
 def slow_for_a_while(worker, job):
     accumulate, work = Pipeline.accumulate, pretending()
 
-    def slowed(pipeline, batch, seed, step, own):
+    def slowed(pipeline, batch, seed, step, *rest):
         tokens = len(loop.rows_needed(pipeline._model.layout, worker.number, job.rows, job.seq_len))
         work(step, 0.06 * tokens * (2 if worker.number == 1 and 3 <= step < 16 else 1))
-        return accumulate(pipeline, batch, seed, step, own)
+        return accumulate(pipeline, batch, seed, step, *rest)
 
     Pipeline.accumulate = slowed
     loop.work(worker, job)
