@@ -15,9 +15,11 @@ from trainer.comm.world import upload
 from trainer.engine.model import ShardedModel
 from trainer.layout.documents.step import PlacedStage, Placer
 from trainer.layout.documents.work import Documents
+from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.layout.tokens import edge_transfers, micro_batch_rows
 from trainer.plan import Plan
+from trainer.tables import Recurrent
 
 # Under a plan for rows that has cp, a step is placed only if no document has over so many times a rank's tokens.
 MOST_FETCHED = 2
@@ -170,6 +172,12 @@ class ByDocuments(MicroBatches):
         return list(zip(peers.tolist(), counts.tolist(), strict=True)), order_N
 
 
+def _reads_padding(block: Block) -> bool:
+    """A recurrent mixer clears its input at the padding. A bias then fills that, and the convolution carries it on."""
+    biases = tuple(f".{path}.bias" for path in block.table.inputs) if isinstance(block.table, Recurrent) else ()
+    return any(param.name.endswith(biases) for param in block.params)
+
+
 class Divider:
     """Divides each batch under a plan. It keeps what it has made of the next step's, if it was shown that early."""
 
@@ -181,6 +189,7 @@ class Divider:
         stages = (layout.ranks(block) for block in layout.shape.blocks if layout.options_of(block.name).split == "cp")
         self._in_context = 0 if plan.batch_tokens else max(map(len, stages), default=0)
         self._ahead: tuple[Batch, MicroBatches] | None = None
+        self._reads_padding = any(map(_reads_padding, layout.shape.blocks))
 
     def look_ahead(self, batch: Batch) -> None:
         self._ahead = batch, self(batch)
@@ -190,6 +199,8 @@ class Divider:
         if self._ahead and self._ahead[0] is batch and self._ahead[1].layout is layout:
             return self._ahead[1]
         documents, rows = batch.documents() if model.places else None, math.ceil(len(batch.ids) / layout.micro_batches)
+        if self._reads_padding and batch.mask is not None and not batch.mask[:, 0].all():
+            documents = None
         row_tokens = rows * batch.ids.shape[1]  # A micro-batch would have so many, if it stayed in its rows.
         if not documents or (
             self._in_context and documents.lengths.max() > MOST_FETCHED * row_tokens / self._in_context
