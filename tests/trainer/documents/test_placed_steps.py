@@ -12,11 +12,12 @@ from tests.todays import TODAY, make_todays, plan_for, with_splits
 from tests.trainer.documents.alone import (
     assert_trains_like_each_alone,
     log_probs_alone,
+    loss_alone,
     packed,
     padded,
     random_documents,
 )
-from tests.trainer.reference import assert_close, sgd, stock_copy, stock_step
+from tests.trainer.reference import assert_close, assert_trains_like_one_process, sgd, stock_copy, stock_step
 from trainer import InputError, Plan, Trainer
 from trainer.layout import order
 from trainer.layout.documents import dealing, step
@@ -26,12 +27,12 @@ HYBRIDS = "qwen3.5", "qwen3-next", "nemotron-h"
 FORMS = packed, padded, partial(padded, side="left")
 
 
-def model_of(case, seed=0):
+def model_of(case, seed=0, **changes):
     """The routers' auxiliary loss is of a whole batch, so documents alone are no reference for it."""
     unbalanced = (
         {"output_router_logits": False} if "output_router_logits" in SPECIAL.get(case, TODAY.get(case, "  ")[1]) else {}
     )
-    return (make_model if case in SPECIAL else make_todays)(case, seed, **unbalanced)
+    return (make_model if case in SPECIAL else make_todays)(case, seed, **unbalanced, **changes)
 
 
 def uneven(rng):
@@ -42,7 +43,9 @@ def uneven(rng):
 def random_cases(worker, case, count):
     dealing.LEAST_PART, order.BUCKET_ELEMENTS, splits = 4, 2000, 0
     for seed in range(count):
-        rng, model = random.Random(f"{case} {worker.world_size} {seed}"), model_of(case, seed)
+        # With a bias, the stock mixer reads the padding on its left. The next test has that case.
+        unbiased = {"use_bias": False} if case.startswith("nemotron-h") and seed % 3 == 2 else {}
+        rng, model = random.Random(f"{case} {worker.world_size} {seed}"), model_of(case, seed, **unbiased)
         shape = describe(model)
         plan = with_splits(rng, plan_for(rng, worker.world_size, shape, 1 + (seed % 3 == 2 and shape.pipelines)), shape)
         plan = plan.model_copy(update={"batch_tokens": 100})
@@ -58,6 +61,17 @@ def random_cases(worker, case, count):
 @pytest.mark.parametrize(("case", "world_size"), [(case, 3 + n % 3) for n, case in enumerate([*SPECIAL, *TODAY])])
 def test_random_lengths_under_random_plans(on_ranks, case, world_size):
     assert any(on_ranks(world_size, random_cases, case, 3))
+
+
+def reading_its_padding(worker):
+    model, documents = model_of("nemotron-h"), uneven(random.Random(0))
+    batch, model.config._experts_implementation = padded(documents, side="left"), "eager"
+    assert model(**batch).loss.item() != pytest.approx(loss_alone(model, documents).item(), rel=1e-4)
+    assert_trains_like_one_process(worker, model, Plan(world_size=3, micro_batches=2), [batch])
+
+
+def test_a_mixer_that_reads_its_padding_trains_as_the_stock_one_does_on_the_same_rows(on_ranks):
+    on_ranks(3, reading_its_padding)
 
 
 def idle_ranks(worker):
