@@ -11,8 +11,8 @@ from typing import Any
 SHAPING = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
 CAP_BYTES_PER_S = 1e9 / 8
 LINKS = {"loopback": [], "1gbit": ["unshare", "--net", "sh", "-c", f'{SHAPING} && exec "$@"', "capped"]}
-# glibc then keeps freed memory, as torch's CUDA allocator does. Otherwise every tensor of over 32 MiB gets fresh pages,
-# which costs most where experts are sharded by channel, and in the peers.
+# glibc then keeps freed tensors of over 32 MiB too. Otherwise each gets fresh pages, which costs most where experts are
+# sharded by channel, and in the peers.
 CACHING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 

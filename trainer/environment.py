@@ -1,4 +1,4 @@
-"""Configures NCCL and torch's allocator, which take only environment variables. docs/gpu.md gives the reasons.
+"""Configures NCCL and the allocators, which take only environment variables. docs/gpu.md gives the reasons.
 
 They read some of it as torch is imported, so this module imports no torch. The user's own settings win.
 """
@@ -20,10 +20,13 @@ RECOVERY = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "100",
 }
 ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # Either name sets it.
+# glibc then keeps what a step frees, as torch's CUDA allocator does, and the next step needs no fresh pages. A tensor of
+# over 32 MiB, which is the most that glibc allows here, still goes back to the system.
+HOST_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def for_workers(given: Mapping[str, str] = os.environ, loopback: bool = False) -> dict[str, str]:
     allocator = {} if any(name in given for name in ALLOCATOR) else {ALLOCATOR[0]: "expandable_segments:True"}
     interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if loopback else {}
     # A process that has asked CUDA itself for its devices cannot fork users of CUDA.
-    return {**NCCL, **allocator, **interfaces, **given, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return {**NCCL, **HOST_ALLOCATOR, **allocator, **interfaces, **given, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

@@ -78,7 +78,8 @@ def jobs_of(kind: str, out: Path) -> dict[str, StockJob]:
     )
     ordered = [row for step in steps(size) for row in sorted(step, key=tokens)]  # It pads least, and evens the ranks.
     ordered[:size] = sorted(rows[-100:], key=tokens)[:size]  # The first step only warms up.
-    plan = Plan(world_size=RANKS, micro_batches=4 if kind == "SFT" else 1)  # More would cost DPO another forward.
+    # SFT's rivals share the memory, so it takes two micro-batches. Those would cost DPO another forward.
+    plan = Plan(world_size=RANKS, micro_batches=2 if kind == "SFT" else 1, blocks={"embed": {"tp": RANKS}})
     job = partial(StockJob, kind, str(find_model(SMOLLM).folder), ordered, plan=plan)
     return {
         f"{count} a pass": job(
