@@ -40,7 +40,7 @@ docs: .venv/installed
 bench: .venv/installed .venv-cuda/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -e '.[bench]'
 	missed=0; for name in speed recipes documents cards planning replay fine_tune post_training every_model cuda.one_card \
-	  tuner.search tuner.tuning tuner.cluster cost.prediction cost.scale \
+	  tuner.search tuner.tuning tuner.cluster cost.prediction cost.scale cost.kernels cost.steps pipelines \
 	  faults.long_run faults.goodput faults.copies faults.uneven faults.many_workers; do \
 	  $(BIN)/python -m benchmarks.$$name || missed=1; \
 	done; \

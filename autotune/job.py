@@ -27,7 +27,8 @@ from trainer.comm.world import default_precision
 from trainer.data.corpus import Bar
 from trainer.errors import InputError, RunError
 from trainer.files import parse_record
-from trainer.layout.shards import Layout, as_plan
+from trainer.layout.resolving import as_plan
+from trainer.layout.shards import Layout
 from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import Lora, Plan, Predicted, Quantize, TunedOn

@@ -21,6 +21,8 @@ OPTION_WORDS: dict[tuple[str, Any], str] = {
     ("recompute", "light"): "lightly recomputed",
 }
 OPTION_WORDS |= {("zero", 1): "ZeRO-1", ("zero", 3): "ZeRO-3"}
+OPTION_WORDS |= {("schedule", "interleaved"): "an interleaved schedule"}
+OPTION_WORDS |= {("schedule", "zero-bubble"): "a zero-bubble schedule"}
 UNCOMPILED = StepOptions(compile=False)
 
 
@@ -62,10 +64,11 @@ class BlockStrategy(NamedTuple):
 class Strategy:
     blocks: dict[str, BlockStrategy]  # The blocks are in the model's order.
     step: StepOptions = UNCOMPILED  # Unlike a plan, it always says whether it is compiled.
-    stages: tuple[int, ...] = ()  # A pipeline has the number of layers in each stage here.
+    stages: tuple[int, ...] = ()  # A pipeline has the number of layers in each virtual stage here.
+    owners: tuple[int, ...] = ()  # If it is interleaved, this has the stage that runs each of those.
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.blocks.items()), self.step, self.stages))
+        return hash((frozenset(self.blocks.items()), self.step, self.stages, self.owners))
 
     @classmethod
     def of(cls, layout: Layout, compiled: bool = False) -> "Strategy":
@@ -73,11 +76,19 @@ class Strategy:
             name: BlockStrategy(max(map(len, own)), layout.options_of(name)) for name, own in layout.groups.items()
         }
         stages = layout.stage_layers if len(layout.stages) > 1 else ()
-        return cls(blocks, layout.step._replace(compile=compiled), stages)
+        return cls(
+            blocks, layout.step._replace(compile=compiled), stages, layout.schedule.owners * layout.schedule.interleaved
+        )
+
+    @property
+    def pp(self) -> int:
+        """This counts the stages of ranks."""
+        return len(set(self.owners) if self.stages and self.owners else self.stages) or 1
 
     def layout(self, shape: ModelShape, stages: Groups, group: Callable[[range, int], Groups]) -> Layout:
         """`stages` has each stage's ranks, and group(ranks, degree) makes a block's groups of them."""
-        ranks = stage_ranks(shape, list(zip(stages, self.stages or [len(shape.layers)], strict=True)))
+        virtual = [stages[owner] for owner in self.owners] if self.stages and self.owners else stages
+        ranks = stage_ranks(shape, list(zip(virtual, self.stages or [len(shape.layers)], strict=True)))
         group = cache(group)
         groups = {name: group(ranks[name], block.tp) for name, block in self.blocks.items()}
         return Layout(shape, groups, {name: block.options for name, block in self.blocks.items()}, self.step)
@@ -122,7 +133,13 @@ class Strategy:
         fields: dict[str, Any] = {option: self.having(option) for option in BlockOptions._fields}
         given = fields["recompute"].items()
         fields["recompute"], fields["light"] = ([name for name, own in given if own == how] for how in (True, "light"))
-        return {"tp": self.tp, "stages": list(self.stages), **self.step._asdict(), **fields}
+        return {
+            "tp": self.tp,
+            "stages": list(self.stages),
+            "owners": list(self.owners),
+            **self.step._asdict(),
+            **fields,
+        }
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Strategy":
@@ -137,7 +154,7 @@ class Strategy:
             for name, tp in fields["tp"].items()
         }
         step = UNCOMPILED._replace(**{option: fields[option] for option in StepOptions._fields if option in fields})
-        return cls(blocks, step, tuple(fields.get("stages", ())))
+        return cls(blocks, step, tuple(fields.get("stages", ())), tuple(fields.get("owners", ())))
 
     @property
     def words(self) -> str:
@@ -161,14 +178,16 @@ class Strategy:
     def recipe_words(self) -> str:
         """Describes a standard recipe by its degrees, as in "tp 2, ep 4, pp 2"."""
         degrees = {split_key(block.options.split): block.tp for block in self.blocks.values()}
-        degrees |= {"tp": self.blocks["embed"].tp} | ({"pp": len(self.stages)} if self.stages else {})
+        degrees |= {"tp": self.blocks["embed"].tp} | ({"pp": self.pp} if self.stages else {})
         return ", ".join(f"{key} {degrees[key]}" for key in ("tp", "cp", "ep", "pp") if key in degrees)
 
     @property
     def stage_words(self) -> str:
-        if len(layers := self.stages) > 16:
-            return f"{len(layers)} stages of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
-        return f"stages of {' + '.join(map(str, layers))} layers"
+        layers, kind = self.stages, "virtual stages" if self.owners else "stages"
+        words = f"{kind} of {' + '.join(map(str, layers))} layers"
+        if len(layers) > 16:
+            words = f"{len(layers)} {kind} of {' to '.join(map(str, sorted({min(layers), max(layers)})))} layers"
+        return f"{words} on {self.pp} stages" if self.owners else words
 
     @property
     def other_words(self) -> list[str]:

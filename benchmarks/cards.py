@@ -25,7 +25,7 @@ from benchmarks.speed import unverified
 from profiles.format import load_profile
 from trainer import Plan, load_plan
 from trainer.files import write_record
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 from trainer.plan import Lora
 from trainer.workers.supervisor import Supervisor

@@ -129,8 +129,8 @@ MUTATIONS = {
         Mutation(
             "micro-batches that wait in a pipeline take no memory",
             "autotune/cost/model.py",
-            "(cost.held_bytes + waiting * cost.saved_bytes)",
-            "cost.held_bytes",
+            "return np.tensordot(fullest, sizes, 2)",
+            "return np.zeros(())",
             "autotune/planner/test_pipelines.py",
             "in_flight",
         ),

@@ -29,7 +29,8 @@ from benchmarks.report import MODELS, Figures, paired_interval, report
 from benchmarks.speed import SPLIT_JOBS, unverified
 from profiles.format import load_profile
 from trainer import Plan, load_plan
-from trainer.layout.shards import Layout, as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
+from trainer.layout.shards import Layout
 from trainer.models.source import find_model
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor

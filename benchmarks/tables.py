@@ -16,8 +16,8 @@ from benchmarks import race
 from benchmarks.link import over
 from benchmarks.report import MODELS
 from profiles.format import Profile
+from trainer.layout.resolving import as_plan
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import as_plan
 from trainer.models.source import find_model
 from trainer.workers.supervisor import Supervisor
 

@@ -88,6 +88,8 @@ def test_every_family_and_every_kind_of_plan_is_tried(found, target):
     for degree in ("tp", "cp", "ep", "micro_batches", "zero", "recomputed"):
         assert any(plan[degree] > 1 for plan in chosen), degree
     assert any(len(set(plan["stages"])) > 1 for plan in chosen)
+    assert any(len(plan["stages"]) > plan["pp"] and 0 in plan["stages"] for plan in chosen)
+    assert any(plan["zero_bubble"] for plan in chosen) == (target == "torchtitan")
 
 
 @pytest.mark.parametrize("target", PACKAGES)

@@ -3,15 +3,17 @@
 import copy
 import json
 import re
+from itertools import pairwise
 
 import torch
 from transformers import CONFIG_MAPPING
 
 from tests.tiny import MOE, SIZES, add_chunks, built_once, random_groups, random_pipeline, random_recompute
 from trainer import Plan
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.configs import read_model
 from trainer.models.parts import stored_tensors
+from trainer.plan import Stage
 
 LINEAR = {
     **{"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 6, "linear_value_head_dim": 4},
@@ -155,12 +157,29 @@ def make_todays(case, seed=0, **changes):
 def plan_for(rng, world_size, shape, stages=1):
     """With uneven groups that each block can take."""
     staged = random_pipeline(rng, world_size, stages, len(shape.layers)).stages if stages > 1 else None
-    by_layer = [stage.ranks for stage in staged or () for _ in range(stage.layers)] or [list(range(world_size))] * len(
-        shape.layers
-    )
+    return _plan_on(rng, world_size, shape, staged)
+
+
+def scheduled_plan(rng, world_size, shape, schedule):
+    """Its stages have unequal ranks and layers. Most go round in turn, and an end may have no layer."""
+    layers, edges = len(shape.layers), sorted(rng.sample(range(1, world_size), rng.randint(1, min(world_size - 1, 2))))
+    ranks = [list(range(*pair)) for pair in pairwise([0, *edges, world_size])]
+    owners, more = list(range(len(ranks))), rng.randint(schedule == "interleaved", layers + 1 - len(ranks))
+    for _ in range(more * (schedule != "1f1b")):
+        owners.append((owners[-1] + (rng.random() < 0.75 or rng.randrange(1, len(ranks)))) % len(ranks))
+    cuts = [0, *sorted(rng.sample(range(layers + 1), len(owners) - 1)), layers]
+    staged = [Stage(ranks=ranks[owner], layers=b - a) for owner, (a, b) in zip(owners, pairwise(cuts), strict=True)]
+    changes = {"schedule": schedule, "micro_batches": rng.choice([1, 2, 3, 5, 7])}
+    return _plan_on(rng, world_size, shape, staged).model_copy(update=changes)
+
+
+def _plan_on(rng, world_size, shape, staged):
+    listed = staged or [Stage(ranks=list(range(world_size)), layers=len(shape.layers))]
+    by_layer = [stage.ranks for stage in listed for _ in range(stage.layers)]
+    ends = {"embed": listed[0].ranks, "head": listed[-1].ranks}
     spanning, blocks = rng.random() < 0.3, {}
     for block in shape.blocks:
-        ranks = by_layer[{"embed": 0, "head": -1}.get(block.kind, block.layer)]
+        ranks = ends.get(block.kind) or by_layer[block.layer]
         drawn = [list(range(len(ranks)))] if spanning and block.mixes_sequence else random_groups(rng, len(ranks))
         groups = [
             [ranks[at] for at in own[start : start + block.units]]
@@ -169,7 +188,7 @@ def plan_for(rng, world_size, shape, stages=1):
         ]
         blocks[block.name] = {"groups": groups, "recompute": random_recompute(rng), "zero": rng.choice([0, 1, 3])}
     add_chunks(blocks)
-    if shape.tied and not staged:
+    if shape.tied and ends["embed"] == ends["head"]:
         blocks["head"] = blocks["embed"]
     return Plan(world_size=world_size, micro_batches=rng.choice([1, 2, 3]), blocks=blocks, stages=staged)
 

@@ -89,7 +89,7 @@ class Batch:
         """Returns None if the batch must stay in its rows: if it is plain, has holes, or has labels on its padding."""
         if self.is_plain:
             return None
-        real, scored = self.real.numpy(), self.targets.numpy() != IGNORED
+        real, scored = self.real.numpy(), self.scored.numpy()
         starts = self.starts.numpy() & real
         if not real.any() or (scored & ~real).any() or (real[:, 1:] & ~real[:, :-1] & ~starts[:, 1:]).any():
             return None

@@ -20,8 +20,8 @@ RECOVERY = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "100",
 }
 ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # Either name sets it.
-# glibc then keeps what a step frees, as torch's CUDA allocator does, and the next step needs no fresh pages. A tensor of
-# over 32 MiB, which is the most that glibc allows here, still goes back to the system.
+# glibc then keeps what a step frees, as torch's CUDA allocator does, and the next step needs no fresh pages. A tensor
+# of over 32 MiB, which is the most that glibc allows here, still goes back to the system.
 HOST_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 

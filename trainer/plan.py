@@ -22,11 +22,13 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
 ByRank = list[Annotated[float, Field(ge=1e-6, le=1e9)]]  # In any unit.
+FigureRange = Annotated[list[float], Field(min_length=2, max_length=2)]
 ZeroStage = Literal[0, 1, 3]
 Recompute = bool | Literal["light"]
 SplitName = Literal["tp", "ep", "ep_all_to_all", "cp"]  # "ep" gathers and scatters.
 Offload = Literal["optimizer", "weights", "activations"]
 Quantize = Literal["nf4"]
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble"]
 BY_RANK = "shares", "widths", "state_shares"
 GROUP_KEYS = "tp", "groups", "ep", "cp"
 RECOMPUTATIONS: tuple[Recompute, ...] = False, "light", True  # From the most memory to the least.
@@ -67,6 +69,7 @@ class StepOptions(NamedTuple):
     compile: bool | None = None  # None leaves it to the device.
     copies: int = 1
     placement: Literal["documents", "rows"] | None = None  # None places documents wherever the model allows.
+    schedule: ScheduleName | None = None  # None is 1F1B, or interleaved if any ranks stand in several stages.
 
 
 def chosen_options(options: BlockOptions | StepOptions) -> dict[str, Any]:
@@ -159,7 +162,7 @@ class BlockPlan(Record):
 
 class Stage(Record):
     ranks: Annotated[list[int], Field(min_length=1)]
-    layers: Count
+    layers: Annotated[int, Field(ge=0)]  # The first stage may have the embedding alone, and the last the head.
 
 
 class Lora(Record):
@@ -191,12 +194,12 @@ class Measured(Record):
     best_uniform_tp: int | None = None
     unmeasured_uniform_tp: list[int] | None = None
     mixed_speedup: float | None = None
-    mixed_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    mixed_speedup_interval: FigureRange | None = None
     best_standard_trial: int | None = None
     best_standard_step_time_s: float | None = None
     best_custom_trial: int | None = None  # A custom plan is one that is no standard recipe.
     custom_speedup: float | None = None
-    custom_speedup_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    custom_speedup_interval: FigureRange | None = None
     rounds: int | None = None
     trial: int | None = None
     # These are from the winner's trial.
@@ -216,6 +219,9 @@ class Predicted(Record):
     memory_limit_bytes: int | None = None
     peak_memory_bytes_by_rank: list[int] | None = None
     offloaded_bytes: int | None = None  # It is the most that a rank keeps in host memory.
+    step_time_range_s: FigureRange | None = None  # These three come from checks against measurements.
+    days_range: FigureRange | None = None
+    peak_memory_range_bytes: FigureRange | None = None
     step_time_at_most_s: float | None = None  # If the collectives have far more ranks than were measured.
 
 
@@ -272,6 +278,7 @@ class Plan(Record):
     widths: ByRank | None = None  # Each rank's share of its groups' heads, channels, experts and rows.
     state_shares: ByRank | None = None  # Each rank's share of the state that ZeRO or offloading shards.
     stages: list[Stage] | None = None
+    schedule: ScheduleName | None = None
     default: BlockPlan = BlockPlan(tp=1)
     blocks: dict[str, BlockPlan] = Field(default_factory=dict)
     measured: Measured | None = None
@@ -302,14 +309,26 @@ class Plan(Record):
             for key in ("model", "seq_len", "global_batch", "batch_tokens", "lora", "quantize", *lists):
                 if getattr(other, key) not in (None, None if key in lists else getattr(self, key)):
                     raise ValueError(f"{name}.{index} has its own {key}, but must train the same job. Remove that.")
-        staged = [rank for stage in self.stages or () for rank in stage.ranks]
-        if self.stages is not None and staged != list(range(self.world_size)):
-            raise ValueError(f"stages must list the ranks 0 to {self.world_size - 1} once each and in order.")
+        self._check_stages()
         distinct = {id(block): (name, block) for name, block in [*self.blocks.items()][::-1]}
         for name, block in [("default", self.default), *reversed(distinct.values())]:
             if self.stages is None and (fault := block.fault(range(self.world_size), f"world_size {self.world_size}")):
                 raise ValueError(f"{name} {fault}")
         return self
+
+    def _check_stages(self) -> None:
+        listed = [tuple(stage.ranks) for stage in self.stages or ()]
+        if self.stages is not None and list(chain(*dict.fromkeys(listed))) != list(range(self.world_size)):
+            raise ValueError(
+                f"stages must list the ranks 0 to {self.world_size - 1} once each and in order. To interleave, a later "
+                "stage may repeat all the ranks of an earlier one."
+            )
+        if not all(stage.layers for stage in (self.stages or [])[1:-1]):
+            raise ValueError("has a stage with 0 layers. Only the first and the last may have none.")
+        if self.schedule == "1f1b" and len(set(listed)) < len(listed):
+            raise ValueError('has the same ranks in several stages, which "1f1b" cannot run. Use "interleaved".')
+        if self.schedule not in (None, "1f1b") and len(set(listed)) < 2:
+            raise ValueError(f'has the schedule "{self.schedule}", but no pipeline. Give it stages on different ranks.')
 
     @property
     def origin(self) -> str:

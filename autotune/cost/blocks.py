@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autotune.cost.documents import fetch_s, fetched_bytes
-from autotune.cost.footprint import Elements, footprint
+from autotune.cost.footprint import HOST, Elements, footprint
 from autotune.cost.groups import GroupLoad, group_costs
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
@@ -40,7 +40,7 @@ PRICED = [
     ("backward", "fetch"),
     ("backward", "scatter"),
 ]
-ZERO_COPIES = 2.0  # Packing, unpacking and fresh pages cost so many copies of a gather or a scatter.
+ZERO_COPIES = 2.0  # On a CPU, packing, unpacking and fresh pages cost so many copies of a gather or a scatter.
 MOST_CHUNKS, LEAST_CHUNK = 16, 256  # Chunks with fewer of a rank's tokens were measured to gain nothing.
 WORTH_CHUNKS = 0.01  # Twice the chunks must save this share of a block's time.
 
@@ -53,6 +53,8 @@ class BlockCost:
     held_bytes: np.ndarray
     passing_bytes: np.ndarray
     saved_bytes: np.ndarray  # Each further micro-batch that waits for its backward adds these.
+    deferred_bytes: np.ndarray  # Each that waits for its weights' pass adds these,
+    works_s: np.ndarray  # and this divides the time that comes with the micro-batches by the schedule's kinds of work.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class BlockCosts:
         self._state_shares = np.array(state_shares or ())
         self._topology, self._lookup, self._hosts, self._speeds = on, on.costs, on.hosts, on.speeds
         self._shape, self._rows, self._seq_len, self._layers = shape, rows, seq_len, len(shape.layers)
-        self._class, self._group = shape.class_of, group_costs(on.costs, shape, seq_len).times_s
+        self._class, in_groups = shape.class_of, group_costs(on.costs, shape, seq_len)
+        self._group, self._deferred_share = in_groups.times_s, in_groups.deferred_share
         # Identical blocks under identical groups are costed once.
         self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
         self._passes, self._passes_s = cache(self._token_shards), cache(self._slowest_s)
@@ -162,13 +165,16 @@ class BlockCosts:
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
         tally = block_tally(block.kind, zero, bool(self._shape.balanced_experts), micro_batches)
         forwards, gathers, regathers, scatters = (tally[action] / micro_batches for action in PRICED)
-        copy_s = ZERO_COPIES * lookup.copied_byte_s * 4 * used.elements.gathered.max()
-        packed = gathers + regathers + (scatters if used is own and own.elements.held.any() else 0)
+        copy_s = (1 if lookup.host_factor else ZERO_COPIES) * lookup.copied_byte_s * used.elements.gathered.max()
+        packed = lookup.token_bytes * (gathers + regathers) + 4 * scatters * (used is own and own.elements.held.any())
         parts_s: dict[Part, float] = defaultdict(float)
+        forwards_s = backwards_s = 0.0
         for shards, count in passes:
             times_s = self._passes_s(name, groups, issued, shards)
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = times_s
             parts_s[compute] += count * (forwards * forward_s + backward_s)
+            forwards_s += count * forwards * (forward_s + tp_forward_s)
+            backwards_s += count * backward_s
             parts_s["recompute",] += count * again_s
             parts_s[traffic] += count * (forwards * tp_forward_s + tp_backward_s)
             tokens = shards.owned[-1].stop / len(groups)
@@ -190,7 +196,7 @@ class BlockCosts:
                 idle_s -= min(backward_traffic_s, after_s)
         if zero == 1 and used is own:
             parts_s["zero",] += tally["forward", "fetch"] * lookup.exposed_s(own.gather_s, before_s)
-            parts_s[PACKING] += 3 * copy_s
+            parts_s[PACKING] += (2 * lookup.token_bytes + 4) * copy_s
         elements = own.elements
         owned = elements.owned + elements.replicated
         updated = elements.whole + owned * (not options.state_on_host)
@@ -222,7 +228,22 @@ class BlockCosts:
             block.kind, options, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
         )
         parts_s = {part: float(seconds) for part, seconds in parts_s.items()}
-        return BlockCost(parts_s, backlog_s, *memory)
+        deferred = np.zeros_like(memory[-1])
+        deferred[:HOST] = lookup.token_bytes * self._operands(block, groups, options, passes)
+        weights_s = backwards_s * self._deferred_share(name)
+        rest_s = sum(seconds for part, seconds in parts_s.items() if part not in ONCE) - forwards_s - weights_s
+        return BlockCost(parts_s, backlog_s, *memory, deferred, np.array([forwards_s, rest_s, weights_s]))
+
+    def _operands(self, block: Block, groups: Groups, options: BlockOptions, passes: Passes) -> float:
+        """Counts the elements that a backward keeps for the matmuls which it leaves to the weights' pass."""
+        if not (matrices := block.deferred_matrices):
+            return 0
+        hidden, size = self._shape.hidden, max(map(len, groups))
+        tokens = max(len(shards.span(group)) for shards, _ in passes for group in groups)
+        inner = sum(param.elements(param.whole) * block.share_used(param) for param in matrices) / hidden / size
+        outputs = block.top_k / (1 if options.split == "tp" else size) if block.experts else 1
+        inputs = 1 / size if options.split == "cp" else min(outputs, 1) if options.split == "ep_all_to_all" else 1
+        return tokens * (inner + hidden * (inputs + (outputs if block.experts else inputs)))
 
     def _distinct_groups(self, groups: Groups, shards: TokenShards) -> set[GroupLoad]:
         def load(group: range) -> GroupLoad:

@@ -5,9 +5,10 @@ import warnings
 from collections import defaultdict
 from dataclasses import replace
 
+from autotune.cost.gpu.arithmetic import Arithmetic
 from autotune.cost.hardware import HOST_BYTES, HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel, Prediction
-from autotune.cost.roofline import Arithmetic
+from autotune.cost.ranges import Ranges, range_words
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
 from autotune.strategy import on_blocks
@@ -70,33 +71,40 @@ def figures(
     if far := doubted.step_time_s > prediction.step_time_s:
         warnings.warn(
             f"The network's times were measured on at most {cluster.network.measured_ranks} ranks, and this plan has "
-            "collectives on far more, so its step is given as a range. Give --links from the whole cluster.",
+            "collectives on far more, so its range is widened. Give --links from the whole cluster.",
             stacklevel=2,
         )
     padded_rate = rows * load.row_length * (placed.filled if placed else 1) / prediction.step_time_s
     rate = padded_rate * load.filled_share  # As in training, padding does not count as tokens.
     flops = padded_rate * Arithmetic(source, seq_len, load).token_flops
+    ranges, days = cluster.ranges(source, world_size), tokens / rate / SECONDS["d"] if tokens else None
+    ranges = ranges._replace(time=(ranges.time[0], max(ranges.time[1], doubted.step_time_s / prediction.step_time_s)))
     predicted = Predicted(
+        step_time_range_s=[factor * prediction.step_time_s for factor in ranges.time],
+        days_range=[factor * days for factor in ranges.time] if days else None,
+        peak_memory_range_bytes=[round(factor * prediction.peak_memory_bytes) for factor in ranges.memory],
         step_time_s=prediction.step_time_s,
         peak_memory_bytes=prediction.peak_memory_bytes,
         tokens_per_s=rate,
         mfu=flops / peak_flops if (peak_flops := cluster.flops(world_size)) else None,
-        days=tokens / rate / SECONDS["d"] if tokens else None,
+        days=days,
         hardware=cluster.words(world_size),
         memory_limit_bytes=limits.most,
         peak_memory_bytes_by_rank=list(prediction.rank_peaks_bytes),
         offloaded_bytes=max(prediction.offloaded_bytes) or None,
         step_time_at_most_s=doubted.step_time_s if far else None,
     )
-    memory = _memory_words(prediction, limits, cluster.memory_error, max(cluster.hosts(world_size)))
-    return predicted, _words(predicted, prediction, memory, tokens)
+    memory = _memory_words(prediction, limits, cluster.memory_error, ranges, max(cluster.hosts(world_size)))
+    return predicted, _words(predicted, prediction, memory, ranges, tokens)
 
 
-def _memory_words(prediction: Prediction, limits: MemoryLimits, error: float, ranks_on_host: int) -> list[str]:
+def _memory_words(
+    prediction: Prediction, limits: MemoryLimits, error: float, ranges: Ranges, ranks_on_host: int
+) -> list[str]:
     def fit(share: float) -> str:
         if share > 1:
             return " It would not fit."
-        return f" It may not fit, since that figure may be {error:.0%} short." if share * (1 + error) > 1 else ""
+        return f" It may not fit, since that leaves under {error:.0%} of headroom." if share * (1 + error) > 1 else ""
 
     peaks, most = prediction.rank_peaks_bytes, format_bytes(prediction.peak_memory_bytes)
     verdict = fit(max(peak / limits.at(rank) for rank, peak in enumerate(peaks)))
@@ -108,6 +116,9 @@ def _memory_words(prediction: Prediction, limits: MemoryLimits, error: float, ra
         lines = [f"Predicted memory: {most} a rank at the peak, of {format_bytes(limits.most)}.{verdict}"]
         if 0 < (by_rank := sizes_words(peaks)).count(",") < MOST_SHOWN:
             lines.append(f"Predicted peaks by rank: {by_rank}.")
+    lines.append(
+        f"The highest peak's range is {range_words(prediction.peak_memory_bytes, ranges.memory, format_bytes)}."
+    )
     if offloaded := max(prediction.offloaded_bytes) * ranks_on_host:
         host = limits.host_bytes * ranks_on_host
         of = (
@@ -119,7 +130,9 @@ def _memory_words(prediction: Prediction, limits: MemoryLimits, error: float, ra
     return lines
 
 
-def _words(predicted: Predicted, prediction: Prediction, memory: list[str], tokens: int | None) -> list[str]:
+def _words(
+    predicted: Predicted, prediction: Prediction, memory: list[str], ranges: Ranges, tokens: int | None
+) -> list[str]:
     used = f", {predicted.mfu:.1%} MFU" if predicted.mfu else ""
     shares: dict[str, float] = defaultdict(float)
     for (cause, *_), seconds in prediction.parts_s.items():
@@ -127,16 +140,22 @@ def _words(predicted: Predicted, prediction: Prediction, memory: list[str], toke
     parts = (f"{name} {share:.0%}" for name, share in sorted(shares.items(), key=lambda s: -s[1]) if share >= 0.005)
     lines = [
         f"Predicted: {format_seconds(predicted.step_time_s)} a step, {predicted.tokens_per_s:,.0f} tokens/s{used}.",
+        f"The step's range is {range_words(predicted.step_time_s, ranges.time, format_seconds)}.",
         *memory,
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
     if slow_s := predicted.step_time_at_most_s:
-        both = f"{format_seconds(predicted.step_time_s)} to {format_seconds(slow_s)}"
-        lines.insert(1, f"Predicted range: {both}, since its collectives have more ranks than were measured.")
+        lines[1] += f" Its collectives have more ranks than were measured, and could make it {format_seconds(slow_s)}."
     if tokens and predicted.days:
-        days = f"{predicted.days:,.1f}" if predicted.days >= 1 else f"{predicted.days:.2g}"
-        lines.append(f"Predicted for {tokens:,} tokens: {days} days, with no failure.")
-    return lines
+        days = (
+            f"{_days_words(predicted.days)} days, in a range of {range_words(predicted.days, ranges.time, _days_words)}"
+        )
+        lines.append(f"Predicted for {tokens:,} tokens: {days}, with no failure.")
+    return [*lines, ranges.words]
+
+
+def _days_words(days: float) -> str:
+    return f"{days:,.1f}" if days >= 1 else f"{days:.2g}"
 
 
 PARTS = {
@@ -164,4 +183,6 @@ def mesh_words(layout: Layout) -> str:
     parts = [f"{kind}: {mesh}" for kind, mesh in meshes.items()] if len(set(meshes.values())) > 1 else [meshes["embed"]]
     passes = f"{layout.micro_batches} {'micro-batches' if layout.micro_batches > 1 else 'micro-batch'}"
     chunks = on_blocks("chunks", layout.having("chunks"))
-    return "; ".join([*parts, counted(len(layout.stages), "stage"), passes, *chunks])
+    stages = counted(len(layout.stages), "stage")
+    stages += f", interleaved as {len(layout.virtual_stages)}" * layout.schedule.interleaved
+    return "; ".join([*parts, stages + ", zero-bubble" * layout.schedule.zero_bubble, passes, *chunks])

@@ -16,6 +16,7 @@ from trainer.tables import Uncut
 
 GroupLoad = tuple[Members, tuple[float, ...], int, tuple[int, ...]]  # It has the widths, speeds, hosts and tokens.
 LEAST_LIGHT = 0.02  # Light recomputation costs at least this share of a forward.
+DEFERRED = 0.45  # The weights' gradients are half of a backward's matmuls, and it has element-wise work besides.
 
 
 class GroupCosts:
@@ -77,6 +78,11 @@ class GroupCosts:
         one_s, two_s = (lookup.shard_s(name, size, width, rows * self._seq_len, split) for rows in (1, 2))
         least_s = weights * lookup.copied_byte_s / 2 * (lookup.token_bytes + np.array([0, 8]))
         return np.maximum(2 * one_s - two_s, least_s)
+
+    def deferred_share(self, name: str) -> float:
+        """Returns the share of a backward that a zero-bubble schedule leaves to the weights' pass."""
+        inputs, output, _ = self._shares(name)
+        return DEFERRED * (inputs + output) * bool(self._shape.classes[name][0].deferred_matrices)
 
     def _flop_shares(self, name: str) -> tuple[float, float, float]:
         """Divides a forward's arithmetic among the input projections, the output projection and the mixing."""

@@ -9,8 +9,11 @@ from itertools import groupby
 from pathlib import Path
 from statistics import median
 
+from autotune.cost.gpu.arithmetic import Arithmetic
+from autotune.cost.gpu.calibrated import Calibrated
+from autotune.cost.gpu.roofline import Roofline
 from autotune.cost.lookup import Lookup
-from autotune.cost.roofline import Arithmetic, Roofline
+from autotune.cost.ranges import Ranges, ranges_of
 from autotune.cost.topology import Topology
 from profiles.cards import find_cards
 from profiles.data.sample import DataSample
@@ -19,6 +22,7 @@ from profiles.devices import GPU_SHARE, memory_limits
 from profiles.format import LinkProfile, Profile, load_any_profile
 from profiles.known import KNOWN, Gpu, between_hosts, gpu_named, pcie_curve
 from profiles.network import RINGS, Network
+from trainer.data.workload import Workload
 from trainer.errors import InputError
 from trainer.limits import MemoryLimits, Sizes
 from trainer.models.source import ModelSource
@@ -93,11 +97,12 @@ class PlannedCluster:
             if not self.profile.hardware.devices:
                 raise InputError(f"{given.name}: lists no devices. Make the profile again.")
             self.gpu = gpu_named(self.profile.hardware.devices[0].name)
-        measured = max(self.profile.hardware.ranks_by_host) if self.profile else NODE_SIZE
+        self._one_card = bool(self.profile and self.profile.world_size == 1 and self.gpu)  # Its links are its kind's.
+        measured = max(self.profile.hardware.ranks_by_host) if self.profile and not self._one_card else NODE_SIZE
         logged = [math.ceil(s.ranks / s.hosts) for s in links.collectives if s.hosts] if links else []
         self.node_size = given.node_size or (measured if self.profile else max(logged, default=measured))
         self._inside_refitted = bool(links and any(sample.hosts == 1 for sample in links.collectives))
-        if self.profile and self.node_size > measured and not self._inside_refitted:
+        if self.profile and self.node_size > measured and not (self._inside_refitted or self._one_card):
             raise InputError(
                 f"--node-size is {self.node_size}, but {given.name} was measured on hosts of {measured}. Use at most "
                 "that, or give --links."
@@ -151,7 +156,9 @@ class PlannedCluster:
             arithmetic, hosts = Arithmetic(source, seq_len, data.workload if data else None), self.hosts(world_size)
             speeds = tuple(round(_rate(card) / _rate(self.gpu), 2) for card in self._mix(world_size))
             return Topology(
-                Roofline(self.gpu, network, arithmetic, max(hosts)), hosts, speeds if len(set(speeds)) > 1 else None
+                Roofline(self.gpu, network, arithmetic, max(hosts), world_size),
+                hosts,
+                speeds if len(set(speeds)) > 1 else None,
             )
         lacking = source.shape.classes.keys() - {sample.block for sample in profile.blocks}
         if lacking or (profile.model_fingerprint, profile.seq_len) != (source.shape.fingerprint, seq_len):
@@ -168,6 +175,10 @@ class PlannedCluster:
             )
         if self._as_measured(world_size):
             return replace(Topology.of(profile), hosts=self.hosts(world_size))
+        if self._one_card:
+            workload = data.workload if data else replace(Workload.plain(seq_len), load=profile.documents)
+            arithmetic, hosts = Arithmetic(source, seq_len, workload), self.hosts(world_size)
+            return Topology(Calibrated(profile, self.gpu, network, arithmetic, max(hosts), world_size), hosts)
         return Topology(_Extended(profile, network, self._inside_refitted), self.hosts(world_size))
 
     def _mix(self, world_size: int) -> list[Gpu]:
@@ -203,8 +214,11 @@ class PlannedCluster:
 
     @property
     def memory_error(self) -> float:
-        """This is how far a predicted peak may be short. A profile's own counts are closer than a formula."""
-        return 0.05 if self.profile else 0.1
+        """A plan leaves this headroom. A profile's own counts are closer than a formula."""
+        return 0.05 if self.profile and not self._one_card else 0.1
+
+    def ranges(self, source: ModelSource, world_size: int) -> Ranges:
+        return ranges_of(self._as_measured(world_size), source.shape.routed)
 
     def words(self, world_size: int) -> str:
         gpu: Gpu | None = None if self.profile else self.gpu

@@ -41,6 +41,11 @@ class HardwareCosts(ABC):
         """`hosts` is how many the ranks are on."""
 
     @property
+    def send_overlap(self) -> float:
+        """This is the share of a send between stages that compute beside it hides."""
+        return self.overlap
+
+    @property
     def copied_byte_s(self) -> float:
         return 2 * self.element_s / UPDATE_BYTES  # Both wait for memory alone.
 

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, ONCE, BlockCosts, Part, Passes
+from autotune.cost.blocks import GRADIENT, BlockCosts, Part, Passes
 from autotune.cost.documents import as_placed
-from autotune.cost.footprint import HOST
+from autotune.cost.footprint import HOST, LOSS
+from autotune.cost.timeline import ends_s
 from autotune.cost.topology import Topology
 from autotune.strategy import Strategy
 from profiles.degrees import spanned
@@ -21,13 +22,31 @@ from profiles.format import Profile
 from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.documents.work import Rates
 from trainer.layout.ranges import Groups
-from trainer.layout.schedule import in_flight
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.state import ElementBytes
 from trainer.plan import BlockOptions
 
-BlockCounts = tuple[tuple[tuple[str, Groups, BlockOptions], int], ...]  # It has each distinct block of a stage once.
+# It has each distinct block of a virtual stage once.
+BlockCounts = tuple[tuple[tuple[str, Groups, BlockOptions], int], ...]
+OPTIMIZER: Part = ("optimizer",)
+
+
+class _Blocks(NamedTuple):
+    """The sums over a virtual stage's blocks. Bytes are by moment and rank."""
+
+    parts_s: dict[Part, float]
+    works_s: np.ndarray
+    backlog_s: np.ndarray
+    held_bytes: np.ndarray
+    waiting_bytes: np.ndarray  # A micro-batch adds the first until its backward, the second until its weights' pass.
+    passing_bytes: dict[str, np.ndarray]  # They are the largest of each kind of block.
+
+
+class _Stage(NamedTuple):
+    parts_s: dict[Part, float]
+    works_s: list[np.ndarray]  # By virtual stage.
+    peaks_bytes: np.ndarray  # By moment and rank.
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class CostModel:
             lambda part, widths, copied, state: BlockCosts(part, shape, rows, seq_len, widths, copied, apart, state)
         )
         self._costs = cache(lambda ranks, *sharding: shared(topology.part(ranks), *sharding))
-        self._stage, self._edge_s = cache(self._stage_costs), cache(self._crossing_s)
+        self._summed, self.crossing_s = cache(self._sum_blocks), cache(self._crossing_s)
         self.splits, self.copies, self._widths = self._lookup.splits, copies, shares_by_speed(topology.speeds)
         self._state_shares = state_shares
         self.blocks: BlockCosts = shared(topology, self._widths, copies > 1, state_shares)  # It is for no pipeline.
@@ -113,32 +132,48 @@ class CostModel:
         return np.array([times_s[stage] for stage in models])
 
     def predict(self, layout: Layout) -> Prediction:
+        layout, stages = self._stages(layout)
+        by_moment = np.hstack([stage.peaks_bytes for stage in stages])
+        by_rank = (own.astype(int).tolist() for own in (by_moment[:HOST].max(0), by_moment[HOST]))
+        parts_s = self._pipeline_s(layout, stages) if stages[1:] else stages[0].parts_s
+        return Prediction(parts_s, self._needed(layout, stages), *by_rank)
+
+    def stage_peaks_bytes(self, layout: Layout) -> list[int]:
+        """Gives that part of a prediction alone, which is quicker."""
+        return self._needed(*self._stages(layout))
+
+    def _stages(self, layout: Layout) -> tuple[Layout, list[_Stage]]:
         layout = as_placed(layout) if self._lookup.documents else layout
-        stages = [self._predict_stage(layout, index) for index in range(len(layout.stages))]
-        by_moment = np.hstack([own for _, own in stages])
+        return layout, [self._predict_stage(layout, index) for index in range(len(layout.stages))]
+
+    def _needed(self, layout: Layout, stages: list[_Stage]) -> list[int]:
+        by_moment = np.hstack([stage.peaks_bytes for stage in stages])
         needed = (by_moment * self.topology.tightness[:, : layout.world_size]).max(0)
-        peaks = [int(needed[ranks.start : ranks.stop].max()) for ranks in layout.stages]
-        memory = peaks, *(own.astype(int).tolist() for own in (by_moment[:HOST].max(0), by_moment[HOST]))
-        if len(stages) == 1:
-            return Prediction(stages[0][0], *memory)
-        # The slowest stage runs every micro-batch. Before and after that, one passes through each of the others.
-        parts = min(self._rows, layout.micro_batches)
-        edges_s = [self._edge_s(earlier, later, parts) for earlier, later in pairwise(layout.stages)]
-        swaps_s = [parts * sum(edges_s[max(index - 1, 0) : index + 1]) for index in range(len(stages))]
-        busy_s = [sum(s for part, s in parts_s.items() if part not in ONCE) for parts_s, _ in stages]
-        slowest = int(np.argmax(np.add(busy_s, swaps_s)))
-        last_done = max((own for own, _ in stages[: slowest + 1]), key=lambda own: sum(own[part] for part in ONCE))
-        parts_s = stages[slowest][0] | {part: last_done[part] for part in ONCE}
-        parts_s["bubble",] = (sum(busy_s) - busy_s[slowest]) / parts
+        return [int(needed[ranks.start : ranks.stop].max()) for ranks in layout.stages]
+
+    def _pipeline_s(self, layout: Layout, stages: list[_Stage]) -> dict[Part, float]:
+        """The parts are the busiest stage's, and what the schedule, the sends and the end of the step add to those."""
+        schedule, parts = layout.schedule, min(self._rows, layout.micro_batches)
+        own = [iter(stage.works_s) for stage in stages]
+        works_s = np.array([next(own[owner]) for owner in schedule.owners])
+        crossings_s = {(a, b): self.crossing_s(layout.stages[a], layout.stages[b], parts) for a, b in schedule.links}
+        silent_s, ended_s = (
+            ends_s(schedule, parts, works_s / parts, each, self._lookup.send_overlap) for each in ({}, crossings_s)
+        )
+        busy_s = np.bincount(schedule.owners, works_s.sum(1))
+        parts_s = dict(stages[busy_s.argmax()].parts_s)
+        parts_s["bubble",] = max(float(silent_s.max() - busy_s.max()), 0)
         if load := self._lookup.documents:  # The costliest micro-batch comes first, and the others follow it closely.
             parts_s["bubble",] *= load.slowest_part(self._rates, self._rows * self._seq_len, parts)
-        parts_s["edges",] = swaps_s[slowest] + sum(edges_s)
-        if self._shape.tied and self._shape.blocks[0].params[0].trainable:
+        parts_s["edges",] = max(float(ended_s.max() - silent_s.max()), 0)
+        parts_s[GRADIENT] = float((ended_s + [stage.parts_s[GRADIENT] for stage in stages]).max() - ended_s.max())
+        parts_s[OPTIMIZER] = max(stage.parts_s[OPTIMIZER] for stage in stages)  # It follows the step's closing sum.
+        if layout.ties_stages and self._shape.blocks[0].params[0].trainable:
             groups = [*layout.groups["embed"], *layout.groups["head"]]
             shard_bytes = 4 * self._shape.vocabulary * self._shape.hidden / min(map(len, groups))
             firsts = tuple(group[0] for group in groups)
             parts_s[GRADIENT] += self.topology.replicas_s("all_reduce", firsts, shard_bytes)
-        return Prediction(parts_s, *memory)
+        return parts_s
 
     def _crossing_s(self, earlier: range, later: range, parts: int) -> float:
         """Returns the time for one of so many micro-batches to pass from a stage to the next."""
@@ -147,41 +182,59 @@ class CostModel:
         hosts = spanned(self._hosts, (earlier[0], later[-1]))
         return self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts)
 
-    def _predict_stage(self, layout: Layout, index: int) -> tuple[dict[Part, float], np.ndarray]:
+    def _predict_stage(self, layout: Layout, index: int) -> _Stage:
         ranks, shape = layout.stages[index], self._shape
         own, passes = self._stage_groups(layout, ranks)
-        shared = ("embed", "head") if shape.tied and len(layout.stages) > 1 else ()  # It is never offloaded.
         options = {name: layout.options_of(name) for name in own}
+        shared = ("embed", "head") if layout.ties_stages else ()  # It is never offloaded.
         options |= {name: options[name]._replace(offload=()) for name in shared if name in own}
-        counts = Counter((shape.class_of[name], groups, options[name]) for name, groups in own.items())
-        parts, tokens, load = sum(count for _, count in passes), self._rows * self._seq_len, self._lookup.documents
-        waiting: float = in_flight(index, len(layout.stages), parts + (load.more_parts(tokens) if load else 0)) - 1
-        waiting = min(waiting, load.beside_heaviest(tokens, parts)) if load else waiting
-        parts_s, peaks = self._stage(self.of_stage(ranks, layout), tuple(counts.items()), passes, waiting)
-        parts_s = dict(parts_s)
-        if "head" in own and shape.tied and index:  # This stage has a copy of the embedding.
+        found: list[_Blocks] = []
+        for virtual in layout.schedule.virtual_of(index):
+            names = (block.name for block in layout.virtual_stages[virtual].blocks)
+            counts = Counter((shape.class_of[name], own[name], options[name]) for name in names)
+            found.append(self._summed(self.of_stage(ranks, layout), tuple(counts.items()), passes))
+        parts_s: dict[Part, float] = defaultdict(float)
+        passing: dict[str, np.ndarray] = {}
+        for each in found:
+            for part, seconds in each.parts_s.items():
+                parts_s[part] += seconds
+            passing |= {kind: np.maximum(passing.get(kind, size), size) for kind, size in each.passing_bytes.items()}
+        parts_s[GRADIENT] += float(np.max(sum(each.backlog_s for each in found)))
+        peaks = self._waiting_bytes(layout, index, found, sum(count for _, count in passes))
+        peaks = peaks + sum(each.held_bytes for each in found) + sum(passing.values())
+        if "head" in own and shared:  # This stage has a copy of the embedding.
             elements = np.array([len(layout.units(shape.blocks[-1], rank)) for rank in ranks]) * shape.hidden
             trained, weight = shape.blocks[0].params[0].trainable, self._lookup.token_bytes
-            peaks = peaks.copy()
             peaks[:HOST] += (ElementBytes(weight) if trained else ElementBytes.frozen(weight)).unsharded(0) * elements
-            parts_s["optimizer",] += trained * float(elements.max()) * self._lookup.element_s
-        return parts_s, peaks
+            parts_s[OPTIMIZER] += trained * float(elements.max()) * self._lookup.element_s
+        return _Stage(dict(parts_s), [each.works_s for each in found], peaks)
 
-    def _stage_costs(
-        self, costs: BlockCosts, counts: BlockCounts, passes: Passes, waiting: float
-    ) -> tuple[dict[Part, float], np.ndarray]:
-        """Returns a stage's times, and its bytes by moment and rank, while so many more micro-batches are `waiting`."""
+    def _waiting_bytes(self, layout: Layout, index: int, found: list[_Blocks], parts: int) -> np.ndarray:
+        """Returns what a stage holds at its fullest, besides the one micro-batch that each block's own costs have."""
+        if layout.schedule.stages == 1:
+            return np.zeros(())
+        tokens, load = self._rows * self._seq_len, self._lookup.documents
+        counts = layout.schedule.held(parts + (load.more_parts(tokens) if load else 0))[index] - [[1], [0]]
+        sizes = np.stack([each.waiting_bytes for each in found], 1)
+        own = sizes[:, :, LOSS].max(-1)
+        if layout.schedule.zero_bubble:  # The backward that begins leaves its operands too, as it frees what it saved.
+            counts = counts + np.array([[0], [1]]) * np.maximum(1 - own[0] / np.maximum(own[1], 1), 0) / len(found)
+        fullest = counts[(counts * own).sum((1, 2)).argmax()]
+        if load and (waiting := fullest.sum() / len(found)) > 0:
+            fullest = fullest * min(load.beside_heaviest(tokens, parts) / waiting, 1)
+        return np.tensordot(fullest, sizes, 2)
+
+    def _sum_blocks(self, costs: BlockCosts, counts: BlockCounts, passes: Passes) -> _Blocks:
         parts_s: dict[Part, float] = defaultdict(float)
-        backlog_s, held, passing = np.zeros(2), np.zeros(()), dict[str, np.ndarray]()
+        sums, passing = [np.zeros(())] * 4, dict[str, np.ndarray]()
         for (name, groups, options), count in counts:
             cost, kind = costs.of(name, groups, options, passes), self._shape.classes[name][0].kind
             for part, seconds in cost.parts_s.items():
                 parts_s[part] += count * seconds
-            backlog_s = backlog_s + count * cost.backlog_s
-            held = held + count * (cost.held_bytes + waiting * cost.saved_bytes)
+            terms = cost.works_s, cost.backlog_s, cost.held_bytes, np.stack([cost.saved_bytes, cost.deferred_bytes])
+            sums = [total + count * term for total, term in zip(sums, terms, strict=True)]
             passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
-        parts_s[GRADIENT] += float(backlog_s.max())
-        return parts_s, held + sum(passing.values())
+        return _Blocks._make([parts_s, *sums, passing])
 
 
 @lru_cache(maxsize=4096)

@@ -22,7 +22,7 @@ from autotune.study.storage import Database
 from autotune.study.winner import winning_trial
 from profiles.format import Profile, load_profile
 from trainer.errors import InputError
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.plan import Plan
 from trainer.units import format_bytes, format_seconds
 
@@ -57,7 +57,7 @@ def choose(plan: Plan, job: ExportJob, target: Target, storage: str | None = Non
         """Chooses among the meshes that lack at most so many of the plan's cp and ep."""
         if winner and (kept := [entry for entry in ran if own.dropped_by(entry[1]) <= most_dropped]):
             return _measured(plan, Confirmation(records, plan).times_s, winner, kept)
-        listed = expressible(job, target, own.stages if own.even else None)
+        listed = expressible(job, target, own.mesh if own.even else None)
         allowed = (mesh for mesh in listed if own.dropped_by(mesh) <= most_dropped and mesh.words not in unfit)
         why = f"no trial that {target.name} can express completed" + (" with the plan's cp or ep" if ran else "")
         return _predicted(plan, job, model, allowed, trials, why) if model else None
@@ -120,7 +120,10 @@ def _own_time(plan: Plan, confirmed: bool) -> str:
     if plan.measured:
         doubt = "" if confirmed else " That is the file's own record, and holds only if the plan was not edited since."
         return f"Measured: {format_seconds(plan.measured.step_time_s)} a step{_where(plan)}.{doubt}"
-    return f"Predicted: {format_seconds(plan.predicted.step_time_s)} a step." if plan.predicted else f"{UNTIMED}."
+    if not plan.predicted:
+        return f"{UNTIMED}."
+    within = " to ".join(map(format_seconds, plan.predicted.step_time_range_s or ()))
+    return f"Predicted: {format_seconds(plan.predicted.step_time_s)} a step.{f' Its range is {within}.' * bool(within)}"
 
 
 def _measured(plan: Plan, times_s: dict[int, float], winner: TrialRecord, ran: list[TrialMesh]) -> Chosen:

@@ -21,6 +21,10 @@ def fault(mesh: Mesh) -> str | None:
         return f"tp {tp} does not divide seq_len {seq_len}"
     if mesh.cp > 1 and seq_len % (2 * mesh.cp):
         return f"2 × cp {mesh.cp} does not divide seq_len {seq_len}"
+    if mesh.zero_bubble:
+        return "Megatron has no zero-bubble schedule"
+    if mesh.rounds > 1 and mesh.micro_batches % mesh.pp:
+        return f"pp {mesh.pp} does not divide the {mesh.micro_batches} micro-batches, as interleaving needs"
     if _ring(mesh) and getattr(source.text_config, "sliding_window", None):
         return f"cp {mesh.cp} does not divide {kv} KV heads, and ring attention has no sliding window"
     biases = (param for block in mesh.expert_blocks for param in block.params if param.name.endswith("bias"))
@@ -57,8 +61,9 @@ def parallelism(mesh: Mesh) -> dict[str, Any]:
             "moe_token_dispatcher_type": "allgather" if gathers else "alltoall",
             "moe_grouped_gemm": True,
         }
-    if len(set(mesh.stages)) > 1:
-        found["pipeline_model_parallel_layout"] = f"E{'|'.join(f't*{layers}' for layers in mesh.stages)},L"
+    if len(set(mesh.stages)) > 1 or mesh.rounds > 1:  # Megatron counts the virtual stages from this.
+        layers = "|".join(f"t*{count}" if count else "" for count in mesh.stages)
+        found["pipeline_model_parallel_layout"] = f"E{layers},L"
     if mesh.recomputes_mlps:
         sparse = {len(block.params[0].shape) > 2 for block in mesh.job.source.shape.blocks if block.kind == "mlp"}
         modules = ["moe" if each else "mlp" for each in sorted(sparse)]

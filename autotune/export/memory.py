@@ -24,14 +24,14 @@ class RoughMemory:
         self._own, shape = own, own.job.source.shape
         routed = {block.name for block in shape.blocks if block.top_k}
         self._dense_and_routed = cache(
-            lambda stages: {
+            lambda stages, pp: {
                 (sum(n for name, n in held.items() if name not in routed), sum(held.get(name, 0) for name in routed))
-                for held in _elements(shape, stages)
+                for held in _elements(shape, stages, pp)
             }
         )
         self._own_bytes = max(
             sum(_state_bytes(count, *own.blocks[name]) for name, count in held.items())
-            for held in _elements(shape, own.stages)
+            for held in _elements(shape, own.stages, own.mesh.pp)
         )
 
     def excess(self, mesh: Mesh) -> float:
@@ -39,19 +39,20 @@ class RoughMemory:
         shardings = [(shards, mesh.stage_size // shards, mesh.zero) for shards in (mesh.tp, mesh.experts.tp)]
         state_bytes = max(
             _state_bytes(dense, *shardings[0]) + _state_bytes(routed, *shardings[1])
-            for dense, routed in self._dense_and_routed(mesh.stages)
+            for dense, routed in self._dense_and_routed(mesh.stages, mesh.pp)
         )
-        waiting = min(mesh.pp / mesh.micro_batches, 1) / min(len(self._own.stages) / self._own.micro_batches, 1)
+        waiting = min(mesh.pp / mesh.micro_batches, 1) / min(self._own.mesh.pp / self._own.micro_batches, 1)
         return round(max(state_bytes / self._own_bytes, 1) * max(waiting, 1), 6)
 
 
-def _elements(shape: ModelShape, stages: tuple[int, ...]) -> list[dict[str, int]]:
+def _elements(shape: ModelShape, stages: tuple[int, ...], pp: int) -> list[dict[str, int]]:
     """Counts each block's elements, by stage."""
     counts = {block.name: sum(prod(param.shape) for param in block.params) for block in shape.blocks}
     if shape.tied and stages[1:]:
         counts["head"] = counts["embed"]
     edges = [0, *(1 + sum(map(len, shape.layers[:stop])) for stop in accumulate(stages[:-1])), len(shape.blocks)]
-    return [{block.name: counts[block.name] for block in shape.blocks[a:b]} for a, b in pairwise(edges)]
+    spans = list(pairwise(edges))
+    return [{each.name: counts[each.name] for a, b in spans[n::pp] for each in shape.blocks[a:b]} for n in range(pp)]
 
 
 def _state_bytes(elements: int, shards: int, replicas: int, zero: int) -> float:

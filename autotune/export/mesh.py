@@ -10,6 +10,7 @@ from typing import NamedTuple
 from autotune.planner.space import WHOLE
 from autotune.strategy import BlockStrategy, Strategy
 from trainer.layout.ranges import partition
+from trainer.layout.schedule import Schedule
 from trainer.layout.shape import Block
 from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource
@@ -39,11 +40,13 @@ class Mesh:
     job: ExportJob
     dense: BlockStrategy  # With cp it is the attention's, and the other dense blocks are whole.
     experts: BlockStrategy  # It is WHOLE if the model has no experts.
-    stages: tuple[int, ...]
+    stages: tuple[int, ...]  # This counts the layers of each virtual stage.
     micro_batches: int = 1
     zero: int = 0
     recomputed_layers: int = 0  # So many of each stage's first layers are recomputed,
     recomputes_mlps: bool = False  # or else every MLP is.
+    rounds: int = 1  # The stages take the virtual stages in turn, so many times.
+    zero_bubble: bool = False
 
     def sharding_of(self, block: Block) -> BlockStrategy:
         if block.top_k:
@@ -91,7 +94,11 @@ class Mesh:
 
     @property
     def pp(self) -> int:
-        return len(self.stages)
+        return len(self.stages) // self.rounds
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(tuple(range(self.pp)) * self.rounds, self.zero_bubble)
 
     @property
     def stage_size(self) -> int:
@@ -120,6 +127,7 @@ class Mesh:
         cp = f" × cp {self.cp}" if self.cp > 1 else ""
         experts = f"experts at {sharding_words(self.experts)}, " if self.expert_blocks else ""
         stages = f"stages of {' + '.join(map(str, self.stages))} layers, " if self.pp > 1 else ""
+        stages += f"{self.schedule.name}, " if self.schedule.name else ""
         return (
             f"tp {self.tp}{cp} × pp {self.pp} × dp {self.dp}, {experts}{stages}{self.micro_batches} × {self.rows} "
             f"sequences a replica, ZeRO-{self.zero}, {len(self.recomputed)} blocks recomputed"
@@ -132,7 +140,8 @@ class Mesh:
             size, options = self.sharding_of(block)
             options = options._replace(recompute=block.name in self.recomputed, zero=self.zero)
             blocks[block.name] = BlockStrategy(size, options)
-        return Strategy(blocks, StepOptions(self.micro_batches, False), self.stages if self.pp > 1 else ())
+        step, owners = StepOptions(self.micro_batches, False, schedule=self.schedule.name), self.schedule.owners
+        return Strategy(blocks, step, self.stages if self.pp > 1 else (), owners if self.rounds > 1 else ())
 
     def layout(self) -> Layout:
         stages = partition(range(self.job.world_size), self.pp)
@@ -163,8 +172,8 @@ def _divisors(number: int) -> list[int]:
     return sorted({d for low in range(1, isqrt(number) + 1) if number % low == 0 for d in (low, number // low)})
 
 
-def meshes(job: ExportJob, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
-    """Yields every pair of shardings at each number of stages, with the layers divided evenly or as in `stages`."""
+def meshes(job: ExportJob, like: Mesh | None = None) -> Iterator[Mesh]:
+    """Yields every pair of shardings at each number of stages, under 1F1B with even stages, or with those of `like`."""
     shape = job.source.shape
     mixers = [block for block, *_ in shape.classes.values() if block.mixes_sequence]
     routed = [block for block, *_ in shape.classes.values() if block.top_k]
@@ -176,10 +185,14 @@ def meshes(job: ExportJob, stages: tuple[int, ...] | None = None) -> Iterator[Me
         if pp > (len(shape.layers) if shape.pipelines else 1):
             break
         even = tuple(map(len, partition(range(len(shape.layers)), pp)))
-        listed = dict.fromkeys([stages, even] if stages and len(stages) == pp else [even])
-        size = job.world_size // pp
-        for dense, experts, layers in product(_shardings(size, most), _shardings(size, most_routed), listed):
-            yield Mesh(job, dense, experts, layers)
+        own = (
+            [(like.stages, like.rounds, split) for split in (like.zero_bubble, False)] if like and like.pp == pp else []
+        )
+        listed, size = dict.fromkeys([*own, (even, 1, False)]), job.world_size // pp
+        for dense, experts, (layers, rounds, split) in product(
+            _shardings(size, most), _shardings(size, most_routed), listed
+        ):
+            yield Mesh(job, dense, experts, layers, rounds=rounds, zero_bubble=split)
 
 
 def _shardings(ranks: int, most: dict[SplitName, int]) -> list[BlockStrategy]:
@@ -191,9 +204,9 @@ def with_settings(mesh: Mesh) -> Iterator[Mesh]:
     """Yields the mesh at each ZeRO stage and number of micro-batches."""
     counts = _divisors(max(mesh.job.global_batch // mesh.dp, 1))
     zeros = (0, 1, 3) if mesh.replicated else (0,)
-    return (Mesh(mesh.job, mesh.dense, mesh.experts, mesh.stages, n, zero) for zero in zeros for n in counts)
+    return (replace(mesh, micro_batches=n, zero=zero) for zero in zeros for n in counts)
 
 
-def expressible(job: ExportJob, target: Target, stages: tuple[int, ...] | None = None) -> Iterator[Mesh]:
+def expressible(job: ExportJob, target: Target, like: Mesh | None = None) -> Iterator[Mesh]:
     """Yields every mesh that a target takes, in every setting, recomputing nothing, every MLP or everything."""
-    return (each for mesh in meshes(job, stages) for bare in with_settings(mesh) for each in target.allowed(bare))
+    return (each for mesh in meshes(job, like) for bare in with_settings(mesh) for each in target.allowed(bare))

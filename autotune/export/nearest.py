@@ -27,7 +27,7 @@ class Neighbours:
         dense, routed = ([own.blocks[b.name][0] for b in blocks if bool(b.top_k) == has] for has in (False, True))
         self._log_tp = log(best_tp) if best_tp else fmean(map(log, dense))
         self._log_experts = (log(best_tp) if best_tp else fmean(map(log, routed))) if routed else 0
-        self._meshes = list(meshes(own.job, own.stages if own.even else None))
+        self._meshes = list(meshes(own.job, own.mesh if own.even else None))
 
     def _sharding_distance(self, mesh: Mesh) -> tuple[float, ...]:
         """Keeping the plan's cp and ep comes first. Either is taken up only to come nearer in something else."""
@@ -46,7 +46,8 @@ class Neighbours:
     def _setting_distance(self, mesh: Mesh) -> tuple[float, ...]:
         own = self._own
         batches = abs(log(mesh.micro_batches / own.micro_batches))
-        return abs(mesh.zero - min(own.zeros)), mesh.stages != own.stages, batches, -mesh.tp, -mesh.experts.tp
+        pipeline = (mesh.stages != own.stages) + (mesh.zero_bubble != own.mesh.zero_bubble)
+        return abs(mesh.zero - min(own.zeros)), pipeline, batches, -mesh.tp, -mesh.experts.tp
 
     def nearest(self) -> Mesh:
         """Returns the nearest of those that need no more memory than the plan, or else that need the least more."""

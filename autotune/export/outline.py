@@ -3,18 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import accumulate, chain
+from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 from math import gcd, lcm
+
+import numpy as np
 
 from autotune.export.mesh import ExportJob, Mesh, degree, sharding_words
 from autotune.planner.space import WHOLE
 from autotune.strategy import BlockStrategy, Strategy
 from trainer.errors import InputError
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.plan import Plan, Stage, chosen_options
 
 # An export says that it gives up any other option. Chunks are no part of a layout, and get a line of their own.
-KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split", "chunks"
+KNOWN_OPTIONS = "micro_batches", "compile", "recompute", "zero", "split", "chunks", "schedule"
 
 
 class Outline:
@@ -25,6 +29,9 @@ class Outline:
         self.recomputed = frozenset(layout.having("recompute"))
         blocks, sizes = layout.shape.blocks, stage_sizes or [len(ranks) for ranks in layout.stages]
         self.stages, self.chunked = layout.stage_layers, bool(layout.having("chunks"))
+        owners, rounds = layout.schedule.owners, len(self.stages) // len(sizes)
+        if not (in_rounds := owners == tuple(range(len(sizes))) * rounds):  # Each stage's layers are put together.
+            self.stages, rounds = tuple(np.bincount(owners, self.stages).astype(int).tolist()), 1
         self.even = len(set(sizes)) == 1
         size = dict(zip(layout.stages, sizes, strict=True))
         degrees = {n: set(map(len, g)) for n, g in layout.groups.items()}
@@ -33,14 +40,15 @@ class Outline:
         for block in blocks:
             ranks, whole = layout.ranks(block), shardings[block.name].options.split == "cp"
             replicas = size[ranks] if whole else len(layout.groups[block.name]) * size[ranks] // len(ranks)
-            applies = replicas > 1 and not (block.layer is None and layout.shape.tied and sizes[1:])
+            applies = replicas > 1 and not (block.layer is None and layout.ties_stages)
             zero = layout.options_of(block.name).zero if applies else 0
             self.blocks[block.name] = 1 if whole else min(degrees[block.name]), replicas, zero
-        alike = layout.shape.layer_blocks if layout.shape.tied and sizes[1:] else blocks
+        alike = layout.shape.layer_blocks if layout.ties_stages else blocks
         self.zeros = {zero for _, replicas, zero in (self.blocks[b.name] for b in alike) if replicas > 1} or {0}
         mixers = [shardings[block.name] for block in blocks if block.mixes_sequence]
         routed = [shardings[block.name] for block in blocks if block.top_k]
         bare = Mesh(job, _usual(mixers), _usual(routed), self.stages, self.micro_batches, max(self.zeros))
+        bare = replace(bare, rounds=rounds, zero_bubble=layout.schedule.zero_bubble)
         self.mesh = bare.recomputing(self.recomputed)[0]  # It has the commonest shardings.
         context = {degree(own, "cp") for own in mixers} - {1}
         tensor = {own.tp for b in blocks if not b.top_k and degree(own := shardings[b.name], "cp") == 1}
@@ -52,6 +60,7 @@ class Outline:
             "cp in attention with tp in other dense blocks": context and max(tensor) > 1,
             "groups of unequal sizes": any(len(found) > 1 for found in degrees.values()),
             "stages of unequal numbers of ranks": not self.even,
+            "virtual stages that do not go round the stages in turn": not in_rounds,
             "unequal shares of the tokens": any(
                 len(set(shares[stop - n : stop])) > 1 for n, stop in zip(sizes, accumulate(sizes), strict=True)
             ),
@@ -76,7 +85,9 @@ class Outline:
         """Names this plan's cp, ep and pipeline, where the mesh has another."""
         pairs = (self.mesh.dense, mesh.dense), (self.mesh.experts, mesh.experts)
         lost = [f"its {sharding_words(own)}" for own, other in pairs if own.options.split != "tp" and own != other]
-        return lost + ([f"its pipeline of {len(self.stages)} stages"] if len(self.stages) not in (1, mesh.pp) else [])
+        lost += [f"its pipeline of {self.mesh.pp} stages"] * (self.mesh.pp not in (1, mesh.pp))
+        lost += ["its interleaving"] * (self.mesh.rounds > mesh.rounds)
+        return lost + ["its zero-bubble schedule"] * (self.mesh.zero_bubble > mesh.zero_bubble)
 
 
 def _usual(shardings: Iterable[BlockStrategy]) -> BlockStrategy:
@@ -89,12 +100,15 @@ def outline(plan: Plan, job: ExportJob) -> Outline:
     """Listing every group of a large world is slow, so each stage keeps only as many ranks as its degrees need."""
     entries, shape = [plan.default, *plan.blocks.values()], job.source.shape
     stages = plan.stages or [Stage(ranks=list(range(plan.world_size)), layers=len(shape.layers))]
-    period, small, first = lcm(*(entry.degree or 1 for entry in entries)), [], 0
-    for stage in stages:
-        size = gcd(len(stage.ranks), 2 * period)
-        small.append(Stage(ranks=list(range(first, first := first + size)), layers=stage.layers))
+    period, sizes = (
+        lcm(*(entry.degree or 1 for entry in entries)),
+        {stage.ranks[0]: len(stage.ranks) for stage in stages},
+    )
+    edges = accumulate((gcd(size, 2 * period) for size in sizes.values()), initial=0)
+    kept = dict(zip(sizes, pairwise(edges), strict=True))
+    small = [Stage(ranks=list(range(*kept[stage.ranks[0]])), layers=stage.layers) for stage in stages]
     if not (plan.widths or any(entry.listed_groups for entry in entries)):
         with suppress(InputError):  # The plan itself is then refused, with its own numbers.
             reduced = resolve(plan.model_copy(update={"stages": small}), shape)
-            return Outline(job, reduced, [len(stage.ranks) for stage in stages])
+            return Outline(job, reduced, list(sizes.values()))
     return Outline(job, resolve(plan, shape))

@@ -12,6 +12,7 @@ from autotune.export.mesh import Mesh, Target
 LLAMA = "llama3", "ComplexRoPE", ("8B", "1B")
 QWEN = "qwen3", "CosSinRoPE", ("8B", "0.6B")
 FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "qwen3": QWEN, "qwen3_moe": QWEN}
+SCHEDULES = {None: "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
 SCALING_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 RECIPE = """\
 from dataclasses import replace
@@ -101,6 +102,9 @@ def fault(mesh: Mesh) -> str | None:
         "torchtitan needs an ep of at least tp": mesh.expert_blocks and mesh.ep < tp,
         "a pipeline cannot tie the embeddings": mesh.pp > 1 and source.shape.tied,
         "a pipeline needs as many micro-batches as stages": mesh.micro_batches < mesh.pp,
+        "torchtitan has zero-bubble only with interleaving": mesh.zero_bubble and mesh.rounds == 1,
+        "interleaving needs equal rounds of micro-batches": mesh.rounds > 1
+        and mesh.micro_batches % (mesh.micro_batches // mesh.pp or 1),
         "torchtitan has no ZeRO-1": mesh.zero == 1,
         "torchtitan has cp only with ZeRO-3": mesh.cp > 1 and not mesh.zero,
         "torchtitan has an ep above tp only with ZeRO-3": mesh.ep > tp and not mesh.zero,
@@ -143,7 +147,7 @@ def write(mesh: Mesh) -> tuple[list[str], str]:
     parts[-1] += ["norm", "lm_head"]
     pipeline = _keywords(
         pipeline_parallel_degree=mesh.pp,
-        pipeline_parallel_schedule="1F1B",
+        pipeline_parallel_schedule=SCHEDULES[mesh.schedule.name],
         num_pp_microbatches=mesh.micro_batches,
         pipeline_parallel_module_fqns_per_model_part=parts,
     )

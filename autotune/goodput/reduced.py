@@ -12,7 +12,8 @@ from autotune.cost.topology import Topology
 from autotune.goodput.options import SimulatedJob
 from profiles.degrees import degree_groups, fill_hosts
 from trainer.errors import InputError
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.limits import Sizes
 from trainer.plan import RECOMPUTATIONS, Plan
 from trainer.units import format_bytes

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.cost.roofline import Arithmetic, Roofline
+from autotune.cost.gpu.arithmetic import Arithmetic
+from autotune.cost.gpu.roofline import Roofline
 from autotune.cost.topology import Topology
 from autotune.planner.planner import Planner
 from autotune.strategy import Strategy
@@ -16,7 +17,7 @@ from trainer.data.corpus import Bar
 from trainer.data.workload import Workload
 from trainer.errors import InputError
 from trainer.layout.documents.load import DocumentLoad
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.limits import MemoryLimits
 from trainer.models.source import ModelSource
 from trainer.plan import BlockOptions, Plan

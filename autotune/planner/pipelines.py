@@ -1,10 +1,10 @@
-"""Plans pipelines: each class's choice, the layers of each stage, and the recomputation that each stage needs."""
+"""Plans pipelines: each class's choice, the schedule, and each stage's layers and recomputation."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate, product
+from functools import cache, lru_cache
+from itertools import chain, product
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,31 +12,38 @@ import numpy as np
 
 from autotune.cost.blocks import GRADIENT, ONCE, Part
 from autotune.cost.footprint import LOSS
-from autotune.cost.model import CostModel, Prediction
+from autotune.cost.model import CostModel
 from autotune.planner.solver import Factors, weighted_s
 from autotune.planner.space import Offer, PlanFamily, Space
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups, hosts_of
-from trainer.layout.schedule import in_flight
+from trainer.layout.schedule import Schedule
+from trainer.layout.shape import ModelShape
 from trainer.plan import BlockOptions, Recompute
 
 WORTH_MIXING = 0.99  # Blocks of one class get different recomputation only if that takes so much less time.
+ROUNDS = 1, 2, 4, 8  # A stage may have so many virtual stages.
+WORTH_A_SCHEDULE = 0.005  # Twice the virtual stages, or zero-bubble, must shrink the bubble by this share of a step.
 
 
-def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[int]) -> tuple[int, ...] | None:
+def best_cut(
+    layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[int], rounds: int = 1
+) -> tuple[int, ...] | None:
     """Divides the layers so that the slowest stage is as fast as it can be. `layer_s` is by stage and layer.
 
-    The first and last stage have their vocabulary's time too, and no stage has more layers than `most`.
+    The first and last stage have their vocabulary's time too, and no stage has more layers than `most`. It has one
+    for each of its `rounds`, but the embedding or the head may have a round to itself.
     """
     stages, layers = layer_s.shape
     slowest, back, ends = np.where(np.arange(layers + 1), np.inf, 0.0), [], np.arange(layers + 1)
     sizes = ends[None] - ends[:, None]  # By start and end.
-    barred = {count: np.where((sizes > 0) & (sizes <= count), 0, np.inf) for count in set(most)}
+    bounds = [(max(rounds - (stage in (0, stages - 1)), 1), count) for stage, count in enumerate(most)]
+    barred = {(low, high): np.where((sizes >= low) & (sizes <= high), 0, np.inf) for low, high in set(bounds)}
     for stage in range(stages):
         before_s = np.append(0, np.cumsum(layer_s[stage]))
         own_s = before_s[None] - before_s[:, None] + (first_s if stage == 0 else 0)
         own_s += last_s if stage == stages - 1 else 0
-        both_s = np.maximum(own_s, slowest[:, None], out=own_s) + barred[most[stage]]
+        both_s = np.maximum(own_s, slowest[:, None], out=own_s) + barred[bounds[stage]]
         back.append(both_s.argmin(0))
         slowest = both_s[back[-1], ends]
     if slowest[-1] == np.inf:
@@ -45,6 +52,35 @@ def best_cut(layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[
     for starts in back[::-1]:
         edges.insert(0, int(starts[edges[0]]))
     return tuple(np.diff(edges).tolist())
+
+
+def in_rounds(layers: Sequence[int], rounds: int, head: float) -> tuple[int, ...]:
+    """Divides each stage's layers among its virtual stages. The last of all has the `head`, worth so many layers.
+
+    The stages work through a round in step, so their larger virtual stages are in the same rounds.
+    """
+
+    def evenly(count: int, parts: int) -> list[int]:
+        return [count // parts + (place < count % parts) for place in range(parts)]
+
+    last = min(max(round((layers[-1] + head) / rounds - head), 0), layers[-1] - rounds + 1)
+    by_stage = [*(evenly(count, rounds) for count in layers[:-1]), [*evenly(layers[-1] - last, rounds - 1), last]]
+    by_stage[0].sort(key=bool)  # Only its first may be empty.
+    return tuple(chain(*zip(*by_stage, strict=True)))
+
+
+def bubble_share(schedule: Schedule, parts: int) -> float:
+    """Returns the idle time over a stage's work, if the passes are equal, sends are free and the pipeline fills."""
+    return (schedule.stages - 1) * schedule.stages / len(schedule.owners) / parts / (3 if schedule.zero_bubble else 1)
+
+
+def schedules(shape: ModelShape, stages: int, parts: int) -> list[Schedule]:
+    """Lists 1F1B, and the others that could gain enough over a simpler one."""
+    able = (False, True) if parts > 1 and any(own[0].deferred_matrices for own in shape.classes.values()) else (False,)
+    most = (len(shape.layers) + 2) // stages if parts >= stages else 1
+    rounds = sorted({min(count, most) for count in ROUNDS})
+    plain, *others = (Schedule(tuple(range(stages)) * count, split) for count in rounds for split in able)
+    return [plain, *(each for each in others if bubble_share(each, parts) * (1 + each.zero_bubble) > WORTH_A_SCHEDULE)]
 
 
 def pipeline_offers(space: Space, model: CostModel, stages: int) -> Iterator[tuple[PlanFamily, Offer, "PipelineSet"]]:
@@ -74,7 +110,7 @@ class _Column(NamedTuple):
     """What one choice of a class costs, summed over all stages."""
 
     choice: BlockStrategy
-    bytes: float
+    bytes: tuple[float, float, float]  # They are held, and added by a micro-batch in each of its two ways to wait.
     passes_s: dict[Part, float]  # This time comes with the micro-batches.
     once_s: dict[Part, float]
 
@@ -87,7 +123,9 @@ class PipelineSet:
         ranks = max(space.stage_ranks(stages), key=len)
         self._costs, self._hosts = model.of_stage(ranks), hosts_of(space.hosts, ranks)
         self._passes = self._costs.passes([degree_groups(self._hosts, degree)], micro_batches)
-        self._waiting = sum(in_flight(stage, stages, micro_batches) - 1 for stage in range(stages)) / stages
+        self.schedules = schedules(space.shape, stages, micro_batches)
+        sends_s = micro_batches * model.crossing_s(*space.stage_ranks(stages)[:2], micro_batches)
+        self._round_s = 2 * sends_s * (1 - model.topology.costs.send_overlap)  # Each further round adds this at least.
         self._room = sum(np.mean(model.topology.part(own).room or 1) for own in space.stage_ranks(stages))
         self._column, self.fitted = cache(self._cost), cache(self._fit)
 
@@ -104,100 +142,124 @@ class PipelineSet:
         passes_s = {part: len(members) * sum(cost.parts_s.get(part, 0) for cost in costs) for part in parts}
         once_s = {part: passes_s.pop(part) for part in ONCE}
         once_s[GRADIENT] += len(members) * sum(cost.backlog_s[0] for cost in costs)
-        held = sum((cost.held_bytes + self._waiting * cost.saved_bytes)[LOSS] for cost in costs)
-        return _Column(choice, len(members) * float(np.max(held)), passes_s, once_s)
+        sizes = np.sum([(cost.held_bytes, cost.saved_bytes, cost.deferred_bytes) for cost in costs], 0)[:, LOSS]
+        return _Column(choice, tuple((len(members) * sizes.max(1)).tolist()), passes_s, once_s)
 
-    def _estimate_s(self, passes_s: Sequence[float], once_s: float) -> float:
+    def _estimate_s(self, schedule: Schedule, passes_s: Sequence[float], once_s: float) -> float:
         """Returns a hopeful step time from each class's time. The slowest stage has a whole number of layers."""
-        layers, total_s = len(self._space.shape.layers), sum(passes_s)
+        layers, total_s, stages = len(self._space.shape.layers), sum(passes_s), self._stages
         layers_s = sum(s for cls, s in zip(self._space.classes, passes_s, strict=True) if cls.kind in ("attn", "mlp"))
-        slowest_s = max(total_s / self._stages, layers_s * math.ceil(layers / self._stages) / layers)
-        return slowest_s + (total_s - slowest_s) / self._micro_batches + once_s / self._stages
+        slowest_s = max(total_s / stages, layers_s * math.ceil(layers / stages) / layers)
+        bubble_s = (total_s - slowest_s) / (stages - 1) * bubble_share(schedule, self._micro_batches)
+        through_s = total_s / self._micro_batches * (2 / 3 if schedule.zero_bubble else 1)  # One passes all stages.
+        sends_s = (len(schedule.owners) // stages - 1) * self._round_s
+        return max(slowest_s + bubble_s, through_s) + sends_s + once_s / stages
 
-    def at_least_s(self, factors: Factors, offer: Offer) -> float:
+    def at_least_s(self, factors: Factors, offer: Offer) -> dict[Schedule, float]:
         """It prices only the plain shardings, which is quick."""
         columns = ((self._column(index, sharding) for sharding in own) for index, own in enumerate(offer))
-        return self._estimate_s([min(weighted_s(each.passes_s, factors) for each in own) for own in columns], 0)
+        passes_s = [min(weighted_s(each.passes_s, factors) for each in own) for own in columns]
+        return {schedule: self._estimate_s(schedule, passes_s, 0) for schedule in self.schedules}
 
-    def frontier(self, limit_bytes: float, factors: Factors, offer: Offer) -> Iterator[tuple[float, Strategy]]:
+    def frontier(
+        self, limit_bytes: float, factors: Factors, offer: Offer, schedule: Schedule
+    ) -> Iterator[tuple[float, Strategy]]:
         """Yields the choices whose mean stage fits, from the fastest to the smallest, each with a hopeful time.
 
         Each step changes the one class that saves the most memory for its time.
         """
         space, ranks, columns = self._space, min(map(len, self._space.stage_ranks(self._stages))), []
-        bubble = 1 + (self._stages - 1) / self._micro_batches
+        bubble, (waiting, deferred) = (
+            1 + bubble_share(schedule, self._micro_batches),
+            _mean_held(schedule, self._micro_batches),
+        )
         for index, (cls, shardings) in enumerate(zip(space.classes, offer, strict=True)):
             tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
             choices = (
                 c for c in space.choices(cls, ranks) if c.sharding in shardings and not (tied and c.options.zero_stage)
             )
-            own = (self._column(index, choice) for choice in choices)
-            columns.append([(bubble * weighted_s(c.passes_s, factors) + weighted_s(c.once_s, factors), c) for c in own])
+            own = []
+            for column in (self._column(index, choice) for choice in choices):
+                time_s = bubble * weighted_s(column.passes_s, factors) + weighted_s(column.once_s, factors)
+                own.append((time_s, column.bytes[0] + waiting * column.bytes[1] + deferred * column.bytes[2], column))
+            columns.append(own)
 
         def estimate_s() -> float:
-            once_s = sum(weighted_s(column.once_s, factors) for _, column in chosen)
-            return self._estimate_s([weighted_s(column.passes_s, factors) for _, column in chosen], once_s)
+            once_s = sum(weighted_s(column.once_s, factors) for *_, column in chosen)
+            return self._estimate_s(schedule, [weighted_s(column.passes_s, factors) for *_, column in chosen], once_s)
 
         chosen = [min(own, key=lambda entry: entry[0]) for own in columns]
         hoped_s = estimate_s()
         while True:
-            if sum(column.bytes for _, column in chosen) <= limit_bytes * self._room:
-                yield hoped_s, space.by_class((column.choice for _, column in chosen), self._micro_batches)
+            if sum(size for _, size, _ in chosen) <= limit_bytes * self._room:
+                yield hoped_s, space.by_class((column.choice for *_, column in chosen), self._micro_batches)
             hoped_s = estimate_s()  # fitted() may undo some of the next step.
             steps = [
-                ((other_s - now_s) / (now.bytes - other.bytes), index, place)
-                for index, (now_s, now) in enumerate(chosen)
-                for place, (other_s, other) in enumerate(columns[index])
-                if other.bytes < now.bytes
+                ((other_s - now_s) / (now_bytes - other_bytes), index, place)
+                for index, (now_s, now_bytes, _) in enumerate(chosen)
+                for place, (other_s, other_bytes, _) in enumerate(columns[index])
+                if other_bytes < now_bytes
             ]
             if not steps:
                 return
             _, index, place = min(steps)
             chosen[index] = columns[index][place]
 
-    def _fit(self, choices: Strategy, limit_bytes: float) -> Strategy | None:
+    def _fit(self, choices: Strategy, schedule: Schedule, limit_bytes: float) -> Strategy | None:
         """Divides the layers among the stages, and keeps no more recomputation in each than its memory needs."""
         choices = choices.with_chunks({name: self._options(name, own).chunks for name, own in choices.blocks.items()})
-        staged = with_stages(self._space, self._model, choices, self._stages, limit_bytes)
+        staged = with_stages(self._space, self._model, choices, schedule, limit_bytes)
         return staged and relaxed(self._space, self._model, staged, limit_bytes)
+
+
+@lru_cache(maxsize=1024)
+def _mean_held(schedule: Schedule, parts: int) -> tuple[float, float]:
+    """Counts the further micro-batches that wait at a mean block, in each of the two ways, in a full stage."""
+    fullest = (own[own.sum((1, 2)).argmax()].mean(1) for own in schedule.held(parts))
+    waiting, deferred = np.mean(list(fullest), 0).tolist()
+    return waiting - 1, deferred
 
 
 def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: float) -> Strategy:
     """A later stage holds fewer micro-batches. Each stage's blocks give up recomputation in turn, while it fits."""
     steps: list[list[tuple[str, Recompute]]] = []
-    for stop, count in zip(accumulate(strategy.stages), strategy.stages, strict=True):
-        blocks = [block for layer in space.shape.layers[stop - count : stop] for block in layer][::-1]
+    for own in space.layout(strategy).stage_blocks.values():
+        blocks = [block for block in reversed(own) if block.layer is not None]
         blocks = [b for b in sorted(blocks, key=attrgetter("kind")) if strategy.blocks[b.name].options.recompute]
         lighter = (b for b in blocks if b.keeps_matmuls and strategy.blocks[b.name].options.recompute is True)
         steps.append([(block.name, "light") for block in lighter])
         steps[-1] += [(block.name, False) for block in blocks]
 
-    def after(counts: Sequence[int]) -> tuple[Strategy, Prediction]:
+    def after(counts: Sequence[int]) -> Strategy:
         blocks = dict(strategy.blocks)
         for name, recompute in (step for own, count in zip(steps, counts, strict=True) for step in own[:count]):
             blocks[name] = blocks[name]._replace(options=blocks[name].options._replace(recompute=recompute))
-        return (changed := replace(strategy, blocks=blocks)), model.predict(space.layout(changed))
+        return replace(strategy, blocks=blocks)
 
     low, high = np.zeros(len(steps), int), np.array(list(map(len, steps)))
     if not high.any():
         return strategy
-    before_s = after(low.tolist())[1].step_time_s
     while (low < high).any():  # This bisects in every stage at once.
         middle = (low + high + 1) // 2
-        fits = np.array(after(middle.tolist())[1].stage_peaks_bytes) <= limit_bytes
+        fits = np.array(model.stage_peaks_bytes(space.layout(after(middle.tolist())))) <= limit_bytes
         low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
-    changed, prediction = after(low.tolist())
-    return changed if prediction.step_time_s < WORTH_MIXING * before_s else strategy
+    changed = after(low.tolist())
+    before_s, after_s = (model.predict(space.layout(each)).step_time_s for each in (strategy, changed))
+    return changed if after_s < WORTH_MIXING * before_s else strategy
 
 
-def with_stages(space: Space, model: CostModel, choices: Strategy, stages: int, limit_bytes: float) -> Strategy | None:
+def with_stages(
+    space: Space, model: CostModel, choices: Strategy, schedule: Schedule, limit_bytes: float
+) -> Strategy | None:
     """A stage that is over the limit is allowed fewer layers, until all fit."""
+    stages, rounds = schedule.stages, len(schedule.owners) // schedule.stages
     times_s = model.pass_times_s(choices, space.stage_ranks(stages))
     firsts, most = np.cumsum([0, *map(len, space.shape.layers[:-1])]), [len(space.shape.layers)] * stages
     layer_s = np.add.reduceat(times_s[:, 1:-1], firsts, axis=1)
-    while layers := best_cut(layer_s, times_s[0, 0], times_s[-1, -1], most):
-        peaks = model.predict(space.layout(strategy := replace(choices, stages=layers))).stage_peaks_bytes
-        if max(peaks) <= limit_bytes:
+    choices = replace(choices, owners=schedule.owners * schedule.interleaved).with_step(schedule=schedule.name)
+    while layers := best_cut(layer_s, times_s[0, 0], times_s[-1, -1], most, rounds):
+        strategy = replace(choices, stages=in_rounds(layers, rounds, times_s[-1, -1] / layer_s[-1].mean()))
+        if max(peaks := model.stage_peaks_bytes(space.layout(strategy))) <= limit_bytes:
             return strategy
         for stage, peak in enumerate(peaks):
             if peak > limit_bytes:

@@ -21,6 +21,7 @@ from autotune.planner.space import ANY, Among, Constraints, Offer, PlanFamily, S
 from autotune.strategy import Strategy
 from profiles.degrees import hosts_of, stage_groups, world_degrees
 from trainer.layout.balance import shares_by_room
+from trainer.layout.schedule import Schedule
 from trainer.layout.shape import ModelShape
 
 MOST_STAGES = 64
@@ -106,7 +107,7 @@ class Planner:
         # Each number of stages has a world with groups inside hosts, and one with any groups if a stage has several.
         self._worlds = [(n, wide) for wide in (False, True) for n in (1, *stage_counts) if n < hosts or not wide]
         if like := asked.like:
-            self._worlds = [(min(len(like.stages) or 1, world_size), max(like.tp.values()) > max(topology.hosts))]
+            self._worlds = [(min(like.pp, world_size), max(like.tp.values()) > max(topology.hosts))]
 
     @property
     def total_bytes(self) -> float:
@@ -193,7 +194,8 @@ class Planner:
                 continue
             most = {offer: each for family, offer, each in self._pipelines(stages, spanning) if not family.standard}
             for offer, each in most.items():
-                if any(each.fitted(lean, limit_bytes) for _, lean in list(each.frontier(limit_bytes, {}, offer))[-1:]):
+                leanest = list(each.frontier(limit_bytes, {}, offer, plain := each.schedules[0]))[-1:]
+                if any(each.fitted(lean, plain, limit_bytes) for _, lean in leanest):
                     return True
         return False
 
@@ -246,25 +248,26 @@ class Planner:
     def _pipelined(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
         """Opens each offer, and then fits each plan on its frontier, in the order of their hoped-for times."""
         waiting: list[
-            tuple[float, int, PlanFamily, PipelineSet, Iterator[tuple[float, Strategy]], Strategy | None]
+            tuple[float, int, PlanFamily, PipelineSet, Schedule, Iterator[tuple[float, Strategy]], Strategy | None]
         ] = []
         numbers, fitted = count(), Counter[PlanFamily]()
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
             for family, offer, each in takewhile(self._in_time, self._pipelines(stages, spanning)):
                 family = family._replace(spanning=spanning)
                 if (self._asked.like or spanning == self._spans(offer)) and shortlist.to_beat_s(family):
-                    frontier = each.frontier(limit_bytes, factors, offer)
-                    waiting.append((each.at_least_s(factors, offer), next(numbers), family, each, frontier, None))
+                    for schedule, hoped_s in each.at_least_s(factors, offer).items():
+                        frontier = each.frontier(limit_bytes, factors, offer, schedule)
+                        waiting.append((hoped_s, next(numbers), family, each, schedule, frontier, None))
         heapq.heapify(waiting)
         while waiting and self._in_time():
-            hoped_s, number, family, each, rest, choices = heapq.heappop(waiting)
+            hoped_s, number, family, each, schedule, rest, choices = heapq.heappop(waiting)
             if hoped_s > shortlist.to_beat_s(family) or fitted[family] >= MOST_FITTED:
                 continue
-            if choices and (strategy := each.fitted(choices, limit_bytes)):
+            if choices and (strategy := each.fitted(choices, schedule, limit_bytes)):
                 fitted[family] += 1
                 yield strategy
             if following := next(rest, None):
-                heapq.heappush(waiting, (following[0], number, family, each, rest, following[1]))
+                heapq.heappush(waiting, (following[0], number, family, each, schedule, rest, following[1]))
 
     def _flat(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
         """The standard recipes come first, since they are the quickest to solve."""

@@ -11,8 +11,8 @@ from autotune.planner.space import ANY, Constraints
 from autotune.strategy import Strategy
 from profiles.degrees import Hosts
 from profiles.format import CollectiveSample, Profile
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import as_plan, resolve
 from trainer.limits import MemoryLimits
 from trainer.plan import Plan
 from trainer.run.controller.tuner import ClusterState

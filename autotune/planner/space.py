@@ -199,7 +199,7 @@ class Space:
     def plain(self, strategy: Strategy) -> Strategy:
         """Keeps a plan's splits and degrees, and drops its stages and all that saves memory."""
         blocks = {name: block.sharding for name, block in strategy.blocks.items()}
-        return Strategy(blocks, strategy.step._replace(micro_batches=1))
+        return Strategy(blocks, strategy.step._replace(micro_batches=1, schedule=None))
 
     def chunked(self, model: CostModel, strategy: Strategy) -> Strategy:
         """Gives each block its fastest number of chunks, so that the solver does not have to choose that."""
@@ -245,8 +245,7 @@ class Space:
         ep = min((each for own in used for each in own if each.options.split not in ("tp", "cp")), default=None)
         degree = attention.tp if used == self._recipe(attention, ep) else 0
         spanning = max(strategy.tp.values()) > max(self.hosts)
-        stages = len(strategy.stages) or 1
-        return PlanFamily(attention.options.split, (ep or WHOLE).options.split, degree, stages, spanning)
+        return PlanFamily(attention.options.split, (ep or WHOLE).options.split, degree, strategy.pp, spanning)
 
     def uniform(self) -> list[Strategy]:
         """Returns the plain plan of each uniform degree, from the lowest."""
@@ -270,7 +269,7 @@ class Space:
     def layout(self, strategy: Strategy) -> Layout:
         if strategy.step.compile == self.asked.compiled_by_default:
             strategy = strategy.with_step(compile=None)
-        stages = self.stage_ranks(len(strategy.stages) or 1)
+        stages = self.stage_ranks(strategy.pp)
         layout = strategy.layout(
             self.shape, stages, lambda own, tp: degree_groups(hosts_of(self.hosts, own), tp, own[0])
         )

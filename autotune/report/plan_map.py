@@ -38,7 +38,8 @@ class LayerRun(NamedTuple):
 
 
 def layer_runs(strategy: Strategy) -> Iterator[LayerRun]:
-    stages = [stage for stage, count in enumerate(strategy.stages, 1) for _ in range(count)]
+    owners = strategy.owners or range(len(strategy.stages))
+    stages = [owner + 1 for owner, count in zip(owners, strategy.stages, strict=False) for _ in range(count)]
     for kind, blocks in strategy.by_kind().items():
         runs: list[LayerRun] = []
         for layer, block in blocks.items():

@@ -33,8 +33,10 @@ def winning_trial(
     step = plan.step_options
     if step.compile is None:  # A plan for GPUs that leaves it open may be from before they compiled by default.
         step = step._replace(compile=tried.step.compile and job.get("precision") == "bf16")
+    firsts = [stage.ranks[0] for stage in plan.stages or ()]
+    owners = tuple(map(sorted(set(firsts)).index, firsts)) if len(set(firsts)) < len(firsts) else ()
     same = (
-        Strategy(blocks, step, tuple(stage.layers for stage in plan.stages or ())) == tried
+        Strategy(blocks, step, tuple(stage.layers for stage in plan.stages or ()), owners) == tried
         and (plan.world_size, plan.size) == (job["nproc"], stored_size(job))
         and (not profile or bool(plan.shares) == bool(profile.speeds))
     )

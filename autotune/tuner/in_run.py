@@ -21,7 +21,8 @@ from profiles.memory import heaviest_peak_bytes
 from trainer.capacity import most_rank_bytes
 from trainer.comm.world import weight_bytes
 from trainer.files import write_record
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.plan import Plan
 from trainer.run.controller.tuner import Assignment, ClusterState, Tell
 from trainer.run.protocol import PeakMeter, StepReport

@@ -34,6 +34,8 @@ def parameters(space: Space, strategy: Strategy) -> dict[str, tuple[Any, BaseDis
     add_count("zero3_blocks", sum(own.zero == 3 for own in options), blocks)
     if space.asked.offloading:
         add_count("offloaded_blocks", sum(bool(own.offload) for own in options), blocks)
-    add_count("stages", len(strategy.stages) or 1, space.world_size, 1)
+    add_count("stages", strategy.pp, space.world_size, 1)
+    add_count("virtual_stages", -(-len(strategy.stages) // strategy.pp) or 1, len(space.shape.layers), 1)
+    add_count("zero_bubble", int(strategy.step.schedule == "zero-bubble"), 1)
     add_count("compile", int(bool(strategy.step.compile)), 1)
     return found

@@ -23,7 +23,8 @@ from profiles.degrees import hosts_of
 from profiles.format import Profile
 from trainer.comm.world import weight_bytes
 from trainer.errors import InputError, RunError
-from trainer.layout.shards import Layout, as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
+from trainer.layout.shards import Layout
 from trainer.layout.traffic import link_elements
 from trainer.plan import Goodput, Measured, Plan, Predicted
 from trainer.resilience.fallback import WORTH_A_SWITCH, Fallbacks

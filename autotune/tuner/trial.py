@@ -21,7 +21,7 @@ from trainer.comm.clock import Stopwatch
 from trainer.comm.world import synchronize, weight_bytes
 from trainer.data.order import random_batches
 from trainer.engine.engine import Engine
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.plan import Plan
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker

@@ -36,7 +36,8 @@ from profiles.measure import measure_profile
 from trainer.blocks.fusion import check_compiler
 from trainer.errors import InputError, RunError
 from trainer.files import claim_folder, write_record
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.limits import parse_host_memory, parse_limits
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.source import import_families

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from autotune.cost.gpu.arithmetic import Arithmetic
+from autotune.cost.gpu.roofline import Roofline
 from autotune.cost.model import CostModel
-from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
 from autotune.planner.pipelines import best_cut
 from profiles.known import KNOWN
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource, find_model
 from trainer.plan import BlockPlan, Plan, Stage
 

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from autotune.cost.roofline import matmul_s
 from benchmarks.cost import layouts
 from benchmarks.faults.goodput import FAILURES, PERIOD_S, REPAIR_S, under_failures
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
@@ -57,7 +56,8 @@ def collectives(out: Path) -> Figures:
     sets = {"H100 logs": read_logs(sorted(DATA.glob("nccl-tests/h100/*.log"))).collectives}
     ops = ["allgather", "allreduce", "alltoall", "reducescatter"]
     sets["A100 logs"] = read_logs([DATA / f"nccl-tests/a100/nccl_{op}.log" for op in ops], ops).collectives
-    for name, gpu in KNOWN.items():
+    for name in ("a100-sxm", "h100-sxm", "h200-sxm", "b200", "l40s"):
+        gpu = KNOWN[name]
         table = pd.read_csv(next(DATA.glob(f"nccl-latency/{name[:4]}*.csv"))).query("nccl_dtype == 'half'")
         sets[name] = [
             CollectiveSample.model_validate(
@@ -190,12 +190,5 @@ def published(out: Path) -> Figures:
             yield f"{name}: blocks with ep", (n := sum(bool(e.ep) for e in plan.blocks.values())), "some", n > 0
 
 
-def matmuls(out: Path) -> Figures:
-    for name, rows in pd.read_csv(DATA / "matmul/gemm_bf16.csv").groupby("hardware"):
-        errors = [abs(1000 * matmul_s(KNOWN[name], r.m, r.k, r.n) / r.latency_ms - 1) for r in rows.itertuples()]
-        yield f"{name}: median error", median(errors), "", True
-        yield f"{name}: largest error", max(errors), "", True
-
-
 if __name__ == "__main__":
-    report({case.__name__: case for case in (collectives, matmuls, ranking, published, paper, ledger, size)})
+    report({case.__name__: case for case in (collectives, ranking, published, paper, ledger, size)})

@@ -20,7 +20,7 @@ from benchmarks.report import MODELS, Figures, paired_interval, report
 from trainer import Plan
 from trainer.layout.documents.step import Placer
 from trainer.layout.documents.work import Documents
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 
 LLAMA, HYBRID = (str(MODELS / f"{name}.json") for name in ("long-llama", "small-hybrid"))

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from autotune.cost.gpu.arithmetic import Arithmetic
+from autotune.cost.gpu.roofline import Roofline
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel
-from autotune.cost.roofline import Arithmetic, Roofline
 from autotune.cost.topology import Topology
 from autotune.job import JobData, make_request, place, profile_job
 from autotune.planner.planner import Planner
@@ -24,7 +25,8 @@ from trainer.engine.engine import Engine
 from trainer.layout.documents.load import DocumentLoad, histogram
 from trainer.layout.documents.step import Placer
 from trainer.layout.documents.work import Documents, Rates
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.models.source import ModelSource, find_model
 from trainer.run.config.data import as_batch
 from trainer.run.config.settings import Settings

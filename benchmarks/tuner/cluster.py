@@ -59,7 +59,7 @@ def tuned(model: str, size: tuple[int, int], pipelined: bool | None, out: Path) 
         if link.op == "send_recv":
             where = "between hosts" if link.between_hosts else "inside a host"
             yield f"MB/s for each pair, {where}", link.bandwidth_bytes_per_s / 1e6, "", True
-    stages = len(load_plan(out / "plan.json").stages or [None])
+    stages = len({stage.ranks[0] for stage in load_plan(out / "plan.json").stages or ()}) or 1
     yield "stages", stages, {True: "several", False: "1", None: ""}[pipelined], pipelined in (stages > 1, None)
     times_s = json.loads((out / "race.json").read_text())
     yield from ((f"{name}, s a step", median(found), "", True) for name, found in times_s.items())

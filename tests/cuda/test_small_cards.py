@@ -9,8 +9,8 @@ from autotune.cost.figures import by_formula
 from tests.cuda.steps import GIB, assert_one_wait, calls_of_a_step, full_size_config, tiny_config
 from tests.null_gpu.device import null_gpu
 from trainer import Plan, Trainer
+from trainer.layout.resolving import resolve
 from trainer.layout.shape import Quantized
-from trainer.layout.shards import resolve
 from trainer.models.files.blockwise import dequantize, sample_record
 from trainer.models.source import find_model
 from trainer.plan import Lora

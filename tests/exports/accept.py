@@ -16,7 +16,7 @@ import tempfile
 import types
 from contextlib import redirect_stderr
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -61,10 +61,10 @@ def _read_back(model: Any, dp: int, rows: int, batch: int, zero: int) -> Case:
     """Returns the plan that a TransformerConfig describes, with each stage's layers by Megatron's own count."""
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
-    stages = []
-    for rank in range(model.pipeline_model_parallel_size):
+    stages, pp, rounds = [], model.pipeline_model_parallel_size, model.virtual_pipeline_model_parallel_size
+    for virtual, rank in product(range(rounds) if rounds else [None], range(pp)):
         with patch("megatron.core.parallel_state.get_pipeline_model_parallel_rank", return_value=rank):
-            stages.append(get_num_layers_to_build(model, pp_rank=rank))
+            stages.append(get_num_layers_to_build(model, virtual, pp_rank=rank))
     most = model.recompute_num_layers if model.recompute_method == "block" else model.num_layers
     recomputed = {None: 0, "selective": model.num_layers, "full": 2 * sum(min(n, most) for n in stages)}
     found = {"tp": model.tensor_model_parallel_size, "dp": dp, "rows": rows, "micro_batches": batch / dp / rows}
@@ -74,8 +74,9 @@ def _read_back(model: Any, dp: int, rows: int, batch: int, zero: int) -> Case:
     if model.num_moe_experts:
         found["etp"] = model.expert_tensor_parallel_size
         found["gathers"] = {"allgather": True, "alltoall": False}[model.moe_token_dispatcher_type]
-        if not model.moe_grouped_gemm or 24 % (found["etp"] * found["ep"] * len(stages)):
+        if not model.moe_grouped_gemm or 24 % (found["etp"] * found["ep"] * pp):
             raise ValueError("the experts have no grouped GEMM, or their degrees do not divide a stage's ranks")
+    found |= {"pp": pp, "zero_bubble": False}
     return found | {"zero": zero, "stages": stages, "recomputed": recomputed[model.recompute_granularity]}
 
 
@@ -178,7 +179,7 @@ def _check_logits(cfg: Any, case: Case) -> None:
 def _shard(cfg: Any, rank: int) -> tuple[Any, int, Any]:
     """Builds and shards one rank's model on the meta device, as torchtitan's trainer does.
 
-    It returns the mesh, the whole model's number of parameters, and the rank's part of the model.
+    It returns the mesh, the whole model's number of parameters, and the rank's virtual stages.
     """
     import torch
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -195,10 +196,9 @@ def _shard(cfg: Any, rank: int) -> tuple[Any, int, Any]:
         settings = {key: getattr(cfg, key) for key in ("precision", "parallelism", "activation_remat", "dump_folder")}
         settings |= {"parallelism_context": mesh, "local_compile": type(cfg.model.local_compile)()}
         if not mesh.pp_enabled:
-            return mesh, elements, model.parallelize(**settings)
+            return mesh, elements, [model.parallelize(**settings)]
         settings |= {"training": cfg.training, "model_config": cfg.model, "loss_fn": cfg.loss.build()}
-        (part,) = model.pipeline(device=torch.device("meta"), **settings)[1]
-        return mesh, elements, part
+        return mesh, elements, model.pipeline(device=torch.device("meta"), **settings)[1]
     finally:
         torch.distributed.destroy_process_group()
 
@@ -210,8 +210,9 @@ def torchtitan(path: Path, case: Case) -> Case:
     cfg = ConfigLoader().load(["--module", path.stem, "--config", "config"])
     training, layers = cfg.training, []
     for rank in range(0, 24, 24 // cfg.parallelism.pipeline_parallel_degree):
-        mesh, elements, part = _shard(cfg, rank)
-        layers.append(list(part.layers.values()))
+        mesh, elements, parts = _shard(cfg, rank)
+        layers.append([list(part.layers.values()) for part in parts])
+    layers = list(chain(*zip(*layers, strict=True)))
     if elements != case["elements"]:
         raise ValueError(f"the model has {elements} parameters, and ours has {case['elements']}")
     if case["forward"]:
@@ -219,7 +220,8 @@ def torchtitan(path: Path, case: Case) -> Case:
     stages = list(map(len, layers))
     dp, tokens = mesh.dp_replicate * mesh.dp_shard, training.num_tokens_per_microbatch_per_dp_rank
     found = {"tp": mesh.tp, "dp": dp, "rows": tokens / cfg.model.max_context_length, "stages": stages}
-    found |= {"cp": mesh.cp, "ep": mesh.ep}
+    found |= {"cp": mesh.cp, "ep": mesh.ep, "pp": mesh.pp}
+    found["zero_bubble"] = "ZeroBubble" in cfg.parallelism.pipeline_parallel_schedule
     found["zero"] = 3 if mesh.dp_shard * mesh.cp > 1 else 0  # FSDP shards over the cp ranks too.
     if mesh.cp > 1:
         found["ulysses"] = all("Ulysses" in type(at.attention.inner_attention).__name__ for at in chain(*layers))
@@ -240,7 +242,8 @@ def _stand_in_for_newer_torch() -> None:
         return
     for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):  # These are only imported.
         setattr(pipelining, name, type(name, (), {}))
-    pipelining.Schedule1F1B.register_post_metadata_inference_cleanup = lambda *_: None
+    for schedule in (pipelining.Schedule1F1B, pipelining.schedules.PipelineScheduleMulti):
+        schedule.register_post_metadata_inference_cleanup = lambda *_: None
     policy = fsdp.MixedPrecisionPolicy
     patch(
         "torchtitan.distributed.fsdp.MixedPrecisionPolicy", lambda param_dtype_override_fn, **others: policy(**others)

@@ -13,6 +13,7 @@ from autotune.export.mesh import ExportJob, Mesh
 from tests.exports import accept
 from tests.exports.accept import Case
 from trainer import InputError, Plan
+from trainer.layout.ranges import partition
 from trainer.models.source import find_model
 
 MOST_ELEMENTS_TO_RUN = 2 * 10**8
@@ -51,9 +52,9 @@ CONTROLS = {
 
 
 def plans(layers: int, routed: bool) -> dict[str, dict[str, Any]]:
-    def stages(*counts: int) -> dict[str, Any]:
-        size = 24 // len(counts)
-        return {"stages": [{"ranks": list(range(i * size, (i + 1) * size)), "layers": n} for i, n in enumerate(counts)]}
+    def stages(*counts: int, rounds: int = 1) -> dict[str, Any]:
+        ranks = partition(range(24), len(counts) // rounds) * rounds
+        return {"stages": [{"ranks": list(own), "layers": n} for own, n in zip(ranks, counts, strict=True)]}
 
     tp2, recomputed, half = {"default": {"tp": 2}}, {"tp": 2, "recompute": True}, layers // 2
     pipeline = {**stages(half, layers - half), "micro_batches": 4}
@@ -69,6 +70,12 @@ def plans(layers: int, routed: bool) -> dict[str, dict[str, Any]]:
         "even pipeline": {**tp2, **pipeline},
         "uneven pipeline, ZeRO-1": {**tp2, **stages(2, layers - 3, 1), "micro_batches": 6, "zero": 1},
         "pipeline, ZeRO-3": {**stages(half, layers - half), "micro_batches": 2, "zero": 3},
+        "interleaved": {**tp2, **stages(1, 1, layers - 3, 1, rounds=2), "micro_batches": 4},
+        "zero-bubble, ends alone": {
+            **stages(0, half, layers - half, 0, rounds=2),
+            "schedule": "zero-bubble",
+            "micro_batches": 4,
+        },
         "mixed, uneven batch": {"blocks": {"*.mlp": {"tp": 4}, "layers.1.attn": recomputed}, "micro_batches": 5},
         CP: {"default": {"cp": 2}, "zero": 3},
         "cp 3": {"default": {"cp": 3}},
@@ -120,6 +127,7 @@ def cases(configs: list[Path]) -> Iterator[Case]:
 def _expected(mesh: Mesh) -> Case:
     found = {key: getattr(mesh, key) for key in ("tp", "cp", "ep", "dp", "rows", "micro_batches", "zero")}
     found |= {"stages": list(mesh.stages), "recomputed": len(mesh.recomputed)}
+    found |= {"pp": mesh.pp, "zero_bubble": mesh.zero_bubble}
     if mesh.cp > 1:
         found["ulysses"] = mesh.job.source.config.num_key_value_heads % mesh.cp == 0
     if mesh.expert_blocks:

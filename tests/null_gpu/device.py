@@ -102,7 +102,7 @@ def in_process(settings, function, *args):
         return pool.submit(function, *args).result()
 
 
-def _gather_objects(every, own, group=None):
+def gather_alike(every, own, group=None):
     every[:] = [own] * len(every)
 
 
@@ -114,7 +114,7 @@ def null_gpu(rank=0, world_size=1):
     store.set("0//cuda//0", bytes(128))
     one_id = {"TORCH_NCCL_RANKS_PER_ROOT": str(world_size)}
     unfolded = inductor.patch(joint_graph_constant_folding=False)  # It would work out its constants on the device.
-    with unfolded, patch.dict(os.environ, one_id), patch.object(dist, "all_gather_object", _gather_objects):
+    with unfolded, patch.dict(os.environ, one_id), patch.object(dist, "all_gather_object", gather_alike):
         start_world("cuda", 0, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=20))
         torch.cuda.reset_peak_memory_stats()
         try:

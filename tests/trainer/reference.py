@@ -63,7 +63,7 @@ def record_launches(comm):
     spy("start_scatter", "reduce_scatter")
     spy("scatter_gradients", "reduce_scatter")
     spy("all_reduce", "all_reduce")
-    swap, deal, among = comm.swap, comm.start_all_to_all, comm.start_among
+    swap, deal, among = comm.start_swap, comm.start_all_to_all, comm.start_among
 
     def with_peers(rows, ranks, sends, receives):
         launches.extend(
@@ -76,7 +76,7 @@ def record_launches(comm):
         launches.append(Collective("all_to_all", tuple(ranks), 0)),
         deal(rows, ranks, *sizes),
     )[1]
-    comm.swap = lambda ranks, *messages: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *messages))
+    comm.start_swap = lambda ranks, *both: (launches.append(Collective("send_recv", ranks, 0)), swap(ranks, *both))[1]
     return launches
 
 

@@ -64,9 +64,13 @@ class Matrix:
 
     def accumulate(self, rows: slice, inputs: Tensor, grads: Tensor) -> None:
         """Adds to the gradients of the weight and of the bias."""
-        if self.weight.requires_grad:
+
+        def add() -> None:
             total, first = self.grads.target(self.weight)
             add_product(total, *((inputs.t(), grads) if self._inputs_first else (grads.t(), inputs)), first)
+
+        if self.weight.requires_grad:
+            self.grads.submit(add)
         if self.bias is not None and self.bias.grad is not None:
             self.bias.grad.add_(grads.sum(0, dtype=self.bias.dtype))
 
@@ -154,9 +158,12 @@ class ExpertMatrices(Matrix):
         return _times_each(rows, self.operand(backward), ends_E)
 
     def accumulate_each(self, inputs: Callable[[], Tensor], grads: Tensor, ends_E: Tensor) -> None:
-        if self.weight.requires_grad:
+        def add() -> None:
             left, right = (inputs(), grads)[:: 1 if self._inputs_first else -1]
             _add_each(*self.grads.target(self.weight), left, right, ends_E)
+
+        if self.weight.requires_grad:
+            self.grads.submit(add)
 
 
 class LowRankExperts(ExpertMatrices):

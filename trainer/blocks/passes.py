@@ -31,6 +31,7 @@ class Pass:
     batch: Batch
     shards: TokenShards
     layout: Layout
+    virtual: int  # The virtual stage that it runs through.
     balance: Balance | None
     counted_N: Tensor | None  # With `balance`, this marks the rank's tokens that are not padding.
     seed: int  # It is the same on every rank.

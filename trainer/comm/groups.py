@@ -182,9 +182,10 @@ class ProcessGroups:
         works = start_exchange(self.transport, sent, filled, self.token_groups.get(tuple(ranks)))
         return self._pending(works, "tp", lambda: arrived)
 
-    def swap(self, ranks: Ranks, sends: Messages, receives: Messages) -> None:
-        """Exchanges tokens between two stages."""
-        self._wait(start_exchange(self.transport, sends, receives, self.token_groups[ranks]), "pipeline")
+    def start_swap(self, ranks: Ranks, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Starts an exchange of tokens between two stages. Calling the result waits for it, if that is not yet done."""
+        works = start_exchange(self.transport, sends, receives, self.token_groups[ranks])
+        return functools.partial(self._wait, works, "pipeline")
 
     def send_state(self, sends: Messages, receives: Messages) -> None:
         """Exchanges tensors between any ranks, for their replicas of the state."""

@@ -104,7 +104,7 @@ class Agreement:
 
 def _outline(batch: Batch) -> bytes:
     """Packs all that a step's collectives depend on: where the documents, the padding and the labels are."""
-    marks = torch.stack([batch.starts, batch.real, batch.targets != IGNORED])
+    marks = torch.stack([batch.starts, batch.real, batch.scored])
     return bytes([batch.mask is not None]) + zlib.compress(np.packbits(marks.numpy()).data, 1)
 
 

@@ -21,17 +21,19 @@ from trainer.comm.groups import ProcessGroups, Transport
 from trainer.comm.route import connect_all_to_all
 from trainer.comm.world import Precision, join_world
 from trainer.engine.agreement import agreed_dtype, alike, check_world
+from trainer.engine.edges import connect_edges
 from trainer.engine.local_rows import LocalRows
 from trainer.engine.micro_batches import Divider, Spread
 from trainer.engine.model import ShardedModel
 from trainer.engine.own_loss import Weigher
-from trainer.engine.pipeline import Pipeline, connect_edges
+from trainer.engine.pipeline import Pipeline
 from trainer.engine.preferences import PairLoss, margins
 from trainer.engine.routing import ExpertLoad
 from trainer.engine.start import ModelObject, start_of
 from trainer.errors import InputError, NotFinite
 from trainer.layout.order import communicators, gradient_buckets
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.models.identity import config_values
 from trainer.models.kernels import slow_kernel_words
 from trainer.models.lora.peft_form import as_in_peft

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel
 
-from trainer.models.parts import part_at
+from trainer.models.parts import base_of, part_at
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 MOST_ITEMS = 10_000  # The items of a longer container, such as a data set, are shared.
@@ -90,7 +90,7 @@ def rebind_patches(skeleton: nn.Module, model: Any) -> None:
 
     Those belong to `model`, whose weights never train. This gives the patches in `skeleton` its own modules instead.
     """
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     parts = ((path, module) for path, module in skeleton.named_modules() if not isinstance(module, PreTrainedModel))
     twins = {id(part_at(base, path)): module for path, module in parts if list(module.parameters())}
     twins.pop(id(None), None)

@@ -50,6 +50,11 @@ class BlockHooks(NamedTuple):
         yield
         self.after(block)
 
+    def end(self, block: str) -> None:
+        """Ends a block's backward, or its weights' pass."""
+        self.watch("backward", block)
+        self.after(block)
+
 
 class Reached(Exception):
     """Ends the stock forward at the end of a stage, or before the head."""
@@ -67,8 +72,7 @@ class Layers(ABC):
         self._gathers = zero.in_use or bool(layout.shape.quantized)
         self._blocks = [block for block in layout.blocks_of(rank) if block.layer is not None]
         self._own = {own[0].layer: own for own in layout.shape.layers if rank in layout.ranks(own[0])}
-        self._first, self._last = self._blocks[0].layer, self._blocks[-1].layer
-        self._has_head = rank in layout.stages[-1]
+        self._by_virtual = [{b.layer for b in own if b.layer is not None} for _, own in layout.virtual_stages]
         self._returns = found.layer_returns if (found := layout.shape.table.found) else 0
         self._modules = skeleton.get_submodule(layout.shape.table.layers)
         self._offloading = {b.name for b in self._blocks if "activations" in layout.options_of(b.name).offload}
@@ -76,6 +80,8 @@ class Layers(ABC):
         # The state of the pass in progress.
         self.now: Pass
         self.finished: set[str] = set()
+        self._running = set[int]()  # These are the layers of its virtual stage,
+        self._first = self._last = 0  # which begins and ends at these.
         self._hooks = BlockHooks()
         self._arrived: Tensor | None = None
 
@@ -87,6 +93,10 @@ class Layers(ABC):
     def begin(self, now: Pass, hooks: BlockHooks) -> None:
         """Starts a micro-batch's forward or its backward."""
         self.now, self._hooks, self.finished = now, hooks, set()
+        self._running = self._by_virtual[now.virtual]
+        # The embedding alone ends where the first layer would begin, and the head alone begins after the last.
+        ends = self._running or {self._shape.layers[-1 if now.virtual else 0][0].layer or 0}
+        self._first, self._last = min(ends), max(ends)
 
     def forward(self, batch: Batch, owned: range, embedded: list[Tensor], arrived_NH: Tensor | None) -> Tensor:
         """Takes this rank's tokens from the embeddings or the stage before, up to the head or the next stage."""
@@ -112,7 +122,7 @@ class Layers(ABC):
         return batch
 
     def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
-        return index not in self._own
+        return index not in self._running and index != self._first
 
     def _run_layer(self, index: int, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden, *args = args or [kwargs.pop("hidden_states")]  # type: ignore[assignment]
@@ -124,11 +134,14 @@ class Layers(ABC):
         elif index == self._first:
             hidden = hidden.to(self._dtype)  # Learned positions are in fp32.
             self._hooks.watch("forward", "embed")
-        offloads = any(block.name in self._offloading for block in self._own[index])
-        with self._activations.saving() if offloads else nullcontext():
-            result = self._call_layer(index, stock, hidden, args, kwargs)
-        self._end_forward(self._own[index][-1].name)
-        if index == self._last and not self._has_head:  # Nor must what follows the last layer be done before the last.
+        if self._running:
+            offloads = any(block.name in self._offloading for block in self._own[index])
+            with self._activations.saving() if offloads else nullcontext():
+                result = self._call_layer(index, stock, hidden, args, kwargs)
+            self._end_forward(self._own[index][-1].name)
+        else:
+            result = as_result(hidden.clone(), self._returns)
+        if index == self._last and self.now.virtual < len(self._by_virtual) - 1:  # Nor must what follows the last.
             raise Reached(output_of(result))
         if index == self._last:
             self._tell_on_backward(output_of(result), "head")
@@ -149,8 +162,7 @@ class Layers(ABC):
 
         def tell(_: Tensor) -> None:
             self.finished.add(block)
-            self._hooks.watch("backward", block)
-            self._hooks.after(block)
+            self._hooks.end(block)
 
         if start.requires_grad:
             start.register_hook(tell)
@@ -179,7 +191,7 @@ class ShardedLayers(Layers):
             self.base.config.output_router_logits = False  # Balance takes the place of the stock auxiliary loss.
         if shape.table.layer_embedding:
             self.base.first_kv_shared_layer_idx = -1  # There it would slice its masks, to save time in generation.
-        if self._has_head and shape.table.final_norm:
+        if rank in layout.virtual_stages[-1].ranks and shape.table.final_norm:
             wrap_norm(skeleton.get_submodule(shape.table.final_norm), fused, lambda: False)
         self._mixers = [block for block in self._blocks if block.mixes_sequence]
         self._following = {a.name: b.name for own in self._own.values() for a, b in pairwise(own)}
@@ -210,7 +222,8 @@ class ShardedLayers(Layers):
         return self._recorder.rotary.prepared(batch)
 
     def _forward(self, batch: Batch, owned: range, embedded: list[Tensor]) -> Tensor:
-        span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in self._mixers}
+        mixers = (block for block in self._mixers if block.layer in self._running)
+        span, self._rows = owned or range(1), {block.layer: self._rows_of(block) for block in mixers}
         wanted, splitting = dict.fromkeys(chain(*self._rows.values())), bool(self.now.pool)
         self._inputs = {own: self._recorder.record(batch, own or range(1), splitting and bool(own)) for own in wanted}
         try:
@@ -244,9 +257,9 @@ class ShardedLayers(Layers):
     def _passes_over(self, index: int, args: Any, kwargs: Any) -> bool:
         if (recording := self._recorder.recording) is not None:
             recording[index] = args, kwargs
-            if index == self._last:
+            if index == self._blocks[-1].layer:  # A recording of plain rows serves all of the rank's virtual stages.
                 raise Recorded
-        return recording is not None or index not in self._own
+        return recording is not None or super()._passes_over(index, args, kwargs)
 
     def _call_layer(self, index: int, stock: Callable[..., Any], hidden: Tensor, args: Any, kwargs: Any) -> Any:
         self._tell_on_backward(hidden, self._own[index][0].name)

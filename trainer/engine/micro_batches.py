@@ -109,8 +109,7 @@ class ByRows(MicroBatches):
         return self._rows[part].start
 
     def crossing(self, part: int, other: int) -> Crossing:
-        edge, backward = min(self._stage, other), other < self._stage
-        moves = edge_transfers(self.layout, edge, len(self._rows[part]), self._seq_len, backward)
+        moves = edge_transfers(self.layout, (self._stage, other), len(self._rows[part]), self._seq_len)
         return [(move.target, len(move.span)) for move in moves if move.source == self._rank], None
 
 

@@ -73,7 +73,7 @@ class ShardedModel:
         self.params = self._allocate(skeleton)
         keep_routers_exact(skeleton)
         self.zero = Zero(self.params, layout, comm)
-        self.weight_grads = WeightGradients()
+        self.weight_grads = WeightGradients(layout.schedule.zero_bubble)
         self._embeddings: list[EmbeddingShard] = []
         self._head: HeadShard | OwnHead | None = OwnHead(scoring) if found and found.own_ends else None
         if not self._head:
@@ -145,18 +145,21 @@ class ShardedModel:
 
     @torch.no_grad()
     def count_choices(
-        self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None
+        self, batch: Batch, virtual: int, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None
     ) -> Tensor:
-        return self._forward(batch, arrived_NH, hooks, balance).hidden_NH
+        return self._forward(batch, virtual, arrived_NH, hooks, balance).hidden_NH
 
     @torch.no_grad()
-    def token_losses(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
+    def token_losses(self, batch: Batch, virtual: int, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
         """Returns this rank's share of each token's score, or else the activations for the next stage."""
-        hidden_NH = self._forward(batch, arrived_NH, hooks, None).hidden_NH
-        if not self._head:
+        hidden_NH = self._forward(batch, virtual, arrived_NH, hooks, None).hidden_NH
+        if not (head := self._head_of(virtual)):
             return hidden_NH
         with hooks.around("head"):
-            return self._token_losses(self._head, batch, hidden_NH)
+            return self._token_losses(head, batch, hidden_NH)
+
+    def _head_of(self, virtual: int) -> HeadShard | OwnHead | None:
+        return self._head if virtual == len(self.layout.virtual_stages) - 1 else None
 
     def _token_losses(self, head: HeadShard | OwnHead, batch: Batch, hidden_NH: Tensor) -> Tensor:
         route = self._layers.now.chunks["head"].route
@@ -173,32 +176,43 @@ class ShardedModel:
         return torch.zeros(*batch.ids.shape, *self.scoring.shape, device=self.device)
 
     def forward(
-        self, batch: Batch, arrived_NH: Tensor | None, scale: Scale, hooks: BlockHooks, balance: Balance | None = None
+        self,
+        batch: Batch,
+        virtual: int,
+        arrived_NH: Tensor | None,
+        scale: Scale,
+        hooks: BlockHooks,
+        balance: Balance | None = None,
     ) -> InFlight:
         """`arrived_NH` has the activations from the stage before. The last stage's forward includes the loss."""
-        flight = self._forward(batch, arrived_NH, hooks, balance)
-        if self._head:
+        flight = self._forward(batch, virtual, arrived_NH, hooks, balance)
+        if shard := self._head_of(virtual):
             with hooks.around("head"):
                 head = self._layers.now.chunks["head"]
                 span = slice(head.route.span.start, head.route.span.stop)
                 targets_T = batch.targets.flatten()[span]
                 if callable(scale):
-                    scale = scale(self._token_losses(self._head, batch, flight.hidden_NH))
+                    scale = scale(self._token_losses(shard, batch, flight.hidden_NH))
                 if isinstance(scale, Tensor):
                     scale = scale.flatten()[span]
-                scores_T, flight.grad_NH = self._head.loss(flight.hidden_NH, targets_T, head, scale)
+                scores_T, flight.grad_NH = shard.loss(flight.hidden_NH, targets_T, head, scale)
                 if not isinstance(scale, Tensor):
                     flight.loss, flight.scores_T = cross_entropies(scores_T).sum(dtype=torch.float64) * scale, scores_T
         if balance and (auxiliary := balance.take_loss()) is not None:
             flight.auxiliary, flight.loss = auxiliary, flight.loss + auxiliary.detach()
-        if self._head:
+        if shard:
             hooks.watch("forward", "head")
         return flight
 
     def backward(self, flight: InFlight, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor | None:
         """Adds a micro-batch's partial gradients to the shards'. Returns the gradient for the stage before."""
-        self._layers.begin(flight.now, self._unpacking(hooks))
-        grad_NH = flight.grad_NH if self._head else arrived_NH
+
+        def after(block: str) -> None:
+            self.weight_grads.end_backward(block)
+            hooks.after(block)
+
+        self._layers.begin(flight.now, self._unpacking(hooks._replace(after=after)))
+        grad_NH = flight.grad_NH if arrived_NH is None else arrived_NH
         assert grad_NH is not None
         roots, grads = [flight.hidden_NH], [grad_NH.to(flight.hidden_NH.dtype)]
         if flight.auxiliary is not None:
@@ -209,24 +223,26 @@ class ShardedModel:
             for embedding, grad in zip(self._embeddings, arriving, strict=True):
                 embedding.embed_backward(flight.ids_T, grad, flight.now.chunks["embed"])
             hooks.watch("backward", "embed")
-            hooks.after("embed")
+            after("embed")
         return arriving[0] if arriving else None
 
     def forward_backward(self, batch: Batch, loss_scale: float, watch: Watcher) -> None:
         """Runs one micro-batch for a profile, which has no stages and no ZeRO, and sums no gradients."""
         hooks = BlockHooks(watch=watch)
-        self.backward(self.forward(batch, None, loss_scale, hooks), None, hooks)
+        self.backward(self.forward(batch, 0, None, loss_scale, hooks), None, hooks)
 
-    def _forward(self, batch: Batch, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None) -> InFlight:
+    def _forward(
+        self, batch: Batch, virtual: int, arrived_NH: Tensor | None, hooks: BlockHooks, balance: Balance | None
+    ) -> InFlight:
         shards, chunks = self._route(batch)
         owned, pool = shards.owned[self.comm.rank], self._pool if batch.pieces else None
         counted_N = self._to_device(batch.real, owned or range(1)).float() * bool(owned) if balance else None
         loads = self.loads if torch.is_grad_enabled() else None
-        now = Pass(chunks, batch, shards, self.layout, balance, counted_N, self.seed, self.device, pool, loads)
+        now = Pass(chunks, batch, shards, self.layout, virtual, balance, counted_N, self.seed, self.device, pool, loads)
         self._layers.begin(now, self._unpacking(hooks))
 
         ids_T, starts = None, [] if arrived_NH is None else [arrived_NH]
-        if "embed" in self._groups:
+        if virtual == 0:
             with hooks.around("embed"):
                 ids_T = self._to_device(batch.ids, chunks["embed"].route.span)
                 starts = [embedding.embed(ids_T, chunks["embed"]) for embedding in self._embeddings]

@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 from trainer.batch import Batch
 from trainer.comm.groups import ProcessGroups
 from trainer.comm.world import upload
-from trainer.data.packing import IGNORED
 from trainer.errors import InputError
 from trainer.models.weights import seed_device
 
@@ -55,7 +54,7 @@ class OwnLoss(Weigher):
             loss.backward()
         if given.grad is None:
             raise InputError("What loss returned has no gradient with respect to its argument. Do not detach that.")
-        ignored_RS = upload(self._whole.targets == IGNORED, given.device)
+        ignored_RS = upload(~self._whole.scored, given.device)
         weights_RS = pad(-given.grad, (0, 1)).masked_fill_(ignored_RS, 0)
         self.share = loss.detach().reshape(()).to(given.device, torch.float64) / ranks
         if ranks == 1:

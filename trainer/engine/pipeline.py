@@ -1,4 +1,4 @@
-"""Runs a rank's part of a step's micro-batches, and moves tokens over the edges between stages."""
+"""Runs a rank's part of a step's micro-batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,31 +9,18 @@ from torch import Tensor
 
 from trainer.batch import Batch
 from trainer.blocks.experts import Balance
-from trainer.comm.groups import ProcessGroups, first_sends
+from trainer.engine.edges import Edges
 from trainer.engine.layers import BlockHooks, unwatched
 from trainer.engine.micro_batches import MicroBatches
 from trainer.engine.model import InFlight, Scale, ShardedModel
 from trainer.engine.own_loss import Weigher
 from trainer.layout.actions import Action, RunPass, StateAction, step_actions
-from trainer.layout.documents.step import crossing_pairs
-from trainer.layout.schedule import Compute, Swap
-from trainer.layout.shards import Layout
-from trainer.layout.tokens import edge_transfers, micro_batch_rows
+from trainer.layout.schedule import Swap
 from trainer.models.weights import derive_seed, seed_device
 from trainer.state.gradients import Gradients
 
 # It runs a pass on what has come from the neighbouring stage, and returns what goes on to the other neighbour.
 Work = Callable[[RunPass, Tensor | None, BlockHooks], Tensor | None]
-
-
-def connect_edges(layout: Layout, comm: ProcessGroups, device: torch.device, rows: int, seq_len: int) -> None:
-    """NCCL connects two ranks at their first send. This makes those of a batch of this size, with a number each."""
-    sizes = set(map(len, micro_batch_rows(rows, layout.micro_batches)))
-    for edge, ranks in enumerate(layout.edges):
-        if comm.rank in ranks:
-            moves = (move for size in sizes for move in edge_transfers(layout, edge, size, seq_len, False))
-            pairs = {(move.source, move.target) for move in moves} | crossing_pairs(layout, edge)
-            comm.swap(ranks, *first_sends(pairs | {pair[::-1] for pair in pairs}, device))
 
 
 class Pipeline:
@@ -58,9 +45,10 @@ class Pipeline:
         no `own`, `scores` gets this rank's share of each token's score.
         """
 
-        def start(part: int) -> Batch:
-            # Ranks hold different heads or tokens, so they must not draw the same dropout masks.
-            seed_device(model.device, derive_seed(seed, step, self._comm.rank, parts.name(part)))
+        def start(part: int, virtual: int) -> Batch:
+            # Ranks hold different heads or tokens, and virtual stages different layers, so their dropout must differ.
+            again = [virtual] * (virtual != self._stage)
+            seed_device(model.device, derive_seed(seed, step, self._comm.rank, parts.name(part), *again))
             model.seed = derive_seed(seed, step, parts.name(part))
             return parts.batch(part)
 
@@ -68,7 +56,7 @@ class Pipeline:
             assert isinstance(own, Weigher)
             return own.weights(parts.put(model.no_scores(whole), 0, losses)).flatten()[parts.places(0)]
 
-        model, whole, flights = self._model, parts.whole, dict[int, InFlight]()
+        model, whole, flights = self._model, parts.whole, dict[tuple[int, int], InFlight]()
         scales: Sequence[Scale] = [1 / max(whole.labels, 1)] * len(parts)
         if isinstance(own, Weigher) and len(parts) == len(model.layout.stages) == 1:
             scales = [own_weights]
@@ -78,12 +66,16 @@ class Pipeline:
         loss, balance = torch.zeros((), dtype=torch.float64, device=model.device), model.new_balance()
 
         def work(action: RunPass, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor | None:
-            part = action.part
+            _, part, virtual = action.compute
             if action.goal == "count":
-                return model.count_choices(start(part), arrived_NH, hooks, balance)
+                return model.count_choices(start(part, virtual), virtual, arrived_NH, hooks, balance)
             if action.goal == "backward":
-                return model.backward(flights.pop(part), arrived_NH, hooks)
-            flights[part] = flight = model.forward(batch := start(part), arrived_NH, scales[part], hooks, balance)
+                return model.backward(flights.pop((part, virtual)), arrived_NH, hooks)
+            if action.goal == "weights":
+                model.weight_grads.catch_up(action.blocks, hooks.end)
+                return None
+            flight = model.forward(batch := start(part, virtual), virtual, arrived_NH, scales[part], hooks, balance)
+            flights[part, virtual] = flight
             loss.add_(flight.loss)
             if scores is not None and flight.scores_T is not None:
                 parts.put(scores, part, model.among_all(batch, flight.scores_T))
@@ -93,13 +85,14 @@ class Pipeline:
             self._execute(self._actions(len(parts), training=True), parts, work, balance)
         finally:
             self._comm.on_tokens = None  # After an error, an evaluation's tokens must not launch this step's buckets.
+            model.weight_grads.drop_deferred()
         return loss + own.share if isinstance(own, Weigher) else loss
 
     def evaluate(self, parts: MicroBatches) -> Tensor:
         """Returns this rank's share of each token's score, with dropout off."""
         self._model.zero.refresh_copies()
         with self.without_dropout():
-            return self._token_losses(parts, parts.batch)
+            return self._token_losses(parts, lambda part, _: parts.batch(part))
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -109,38 +102,35 @@ class Pipeline:
         finally:
             self._model.base.train()
 
-    def _token_losses(self, parts: MicroBatches, start: Callable[[int], Batch]) -> Tensor:
+    def _token_losses(self, parts: MicroBatches, start: Callable[[int, int], Batch]) -> Tensor:
         model, losses_RS = self._model, self._model.no_scores(parts.whole)
 
         def work(action: RunPass, arrived_NH: Tensor | None, hooks: BlockHooks) -> Tensor:
-            result = model.token_losses(start(action.part), arrived_NH, hooks)
-            if self._comm.rank in model.layout.stages[-1]:
-                parts.put(losses_RS, action.part, result)
+            _, part, virtual = action.compute
+            result = model.token_losses(start(part, virtual), virtual, arrived_NH, hooks)
+            if "head" in action.blocks:
+                parts.put(losses_RS, part, result)
             return result
 
         self._execute(self._actions(len(parts), training=False), parts, work)
         return losses_RS
 
     def _execute(self, actions: list[Action], parts: MicroBatches, work: Work, balance: Balance | None = None) -> None:
-        ends = {"forward": len(self._model.layout.stages) - 1, "backward": 0}
-        leaving: dict[Compute, Tensor | None] = {}
-        arrived: dict[Compute, Tensor] = {}
+        edges = Edges(parts, self._comm, self._model.dtype)
         for action in actions:
             if isinstance(action, StateAction):
                 self._perform([action], balance)
             elif isinstance(action, Swap):
-                arrived |= self._swap(action, parts, leaving)
+                edges.start(action)
             else:
-                key = Compute(action.phase, action.part)
-                leaving[key] = work(action, arrived.pop(key, None), self._hooks(action, balance))
-                if self._stage == ends[action.phase]:
-                    del leaving[key]
+                edges.put(action.compute, work(action, edges.take(action.compute), self._hooks(action, balance)))
+        edges.finish()
 
     def _hooks(self, action: RunPass, balance: Balance | None) -> BlockHooks:
         return BlockHooks(
             lambda block: self._perform(action.blocks[block].before, balance),
             lambda block: self._perform(action.blocks[block].after, balance),
-            self._mark if action.goal in ("forward", "backward") else unwatched,
+            unwatched if action.goal in ("count", "score") else self._mark,
         )
 
     def _mark(self, phase: str, block: str) -> None:
@@ -165,19 +155,3 @@ class Pipeline:
                 case "balance":
                     assert balance
                     balance.settle()
-
-    def _swap(self, swap: Swap, parts: MicroBatches, leaving: dict[Compute, Tensor | None]) -> dict[Compute, Tensor]:
-        """Returns what has arrived from the edge's other stage."""
-        other, dtype = swap.edge + (swap.edge == self._stage), self._model.dtype
-        sends: list[tuple[int, Tensor]] = []
-        receives, buffers = list[tuple[int, Tensor]](), {}
-        for run in swap.carried:
-            if (run.phase == "forward") == (swap.edge == self._stage):
-                tokens_NH = leaving.pop(run)
-                assert tokens_NH is not None
-                sends += parts.outgoing(run.part, other, tokens_NH.to(dtype))
-            else:
-                buffers[run], own = parts.incoming(run.part, other, dtype)
-                receives += own
-        self._comm.swap(self._model.layout.edges[swap.edge], sends, receives)
-        return {run: parts.in_own_order(run.part, other, buffer) for run, buffer in buffers.items()}

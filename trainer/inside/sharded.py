@@ -1,13 +1,14 @@
 """An engine for a script's own model object, and the way between its shards and that object's parameters."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trainer.blocks.figures import ScoreForm
 from trainer.checks.own_code import check_own_code
@@ -18,18 +19,15 @@ from trainer.engine.isolation import is_users
 from trainer.engine.start import ModelObject
 from trainer.errors import InputError, RunError
 from trainer.models.lora.peft_form import as_in_peft, by_expert
-from trainer.models.parts import part_at, stored_tensors, text_config
+from trainer.models.parts import base_of, part_at, stored_tensors, text_config
 from trainer.models.weights import CPU
 from trainer.plan import Plan, Quantize
+from trainer.private.pytorch import tree_flatten
 from trainer.private.trl import fused_head
 
 REFERENCE = "ref"  # TRL keeps an adapter's start under this name, unless that start changes nothing.
 # What takes the place of a trained tensor while peft's adapters are off.
 SWITCHED_OFF = {"modules_to_save.default": "original_module", "trainable_tokens_delta": "trainable_tokens_original"}
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def as_source(model: Any, quantize: Quantize | None = None, balance: float | None = None) -> ModelObject:
@@ -49,6 +47,20 @@ def as_source(model: Any, quantize: Quantize | None = None, balance: float | Non
         raise InputError("with_plan cannot honour router_aux_loss_coef for this model's routers. Set it to 0.")
     source.given = model  # A user's patches refer to its modules.
     return source
+
+
+class _Guard(TorchFunctionMode):
+    def __init__(self, is_hollow: Callable[[nn.Parameter], bool], refuse: Callable[[], None]) -> None:
+        super().__init__()
+        self._is_hollow, self._refuse = is_hollow, refuse
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A shape, a count or a dtype says nothing of the values."""
+        result, given = func(*args, **kwargs or {}), tree_flatten((args, kwargs))[0]
+        plain = isinstance(result, torch.Size | int | torch.dtype | torch.device | None)
+        if not plain and any(self._is_hollow(each) for each in given if isinstance(each, nn.Parameter)):
+            self._refuse()
+        return result
 
 
 class ShardedObject:
@@ -78,6 +90,10 @@ class ShardedObject:
                 "The model's trained weights are in the plan's shards. Call trainer.gather_weights() on every rank "
                 "before you use the model itself."
             )
+
+    def unreadable(self) -> AbstractContextManager[object]:
+        """Inside it, any use of a hollow parameter's values raises, where it would give NaN."""
+        return _Guard(lambda tensor: self.names.get(tensor) in self._hollow, self.require_whole)
 
     def whole(self, name: str, shard: Tensor, device: torch.device) -> Tensor:
         """Joins a tensor that is sharded as this master is, in the layout of the object's parameter."""
@@ -126,18 +142,20 @@ class ShardedObject:
     @contextmanager
     def gathered_params(self, params: Iterable[nn.Parameter]) -> Iterator[None]:
         """Has these parameters alone on the device, with their values of now."""
-        before = [(param, param.data, self.names.get(param) in self._hollow) for param in params]
-        for param, data, is_hollow in before:
-            if is_hollow:
+        before = [(param, None if self.names.get(param) in self._hollow else param.data) for param in params]
+        for param, data in before:
+            if data is None:
                 self._fetch(self.names[param], self.engine.device)
             else:
                 param.data = data.to(self.engine.device)
         try:
             yield
         finally:
-            for param, data, is_hollow in before:
-                param.data = data
-                self._hollow.update([self.names[param]] if is_hollow else [])
+            for param, data in before:
+                if data is None:
+                    self._empty(self.names[param])
+                else:
+                    param.data = data
 
     @cached_property
     def _adapter(self) -> Any:

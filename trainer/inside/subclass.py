@@ -138,7 +138,7 @@ class UnderPlan:
         def call_event(event: str, *args: Any, **kwargs: Any) -> Any:
             if event in events:
                 policy.sharded.gather()
-            with policy.passing_on(event in events):
+            with policy.passing_on(event in events), policy.sharded.unreadable():
                 return stock(event, *args, **kwargs)
 
         if training:
@@ -151,12 +151,12 @@ class UnderPlan:
 
     def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
         found = _stock(self).get_batch_samples(*args, **kwargs)
-        self._batches, self._served = found[0], 0
+        self._batches, self._served, self._known_loss = found[0], 0, known_loss(self)
         return found
 
     def training_step(self: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         stock = partial(_stock(self).training_step, model, num_items_in_batch=num_items_in_batch)
-        index, last, kind = self._served, len(self._batches) - 1, known_loss(self)
+        index, last, kind = self._served, len(self._batches) - 1, self._known_loss
         self._served += 1
         if index == 0:
             self._policy.sharded.engine.steps = self.state.global_step

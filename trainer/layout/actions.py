@@ -6,17 +6,17 @@ order.py derives the order of the collectives from it, and the cost model counts
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, partial
-from itertools import pairwise
+from functools import cache
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple
 
-from trainer.layout.schedule import Swap, program
+from trainer.layout.schedule import Compute, Schedule, Swap
 from trainer.layout.shape import Block, Kind
 from trainer.layout.shards import Layout
-from trainer.layout.splits.base import Phase
 
 # A "count" is a forward with no head, for the routers' choices. A "score" is a forward that no backward follows.
-Goal = Literal["forward", "backward", "count", "score"]
+# "weights" makes the weights' gradients, which the backward of a zero-bubble schedule has left.
+Goal = Literal["forward", "backward", "weights", "count", "score"]
 Verb = Literal[
     "drain",  # Waits for ZeRO's collectives of the pass before, so that their buffers do not add to this one's peak.
     "gather",  # Starts the all-gather of a block's weights, which may come from host memory.
@@ -40,15 +40,11 @@ class Around(NamedTuple):
 
 
 class RunPass(NamedTuple):
-    """Runs one micro-batch through a stage's blocks."""
+    """Runs one micro-batch through a virtual stage's blocks."""
 
     goal: Goal
-    part: int
+    compute: Compute
     blocks: dict[str, Around]  # They are in the order in which they run.
-
-    @property
-    def phase(self) -> Phase:
-        return "backward" if self.goal == "backward" else "forward"
 
 
 class StageBlock(NamedTuple):
@@ -83,63 +79,71 @@ def first_in_line(layout: Layout, blocks: Sequence[Block]) -> dict[str, str]:
 
 def step_actions(layout: Layout, stage: int, parts: int, training: bool = True) -> list[Action]:
     """Lists what a stage's ranks do for `parts` micro-batches, up to the step's closing sum or for an evaluation."""
-    shape, own = layout.shape, layout.blocks_of(layout.stages[stage][0])
-    yielding, blocks = first_in_line(layout, own), []
-    for block in own:
-        owner = shape.blocks[0] if block.kind == "head" and shape.tied else block
-        zero = max((layout.zero_of(param.name) for param in owner.params), default=0)
-        blocks.append(StageBlock(block.name, block.kind, owner.name, zero, yielding.get(block.name)))
-    return _stage_actions(blocks, stage, len(layout.stages), parts, training, bool(shape.balanced_experts))
+    shape, by_virtual = layout.shape, dict[int, list[StageBlock]]()
+    for virtual in layout.schedule.virtual_of(stage):
+        yielding = first_in_line(layout, own := layout.virtual_stages[virtual].blocks)
+        for block in own:
+            owner = shape.blocks[0] if block.kind == "head" and shape.tied else block
+            zero = max((layout.zero_of(param.name) for param in owner.params), default=0)
+            found = StageBlock(block.name, block.kind, owner.name, zero, yielding.get(block.name))
+            by_virtual.setdefault(virtual, []).append(found)
+    return _stage_actions(by_virtual, layout.schedule, stage, parts, training, bool(shape.balanced_experts))
 
 
 def _stage_actions(
-    blocks: Sequence[StageBlock], stage: int, stages: int, parts: int, training: bool, balanced: bool
+    blocks: dict[int, list[StageBlock]], schedule: Schedule, stage: int, parts: int, training: bool, balanced: bool
 ) -> list[Action]:
-    actions: list[Action] = []
-    stale = frozenset(block.weights for block in blocks if block.zero in (1, 2))  # These are gathered once a step.
-    plan_pass = cache(partial(_plan_pass, blocks, stages == 1))  # Most micro-batches' passes are alike.
+    actions, alone = list[Action](), schedule.stages == 1
+    stale = frozenset(block.weights for block in chain(*blocks.values()) if block.zero in (1, 2))  # Gathered once.
+    # Most micro-batches' passes are alike.
+    plan_pass = cache(lambda virtual, *rest: _plan_pass(blocks[virtual], alone, schedule.zero_bubble, *rest))
 
-    def add(scheduled: Sequence[tuple[Goal, int] | Swap]) -> None:
+    def add(only: Goal | None = None, skipped: int = 0) -> None:
+        """Adds the schedule, or with `only` its forwards for that goal."""
         nonlocal stale
-        for each in scheduled:
+        for each in schedule.program(stage, parts, backward=not only)[skipped:]:
             if isinstance(each, Swap):
                 actions.append(each)
                 continue
-            goal, part = each
-            balances = balanced and stages == 1 and (goal, part) == ("forward", 0)
-            opening, around, stale = plan_pass(goal, stale, balances, part == parts - 1)
-            actions.extend([*opening, RunPass(goal, part, around)])
-
-    def forwards(goal: Goal) -> list[tuple[Goal, int] | Swap]:
-        return [each if isinstance(each, Swap) else (goal, each.part) for each in program(stage, stages, parts, False)]
+            goal = only or each.work
+            balances = balanced and alone and (goal, each.part) == ("forward", 0)
+            opening, around, stale = plan_pass(each.virtual, goal, stale, balances, each.part == parts - 1)
+            actions.extend([*opening, RunPass(goal, each, around)])
 
     if not training:
-        add(forwards("score"))
+        add("score")
         return actions
     # The auxiliary loss needs all choices before any backward. With one stage, the first forward counts its own.
-    if balanced and stages == 1:
-        add(forwards("count")[1:])
+    if balanced and alone:
+        add("count", skipped=1)
     elif balanced:
-        add(forwards("count"))
+        add("count")
         actions.append(BALANCE)
-    add(program(stage, stages, parts))
+    add()
     if stage:
-        actions.append(StateAction("reduce", "embed"))  # The last stage holds a tied matrix too.
+        actions.append(StateAction("reduce", "embed"))  # The head's stage holds a tied matrix too.
     return actions
 
 
 def _plan_pass(
-    blocks: Sequence[StageBlock], alone: bool, goal: Goal, stale: frozenset[str], balances: bool, last: bool
+    blocks: Sequence[StageBlock],
+    alone: bool,
+    deferring: bool,
+    goal: Goal,
+    stale: frozenset[str],
+    balances: bool,
+    last: bool,
 ) -> tuple[list[StateAction], dict[str, Around], frozenset[str]]:
     """Returns the actions that open a pass, those around each of its blocks, and the weights that are still stale.
 
     Each block's weights are gathered while the block before it runs. In a stage that is `alone`, a backward follows
-    its forward at once, so the forward's last block gathers for the backward's first.
+    its forward at once, so the forward's last block gathers for the backward's first. If the backward is `deferring`,
+    the gradients are whole only after the weights' pass, which itself reads no weights.
     """
-    backward = goal == "backward"
+    backward = goal in ("backward", "weights")
     running = blocks[::-1] if backward else [block for block in blocks if (goal, block.kind) != ("count", "head")]
     layers = [block for block in reversed(blocks) if block.kind in ("attn", "mlp")]  # Only their backward has weights.
-    users = layers if backward else running
+    users = [] if goal == "weights" else layers if backward else running
     gathers: list[list[StateAction]] = []
     for block in [*users, *(layers[:1] if alone and goal == "forward" else ())]:
         gathers.append([StateAction("gather", block.weights)] if block.zero == 3 or block.weights in stale else [])
@@ -152,9 +156,9 @@ def _plan_pass(
         before[block.name] = [StateAction("fetch", block.weights), *following] if own else following
         if block.zero == 3:
             after[block.name].append(StateAction("free", block.weights))
-    for block in running if backward else ():
+    for block in running if goal == ("weights" if deferring else "backward") else ():
         if last:
-            after[block.name].append(StateAction("reduce", block.name, block.yields_to))
+            after[block.name].append(StateAction("reduce", block.name, None if deferring else block.yields_to))
         if block.weights == block.name and (block.zero > 1 or (block.zero == 1 and last)):
             after[block.name].append(StateAction("scatter", block.name))
     if balances:
@@ -171,9 +175,10 @@ def block_tally(kind: Kind, zero: int, balanced: bool, parts: int) -> Counter[tu
         one, two = (block_tally(kind, zero, balanced, count) for count in (1, 2))
         return Counter({key: one[key] + (parts - 1) * (two[key] - one[key]) for key in two})
     tally = Counter[tuple[str, str]]()
-    blocks = [StageBlock("", kind, "", zero)]
-    for action in _stage_actions(blocks, 0, 1, parts, training=True, balanced=balanced):
+    blocks = {0: [StageBlock("", kind, "", zero)]}
+    for action in _stage_actions(blocks, Schedule(), 0, parts, training=True, balanced=balanced):
         if isinstance(action, RunPass):
             for before, after in action.blocks.values():
-                tally.update((action.phase, verb) for verb in ("run", *(each.verb for each in (*before, *after))))
+                verbs = "run", *(each.verb for each in (*before, *after))
+                tally.update((action.compute.work, verb) for verb in verbs)
     return tally

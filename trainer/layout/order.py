@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from typing import TypeVar
 
 from trainer.layout.actions import BALANCE, StateAction, first_in_line, step_actions
@@ -100,7 +101,7 @@ def interleaved(lists: Sequence[Sequence[T]]) -> Iterator[tuple[int, T]]:
 
     def sharers(stage: int, action: T) -> Sequence[int]:
         if isinstance(action, Swap):
-            return action.edge, action.edge + 1
+            return action.ends
         return range(len(lists)) if action == BALANCE else (stage,)
 
     stacks = [list(actions)[::-1] for actions in lists]
@@ -141,17 +142,20 @@ def step_order(layout: Layout, rows: int, seq_len: int) -> Iterator[Collective]:
             rest += own[fitted.chunks :]
         yield from rest
 
-    for stage, action in interleaved([step_actions(layout, n, len(passes)) for n in range(len(layout.stages))]):
+    # No stage waits for the first one's last pass, so that can come after all else.
+    (*first, closing), *others = (step_actions(layout, stage, len(passes)) for stage in range(len(layout.stages)))
+    for stage, action in chain(interleaved([first, *others]), [(0, closing)]):
         if isinstance(action, Swap):
             carried = sum(len(passes[each.part]) for each in action.carried)
-            yield Collective("send_recv", layout.edges[action.edge], carried * seq_len * shape.hidden)
+            yield Collective("send_recv", layout.edges[action.ends], carried * seq_len * shape.hidden)
         elif isinstance(action, StateAction):
             yield from launched(stage, action)
         else:
-            shards, held = token_shards(layout, len(passes[action.part]), seq_len), list[Collective]()
+            (work, part, _), held = action.compute, list[Collective]()
+            shards = token_shards(layout, len(passes[part]), seq_len)
             for name, (before, after) in action.blocks.items():
                 yield from (one for each in before for one in launched(stage, each))
-                yield from exchanges(named[name], action.phase, shards, held)
+                yield from () if work == "weights" else exchanges(named[name], work, shards, held)
                 yield from (one for each in after if not each.behind for one in launched(stage, each))
                 held = [one for each in after if each.behind for one in launched(stage, each)]
     if len(world) > 1:
@@ -164,4 +168,5 @@ def communicators(layout: Layout, buckets: Sequence[Bucket]) -> tuple[list[tuple
     tokens = {tuple(group) for groups in set(layout.groups.values()) for group in groups if len(group) > 1}
     gradients = {bucket.holders for bucket in buckets} | {tuple(range(layout.world_size))}
     tokens |= set(map(tuple, exchanging_pools(layout)))
-    return sorted(tokens | set(layout.edges)), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)
+    tokens |= set(layout.edges.values())
+    return sorted(tokens), sorted(ranks for ranks in gradients | replicas if len(ranks) > 1)

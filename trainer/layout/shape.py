@@ -158,6 +158,12 @@ class Block:
             return "tp", "ep", "ep_all_to_all"
         return ("tp", "cp") if self.kernel or self.by_document else ("tp",)
 
+    @property
+    def deferred_matrices(self) -> list[Param]:
+        """The trainer makes these gradients by its own matmuls, which a zero-bubble schedule can put off."""
+        own = (p for p in self.matrices if self.projected or (self.experts and self.is_routed(p)))
+        return [param for param in own if param.trainable and self.layer is not None]
+
     def is_routed(self, param: Param) -> bool:
         """Says whether a parameter has a slice for each expert."""
         home = self.params[0].name.rpartition(".")[0]

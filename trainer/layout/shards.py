@@ -1,35 +1,26 @@
 """The layout: which range of which parameter each rank holds under a plan."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
-from itertools import groupby, pairwise
-from typing import Any
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.errors import InputError
 from trainer.layout.placement import StatePlacement
-from trainer.layout.ranges import Groups, Holdings, partition
+from trainer.layout.ranges import Groups, Holdings
+from trainer.layout.schedule import Schedule
 from trainer.layout.shape import Block, ModelShape, Param
-from trainer.layout.splits import split_of, usual_exchange
+from trainer.layout.splits import split_of
 from trainer.layout.splits.base import Split, members_of
 from trainer.plan import (
-    BY_RANK,
-    GROUP_KEYS,
     BlockOptions,
-    BlockPlan,
-    Plan,
     Recompute,
-    SplitName,
-    Stage,
     StepOptions,
     chosen_options,
-    split_key,
 )
-from trainer.units import counted
 
 PLAIN = BlockOptions()
 
@@ -42,6 +33,11 @@ def zero_stage(param: Param, replicas: int, options: BlockOptions) -> int:
     stage = options.zero_stage
     applies = (replicas > 1 or options.state_on_host) and param.is_matrix and (param.trainable or stage == 3)
     return stage if applies else 0
+
+
+class VirtualStage(NamedTuple):
+    ranks: range
+    blocks: list[Block]
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,8 @@ class Layout:
             if groups and len(groups) == groups[-1].stop - groups[0].start:  # Groups of one rank split nothing.
                 options[name] = own.in_group_of(1)
         object.__setattr__(self, "options", {name: own for name, own in options.items() if own != PLAIN})
+        # A schedule has one name, also after a pipeline has lost its stages.
+        object.__setattr__(self, "step", self.step._replace(schedule=self.schedule.name))
 
     def split(self, block: Block) -> Split:
         return split_of(block, self.options_of(block.name).split)
@@ -97,28 +95,49 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        return self.groups["head"][-1].stop
+        return self.stages[-1].stop
 
     def ranks(self, block: Block) -> range:
         """Returns the ranks of the block's stage."""
         return range(self.groups[block.name][0].start, self.groups[block.name][-1].stop)
 
     @cached_property
+    def virtual_stages(self) -> list[VirtualStage]:
+        """These are the model's runs of blocks that have the same ranks, in order."""
+        return [VirtualStage(ranks, list(blocks)) for ranks, blocks in groupby(self.shape.blocks, self.ranks)]
+
+    @cached_property
     def stages(self) -> tuple[range, ...]:
-        """This has each stage's ranks. A layout with no pipeline has one stage."""
+        """This has each stage's ranks once, in order. A layout with no pipeline has one stage."""
         return tuple(self.stage_blocks)
 
     @cached_property
     def stage_blocks(self) -> dict[range, list[Block]]:
-        return {ranks: list(blocks) for ranks, blocks in groupby(self.shape.blocks, self.ranks)}
+        found: dict[range, list[Block]] = {}
+        for ranks, blocks in self.virtual_stages:
+            found.setdefault(ranks, []).extend(blocks)
+        return found
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
-        return tuple(Counter(self.ranks(layer[0]) for layer in self.shape.layers).values())
+        """This counts each virtual stage's layers."""
+        return tuple(len({block.layer for block in blocks} - {None}) for _, blocks in self.virtual_stages)
 
     @cached_property
-    def edges(self) -> list[tuple[int, ...]]:
-        return [(*earlier, *later) for earlier, later in pairwise(self.stages)]
+    def schedule(self) -> Schedule:
+        numbers = {ranks: stage for stage, ranks in enumerate(self.stages)}
+        owners = tuple(numbers[ranks] for ranks, _ in self.virtual_stages)
+        return Schedule(owners, len(owners) > 1 and self.step.schedule == "zero-bubble")
+
+    @cached_property
+    def edges(self) -> dict[tuple[int, int], tuple[int, ...]]:
+        """This has the ranks of each two stages between which tokens pass."""
+        return {(a, b): (*self.stages[a], *self.stages[b]) for a, b in self.schedule.links}
+
+    @property
+    def ties_stages(self) -> bool:
+        """This says whether two stages hold a tied matrix."""
+        return self.shape.tied and self.schedule.owners[-1] > 0
 
     def stage_of(self, rank: int) -> int:
         return next(index for index, ranks in enumerate(self.stages) if rank in ranks)
@@ -129,8 +148,7 @@ class Layout:
     def _users(self, name: str) -> list[Block]:
         """A tied matrix is held in the first stage and in the last, and so are its trained rows."""
         block, param = self.params[name]
-        shared = self.shape.tied and (param.segments or param.token_ids)
-        spans = block.kind == "embed" and shared and len(self.stages) > 1
+        spans = block.kind == "embed" and (param.segments or param.token_ids) and self.ties_stages
         return [block, self.shape.blocks[-1]] if spans else [block]
 
     @cached_property
@@ -233,142 +251,8 @@ class Layout:
         return sum(param.elements(*self.held(name, rank)) for name, (_, param) in self.params.items())
 
 
-def resolve(plan: Plan, shape: ModelShape) -> Layout:
-    """Applies a plan to a model, or refuses it."""
-    origin = plan.origin
-    if plan.tuned_on and plan.tuned_on.model_fingerprint != shape.fingerprint:
-        raise InputError(
-            f"{origin}: was tuned for {plan.model} ({plan.tuned_on.model}), but this model has another shape "
-            f"({shape.summary}). Tune a plan for this model."
-        )
-    shape.require_length(plan.seq_len or 0, origin)
-    if (plan.batch_tokens or plan.placement == "documents") and not shape.built_in:
-        raise InputError(
-            f"{origin}: only a built-in family's documents can be placed freely, as a step sized in tokens needs. "
-            f"{shape.tier_words} Size the step with global_batch, and leave placement out."
-        )
-    chosen: dict[str, BlockPlan] = {}
-    known = [block.name for block in shape.blocks]
-    for pattern, entry in plan.blocks.items():
-        names = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
-        if not names:
-            raise InputError(
-                f"{origin}: the pattern {pattern!r} matches no block. The blocks are embed, layers.I.attn, "
-                f"layers.I.mlp and head, with I from 0 to {shape.blocks[-2].layer}."
-            )
-        chosen.update(dict.fromkeys(names, entry))
-    stages = _stage_ranks(plan, shape)
-    tied = shape.tied and stages["embed"] == stages["head"]
-    if tied and (named := chosen.get("embed") or chosen.get("head")):
-        chosen = {"embed": named, "head": named} | chosen
-
-    usual = plan.default.split
-    if usual != "tp" and not any(usual in block.splits for block in shape.blocks):
-        raise InputError(
-            f"{origin}: default has {split_key(usual)}, which the model cannot take: {_lacking(shape.blocks, usual)}."
-        )
-    whole = plan.default.model_copy(update=dict.fromkeys((*GROUP_KEYS, "exchange")))
-    widest = plan.default.degree or max(map(len, plan.default.listed_groups or [[]]))
-
-    def takes_default(block: Block) -> bool:
-        """A degree of cp that suits the attention may be past a recurrence's units."""
-        too_few = usual == "cp" and block.by_document and widest > block.units
-        return block.units > 1 and usual in block.splits and not too_few
-
-    entries = {b.name: chosen.get(b.name, plan.default if takes_default(b) else whole) for b in shape.blocks}
-    groups: dict[str, Groups] = {}
-    made: dict[object, Groups] = {}  # Blocks that are sharded alike share their groups, which may be thousands.
-    listings = {id(entry): entry.listed_groups for entry in entries.values()}
-    numbers: dict[object, int] = {}
-    numbered = {key: numbers.setdefault(tuple(map(tuple, own or ())), len(numbers)) for key, own in listings.items()}
-    for name, entry in entries.items():
-        key = stages[name], entry.degree, entry.listed_groups is None, numbered[id(entry)]
-        if key not in made:
-            made[key] = _groups(entry, stages[name], f"{origin}: {name}")
-        groups[name] = made[key]
-    options = {name: plan.options_of(entry) for name, entry in entries.items()}
-    for name in ("embed", "head"):  # They save nothing for a backward.
-        offload = tuple(kind for kind in options[name].offload if kind != "activations")
-        options[name] = options[name]._replace(recompute=False, offload=offload)
-    if tied and len({(groups[name], options[name].zero, options[name].offload) for name in ("embed", "head")}) > 1:
-        raise InputError(
-            f"{origin}: embed and head have different groups, zero or offload, but this model ties their weights. "
-            "Give both the same."
-        )
-    for block in shape.blocks:
-        if (largest := max(map(len, groups[block.name]))) > block.units == 1 and shape.table.found:
-            raise InputError(
-                f"{origin}: {block.name} has a group of {largest} ranks, but it cannot be sharded. {shape.tier_words}"
-            )
-        if (split := options[block.name].split) not in block.splits:
-            raise InputError(
-                f"{origin}: {block.name} has {split_key(split)}, which it cannot take: {_lacking([block], split)}. "
-                "Give the block an entry of its own after that pattern, or use default, which leaves such blocks whole."
-            )
-        if split == "ep" and not entries[block.name].exchange:
-            options[block.name] = options[block.name]._replace(split=usual_exchange(block, largest))
-        if not (strategy := split_of(block, options[block.name].split)).takes_chunks(block):
-            options[block.name] = options[block.name]._replace(chunks=1)
-        most, units = strategy.limit(block)
-        if largest > most:
-            raise InputError(
-                f"{origin}: {block.name} has a group of {largest} ranks, but the block has {most} {units}. "
-                f"Use at most {most} ranks a group."
-            )
-    by_rank: dict[str, Any] = {key: tuple(given) for key in BY_RANK if (given := getattr(plan, key))}
-    return Layout(shape, groups, options, plan.step_options, hosts=plan.hosts, **by_rank)
-
-
-def _lacking(blocks: Sequence[Block], split: SplitName) -> str:
-    if split == "cp":
-        has, part = any(block.mixes_sequence for block in blocks), "attention"
-    else:
-        has, part = any(block.top_k for block in blocks), "experts"
-    return f"{split_key(split)} needs the stock {part} of a built-in family" if has else f"it has no {part}"
-
-
-def as_plan(layout: Layout) -> Plan:
-    """Returns the plan that resolves to `layout`. It names every block."""
-
-    @cache
-    def entry(groups: Groups, options: BlockOptions) -> BlockPlan:
-        return BlockPlan.of(len(groups[0]) if len(set(map(len, groups))) == 1 else list(map(list, groups)), options)
-
-    blocks = {name: entry(groups, layout.options_of(name)) for name, groups in layout.groups.items()}
-    stages = [Stage(ranks=list(r), layers=n) for r, n in zip(layout.stages, layout.stage_layers, strict=True)]
-    by_rank: dict[str, Any] = {key: list(given) for key in BY_RANK if (given := getattr(layout, key))}
-    plan = Plan(
-        world_size=layout.world_size,
-        stages=stages if len(stages) > 1 else None,
-        blocks=blocks,
-        **layout.step._asdict(),
-        **by_rank,
-    )
-    return plan.placed(layout.hosts)
-
-
 def stage_ranks(shape: ModelShape, stages: Sequence[tuple[range, int]]) -> dict[str, range]:
     """Maps each block to its stage's ranks, given each stage's ranks and number of layers."""
     by_layer = (ranks for ranks, layers in stages for _ in range(layers))
     inner = {block.name: ranks for layer, ranks in zip(shape.layers, by_layer, strict=True) for block in layer}
     return {"embed": stages[0][0], **inner, "head": stages[-1][0]}
-
-
-def _stage_ranks(plan: Plan, shape: ModelShape) -> dict[str, range]:
-    layers = len(shape.layers)
-    stages = [(range(stage.ranks[0], stage.ranks[-1] + 1), stage.layers) for stage in plan.stages or ()]
-    if stages and (listed := sum(count for _, count in stages)) != layers:
-        raise InputError(f"{plan.origin}: its stages have {listed} layers in all, but the model has {layers}.")
-    if stages[1:] and not shape.pipelines:
-        raise InputError(f"{plan.origin}: has stages, but this model cannot be split between its layers. Use none.")
-    return stage_ranks(shape, stages or [(range(plan.world_size), layers)])
-
-
-def _groups(entry: BlockPlan, ranks: range, origin: str) -> Groups:
-    if (listed := entry.listed_groups) is not None:  # One entry may serve several stages.
-        entry = BlockPlan(groups=[group for group in listed if any(r in ranks for r in group)] or listed)
-    if fault := entry.fault(ranks, f"the {counted(len(ranks), 'rank')} of its stage"):
-        raise InputError(f"{origin} {fault}")
-    if entry.groups is not None:
-        return tuple(range(group[0], group[-1] + 1) for group in entry.groups)
-    return partition(ranks, len(ranks) // (entry.degree or 1))

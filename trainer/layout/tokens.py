@@ -65,12 +65,10 @@ def token_shards(layout: Layout, rows: int, seq_len: int) -> TokenShards:
     return shard_tokens(attention_groups(layout), rows, seq_len, layout.shares)
 
 
-def edge_transfers(layout: Layout, edge: int, rows: int, seq_len: int, backward: bool) -> list[Transfer]:
-    """Says who sends which tokens to whom, from a stage to the next or back."""
-    owned = token_shards(layout, rows, seq_len).owned
-    stages = layout.stages[edge : edge + 2]
-    ends = [[(part,) if rank in ranks and part else () for rank, part in enumerate(owned)] for ranks in stages]
-    return transfers(*ends[:: -1 if backward else 1])
+def edge_transfers(layout: Layout, stages: tuple[int, int], rows: int, seq_len: int) -> list[Transfer]:
+    """Says who sends which tokens to whom, from the first of these stages to the second."""
+    owned, ends = token_shards(layout, rows, seq_len).owned, (layout.stages[stage] for stage in stages)
+    return transfers(*([(part,) if rank in own and part else () for rank, part in enumerate(owned)] for own in ends))
 
 
 def rows_needed(layout: Layout, rank: int, rows: int, seq_len: int) -> list[int]:

@@ -12,9 +12,9 @@ Link = tuple[int, int]  # Two ranks, the lower first.
 def link_elements(layout: Layout, rows: int, seq_len: int) -> Counter[Link]:
     rings, meshes = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
     for collective in step_order(layout, rows, seq_len):
-        if collective.op == "send_recv":  # It is put down to the link between the two stages' neighbouring ranks.
-            meeting = layout.stages[layout.stage_of(collective.ranks[0])].stop
-            rings[meeting - 1, meeting] += collective.elements
+        if collective.op == "send_recv":  # It is put down to the link between the two stages' nearest ranks.
+            earlier, later = (layout.stages[layout.stage_of(collective.ranks[end])] for end in (0, -1))
+            rings[earlier[-1], later[0]] += collective.elements
         elif collective.op == "all_to_all":
             meshes[collective.ranks] += collective.elements
         else:

@@ -60,3 +60,8 @@ def output_of(result: Any) -> Tensor:
 
 def as_result(output: Tensor, returns: int) -> Any:
     return (output, *[None] * (returns - 1)) if returns else output
+
+
+def base_of(model: Any) -> Any:
+    """Returns the model inside peft's wrapper, if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -8,8 +8,9 @@ from functools import cache, cached_property, lru_cache
 from itertools import groupby
 
 from trainer.layout.ranges import Groups, partition
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.shape import ModelShape
-from trainer.layout.shards import Layout, as_plan, resolve
+from trainer.layout.shards import Layout
 from trainer.layout.traffic import Link, link_elements
 from trainer.plan import Plan, split_key
 
@@ -148,7 +149,7 @@ def degrees_in_words(layout: Layout) -> str:
     words = {kind: " or ".join(degrees) for kind, degrees in by_kind.items()}
     shown = [f"degree {words['embed']}"] if len(set(words.values())) == 1 else [" ".join(w) for w in words.items()]
     if len(layout.stages) > 1:
-        shown.append(f"{len(layout.stages)} stages")
+        shown += filter(None, (f"{len(layout.stages)} stages", layout.step.schedule))
     if zero := layout.having("zero"):
         shown.append(f"ZeRO-{max(zero.values())}")
     shown += ["offloading"] * bool(layout.having("offload"))

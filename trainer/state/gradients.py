@@ -1,5 +1,7 @@
 """One rule syncs all gradients: an element's gradient is the sum over the ranks that hold it."""
 
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +18,10 @@ from trainer.private.pytorch import copy_each, norm_each, zero_each
 class WeightGradients:
     """Tracks the gradients that matmuls write outside autograd. A step's first overwrites, so none needs clearing."""
 
-    def __init__(self) -> None:
+    def __init__(self, deferring: bool = False) -> None:
+        """If it is `deferring`, a backward leaves the layers' matmuls to catch_up(), and they keep their operands."""
+        self._deferring, self._unfiled = deferring, list[Callable[[], None]]()
+        self._deferred: dict[str, deque[list[Callable[[], None]]]] = {}  # By block, and then by micro-batch.
         self.weights: set[Tensor] = set()  # Their gradients get a product before anything else.
         self.unwritten: set[Tensor] = set()
 
@@ -28,6 +33,29 @@ class WeightGradients:
         first = weight in self.unwritten
         self.unwritten.discard(weight)
         return grad, first
+
+    def submit(self, matmul: Callable[[], None]) -> None:
+        if self._deferring:
+            self._unfiled.append(matmul)
+        else:
+            matmul()
+
+    def end_backward(self, block: str) -> None:
+        if self._deferring:
+            self._deferred.setdefault(block, deque()).append(self._unfiled)
+            self._unfiled = []
+
+    @torch.no_grad()
+    def catch_up(self, blocks: Iterable[str], ended: Callable[[str], None]) -> None:
+        """Runs the matmuls that the earliest backward has left, for each of these blocks in turn."""
+        for block in blocks:
+            matmuls = self._deferred[block].popleft()
+            while matmuls:
+                matmuls.pop(0)()
+            ended(block)
+
+    def drop_deferred(self) -> None:
+        self._unfiled, self._deferred = [], {}
 
 
 @dataclass

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from trainer.errors import InputError
 from trainer.layout.chunks import of_whole_sequences
+from trainer.layout.resolving import as_plan
 from trainer.layout.shape import Block
-from trainer.layout.shards import Layout, as_plan
+from trainer.layout.shards import Layout
 from trainer.layout.tokens import token_shards
 from trainer.models.lora.quantized import with_formats
 from trainer.plan import Plan
@@ -86,11 +87,13 @@ def plan_cases(plan: Plan, layout: Layout, limit_bytes: int, most_bytes: int) ->
             sets[-1].append(layer)
         else:
             sets.append([layer])
-    firsts = {layout.ranks(block): block.layer or 0 for block in reversed(layout.shape.layer_blocks)}
+    # Each stage needs a layer where it first comes, and so does the head's virtual stage.
+    owners = layout.schedule.owners
+    needed_in = {*map(owners.index, range(len(layout.stages))), len(owners) - 1}
+    spans = [sorted({b.layer for b in layout.virtual_stages[v].blocks if b.layer is not None}) for v in needed_in]
 
     def in_every_stage(layers: list[int]) -> tuple[int, ...]:
-        covered = {layout.ranks(block) for block in layout.shape.blocks if block.layer in layers}
-        return tuple(sorted([*layers, *(layer for ranks, layer in firsts.items() if ranks not in covered)]))
+        return tuple(sorted([*layers, *(span[0] for span in spans if span and not set(span).intersection(layers))]))
 
     cases = list(map(whole.keeping, dict.fromkeys(map(in_every_stage, sets))))
     if (needed := max(case.needed_bytes for case in cases)) > most_bytes:

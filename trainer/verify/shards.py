@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from trainer.errors import InputError, RunError
 from trainer.layout.ranges import partition
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.shape import Block, ModelShape
-from trainer.layout.shards import PLAIN, Layout, as_plan, resolve, stage_ranks
+from trainer.layout.shards import PLAIN, Layout, stage_ranks
 from trainer.layout.splits import split_of
 from trainer.models.configs import on_meta
 from trainer.models.describe import describe
 from trainer.models.parts import text_config
 from trainer.models.source import ModelSource
-from trainer.plan import BlockOptions, Plan, StepOptions
+from trainer.plan import BlockOptions, Plan, ScheduleName, StepOptions
 from trainer.verify.cases import Case, plan_cases
 from trainer.verify.check import Verification, check, check_by
 from trainer.verify.shrink import shrunken
@@ -30,16 +31,17 @@ class BlockSharding(NamedTuple):
     degree: int
     even: bool
     options: BlockOptions
-    staged: bool
+    schedule: ScheduleName | None  # It is None with no pipeline.
 
 
-WHOLE = BlockSharding(1, True, PLAIN, False)
+WHOLE = BlockSharding(1, True, PLAIN, None)
 
 
 def _sharding(layout: Layout, block: Block) -> BlockSharding:
     sizes, options = set(map(len, layout.groups[block.name])), layout.options_of(block.name)
     options = options._replace(chunks=min(options.chunks, 2))
-    return BlockSharding(max(sizes), len(sizes) == 1, options, len(layout.stages) > 1)
+    schedule = layout.step.schedule or "1f1b"
+    return BlockSharding(max(sizes), len(sizes) == 1, options, schedule if layout.stages[1:] else None)
 
 
 def _shardings(layout: Layout) -> dict[str, list[BlockSharding]]:
@@ -129,11 +131,14 @@ def _case(shape: ModelShape, real: Layout, shardings: dict[str, BlockSharding]) 
     world, layers, stages = real.world_size, len(shape.layers), real.stages
     middle = stages[len(stages) // 2].start
     halves = [(range(middle), layers // 2), (range(middle, world), layers - layers // 2)]
+    if real.schedule.interleaved:
+        counts = map(len, partition(range(layers), min(layers, 4)))
+        halves = [(halves[virtual % 2][0], count) for virtual, count in enumerate(counts)]
     ranks = stage_ranks(shape, halves if middle and layers > 1 else [(range(world), layers)])
     groups, options = {}, {}
     for block in shape.blocks:
         sharding, own = shardings.get(real.shape.class_of.get(block.name, ""), WHOLE), ranks[block.name]
         degree = min(sharding.degree, split_of(block, sharding.options.split).limit(block)[0])
         groups[block.name], options[block.name] = partition(own, -(-len(own) // degree)), sharding.options
-    layout = Layout(shape, groups, options, StepOptions(micro_batches=2, compile=False))
+    layout = Layout(shape, groups, options, StepOptions(micro_batches=2, compile=False, schedule=real.step.schedule))
     return Case(layout, 4 * world + 1, min(SEQ_LEN, shape.max_positions or SEQ_LEN))

@@ -14,7 +14,7 @@ from autotune.export.torchtitan import TORCHTITAN
 from autotune.planner.space import WHOLE
 from trainer.errors import InputError, RunError
 from trainer.files import require_replaceable, require_writable, write_text
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.prepare import model_of

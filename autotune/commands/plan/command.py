@@ -6,11 +6,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 from autotune.cost.figures import figures, mesh_words
 from autotune.cost.hardware import PlannedCluster
+from autotune.cost.ranges import range_words
 from autotune.planner.length import fitted_length, fitted_rows, memory_holds, sized_in_tokens
 from autotune.planner.planner import MIXING, SPANNING, Candidate, Planner
 from autotune.planner.shortfall import four_bit_words, shortfall_words
@@ -19,7 +21,8 @@ from autotune.report.display import Display
 from profiles.data.sample import open_sample
 from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
-from trainer.layout.shards import Layout, as_plan
+from trainer.layout.resolving import as_plan
+from trainer.layout.shards import Layout
 from trainer.models.source import find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
 from trainer.run.config.data import with_added_tokens
@@ -106,8 +109,11 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
         )
 
     hosts, alike = cluster.hosts(world_size), not (limits.unequal or cluster.mixed)
+    planner = planner_on(world_size)
+    display.report(f"Predicting a plan for {source.name} ({source.shape.summary})")
+    display.report(f"on {cluster.words(world_size)},\nat {size.words}. Nothing is run.\n{source.shape.tier_words}\n")
     with display.busy("Planning"):
-        found = (planner := planner_on(world_size)).candidates(SHOWN, (is_standard, is_uniform))
+        found = planner.candidates(SHOWN, (is_standard, is_uniform))
     if not found:
         words = [
             f"{source.name} is predicted not to fit on {cluster.words(world_size)}, at {seq_len} tokens a sequence and "
@@ -131,8 +137,6 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     require_writable(out.parent)
     write_record(out, _short(layout).model_copy(update=job | {"predicted": predicted, "alternatives": others or None}))
 
-    display.report(f"A predicted plan for {source.name} ({source.shape.summary})\n{source.shape.tier_words}")
-    display.report(f"on {predicted.hardware},\nat {size.words}. Nothing was run.\n")
     if data:
         display.report(f"It is priced for {data.words}.\n")
     if first.strategy.uniform:
@@ -140,7 +144,7 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
     else:
         display.picture(first.strategy)
     display.report("\n".join([f"  {mesh_words(layout)}\n", *words]))
-    display.report(f"It fits even if that memory is {cluster.memory_error:.0%} short, which is about its error.")
+    display.report(f"It leaves {cluster.memory_error:.0%} of headroom in memory.")
     roomier = [] if first.strategy.uniform else planner.candidates(0, [is_uniform], limit_bytes=limits.most)
     display.report("\n".join(_choice_words(best, found, roomier)))
     if alike and world_size > cluster.node_size and (idle := world_size % cluster.node_size):
@@ -150,7 +154,8 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
                 f"Whole hosts are predicted to be faster: {format_seconds(fewer.time_s)} a step at the same batch, "
                 f"with --world-size {world_size - idle}."
             )
-    if lines := [f"  {format_seconds(other.time_s):>10}  {other.strategy.words}" for other in best[1:]]:
+    within = partial(range_words, within=cluster.ranges(source, world_size).time, words=format_seconds)
+    if lines := [f"  {format_seconds(c.time_s):>10} ({within(c.time_s)})  {c.strategy.words}" for c in best[1:]]:
         display.report("\n".join(["\nAlternatives, fastest first:", *lines]))
     if world_size <= MOST_LISTED:
         display.report(f"\nSaved to {out}. On such a cluster, `autotune run --start-from` with it tries these first.")

@@ -3,7 +3,7 @@
 from autotune.cost.figures import figures, mesh_words, model_to_predict
 from autotune.cost.hardware import PlannedCluster
 from autotune.report.display import Display
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.plan import Plan
 from trainer.run.config.settings import Settings
 

@@ -18,7 +18,13 @@ predicted_peak_memory_bytes start_s reason log zero compile stages pruned_step_t
 energy_per_token_j throttled light""".split()  # noqa: SIM905
 LAST = ("situation", "timed_steps", "confirmed_step_time_s", "winner", "standard")  # In a CSV these come last.
 UNLISTED = ("params", "strategy", "stored_strategy", "turns")
-LISTS = {"recompute": " ", "light": " ", "stages": " ", "throttled": ", "}  # A CSV cell joins a list by this.
+LISTS = {
+    "recompute": " ",
+    "light": " ",
+    "stages": " ",
+    "owners": " ",
+    "throttled": ", ",
+}  # A CSV cell joins a list by this.
 
 
 def _by_block(frame: pd.DataFrame, option: str) -> pd.DataFrame:
@@ -33,6 +39,7 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
     trials = [trial for trial in found.trials if trial.state != "running" or form == "table"]
     listed = [vars(trial) | trial.stored_strategy for trial in trials]
     names = (*COLUMNS, *(field.name for field in fields(TrialRecord)), *BlockOptions._fields, *StepOptions._fields)
+    names += ("owners",)
     frame = pd.DataFrame(listed, columns=[name for name in dict.fromkeys(names) if name not in UNLISTED], dtype=object)
     frame["confirmed_step_time_s"] = [found.confirmed_s.get(trial.number) for trial in trials]
     frame["winner"] = [trial is found.winner for trial in trials]
@@ -47,11 +54,10 @@ def render_trials(folder: Path, form: str, storage: str | None = None) -> str:
         lists = {name: [joint.join(map(str, cell or ())) for cell in frame[name]] for name, joint in LISTS.items()}
         lists |= {name: list(map(as_cell, lists.get(name, frame[name]))) for name in ("reason", "log", "throttled")}
         last = pd.DataFrame({name: frame.pop(name) for name in LAST})
+        frame = frame.assign(**lists)
+        pipeline = pd.DataFrame({name: frame.pop(name) for name in ("schedule", "owners")})
         return (
-            frame.assign(**lists)
-            .join([degrees, zero, laps, splits, chunks, last, offload])
-            .to_csv(index=False)
-            .rstrip("\n")
+            frame.join([degrees, zero, laps, splits, chunks, last, offload, pipeline]).to_csv(index=False).rstrip("\n")
         )
     if not trials:
         return "No trial has started yet."

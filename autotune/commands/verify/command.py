@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autotune.job import inspect_hardware, scratch_log
 from autotune.report.display import Display
 from profiles.devices import usable_memory_bytes
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.limits import MemoryLimits, parse_limits
 from trainer.plan import Plan, load_plan
 from trainer.run.config.prepare import model_for

@@ -14,8 +14,8 @@ from trainer import Plan, load_plan
 from trainer.blocks.block import ShardedBlock
 from trainer.engine.model import ShardedModel
 from trainer.layout import order
+from trainer.layout.resolving import resolve
 from trainer.layout.shape import Param
-from trainer.layout.shards import resolve
 from trainer.models.source import find_model
 from trainer.verify import check, compare
 from trainer.verify.cases import plan_cases

@@ -26,7 +26,7 @@ from tests.autotune.ideal import ideal_profile
 from tests.autotune.tuner.test_interruptions import alive, until
 from tests.tiny import make_model, write_config
 from trainer import InputError, Plan, load_plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.describe import describe
 from trainer.resilience.fallback import shrunk
 from trainer.run.records import journal

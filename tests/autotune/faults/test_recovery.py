@@ -80,6 +80,15 @@ def test_a_pipeline_loses_a_rank_of_each_stage_and_then_a_whole_stage(train):
     train.assert_undisturbed()
 
 
+@pytest.mark.parametrize(("schedule", "layers"), [("interleaved", [0, 1, 1, 0]), ("zero-bubble", [1, 1])])
+def test_a_killed_rank_is_survived_under_each_schedule(train, schedule, layers):
+    stages = [{"ranks": [[0, 1], [2, 3]][n % 2], "layers": own} for n, own in enumerate(layers)]
+    plan = {"world_size": 4, "micro_batches": 3, "stages": stages, "schedule": schedule}
+    ended = train(plan, 12, faults=[Fault(3, "backward", 3), Fault(8, "forward", 0)])
+    assert ended.status == 0 and ended.err.count(f"{schedule}), from the survivors") == 2 and world_sizes()[-1] == 2
+    train.assert_undisturbed()
+
+
 def test_chaos(train, monkeypatch):
     monkeypatch.setitem(policy.CONNECT_S, "cpu", 3)  # Only this ends the wait for a peer that dies as it connects.
     points = [*IN_A_STEP, *IN_A_RECOVERY]

@@ -22,7 +22,7 @@ from autotune.strategy import BlockStrategy
 from autotune.study.record import Study
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.source import find_model
 from trainer.units import format_bytes, format_seconds
 

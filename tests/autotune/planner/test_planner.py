@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from autotune.cost.figures import by_formula, predict_layout
+from autotune.cost.gpu.kernels import matmul_s
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel
-from autotune.cost.roofline import matmul_s
 from autotune.planner.planner import MIXING, SPANNING, Planner
 from autotune.planner.space import is_standard, is_uniform
 from autotune.strategy import Strategy
@@ -22,7 +22,7 @@ from profiles.known import KNOWN
 from profiles.nccl_tests import read_logs
 from tests.public import DATA
 from trainer import InputError, Plan, load_plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
@@ -200,7 +200,11 @@ def test_a_fit_far_outside_its_data_gets_a_warning_and_a_range(cli):
         job = {"model": str(MODELS / "llama-8b.json"), "world_size": world_size, "zero": 3}
         Path("p.json").write_text(json.dumps(job | {"seq_len": 4096, "global_batch": world_size}))
         ended, far = cli("predict", "--plan", "p.json", "--hardware", "h100-sxm"), world_size == 2048
-        assert ("measured on at most 80 ranks" in ended.err) == ("Predicted range" in ended.out) == far
+        assert (
+            ("measured on at most 80 ranks" in ended.err)
+            == ("more ranks than were measured" in " ".join(ended.out.split()))
+            == far
+        )
     found = json.loads(cli("predict", "--plan", "p.json", "--hardware", "h100-sxm", "--json").out)
     assert 1.5 < found["step_time_at_most_s"] / found["step_time_s"] < 2.7
     measured = max(sample["ranks"] for sample in json.loads(LINKS.read_text())["collectives"])

@@ -15,7 +15,7 @@ from benchmarks.report import MODELS
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
 from trainer import Plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
 from trainer.models.source import find_model

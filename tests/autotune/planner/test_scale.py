@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from autotune.commands.plan.command import smallest_world
 from autotune.cost.figures import predict_layout
+from autotune.cost.gpu.arithmetic import Arithmetic
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import CostModel
-from autotune.cost.roofline import Arithmetic
 from autotune.planner.planner import Planner
 from autotune.planner.solver import Solver
 from autotune.planner.space import Space
@@ -23,7 +23,7 @@ from autotune.strategy import Strategy
 from autotune.study.record import Study
 from tests.tiny import write_config
 from trainer import Plan, load_plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
@@ -88,7 +88,7 @@ def test_no_plan_of_the_whole_world_beats_the_planners(source, limit_bytes):
     space, model = Space(source.shape, 4, 16, hosts=topology.hosts), CostModel(topology, source.shape, 16, 512)
     by_hand = product(space.uniform(), [(), (2, 2), (3, 1), (1, 1, 1, 1)], (1, 2, 4, 8, 16))
     known = [replace(plan, stages=stages).with_step(micro_batches=n) for plan, stages, n in by_hand]
-    known = [plan for plan in known if plan.tp["embed"] * len(plan.stages) <= 4]
+    known = [plan for plan in known if plan.tp["embed"] * plan.pp <= 4]
     predicted = (model.predict(space.layout(plan)) for plan in (Solver(space, model).fastest(limit_bytes, {}), *known))
     found = Planner(topology, source.shape, 16, 512, limit_bytes).candidates(100)
     assert max(each.prediction.peak_memory_bytes for each in found) <= limit_bytes

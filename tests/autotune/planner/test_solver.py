@@ -19,7 +19,7 @@ from autotune.tuner.parameters import parameters
 from tests.autotune.ideal import BYTES_PER_S, ideal_profile
 from tests.tiny import make_model
 from trainer.layout.order import step_order
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.describe import describe
 
 SHAPE = describe(make_model(num_hidden_layers=6, vocab_size=2000, tie_word_embeddings=True))

@@ -29,7 +29,7 @@ from tests.tiny import make_model, write_config
 from tests.todays import make_todays
 from trainer import InputError, Plan, load_plan
 from trainer.layout.order import step_order
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.describe import describe
 from trainer.models.source import find_model
 from trainer.plan import Measured

@@ -29,7 +29,7 @@ from autotune.planner.space import Space
 from autotune.study.record import Study
 from autotune.study.winner import winning_trial
 from trainer import Plan
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.source import find_model
 from trainer.plan import Measured
 

@@ -15,7 +15,7 @@ from tests.tiny import write_config
 from trainer import Family, InputError, Plan, RunError, load_plan
 from trainer.checkpoint.format import list_checkpoints
 from trainer.families import FAMILIES
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 from trainer.verify import check, shards
 

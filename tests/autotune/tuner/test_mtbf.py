@@ -26,7 +26,7 @@ from profiles import speeds
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
 from trainer import Plan, load_plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.layout.tokens import token_shards
 from trainer.limits import MemoryLimits
 from trainer.models.describe import describe

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from autotune import tune
+from autotune.cost.gpu.arithmetic import Arithmetic
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
-from autotune.cost.roofline import Arithmetic
 from autotune.study.record import Study
 from autotune.tuner import resilience, trial
 from benchmarks.faults.chaos import read_lines

@@ -54,9 +54,7 @@ def test_the_plan_is_the_confirmed_winner(searched):
     assert measured.step_time_s == pytest.approx(Standings(turns).time_s(measured.trial)) and measured.rounds >= 2
     assert measured.step_time_s <= min(measured.best_uniform_step_time_s, measured.best_standard_step_time_s) * 1.000001
     assert measured.trial in (measured.best_standard_trial, measured.best_custom_trial)
-    assert all(t.params["stages"] == (len(t.strategy.stages) or 1) for t in trials), (
-        "the sampler has set the parameters"
-    )
+    assert all(t.params["stages"] == t.strategy.pp for t in trials), "the sampler has set the parameters"
 
 
 def test_memory_is_predicted_from_the_profile(searched):

@@ -24,7 +24,7 @@ from tests.tiny import write_config
 from trainer import Plan, load_plan
 from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.engine import Engine
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 from trainer.resilience import congestion
 from trainer.run.controller import plans, policy, recovery

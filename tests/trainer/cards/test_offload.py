@@ -11,7 +11,7 @@ from tests.trainer.cards.plans import KINDS, offloading_plans
 from tests.trainer.reference import adamw, assert_same_state, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer
 from trainer.checkpoint import save
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.describe import describe
 from trainer.state import activations
 

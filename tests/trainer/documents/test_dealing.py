@@ -12,7 +12,7 @@ from trainer import Plan
 from trainer.layout.documents.dealing import LEAST_PART, MOST_TOKENS, SLACK, TOLERANCE
 from trainer.layout.documents.step import Placer, exchanging_pools
 from trainer.layout.documents.work import Documents
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.source import find_model
 
 LENGTHS = st.lists(st.integers(1, 300) | st.integers(1, 40_000), min_size=1, max_size=80)

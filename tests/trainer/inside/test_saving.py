@@ -87,6 +87,24 @@ def test_callbacks_see_the_weights_and_early_stopping_ends_with_the_best(on_rank
     on_ranks(2, with_callbacks, save_model(tmp_path / "base"), tmp_path / "out")
 
 
+def unforeseen(worker, model, out):
+    as_launched(worker)
+
+    class Norming(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            assert weight.shape == (263, 36) and weight.requires_grad
+            weight.norm()
+
+    trainer = make_trainer(with_plan(stock_class("SFT"), PLANS[1]), "SFT", model, out, extra={"callbacks": [Norming()]})
+    weight = trainer.model.lm_head.weight
+    with pytest.raises(RunError, match="gather_weights"):
+        trainer.train()
+
+
+def test_a_callback_that_reaches_the_weights_in_another_way_gets_an_error_and_never_nan(on_ranks, tmp_path):
+    on_ranks(1, unforeseen, save_model(tmp_path / "base"), tmp_path / "out")
+
+
 def interrupted(worker, model, out):
     as_launched(worker)
 
@@ -123,7 +141,7 @@ def to_vllm(worker, model, out):
         sent.append({})
         for name, weight in sender._iter_named_params():
             sent[-1][name] = weight.clone()
-            whole.append(sum(not each.isnan().any() for each in trained))
+            whole.append(sum(each.is_contiguous() for each in trained))
 
     class Sending(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):

@@ -16,7 +16,7 @@ from tests.trainer.api.test_own_loop import descend, one_process
 from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_process, sgd
 from trainer import InputError, Plan, Trainer, register_family
 from trainer.families import FAMILIES
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.configs import on_meta, read_model
 from trainer.models.describe import describe
 from trainer.verify.infer import candidates

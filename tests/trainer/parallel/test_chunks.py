@@ -21,8 +21,8 @@ from trainer.blocks.attention import visibility
 from trainer.blocks.attention.inputs import for_part
 from trainer.families import FAMILIES
 from trainer.layout.chunks import chunk_counts, of_whole_sequences, shared_out
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.shape import Block, Kernel
-from trainer.layout.shards import as_plan, resolve
 from trainer.layout.splits import CONTEXT_PARALLEL, base
 from trainer.models.describe import describe
 from trainer.plan import MAX_CHUNKS, RECOMPUTATIONS

@@ -18,7 +18,7 @@ from trainer.engine.engine import Engine
 from trainer.engine.start import ModelObject
 from trainer.layout.placement import partners
 from trainer.layout.ranges import pieces
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.splits.base import shard_width
 from trainer.models.describe import describe
 from trainer.run.config.settings import Settings

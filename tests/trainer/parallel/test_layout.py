@@ -12,8 +12,8 @@ from tests.tiny import make_model, random_groups, random_plan
 from trainer import InputError, Plan
 from trainer.layout import order
 from trainer.layout.ranges import local_offset, partition
+from trainer.layout.resolving import resolve
 from trainer.layout.shape import Block, Param, Segment
-from trainer.layout.shards import resolve
 from trainer.layout.splits import SPLITS
 from trainer.layout.tokens import micro_batch_rows, micro_batch_sizes, rows_needed, shard_tokens
 from trainer.layout.transfers import on_rank_zero, transfers

@@ -18,7 +18,7 @@ from trainer.blocks import grouped, matrix
 from trainer.blocks.attention import visibility
 from trainer.engine.engine import Engine
 from trainer.layout import order
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.splits import base
 from trainer.layout.traffic import link_elements
 from trainer.models.describe import describe

@@ -14,7 +14,7 @@ from tests.trainer.cards.plans import with_offload
 from tests.trainer.reference import assert_close
 from trainer import InputError, MuonAdamW, Plan, Trainer
 from trainer.layout.muon import muon_waves
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.describe import describe
 from trainer.verify.compare import stock_loss
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.tiny import make_model
 from trainer import Plan
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.describe import describe
 from trainer.resilience.assignment import RankAssignment, domains_of
 from trainer.resilience.fallback import shrunk

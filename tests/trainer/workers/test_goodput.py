@@ -14,7 +14,7 @@ from tests.tiny import make_model, random_plan
 from trainer import InputError, Plan
 from trainer.files import parse_record, write_record
 from trainer.layout.balance import Loads
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.tokens import attention_groups, token_shards
 from trainer.layout.traffic import link_elements
 from trainer.layout.transfers import transfers

@@ -17,7 +17,6 @@ from torch.nn.attention.flex_attention import BlockMask
 from trainer.batch import Batch
 from trainer.blocks.attention.flex import block_mask
 from trainer.comm.world import has_bf16, upload
-from trainer.data.packing import IGNORED
 from trainer.private.pytorch import mark_rows_dynamic
 
 TILE = {"cpu": 128, "cuda": 512}
@@ -56,7 +55,7 @@ class Visibility:
         if batch.mask is not None:
             before_RS = F.pad((batch.mask != 0).cumsum(1), (1, 0))
             blind_RS = before_RS[:, 1:] == before_RS.gather(1, first_RS)
-            self.blind_RS = upload(blind_RS, device) if (blind_RS & (batch.targets != IGNORED)).any() else None
+            self.blind_RS = upload(blind_RS, device) if (blind_RS & batch.scored).any() else None
         self.has_holes = self._keys_RS is not None
         self.causal = not (capped or sinks or before or first_RS.any() or self.has_holes) and self.blind_RS is None
 
@@ -138,7 +137,7 @@ def _documents(batch: Batch, capped: bool) -> tuple[Tensor, Tensor | None]:
     real_RS = batch.mask != 0
     count_RS = real_RS.cumsum(1)
     after_gap_RS = (~real_RS & (count_RS > 0)).cumsum(1) > 0
-    if capped or (after_gap_RS & (real_RS | (batch.targets != IGNORED))).any():
+    if capped or (after_gap_RS & (real_RS | batch.scored)).any():
         return starts_RS, real_RS
     # Padding on the left is a document of its own. That on the right comes after every token that counts.
     return starts_RS | (real_RS & (count_RS == 1)), None

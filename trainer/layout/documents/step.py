@@ -46,9 +46,9 @@ def exchanging_pools(layout: Layout) -> list[range]:
     return [range(pool[0].start, pool[-1].stop) for pool in pools if pool[1:]]
 
 
-def crossing_pairs(layout: Layout, edge: int) -> set[tuple[int, int]]:
+def crossing_pairs(layout: Layout, edge: tuple[int, int]) -> set[tuple[int, int]]:
     """Lists the ranks of two neighbouring stages between which placed documents usually travel."""
-    earlier, later = stages = layout.stages[edge : edge + 2]
+    earlier, later = stages = [layout.stages[stage] for stage in edge]
     if not layout.places:
         return set()
     sizes = ([list(map(len, pool)) for pool in stage_pools(layout, ranks)] for ranks in stages)

@@ -11,6 +11,7 @@ from trainer.models.lora.experts import ExpertAdapter, attach_to_experts, routed
 from trainer.models.lora.peft_form import FACTORS, by_expert
 from trainer.models.lora.projections import attach, projections
 from trainer.models.lora.token_rows import attach_rows
+from trainer.models.parts import base_of
 from trainer.private.pytorch import hooks_of
 
 # The options that only decide where the adapters are, their scale and dropout, their start, and what else is trained.
@@ -36,7 +37,7 @@ def from_peft(model: Any) -> Any:
         raise InputError(f"The model has the adapters {list(configs)}, and the trainer takes one. Delete the others.")
     ((name, config),) = configs.items()
     require_understood(config)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     stock = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
     del stock.peft_config
     stock.disable_input_require_grads()  # Its hook may be on one of the wrappers that go.

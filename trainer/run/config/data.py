@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 from trainer.batch import Batch, read_batch
-from trainer.data.batches import Batches, StepRows
+from trainer.data.batches import SCANNED_TOKENS, Batches, StepRows
 from trainer.data.corpus import Bar, Corpus, DataOptions, Tokens, is_text, open_data, tokenized
 from trainer.data.documents import DocumentBatches, DocumentOrder, index_documents
 from trainer.data.held_out import truly_held_out
@@ -31,7 +31,6 @@ from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize
 
 NO_DATA = "random tokens"
-SCANNED_TOKENS = 2**22
 
 
 class HeldOut(NamedTuple):

@@ -15,7 +15,7 @@ from trainer.checkpoint.format import Index, list_checkpoints, set_aside_after
 from trainer.data.corpus import Bar, no_bar
 from trainer.errors import InputError
 from trainer.files import WRITING, claim_folder, is_claimed, nearest_existing
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.models.balancing import unbalanced_refusal
 from trainer.models.files.special_ids import special_ids
 from trainer.models.files.tokenizer_files import require_meant_tokenizer

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from trainer.layout.shards import Layout, resolve
+from trainer.layout.resolving import resolve
+from trainer.layout.shards import Layout
 from trainer.layout.tokens import micro_batch_rows, token_shards
 from trainer.layout.traffic import Link
 from trainer.plan import Plan

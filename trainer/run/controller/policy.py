@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trainer.errors import InputError, NotFinite, RunError
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.layout.traffic import Link
 from trainer.plan import Plan
 from trainer.resilience.fallback import degrees_in_words

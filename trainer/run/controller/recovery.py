@@ -17,7 +17,7 @@ from trainer.checks.arguments import is_unproved
 from trainer.comm.world import weight_bytes
 from trainer.errors import NotFinite, RunError, one_line
 from trainer.files import write_text
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.resilience.fallback import Adviser, Fallbacks
 from trainer.run.config.prepare import TrainingJob
 from trainer.run.controller import orders

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.plan import Plan
 from trainer.resilience.assignment import RankAssignment
 from trainer.resilience.congestion import Congestion

@@ -26,7 +26,7 @@ from trainer.data.checked import DataChanged
 from trainer.data.order import random_batches
 from trainer.engine.engine import Commit, Engine, StepResult
 from trainer.errors import InputError, NotFinite, RunError
-from trainer.layout.shards import resolve
+from trainer.layout.resolving import resolve
 from trainer.layout.tokens import rows_needed
 from trainer.run import protocol
 from trainer.run.config.data import as_batch

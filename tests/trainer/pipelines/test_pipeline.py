@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,8 +13,7 @@ from tests.trainer.reference import adamw, assert_close, assert_trains_like_one_
 from trainer import InputError, Plan, Trainer
 from trainer.layout import order
 from trainer.layout.actions import RunPass, StateAction, block_tally, step_actions
-from trainer.layout.schedule import Compute, in_flight, program
-from trainer.layout.shards import as_plan, resolve
+from trainer.layout.resolving import as_plan, resolve
 from trainer.models.describe import describe
 from trainer.resilience.fallback import shrunk
 
@@ -23,24 +21,11 @@ SHAPE = describe(make_model(num_hidden_layers=4, tie_word_embeddings=True))
 TWO = [{"ranks": [0, 1], "layers": 3}, {"ranks": [2], "layers": 1}]
 
 
-@given(st.integers(1, 9), st.integers(1, 12))
-def test_the_schedule_never_deadlocks_and_bounds_what_is_in_flight(stages, parts):
-    training, evaluating = ([program(stage, stages, parts, both) for stage in range(stages)] for both in (True, False))
-    runs = [(stage, action) for stage, action in order.interleaved(training) if isinstance(action, Compute)]
-    for part in range(parts):
-        path = [(stage, run.phase) for stage, run in runs if run.part == part]
-        assert path == [(s, "forward") for s in range(stages)] + [(s, "backward") for s in reversed(range(stages))]
-    for stage in range(stages):
-        steps = [1 if a.phase == "forward" else -1 for a in program(stage, stages, parts) if isinstance(a, Compute)]
-        assert torch.tensor(steps).cumsum(0).max() == in_flight(stage, stages, parts)
-    assert sum(isinstance(action, Compute) for _, action in order.interleaved(evaluating)) == stages * parts
-
-
 def flattened(actions):
     for action in actions:
         if isinstance(action, RunPass):
             for name, (before, after) in action.blocks.items():
-                yield from (*before, StateAction(action.phase, name), *after)
+                yield from (*before, StateAction(action.compute.work, name), *after)
         elif isinstance(action, StateAction):
             yield action
 

@@ -1,0 +1,1 @@
+"""The costs on a known GPU, which need no profile. See docs/prediction.md."""

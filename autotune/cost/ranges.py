@@ -1,0 +1,31 @@
+"""How far measurements have been from predictions. These ranges go with each figure, and change none."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+Range = tuple[float, float]  # These are the least and the most of a measurement over its prediction.
+
+
+class Ranges(NamedTuple):
+    time: Range
+    memory: Range
+    words: str  # It says where they come from.
+
+
+_PUBLISHED = (
+    "The range of time holds 9 in 10 of {} that other trainers measured on {}. That of memory is from dense models "
+    "on B200s and on the null GPU. This trainer has never been timed on a GPU."
+)
+# `benchmarks.cost.steps` checks these two.
+DENSE = Ranges((0.99, 1.24), (0.9, 1.05), _PUBLISHED.format("23 steps of dense models", "H100s and B200s"))
+ROUTED = Ranges((0.65, 1.31), DENSE.memory, _PUBLISHED.format("21 steps of MoE models", "H100s and H800s"))
+# `benchmarks.pipelines errors` checks this.
+PROFILED = Ranges((0.9, 1.2), (0.95, 1.05), "The ranges hold 12 trials of pipelines on CPU ranks, with a profile.")
+
+
+def ranges_of(as_profiled: bool, routed: bool) -> Ranges:
+    return PROFILED if as_profiled else ROUTED if routed else DENSE
+
+
+def range_words(value: float, within: Range, words: Callable[[float], str]) -> str:
+    return f"{words(value * within[0])} to {words(value * within[1])}"

@@ -1,0 +1,1 @@
+"""Pipeline schedules: their idle time, their race with torch's, and the cost model's error on them."""
