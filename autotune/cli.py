@@ -1,5 +1,6 @@
 """Builds the command line, and turns a command's end into an exit status. Each command is in commands/."""
 
+import gc
 import io
 import os
 import signal
@@ -56,6 +57,7 @@ class Terminated(KeyboardInterrupt):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At its default the collector takes a fifth of the imports' time, and finds little.
     # What transformers has to say about a model that we refuse is already in our one message.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):

@@ -71,7 +71,7 @@ def figures(
     if far := doubted.step_time_s > prediction.step_time_s:
         warnings.warn(
             f"The network's times were measured on at most {cluster.network.measured_ranks} ranks, and this plan has "
-            "collectives on far more, so its range is widened. Give --links from the whole cluster.",
+            "collectives on far more, so it may be slower than its range. Give --links from the whole cluster.",
             stacklevel=2,
         )
     padded_rate = rows * load.row_length * (placed.filled if placed else 1) / prediction.step_time_s
@@ -144,7 +144,7 @@ def _words(
         *memory,
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
-    if slow_s := predicted.step_time_at_most_s:
+    if (slow_s := predicted.step_time_at_most_s or 0) > predicted.step_time_s * ranges.time[1]:
         lines[1] += f" Its collectives have more ranks than were measured, and could make it {format_seconds(slow_s)}."
     if tokens and predicted.days:
         days = (

@@ -1,11 +1,11 @@
 """Acts out a pipeline's schedule with each pass's predicted time. The trainer executes the same list."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
-from trainer.layout.schedule import STEADY_ROUNDS, WORKS, Compute, Schedule, Swap, Work
+from trainer.layout.schedule import STEADY_ROUNDS, WORKS, Compute, Schedule, Swap
 
 Crossings = Mapping[tuple[int, int], float]  # This has the time of a micro-batch's send, for each two stages.
 
@@ -17,29 +17,43 @@ def ends_s(schedule: Schedule, parts: int, works_s: np.ndarray, crossings_s: Cro
     """
     if not schedule.zero_bubble:
         works_s = works_s @ np.array([[1, 0, 0], [0, 1, 0], [0, 1, 0]])
-    times_s = [dict(zip(WORKS, own, strict=True)) for own in works_s.tolist()]
-    if parts <= (steady := STEADY_ROUNDS * schedule.round):
-        return _acted(schedule, parts, times_s, crossings_s, overlap)
-    half_s, whole_s = (_acted(schedule, count, times_s, crossings_s, overlap) for count in (steady // 2, steady))
+    if parts <= (steady := 2 * STEADY_ROUNDS * schedule.round):  # Unequal passes take longer to settle.
+        return _acted(schedule, parts, works_s, crossings_s, overlap)
+    half_s, whole_s = (_acted(schedule, count, works_s, crossings_s, overlap) for count in (steady // 2, steady))
     busiest_s = np.bincount(schedule.owners, works_s.sum(1)).max()
     each_s: float = max((whole_s.max() - half_s.max()) / (steady // 2), busiest_s)
     return whole_s + (parts - steady) * each_s
 
 
-def _acted(
-    schedule: Schedule, parts: int, times_s: list[dict[Work, float]], crossings_s: Crossings, overlap: float
-) -> np.ndarray:
-    clocks_s, owners = [0.0] * schedule.stages, schedule.owners
-    arrivals_s, links_s = dict[Compute, float](), defaultdict[tuple[int, int], float](float)
+@lru_cache(maxsize=256)
+def _numbered(schedule: Schedule, parts: int) -> list[tuple[int, int, int, int]]:
+    """Returns the order in plain numbers, since the planner acts it out hundreds of times.
+
+    Each entry has its stage, a swap's other stage or 0, the place of its time among those of the passes or of the
+    links, and the entry that a pass waits for, or -1.
+    """
+    links, carriers = {ends: place for place, ends in enumerate(schedule.links)}, dict[Compute, int]()
+    found = list[tuple[int, int, int, int]]()
     for each in schedule.order(parts):
-        if isinstance(each, Swap):  # It begins when both stages have launched it, and the swap before it has ended.
-            (low, high), crossing_s = each.ends, crossings_s.get(each.ends, 0)
-            links_s[low, high] = ended_s = max(clocks_s[low], clocks_s[high], links_s[low, high]) + crossing_s
-            clocks_s[low] += (1 - overlap) * crossing_s
-            clocks_s[high] += (1 - overlap) * crossing_s
-            for compute in each.carried:
-                arrivals_s[compute.following] = ended_s
+        if isinstance(each, Swap):
+            carriers |= {compute.following: len(found) for compute in each.carried}
+            found.append((*each.ends, links[each.ends], -1))
         else:
-            stage = owners[each.virtual]
-            clocks_s[stage] = max(clocks_s[stage], arrivals_s.pop(each, 0)) + times_s[each.virtual][each.work]
+            place = len(WORKS) * each.virtual + WORKS.index(each.work)
+            found.append((schedule.owners[each.virtual], 0, place, carriers.pop(each, -1)))
+    return found
+
+
+def _acted(schedule: Schedule, parts: int, works_s: np.ndarray, crossings_s: Crossings, overlap: float) -> np.ndarray:
+    passes_s, sends_s = works_s.ravel().tolist(), [float(crossings_s.get(ends, 0)) for ends in schedule.links]
+    entries, clocks_s, links_s = _numbered(schedule, parts), [0.0] * schedule.stages, [0.0] * len(sends_s)
+    arrivals_s = [0.0] * (len(entries) + 1)
+    for number, (stage, other, place, awaited) in enumerate(entries):
+        own_s = clocks_s[stage]
+        if other:  # A swap begins when both stages have launched it, and the swap before it has ended.
+            links_s[place] = arrivals_s[number] = max(own_s, clocks_s[other], links_s[place]) + sends_s[place]
+            clocks_s[stage] += (taken_s := (1 - overlap) * sends_s[place])
+            clocks_s[other] += taken_s
+        else:
+            clocks_s[stage] = (own_s if own_s > arrivals_s[awaited] else arrivals_s[awaited]) + passes_s[place]
     return np.array(clocks_s)

@@ -215,9 +215,9 @@ class PipelineSet:
 @lru_cache(maxsize=1024)
 def _mean_held(schedule: Schedule, parts: int) -> tuple[float, float]:
     """Counts the further micro-batches that wait at a mean block, in each of the two ways, in a full stage."""
-    fullest = (own[own.sum((1, 2)).argmax()].mean(1) for own in schedule.held(parts))
-    waiting, deferred = np.mean(list(fullest), 0).tolist()
-    return waiting - 1, deferred
+    rounds = len(schedule.owners) // schedule.stages
+    held = np.minimum([schedule.room(stage, parts) / rounds for stage in range(schedule.stages)], parts)
+    return float(held.mean() - 1), float(held.max() - held.mean()) * schedule.zero_bubble
 
 
 def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: float) -> Strategy:

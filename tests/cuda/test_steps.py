@@ -11,7 +11,7 @@ import torch
 from tests.cuda.steps import assert_one_wait, calls_of_a_step, packed_batch
 from tests.null_gpu.device import null_gpu
 from tests.tiny import SPECIAL, random_batch, random_pipeline, random_plan, write_config
-from tests.todays import plan_for, write_todays
+from tests.todays import plan_for, scheduled_plan, write_todays
 from trainer import MuonAdamW, Plan, Trainer
 from trainer.batch import Pairs, read_batch
 from trainer.comm.groups import Transport
@@ -40,6 +40,17 @@ def test_random_plans_mix_no_devices_and_wait_once_a_step(tmp_path, family):
             with null_gpu(rank, size), Trainer(source, plan) as trainer:
                 assert trainer._engine.model.fused == (case == 0) and trainer._engine.model.dtype == torch.bfloat16
                 assert_one_wait(calls_of_a_step(trainer, batch))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+def test_no_schedule_adds_a_wait(tmp_path, schedule, family):
+    source = find_model(write_config(tmp_path / "tiny.json", family, hidden_size=72, num_hidden_layers=4))
+    rng = random.Random(f"{schedule} {family}")
+    plan = scheduled_plan(rng, 3, source.shape, schedule).model_copy(update={"compile": False})
+    for rank, batch in ((0, random_batch(rng, 6, 16)), (2, packed_batch(rng, 6, 16))):
+        with null_gpu(rank, 3), Trainer(source, plan) as trainer:
+            assert_one_wait(calls_of_a_step(trainer, batch))
 
 
 def test_a_second_copy_adds_no_wait_and_the_checks_mix_no_devices(tmp_path):

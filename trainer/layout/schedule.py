@@ -9,7 +9,7 @@ which a pass comes after all that it needs. Each stage keeps to that order, so n
 """
 
 from collections import Counter, defaultdict, deque
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count, pairwise
 from typing import Literal, NamedTuple
 
@@ -66,10 +66,17 @@ class Schedule(NamedTuple):
         return [virtual for virtual, owner in enumerate(self.owners) if owner == stage]
 
     @property
+    @cache  # noqa: B019
     def round(self) -> int:
         """So many micro-batches keep a stage busy until the first of them comes back to it."""
         gaps = (b - a for stage in range(self.stages) for a, b in pairwise(self.virtual_of(stage)))
         return max(gaps) if self.interleaved else self.stages
+
+    def room(self, stage: int, parts: int) -> int:
+        """Counts the forwards that a stage may run ahead of its backwards."""
+        own, largest = self.virtual_of(stage), -(-parts // max(parts // self.round, 1))
+        # As in Megatron, an interleaved stage runs twice as far ahead of the next one, which hides the sends.
+        return (1 + self.interleaved) * (len(self.owners) - 1 - own[-1]) + (len(own) - 1) * largest + 1
 
     def order(self, parts: int, backward: bool = True) -> tuple[Compute | Swap, ...]:
         """Lists the passes as they end, each followed by its send.
@@ -101,16 +108,14 @@ class _StageQueues:
     """A stage runs a forward if it has room for one, or else a backward, or else a weights' pass."""
 
     def __init__(self, schedule: Schedule, stage: int, parts: int, backward: bool) -> None:
-        own, last = schedule.virtual_of(stage), len(schedule.owners) - 1
+        own = schedule.virtual_of(stage)
         rounds = partition(range(parts), max(parts // schedule.round, 1))
         self.forwards = deque(Compute("forward", p, v) for each in rounds for v in own for p in each)
         self._backwards = deque(
             Compute("backward", p, v) for each in rounds for v in own[::-1] for p in each if backward
         )
         self._weights, self._splits, self._running = deque[Compute](), schedule.zero_bubble, 0
-        # As in Megatron, an interleaved stage runs twice as far ahead of the next one, which hides the sends.
-        ahead = (1 + schedule.interleaved) * (last - own[-1]) + (len(own) - 1) * max(map(len, rounds))
-        self.room = ahead + 1 if backward else len(self.forwards)
+        self.room = schedule.room(stage, parts) if backward else len(self.forwards)
 
     def __bool__(self) -> bool:
         return bool(self.forwards or self._backwards or self._weights)
@@ -134,14 +139,19 @@ def _order(schedule: Schedule, parts: int, backward: bool) -> tuple[Compute | Sw
     owners, order = schedule.owners, list[Compute | Swap]()
     queues = [_StageQueues(schedule, stage, parts, backward) for stage in range(schedule.stages)]
     ready, running = {Compute("forward", part, 0) for part in range(parts)}, dict[int, tuple[int, Compute]]()
+    # An interleaved stage runs far enough ahead to hide its sends, but only if the order leaves them time to travel.
+    lag, travelling = schedule.interleaved and not schedule.zero_bubble, list[Compute]()
     for tick in count():
         most = max(queue.room for queue in queues)
         for stage, queue in enumerate(queues):
             if stage not in running and (taken := queue.take(ready, most)):
                 running[stage] = tick + (taken.work == "backward" and not schedule.zero_bubble), taken
-        if not running and not any(queues):
+        idle = not (running or travelling)
+        ready.update(travelling)
+        travelling.clear()
+        if idle and not any(queues):
             break
-        for queue in () if running else queues:  # Stages in an unusual order may need more room.
+        for queue in queues if idle else ():  # Stages in an unusual order may need more room.
             queue.room += bool(queue.forwards) and queue.forwards[0] in ready
         sent = defaultdict(list)
         for stage in sorted(stage for stage, (end, _) in running.items() if end == tick):
@@ -151,7 +161,7 @@ def _order(schedule: Schedule, parts: int, backward: bool) -> tuple[Compute | Sw
             if following.virtual == len(owners):
                 ready.add(done._replace(work="backward"))
             else:
-                ready.add(following)
+                (travelling.append if lag else ready.add)(following)
                 sent[min(stage, other := owners[following.virtual]), max(stage, other)].append(done)
         order += (Swap(ends, tuple(carried)) for ends, carried in sorted(sent.items()))
     return tuple(order)

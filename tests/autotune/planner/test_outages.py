@@ -98,7 +98,8 @@ def test_a_trace_is_replayed_as_worked_out_by_hand(cli, simulated, tmp_path):
     assert read_trace(trace(tmp_path, (7, " gpu ", 1))) == [("7", 86400, math.inf, True)]
 
 
-def test_a_plans_reduced_degree_costs_whole_heads_and_its_memory(cli, simulated, tmp_path):
+def test_a_plans_reduced_degree_costs_whole_heads_and_its_memory(cli, simulated, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.cost.gpu.roofline.SPEED_SPREAD", 0)  # The slowest of 56 ranks is not that of 64.
     plan = {"model": str(LLAMA), "world_size": 64, "seq_len": 4096, "global_batch": 8000, "micro_batches": 250}
     (tmp_path / "plan.json").write_text(json.dumps(plan | {"default": {"tp": 8}}))
     path = trace(tmp_path, ("a", "GPU", 0, 10))

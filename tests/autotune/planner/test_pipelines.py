@@ -20,7 +20,7 @@ from tests.autotune.ideal import ideal_profile, pipelines
 from tests.tiny import make_model, write_config
 from trainer import Plan
 from trainer.layout.resolving import as_plan, resolve
-from trainer.layout.schedule import WORKS, Schedule
+from trainer.layout.schedule import Schedule
 from trainer.models.describe import describe
 
 SHAPE = describe(make_model(num_hidden_layers=6))
@@ -79,7 +79,7 @@ def test_a_long_schedule_is_priced_from_its_first_rounds(stages, rounds, zero_bu
     rng, schedule = np.random.default_rng(seed), Schedule(tuple(range(stages)) * rounds, zero_bubble)
     works_s, crossings_s = 1 + 0.3 * rng.random((stages * rounds, 3)), dict.fromkeys(schedule.links, rng.random() / 2)
     works_s[:, 2] *= zero_bubble
-    whole_s = _acted(schedule, 20 * stages, [dict(zip(WORKS, own, strict=True)) for own in works_s], crossings_s, 0.5)
+    whole_s = _acted(schedule, 20 * stages, works_s, crossings_s, 0.5)
     assert ends_s(schedule, 20 * stages, works_s, crossings_s, 0.5).max() == pytest.approx(whole_s.max(), rel=0.02)
 
 

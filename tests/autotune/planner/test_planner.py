@@ -121,7 +121,7 @@ def test_an_moe_gets_ep_with_headroom_and_a_gain_from_that_headroom_is_named(cli
     assert "may not fit" in cli("predict", "--plan", "p.json", "--hardware", "h100-sxm", "--memory-limit", tight).out
 
 
-@pytest.mark.parametrize(("model", "world_size", "rows", "gib"), [("llama-8b", 7, 28, 60), ("llama-8b", 16, 2, 60)])
+@pytest.mark.parametrize(("model", "world_size", "rows", "gib"), [("llama-8b", 7, 28, 60), ("llama-8b", 16, 1, 60)])
 def test_a_choice_rests_on_more_than_the_error(model, world_size, rows, gib):
     source = find_model(MODELS / f"{model}.json")
     topology = PlannedCluster(HardwareOptions("h100-sxm")).topology(source, 4096, world_size)

@@ -123,11 +123,13 @@ def test_a_plan_is_what_predict_says_of_it(cli, monkeypatch, tmp_path, world_siz
     assert predicted["days"] * 86400 == pytest.approx(2e12 / (4 * world_size * 512) * predicted["step_time_s"])
 
 
-def test_a_model_that_does_not_fit_gets_the_smallest_world(cli, refused, tmp_path):
+def test_a_model_that_does_not_fit_gets_the_smallest_world(cli, tmp_path):
     job = ["plan", "--model", SMALL, "--hardware", "b200", "--seq-len", 64, "--out", "p.json"]
     job += ["--memory-limit", "80MiB", "--host-memory", 0]
-    least = int(refused(*job, "--world-size", 2).rpartition(" ")[2].rstrip(".\n"))
-    assert "not to fit" in refused(*job, "--world-size", least - 1) and not (tmp_path / "p.json").exists()
+    least = int(cli(*job, "--world-size", 2).err.rpartition(" ")[2].rstrip(".\n"))
+    ended = cli(*job, "--world-size", least - 1)
+    assert (ended.status, ended.err.count("\n")) == (2, 1) and "not to fit" in ended.err
+    assert not (tmp_path / "p.json").exists()
     assert cli(*job, "--world-size", least).status == 0
     for enough in (3, 8, 9, 100, 1000):
         assert smallest_world(enough.__le__, 3, 8) == enough
