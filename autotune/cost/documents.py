@@ -1,4 +1,9 @@
-"""What split documents add to a mixer's time and memory."""
+"""What split documents add to a mixer's time and memory.
+
+For a step that is sized in tokens, the probes run on short rows of the job's documents. The profile times attention on
+one long document, and adds the keys that those rows lack. The model spreads the tokens evenly, adds the fetched keys by
+the lengths' histogram, and sizes memory for the longest document.
+"""
 
 from dataclasses import replace
 

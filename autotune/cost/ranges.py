@@ -18,9 +18,9 @@ _PUBLISHED = (
 )
 # `benchmarks.cost.steps` checks these two.
 DENSE = Ranges((0.99, 1.24), (0.9, 1.05), _PUBLISHED.format("23 steps of dense models", "H100s and B200s"))
-ROUTED = Ranges((0.65, 1.31), DENSE.memory, _PUBLISHED.format("21 steps of MoE models", "H100s and H800s"))
+ROUTED = Ranges((0.69, 1.32), DENSE.memory, _PUBLISHED.format("21 steps of MoE models", "H100s and H800s"))
 # `benchmarks.pipelines errors` checks this.
-PROFILED = Ranges((0.9, 1.2), (0.95, 1.05), "The ranges hold 12 trials of pipelines on CPU ranks, with a profile.")
+PROFILED = Ranges((1.0, 1.17), (0.99, 1.03), "The ranges hold 12 trials of pipelines on CPU ranks, and none on a GPU.")
 
 
 def ranges_of(as_profiled: bool, routed: bool) -> Ranges:

@@ -62,8 +62,8 @@ def parallelism(mesh: Mesh) -> dict[str, Any]:
             "moe_grouped_gemm": True,
         }
     if len(set(mesh.stages)) > 1 or mesh.rounds > 1:  # Megatron counts the virtual stages from this.
-        layers = "|".join(f"t*{count}" if count else "" for count in mesh.stages)
-        found["pipeline_model_parallel_layout"] = f"E{layers},L"
+        parts = "|".join(f"t*{count}" if count else "" for count in mesh.stages)
+        found["pipeline_model_parallel_layout"] = f"E{parts},L"
     if mesh.recomputes_mlps:
         sparse = {len(block.params[0].shape) > 2 for block in mesh.job.source.shape.blocks if block.kind == "mlp"}
         modules = ["moe" if each else "mlp" for each in sorted(sparse)]

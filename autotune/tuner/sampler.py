@@ -1,6 +1,10 @@
 """The tuner, which decides the plan that is timed next. A search and a run that tunes both ask it.
 
 It times the best plan of each plausible family, and then follows the expected gain until that is less than its cost.
+
+Its belief is a Gaussian process on log time, with the cost model as its prior and a term for the machine's drift, so
+one plan's turn informs similar plans. A reported interval comes from the turns alone. It is a confidence sequence,
+which stays valid although it is examined after every turn.
 """
 
 import math

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 from autotune.cost.figures import predict_layout
+from autotune.cost.gpu import arithmetic
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.cost.model import Prediction
 from autotune.cost.ranges import ranges_of
@@ -154,7 +156,9 @@ def predicted(row: Row) -> Prediction:
     plan, cluster = Plan.model_validate(row.plan), PlannedCluster(HardwareOptions(row.gpu))
     source = source_of(row.model, bool(plan.lora))
     topology, layout = cluster.topology(source, plan.seq_len, plan.world_size), resolve(plan, source.shape)
-    return predict_layout(layout, topology, plan.global_batch, plan.seq_len)
+    spread = 0 if row.table == "automodel_h100" else arithmetic.LOAD_SPREAD  # Its source says that routing was even.
+    with patch.object(arithmetic, "LOAD_SPREAD", spread):
+        return predict_layout(layout, topology, plan.global_batch, plan.seq_len)
 
 
 def compared() -> pd.DataFrame:

@@ -370,6 +370,7 @@ CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp*,
 }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 1, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned, void** handle) { return *handle = fresh<void*>(), 0; }
+int nvmlDeviceGetName(void*, char* name, unsigned size) { return snprintf(name, size, "NVIDIA Null GPU"), 0; }
 int nvmlDeviceGetCudaComputeCapability(void*, int* major, int* minor) {
   return *major = capability() / 10, *minor = capability() % 10, 0;
 }

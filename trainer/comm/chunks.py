@@ -5,6 +5,8 @@ in one order whether or not it runs its projections itself, since ranks may diff
 
 Every member has a part of every chunk. So that one matmul can take a whole chunk, the work keeps its rows in *chunk
 order*: one chunk after another. A rank that multiplies its own tokens first needs them together, and keeps the group's.
+
+Built-in dense blocks run only their projections by chunk, and other blocks their whole module.
 """
 
 from collections import deque

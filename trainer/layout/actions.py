@@ -2,6 +2,8 @@
 
 It adds ZeRO's gathers and frees and the gradients' collectives to the schedule. engine/pipeline.py executes the list,
 order.py derives the order of the collectives from it, and the cost model counts its actions.
+
+Offloaded state uses ZeRO's actions, even with one holder: a gather uploads, and a scatter downloads.
 """
 
 from collections import Counter

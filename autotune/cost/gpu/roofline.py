@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ class Roofline(HardwareCosts):
     def _matmuls_s(self, rows: float, inner: int, outer: int, matrices: int = 1) -> np.ndarray:
         """Times the forward and the backward. A weight's gradient is read and written in fp32."""
 
-        def one_s(*sizes: Any) -> float:
+        def one_s(*sizes: *tuple[float, float, float, int]) -> float:
             if matrices == 1:
                 return float(matmul_s(self._gpu, *sizes, share=self._gpu.training.sustained))
             looped_s = matrices * LAUNCH_S * (not self._gpu.groups_matmuls)
