@@ -19,7 +19,7 @@ from importlib.metadata import version
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 Case = dict[str, Any]
 PACKAGES = {"megatron": "megatron-core", "nemo": "megatron-bridge", "torchtitan": "torchtitan"}
@@ -63,7 +63,11 @@ def _read_back(model: Any, dp: int, rows: int, batch: int, zero: int) -> Case:
 
     stages, pp, rounds = [], model.pipeline_model_parallel_size, model.virtual_pipeline_model_parallel_size
     for virtual, rank in product(range(rounds) if rounds else [None], range(pp)):
-        with patch("megatron.core.parallel_state.get_pipeline_model_parallel_rank", return_value=rank):
+        with patch.multiple(
+            "megatron.core.parallel_state",
+            get_pipeline_model_parallel_rank=Mock(return_value=rank),
+            get_virtual_pipeline_model_parallel_world_size=Mock(return_value=rounds),
+        ):
             stages.append(get_num_layers_to_build(model, virtual, pp_rank=rank))
     most = model.recompute_num_layers if model.recompute_method == "block" else model.num_layers
     recomputed = {None: 0, "selective": model.num_layers, "full": 2 * sum(min(n, most) for n in stages)}
@@ -234,7 +238,7 @@ def torchtitan(path: Path, case: Case) -> Case:
 
 
 def _stand_in_for_newer_torch() -> None:
-    """Supplies the four names from torch 2.16 that torchtitan needs to shard a model, if this torch is older."""
+    """Supplies the names and keywords from torch 2.16 that torchtitan needs to shard a model, if this torch is older."""
     import torch
     from torch.distributed import fsdp, pipelining
 
@@ -244,6 +248,11 @@ def _stand_in_for_newer_torch() -> None:
         setattr(pipelining, name, type(name, (), {}))
     for schedule in (pipelining.Schedule1F1B, pipelining.schedules.PipelineScheduleMulti):
         schedule.register_post_metadata_inference_cleanup = lambda *_: None
+    newer = "max_active_stages", "unshard_lookahead", "defer_reduce_grad_wait", "max_outstanding_sends"
+    for schedule in (pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleInterleavedZeroBubble):
+        schedule.__init__ = lambda *args, _older=schedule.__init__, **given: _older(
+            *args, **{key: value for key, value in given.items() if key not in newer}
+        )
     policy = fsdp.MixedPrecisionPolicy
     patch(
         "torchtitan.distributed.fsdp.MixedPrecisionPolicy", lambda param_dtype_override_fn, **others: policy(**others)

@@ -3,8 +3,6 @@
 decide() is its only entrance. It does no I/O and reads no clock, so tests drive it with no processes. The run's main
 line is written as a generator, which yields an order and goes on with its OrderResult. reactions.py takes the
 events that come in between. See docs/recovery.md.
-
-Its main line is a generator that yields an order and resumes with the result.
 """
 
 import math
