@@ -329,6 +329,8 @@ class Plan(Record):
             raise ValueError('has the same ranks in several stages, which "1f1b" cannot run. Use "interleaved".')
         if self.schedule not in (None, "1f1b") and len(set(listed)) < 2:
             raise ValueError(f'has the schedule "{self.schedule}", but no pipeline. Give it stages on different ranks.')
+        if self.schedule == "interleaved" and len(set(listed)) == len(listed):
+            raise ValueError('is "interleaved", but no stage repeats the ranks of an earlier one.')
 
     @property
     def origin(self) -> str:

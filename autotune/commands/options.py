@@ -42,7 +42,7 @@ class Interconnect:
     network: float | None = declare(
         None,
         "Gbit/s per GPU between hosts.",
-        "as measured, else 400 for h100-sxm, h200-sxm and b200, or 200",
+        "as measured, else 400 for h100-sxm, h800-sxm, h200-sxm and b200, or 200",
         group="Hardware",
     )
     links: Path | None = declare(None, "Made by `profile --from-nccl-tests`.", group="Hardware", once=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
@@ -55,6 +55,7 @@ class BlockCost:
     saved_bytes: np.ndarray  # Each further micro-batch that waits for its backward adds these.
     deferred_bytes: np.ndarray  # Each that waits for its weights' pass adds these,
     works_s: np.ndarray  # and this divides the time that comes with the micro-batches by the schedule's kinds of work.
+    opening_s: float  # Its neighbours hide so much of its transfers. The block that opens a pass has none.
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class BlockCosts:
         copy_s = (1 if lookup.host_factor else ZERO_COPIES) * lookup.copied_byte_s * used.elements.gathered.max()
         packed = lookup.token_bytes * (gathers + regathers) + 4 * scatters * (used is own and own.elements.held.any())
         parts_s: dict[Part, float] = defaultdict(float)
-        forwards_s = backwards_s = 0.0
+        forwards_s = backwards_s = opening_s = 0.0
         for shards, count in passes:
             times_s = self._passes_s(name, groups, issued, shards)
             forward_s, backward_s, again_s, tp_forward_s, tp_backward_s, idle_s = times_s
@@ -180,20 +181,22 @@ class BlockCosts:
             tokens = shards.owned[-1].stop / len(groups)
             parts_s[traffic] += count * fetch_s(self._topology, block, groups, options, tokens, forward_s + backward_s)
             before_s, after_s = self._neighbours(name, shards)
+            transfers: list[tuple[Part, Callable[[float, float], float], float, float, float]] = []
             if options.state_on_host:
                 uploaded = lookup.token_bytes * (used.elements.owned + used.elements.frozen_sent).max()
                 copied = regathers * uploaded + scatters * 4 * own.elements.owned.max()
-                parts_s[OFFLOAD] += count * gathers * lookup.offloading_s(uploaded, before_s)
-                parts_s[OFFLOAD] += count * lookup.offloading_s(copied, after_s)
+                transfers.append((OFFLOAD, lookup.offloading_s, gathers, uploaded, copied))
             if "activations" in options.offload:
                 saved = self._saved(name, groups, running._replace(chunks=1), shards)[0].max()
-                parts_s[OFFLOAD] += count * (lookup.offloading_s(saved, before_s) + lookup.offloading_s(saved, after_s))
+                transfers.append((OFFLOAD, lookup.offloading_s, 1, saved, saved))
             if zero > 1:
                 backward_traffic_s = scatters * own.scatter_s + regathers * own.gather_s
-                parts_s["zero",] += count * gathers * lookup.exposed_s(used.gather_s, before_s)
-                parts_s["zero",] += count * lookup.exposed_s(backward_traffic_s, after_s)
+                transfers.append((("zero",), lookup.exposed_s, gathers, used.gather_s, backward_traffic_s))
                 parts_s[PACKING] += count * copy_s * packed
                 idle_s -= min(backward_traffic_s, after_s)
+            for part, exposed_s, times, early, late in transfers:
+                parts_s[part] += count * (beside_s := times * exposed_s(early, before_s) + exposed_s(late, after_s))
+                opening_s += count * (times * exposed_s(early, 0) + exposed_s(late, 0) - beside_s)
         if zero == 1 and used is own:
             parts_s["zero",] += tally["forward", "fetch"] * lookup.exposed_s(own.gather_s, before_s)
             parts_s[PACKING] += (2 * lookup.token_bytes + 4) * copy_s
@@ -232,7 +235,7 @@ class BlockCosts:
         deferred[:HOST] = lookup.token_bytes * self._operands(block, groups, options, passes)
         weights_s = backwards_s * self._deferred_share(name)
         rest_s = sum(seconds for part, seconds in parts_s.items() if part not in ONCE) - forwards_s - weights_s
-        return BlockCost(parts_s, backlog_s, *memory, deferred, np.array([forwards_s, rest_s, weights_s]))
+        return BlockCost(parts_s, backlog_s, *memory, deferred, np.array([forwards_s, rest_s, weights_s]), opening_s)
 
     def _operands(self, block: Block, groups: Groups, options: BlockOptions, passes: Passes) -> float:
         """Counts the elements that a backward keeps for the matmuls which it leaves to the weights' pass."""

@@ -71,13 +71,13 @@ def figures(
     if far := doubted.step_time_s > prediction.step_time_s:
         warnings.warn(
             f"The network's times were measured on at most {cluster.network.measured_ranks} ranks, and this plan has "
-            "collectives on far more, so it may be slower than its range. Give --links from the whole cluster.",
+            "collectives on far more, so its range takes in slower links. Give --links from the whole cluster.",
             stacklevel=2,
         )
     padded_rate = rows * load.row_length * (placed.filled if placed else 1) / prediction.step_time_s
     rate = padded_rate * load.filled_share  # As in training, padding does not count as tokens.
     flops = padded_rate * Arithmetic(source, seq_len, load).token_flops
-    ranges, days = cluster.ranges(source, world_size), tokens / rate / SECONDS["d"] if tokens else None
+    ranges, days = cluster.ranges(source), tokens / rate / SECONDS["d"] if tokens else None
     ranges = ranges._replace(time=(ranges.time[0], max(ranges.time[1], doubted.step_time_s / prediction.step_time_s)))
     predicted = Predicted(
         step_time_range_s=[factor * prediction.step_time_s for factor in ranges.time],
@@ -144,8 +144,8 @@ def _words(
         *memory,
         f"Predicted shares of a step: {', '.join(parts)}.",
     ]
-    if (slow_s := predicted.step_time_at_most_s or 0) > predicted.step_time_s * ranges.time[1]:
-        lines[1] += f" Its collectives have more ranks than were measured, and could make it {format_seconds(slow_s)}."
+    if predicted.step_time_at_most_s:
+        lines[1] += " It allows for collectives on more ranks than were measured."
     if tokens and predicted.days:
         days = (
             f"{_days_words(predicted.days)} days, in a range of {range_words(predicted.days, ranges.time, _days_words)}"

@@ -217,8 +217,9 @@ class PlannedCluster:
         """A plan leaves this headroom. A profile's own counts are closer than a formula."""
         return 0.05 if self.profile and not self._one_card else 0.1
 
-    def ranges(self, source: ModelSource, world_size: int) -> Ranges:
-        return ranges_of(self._as_measured(world_size), source.shape.routed)
+    def ranges(self, source: ModelSource) -> Ranges:
+        on_cpus = self.profile and not self.gpu and not self.profile.hardware.devices[0].uuid
+        return ranges_of(bool(on_cpus), source.shape.routed)
 
     def words(self, world_size: int) -> str:
         gpu: Gpu | None = None if self.profile else self.gpu

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, BlockCosts, Part, Passes
+from autotune.cost.blocks import GRADIENT, OFFLOAD, BlockCosts, Part, Passes
 from autotune.cost.documents import as_placed
 from autotune.cost.footprint import HOST, LOSS
 from autotune.cost.timeline import ends_s
@@ -192,7 +192,9 @@ class CostModel:
         for virtual in layout.schedule.virtual_of(index):
             names = (block.name for block in layout.virtual_stages[virtual].blocks)
             counts = Counter((shape.class_of[name], own[name], options[name]) for name in names)
-            found.append(self._summed(self.of_stage(ranks, layout), tuple(counts.items()), passes))
+            found.append(
+                self._summed(self.of_stage(ranks, layout), tuple(counts.items()), passes, len(layout.stages) > 1)
+            )
         parts_s: dict[Part, float] = defaultdict(float)
         passing: dict[str, np.ndarray] = {}
         for each in found:
@@ -224,14 +226,19 @@ class CostModel:
             fullest = fullest * min(load.beside_heaviest(tokens, parts) / waiting, 1)
         return np.tensordot(fullest, sizes, 2)
 
-    def _sum_blocks(self, costs: BlockCosts, counts: BlockCounts, passes: Passes) -> _Blocks:
+    def _sum_blocks(self, costs: BlockCosts, counts: BlockCounts, passes: Passes, pipelined: bool) -> _Blocks:
         parts_s: dict[Part, float] = defaultdict(float)
         sums, passing = [np.zeros(())] * 4, dict[str, np.ndarray]()
+        blocks = sum(count for _, count in counts)
         for (name, groups, options), count in counts:
             cost, kind = costs.of(name, groups, options, passes), self._shape.classes[name][0].kind
             for part, seconds in cost.parts_s.items():
                 parts_s[part] += count * seconds
-            terms = cost.works_s, cost.backlog_s, cost.held_bytes, np.stack([cost.saved_bytes, cost.deferred_bytes])
+            # Nothing is fetched ahead from one pass to the next, so a mean block's transfers are not hidden.
+            if opening_s := pipelined * cost.opening_s / blocks:
+                parts_s[OFFLOAD if options.offload else ("zero",)] += count * opening_s
+            works_s = cost.works_s + opening_s * np.array([0.5, 0.5, 0])
+            terms = works_s, cost.backlog_s, cost.held_bytes, np.stack([cost.saved_bytes, cost.deferred_bytes])
             sums = [total + count * term for total, term in zip(sums, terms, strict=True)]
             passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
         return _Blocks._make([parts_s, *sums, passing])

@@ -126,7 +126,7 @@ class Mesh:
     def words(self) -> str:
         cp = f" × cp {self.cp}" if self.cp > 1 else ""
         experts = f"experts at {sharding_words(self.experts)}, " if self.expert_blocks else ""
-        stages = f"stages of {' + '.join(map(str, self.stages))} layers, " if self.pp > 1 else ""
+        stages = f"{self.strategy.stage_words}, " if self.pp > 1 else ""
         stages += f"{self.schedule.name}, " if self.schedule.name else ""
         return (
             f"tp {self.tp}{cp} × pp {self.pp} × dp {self.dp}, {experts}{stages}{self.micro_batches} × {self.rows} "

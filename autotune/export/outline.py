@@ -86,8 +86,7 @@ class Outline:
         pairs = (self.mesh.dense, mesh.dense), (self.mesh.experts, mesh.experts)
         lost = [f"its {sharding_words(own)}" for own, other in pairs if own.options.split != "tp" and own != other]
         lost += [f"its pipeline of {self.mesh.pp} stages"] * (self.mesh.pp not in (1, mesh.pp))
-        lost += ["its interleaving"] * (self.mesh.rounds > mesh.rounds)
-        return lost + ["its zero-bubble schedule"] * (self.mesh.zero_bubble > mesh.zero_bubble)
+        return lost + ["its schedule"] * (self.mesh.rounds > mesh.rounds or self.mesh.zero_bubble > mesh.zero_bubble)
 
 
 def _usual(shardings: Iterable[BlockStrategy]) -> BlockStrategy:

@@ -238,7 +238,7 @@ def torchtitan(path: Path, case: Case) -> Case:
 
 
 def _stand_in_for_newer_torch() -> None:
-    """Supplies the names and keywords from torch 2.16 that torchtitan needs to shard a model, if this torch is older."""
+    """Supplies what torchtitan needs from torch 2.16 to shard a model, if this torch is older."""
     import torch
     from torch.distributed import fsdp, pipelining
 

@@ -21,10 +21,11 @@ class TokenShards:
 
 
 def attention_groups(layout: Layout) -> set[Groups]:
-    """A stage with no mixer counts as one group."""
+    """A stage with no mixer counts as one group, unless a stock forward needs whole sequences on each rank."""
     found = {layout.groups[block.name] for block in layout.shape.blocks if block.mixes_sequence}
     mixing = {groups[0].start for groups in found}
-    return found | {(ranks,) for ranks in layout.stages if ranks.start not in mixing}
+    whole = layout.shape.table.found and layout.shape.table.found.whole
+    return found | {partition(own, len(own) if whole else 1) for own in layout.stages if own.start not in mixing}
 
 
 def sequence_owners(attention: Iterable[Groups]) -> list[range]:

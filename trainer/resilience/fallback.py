@@ -54,6 +54,7 @@ def shrunk(layout: Layout, workers: Sequence[int], rows: int) -> Iterator[Layout
     if halved != groups and layout.step.copies == 1 and layout.survives:  # Its state stays replicated if it fits.
         yield replace(plain, groups=halved).with_option("zero", dict.fromkeys(groups, 0))
     frugal = plain.recomputing(True).with_micro_batches(-(-rows // max(map(len, groups.values()))))
+    frugal = replace(frugal, step=frugal.step._replace(schedule=None))  # Zero-bubble keeps what recomputing frees.
     replicated = {block.name for block in layout.shape.blocks if groups[block.name][1:] or plain.split(block).local}
     for base, least in ((plain, 0), (plain, 1), (frugal, 0), (frugal, 1), (frugal, 3)):
         zero = {name: max(least, layout.options_of(name).zero) if name in replicated else 0 for name in groups}

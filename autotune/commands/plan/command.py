@@ -154,7 +154,7 @@ def _plan(request: PlanRequest, cluster: PlannedCluster, out: Path, scratch: Pat
                 f"Whole hosts are predicted to be faster: {format_seconds(fewer.time_s)} a step at the same batch, "
                 f"with --world-size {world_size - idle}."
             )
-    within = partial(range_words, within=cluster.ranges(source, world_size).time, words=format_seconds)
+    within = partial(range_words, within=cluster.ranges(source).time, words=format_seconds)
     if lines := [f"  {format_seconds(c.time_s):>10} ({within(c.time_s)})  {c.strategy.words}" for c in best[1:]]:
         display.report("\n".join(["\nAlternatives, fastest first:", *lines]))
     if world_size <= MOST_LISTED:

@@ -8,6 +8,7 @@ import pytest
 
 from autotune.cost.ranges import DENSE, ROUTED
 from benchmarks.cost.steps import compared
+from benchmarks.report import MODELS
 from tests.public import needs_public_data
 from tests.tiny import write_config
 
@@ -35,6 +36,16 @@ def test_the_range_holds_nine_in_ten_of_the_published_steps():
     rows = compared()
     assert len(rows) == 44 and rows.groupby("routed")["in_range"].mean().min() >= 0.9
     assert rows.query("table == 'megatron_b200'")["error"].abs().median() <= 0.08
+
+
+def test_short_virtual_stages_hide_less_of_their_offloading(cli):
+    def step_s(rounds):
+        stages = [{"ranks": [n % 2], "layers": 16 // rounds} for n in range(2 * rounds)]
+        plan = {"model": str(MODELS / "llama-8b.json"), "world_size": 2, "seq_len": 2048, "global_batch": 64}
+        plan |= {"micro_batches": 64, "stages": stages, "lora": {"rank": 16}, "offload": ["weights"]}
+        return predicted(cli, "rtx4090", "--json", **plan)["step_time_s"]
+
+    assert step_s(16) > 1.05 * step_s(2)
 
 
 def test_a_profile_of_one_card_prices_shards_on_many(cli, tmp_path):

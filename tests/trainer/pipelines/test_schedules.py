@@ -106,6 +106,7 @@ def test_any_plan_has_one_order_of_collectives_and_survives_being_shrunk_or_cut_
     assert len(summed) == 1 + sum(len(bucket.holders) > 1 for bucket in order.gradient_buckets(layout))
     for after in shrunk(layout, sorted(rng.sample(range(world_size), rng.randrange(1, world_size))), 6):
         assert resolve(as_plan(after), SHAPE) == after
+    assert not after.schedule.zero_bubble, "the last resort needs the least memory"
     for case in plan_cases(plan, layout, 0, 2**40):
         assert resolve(case.plan, case.layout.shape).stages == layout.stages
 
@@ -193,6 +194,18 @@ def looped(layers, **fields):
     return {"world_size": 2, "stages": [{"ranks": [n % 2], "layers": own} for n, own in enumerate(layers)], **fields}
 
 
+def with_an_end_alone(worker):
+    model = make_model("opt", ffn_dim=48, dropout=0.0, word_embed_proj_dim=36, head_dim=None, num_key_value_heads=None)
+    for layers in ((2, 0), (0, 2)):
+        stages = [{"ranks": ranks, "layers": own} for ranks, own in zip(([0, 1], [2, 3]), layers, strict=True)]
+        plan = Plan(world_size=4, micro_batches=3, stages=stages)
+        assert_trains_like_one_process(worker, model, plan, [random_batch(random.Random(0), 5, 9)])
+
+
+def test_whole_layers_get_whole_sequences_in_a_stage_with_no_layer(on_ranks):
+    on_ranks(4, with_an_end_alone)
+
+
 def dropping(worker):
     model, masks = make_model("gpt2", num_hidden_layers=4, resid_pdrop=0.5), []
     with Trainer(model, Plan(**looped([1, 1, 1, 1])), sgd, precision="fp32") as trainer:
@@ -226,6 +239,7 @@ def test_a_checkpoint_moves_between_schedules(on_ranks, tmp_path):
     ("fields", "cause"),
     [
         (looped([1, 1, 1, 1], schedule="1f1b"), 'Use "interleaved"'),
+        (looped([1, 1], schedule="interleaved"), "no stage repeats"),
         (looped([1, 0, 1]), "Only the first and the last may have none"),
         ({"world_size": 2, "schedule": "zero-bubble"}, "but no pipeline"),
         (
