@@ -49,7 +49,7 @@ def test_a_plan_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('{"world_size": 1, "global_batch": 1000000, "seq_len": 1000000}', "The limit is"),
         ('{"world_size": 2, "stages": []}', "stages must list the ranks 0 to 1"),
         ('{"world_size": 2, "stages": [{"ranks": [1], "layers": 1}, {"ranks": [0], "layers": 1}]}', "and in order"),
-        ('{"world_size": 1, "stages": [{"ranks": [0], "layers": 0}]}', "stages.0.layers is 0"),
+        ('{"world_size": 1, "stages": [{"ranks": [0], "layers": -1}]}', "stages.0.layers is -1"),
     ],
     ids=lambda value: value[:30],
 )
