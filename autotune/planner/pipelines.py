@@ -127,7 +127,7 @@ class PipelineSet:
         sends_s = micro_batches * model.crossing_s(*space.stage_ranks(stages)[:2], micro_batches)
         self._round_s = 2 * sends_s * (1 - model.topology.costs.send_overlap)  # Each further round adds this at least.
         self._room = sum(np.mean(model.topology.part(own).room or 1) for own in space.stage_ranks(stages))
-        self._column, self.fitted = cache(self._cost), cache(self._fit)
+        self._column, self._columns, self.fitted = cache(self._cost), cache(self._class_columns), cache(self._fit)
 
     def _options(self, block: str, choice: BlockStrategy) -> BlockOptions:
         """Adds the chunks that suit the largest stage."""
@@ -144,6 +144,12 @@ class PipelineSet:
         once_s[GRADIENT] += len(members) * sum(cost.backlog_s[0] for cost in costs)
         sizes = np.sum([(cost.held_bytes, cost.saved_bytes, cost.deferred_bytes) for cost in costs], 0)[:, LOSS]
         return _Column(choice, tuple((len(members) * sizes.max(1)).tolist()), passes_s, once_s)
+
+    def _class_columns(self, index: int, shardings: tuple[BlockStrategy, ...]) -> list[_Column]:
+        cls, ranks = self._space.classes[index], min(map(len, self._space.stage_ranks(self._stages)))
+        tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
+        choices = self._space.choices(replace(cls, shardings=shardings), ranks)
+        return [self._column(index, choice) for choice in choices if not (tied and choice.options.zero_stage)]
 
     def _estimate_s(self, schedule: Schedule, passes_s: Sequence[float], once_s: float) -> float:
         """Returns a hopeful step time from each class's time. The slowest stage has a whole number of layers."""
@@ -168,18 +174,14 @@ class PipelineSet:
 
         Each step changes the one class that saves the most memory for its time.
         """
-        space, ranks, columns = self._space, min(map(len, self._space.stage_ranks(self._stages))), []
+        space, columns = self._space, []
         bubble, (waiting, deferred) = (
             1 + bubble_share(schedule, self._micro_batches),
             _mean_held(schedule, self._micro_batches),
         )
-        for index, (cls, shardings) in enumerate(zip(space.classes, offer, strict=True)):
-            tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
-            choices = (
-                c for c in space.choices(cls, ranks) if c.sharding in shardings and not (tied and c.options.zero_stage)
-            )
+        for index, shardings in enumerate(offer):
             own = []
-            for column in (self._column(index, choice) for choice in choices):
+            for column in self._columns(index, shardings):
                 time_s = bubble * weighted_s(column.passes_s, factors) + weighted_s(column.once_s, factors)
                 own.append((time_s, column.bytes[0] + waiting * column.bytes[1] + deferred * column.bytes[2], column))
             columns.append(own)

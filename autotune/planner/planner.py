@@ -28,6 +28,7 @@ MOST_STAGES = 64
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would divide the tokens in too many ways.
 MOST_OFFLOADING = 16  # A larger world is offered offloading only if its state takes half of its memory.
 MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many of the most promising.
+MOST_FAILED = 8  # Once so many have not fitted, it goes on with 1F1B alone, which needs the least memory.
 # The best of many predictions flatters, so a simpler plan comes first unless the other gains this much. That holds for
 # degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
 # Needless ZeRO-3 counts twice: its gathers share the link with all other traffic, and hide less well than predicted.
@@ -250,7 +251,7 @@ class Planner:
         waiting: list[
             tuple[float, int, PlanFamily, PipelineSet, Schedule, Iterator[tuple[float, Strategy]], Strategy | None]
         ] = []
-        numbers, fitted = count(), Counter[PlanFamily]()
+        numbers, fitted, failed = count(), Counter[PlanFamily](), Counter[PlanFamily]()
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
             for family, offer, each in takewhile(self._in_time, self._pipelines(stages, spanning)):
                 family = family._replace(spanning=spanning)
@@ -263,9 +264,13 @@ class Planner:
             hoped_s, number, family, each, schedule, rest, choices = heapq.heappop(waiting)
             if hoped_s > shortlist.to_beat_s(family) or fitted[family] >= MOST_FITTED:
                 continue
+            if schedule.name and failed[family] >= MOST_FAILED:
+                continue
             if choices and (strategy := each.fitted(choices, schedule, limit_bytes)):
                 fitted[family] += 1
                 yield strategy
+            elif choices and schedule.name:
+                failed[family] += 1
             if following := next(rest, None):
                 heapq.heappush(waiting, (following[0], number, family, each, schedule, rest, following[1]))
 

@@ -19,7 +19,7 @@ from trainer.errors import InputError, one_line
 from trainer.files import read_json
 from trainer.layout.shape import ModelShape
 from trainer.models.balancing import with_balancing
-from trainer.models.configs import open_pretrained, read_model, require_meant_class
+from trainer.models.configs import on_meta, open_pretrained, read_model, require_meant_class
 from trainer.models.describe import describe
 from trainer.models.files.blockwise import require_bitsandbytes
 from trainer.models.files.hub import ADAPTER, download_config, download_weights
@@ -86,7 +86,7 @@ class ModelSource:
             if quantize:
                 raise InputError(f"{NEEDS_LORA} Add --lora-rank, or leave out --quantize.")
             return self
-        skeleton = build_skeleton(self.model_class, self.config)
+        skeleton = on_meta(self.model_class, self.config)
         lora = completed(lora, skeleton, self.shape)
         add_adapters(skeleton, self.shape, lora)
         shape = describe(skeleton, self.shape.table)

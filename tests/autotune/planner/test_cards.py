@@ -13,10 +13,11 @@ from profiles.format import Device, Hardware
 from profiles.known import gpu_named
 from tests.autotune.ideal import ideal_profile
 from tests.tiny import make_model
-from trainer import load_plan
+from trainer import Plan, load_plan
 from trainer.layout.balance import shares_by_room
 from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
+from trainer.models.source import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 EIGHT, GIB = ["--model", MODELS / "llama-8b.json", "--seq-len", 2048], 2**30
@@ -142,3 +143,9 @@ def test_the_planner_offloads_no_more_than_the_device_needs_and_the_host_holds()
         some.prediction.peak_memory_bytes <= 0.8 * state
         and max(best(0.7, 0.6).prediction.offloaded_bytes) <= 0.6 * state
     )
+
+
+def test_adapters_are_described_for_a_matrix_that_no_host_could_allocate(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4096, "hidden_size": 2**14, "intermediate_size": 2**16}
+    (path := tmp_path / "huge.json").write_text(json.dumps({"model_type": "mixtral", **sizes}))
+    assert find_model(path, False, lora=Plan(world_size=1, lora={"rank": 16}).lora).shape.adapters
