@@ -56,8 +56,13 @@ class Terminated(KeyboardInterrupt):
     exit_code = 128 + signal.SIGTERM
 
 
+def tune_collector() -> None:
+    """At its default the collector takes a fifth of the imports' and the planner's time, and finds little."""
+    gc.set_threshold(50_000)
+
+
 def main() -> None:
-    gc.set_threshold(50_000)  # At its default the collector takes a fifth of the imports' time, and finds little.
+    tune_collector()
     # What transformers has to say about a model that we refuse is already in our one message.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):

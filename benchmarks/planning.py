@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-from autotune.cli import app
+from autotune.cli import app, tune_collector
 from autotune.cost.hardware import HardwareOptions, PlannedCluster
 from autotune.planner.planner import Planner
 from autotune.study.history import History
@@ -81,5 +81,6 @@ def proposals(_: Path) -> Figures:
 
 
 if __name__ == "__main__":
+    tune_collector()
     halves = {"first-half": slice(0, None, 2), "second-half": slice(1, None, 2)}
     report({name: partial(plans, part) for name, part in halves.items()} | {"proposals": proposals})

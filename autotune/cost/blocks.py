@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ OFFLOAD: Part = ("offload",)
 PACKING: Part = ("packing",)  # The copies around ZeRO's collectives.
 ONCE = GRADIENT, ("optimizer",)  # The parts that do not come with each micro-batch.
 Passes = tuple[tuple[TokenShards, int], ...]  # It counts the micro-batches of each size. The last ends the step.
+Priced = tuple[str, Groups, BlockOptions, Passes]  # A block's name and these decide its cost.
 # The actions of a block that are priced for each micro-batch.
 PRICED = [
     ("forward", "run"),
@@ -50,12 +51,17 @@ class BlockCost:
     parts_s: dict[Part, float]
     # These are its terms of the time that the gradient sums add: if they keep up, and if they fall behind.
     backlog_s: np.ndarray
-    held_bytes: np.ndarray
-    passing_bytes: np.ndarray
-    saved_bytes: np.ndarray  # Each further micro-batch that waits for its backward adds these.
-    deferred_bytes: np.ndarray  # Each that waits for its weights' pass adds these,
-    works_s: np.ndarray  # and this divides the time that comes with the micro-batches by the schedule's kinds of work.
+    works_s: np.ndarray  # This divides the time that comes with the micro-batches by the schedule's kinds of work.
     opening_s: float  # Its neighbours hide so much of its transfers. The block that opens a pass has none.
+
+
+class BlockBytes(NamedTuple):
+    """Each is by moment and rank. See footprint.py."""
+
+    held: np.ndarray
+    passing: np.ndarray
+    saved: np.ndarray  # Each further micro-batch that waits for its backward adds these,
+    deferred: np.ndarray  # and each that waits for its weights' pass adds these.
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,8 @@ class BlockCosts:
         self._class, in_groups = shape.class_of, group_costs(on.costs, shape, seq_len)
         self._group, self._deferred_share = in_groups.times_s, in_groups.deferred_share
         # Identical blocks under identical groups are costed once.
-        self._cost, self._weights = cache(self._block_cost), cache(self._weight_cost)
+        self._cost, self._bytes = cache(self._block_cost), cache(self._block_bytes)
+        self._weights, self._own_and_used = cache(self._weight_cost), cache(self._weights_of)
         self._passes, self._passes_s = cache(self._token_shards), cache(self._slowest_s)
         self.with_fastest_chunks = cache(self._with_fastest_chunks)
         self._neighbours, self._distinct = cache(self._neighbour_s), cache(self._distinct_groups)
@@ -109,6 +116,9 @@ class BlockCosts:
 
     def of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
         return self._cost(self._class[block], groups, options, passes)
+
+    def bytes_of(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockBytes:
+        return self._bytes(self._class[block], groups, options, passes)
 
     def _with_fastest_chunks(self, block: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockOptions:
         """Judges by the block's own passes, so that each block's chunks can be chosen alone."""
@@ -151,16 +161,20 @@ class BlockCosts:
         """Returns the first block that is identical to this one."""
         return self._shape.classes[self._class[name]][0]
 
-    def _block_cost(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
-        lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero_stage
+    def _weights_of(self, name: str, groups: Groups, options: BlockOptions) -> tuple[_Weights, _Weights]:
+        """Returns the block's own weights, and those that it uses. A tied head uses the embedding's."""
         state = BlockOptions(
             zero=options.zero, offload=tuple(kind for kind in options.offload if kind != "activations")
         )
-        own = self._weights(name, groups, state, options.split)
+        own, tied = self._weights(name, groups, state, options.split), self._shape.tied and name == "head"
+        return own, self._weights("embed", groups, state, "tp") if tied else own
+
+    def _block_cost(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockCost:
+        lookup, block, degree, zero = self._lookup, self._block(name), max(map(len, groups)), options.zero_stage
+        own, used = self._own_and_used(name, groups, options)
         split = () if options.split == "tp" else (options.split,)
         compute, traffic = ("compute", block.kind, str(degree), *split), ("tp", block.kind, *split)
         running = options._replace(zero=0, offload=())
-        used = self._weights("embed", groups, state, "tp") if block.kind == "head" and self._shape.tied else own
         moves = zero > 1 and used.elements.gathered.any()
         issued = running._replace(zero=3) if lookup.host_factor and moves else running  # ZeRO busies the host.
         micro_batches, layer = sum(count for _, count in passes), block.layer is not None
@@ -217,25 +231,28 @@ class BlockCosts:
         last = {"embed": 1.0, "attn": 1 / self._layers, "mlp": 0.5 / self._layers, "head": 0.0}[block.kind]
         hiding_s = idle_s * (1 - 1 / self._layers) if layer else 0.0
         backlog_s = sums_s - lookup.overlap * np.array([sums_s * (1 - last), hiding_s])
+        parts_s = {part: float(seconds) for part, seconds in parts_s.items()}
+        weights_s = backwards_s * self._deferred_share(name)
+        rest_s = sum(seconds for part, seconds in parts_s.items() if part not in ONCE) - forwards_s - weights_s
+        return BlockCost(parts_s, backlog_s, np.array([forwards_s, rest_s, weights_s]), opening_s)
 
-        unchunked = running._replace(chunks=1)
+    def _block_bytes(self, name: str, groups: Groups, options: BlockOptions, passes: Passes) -> BlockBytes:
+        lookup, block, (own, used) = self._lookup, self._block(name), self._own_and_used(name, groups, options)
+        unchunked, layer = options._replace(zero=0, offload=(), chunks=1), block.layer is not None
         activations = reduce(np.maximum, (self._saved(name, groups, unchunked, shards) for shards, _ in passes))
         if options.chunks > 1 and layer and not (block.projected or split_of(block, options.split).local):
             # Autograd holds the gradients of a stock module's matrices from its last chunk's backward to its first's.
             stock = (p for p in block.matrices if p.trainable and not (block.experts and block.is_routed(p)))
             more_bytes = lookup.token_bytes * sum(p.elements(p.whole) for p in stock) / min(map(len, groups))
             activations = activations + np.array([[0], [more_bytes]])
-        tied = None if used is own else used.elements
-        micro_batches += lookup.documents.more_parts(self._rows * self._seq_len) if lookup.documents else 0
+        tied, parts = None if used is own else used.elements, sum(count for _, count in passes)
+        parts += lookup.documents.more_parts(self._rows * self._seq_len) if lookup.documents else 0
         memory = footprint(
-            block.kind, options, elements, tied, activations, micro_batches, ElementBytes(lookup.token_bytes)
+            block.kind, options, own.elements, tied, activations, parts, ElementBytes(lookup.token_bytes)
         )
-        parts_s = {part: float(seconds) for part, seconds in parts_s.items()}
         deferred = np.zeros_like(memory[-1])
         deferred[:HOST] = lookup.token_bytes * self._operands(block, groups, options, passes)
-        weights_s = backwards_s * self._deferred_share(name)
-        rest_s = sum(seconds for part, seconds in parts_s.items() if part not in ONCE) - forwards_s - weights_s
-        return BlockCost(parts_s, backlog_s, *memory, deferred, np.array([forwards_s, rest_s, weights_s]), opening_s)
+        return BlockBytes(*memory, deferred)
 
     def _operands(self, block: Block, groups: Groups, options: BlockOptions, passes: Passes) -> float:
         """Counts the elements that a backward keeps for the matmuls which it leaves to the weights' pass."""

@@ -3,7 +3,7 @@
 Both are sums over the blocks, and maxima of such sums. That is what lets solver.py minimise them exactly.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -22,6 +22,7 @@ from profiles.format import Profile
 from trainer.layout.balance import Shares, shares_by_speed
 from trainer.layout.documents.work import Rates
 from trainer.layout.ranges import Groups
+from trainer.layout.schedule import Schedule
 from trainer.layout.shape import ModelShape
 from trainer.layout.shards import Layout
 from trainer.layout.state import ElementBytes
@@ -32,7 +33,8 @@ BlockCounts = tuple[tuple[tuple[str, Groups, BlockOptions], int], ...]
 OPTIMIZER: Part = ("optimizer",)
 
 
-class _Blocks(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Blocks:
     """The sums over a virtual stage's blocks. Bytes are by moment and rank."""
 
     parts_s: dict[Part, float]
@@ -92,6 +94,7 @@ class CostModel:
         )
         self._costs = cache(lambda ranks, *sharding: shared(topology.part(ranks), *sharding))
         self._summed, self.crossing_s = cache(self._sum_blocks), cache(self._crossing_s)
+        self._joined = lru_cache(maxsize=4096)(self._join_virtual)  # Most stages of a plan are as in the one before.
         self.splits, self.copies, self._widths = self._lookup.splits, copies, shares_by_speed(topology.speeds)
         self._state_shares = state_shares
         self.blocks: BlockCosts = shared(topology, self._widths, copies > 1, state_shares)  # It is for no pipeline.
@@ -135,12 +138,16 @@ class CostModel:
         layout, stages = self._stages(layout)
         by_moment = np.hstack([stage.peaks_bytes for stage in stages])
         by_rank = (own.astype(int).tolist() for own in (by_moment[:HOST].max(0), by_moment[HOST]))
-        parts_s = self._pipeline_s(layout, stages) if stages[1:] else stages[0].parts_s
+        parts_s = self._pipeline_s(layout, stages) if stages[1:] else dict(stages[0].parts_s)
         return Prediction(parts_s, self._needed(layout, stages), *by_rank)
 
     def stage_peaks_bytes(self, layout: Layout) -> list[int]:
         """Gives that part of a prediction alone, which is quicker."""
         return self._needed(*self._stages(layout))
+
+    def stage_parts_s(self, layout: Layout) -> list[dict[Part, float]]:
+        """Returns each stage's own time, without what the schedule and the sends add."""
+        return [stage.parts_s for stage in self._stages(layout)[1]]
 
     def _stages(self, layout: Layout) -> tuple[Layout, list[_Stage]]:
         layout = as_placed(layout) if self._lookup.documents else layout
@@ -183,18 +190,29 @@ class CostModel:
         return self._lookup.collective_s("send_recv", 2, 1, crossing_bytes / senders, hosts)
 
     def _predict_stage(self, layout: Layout, index: int) -> _Stage:
-        ranks, shape = layout.stages[index], self._shape
-        own, passes = self._stage_groups(layout, ranks)
-        options = {name: layout.options_of(name) for name in own}
+        ranks, shape, schedule = layout.stages[index], self._shape, layout.schedule
+        (own, passes), costs = self._stage_groups(layout, ranks), self.of_stage(ranks, layout)
         shared = ("embed", "head") if layout.ties_stages else ()  # It is never offloaded.
-        options |= {name: options[name]._replace(offload=()) for name in shared if name in own}
         found: list[_Blocks] = []
-        for virtual in layout.schedule.virtual_of(index):
-            names = (block.name for block in layout.virtual_stages[virtual].blocks)
-            counts = Counter((shape.class_of[name], own[name], options[name]) for name in names)
-            found.append(
-                self._summed(self.of_stage(ranks, layout), tuple(counts.items()), passes, len(layout.stages) > 1)
-            )
+        for virtual in schedule.virtual_of(index):
+            counts: dict[tuple[str, Groups, BlockOptions], int] = {}
+            for block in layout.virtual_stages[virtual].blocks:
+                options = layout.options_of(name := block.name)
+                key = shape.class_of[name], own[name], options._replace(offload=()) if name in shared else options
+                counts[key] = counts.get(key, 0) + 1
+            found.append(self._summed(costs, tuple(counts.items()), passes, len(layout.stages) > 1))
+        stage = self._joined(tuple(found), schedule, index, sum(count for _, count in passes))
+        if "head" not in own or not shared:
+            return stage
+        # This stage has a copy of the embedding.
+        parts_s, peaks = dict(stage.parts_s), stage.peaks_bytes.copy()
+        elements = np.array([len(layout.units(shape.blocks[-1], rank)) for rank in ranks]) * shape.hidden
+        trained, weight = shape.blocks[0].params[0].trainable, self._lookup.token_bytes
+        peaks[:HOST] += (ElementBytes(weight) if trained else ElementBytes.frozen(weight)).unsharded(0) * elements
+        parts_s[OPTIMIZER] += trained * float(elements.max()) * self._lookup.element_s
+        return _Stage(parts_s, stage.works_s, peaks)
+
+    def _join_virtual(self, found: tuple[_Blocks, ...], schedule: Schedule, index: int, parts: int) -> _Stage:
         parts_s: dict[Part, float] = defaultdict(float)
         passing: dict[str, np.ndarray] = {}
         for each in found:
@@ -202,29 +220,29 @@ class CostModel:
                 parts_s[part] += seconds
             passing |= {kind: np.maximum(passing.get(kind, size), size) for kind, size in each.passing_bytes.items()}
         parts_s[GRADIENT] += float(np.max(sum(each.backlog_s for each in found)))
-        peaks = self._waiting_bytes(layout, index, found, sum(count for _, count in passes))
+        peaks = self._waiting_bytes(schedule, index, found, parts)
         peaks = peaks + sum(each.held_bytes for each in found) + sum(passing.values())
-        if "head" in own and shared:  # This stage has a copy of the embedding.
-            elements = np.array([len(layout.units(shape.blocks[-1], rank)) for rank in ranks]) * shape.hidden
-            trained, weight = shape.blocks[0].params[0].trainable, self._lookup.token_bytes
-            peaks[:HOST] += (ElementBytes(weight) if trained else ElementBytes.frozen(weight)).unsharded(0) * elements
-            parts_s[OPTIMIZER] += trained * float(elements.max()) * self._lookup.element_s
         return _Stage(dict(parts_s), [each.works_s for each in found], peaks)
 
-    def _waiting_bytes(self, layout: Layout, index: int, found: list[_Blocks], parts: int) -> np.ndarray:
+    def _waiting_bytes(self, schedule: Schedule, index: int, found: Sequence[_Blocks], parts: int) -> np.ndarray:
         """Returns what a stage holds at its fullest, besides the one micro-batch that each block's own costs have."""
-        if layout.schedule.stages == 1:
+        if schedule.stages == 1:
             return np.zeros(())
         tokens, load = self._rows * self._seq_len, self._lookup.documents
-        counts = layout.schedule.held(parts + (load.more_parts(tokens) if load else 0))[index] - [[1], [0]]
-        sizes = np.stack([each.waiting_bytes for each in found], 1)
+        counts = schedule.held(parts + (load.more_parts(tokens) if load else 0))[index] - [[1], [0]]
+        sizes = np.array([each.waiting_bytes for each in found]).swapaxes(0, 1)
         own = sizes[:, :, LOSS].max(-1)
-        if layout.schedule.zero_bubble:  # The backward that begins leaves its operands too, as it frees what it saved.
+        if schedule.zero_bubble:  # The backward that begins leaves its operands too, as it frees what it saved.
             counts = counts + np.array([[0], [1]]) * np.maximum(1 - own[0] / np.maximum(own[1], 1), 0) / len(found)
         fullest = counts[(counts * own).sum((1, 2)).argmax()]
         if load and (waiting := fullest.sum() / len(found)) > 0:
-            fullest = fullest * min(load.beside_heaviest(tokens, parts) / waiting, 1)
-        return np.tensordot(fullest, sizes, 2)
+            fullest = fullest * min(self.most_waiting(parts) / waiting, 1)
+        return np.asarray(np.einsum("wv,wvmr->mr", fullest, sizes))
+
+    def most_waiting(self, parts: int) -> float:
+        """Returns the most tokens that a step has beside its largest micro-batch, in units of that."""
+        load = self._lookup.documents
+        return load.beside_heaviest(self._rows * self._seq_len, parts) if load else parts - 1
 
     def _sum_blocks(self, costs: BlockCosts, counts: BlockCounts, passes: Passes, pipelined: bool) -> _Blocks:
         parts_s: dict[Part, float] = defaultdict(float)
@@ -238,10 +256,12 @@ class CostModel:
             if opening_s := pipelined * cost.opening_s / blocks:
                 parts_s[OFFLOAD if options.offload else ("zero",)] += count * opening_s
             works_s = cost.works_s + opening_s * np.array([0.5, 0.5, 0])
-            terms = works_s, cost.backlog_s, cost.held_bytes, np.stack([cost.saved_bytes, cost.deferred_bytes])
+            memory = costs.bytes_of(name, groups, options, passes)
+            terms = works_s, cost.backlog_s, memory.held, np.array([memory.saved, memory.deferred])
             sums = [total + count * term for total, term in zip(sums, terms, strict=True)]
-            passing[kind] = np.maximum(passing.get(kind, cost.passing_bytes), cost.passing_bytes)
-        return _Blocks._make([parts_s, *sums, passing])
+            passing[kind] = np.maximum(passing.get(kind, memory.passing), memory.passing)
+        works_s, backlog_s, held, waiting = sums
+        return _Blocks(parts_s, works_s, backlog_s, held, waiting, passing)
 
 
 @lru_cache(maxsize=4096)

@@ -1,77 +1,33 @@
-"""Plans pipelines: each class's choice, the schedule, and each stage's layers and recomputation."""
+"""Searches the pipelines: each class's choice and the schedule, from the fastest that might fit to the smallest."""
 
+import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import chain, product
-from operator import attrgetter
+from functools import cache, partial
+from itertools import product, takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from autotune.cost.blocks import GRADIENT, ONCE, Part
 from autotune.cost.footprint import LOSS
 from autotune.cost.model import CostModel
-from autotune.planner.solver import Factors, weighted_s
+from autotune.planner.estimates import PLACES, Choices, Estimates, Weights, bubble_share
 from autotune.planner.space import Offer, PlanFamily, Space
+from autotune.planner.stages import can_relax, relaxed, with_stages
 from autotune.strategy import BlockStrategy, Strategy
 from profiles.degrees import degree_groups, hosts_of
 from trainer.layout.schedule import Schedule
 from trainer.layout.shape import ModelShape
-from trainer.plan import BlockOptions, Recompute
 
-WORTH_MIXING = 0.99  # Blocks of one class get different recomputation only if that takes so much less time.
 ROUNDS = 1, 2, 4, 8  # A stage may have so many virtual stages.
 WORTH_A_SCHEDULE = 0.005  # Twice the virtual stages, or zero-bubble, must shrink the bubble by this share of a step.
+WORTH_MIXING = 0.99  # Blocks of one class get different recomputation only if that takes so much less time.
+STAYING = [0, 2, 3]  # These fields of BlockBytes add up over a stage's blocks.
 
-
-def best_cut(
-    layer_s: np.ndarray, first_s: float, last_s: float, most: Sequence[int], rounds: int = 1
-) -> tuple[int, ...] | None:
-    """Divides the layers so that the slowest stage is as fast as it can be. `layer_s` is by stage and layer.
-
-    The first and last stage have their vocabulary's time too, and no stage has more layers than `most`. It has one
-    for each of its `rounds`, but the embedding or the head may have a round to itself.
-    """
-    stages, layers = layer_s.shape
-    slowest, back, ends = np.where(np.arange(layers + 1), np.inf, 0.0), [], np.arange(layers + 1)
-    sizes = ends[None] - ends[:, None]  # By start and end.
-    bounds = [(max(rounds - (stage in (0, stages - 1)), 1), count) for stage, count in enumerate(most)]
-    barred = {(low, high): np.where((sizes >= low) & (sizes <= high), 0, np.inf) for low, high in set(bounds)}
-    for stage in range(stages):
-        before_s = np.append(0, np.cumsum(layer_s[stage]))
-        own_s = before_s[None] - before_s[:, None] + (first_s if stage == 0 else 0)
-        own_s += last_s if stage == stages - 1 else 0
-        both_s = np.maximum(own_s, slowest[:, None], out=own_s) + barred[bounds[stage]]
-        back.append(both_s.argmin(0))
-        slowest = both_s[back[-1], ends]
-    if slowest[-1] == np.inf:
-        return None
-    edges = [layers]
-    for starts in back[::-1]:
-        edges.insert(0, int(starts[edges[0]]))
-    return tuple(np.diff(edges).tolist())
-
-
-def in_rounds(layers: Sequence[int], rounds: int, head: float) -> tuple[int, ...]:
-    """Divides each stage's layers among its virtual stages. The last of all has the `head`, worth so many layers.
-
-    The stages work through a round in step, so their larger virtual stages are in the same rounds.
-    """
-
-    def evenly(count: int, parts: int) -> list[int]:
-        return [count // parts + (place < count % parts) for place in range(parts)]
-
-    last = min(max(round((layers[-1] + head) / rounds - head), 0), layers[-1] - rounds + 1)
-    by_stage = [*(evenly(count, rounds) for count in layers[:-1]), [*evenly(layers[-1] - last, rounds - 1), last]]
-    by_stage[0].sort(key=bool)  # Only its first may be empty.
-    return tuple(chain(*zip(*by_stage, strict=True)))
-
-
-def bubble_share(schedule: Schedule, parts: int) -> float:
-    """Returns the idle time over a stage's work, if the passes are equal, sends are free and the pipeline fills."""
-    return (schedule.stages - 1) * schedule.stages / len(schedule.owners) / parts / (3 if schedule.zero_bubble else 1)
+Point = tuple[Choices, float]  # It also has the bytes that all stages hold at the loss.
+Search = Iterator[tuple[float, Strategy | None]]
 
 
 def schedules(shape: ModelShape, stages: int, parts: int) -> list[Schedule]:
@@ -106,164 +62,132 @@ def pipeline_offers(space: Space, model: CostModel, stages: int) -> Iterator[tup
                 yield family._replace(stages=stages), narrowed, each
 
 
-class _Column(NamedTuple):
-    """What one choice of a class costs, summed over all stages."""
-
+class _Rung(NamedTuple):
+    rate: float  # This is the time that the step to it costs, for each byte that it saves.
+    size_bytes: float
     choice: BlockStrategy
-    bytes: tuple[float, float, float]  # They are held, and added by a micro-batch in each of its two ways to wait.
-    passes_s: dict[Part, float]  # This time comes with the micro-batches.
-    once_s: dict[Part, float]
+
+
+@cache
+def _not_recomputed(choice: BlockStrategy) -> BlockStrategy:
+    return choice._replace(options=choice.options._replace(recompute=False)) if can_relax(choice) else choice
 
 
 class PipelineSet:
-    """The pipelines with so many stages and micro-batches, and one degree of the mixers, which divides the tokens."""
+    """The pipelines with so many stages and micro-batches, and one degree of the mixers."""
 
     def __init__(self, space: Space, model: CostModel, stages: int, micro_batches: int, degree: int) -> None:
         self._space, self._model, self._stages, self._micro_batches = space, model, stages, micro_batches
-        ranks = max(space.stage_ranks(stages), key=len)
-        self._costs, self._hosts = model.of_stage(ranks), hosts_of(space.hosts, ranks)
-        self._passes = self._costs.passes([degree_groups(self._hosts, degree)], micro_batches)
-        self.schedules = schedules(space.shape, stages, micro_batches)
-        sends_s = micro_batches * model.crossing_s(*space.stage_ranks(stages)[:2], micro_batches)
-        self._round_s = 2 * sends_s * (1 - model.topology.costs.send_overlap)  # Each further round adds this at least.
-        self._room = sum(np.mean(model.topology.part(own).room or 1) for own in space.stage_ranks(stages))
-        self._column, self._columns, self.fitted = cache(self._cost), cache(self._class_columns), cache(self._fit)
+        self._estimates = Estimates(space, model, stages, micro_batches, degree)
+        self._schedules = schedules(space.shape, stages, micro_batches)
+        self._options, self._ladder = cache(self._class_options), cache(self._class_ladder)
+        self._staged, self._relaxed = cache(self._with_stages), cache(partial(relaxed, space, model))
 
-    def _options(self, block: str, choice: BlockStrategy) -> BlockOptions:
-        """Adds the chunks that suit the largest stage."""
-        return self._costs.with_fastest_chunks(
-            block, degree_groups(self._hosts, choice.tp), choice.options, self._passes
-        )
+    def searches(
+        self, limit_bytes: float, weights: Weights, offer: Offer, above: int
+    ) -> Iterator[tuple[float, Search]]:
+        """Yields a search for each schedule, with a hopeful time. Its plans have a degree that is `above` this."""
+        hopes_s = self._estimates.of_offer_s(offer, weights, self._schedules)
+        for schedule, hoped_s in zip(self._schedules, hopes_s, strict=True):
+            yield hoped_s, self._search(limit_bytes, weights, offer, schedule, above)
 
-    def _cost(self, index: int, choice: BlockStrategy) -> _Column:
-        members, groups = self._space.classes[index].members, degree_groups(self._hosts, choice.tp)
-        costs = [self._costs.of(name, groups, self._options(name, choice), self._passes) for name in members[0]]
-        parts = dict.fromkeys(part for cost in costs for part in cost.parts_s)
-        passes_s = {part: len(members) * sum(cost.parts_s.get(part, 0) for cost in costs) for part in parts}
-        once_s = {part: passes_s.pop(part) for part in ONCE}
-        once_s[GRADIENT] += len(members) * sum(cost.backlog_s[0] for cost in costs)
-        sizes = np.sum([(cost.held_bytes, cost.saved_bytes, cost.deferred_bytes) for cost in costs], 0)[:, LOSS]
-        return _Column(choice, tuple((len(members) * sizes.max(1)).tolist()), passes_s, once_s)
+    def fits(self, limit_bytes: float, offer: Offer) -> bool:
+        """Tries 1F1B, which needs the least memory, with the smallest choices that the estimates allow."""
+        plain = self._schedules[0]
+        for choices, held_bytes in reversed(list(self._frontier(Weights(), offer, plain))):
+            if held_bytes > limit_bytes * self._estimates.room:
+                break
+            if self._estimates.most_layers(choices, plain, limit_bytes) is not None:
+                return bool(self._staged(choices, plain, limit_bytes))
+        return False
 
-    def _class_columns(self, index: int, shardings: tuple[BlockStrategy, ...]) -> list[_Column]:
-        cls, ranks = self._space.classes[index], min(map(len, self._space.stage_ranks(self._stages)))
-        tied = len(cls.members[0]) > 1  # ZeRO leaves out a matrix that two stages share.
-        choices = self._space.choices(replace(cls, shardings=shardings), ranks)
-        return [self._column(index, choice) for choice in choices if not (tied and choice.options.zero_stage)]
+    def _search(self, limit_bytes: float, weights: Weights, offer: Offer, schedule: Schedule, above: int) -> Search:
+        """Yields plans, each with a hopeful time. Before it works one out it yields a time alone, to wait its turn."""
+        enough = math.inf  # Past a point at which memory does not bind, there is no need to save more.
+        points = takewhile(lambda point: point[0] < enough, enumerate(self._frontier(weights, offer, schedule)))
+        for hoped_s, place, choices in self._by_hope(points, limit_bytes, weights, schedule, above):
+            yield hoped_s, None
+            if not (choices and place < enough and (staged := self._staged(choices, schedule, limit_bytes))):
+                continue
+            strategy, squeezed = staged
+            lighter = self._relaxed(strategy, limit_bytes)
+            times_s = {each: self._estimates.of_plan_s(each, weights, schedule) for each in {strategy, lighter}}
+            strategy = lighter if times_s[lighter] < WORTH_MIXING * times_s[strategy] else strategy
+            yield times_s[strategy], strategy
+            enough = enough if squeezed else place
 
-    def _estimate_s(self, schedule: Schedule, passes_s: Sequence[float], once_s: float) -> float:
-        """Returns a hopeful step time from each class's time. The slowest stage has a whole number of layers."""
-        layers, total_s, stages = len(self._space.shape.layers), sum(passes_s), self._stages
-        layers_s = sum(s for cls, s in zip(self._space.classes, passes_s, strict=True) if cls.kind in ("attn", "mlp"))
-        slowest_s = max(total_s / stages, layers_s * math.ceil(layers / stages) / layers)
-        bubble_s = (total_s - slowest_s) / (stages - 1) * bubble_share(schedule, self._micro_batches)
-        through_s = total_s / self._micro_batches * (2 / 3 if schedule.zero_bubble else 1)  # One passes all stages.
-        sends_s = (len(schedule.owners) // stages - 1) * self._round_s
-        return max(slowest_s + bubble_s, through_s) + sends_s + once_s / stages
+    def _by_hope(
+        self, points: Iterator[tuple[int, Point]], limit_bytes: float, weights: Weights, schedule: Schedule, above: int
+    ) -> Iterator[tuple[float, int, Choices]]:
+        """Yields the frontier's points that may fit, each after its hopeful time and its place, the most hopeful first.
 
-    def at_least_s(self, factors: Factors, offer: Offer) -> dict[Schedule, float]:
-        """It prices only the plain shardings, which is quick."""
-        columns = ((self._column(index, sharding) for sharding in own) for index, own in enumerate(offer))
-        passes_s = [min(weighted_s(each.passes_s, factors) for each in own) for own in columns]
-        return {schedule: self._estimate_s(schedule, passes_s, 0) for schedule in self.schedules}
+        An early point may fit only if the layers are divided badly, so this is not the frontier's order. Between the
+        points it yields a time with no choices, which no later point can beat.
+        """
+        estimates, before, found = self._estimates, Choices(), list[tuple[float, int, Choices]]()
+        for place, (choices, held_bytes) in points:
+            # A stage with memory to spare gives up some recomputation, which undoes no more than the last step.
+            kept = tuple(map(_not_recomputed, choices))
+            bounds, before = {kept, before} if before and kept != choices else {choices}, choices
+            if held_bytes > limit_bytes * estimates.room or max(each.tp for each in choices) <= above:
+                continue
+            if (most := estimates.most_layers(choices, schedule, limit_bytes)) is None:
+                continue
+            hoped_s, free_s = np.max([estimates.of_choices_s(each, weights, schedule, most) for each in bounds], 0)
+            heapq.heappush(found, (hoped_s, place, choices))
+            while found and found[0][0] <= free_s:
+                yield heapq.heappop(found)
+            yield free_s, place, ()
+        yield from sorted(found)
 
-    def frontier(
-        self, limit_bytes: float, factors: Factors, offer: Offer, schedule: Schedule
-    ) -> Iterator[tuple[float, Strategy]]:
-        """Yields the choices whose mean stage fits, from the fastest to the smallest, each with a hopeful time.
+    def _frontier(self, weights: Weights, offer: Offer, schedule: Schedule) -> Iterator[Point]:
+        """Yields choices from the fastest to the smallest.
 
         Each step changes the one class that saves the most memory for its time.
         """
-        space, columns = self._space, []
-        bubble, (waiting, deferred) = (
-            1 + bubble_share(schedule, self._micro_batches),
-            _mean_held(schedule, self._micro_batches),
-        )
-        for index, shardings in enumerate(offer):
-            own = []
-            for column in self._columns(index, shardings):
-                time_s = bubble * weighted_s(column.passes_s, factors) + weighted_s(column.once_s, factors)
-                own.append((time_s, column.bytes[0] + waiting * column.bytes[1] + deferred * column.bytes[2], column))
-            columns.append(own)
+        ladders = [self._ladder(index, shardings, weights, schedule) for index, shardings in enumerate(offer)]
+        chosen, sizes = [own[0].choice for own in ladders], [own[0].size_bytes for own in ladders]
+        yield tuple(chosen), sum(sizes)
+        steps = ([(rung, index) for rung in own[1:]] for index, own in enumerate(ladders))
+        for rung, index in heapq.merge(*steps, key=lambda step: step[0].rate):
+            chosen[index], sizes[index] = rung.choice, rung.size_bytes
+            yield tuple(chosen), sum(sizes)
 
-        def estimate_s() -> float:
-            once_s = sum(weighted_s(column.once_s, factors) for *_, column in chosen)
-            return self._estimate_s(schedule, [weighted_s(column.passes_s, factors) for *_, column in chosen], once_s)
+    def _class_ladder(
+        self, index: int, shardings: tuple[BlockStrategy, ...], weights: Weights, schedule: Schedule
+    ) -> list[_Rung]:
+        """Returns one class's own frontier."""
+        choices, times_s, sizes = self._options(index, shardings, weights)
+        times_s = times_s @ [1 + bubble_share(schedule, self._micro_batches), 1]
+        sizes = (sizes @ self._estimates.counts(schedule).mean(0)[:, STAYING].T).max(1)
+        left = list(zip(times_s.tolist(), sizes.tolist(), choices, strict=True))
+        time_s, size, choice = min(left, key=itemgetter(0))
+        found = [_Rung(0, size, choice)]
+        while left := [other for other in left if other[1] < size]:
+            rates = [(other_s - time_s) / (size - other_bytes) for other_s, other_bytes, _ in left]
+            time_s, size, choice = left[rates.index(rate := min(rates))]
+            found.append(_Rung(rate, size, choice))
+        return found
 
-        chosen = [min(own, key=lambda entry: entry[0]) for own in columns]
-        hoped_s = estimate_s()
-        while True:
-            if sum(size for _, size, _ in chosen) <= limit_bytes * self._room:
-                yield hoped_s, space.by_class((column.choice for *_, column in chosen), self._micro_batches)
-            hoped_s = estimate_s()  # fitted() may undo some of the next step.
-            steps = [
-                ((other_s - now_s) / (now_bytes - other_bytes), index, place)
-                for index, (now_s, now_bytes, _) in enumerate(chosen)
-                for place, (other_s, other_bytes, _) in enumerate(columns[index])
-                if other_bytes < now_bytes
-            ]
-            if not steps:
-                return
-            _, index, place = min(steps)
-            chosen[index] = columns[index][place]
+    def _class_options(
+        self, index: int, shardings: tuple[BlockStrategy, ...], weights: Weights
+    ) -> tuple[list[BlockStrategy], np.ndarray, np.ndarray]:
+        """Returns a class's choices, with their times and their bytes, both summed over the model."""
+        cls, costs, per_model = self._space.classes[index], self._estimates.widest, self._estimates.per_model
+        fewest = min(map(len, self._space.stage_ranks(self._stages)))
+        choices = self._space.choices(replace(cls, shardings=shardings), fewest)
+        if len(cls.members[0]) > 1:  # ZeRO leaves out a matrix that two stages share.
+            choices = [choice for choice in choices if not choice.options.zero_stage]
+        times_s = np.array([costs.times_s(index, choice, weights) for choice in choices])
+        sizes = np.array([costs.bytes(index, choice)[:, :, LOSS] for choice in choices])[:, :, STAYING].max(-1)
+        sizes[:, PLACES["head"], 1:] = 0  # No micro-batch waits at the head.
+        return choices, times_s @ per_model, per_model @ sizes
 
-    def _fit(self, choices: Strategy, schedule: Schedule, limit_bytes: float) -> Strategy | None:
-        """Divides the layers among the stages, and keeps no more recomputation in each than its memory needs."""
-        choices = choices.with_chunks({name: self._options(name, own).chunks for name, own in choices.blocks.items()})
-        staged = with_stages(self._space, self._model, choices, schedule, limit_bytes)
-        return staged and relaxed(self._space, self._model, staged, limit_bytes)
-
-
-@lru_cache(maxsize=1024)
-def _mean_held(schedule: Schedule, parts: int) -> tuple[float, float]:
-    """Counts the further micro-batches that wait at a mean block, in each of the two ways, in a full stage."""
-    rounds = len(schedule.owners) // schedule.stages
-    held = np.minimum([schedule.room(stage, parts) / rounds for stage in range(schedule.stages)], parts)
-    return float(held.mean() - 1), float(held.max() - held.mean()) * schedule.zero_bubble
-
-
-def relaxed(space: Space, model: CostModel, strategy: Strategy, limit_bytes: float) -> Strategy:
-    """A later stage holds fewer micro-batches. Each stage's blocks give up recomputation in turn, while it fits."""
-    steps: list[list[tuple[str, Recompute]]] = []
-    for own in space.layout(strategy).stage_blocks.values():
-        blocks = [block for block in reversed(own) if block.layer is not None]
-        blocks = [b for b in sorted(blocks, key=attrgetter("kind")) if strategy.blocks[b.name].options.recompute]
-        lighter = (b for b in blocks if b.keeps_matmuls and strategy.blocks[b.name].options.recompute is True)
-        steps.append([(block.name, "light") for block in lighter])
-        steps[-1] += [(block.name, False) for block in blocks]
-
-    def after(counts: Sequence[int]) -> Strategy:
-        blocks = dict(strategy.blocks)
-        for name, recompute in (step for own, count in zip(steps, counts, strict=True) for step in own[:count]):
-            blocks[name] = blocks[name]._replace(options=blocks[name].options._replace(recompute=recompute))
-        return replace(strategy, blocks=blocks)
-
-    low, high = np.zeros(len(steps), int), np.array(list(map(len, steps)))
-    if not high.any():
-        return strategy
-    while (low < high).any():  # This bisects in every stage at once.
-        middle = (low + high + 1) // 2
-        fits = np.array(model.stage_peaks_bytes(space.layout(after(middle.tolist())))) <= limit_bytes
-        low, high = np.where(fits, middle, low), np.where(fits, high, middle - 1)
-    changed = after(low.tolist())
-    before_s, after_s = (model.predict(space.layout(each)).step_time_s for each in (strategy, changed))
-    return changed if after_s < WORTH_MIXING * before_s else strategy
-
-
-def with_stages(
-    space: Space, model: CostModel, choices: Strategy, schedule: Schedule, limit_bytes: float
-) -> Strategy | None:
-    """A stage that is over the limit is allowed fewer layers, until all fit."""
-    stages, rounds = schedule.stages, len(schedule.owners) // schedule.stages
-    times_s = model.pass_times_s(choices, space.stage_ranks(stages))
-    firsts, most = np.cumsum([0, *map(len, space.shape.layers[:-1])]), [len(space.shape.layers)] * stages
-    layer_s = np.add.reduceat(times_s[:, 1:-1], firsts, axis=1)
-    choices = replace(choices, owners=schedule.owners * schedule.interleaved).with_step(schedule=schedule.name)
-    while layers := best_cut(layer_s, times_s[0, 0], times_s[-1, -1], most, rounds):
-        strategy = replace(choices, stages=in_rounds(layers, rounds, times_s[-1, -1] / layer_s[-1].mean()))
-        if max(peaks := model.stage_peaks_bytes(space.layout(strategy))) <= limit_bytes:
-            return strategy
-        for stage, peak in enumerate(peaks):
-            if peak > limit_bytes:
-                most[stage] = min(layers[stage] - 1, math.ceil(layers[stage] * limit_bytes / peak))
-    return None
+    def _with_stages(self, choices: Choices, schedule: Schedule, limit_bytes: float) -> tuple[Strategy, bool] | None:
+        """Divides the layers among the stages, with the chunks that suit the widest."""
+        blocks: dict[str, BlockStrategy] = {}
+        for index, (cls, choice) in enumerate(zip(self._space.classes, choices, strict=True)):
+            chunked = [choice._replace(options=block[2]) for *_, block in self._estimates.widest.blocks(index, choice)]
+            blocks.update(pair for member in cls.members for pair in zip(member, chunked, strict=True))
+        strategy = self._space.by_name(blocks, self._micro_batches)
+        return with_stages(self._space, self._model, strategy, schedule, limit_bytes)

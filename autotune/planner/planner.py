@@ -9,26 +9,23 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count, islice, product, takewhile
 
 from autotune.cost.model import CostModel, Prediction
 from autotune.cost.symmetry import reduced_topology, tiles_of
 from autotune.cost.topology import Topology
-from autotune.planner.pipelines import PipelineSet, pipeline_offers
+from autotune.planner.pipelines import Search, pipeline_offers
 from autotune.planner.solver import Factors, Solver, weighted_s
 from autotune.planner.space import ANY, Among, Constraints, Offer, PlanFamily, Space, micro_batch_counts
 from autotune.strategy import Strategy
 from profiles.degrees import hosts_of, stage_groups, world_degrees
 from trainer.layout.balance import shares_by_room
-from trainer.layout.schedule import Schedule
 from trainer.layout.shape import ModelShape
 
 MOST_STAGES = 64
 MOST_DEGREES = 7  # Past this, each degree divides the next. Others would divide the tokens in too many ways.
 MOST_OFFLOADING = 16  # A larger world is offered offloading only if its state takes half of its memory.
-MOST_FITTED = 4  # Of a family's pipelines, the layers are divided for so many of the most promising.
-MOST_FAILED = 8  # Once so many have not fitted, it goes on with 1F1B alone, which needs the least memory.
 # The best of many predictions flatters, so a simpler plan comes first unless the other gains this much. That holds for
 # degrees that differ by class, again for those that differ by layer, and for saving memory where there is enough.
 # Needless ZeRO-3 counts twice: its gathers share the link with all other traffic, and hide less well than predicted.
@@ -194,10 +191,8 @@ class Planner:
                     return True
                 continue
             most = {offer: each for family, offer, each in self._pipelines(stages, spanning) if not family.standard}
-            for offer, each in most.items():
-                leanest = list(each.frontier(limit_bytes, {}, offer, plain := each.schedules[0]))[-1:]
-                if any(each.fitted(lean, plain, limit_bytes) for _, lean in leanest):
-                    return True
+            if any(each.fits(limit_bytes, offer) for offer, each in most.items()):
+                return True
         return False
 
     def candidates(
@@ -237,8 +232,8 @@ class Planner:
             return [entry for entry in listed if entry.prediction.needed_bytes <= limit_bytes]
         if self._shape.least_state_bytes > limit_bytes * self._room:
             return []
-        # Where memory is short the pipelines are quick to find, and their times then spare most integer programs.
-        for search in (self._pipelined, self._flat):
+        # Each spares the next much work. Standard recipes are the quickest to solve, and free degrees the slowest.
+        for search in (partial(self._flat, True), self._pipelined, partial(self._flat, False)):
             for strategy in search(shortlist, factors, limit_bytes):
                 shortlist.keep(self._candidate(strategy, factors))
         return list(shortlist.found.values())
@@ -248,38 +243,33 @@ class Planner:
 
     def _pipelined(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
         """Opens each offer, and then fits each plan on its frontier, in the order of their hoped-for times."""
-        waiting: list[
-            tuple[float, int, PlanFamily, PipelineSet, Schedule, Iterator[tuple[float, Strategy]], Strategy | None]
-        ] = []
-        numbers, fitted, failed = count(), Counter[PlanFamily](), Counter[PlanFamily]()
+        waiting: list[tuple[float, int, PlanFamily, Search, Strategy | None]] = []
+        numbers, weights = count(), frozenset(factors.items())
         for stages, spanning in (world for world in self._worlds if world[0] > 1):
+            inside = max(self.topology.hosts) if spanning and not self._asked.like else 0  # Another world has those.
             for family, offer, each in takewhile(self._in_time, self._pipelines(stages, spanning)):
                 family = family._replace(spanning=spanning)
                 if (self._asked.like or spanning == self._spans(offer)) and shortlist.to_beat_s(family):
-                    for schedule, hoped_s in each.at_least_s(factors, offer).items():
-                        frontier = each.frontier(limit_bytes, factors, offer, schedule)
-                        waiting.append((hoped_s, next(numbers), family, each, schedule, frontier, None))
+                    searches = each.searches(limit_bytes, weights, offer, inside)
+                    waiting += ((hoped_s, next(numbers), family, search, None) for hoped_s, search in searches)
         heapq.heapify(waiting)
         while waiting and self._in_time():
-            hoped_s, number, family, each, schedule, rest, choices = heapq.heappop(waiting)
-            if hoped_s > shortlist.to_beat_s(family) or fitted[family] >= MOST_FITTED:
+            hoped_s, _, family, search, strategy = heapq.heappop(waiting)
+            if hoped_s > shortlist.to_beat_s(family):
                 continue
-            if schedule.name and failed[family] >= MOST_FAILED:
-                continue
-            if choices and (strategy := each.fitted(choices, schedule, limit_bytes)):
-                fitted[family] += 1
+            if strategy:
                 yield strategy
-            elif choices and schedule.name:
-                failed[family] += 1
-            if following := next(rest, None):
-                heapq.heappush(waiting, (following[0], number, family, each, schedule, rest, following[1]))
+            elif found := next(search, None):
+                heapq.heappush(waiting, (found[0], next(numbers), family, search, found[1]))
+                if found[1]:  # The search goes on, however slow that plan is.
+                    heapq.heappush(waiting, (hoped_s, next(numbers), family, search, None))
 
-    def _flat(self, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
-        """The standard recipes come first, since they are the quickest to solve."""
+    def _flat(self, standard: bool, shortlist: _Shortlist, factors: Factors, limit_bytes: float) -> Iterator[Strategy]:
         for spanning in (wide for stages, wide in self._worlds if stages == 1):
             space, solver = self._world(1, spanning)[0], self._solver(spanning)
             offers = [each for each in space.offers if self._asked.like or spanning == self._spans(each[1])]
-            offers.sort(key=lambda each: (not each[0].standard, solver.at_least_s(factors, each[1])))
+            offers = [each for each in offers if each[0].standard == standard]
+            offers.sort(key=lambda each: solver.at_least_s(factors, each[1]))
             for family, offer in takewhile(self._in_time, offers):
                 to_beat_s = shortlist.to_beat_s(family._replace(spanning=spanning))
                 for strategy in self._solved(spanning, offer, factors, limit_bytes, to_beat_s):

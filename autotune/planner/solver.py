@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
-from itertools import takewhile
+from itertools import starmap, takewhile
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from autotune.cost.blocks import GRADIENT, BlockCost, Part, Passes
+from autotune.cost.blocks import GRADIENT, Part, Passes, Priced
 from autotune.cost.model import CostModel
 from autotune.planner.space import Offer, Space
 from autotune.strategy import BlockStrategy, Strategy
@@ -35,8 +35,15 @@ class Solver:
     def __init__(self, space: Space, model: CostModel) -> None:
         self._space, self._model = space, model
         self._any = tuple(cls.shardings for cls in space.classes)
-        every = ((n, *each) for n in space.micro_batch_options for each in _token_divisions(space, model, n))
-        self._programs = [_Program(space, model, *each) for each in takewhile(lambda _: self._left_s > 0, every)]
+        self._with_count = cache(self._make_programs)
+
+    def _make_programs(self, micro_batches: int) -> list["_Program"]:
+        divisions = takewhile(lambda _: self._left_s > 0, _token_divisions(self._space, self._model, micro_batches))
+        return [_Program(self._space, self._model, micro_batches, *each) for each in divisions]
+
+    @cached_property
+    def _programs(self) -> list["_Program"]:
+        return [program for count in self._space.micro_batch_options for program in self._with_count(count)]
 
     @property
     def _left_s(self) -> float:
@@ -62,8 +69,8 @@ class Solver:
     def fits(self, limit_bytes: float) -> bool:
         """Tries the fewest and the most micro-batches. The first keeps no gradients, and the second few activations."""
         counts = self._space.micro_batch_options
-        ends = (program for program in self._programs if program.micro_batches in (counts[0], counts[-1]))
-        return any(p.at_least_s({}, self._any) < math.inf and p.solve(limit_bytes, {}, self._any) for p in ends)
+        ends = (program for count in dict.fromkeys([counts[-1], counts[0]]) for program in self._with_count(count))
+        return any(p.at_least_s({}, self._any) < math.inf and p.solve(limit_bytes, None, self._any) for p in ends)
 
     def smallest(self, offer: Offer) -> Strategy:
         able = (program for program in self._programs if program.at_least_s({}, offer) < math.inf)
@@ -80,6 +87,15 @@ def _muted() -> Iterator[None]:
             yield
         finally:
             os.dup2(kept.fileno(), 1)
+
+
+def _undominated(costs: np.ndarray) -> list[int]:
+    """Returns the rows that no other is as low as in every column. Of equal rows it keeps the first."""
+    kept: list[int] = []
+    for row in np.lexsort(costs.T).tolist():
+        if not (costs[kept] <= costs[row]).all(1).any():
+            kept.append(row)
+    return sorted(kept)
 
 
 def _edges(space: Space, degree: int) -> Edges:
@@ -110,7 +126,7 @@ class _Program:
 
     def __init__(self, space: Space, model: CostModel, micro_batches: int, passes: Passes, edges: Edges | None) -> None:
         self._space, self.micro_batches, self._edges = space, micro_batches, edges
-        self._tightness = model.topology.tightness
+        self._tightness, self._bytes_of = model.topology.tightness, model.blocks.bytes_of
         self._columns = [
             (cls, choice)
             for cls in space.classes
@@ -118,19 +134,20 @@ class _Program:
             if cls.kind != "attn" or edges is None or _edges(space, choice.tp) <= edges
         ]
 
-        def cost(name: str, choice: BlockStrategy) -> BlockCost:
+        def priced(name: str, choice: BlockStrategy) -> Priced:
             groups, options = degree_groups(space.hosts, choice.tp), choice.options
             if not space.asked.degrees_only:
                 options = model.blocks.with_fastest_chunks(name, groups, options, passes)
-            return model.blocks.of(name, groups, options, passes)
+            return name, groups, options, passes
 
-        self._costs = [[cost(name, choice) for name in cls.members[0]] for cls, choice in self._columns]
+        self._blocks = [[priced(name, choice) for name in cls.members[0]] for cls, choice in self._columns]
+        by_column = [list(starmap(model.blocks.of, own)) for own in self._blocks]
         self._sizes = np.array([len(cls.members) for cls, _ in self._columns])
         self._kinds = np.array([cls.kind for cls, _ in self._columns])
-        self._backlog_s = np.transpose([sum(cost.backlog_s for cost in costs) for costs in self._costs])
-        self._parts = list({part for costs in self._costs for cost in costs for part in cost.parts_s})
+        self._backlog_s = np.transpose([sum(cost.backlog_s for cost in costs) for costs in by_column])
+        self._parts = list({part for costs in by_column for cost in costs for part in cost.parts_s})
         self._parts_s = np.array(
-            [[sum(cost.parts_s.get(part, 0) for cost in costs) for part in self._parts] for costs in self._costs]
+            [[sum(cost.parts_s.get(part, 0) for cost in costs) for part in self._parts] for costs in by_column]
         )
         self._allowed = cache(self._columns_of)
 
@@ -170,8 +187,9 @@ class _Program:
     @cached_property
     def _memory(self) -> tuple[np.ndarray, np.ndarray, float]:
         """Has the held and the passing bytes by moment and column, and their unit. Ranks that are alike count once."""
-        held = np.transpose([(self._tightness * sum(c.held_bytes for c in costs)).ravel() for costs in self._costs])
-        passing = np.transpose([(self._tightness * costs[0].passing_bytes).ravel() for costs in self._costs])
+        by_column = [list(starmap(self._bytes_of, own)) for own in self._blocks]
+        held = np.transpose([(self._tightness * sum(each.held for each in own)).ravel() for own in by_column])
+        passing = np.transpose([(self._tightness * own[0].passing).ravel() for own in by_column])
         unit = float((held * self._sizes).max())
         held, passing = np.hsplit(np.unique(np.hstack([held, passing]), axis=0) / unit, 2)
         return held, passing, unit
@@ -184,7 +202,7 @@ class _Program:
         to_beat_s: float = math.inf,
         within_s: float = math.inf,
     ) -> tuple[float, Strategy] | None:
-        """Returns the least time and its plan, or with no `factors` the least memory."""
+        """Returns the least time and its plan. With no `factors` it is the least memory, or any within a limit."""
         (held, passing, unit), by_class = self._memory, self._by_class(offer)
         limit = limit_bytes / unit * (1 - MARGIN)
         if np.max(sum((held * self._sizes)[:, own].min(1) for own in by_class)) > limit:
@@ -196,13 +214,23 @@ class _Program:
                 1 + 1e-9
             ):
                 return bound_s, self._strategy(counts)
-        return self._by_milp(limit, factors, by_class, to_beat_s, within_s)
+        return self._by_milp(
+            limit, factors, [self._worth_offering(own, factors) for own in by_class], to_beat_s, within_s
+        )
+
+    def _worth_offering(self, own: np.ndarray, factors: Factors | None) -> np.ndarray:
+        """Drops each of a class's columns that another is at least as good as in every way."""
+        costs = np.vstack([*self._memory[:2], *(() if factors is None else self._times_s(factors))])[:, own]
+        if self._edges and self._kinds[own[0]] == "attn":  # The degree divides the tokens, so none stands for another.
+            costs = np.vstack([costs, np.outer([1, -1], [self._columns[column][1].tp for column in own])])
+        return np.asarray(own[_undominated(costs.T)])
 
     def _by_milp(
         self, limit: float, factors: Factors | None, by_class: list[np.ndarray], to_beat_s: float, within_s: float
     ) -> tuple[float, Strategy] | None:
         (held, passing, unit), offered = self._memory, np.concatenate(by_class)
-        size, held, passing = len(offered), held[:, offered], passing[:, offered]
+        size, both = len(offered), np.hstack([held[:, offered], passing[:, offered]])
+        held, passing = np.hsplit(both[_undominated(-both)], 2)  # A moment and rank that another exceeds cannot bind.
         counts, used, peak, backlog = np.arange(size), size + np.arange(size), -2, -1
         width = 2 * size + 2 * len(held) + 2
         rows: list[np.ndarray] = []
@@ -233,7 +261,7 @@ class _Program:
 
         objective = np.zeros(width)
         if factors is None:
-            objective[peak], scale = 1, unit
+            objective[peak], scale = limit == math.inf, unit
         else:
             own_s, backlog_s = (times_s[..., offered] for times_s in self._times_s(factors))
             scale = own_s.max() / 100  # HiGHS stops within an absolute gap of 1e-6.

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -135,10 +135,11 @@ class Space:
 
     def _has_replicas(self, cls: BlockClass, sharding: BlockStrategy, ranks: int) -> bool:
         """Says whether any of the class's matrices has a second holder among so many ranks."""
+        if sharding.tp < ranks or self._reduced:
+            return True
         block = self.shape.classes[cls.members[0][0]][0]
         split, one = split_of(block, sharding.options.split), (range(ranks),)
-        held_twice = any(split.replicas(block, matrix, one) > 1 for matrix in block.matrices)
-        return sharding.tp < ranks or bool(self._reduced) or held_twice
+        return any(split.replicas(block, matrix, one) > 1 for matrix in block.matrices)
 
     def stage_ranks(self, stages: int) -> Groups:
         return self._reduced or stage_groups(self.hosts, stages)
@@ -150,12 +151,12 @@ class Space:
         # ZeRO-1 shards the optimizer's state, which frozen weights lack.
         zero_stages = (0,) if self.asked.surviving else (0, 3) if self.shape.adapters else (0, 1, 3)
         found = [
-            sharding._replace(options=sharding.options._replace(recompute=recompute, zero=zero))
+            BlockStrategy(sharding.tp, sharding.options._replace(recompute=recompute, zero=zero))
             for sharding in cls.shardings
             for recompute in cls.recomputations
             for zero in (zero_stages if self._has_replicas(cls, sharding, ranks or self.world_size) else [0])
         ]
-        return found + [other for choice in found for other in self._offloaded(choice)] * self.asked.offloading
+        return found + [other for choice in found if self.asked.offloading for other in self._offloaded(choice)]
 
     def _offloaded(self, choice: BlockStrategy) -> Iterator[BlockStrategy]:
         """Offloaded state is always sharded. Activations take longer to copy than to make, so only inputs leave."""
@@ -184,7 +185,10 @@ class Space:
             for member, choice in zip(cls.members, sorted(choices, key=depth_order, reverse=True), strict=True)
             for name in member
         }
-        blocks = {block.name: found[block.name] for block in self.shape.blocks}
+        return self.by_name(found, micro_batches)
+
+    def by_name(self, choices: Mapping[str, BlockStrategy], micro_batches: int) -> Strategy:
+        blocks = {block.name: choices[block.name] for block in self.shape.blocks}
         return Strategy(blocks, StepOptions(micro_batches, self.asked.compiled, self.asked.copies))
 
     def by_class(self, choices: Iterable[BlockStrategy], micro_batches: int = 1) -> Strategy:

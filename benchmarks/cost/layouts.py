@@ -12,7 +12,7 @@ from autotune.cost.gpu.roofline import Roofline
 from autotune.cost.model import CostModel
 from autotune.cost.symmetry import reduce_layout
 from autotune.cost.topology import Topology
-from autotune.planner.pipelines import best_cut
+from autotune.planner.stages import best_cut
 from profiles.known import KNOWN
 from trainer.layout.resolving import resolve
 from trainer.layout.shards import Layout

@@ -8,9 +8,9 @@ All three come from acting out one rule, with passes of equal length. The result
 which a pass comes after all that it needs. Each stage keeps to that order, so none can wait for another for ever.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from functools import cache, lru_cache
-from itertools import count, pairwise
+from itertools import pairwise, starmap
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +23,16 @@ WORKS: tuple[Work, ...] = "forward", "backward", "weights"
 STEADY_ROUNDS = 4  # A schedule repeats itself before so many rounds of micro-batches have entered it.
 
 
+# These are a Compute and a Swap as plain tuples, which are several times as quick to make. The planner needs millions.
+Pass = tuple[Work, int, int]
+Step = Pass | tuple[tuple[int, int], list[Pass]]
+
+
+def following(done: Pass) -> Pass:
+    work, part, virtual = done
+    return work, part, virtual + (1 if work == "forward" else -1)
+
+
 class Compute(NamedTuple):
     work: Work
     part: int  # The micro-batch's number.
@@ -31,7 +41,7 @@ class Compute(NamedTuple):
     @property
     def following(self) -> "Compute":
         """This is the pass that takes its result, if the pipeline has that virtual stage."""
-        return Compute(self.work, self.part, self.virtual + (1 if self.work == "forward" else -1))
+        return Compute(*following(self))
 
 
 class Swap(NamedTuple):
@@ -46,8 +56,14 @@ class Schedule(NamedTuple):
     zero_bubble: bool = False
 
     @property
+    @cache  # noqa: B019
     def stages(self) -> int:
         return max(self.owners) + 1
+
+    @property
+    def rounds(self) -> int:
+        """This counts a stage's virtual stages, if all stages have the same number."""
+        return len(self.owners) // self.stages
 
     @property
     def interleaved(self) -> bool:
@@ -85,6 +101,10 @@ class Schedule(NamedTuple):
         """
         return _order(self, parts, backward)
 
+    def steps(self, parts: int) -> list[Step]:
+        """Returns the same order as plain tuples."""
+        return _steps(self, parts, True)
+
     def program(self, stage: int, parts: int, backward: bool = True) -> list[Compute | Swap]:
         """Returns one stage's part of the order."""
         return [
@@ -110,17 +130,17 @@ class _StageQueues:
     def __init__(self, schedule: Schedule, stage: int, parts: int, backward: bool) -> None:
         own = schedule.virtual_of(stage)
         rounds = partition(range(parts), max(parts // schedule.round, 1))
-        self.forwards = deque(Compute("forward", p, v) for each in rounds for v in own for p in each)
-        self._backwards = deque(
-            Compute("backward", p, v) for each in rounds for v in own[::-1] for p in each if backward
+        self.forwards = deque[Pass](("forward", p, v) for each in rounds for v in own for p in each)
+        self._backwards = deque[Pass](
+            ("backward", p, v) for each in rounds for v in own[::-1] for p in each if backward
         )
-        self._weights, self._splits, self._running = deque[Compute](), schedule.zero_bubble, 0
+        self._weights, self._splits, self._running = deque[Pass](), schedule.zero_bubble, 0
         self.room = schedule.room(stage, parts) if backward else len(self.forwards)
 
     def __bool__(self) -> bool:
         return bool(self.forwards or self._backwards or self._weights)
 
-    def take(self, ready: set[Compute], most: int) -> Compute | None:
+    def take(self, ready: set[Pass], most: int) -> Pass | None:
         """Counting those that wait for their weights' pass, it holds no more micro-batches than `most`."""
         if self.forwards and self.forwards[0] in ready and self._running < self.room:
             if self._running + len(self._weights) >= most:
@@ -129,53 +149,75 @@ class _StageQueues:
             return self.forwards.popleft()
         if self._backwards and self._backwards[0] in ready:
             self._running -= 1
-            self._weights += [self._backwards[0]._replace(work="weights")] * self._splits
-            return self._backwards.popleft()
+            _, part, virtual = taken = self._backwards.popleft()
+            if self._splits:
+                self._weights.append(("weights", part, virtual))
+            return taken
         return self._weights.popleft() if self._weights else None
 
 
 @lru_cache(maxsize=256)
 def _order(schedule: Schedule, parts: int, backward: bool) -> tuple[Compute | Swap, ...]:
-    owners, order = schedule.owners, list[Compute | Swap]()
+    return tuple(
+        Compute(*step) if len(step) == 3 else Swap(step[0], tuple(starmap(Compute, step[1])))
+        for step in _steps(schedule, parts, backward)
+    )
+
+
+@lru_cache(maxsize=256)
+def _steps(schedule: Schedule, parts: int, backward: bool) -> list[Step]:
+    owners, steps = schedule.owners, list[Step]()
     queues = [_StageQueues(schedule, stage, parts, backward) for stage in range(schedule.stages)]
-    ready, running = {Compute("forward", part, 0) for part in range(parts)}, dict[int, tuple[int, Compute]]()
+    ready: set[Pass] = {("forward", part, 0) for part in range(parts)}
+    running, most = dict[int, Pass](), max(queue.room for queue in queues)
     # An interleaved stage runs far enough ahead to hide its sends, but only if the order leaves them time to travel.
-    lag, travelling = schedule.interleaved and not schedule.zero_bubble, list[Compute]()
-    for tick in count():
-        most = max(queue.room for queue in queues)
+    lag, travelling = schedule.interleaved and not schedule.zero_bubble, list[Pass]()
+    while True:  # Each turn is a tick. A whole backward takes two, and any other pass one.
+        ending, busy = list[tuple[int, Pass]](), bool(running)
         for stage, queue in enumerate(queues):
-            if stage not in running and (taken := queue.take(ready, most)):
-                running[stage] = tick + (taken.work == "backward" and not schedule.zero_bubble), taken
-        idle = not (running or travelling)
+            if stage in running:
+                ending.append((stage, running.pop(stage)))
+            elif taken := queue.take(ready, most):
+                busy = True
+                if taken[0] == "backward" and not schedule.zero_bubble:
+                    running[stage] = taken
+                else:
+                    ending.append((stage, taken))
+        if not (busy or travelling):
+            if not any(queues):
+                return steps
+            for queue in queues:  # Stages in an unusual order may need more room.
+                queue.room += bool(queue.forwards) and queue.forwards[0] in ready
+                most = max(most, queue.room)
         ready.update(travelling)
         travelling.clear()
-        if idle and not any(queues):
-            break
-        for queue in queues if idle else ():  # Stages in an unusual order may need more room.
-            queue.room += bool(queue.forwards) and queue.forwards[0] in ready
         sent = defaultdict(list)
-        for stage in sorted(stage for stage, (end, _) in running.items() if end == tick):
-            order.append(done := running.pop(stage)[1])
-            if done.work == "weights" or (following := done.following).virtual < 0:
-                continue
-            if following.virtual == len(owners):
-                ready.add(done._replace(work="backward"))
-            else:
-                (travelling.append if lag else ready.add)(following)
-                sent[min(stage, other := owners[following.virtual]), max(stage, other)].append(done)
-        order += (Swap(ends, tuple(carried)) for ends, carried in sorted(sent.items()))
-    return tuple(order)
+        for stage, done in ending:
+            steps.append(done)
+            work, part, virtual = later = following(done)
+            if virtual == len(owners):
+                ready.add(("backward", part, virtual - 1))
+            elif work != "weights" and virtual >= 0:
+                (travelling.append if lag else ready.add)(later)
+                other = owners[virtual]
+                sent[(stage, other) if stage < other else (other, stage)].append(done)
+        steps += sorted(sent.items())
 
 
 @lru_cache(maxsize=256)
 def _held(schedule: Schedule, parts: int) -> list[np.ndarray]:
     own = [schedule.virtual_of(stage) for stage in range(schedule.stages)]
-    done, found = Counter[tuple[Work, int]](), [set[tuple[int, ...]]() for _ in own]
-    for work, _, virtual in (each for each in schedule.order(parts) if isinstance(each, Compute)):
-        if work == "backward":
-            stage = schedule.owners[virtual]
-            waiting = (done["forward", v] - done["backward", v] for v in own[stage])
-            deferred = ((done["backward", v] - done["weights", v]) * schedule.zero_bubble for v in own[stage])
-            found[stage].add((*waiting, *deferred))
-        done[work, virtual] += 1
+    counts, found = [[0] * 2 * len(each) for each in own], [set[tuple[int, ...]]() for _ in own]
+    places = [(stage, own[stage].index(virtual), len(own[stage])) for virtual, stage in enumerate(schedule.owners)]
+    for work, _, virtual in (step for step in schedule.steps(parts) if len(step) == 3):
+        stage, place, rounds = places[virtual]
+        held = counts[stage]
+        if work == "forward":
+            held[place] += 1
+        elif work == "backward":
+            found[stage].add(tuple(held))
+            held[place] -= 1
+            held[rounds + place] += schedule.zero_bubble
+        else:
+            held[rounds + place] -= 1
     return [np.array(sorted(moments)).reshape(len(moments), 2, -1) for moments in found]

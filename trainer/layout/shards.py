@@ -54,7 +54,7 @@ class Layout:
     def __post_init__(self) -> None:
         options = dict(self.options)
         for name, own in options.items():
-            groups = self.groups.get(name) if own != own.in_group_of(1) else None
+            groups = self.groups.get(name) if own.chunks > 1 or own.split != "tp" else None
             if groups and len(groups) == groups[-1].stop - groups[0].start:  # Groups of one rank split nothing.
                 options[name] = own.in_group_of(1)
         object.__setattr__(self, "options", {name: own for name, own in options.items() if own != PLAIN})

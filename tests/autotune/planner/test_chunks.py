@@ -109,9 +109,11 @@ def test_a_tied_heads_extra_calls_are_not_free():
 def test_the_gradients_that_autograd_holds_across_chunks_are_counted():
     shape, groups = describe(make_todays("qwen3.5-moe")), (range(2),)
     costs = CostModel(ideal_profile(shape, 2), shape, 2, 32).blocks
-    one, two = (costs.of("layers.0.mlp", groups, BlockOptions(chunks=n), costs.passes([groups], 1)) for n in (1, 2))
+    one, two = (
+        costs.bytes_of("layers.0.mlp", groups, BlockOptions(chunks=n), costs.passes([groups], 1)) for n in (1, 2)
+    )
     shared = sum(p.elements(p.whole) for p in shape.classes["layers.0.mlp"][0].matrices if "shared" in p.name)
-    assert (two.passing_bytes - one.passing_bytes).max() == 4 * shared / 2 > 0
+    assert (two.passing - one.passing).max() == 4 * shared / 2 > 0
 
 
 def test_an_export_says_that_it_leaves_chunks_out(tmp_path):

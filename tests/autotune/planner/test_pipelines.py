@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from autotune.cost.model import CostModel
 from autotune.cost.timeline import _acted, ends_s
 from autotune.cost.topology import Topology
-from autotune.planner.pipelines import best_cut, in_rounds
 from autotune.planner.planner import Planner
+from autotune.planner.stages import best_cut, in_rounds
 from autotune.strategy import Strategy
 from tests.autotune.ideal import ideal_profile, pipelines
 from tests.tiny import make_model, write_config

@@ -84,13 +84,13 @@ def test_zero_shares_out_whole_experts():
     layout = resolve(Plan(world_size=4, default={"ep": 2, "zero": 3}), SHAPE)
     name = next(name for name in layout.params if name.endswith("experts.down_proj"))
     assert [sum(map(len, spans)) for spans in layout.owners(name)] == [2, 2, 1, 1]
-    cost = model.blocks.of(
+    memory = model.blocks.bytes_of(
         "layers.1.mlp",
         layout.groups["layers.1.mlp"],
         layout.options_of("layers.1.mlp"),
         model.blocks.passes([layout.groups["layers.1.attn"]], 1),
     )
-    assert cost.held_bytes[END].max() == 16 * (2 * 3 * 36 * 29 + 6 * 36 + 36)
+    assert memory.held[END].max() == 16 * (2 * 3 * 36 * 29 + 6 * 36 + 36)
 
 
 def test_zero_cuts_what_every_rank_of_one_group_holds_whole():

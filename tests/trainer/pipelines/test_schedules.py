@@ -81,7 +81,7 @@ def test_the_acting_finds_a_deadlock():
 
 @given(schedules(), st.integers(1, 60))
 def test_what_a_stage_holds_is_counted_from_a_shorter_schedule(schedule, parts):
-    rounds = len(schedule.owners) // schedule.stages
+    rounds = schedule.rounds
     schedule = schedule._replace(owners=tuple(range(schedule.stages)) * (rounds if schedule.stages > 1 else 1))
     change = {"forward": 1, "weights" if schedule.zero_bubble else "backward": -1}
     for stage, held in enumerate(schedule.held(parts)):
