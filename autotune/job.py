@@ -30,7 +30,8 @@ from trainer.files import parse_record
 from trainer.layout.resolving import as_plan
 from trainer.layout.shards import Layout
 from trainer.limits import MemoryLimits
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.plan import Lora, Plan, Predicted, Quantize, TunedOn
 from trainer.run.config.data import RunData, other_data_words, with_added_tokens
 from trainer.run.config.finding import DataSources, find_data

@@ -26,7 +26,7 @@ from profiles.format import load_profile
 from trainer import Plan, load_plan
 from trainer.files import write_record
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Lora
 from trainer.workers.supervisor import Supervisor
 

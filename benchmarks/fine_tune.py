@@ -22,7 +22,7 @@ from benchmarks.link import over
 from benchmarks.peers import sft
 from benchmarks.report import AUTOTUNE, SMOLLM, Figures, report
 from trainer import Plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Lora
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor

@@ -21,7 +21,7 @@ from autotune.tuner.search import stakes_of
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from tests.public import DATA
 from trainer.errors import InputError
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 HARDWARE, WORLD_SIZES, PLAN_S = "h100-sxm", (24, 1000), 20
 PROPOSED, RANKS, SEQ_LEN, PROPOSAL_S = ("llama-8b", "llama-70b", "llama-405b"), 16_384, 4096, 10

@@ -31,7 +31,7 @@ from profiles.format import load_profile
 from trainer import Plan, load_plan
 from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.shards import Layout
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor
 

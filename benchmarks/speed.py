@@ -29,7 +29,7 @@ from benchmarks.peers import settings as peer_settings
 from benchmarks.report import MODELS, SMOLLM, Figures, paired_interval, print_figures
 from trainer import Plan
 from trainer.layout.resolving import as_plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor
 

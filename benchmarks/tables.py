@@ -18,7 +18,7 @@ from benchmarks.report import MODELS
 from profiles.format import Profile
 from trainer.layout.resolving import as_plan
 from trainer.layout.shape import ModelShape
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.supervisor import Supervisor
 
 KEPT = Path("runs/tables")  # To measure a table again, remove its folder.

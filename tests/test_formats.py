@@ -12,7 +12,7 @@ from autotune.study.record import Study
 from autotune.study.storage import find_pointer
 from profiles.format import load_any_profile, load_profile
 from trainer import InputError, load_plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.records.ledger import load_account
 
 FIXTURES = Path(__file__).parent / "fixtures/v1"

@@ -23,7 +23,8 @@ from trainer.engine.own_loss import LossFunction, OwnLoss, log_probs
 from trainer.engine.start import ModelObject
 from trainer.errors import InputError, RunError
 from trainer.models.balancing import require_movable_bias, unbalanced_refusal
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.models.weights import derive_seed
 from trainer.plan import Plan
 

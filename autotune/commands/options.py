@@ -55,7 +55,7 @@ class Interconnect:
 
 def register(families: Path | None) -> None:
     if families is not None:
-        from trainer.models.source import import_families
+        from trainer.models.finding import import_families
 
         import_families(families)
 

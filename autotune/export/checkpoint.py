@@ -24,11 +24,12 @@ from trainer.models.files.hub import ADAPTER
 from trainer.models.files.special_ids import for_config, special_ids
 from trainer.models.files.stored import weight_files
 from trainer.models.files.tokenizer_files import tokenizer_fingerprint
+from trainer.models.finding import find_model
 from trainer.models.identity import LORA_SCALE, LORA_TOKENS, config_differences, config_values, stored_token_ids
 from trainer.models.lora.adapter import adapter_config, write_adapter
-from trainer.models.lora.experts import FUSED, HALVES, SUFFIX
+from trainer.models.lora.experts import rank_and_targets
 from trainer.models.lora.peft_form import FACTORS
-from trainer.models.source import ModelSource, find_model, loose_buffers
+from trainer.models.source import ModelSource, loose_buffers
 from trainer.plan import Lora
 from trainer.run.config.private_data import data_names, data_paths
 from trainer.run.results.assets import Assets
@@ -118,10 +119,8 @@ def _write_adapter(
 
 
 def _lora_of(shapes: dict[str, tuple[int, ...]], index: Index) -> Lora:
-    ranks = {key.split(".")[-2].removesuffix(SUFFIX): own[-2] for key, own in shapes.items() if key.endswith(".lora_A")}
-    rank = min(ranks.values())
-    targets = {*ranks} - {FUSED} | {*HALVES} if ranks.get(FUSED) == 2 * rank else ranks
-    return Lora(rank=rank, alpha=float(index.config[LORA_SCALE]) * rank, targets=sorted(targets))
+    rank, targets = rank_and_targets(shapes)
+    return Lora(rank=rank, alpha=float(index.config[LORA_SCALE]) * rank, targets=targets)
 
 
 def _write(checkpoint: Path, held: Path, index: Index, model: str | None, dtype: str, out: Path, trusted: bool) -> str:

@@ -39,8 +39,8 @@ from trainer.files import claim_folder, write_record
 from trainer.layout.resolving import resolve
 from trainer.layout.shards import Layout
 from trainer.limits import parse_host_memory, parse_limits
+from trainer.models.finding import import_families
 from trainer.models.kernels import slow_kernel_words
-from trainer.models.source import import_families
 from trainer.plan import Plan, Quantize, Verified, load_plan, lora_of
 from trainer.run.config.data import RunData, other_data_words
 from trainer.run.config.settings import Settings, data_settings, option

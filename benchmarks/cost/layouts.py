@@ -16,7 +16,8 @@ from autotune.planner.stages import best_cut
 from profiles.known import KNOWN
 from trainer.layout.resolving import resolve
 from trainer.layout.shards import Layout
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.plan import BlockPlan, Plan, Stage
 
 SEQ_LEN, GPU = 4096, KNOWN["h100-sxm"]

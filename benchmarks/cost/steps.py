@@ -25,7 +25,8 @@ from tests.public import DATA
 from trainer import Plan
 from trainer.layout.ranges import partition
 from trainer.layout.resolving import resolve
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.plan import Lora
 
 NANO = "nemotron-3-nano-30b-a3b"

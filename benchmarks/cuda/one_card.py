@@ -17,7 +17,7 @@ from benchmarks.race import race as take_turns
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from tests.corpora import byte_tokenizer
 from trainer import Plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Lora
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure

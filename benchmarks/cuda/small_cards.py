@@ -15,7 +15,7 @@ from tests.cuda.test_small_cards import reserved_bytes
 from tests.null_gpu.device import in_process
 from trainer import Plan, load_plan
 from trainer.engine.engine import Engine
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 LIMIT_GIB = 22
 JOBS = {

@@ -21,7 +21,7 @@ from trainer import Plan
 from trainer.layout.documents.step import Placer
 from trainer.layout.documents.work import Documents
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 LLAMA, HYBRID = (str(MODELS / f"{name}.json") for name in ("long-llama", "small-hybrid"))
 STEPS = 6

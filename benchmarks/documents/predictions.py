@@ -27,7 +27,8 @@ from trainer.layout.documents.step import Placer
 from trainer.layout.documents.work import Documents, Rates
 from trainer.layout.resolving import resolve
 from trainer.layout.shards import Layout
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.run.config.data import as_batch
 from trainer.run.config.settings import Settings
 from trainer.step_size import StepSize

@@ -15,7 +15,8 @@ from benchmarks.link import CACHING
 from benchmarks.recipes import equal_shares
 from profiles.blocks import MutedGroups
 from trainer import Plan, Trainer
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -23,7 +23,7 @@ from benchmarks.report import Figures, paired_ratio, report
 from trainer import Plan
 from trainer.data.order import random_batches
 from trainer.engine.engine import Engine
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.records.ledger import load_account
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker

@@ -25,7 +25,7 @@ from benchmarks.faults.long_run import train, wait_for, workers
 from benchmarks.link import over
 from benchmarks.report import Figures, report
 from trainer import Plan
-from trainer.models.source import DEMO
+from trainer.models.finding import DEMO
 from trainer.run.records.ledger import load_account
 
 FOUR = {"world_size": 4, "default": {"tp": 2}, "global_batch": 12, "seq_len": 32}

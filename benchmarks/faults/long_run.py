@@ -19,7 +19,8 @@ import torch
 from benchmarks.report import AUTOTUNE, MODELS, Figures, report
 from profiles.memory import meter
 from trainer import Plan, Trainer
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.workers.supervisor import Supervisor
 from trainer.workers.worker import Worker
 

@@ -28,7 +28,8 @@ from benchmarks.report import MODELS, Figures, report
 from trainer import Plan
 from trainer.layout.ranges import partition
 from trainer.limits import MemoryLimits
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.run import protocol
 from trainer.run.config.data import RunData
 from trainer.run.config.identity import FIXED

@@ -26,7 +26,8 @@ from trainer.data.order import Order
 from trainer.data.reading.folders import FileRules
 from trainer.data.reading.rows import rows_of
 from trainer.data.reading.sources import find_sources
-from trainer.models.source import ModelSource, find_model
+from trainer.models.finding import find_model
+from trainer.models.source import ModelSource
 from trainer.plan import Lora
 from trainer.run.config.data import as_batch
 from trainer.workers.worker import Worker

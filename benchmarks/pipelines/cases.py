@@ -23,7 +23,7 @@ from benchmarks.report import MODELS, Figures, paired_interval
 from trainer import Plan
 from trainer.data.order import random_batches
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import RECOMPUTATIONS
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor

@@ -24,7 +24,7 @@ from benchmarks.post_training.turns import StockJob, as_launched, stock_trainer,
 from benchmarks.report import AUTOTUNE, MODELS, SMOLLM, Figures
 from trainer import MuonAdamW, Plan
 from trainer.engine.engine import Engine, StepResult
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.state.muon import Orthogonalizer
 from trainer.workers.devices import local_world
 from trainer.workers.supervisor import Supervisor, WorkerFailure

@@ -18,7 +18,7 @@ from trainer.batch import Batch, Pairs
 from trainer.engine.engine import Engine
 from trainer.engine.preferences import log_ratios
 from trainer.inside.forward import rows_of
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.worker import Worker
 
 

@@ -20,7 +20,7 @@ from benchmarks.speed import best_peer, gain
 from profiles.format import load_profile
 from trainer import load_plan
 from trainer.checkpoint.format import list_checkpoints
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.launched import launched
 from trainer.workers.supervisor import Supervisor
 

@@ -13,7 +13,7 @@ from tests.todays import CASES, fields_of
 from trainer import InputError, Plan, Trainer
 from trainer.comm.world import default_precision
 from trainer.families import FAMILIES
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 CLIPPED = {"max_grad_norm": 1e-9}  # The norm reads as 0, and is clipped as if it were 1e-6.
 

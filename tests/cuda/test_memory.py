@@ -21,7 +21,7 @@ from tests.null_gpu.traffic import counting_traffic
 from tests.tiny import write_config
 from trainer import Plan, Trainer
 from trainer.limits import MemoryLimits
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import BlockOptions
 
 

@@ -12,7 +12,7 @@ from trainer import Plan, Trainer
 from trainer.layout.resolving import resolve
 from trainer.layout.shape import Quantized
 from trainer.models.files.blockwise import dequantize, sample_record
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Lora
 from trainer.state import activations, zero
 

@@ -9,7 +9,7 @@ import torch
 from tests.null_gpu.device import recording
 from tests.tiny import SPECIAL, write_config
 from tests.todays import TODAY, write_todays
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 GPU = torch.device("cuda", 0)
 RANDOM = "distribution_elementwise"  # torch's kernel for every distribution. Its values depend on the number of SMs.

@@ -17,7 +17,7 @@ from trainer.batch import Pairs, read_batch
 from trainer.comm.groups import Transport
 from trainer.engine.engine import Engine
 from trainer.layout.resolving import as_plan, resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.config.settings import Settings
 from trainer.run.worker.adamw import make_optimizer
 from trainer.run.worker.elastic import into_held, state_parts

@@ -20,7 +20,7 @@ from tests.tiny import random_batch
 from tests.todays import write_todays
 from trainer import Plan, Trainer
 from trainer.comm.world import world_timeout
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.workers.messages import Result, Task
 from trainer.workers.supervisor import Monitor, Supervisor
 from trainer.workers.worker import COLLECTIVE_TIMEOUT

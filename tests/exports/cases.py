@@ -14,7 +14,7 @@ from tests.exports import accept
 from tests.exports.accept import Case
 from trainer import InputError, Plan
 from trainer.layout.ranges import partition
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 MOST_ELEMENTS_TO_RUN = 2 * 10**8
 WHOLE, TP, CP, EP = "tp 1", "ZeRO-1, accumulation", "cp 2, ZeRO-3", "tp 2, ep 8 by all-to-all, ZeRO-3"

@@ -7,7 +7,7 @@ from profiles.measure import measure_profile
 from profiles.memory import meter
 from tests.tiny import write_config
 from trainer.layout import order
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 
 @pytest.mark.parametrize("world_size", [1, 3])

@@ -16,9 +16,10 @@ from trainer.comm.world import gathered
 from trainer.errors import InputError
 from trainer.layout.shape import ModelShape, Param, Quantized
 from trainer.models.files.blockwise import dequantize
+from trainer.models.finding import find_model
 from trainer.models.identity import weight_digests
 from trainer.models.lora.quantized import Packed
-from trainer.models.source import ModelSource, find_model
+from trainer.models.source import ModelSource
 from trainer.models.weights import CPU
 
 

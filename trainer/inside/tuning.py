@@ -23,7 +23,7 @@ from trainer.inside.forward import Rows, rows_of
 from trainer.inside.settings import precision_of
 from trainer.inside.sharded import as_source
 from trainer.layout.shape import ModelShape
-from trainer.models.lora.experts import SUFFIX
+from trainer.models.lora.experts import rank_and_targets
 from trainer.models.weights import CPU, fork_rng
 from trainer.plan import Plan, load_plan
 from trainer.private.trl import prompt_ids
@@ -107,9 +107,9 @@ def _write_job(trainer: Any, source: ModelObject, batches: list[Batch], scratch:
     job: dict[str, Any] = {"seq_len": max(*lengths, 2)}
     job |= {"model": str(config), "data": str(data / "batches.jsonl"), "data_cache": str(data)}
     job[name] = max(round(total * share * dist.get_world_size()), 2)
-    if factors := [param for param in source.shape.adapters if param.name.endswith(".lora_A")]:
-        targets = {param.name.split(".")[-2].removesuffix(SUFFIX) for param in factors}
-        job |= {"lora_rank": max(param.shape[-2] for param in factors), "lora_targets": ",".join(sorted(targets))}
+    if any(param.name.endswith(".lora_A") for param in source.shape.adapters):
+        rank, targets = rank_and_targets({param.name: param.shape for param in source.shape.adapters})
+        job |= {"lora_rank": rank, "lora_targets": ",".join(targets)}
     return job
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from trainer.errors import InputError
@@ -20,6 +21,7 @@ from trainer.private import hf
 
 Weights = Iterator[tuple[str, torch.Tensor | StoredTensor]]
 SMALL_ELEMENTS = 2**20
+HUGE_ELEMENTS = 2**28  # No buffer is this large.
 CPU = torch.device("cpu")
 
 
@@ -38,6 +40,19 @@ def _on_meta(tensor: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(torch.empty_like(tensor, device="meta"), tensor.requires_grad)
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """A stack of experts can be larger than the host's memory, which then refuses even an empty tensor for it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func in (torch.empty, torch.zeros)
+            and (meta := func(*args, **kwargs | {"device": "meta"})).numel() > HUGE_ELEMENTS
+        ):
+            return meta
+        return func(*args, **kwargs)
+
+
 def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
     """Builds the model in fp32, with its matrices on the meta device.
 
@@ -46,12 +61,14 @@ def build_skeleton(model_class: Any, config: Any, unknown: bool = False) -> Any:
     """
 
     def without_values(module: nn.Module, name: str, tensor: nn.Parameter) -> Any:
+        if tensor.is_meta and tensor.numel() > HUGE_ELEMENTS:
+            hf.mark_initialized(tensor)
         if tensor.ndim < 2 or tensor.is_meta or (unknown and tensor.numel() <= SMALL_ELEMENTS):
             return tensor
         hf.mark_initialized(empty := _on_meta(tensor))  # A draw on the meta device runs slowly, in Python.
         return empty
 
-    with register_module_parameter_registration_hook(without_values), fork_rng(CPU):
+    with register_module_parameter_registration_hook(without_values), _LargeOnMeta(), fork_rng(CPU):
         seed_device(CPU, 0)
         return hf.from_config(model_class, config)
 

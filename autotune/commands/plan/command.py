@@ -23,7 +23,7 @@ from trainer.errors import InputError
 from trainer.files import parse_record, require_replaceable, require_writable, write_record
 from trainer.layout.resolving import as_plan
 from trainer.layout.shards import Layout
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import MAX_WORLD_SIZE, BlockPlan, Lora, Plan, load_plan
 from trainer.run.config.data import with_added_tokens
 from trainer.run.config.finding import find_data

@@ -12,7 +12,7 @@ from autotune.study.full_disk import naming_a_full_disk
 from profiles.data.sample import open_sample
 from profiles.format import load_profile
 from trainer.files import require_replaceable, require_writable, write_record
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.config.settings import Settings, data_settings
 from trainer.units import format_bytes, format_seconds
 from trainer.workers.cluster import Cluster

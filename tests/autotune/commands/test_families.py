@@ -10,7 +10,7 @@ from tests.tiny import SPECIAL, write_config
 from tests.todays import MULTIMODAL, TODAY
 from trainer import Attention, Family, InputError, Mlp, register_family
 from trainer.families import FAMILIES
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 DOCS = Path(__file__).parents[3] / "docs"

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from tests.trainer.reference import TOLERANCE
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 PAGE = Path(__file__).parents[3] / "docs/reference/python.md"
 

@@ -16,7 +16,7 @@ from tests.todays import CASES, make_todays, write_todays
 from tests.trainer.data.test_chats import each_alone, every_example
 from trainer import load_plan
 from trainer.models.configs import read_model
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 IDS = torch.arange(20)[None]

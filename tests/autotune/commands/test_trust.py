@@ -28,7 +28,7 @@ from trainer import Plan
 from trainer.checkpoint.format import damage, list_checkpoints
 from trainer.engine.engine import Engine
 from trainer.files import replacing, write_text
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.resilience.fallback import Fallbacks
 from trainer.run.controller import policy, recovery
 from trainer.run.worker import loop

@@ -16,7 +16,7 @@ from trainer.engine.model import ShardedModel
 from trainer.layout import order
 from trainer.layout.resolving import resolve
 from trainer.layout.shape import Param
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.verify import check, compare
 from trainer.verify.cases import plan_cases
 

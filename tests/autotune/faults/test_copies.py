@@ -17,7 +17,7 @@ from tests.autotune.tuner.test_interruptions import until
 from tests.tiny import write_config
 from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.pipeline import Pipeline
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.records.ledger import load_account
 from trainer.run.worker import loop
 from trainer.state.gradients import Gradients

@@ -21,7 +21,7 @@ from trainer.checkpoint.format import list_checkpoints
 from trainer.comm import groups
 from trainer.engine.engine import Engine
 from trainer.engine.pipeline import Pipeline
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.controller import policy, recovery
 from trainer.run.controller.repairs import rejoin_request
 from trainer.run.protocol import StepReport

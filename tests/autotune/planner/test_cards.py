@@ -17,7 +17,7 @@ from trainer import Plan, load_plan
 from trainer.layout.balance import shares_by_room
 from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 EIGHT, GIB = ["--model", MODELS / "llama-8b.json", "--seq-len", 2048], 2**30

@@ -20,7 +20,7 @@ from tests.todays import make_todays
 from trainer import Plan
 from trainer.layout.order import step_order
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import BlockOptions
 
 ROWS, SEQ_LEN = 8, 2048

@@ -12,7 +12,7 @@ from autotune.planner.estimates import Estimates, held_counts
 from autotune.planner.planner import Planner, _Shortlist
 from autotune.planner.space import is_standard, is_uniform
 from trainer.layout.schedule import Schedule
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
 MOE = {

@@ -23,7 +23,7 @@ from autotune.study.record import Study
 from tests.tiny import random_pipeline, random_plan, write_config
 from trainer import InputError, Plan, load_plan
 from trainer.layout.resolving import as_plan, resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.units import format_bytes, format_seconds
 
 EVEN = {"attention_bias": False, "mlp_bias": False, "num_attention_heads": 12, "num_key_value_heads": 2}

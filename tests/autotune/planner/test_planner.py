@@ -23,7 +23,7 @@ from profiles.nccl_tests import read_logs
 from tests.public import DATA
 from trainer import InputError, Plan, load_plan
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 LINKS = Path(__file__).parents[2] / "fixtures/v1/links.json"

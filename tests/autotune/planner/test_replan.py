@@ -18,7 +18,7 @@ from trainer import Plan
 from trainer.layout.resolving import resolve
 from trainer.limits import MemoryLimits
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 SHAPE = describe(make_model())
 

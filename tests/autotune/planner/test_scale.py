@@ -24,7 +24,7 @@ from autotune.study.record import Study
 from tests.tiny import write_config
 from trainer import Plan, load_plan
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 MODELS = Path(__file__).parents[3] / "benchmarks/models"
 LINKS = Path(__file__).parents[2] / "fixtures/v1/links.json"

@@ -31,7 +31,7 @@ from trainer import InputError, Plan, load_plan
 from trainer.layout.order import step_order
 from trainer.layout.resolving import as_plan, resolve
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Measured
 
 SHAPE = describe(make_model("qwen3_moe", num_hidden_layers=4, num_experts=6, output_router_logits=False))

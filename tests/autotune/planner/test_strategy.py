@@ -30,7 +30,7 @@ from autotune.study.record import Study
 from autotune.study.winner import winning_trial
 from trainer import Plan
 from trainer.layout.resolving import as_plan, resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.plan import Measured
 
 job, source = {"seq_len": 8, "global_batch": 2}, find_model("tiny.json")

@@ -21,8 +21,8 @@ from trainer import Plan, Trainer, load_plan
 from trainer.checkpoint import as_model
 from trainer.data.batches import Batches
 from trainer.data.order import Order
+from trainer.models.finding import find_model
 from trainer.models.lora.projections import new_adapters
-from trainer.models.source import find_model
 
 pytestmark = pytest.mark.usefixtures("brief_profiles", "proofs_in_process")
 CHATS = random_chats(random.Random(0), 40)

@@ -13,7 +13,7 @@ from tests.autotune.training.runs import assert_same_losses, metrics, passed, sa
 from tests.corpora import byte_tokenizer
 from tests.todays import make_todays
 from trainer import Plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.config.prepare import prepare
 from trainer.run.config.settings import Settings
 from trainer.run.controller import recovery

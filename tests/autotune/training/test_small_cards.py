@@ -15,7 +15,7 @@ from tests.tiny import make_model, write_config
 from tests.trainer.cards.test_four_bits import SIZES, in_4_bits, write_mxfp4
 from tests.trainer.cards.test_lora_checkpoints import size_of
 from trainer import load_plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 pytestmark = pytest.mark.usefixtures("brief_profiles")
 DEEP = {"num_hidden_layers": 12, "hidden_size": 64, "intermediate_size": 256}

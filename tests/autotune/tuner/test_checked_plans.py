@@ -16,7 +16,7 @@ from trainer import Family, InputError, Plan, RunError, load_plan
 from trainer.checkpoint.format import list_checkpoints
 from trainer.families import FAMILIES
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.verify import check, shards
 
 TP = {"world_size": 2, "default": {"tp": 2}}

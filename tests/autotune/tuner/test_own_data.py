@@ -31,7 +31,7 @@ from trainer.data.corpus import no_bar
 from trainer.data.workload import Workload, most_typical
 from trainer.engine.engine import Engine
 from trainer.engine.model import ShardedModel
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.config.finding import find_data
 from trainer.run.config.settings import DATA_SETTINGS, Settings, option
 from trainer.run.controller import recovery, recovery_trial

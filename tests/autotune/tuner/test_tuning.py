@@ -25,7 +25,7 @@ from trainer import Plan, load_plan
 from trainer.checkpoint.format import list_checkpoints
 from trainer.engine.engine import Engine
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.resilience import congestion
 from trainer.run.controller import plans, policy, recovery
 from trainer.run.records.ledger import load_account

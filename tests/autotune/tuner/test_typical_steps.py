@@ -14,7 +14,7 @@ from tests.autotune.tuner.test_tuning import cut, whole
 from tests.corpora import turns, write_lines
 from tests.tiny import write_config
 from trainer.data.order import Order
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.resilience.stragglers import Stragglers
 
 BATCH = 4

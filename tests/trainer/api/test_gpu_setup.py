@@ -44,5 +44,5 @@ def test_a_model_that_cannot_fit_is_refused_before_its_download(refused, monkeyp
     (tmp_path / "plan.json").write_text('{"world_size": 2}')
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: str(config))
-    monkeypatch.setattr("trainer.models.source.download_weights", lambda *_: pytest.fail("it downloads"))
+    monkeypatch.setattr("trainer.models.finding.download_weights", lambda *_: pytest.fail("it downloads"))
     assert "more than 2 ranks can hold" in refused(*command, "--model", "someone/large")

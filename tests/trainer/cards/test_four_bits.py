@@ -16,8 +16,8 @@ from tests.todays import make_todays
 from tests.trainer.cards.plans import with_offload
 from tests.trainer.reference import TOLERANCE, assert_close, from_first_rank, sgd
 from trainer import InputError, Plan, Trainer
+from trainer.models.finding import find_model
 from trainer.models.lora.projections import new_adapters
-from trainer.models.source import find_model
 from trainer.plan import Lora
 
 # Three ranks cannot end their shards of these on the edges of blocks.

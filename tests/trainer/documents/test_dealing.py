@@ -13,7 +13,7 @@ from trainer.layout.documents.dealing import LEAST_PART, MOST_TOKENS, SLACK, TOL
 from trainer.layout.documents.step import Placer, exchanging_pools
 from trainer.layout.documents.work import Documents
 from trainer.layout.resolving import resolve
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 LENGTHS = st.lists(st.integers(1, 300) | st.integers(1, 40_000), min_size=1, max_size=80)
 SHARES = st.lists(st.integers(1, 3), min_size=1, max_size=9)

@@ -19,7 +19,7 @@ from tests.trainer.inside.jobs import (
     stock_class,
 )
 from trainer import Plan, with_plan
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 

@@ -15,7 +15,7 @@ from tests.tiny import make_model, random_batch, write_config
 from tests.trainer.reference import assert_close, sgd
 from trainer import Plan, Trainer
 from trainer.blocks.projections import is_stock
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.models.weights import weightless_copy
 
 pytestmark = pytest.mark.skipif(not is_kernels_available(), reason="this transformers has no hub kernels")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import SPECIAL, make_model, write_config
 from tests.todays import CASES, make_todays
 from trainer import InputError
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 
 def start_weights(source):
@@ -113,3 +113,20 @@ def test_random_weights_are_distributed_as_the_stock_models(tmp_path, family):
 def test_a_capped_attention_gets_a_kernel_that_applies_the_cap(tmp_path):
     source = find_model(write_config(tmp_path / "tiny.json", "gemma2", attn_implementation=None))
     assert source.skeleton().config._attn_implementation == "eager"
+
+
+def test_a_skeleton_is_built_of_experts_that_no_host_could_hold(tmp_path):
+    path = write_config(
+        tmp_path / "config.json", "mixtral", num_local_experts=1024, intermediate_size=2**20, hidden_size=2**12
+    )
+    skeleton = find_model(path).skeleton()
+    assert max(4 * each.numel() for each in skeleton.parameters()) > 2**44
+    assert not any(each.is_meta for each in skeleton.buffers())
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_huge_matrices_get_the_random_weights_that_small_ones_would(tmp_path, monkeypatch, family):
+    source = find_model(write_config(tmp_path / "config.json", family))
+    usual = start_weights(source)
+    monkeypatch.setattr("trainer.models.weights.HUGE_ELEMENTS", 500)
+    torch.testing.assert_close(start_weights(source), usual, rtol=0, atol=0)

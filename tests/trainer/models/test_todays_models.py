@@ -23,8 +23,8 @@ from trainer.layout.splits import base
 from trainer.models import kernels
 from trainer.models.describe import describe
 from trainer.models.files.unplaced import read_unplaced
+from trainer.models.finding import find_model
 from trainer.models.identity import config_values
-from trainer.models.source import find_model
 
 
 def random_cases(worker, cases, count):

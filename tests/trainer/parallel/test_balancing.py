@@ -13,8 +13,8 @@ from tests.trainer.reference import TOLERANCE, adamw, assert_shards_match, sgd
 from trainer import InputError, Plan, Trainer
 from trainer.comm.world import gathered
 from trainer.families import FAMILIES
+from trainer.models.finding import find_model
 from trainer.models.parts import text_config
-from trainer.models.source import find_model
 
 PUBLISHED = {"output_router_logits": False, "router_aux_loss_coef": 2.0, "initializer_range": 0.2}
 BALANCED = ["mixtral", "qwen3_moe", "qwen3.5-moe", "qwen3_5_moe", "qwen3-next", "gpt-oss"]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tests.tiny import write_config
 from trainer import Plan, Trainer
 from trainer.engine.engine import Engine
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.config.settings import Settings
 from trainer.run.worker.adamw import make_optimizer
 

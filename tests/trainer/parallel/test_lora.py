@@ -20,8 +20,8 @@ from tests.trainer.reference import (
     stock_step,
 )
 from trainer import InputError, Plan, Trainer
+from trainer.models.finding import find_model
 from trainer.models.lora.from_peft import from_peft
-from trainer.models.source import find_model
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 # By family, with whether its embeddings are tied.

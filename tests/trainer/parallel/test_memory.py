@@ -10,7 +10,7 @@ from profiles.memory import meter
 from tests.tiny import make_model
 from trainer import Plan, Trainer
 from trainer.engine.engine import Engine
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 PLANS = {

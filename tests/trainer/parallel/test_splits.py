@@ -22,7 +22,7 @@ from trainer.layout.resolving import as_plan, resolve
 from trainer.layout.splits import base
 from trainer.layout.traffic import link_elements
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
 from trainer.run.worker.elastic import into_held, take_over
 
 EVERY = [*SPECIAL, *CASES]

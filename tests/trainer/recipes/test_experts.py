@@ -13,7 +13,8 @@ from tests.trainer.api.test_own_loop import one_process
 from tests.trainer.reference import TOLERANCE, assert_close, assert_same_state, sgd, stock_step
 from trainer import InputError, Plan, Trainer
 from trainer.models.describe import describe
-from trainer.models.source import find_model
+from trainer.models.finding import find_model
+from trainer.models.lora.experts import rank_and_targets
 from trainer.plan import Lora
 
 USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -122,3 +123,16 @@ def without_a_bias(worker):
 
 def test_a_family_without_a_routing_bias_is_refused(on_ranks):
     on_ranks(1, without_a_bias)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ({"q_proj": 4, "gate_up_proj_lora": 8}, (4, ["gate_proj", "q_proj", "up_proj"])),
+        ({"q_proj": 4, "gate_up_proj_lora": 4}, (4, ["gate_up_proj", "q_proj"])),
+        ({"gate_up_proj_lora": 8}, (8, ["gate_up_proj"])),
+        ({"q_proj": 4, "v_proj": 16}, (16, ["q_proj", "v_proj"])),
+    ],
+)
+def test_loras_settings_are_told_from_its_adapters(ranks, expected):
+    assert rank_and_targets({f"layers.0.{name}.lora_A": (rank, 32) for name, rank in ranks.items()}) == expected

@@ -6,7 +6,8 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.files import read_json
-from trainer.models.source import ModelSource, find_tokenizer
+from trainer.models.finding import find_tokenizer
+from trainer.models.source import ModelSource
 
 BOS, EOS, PAD = "bos_token_id", "eos_token_id", "pad_token_id"
 # These generation settings name tokens too, and mean nothing in another vocabulary.

@@ -12,7 +12,8 @@ from trainer.files import read_json, write_json
 from trainer.models.configs import is_own_code
 from trainer.models.files.hub import tokenizer_snapshot
 from trainer.models.files.start_files import is_tokenizer_file
-from trainer.models.source import ModelSource, find_tokenizer
+from trainer.models.finding import find_tokenizer
+from trainer.models.source import ModelSource
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 

@@ -3,7 +3,7 @@
 E counts experts, I inputs, O outputs, and R an adapter's rank.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -92,3 +92,13 @@ def rank_factor(name: str, targets: Collection[str]) -> int:
             f"The experts' {' and '.join(HALVES)} are one matrix, so LoRA cannot target {halves[0]} alone. Name both."
         )
     return len(halves) or int(name in targets)
+
+
+def rank_and_targets(shapes: Mapping[str, Sequence[int]]) -> tuple[int, list[str]]:
+    """Tells LoRA's settings from the shapes of its adapters. Where their ranks differ, it gives the largest."""
+    found = [
+        (key.split(".")[-2].removesuffix(SUFFIX), own[-2]) for key, own in shapes.items() if key.endswith(".lora_A")
+    ]
+    ranks = dict(sorted(found))
+    rank = max((own for target, own in ranks.items() if target != FUSED), default=0) or ranks[FUSED]
+    return rank, sorted({*ranks} - {FUSED} | {*HALVES} if ranks.get(FUSED) == 2 * rank else ranks)

@@ -19,8 +19,9 @@ from trainer.layout.resolving import resolve
 from trainer.models.balancing import unbalanced_refusal
 from trainer.models.files.special_ids import special_ids
 from trainer.models.files.tokenizer_files import require_meant_tokenizer
+from trainer.models.finding import find_model
 from trainer.models.identity import noise_settings, stored_token_ids
-from trainer.models.source import ModelSource, find_model
+from trainer.models.source import ModelSource
 from trainer.plan import Plan
 from trainer.run.config.data import RunData, open_run_data
 from trainer.run.config.earlier import earlier_run, make_room_to_start, require_ahead, require_space

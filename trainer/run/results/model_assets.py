@@ -22,8 +22,9 @@ from trainer.models.files.tokenizer_files import (
     tokenizer_folder,
     write_tokenizer,
 )
+from trainer.models.finding import find_tokenizer
 from trainer.models.lora.adapter import adapter_config
-from trainer.models.source import ModelSource, find_tokenizer
+from trainer.models.source import ModelSource
 
 AssetFiles = dict[str, Path]  # The file to copy to each path in a result's folder.
 CONFIG, GENERATION = "config.json", "generation_config.json"
