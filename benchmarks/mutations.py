@@ -129,7 +129,7 @@ MUTATIONS = {
         Mutation(
             "micro-batches that wait in a pipeline take no memory",
             "autotune/cost/model.py",
-            "return np.tensordot(fullest, sizes, 2)",
+            'return np.asarray(np.einsum("wv,wvmr->mr", fullest, sizes))',
             "return np.zeros(())",
             "autotune/planner/test_pipelines.py",
             "in_flight",

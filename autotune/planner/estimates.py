@@ -1,7 +1,8 @@
 """Quick and hopeful estimates of a pipeline's time and memory, from each class's choice and with no layout.
 
 They take every layer to be the model's mean layer. Dividing the real layers and acting a schedule out take hundreds of
-times as long, so the planner does that only for the pipelines that these estimates leave a chance.
+times as long, so the planner does that only for the pipelines that these estimates leave a chance. They are not
+strict bounds: where stages or layers are unequal, an estimate can be a few percent too high.
 """
 
 from collections.abc import Sequence

@@ -24,6 +24,7 @@ from trainer.layout.shape import ModelShape
 ROUNDS = 1, 2, 4, 8  # A stage may have so many virtual stages.
 WORTH_A_SCHEDULE = 0.005  # Twice the virtual stages, or zero-bubble, must shrink the bubble by this share of a step.
 WORTH_MIXING = 0.99  # Blocks of one class get different recomputation only if that takes so much less time.
+SHORT, SLACK = 4, 1.06  # With so few stages a plan is quick to predict, and its estimate has been this much too high.
 STAYING = [0, 2, 3]  # These fields of BlockBytes add up over a stage's blocks.
 
 Point = tuple[Choices, float]  # It also has the bytes that all stages hold at the loss.
@@ -113,7 +114,7 @@ class PipelineSet:
             lighter = self._relaxed(strategy, limit_bytes)
             times_s = {each: self._estimates.of_plan_s(each, weights, schedule) for each in {strategy, lighter}}
             strategy = lighter if times_s[lighter] < WORTH_MIXING * times_s[strategy] else strategy
-            yield times_s[strategy], strategy
+            yield times_s[strategy] / (SLACK if self._stages <= SHORT else 1), strategy
             enough = enough if squeezed else place
 
     def _by_hope(
