@@ -1,23 +1,17 @@
-"""One worker's part of a training run: it joins world after world, and trains, evaluates and saves there."""
+"""One worker's part of a training run: it joins world after world, and follows its orders there."""
 
 import gc
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from trainer.batch import Batch, read_batch
 from trainer.checkpoint.base import named_base
-from trainer.checkpoint.room import give_way, is_disk_full
-from trainer.checkpoint.save import Saver
-from trainer.checkpoint.values import encode
 from trainer.comm.clock import Stopwatch
 from trainer.comm.groups import relay
 from trainer.comm.world import synchronize, weight_bytes
@@ -25,24 +19,22 @@ from trainer.data.batches import StepRows
 from trainer.data.checked import DataChanged
 from trainer.data.order import random_batches
 from trainer.engine.engine import Commit, Engine, StepResult
-from trainer.errors import InputError, NotFinite, RunError
+from trainer.errors import NotFinite
 from trainer.layout.resolving import resolve
 from trainer.layout.tokens import rows_needed
 from trainer.run import protocol
 from trainer.run.config.data import as_batch
 from trainer.run.config.prepare import TrainingJob
-from trainer.run.results.export import save_model
 from trainer.run.worker.adamw import equal_tails, make_optimizer
 from trainer.run.worker.elastic import SurvivingState, into_held, take_over
 from trainer.run.worker.evaluation import Evaluator
+from trainer.run.worker.faults import report_fault
 from trainer.run.worker.guard import Guard
 from trainer.run.worker.probe import probe_links
 from trainer.run.worker.references import References
-from trainer.workers.messages import Failed, FaultKind, Hello, Message, Result, Standing
-from trainer.workers.process import is_out_of_memory, log_error
+from trainer.run.worker.saving import Saves
+from trainer.workers.messages import Hello, Result, Standing
 from trainer.workers.worker import Halted, Worker
-
-FAULTS: dict[type, FaultKind] = {NotFinite: "diverged", DataChanged: "stop", InputError: "fatal", RunError: "fatal"}
 
 
 def work(worker: Worker, job: TrainingJob) -> None:
@@ -54,19 +46,13 @@ def work(worker: Worker, job: TrainingJob) -> None:
         except Halted:
             pass
         except Exception as error:
-            if not worker.fenced:  # From then on, errors are only the broken collectives'.
-                _report(worker, error)
+            report_fault(worker, error)
         worker.await_break()
         steps = loop.stand_down()
         worker.leave_world()
         if "stop" in worker.asked:
             worker.send(protocol.Signalled())
         worker.send(Standing(steps))
-
-
-def _report(worker: Worker, error: Exception) -> None:
-    kind: FaultKind = next((kind for known, kind in FAULTS.items() if isinstance(error, known)), "crash")
-    worker.send(Failed("oom" if is_out_of_memory(error) else kind, log_error(f"worker {worker.number}", error)))
 
 
 class _Loop:
@@ -76,8 +62,7 @@ class _Loop:
         self._engine: Engine | None = None
         self._held: SurvivingState | None = None
         self._incoming: Engine | None = None
-        self._unproven = False  # Whether no step has yet been made from the newest checkpoint's weights.
-        self._guard = Guard(worker, job)
+        self._guard, self._saves = Guard(worker, job), Saves(worker, job)
         self._batches, self._evaluator = job.data.batches(), Evaluator(worker, job, self._batch_of)
         self._references = References(worker, job) if job.data.pairs else None
         self._ahead: tuple[int, Batch] | None = None  # This is a step's batch that was read early, with its number.
@@ -108,7 +93,7 @@ class _Loop:
                 case protocol.TimeLinks(best_s):
                     worker.send(protocol.LinkTimes(probe_links(best_s, worker.device, worker.transport)))
                 case protocol.Settle():
-                    self._await_save()
+                    self._saves.wait(self._engine)
                     worker.send(protocol.Done())
                 case protocol.Finish(save):
                     worker.report(busy=True)
@@ -116,20 +101,15 @@ class _Loop:
                 case _:
                     raise TypeError(f"{order!r} is no order of a training run.")
 
-    def _await_save(self) -> None:
-        if self._engine and (pending := self._engine.checkpoints.pending) and not pending.done():
-            self._worker.report(busy=True)
-            self._engine.checkpoints.wait()
-
     def stand_down(self) -> int | None:
         """Returns the step of the state that this worker holds."""
-        self._await_save()  # It must not write into the next world's checkpoint.
+        self._saves.wait(self._engine)  # It must not write into the next world's checkpoint.
         self._incoming = None
         return self._engine.steps if self._engine else self._held.header["step"] if self._held else None
 
     def _update(self, result: StepResult) -> None:
         if self._engine and self._engine.model.zero.uploaded:
-            self._await_save()
+            self._saves.wait(self._engine)
         engine, self._engine = self._engine, None  # If the update fails, it may be half done.
         assert engine
         with equal_tails(engine.optimizer):
@@ -158,7 +138,7 @@ class _Loop:
         plan, source = briefing.plan, briefing.source
         if not plan:
             assert held and isinstance(source, protocol.Source)
-            worker.send(protocol.Done(self._rescue(held, source, briefing.checkpoints)))
+            worker.send(protocol.Done(self._saves.rescue(held, source, briefing.checkpoints, self._guard)))
             return
         if isinstance(source, protocol.Source) and source.plan != plan and worker.device.type == "cuda":
             torch.compiler.reset()  # Kept graphs would compile the new plan's shapes as dynamic ones.
@@ -199,15 +179,6 @@ class _Loop:
         self._incoming = engine
         worker.send(protocol.Ready())
 
-    def _rescue(self, held: SurvivingState, source: protocol.Source, folder: Path) -> str | None:
-        job, before, saver = self._job, resolve(source.plan, self._job.source.shape), Saver(self._worker.device)
-        saver.connect()
-        self._worker.connected()
-        self._guard.compare_held(held, before, source.ranks)
-        state = [replace(kept, owners=before.owners_among(kept.param.name, source.ranks)) for kept in held.state]
-        header = held.header | {"metadata": encode(job.metadata(held.header["step"]))}
-        return _problem(saver.start(state, folder, job.settings.keep_checkpoints, header))
-
     def _try_step(self, engine: Engine, meter: protocol.PeakMeter) -> protocol.StepTried:
         worker, commits = self._worker, list[Commit]()
         worker.report(busy=engine.model.fused)
@@ -237,7 +208,7 @@ class _Loop:
         return batch
 
     def _train(self, engine: Engine, order: protocol.Go) -> None:
-        worker, job, settings = self._worker, self._job, self._job.settings
+        worker, settings = self._worker, self._job.settings
         if engine.model.fused:
             worker.report(busy=True)
         pausing, watch = False, Stopwatch(worker.device)
@@ -267,9 +238,7 @@ class _Loop:
             if not math.isfinite(result.loss + result.grad_norm):  # That may be a flipped bit's doing.
                 self._guard.compare(engine)
             engine.require_finite(result)
-            if self._unproven and self._rank == 0:
-                engine.checkpoints.prune(job.checkpoints, settings.keep_checkpoints)
-            self._unproven = False
+            self._saves.after_finite_step(engine)
             laps_s, watch, now = _by_cause(watch), Stopwatch(worker.device), time.monotonic()
             worker.send(_report_of(step, commit, now - committed, laps_s, batch).packed())
             self._update(result)
@@ -311,47 +280,14 @@ class _Loop:
     def _checked_save(self, engine: Engine, watch: Stopwatch) -> None:
         self._guard.before_saving(engine, self._next_batch)
         watch.mark("checks")
-        self._save(engine)
+        self._saves.start(engine)
         watch.mark("checkpoint")
-
-    def _save(self, engine: Engine, last: bool = False) -> Future[Path]:
-        worker, job = self._worker, self._job
-        worker.asked.discard("save")
-        worker.report(busy=True)
-        if self._rank == 0:  # Or a resumed run might lack the step's line, or its time in the ledger.
-            worker.send(protocol.Saving())
-            worker.receive()
-            worker.report(busy=True)
-        paused = time.monotonic()
-        # Weights can be finite and still give no finite step, so the only checkpoint stays until they have given one.
-        self._unproven = job.settings.keep_checkpoints == 1 and engine.steps < job.settings.steps
-        keep = 2 if self._unproven else job.settings.keep_checkpoints
-        future = engine.checkpoints.save(job.checkpoints, engine.steps, engine.seed, keep, job.metadata(engine.steps))
-        worker.report()
-        started, step = time.monotonic(), engine.steps
-
-        def saved(problem: str | None) -> Message | None:
-            """The last one's failure ends the run, and is told with Done."""
-            return None if last else protocol.Saved(step, started - paused, time.monotonic() - started, problem)
-
-        future.add_done_callback(partial(self._tell, saved))
-        return future
-
-    def _tell(self, message_of: Callable[[str | None], Message | None], save: Future[Path]) -> None:
-        """Follows a save. Rank 0 sends the message that is made of its problem, or of None."""
-        if isinstance(error := save.exception(), Exception) and type(error) is not RunError:
-            if not self._worker.fenced:  # The other ranks' threads would wait for this one.
-                _report(self._worker, error)
-        elif self._rank == 0 and (message := message_of(str(error) if error else None)):
-            self._worker.send(message)
 
     def _evaluate(self, engine: Engine, watch: Stopwatch) -> float:
         """Returns the time that it took."""
         start, loss = time.monotonic(), self._evaluator.evaluate(engine, partial(self._needed, engine))
         if saving := self._evaluator.keep_if_best(engine, loss):
-            saving.add_done_callback(
-                partial(self._tell, lambda problem: protocol.BestUnsaved(problem) if problem else None)
-            )
+            self._saves.follow(saving, lambda problem: protocol.BestUnsaved(problem) if problem else None)
         self._worker.report(busy=engine.model.fused)
         watch.mark("evaluation")
         return time.monotonic() - start
@@ -366,7 +302,7 @@ class _Loop:
             )
 
     def _finish(self, save: bool) -> str | None:
-        """Saves the last checkpoint and the result. Returns what could not be saved, if anything."""
+        """Checks the state and saves it. Returns what could not be saved, if anything."""
         engine = self._engine
         assert engine
         engine.checkpoints.wait()
@@ -374,48 +310,12 @@ class _Loop:
         self._worker.report(busy=True)
         if engine.steps == self._job.settings.steps:
             self._require_sound(engine)
-        saving = self._save(engine, last=True) if save else None
-        self._worker.report(busy=True)
-        if saving and isinstance(overflow := saving.exception(), NotFinite):
-            raise overflow
-        unsaved = _problem(saving) if saving else None
-        weights = _trained_weights(engine) if engine.steps == self._job.settings.steps else {}
-        self._worker.require_unfenced()
-        if not weights:
-            return unsaved
-        if problem := self._save_result(weights):
-            return f"{unsaved or f'Step {engine.steps} is saved, and the same command tries again.'} {problem}"
-        return unsaved and f"The {self._job.result.name} is saved in {self._job.result}. {unsaved}"
-
-    def _save_result(self, weights: dict[str, torch.Tensor]) -> str | None:
-        """Saves the model or the adapter, to which old checkpoints give way. Returns what went wrong, if anything."""
-        job = self._job
-        while (problem := save_model(job, weights)) and is_disk_full(problem):
-            if not (job.lease.held and give_way(job.checkpoints, job.out)):
-                break
-            self._worker.report(busy=True)
-        return problem
+        return self._saves.finish(engine, save)
 
 
 def _report_of(step: int, commit: Commit, time_s: float, laps_s: dict[str, float], batch: Batch) -> protocol.StepReport:
     result, counts = commit.result, (batch.tokens, batch.labels, commit.spread, commit.figures)
     return protocol.StepReport(step, result.loss, result.grad_norm, time_s, laps_s, *counts)
-
-
-def _trained_weights(engine: Engine) -> dict[str, torch.Tensor]:
-    """Returns the whole model's state_dict on rank 0, or under LoRA the adapters alone."""
-    if not (adapters := engine.layout.shape.adapters):
-        return engine.full_state_dict()
-    whole = engine.state.collect({param.name: engine.state.masters[param.name] for param in adapters})
-    return {} if engine.comm.rank else whole
-
-
-def _problem(saving: Future[Path]) -> str | None:
-    try:
-        saving.result()
-    except RunError as error:
-        return str(error)
-    return None
 
 
 def _by_cause(watch: Stopwatch) -> dict[str, float]:
