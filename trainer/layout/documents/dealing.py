@@ -61,6 +61,7 @@ class _Bins:
         self._lengths, self._costs, self._shares, self._lean = lengths, costs, shares, lean
         self.dealt = Dealt(np.full(len(lengths), -1), {}, np.zeros(len(shares)), np.zeros(len(shares)))
         self._least, self._most = (np.ceil(shares * lengths.sum() * (1 + side * SLACK)) for side in (-1, 1))
+        self._most_whole = self._most + LEAST_PART / 2  # Splitting off less than this would make too small a part.
         self._even = shares * costs.sum()
         self._allowed = self._even + np.maximum(TOLERANCE * self._even, self._lean * LEAST_PART / 2)
 
@@ -76,18 +77,18 @@ class _Bins:
     def add_large(self, document: int, splitting: bool) -> None:
         bins, parts, tokens, costs = self.dealt
         length, cost = int(self._lengths[document]), float(self._costs[document])
-        most = self._most + LEAST_PART / 2 if splitting else self._most
+        most, loads = self._most_whole if splitting else self._most, (costs + cost) / self._shares
         fits = self._room(cost / length, self._allowed, most) >= length
-        if not (whole := fits.any()) and splitting and len(shared := self._parts(length, cost / length)) > 1:
+        place = int(np.where(fits, loads, np.inf).argmin())
+        if not fits[place] and splitting and len(shared := self._parts(length, cost / length)) > 1:
             parts[document] = shared
             for place, count in shared:
                 tokens[place] += count
                 costs[place] += cost * count / length
             return
-        if whole or (fits := tokens + length <= most).any():
-            place = int(np.where(fits, (costs + cost) / self._shares, np.inf).argmin())
-        else:
-            place = int(((tokens + length) / self._shares).argmin())
+        if not fits[place]:
+            fits = tokens + length <= most
+            place = int((np.where(fits, loads, np.inf) if fits.any() else (tokens + length) / self._shares).argmin())
         bins[document] = place
         tokens[place] += length
         costs[place] += cost
@@ -100,8 +101,9 @@ class _Bins:
         order = np.argsort(-room, kind="stable")
         count = min(1 + int(np.searchsorted(room[order].cumsum(), length)), length // LEAST_PART)
         chosen = np.sort(order[: max(count, 1)])
-        counts = np.diff(np.rint(room[chosen].cumsum() * length / room[chosen].sum()).astype(int), prepend=0)
-        return [(place, count) for place, count in zip(chosen.tolist(), counts.tolist(), strict=True) if count]
+        ends = np.rint((offered := room[chosen].cumsum()) * length / offered[-1]).astype(int).tolist()
+        runs = zip(chosen.tolist(), pairwise([0, *ends]), strict=True)
+        return [(place, stop - start) for place, (start, stop) in runs if stop > start]
 
     def _quotas(self, total: int, density: float, margin: int = 0) -> np.ndarray:
         """Shares out so many tokens of this cost as water would, which raises the cheapest bins to one level.
