@@ -92,7 +92,11 @@ def _next_launch(supervisor: Connection) -> Launch:
 
 
 def _prepare(launch: Launch, supervisor: Connection, endpoint: Endpoint | None, unsafe: tuple[str, ...]) -> Launch:
-    """Imports what the workers need, and returns their launch. If that starts CUDA, this server starts again."""
+    """Imports what the workers need, and returns their launch.
+
+    A fork cannot use CUDA once its parent has. So if a package such as flash-linear-attention starts CUDA as it is
+    imported, this server starts again and leaves that import to the workers, which then start more slowly.
+    """
     modules, task = (*PRELOAD, *launch.preload), launch.task
     culprit = preload(module for module in modules if module not in unsafe)
     if not (culprit or unsafe):  # Once a module has proved unsafe, any task may name it.

@@ -16,7 +16,7 @@ def export(
     plan: Path | None = PLAN,
     checkpoint: Path | None = declare(None, "A checkpoint, or a run's folder for its newest."),
     dtype: Literal["float32", "bfloat16", "float16"] | None = declare(None, "The weights' type.", "float32"),
-    out: Path | None = declare(None, "The model's folder, or the plan's file.", "standard output"),
+    out: Path | None = declare(None, "A new folder for a model, or the plan's file.", "standard output, for a plan"),
     settings: Settings = options_of(Settings, "model", "families"),
     storage: str | None = STORAGE,
     trust_remote_code: bool = TRUST,

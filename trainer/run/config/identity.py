@@ -1,4 +1,10 @@
-"""Identifies a run in its checkpoints, and checks that a later start is of the same run."""
+"""Identifies a run in its checkpoints, and checks that a later start is of the same run.
+
+A checkpoint's metadata has the `data_fingerprint` of the run's first ids, the `ids_fingerprint` of its present ones,
+their `data_origin`, and `table_checked` once its table is held to the check. It may have its `mix`, each source's place
+in `mix_positions`, the vocabulary's `grown_to`, the digest `start_adapter`, and `measured_since`. An older
+`data_version` is not read.
+"""
 
 from pathlib import Path
 from typing import Any

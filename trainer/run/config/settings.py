@@ -127,7 +127,9 @@ class Settings:
     spares: int = declare(0, "Workers that stand by, besides the ranks, to replace lost ones.", low=0)
     compare_every: int = declare(50, "Steps between checks of replicas for flipped bits; 0 is never.", low=0)
     audit_every: int | None = declare(None, "Repeat every Nth step on other ranks, and compare.", "never", low=1)
-    nproc: int | None = declare(None, "Ranks.", "the plan's; else those launched, the visible GPUs, or 2 on CPUs")
+    nproc: int | None = declare(
+        None, "Ranks, one for each GPU.", "the plan's; else those launched, the visible GPUs, or 2 on CPUs"
+    )
     memory_limit_bytes: Sizes | None = declare(
         None,
         "For all ranks, or for each, as in 20GiB,70GiB.",
