@@ -96,6 +96,9 @@ def figures(trainer):
 def assert_same_job(ours, stock):
     for line, expected in zip(figures(ours), figures(stock), strict=True):
         assert line.keys() == expected.keys(), line.keys() ^ expected.keys()
+        # While the model is still its reference, every pair is a tie, which the processor's rounding decides.
+        if all(abs(expected.get(f"rewards/{side}", 1)) < 2e-5 for side in ("chosen", "rejected")):
+            line.pop("rewards/accuracies", None)
         for key, value in line.items():
             # A reward is a small difference of sums of log-probabilities.
             assert value == pytest.approx(expected[key], rel=1e-4, abs=2e-5, nan_ok=True), (key, line, expected)
