@@ -18,7 +18,7 @@ from trainer.checkpoint import save
 from trainer.engine.engine import Engine
 from trainer.engine.pipeline import Pipeline
 from trainer.run.config.prepare import TrainingJob
-from trainer.run.worker import elastic, loop
+from trainer.run.worker import elastic, loop, saving
 from trainer.state.gradients import Gradients
 from trainer.state.replicas import StateReplica
 from trainer.workers.worker import Worker
@@ -136,7 +136,7 @@ class Saboteur:
         self._before(save, "_snapshot", "snapshot")
         self._before(Engine, "evaluate", "evaluation")
         self._before(loop, "as_batch", "data")
-        self._before(loop, "save_model", "export")
+        self._before(saving, "save_model", "export")
         self._before(dist, "new_group", "connecting")
         self._before(dist, "split_group", "connecting")
         self._before(elastic, "move", lambda _, source, *__: "transfer" if source.ndim > 1 else "")
