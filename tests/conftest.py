@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import tempfile
 from collections import namedtuple
@@ -30,6 +31,8 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()  # As the command line does, before it imports transformers.
 with suppress(OSError):  # With more ranks than cores, threads that preempt each other as they wake cost a sixth more.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# A script's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MODELS = sorted({f"transformers.models.{n}.modeling_{n}".replace("_text", "") for n in FAMILIES})
 PRELOAD = (*MODELS, shared_cores.__name__, "tests.profiles.shared_links", "tests.tiny")
