@@ -17,7 +17,7 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
 from autotune.planner.planner import Planner
-from autotune.planner.space import Among, is_custom, is_standard, is_uniform
+from autotune.planner.space import Among, PlanFamily, is_custom, is_standard, is_uniform
 from autotune.strategy import Strategy
 from autotune.study.history import History
 from autotune.tuner.evidence import Evidence
@@ -46,6 +46,10 @@ FAR_BEHIND = 1.35  # It passes a kind over if that is predicted to be so much sl
 CHEAP_S, FEWEST_CHEAP = 0.2, 3  # Where a step is this short, every family gets a trial, and so many custom plans.
 CONTENDING = 1.15  # A plan that the verdict names is timed twice, unless it is so much slower than the winner.
 TIE = 1.02
+
+
+def _no_stages(family: PlanFamily) -> bool:
+    return family.stages == 1
 
 
 class Stakes(NamedTuple):
@@ -252,6 +256,12 @@ class PlanSampler(BaseSampler):
         if not any(planner.family(plan).standard for plan in found):
             nearly = planner.smallest()[:1]
             found += [plan for plan in nearly if planner.predict(plan).needed_bytes < MEMORY_ERROR * limit_bytes]
+        # Sends in flight are not predicted. So what a pipeline needed does not bind other plans, if a larger one ran.
+        ran = [planner.predict(plan).needed_bytes for plan in known.able if _no_stages(planner.family(plan))]
+        if limit_bytes < min(max(ran, default=0), flat_bytes := self.usable_bytes(known, _no_stages)):
+            limit_bytes = flat_bytes
+            more = planner.candidates(FAMILIES, [_no_stages], belief.factors, limit_bytes)
+            found += [each.strategy for each in more if _no_stages(each.family)]
         leaders = sorted(known.able, key=belief.time_s)[:1]
         for centre in dict.fromkeys([*found[:1], *leaders]):
             found += planner.near(centre, belief.factors, limit_bytes)
@@ -259,11 +269,10 @@ class PlanSampler(BaseSampler):
             found += map(self._twin, known.able)
         return list(dict.fromkeys(found))
 
-    def usable_bytes(self, known: Evidence) -> float:
+    def usable_bytes(self, known: Evidence, among: Among = bool) -> float:
         """Returns the most memory that a plan may be predicted to need, by how far the predictions have been off."""
-        usual = (
-            trial for plan, trial in known.trials.items() if plan.step.compile == self.planner.space.asked.compiled
-        )
+        compiled, family = self.planner.space.asked.compiled, self.planner.family
+        usual = (trial for plan, trial in known.trials.items() if plan.step.compile == compiled and among(family(plan)))
         predicted = [(self.planner.predict(trial.strategy), trial) for trial in usual]
         excess = [
             trial.peak_memory_bytes / own.peak_memory_bytes for own, trial in predicted if trial.peak_memory_bytes

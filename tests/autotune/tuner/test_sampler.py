@@ -62,6 +62,23 @@ def test_the_search_corrects_a_wrong_model_and_stops_when_nothing_can_win(limit_
     assert found.trials[best].step_time_s <= 1.05 * found.standard_s
 
 
+@pytest.mark.parametrize("outcome", ["oom", "complete"])
+def test_a_pipeline_that_needs_more_memory_than_predicted_does_not_rule_out_plans_with_no_stages(outcome):
+    planner = planner_for(ideal_profile(SHAPE, 2), SHAPE, 2, 8, 32, 2_600_000)
+    sampler = PlanSampler(planner, history := History())
+    flat = next(each for each in planner.candidates(8) if each.family.stages == 1)
+    smaller = planner.candidates(1, [lambda family: family.stages > 1], limit_bytes=2_100_000)
+    pipeline = next(each for each in smaller if each.family.stages > 1)
+    for each, state, peak in ((flat, "complete", flat.prediction.peak_memory_bytes), (pipeline, outcome, 2_600_000)):
+        number, time_s = sampler.ask(each.strategy, ""), each.prediction.step_time_s
+        history.tell(number, state, **({"step_time_s": time_s, "peak_memory_bytes": peak} if state != "oom" else {}))
+        if state == "complete":
+            sampler.add_turn(number, [time_s] * 3)
+    untried, most_bytes = sampler.evidence.untried, pipeline.prediction.needed_bytes
+    larger = [plan for plan in untried if planner.predict(plan).needed_bytes > most_bytes]
+    assert {planner.family(plan).stages for plan in larger} == {1}
+
+
 def test_a_large_space_needs_few_trials():
     found = simulated(6, 10**9, 12, {"tp": 0.6})
     assert found.winner_s <= 1.03 * found.best_s

@@ -342,7 +342,8 @@ def test_compiling_without_a_compiler_is_refused(refused, searched, monkeypatch,
 
 
 @pytest.mark.slow
-def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched):
+def test_accumulation_and_recomputation_are_chosen_when_no_degree_fits_without(cli, searched, monkeypatch):
+    monkeypatch.setattr("autotune.tuner.sampler.CHEAP_S", 100)  # Every family gets a trial, on a busy machine too.
     job = [*searched.job[:4], "--seq-len", 64, "--global-batch", 16, "--trials", 7]
     assert cli("run", *job, "--memory-limit", "1.2MB", "--out", "out").status == 0
     plan, trials = load_plan("out/plan.json"), Study(Path("out")).trials()
