@@ -125,12 +125,16 @@ def _reference(source: ModelSource, case: Case, seed: int, device: torch.device)
     filled: dict[int, Tensor] = {
         id(tensor): stand_in(tensor, device) for tensor in encoder_tensors(skeleton).values() if tensor.is_meta
     }
+    embedding = skeleton.get_input_embeddings()
+    padding_id = getattr(embedding, "padding_idx", None)
     for name, stored in weights:
         param = case.layout.params[name][1]
         take(stored, weight := torch.empty(param.shape, device=device), (param.whole,), param.dim)
         if weight.ndim == 1 or name.endswith((".lora_B", "_bias")):  # Zeros and ones would hide faults.
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
             weight += noise.to(device) * 0.1 * weight.abs().clamp(min=0.2)
+        elif padding_id is not None and part_at(skeleton, name) is embedding.weight:
+            weight[padding_id] += weight[padding_id - 1].flip(0)  # From zeros, the norms' gradients would overflow.
         filled[id(part_at(skeleton, name))] = weight if param.buffer else nn.Parameter(weight, param.trainable)
     if shape.balanced_experts:
         text_config(skeleton.config).output_router_logits = shape.routed

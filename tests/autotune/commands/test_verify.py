@@ -38,6 +38,13 @@ def verified(cli, tmp_path):
     return run
 
 
+def test_a_deep_model_with_a_padding_token_passes_from_random_weights(verified):
+    """Its padding row starts at zero, where each norm multiplies the gradient by hundreds."""
+    deep = {"num_hidden_layers": 20, "initializer_range": 0.1, "attention_bias": False, "mlp_bias": False}
+    ended = verified("llama", plan={"world_size": 2}, pad_token_id=2, **deep)
+    assert ended.status == 0, ended.err
+
+
 @pytest.mark.parametrize("family", SPECIAL)
 def test_each_family_passes_with_dropout_configured(verified, family):
     ended = verified(
